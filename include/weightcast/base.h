@@ -1,0 +1,70 @@
+/* Statuses, timeouts and the few settings that belong to no object.
+ *
+ * Rules for the whole API:
+ * - A call that fails returns its status and leaves a message in wcast_last_error(). The library
+ *   never prints, exits or aborts.
+ * - A handle serves one thread at a time, unless its header says otherwise.
+ * - Handles inherited through fork() are dead in the child: using one fails with
+ *   WCAST_ERR_FORKED, and closing one does nothing.
+ * - Option structs begin with their size so that they can grow. Start from the _INIT macro, or
+ *   pass NULL for the defaults.
+ * - A stream is a cudaStream_t passed as void *. NULL is the legacy default stream. */
+#ifndef WEIGHTCAST_BASE_H
+#define WEIGHTCAST_BASE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+#define WCAST_API extern "C" __attribute__((visibility("default")))
+#else
+#define WCAST_API __attribute__((visibility("default")))
+#endif
+
+typedef enum wcast_status {
+    WCAST_OK = 0,
+    WCAST_ERR_INVALID,     /* a wrong argument, or a call out of order */
+    WCAST_ERR_MISMATCH,    /* a tensor's name, shape or dtype is not the object's */
+    WCAST_ERR_LIMIT,       /* beyond a stated limit */
+    WCAST_ERR_TIMEOUT,     /* the wait ran out */
+    WCAST_ERR_INTERRUPTED, /* the thread's interrupt check ended the wait */
+    WCAST_ERR_EXISTS,      /* the name has a live owner */
+    WCAST_ERR_NOT_FOUND,   /* no live object has the name */
+    WCAST_ERR_PEER_LOST,   /* the process that was waited for has died or closed */
+    WCAST_ERR_NO_MEMORY,   /* out of private, shared or device memory */
+    WCAST_ERR_REFUSED,     /* a file is foreign, damaged, another user's or of another layout */
+    WCAST_ERR_UNAVAILABLE, /* this build or machine cannot do it: no driver, no IPC */
+    WCAST_ERR_DEVICE,      /* CUDA or one of its libraries failed */
+    WCAST_ERR_SYSTEM,      /* a system call failed */
+    WCAST_ERR_FORKED       /* the handle belongs to the parent process */
+} wcast_status;
+
+/* Timeouts are nanoseconds. 0 tries once, and any negative value waits for ever. */
+#define WCAST_SECOND INT64_C(1000000000)
+#define WCAST_FOREVER INT64_C(-1)
+
+/* What this thread's last failed call has to say: the object, the tensor and the remedy. Control
+ * characters are escaped. Valid until the thread's next call. */
+WCAST_API const char *wcast_last_error(void);
+
+/* The library's release, such as "0.1.0". */
+WCAST_API const char *wcast_release(void);
+
+/* Makes every wait on this thread call check(context) after a signal, and at least ten times a
+ * second. If that returns true, the waiting call fails with WCAST_ERR_INTERRUPTED. NULL removes
+ * the check. */
+WCAST_API void wcast_set_interrupt_check(bool (*check)(void *context), void *context);
+
+/* Sets how many threads, the caller's included, may share one large host copy. 0 restores the
+ * default: WEIGHTCAST_THREADS if set, else a count chosen from the CPU affinity. */
+WCAST_API void wcast_set_threads(unsigned count);
+
+/* The count in force. */
+WCAST_API unsigned wcast_threads(void);
+
+/* The host kernels in use: "avx512", "avx2", "neon" or "portable". WEIGHTCAST_ISA may name a
+ * lesser set than the CPU's best. */
+WCAST_API const char *wcast_host_isa(void);
+
+#endif

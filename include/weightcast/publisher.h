@@ -1,0 +1,104 @@
+/* The learner's end of a channel.
+ *
+ * A channel has a name and a few equal slots, each holding one whole version of its tensors. A
+ * publish fills a slot that nobody reads and then makes it the head. Versions count from 1.
+ *
+ * Caveats:
+ * - The tensors of one call may be on the host and on one GPU, not on two GPUs.
+ * - With tensors on a GPU, a publish only queues its work on the stream. The version appears
+ *   when that is done, and until then only later work on that stream may change or free them.
+ * - A publish that fails after its call returned makes the next call fail, and its version
+ *   number is used again.
+ * - Slots in device memory end with their owner: after it dies or closes, nothing more is read
+ *   from them or published to them until a successor takes the channel over. */
+#ifndef WEIGHTCAST_PUBLISHER_H
+#define WEIGHTCAST_PUBLISHER_H
+
+#include "tensor.h"
+
+#define WCAST_MAX_NAME 160 /* bytes in an object's name; no '/', '@', '#' or control character */
+#define WCAST_MAX_SLOTS 64
+#define WCAST_MAX_PARTICIPANTS 2048 /* open handles on one object, in all processes */
+
+typedef struct wcast_publisher wcast_publisher;
+
+typedef struct wcast_publisher_options {
+    size_t size;
+    wcast_device memory; /* where the slots are; by default the tensors' GPU, or else the host */
+    wcast_dtype dtype;   /* store the castable floats in this type; by default each in its own */
+    int64_t timeout_ns;  /* for another process that is creating, removing or publishing */
+    uint32_t slots;      /* at least 2; 0 means 3, or as many as fit in 16 MiB up to 16 */
+} wcast_publisher_options;
+#define WCAST_PUBLISHER_OPTIONS_INIT                                                               \
+    { sizeof(wcast_publisher_options), WCAST_DEVICE_AUTO, WCAST_DTYPE_NONE, 60 * WCAST_SECOND, 0 }
+
+typedef struct wcast_publish_options {
+    size_t size;
+    const char *const *only; /* the names of the tensors that changed; NULL means all */
+    size_t only_count;
+    int64_t step;       /* the caller's own tag, which readers get with the version */
+    int64_t timeout_ns; /* for readers to free a slot, and for another publisher's turn to end */
+    void *stream;
+} wcast_publish_options;
+#define WCAST_PUBLISH_OPTIONS_INIT                                                                 \
+    { sizeof(wcast_publish_options), NULL, 0, 0, 60 * WCAST_SECOND, NULL }
+
+/* Creates the channel with these tensors' names, shapes and dtypes, and owns it. Publishes
+ * nothing. Tensors that describe the same memory alike are tied and stored once; with NULL data
+ * none are.
+ *
+ * Fails with WCAST_ERR_EXISTS if the name has a live owner. If the owner is gone while others
+ * still have the channel open, this takes it over and the count of versions continues. */
+WCAST_API wcast_status wcast_publisher_create(const char *name, const wcast_tensor *tensors,
+                                              size_t count, const wcast_publisher_options *options,
+                                              wcast_publisher **publisher);
+
+/* Opens a further publisher on a channel, waiting for it to exist. Publishers take turns. */
+WCAST_API wcast_status wcast_publisher_attach(const char *name, int64_t timeout_ns,
+                                              wcast_publisher **publisher);
+
+/* Publishes the tensors, matched by name in any order, as the next version, and stores its number
+ * in *version unless that is NULL. A name that is unknown, missing or of another shape fails with
+ * WCAST_ERR_MISMATCH before anything is written. Floats are cast to the channel's dtype.
+ *
+ * With `only`, the other tensors keep their values and need not be passed. The first publish
+ * after a create or take-over ignores `only` and needs them all.
+ *
+ * Never waits for a reader while slots > 1 + pinned slots + its own publishes in flight. */
+WCAST_API wcast_status wcast_publisher_publish(wcast_publisher *publisher,
+                                               const wcast_tensor *tensors, size_t count,
+                                               const wcast_publish_options *options,
+                                               uint64_t *version);
+
+/* Claims a slot for the caller to fill in place, and describes it as *count tensors that stay
+ * valid until the commit or cancel that must follow. Fill those named by `only`, or all. Fill
+ * device memory on options->stream. Where a full publish is due, `only` is an error. */
+WCAST_API wcast_status wcast_publisher_claim(wcast_publisher *publisher,
+                                             const wcast_publish_options *options,
+                                             const wcast_tensor **tensors, size_t *count);
+
+/* Makes the claimed slot the next version: in device memory, once the claim's stream gets here. */
+WCAST_API wcast_status wcast_publisher_commit(wcast_publisher *publisher, uint64_t *version);
+
+/* Gives the claimed slot back unpublished. */
+WCAST_API wcast_status wcast_publisher_cancel(wcast_publisher *publisher);
+
+/* Returns once everything published is visible. Mirrors may follow later. */
+WCAST_API wcast_status wcast_publisher_flush(wcast_publisher *publisher, int64_t timeout_ns);
+
+/* Flushes, then waits until `count` live subscribers on this host have read the newest version. */
+WCAST_API wcast_status wcast_publisher_wait_for_readers(wcast_publisher *publisher, size_t count,
+                                                        int64_t timeout_ns);
+
+/* The channel's tensors as stored, in the order of creation, without data. Valid until close. */
+WCAST_API wcast_status wcast_publisher_tensors(wcast_publisher *publisher,
+                                               const wcast_tensor **tensors, size_t *count);
+
+/* The number of the newest visible version, by any publisher; 0 if there is none. */
+WCAST_API wcast_status wcast_publisher_version(wcast_publisher *publisher, uint64_t *version);
+
+/* Cancels an open claim, waits for publishes in flight, and frees the handle even if it reports
+ * that one of them failed. The channel lasts while any process has it open. NULL is allowed. */
+WCAST_API wcast_status wcast_publisher_close(wcast_publisher *publisher);
+
+#endif

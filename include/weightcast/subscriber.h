@@ -1,0 +1,131 @@
+/* An actor's end of a channel. Readers take no lock: they pin the slot that they read, and the
+ * publisher writes elsewhere.
+ *
+ * Caveats:
+ * - The tensors of one pull may be on the host and on one GPU, not on two GPUs.
+ * - A pull into a GPU only queues its work on the stream. Later work on that stream sees the new
+ *   weights; a device error is reported by a later call.
+ * - Each snapshot held keeps one slot from the publisher.
+ * - A write through a snapshot faults on the host, and goes undetected on a GPU. A snapshot of
+ *   device memory is undefined once the channel's owner has died.
+ * - A subscriber follows a take-over by itself. If the successor's tensors differ, its calls fail
+ *   with WCAST_ERR_MISMATCH. */
+#ifndef WEIGHTCAST_SUBSCRIBER_H
+#define WEIGHTCAST_SUBSCRIBER_H
+
+#include "tensor.h"
+
+typedef struct wcast_subscriber wcast_subscriber;
+
+/* One version, and so what a destination holds. All zeros means none. */
+typedef struct wcast_version {
+    uint64_t number;
+    int64_t step;         /* the publisher's tag */
+    uint64_t channel;     /* a random id: numbers compare only under the same one */
+    uint64_t destination; /* set by a pull: a digest of the tensors that it filled */
+} wcast_version;
+
+typedef struct wcast_subscriber_options {
+    size_t size;
+    const char *prefix;  /* see only the names that begin with this, and see them without it */
+    int64_t timeout_ns;  /* for the channel, and its mirror if one is needed, to exist */
+    wcast_device device; /* where it reads; by default where the slots are */
+    bool subset;         /* a pull may leave out tensors that the channel has */
+} wcast_subscriber_options;
+#define WCAST_SUBSCRIBER_OPTIONS_INIT                                                              \
+    { sizeof(wcast_subscriber_options), NULL, 60 * WCAST_SECOND, WCAST_DEVICE_AUTO, false }
+
+typedef struct wcast_pull_options {
+    size_t size;
+    int64_t timeout_ns; /* used only while there is no version to start from */
+    void *stream;
+} wcast_pull_options;
+#define WCAST_PULL_OPTIONS_INIT                                                                    \
+    { sizeof(wcast_pull_options), 60 * WCAST_SECOND, NULL }
+
+/* A pinned version, read where it lies. The library allocates it, so it may grow. */
+typedef struct wcast_snapshot {
+    wcast_version version;
+    const wcast_tensor *tensors; /* row-major, aligned to 64 bytes, in the order of creation */
+    size_t count;
+} wcast_snapshot;
+
+typedef enum wcast_route {
+    WCAST_ROUTE_NONE = 0,    /* nothing can be read until a publisher takes over */
+    WCAST_ROUTE_HOST,        /* the channel's slots, in host shared memory */
+    WCAST_ROUTE_CUDA,        /* the channel's slots, on the reader's GPU */
+    WCAST_ROUTE_CUDA_PEER,   /* the channel's slots, on another GPU */
+    WCAST_ROUTE_HOST_MIRROR, /* a copy in host memory that the owner keeps */
+    WCAST_ROUTE_CUDA_MIRROR  /* a copy on the reader's GPU that a relay keeps */
+} wcast_route;
+
+typedef struct wcast_transport {
+    wcast_route route;
+    wcast_device device; /* where snapshots are */
+    const char *reason;  /* why this route; valid until the subscriber's next call */
+} wcast_transport;
+
+/* "none", "host", "cuda", "cuda-peer", "host-mirror" or "cuda-mirror". */
+WCAST_API const char *wcast_route_name(wcast_route route);
+
+/* Opens the channel, waiting for it to exist. With device WCAST_HOST no CUDA call is made. */
+WCAST_API wcast_status wcast_subscriber_open(const char *name,
+                                             const wcast_subscriber_options *options,
+                                             wcast_subscriber **subscriber);
+
+/* Brings the tensors, matched by name in any order, to the newest version. Floats are cast to the
+ * destination's dtype. Any other difference fails with WCAST_ERR_MISMATCH before anything is
+ * written. Where destinations overlap, the later one wins.
+ *
+ * *since says which version the tensors hold, and only what changed after it is copied. It counts
+ * only if it came from a pull of this channel into these same tensors. On success it is the
+ * version that they now hold. Zero it, or pass NULL, for a full copy. */
+WCAST_API wcast_status wcast_subscriber_pull(wcast_subscriber *subscriber,
+                                             const wcast_tensor *tensors, size_t count,
+                                             const wcast_pull_options *options,
+                                             wcast_version *since);
+
+/* Checks, without copying or waiting, that a pull would accept these tensors. */
+WCAST_API wcast_status wcast_subscriber_check(wcast_subscriber *subscriber,
+                                              const wcast_tensor *tensors, size_t count);
+
+/* The newest version that this subscriber could read, or all zeros. Costs a few loads. */
+WCAST_API wcast_status wcast_subscriber_version(wcast_subscriber *subscriber,
+                                                wcast_version *version);
+
+/* Sleeps until there is a version newer than *newer_than, or if that is NULL than the last one
+ * read, and stores it in *version unless that is NULL. A version under another channel id is
+ * newer, unless newer_than->channel is 0. Fails with WCAST_ERR_PEER_LOST if there is none and no
+ * publisher lives; the subscriber stays usable. */
+WCAST_API wcast_status wcast_subscriber_wait(wcast_subscriber *subscriber,
+                                             const wcast_version *newer_than, int64_t timeout_ns,
+                                             wcast_version *version);
+
+/* Pins the newest version, waiting only while there is none. The snapshot stays valid until it is
+ * released, even past the subscriber's close. */
+WCAST_API wcast_status wcast_subscriber_snapshot(wcast_subscriber *subscriber, int64_t timeout_ns,
+                                                 const wcast_snapshot **snapshot);
+
+/* Releases a snapshot, from any thread. Device memory is unpinned once the work queued on `stream`
+ * so far is done. On an error, such as a capturing stream, it is still held. NULL is allowed. */
+WCAST_API wcast_status wcast_snapshot_release(const wcast_snapshot *snapshot, void *stream);
+
+/* Waits until the pulls queued on a GPU are done, and reports a failure of any. */
+WCAST_API wcast_status wcast_subscriber_flush(wcast_subscriber *subscriber, int64_t timeout_ns);
+
+/* The tensors that this subscriber sees, as stored, without data. Valid until close. */
+WCAST_API wcast_status wcast_subscriber_tensors(wcast_subscriber *subscriber,
+                                                const wcast_tensor **tensors, size_t *count);
+
+/* How the bytes arrive, and why. */
+WCAST_API wcast_status wcast_subscriber_transport(wcast_subscriber *subscriber,
+                                                  wcast_transport *transport);
+
+/* Whether any publisher has the channel open. Costs one system call. */
+WCAST_API wcast_status wcast_subscriber_publisher_alive(wcast_subscriber *subscriber, bool *alive);
+
+/* Waits for queued pulls, and frees the handle even if it reports that one of them failed. NULL
+ * is allowed. */
+WCAST_API wcast_status wcast_subscriber_close(wcast_subscriber *subscriber);
+
+#endif

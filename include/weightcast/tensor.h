@@ -1,0 +1,65 @@
+/* How callers describe their tensors. The library owns none of this memory. */
+#ifndef WEIGHTCAST_TENSOR_H
+#define WEIGHTCAST_TENSOR_H
+
+#include "base.h"
+
+#define WCAST_MAX_RANK 8
+#define WCAST_MAX_TENSORS 1048576
+#define WCAST_MAX_TENSOR_NAME 4096 /* bytes */
+
+/* Casts exist among the first four, and round to nearest even as PyTorch's do: float64 reaches
+ * the 16-bit types by way of float32. */
+typedef enum wcast_dtype {
+    WCAST_DTYPE_NONE = 0,
+    WCAST_FLOAT64,
+    WCAST_FLOAT32,
+    WCAST_FLOAT16,
+    WCAST_BFLOAT16,
+    WCAST_FLOAT8_E4M3FN,
+    WCAST_FLOAT8_E5M2,
+    WCAST_INT8,
+    WCAST_INT16,
+    WCAST_INT32,
+    WCAST_INT64,
+    WCAST_UINT8,
+    WCAST_UINT16,
+    WCAST_UINT32,
+    WCAST_UINT64,
+    WCAST_BOOL,
+    WCAST_COMPLEX64,
+    WCAST_COMPLEX128
+} wcast_dtype;
+
+/* Where memory is. The host is 0, so a zeroed field means the CPU. */
+typedef int32_t wcast_device;
+#define WCAST_HOST 0
+#define WCAST_CUDA(ordinal) ((ordinal) + 1) /* the ordinal as this process's CUDA runtime has it   \
+                                             */
+#define WCAST_CUDA_ORDINAL(device) ((device)-1)
+#define WCAST_DEVICE_AUTO (-1) /* in options only: let the library choose */
+
+/* A flag: the publisher's storage dtype and moving average leave this tensor as it is. */
+#define WCAST_TENSOR_EXACT 1u
+
+typedef struct wcast_tensor {
+    const char *name;
+    void *data; /* element [0, ..., 0], aligned as its dtype; may be NULL if there is none */
+    wcast_dtype dtype;
+    int32_t rank;
+    const int64_t *shape;
+    const int64_t *strides; /* in elements, of any sign; NULL means row-major without gaps */
+    wcast_device device;
+    uint32_t flags;
+} wcast_tensor;
+
+/* PyTorch's name for the dtype, such as "bfloat16"; NULL if it is none. */
+WCAST_API const char *wcast_dtype_name(wcast_dtype dtype);
+
+/* Bytes per element; 0 if it is no dtype. */
+WCAST_API size_t wcast_dtype_size(wcast_dtype dtype);
+
+/* The bytes that a valid tensor's elements take, gaps not counted. */
+WCAST_API size_t wcast_tensor_size(const wcast_tensor *tensor);
+
+#endif

@@ -1,0 +1,11 @@
+/* The whole public API. Start with base.h, whose rules hold for every call. */
+#ifndef WEIGHTCAST_H
+#define WEIGHTCAST_H
+
+#include "base.h"
+#include "gpu.h"
+#include "publisher.h"
+#include "subscriber.h"
+#include "tensor.h"
+
+#endif

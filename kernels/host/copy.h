@@ -1,0 +1,11 @@
+/* Executes a table of runs on the CPU. */
+#ifndef WC_KERNELS_HOST_COPY_H
+#define WC_KERNELS_HOST_COPY_H
+
+#include "kernels/run.h"
+
+/* Chooses the instruction set, the kind of store and the number of threads. On return every store,
+ * streaming ones included, is ordered before the caller's next. Any thread may call it. */
+void wc_host_copy(const wc_copy *copy);
+
+#endif

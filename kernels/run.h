@@ -1,0 +1,58 @@
+/* The table that drives every copy. Flatten, unflatten and cast are one operation, on the host and
+ * on a GPU: a list of runs, each moving one tensor.
+ *
+ * The runs lie end to end on a line of work, measured in bytes of each run's wider side. A kernel
+ * cuts that line into equal chunks wherever it likes, at multiples of WC_WORK_GRAIN, so one huge
+ * tensor and ten thousand tiny ones both fill the machine. */
+#ifndef WC_KERNELS_RUN_H
+#define WC_KERNELS_RUN_H
+
+#include <assert.h>
+#include <weightcast/tensor.h>
+
+#define WC_WORK_GRAIN 512
+
+/* An address in a run is an offset from one of a copy's bases, so one table serves every slot. */
+enum { WC_BASE_ZERO, WC_BASE_SLOT, WC_BASE_PREVIOUS, WC_BASES };
+
+/* The geometry of a run with a strided side. Dimensions of size 1 are dropped and neighbours
+ * merged where both sides allow. Elements are numbered in row-major order of `shape`. */
+typedef struct wc_walk {
+    int64_t shape[WCAST_MAX_RANK];
+    int64_t src_strides[WCAST_MAX_RANK]; /* in elements, of any sign; 0 only on the source */
+    int64_t dst_strides[WCAST_MAX_RANK];
+    int64_t rank; /* at least 1 */
+} wc_walk;
+
+/* The dtypes are equal, for a copy of bits, or differ and are both among float64, float32, float16
+ * and bfloat16. Addresses are aligned to their element (a complex number: to half of it) and need
+ * be no better. Nothing outside a run's elements is read or written. */
+typedef struct __attribute__((aligned(16))) wc_run {
+    uint64_t start; /* on the line of work; a multiple of WC_WORK_GRAIN, rising along the table */
+    uint64_t count; /* elements, at least 1 */
+    uint64_t src, dst;
+    uint32_t walk; /* 0 if both sides are dense, else 1 + an index into the walks */
+    uint8_t src_base, dst_base;
+    uint8_t src_dtype, dst_dtype;
+    uint8_t src_size, dst_size; /* bytes per element */
+    uint8_t unused[6];
+} wc_run;
+static_assert(sizeof(wc_run) == 48, "three 16-byte loads on a GPU");
+
+/* One pass over [begin, end) of a table's line of work, in which no two writes overlap. Both ends
+ * are multiples of WC_WORK_GRAIN. The pointers are in the memory of whoever executes it. */
+typedef struct wc_copy {
+    const wc_run *runs;
+    const wc_walk *walks;
+    uint64_t run_count;
+    uint64_t begin, end;
+    uint64_t bases[WC_BASES]; /* bases[WC_BASE_ZERO] is 0 */
+} wc_copy;
+
+/* The length that a run takes on the line of work. */
+static inline uint64_t wc_run_work(const wc_run *run) {
+    uint64_t bytes = run->count * (run->src_size > run->dst_size ? run->src_size : run->dst_size);
+    return (bytes + WC_WORK_GRAIN - 1) / WC_WORK_GRAIN * WC_WORK_GRAIN;
+}
+
+#endif

@@ -1,0 +1,86 @@
+/* Messages, and the reading of option structs. */
+#include "base/status.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static _Thread_local char message[WC_MESSAGE_SIZE];
+
+const char *wcast_last_error(void) {
+    return message;
+}
+
+const char *wcast_release(void) {
+    return WC_RELEASE;
+}
+
+/* C0 and C1 controls, the latter in their UTF-8 form, would be commands to a terminal. */
+static bool is_control(const unsigned char *text) {
+    return text[0] < 0x20 || text[0] == 0x7f ||
+           (text[0] == 0xc2 && text[1] >= 0x80 && text[1] < 0xa0);
+}
+
+static void store_escaped(const char *text) {
+    size_t used = 0;
+    for (const unsigned char *at = (const void *)text; *at && used + 5 < sizeof message; at++) {
+        if (is_control(at)) {
+            at += *at == 0xc2;
+            used += (size_t)snprintf(message + used, 5, "\\x%02x", *at);
+        } else {
+            message[used++] = (char)*at;
+        }
+    }
+    message[used] = '\0';
+}
+
+void wc_set_message(const char *format, ...) {
+    char text[WC_MESSAGE_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    store_escaped(text);
+}
+
+bool wc_set_errno_message(const char *format, ...) {
+    int error = errno;
+    char text[WC_MESSAGE_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    wc_set_message("%s: %s%s", text, strerror(error),
+                   error == EMFILE ? "; raise the descriptor limit (ulimit -n)" : "");
+    return error == ENOMEM || error == ENOSPC;
+}
+
+void wc_failure_keep(wc_failure *failure, wcast_status status) {
+    if (status == WCAST_OK || failure->status != WCAST_OK)
+        return;
+    failure->status = status;
+    memcpy(failure->message, message, sizeof message);
+}
+
+wcast_status wc_failure_take(wc_failure *failure) {
+    wcast_status status = failure->status;
+    if (status != WCAST_OK)
+        memcpy(message, failure->message, sizeof message);
+    failure->status = WCAST_OK;
+    return status;
+}
+
+wcast_status wc_read_options(void *defaults, const void *given) {
+    if (!given)
+        return WCAST_OK;
+    size_t known = *(const size_t *)defaults;
+    size_t size = *(const size_t *)given;
+    if (size <= sizeof size || size % sizeof size != 0 || size > known)
+        return wc_fail(WCAST_ERR_INVALID,
+                       "the options give their size as %zu bytes, and release %s knows %zu: start "
+                       "from the _INIT macro of this release or an older one",
+                       size, WC_RELEASE, known);
+    memcpy(defaults, given, size);
+    return WCAST_OK;
+}

@@ -1,0 +1,53 @@
+/* The per-thread message that goes with a failed status. */
+#ifndef WC_BASE_STATUS_H
+#define WC_BASE_STATUS_H
+
+#include <weightcast/base.h>
+
+#define WC_MESSAGE_SIZE 1024
+#define WC_PRINTF(index) __attribute__((format(printf, index, (index) + 1)))
+
+/* Sets this thread's message. An argument may be wcast_last_error() itself. */
+void wc_set_message(const char *format, ...) WC_PRINTF(1);
+
+/* Sets the message and yields the status. A macro, so that analysers see which status it is. */
+#define wc_fail(status, ...) (wc_set_message(__VA_ARGS__), (wcast_status)(status))
+
+/* As wc_fail, for the call that just set errno, whose text is appended. */
+#define wc_fail_errno(...)                                                                         \
+    (wc_set_errno_message(__VA_ARGS__) ? WCAST_ERR_NO_MEMORY : WCAST_ERR_SYSTEM)
+bool wc_set_errno_message(const char *format, ...) WC_PRINTF(1);
+
+#define wc_fail_memory() wc_fail(WCAST_ERR_NO_MEMORY, "out of memory")
+
+/* Puts `kind "name": ` before the message of a failed status, and yields the status. */
+static inline wcast_status wc_about(wcast_status status, const char *kind, const char *name) {
+    if (status != WCAST_OK)
+        wc_set_message("%s \"%.200s\": %s", kind, name ? name : "", wcast_last_error());
+    return status;
+}
+
+/* Returns from the calling function if `call` fails. */
+#define WC_TRY(call)                                                                               \
+    do {                                                                                           \
+        wcast_status tried = (call);                                                               \
+        if (tried != WCAST_OK)                                                                     \
+            return tried;                                                                          \
+    } while (0)
+
+/* A failure kept for later: across clean-up that may fail too, or for another thread. */
+typedef struct wc_failure {
+    wcast_status status;
+    char message[WC_MESSAGE_SIZE];
+} wc_failure;
+
+/* Keeps a failed status and this thread's message, unless an earlier one is kept. */
+void wc_failure_keep(wc_failure *failure, wcast_status status);
+
+/* Makes the kept failure this thread's and forgets it. WCAST_OK if there is none. */
+wcast_status wc_failure_take(wc_failure *failure);
+
+/* Overlays a caller's option struct, which may be NULL or from an older release, on `defaults`. */
+wcast_status wc_read_options(void *defaults, const void *given);
+
+#endif

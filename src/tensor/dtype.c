@@ -1,0 +1,37 @@
+/* The table of dtypes. */
+#include "tensor/dtype.h"
+
+static const struct {
+    const char *name;
+    size_t size;
+} dtypes[] = {
+    [WCAST_FLOAT64] = {"float64", 8},
+    [WCAST_FLOAT32] = {"float32", 4},
+    [WCAST_FLOAT16] = {"float16", 2},
+    [WCAST_BFLOAT16] = {"bfloat16", 2},
+    [WCAST_FLOAT8_E4M3FN] = {"float8_e4m3fn", 1},
+    [WCAST_FLOAT8_E5M2] = {"float8_e5m2", 1},
+    [WCAST_INT8] = {"int8", 1},
+    [WCAST_INT16] = {"int16", 2},
+    [WCAST_INT32] = {"int32", 4},
+    [WCAST_INT64] = {"int64", 8},
+    [WCAST_UINT8] = {"uint8", 1},
+    [WCAST_UINT16] = {"uint16", 2},
+    [WCAST_UINT32] = {"uint32", 4},
+    [WCAST_UINT64] = {"uint64", 8},
+    [WCAST_BOOL] = {"bool", 1},
+    [WCAST_COMPLEX64] = {"complex64", 8},
+    [WCAST_COMPLEX128] = {"complex128", 16},
+};
+
+static size_t row(wcast_dtype dtype) {
+    return (size_t)dtype < sizeof dtypes / sizeof *dtypes ? (size_t)dtype : WCAST_DTYPE_NONE;
+}
+
+const char *wcast_dtype_name(wcast_dtype dtype) {
+    return dtypes[row(dtype)].name;
+}
+
+size_t wcast_dtype_size(wcast_dtype dtype) {
+    return dtypes[row(dtype)].size;
+}
