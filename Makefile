@@ -1,0 +1,57 @@
+# Short names for the usual work. CMake does the building, in build/PRESET: see CMakePresets.json.
+#
+#   make            the libraries and the command, in build/release
+#   make demo       runs a learner and actors; ARGS="model.safetensors --actors 5" are passed on
+#   make test       the C tests, then the Python tests
+#   make test-all   those, and the tests that need a download or a large package
+#   make test-host  the C tests of a build without CUDA
+#   make sanitize   the C tests under ASan and UBSan, then under TSan
+#   make lint       clang-format, clang-tidy, ruff and mypy
+#   make format     rewrites the sources as lint wants them
+#   make clean      removes build/
+
+JOBS ?= $(shell nproc)
+TEST_JOBS ?= 2
+C_FOLDERS := $(wildcard include kernels src tests bench docs)
+C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
+
+# Each recipe is parallel inside, and two of them may share a build folder.
+.NOTPARALLEL:
+MAKEFLAGS += --no-print-directory
+
+.PHONY: all demo test test-all test-c test-host sanitize lint lint-c format clean
+.PHONY: python-test python-test-all python-lint python-format
+
+all: build-release
+
+demo: build-release
+	build/release/weightcast demo $(ARGS)
+
+test: test-c python-test
+test-all: test-c python-test-all
+test-c: ctest-default
+test-host: ctest-host
+sanitize: ctest-asan ctest-tsan
+lint: lint-c python-lint
+
+# clang-tidy takes the files and their flags from the build with tests.
+lint-c: configure-default
+	@clang-format --dry-run --Werror $(C_FILES)
+	cmake -D BUILD=build/default -D JOBS=$(JOBS) -P cmake/tidy.cmake
+
+format: python-format
+	@clang-format -i $(C_FILES)
+
+clean:
+	rm -rf build
+
+configure-%:
+	cmake --preset $* > /dev/null
+
+build-%: configure-%
+	cmake --build build/$* --parallel $(JOBS)
+
+ctest-%: build-%
+	ctest --test-dir build/$* --parallel $(TEST_JOBS) --output-on-failure --no-tests=error
+
+-include src/python/python.mk
