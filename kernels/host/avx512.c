@@ -1,0 +1,15 @@
+/* The host kernels, compiled for AVX-512. */
+#include "kernels/host/isa.h"
+
+#ifdef __x86_64__
+#include "kernels/host/avx512.h"
+
+#include "kernels/host/copy_loops.h"
+
+static bool is_supported(void) {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+const wc_isa wc_isa_avx512 = {.name = "avx512", .is_supported = is_supported, .copy = copy_runs};
+#endif

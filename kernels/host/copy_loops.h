@@ -1,0 +1,180 @@
+/* The copy and cast loops, written once over the operations of vectors.h. Each instruction set's
+ * source includes this after its own header, and gets copy_runs(). */
+#ifndef WC_KERNELS_HOST_COPY_LOOPS_H
+#define WC_KERNELS_HOST_COPY_LOOPS_H
+
+#ifndef WC_LANES
+#include "kernels/host/portable.h"
+#endif
+#include "kernels/host/strided.h"
+
+enum {
+    /* In shorter runs the lines shared with a neighbour cost more than streaming saves. */
+    MIN_STREAM_BYTES = 1024,
+    /* From here the C library is as fast, and knows where `rep movsb` beats vectors. */
+    MIN_MEMCPY_BYTES = 2048,
+};
+
+/* Covers from `width` to twice that many bytes with two moves that may overlap. */
+WC_VECTOR void copy_ends(char *dst, const char *src, size_t size, size_t width) {
+    memcpy(dst, src, width);
+    memcpy(dst + size - width, src + size - width, width);
+}
+
+WC_VECTOR void copy_under_a_line(char *dst, const char *src, size_t size) {
+    if (size >= 32)
+        copy_ends(dst, src, size, 32);
+    else if (size >= 16)
+        copy_ends(dst, src, size, 16);
+    else if (size >= 8)
+        copy_ends(dst, src, size, 8);
+    else if (size >= 4)
+        copy_ends(dst, src, size, 4);
+    else if (size >= 2)
+        copy_ends(dst, src, size, 2);
+    else if (size == 1)
+        *dst = *src;
+}
+
+WC_VECTOR size_t bytes_to_line(const char *address) {
+    return -(uintptr_t)address % WC_LINE;
+}
+
+WC_TARGET static void stream_bytes(char *dst, const char *src, size_t size) {
+    size_t at = bytes_to_line(dst);
+    copy_under_a_line(dst, src, at);
+    for (; at + WC_LINE <= size; at += WC_LINE)
+        wc_copy_line(dst + at, src + at, true);
+    copy_under_a_line(dst + at, src + at, size - at);
+}
+
+WC_VECTOR void copy_bytes(char *dst, const char *src, size_t size, bool stream) {
+    if (size < WC_LINE) {
+        copy_under_a_line(dst, src, size);
+    } else if (size >= MIN_STREAM_BYTES && stream) {
+        stream_bytes(dst, src, size);
+    } else if (size >= MIN_MEMCPY_BYTES) {
+        memcpy(dst, src, size);
+    } else {
+        for (size_t at = 0; at + WC_LINE < size; at += WC_LINE)
+            wc_copy_line(dst + at, src + at, false);
+        wc_copy_line(dst + size - WC_LINE, src + size - WC_LINE, false);
+    }
+}
+
+/* Casts elements [at, end) with ordinary stores. The last vector may overlap the one before. */
+WC_VECTOR void cast_cached(char *dst, const char *src, size_t at, size_t end, wcast_dtype to,
+                           wcast_dtype from) {
+    size_t dst_size = wc_float_size(to), src_size = wc_float_size(from);
+    if (end - at < WC_LANES) {
+        for (; at < end; at++)
+            wc_store_float(dst + at * dst_size, wc_load_float(src + at * src_size, from), to);
+        return;
+    }
+    size_t last = end - WC_LANES;
+    for (; at < last; at += WC_LANES)
+        wc_store_floats(dst + at * dst_size, wc_load_floats(src + at * src_size, from), to, false);
+    wc_store_floats(dst + last * dst_size, wc_load_floats(src + last * src_size, from), to, false);
+}
+
+WC_VECTOR void cast_pair(char *dst, const char *src, size_t count, bool stream, wcast_dtype to,
+                         wcast_dtype from) {
+    enum { STEP = 32 }; /* elements that fill whole lines in every dtype */
+    size_t dst_size = wc_float_size(to), src_size = wc_float_size(from), at = 0;
+    if (to == from)
+        return;
+    if (stream && count * dst_size >= MIN_STREAM_BYTES) {
+        at = bytes_to_line(dst) / dst_size;
+        cast_cached(dst, src, 0, at, to, from);
+        for (; at + STEP <= count; at += STEP)
+            for (size_t i = at; i < at + STEP; i += WC_LANES)
+                wc_store_floats(dst + i * dst_size, wc_load_floats(src + i * src_size, from), to,
+                                true);
+    }
+    cast_cached(dst, src, at, count, to, from);
+}
+
+WC_VECTOR void cast_from(char *dst, const char *src, size_t count, bool stream, wcast_dtype to,
+                         wcast_dtype from) {
+    switch (to) {
+    case WCAST_FLOAT64:
+        cast_pair(dst, src, count, stream, WCAST_FLOAT64, from);
+        break;
+    case WCAST_FLOAT32:
+        cast_pair(dst, src, count, stream, WCAST_FLOAT32, from);
+        break;
+    case WCAST_FLOAT16:
+        cast_pair(dst, src, count, stream, WCAST_FLOAT16, from);
+        break;
+    default:
+        cast_pair(dst, src, count, stream, WCAST_BFLOAT16, from);
+    }
+}
+
+WC_TARGET static void cast(char *dst, const char *src, size_t count, const wc_run *run,
+                           bool stream) {
+    switch (run->src_dtype) {
+    case WCAST_FLOAT64:
+        cast_from(dst, src, count, stream, run->dst_dtype, WCAST_FLOAT64);
+        break;
+    case WCAST_FLOAT32:
+        cast_from(dst, src, count, stream, run->dst_dtype, WCAST_FLOAT32);
+        break;
+    case WCAST_FLOAT16:
+        cast_from(dst, src, count, stream, run->dst_dtype, WCAST_FLOAT16);
+        break;
+    default:
+        cast_from(dst, src, count, stream, run->dst_dtype, WCAST_BFLOAT16);
+    }
+}
+
+WC_VECTOR void move_dense(char *dst, const char *src, size_t count, const wc_run *run,
+                          bool stream) {
+    if (run->src_dtype == run->dst_dtype)
+        copy_bytes(dst, src, count * run->src_size, stream);
+    else
+        cast(dst, src, count, run, stream);
+}
+
+WC_TARGET static void move_row(char *dst, const char *src, size_t count, const wc_run *run,
+                               bool stream) {
+    move_dense(dst, src, count, run, stream);
+}
+
+/* Moves what the copy covers of any run. */
+WC_TARGET static void move_part(const wc_copy *copy, const wc_run *run, bool stream) {
+    uint64_t first = wc_run_elements_before(run, copy->begin);
+    uint64_t end = wc_run_elements_before(run, copy->end);
+    char *dst = wc_host_address(copy->bases[run->dst_base] + run->dst);
+    const char *src = wc_host_address(copy->bases[run->src_base] + run->src);
+    if (first >= end)
+        return;
+    if (run->walk == 0) {
+        move_row(dst + first * run->dst_size, src + first * run->src_size, end - first, run,
+                 stream);
+    } else {
+        wc_strided strided = {run, &copy->walks[run->walk - 1], dst, src, move_row, stream};
+        wc_strided_move(&strided, first, end);
+    }
+}
+
+/* Only the first and last run can be cut, so the loop between them is as short as can be. */
+WC_TARGET static void copy_runs(const wc_copy *copy, bool stream) {
+    const wc_run *first = wc_find_run(copy->runs, copy->run_count, copy->begin);
+    const wc_run *last = wc_find_run(copy->runs, copy->run_count, copy->end - 1);
+    move_part(copy, first, stream);
+    for (const wc_run *run = first + 1; run < last; run++) {
+        if (__builtin_expect(run->walk != 0, 0))
+            move_part(copy, run, stream);
+        else
+            move_dense(wc_host_address(copy->bases[run->dst_base] + run->dst),
+                       wc_host_address(copy->bases[run->src_base] + run->src), run->count, run,
+                       stream);
+    }
+    if (last != first)
+        move_part(copy, last, stream);
+    if (stream)
+        wc_stream_fence();
+}
+
+#endif

@@ -1,0 +1,28 @@
+/* The instruction sets. Each has a header of vector operations (vectors.h lists them) and a source
+ * that compiles the loops over those into one row of this table. */
+#ifndef WC_KERNELS_HOST_ISA_H
+#define WC_KERNELS_HOST_ISA_H
+
+#include "kernels/run.h"
+
+typedef struct wc_isa {
+    const char *name;
+    bool (*is_supported)(void);
+
+    /* Executes the copy on this thread, under wc_float_mode_enter(). With `stream`, long runs
+     * bypass the cache, and are fenced before the return. */
+    void (*copy)(const wc_copy *copy, bool stream);
+} wc_isa;
+
+extern const wc_isa wc_isa_avx512, wc_isa_avx2, wc_isa_neon, wc_isa_portable;
+
+/* Those of this architecture, best first, and then NULL. */
+extern const wc_isa *const wc_isas[];
+
+/* The one in use. */
+const wc_isa *wc_host_isa(void);
+
+/* Whether a pass that reads and writes this many bytes in all should use streaming stores. */
+bool wc_host_should_stream(uint64_t touched_bytes);
+
+#endif
