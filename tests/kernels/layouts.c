@@ -1,0 +1,156 @@
+/* Every element arrives, and no other byte changes, whatever the lengths, alignments, strides and
+ * cuts of the line of work. */
+#include "kernels/host/copy.h"
+#include "scene.h"
+#include "tensor/dtype.h"
+
+#include <stdlib.h>
+
+static uint64_t below(uint64_t *state, uint64_t limit) {
+    return next_random(state) % limit;
+}
+
+static placement random_placement(uint64_t *state, wcast_dtype dtype) {
+    size_t alignment = wc_dtype_alignment(dtype);
+    return (placement){dtype, below(state, 3) ? below(state, 64 / alignment) * alignment : 0};
+}
+
+/* The strides of a permuted, sliced and flipped view. A source may also be broadcast. */
+static void random_strides(uint64_t *state, const wc_walk *walk, int64_t *strides, bool is_source) {
+    int64_t order[WCAST_MAX_RANK] = {0}, step = 1;
+    uint64_t kind = below(state, 4);
+    for (int64_t d = 0; d < walk->rank; d++) {
+        int64_t other = kind >= 2 ? (int64_t)below(state, d + 1) : d;
+        order[d] = order[other];
+        order[other] = d;
+    }
+    for (int64_t i = walk->rank - 1; i >= 0; i--) {
+        step += kind % 2 && below(state, 2) ? 1 : 0;
+        strides[order[i]] = kind != 0 && below(state, 6) == 0 ? -step : step;
+        step *= walk->shape[order[i]];
+        if (is_source && below(state, 12) == 0)
+            strides[order[i]] = 0;
+    }
+}
+
+static uint64_t random_walk(uint64_t *state, wc_walk *walk) {
+    static const uint64_t longest[WCAST_MAX_RANK] = {1500, 80, 20, 9, 5, 3, 2, 2};
+    uint64_t count = 1;
+    walk->rank = 1 + (int64_t)below(state, below(state, 2) ? 3 : WCAST_MAX_RANK);
+    for (int64_t d = 0; d < walk->rank; d++) {
+        walk->shape[d] = 2 + (int64_t)below(state, longest[walk->rank - 1]);
+        count *= walk->shape[d];
+    }
+    random_strides(state, walk, walk->src_strides, true);
+    random_strides(state, walk, walk->dst_strides, false);
+    return count;
+}
+
+static scene *random_scene(uint64_t seed, int runs) {
+    scene *s = scene_create(seed);
+    for (int i = 0; i < runs; i++) {
+        bool casts = below(&seed, 2), is_strided = below(&seed, 2);
+        wcast_dtype from = 1 + below(&seed, casts ? WCAST_BFLOAT16 : WCAST_COMPLEX128);
+        wcast_dtype to = casts ? 1 + below(&seed, WCAST_BFLOAT16) : from;
+        placement src = random_placement(&seed, from), dst = random_placement(&seed, to);
+        wc_walk walk = {0};
+        uint64_t count =
+            is_strided ? random_walk(&seed, &walk) : 1 + below(&seed, 2U << below(&seed, 14));
+        scene_add(s, src, dst, count, is_strided ? &walk : NULL);
+    }
+    return s;
+}
+
+TEST(bytes_are_copied_at_every_short_length) {
+    scene *s = scene_create(1);
+    for (size_t length = 1; length < 2200; length += length < 300 ? 1 : 13)
+        scene_add(s, (placement){WCAST_UINT8, length * 5 % 64},
+                  (placement){WCAST_UINT8, length * 11 / 3 % 64}, length, NULL);
+    scene_finish(s);
+}
+
+TEST(every_pair_of_alignments_works_for_every_cast_and_for_bytes) {
+    static const wcast_dtype dtypes[] = {WCAST_FLOAT64, WCAST_FLOAT32, WCAST_FLOAT16,
+                                         WCAST_BFLOAT16, WCAST_UINT8};
+    for (int pair = 0; pair <= 16; pair++) {
+        wcast_dtype from = dtypes[pair / 4], to = pair < 16 ? dtypes[pair % 4] : from;
+        scene *s = scene_create(pair);
+        for (size_t src = 0; src < 16; src += wcast_dtype_size(from))
+            for (size_t dst = 0; dst < 16; dst += wcast_dtype_size(to))
+                scene_add(s, (placement){from, src}, (placement){to, dst + src % 4 * 16},
+                          1100 + s->run_count, NULL);
+        for (size_t count = 1; count <= 40; count++)
+            scene_add(s, (placement){from, count % 2 * 8}, (placement){to, count % 3 * 8}, count,
+                      NULL);
+        scene_finish(s);
+    }
+}
+
+TEST(random_tables_are_copied_exactly) {
+    for (uint64_t seed = 0; seed < 24; seed++)
+        scene_finish(random_scene(seed, 1 + (int)seed));
+}
+
+TEST(a_range_touches_only_its_own_elements) {
+    for (uint64_t seed = 100; seed < 140; seed++) {
+        scene *s = random_scene(seed, 6);
+        uint64_t state = ~seed, grains = s->work / WC_WORK_GRAIN, first = below(&state, grains);
+        uint64_t length = 1 + (seed % 4 ? below(&state, grains - first) : 0);
+        scene_check_range(s, first * WC_WORK_GRAIN, (first + length) * WC_WORK_GRAIN);
+        free(s);
+    }
+}
+
+TEST(transposed_and_channels_last_tensors_are_copied_both_ways) {
+    static const wc_walk views[] = {
+        {.rank = 2, .shape = {131, 70}, .src_strides = {1, 131}, .dst_strides = {70, 1}},
+        {.rank = 2, .shape = {128, 64}, .src_strides = {64, 1}, .dst_strides = {1, 128}},
+        {.rank = 3,
+         .shape = {5, 130, 9},
+         .src_strides = {1170, 1, 130},
+         .dst_strides = {1170, 9, 1}},
+        {.rank = 3,
+         .shape = {5, 130, 9},
+         .src_strides = {1170, 9, 1},
+         .dst_strides = {1170, 1, 130}},
+        {.rank = 3, .shape = {8, 3, 49}, .src_strides = {147, 1, 3}, .dst_strides = {147, 49, 1}},
+        {.rank = 2, .shape = {7, 1111}, .src_strides = {1200, 1}, .dst_strides = {1111, 1}},
+    };
+    static const wcast_dtype pairs[][2] = {
+        {WCAST_FLOAT32, WCAST_FLOAT32},  {WCAST_BFLOAT16, WCAST_BFLOAT16},
+        {WCAST_FLOAT32, WCAST_BFLOAT16}, {WCAST_FLOAT16, WCAST_FLOAT32},
+        {WCAST_INT8, WCAST_INT8},        {WCAST_FLOAT64, WCAST_FLOAT64}};
+    scene *s = scene_create(2);
+    for (const wc_walk *view = views; view < views + sizeof views / sizeof *views; view++) {
+        uint64_t count = view->shape[0] * view->shape[1] * (view->rank == 3 ? view->shape[2] : 1);
+        for (size_t i = 0; i < sizeof pairs / sizeof *pairs; i++)
+            scene_add(s, (placement){pairs[i][0], 0}, (placement){pairs[i][1], 8}, count, view);
+    }
+    scene_finish(s);
+}
+
+TEST(one_large_run_and_thousands_of_tiny_ones_share_a_table) {
+    placement floats = {WCAST_FLOAT32, 0};
+    scene *s = scene_create(4);
+    for (int i = 0; i < 3001; i++)
+        scene_add(s, floats, floats, i == 1500 ? 1000003 : 16, NULL);
+    scene_finish(s);
+}
+
+TEST(an_empty_copy_reads_no_table) {
+    wc_host_copy(&(wc_copy){.run_count = 0, .end = WC_WORK_GRAIN});
+    wc_host_copy(&(wc_copy){.run_count = 1, .begin = WC_WORK_GRAIN, .end = WC_WORK_GRAIN});
+}
+
+TEST(the_environment_may_name_a_lesser_instruction_set) {
+    setenv("WEIGHTCAST_ISA", "portable", 1);
+    CHECK(strcmp(wcast_host_isa(), "portable") == 0);
+}
+
+TEST(an_unknown_instruction_set_leaves_the_best) {
+    const wc_isa *const *best = wc_isas;
+    while (!(*best)->is_supported())
+        best++;
+    setenv("WEIGHTCAST_ISA", "mmx", 1);
+    CHECK(strcmp(wcast_host_isa(), (*best)->name) == 0);
+}
