@@ -43,7 +43,7 @@ WC_DEVICE uint64_t convert(const transfer &move, uint64_t bits) {
 template <unsigned SRC_BYTES, unsigned WIDTH, class Convert>
 WC_DEVICE void move_packets(uint64_t dst, uint64_t src, unsigned count, Convert convert_packet) {
     constexpr unsigned DST_BYTES = sizeof convert_packet(packet<SRC_BYTES>());
-    constexpr unsigned DEPTH = WIDTH == VECTOR ? BYTES_IN_FLIGHT / SRC_BYTES : 1;
+    constexpr unsigned DEPTH = WIDTH == VECTOR ? 2 * BYTES_IN_FLIGHT / (SRC_BYTES + DST_BYTES) : 1;
     unsigned at = lane();
     if constexpr (DEPTH > 1) {
 #pragma unroll 1

@@ -5,7 +5,7 @@
 #include "kernels/run.h"
 
 static inline char *wc_host_address(uint64_t address) {
-    return (char *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr) */
+    return (char *)(uintptr_t)address;
 }
 
 /* The last of `count` runs, at least one, that starts at or before `work`; or else the first. */
