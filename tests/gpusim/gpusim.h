@@ -27,11 +27,12 @@ enum { GPUSIM_VIOLATION = 86, GPUSIM_MAX_GPUS = 8 };
  *   REGISTER_FAILS  0  1: cudaHostRegister fails
  *   NO_READ_ONLY    0  1: the GPUs lack cudaHostRegisterReadOnly
  *   DEVICE_ERROR    0  N: the Nth kernel, copy or fill to run from now raises a sticky error 700
- *   FAIL_CALL       0  N: the Nth CUDA call from now fails once, with no effect. Calls that only
- *                         release or that report errors are not counted. */
+ *   FAIL_CALL       0  N: the Nth CUDA call from now fails once, with no effect, except that a
+ *                         wait still waits. Calls that release, or that only read or switch the
+ *                         thread's state, are not counted. */
 GPUSIM_API void gpusim_set(const char *name, long value);
 
-/* A setting's value. DEVICE_ERROR and FAIL_CALL count down, so 0 means that the fault has struck. */
+/* A setting's value. DEVICE_ERROR and FAIL_CALL count down, so 0 means the fault has struck. */
 GPUSIM_API long gpusim_get(const char *name);
 
 /* Nothing on a held stream runs, whoever waits for it. NULL is the current device's legacy one. */
@@ -45,6 +46,7 @@ typedef struct gpusim_counters {
     uint64_t cold_loads;   /* launches that had to load their kernel first */
     uint64_t syncs;        /* calls that may block the host until a GPU has done something */
     uint64_t thread_syncs; /* those made by the thread that reads the counters */
+    uint64_t spin_waits;   /* waits for an event that lacks cudaEventBlockingSync */
     uint64_t copies, copied_bytes, fills;
     uint64_t allocations; /* the sum of the next five */
     uint64_t device_allocations, pinned_allocations, events, streams, registrations;
