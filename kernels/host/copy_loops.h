@@ -13,6 +13,8 @@ enum {
     MIN_STREAM_BYTES = 1024,
     /* From here the C library is as fast, and knows where `rep movsb` beats vectors. */
     MIN_MEMCPY_BYTES = 2048,
+    /* Given more at once, it changes to a loop for uncached data, which is ours to choose. */
+    MAX_MEMCPY_BYTES = 256 << 10,
 };
 
 /* Covers from `width` to twice that many bytes with two moves that may overlap. */
@@ -40,11 +42,20 @@ WC_VECTOR size_t bytes_to_line(const char *address) {
     return -(uintptr_t)address % WC_LINE;
 }
 
+/* Streams a run's two halves side by side, since the prefetcher keeps more lines in flight for two
+ * sequences than for one. */
 WC_TARGET static void stream_bytes(char *dst, const char *src, size_t size) {
-    size_t at = bytes_to_line(dst);
+    size_t at = bytes_to_line(dst), half = (size - at) / 2 / WC_LINE * WC_LINE;
     copy_under_a_line(dst, src, at);
-    for (; at + WC_LINE <= size; at += WC_LINE)
+    for (size_t end = at + half; at < end; at += WC_LINE) {
         wc_copy_line(dst + at, src + at, true);
+        wc_copy_line(dst + at + half, src + at + half, true);
+    }
+    at += half;
+    if (size - at >= WC_LINE) {
+        wc_copy_line(dst + at, src + at, true);
+        at += WC_LINE;
+    }
     copy_under_a_line(dst + at, src + at, size - at);
 }
 
@@ -54,7 +65,8 @@ WC_VECTOR void copy_bytes(char *dst, const char *src, size_t size, bool stream) 
     } else if (size >= MIN_STREAM_BYTES && stream) {
         stream_bytes(dst, src, size);
     } else if (size >= MIN_MEMCPY_BYTES) {
-        memcpy(dst, src, size);
+        for (size_t at = 0; at < size; at += MAX_MEMCPY_BYTES)
+            memcpy(dst + at, src + at, size - at < MAX_MEMCPY_BYTES ? size - at : MAX_MEMCPY_BYTES);
     } else {
         for (size_t at = 0; at + WC_LINE < size; at += WC_LINE)
             wc_copy_line(dst + at, src + at, false);
@@ -77,19 +89,31 @@ WC_VECTOR void cast_cached(char *dst, const char *src, size_t at, size_t end, wc
     wc_store_floats(dst + last * dst_size, wc_load_floats(src + last * src_size, from), to, false);
 }
 
+/* Fills one line of the destination, or more if one vector does. */
+WC_VECTOR void stream_cast_line(char *dst, const char *src, size_t at, wcast_dtype to,
+                                wcast_dtype from) {
+    size_t dst_size = wc_float_size(to), src_size = wc_float_size(from);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < WC_LINE / dst_size; i += WC_LANES)
+        wc_store_floats(dst + (at + i) * dst_size, wc_load_floats(src + (at + i) * src_size, from),
+                        to, true);
+}
+
 WC_VECTOR void cast_pair(char *dst, const char *src, size_t count, bool stream, wcast_dtype to,
                          wcast_dtype from) {
-    enum { STEP = 32 }; /* elements that fill whole lines in every dtype */
-    size_t dst_size = wc_float_size(to), src_size = wc_float_size(from), at = 0;
+    size_t dst_size = wc_float_size(to), at = 0;
+    size_t step = WC_LINE / dst_size > WC_LANES ? WC_LINE / dst_size : WC_LANES;
     if (to == from)
         return;
     if (stream && count * dst_size >= MIN_STREAM_BYTES) {
         at = bytes_to_line(dst) / dst_size;
         cast_cached(dst, src, 0, at, to, from);
-        for (; at + STEP <= count; at += STEP)
-            for (size_t i = at; i < at + STEP; i += WC_LANES)
-                wc_store_floats(dst + i * dst_size, wc_load_floats(src + i * src_size, from), to,
-                                true);
+        size_t half = (count - at) / 2 / step * step;
+        for (size_t end = at + half; at < end; at += step) {
+            stream_cast_line(dst, src, at, to, from);
+            stream_cast_line(dst, src, at + half, to, from);
+        }
+        at += half;
     }
     cast_cached(dst, src, at, count, to, from);
 }

@@ -74,5 +74,6 @@ const char *wcast_host_isa(void) {
 
 bool wc_host_should_stream(uint64_t touched_bytes) {
     pthread_once(&once, inspect_cpu);
-    return touched_bytes >= cache_bytes;
+    /* To be of use, what it writes must stay cached beside the next pass's destination too. */
+    return touched_bytes + touched_bytes / 2 >= cache_bytes;
 }
