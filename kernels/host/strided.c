@@ -2,9 +2,9 @@
  * tensors use every cache line that they fetch. A cast packs each tile, and uses the dense loop. */
 #include "kernels/host/strided.h"
 
-#include "kernels/host/vectors.h"
+#include "kernels/host/transpose.h"
 
-enum { TILE_SIDE = 32, TILE_ELEMENTS = TILE_SIDE * TILE_SIDE, MIN_ROW_ELEMENTS = 16 };
+enum { TILE_SIDE = 64, TILE_BYTES = 16 << 10, MIN_ROW_ELEMENTS = 16 };
 
 /* One side of a matrix, with its steps in bytes. */
 typedef struct grid {
@@ -29,16 +29,34 @@ static grid transposed(grid side) {
     return (grid){side.at, side.column, side.row};
 }
 
-WC_INLINE void copy_elements(grid dst, grid src, int64_t rows, int64_t columns, size_t size) {
+WC_INLINE void copy_elements(grid dst, grid src, int64_t rows, int64_t columns, int64_t size) {
     for (int64_t row = 0; row < rows; row++) {
 #pragma GCC unroll 4
         for (int64_t column = 0; column < columns; column++)
-            memcpy(dst.at + row * dst.row + column * dst.column,
-                   src.at + row * src.row + column * src.column, size);
+            memcpy(offset(dst, row, column).at, offset(src, row, column).at, size);
     }
 }
 
-static void copy_tile(grid dst, grid src, int64_t rows, int64_t columns, size_t size) {
+/* For a source that is dense downwards. The last blocks may overlap those before. */
+WC_INLINE void transpose_blocks(grid dst, grid src, int64_t rows, int64_t columns, int64_t size) {
+    int64_t side = WC_BLOCK_BYTES / size;
+    for (int64_t row = 0; row < rows; row += side) {
+        for (int64_t column = 0; column < columns; column += side) {
+            int64_t top = lesser(row, rows - side), left = lesser(column, columns - side);
+            wc_transpose_block(dst.at + top * dst.row + left * size, dst.row,
+                               src.at + top * size + left * src.column, src.column, size);
+        }
+    }
+}
+
+WC_INLINE void copy_tile_of(grid dst, grid src, int64_t rows, int64_t columns, int64_t size) {
+    if (dst.column == size && src.row == size && lesser(rows, columns) * size >= WC_BLOCK_BYTES)
+        transpose_blocks(dst, src, rows, columns, size);
+    else
+        copy_elements(dst, src, rows, columns, size);
+}
+
+static void copy_tile(grid dst, grid src, int64_t rows, int64_t columns, int64_t size) {
     /* The inner loop follows the destination, unless that makes it very short. */
     bool down = magnitude(dst.row) < magnitude(dst.column) ? rows >= 4 : columns < 4;
     if (down) {
@@ -46,32 +64,39 @@ static void copy_tile(grid dst, grid src, int64_t rows, int64_t columns, size_t 
         dst = transposed(dst), src = transposed(src);
         rows = columns, columns = former_rows;
     }
-    switch (size) {
-    case 1:
-        copy_elements(dst, src, rows, columns, 1);
-        break;
-    case 2:
-        copy_elements(dst, src, rows, columns, 2);
-        break;
-    case 4:
-        copy_elements(dst, src, rows, columns, 4);
-        break;
-    case 8:
-        copy_elements(dst, src, rows, columns, 8);
-        break;
-    default:
+    if (dst.column == size && src.column == size) {
+        for (int64_t row = 0; row < rows; row++)
+            memcpy(offset(dst, row, 0).at, offset(src, row, 0).at, columns * size);
+    } else if (size == 4) {
+        copy_tile_of(dst, src, rows, columns, 4);
+    } else if (size == 2) {
+        copy_tile_of(dst, src, rows, columns, 2);
+    } else if (size == 8) {
+        copy_tile_of(dst, src, rows, columns, 8);
+    } else if (size == 1) {
+        copy_tile_of(dst, src, rows, columns, 1);
+    } else {
         copy_elements(dst, src, rows, columns, 16);
     }
 }
 
+static bool is_packed(grid side, int64_t rows, int64_t columns, int64_t size) {
+    return side.column == size && (rows == 1 || side.row == columns * size);
+}
+
 static void cast_tile(const wc_strided *job, grid dst, grid src, int64_t rows, int64_t columns) {
-    _Alignas(WC_LINE) char before[TILE_ELEMENTS * sizeof(double)], after[sizeof before];
+    _Alignas(WC_LINE) char before[TILE_BYTES], after[TILE_BYTES];
     const wc_run *run = job->run;
-    copy_tile((grid){before, columns * run->src_size, run->src_size}, src, rows, columns,
-              run->src_size);
-    job->move_row(after, before, (size_t)(rows * columns), run, false);
-    copy_tile(dst, (grid){after, columns * run->dst_size, run->dst_size}, rows, columns,
-              run->dst_size);
+    grid from = src, to = dst;
+    if (!is_packed(src, rows, columns, run->src_size)) {
+        from = (grid){before, columns * run->src_size, run->src_size};
+        copy_tile(from, src, rows, columns, run->src_size);
+    }
+    if (!is_packed(dst, rows, columns, run->dst_size))
+        to = (grid){after, columns * run->dst_size, run->dst_size};
+    job->move_row(to.at, from.at, (size_t)(rows * columns), run, false);
+    if (to.at == after)
+        copy_tile(dst, to, rows, columns, run->dst_size);
 }
 
 static void move_matrix(const wc_strided *job, grid dst, grid src, int64_t rows, int64_t columns) {
@@ -82,8 +107,9 @@ static void move_matrix(const wc_strided *job, grid dst, grid src, int64_t rows,
                           job->stream);
         return;
     }
-    int64_t tile_columns = lesser(columns, TILE_ELEMENTS / lesser(rows, TILE_SIDE));
-    int64_t tile_rows = TILE_ELEMENTS / tile_columns;
+    int64_t tile_elements = lesser(TILE_BYTES / run->src_size, TILE_BYTES / run->dst_size);
+    int64_t tile_columns = lesser(columns, tile_elements / lesser(rows, TILE_SIDE));
+    int64_t tile_rows = tile_elements / tile_columns;
     for (int64_t row = 0; row < rows; row += tile_rows) {
         for (int64_t column = 0; column < columns; column += tile_columns) {
             grid to = offset(dst, row, column), from = offset(src, row, column);

@@ -3,6 +3,7 @@ set(suite casts.c layouts.c reference.c scene.c)
 weightcast_test(kernels SOURCES ${suite} ON host sim gpu)
 weightcast_test(kernel_traffic SOURCES traffic.c reference.c scene.c ${root}/bench/models.c ON sim)
 
+weightcast_test(isa SOURCES isa.c ON host)
 weightcast_test(workers SOURCES workers.c ON host)
 target_link_options(test_workers PRIVATE LINKER:--wrap=pthread_create)
 

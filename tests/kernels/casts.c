@@ -67,6 +67,8 @@ static void check_every_cast(void) {
 }
 
 TEST(the_reference_gives_known_values) {
+    if (test_device() != WCAST_HOST)
+        skip("it is the same for a GPU");
     CHECK_EQ(reference_cast(0x3f800000, WCAST_FLOAT32, WCAST_FLOAT16), 0x3c00);
     CHECK_EQ(reference_cast(0x477fefff, WCAST_FLOAT32, WCAST_FLOAT16), 0x7bff); /* under 65520 */
     CHECK_EQ(reference_cast(0x477ff000, WCAST_FLOAT32, WCAST_FLOAT16), 0x7c00);

@@ -1,6 +1,5 @@
 /* Every element arrives, and no other byte changes, whatever the lengths, alignments, strides and
  * cuts of the line of work. */
-#include "kernels/host/copy.h"
 #include "scene.h"
 #include "tensor/dtype.h"
 
@@ -137,20 +136,45 @@ TEST(one_large_run_and_thousands_of_tiny_ones_share_a_table) {
     scene_finish(s);
 }
 
+/* Only the range's own elements exist: the run's addresses lie far before the buffers. */
+static void check_far_into_a_run(const wc_walk *walk, uint64_t row_length) {
+    enum { COUNT = WC_WORK_GRAIN / sizeof(float) };
+    wcast_device device = test_device();
+    struct {
+        wc_run run;
+        wc_walk walk;
+        float src[COUNT];
+        uint16_t dst[COUNT];
+    } here = {.walk = walk ? *walk : (wc_walk){0}}, *there = test_alloc(device, sizeof here);
+    uint64_t first = 4 * row_length;
+    here.run = (wc_run){.count = 5 * row_length,
+                        .src = (uintptr_t)there->src - first * sizeof(float),
+                        .dst = (uintptr_t)there->dst - first * sizeof(uint16_t),
+                        .walk = walk != NULL,
+                        .src_dtype = WCAST_FLOAT32,
+                        .dst_dtype = WCAST_BFLOAT16,
+                        .src_size = sizeof(float),
+                        .dst_size = sizeof(uint16_t)};
+    for (int i = 0; i < COUNT; i++)
+        here.src[i] = 128.0F + (float)i;
+    test_write(device, there, &here, sizeof here);
+    uint64_t begin = first * sizeof(float);
+    copy_on(device, &(wc_copy){&there->run, &there->walk, 1, begin, begin + WC_WORK_GRAIN, {0}}, 1);
+    test_read(device, &here, there, sizeof here);
+    for (int i = 0; i < COUNT; i++)
+        CHECK_EQ(here.dst[i], 0x4300 + i);
+    test_free(device, there);
+}
+
+TEST(elements_are_numbered_past_32_bits) {
+    int64_t row = (INT64_C(1) << 32) + 1024;
+    check_far_into_a_run(NULL, row);
+    check_far_into_a_run(&(wc_walk){{5, row}, {row, 1}, {row, 1}, 2}, row);
+}
+
 TEST(an_empty_copy_reads_no_table) {
-    wc_host_copy(&(wc_copy){.run_count = 0, .end = WC_WORK_GRAIN});
-    wc_host_copy(&(wc_copy){.run_count = 1, .begin = WC_WORK_GRAIN, .end = WC_WORK_GRAIN});
-}
-
-TEST(the_environment_may_name_a_lesser_instruction_set) {
-    setenv("WEIGHTCAST_ISA", "portable", 1);
-    CHECK(strcmp(wcast_host_isa(), "portable") == 0);
-}
-
-TEST(an_unknown_instruction_set_leaves_the_best) {
-    const wc_isa *const *best = wc_isas;
-    while (!(*best)->is_supported())
-        best++;
-    setenv("WEIGHTCAST_ISA", "mmx", 1);
-    CHECK(strcmp(wcast_host_isa(), (*best)->name) == 0);
+    wcast_device device = test_device();
+    copy_on(device, &(wc_copy){.run_count = 0, .end = WC_WORK_GRAIN}, 1);
+    copy_on(device, &(wc_copy){.run_count = 1, .begin = WC_WORK_GRAIN, .end = WC_WORK_GRAIN}, 1);
+    test_stream_sync(device, NULL);
 }

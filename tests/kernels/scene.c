@@ -154,7 +154,7 @@ static void after_copy(const stage *on, const char *how, bool stream, unsigned t
         (unsigned long long)run->count, run->walk, on->got[at] & 0xff, on->wanted[at] & 0xff);
 }
 
-static void check_on_host(const stage *on) {
+static void check_every_isa(const stage *on) {
     for (const wc_isa *const *isa = wc_isas; *isa; isa++) {
         for (unsigned way = 0; way < 4 && (*isa)->is_supported(); way++) {
             bool stream = way % 2;
@@ -164,18 +164,17 @@ static void check_on_host(const stage *on) {
             after_copy(on, (*isa)->name, stream, threads);
         }
     }
-    before_copy(on);
-    wc_host_copy(&on->copy);
-    after_copy(on, "wc_host_copy", false, wcast_threads());
 }
 
-static void check_on_gpu(const stage *on __attribute__((unused))) {
+void copy_on(wcast_device device, const wc_copy *copy,
+             int multiprocessors __attribute__((unused))) {
+    if (device == WCAST_HOST) {
+        wc_host_copy(copy);
+        return;
+    }
 #ifdef TEST_CUDA
     CHECK_EQ(wc_cuda_copy_load(), 0);
-    before_copy(on);
-    /* The count of multiprocessors shapes the launch, and any count must give the same bytes. */
-    CHECK_EQ(wc_cuda_copy(&on->copy, on->scene->seed % 2 ? 132 : 1, NULL), 0);
-    after_copy(on, "cuda", false, 0);
+    CHECK_EQ(wc_cuda_copy(copy, multiprocessors, NULL), 0);
 #endif
 }
 
@@ -196,7 +195,11 @@ void scene_check_range(const scene *s, uint64_t begin, uint64_t end) {
     on.copy.runs = runs;
     on.copy.walks = walks;
 
-    (on.device == WCAST_HOST ? check_on_host : check_on_gpu)(&on);
+    if (on.device == WCAST_HOST)
+        check_every_isa(&on);
+    before_copy(&on);
+    copy_on(on.device, &on.copy, s->seed % 2 ? 132 : 1);
+    after_copy(&on, on.device == WCAST_HOST ? "the host's choice" : "cuda", false, 0);
 
     test_free(on.device, walks);
     test_free(on.device, runs);

@@ -37,4 +37,8 @@ void scene_check_range(const scene *s, uint64_t begin, uint64_t end);
 /* Checks the whole line of work, and frees the scene. */
 void scene_finish(scene *s);
 
+/* Executes a copy as the library would. On a GPU it is queued on the legacy stream, in a launch
+ * shaped for that many multiprocessors, which must not change the result. */
+void copy_on(wcast_device device, const wc_copy *copy, int multiprocessors);
+
 #endif

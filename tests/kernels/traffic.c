@@ -6,8 +6,9 @@
 
 #include <stdio.h>
 
-/* Copies ResNet-50's tensors, each cut to a fraction of its elements. */
-static void check_traffic(uint64_t divisor, wcast_dtype from, wcast_dtype to, size_t skew_bytes) {
+/* Copies ResNet-50's tensors, each cut to a fraction of its elements, with both sides `skew`
+ * elements past a boundary. */
+static void check_traffic(uint64_t divisor, wcast_dtype from, wcast_dtype to, size_t skew) {
     model resnet = model_resnet50(1);
     scene *s = scene_create(1);
     uint64_t necessary = 0;
@@ -16,8 +17,10 @@ static void check_traffic(uint64_t divisor, wcast_dtype from, wcast_dtype to, si
         for (int d = 0; d < t->rank; d++)
             count *= t->shape[d];
         count = (count + divisor - 1) / divisor;
-        placement src = {t->rank ? from : t->dtype, skew_bytes};
-        placement dst = {t->rank ? to : t->dtype, skew_bytes};
+        placement src = {t->rank ? from : t->dtype, 0};
+        placement dst = {t->rank ? to : t->dtype, 0};
+        src.skew_bytes = skew * wcast_dtype_size(src.dtype);
+        dst.skew_bytes = skew * wcast_dtype_size(dst.dtype);
         scene_add(s, src, dst, count, NULL);
         necessary += count * (wcast_dtype_size(src.dtype) + wcast_dtype_size(dst.dtype));
     }
@@ -51,6 +54,7 @@ TEST(a_few_megabytes_are_copied_and_cast_with_little_waste) {
 }
 
 TEST(unaligned_edges_leave_the_rest_in_wide_accesses) {
-    check_traffic(48, WCAST_FLOAT32, WCAST_FLOAT32, 8);
-    check_traffic(48, WCAST_BFLOAT16, WCAST_FLOAT64, 8);
+    check_traffic(48, WCAST_FLOAT32, WCAST_FLOAT32, 3);
+    check_traffic(48, WCAST_BFLOAT16, WCAST_FLOAT64, 3);
+    check_traffic(48, WCAST_FLOAT32, WCAST_FLOAT16, 3);
 }
