@@ -17,3 +17,6 @@ set_source_files_properties(${interpreter} PROPERTIES COMPILE_OPTIONS "${fast}")
 # These touch nothing but registers, under the one lock.
 set_property(SOURCE ptx/integer.c ptx/float.c ptx/warp.c APPEND PROPERTY
              COMPILE_OPTIONS -fno-sanitize=thread)
+
+file(GLOB teeth CONFIGURE_DEPENDS teeth/*.c teeth/*.cu)
+weightcast_test(gpusim SOURCES ${teeth} ON sim)

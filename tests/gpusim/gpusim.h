@@ -54,7 +54,8 @@ typedef struct gpusim_counters {
     uint64_t live; /* the sum of the next six: what has not been released */
     uint64_t live_device_allocations, live_pinned_allocations, live_events, live_streams;
     uint64_t live_registrations, live_ipc_opens;
-    uint64_t contexts; /* GPUs touched */
+    uint64_t initialised; /* 1 after any call that needs the driver */
+    uint64_t contexts;    /* GPUs touched */
     /* Kernel traffic to global memory. Lanes of one warp that load one address count once. */
     uint64_t loaded_bytes, stored_bytes;
     uint64_t loaded_by_width[5], stored_by_width[5]; /* bytes, in accesses of 1, 2, 4, 8 and 16 */

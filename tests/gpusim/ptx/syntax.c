@@ -123,8 +123,8 @@ static bool absorb(const char *modifier, instruction *in) {
 }
 
 static const opcode *find_row(const char *name, int operands, const instruction *in) {
-    static const opcode *const tables[] = {integer_opcodes, access_opcodes, float_opcodes};
-    for (size_t i = 0; i < COUNT_OF(tables); i++)
+    static const opcode *const tables[] = {integer_opcodes, access_opcodes, float_opcodes, NULL};
+    for (size_t i = 0; tables[i]; i++)
         for (const opcode *each = tables[i]; each->name; each++)
             if (each->operands == operands && each->families & in->to->family &&
                 (in->from ? each->source_families & in->from->family : !each->source_families) &&

@@ -12,7 +12,7 @@ _Thread_local bool inside_work;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t used = PTHREAD_COND_INITIALIZER;
 static atomic_int arrivals; /* threads that want the lock; only a hint, so relaxed */
-static bool configured, initialised, forked;
+static bool configured, forked;
 static _Thread_local bool exiting;
 static _Thread_local cudaError_t last_error, injected_error;
 
@@ -63,7 +63,7 @@ static void after_fork(void) {
     mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     used = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     atomic_store_explicit(&arrivals, 0, memory_order_relaxed);
-    forked = initialised;
+    forked = counters.initialised;
 }
 
 static void note_exit(void *unused) {
@@ -88,7 +88,7 @@ cudaError_t begin_call(const char *name, int traits) {
     counters.calls += (traits & FALLIBLE) != 0;
     REQUIRE(!forked, cudaErrorInitializationError);
     TRY(find_devices());
-    initialised = true;
+    counters.initialised = 1;
     injected_error = cudaSuccess;
     if (traits & FALLIBLE && strikes(&settings.fail_call))
         injected_error = traits & ALLOCATES ? cudaErrorMemoryAllocation : cudaErrorUnknown;

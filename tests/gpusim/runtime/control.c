@@ -57,6 +57,7 @@ static const struct {
     COUNTER(live_streams),
     COUNTER(live_registrations),
     COUNTER(live_ipc_opens),
+    COUNTER(initialised),
     COUNTER(contexts),
     COUNTER(loaded_bytes),
     COUNTER(stored_bytes),

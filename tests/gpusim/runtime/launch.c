@@ -132,7 +132,6 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attr, const void *f
 
 /* The rest is what nvcc's generated code calls, under names that no C header declares. */
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
-#pragma GCC diagnostic ignored "-Wunused-parameter"
 
 typedef struct fat_wrapper {
     int magic, version;
@@ -144,13 +143,15 @@ GPUSIM_API void *__cudaRegisterFatBinary(fat_wrapper *wrapper) {
 }
 
 GPUSIM_API void __cudaRegisterFatBinaryEnd(fat_wrapper *wrapper) {
+    (void)wrapper;
 }
 
 GPUSIM_API void __cudaUnregisterFatBinary(fat_wrapper *wrapper) {
+    (void)wrapper;
 }
 
 GPUSIM_API char __cudaInitModule(fat_wrapper *wrapper) {
-    return 1;
+    return wrapper != NULL;
 }
 
 /* Further arguments follow, all unused. */

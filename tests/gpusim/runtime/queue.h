@@ -4,11 +4,11 @@
 
 #include "sim.h"
 
-/* Never freed, so that a point or a stale handle can always be examined. */
+/* Never freed, so that a point can always be examined. */
 typedef struct queue {
     int device;
     bool blocking; /* in order with the legacy stream */
-    bool held, destroyed;
+    bool held;
     enum cudaStreamCaptureStatus capture;
     enum cudaStreamCaptureMode capture_mode;
     const void *capturer;  /* stands for the thread that began the capture */

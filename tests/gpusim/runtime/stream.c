@@ -3,20 +3,32 @@
 
 enum { FIRST_HANDLE = 0x57000000 };
 
+typedef struct created {
+    queue *stream;
+    bool destroyed;
+} created;
+
 static queue legacy[GPUSIM_MAX_GPUS];
-static LIST(queue *) streams;
+static LIST(created) streams;
 static _Thread_local queue *per_thread[GPUSIM_MAX_GPUS];
 
 static queue *new_stream(bool blocking) {
     queue *fresh = zeroed(sizeof *fresh);
     *fresh = (queue){.device = current_device, .blocking = blocking};
-    *APPEND(streams) = fresh;
+    *APPEND(streams) = (created){.stream = fresh};
     return fresh;
 }
 
 queue *legacy_stream(int device) {
     legacy[device].device = device;
     return &legacy[device];
+}
+
+static created *find_created(cudaStream_t handle) {
+    uintptr_t index = (uintptr_t)handle - FIRST_HANDLE;
+    if (index >= streams.count || streams.items[index].destroyed)
+        gpusim_violation("%p is not a live stream", (void *)handle);
+    return &streams.items[index];
 }
 
 queue *stream_of(cudaStream_t handle) {
@@ -27,10 +39,7 @@ queue *stream_of(cudaStream_t handle) {
             per_thread[current_device] = new_stream(true);
         return per_thread[current_device];
     }
-    uintptr_t index = (uintptr_t)handle - FIRST_HANDLE;
-    if (index >= streams.count || streams.items[index]->destroyed)
-        gpusim_violation("%p is not a live stream", (void *)handle);
-    return streams.items[index];
+    return find_created(handle)->stream;
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned flags) {
@@ -51,7 +60,7 @@ cudaError_t cudaStreamCreate(cudaStream_t *pStream) {
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     CALL(RELEASES);
     REQUIRE((uintptr_t)stream >= FIRST_HANDLE, cudaErrorInvalidResourceHandle);
-    stream_of(stream)->destroyed = true;
+    find_created(stream)->destroyed = true;
     counters.live_streams--;
     return call_status();
 }
