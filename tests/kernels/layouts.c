@@ -145,7 +145,9 @@ static void check_far_into_a_run(const wc_walk *walk, uint64_t row_length) {
         wc_walk walk;
         float src[COUNT];
         uint16_t dst[COUNT];
-    } here = {.walk = walk ? *walk : (wc_walk){0}}, *there = test_alloc(device, sizeof here);
+    } here = {0}, *there = test_alloc(device, sizeof here);
+    if (walk)
+        here.walk = *walk;
     uint64_t first = 4 * row_length;
     here.run = (wc_run){.count = 5 * row_length,
                         .src = (uintptr_t)there->src - first * sizeof(float),
