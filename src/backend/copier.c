@@ -1,0 +1,185 @@
+/* Chooses who copies what, and in which order. */
+#include "backend/copier.h"
+
+#include "kernels/host/copy.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* One transfer, and where the CPU and the GPU find the memory: NULL if they cannot. */
+typedef struct route {
+    wc_copier *copier;
+    const wc_transfer *transfer;
+    char *from_host, *from_gpu;
+    bool bounces;
+} route;
+
+wcast_status wc_copier_drain(wc_copier *copier, wc_wait *wait) {
+    return copier->queue ? copier->gpu->drain(copier->queue, wait) : WCAST_OK;
+}
+
+static wcast_status settle(wc_copier *copier) {
+    wc_wait wait = wc_wait_firmly();
+    return wc_copier_drain(copier, &wait);
+}
+
+wcast_status wc_copier_check(wc_copier *copier) {
+    return copier->queue && copier->gpu->failed(copier->queue) ? settle(copier) : WCAST_OK;
+}
+
+static wcast_status leave_gpu(wc_copier *copier) {
+    if (!copier->queue)
+        return WCAST_OK;
+    wc_failure failure = {0};
+    wc_failure_keep(&failure, settle(copier));
+    copier->gpu->queue_destroy(copier->queue);
+    if (copier->bounce)
+        copier->gpu->pinned_free(copier->device, copier->bounce);
+    copier->queue = NULL;
+    copier->bounce = copier->bounce_on_gpu = NULL;
+    return wc_failure_take(&failure);
+}
+
+static wcast_status use_gpu(wc_copier *copier, wcast_device device) {
+    if (copier->queue && copier->device == device)
+        return WCAST_OK;
+    WC_TRY(leave_gpu(copier));
+    WC_TRY(wc_gpu_for(device, &copier->gpu));
+    copier->device = device;
+    return copier->gpu->queue_create(device, &copier->queue);
+}
+
+static wcast_status complete_here(wc_completion completion) {
+    if (completion.done)
+        completion.done(completion.context, true);
+    return WCAST_OK;
+}
+
+static void set_bases(uint64_t *bases, const wc_transfer *transfer, const char *memory,
+                      const char *bounce) {
+    bases[WC_BASE_ZERO] = 0;
+    bases[WC_BASE_SLOT] = memory ? (uintptr_t)memory + transfer->slot_offset : (uintptr_t)bounce;
+    bases[WC_BASE_PREVIOUS] = (uintptr_t)memory + transfer->previous_offset;
+}
+
+static void copy_on_host(const route *way) {
+    const wc_plan *plan = &way->copier->host_plan;
+    wc_copy copy = {.runs = plan->runs.at, .walks = plan->walks};
+    set_bases(copy.bases, way->transfer, way->from_host, way->copier->bounce);
+    while (wc_plan_next_pass(plan, &copy))
+        wc_host_copy(&copy);
+}
+
+static wcast_status enqueue_spans(wc_copier *copier, uint8_t action, char *to, const char *from) {
+    const wc_layout *layout = copier->binding.layout;
+    for (wc_span span = {0}; wc_layout_next_span(layout, copier->bounced.at, action, &span);)
+        WC_TRY(copier->gpu->enqueue_copy(copier->queue, to + span.offset, from + span.offset,
+                                         span.size_bytes));
+    return WCAST_OK;
+}
+
+static wcast_status enqueue(wc_queue *queue, void *context) {
+    const route *way = context;
+    wc_copier *copier = way->copier;
+    char *base = copier->memory->base, *slot = base + way->transfer->slot_offset;
+    bool into_slot = copier->binding.direction == WC_INTO_SLOT;
+    uint64_t bases[WC_BASES];
+    set_bases(bases, way->transfer, way->from_gpu, copier->bounce_on_gpu);
+    if (way->bounces && !into_slot)
+        WC_TRY(enqueue_spans(copier, WC_COPY, copier->bounce, slot));
+    WC_TRY(copier->gpu->enqueue_plan(queue, &copier->gpu_plan, bases));
+    if (way->bounces && into_slot) {
+        WC_TRY(enqueue_spans(copier, WC_COPY, slot, copier->bounce));
+        WC_TRY(enqueue_spans(copier, WC_CARRY, slot, base + way->transfer->previous_offset));
+    }
+    return WCAST_OK;
+}
+
+static wcast_status make_bounce(wc_copier *copier) {
+    void *memory;
+    if (!copier->bounce) {
+        WC_TRY(
+            copier->gpu->pinned_alloc(copier->device, copier->binding.layout->size_bytes, &memory));
+        copier->bounce = memory;
+    }
+    if (!copier->bounce_on_gpu) {
+        WC_TRY(copier->gpu->pinned_address(copier->device, copier->bounce, &memory));
+        copier->bounce_on_gpu = memory;
+    }
+    return wc_reserve(copier->bounced, copier->binding.layout->count);
+}
+
+/* Marks what plain copies must move: the share of whoever cannot reach the slot. */
+static void select_bounced(const route *way) {
+    const wc_binding *binding = &way->copier->binding;
+    const uint8_t *selection = way->transfer->selection;
+    uint8_t *bounced = way->copier->bounced.at;
+    for (uint32_t i = 0; i < binding->layout->count; i++)
+        bounced[i] = selection && selection[i] == WC_CARRY && !way->from_gpu ? WC_CARRY : WC_SKIP;
+    for (size_t i = 0; i < binding->count; i++) {
+        bool reaches = binding->tensors.at[i].device == WCAST_HOST ? way->from_host : way->from_gpu;
+        if (!reaches && wc_plan_moves(&binding->bound.at[i], selection))
+            bounced[binding->bound.at[i].root] = WC_COPY;
+    }
+}
+
+static wcast_status run_bounced(route *way) {
+    wc_copier *copier = way->copier;
+    bool into_slot = copier->binding.direction == WC_INTO_SLOT;
+    WC_TRY(make_bounce(copier));
+    select_bounced(way);
+    if (into_slot)
+        copy_on_host(way);
+    void *stream = copier->binding.gpu == WCAST_HOST ? WC_OWN_STREAM : way->transfer->stream;
+    WC_TRY(copier->gpu->submit(copier->queue, stream, enqueue, way, (wc_completion){0}));
+    WC_TRY(settle(copier));
+    if (!into_slot)
+        copy_on_host(way);
+    return complete_here(way->transfer->completion);
+}
+
+static wcast_status run_with_gpu(route *way, wcast_device device) {
+    wc_copier *copier = way->copier;
+    const wc_transfer *transfer = way->transfer;
+    WC_TRY(use_gpu(copier, device));
+    way->from_gpu = wc_memory_reach(copier->memory, device);
+    way->bounces = !way->from_gpu || (copier->binding.any_on_host && !way->from_host);
+    /* The GPU carries over, since the previous slot may still be in flight there. */
+    WC_TRY(wc_plan_update(&copier->gpu_plan, &copier->binding, true, transfer->selection,
+                          way->from_gpu));
+    WC_TRY(wc_plan_update(&copier->host_plan, &copier->binding, false, transfer->selection, false));
+    if (way->bounces)
+        return run_bounced(way);
+    copy_on_host(way);
+    return copier->gpu->submit(copier->queue, transfer->stream, enqueue, way, transfer->completion);
+}
+
+wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer) {
+    route way = {copier, transfer, wc_memory_reach(copier->memory, WCAST_HOST), NULL, false};
+    wcast_device device = copier->binding.gpu ? copier->binding.gpu : copier->memory->device;
+    if (device != WCAST_HOST)
+        return run_with_gpu(&way, device);
+    WC_TRY(settle(copier));
+    WC_TRY(wc_plan_update(&copier->host_plan, &copier->binding, false, transfer->selection, true));
+    copy_on_host(&way);
+    return complete_here(transfer->completion);
+}
+
+wcast_status wc_copier_after(wc_copier *copier, void *stream, wc_completion completion) {
+    if (copier->memory->device == WCAST_HOST) {
+        WC_TRY(settle(copier));
+        return complete_here(completion);
+    }
+    WC_TRY(use_gpu(copier, copier->memory->device));
+    return copier->gpu->submit(copier->queue, stream, NULL, NULL, completion);
+}
+
+wcast_status wc_copier_close(wc_copier *copier) {
+    wcast_status status = leave_gpu(copier);
+    wc_binding_free(&copier->binding);
+    wc_plan_free(&copier->host_plan);
+    wc_plan_free(&copier->gpu_plan);
+    free(copier->bounced.at);
+    *copier = (wc_copier){0};
+    return status;
+}

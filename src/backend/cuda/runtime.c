@@ -1,0 +1,77 @@
+/* Starting CUDA, and borrowing a thread's current device.
+ *
+ * A thread that never chose a device reports device 0, and "restoring" that with cudaSetDevice
+ * would build a context there, at hundreds of MiB. So the driver's own current context, which may
+ * be none, is what is saved and put back. */
+#include "backend/cuda/runtime.h"
+
+#include <stdatomic.h>
+
+typedef int get_context(struct CUctx_st **);
+typedef int set_context(struct CUctx_st *);
+
+static _Atomic(get_context *) context_get;
+static _Atomic(set_context *) context_set; /* stored last: once it is set, CUDA has started */
+
+void wc_cuda_explain(cudaError_t error, const char *call) {
+    cudaGetLastError();
+    wc_set_message("%s failed: %s (error %d)", call, cudaGetErrorString(error), error);
+}
+
+static wcast_status explain_absence(cudaError_t error) {
+    int driver = 0;
+    cudaGetLastError();
+    if (cudaDriverGetVersion(&driver) == cudaSuccess && driver == 0)
+        return wc_fail(WCAST_ERR_UNAVAILABLE, "CUDA is unavailable: no NVIDIA driver is installed");
+    if (error == cudaErrorInsufficientDriver)
+        return wc_fail(WCAST_ERR_UNAVAILABLE,
+                       "CUDA is unavailable: the driver is for CUDA %d and this build needs %d; "
+                       "update it, or build weightcast with the older toolkit",
+                       driver / 1000, CUDART_VERSION / 1000);
+    return wc_fail(WCAST_ERR_UNAVAILABLE, "CUDA is unavailable: %s%s", cudaGetErrorString(error),
+                   error == cudaErrorInitializationError
+                       ? "; a process forked after CUDA started cannot use it, so spawn it"
+                       : "");
+}
+
+static wcast_status find_in_driver(const char *name, void **function) {
+#if CUDART_VERSION >= 13000
+    WC_TRY(
+        WC_CUDA(cudaGetDriverEntryPointByVersion, name, function, 12000, cudaEnableDefault, NULL));
+#else
+    WC_TRY(WC_CUDA(cudaGetDriverEntryPoint, name, function, cudaEnableDefault, NULL));
+#endif
+    return *function ? WCAST_OK : wc_fail(WCAST_ERR_UNAVAILABLE, "the CUDA driver lacks %s", name);
+}
+
+wcast_status wc_cuda_start(void) {
+    int count = 0;
+    cudaError_t error = cudaGetDeviceCount(&count);
+    if (error != cudaSuccess || count == 0)
+        return explain_absence(error ? error : cudaErrorNoDevice);
+    if (atomic_load(&context_set))
+        return WCAST_OK;
+    void *get = NULL, *set = NULL;
+    WC_TRY(find_in_driver("cuCtxGetCurrent", &get));
+    WC_TRY(find_in_driver("cuCtxSetCurrent", &set));
+    atomic_store(&context_get, (get_context *)get);
+    atomic_store(&context_set, (set_context *)set);
+    return WCAST_OK;
+}
+
+wcast_status wc_cuda_enter(wcast_device device, wc_cuda_scope *scope) {
+    int error = atomic_load(&context_get)(&scope->previous);
+    if (error != 0)
+        return wc_fail(WCAST_ERR_DEVICE, "cuCtxGetCurrent failed (error %d)", error);
+    return WC_CUDA(cudaSetDevice, WCAST_CUDA_ORDINAL(device));
+}
+
+void wc_cuda_leave(const wc_cuda_scope *scope) {
+    atomic_load (&context_set)(scope->previous);
+}
+
+wcast_status wc_cuda_adopt_thread(wcast_device device) {
+    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    WC_TRY(WC_CUDA(cudaSetDevice, WCAST_CUDA_ORDINAL(device)));
+    return WC_CUDA(cudaThreadExchangeStreamCaptureMode, &mode);
+}

@@ -1,0 +1,41 @@
+/* What every file that calls CUDA needs: its errors as ours, and the right device current. */
+#ifndef WC_BACKEND_CUDA_RUNTIME_H
+#define WC_BACKEND_CUDA_RUNTIME_H
+
+#include "backend/gpu.h"
+
+#include <cuda_runtime_api.h>
+
+/* Sets the message for a failed call, and clears the runtime's own record of it. */
+void wc_cuda_explain(cudaError_t error, const char *call);
+
+static inline wcast_status wc_cuda_status(cudaError_t error, const char *call) {
+    if (error == cudaSuccess)
+        return WCAST_OK;
+    wc_cuda_explain(error, call);
+    return error == cudaErrorMemoryAllocation ? WCAST_ERR_NO_MEMORY : WCAST_ERR_DEVICE;
+}
+
+#define WC_CUDA(function, ...) wc_cuda_status(function(__VA_ARGS__), #function)
+
+/* For clean-up, where an error is of no use and must not replace the thread's message. */
+static inline void wc_cuda_ignore(cudaError_t error) {
+    if (error != cudaSuccess)
+        cudaGetLastError();
+}
+
+/* Initialises CUDA, or says why it cannot be used. The rest of this file needs it done. */
+wcast_status wc_cuda_start(void);
+
+/* The context that a thread had, which may be none. */
+typedef struct wc_cuda_scope {
+    struct CUctx_st *previous;
+} wc_cuda_scope;
+
+/* Makes `device` current until the leave that must follow a success. */
+wcast_status wc_cuda_enter(wcast_device device, wc_cuda_scope *scope);
+void wc_cuda_leave(const wc_cuda_scope *scope);
+
+wcast_status wc_cuda_adopt_thread(wcast_device device);
+
+#endif

@@ -1,0 +1,90 @@
+/* Everything that the library asks of a GPU, as one table, so that no other layer needs CUDA's
+ * headers or a build with it. Each call leaves the thread's current device as it found it. */
+#ifndef WC_BACKEND_GPU_H
+#define WC_BACKEND_GPU_H
+
+#include "shm/wait.h"
+#include "tensor/plan.h"
+
+#include <weightcast/gpu.h>
+
+#define WC_IPC_HANDLE_BYTES 64
+
+/* Work in order on one GPU, whichever streams it is put on, and a thread that reports its end. */
+typedef struct wc_queue wc_queue;
+
+/* In place of a caller's stream: one that belongs to the queue. */
+extern char wc_own_stream;
+#define WC_OWN_STREAM ((void *)&wc_own_stream)
+
+/* What to do once some work has ended. `ok` is false if it or any earlier work failed. */
+typedef struct wc_completion {
+    void (*done)(void *context, bool ok); /* may be NULL */
+    void *context;
+} wc_completion;
+
+typedef struct wc_gpu {
+    wcast_status (*count)(int *count);
+    wcast_status (*describe)(wcast_device device, wcast_gpu_info *info);
+
+    /* For a thread of the library's own: makes the device current for good, and keeps the
+     * thread's calls from ruining a graph capture on another. */
+    wcast_status (*adopt_thread)(wcast_device device);
+
+    /* Device memory. `remedy`, which may be NULL, is what the caller could do to need less. */
+    wcast_status (*alloc)(wcast_device device, size_t size_bytes, const char *remedy,
+                          void **memory);
+    void (*free)(wcast_device device, void *memory);
+
+    /* Copies between any two places and waits for that alone: it is in order with no stream. */
+    wcast_status (*copy)(wcast_device device, void *to, const void *from, size_t size_bytes);
+
+    /* Sharing the start of an allocation with other processes. */
+    wcast_status (*ipc_export)(wcast_device device, void *memory, uint8_t *handle);
+    wcast_status (*ipc_open)(wcast_device device, const uint8_t *handle, void **memory);
+    void (*ipc_close)(wcast_device device, void *memory);
+
+    /* Lets kernels on `device` use this process's allocations on `peer`. */
+    wcast_status (*enable_peer)(wcast_device device, wcast_device peer);
+
+    /* Pins whole pages of host memory for every GPU, through a context on `device`. */
+    wcast_status (*pin)(wcast_device device, void *host, size_t size_bytes, bool writable);
+    void (*unpin)(wcast_device device, void *host);
+    wcast_status (*pinned_alloc)(wcast_device device, size_t size_bytes, void **host);
+    void (*pinned_free)(wcast_device device, void *host);
+    /* Where kernels on `device` find pinned memory. */
+    wcast_status (*pinned_address)(wcast_device device, void *host, void **address);
+
+    wcast_status (*queue_create)(wcast_device device, wc_queue **queue);
+    /* Waits for all its work. Not from a completion. */
+    void (*queue_destroy)(wc_queue *queue);
+
+    /* Calls enqueue(queue, context), which may be NULL, with the queue's device current, to put
+     * work on `stream` behind all the queue's earlier work. On success the completion runs once,
+     * later, on the queue's thread, in order. On failure it never runs, and what was enqueued has
+     * ended. Refuses a capturing stream, since a replay would use memory that is no longer ours.
+     * Any thread may submit. */
+    wcast_status (*submit)(wc_queue *queue, void *stream,
+                           wcast_status (*enqueue)(wc_queue *queue, void *context), void *context,
+                           wc_completion completion);
+
+    /* For enqueue functions. A queue keeps one plan on its GPU, so it should serve one. */
+    wcast_status (*enqueue_plan)(wc_queue *queue, const wc_plan *plan, const uint64_t *bases);
+    wcast_status (*enqueue_copy)(wc_queue *queue, void *to, const void *from, size_t size_bytes);
+
+    /* Waits until every completion has run; then reports, and forgets, the first failure. */
+    wcast_status (*drain)(wc_queue *queue, wc_wait *wait);
+    /* Whether a drain would report one. */
+    bool (*failed)(wc_queue *queue);
+} wc_gpu;
+
+/* Initialises CUDA, or fails with WCAST_ERR_UNAVAILABLE and the reason. */
+wcast_status wc_gpu_load(const wc_gpu **gpu);
+
+/* The same, and checks that the GPU exists. */
+wcast_status wc_gpu_for(wcast_device device, const wc_gpu **gpu);
+
+/* The GPU with that UUID, or WCAST_ERR_UNAVAILABLE if this process cannot see it. */
+wcast_status wc_gpu_find(const char *uuid, wcast_device *device);
+
+#endif

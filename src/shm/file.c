@@ -1,0 +1,194 @@
+/* Paths and files in the shared-memory folder. */
+#include "shm/file.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+#include <weightcast/publisher.h>
+
+/* tmpfs undoes a reservation that a signal interrupts, so progress is made in steps. */
+#define RESERVE_STEP_BYTES ((size_t)4 << 20)
+
+static wc_path extend(const wc_path *path, char mark, const char *suffix) {
+    wc_path longer = *path;
+    size_t used = strlen(longer.text);
+    snprintf(longer.text + used, sizeof longer.text - used, "%c%s", mark, suffix);
+    return longer;
+}
+
+wcast_status wc_path_folder(wc_path *folder) {
+    const char *given = getenv("WEIGHTCAST_DIR");
+    char resolved[PATH_MAX];
+    if (!given || !*given)
+        given = "/dev/shm";
+    if (!realpath(given, resolved))
+        return wc_fail_errno("cannot use \"%.300s\" for shared memory (see WEIGHTCAST_DIR)", given);
+    size_t length = strlen(resolved), longest = sizeof folder->text - NAME_MAX - 2;
+    if (length > longest)
+        return wc_fail(WCAST_ERR_LIMIT, "WEIGHTCAST_DIR is longer than %zu bytes", longest);
+    memcpy(folder->text, resolved, length + 1);
+    return WCAST_OK;
+}
+
+static wcast_status check_name(const char *name) {
+    if (!name || !*name)
+        return wc_fail(WCAST_ERR_INVALID, "the name is empty");
+    if (strnlen(name, WCAST_MAX_NAME + 1) > WCAST_MAX_NAME)
+        return wc_fail(WCAST_ERR_LIMIT, "the name is longer than %d bytes", WCAST_MAX_NAME);
+    for (const char *at = name; *at; at++)
+        if ((unsigned char)*at < 0x20 || *at == 0x7f || *at == '/' || *at == WC_PART_MARK ||
+            *at == WC_COMPANION_MARK)
+            return wc_fail(WCAST_ERR_INVALID, "a name may not contain '%c'", *at);
+    return WCAST_OK;
+}
+
+wcast_status wc_path_of(const char *name, wc_path *path) {
+    WC_TRY(check_name(name));
+    WC_TRY(wc_path_folder(path));
+    char file[NAME_MAX + 1];
+    snprintf(file, sizeof file, WC_FILE_PREFIX "%s", name);
+    *path = extend(path, '/', file);
+    return WCAST_OK;
+}
+
+wc_path wc_path_companion(const wc_path *segment, const char *suffix) {
+    return extend(segment, WC_COMPANION_MARK, suffix);
+}
+
+wc_path wc_path_part(const wc_path *segment, uint64_t serial) {
+    char digits[24];
+    snprintf(digits, sizeof digits, "%" PRIu64, serial);
+    return extend(segment, WC_PART_MARK, digits);
+}
+
+const char *wc_path_name(const wc_path *path) {
+    return strrchr(path->text, '/') + 1 + strlen(WC_FILE_PREFIX);
+}
+
+wcast_status wc_path_each(const char *start, void (*visit)(const wc_path *, void *),
+                          void *context) {
+    const char *prefix = strrchr(start, '/') + 1;
+    wc_path folder;
+    snprintf(folder.text, sizeof folder.text, "%.*s", (int)(prefix - 1 - start), start);
+    DIR *files = opendir(folder.text);
+    if (!files)
+        return wc_fail_errno("cannot list %s", folder.text);
+    for (const struct dirent *file; (file = readdir(files));) {
+        if (strncmp(file->d_name, prefix, strlen(prefix)) == 0) {
+            wc_path path = extend(&folder, '/', file->d_name);
+            visit(&path, context);
+        }
+    }
+    closedir(files);
+    return WCAST_OK;
+}
+
+static wcast_status check_file(const wc_path *path, const struct stat *file) {
+    const char *fault = NULL;
+    if (S_ISLNK(file->st_mode) || (S_ISREG(file->st_mode) && file->st_nlink > 1))
+        fault = "is a link";
+    else if (!S_ISREG(file->st_mode))
+        fault = "is not a regular file";
+    else if (file->st_uid != geteuid())
+        fault = "belongs to another user";
+    if (!fault)
+        return WCAST_OK;
+    return wc_fail(WCAST_ERR_REFUSED, "%s %s; choose another name, or set WEIGHTCAST_DIR",
+                   path->text, fault);
+}
+
+wcast_status wc_file_open(const wc_path *path, int flags, int *fd) {
+    struct stat file;
+    *fd = open(path->text, flags | O_NOFOLLOW | O_CLOEXEC | O_NONBLOCK, 0600);
+    if (*fd < 0) {
+        int error = errno;
+        if (error == ENOENT && !(flags & O_CREAT))
+            return wc_fail(WCAST_ERR_NOT_FOUND, "%s does not exist", path->text);
+        if (lstat(path->text, &file) == 0)
+            WC_TRY(check_file(path, &file));
+        errno = error;
+        return wc_fail_errno("cannot open %s", path->text);
+    }
+    wcast_status status = fstat(*fd, &file) == 0 ? check_file(path, &file)
+                                                 : wc_fail_errno("cannot examine %s", path->text);
+    if (status != WCAST_OK) {
+        close(*fd);
+        *fd = -1;
+    }
+    return status;
+}
+
+static int allocate(int fd, size_t size_bytes) {
+    for (size_t done = 0; done < size_bytes;) {
+        size_t step =
+            size_bytes - done < RESERVE_STEP_BYTES ? size_bytes - done : RESERVE_STEP_BYTES;
+        int error = posix_fallocate(fd, (off_t)done, (off_t)step);
+        if (error == 0)
+            done += step;
+        else if (error != EINTR)
+            return error;
+    }
+    return 0;
+}
+
+wcast_status wc_file_reserve(int fd, const wc_path *path, size_t size_bytes, const char *remedy) {
+    struct rlimit limit; /* past which the kernel would send a fatal signal */
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size_bytes > limit.rlim_cur)
+        return wc_fail(WCAST_ERR_NO_MEMORY,
+                       "%s needs %zu bytes; raise the file size limit (ulimit -f)", path->text,
+                       size_bytes);
+    struct statvfs space;
+    if (fstatvfs(fd, &space) != 0)
+        return wc_fail_errno("cannot find the free space for %s", path->text);
+    size_t free_bytes = space.f_bavail * space.f_frsize;
+    bool bounded = space.f_blocks != 0;
+    errno = bounded && size_bytes > free_bytes ? ENOSPC : allocate(fd, size_bytes);
+    if (errno == ENOSPC)
+        return wc_fail(WCAST_ERR_NO_MEMORY,
+                       "%s needs %zu bytes and %zu are free; enlarge the folder (in Docker, "
+                       "--shm-size) or set WEIGHTCAST_DIR%s%s",
+                       path->text, size_bytes, free_bytes, remedy ? ", or " : "",
+                       remedy ? remedy : "");
+    return errno ? wc_fail_errno("cannot reserve %zu bytes for %s", size_bytes, path->text)
+                 : WCAST_OK;
+}
+
+static wcast_status map_descriptor(int fd, const wc_path *path, bool writable,
+                                   wc_mapping *mapping) {
+    struct stat file;
+    if (fstat(fd, &file) != 0)
+        return wc_fail_errno("cannot examine %s", path->text);
+    if (file.st_size == 0)
+        return wc_fail(WCAST_ERR_REFUSED, "%s is truncated", path->text);
+    void *base = mmap(NULL, (size_t)file.st_size, PROT_READ | (writable ? PROT_WRITE : 0),
+                      MAP_SHARED | (writable ? MAP_POPULATE : 0), fd, 0);
+    if (base == MAP_FAILED)
+        return wc_fail_errno("cannot map %s", path->text);
+    *mapping = (wc_mapping){base, (size_t)file.st_size};
+    return WCAST_OK;
+}
+
+/* A mapping keeps its descriptor's locks alive, in forked children too, so it gets its own. */
+wcast_status wc_file_map(const wc_path *path, bool writable, wc_mapping *mapping) {
+    int fd;
+    WC_TRY(wc_file_open(path, writable ? O_RDWR : O_RDONLY, &fd));
+    wcast_status status = map_descriptor(fd, path, writable, mapping);
+    close(fd);
+    return status;
+}
+
+void wc_file_unmap(wc_mapping *mapping) {
+    if (mapping->base)
+        munmap(mapping->base, mapping->size_bytes);
+    *mapping = (wc_mapping){0};
+}

@@ -1,0 +1,53 @@
+/* The files behind shared objects: their names, and opening, reserving and mapping them safely.
+ *
+ *     FOLDER/weightcast.NAME          an object's segment
+ *     FOLDER/weightcast.NAME#7        a part of it, which its owner may replace
+ *     FOLDER/weightcast.NAME@host     a companion: a segment of its own, such as a mirror */
+#ifndef WC_SHM_FILE_H
+#define WC_SHM_FILE_H
+
+#include "base/status.h"
+
+#define WC_FILE_PREFIX "weightcast."
+#define WC_PART_MARK '#'
+#define WC_COMPANION_MARK '@'
+
+/* An absolute path. A folder leaves room for any file name. */
+typedef struct wc_path {
+    char text[1024];
+} wc_path;
+
+/* WEIGHTCAST_DIR, or else /dev/shm. */
+wcast_status wc_path_folder(wc_path *folder);
+
+/* Validates an object's name and gives its segment's path. */
+wcast_status wc_path_of(const char *name, wc_path *path);
+
+wc_path wc_path_companion(const wc_path *segment, const char *suffix);
+wc_path wc_path_part(const wc_path *segment, uint64_t serial);
+
+/* The object's name within a segment's path. */
+const char *wc_path_name(const wc_path *path);
+
+/* Calls visit for each file whose path begins with `start`, a folder and the start of a name. */
+wcast_status wc_path_each(const char *start, void (*visit)(const wc_path *, void *), void *context);
+
+/* Opens a regular file of this user's, following no link. WCAST_ERR_NOT_FOUND if there is none. */
+wcast_status wc_file_open(const wc_path *path, int flags, int *fd);
+
+/* Gives the file its size and its pages, so that no later access can fault for want of space.
+ * `remedy` is what the caller could do to need less. */
+wcast_status wc_file_reserve(int fd, const wc_path *path, size_t size_bytes, const char *remedy);
+
+typedef struct wc_mapping {
+    char *base;
+    size_t size_bytes;
+} wc_mapping;
+
+/* Maps a whole file. A writable mapping is populated at once, to keep faults out of later work. */
+wcast_status wc_file_map(const wc_path *path, bool writable, wc_mapping *mapping);
+
+/* Harmless on a zeroed mapping, and leaves one. */
+void wc_file_unmap(wc_mapping *mapping);
+
+#endif

@@ -1,0 +1,43 @@
+/* Locks that the kernel drops when their holder dies, which is all that the library knows of who
+ * is alive: no pids, no heartbeats.
+ *
+ * They are open-file-description locks on single bytes of a segment's file; the bytes' contents
+ * play no part. A forked child would keep them alive, so the descriptor is never mapped and a
+ * fork handler closes it in the child. */
+#ifndef WC_SHM_LOCKS_H
+#define WC_SHM_LOCKS_H
+
+#include "shm/file.h"
+
+/* Which byte stands for what. The lifetime byte is the same in every layout version. */
+#define WC_BYTE_LIFETIME 0
+#define WC_BYTE_ROLE(role) (1 + (uint64_t)(role))
+#define WC_BYTE_TICKET(serial) ((UINT64_C(1) << 56) + (serial))
+#define WC_BYTE_LEASE(id) ((UINT64_C(1) << 57) + ((id) >> 8))
+
+typedef enum wc_hold { WC_UNHELD, WC_SHARED, WC_EXCLUSIVE } wc_hold;
+
+/* Must not move while open. A zeroed one is closed. */
+typedef struct wc_locks {
+    bool open; /* false in a forked child */
+    int fd;
+    struct wc_locks *next, **link;
+} wc_locks;
+
+wcast_status wc_locks_open(wc_locks *locks, const wc_path *path, bool create);
+
+/* Drops every lock. Harmless if it is not open. */
+void wc_locks_close(wc_locks *locks);
+
+/* Takes, changes or drops a lock without waiting. WCAST_ERR_EXISTS, with no message, if another
+ * descriptor's lock is in the way. */
+wcast_status wc_lock(const wc_locks *locks, uint64_t byte, wc_hold hold);
+
+/* How other descriptors hold the byte. If the kernel will not say, the holder is taken to live. */
+wc_hold wc_lock_probe(const wc_locks *locks, uint64_t byte);
+
+/* A process-wide mutex for short changes to global lists. No child inherits it locked. */
+void wc_process_lock(void);
+void wc_process_unlock(void);
+
+#endif

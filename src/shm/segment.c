@@ -1,0 +1,226 @@
+/* Making, joining and removing segments. Every step may be the process's last. */
+#include "shm/segment.h"
+
+#include "shm/roster.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* Fails with WCAST_ERR_NOT_FOUND if the file has been unlinked since it was opened. */
+static wcast_status check_linked(const wc_locks *locks, const wc_path *path, bool *empty) {
+    struct stat file;
+    if (fstat(locks->fd, &file) != 0)
+        return wc_fail_errno("cannot examine %s", path->text);
+    *empty = file.st_size == 0;
+    return file.st_nlink ? WCAST_OK : wc_fail(WCAST_ERR_NOT_FOUND, "%s is gone", path->text);
+}
+
+static wcast_status fail_foreign(const wc_path *path) {
+    return wc_fail(WCAST_ERR_REFUSED,
+                   "%s is not a weightcast segment; remove it or choose another name", path->text);
+}
+
+/* The magic is a creator's first write, so a file of ours has it or is empty. */
+static wcast_status check_ours(const wc_locks *locks, const wc_path *path) {
+    uint64_t magic = 0;
+    ssize_t got = pread(locks->fd, &magic, sizeof magic, 0);
+    if (got < 0)
+        return wc_fail_errno("cannot read %s", path->text);
+    return got == 0 || magic == WC_SEGMENT_MAGIC ? WCAST_OK : fail_foreign(path);
+}
+
+/* Visits the files that begin with a segment's path, which `context` is. */
+static void remove_dependent(const wc_path *path, void *context) {
+    const char *rest = path->text + strlen(context);
+    if (*rest == WC_PART_MARK)
+        unlink(path->text);
+    else if (*rest == WC_COMPANION_MARK && !strchr(rest, WC_PART_MARK))
+        wc_segment_collect(path);
+}
+
+/* With the lifetime byte held exclusively. The segment goes last, so that whoever finds it after
+ * an interrupted removal finds the rest too. */
+static wcast_status remove_files(const wc_locks *locks, const wc_path *path) {
+    WC_TRY(check_ours(locks, path));
+    WC_TRY(wc_path_each(path->text, remove_dependent, (void *)path->text));
+    return unlink(path->text) == 0 ? WCAST_OK : wc_fail_errno("cannot remove %s", path->text);
+}
+
+static wcast_status remove_if_unheld(const wc_locks *locks, const wc_path *path) {
+    bool empty;
+    WC_TRY(wc_lock(locks, WC_BYTE_LIFETIME, WC_EXCLUSIVE));
+    WC_TRY(check_linked(locks, path, &empty));
+    return remove_files(locks, path);
+}
+
+wcast_status wc_segment_collect(const wc_path *path) {
+    wc_locks locks;
+    WC_TRY(wc_locks_open(&locks, path, false));
+    wcast_status status = remove_if_unheld(&locks, path);
+    wc_locks_close(&locks);
+    return status;
+}
+
+/* Drops the locks; as the last holder, removes the files first. */
+static void let_go(wc_segment *segment) {
+    wc_failure earlier = {0};
+    wc_failure_keep(&earlier, WCAST_ERR_SYSTEM);
+    /* Unlock before trying: two who leave together would otherwise each see the other's lock. */
+    wc_lock(&segment->locks, WC_BYTE_LIFETIME, WC_UNHELD);
+    remove_if_unheld(&segment->locks, &segment->path);
+    wc_locks_close(&segment->locks);
+    wc_failure_take(&earlier);
+}
+
+/* Holds a segment that others hold. It never locks one that nobody holds, which would bring a
+ * dead job's weights back to life. */
+static wcast_status hold_live(wc_segment *segment) {
+    const wc_locks *locks = &segment->locks;
+    wc_hold others = wc_lock_probe(locks, WC_BYTE_LIFETIME);
+    if (others == WC_UNHELD)
+        WC_TRY(check_ours(locks, &segment->path));
+    wcast_status status =
+        others == WC_SHARED ? wc_lock(locks, WC_BYTE_LIFETIME, WC_SHARED) : WCAST_ERR_EXISTS;
+    if (status == WCAST_ERR_EXISTS)
+        return wc_fail(WCAST_ERR_NOT_FOUND, "no live process has %s open", segment->path.text);
+    WC_TRY(status);
+    bool empty;
+    return check_linked(locks, &segment->path, &empty);
+}
+
+static wcast_status initialise(wc_segment *segment, const wc_kind *kind) {
+    struct {
+        uint64_t magic, layout_version;
+        char kind[sizeof kind->name];
+    } start = {WC_SEGMENT_MAGIC, WC_LAYOUT_VERSION, ""};
+    memcpy(start.kind, kind->name, sizeof start.kind);
+    if (pwrite(segment->locks.fd, &start, sizeof start, 0) != sizeof start)
+        return wc_fail_errno("cannot write %s", segment->path.text);
+    WC_TRY(wc_file_reserve(segment->locks.fd, &segment->path,
+                           sizeof(wc_segment_header) + kind->body_size_bytes, NULL));
+    return wc_lock(&segment->locks, WC_BYTE_LIFETIME, WC_SHARED); /* now others may join */
+}
+
+/* Holds the segment, making it if nobody else holds it. WCAST_ERR_NOT_FOUND asks for a retry. */
+static wcast_status hold_or_make(wc_segment *segment, const wc_kind *kind) {
+    wcast_status status = wc_lock(&segment->locks, WC_BYTE_LIFETIME, WC_EXCLUSIVE);
+    if (status == WCAST_ERR_EXISTS)
+        return hold_live(segment);
+    WC_TRY(status);
+    bool empty;
+    WC_TRY(check_linked(&segment->locks, &segment->path, &empty));
+    if (empty)
+        return initialise(segment, kind);
+    WC_TRY(remove_files(&segment->locks, &segment->path));
+    return WCAST_ERR_NOT_FOUND;
+}
+
+static wcast_status map_checked(wc_segment *segment, const wc_kind *kind) {
+    const char *path = segment->path.text;
+    WC_TRY(wc_file_map(&segment->path, true, &segment->mapping));
+    /* The first page is readable however short the file is. */
+    wc_segment_header *header = (void *)segment->mapping.base;
+    if (header->magic != WC_SEGMENT_MAGIC)
+        return fail_foreign(&segment->path);
+    if (header->layout_version != WC_LAYOUT_VERSION)
+        return wc_fail(WCAST_ERR_REFUSED,
+                       "%s has layout version %" PRIu64 " and this library has %d; run the same "
+                       "release of weightcast in every process",
+                       path, header->layout_version, WC_LAYOUT_VERSION);
+    if (strncmp(header->kind, kind->name, sizeof header->kind) != 0)
+        return wc_fail(WCAST_ERR_REFUSED, "the name belongs to a %.16s, not a %s", header->kind,
+                       kind->name);
+    if (segment->mapping.size_bytes < sizeof *header + kind->body_size_bytes)
+        return wc_fail(WCAST_ERR_REFUSED, "%s is truncated", path);
+    segment->header = header;
+    segment->body = header + 1;
+    return WCAST_OK;
+}
+
+static wcast_status hold_once(wc_segment *segment, const wc_kind *kind, bool create) {
+    WC_TRY(wc_locks_open(&segment->locks, &segment->path, create));
+    wcast_status status = create ? hold_or_make(segment, kind) : hold_live(segment);
+    if (status != WCAST_OK && status != WCAST_ERR_NOT_FOUND && create)
+        let_go(segment);
+    else if (status != WCAST_OK)
+        wc_locks_close(&segment->locks);
+    return status;
+}
+
+static wcast_status join(wc_segment *segment, const wc_path *path, const wc_kind *kind,
+                         uint32_t role, bool create, wc_wait *wait) {
+    *segment = (wc_segment){.path = *path};
+    wcast_status status = hold_once(segment, kind, create);
+    if (status == WCAST_ERR_NOT_FOUND && create) /* clearing leftovers is no wait */
+        status = hold_once(segment, kind, create);
+    while (status == WCAST_ERR_NOT_FOUND && wait) {
+        WC_TRY(wc_wait_poll(wait, create ? "another process to finish making or removing it"
+                                         : "it to be created"));
+        status = hold_once(segment, kind, create);
+    }
+    WC_TRY(status);
+    status = map_checked(segment, kind);
+    if (status == WCAST_OK)
+        status = wc_roster_join(segment, role);
+    if (status != WCAST_OK)
+        wc_segment_close(segment);
+    return status;
+}
+
+wcast_status wc_segment_create(wc_segment *segment, const wc_path *path, const wc_kind *kind,
+                               uint32_t role, wc_wait *wait) {
+    WC_TRY(join(segment, path, kind, role, true, wait));
+    if (wc_baton_take(segment, &segment->header->owner) != WC_BATON_BUSY)
+        return WCAST_OK;
+    int pid = wc_roster_pid(segment, atomic_load(&segment->header->owner));
+    wc_segment_close(segment);
+    return wc_fail(WCAST_ERR_EXISTS,
+                   "it exists and its owner (pid %d) lives; choose another name, or attach", pid);
+}
+
+wcast_status wc_segment_open(wc_segment *segment, const wc_path *path, const wc_kind *kind,
+                             uint32_t role, wc_wait *wait) {
+    return join(segment, path, kind, role, false, wait);
+}
+
+void wc_segment_close(wc_segment *segment) {
+    if (!segment->locks.open)
+        return;
+    if (segment->entry) {
+        wc_baton_drop(segment, &segment->header->owner);
+        wc_roster_leave(segment);
+    }
+    wc_file_unmap(&segment->mapping);
+    let_go(segment);
+}
+
+wcast_status wc_part_create(const wc_segment *segment, uint64_t serial, size_t size_bytes,
+                            const char *remedy, wc_mapping *mapping) {
+    wc_path path = wc_path_part(&segment->path, serial);
+    unlink(path.text); /* a predecessor may have died making it */
+    int fd;
+    wcast_status status = wc_file_open(&path, O_RDWR | O_CREAT | O_EXCL, &fd);
+    if (status == WCAST_OK) {
+        status = wc_file_reserve(fd, &path, size_bytes, remedy);
+        close(fd);
+    }
+    if (status == WCAST_OK)
+        status = wc_file_map(&path, true, mapping);
+    if (status != WCAST_OK)
+        unlink(path.text);
+    return status;
+}
+
+static void remove_unless(const wc_path *path, void *kept) {
+    if (strcmp(path->text, kept) != 0)
+        unlink(path->text);
+}
+
+void wc_part_keep_only(const wc_segment *segment, uint64_t serial) {
+    wc_path kept = wc_path_part(&segment->path, serial), start = kept;
+    start.text[strlen(segment->path.text) + 1] = '\0';
+    wc_path_each(start.text, remove_unless, kept.text); /* what stays goes with the segment */
+}

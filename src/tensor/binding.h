@@ -1,0 +1,50 @@
+/* A caller's tensors matched to a layout, with a run ready for each. Matching is the slow part of
+ * a transfer, so a binding is kept and only compared with the caller's tensors on each call. */
+#ifndef WC_TENSOR_BINDING_H
+#define WC_TENSOR_BINDING_H
+
+#include "base/util.h"
+#include "kernels/run.h"
+#include "tensor/layout.h"
+
+typedef enum wc_direction { WC_INTO_SLOT, WC_OUT_OF_SLOT } wc_direction;
+
+/* One of the caller's tensors. */
+typedef struct wc_bound {
+    wc_run run;    /* a count of 0 means nothing to do: it is empty, or another stands for it */
+    uint32_t root; /* its place in the layout */
+    bool overlaps; /* a destination that shares memory with another, so neither may be skipped */
+    bool follows;  /* ...and it must be written after the others, in the caller's order */
+} wc_bound;
+
+/* Set the first three fields and zero the rest. */
+typedef struct wc_binding {
+    const wc_layout *layout;
+    const char *prefix;
+    wc_direction direction;
+
+    bool valid;
+    size_t count;
+    wcast_device gpu; /* the GPU that holds some of the tensors, or else WCAST_HOST */
+    bool any_on_host;
+    uint32_t first_absent; /* the first tensor under the prefix that the caller lacks, if any */
+    uint64_t digest;       /* of the names, addresses and geometry; not 0 */
+    uint64_t serial;       /* rises whenever the binding changes */
+    size_t walk_count;
+    WC_ARRAY(wcast_tensor) tensors; /* private copies of the caller's descriptions */
+    WC_ARRAY(wc_bound) bound;
+    WC_ARRAY(wc_walk) walks;
+    WC_ARRAY(int64_t) extents; /* the copies' shapes and strides */
+    WC_ARRAY(uint32_t) given;  /* for each tensor of the layout, the caller's index, if any */
+    WC_ARRAY(struct wc_reach) reaches;
+} wc_binding;
+
+/* Matches the tensors by name. Those that are absent are no error here. */
+wcast_status wc_bind(wc_binding *binding, const wcast_tensor *tensors, size_t count);
+
+/* Fails, naming it, if the caller lacks that tensor of the layout. WC_NO_TENSOR passes. */
+wcast_status wc_binding_require(const wc_binding *binding, uint32_t index);
+
+void wc_binding_free(wc_binding *binding);
+
+#endif
