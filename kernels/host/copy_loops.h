@@ -93,8 +93,9 @@ WC_VECTOR void cast_cached(char *dst, const char *src, size_t at, size_t end, wc
 WC_VECTOR void stream_cast_line(char *dst, const char *src, size_t at, wcast_dtype to,
                                 wcast_dtype from) {
     size_t dst_size = wc_float_size(to), src_size = wc_float_size(from);
+    size_t count = WC_LINE / dst_size;
 #pragma GCC unroll 4
-    for (size_t i = 0; i < WC_LINE / dst_size; i += WC_LANES)
+    for (size_t i = 0; i < count; i += WC_LANES)
         wc_store_floats(dst + (at + i) * dst_size, wc_load_floats(src + (at + i) * src_size, from),
                         to, true);
 }
