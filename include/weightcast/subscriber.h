@@ -89,7 +89,8 @@ WCAST_API wcast_status wcast_subscriber_pull(wcast_subscriber *subscriber,
 WCAST_API wcast_status wcast_subscriber_check(wcast_subscriber *subscriber,
                                               const wcast_tensor *tensors, size_t count);
 
-/* The newest version that this subscriber could read, or all zeros. Costs a few loads. */
+/* The newest version that this subscriber could read; failing that the last one it read, or all
+ * zeros. Costs a few loads when nothing is new. */
 WCAST_API wcast_status wcast_subscriber_version(wcast_subscriber *subscriber,
                                                 wcast_version *version);
 

@@ -6,8 +6,7 @@
 char wc_own_stream;
 
 wcast_status wcast_gpu_count(int *count) {
-    if (!count)
-        return wc_fail(WCAST_ERR_INVALID, "the count is NULL");
+    WC_REQUIRE(count);
     *count = 0;
     const wc_gpu *gpu;
     WC_TRY(wc_gpu_load(&gpu));
@@ -28,8 +27,7 @@ wcast_status wc_gpu_for(wcast_device device, const wc_gpu **gpu) {
 }
 
 wcast_status wcast_gpu_describe(wcast_device device, wcast_gpu_info *info) {
-    if (!info)
-        return wc_fail(WCAST_ERR_INVALID, "the info is NULL");
+    WC_REQUIRE(info);
     const wc_gpu *gpu;
     WC_TRY(wc_gpu_for(device, &gpu));
     return gpu->describe(device, info);

@@ -35,6 +35,11 @@ static inline wcast_status wc_about(wcast_status status, const char *kind, const
             return tried;                                                                          \
     } while (0)
 
+/* Returns from the calling function unless its pointer arguments are there. */
+#define WC_REQUIRE(present)                                                                        \
+    WC_TRY((present) ? WCAST_OK                                                                    \
+                     : wc_fail(WCAST_ERR_INVALID, "a needed argument is NULL: %s", #present))
+
 /* A failure kept for later: across clean-up that may fail too, or for another thread. */
 typedef struct wc_failure {
     wcast_status status;

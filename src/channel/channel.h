@@ -1,0 +1,53 @@
+/* One participant's place in a channel, and the reader's half of the protocol in control.h. */
+#ifndef WC_CHANNEL_CHANNEL_H
+#define WC_CHANNEL_CHANNEL_H
+
+#include "channel/control.h"
+#include "shm/roster.h"
+
+#include <pthread.h>
+
+#define WC_HOST_MIRROR "host" /* the companion's suffix; a GPU's mirror has that GPU's UUID */
+
+extern const wc_kind wc_channel_kind;
+
+/* Counted, because a snapshot may outlive its subscriber. */
+typedef struct wc_channel {
+    wc_segment segment;
+    wc_control *control;
+    _Atomic size_t references;
+    pthread_mutex_t mutex; /* guards the counts and the pins that follow from them */
+    struct wc_pin {
+        struct wc_channel *channel;
+        size_t count;
+    } pins[WCAST_MAX_SLOTS];
+} wc_channel;
+
+/* Becomes the owner of a new or ownerless channel, which may have no arena yet. */
+wcast_status wc_channel_create(const wc_path *path, wc_wait *wait, wc_channel **channel);
+
+/* Joins a channel that has an arena, waiting for one; with no wait, WCAST_ERR_NOT_FOUND. */
+wcast_status wc_channel_open(const wc_path *path, uint32_t role, wc_wait *wait,
+                             wc_channel **channel);
+
+wc_channel *wc_channel_retain(wc_channel *channel);
+void wc_channel_release(wc_channel *channel); /* NULL is allowed */
+
+static inline uint64_t wc_channel_version(const wc_channel *channel) {
+    return wc_head_version(atomic_load(&channel->control->head));
+}
+
+/* Pins the head's slot and returns it, or WC_NO_SLOT. The slot is one of whichever arena was
+ * current at the time: check afterwards that the own arena still is. */
+uint32_t wc_channel_pin(wc_channel *channel);
+
+/* Any thread may unpin. */
+void wc_channel_unpin(wc_channel *channel, uint32_t slot);
+
+/* A completion that unpins. */
+wc_completion wc_channel_unpinner(wc_channel *channel, uint32_t slot);
+
+/* Makes subscribers choose their route again. */
+void wc_channel_reroute(wc_channel *channel);
+
+#endif

@@ -1,0 +1,46 @@
+/* The inside of a publisher, for the files that add ways to publish. */
+#ifndef WC_CHANNEL_PUBLISHER_H
+#define WC_CHANNEL_PUBLISHER_H
+
+#include "backend/copier.h"
+#include "channel/host_mirror.h"
+
+struct wcast_publisher {
+    char name[WCAST_MAX_NAME + 1];
+    wc_writer writer;
+    wc_copier copier;
+    wc_keeper *keeper; /* if it owns slots on a GPU */
+    wc_layout layout;  /* as first seen, for callers; a successor's may be in another order */
+    WC_ARRAY(uint8_t) selection;
+    WC_ARRAY(uint8_t) stale;
+
+    /* From an in-place claim to its commit. */
+    wc_claim *claim;
+    void *claim_stream;
+    WC_ARRAY(wcast_tensor) claimed;
+};
+
+/* Creates a publisher on the channel at `path`, which may be a companion. */
+wcast_status wc_publisher_create(const wc_path *path, const wcast_tensor *tensors, size_t count,
+                                 const wcast_publisher_options *options,
+                                 wcast_publisher **publisher);
+
+/* Fails for NULL, and for a handle that came through fork. */
+wcast_status wc_publisher_usable(const wcast_publisher *publisher);
+
+/* The same, and fails while a claim is open or if an earlier publish has failed. */
+wcast_status wc_publisher_ready(wcast_publisher *publisher);
+
+/* Puts the channel's name before the message of a failed status. */
+static inline wcast_status wc_publisher_says(const wcast_publisher *publisher,
+                                             wcast_status status) {
+    return publisher ? wc_about(status, "channel", publisher->name) : status;
+}
+
+/* Takes the turn with the current arena open. On success wc_writer_end must follow. */
+wcast_status wc_publisher_begin(wcast_publisher *publisher, wc_wait *wait);
+
+/* Maps slots that are on a GPU, for `device` if it can be done, and else for their own GPU. */
+wcast_status wc_publisher_map(wcast_publisher *publisher, wcast_device device);
+
+#endif

@@ -1,0 +1,128 @@
+/* The routes, nearest first: slots on the reader's GPU, a relay's mirror there, slots in host
+ * memory or on a peer GPU, and the owner's host mirror. */
+#include "channel/route.h"
+
+#include "channel/host_mirror.h"
+
+#include <stdio.h>
+#include <string.h>
+
+const char *wcast_route_name(wcast_route route) {
+    static const char *const names[] = {"none",      "host",        "cuda",
+                                        "cuda-peer", "host-mirror", "cuda-mirror"};
+    return (size_t)route < sizeof names / sizeof *names ? names[route] : NULL;
+}
+
+static wcast_status settle_on(wc_route *route, wcast_route kind, const char *reason) {
+    route->kind = kind;
+    snprintf(route->reason, sizeof route->reason, "%.*s", (int)sizeof route->reason - 1, reason);
+    return WCAST_OK;
+}
+
+/* Replaces the channel's own source by a mirror's, for `device`. Uses up the reference. */
+static wcast_status switch_to(wc_route *route, wc_channel *mirror, wcast_device device) {
+    wc_source *source = NULL;
+    wcast_status status = wc_source_open(mirror, &source);
+    wc_channel_release(mirror);
+    WC_TRY(status);
+    status = wc_layout_match(&route->source->arena.layout, &source->arena.layout);
+    if (status == WCAST_OK && source->arena.shape.on_gpu)
+        status = wc_arena_import(&source->arena, device);
+    wc_source_release(status == WCAST_OK ? route->source : source);
+    if (status == WCAST_OK)
+        route->source = source;
+    return status;
+}
+
+static bool use_gpu_mirror(wc_route *route, const wc_channel *home, wcast_device device,
+                           const char *uuid) {
+    wc_path path = wc_path_companion(&home->segment.path, uuid);
+    wc_channel *mirror;
+    return wc_channel_open(&path, WC_ROLE_READER, NULL, &mirror) == WCAST_OK &&
+           switch_to(route, mirror, device) == WCAST_OK;
+}
+
+/* The thread's message says why nothing nearer will do. */
+static wcast_status use_host_mirror(wc_route *route, wc_wait *wait) {
+    const wc_arena *arena = &route->source->arena;
+    settle_on(route, WCAST_ROUTE_HOST_MIRROR, wcast_last_error());
+    wc_channel *mirror;
+    wcast_status status = wc_host_mirror_join(arena, wait, &mirror);
+    if (status == WCAST_OK)
+        status = switch_to(route, mirror, WCAST_HOST);
+    if (status != WCAST_OK && wc_arena_is_orphaned(arena))
+        return settle_on(route, WCAST_ROUTE_NONE, "the owner of the slots' device memory is gone");
+    return status;
+}
+
+static wcast_status choose_for_gpu(wc_route *route, wc_channel *home, wcast_device device,
+                                   wc_wait *wait) {
+    wc_arena *arena = &route->source->arena;
+    wcast_gpu_info info;
+    WC_TRY(wcast_gpu_describe(device, &info));
+    bool here = arena->shape.on_gpu && strcmp(info.uuid, arena->shape.shared.uuid) == 0;
+    if (!here && use_gpu_mirror(route, home, device, info.uuid))
+        return settle_on(route, WCAST_ROUTE_CUDA_MIRROR, "a relay keeps a mirror on this GPU");
+    if (!arena->shape.on_gpu)
+        return settle_on(route, WCAST_ROUTE_HOST, "the slots are in host memory");
+    if (wc_arena_import(arena, device) != WCAST_OK) {
+        wc_set_message("the slots on %s cannot be mapped: %s", here ? "this GPU" : "another GPU",
+                       wcast_last_error());
+        return use_host_mirror(route, wait);
+    }
+    return here
+               ? settle_on(route, WCAST_ROUTE_CUDA, "the slots are on this GPU")
+               : settle_on(route, WCAST_ROUTE_CUDA_PEER, "the slots are on a GPU with peer access");
+}
+
+static wcast_status choose(wc_route *route, wc_channel *home, wcast_device device, wc_wait *wait) {
+    route->chosen_at = atomic_load(&home->control->routes);
+    WC_TRY(wc_source_open(home, &route->source));
+    const wc_arena_shape *shape = &route->source->arena.shape;
+    if (device > WCAST_HOST)
+        return choose_for_gpu(route, home, device, wait);
+    if (!shape->on_gpu)
+        return settle_on(route, WCAST_ROUTE_HOST, "the slots are in host memory");
+    if (device == WCAST_HOST)
+        wc_set_message("the slots are on a GPU and this subscriber reads on the host");
+    else if (wc_gpu_find(shape->shared.uuid, &device) == WCAST_OK)
+        return choose_for_gpu(route, home, device, wait);
+    return use_host_mirror(route, wait);
+}
+
+wcast_status wc_route_choose(wc_route *route, wc_channel *home, wcast_device device,
+                             wc_wait *wait) {
+    wcast_status status = choose(route, home, device, wait);
+    if (status != WCAST_OK)
+        wc_route_close(route);
+    atomic_store(&home->segment.entry->words[WC_WORD_ROUTE], route->kind);
+    return status;
+}
+
+static bool lags(const wc_route *route, const wc_channel *home) {
+    const wc_channel *channel = route->source->arena.channel;
+    return channel != home && wc_channel_version(channel) != wc_channel_version(home) &&
+           wc_head_slot(atomic_load(&home->control->head)) != WC_NO_SLOT;
+}
+
+bool wc_route_is_stale(const wc_route *route, const wc_channel *home) {
+    if (!route->source || route->chosen_at != atomic_load(&home->control->routes) ||
+        !wc_arena_is_current(&route->source->arena))
+        return true;
+    return lags(route, home) && !wc_owner_alive(&route->source->arena.channel->segment) &&
+           wc_owner_alive(&home->segment);
+}
+
+bool wc_route_expects_more(const wc_route *route, const wc_channel *home) {
+    return route->source && lags(route, home) &&
+           wc_owner_alive(&route->source->arena.channel->segment);
+}
+
+void wc_route_close(wc_route *route) {
+    bool mirrored =
+        route->kind == WCAST_ROUTE_HOST_MIRROR || route->kind == WCAST_ROUTE_CUDA_MIRROR;
+    if (mirrored && route->source && route->source->arena.memory.base)
+        wc_roster_retire(&route->source->arena.channel->segment);
+    wc_source_release(route->source);
+    *route = (wc_route){0};
+}

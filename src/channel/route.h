@@ -1,0 +1,26 @@
+/* Finds the nearest copy of a channel that a subscriber can read. */
+#ifndef WC_CHANNEL_ROUTE_H
+#define WC_CHANNEL_ROUTE_H
+
+#include "channel/source.h"
+
+typedef struct wc_route {
+    wcast_route kind;
+    wc_source *source;  /* with WCAST_ROUTE_NONE, the channel's own, good for its layout alone */
+    uint64_t chosen_at; /* the channel's count of route changes */
+    char reason[320];
+} wc_route;
+
+/* `device` may be WCAST_DEVICE_AUTO. The route must be closed, and on failure stays so. */
+wcast_status wc_route_choose(wc_route *route, wc_channel *home, wcast_device device, wc_wait *wait);
+
+/* Whether it is time to choose again, for any reason but an orphaned arena. Makes a system call
+ * only while a mirror lags. */
+bool wc_route_is_stale(const wc_route *route, const wc_channel *home);
+
+/* Whether it reads a live mirror that has yet to forward the channel's newest version. */
+bool wc_route_expects_more(const wc_route *route, const wc_channel *home);
+
+void wc_route_close(wc_route *route);
+
+#endif

@@ -1,0 +1,78 @@
+/* Sources and their snapshots. */
+#include "channel/source.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+wcast_status wc_source_open(wc_channel *channel, wc_source **out) {
+    wc_source *source = calloc(1, sizeof *source);
+    if (!source)
+        return wc_fail_memory();
+    wcast_status status = wc_arena_open(&source->arena, channel, false);
+    if (status != WCAST_OK) {
+        free(source);
+        return status;
+    }
+    wc_channel_retain(channel);
+    atomic_init(&source->references, 1);
+    *out = source;
+    return WCAST_OK;
+}
+
+void wc_source_release(wc_source *source) {
+    if (!source || atomic_fetch_sub(&source->references, 1) > 1)
+        return;
+    wc_channel *channel = source->arena.channel;
+    if (source->queue)
+        source->arena.memory.gpu->queue_destroy(source->queue);
+    for (int slot = 0; slot < WCAST_MAX_SLOTS; slot++)
+        free((void *)source->views[slot].snapshot.tensors);
+    wc_arena_close(&source->arena);
+    wc_channel_release(channel);
+    free(source);
+}
+
+static wcast_status describe(wc_source *source, const char *prefix, uint32_t slot) {
+    const wc_arena *arena = &source->arena;
+    wcast_tensor *tensors = calloc(arena->layout.count + 1, sizeof *tensors);
+    if (!tensors)
+        return wc_fail_memory();
+    size_t count = wc_layout_describe(&arena->layout, prefix, wc_arena_slot(arena, slot),
+                                      arena->memory.device, tensors);
+    source->views[slot] = (struct wc_view){{.tensors = tensors, .count = count}, source};
+    return WCAST_OK;
+}
+
+wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t slot,
+                                const wcast_snapshot **out) {
+    const wc_memory *memory = &source->arena.memory;
+    wcast_snapshot *snapshot = &source->views[slot].snapshot;
+    if (memory->device != WCAST_HOST && !source->queue)
+        WC_TRY(memory->gpu->queue_create(memory->device, &source->queue));
+    if (!snapshot->tensors)
+        WC_TRY(describe(source, prefix, slot));
+    /* Other threads may be reading it, but then the slot was pinned all along and is unchanged. */
+    wcast_version version = wc_arena_label(&source->arena, slot);
+    if (memcmp(&snapshot->version, &version, sizeof version) != 0)
+        snapshot->version = version;
+    atomic_fetch_add(&source->references, 1);
+    *out = snapshot;
+    return WCAST_OK;
+}
+
+wcast_status wcast_snapshot_release(const wcast_snapshot *snapshot, void *stream) {
+    const struct wc_view *view = (const struct wc_view *)snapshot;
+    if (!view || wc_segment_usable(&view->source->arena.channel->segment) != WCAST_OK)
+        return WCAST_OK;
+    wc_source *source = view->source;
+    wc_channel *channel = source->arena.channel;
+    uint32_t slot = (uint32_t)(view - source->views);
+    if (source->queue)
+        WC_TRY(wc_about(source->arena.memory.gpu->submit(source->queue, stream, NULL, NULL,
+                                                         wc_channel_unpinner(channel, slot)),
+                        "channel", wc_path_name(&channel->segment.path)));
+    else
+        wc_channel_unpin(channel, slot);
+    wc_source_release(source);
+    return WCAST_OK;
+}

@@ -1,0 +1,28 @@
+/* The slots that a subscriber reads, of the channel itself or of a mirror, and the snapshots that
+ * point into them. Counted: it stays mapped until the subscriber and every snapshot have let go. */
+#ifndef WC_CHANNEL_SOURCE_H
+#define WC_CHANNEL_SOURCE_H
+
+#include "channel/arena.h"
+
+typedef struct wc_source {
+    wc_arena arena; /* this holds a reference to its channel */
+    _Atomic size_t references;
+    wc_queue *queue; /* for unpinning device memory in stream order; made by the first snapshot */
+    struct wc_view {
+        wcast_snapshot snapshot; /* shared by all who hold the slot */
+        struct wc_source *source;
+    } views[WCAST_MAX_SLOTS];
+} wc_source;
+
+/* Opens the channel's current arena for reading. Slots on a GPU are not yet imported. */
+wcast_status wc_source_open(wc_channel *channel, wc_source **source);
+
+/* NULL is allowed. Keeps the thread's message. */
+void wc_source_release(wc_source *source);
+
+/* Makes a snapshot of a pinned slot. On success it takes over the pin. */
+wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t slot,
+                                const wcast_snapshot **snapshot);
+
+#endif
