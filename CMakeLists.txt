@@ -60,6 +60,11 @@ set_target_properties(weightcast_static PROPERTIES OUTPUT_NAME weightcast)
 target_link_options(weightcast PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:-z,nodelete)
 
+add_subdirectory(src/cli)
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
+
 if(WEIGHTCAST_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,0 +1,29 @@
+# What `cmake --install` puts in place. No installed file names the prefix, so the tree can move.
+
+include(CMakePackageConfigHelpers)
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/weightcast)
+
+install(DIRECTORY include/weightcast TYPE INCLUDE)
+install(TARGETS weightcast_cli)
+install(TARGETS weightcast weightcast_static EXPORT weightcast
+        INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(FILES LICENSE TYPE DOC)
+
+install(EXPORT weightcast NAMESPACE weightcast:: FILE weightcast-targets.cmake
+        DESTINATION ${package_folder})
+configure_file(cmake/weightcast-config.cmake.in weightcast-config.cmake @ONLY)
+write_basic_package_version_file(weightcast-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/weightcast-config.cmake
+              ${PROJECT_BINARY_DIR}/weightcast-config-version.cmake DESTINATION ${package_folder})
+
+file(RELATIVE_PATH pc_prefix ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
+file(RELATIVE_PATH pc_include ${CMAKE_INSTALL_PREFIX} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+file(RELATIVE_PATH pc_lib ${CMAKE_INSTALL_PREFIX} ${CMAKE_INSTALL_FULL_LIBDIR})
+string(REGEX REPLACE "/$" "" pc_prefix ${pc_prefix})
+if(WEIGHTCAST_HAS_CUDA)
+  get_target_property(cudart CUDA::cudart_static IMPORTED_LOCATION)
+  cmake_path(GET cudart PARENT_PATH cudart_folder)
+  set(pc_cudart "-L${cudart_folder} -lcudart_static -lrt ")
+endif()
+configure_file(cmake/weightcast.pc.in weightcast.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/weightcast.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

@@ -1,0 +1,24 @@
+/* A file that appears whole or not at all: it is written aside, and then renamed into place. */
+#ifndef CLI_DRAFT_H
+#define CLI_DRAFT_H
+
+#include <stdbool.h>
+
+typedef struct cli_draft {
+    int fd; /* write here */
+    int folder;
+    char *path;         /* the destination, with links followed */
+    const char *name;   /* its last part */
+    char temporary[40]; /* the draft's name in the folder, if it has one */
+} cli_draft;
+
+/* Close the draft even if this fails. */
+bool cli_draft_open(cli_draft *draft, const char *path);
+
+/* Puts the bytes on the disk, and then the file in its place. */
+bool cli_draft_commit(cli_draft *draft);
+
+/* Leaves nothing of a draft that was not committed. */
+void cli_draft_close(cli_draft *draft);
+
+#endif

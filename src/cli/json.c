@@ -1,0 +1,75 @@
+/* The JSON writer. */
+#include "cli/json.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+#include "cli/text.h"
+
+static void put_string(FILE *out, const char *text) {
+    fputc('"', out);
+    for (const char *end = text + strlen(text); text < end;) {
+        uint32_t code = 0;
+        size_t length = cli_utf8_decode(text, (size_t)(end - text), &code);
+        if (length == 0 || cli_is_control(code))
+            fprintf(out, "\\u%04x", length ? code : 0xfffd);
+        else if (code == '"' || code == '\\')
+            fprintf(out, "\\%c", *text);
+        else
+            fwrite(text, 1, length, out);
+        text += length ? length : 1;
+    }
+    fputc('"', out);
+}
+
+/* Writes what comes before a value, and returns where to write that. */
+static FILE *begin_value(cli_json *json, const char *key) {
+    if (json->needs_comma)
+        fputc(',', json->out);
+    if (key) {
+        put_string(json->out, key);
+        fputc(':', json->out);
+    }
+    json->needs_comma = true;
+    return json->out;
+}
+
+void cli_json_open(cli_json *json, const char *key, char bracket) {
+    fputc(bracket, begin_value(json, key));
+    json->needs_comma = false;
+    json->depth++;
+}
+
+void cli_json_close(cli_json *json, char bracket) {
+    fputc(bracket, json->out);
+    json->needs_comma = --json->depth > 0;
+    if (json->depth == 0)
+        fputc('\n', json->out);
+}
+
+void cli_json_text(cli_json *json, const char *key, const char *text) {
+    if (text)
+        put_string(begin_value(json, key), text);
+    else
+        fputs("null", begin_value(json, key));
+}
+
+void cli_json_int(cli_json *json, const char *key, int64_t value) {
+    fprintf(begin_value(json, key), "%" PRId64, value);
+}
+
+void cli_json_uint(cli_json *json, const char *key, uint64_t value) {
+    fprintf(begin_value(json, key), "%" PRIu64, value);
+}
+
+void cli_json_bool(cli_json *json, const char *key, bool value) {
+    fputs(value ? "true" : "false", begin_value(json, key));
+}
+
+void cli_json_real(cli_json *json, const char *key, double value) {
+    if (isfinite(value))
+        fprintf(begin_value(json, key), "%.6g", value);
+    else
+        cli_json_text(json, key, NULL);
+}

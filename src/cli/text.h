@@ -1,0 +1,40 @@
+/* Text for people. Names and paths are their users', so they are printed through cli_print. */
+#ifndef CLI_TEXT_H
+#define CLI_TEXT_H
+
+#include <stdio.h>
+
+#include "cli/error.h"
+
+/* Reads the character at `text`, of which `size` > 0 bytes may be read. Returns its length, or 0
+ * if it is not valid UTF-8. */
+size_t cli_utf8_decode(const char *text, size_t size, uint32_t *code);
+
+bool cli_is_utf8(const char *text, size_t size);
+
+/* Whether a terminal would act on the character: a control, or a change of writing direction. */
+bool cli_is_control(uint32_t code);
+
+/* As fprintf, but controls and invalid UTF-8 come out as escapes such as \x1b. That holds for a
+ * newline too, unless it ends the format. */
+void cli_print(FILE *out, const char *format, ...) CLI_PRINTF(2);
+
+/* Prints cli_error() to standard error. */
+void cli_print_error(void);
+
+/* Fails if anything printed to standard output could not be written. */
+bool cli_flush(void);
+
+/* A quantity with its unit. Returned by value, so that `.text` can stand in a call of printf. */
+typedef struct cli_label {
+    char text[32];
+} cli_label;
+
+cli_label cli_bytes(double size_bytes); /* "353 MB" */
+cli_label cli_duration(double time_ns); /* "1.25 ms" */
+cli_label cli_device(int32_t device);   /* "host" or "cuda:1" */
+
+/* The ending of a regular plural: "s" unless the count is 1. */
+const char *cli_plural(size_t count);
+
+#endif

@@ -1,0 +1,65 @@
+/* A draft replaces its file whole or leaves no trace, with and without unnamed files. */
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cli/draft.h"
+#include "cli/stop.h"
+#include "files.h"
+
+static bool lacks_unnamed_files; /* as NFS does */
+
+int __real_openat(int folder, const char *path, int flags, mode_t mode);
+int __wrap_openat(int folder, const char *path, int flags, mode_t mode);
+
+int __wrap_openat(int folder, const char *path, int flags, mode_t mode) {
+    if (!lacks_unnamed_files || (flags & O_TMPFILE) != O_TMPFILE)
+        return __real_openat(folder, path, flags, mode);
+    errno = EOPNOTSUPP;
+    return -1;
+}
+
+static void begin(cli_draft *draft, const char *path) {
+    write_file("file", "old", 3);
+    CHECK_EQ(chmod("file", 0640), 0);
+    CHECK_CLI(cli_draft_open(draft, path));
+    CHECK_EQ(*draft->temporary != '\0', lacks_unnamed_files);
+    CHECK_EQ(write(draft->fd, "newer", 5), 5);
+    check_file_holds("file", "old");
+}
+
+static void end(cli_draft *draft, const char *text) {
+    cli_draft_close(draft);
+    check_file_holds("file", text);
+    struct stat status;
+    CHECK(stat("file", &status) == 0 && (status.st_mode & 0777) == 0640);
+    CHECK_EQ(unlink("file"), 0);
+}
+
+TEST(a_commit_replaces_the_file_behind_a_link_and_keeps_its_mode) {
+    enter_scratch();
+    CHECK_EQ(symlink("file", "link"), 0);
+    for (int i = 0; i < 2; i++, lacks_unnamed_files = true) {
+        cli_draft draft;
+        begin(&draft, "link");
+        CHECK_CLI(cli_draft_commit(&draft));
+        end(&draft, "newer");
+    }
+    CHECK_EQ(unlink("link"), 0);
+}
+
+TEST(a_signal_ends_the_writing_and_keeps_the_old_file) {
+    enter_scratch();
+    CHECK_CLI(cli_catch_stop(false));
+    CHECK_EQ(raise(SIGTERM), 0);
+    for (int i = 0; i < 2; i++, lacks_unnamed_files = true) {
+        cli_draft draft;
+        begin(&draft, "file");
+        CHECK_CLI_FAILS(cli_safetensors_write(draft.fd, NULL, 0, &(wcast_version){0}),
+                        "interrupted");
+        CHECK_CLI_FAILS(cli_draft_commit(&draft), "interrupted");
+        end(&draft, "old");
+    }
+}
