@@ -1,0 +1,8 @@
+add_executable(bench_copy copy.c flat.c measure.c models.c rig.c wake.c)
+target_link_libraries(bench_copy PRIVATE weightcast_static)
+
+# The quickest rows, for their count of wrong elements. No time is judged.
+if(NOT WEIGHTCAST_SANITIZE)
+  add_test(NAME bench_copy.host COMMAND bench_copy policy)
+  set_tests_properties(bench_copy.host PROPERTIES LABELS host)
+endif()

@@ -1,0 +1,46 @@
+/* The clock, medians, and giving up. */
+#include "measure.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+double now_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+void series_add(series *s, double seconds) {
+    if (s->count < MAX_ROUNDS)
+        s->seconds[s->count++] = seconds;
+}
+
+static int compare(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+double series_median(const series *s) {
+    series sorted = *s;
+    qsort(sorted.seconds, sorted.count, sizeof *sorted.seconds, compare);
+    return sorted.seconds[sorted.count / 2];
+}
+
+double median_ratio(const series *numerator, const series *denominator) {
+    series ratios = {.count = 0};
+    for (int round = 0; round < numerator->count; round++)
+        series_add(&ratios, numerator->seconds[round] / denominator->seconds[round]);
+    return series_median(&ratios);
+}
+
+void must(wcast_status status) {
+    if (status != WCAST_OK) {
+        fprintf(stderr, "%s\n", wcast_last_error());
+        exit(1);
+    }
+}
+
+void fail_system(const char *call) {
+    perror(call);
+    exit(1);
+}
