@@ -20,3 +20,6 @@ set_property(SOURCE ptx/integer.c ptx/float.c ptx/warp.c APPEND PROPERTY
 
 file(GLOB teeth CONFIGURE_DEPENDS teeth/*.c teeth/*.cu)
 weightcast_test(gpusim SOURCES ${teeth} ON sim)
+# TSan would sleep for a second at the end of many of the short processes.
+set_property(TEST gpusim.sim PROPERTY
+             ENVIRONMENT_MODIFICATION "TSAN_OPTIONS=string_append: atexit_sleep_ms=0")
