@@ -161,12 +161,13 @@ static void compare_partial(const char *name, rig *r, unsigned threads __attribu
     compare_with_plain(name, what, &partial, BOTH);
 }
 
-static void compare_wake(void) {
-    static series through_channel, through_futex;
-    size_t wrong = measure_wake(&through_channel, &through_futex);
+static void compare_wake(bool in_place) {
+    series through_channel = {.count = 0}, through_futex = {.count = 0};
+    size_t wrong = measure_wake(in_place, &through_channel, &through_futex);
     wrong_in_all += wrong;
-    print_ratio("wake", 1, "publish until woken / bare futex", &through_channel, &through_futex,
-                wrong);
+    print_ratio("wake", 1,
+                in_place ? "commit until woken / bare futex" : "publish until woken / bare futex",
+                &through_channel, &through_futex, wrong);
 }
 
 static char **chosen_names;
@@ -238,8 +239,10 @@ int main(int argc __attribute__((unused)), char **argv) {
     run(compare_cast, "resnet50", model_resnet50(1));
     run(compare_cast, "gpt2", model_gpt2());
     run(compare_partial, "resnet50", model_resnet50(1));
-    if (is_chosen("wake"))
-        compare_wake();
+    if (is_chosen("wake")) {
+        compare_wake(true);
+        compare_wake(false);
+    }
     rmdir(folder);
     return wrong_in_all != 0;
 }

@@ -51,7 +51,18 @@ static double await_nap(board *shared, int *naps) {
     return shared->woken_at;
 }
 
-size_t measure_wake(series *through_channel, series *through_futex) {
+/* Returns when the timed call began. */
+static double make_version(wcast_publisher *publisher, const wcast_tensor *tensor, bool in_place) {
+    size_t count = 1;
+    if (in_place)
+        must(wcast_publisher_claim(publisher, NULL, &tensor, &count));
+    double start = now_seconds();
+    must(in_place ? wcast_publisher_commit(publisher, NULL)
+                  : wcast_publisher_publish(publisher, tensor, count, NULL, NULL));
+    return start;
+}
+
+size_t measure_wake(bool in_place, series *through_channel, series *through_futex) {
     board *shared = (board *)map_shared(sizeof *shared);
     pid_t child = fork();
     must_system(child >= 0, "fork");
@@ -63,8 +74,7 @@ size_t measure_wake(series *through_channel, series *through_futex) {
     int naps = 0;
     await_nap(shared, &naps);
     for (int round = 0; round < MAX_ROUNDS; round++) {
-        double start = now_seconds();
-        must(wcast_publisher_publish(publisher, r.learner, 1, NULL, NULL));
+        double start = make_version(publisher, r.learner, in_place);
         series_add(through_channel, await_nap(shared, &naps) - start);
         start = now_seconds();
         shared->futex++;

@@ -4,8 +4,9 @@
 
 #include "measure.h"
 
-/* Times, in turns, from the start of a tiny publish to the return of another process's wait, and
- * the same for a bare futex. Returns how many waits gave a wrong version. */
-size_t measure_wake(series *through_channel, series *through_futex);
+/* Times, in turns, from the start of a tiny publish, or if `in_place` of a commit, to the return of
+ * another process's wait, and the same for a bare futex. Returns how many waits gave a wrong
+ * version. */
+size_t measure_wake(bool in_place, series *through_channel, series *through_futex);
 
 #endif
