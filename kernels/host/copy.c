@@ -6,7 +6,7 @@
 #include "kernels/host/table.h"
 
 enum {
-    BYTES_PER_THREAD = 1 << 20, /* less is copied before a sleeping worker has woken */
+    BYTES_PER_THREAD = 2 << 20, /* for less, waking a worker costs what it saves */
     CHUNKS_PER_THREAD = 16,     /* so that a late or slow thread holds up little */
     MAX_CHUNK_BYTES = 4 << 20,
     RUN_OVERHEAD_BYTES = 128, /* as many can be copied in the time it takes to begin a run */
