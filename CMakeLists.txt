@@ -70,3 +70,8 @@ if(WEIGHTCAST_TESTS)
   add_subdirectory(tests)
   add_subdirectory(bench)
 endif()
+
+# A sanitized extension module cannot be loaded by an ordinary interpreter.
+if(SKBUILD OR (WEIGHTCAST_TESTS AND NOT WEIGHTCAST_SANITIZE))
+  add_subdirectory(src/python)
+endif()

@@ -1,0 +1,45 @@
+# The extension module. It keeps to the stable ABI of Python 3.10, so any later headers will do.
+
+if(SKBUILD)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+else()
+  find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+endif()
+if(NOT Python_FOUND)
+  message(STATUS "No Python 3.10 or later with headers: leaving out the Python package")
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+add_library(python_objects OBJECT ${sources})
+target_compile_definitions(python_objects PRIVATE Py_LIMITED_API=0x030a0000)
+target_include_directories(python_objects SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
+
+# build/PRESET/FOLDER/weightcast is the package over these libraries, its sources linked in.
+function(weightcast_python target folder)
+  set(package ${PROJECT_BINARY_DIR}/${folder}/weightcast)
+  add_library(${target} MODULE $<TARGET_OBJECTS:python_objects>)
+  target_link_libraries(${target} PRIVATE ${ARGN})
+  # Hiding the archives' symbols keeps the static cudart apart from a framework's.
+  target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
+  set_target_properties(${target} PROPERTIES PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so
+                        LIBRARY_OUTPUT_DIRECTORY ${package} LINKER_LANGUAGE C)
+  file(MAKE_DIRECTORY ${package})
+  file(GLOB files CONFIGURE_DEPENDS weightcast/*.py weightcast/compat/*.py)
+  foreach(file IN LISTS files)
+    file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR}/weightcast ${file})
+    get_filename_component(parent ${package}/${name} DIRECTORY)
+    file(MAKE_DIRECTORY ${parent})
+    file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
+  endforeach()
+endfunction()
+
+weightcast_python(weightcast_python python weightcast_static)
+if(TARGET weightcast_sim)
+  weightcast_python(weightcast_python_sim python-sim weightcast_sim gpusim)
+endif()
+
+if(SKBUILD)
+  install(TARGETS weightcast_python LIBRARY DESTINATION weightcast COMPONENT python)
+  install(TARGETS weightcast_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+endif()

@@ -1,0 +1,96 @@
+/* Pin: the owner of a library snapshot, which it releases when the last of its views is gone. */
+#include "binding.h"
+
+/* Outlives its Pin if the release is refused, as during a graph capture, and is tried again. */
+typedef struct pinned {
+    struct pinned *next;
+    const wcast_snapshot *snapshot;
+    uintptr_t begin, end; /* its tensors' memory */
+    void *stream;         /* that of the last consumer */
+    unsigned generation;
+    bool is_abandoned;
+} pinned;
+
+typedef struct pin_object {
+    PyObject ob_base;
+    pinned *slot;
+} pin_object;
+
+static PyTypeObject *pin_type;
+static pinned *all; /* under the GIL */
+
+static void release_abandoned(void) {
+    for (pinned **link = &all; *link;) {
+        pinned *slot = *link;
+        if (slot->is_abandoned &&
+            (slot->generation != wcpy_generation() ||
+             wcast_snapshot_release(slot->snapshot, slot->stream) == WCAST_OK)) {
+            *link = slot->next;
+            PyMem_Free(slot);
+        } else {
+            link = &slot->next;
+        }
+    }
+}
+
+static void measure(pinned *slot) {
+    slot->begin = UINTPTR_MAX;
+    for (size_t i = 0; i < slot->snapshot->count; i++) {
+        const wcast_tensor *tensor = &slot->snapshot->tensors[i];
+        uintptr_t begin = (uintptr_t)tensor->data;
+        uintptr_t end = begin + wcast_tensor_size(tensor);
+        if (begin < end && begin < slot->begin)
+            slot->begin = begin;
+        if (begin < end && end > slot->end)
+            slot->end = end;
+    }
+}
+
+PyObject *wcpy_pin_new(const wcast_snapshot *snapshot) {
+    pinned *slot = PyMem_Malloc(sizeof *slot);
+    pin_object *self = slot ? (pin_object *)PyType_GenericAlloc(pin_type, 0) : NULL;
+    if (!self) {
+        PyMem_Free(slot);
+        wcast_snapshot_release(snapshot, NULL);
+        return PyErr_NoMemory();
+    }
+    *slot = (pinned){.next = all, .snapshot = snapshot, .generation = wcpy_generation()};
+    measure(slot);
+    self->slot = all = slot;
+    release_abandoned();
+    return (PyObject *)self;
+}
+
+const wcast_tensor *wcpy_first_pinned(const wcast_tensor *tensors, size_t count) {
+    for (const pinned *slot = all; slot; slot = slot->next)
+        for (size_t i = 0; i < count; i++)
+            if ((uintptr_t)tensors[i].data >= slot->begin && (uintptr_t)tensors[i].data < slot->end)
+                return &tensors[i];
+    return NULL;
+}
+
+static void pin_dealloc(PyObject *self) {
+    ((pin_object *)self)->slot->is_abandoned = true;
+    release_abandoned();
+    wcpy_free(self);
+}
+
+static PyObject *pin_view(PyObject *self, PyObject *argument) {
+    pinned *slot = ((pin_object *)self)->slot;
+    size_t index = 0;
+    if (!wcpy_to_count(argument, &index))
+        return NULL;
+    if (slot->generation != wcpy_generation())
+        return wcpy_raise("Error", "the snapshot belongs to the parent of this forked process");
+    if (index >= slot->snapshot->count)
+        return wcpy_raise("InvalidError", "the snapshot has no tensor %zu", index);
+    return wcpy_view_new(&slot->snapshot->tensors[index], true, self, &slot->stream);
+}
+
+static PyMethodDef methods[] = {{"view", pin_view, METH_O, NULL}, {0}};
+static PyType_Slot slots[] = {{Py_tp_dealloc, pin_dealloc}, {Py_tp_methods, methods}, {0}};
+static PyType_Spec spec = {"weightcast._native.Pin", sizeof(pin_object), 0, WCPY_TYPE_FLAGS, slots};
+
+bool wcpy_add_pin(PyObject *module) {
+    return wcpy_add_type(module, &spec, NULL, &pin_type);
+}

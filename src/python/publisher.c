@@ -1,0 +1,150 @@
+/* The handle behind weightcast.Publisher. */
+#include "binding.h"
+
+static PyTypeObject *publisher_type;
+
+static wcast_status close_publisher(void *publisher) {
+    return wcast_publisher_close(publisher);
+}
+
+static const wcpy_kind kind = {.noun = "publisher", .close = close_publisher};
+
+static PyObject *publisher_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
+    const char *name = NULL;
+    wcpy_tensors *tensors = NULL;
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    size_t slots = 0;
+    wcpy_call call;
+    if (!PyArg_ParseTuple(arguments, "O&O&iO&O&", wcpy_to_text, &name, wcpy_to_tensors, &tensors,
+                          &options.memory, wcpy_to_dtype, &options.dtype, wcpy_to_count, &slots) ||
+        !wcpy_begin(&call, tensors))
+        return NULL;
+    options.slots = slots < UINT32_MAX ? (uint32_t)slots : UINT32_MAX;
+    wcast_publisher *publisher = NULL;
+    wcast_status status = WCPY_BLOCKING(
+        &call, wcast_publisher_create(name, tensors->items, tensors->count, &options, &publisher));
+    return wcpy_leave_opened(&call, status, publisher_type, &kind, name, publisher);
+}
+
+static PyObject *publisher_attach(PyObject *Py_UNUSED(type), PyObject *arguments) {
+    const char *name = NULL;
+    int64_t timeout_ns = 0;
+    wcpy_call call;
+    if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_text, &name, wcpy_to_timeout, &timeout_ns) ||
+        !wcpy_begin(&call, NULL))
+        return NULL;
+    wcast_publisher *publisher = NULL;
+    wcast_status status =
+        WCPY_BLOCKING(&call, wcast_publisher_attach(name, timeout_ns, &publisher));
+    return wcpy_leave_opened(&call, status, publisher_type, &kind, name, publisher);
+}
+
+static wcast_status publish(wcast_publisher *publisher, const wcpy_tensors *tensors,
+                            wcast_publish_options *options, uint64_t *version) {
+    options->stream = tensors->stream;
+    wcast_status status =
+        wcast_publisher_publish(publisher, tensors->items, tensors->count, options, version);
+    if (status == WCAST_OK && tensors->must_wait)
+        status = wcast_publisher_flush(publisher, WCAST_FOREVER);
+    return status;
+}
+
+/* The texts of a tuple of names, to be freed with PyMem_Free. */
+static const char **list_names(PyObject *tuple, size_t *count) {
+    Py_ssize_t size = PyTuple_Size(tuple);
+    if (size < 0)
+        return NULL;
+    const char **names = PyMem_Calloc((size_t)size, sizeof *names);
+    if (!names)
+        PyErr_NoMemory();
+    for (Py_ssize_t i = 0; names && i < size; i++) {
+        if (!wcpy_to_text(PyTuple_GetItem(tuple, i), &names[i])) {
+            PyMem_Free(names);
+            return NULL;
+        }
+    }
+    *count = (size_t)size;
+    return names;
+}
+
+static PyObject *publisher_publish(PyObject *self, PyObject *arguments) {
+    wcpy_tensors *tensors = NULL;
+    PyObject *only = NULL;
+    wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
+    if (!PyArg_ParseTuple(arguments, "O&OO&O&", wcpy_to_tensors, &tensors, &only, wcpy_to_int64,
+                          &options.step, wcpy_to_timeout, &options.timeout_ns))
+        return NULL;
+    const char **names = NULL;
+    if (only != Py_None && !(names = list_names(only, &options.only_count)))
+        return NULL;
+    options.only = names;
+    uint64_t version = 0;
+    wcpy_call call;
+    wcast_publisher *publisher = wcpy_enter(&call, self, tensors);
+    bool ok =
+        publisher &&
+        wcpy_leave(&call, WCPY_BLOCKING(&call, publish(publisher, tensors, &options, &version)));
+    PyMem_Free(names);
+    return ok ? PyLong_FromUnsignedLongLong(version) : NULL;
+}
+
+static wcast_status flush(void *publisher, int64_t timeout_ns, void *Py_UNUSED(context)) {
+    return wcast_publisher_flush(publisher, timeout_ns);
+}
+
+static PyObject *publisher_flush(PyObject *self, PyObject *timeout) {
+    int64_t timeout_ns = 0;
+    bool ok = wcpy_to_timeout(timeout, &timeout_ns) && wcpy_wait(self, flush, timeout_ns, NULL);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static wcast_status wait_for_readers(void *publisher, int64_t timeout_ns, void *count) {
+    return wcast_publisher_wait_for_readers(publisher, *(size_t *)count, timeout_ns);
+}
+
+static PyObject *publisher_wait_for_readers(PyObject *self, PyObject *arguments) {
+    size_t count = 0;
+    int64_t timeout_ns = 0;
+    bool ok =
+        PyArg_ParseTuple(arguments, "O&O&", wcpy_to_count, &count, wcpy_to_timeout, &timeout_ns) &&
+        wcpy_wait(self, wait_for_readers, timeout_ns, &count);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *publisher_version(PyObject *self, PyObject *Py_UNUSED(none)) {
+    uint64_t version = 0;
+    wcpy_call call;
+    wcast_publisher *publisher = wcpy_enter(&call, self, NULL);
+    bool ok = publisher && wcpy_leave(&call, wcast_publisher_version(publisher, &version));
+    return ok ? PyLong_FromUnsignedLongLong(version) : NULL;
+}
+
+static PyObject *publisher_layout(PyObject *self, PyObject *Py_UNUSED(none)) {
+    wcpy_call call;
+    wcast_publisher *publisher = wcpy_enter(&call, self, NULL);
+    if (!publisher)
+        return NULL;
+    const wcast_tensor *tensors = NULL;
+    size_t count = 0;
+    wcast_status status = wcast_publisher_tensors(publisher, &tensors, &count);
+    return wcpy_leave_with(&call, status,
+                           status == WCAST_OK ? wcpy_from_layout(tensors, count) : NULL);
+}
+
+static PyMethodDef methods[] = {
+    {"create", publisher_create, METH_VARARGS | METH_STATIC, NULL},
+    {"attach", publisher_attach, METH_VARARGS | METH_STATIC, NULL},
+    {"publish", publisher_publish, METH_VARARGS, NULL},
+    {"flush", publisher_flush, METH_O, NULL},
+    {"wait_for_readers", publisher_wait_for_readers, METH_VARARGS, NULL},
+    {"version", publisher_version, METH_NOARGS, NULL},
+    {"layout", publisher_layout, METH_NOARGS, NULL},
+    {0},
+};
+static PyType_Slot slots[] = {{Py_tp_methods, methods}, {0}};
+static PyType_Spec spec = {"weightcast._native.Publisher", sizeof(wcpy_handle), 0, WCPY_TYPE_FLAGS,
+                           slots};
+
+bool wcpy_add_publisher(PyObject *module) {
+    return wcpy_add_type(module, &spec, wcpy_handle_type, &publisher_type);
+}

@@ -1,0 +1,55 @@
+# The Python targets of the Makefile.
+#
+# The tests run in $(VENV), which is made on first use and takes its PyTorch from python3 if that
+# has one. PYTHON=path/to/python names an interpreter that has everything already instead.
+
+VENV ?= .venv
+PYTHON_PRESET ?= default
+PYTHON_BUILD = $(abspath build/$(PYTHON_PRESET))
+
+ifeq ($(origin PYTHON), undefined)
+PYTHON = $(VENV)/bin/python
+environment = tests/python/environment.sh $(VENV)
+else
+environment = @true
+endif
+
+# $(call pytest,MARKS) runs those tests, and then the GPU's among them on the simulator if it exists.
+define pytest
+	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) -m pytest -m "$(1)" $(ARGS)
+	if [ -d $(PYTHON_BUILD)/python-sim ]; then \
+	    PYTHONPATH=$(PYTHON_BUILD)/python-sim $(PYTHON) -m pytest -m "gpu and ($(1))" $(ARGS); \
+	fi
+endef
+
+.PHONY: python-environment python-environment-heavy python-build python-bench
+
+python-environment:
+	$(environment)
+
+python-environment-heavy:
+	$(environment) heavy
+
+# The environment's interpreter is sure to have headers, which the system's may lack.
+python-build: python-environment
+	cmake --preset $(PYTHON_PRESET) \
+	    -D Python_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" > /dev/null
+	cmake --build $(PYTHON_BUILD) --parallel $(JOBS)
+
+python-test: python-build
+	$(call pytest,not heavy)
+
+python-test-all: python-environment-heavy python-build
+	$(call pytest,heavy or not heavy)
+
+python-bench: python-environment-heavy python-build
+	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) bench/weight_sync.py $(ARGS)
+
+python-lint: python-environment
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+
+python-format: python-environment
+	$(PYTHON) -m ruff check --fix-only --quiet
+	$(PYTHON) -m ruff format

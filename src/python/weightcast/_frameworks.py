@@ -1,0 +1,120 @@
+"""What differs between PyTorch, NumPy, JAX and other producers of DLPack tensors.
+
+No framework is imported here: whoever has one of its tensors has done so already.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import Any
+
+from ._errors import InvalidError, InvalidTypeError
+
+# The library's wcast_device: a GPU is its ordinal plus one.
+AUTO = -1
+HOST = 0
+
+
+def loaded_torch() -> Any:
+    """The `torch` module, or None if this process has not imported it."""
+    return sys.modules.get("torch")
+
+
+def is_torch_tensor(value: object) -> bool:
+    torch = loaded_torch()
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_module(value: object) -> bool:
+    torch = loaded_torch()
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def classify(kind: type) -> tuple[object, bool]:
+    """A type's C exchange API or None, and whether it is a PyTorch tensor."""
+    torch = loaded_torch()
+    is_torch = torch is not None and issubclass(kind, torch.Tensor)
+    return getattr(kind, "__dlpack_c_exchange_api__", None), is_torch
+
+
+def mark_written(tensors: list[Any]) -> None:
+    """Makes a backward pass through their old values fail, as after any write in place."""
+    loaded_torch().autograd.graph.increment_version(tensors)
+
+
+def export(name: str, tensor: Any, writable: bool) -> tuple[object, int | None]:
+    """A tensor's DLPack capsule, and its framework's current stream if that is known."""
+    if not hasattr(type(tensor), "__dlpack__"):
+        raise InvalidTypeError(
+            f"{name!r} is not a tensor but a value of type {type(tensor).__name__}"
+        )
+    try:
+        if is_torch_tensor(tensor):
+            return _export_torch(tensor, writable)
+        return _export_other(tensor, writable), None
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InvalidError(f"tensor {name!r} cannot be used: {reason}") from error
+
+
+def _export_torch(tensor: Any, writable: bool) -> tuple[object, int]:
+    torch = loaded_torch()
+    if torch.nn.parameter.is_lazy(tensor):
+        raise BufferError("it is uninitialised; run its lazy module once first")
+    if tensor.is_meta:
+        raise BufferError("it is on the meta device, which holds no values")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise BufferError("it is sparse, nested or otherwise not strided; use a dense tensor")
+    if tensor.is_neg() or tensor.is_conj():
+        if writable:
+            raise BufferError(
+                "it is a lazily negated or conjugated view, which cannot be filled in place"
+            )
+        tensor = tensor.detach().resolve_neg().resolve_conj()
+    if tensor.numel() and tensor.data_ptr() == tensor.storage_offset() * tensor.element_size():
+        raise BufferError(
+            f"this {type(tensor).__name__} has no memory of its own: its storage was freed, or it "
+            "wraps other tensors"
+        )
+    # Tensor.__dlpack__ is several times slower, and refuses parameters and other GPUs' tensors.
+    capsule = torch.utils.dlpack.to_dlpack(tensor)
+    return capsule, torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else 0
+
+
+def _export_other(tensor: Any, writable: bool) -> object:
+    package = type(tensor).__module__.partition(".")[0]
+    if writable and package in ("jax", "jaxlib", "tensorflow"):  # their capsules do not say so
+        raise BufferError("it is read-only, so it cannot be filled in place")
+    try:
+        return tensor.__dlpack__(max_version=(1, 1))
+    except TypeError:  # a producer from before DLPack 1.0
+        if package == "numpy" and not writable and not tensor.flags.writeable:
+            tensor = tensor.copy()
+        return tensor.__dlpack__()
+
+
+def dtype_name(dtype: Any) -> str | None:
+    """The library's name for a PyTorch, NumPy or JAX dtype, or for such a name."""
+    if dtype is None:
+        return None
+    return str(dtype.__name__ if isinstance(dtype, type) else dtype).removeprefix("torch.")
+
+
+def device_number(device: object, near: int = HOST) -> int:
+    """The library's number for a device. A bare "cuda" is `near` if that is a GPU."""
+    text = "auto" if device is None else str(device)
+    if text == "auto":
+        return AUTO
+    if text in ("host", "cpu", "cpu:0"):
+        return HOST
+    if text == "cuda":
+        return near if near > HOST else _current_gpu() + 1
+    if match := re.fullmatch(r"cuda:([0-9]{1,4})", text):
+        return int(match[1]) + 1
+    raise InvalidError(f'a device must be "auto", "host", "cpu", "cuda" or "cuda:N", not {text!r}')
+
+
+def _current_gpu() -> int:
+    torch = loaded_torch()
+    return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0

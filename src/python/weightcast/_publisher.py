@@ -1,0 +1,130 @@
+"""The learner's end of a channel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+
+from . import _native
+from ._attached import Attached
+from ._errors import InvalidError, InvalidTypeError
+from ._frameworks import device_number, dtype_name
+from ._names import Names
+from ._weights import Binding, TensorInfo, Weights, describe, tensors_of
+
+
+class Publisher(Attached[_native.Publisher]):
+    """Creates the channel `name` for tensors like `weights`, and owns it. Publishes nothing yet.
+
+    Args:
+        name: What subscribers find the channel by.
+        weights: A `torch.nn.Module`, or a mapping from names to DLPack tensors.
+        memory: Where versions are kept: "host", "cuda", "cuda:1", or where the weights are.
+        dtype: Store floats in this type. A module's buffers keep their own.
+        slots: How many versions fit at once; at least 2. By default 3, and more for small models.
+
+    Raises:
+        ExistsError: A live publisher owns the name.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        weights: Weights,
+        *,
+        memory: object = "auto",
+        dtype: object = None,
+        slots: int | None = None,
+    ) -> None:
+        if slots is not None and not (isinstance(slots, Integral) and slots >= 2):
+            raise InvalidError(f"slots must be an integer of at least 2, or None, not {slots!r}")
+        bound = Binding(weights, None, writable=False)
+        handle = _native.Publisher.create(
+            name,
+            bound.tensors,
+            device_number(memory, near=bound.tensors.device()),
+            dtype_name(dtype),
+            0 if slots is None else slots,
+        )
+        super().__init__(name, handle)
+        self._names = Names(bound.tensors.names)
+        bound.rename(self._names)
+        self._bound: Binding | None = bound
+
+    @classmethod
+    def attach(
+        cls, name: str, weights: Weights | None = None, *, timeout: float | None = 60
+    ) -> Publisher:
+        """Opens a further publisher on a channel, waiting for it to exist. They take turns."""
+        self = cls.__new__(cls)
+        handle = _native.Publisher.attach(name, timeout)
+        Attached.__init__(self, name, handle)
+        self._names = Names(describe(handle.layout()))
+        self._bound = None if weights is None else Binding(weights, self._names, writable=False)
+        return self
+
+    def publish(
+        self,
+        weights: Weights | None = None,
+        *,
+        only: Iterable[str] | None = None,
+        step: int = 0,
+        timeout: float | None = 60,
+    ) -> int:
+        """Publishes the next version and returns its number.
+
+        Tensors on a GPU are read on the current stream, and the version appears once that is done.
+
+        Args:
+            weights: By default those that the publisher was made with, as they are now.
+            only: The names of the tensors that changed. The others keep their values.
+            step: The caller's own int64 tag, which readers get with the version.
+            timeout: Seconds to wait if readers pin every free slot, or for another publisher.
+        """
+        handle = self._handle
+        if weights is not None:
+            tensors = tensors_of(weights, self._names, writable=False)
+        elif (bound := self._bound) is not None:
+            tensors = bound.current()
+        else:
+            self._require_open()
+            raise InvalidError(f"publisher {self._name!r} has no weights: pass them to publish()")
+        return handle.publish(tensors, None if only is None else self._match(only), step, timeout)
+
+    def _match(self, only: Iterable[str]) -> tuple[str, ...]:
+        if isinstance(only, (str, bytes)) or not isinstance(only, Iterable):
+            raise InvalidTypeError(f"only must be a list of tensor names, not {only!r}")
+        return self._names.match(tuple(only))
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Returns once everything published is visible. With tensors on the CPU it already is."""
+        self._handle.flush(timeout)
+
+    def wait_for_readers(self, count: int, timeout: float | None = 60) -> None:
+        """Waits until `count` subscribers on this host have read the newest version."""
+        self._handle.wait_for_readers(count, timeout)
+
+    @property
+    def version(self) -> int:
+        """The newest visible version, by any publisher; 0 if there is none."""
+        return self._handle.version()
+
+    @property
+    def tensors(self) -> dict[str, TensorInfo]:
+        """The channel's tensors as they are stored."""
+        return describe(self._handle.layout())
+
+    def close(self) -> None:
+        """Waits for publishes in flight and lets go. Safe twice, and from any thread."""
+        try:
+            super().close()
+        finally:
+            self._bound = None
+
+    def _attach(self) -> _native.Publisher:
+        return _native.Publisher.attach(self._name, 60)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._require_open()
+        return type(self).attach, (self._name,)

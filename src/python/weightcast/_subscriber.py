@@ -1,0 +1,161 @@
+"""An actor's end of a channel."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from . import _native
+from ._attached import Attached
+from ._errors import InvalidError, InvalidTypeError
+from ._frameworks import AUTO, device_number, is_module
+from ._names import Names
+from ._snapshot import Snapshot
+from ._weights import Binding, TensorInfo, Weights, describe, tensors_of
+from ._zero_copy import ZeroCopy
+
+
+class Transport(NamedTuple):
+    """How the bytes reach a subscriber.
+
+    Attributes:
+        route: "host", "cuda", "cuda-peer", "host-mirror", "cuda-mirror" or "none".
+        device: Where snapshots are, such as "cpu" or "cuda:0".
+        reason: Why this route.
+    """
+
+    route: str
+    device: str
+    reason: str
+
+
+class Subscriber(Attached[_native.Subscriber]):
+    """Opens the channel `name`, waiting for it to exist.
+
+    Args:
+        name: The publisher's name.
+        weights: What `pull` fills: a `torch.nn.Module`, or a mapping from names to DLPack tensors.
+        prefix: See only the tensors whose names begin with this, and see them without it.
+        subset: Let the channel hold tensors that the weights lack.
+        copy: With False, a pull points a module's parameters at the channel's memory. Their
+            addresses then change, which rules out CUDA graphs, and a write to one crashes the
+            process on the host and goes undetected on a GPU.
+        device: Where it reads. By default where the weights are, or else where the channel is.
+        timeout: Seconds to wait for the channel, and in each read for a first version.
+
+    Raises:
+        MismatchError: The weights are not the channel's.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        weights: Weights | None = None,
+        *,
+        prefix: str = "",
+        subset: bool = False,
+        copy: bool = True,
+        device: object = None,
+        timeout: float | None = 60,
+    ) -> None:
+        if not copy and weights is not None and not is_module(weights):
+            raise InvalidTypeError("copy=False needs a torch.nn.Module; for tensors use snapshot()")
+        bound = None if weights is None else Binding(weights, None, writable=copy)
+        near = AUTO if bound is None else bound.tensors.device()
+        where = device_number(device, near)
+        self._arguments = name, prefix, subset, near if where == AUTO else where, timeout
+        self._unpickle = functools.partial(
+            type(self), prefix=prefix, subset=subset, copy=copy, device=device, timeout=timeout
+        )
+        handle = self._attach()
+        try:
+            self._indices = {name: i for i, name in enumerate(describe(handle.layout()))}
+            self._names = Names(self._indices)
+            if bound is not None:
+                bound.rename(self._names)
+                handle.check(bound.tensors)
+        except BaseException:
+            handle.close()  # now, and not when the traceback lets go of it
+            raise
+        self._bound = bound
+        self._zero_copy = None if copy or bound is None else ZeroCopy(bound, self._indices)
+        super().__init__(name, handle)
+
+    def pull(self, weights: Weights | None = None) -> int:
+        """Brings weights to the newest version, in place, and returns its number.
+
+        The subscriber's own weights get only what changed since its last pull, and with nothing
+        new are not looked at. Weights passed here always get a full copy. Tensors on a GPU are
+        written on the current stream. It waits only while there is no version at all.
+        """
+        handle, bound, zero_copy = self._handle, self._bound, self._zero_copy
+        if weights is not None:
+            if zero_copy is not None:
+                zero_copy.give_back()
+            return handle.pull(tensors_of(weights, self._names, writable=True))
+        if zero_copy is not None:
+            return zero_copy.pull(handle)
+        if bound is None:
+            self._require_open()
+            raise InvalidError(f"subscriber {self._name!r} has no weights: pass them to pull()")
+        return handle.current(bound.tensors) or handle.pull(bound.current())
+
+    def wait(self, newer_than: int | None = None, timeout: float | None = None) -> int:
+        """Sleeps until there is a newer version, by default than the last read, and returns it.
+
+        Raises:
+            PublisherLostError: There is none, and the last publisher has died or closed.
+        """
+        return self._handle.wait(newer_than, timeout)
+
+    def snapshot(self) -> Snapshot:
+        """Pins the newest version and gives views of it, without a copy."""
+        pin, _, version, step = self._handle.pin()
+        return Snapshot(pin, self._indices, version, step)
+
+    @property
+    def version(self) -> int:
+        """The newest version that a pull would bring; 0 if there is none."""
+        return self._handle.newest()[1]
+
+    @property
+    def step(self) -> int:
+        """The publisher's tag on the version last read."""
+        return self._handle.step()
+
+    @property
+    def tensors(self) -> dict[str, TensorInfo]:
+        """The tensors that this subscriber sees, as they are stored."""
+        return describe(self._handle.layout())
+
+    @property
+    def transport(self) -> Transport:
+        """How the bytes arrive, and why."""
+        return Transport(*self._handle.transport())
+
+    @property
+    def publisher_alive(self) -> bool:
+        """Whether any publisher has the channel open."""
+        return self._handle.publisher_alive()
+
+    def close(self) -> None:
+        """Safe twice, and from any thread. The weights keep their values, in private storage."""
+        zero_copy = self._zero_copy
+        try:
+            super().close()
+        finally:
+            if zero_copy is not None:
+                zero_copy.give_back()
+            self._bound = self._zero_copy = None
+
+    def _attach(self) -> _native.Subscriber:
+        return _native.Subscriber.open(*self._arguments)
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        if self._zero_copy is not None:
+            self._zero_copy.forget()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._require_open()
+        return self._unpickle, (self._name,)

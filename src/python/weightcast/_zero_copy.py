@@ -1,0 +1,84 @@
+"""Points a module's parameters at a pinned slot, so that many actors share one copy."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from . import _native
+from ._errors import MismatchError
+from ._frameworks import loaded_torch, mark_written
+from ._weights import Binding
+
+
+def _set_data(parameter: Any, source: Any, convert: Any) -> None:
+    """An inference tensor accepts only another as its data, and a normal one only a normal one."""
+    with loaded_torch().inference_mode(parameter.is_inference()):
+        parameter.data = convert(source)
+
+
+def _require_alike(name: str, parameter: Any, view: _native.View) -> None:
+    here = f"{str(parameter.dtype).removeprefix('torch.')} on {parameter.device}"
+    there = f"{view.dtype} on {view.device}"
+    if here != there:
+        raise MismatchError(
+            f"with copy=False, parameter {name!r} must be {there} as the channel's is, not {here}"
+        )
+
+
+class ZeroCopy:
+    """The pin has no owner here: it lasts as long as any parameter points into its slot."""
+
+    def __init__(self, bound: Binding, indices: dict[str, int]) -> None:
+        self._bound = bound
+        self._indices = indices
+        self._pointed: list[tuple[Any, int]] = []
+        self.forget()
+
+    def forget(self) -> None:
+        """Makes the next pull take a pin of its own, as it must in a forked child."""
+        self._lock = threading.RLock()
+        self._held = (0, 0)
+
+    def pull(self, handle: _native.Subscriber) -> int:
+        newest, held = handle.newest(), self._held
+        if held[1] and (newest == held or not newest[1]):
+            return held[1]
+        with self._lock:
+            tensors = self._bound.current()
+            handle.check(tensors)
+            pin, channel, version, _ = handle.pin()
+            self._adopt(tensors, pin)
+            self._held = channel, version
+        return version
+
+    def _adopt(self, tensors: _native.Tensors, pin: _native.Pin) -> None:
+        """Checks everything before it changes anything."""
+        torch = loaded_torch()
+        parameters, buffers = [], {}
+        for name, value in zip(tensors.names, tensors.values, strict=True):
+            view = pin.view(self._indices[name])
+            if isinstance(value, torch.nn.Parameter):
+                _require_alike(name, value, view)
+                parameters.append((value, view))
+            else:
+                buffers[name] = value, view
+        destinations = tuple(value for value, _ in buffers.values())
+        _native.Tensors(tuple(buffers), destinations, None, True).device()  # refuses the unwritable
+
+        for parameter, view in parameters:
+            _set_data(parameter, view, torch.from_dlpack)
+        self._pointed = [(parameter, parameter.data_ptr()) for parameter, _ in parameters]
+        mark_written([parameter for parameter, _ in parameters])
+        with torch.inference_mode():  # in which both kinds of tensor can be written
+            for buffer, view in buffers.values():
+                buffer.copy_(torch.from_dlpack(view))
+
+    def give_back(self) -> None:
+        """Gives the parameters private storage with the values that they have."""
+        with self._lock:
+            self._held = (0, 0)
+            for parameter, address in self._pointed:
+                if parameter.data_ptr() == address:
+                    _set_data(parameter, parameter.data, loaded_torch().clone)
+            self._pointed = []

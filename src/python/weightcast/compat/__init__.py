@@ -1,0 +1,1 @@
+"""Other projects' interfaces over weightcast. Each module imports the framework that it needs."""

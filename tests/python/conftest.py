@@ -1,0 +1,38 @@
+"""Fixtures: a private folder for shared files, fresh names, and places for tensors."""
+
+import itertools
+import os
+import tempfile
+
+import pytest
+import torch
+
+import places
+
+_numbers = itertools.count()
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_folder():
+    """One for the whole session, since child processes get the environment of the first."""
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory(prefix="weightcast-test-", dir="/dev/shm") as folder:
+        os.environ["WEIGHTCAST_DIR"] = folder
+        yield folder
+
+
+@pytest.fixture
+def name():
+    return f"test-{next(_numbers)}"
+
+
+@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu)])
+def gpu():
+    return places.gpu()
+
+
+@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+def place(request):
+    return places.Torch("cpu") if request.param == "host" else places.gpu()
