@@ -97,16 +97,16 @@ long flag_value(int flag) {
     return atomic_load(&flags[flag]);
 }
 
-/* Whether a child has failed, which would leave its flag unraised for ever. */
-static bool child_failed(void) {
+void check_children(void) {
     siginfo_t info = {0};
-    return waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0 &&
-           info.si_status != 0 && info.si_status != SIGKILL;
+    if (waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0 &&
+        info.si_status != 0 && info.si_status != SIGKILL)
+        FAIL("child %d has failed", info.si_pid);
 }
 
 void flag_await(int flag, long at_least) {
     while (flag_value(flag) < at_least) {
-        CHECK(!child_failed());
+        check_children();
         usleep(200);
     }
 }

@@ -48,6 +48,9 @@ pid_t spawn_child(const char *name, long argument);
 /* Waits for a child, which must succeed. */
 void join_child(pid_t child);
 
+/* Fails if a child has, which would otherwise leave the test waiting for ever. */
+void check_children(void);
+
 /* Sends SIGKILL and waits until the child is gone. */
 void kill_child(pid_t child);
 

@@ -1,0 +1,89 @@
+/* Promise 5 on a GPU, counted: ResNet-50's 320 tensors, at their real sizes. */
+#include "bench/models.h"
+#include "gpusim/gpusim.h"
+#include "weights.h"
+
+#include <stdio.h>
+
+#define GPU WCAST_CUDA(0)
+
+static model resnet;
+static wcast_publisher *publisher;
+static wcast_subscriber *subscriber;
+static wcast_version since;
+static wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
+
+static void queue_publish(void) {
+    CHECK_OK(wcast_publisher_publish(publisher, resnet.tensors, resnet.count, &options, NULL));
+}
+
+static void queue_pull(void) {
+    CHECK_OK(wcast_subscriber_pull(subscriber, resnet.tensors, resnet.count, NULL, &since));
+}
+
+static void flush(void) {
+    CHECK_OK(wcast_publisher_flush(publisher, WCAST_FOREVER));
+    CHECK_OK(wcast_subscriber_flush(subscriber, WCAST_FOREVER));
+}
+
+/* The stream is held during the call, so one that waited for the GPU in any way would hang. */
+static void measure(const char *what, void (*call)(void), size_t size_bytes) {
+    gpusim_counters before, after;
+    gpusim_read_counters(&before);
+    gpusim_hold(NULL);
+    call();
+    gpusim_resume(NULL);
+    flush();
+    gpusim_read_counters(&after);
+    CHECK_EQ(after.launches - before.launches, 1);
+    CHECK_EQ(after.copies, before.copies);
+    CHECK_EQ(after.allocations, before.allocations);
+    CHECK_EQ(after.thread_syncs, before.thread_syncs);
+    CHECK_EQ(after.cold_loads + after.spin_waits, 0);
+    double moved = (double)(after.loaded_bytes + after.stored_bytes - before.loaded_bytes -
+                            before.stored_bytes);
+    double wide = (double)(after.loaded_by_width[4] + after.stored_by_width[4] -
+                           before.loaded_by_width[4] - before.stored_by_width[4]);
+    double necessary = 2.0 * (double)size_bytes;
+    printf("%s: %.4f of the necessary bytes, %.2f%% in 16-byte accesses\n", what, moved / necessary,
+           100 * wide / moved);
+    CHECK(moved >= necessary && moved <= 1.02 * necessary);
+    CHECK(wide >= 0.95 * moved);
+}
+
+static void warm_up(int rounds) {
+    for (int i = 0; i < rounds; i++) {
+        queue_publish();
+        flush();
+        queue_pull();
+        flush();
+    }
+}
+
+TEST(steady_state_is_one_launch_and_one_pass) {
+    resnet = model_resnet50(1);
+    CHECK_EQ(resnet.count, 320);
+    for (wcast_tensor *tensor = resnet.tensors; tensor < resnet.tensors + resnet.count; tensor++) {
+        tensor->device = GPU;
+        tensor->data = test_alloc(GPU, wcast_tensor_size(tensor));
+    }
+    CHECK_OK(wcast_publisher_create(NAME, resnet.tensors, resnet.count, NULL, &publisher));
+    subscriber = subscribe(GPU);
+    warm_up(1);
+    measure("publish", queue_publish, resnet.size_bytes);
+    measure("pull", queue_pull, resnet.size_bytes);
+
+    const wcast_tensor *last_weight = &resnet.tensors[resnet.count - 2];
+    options.only = &last_weight->name;
+    options.only_count = 1;
+    warm_up(2);
+    measure("partial publish", queue_publish, wcast_tensor_size(last_weight));
+    measure("partial pull", queue_pull, wcast_tensor_size(last_weight));
+
+    CHECK_OK(wcast_subscriber_close(subscriber));
+    CHECK_OK(wcast_publisher_close(publisher));
+    for (size_t i = 0; i < resnet.count; i++)
+        test_free(GPU, resnet.tensors[i].data);
+    model_free(&resnet);
+    CHECK_EQ(gpusim_counter("live", 0), 0);
+}

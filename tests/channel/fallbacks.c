@@ -1,0 +1,208 @@
+/* Machines on which the nearest route is closed, and owners that leave device memory behind. */
+#include "gpusim/gpusim.h"
+#include "pairings.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#define GPU WCAST_CUDA(0)
+
+enum { READY, GO };
+
+static const struct {
+    const char *setting, *value;
+    wcast_device device;
+    const char *reason;
+} closed[] = {
+    {"GPUSIM_IPC_REFUSED", "1", GPU, "cudaIpcOpenMemHandle failed"},
+    {"GPUSIM_IPC_ZEROS", "1", GPU, "read other bytes"},
+    {"GPUSIM_PEER_ACCESS", "0", WCAST_CUDA(1), "another GPU cannot be mapped"},
+    {"CUDA_VISIBLE_DEVICES", "1", WCAST_DEVICE_AUTO, "cannot see GPU-"},
+    {"GPUSIM_NO_DRIVER", "1", WCAST_DEVICE_AUTO, "no NVIDIA driver"},
+    {"GPUSIM_SEED", "1", WCAST_HOST, "reads on the host"},
+};
+
+CHILD(mirrored_actor) {
+    setenv(closed[argument].setting, closed[argument].value, 1);
+    wcast_device device = closed[argument].device;
+    wcast_subscriber *subscriber = subscribe(device);
+    wcast_transport transport = transport_of(subscriber);
+    CHECK_EQ(transport.route, WCAST_ROUTE_HOST_MIRROR);
+    CHECK_EQ(transport.device, WCAST_HOST);
+    if (!strstr(transport.reason, closed[argument].reason))
+        FAIL("the reason is: %s", transport.reason);
+    weights model;
+    weights_create(&model, device > WCAST_HOST ? device : WCAST_HOST);
+    CHECK_EQ(pull(subscriber, &model), argument + 1); /* opening waited for the newest */
+    weights_check(model.tensors, (uint64_t)argument);
+    CHECK_OK(wcast_subscriber_close(subscriber));
+    weights_free(&model);
+    if (device == WCAST_HOST)
+        CHECK_EQ(gpusim_counter("initialised", 0), 0);
+    CHECK_EQ(gpusim_counter("live", 0), 0);
+}
+
+TEST(a_reader_that_cannot_map_the_slots_gets_the_host_mirror_and_the_reason) {
+    job run;
+    job_start(&run, GPU, 0);
+    for (long i = 0; i < (long)(sizeof closed / sizeof *closed); i++) {
+        publish(run.publisher, &run.learner, (uint64_t)i);
+        join_child(SPAWN(mirrored_actor, i));
+    }
+    job_end(&run);
+    CHECK_EQ(gpusim_counter("live", 0), 0);
+}
+
+CHILD(actor_without_ipc) {
+    wcast_subscriber *subscriber = subscribe(GPU);
+    CHECK(strstr(transport_of(subscriber).reason, "could not export"));
+    CHECK_OK(wcast_subscriber_close(subscriber));
+}
+
+TEST(an_owner_needs_no_ipc) {
+    gpusim_set("IPC_REFUSED", 2);
+    job run;
+    job_start(&run, GPU, 0);
+    join_child(SPAWN(actor_without_ipc, 0));
+    job_end(&run);
+}
+
+TEST(every_pairing_without_peer_access) {
+    setenv("GPUSIM_PEER_ACCESS", "0", 1);
+    try_every_pairing(2);
+}
+
+TEST(every_pairing_when_host_memory_cannot_be_pinned) {
+    setenv("GPUSIM_REGISTER_FAILS", "1", 1);
+    try_every_pairing(1);
+}
+
+TEST(every_pairing_when_read_only_memory_cannot_be_pinned) {
+    setenv("GPUSIM_NO_READ_ONLY", "1", 1);
+    try_every_pairing(1);
+}
+
+TEST(a_full_gpu_is_an_error_that_gives_the_ways_out) {
+    weights model;
+    weights_create(&model, GPU);
+    gpusim_set("OUT_OF_MEMORY", 1);
+    wcast_publisher *publisher;
+    CHECK_FAILS(wcast_publisher_create(NAME, model.tensors, WEIGHT_COUNT, NULL, &publisher),
+                WCAST_ERR_NO_MEMORY, "are free; use fewer slots, a narrower dtype or host memory");
+    weights_free(&model);
+}
+
+TEST(a_mirror_that_cannot_be_kept_says_why_and_can_be_asked_for_again) {
+    job run;
+    job_start(&run, GPU, 0);
+    publish(run.publisher, &run.learner, 1);
+    wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
+    options.device = WCAST_HOST;
+    wcast_subscriber *subscriber;
+    gpusim_set("FAIL_CALL", 5);
+    CHECK_FAILS(wcast_subscriber_open(NAME, &options, &subscriber), WCAST_ERR_UNAVAILABLE,
+                "cannot keep a host mirror: cuda");
+    CHECK_OK(wcast_subscriber_close(subscribe(WCAST_HOST)));
+    job_end(&run);
+}
+
+CHILD(learner) {
+    weights model;
+    weights_create(&model, GPU);
+    wcast_publisher *publisher = create(&model, GPU, 0);
+    publish(publisher, &model, 1);
+    flag_raise(READY);
+    flag_await(GO, 1);
+    publish(publisher, &model, 2);
+    if (argument) {
+        CHECK_OK(wcast_publisher_close(publisher));
+        weights_free(&model);
+        return;
+    }
+    flag_raise(READY);
+    pause();
+}
+
+TEST(nothing_is_read_from_a_dead_owners_memory) {
+    gpusim_set("ORPHAN_FAULTS", 1);
+    job run;
+    weights_create(&run.learner, GPU);
+    weights_create(&run.actor, GPU);
+    pid_t owner = SPAWN(learner, false);
+    flag_await(READY, 1);
+    run.subscriber = subscribe(GPU);
+    wcast_publisher *attached;
+    CHECK_OK(wcast_publisher_attach(NAME, 0, &attached));
+    expect(run.subscriber, &run.actor, 1);
+    flag_raise(GO);
+    flag_await(READY, 2);
+    kill_child(owner);
+    CHECK_EQ(pull(run.subscriber, &run.actor), 1);
+    CHECK_EQ(transport_of(run.subscriber).route, WCAST_ROUTE_NONE);
+    CHECK_EQ(gpusim_counter("live_ipc_opens", 0), 0);
+    CHECK_FAILS(wcast_publisher_publish(attached, run.learner.tensors, WEIGHT_COUNT, NULL, NULL),
+                WCAST_ERR_PEER_LOST, "take it over");
+    run.publisher = create(&run.learner, GPU, 0);
+    CHECK_EQ(publish(attached, &run.learner, 3), 3);
+    expect(run.subscriber, &run.actor, 3);
+    CHECK_OK(wcast_publisher_close(attached));
+    job_end(&run);
+}
+
+TEST(a_cpu_actor_gets_the_last_version_and_follows_a_successor) {
+    job run;
+    weights_create(&run.learner, GPU);
+    weights_create(&run.actor, WCAST_HOST);
+    pid_t owner = SPAWN(learner, true);
+    flag_await(READY, 1);
+    run.subscriber = subscribe(WCAST_HOST);
+    flag_raise(GO);
+    join_child(owner);
+    expect(run.subscriber, &run.actor, 2);
+    run.publisher = create(&run.learner, GPU, 0);
+    expect(run.subscriber, &run.actor, publish(run.publisher, &run.learner, 3));
+    job_end(&run);
+}
+
+CHILD(lingering_actor) {
+    wcast_subscriber *subscriber = subscribe(GPU);
+    flag_raise(READY);
+    flag_await(GO, 1);
+    CHECK_OK(wcast_subscriber_close(subscriber));
+}
+
+TEST(device_memory_is_freed_only_after_its_importers_have_closed) {
+    weights model;
+    weights_create(&model, WCAST_HOST);
+    wcast_publisher *publisher = create(&model, GPU, 0);
+    pid_t actor = SPAWN(lingering_actor, 0);
+    flag_await(READY, 1);
+    CHECK_OK(wcast_publisher_close(publisher));
+    CHECK_EQ(gpusim_counter("live_device_allocations", 0), 1);
+    flag_raise(GO);
+    join_child(actor);
+    CHECK_OK(wcast_publisher_close(create(&model, GPU, 0)));
+    CHECK_EQ(gpusim_counter("live", 0), 0);
+    weights_free(&model);
+}
+
+CHILD(actor_on_the_second_gpu) {
+    wcast_subscriber *subscriber = subscribe(WCAST_CUDA(1));
+    CHECK_EQ(transport_of(subscriber).route, WCAST_ROUTE_CUDA);
+    const wcast_snapshot *snapshot;
+    CHECK_OK(wcast_subscriber_snapshot(subscriber, 0, &snapshot));
+    CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+    CHECK_OK(wcast_subscriber_close(subscriber));
+    CHECK_EQ(gpusim_counter("context_on", 0), 0);
+}
+
+TEST(no_context_is_made_on_a_gpu_that_is_not_used) {
+    weights model;
+    weights_create(&model, WCAST_HOST);
+    wcast_publisher *publisher = create(&model, WCAST_CUDA(1), 0);
+    publish(publisher, &model, 1);
+    join_child(SPAWN(actor_on_the_second_gpu, 0));
+    CHECK_OK(wcast_publisher_close(publisher));
+    CHECK_EQ(gpusim_counter("context_on", 0), 0);
+    weights_free(&model);
+}

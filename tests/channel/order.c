@@ -1,0 +1,140 @@
+/* What happens while a GPU's work is held back, and when it fails. */
+#include "gpusim/gpusim.h"
+#include "weights.h"
+
+#include <cuda_runtime_api.h>
+
+#define GPU WCAST_CUDA(0)
+
+static wcast_status queue_publish(job *run, void *stream, const char *only, uint64_t *version) {
+    wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
+    options.stream = stream;
+    options.only = only ? &only : NULL;
+    options.only_count = 1;
+    options.timeout_ns = 0;
+    return wcast_publisher_publish(run->publisher, run->learner.tensors, WEIGHT_COUNT, &options,
+                                   version);
+}
+
+static wcast_status queue_pull(job *run, void *stream) {
+    wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
+    options.stream = stream;
+    return wcast_subscriber_pull(run->subscriber, run->actor.tensors, WEIGHT_COUNT, &options,
+                                 &run->actor.since);
+}
+
+static uint64_t visible(const job *run) {
+    uint64_t version;
+    CHECK_OK(wcast_publisher_version(run->publisher, &version));
+    return version;
+}
+
+TEST(versions_appear_in_order_and_only_when_their_work_is_done) {
+    job run;
+    job_start(&run, GPU, 4);
+    void *slow = test_stream_create(GPU), *fast = test_stream_create(GPU);
+    publish(run.publisher, &run.learner, 1);
+    weights_set(run.learner.tensors, 2);
+    gpusim_hold(slow);
+    uint64_t version;
+    CHECK_OK(queue_publish(&run, slow, "a", &version));
+    CHECK_EQ(version, 2);
+    CHECK_OK(queue_publish(&run, fast, "b", &version)); /* carries "a" from a slot in flight */
+    CHECK_EQ(version, 3);
+    CHECK_FAILS(wcast_publisher_flush(run.publisher, WCAST_SECOND / 20), WCAST_ERR_TIMEOUT, "GPU");
+    CHECK_EQ(visible(&run), 1);
+    gpusim_resume(slow);
+    CHECK_OK(wcast_publisher_flush(run.publisher, WCAST_FOREVER));
+    CHECK_EQ(pull(run.subscriber, &run.actor), 3);
+    for (int i = 0; i < WEIGHT_COUNT; i++)
+        tensor_check(&run.actor.tensors[i], i < 2 ? 2 : 1);
+    test_stream_destroy(GPU, slow);
+    test_stream_destroy(GPU, fast);
+    job_end(&run);
+}
+
+TEST(the_learner_waits_for_its_own_stream_past_its_timeout) {
+    job run;
+    job_start(&run, GPU, 2);
+    for (int i = 0; i < 200; i++)
+        CHECK_OK(queue_publish(&run, NULL, NULL, NULL));
+    CHECK_OK(wcast_publisher_flush(run.publisher, WCAST_FOREVER));
+    CHECK_EQ(visible(&run), 200);
+    job_end(&run);
+}
+
+TEST(a_queued_read_keeps_its_slot_pinned) {
+    job run;
+    job_start(&run, GPU, 2);
+    void *stream = test_stream_create(GPU);
+    for (uint64_t version = 1; version < 4; version += 2) {
+        publish(run.publisher, &run.learner, version);
+        gpusim_hold(stream);
+        const wcast_snapshot *snapshot;
+        if (version == 1) {
+            CHECK_OK(queue_pull(&run, stream));
+        } else {
+            CHECK_OK(wcast_subscriber_snapshot(run.subscriber, 0, &snapshot));
+            CHECK_OK(wcast_snapshot_release(snapshot, stream));
+        }
+        CHECK_OK(queue_publish(&run, NULL, NULL, NULL));
+        CHECK_FAILS(queue_publish(&run, NULL, NULL, NULL), WCAST_ERR_TIMEOUT, "pins version");
+        gpusim_resume(stream);
+    }
+    weights_check(run.actor.tensors, 1);
+    test_stream_destroy(GPU, stream);
+    job_end(&run);
+}
+
+TEST(after_a_device_error_the_head_stays_and_the_next_call_fails) {
+    weights learner, actor;
+    weights_create(&learner, GPU);
+    weights_create(&actor, WCAST_HOST);
+    job run = {learner, actor, create(&learner, WCAST_HOST, 0), subscribe(WCAST_HOST)};
+    publish(run.publisher, &run.learner, 1);
+    gpusim_hold(NULL);
+    CHECK_OK(queue_publish(&run, NULL, NULL, NULL));
+    CHECK_OK(queue_publish(&run, NULL, NULL, NULL));
+    gpusim_set("DEVICE_ERROR", 1);
+    gpusim_resume(NULL);
+    CHECK_FAILS(wcast_publisher_flush(run.publisher, WCAST_FOREVER), WCAST_ERR_DEVICE,
+                "queued earlier");
+    CHECK_FAILS(queue_publish(&run, NULL, NULL, NULL), WCAST_ERR_DEVICE, "700");
+    expect(run.subscriber, &run.actor, 1);
+    CHECK_EQ(publish(run.publisher, &run.actor, 9), 2); /* from the CPU, under the same number */
+    CHECK_OK(wcast_publisher_close(run.publisher));
+    CHECK_OK(wcast_subscriber_close(run.subscriber));
+    weights_free(&actor);
+}
+
+TEST(a_capturing_stream_is_refused_and_a_capture_elsewhere_survives) {
+    job run;
+    job_start(&run, GPU, 0);
+    void *captured = test_stream_create(GPU), *other = test_stream_create(GPU);
+    expect(run.subscriber, &run.actor, publish(run.publisher, &run.learner, 1));
+    gpusim_hold(other);
+    CHECK_OK(queue_publish(&run, other, NULL, NULL));
+    CHECK_OK(queue_publish(&run, other, NULL, NULL));
+
+    CHECK_EQ(cudaStreamBeginCapture(captured, cudaStreamCaptureModeGlobal), cudaSuccess);
+    gpusim_resume(other);
+    CHECK_OK(wcast_publisher_flush(run.publisher, WCAST_FOREVER));
+    CHECK_FAILS(queue_publish(&run, captured, NULL, NULL), WCAST_ERR_INVALID, "capturing");
+    CHECK_FAILS(queue_pull(&run, captured), WCAST_ERR_INVALID, "capturing");
+    cudaGraph_t graph;
+    CHECK_EQ(cudaStreamEndCapture(captured, &graph), cudaSuccess);
+    CHECK_EQ(cudaGraphDestroy(graph), cudaSuccess);
+    CHECK_EQ(pull(run.subscriber, &run.actor), 3);
+    test_stream_destroy(GPU, captured);
+    test_stream_destroy(GPU, other);
+    job_end(&run);
+}
+
+TEST(the_callers_device_stays_current) {
+    job run;
+    CHECK_EQ(cudaSetDevice(1), cudaSuccess);
+    job_start(&run, GPU, 0);
+    expect(run.subscriber, &run.actor, publish(run.publisher, &run.learner, 1));
+    job_end(&run);
+    CHECK_EQ(gpusim_current_device(), 1);
+}
