@@ -99,8 +99,8 @@ TEST(a_mirror_that_cannot_be_kept_says_why_and_can_be_asked_for_again) {
     wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
     options.device = WCAST_HOST;
     wcast_subscriber *subscriber;
-    gpusim_set("FAIL_CALL", 5);
-    CHECK_FAILS(wcast_subscriber_open(NAME, &options, &subscriber), WCAST_ERR_UNAVAILABLE,
+    gpusim_set("FAIL_CALL", 5); /* one that allocates */
+    CHECK_FAILS(wcast_subscriber_open(NAME, &options, &subscriber), WCAST_ERR_NO_MEMORY,
                 "cannot keep a host mirror: cuda");
     CHECK_OK(wcast_subscriber_close(subscribe(WCAST_HOST)));
     job_end(&run);
