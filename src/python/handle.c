@@ -90,7 +90,8 @@ bool wcpy_begin(wcpy_call *call, wcpy_tensors *tensors) {
     return true;
 }
 
-void *wcpy_enter(wcpy_call *call, PyObject *self, wcpy_tensors *tensors) {
+/* Inlined, it makes gcc 12 warn of the link to `call`, which wcpy_leave always removes. */
+__attribute__((noinline)) void *wcpy_enter(wcpy_call *call, PyObject *self, wcpy_tensors *tensors) {
     wcpy_handle *handle = (wcpy_handle *)self;
     if (!is_usable(handle))
         return NULL;
@@ -106,6 +107,8 @@ void *wcpy_enter(wcpy_call *call, PyObject *self, wcpy_tensors *tensors) {
         return NULL;
     }
     call->tensors = tensors;
+    if (!handle->object)
+        __builtin_unreachable(); /* it closes only once its last user has left */
     return handle->object;
 }
 
