@@ -34,8 +34,7 @@ typedef enum wcast_dtype {
 /* Where memory is. The host is 0, so a zeroed field means the CPU. */
 typedef int32_t wcast_device;
 #define WCAST_HOST 0
-#define WCAST_CUDA(ordinal) ((ordinal) + 1) /* the ordinal as this process's CUDA runtime has it   \
-                                             */
+#define WCAST_CUDA(ordinal) ((ordinal) + 1) /* the ordinal in this process's CUDA runtime */
 #define WCAST_CUDA_ORDINAL(device) ((device)-1)
 #define WCAST_DEVICE_AUTO (-1) /* in options only: let the library choose */
 
