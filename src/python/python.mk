@@ -5,6 +5,7 @@
 
 VENV ?= .venv
 PYTHON_PRESET ?= default
+ALL_MARKS ?= heavy or not heavy
 PYTHON_BUILD = $(abspath build/$(PYTHON_PRESET))
 
 ifeq ($(origin PYTHON), undefined)
@@ -15,10 +16,12 @@ environment = @true
 endif
 
 # $(call pytest,MARKS) runs those tests, and then the GPU's among them on the simulator if it exists.
+# Status 5 means that none is among them.
 define pytest
 	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) -m pytest -m "$(1)" $(ARGS)
 	if [ -d $(PYTHON_BUILD)/python-sim ]; then \
-	    PYTHONPATH=$(PYTHON_BUILD)/python-sim $(PYTHON) -m pytest -m "gpu and ($(1))" $(ARGS); \
+	    PYTHONPATH=$(PYTHON_BUILD)/python-sim $(PYTHON) -m pytest -m "gpu and ($(1))" $(ARGS) \
+	        || [ $$? = 5 ]; \
 	fi
 endef
 
@@ -40,7 +43,7 @@ python-test: python-build
 	$(call pytest,not heavy)
 
 python-test-all: python-environment-heavy python-build
-	$(call pytest,heavy or not heavy)
+	$(call pytest,$(ALL_MARKS))
 
 python-bench: python-environment-heavy python-build
 	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) bench/weight_sync.py $(ARGS)
