@@ -1,0 +1,3 @@
+# Kill, stop and failure sweeps of the channel. sweep.cmake has the harness.
+
+weightcast_sweep(faults SOURCES cast.c channel.c owner.c HOST 400 SIM 20)
