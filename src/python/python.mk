@@ -33,9 +33,10 @@ python-environment:
 python-environment-heavy:
 	$(environment) heavy
 
-# The environment's interpreter is sure to have headers, which the system's may lack.
+# The environment's interpreter is sure to have headers, which the system's may lack. -U forgets
+# those of an interpreter found earlier, which CMake would keep and then refuse as a mismatch.
 python-build: python-environment
-	cmake --preset $(PYTHON_PRESET) \
+	cmake --preset $(PYTHON_PRESET) -U '_Python_*' \
 	    -D Python_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" > /dev/null
 	cmake --build $(PYTHON_BUILD) --parallel $(JOBS)
 
