@@ -6,10 +6,13 @@
 #include "binding.h"
 #include "dlpack.h"
 
+enum { PREFETCH_AHEAD = 8 };
+
 typedef struct entry {
     PyObject *object;            /* owned by `values` */
     const dl_exchange *exchange; /* NULL if its type has none */
     const void *vetted;          /* its data when PyTorch last said that it is ordinary */
+    const char *metadata;        /* where its shape was last: only ever prefetched */
     bool is_torch;
 } entry;
 
@@ -25,7 +28,8 @@ typedef struct tensors_object {
 } tensors_object;
 
 static PyTypeObject *tensors_type;
-static PyObject *classify, *export, *mark_written; /* from weightcast._frameworks */
+static PyObject *classify, *export, *version_bumper; /* from weightcast._frameworks */
+static PyObject *bump_versions; /* what the last of them gave */
 static PyObject *is_neg, *is_conj, *storage_offset;
 
 static bool refuse(const wcast_tensor *item, const char *reason) {
@@ -178,6 +182,7 @@ static bool describe(tensors_object *self, size_t index, const dl_exchange **ask
     dl_tensor tensor;
     if (!source->exchange || source->exchange->describe(source->object, &tensor) != 0)
         return fall_back(self, index);
+    source->metadata = (const char *)tensor.shape;
     /* Before any Python code runs, which would end the description's validity. */
     int64_t count = dense_count(&tensor);
     int64_t *first_dimension = self->next_dimension;
@@ -196,6 +201,13 @@ static bool describe(tensors_object *self, size_t index, const dl_exchange **ask
            use_stream(self, item, stream);
 }
 
+/* With thousands of tensors, the time goes on cache misses in the producer's objects. */
+static void prefetch(const entry *source) {
+    __builtin_prefetch(source->object);
+    for (intptr_t offset = -64; offset <= 128; offset += 64)
+        __builtin_prefetch((const void *)((intptr_t)source->metadata + offset));
+}
+
 static bool describe_all(tensors_object *self) {
     wcpy_tensors *public = &self->public;
     public->device = WCAST_HOST;
@@ -203,9 +215,12 @@ static bool describe_all(tensors_object *self) {
     public->must_wait = false;
     self->next_dimension = self->dimensions;
     const dl_exchange *asked = NULL;
-    for (size_t i = 0; i < public->count; i++)
+    for (size_t i = 0; i < public->count; i++) {
+        if (i + PREFETCH_AHEAD < public->count)
+            prefetch(&self->entries[i + PREFETCH_AHEAD]);
         if (!describe(self, i, &asked))
             return false;
+    }
     /* PyTorch forgets that a view is read-only, and the write would be a crash. */
     const wcast_tensor *pinned =
         self->writable ? wcpy_first_pinned(public->items, public->count) : NULL;
@@ -237,7 +252,7 @@ bool wcpy_tensors_return(wcpy_tensors *tensors, bool written) {
     self->borrowed_in = 0;
     if (!written || !self->tracked)
         return true;
-    PyObject *result = PyObject_CallFunctionObjArgs(mark_written, self->tracked, NULL);
+    PyObject *result = PyObject_CallFunctionObjArgs(bump_versions, self->tracked, NULL);
     Py_XDECREF(result);
     return result != NULL;
 }
@@ -268,6 +283,8 @@ static bool classify_entry(entry *source) {
 }
 
 static bool track(tensors_object *self, PyObject *object) {
+    if (!bump_versions && !(bump_versions = PyObject_CallNoArgs(version_bumper)))
+        return false;
     if (!self->tracked && !(self->tracked = PyList_New(0)))
         return false;
     return PyList_Append(self->tracked, object) == 0;
@@ -378,7 +395,7 @@ bool wcpy_add_tensors(PyObject *module) {
     PyObject *frameworks = PyImport_ImportModule("weightcast._frameworks");
     bool ok = frameworks && (classify = PyObject_GetAttrString(frameworks, "classify")) &&
               (export = PyObject_GetAttrString(frameworks, "export")) &&
-              (mark_written = PyObject_GetAttrString(frameworks, "mark_written")) &&
+              (version_bumper = PyObject_GetAttrString(frameworks, "version_bumper")) &&
               (is_neg = PyUnicode_InternFromString("is_neg")) &&
               (is_conj = PyUnicode_InternFromString("is_conj")) &&
               (storage_offset = PyUnicode_InternFromString("storage_offset"));

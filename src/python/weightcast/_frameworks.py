@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ._errors import InvalidError, InvalidTypeError
@@ -38,9 +39,11 @@ def classify(kind: type) -> tuple[object, bool]:
     return getattr(kind, "__dlpack_c_exchange_api__", None), is_torch
 
 
-def mark_written(tensors: list[Any]) -> None:
-    """Makes a backward pass through their old values fail, as after any write in place."""
-    loaded_torch().autograd.graph.increment_version(tensors)
+def version_bumper() -> Callable[[list[Any]], object]:
+    """What makes a backward pass through tensors' old values fail, as after any write in place."""
+    torch = loaded_torch()
+    # The public function only wraps the private one, at the cost of 1% of a small model's pull.
+    return getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 
 
 def export(name: str, tensor: Any, writable: bool) -> tuple[object, int | None]:

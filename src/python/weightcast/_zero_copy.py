@@ -7,7 +7,7 @@ from typing import Any
 
 from . import _native
 from ._errors import MismatchError
-from ._frameworks import loaded_torch, mark_written
+from ._frameworks import loaded_torch, version_bumper
 from ._weights import Binding
 
 
@@ -69,7 +69,7 @@ class ZeroCopy:
         for parameter, view in parameters:
             _set_data(parameter, view, torch.from_dlpack)
         self._pointed = [(parameter, parameter.data_ptr()) for parameter, _ in parameters]
-        mark_written([parameter for parameter, _ in parameters])
+        version_bumper()([parameter for parameter, _ in parameters])
         with torch.inference_mode():  # in which both kinds of tensor can be written
             for buffer, view in buffers.values():
                 buffer.copy_(torch.from_dlpack(view))
