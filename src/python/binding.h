@@ -33,7 +33,6 @@ void wcpy_free(PyObject *self);
 bool wcpy_add_handle(PyObject *module);
 bool wcpy_add_tensors(PyObject *module);
 bool wcpy_add_view(PyObject *module);
-bool wcpy_add_watch(PyObject *module);
 bool wcpy_add_pin(PyObject *module);
 bool wcpy_add_publisher(PyObject *module);
 bool wcpy_add_subscriber(PyObject *module);
@@ -63,11 +62,20 @@ PyObject *wcpy_from_shape(const wcast_tensor *tensor);
 /* [(name, shape, dtype name), ...] */
 PyObject *wcpy_from_layout(const wcast_tensor *tensors, size_t count);
 
+/* watch.c */
+
+/* Notes what is in owner[key], a dict or a set, for each dict of one tuple and key of another. */
+PyObject *wcpy_watch_new(PyObject *owners, PyObject *keys);
+
+/* Whether they all still hold the same objects. False for NULL. Never raises. */
+bool wcpy_watch_holds(PyObject *watch);
+
 /* tensors.c: the caller's tensors, as the library takes them. */
 
 typedef struct wcpy_tensors {
     PyObject ob_base;
     size_t count;
+    PyObject *watch;    /* on the module or dict that they were listed from, or NULL */
     wcast_version held; /* for whoever fills them: the version that they hold */
 
     /* Valid while borrowed. */

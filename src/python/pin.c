@@ -87,10 +87,17 @@ static PyObject *pin_view(PyObject *self, PyObject *argument) {
     return wcpy_view_new(&slot->snapshot->tensors[index], true, self, &slot->stream);
 }
 
+static PyObject *is_pinned(PyObject *Py_UNUSED(module), PyObject *address) {
+    wcast_tensor tensor = {.data = PyLong_AsVoidPtr(address)};
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(wcpy_first_pinned(&tensor, 1) != NULL);
+}
+
+static PyMethodDef functions[] = {{"is_pinned", is_pinned, METH_O, NULL}, {0}};
 static PyMethodDef methods[] = {{"view", pin_view, METH_O, NULL}, {0}};
 static PyType_Slot slots[] = {{Py_tp_dealloc, pin_dealloc}, {Py_tp_methods, methods}, {0}};
 static PyType_Spec spec = {"weightcast._native.Pin", sizeof(pin_object), 0, WCPY_TYPE_FLAGS, slots};
 
 bool wcpy_add_pin(PyObject *module) {
-    return wcpy_add_type(module, &spec, NULL, &pin_type);
+    return PyModule_AddFunctions(module, functions) == 0 &&
+           wcpy_add_type(module, &spec, NULL, &pin_type);
 }

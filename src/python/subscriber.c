@@ -38,21 +38,6 @@ static bool is_same(const wcast_version *a, const wcast_version *b) {
     return a->number == b->number && a->channel == b->channel;
 }
 
-/* The version that the tensors hold if it is the newest, and else 0. Looks at no tensor. */
-static PyObject *subscriber_current(PyObject *self, PyObject *argument) {
-    wcpy_tensors *tensors = NULL;
-    wcpy_call call;
-    wcast_subscriber *subscriber =
-        wcpy_to_tensors(argument, &tensors) ? wcpy_enter(&call, self, NULL) : NULL;
-    wcast_version newest = {0};
-    if (!subscriber || !wcpy_leave(&call, wcast_subscriber_version(subscriber, &newest)))
-        return NULL;
-    /* After a fork the tensors may hold a version that this handle has yet to report as read. */
-    bool is_current = is_same(&newest, &tensors->held) &&
-                      is_same(&newest, &((subscriber_object *)self)->last_read);
-    return PyLong_FromUnsignedLongLong(is_current ? newest.number : 0);
-}
-
 static wcast_status pull(wcast_subscriber *subscriber, const wcpy_tensors *tensors,
                          int64_t timeout_ns, wcast_version *since) {
     wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
@@ -78,6 +63,23 @@ static PyObject *subscriber_pull(PyObject *object, PyObject *argument) {
     if (status == WCAST_OK)
         tensors->held = self->last_read = since;
     return wcpy_leave(&call, status) ? PyLong_FromUnsignedLongLong(since.number) : NULL;
+}
+
+/* A pull of watched tensors, which with nothing new looks at none of them. Returns 0 instead if
+ * they must first be listed again. */
+static PyObject *subscriber_update(PyObject *self, PyObject *argument) {
+    wcpy_tensors *tensors = NULL;
+    wcpy_call call;
+    wcast_subscriber *subscriber =
+        wcpy_to_tensors(argument, &tensors) ? wcpy_enter(&call, self, NULL) : NULL;
+    wcast_version newest = {0};
+    if (!subscriber || !wcpy_leave(&call, wcast_subscriber_version(subscriber, &newest)))
+        return NULL;
+    /* After a fork the tensors may hold a version that this handle has yet to report as read. */
+    if (newest.number && is_same(&newest, &tensors->held) &&
+        is_same(&newest, &((subscriber_object *)self)->last_read))
+        return PyLong_FromUnsignedLongLong(newest.number);
+    return wcpy_watch_holds(tensors->watch) ? subscriber_pull(self, argument) : PyLong_FromLong(0);
 }
 
 static PyObject *subscriber_check(PyObject *self, PyObject *argument) {
@@ -187,7 +189,7 @@ static PyObject *subscriber_transport(PyObject *self, PyObject *Py_UNUSED(none))
 
 static PyMethodDef methods[] = {
     {"open", subscriber_open, METH_VARARGS | METH_STATIC, NULL},
-    {"current", subscriber_current, METH_O, NULL},
+    {"update", subscriber_update, METH_O, NULL},
     {"pull", subscriber_pull, METH_O, NULL},
     {"check", subscriber_check, METH_O, NULL},
     {"pin", subscriber_pin, METH_NOARGS, NULL},

@@ -29,7 +29,7 @@ typedef struct tensors_object {
 
 static PyTypeObject *tensors_type;
 static PyObject *classify, *export, *version_bumper; /* from weightcast._frameworks */
-static PyObject *bump_versions; /* what the last of them gave */
+static PyObject *bump_versions;                      /* what the last of them gave */
 static PyObject *is_neg, *is_conj, *storage_offset;
 
 static bool refuse(const wcast_tensor *item, const char *reason) {
@@ -344,6 +344,7 @@ static PyObject *tensors_new(PyTypeObject *type, PyObject *arguments, PyObject *
 static int tensors_traverse(PyObject *object, visitproc visit, void *arg) {
     tensors_object *self = (tensors_object *)object;
     Py_VISIT(Py_TYPE(object));
+    Py_VISIT(self->public.watch);
     Py_VISIT(self->values);
     Py_VISIT(self->tracked);
     return 0;
@@ -352,6 +353,7 @@ static int tensors_traverse(PyObject *object, visitproc visit, void *arg) {
 static void tensors_dealloc(PyObject *object) {
     tensors_object *self = (tensors_object *)object;
     PyObject_GC_UnTrack(object);
+    Py_XDECREF(self->public.watch);
     Py_XDECREF(self->names);
     Py_XDECREF(self->values);
     Py_XDECREF(self->tracked);
@@ -370,6 +372,22 @@ static PyObject *tensors_device(PyObject *self, PyObject *Py_UNUSED(none)) {
     return PyLong_FromLong(tensors->device);
 }
 
+static PyObject *tensors_watch(PyObject *self, PyObject *arguments) {
+    PyObject *owners = NULL;
+    PyObject *keys = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyTuple_Type, &owners, &PyTuple_Type, &keys))
+        return NULL;
+    PyObject *watch = PyTuple_Size(owners) > 0 ? wcpy_watch_new(owners, keys) : NULL;
+    PyObject *old = ((wcpy_tensors *)self)->watch;
+    ((wcpy_tensors *)self)->watch = watch;
+    Py_XDECREF(old);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *tensors_are_current(PyObject *self, PyObject *Py_UNUSED(none)) {
+    return PyBool_FromLong(wcpy_watch_holds(((wcpy_tensors *)self)->watch));
+}
+
 static PyObject *tensors_names(PyObject *self, void *Py_UNUSED(closure)) {
     return Py_NewRef(((tensors_object *)self)->names);
 }
@@ -378,7 +396,12 @@ static PyObject *tensors_values(PyObject *self, void *Py_UNUSED(closure)) {
     return Py_NewRef(((tensors_object *)self)->values);
 }
 
-static PyMethodDef methods[] = {{"device", tensors_device, METH_NOARGS, NULL}, {0}};
+static PyMethodDef methods[] = {
+    {"device", tensors_device, METH_NOARGS, NULL},
+    {"watch", tensors_watch, METH_VARARGS, NULL},
+    {"are_current", tensors_are_current, METH_NOARGS, NULL},
+    {0},
+};
 static PyGetSetDef properties[] = {
     {.name = "names", .get = tensors_names},
     {.name = "values", .get = tensors_values},

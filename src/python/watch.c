@@ -1,7 +1,5 @@
 /* Notices that a module's parameters or submodules, or a dict's items, were replaced, in a small
- * part of the time that listing them again would take.
- *
- * What is watched is owner[key] for each dict of `owners` and each of `keys`: a dict or a set. */
+ * part of the time that listing them again would take. */
 #include "binding.h"
 
 /* A list of every object met, being either written or compared by identity. */
@@ -54,35 +52,22 @@ static bool meet_all(tape *record, PyObject *owners, PyObject *keys) {
     return true;
 }
 
-static PyObject *contents(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *owners = NULL;
-    PyObject *keys = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!O!", &PyTuple_Type, &owners, &PyTuple_Type, &keys))
-        return NULL;
+PyObject *wcpy_watch_new(PyObject *owners, PyObject *keys) {
     tape record = {.objects = PyList_New(0), .size = -1};
     if (record.objects && !meet_all(&record, owners, keys) && PyErr_Occurred())
         Py_CLEAR(record.objects);
-    return record.objects;
+    return Py_BuildValue("OON", owners, keys, record.objects);
 }
 
-static PyObject *unchanged(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *owners = NULL;
-    PyObject *keys = NULL;
-    tape record = {0};
-    if (!PyArg_ParseTuple(arguments, "O!O!O!", &PyTuple_Type, &owners, &PyTuple_Type, &keys,
-                          &PyList_Type, &record.objects))
-        return NULL;
+bool wcpy_watch_holds(PyObject *watch) {
+    if (!watch)
+        return false;
+    tape record = {.objects = PyTuple_GetItem(watch, 2)};
     record.size = PyList_Size(record.objects);
-    bool same = meet_all(&record, owners, keys) && record.position == record.size;
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(same);
-}
-
-static PyMethodDef functions[] = {
-    {"contents", contents, METH_VARARGS, NULL},
-    {"unchanged", unchanged, METH_VARARGS, NULL},
-    {0},
-};
-
-bool wcpy_add_watch(PyObject *module) {
-    return PyModule_AddFunctions(module, functions) == 0;
+    Py_INCREF(watch); /* an iterator's allocation may run finalisers, and so any code */
+    bool same = meet_all(&record, PyTuple_GetItem(watch, 0), PyTuple_GetItem(watch, 1));
+    Py_DECREF(watch);
+    if (!same)
+        PyErr_Clear(); /* whoever lists the weights again will meet the cause */
+    return same && record.position == record.size;
 }

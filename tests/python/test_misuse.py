@@ -1,6 +1,8 @@
 """Wrong arguments, use after close, Ctrl-C, threads and forks: an exception, never a crash."""
 
 import pickle
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -222,3 +224,19 @@ def test_forked_workers_do_not_decide_whether_the_learner_lives(pub, sub):
         worker.step()
         pub.close()
         assert not sub.publisher_alive
+
+
+def test_a_program_may_end_with_everything_open(name):
+    program = f"""
+import threading, time, numpy as np, weightcast
+pub = weightcast.Publisher({name!r}, {{"w": np.ones(4)}})
+pub.publish()
+sub = weightcast.Subscriber({name!r})
+view = np.from_dlpack(sub.snapshot()["w"])
+threading.Thread(target=sub.wait, daemon=True).start()
+time.sleep(0.05)
+"""
+    done = subprocess.run(
+        [sys.executable, "-X", "dev", "-c", program], capture_output=True, check=True
+    )
+    assert not done.stderr

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -314,3 +315,23 @@ def test_tied_parameters(name, copies):
     transfer(name, learner := model(False), actor := model(True), copy=copies)
     assert actor[0].weight is actor[1].weight
     assert torch.equal(actor[0].weight, learner[1].weight)
+
+
+def test_zero_copy_is_undone_even_after_an_interrupted_pull(name, monkeypatch):
+    actor = policy(1)
+    actor.empty = nn.Parameter(torch.ones(0))
+    with Publisher(name, actor.state_dict(), slots=2) as pub:
+        with Subscriber(name, actor, copy=False) as sub:
+            pub.publish()
+            first = sub.snapshot()
+            steps = [torch.from_dlpack(first[key]) for key in ("empty", "0.weight")]
+            monkeypatch.setattr(
+                torch, "from_dlpack", mock.Mock(side_effect=[*steps, KeyboardInterrupt])
+            )
+            with pytest.raises(KeyboardInterrupt):
+                sub.pull()
+        monkeypatch.undo()
+        del first, steps
+        gc.collect()
+        train(actor)
+        assert [pub.publish(timeout=0) for _ in range(3)] == [2, 3, 4]

@@ -35,7 +35,8 @@ def zeros_like(tensors):
 
 def test_every_dtype_by_copy_and_by_view(name):
     source = {}
-    for dtype in DTYPES:
+    dtypes = [dtype for dtype in DTYPES if torch.__version__ >= "2.10" or "float8" not in dtype]
+    for dtype in dtypes:
         noise = torch.randint(2 if dtype == "bool" else 256, (48,), dtype=torch.uint8)
         source[dtype] = noise.view(getattr(torch, dtype))[:3]
     with Publisher(name, source) as pub, Subscriber(name) as sub:
@@ -43,7 +44,7 @@ def test_every_dtype_by_copy_and_by_view(name):
         sub.pull(copied := zeros_like(source))
         assert_same(copied, source)
         assert_same({key: torch.from_dlpack(view) for key, view in sub.snapshot().items()}, source)
-        assert [info.dtype for info in sub.tensors.values()] == DTYPES
+        assert [info.dtype for info in sub.tensors.values()] == dtypes
 
 
 LAYOUTS = {

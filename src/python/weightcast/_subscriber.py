@@ -98,7 +98,7 @@ class Subscriber(Attached[_native.Subscriber]):
         if bound is None:
             self._require_open()
             raise InvalidError(f"subscriber {self._name!r} has no weights: pass them to pull()")
-        return handle.current(bound.tensors) or handle.pull(bound.current())
+        return handle.update(bound.tensors) or handle.pull(bound.current())
 
     def wait(self, newer_than: int | None = None, timeout: float | None = None) -> int:
         """Sleeps until there is a newer version, by default than the last read, and returns it.

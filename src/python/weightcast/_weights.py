@@ -64,7 +64,6 @@ class Binding:
         self.weights = weights
         self._names = names
         self._writable = writable
-        self._watched: tuple[tuple[dict[str, Any], ...], tuple[str, ...], list[object]] | None
         self._is_buffer: bytes | None = None
         self.tensors = _native.Tensors((), (), None, writable)
         self._relist()
@@ -76,19 +75,18 @@ class Binding:
 
     def current(self) -> _native.Tensors:
         """The weights as they are now. The same object for as long as no tensor is replaced."""
-        if self._watched is None or not _native.unchanged(*self._watched):
+        if not self.tensors.are_current():
             self._relist()
         return self.tensors
 
     def _relist(self) -> None:
         keys, values, is_buffer, owners = _list(self.weights, self._names, self._writable)
-        old = self.tensors
-        is_same = keys == old.names and all(map(operator.is_, values, old.values))
+        tensors = self.tensors
+        is_same = keys == tensors.names and all(map(operator.is_, values, tensors.values))
         if not is_same or is_buffer != self._is_buffer:
-            self.tensors = _native.Tensors(keys, values, is_buffer, self._writable)
-            self._is_buffer = is_buffer
-        containers: tuple[str, ...] = _modules.CONTAINERS
+            tensors = _native.Tensors(keys, values, is_buffer, self._writable)
         if type(self.weights) in (dict, OrderedDict):
-            owners, containers = [{"weights": self.weights}], ("weights",)
-        watched = tuple(owners), containers
-        self._watched = (*watched, _native.contents(*watched)) if owners else None
+            tensors.watch(({"weights": self.weights},), ("weights",))
+        else:
+            tensors.watch(tuple(owners), _modules.CONTAINERS)
+        self.tensors, self._is_buffer = tensors, is_buffer

@@ -13,7 +13,11 @@ from ._weights import Binding
 
 def _set_data(parameter: Any, source: Any, convert: Any) -> None:
     """An inference tensor accepts only another as its data, and a normal one only a normal one."""
-    with loaded_torch().inference_mode(parameter.is_inference()):
+    torch = loaded_torch()
+    if parameter.is_inference() == torch.is_inference_mode_enabled():
+        parameter.data = convert(source)
+        return
+    with torch.inference_mode(parameter.is_inference()):
         parameter.data = convert(source)
 
 
@@ -32,7 +36,7 @@ class ZeroCopy:
     def __init__(self, bound: Binding, indices: dict[str, int]) -> None:
         self._bound = bound
         self._indices = indices
-        self._pointed: list[tuple[Any, int]] = []
+        self._parameters: list[Any] = []
         self.forget()
 
     def forget(self) -> None:
@@ -66,10 +70,10 @@ class ZeroCopy:
         destinations = tuple(value for value, _ in buffers.values())
         _native.Tensors(tuple(buffers), destinations, None, True).device()  # refuses the unwritable
 
+        self._parameters = [parameter for parameter, _ in parameters]
+        version_bumper()(self._parameters)
         for parameter, view in parameters:
             _set_data(parameter, view, torch.from_dlpack)
-        self._pointed = [(parameter, parameter.data_ptr()) for parameter, _ in parameters]
-        version_bumper()([parameter for parameter, _ in parameters])
         with torch.inference_mode():  # in which both kinds of tensor can be written
             for buffer, view in buffers.values():
                 buffer.copy_(torch.from_dlpack(view))
@@ -78,7 +82,8 @@ class ZeroCopy:
         """Gives the parameters private storage with the values that they have."""
         with self._lock:
             self._held = (0, 0)
-            for parameter, address in self._pointed:
-                if parameter.data_ptr() == address:
+            for parameter in self._parameters:
+                # An empty one has no address, but holds the pin all the same.
+                if _native.is_pinned(parameter.data_ptr()) or not parameter.numel():
                     _set_data(parameter, parameter.data, loaded_torch().clone)
-            self._pointed = []
+            self._parameters = []
