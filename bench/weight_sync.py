@@ -61,7 +61,7 @@ def one_tensor(peer):
 def verify(label, peer, learner, actor):
     """Changes the learner's weights, and fails unless the peer then delivers them."""
     for tensor in learner.state_dict().values():
-        tensor += 1
+        tensor.add_(1)
     both_ways(peer)()
     pairs = zip(learner.state_dict().values(), actor.state_dict().values(), strict=True)
     if not all(itertools.starmap(torch.equal, pairs)):

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from ._errors import InvalidError, InvalidTypeError
@@ -39,7 +38,7 @@ def classify(kind: type) -> tuple[object, bool]:
     return getattr(kind, "__dlpack_c_exchange_api__", None), is_torch
 
 
-def version_bumper() -> Callable[[list[Any]], object]:
+def version_bumper() -> Any:
     """What makes a backward pass through tensors' old values fail, as after any write in place."""
     torch = loaded_torch()
     # The public function only wraps the private one, at the cost of 1% of a small model's pull.
