@@ -4,6 +4,7 @@
 
 #include "base.h"
 #include "gpu.h"
+#include "inspect.h"
 #include "publisher.h"
 #include "subscriber.h"
 #include "tensor.h"

@@ -1,6 +1,8 @@
 /* Messages, and the reading of option structs. */
 #include "base/status.h"
 
+#include "base/text.h"
+
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -16,23 +18,23 @@ const char *wcast_release(void) {
     return WC_RELEASE;
 }
 
-/* C0 and C1 controls, the latter in their UTF-8 form, would be commands to a terminal. */
-static bool is_control(const unsigned char *text) {
-    return text[0] < 0x20 || text[0] == 0x7f ||
-           (text[0] == 0xc2 && text[1] >= 0x80 && text[1] < 0xa0);
-}
-
+/* A name cut short may end in half a character, so the message is UTF-8 only after this. */
 static void store_escaped(const char *text) {
-    size_t used = 0;
-    for (const unsigned char *at = (const void *)text; *at && used + 5 < sizeof message; at++) {
-        if (is_control(at)) {
-            at += *at == 0xc2;
-            used += (size_t)snprintf(message + used, 5, "\\x%02x", *at);
-        } else {
-            message[used++] = (char)*at;
-        }
+    enum { LONGEST = sizeof "\\u2028" };
+    char *at = message;
+    for (size_t left = strlen(text); left > 0 && at + LONGEST < message + sizeof message;) {
+        uint32_t code = 0;
+        size_t length = wc_utf8_decode(text, left, &code);
+        if (length == 0)
+            at += snprintf(at, LONGEST, "\\x%02x", (unsigned char)text[length++]);
+        else if (wc_is_control(code))
+            at += snprintf(at, LONGEST, code < 0x80 ? "\\x%02x" : "\\u%04x", (uint16_t)code);
+        else
+            at = mempcpy(at, text, length);
+        text += length;
+        left -= length;
     }
-    message[used] = '\0';
+    *at = '\0';
 }
 
 void wc_set_message(const char *format, ...) {

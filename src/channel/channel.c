@@ -17,6 +17,7 @@ static wcast_status join(const wc_path *path, uint32_t role, bool create, wc_wai
         return status;
     }
     channel->control = channel->segment.body;
+    channel->name = wc_path_name(&channel->segment.path);
     atomic_init(&channel->references, 1);
     pthread_mutex_init(&channel->mutex, NULL);
     for (int slot = 0; slot < WCAST_MAX_SLOTS; slot++)

@@ -2,6 +2,7 @@
 #ifndef WC_CHANNEL_CHANNEL_H
 #define WC_CHANNEL_CHANNEL_H
 
+#include "base/trace.h"
 #include "channel/control.h"
 #include "shm/roster.h"
 
@@ -15,6 +16,7 @@ extern const wc_kind wc_channel_kind;
 typedef struct wc_channel {
     wc_segment segment;
     wc_control *control;
+    const char *name; /* within the segment's path */
     _Atomic size_t references;
     pthread_mutex_t mutex; /* guards the counts and the pins that follow from them */
     struct wc_pin {

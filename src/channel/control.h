@@ -23,9 +23,10 @@ enum { WC_ROLE_PUBLISHER = 1, WC_ROLE_READER };
 
 /* A participant's words in the roster. */
 enum {
-    WC_WORD_PINS, /* one bit for each slot */
-    WC_WORD_SEEN, /* the number of the last version that it read */
-    WC_WORD_ROUTE /* a wcast_route */
+    WC_WORD_PINS,        /* one bit for each slot */
+    WC_WORD_SEEN,        /* the number of the last version that it read */
+    WC_WORD_HOME_TICKET, /* in a mirror: its ticket in the channel itself, for observers */
+    WC_WORD_ROUTE        /* a wcast_route */
 };
 
 /* The head is a version's number and its slot in one word. After a take-over that replaced the

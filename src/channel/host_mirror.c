@@ -81,6 +81,7 @@ static void select_since(wc_keeper *keeper, wcast_version held, wcast_version wa
 static wcast_status fill(wc_keeper *keeper, wc_claim *claim, uint32_t slot) {
     wc_arena *arena = &keeper->mirror.arena;
     claim->version = wc_arena_label(keeper->source, slot);
+    WC_RANGE("mirror", arena->channel->name, claim->version.number);
     select_since(keeper, wc_arena_newest(arena), claim->version);
     wc_arena_stamp(arena, claim->version.number, keeper->selection.at);
     select_since(keeper, claim->stale, claim->version);

@@ -49,6 +49,7 @@ static wcast_status claim_for(wcast_publisher *publisher, const wcast_publish_op
 static wcast_status publish_in_turn(wcast_publisher *publisher, const wcast_tensor *tensors,
                                     size_t count, const wcast_publish_options *options,
                                     wc_wait *wait, uint64_t *version) {
+    WC_RANGE("publish", publisher->name, wc_head_version(publisher->writer.newest) + 1);
     wc_binding *source = &publisher->copier.binding;
     uint8_t *selection;
     WC_TRY(wc_bind(source, tensors, count));
@@ -62,7 +63,9 @@ static wcast_status publish_in_turn(wcast_publisher *publisher, const wcast_tens
     wc_transfer transfer;
     WC_TRY(claim_for(publisher, options, wait, selection, &claim, &transfer));
     transfer.completion = wc_claim_committer(claim);
+    wc_range flatten = wc_range_begin("flatten", publisher->name, claim->version.number);
     wcast_status status = wc_copier_run(&publisher->copier, &transfer);
+    wc_range_end(&flatten);
     if (status != WCAST_OK) {
         wc_claim_finish(claim, false);
         return status;

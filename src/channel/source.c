@@ -70,7 +70,7 @@ wcast_status wcast_snapshot_release(const wcast_snapshot *snapshot, void *stream
     if (source->queue)
         WC_TRY(wc_about(source->arena.memory.gpu->submit(source->queue, stream, NULL, NULL,
                                                          wc_channel_unpinner(channel, slot)),
-                        "channel", wc_path_name(&channel->segment.path)));
+                        "channel", channel->name));
     else
         wc_channel_unpin(channel, slot);
     wc_source_release(source);

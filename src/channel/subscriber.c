@@ -205,6 +205,7 @@ static wcast_status copy_from(wcast_subscriber *subscriber, uint32_t slot, void 
         wc_channel_unpin(arena->channel, slot);
         return WCAST_OK;
     }
+    WC_RANGE("pull", subscriber->name, version.number);
     wc_transfer transfer = {.slot_offset = wc_arena_offset(arena, slot),
                             .stream = stream,
                             .completion = wc_channel_unpinner(arena->channel, slot)};
@@ -315,6 +316,7 @@ static wcast_status wait_past(wcast_subscriber *subscriber, const wcast_version 
                               int64_t timeout_ns, wcast_version *version) {
     WC_TRY(usable(subscriber));
     wcast_version held = given ? *given : subscriber->last;
+    WC_RANGE("wait", subscriber->name, held.number + 1);
     bool lost = false;
     for (wc_wait wait = wc_wait_for(timeout_ns);;) {
         WC_TRY(find_newest(subscriber, version));

@@ -202,6 +202,7 @@ static void count_commit(wc_control *control, int64_t claimed_ns) {
 
 static void move_head(const wc_claim *claim) {
     wc_control *control = claim->writer->channel->control;
+    WC_RANGE("commit", claim->writer->channel->name, claim->version.number);
     wc_label *label = &claim->writer->arena.header->labels[claim->slot];
     /* The head's store releases these to whoever reads the head. */
     atomic_store_explicit(&label->step, claim->version.step, memory_order_release);

@@ -15,6 +15,9 @@ typedef struct cli_command {
     ROW(demo)             \
     ROW(serve)            \
     ROW(save)             \
+    ROW(ls)               \
+    ROW(stat)             \
+    ROW(gc)               \
     ROW(doctor)           \
     ROW(actor)            \
     ROW(probe)

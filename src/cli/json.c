@@ -7,28 +7,12 @@
 
 #include "cli/text.h"
 
-static void put_string(FILE *out, const char *text) {
-    fputc('"', out);
-    for (const char *end = text + strlen(text); text < end;) {
-        uint32_t code = 0;
-        size_t length = cli_utf8_decode(text, (size_t)(end - text), &code);
-        if (length == 0 || cli_is_control(code))
-            fprintf(out, "\\u%04x", length ? code : 0xfffd);
-        else if (code == '"' || code == '\\')
-            fprintf(out, "\\%c", *text);
-        else
-            fwrite(text, 1, length, out);
-        text += length ? length : 1;
-    }
-    fputc('"', out);
-}
-
 /* Writes what comes before a value, and returns where to write that. */
 static FILE *begin_value(cli_json *json, const char *key) {
     if (json->needs_comma)
         fputc(',', json->out);
     if (key) {
-        put_string(json->out, key);
+        wc_put_json_string(json->out, key);
         fputc(':', json->out);
     }
     json->needs_comma = true;
@@ -50,7 +34,7 @@ void cli_json_close(cli_json *json, char bracket) {
 
 void cli_json_text(cli_json *json, const char *key, const char *text) {
     if (text)
-        put_string(begin_value(json, key), text);
+        wc_put_json_string(begin_value(json, key), text);
     else
         fputs("null", begin_value(json, key));
 }

@@ -103,7 +103,7 @@ static bool read_character(cli_scanner *scanner, uint32_t *code) {
         return expected(scanner, "the end of a string");
     if (take_word(scanner, "\\"))
         return read_escape(scanner, code);
-    size_t length = cli_utf8_decode(scanner->at, (size_t)(scanner->end - scanner->at), code);
+    size_t length = wc_utf8_decode(scanner->at, (size_t)(scanner->end - scanner->at), code);
     scanner->at += length;
     return length > 0 || expected(scanner, "UTF-8");
 }

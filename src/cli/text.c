@@ -1,4 +1,4 @@
-/* UTF-8, escapes for a terminal, and quantities. */
+/* Escapes for a terminal, and quantities. */
 #include "cli/text.h"
 
 #include <stdarg.h>
@@ -6,47 +6,23 @@
 #include <string.h>
 #include <weightcast/tensor.h>
 
-size_t cli_utf8_decode(const char *text, size_t size, uint32_t *code) {
-    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
-    const unsigned char *bytes = (const void *)text;
-    *code = bytes[0];
-    if (bytes[0] < 0x80)
-        return 1;
-    size_t length = bytes[0] >= 0xf0 ? 4 : bytes[0] >= 0xe0 ? 3 : 2;
-    if (bytes[0] < 0xc0 || bytes[0] >= 0xf8 || length > size)
-        return 0;
-    *code &= 0x7fU >> length;
-    for (size_t i = 1; i < length; i++) {
-        if ((bytes[i] & 0xc0) != 0x80)
-            return 0;
-        *code = *code << 6 | (bytes[i] & 0x3fU);
-    }
-    bool is_surrogate = *code >= 0xd800 && *code < 0xe000;
-    return *code < least[length] || *code > 0x10ffff || is_surrogate ? 0 : length;
-}
-
 bool cli_is_utf8(const char *text, size_t size) {
     uint32_t code = 0;
     for (size_t at = 0, length = 0; at < size; at += length) {
-        length = cli_utf8_decode(text + at, size - at, &code);
+        length = wc_utf8_decode(text + at, size - at, &code);
         if (length == 0)
             return false;
     }
     return true;
 }
 
-bool cli_is_control(uint32_t code) {
-    return code < 0x20 || (code >= 0x7f && code < 0xa0) || (code >= 0x2028 && code <= 0x202e) ||
-           (code >= 0x2066 && code <= 0x2069);
-}
-
 static void put_escaped(FILE *out, const char *text, size_t size) {
     for (size_t at = 0; at < size;) {
         uint32_t code = 0;
-        size_t length = cli_utf8_decode(text + at, size - at, &code);
+        size_t length = wc_utf8_decode(text + at, size - at, &code);
         if (length == 0)
             fprintf(out, "\\x%02x", (unsigned char)text[at++]);
-        else if (cli_is_control(code))
+        else if (wc_is_control(code))
             fprintf(out, code < 0x80 ? "\\x%02x" : "\\u%04x", code);
         else
             fwrite(text + at, 1, length, out);

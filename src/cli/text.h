@@ -4,16 +4,10 @@
 
 #include <stdio.h>
 
+#include "base/text.h"
 #include "cli/error.h"
 
-/* Reads the character at `text`, of which `size` > 0 bytes may be read. Returns its length, or 0
- * if it is not valid UTF-8. */
-size_t cli_utf8_decode(const char *text, size_t size, uint32_t *code);
-
 bool cli_is_utf8(const char *text, size_t size);
-
-/* Whether a terminal would act on the character: a control, or a change of writing direction. */
-bool cli_is_control(uint32_t code);
 
 /* As fprintf, but controls and invalid UTF-8 come out as escapes such as \x1b. That holds for a
  * newline too, unless it ends the format. */

@@ -33,6 +33,7 @@ void wcpy_free(PyObject *self);
 bool wcpy_add_handle(PyObject *module);
 bool wcpy_add_tensors(PyObject *module);
 bool wcpy_add_view(PyObject *module);
+bool wcpy_add_inspect(PyObject *module);
 bool wcpy_add_pin(PyObject *module);
 bool wcpy_add_publisher(PyObject *module);
 bool wcpy_add_subscriber(PyObject *module);

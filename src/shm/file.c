@@ -71,6 +71,10 @@ wc_path wc_path_part(const wc_path *segment, uint64_t serial) {
     return extend(segment, WC_PART_MARK, digits);
 }
 
+wc_path wc_path_parts(const wc_path *segment) {
+    return extend(segment, WC_PART_MARK, "");
+}
+
 const char *wc_path_name(const wc_path *path) {
     return strrchr(path->text, '/') + 1 + strlen(WC_FILE_PREFIX);
 }

@@ -25,6 +25,7 @@ wcast_status wc_path_of(const char *name, wc_path *path);
 
 wc_path wc_path_companion(const wc_path *segment, const char *suffix);
 wc_path wc_path_part(const wc_path *segment, uint64_t serial);
+wc_path wc_path_parts(const wc_path *segment); /* how every part's path begins */
 
 /* The object's name within a segment's path. */
 const char *wc_path_name(const wc_path *path);

@@ -1,6 +1,7 @@
 /* Making, joining and removing segments. Every step may be the process's last. */
 #include "shm/segment.h"
 
+#include "base/trace.h"
 #include "shm/roster.h"
 
 #include <fcntl.h>
@@ -118,9 +119,14 @@ static wcast_status hold_or_make(wc_segment *segment, const wc_kind *kind) {
     return WCAST_ERR_NOT_FOUND;
 }
 
-static wcast_status map_checked(wc_segment *segment, const wc_kind *kind) {
-    const char *path = segment->path.text;
-    WC_TRY(wc_file_map(&segment->path, true, &segment->mapping));
+static wcast_status check_size(const wc_segment *segment, size_t body_size_bytes) {
+    if (segment->mapping.size_bytes >= sizeof(wc_segment_header) + body_size_bytes)
+        return WCAST_OK;
+    return wc_fail(WCAST_ERR_REFUSED, "%s is truncated", segment->path.text);
+}
+
+static wcast_status map_checked(wc_segment *segment) {
+    WC_TRY(wc_file_map(&segment->path, !segment->observes, &segment->mapping));
     /* The first page is readable however short the file is. */
     wc_segment_header *header = (void *)segment->mapping.base;
     if (header->magic != WC_SEGMENT_MAGIC)
@@ -129,15 +135,27 @@ static wcast_status map_checked(wc_segment *segment, const wc_kind *kind) {
         return wc_fail(WCAST_ERR_REFUSED,
                        "%s has layout version %" PRIu64 " and this library has %d; run the same "
                        "release of weightcast in every process",
-                       path, header->layout_version, WC_LAYOUT_VERSION);
-    if (strncmp(header->kind, kind->name, sizeof header->kind) != 0)
-        return wc_fail(WCAST_ERR_REFUSED, "the name belongs to a %.16s, not a %s", header->kind,
-                       kind->name);
-    if (segment->mapping.size_bytes < sizeof *header + kind->body_size_bytes)
-        return wc_fail(WCAST_ERR_REFUSED, "%s is truncated", path);
+                       segment->path.text, header->layout_version, WC_LAYOUT_VERSION);
+    WC_TRY(check_size(segment, 0));
     segment->header = header;
     segment->body = header + 1;
     return WCAST_OK;
+}
+
+wcast_status wc_segment_check_kind(const wc_segment *segment, const wc_kind *kind) {
+    if (strncmp(segment->header->kind, kind->name, sizeof kind->name) != 0)
+        return wc_fail(WCAST_ERR_REFUSED, "the name belongs to a %.16s, not a %s",
+                       segment->header->kind, kind->name);
+    return check_size(segment, kind->body_size_bytes);
+}
+
+wcast_status wc_segment_observe(wc_segment *segment, const wc_path *path) {
+    *segment = (wc_segment){.path = *path, .observes = true};
+    WC_TRY(wc_locks_open(&segment->locks, path, false));
+    wcast_status status = map_checked(segment);
+    if (status != WCAST_OK)
+        wc_segment_close(segment);
+    return status;
 }
 
 static wcast_status hold_once(wc_segment *segment, const wc_kind *kind, bool create) {
@@ -153,6 +171,7 @@ static wcast_status hold_once(wc_segment *segment, const wc_kind *kind, bool cre
 static wcast_status join(wc_segment *segment, const wc_path *path, const wc_kind *kind,
                          uint32_t role, bool create, wc_wait *wait) {
     *segment = (wc_segment){.path = *path};
+    WC_TRY(wc_trace_start());
     wcast_status status = hold_once(segment, kind, create);
     if (status == WCAST_ERR_NOT_FOUND && create) /* clearing leftovers is no wait */
         status = hold_once(segment, kind, create);
@@ -162,7 +181,9 @@ static wcast_status join(wc_segment *segment, const wc_path *path, const wc_kind
         status = hold_once(segment, kind, create);
     }
     WC_TRY(status);
-    status = map_checked(segment, kind);
+    status = map_checked(segment);
+    if (status == WCAST_OK)
+        status = wc_segment_check_kind(segment, kind);
     if (status == WCAST_OK)
         status = wc_roster_join(segment, role);
     if (status != WCAST_OK)
@@ -194,7 +215,10 @@ void wc_segment_close(wc_segment *segment) {
         wc_roster_leave(segment);
     }
     wc_file_unmap(&segment->mapping);
-    let_go(segment);
+    if (segment->observes)
+        wc_locks_close(&segment->locks);
+    else
+        let_go(segment);
 }
 
 wcast_status wc_part_create(const wc_segment *segment, uint64_t serial, size_t size_bytes,
@@ -220,7 +244,7 @@ static void remove_unless(const wc_path *path, void *kept) {
 }
 
 void wc_part_keep_only(const wc_segment *segment, uint64_t serial) {
-    wc_path kept = wc_path_part(&segment->path, serial), start = kept;
-    start.text[strlen(segment->path.text) + 1] = '\0';
-    wc_path_each(start.text, remove_unless, kept.text); /* what stays goes with the segment */
+    wc_path kept = wc_path_part(&segment->path, serial);
+    /* What cannot be removed now goes with the segment. */
+    wc_path_each(wc_path_parts(&segment->path).text, remove_unless, kept.text);
 }

@@ -50,6 +50,7 @@ typedef struct wc_segment {
     void *body;
     wc_entry *entry; /* this handle's own */
     uint64_t ticket;
+    bool observes;
     wc_locks locks;
     wc_mapping mapping;
     wc_path path;
@@ -63,6 +64,12 @@ wcast_status wc_segment_create(wc_segment *segment, const wc_path *path, const w
 /* Joins a live segment, waiting for there to be one; with no wait, WCAST_ERR_NOT_FOUND. */
 wcast_status wc_segment_open(wc_segment *segment, const wc_path *path, const wc_kind *kind,
                              uint32_t role, wc_wait *wait);
+
+/* Maps a segment read-only, live or not, and takes no lock and no entry. */
+wcast_status wc_segment_observe(wc_segment *segment, const wc_path *path);
+
+/* Whether a segment is of that kind, and large enough for its body. */
+wcast_status wc_segment_check_kind(const wc_segment *segment, const wc_kind *kind);
 
 /* Leaves, and as the last one out removes the files. Keeps the thread's message. */
 void wc_segment_close(wc_segment *segment);

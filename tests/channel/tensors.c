@@ -269,7 +269,7 @@ TEST(many_tensors_with_long_names_travel) {
 }
 
 TEST(wrong_arguments_are_errors) {
-    wcast_tensor one = {.name = "x", .dtype = WCAST_FLOAT32};
+    wcast_tensor one = {.name = "x", .dtype = WCAST_FLOAT32, .device = test_device()};
     wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
     CHECK_FAILS(wcast_publisher_create("../x", &one, 1, NULL, &publisher), WCAST_ERR_INVALID,
                 "'/'");

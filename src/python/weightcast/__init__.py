@@ -20,7 +20,8 @@ from ._errors import (
     TimeoutError,
     UnavailableError,
 )
-from ._native import View, host_isa, release, set_threads, threads
+from ._inspect import ChannelStats, ReaderStats, Stats, stat
+from ._native import View, gc, host_isa, ls, release, set_threads, threads
 from ._publisher import Publisher
 from ._snapshot import Snapshot
 from ._subscriber import Subscriber, Transport
@@ -29,6 +30,7 @@ from ._weights import TensorInfo, Weights
 __version__ = release
 
 __all__ = [
+    "ChannelStats",
     "ClosedError",
     "DeviceError",
     "Error",
@@ -42,8 +44,10 @@ __all__ = [
     "PeerLostError",
     "Publisher",
     "PublisherLostError",
+    "ReaderStats",
     "RefusedError",
     "Snapshot",
+    "Stats",
     "Subscriber",
     "TensorInfo",
     "TimeoutError",
@@ -51,8 +55,11 @@ __all__ = [
     "UnavailableError",
     "View",
     "Weights",
+    "gc",
     "host_isa",
+    "ls",
     "set_threads",
+    "stat",
     "threads",
 ]
 

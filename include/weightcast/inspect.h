@@ -1,0 +1,62 @@
+/* Looking at the objects in this user's shared-memory folder from outside. Looking takes no lock,
+ * no place in a roster and no slot, writes nothing, and makes no CUDA call. The figures are read
+ * one by one while the job runs, so they need not be of one instant. */
+#ifndef WEIGHTCAST_INSPECT_H
+#define WEIGHTCAST_INSPECT_H
+
+#include "subscriber.h"
+
+/* The library allocates these structs, so they may grow. */
+
+typedef struct wcast_reader_stats {
+    const struct wcast_reader_stats *next;
+    int32_t pid; /* in the reader's own PID namespace */
+    wcast_route route;
+    uint64_t version;       /* the last that it read */
+    uint64_t lag;           /* in versions */
+    uint32_t pins;          /* slots that it keeps, here or in the mirror that it reads */
+    uint64_t oldest_pinned; /* a version, or 0 */
+} wcast_reader_stats;
+
+typedef struct wcast_channel_stats {
+    uint64_t version;
+    int64_t step;
+    size_t tensors;
+    uint32_t slots;
+    size_t slot_bytes;
+    const char *gpu;      /* the UUID of the GPU that has the slots; NULL for the host */
+    uint64_t publishes;   /* the next two are totals over these */
+    int64_t publish_ns;   /* from taking a slot to the commit */
+    int64_t slot_wait_ns; /* waiting for a slot */
+    double publish_rate;  /* per second, from the first publish to the last */
+    int64_t age_ns;       /* of the newest version */
+    const wcast_reader_stats *readers; /* a list of the live ones, and of others who hold a pin */
+} wcast_channel_stats;
+
+typedef struct wcast_stats {
+    const char *kind;      /* "channel", "pool", ... */
+    uint32_t participants; /* live handles; 0 for what a killed job left */
+    bool owner_alive;
+    int32_t owner_pid;                  /* 0 unless it lives */
+    size_t host_bytes;                  /* of its files, its companions' not counted */
+    size_t device_bytes;                /* of a channel's slots */
+    const wcast_channel_stats *channel; /* NULL for other kinds, and while it is being created */
+} wcast_stats;
+
+typedef void wcast_visitor(const char *name, void *context);
+
+/* Calls visit with each object's name, in order, live or not. A companion, such as a mirror, is
+ * called NAME@WHICH. Other users' files are passed over. */
+WCAST_API wcast_status wcast_objects_list(wcast_visitor *visit, void *context);
+
+/* Removes what killed jobs left, and calls visit, unless it is NULL, with each name. Never touches
+ * a live object or a foreign file. */
+WCAST_API wcast_status wcast_objects_collect(wcast_visitor *visit, void *context);
+
+/* Reads the figures of an object or companion. */
+WCAST_API wcast_status wcast_stats_read(const char *name, const wcast_stats **stats);
+
+/* NULL is allowed. */
+WCAST_API void wcast_stats_free(const wcast_stats *stats);
+
+#endif

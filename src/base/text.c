@@ -1,0 +1,44 @@
+/* UTF-8, control characters and JSON strings. */
+#include "base/text.h"
+
+#include <string.h>
+
+size_t wc_utf8_decode(const char *text, size_t size, uint32_t *code) {
+    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
+    const unsigned char *bytes = (const void *)text;
+    *code = bytes[0];
+    if (bytes[0] < 0x80)
+        return 1;
+    size_t length = bytes[0] >= 0xf0 ? 4 : bytes[0] >= 0xe0 ? 3 : 2;
+    if (bytes[0] < 0xc0 || bytes[0] >= 0xf8 || length > size)
+        return 0;
+    *code &= 0x7fU >> length;
+    for (size_t i = 1; i < length; i++) {
+        if ((bytes[i] & 0xc0) != 0x80)
+            return 0;
+        *code = *code << 6 | (bytes[i] & 0x3fU);
+    }
+    bool is_surrogate = *code >= 0xd800 && *code < 0xe000;
+    return *code < least[length] || *code > 0x10ffff || is_surrogate ? 0 : length;
+}
+
+bool wc_is_control(uint32_t code) {
+    return code < 0x20 || (code >= 0x7f && code < 0xa0) || (code >= 0x2028 && code <= 0x202e) ||
+           (code >= 0x2066 && code <= 0x2069);
+}
+
+void wc_put_json_string(FILE *out, const char *text) {
+    fputc('"', out);
+    for (const char *end = text + strlen(text); text < end;) {
+        uint32_t code = 0;
+        size_t length = wc_utf8_decode(text, (size_t)(end - text), &code);
+        if (length == 0 || wc_is_control(code))
+            fprintf(out, "\\u%04x", length ? code : 0xfffd);
+        else if (code == '"' || code == '\\')
+            fprintf(out, "\\%c", *text);
+        else
+            fwrite(text, 1, length, out);
+        text += length ? length : 1;
+    }
+    fputc('"', out);
+}

@@ -1,0 +1,178 @@
+/* Reads an object's figures through a read-only mapping. */
+#include "base/clock.h"
+#include "channel/arena.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <weightcast/inspect.h>
+
+/* Everything that one wcast_stats points to. */
+typedef struct report {
+    wcast_stats stats;
+    wcast_channel_stats channel;
+    char kind[sizeof(wc_kind){0}.name + 1];
+    char uuid[sizeof(wc_export){0}.uuid];
+    size_t reader_count;
+    wcast_reader_stats readers[WCAST_MAX_PARTICIPANTS];
+    uint64_t tickets[WCAST_MAX_PARTICIPANTS]; /* the readers' */
+} report;
+
+static bool lives(const wc_segment *segment, const wc_entry *entry) {
+    return wc_roster_alive(segment, atomic_load(&entry->ticket));
+}
+
+static void add_pins(wcast_reader_stats *reader, const wc_arena *arena, const wc_entry *entry) {
+    uint64_t pins = atomic_load(&entry->words[WC_WORD_PINS]);
+    for (uint32_t slot = 0; slot < arena->shape.slot_count; slot++) {
+        uint64_t version = wc_arena_label(arena, slot).number;
+        if (pins & wc_bit(slot) && (reader->pins++ == 0 || version < reader->oldest_pinned))
+            reader->oldest_pinned = version;
+    }
+}
+
+static void read_readers(report *out, const wc_arena *arena) {
+    const wc_segment *segment = &arena->channel->segment;
+    const wcast_reader_stats **link = &out->channel.readers;
+    for (size_t i = 0; i < wc_roster_size(segment); i++) {
+        const wc_entry *entry = &segment->header->roster[i];
+        if ((atomic_load(&entry->role) != WC_ROLE_READER &&
+             !atomic_load(&entry->words[WC_WORD_PINS])) ||
+            !lives(segment, entry))
+            continue;
+        uint64_t seen = atomic_load(&entry->words[WC_WORD_SEEN]);
+        uint64_t route = atomic_load(&entry->words[WC_WORD_ROUTE]);
+        out->tickets[out->reader_count] = atomic_load(&entry->ticket);
+        wcast_reader_stats *reader = &out->readers[out->reader_count++];
+        *reader = (wcast_reader_stats){
+            .pid = atomic_load(&entry->pid),
+            .route = route <= WCAST_ROUTE_CUDA_MIRROR ? (wcast_route)route : WCAST_ROUTE_NONE,
+            .version = seen,
+            .lag = out->channel.version > seen ? out->channel.version - seen : 0};
+        add_pins(reader, arena, entry);
+        *link = reader;
+        link = (const wcast_reader_stats **)&reader->next;
+    }
+}
+
+/* `channel` is an observer's, with only its segment open. */
+static wcast_status open_arena(wc_channel *channel, wc_arena *arena) {
+    WC_TRY(wc_segment_check_kind(&channel->segment, &wc_channel_kind));
+    channel->control = channel->segment.body;
+    return wc_arena_open(arena, channel, false);
+}
+
+/* A subscriber that reads a mirror has an entry there too, which names its first and has its pins.
+ */
+static void add_mirror_pins(const wc_path *path, void *context) {
+    report *out = context;
+    wc_channel mirror = {0};
+    wc_arena arena = {0};
+    if (!strchr(wc_path_name(path), WC_PART_MARK) &&
+        wc_segment_observe(&mirror.segment, path) == WCAST_OK &&
+        open_arena(&mirror, &arena) == WCAST_OK) {
+        for (size_t i = 0; i < wc_roster_size(&mirror.segment); i++) {
+            const wc_entry *entry = &mirror.segment.header->roster[i];
+            for (size_t reader = 0; reader < out->reader_count; reader++)
+                if (out->tickets[reader] == atomic_load(&entry->words[WC_WORD_HOME_TICKET]))
+                    add_pins(&out->readers[reader], &arena, entry);
+        }
+    }
+    wc_arena_close(&arena);
+    wc_segment_close(&mirror.segment);
+}
+
+static void read_counters(wcast_channel_stats *stats, wc_control *control) {
+    stats->publishes = atomic_load(&control->publishes);
+    stats->publish_ns = atomic_load(&control->publish_ns);
+    stats->slot_wait_ns = atomic_load(&control->slot_wait_ns);
+    uint64_t first_ns = (uint64_t)atomic_load(&control->first_commit_ns);
+    uint64_t last_ns = (uint64_t)atomic_load(&control->last_commit_ns);
+    if (stats->publishes > 1 && last_ns > first_ns)
+        stats->publish_rate =
+            (double)(stats->publishes - 1) * WCAST_SECOND / (double)(last_ns - first_ns);
+    if (last_ns != 0)
+        stats->age_ns = (int64_t)((uint64_t)wc_now_ns() - last_ns);
+}
+
+static wcast_status read_channel(report *out, wc_channel *channel) {
+    wc_arena arena = {0};
+    wcast_status status = open_arena(channel, &arena);
+    if (status != WCAST_OK) /* without an arena it is being made or removed */
+        return status == WCAST_ERR_NOT_FOUND ? WCAST_OK : status;
+    memcpy(out->uuid, arena.shape.shared.uuid, sizeof out->uuid);
+    out->channel = (wcast_channel_stats){.version = wc_channel_version(channel),
+                                         .step = wc_arena_newest(&arena).step,
+                                         .tensors = arena.layout.count,
+                                         .slots = arena.shape.slot_count,
+                                         .slot_bytes = arena.layout.size_bytes,
+                                         .gpu = arena.shape.on_gpu ? out->uuid : NULL};
+    out->stats.channel = &out->channel;
+    if (arena.shape.on_gpu && !wc_arena_is_orphaned(&arena))
+        out->stats.device_bytes = arena.shape.shared.size_bytes;
+    read_counters(&out->channel, channel->control);
+    read_readers(out, &arena);
+    wc_arena_close(&arena);
+    return wc_path_each(wc_path_companion(&channel->segment.path, "").text, add_mirror_pins, out);
+}
+
+static void add_size(const wc_path *path, void *total) {
+    struct stat file;
+    if (lstat(path->text, &file) == 0)
+        *(size_t *)total += (size_t)file.st_size;
+}
+
+static wcast_status read_object(report *out, wc_channel *channel) {
+    const wc_segment *segment = &channel->segment;
+    memcpy(out->kind, segment->header->kind, sizeof segment->header->kind);
+    uint64_t owner = atomic_load(&segment->header->owner);
+    out->stats = (wcast_stats){.kind = out->kind,
+                               .owner_alive = wc_roster_alive(segment, owner),
+                               .host_bytes = segment->mapping.size_bytes};
+    if (out->stats.owner_alive)
+        out->stats.owner_pid = wc_roster_pid(segment, owner);
+    for (size_t i = 0; i < wc_roster_size(segment); i++)
+        out->stats.participants += lives(segment, &segment->header->roster[i]);
+    WC_TRY(wc_path_each(wc_path_parts(&segment->path).text, add_size, &out->stats.host_bytes));
+    return strcmp(out->kind, wc_channel_kind.name) == 0 ? read_channel(out, channel) : WCAST_OK;
+}
+
+/* As wc_path_of, for NAME or NAME@WHICH. */
+static wcast_status find(const char *name, wc_path *path) {
+    const char *mark = name ? strchr(name, WC_COMPANION_MARK) : NULL;
+    if (!mark)
+        return wc_path_of(name, path);
+    char object[WCAST_MAX_NAME + 2];
+    snprintf(object, sizeof object, "%.*s", (int)(mark - name), name);
+    WC_TRY(wc_path_of(object, path));
+    if (strpbrk(mark, "/#"))
+        return wc_fail(WCAST_ERR_INVALID, "a name may not contain '/' or '#'");
+    *path = wc_path_companion(path, mark + 1);
+    return WCAST_OK;
+}
+
+static wcast_status read_named(const char *name, const wcast_stats **stats) {
+    WC_REQUIRE(stats);
+    *stats = NULL;
+    wc_path path;
+    wc_channel channel = {0};
+    WC_TRY(find(name, &path));
+    WC_TRY(wc_segment_observe(&channel.segment, &path));
+    report *out = calloc(1, sizeof *out);
+    wcast_status status = out ? read_object(out, &channel) : wc_fail_memory();
+    wc_segment_close(&channel.segment);
+    if (status == WCAST_OK)
+        *stats = &out->stats;
+    else
+        free(out);
+    return status;
+}
+
+wcast_status wcast_stats_read(const char *name, const wcast_stats **stats) {
+    return wc_about(read_named(name, stats), "object", name);
+}
+
+void wcast_stats_free(const wcast_stats *stats) {
+    free((void *)stats);
+}
