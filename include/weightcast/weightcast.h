@@ -6,6 +6,7 @@
 #include "gpu.h"
 #include "inspect.h"
 #include "publisher.h"
+#include "shard.h"
 #include "subscriber.h"
 #include "tensor.h"
 

@@ -57,16 +57,20 @@ void wc_channel_release(wc_channel *channel) {
     free(channel);
 }
 
+void wc_channel_pin_slot(wc_channel *channel, uint32_t slot) {
+    pthread_mutex_lock(&channel->mutex);
+    if (channel->pins[slot].count++ == 0)
+        atomic_fetch_or(&channel->segment.entry->words[WC_WORD_PINS], wc_bit(slot));
+    pthread_mutex_unlock(&channel->mutex);
+}
+
 uint32_t wc_channel_pin(wc_channel *channel) {
     for (;;) {
         uint64_t head = atomic_load(&channel->control->head);
         uint32_t slot = wc_head_slot(head);
         if (slot >= WCAST_MAX_SLOTS)
             return WC_NO_SLOT;
-        pthread_mutex_lock(&channel->mutex);
-        if (channel->pins[slot].count++ == 0)
-            atomic_fetch_or(&channel->segment.entry->words[WC_WORD_PINS], wc_bit(slot));
-        pthread_mutex_unlock(&channel->mutex);
+        wc_channel_pin_slot(channel, slot);
         if (atomic_load(&channel->control->head) == head)
             return slot;
         wc_channel_unpin(channel, slot);

@@ -43,6 +43,9 @@ static inline uint64_t wc_channel_version(const wc_channel *channel) {
  * current at the time: check afterwards that the own arena still is. */
 uint32_t wc_channel_pin(wc_channel *channel);
 
+/* Pins any slot, which proves nothing until the caller has seen that it is still what it wants. */
+void wc_channel_pin_slot(wc_channel *channel, uint32_t slot);
+
 /* Any thread may unpin. */
 void wc_channel_unpin(wc_channel *channel, uint32_t slot);
 

@@ -1,9 +1,8 @@
 /* The two ways to make a version: from the caller's tensors, and in place. */
-#include "channel/publisher.h"
+#include "channel/ranks.h"
 
-/* Gives the selection for `only`, or NULL for everything. */
-static wcast_status select_only(wcast_publisher *publisher, const wcast_publish_options *options,
-                                const wc_binding *source, uint8_t **selection) {
+wcast_status wc_publisher_select(wcast_publisher *publisher, const wcast_publish_options *options,
+                                 const wc_binding *source, uint8_t **selection) {
     const wc_layout *layout = &publisher->writer.arena.layout;
     *selection = NULL;
     if (!options->only)
@@ -25,10 +24,9 @@ static wcast_status select_only(wcast_publisher *publisher, const wcast_publish_
     return WCAST_OK;
 }
 
-/* Claims and stamps a slot, and adds to the selection what it must catch up on. */
-static wcast_status claim_for(wcast_publisher *publisher, const wcast_publish_options *options,
-                              wc_wait *wait, uint8_t *selection, wc_claim **out,
-                              wc_transfer *transfer) {
+wcast_status wc_publisher_claim(wcast_publisher *publisher, const wcast_publish_options *options,
+                                wc_wait *wait, uint8_t *selection, wc_claim **out,
+                                wc_transfer *transfer) {
     wc_arena *arena = &publisher->writer.arena;
     WC_TRY(wc_writer_claim(&publisher->writer, wait, out));
     wc_claim *claim = *out;
@@ -53,7 +51,7 @@ static wcast_status publish_in_turn(wcast_publisher *publisher, const wcast_tens
     wc_binding *source = &publisher->copier.binding;
     uint8_t *selection;
     WC_TRY(wc_bind(source, tensors, count));
-    WC_TRY(select_only(publisher, options, source, &selection));
+    WC_TRY(wc_publisher_select(publisher, options, source, &selection));
     if (!selection && wc_binding_require(source, source->first_absent) != WCAST_OK)
         return wc_fail(WCAST_ERR_MISMATCH, "%s%s", wcast_last_error(),
                        options->only ? "; a new owner's first version needs every tensor" : "");
@@ -61,7 +59,7 @@ static wcast_status publish_in_turn(wcast_publisher *publisher, const wcast_tens
 
     wc_claim *claim;
     wc_transfer transfer;
-    WC_TRY(claim_for(publisher, options, wait, selection, &claim, &transfer));
+    WC_TRY(wc_publisher_claim(publisher, options, wait, selection, &claim, &transfer));
     transfer.completion = wc_claim_committer(claim);
     wc_range flatten = wc_range_begin("flatten", publisher->name, claim->version.number);
     wcast_status status = wc_copier_run(&publisher->copier, &transfer);
@@ -80,6 +78,9 @@ static wcast_status start(wcast_publisher *publisher, const wcast_publish_option
                           wcast_publish_options *options, wc_wait *wait) {
     *options = (wcast_publish_options)WCAST_PUBLISH_OPTIONS_INIT;
     WC_TRY(wc_read_options(options, given));
+    WC_TRY(wc_publisher_usable(publisher));
+    if (publisher->ranks)
+        return wc_fail(WCAST_ERR_INVALID, "a sharded publisher cannot fill a slot in place");
     WC_TRY(wc_publisher_ready(publisher));
     *wait = wc_wait_for(options->timeout_ns);
     return wc_publisher_begin(publisher, wait);
@@ -88,6 +89,9 @@ static wcast_status start(wcast_publisher *publisher, const wcast_publish_option
 wcast_status wcast_publisher_publish(wcast_publisher *publisher, const wcast_tensor *tensors,
                                      size_t count, const wcast_publish_options *given,
                                      uint64_t *version) {
+    if (publisher && publisher->ranks)
+        return wc_publisher_says(publisher,
+                                 wc_ranks_publish(publisher, tensors, count, given, version));
     wcast_publish_options options;
     wc_wait wait;
     wcast_status status = start(publisher, given, &options, &wait);
@@ -102,7 +106,7 @@ static wcast_status claim_in_turn(wcast_publisher *publisher, const wcast_publis
                                   wc_wait *wait) {
     wc_arena *arena = &publisher->writer.arena;
     uint8_t *selection;
-    WC_TRY(select_only(publisher, options, NULL, &selection));
+    WC_TRY(wc_publisher_select(publisher, options, NULL, &selection));
     if (options->only && !selection)
         return wc_fail(WCAST_ERR_INVALID,
                        "a new owner's first version needs every tensor, not `only` some");
@@ -112,7 +116,7 @@ static wcast_status claim_in_turn(wcast_publisher *publisher, const wcast_publis
 
     wc_claim *claim;
     wc_transfer transfer;
-    WC_TRY(claim_for(publisher, options, wait, selection, &claim, &transfer));
+    WC_TRY(wc_publisher_claim(publisher, options, wait, selection, &claim, &transfer));
     wcast_status status = selection ? wc_copier_run(&publisher->copier, &transfer) : WCAST_OK;
     if (status != WCAST_OK) {
         wc_claim_finish(claim, false);

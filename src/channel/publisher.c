@@ -1,12 +1,16 @@
 /* A publisher's life: opening, following a take-over, waiting and closing. */
 #include "channel/publisher.h"
 
+#include "channel/ranks.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 static wcast_status destroy(wcast_publisher *publisher) {
     wc_failure failure = {0};
+    if (publisher->ranks)
+        wc_failure_keep(&failure, wc_publisher_says(publisher, wc_ranks_close(publisher)));
     wc_failure_keep(&failure, wc_publisher_says(publisher, wc_copier_close(&publisher->copier)));
     wc_keeper_stop(publisher->keeper);
     wc_writer_close(&publisher->writer);
@@ -23,14 +27,17 @@ static void use_arena(wcast_publisher *publisher) {
     publisher->copier = wc_copier_for(&arena->layout, "", WC_INTO_SLOT, &arena->memory);
 }
 
+static wcast_status reserve_selections(wcast_publisher *publisher) {
+    WC_TRY(wc_reserve(publisher->selection, publisher->layout.count));
+    return wc_reserve(publisher->stale, publisher->layout.count);
+}
+
 /* Ends a create or attach whose outcome so far is `status`. */
 static wcast_status finish_opening(wcast_publisher *publisher, const wc_path *path,
                                    wcast_status status, wcast_publisher **out) {
     snprintf(publisher->name, sizeof publisher->name, "%s", wc_path_name(path));
     if (status == WCAST_OK)
-        status = wc_reserve(publisher->selection, publisher->layout.count);
-    if (status == WCAST_OK)
-        status = wc_reserve(publisher->stale, publisher->layout.count);
+        status = reserve_selections(publisher);
     if (status != WCAST_OK) {
         destroy(publisher);
         return status;
@@ -90,22 +97,38 @@ wcast_status wcast_publisher_create(const char *name, const wcast_tensor *tensor
     return wc_about(status, "channel", name);
 }
 
-static wcast_status attach(const char *name, int64_t timeout_ns, wcast_publisher **out) {
-    wc_path path;
-    WC_TRY(prepare_opening(name, &path, out));
+static wcast_status copy_layout(wcast_publisher *publisher) {
+    const wc_layout *layout = &publisher->writer.arena.layout;
+    wc_layout_free(&publisher->layout);
+    return wc_layout_decode(&publisher->layout, layout->table, layout->table_size_bytes);
+}
+
+wcast_status wc_publisher_attach(const wc_path *path, wc_wait *wait, wcast_publisher **out) {
     wcast_publisher *publisher = calloc(1, sizeof *publisher);
     if (!publisher)
         return wc_fail_memory();
-    wc_wait wait = wc_wait_for(timeout_ns);
-    const wc_layout *layout = &publisher->writer.arena.layout;
-    wcast_status status = wc_writer_attach(&publisher->writer, &path, &wait);
-    if (status == WCAST_OK)
-        status = wc_layout_decode(&publisher->layout, layout->table, layout->table_size_bytes);
-    return finish_opening(publisher, &path, status, out);
+    wcast_status status = wc_writer_attach(&publisher->writer, path, wait);
+    return finish_opening(publisher, path, status == WCAST_OK ? copy_layout(publisher) : status,
+                          out);
+}
+
+wcast_status wc_publisher_reopen(wcast_publisher *publisher) {
+    wc_arena *arena = &publisher->writer.arena;
+    if (wc_arena_is_current(arena))
+        return WCAST_OK;
+    wc_arena_close(arena);
+    WC_TRY(wc_arena_open(arena, publisher->writer.channel, true));
+    WC_TRY(copy_layout(publisher));
+    return reserve_selections(publisher);
 }
 
 wcast_status wcast_publisher_attach(const char *name, int64_t timeout_ns, wcast_publisher **out) {
-    return wc_about(attach(name, timeout_ns, out), "channel", name);
+    wc_path path;
+    wc_wait wait = wc_wait_for(timeout_ns);
+    wcast_status status = prepare_opening(name, &path, out);
+    if (status == WCAST_OK)
+        status = wc_publisher_attach(&path, &wait, out);
+    return wc_about(status, "channel", name);
 }
 
 wcast_status wc_publisher_usable(const wcast_publisher *publisher) {
@@ -158,6 +181,9 @@ wcast_status wc_publisher_map(wcast_publisher *publisher, wcast_device device) {
 }
 
 static wcast_status flush(wcast_publisher *publisher, wc_wait *wait) {
+    WC_TRY(wc_publisher_usable(publisher));
+    if (publisher->ranks)
+        return wc_ranks_settle(publisher, wait);
     WC_TRY(wc_publisher_ready(publisher));
     return wc_copier_drain(&publisher->copier, wait);
 }

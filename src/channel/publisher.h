@@ -13,6 +13,7 @@ struct wcast_publisher {
     wc_layout layout;  /* as first seen, for callers; a successor's may be in another order */
     WC_ARRAY(uint8_t) selection;
     WC_ARRAY(uint8_t) stale;
+    struct wc_ranks *ranks; /* if it is one rank of a sharded learner */
 
     /* From an in-place claim to its commit. */
     wc_claim *claim;
@@ -24,6 +25,11 @@ struct wcast_publisher {
 wcast_status wc_publisher_create(const wc_path *path, const wcast_tensor *tensors, size_t count,
                                  const wcast_publisher_options *options,
                                  wcast_publisher **publisher);
+
+wcast_status wc_publisher_attach(const wc_path *path, wc_wait *wait, wcast_publisher **publisher);
+
+/* For an attached publisher that has not been used: takes up the current arena and its tensors. */
+wcast_status wc_publisher_reopen(wcast_publisher *publisher);
 
 /* Fails for NULL, and for a handle that came through fork. */
 wcast_status wc_publisher_usable(const wcast_publisher *publisher);
@@ -42,5 +48,14 @@ wcast_status wc_publisher_begin(wcast_publisher *publisher, wc_wait *wait);
 
 /* Maps slots that are on a GPU, for `device` if it can be done, and else for their own GPU. */
 wcast_status wc_publisher_map(wcast_publisher *publisher, wcast_device device);
+
+/* Gives the selection for `only`, or NULL for everything. `source` may be NULL. */
+wcast_status wc_publisher_select(wcast_publisher *publisher, const wcast_publish_options *options,
+                                 const wc_binding *source, uint8_t **selection);
+
+/* In the turn: claims and stamps a slot, and adds to the selection what it must catch up on. */
+wcast_status wc_publisher_claim(wcast_publisher *publisher, const wcast_publish_options *options,
+                                wc_wait *wait, uint8_t *selection, wc_claim **claim,
+                                wc_transfer *transfer);
 
 #endif

@@ -34,13 +34,18 @@ static bool is_current(const wc_binding *binding, const wcast_tensor *tensors, s
     return true;
 }
 
-static wcast_status check_fit(const wcast_tensor *tensor, const wcast_tensor *stored) {
-    bool converts = tensor->dtype == stored->dtype ||
-                    (wc_dtype_casts(tensor->dtype) && wc_dtype_casts(stored->dtype));
-    if (converts && wc_tensor_same_shape(tensor, stored))
+static wcast_status check_fit(const wc_binding *binding, const wcast_tensor *tensor,
+                              uint32_t index) {
+    wcast_tensor stored = binding->layout->tensors[index];
+    if (binding->boxes)
+        stored.shape = binding->boxes[index].shape;
+    bool converts = tensor->dtype == stored.dtype ||
+                    (wc_dtype_casts(tensor->dtype) && wc_dtype_casts(stored.dtype));
+    if (converts && wc_tensor_same_shape(tensor, &stored))
         return WCAST_OK;
-    return wc_fail(WCAST_ERR_MISMATCH, "it is %s here, but is stored as %s",
-                   wc_tensor_format(tensor).text, wc_tensor_format(stored).text);
+    return wc_fail(WCAST_ERR_MISMATCH, "it is %s here, but %s %s", wc_tensor_format(tensor).text,
+                   binding->boxes ? "this rank's shard is" : "is stored as",
+                   wc_tensor_format(&stored).text);
 }
 
 static wcast_status note_device(wc_binding *binding, wcast_device device) {
@@ -53,6 +58,16 @@ static wcast_status note_device(wc_binding *binding, wcast_device device) {
                        "it is on cuda:%d and others are on cuda:%d; one call can use one GPU",
                        WCAST_CUDA_ORDINAL(device), WCAST_CUDA_ORDINAL(binding->gpu));
     return WCAST_OK;
+}
+
+/* Moves a run's destination to the shard's box, and says whether that takes the walk. */
+static bool aim_at_box(const wc_binding *binding, const wcast_tensor *shard, uint32_t index,
+                       wc_run *run, wc_walk *walk) {
+    int64_t strides[WCAST_MAX_RANK];
+    run->dst += run->dst_size *
+                wc_box_view(&binding->boxes[index], &binding->layout->tensors[index], strides);
+    wcast_tensor box = {.rank = shard->rank, .shape = shard->shape, .strides = strides};
+    return wc_geometry_walk_between(shard, &box, walk);
 }
 
 static wcast_status make_run(wc_binding *binding, const wcast_tensor *tensor, uint32_t index,
@@ -72,7 +87,9 @@ static wcast_status make_run(wc_binding *binding, const wcast_tensor *tensor, ui
                     .dst_dtype = (uint8_t)(into_slot ? stored : tensor->dtype)};
     run->src_size = (uint8_t)wcast_dtype_size(run->src_dtype);
     run->dst_size = (uint8_t)wcast_dtype_size(run->dst_dtype);
-    if (wc_geometry_walk(tensor, into_slot, &binding->walks.at[binding->walk_count]))
+    wc_walk *walk = &binding->walks.at[binding->walk_count];
+    if (binding->boxes ? aim_at_box(binding, tensor, index, run, walk)
+                       : wc_geometry_walk(tensor, into_slot, walk))
         run->walk = (uint32_t)++binding->walk_count;
     return WCAST_OK;
 }
@@ -104,7 +121,7 @@ static wcast_status bind_one(wc_binding *binding, size_t position, const wcast_t
                        binding->prefix, tensor->name);
     if (binding->given.at[index] != WC_NO_TENSOR)
         return wc_fail(WCAST_ERR_INVALID, "it is given twice");
-    WC_TRY(check_fit(tensor, &binding->layout->tensors[index]));
+    WC_TRY(check_fit(binding, tensor, index));
     binding->given.at[index] = (uint32_t)position;
     keep(binding, position, tensor, index, extents);
     wc_bound *bound = &binding->bound.at[position];
@@ -122,7 +139,7 @@ static wcast_status merge_tied_sources(wc_binding *binding) {
         if (*writer == i)
             continue;
         const wcast_tensor *tensor = &binding->tensors.at[i], *twin = &binding->tensors.at[*writer];
-        if (wc_tensor_compare_views(tensor, twin) != 0)
+        if (wc_tensor_elements(tensor) > 0 && wc_tensor_compare_views(tensor, twin) != 0)
             return wc_fail(WCAST_ERR_MISMATCH,
                            "tensors \"%.200s\" and \"%.200s\" were tied at creation and are stored "
                            "once, but now differ; tie them again or create it anew",

@@ -5,6 +5,7 @@
 
 #include "base/util.h"
 #include "kernels/run.h"
+#include "tensor/box.h"
 #include "tensor/layout.h"
 
 typedef enum wc_direction { WC_INTO_SLOT, WC_OUT_OF_SLOT } wc_direction;
@@ -22,6 +23,7 @@ typedef struct wc_binding {
     const wc_layout *layout;
     const char *prefix;
     wc_direction direction;
+    const wc_box *boxes; /* may be set before the first bind: the sources are these shards */
 
     bool valid;
     size_t count;

@@ -49,24 +49,30 @@ wc_bounds wc_geometry_bounds(const wcast_tensor *tensor) {
     return bounds;
 }
 
-bool wc_geometry_walk(const wcast_tensor *tensor, bool is_source, wc_walk *walk) {
-    if (!tensor->strides)
+bool wc_geometry_walk_between(const wcast_tensor *source, const wcast_tensor *destination,
+                              wc_walk *walk) {
+    if (!source->strides && !destination->strides)
         return false;
+    int64_t from[WCAST_MAX_RANK], to[WCAST_MAX_RANK], rank = 0;
+    wc_tensor_strides(source, from);
+    wc_tensor_strides(destination, to);
     *walk = (wc_walk){0};
-    int64_t *strided = is_source ? walk->src_strides : walk->dst_strides;
-    int64_t *dense = is_source ? walk->dst_strides : walk->src_strides;
-    int64_t rank = 0;
-    for (int i = 0; i < tensor->rank; i++) {
-        int64_t extent = tensor->shape[i];
+    for (int i = 0; i < source->rank; i++) {
+        int64_t extent = source->shape[i];
         if (extent == 1)
             continue;
-        if (rank > 0 && strided[rank - 1] == tensor->strides[i] * extent)
+        if (rank > 0 && walk->src_strides[rank - 1] == from[i] * extent &&
+            walk->dst_strides[rank - 1] == to[i] * extent)
             extent *= walk->shape[--rank];
         walk->shape[rank] = extent;
-        strided[rank++] = tensor->strides[i];
+        walk->src_strides[rank] = from[i];
+        walk->dst_strides[rank++] = to[i];
     }
-    for (int64_t i = rank - 1, step = 1; i >= 0; step *= walk->shape[i--])
-        dense[i] = step;
     walk->rank = rank;
-    return rank > 1 || (rank == 1 && strided[0] != 1);
+    return rank > 1 || (rank == 1 && (walk->src_strides[0] != 1 || walk->dst_strides[0] != 1));
+}
+
+bool wc_geometry_walk(const wcast_tensor *tensor, bool is_source, wc_walk *walk) {
+    wcast_tensor dense = {.rank = tensor->rank, .shape = tensor->shape};
+    return wc_geometry_walk_between(is_source ? tensor : &dense, is_source ? &dense : tensor, walk);
 }

@@ -18,4 +18,8 @@ wc_bounds wc_geometry_bounds(const wcast_tensor *tensor);
 /* Describes a copy between the tensor and a row-major one. False if it needs no walk. */
 bool wc_geometry_walk(const wcast_tensor *tensor, bool is_source, wc_walk *walk);
 
+/* The same between two tensors of one shape, of which only the strides matter. */
+bool wc_geometry_walk_between(const wcast_tensor *source, const wcast_tensor *destination,
+                              wc_walk *walk);
+
 #endif

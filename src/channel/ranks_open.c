@@ -1,0 +1,217 @@
+/* Forming a group: every rank takes its seat, posts its boxes, and checks everyone's. */
+#include "channel/ranks.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* One rank's arguments, with each tensor also described as the whole that it is part of. */
+typedef struct request {
+    const wcast_tensor *parts;
+    const wcast_shard *shards;
+    wcast_tensor *wholes;
+    size_t count;
+    wcast_group group;
+    wcast_publisher_options options;
+    wc_path path;
+    wc_wait wait;
+} request;
+
+/* A whole keeps its part's address and strides, by which the layout finds ties. */
+static wcast_status describe_wholes(request *asked) {
+    WC_TRY(wc_tensors_check(asked->parts, asked->count));
+    asked->wholes = calloc(asked->count + 1, sizeof *asked->wholes);
+    if (!asked->wholes)
+        return wc_fail_memory();
+    for (size_t i = 0; i < asked->count; i++) {
+        asked->wholes[i] = asked->parts[i];
+        asked->wholes[i].shape = asked->shards[i].whole_shape;
+        if (wc_tensor_elements(&asked->parts[i]) == 0)
+            asked->wholes[i].data = NULL;
+    }
+    return wc_tensors_check(asked->wholes, asked->count);
+}
+
+/* A row of the board has each tensor's offset and then its shape. */
+static uint64_t words_for(const wc_layout *layout) {
+    uint64_t words = 0;
+    for (uint32_t i = 0; i < layout->count; i++)
+        words += 2 * (uint64_t)layout->tensors[i].rank;
+    return words;
+}
+
+static wcast_status add_ranks(wcast_publisher *publisher) {
+    publisher->ranks = calloc(1, sizeof *publisher->ranks);
+    return publisher->ranks ? WCAST_OK : wc_fail_memory();
+}
+
+static wcast_status lead(request *asked, wcast_publisher **out) {
+    WC_TRY(wc_publisher_create(&asked->path, asked->wholes, asked->count, &asked->options, out));
+    wcast_publisher *publisher = *out;
+    WC_TRY(add_ranks(publisher));
+    return wc_board_create(&publisher->ranks->board, publisher->writer.channel, asked->group,
+                           words_for(&publisher->layout));
+}
+
+/* Until it has a seat, the arena that it has opened may be a predecessor's. */
+static wcast_status follow(request *asked, wcast_publisher **out) {
+    WC_TRY(wc_publisher_attach(&asked->path, &asked->wait, out));
+    wcast_publisher *publisher = *out;
+    WC_TRY(add_ranks(publisher));
+    wc_board *board = &publisher->ranks->board;
+    WC_TRY(wc_board_join(board, publisher->writer.channel, asked->group, &asked->wait));
+    return wc_board_abort(board, wc_publisher_reopen(publisher));
+}
+
+static wcast_status place(const request *asked, size_t position, const wc_layout *layout,
+                          wc_box *boxes) {
+    const wcast_tensor *whole = &asked->wholes[position];
+    uint32_t index = wc_layout_find(layout, "", whole->name);
+    if (index == WC_NO_TENSOR)
+        return wc_fail(WCAST_ERR_MISMATCH, "rank 0 has no tensor of that name");
+    if (!wc_tensor_same_shape(whole, &layout->tensors[index]))
+        return wc_fail(WCAST_ERR_MISMATCH, "the whole of it is %s here, but %s on rank 0",
+                       wc_tensor_format(whole).text,
+                       wc_tensor_format(&layout->tensors[index]).text);
+    return wc_box_of(&asked->parts[position], asked->shards[position].offset, whole, &boxes[index]);
+}
+
+static wcast_status find_boxes(wcast_publisher *publisher, const request *asked) {
+    wc_ranks *ranks = publisher->ranks;
+    const wc_layout *layout = &publisher->layout;
+    wc_binding *source = &publisher->copier.binding;
+    source->boxes = ranks->boxes = calloc(layout->count, sizeof *ranks->boxes);
+    ranks->writes = calloc(layout->count, sizeof *ranks->writes);
+    if (!ranks->boxes || !ranks->writes)
+        return wc_fail_memory();
+    for (size_t i = 0; i < asked->count; i++)
+        WC_TRY(wc_about(place(asked, i, layout, ranks->boxes), "tensor", asked->parts[i].name));
+    for (uint32_t i = 0; i < layout->count; i++)
+        if (memcmp(&ranks->boxes[i], &ranks->boxes[layout->places[i].root], sizeof(wc_box)) != 0)
+            return wc_fail(WCAST_ERR_MISMATCH,
+                           "tensors \"%.200s\" and \"%.200s\" are tied on rank 0, but this rank "
+                           "does not hold the same shard of both",
+                           layout->tensors[layout->places[i].root].name, layout->tensors[i].name);
+    return WCAST_OK;
+}
+
+/* For the GPU of the shards, even if those are all empty. */
+static wcast_status map_slots(wcast_publisher *publisher) {
+    const wc_binding *source = &publisher->copier.binding;
+    wcast_status status =
+        wc_publisher_map(publisher, source->gpu ? source->gpu : source->tensors.at[0].device);
+    if (status == WCAST_ERR_UNAVAILABLE || status == WCAST_ERR_DEVICE)
+        return wc_fail(status, "%s; every rank must map the slots, so keep them in host memory",
+                       wcast_last_error());
+    return status;
+}
+
+static wcast_status post_boxes(wcast_publisher *publisher) {
+    wc_board *board = &publisher->ranks->board;
+    const wc_layout *layout = &publisher->layout;
+    if (board->words_per_rank != words_for(layout))
+        return wc_fail(WCAST_ERR_REFUSED, "the group's board is damaged");
+    int64_t *word = wc_board_row(board, board->rank);
+    for (uint32_t i = 0; i < layout->count; i++) {
+        for (int axis = 0; axis < layout->tensors[i].rank; axis++) {
+            *word++ = publisher->ranks->boxes[i].offset[axis];
+            *word++ = publisher->ranks->boxes[i].shape[axis];
+        }
+    }
+    wc_board_reach(board, WC_ARRIVED);
+    return WCAST_OK;
+}
+
+/* Reads a box that another process has posted, and checks it as if it were a caller's. */
+static wcast_status read_box(const int64_t *word, const wcast_tensor *whole, wc_box *box) {
+    wc_box posted;
+    for (int axis = 0; axis < whole->rank; axis++) {
+        posted.offset[axis] = *word++;
+        posted.shape[axis] = *word++;
+    }
+    wcast_tensor part = *whole;
+    part.shape = posted.shape;
+    WC_TRY(wc_tensor_check(&part));
+    return wc_box_of(&part, posted.offset, whole, box);
+}
+
+/* Every rank sees the same table, and so comes to the same verdict. */
+static wcast_status check_coverage(wcast_publisher *publisher) {
+    const wc_board *board = &publisher->ranks->board;
+    wc_box boxes[WCAST_MAX_GROUP_SIZE];
+    size_t column = 0;
+    for (uint32_t i = 0; i < publisher->layout.count; i++) {
+        const wcast_tensor *whole = &publisher->layout.tensors[i];
+        for (uint32_t rank = 0; rank < board->size; rank++)
+            WC_TRY(read_box(wc_board_row(board, rank) + column, whole, &boxes[rank]));
+        WC_TRY(wc_about(
+            wc_boxes_tile(boxes, board->size, whole, board->rank, &publisher->ranks->writes[i]),
+            "tensor", whole->name));
+        column += 2 * (size_t)whole->rank;
+    }
+    return WCAST_OK;
+}
+
+/* All are seated first, so that all hear of one rank's mistake. */
+static wcast_status form(wcast_publisher *publisher, request *asked) {
+    wc_board *board = &publisher->ranks->board;
+    wc_binding *source = &publisher->copier.binding;
+    WC_TRY(wc_board_await(board, WC_SEATED, &asked->wait));
+    WC_TRY(find_boxes(publisher, asked));
+    WC_TRY(wc_bind(source, asked->parts, asked->count));
+    WC_TRY(wc_binding_require(source, source->first_absent));
+    WC_TRY(map_slots(publisher));
+    WC_TRY(post_boxes(publisher));
+    WC_TRY(wc_board_await(board, WC_ARRIVED, &asked->wait));
+    return check_coverage(publisher);
+}
+
+static wcast_status create(const char *name, request *asked, const wcast_publisher_options *given,
+                           wcast_publisher **out) {
+    wcast_group group = asked->group;
+    WC_REQUIRE(asked->shards || asked->count == 0);
+    WC_TRY(wc_read_options(&asked->options, given));
+    if (group.size > WCAST_MAX_GROUP_SIZE)
+        return wc_fail(WCAST_ERR_LIMIT, "a group of %u ranks is past the limit of %d", group.size,
+                       WCAST_MAX_GROUP_SIZE);
+    if (group.rank >= group.size)
+        return wc_fail(WCAST_ERR_INVALID, "a group of %u has no rank %u", group.size, group.rank);
+    WC_TRY(wc_path_of(name, &asked->path));
+    WC_TRY(describe_wholes(asked));
+    asked->wait = wc_wait_for(asked->options.timeout_ns);
+    WC_TRY(group.rank == 0 ? lead(asked, out) : follow(asked, out));
+    return wc_board_abort(&(*out)->ranks->board, form(*out, asked));
+}
+
+wcast_status wcast_publisher_create_sharded(const char *name, const wcast_tensor *tensors,
+                                            const wcast_shard *shards, size_t count,
+                                            wcast_group group,
+                                            const wcast_publisher_options *options,
+                                            wcast_publisher **out) {
+    WC_REQUIRE(out);
+    *out = NULL;
+    request asked = {.parts = tensors,
+                     .shards = shards,
+                     .count = count,
+                     .group = group,
+                     .options = WCAST_PUBLISHER_OPTIONS_INIT};
+    wcast_status status = create(name, &asked, options, out);
+    free(asked.wholes);
+    if (status != WCAST_OK && *out) {
+        wcast_publisher_close(*out); /* nothing is in flight, so it keeps the message */
+        *out = NULL;
+    }
+    return wc_about(status, "channel", name);
+}
+
+wcast_status wc_ranks_close(wcast_publisher *publisher) {
+    wc_ranks *ranks = publisher->ranks;
+    wc_wait wait = wc_wait_firmly();
+    wcast_status status = wc_ranks_settle(publisher, &wait);
+    wc_staging_close(&ranks->staging);
+    wc_board_close(&ranks->board);
+    free(ranks->boxes);
+    free(ranks->writes);
+    free(ranks);
+    publisher->ranks = NULL;
+    return status;
+}
