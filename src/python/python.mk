@@ -3,7 +3,7 @@
 # The tests run in $(VENV), which is made on first use and takes its PyTorch from python3 if that
 # has one. PYTHON=path/to/python names an interpreter that has everything already instead.
 
-VENV ?= .venv
+VENV ?= .test-venv
 PYTHON_PRESET ?= default
 ALL_MARKS ?= heavy or not heavy
 PYTHON_BUILD = $(abspath build/$(PYTHON_PRESET))

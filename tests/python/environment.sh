@@ -1,6 +1,6 @@
 #!/bin/sh
 # Makes FOLDER a Python environment for the tests, and adds to one that exists only what it lacks.
-# PyTorch is the one that $PYTHON can import, or else a CPU build from conda-forge or PyPI.
+# PyTorch is the one that $PYTHON can import, or else conda-forge's CPU build, or else pip's.
 #
 # Usage: environment.sh FOLDER [heavy]
 set -eu
@@ -9,6 +9,7 @@ here=$(dirname "$0")
 folder=$1
 base=${PYTHON:-python3}
 python=$folder/bin/python
+export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 
 has() {
     "$1" -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('$2'))" 2>/dev/null
@@ -16,8 +17,7 @@ has() {
 
 # The constraint keeps a peer from replacing PyTorch with a build of its own choice.
 install() {
-    "$python" -m pip install --quiet --disable-pip-version-check --no-compile \
-        --constraint "$folder/constraints.txt" "$@"
+    "$python" -m pip install --quiet --no-compile --constraint "$folder/constraints.txt" "$@"
 }
 
 site_packages() {
@@ -32,25 +32,22 @@ create_with_micromamba() {
 }
 
 create() {
-    rm -rf "$folder"
     if has "$base" torch; then
         "$base" -m venv "$folder"
         "$base" -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
             >"$(site_packages "$python")/base.pth"
     elif ! create_with_micromamba; then
         "$base" -m venv --clear "$folder"
-        # PyPI's own build brings several gigabytes of CUDA libraries.
-        "$python" -m pip install --quiet --retries 0 torch torchvision \
-            --index-url https://download.pytorch.org/whl/cpu 2>/dev/null ||
-            "$python" -m pip install --quiet torch
+        echo "Installing PyTorch with pip. It is several gigabytes, unless pip has a CPU index." >&2
+        "$python" -m pip install --quiet --no-compile torch
     fi
     "$python" -c 'from importlib.metadata import version; print("torch==" + version("torch"))' \
         >"$folder/constraints.txt"
 }
 
 if [ ! -s "$folder/constraints.txt" ]; then
-    if [ -e "$folder" ] && [ ! -e "$folder/pyvenv.cfg" ] && [ ! -e "$folder/conda-meta" ]; then
-        echo "$folder exists and is not a Python environment; name another folder" >&2
+    if [ -e "$folder" ]; then
+        echo "$folder is unfinished, or not made by $0: remove it, or name another" >&2
         exit 1
     fi
     create

@@ -1,11 +1,14 @@
 """Publisher and Subscriber, on the host and on a GPU."""
 
+import contextlib
 import gc
 import os
 import pickle
+import sys
 
 import numpy as np
 import pytest
+import torch
 
 import weightcast
 from support import Child
@@ -220,3 +223,27 @@ def test_opening_again_and_again_leaves_nothing(name, shared_folder, closes):
     for _ in range(200):
         cycle()
     assert usage() == before
+
+
+def test_thousands_of_calls_leak_no_object(name):
+    bound, passed = {"a": torch.ones(4)}, {"a": np.ones(4, np.float32)}
+
+    def cycles(count):
+        for _ in range(count):
+            pub.publish()
+            pub.publish(passed, only=["a"])
+            sub.pull()
+            sub.pull(passed)
+            np.from_dlpack(sub.snapshot()["a"])
+            sub.snapshot()["a"].__dlpack__()
+            assert sub.tensors and sub.transport
+            with contextlib.suppress(weightcast.Error):
+                sub.pull({"a": None})
+        gc.collect()
+        return sys.getallocatedblocks(), [sys.getrefcount(w["a"]) for w in (bound, passed)]
+
+    with Publisher(name, bound) as pub, Subscriber(name, bound) as sub:
+        blocks_before, references_before = cycles(100)
+        blocks, references = cycles(5000)
+    assert blocks - blocks_before < 1000
+    assert references == references_before

@@ -64,7 +64,7 @@ def install_and_use(folder, what, **variables):
     run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
     run(sys.executable, "-m", "pip", "--python", python, "install", what, cwd=folder, **variables)
     assert weightcast.__version__ in run("env/bin/weightcast", "--version", cwd=folder)
-    return "without CUDA" not in run(python, "-c", PROGRAM, cwd=folder)
+    return "no CUDA back end" not in run(python, "-c", PROGRAM, cwd=folder)
 
 
 def test_pip_install_of_the_checkout_with_nvcc(tmp_path):

@@ -182,8 +182,14 @@ def checkpointed(model):
     return model
 
 
+def scripted(model):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
+    return torch.jit.script(model)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("wrap", [checkpointed, torch.jit.script])
+@pytest.mark.parametrize("wrap", [checkpointed, scripted])
 @both_ways
 def test_a_module_with_a_state_dict_of_its_own_making(name, wrap, copies):
     transfer(name, wrap(policy(0)), actor := policy(1))
