@@ -41,6 +41,10 @@ static wcast_status open_mirror(wc_keeper *keeper) {
     WC_TRY(keeper->gpu->queue_create(device, &keeper->queue));
     WC_TRY(wc_writer_create(&keeper->mirror, &path, &source->layout, WCAST_HOST,
                             source->shape.slot_count, &wait));
+    /* A snapshot may have kept this mirror from an earlier channel of the same name. */
+    wc_control *mirror = keeper->mirror.channel->control;
+    if (atomic_load(&mirror->id) != atomic_load(&source->channel->control->id))
+        atomic_store(&mirror->head, wc_head(0, WC_NO_SLOT));
     wc_memory_reach(&keeper->mirror.arena.memory, device); /* pins it, if it can be */
     atomic_store(&source->channel->control->mirrored, source->shape.serial);
     return WCAST_OK;

@@ -164,6 +164,31 @@ TEST(a_cpu_actor_gets_the_last_version_and_follows_a_successor) {
     job_end(&run);
 }
 
+/* A snapshot keeps the mirror that it points into, after the channel itself has gone. */
+TEST(a_new_channel_serves_nothing_from_an_old_ones_mirror) {
+    job run;
+    const wcast_snapshot *old, *early;
+    weights_create(&run.learner, GPU);
+    weights_create(&run.actor, WCAST_HOST);
+    run.publisher = create(&run.learner, GPU, 0);
+    publish(run.publisher, &run.learner, 7);
+    publish(run.publisher, &run.learner, 8);
+    run.subscriber = subscribe(WCAST_HOST);
+    CHECK_OK(wcast_subscriber_snapshot(run.subscriber, 0, &old));
+    CHECK_OK(wcast_subscriber_close(run.subscriber));
+    CHECK_OK(wcast_publisher_close(run.publisher));
+
+    run.publisher = create(&run.learner, GPU, 0);
+    run.subscriber = subscribe(WCAST_HOST);
+    CHECK_FAILS(wcast_subscriber_snapshot(run.subscriber, 0, &early), WCAST_ERR_TIMEOUT,
+                "a first version");
+    CHECK_EQ(publish(run.publisher, &run.learner, 9), 1);
+    expect(run.subscriber, &run.actor, 1);
+    weights_check(old->tensors, 8);
+    CHECK_OK(wcast_snapshot_release(old, NULL));
+    job_end(&run);
+}
+
 CHILD(lingering_actor) {
     wcast_subscriber *subscriber = subscribe(GPU);
     flag_raise(READY);
