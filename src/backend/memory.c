@@ -126,6 +126,10 @@ static wcast_status open_checked(const wc_gpu *gpu, wc_lease *lease, const wc_ex
     return WCAST_OK;
 }
 
+static wcast_status fail_orphaned(void) {
+    return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");
+}
+
 static wcast_status map_leased(wc_memory *memory, const wc_segment *segment,
                                const wc_export *shared) {
     wc_lease *lease = memory->lease;
@@ -134,7 +138,7 @@ static wcast_status map_leased(wc_memory *memory, const wc_segment *segment,
     lease->device = memory->device;
     WC_TRY(wc_lock(&lease->locks, WC_BYTE_LEASE(shared->id), WC_SHARED));
     if (!wc_owned_by(segment, shared->owner))
-        return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");
+        return fail_orphaned();
     borrow_if_ours(lease);
     if (!lease->base)
         WC_TRY(open_checked(memory->gpu, lease, shared));
@@ -150,9 +154,11 @@ wcast_status wc_memory_import(wc_memory *memory, const wc_segment *segment, cons
     WC_TRY(wc_gpu_for(device, &memory->gpu));
     WC_TRY(lease_create(segment, &memory->lease));
     wcast_status status = map_leased(memory, segment, shared);
-    if (status != WCAST_OK)
-        wc_memory_close(memory);
-    return status;
+    if (status == WCAST_OK)
+        return WCAST_OK;
+    wc_memory_close(memory);
+    /* Its death in mid-import is the cause, whatever CUDA made of it. */
+    return wc_owned_by(segment, shared->owner) ? status : fail_orphaned();
 }
 
 static char *reach_host(wc_memory *memory, wcast_device device) {
