@@ -145,7 +145,16 @@ static int allocate(int fd, size_t size_bytes) {
     return 0;
 }
 
-wcast_status wc_file_reserve(int fd, const wc_path *path, size_t size_bytes, const char *remedy) {
+static wcast_status fail_full(const wc_path *path, size_t size_bytes, size_t free_bytes,
+                              const char *remedy) {
+    return wc_fail(WCAST_ERR_NO_MEMORY,
+                   "%s needs %zu bytes and %zu are free; enlarge the folder (in Docker, "
+                   "--shm-size) or set WEIGHTCAST_DIR%s%s",
+                   path->text, size_bytes, free_bytes, remedy ? ", or " : "", remedy ? remedy : "");
+}
+
+wcast_status wc_file_check_room(int fd, const wc_path *path, size_t size_bytes,
+                                const char *remedy) {
     struct rlimit limit; /* past which the kernel would send a fatal signal */
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size_bytes > limit.rlim_cur)
         return wc_fail(WCAST_ERR_NO_MEMORY,
@@ -156,13 +165,15 @@ wcast_status wc_file_reserve(int fd, const wc_path *path, size_t size_bytes, con
         return wc_fail_errno("cannot find the free space for %s", path->text);
     size_t free_bytes = space.f_bavail * space.f_frsize;
     bool bounded = space.f_blocks != 0;
-    errno = bounded && size_bytes > free_bytes ? ENOSPC : allocate(fd, size_bytes);
-    if (errno == ENOSPC)
-        return wc_fail(WCAST_ERR_NO_MEMORY,
-                       "%s needs %zu bytes and %zu are free; enlarge the folder (in Docker, "
-                       "--shm-size) or set WEIGHTCAST_DIR%s%s",
-                       path->text, size_bytes, free_bytes, remedy ? ", or " : "",
-                       remedy ? remedy : "");
+    return bounded && size_bytes > free_bytes ? fail_full(path, size_bytes, free_bytes, remedy)
+                                              : WCAST_OK;
+}
+
+wcast_status wc_file_reserve(int fd, const wc_path *path, size_t size_bytes, const char *remedy) {
+    WC_TRY(wc_file_check_room(fd, path, size_bytes, remedy));
+    errno = allocate(fd, size_bytes);
+    if (errno == ENOSPC) /* another process took the room meanwhile */
+        return fail_full(path, size_bytes, 0, remedy);
     return errno ? wc_fail_errno("cannot reserve %zu bytes for %s", size_bytes, path->text)
                  : WCAST_OK;
 }

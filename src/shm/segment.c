@@ -4,6 +4,7 @@
 #include "base/trace.h"
 #include "shm/roster.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <string.h>
@@ -33,12 +34,19 @@ static wcast_status check_ours(const wc_locks *locks, const wc_path *path) {
     return got == 0 || magic == WC_SEGMENT_MAGIC ? WCAST_OK : fail_foreign(path);
 }
 
-/* Visits the files that begin with a segment's path, which `context` is. */
+typedef struct removal {
+    size_t segment_length;
+    wcast_status status;
+} removal;
+
+/* Visits the files that begin with a segment's path. */
 static void remove_dependent(const wc_path *path, void *context) {
-    const char *rest = path->text + strlen(context);
-    if (*rest == WC_PART_MARK)
-        unlink(path->text);
-    else if (*rest == WC_COMPANION_MARK && !strchr(rest, WC_PART_MARK))
+    removal *progress = context;
+    const char *rest = path->text + progress->segment_length;
+    if (*rest == WC_PART_MARK && unlink(path->text) != 0 && errno != ENOENT)
+        progress->status = wc_fail_errno("cannot remove %s", path->text);
+    else if (*rest == WC_COMPANION_MARK && !strchr(rest, WC_PART_MARK) &&
+             progress->status == WCAST_OK)
         wc_segment_collect(path);
 }
 
@@ -46,7 +54,9 @@ static void remove_dependent(const wc_path *path, void *context) {
  * an interrupted removal finds the rest too. */
 static wcast_status remove_files(const wc_locks *locks, const wc_path *path) {
     WC_TRY(check_ours(locks, path));
-    WC_TRY(wc_path_each(path->text, remove_dependent, (void *)path->text));
+    removal progress = {strlen(path->text), WCAST_OK};
+    WC_TRY(wc_path_each(path->text, remove_dependent, &progress));
+    WC_TRY(progress.status);
     return unlink(path->text) == 0 ? WCAST_OK : wc_fail_errno("cannot remove %s", path->text);
 }
 
@@ -98,10 +108,11 @@ static wcast_status initialise(wc_segment *segment, const wc_kind *kind) {
         char kind[sizeof kind->name];
     } start = {WC_SEGMENT_MAGIC, WC_LAYOUT_VERSION, ""};
     memcpy(start.kind, kind->name, sizeof start.kind);
+    size_t size_bytes = sizeof(wc_segment_header) + kind->body_size_bytes;
+    WC_TRY(wc_file_check_room(segment->locks.fd, &segment->path, size_bytes, NULL));
     if (pwrite(segment->locks.fd, &start, sizeof start, 0) != sizeof start)
         return wc_fail_errno("cannot write %s", segment->path.text);
-    WC_TRY(wc_file_reserve(segment->locks.fd, &segment->path,
-                           sizeof(wc_segment_header) + kind->body_size_bytes, NULL));
+    WC_TRY(wc_file_reserve(segment->locks.fd, &segment->path, size_bytes, NULL));
     return wc_lock(&segment->locks, WC_BYTE_LIFETIME, WC_SHARED); /* now others may join */
 }
 
