@@ -34,7 +34,7 @@ static bool try_hold(wc_writer *writer) {
     wc_baton_result turn = WC_BATON_TAKEN;
     if (writer->holds == 0) {
         turn = wc_baton_take(&writer->channel->segment, &control->turn);
-        if (turn == WC_BATON_RECOVERED)
+        if (turn != WC_BATON_BUSY && atomic_load(&control->writing) != 0)
             void_claims(writer);
         writer->newest = atomic_load(&control->head);
         writer->full_due = atomic_load(&control->full_due);
