@@ -6,3 +6,6 @@ if(NOT WEIGHTCAST_SANITIZE)
   add_test(NAME bench_copy.host COMMAND bench_copy policy)
   set_tests_properties(bench_copy.host PROPERTIES LABELS host)
 endif()
+
+add_executable(bench_readers readers.c measure.c models.c rig.c)
+target_link_libraries(bench_readers PRIVATE weightcast_static)
