@@ -6,12 +6,16 @@
 #   make test-all   those, and the tests that need a download or a large package
 #   make test-host  the C tests of a build without CUDA
 #   make sanitize   the C tests under ASan and UBSan, then under TSan
+#   make soak       10,000 random kills, a million publishes, and every step of every fault sweep
+#   make fuzz       each libFuzzer target for FUZZ_SECONDS; needs clang
 #   make lint       clang-format, clang-tidy, ruff and mypy
 #   make format     rewrites the sources as lint wants them
 #   make clean      removes build/
 
 JOBS ?= $(shell nproc)
 TEST_JOBS ?= 2
+FUZZ_SECONDS ?= 60
+FUZZ_TARGETS := $(notdir $(wildcard tests/fuzz/seeds/*))
 C_FOLDERS := $(wildcard include kernels src tests bench docs)
 C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 
@@ -20,6 +24,7 @@ C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.c
 MAKEFLAGS += --no-print-directory
 
 .PHONY: all demo test test-all test-c test-host sanitize lint lint-c format clean
+.PHONY: soak fuzz
 .PHONY: python-test python-test-all python-lint python-format
 
 all: build-release
@@ -33,6 +38,20 @@ test-c: ctest-default
 test-host: ctest-host
 sanitize: ctest-asan ctest-tsan
 lint: lint-c python-lint
+
+soak: build-quick
+	SOAK_KILLS=10000 SOAK_PUBLISHES=1000000 SWEEP_ALL=1 ctest --test-dir build/quick \
+	  --parallel $(TEST_JOBS) --label-regex 'soak|sweep' --verbose --no-tests=error
+
+fuzz: $(FUZZ_TARGETS:%=fuzz-%)
+
+# What a run finds stays in build/fuzz: the inputs that it goes on from, and any that crashed.
+fuzz-%: configure-fuzz
+	cmake --build build/fuzz --parallel $(JOBS) --target fuzz_$*
+	mkdir -p build/fuzz/corpus/$*
+	export WEIGHTCAST_DIR=$$(mktemp -d -p /dev/shm) && trap 'rm -r $$WEIGHTCAST_DIR' EXIT && \
+	  build/fuzz/tests/fuzz/fuzz_$* -max_total_time=$(FUZZ_SECONDS) -timeout=30 -max_len=1024 \
+	  -artifact_prefix=build/fuzz/ build/fuzz/corpus/$* tests/fuzz/seeds/$*
 
 # clang-tidy takes the files and their flags from the build with tests.
 lint-c: configure-default

@@ -6,8 +6,6 @@
 #include "payload.h"
 #include "sweep.h"
 
-#define CHANNEL "policy"
-
 typedef struct learner {
     wcast_publisher *publisher;
     payload weights;

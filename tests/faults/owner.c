@@ -15,6 +15,8 @@
 
 enum { SLOTS = 3 };
 
+static const wcast_tensor other_tensor = {.name = "other", .dtype = WCAST_FLOAT32};
+
 /* Reads what there is, as a process might that starts at any moment. */
 static void watch(actor *reader, wcast_device device) {
     gpusim_set("ORPHAN_FAULTS", 1);
@@ -128,6 +130,19 @@ static void own_other_slots(void) {
 }
 SWEEPS(a_successor_who_replaces_the_slots, actor_of_a_predecessor, own_other_slots)
 
+/* An owner that cannot learn whether its device memory is mapped keeps it until its next close. */
+static void close_for_good(learner *self) {
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    options.memory = test_device();
+    wcast_publisher *next;
+    victim_begins("close");
+    learner_close(self);
+    if (fault_struck(FAULT_FAIL)) {
+        CHECK_OK(wcast_publisher_create("next", &other_tensor, 1, &options, &next));
+        CHECK_OK(wcast_publisher_close(next));
+    }
+}
+
 /* Its own actor on the CPU sets the keeper to work while the victim runs. */
 static void own_with_a_mirror(void) {
     learner self;
@@ -142,7 +157,7 @@ static void own_with_a_mirror(void) {
     }
     victim_begins("close");
     actor_close(&reader);
-    learner_close(&self);
+    close_for_good(&self);
 }
 
 static void actor_on_the_cpu(void) {
@@ -153,12 +168,10 @@ SWEEPS(a_keeper_of_a_mirror, actor_on_the_cpu, own_with_a_mirror)
 /* Leaves every kind of file. No record has its step, so an actor that reads it fails. */
 CHILD(killed_job) {
     payload weights = payload_create(test_device());
-    wcast_publish_options publishing = payload_change(&weights, PAYLOAD_ALL, 12345);
     wcast_publisher *publisher;
     actor reader;
-    CHECK_OK(wcast_publisher_create(CHANNEL, weights.tensors, PAYLOAD_TENSORS, NULL, &publisher));
-    CHECK_OK(
-        wcast_publisher_publish(publisher, weights.tensors, PAYLOAD_TENSORS, &publishing, NULL));
+    CHECK_OK(payload_own(&weights, 0, &publisher));
+    CHECK_OK(payload_publish(&weights, publisher, 12345));
     CHECK_OK(actor_open(&reader, WCAST_HOST, WCAST_FOREVER));
     raise(SIGKILL);
 }
@@ -167,10 +180,9 @@ CHILD(killed_job) {
 static void check_absent(void) {
     actor reader;
     wcast_publisher *publisher;
-    const wcast_tensor other = {.name = "other", .dtype = WCAST_FLOAT32};
     CHECK_FAILS(actor_open(&reader, WCAST_HOST, 0), WCAST_ERR_TIMEOUT, "to be created");
-    CHECK_OK(wcast_publisher_create(CHANNEL, &other, 1, NULL, &publisher));
-    CHECK_EQ(shared_files(), 2);
+    CHECK_OK(wcast_publisher_create(CHANNEL, &other_tensor, 1, NULL, &publisher));
+    CHECK(shared_files() == 2 || fault_struck(FAULT_FAIL)); /* the rest then goes at the close */
     CHECK_OK(wcast_publisher_close(publisher));
 }
 
@@ -191,8 +203,7 @@ static void own_alone(void) {
     learner self;
     SURVIVE(learner_create(&self, test_device(), SLOTS));
     SURVIVE(learner_publish(&self, PAYLOAD_ALL));
-    victim_begins("close");
-    learner_close(&self);
+    close_for_good(&self);
 }
 SWEEPS(an_owner_who_clears_up, passers_by_after_a_killed_job, own_alone)
 

@@ -70,3 +70,24 @@ int64_t payload_read(const wcast_tensor *tensors) {
     }
     return stamps;
 }
+
+wcast_status payload_own(payload *weights, uint32_t slots, wcast_publisher **publisher) {
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    options.slots = slots;
+    return wcast_publisher_create(CHANNEL, weights->tensors, PAYLOAD_TENSORS, &options, publisher);
+}
+
+wcast_status payload_publish(payload *weights, wcast_publisher *publisher, uint64_t stamp) {
+    wcast_publish_options options = payload_change(weights, PAYLOAD_ALL, stamp);
+    options.timeout_ns = 0;
+    wcast_status status =
+        wcast_publisher_publish(publisher, weights->tensors, PAYLOAD_TENSORS, &options, NULL);
+    return status == WCAST_OK ? wcast_publisher_flush(publisher, WCAST_FOREVER) : status;
+}
+
+uint64_t payload_pull(payload *weights, wcast_subscriber *subscriber) {
+    wcast_version version = {0};
+    CHECK_OK(wcast_subscriber_pull(subscriber, weights->tensors, PAYLOAD_TENSORS, NULL, &version));
+    CHECK_EQ(payload_read(weights->tensors), version.step);
+    return version.number;
+}

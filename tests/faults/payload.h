@@ -5,6 +5,8 @@
 
 #include "support/memory.h"
 
+#define CHANNEL "policy"
+
 enum { PAYLOAD_TENSORS = 3, PAYLOAD_ALL = 7, PAYLOAD_STAMP_BITS = 21 };
 
 typedef struct payload {
@@ -27,5 +29,11 @@ wcast_publish_options payload_change(payload *weights, unsigned mask, uint64_t s
 
 /* The tensors' packed stamps. Fails the test if any one tensor is torn. */
 int64_t payload_read(const wcast_tensor *tensors);
+
+/* For plain tests: creates CHANNEL; publishes every tensor, waiting for no reader; and pulls every
+ * tensor, checks them and returns the version's number. */
+wcast_status payload_own(payload *weights, uint32_t slots, wcast_publisher **publisher);
+wcast_status payload_publish(payload *weights, wcast_publisher *publisher, uint64_t stamp);
+uint64_t payload_pull(payload *weights, wcast_subscriber *subscriber);
 
 #endif

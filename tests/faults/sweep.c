@@ -13,7 +13,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -170,18 +169,8 @@ bool victim_is_stopped(void) {
     return play->stopped;
 }
 
-static pid_t fork_bound(void) {
-    fflush(stdout);
-    pid_t child = fork();
-    CHECK(child >= 0);
-    if (child == 0) {
-        prctl(PR_SET_PDEATHSIG, SIGKILL);
-        alarm(HANG_SECONDS);
-    }
-    return child;
-}
-
 static _Noreturn void run_to_exit(void (*part)(void)) {
+    alarm(HANG_SECONDS);
     usage before = usage_now();
     part();
     if (victim_pid)
@@ -224,11 +213,6 @@ static bool play_once(void (*scene)(void), void (*victim)(void)) {
         FAIL("the play %s with no fault", outcome);
     FAIL("the play %s at step %td: visit %u to %s, in %s", outcome, target - trace->steps,
          target->visit, target->site, target->call ? target->call : "a thread of the library");
-}
-
-static long setting(const char *name, long otherwise) {
-    const char *text = getenv(name);
-    return text ? strtol(text, NULL, 10) : otherwise;
 }
 
 /* Spreads the plays evenly, from an offset that differs between faults. */

@@ -51,3 +51,9 @@ void check_usage(usage then) {
 long shared_files(void) {
     return count_files(shared_folder());
 }
+
+const char *shared_path(const char *file) {
+    static char path[1024];
+    snprintf(path, sizeof path, "%s/%s", shared_folder(), file);
+    return path;
+}

@@ -16,4 +16,7 @@ void check_usage(usage then);
 /* How many files there are in WEIGHTCAST_DIR. */
 long shared_files(void);
 
+/* The path of a file there, until the next call. */
+const char *shared_path(const char *file);
+
 #endif

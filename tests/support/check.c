@@ -56,7 +56,7 @@ void skip(const char *why) {
     _exit(SKIPPED);
 }
 
-static pid_t fork_bound(void) {
+pid_t fork_bound(void) {
     fflush(stdout);
     pid_t child = fork();
     CHECK(child >= 0);
@@ -109,6 +109,11 @@ void flag_await(int flag, long at_least) {
         check_children();
         usleep(200);
     }
+}
+
+long setting(const char *name, long otherwise) {
+    const char *text = getenv(name);
+    return text ? strtol(text, NULL, 10) : otherwise;
 }
 
 uint64_t next_random(uint64_t *state) {

@@ -45,6 +45,9 @@ _Noreturn void skip(const char *why);
 #define SPAWN(name, argument) ((void)(name), spawn_child(#name, argument))
 pid_t spawn_child(const char *name, long argument);
 
+/* A plain fork whose child dies with its parent. */
+pid_t fork_bound(void);
+
 /* Waits for a child, which must succeed. */
 void join_child(pid_t child);
 
@@ -59,6 +62,9 @@ enum { FLAG_COUNT = 64 };
 void flag_raise(int flag);
 long flag_value(int flag);
 void flag_await(int flag, long at_least);
+
+/* A number from the environment. */
+long setting(const char *name, long otherwise);
 
 /* A seeded generator (splitmix64). */
 uint64_t next_random(uint64_t *state);

@@ -1,0 +1,136 @@
+/* A learner's children, such as data-loader workers, have no say in whether it lives. */
+#include "faults/payload.h"
+#include "faults/usage.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdatomic.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { READY, WORKER_RUNS, WORKERS_END };
+
+static bool publisher_alive(wcast_subscriber *subscriber) {
+    bool alive;
+    CHECK_OK(wcast_subscriber_publisher_alive(subscriber, &alive));
+    return alive;
+}
+
+CHILD(worker) {
+    flag_raise(WORKER_RUNS);
+    for (int i = 0; i < 600000 && !flag_value(WORKERS_END); i++) /* even if the test has failed */
+        usleep(1000);
+}
+
+/* One worker closes what it inherited and exits. Two stay: one forked, and one spawned without
+ * fork handlers. The learner also pins its own first version. */
+CHILD(learner_with_workers) {
+    payload weights = payload_create(WCAST_HOST);
+    wcast_publisher *publisher;
+    wcast_subscriber *subscriber;
+    const wcast_snapshot *snapshot;
+    CHECK_OK(payload_own(&weights, 2, &publisher));
+    CHECK_OK(payload_publish(&weights, publisher, 1));
+    CHECK_OK(wcast_subscriber_open(CHANNEL, NULL, &subscriber));
+    CHECK_OK(wcast_subscriber_snapshot(subscriber, 0, &snapshot));
+    pid_t child = fork_bound();
+    if (child == 0) {
+        CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+        CHECK_OK(wcast_subscriber_close(subscriber));
+        CHECK_OK(wcast_publisher_close(publisher));
+        _exit(0);
+    }
+    join_child(child);
+    CHECK_OK(payload_publish(&weights, publisher, 2));
+    CHECK_FAILS(payload_publish(&weights, publisher, 3), WCAST_ERR_TIMEOUT, "pins version 1");
+    if (fork() == 0) {
+        worker(0);
+        _exit(0);
+    }
+    char *arguments[] = {"worker", "--child", "worker", "0", NULL};
+    CHECK_EQ(posix_spawn(&child, "/proc/self/exe", NULL, NULL, arguments, environ), 0);
+    flag_await(WORKER_RUNS, 2);
+    flag_raise(READY);
+    pause();
+}
+
+static void end_workers(void) {
+    flag_raise(WORKERS_END);
+    for (int i = 0; i < 2; i++)
+        CHECK(wait(NULL) > 0);
+}
+
+static pid_t start_learner(void) {
+    CHECK_EQ(prctl(PR_SET_CHILD_SUBREAPER, 1), 0);
+    pid_t learner = SPAWN(learner_with_workers, 0);
+    flag_await(READY, 1);
+    return learner;
+}
+
+TEST(workers_neither_end_their_learner_nor_keep_it_alive) {
+    payload weights = payload_create(WCAST_HOST);
+    wcast_subscriber *subscriber;
+    wcast_publisher *successor;
+    pid_t learner = start_learner();
+    CHECK_OK(wcast_subscriber_open(CHANNEL, NULL, &subscriber));
+    CHECK(publisher_alive(subscriber));
+    kill_child(learner);
+    CHECK(!publisher_alive(subscriber));
+    CHECK_OK(payload_own(&weights, 2, &successor));
+    CHECK_OK(payload_publish(&weights, successor, 3)); /* into the slot that the learner pinned */
+    CHECK_EQ(payload_pull(&weights, subscriber), 3);
+    CHECK_OK(wcast_publisher_close(successor));
+    CHECK_OK(wcast_subscriber_close(subscriber));
+    CHECK_EQ(shared_files(), 0);
+    end_workers();
+    payload_free(&weights);
+}
+
+TEST(workers_do_not_keep_a_dead_jobs_weights_on_offer) {
+    payload weights = payload_create(WCAST_HOST);
+    wcast_publisher *publisher;
+    kill_child(start_learner());
+    CHECK_FAILS(wcast_publisher_attach(CHANNEL, 0, &publisher), WCAST_ERR_TIMEOUT, "be created");
+    CHECK_OK(payload_own(&weights, 0, &publisher));
+    CHECK_OK(wcast_publisher_close(publisher));
+    end_workers();
+    payload_free(&weights);
+}
+
+static void *open_and_close(void *stopping) {
+    while (!atomic_load((_Atomic bool *)stopping)) {
+        wcast_subscriber *subscriber;
+        CHECK_OK(wcast_subscriber_open(CHANNEL, NULL, &subscriber));
+        CHECK_OK(wcast_subscriber_close(subscriber));
+    }
+    return NULL;
+}
+
+TEST(a_child_forked_while_another_thread_opens_can_open_its_own) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+    skip("a sanitizer's own allocator may be left locked by such a fork");
+#endif
+    payload weights = payload_create(WCAST_HOST);
+    wcast_publisher *publisher;
+    CHECK_OK(payload_own(&weights, 0, &publisher));
+    CHECK_OK(payload_publish(&weights, publisher, 1));
+    _Atomic bool stopping = false;
+    pthread_t thread;
+    CHECK_EQ(pthread_create(&thread, NULL, open_and_close, (void *)&stopping), 0);
+    for (int i = 0; i < 100; i++) {
+        pid_t child = fork_bound();
+        if (child == 0) {
+            wcast_subscriber *subscriber;
+            CHECK_OK(wcast_subscriber_open(CHANNEL, NULL, &subscriber));
+            CHECK_EQ(payload_pull(&weights, subscriber), 1);
+            _exit(0);
+        }
+        join_child(child);
+    }
+    stopping = true;
+    CHECK_EQ(pthread_join(thread, NULL), 0);
+    CHECK_OK(wcast_publisher_close(publisher));
+    payload_free(&weights);
+}

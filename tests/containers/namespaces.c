@@ -1,0 +1,203 @@
+/* Processes that share only a folder, and folders as small as a container's. */
+#include "faults/payload.h"
+#include "faults/usage.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mount.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { PUBLISHED, PINNED, LEARNER_DIES, ACTOR_DIES };
+
+static bool map_to_itself(const char *path, unsigned id) {
+    FILE *map = fopen(path, "w");
+    return map && (fprintf(map, "%u %u 1", id, id) > 0) + (fclose(map) == 0) == 2;
+}
+
+/* As root, or else inside a user namespace. */
+static void enter(int namespaces) {
+    unsigned user = geteuid(), group = getegid();
+    if (unshare(namespaces) == 0)
+        return;
+    if (unshare(CLONE_NEWUSER | namespaces) != 0)
+        skip("the kernel forbids this process new namespaces");
+    int fd = open("/proc/self/setgroups", O_WRONLY);
+    if (fd < 0 || write(fd, "deny", 4) != 4 || close(fd) != 0 ||
+        !map_to_itself("/proc/self/uid_map", user) || !map_to_itself("/proc/self/gid_map", group))
+        skip("the kernel gives a user namespace no rights");
+}
+
+/* Mounts a private /dev/shm and makes it the folder in use, as it is by default. */
+static void mount_shm(const char *options, unsigned long flags) {
+    enter(CLONE_NEWNS);
+    if (mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) != 0 ||
+        mount("shm", "/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV | MS_NOEXEC | flags, options) != 0)
+        skip("the kernel forbids this process to mount a tmpfs");
+    setenv("WEIGHTCAST_DIR", "/dev/shm", 1);
+}
+
+/* Runs as pid 1 of namespaces of its own, and is killed from outside them when `flag` rises. */
+static pid_t contain(void (*part)(void), int flag) {
+    pid_t keeper = fork_bound();
+    if (keeper != 0)
+        return keeper;
+    enter(CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWNET);
+    long before = flag_value(flag);
+    pid_t inmate = fork_bound();
+    if (inmate == 0) {
+        CHECK_EQ(getpid(), 1);
+        part();
+        for (;;)
+            pause();
+    }
+    flag_await(flag, before + 1);
+    kill_child(inmate);
+    _exit(0);
+}
+
+static void require_namespaces(void) {
+    pid_t child = fork_bound();
+    if (child == 0) {
+        enter(CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWNET);
+        _exit(0);
+    }
+    int status;
+    CHECK_EQ(waitpid(child, &status, 0), child);
+    if (status != 0)
+        skip("no container can be made");
+}
+
+/* With two slots and one pinned, its third publish needs the pin gone. */
+static void learn(void) {
+    payload weights = payload_create(WCAST_HOST);
+    wcast_publisher *publisher;
+    CHECK_OK(payload_own(&weights, 2, &publisher));
+    CHECK_OK(payload_publish(&weights, publisher, 1));
+    flag_raise(PUBLISHED);
+    flag_await(PINNED, 1);
+    CHECK_OK(payload_publish(&weights, publisher, 2));
+    if (flag_value(ACTOR_DIES) == 0)
+        CHECK_FAILS(payload_publish(&weights, publisher, 3), WCAST_ERR_TIMEOUT, "pid 1 pins");
+    flag_raise(PUBLISHED);
+    flag_await(PINNED, 2);
+    CHECK_OK(payload_publish(&weights, publisher, 3));
+    flag_raise(PUBLISHED);
+}
+
+static void pin(void) {
+    wcast_subscriber *subscriber;
+    const wcast_snapshot *snapshot;
+    CHECK_OK(wcast_subscriber_open(CHANNEL, NULL, &subscriber));
+    CHECK_OK(wcast_subscriber_snapshot(subscriber, 0, &snapshot));
+    CHECK_EQ(payload_read(snapshot->tensors), snapshot->version.step);
+    flag_raise(PINNED);
+}
+
+TEST(containers_in_which_everyone_is_pid_1_tell_the_living_from_the_dead) {
+    require_namespaces();
+    payload weights = payload_create(WCAST_HOST);
+    wcast_subscriber *subscriber;
+    wcast_publisher *rival;
+    pid_t learner = contain(learn, LEARNER_DIES);
+    flag_await(PUBLISHED, 1);
+    pid_t actor = contain(pin, ACTOR_DIES);
+    flag_await(PUBLISHED, 2);
+    flag_raise(ACTOR_DIES);
+    join_child(actor);
+    flag_raise(PINNED);
+    flag_await(PUBLISHED, 3);
+
+    CHECK_FAILS(payload_own(&weights, 2, &rival), WCAST_ERR_EXISTS, "lives");
+    CHECK_OK(wcast_subscriber_open(CHANNEL, NULL, &subscriber));
+    CHECK_EQ(payload_pull(&weights, subscriber), 3);
+    for (int life = 1; life <= 2; life++) {
+        flag_raise(LEARNER_DIES);
+        CHECK_FAILS(wcast_subscriber_wait(subscriber, NULL, WCAST_FOREVER, NULL),
+                    WCAST_ERR_PEER_LOST, "died");
+        join_child(learner);
+        if (life == 1) {
+            learner = contain(learn, LEARNER_DIES);
+            flag_await(PUBLISHED, 6);
+        }
+        CHECK_EQ(payload_pull(&weights, subscriber), 6);
+    }
+    CHECK_OK(wcast_subscriber_close(subscriber));
+    payload_free(&weights);
+}
+
+TEST(a_model_too_large_for_dev_shm_is_refused_with_the_sizes_and_the_remedy) {
+    mount_shm("size=64m", 0);
+    unsetenv("WEIGHTCAST_DIR");
+    const int64_t length = 25 << 20;
+    const wcast_tensor large = {.name = "w", .dtype = WCAST_UINT8, .rank = 1, .shape = &length};
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    wcast_publisher *publisher;
+    CHECK_FAILS(wcast_publisher_create(CHANNEL, &large, 1, NULL, &publisher), WCAST_ERR_NO_MEMORY,
+                "/dev/shm/weightcast.policy#1 needs 78708736 bytes and 6");
+    CHECK(strstr(wcast_last_error(), "--shm-size") && strstr(wcast_last_error(), "fewer slots"));
+    setenv("WEIGHTCAST_DIR", "/dev/shm", 1);
+    CHECK_EQ(shared_files(), 0);
+    options.slots = 2;
+    CHECK_OK(wcast_publisher_create(CHANNEL, &large, 1, &options, &publisher));
+    CHECK_OK(wcast_publisher_close(publisher));
+}
+
+static void fill_the_folder(void) {
+    static const char page[4096];
+    int fd = open("/dev/shm/ballast", O_WRONLY | O_CREAT, 0600);
+    while (write(fd, page, sizeof page) > 0) {
+    }
+    CHECK_EQ(errno, ENOSPC);
+    close(fd);
+}
+
+TEST(a_folder_that_fills_up_later_stops_neither_publishes_nor_a_restart) {
+    mount_shm("size=2m", 0);
+    payload weights = payload_create(WCAST_HOST);
+    wcast_publisher *publisher;
+    wcast_subscriber *subscriber;
+    CHECK_OK(payload_own(&weights, 3, &publisher));
+    fill_the_folder();
+    CHECK_OK(wcast_subscriber_open(CHANNEL, NULL, &subscriber));
+    CHECK_OK(payload_publish(&weights, publisher, 1));
+    CHECK_OK(wcast_publisher_close(publisher));
+    CHECK_FAILS(payload_own(&weights, 4, &publisher), WCAST_ERR_NO_MEMORY, "and 0 are free");
+    CHECK_EQ(payload_pull(&weights, subscriber), 1);
+    CHECK_OK(payload_own(&weights, 3, &publisher));
+    CHECK_OK(payload_publish(&weights, publisher, 2));
+    CHECK_EQ(payload_pull(&weights, subscriber), 2);
+    CHECK_OK(wcast_subscriber_close(subscriber));
+    CHECK_OK(wcast_publisher_close(publisher));
+    CHECK_EQ(shared_files(), 1);
+    payload_free(&weights);
+}
+
+static void check_cannot_create(wcast_status status, const char *text, long files) {
+    payload weights = payload_create(WCAST_HOST);
+    wcast_publisher *publisher;
+    CHECK_FAILS(payload_own(&weights, 0, &publisher), status, text);
+    CHECK_EQ(shared_files(), files);
+    payload_free(&weights);
+}
+
+TEST(a_folder_that_is_full_already_gets_the_same_advice) {
+    mount_shm("size=64k", 0);
+    check_cannot_create(WCAST_ERR_NO_MEMORY, "--shm-size", 0);
+    fill_the_folder();
+    check_cannot_create(WCAST_ERR_NO_MEMORY, "--shm-size", 1);
+}
+
+TEST(a_folder_without_room_for_more_files_is_an_error) {
+    mount_shm("nr_inodes=2", 0);
+    check_cannot_create(WCAST_ERR_NO_MEMORY, "No space left", 0);
+}
+
+TEST(a_read_only_folder_is_an_error) {
+    mount_shm("", MS_RDONLY);
+    check_cannot_create(WCAST_ERR_SYSTEM, "Read-only file system", 0);
+}

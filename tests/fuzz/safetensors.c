@@ -1,0 +1,49 @@
+/* Fuzzes the safetensors reader. An input is tried as a file, and again as a header and data with a
+ * newline between them and the right length in front, which an edit would seldom keep. */
+#include "target.h"
+
+#include "cli/error.h"
+#include "cli/safetensors.h"
+
+#include <string.h>
+
+long fuzz_accepted;
+
+/* What is accepted lies inside the file, in order and without overlap. */
+static void check_file(const uint8_t *bytes, size_t size) {
+    cli_safetensors file;
+    if (!cli_safetensors_parse(&file, bytes, size)) {
+        REQUIRE(*cli_error());
+        return;
+    }
+    const uint8_t *next = bytes + size - file.size_bytes;
+    REQUIRE(file.size_bytes <= size - CLI_SAFETENSORS_PREFIX);
+    for (const wcast_tensor *tensor = file.tensors; tensor < file.tensors + file.count; tensor++) {
+        REQUIRE(tensor->rank >= 0 && tensor->rank <= WCAST_MAX_RANK);
+        REQUIRE(wcast_dtype_size(tensor->dtype) && strlen(tensor->name) < size);
+        REQUIRE(tensor->data == next || wcast_tensor_size(tensor) == 0);
+        next += wcast_tensor_size(tensor);
+    }
+    REQUIRE(next == bytes + size);
+    REQUIRE(cli_safetensors_align(&file));
+    for (size_t i = 0; i < file.count; i++)
+        touch_bytes(file.tensors[i].data, wcast_tensor_size(&file.tensors[i]));
+    cli_safetensors_close(&file);
+    fuzz_accepted++;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    check_file(data, size);
+    const uint8_t *newline = memchr(data, '\n', size);
+    if (!newline)
+        return 0;
+    uint64_t length = (uint64_t)(newline - data);
+    uint8_t *framed = malloc(sizeof length + size - 1);
+    REQUIRE(framed);
+    memcpy(framed, &length, sizeof length);
+    memcpy(framed + sizeof length, data, length);
+    memcpy(framed + sizeof length + length, newline + 1, size - length - 1);
+    check_file(framed, sizeof length + size - 1);
+    free(framed);
+    return 0;
+}
