@@ -60,7 +60,7 @@ typedef struct wc_control {
     _Atomic uint64_t suspect;           /* slots that a dead publisher's GPU may still write */
     _Atomic uint32_t full_due;          /* the owner is new, and the next version must be whole */
     _Atomic uint32_t turn_wanted;       /* another publisher waits for the turn */
-    _Atomic uint64_t board;             /* the ticket of the last owner to form a group */
+    _Atomic uint64_t tally;             /* the ticket of the last owner to form a group */
 
     /* Counters for observers, in relaxed order. */
     _Alignas(64) _Atomic uint64_t publishes;

@@ -9,18 +9,18 @@
 #define WC_CHANNEL_RANKS_H
 
 #include "backend/staging.h"
-#include "channel/board.h"
 #include "channel/publisher.h"
+#include "channel/tally.h"
 
 typedef struct wc_ranks {
-    wc_board board;
+    wc_tally tally;
     wc_box *boxes; /* this rank's, for each tensor of the layout */
     bool *writes;  /* false where a lower rank has a replica */
     wc_staging staging;
     uint64_t calls; /* to publish or withdraw */
 
     /* The round in flight, of which there is one at most. Its completion has all of this, and the
-     * board, until it clears `in_flight`. */
+     * tally, until it clears `in_flight`. */
     _Atomic bool in_flight;
     uint32_t slot;
     wc_claim *claim; /* rank 0's */

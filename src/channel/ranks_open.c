@@ -31,7 +31,7 @@ static wcast_status describe_wholes(request *asked) {
     return wc_tensors_check(asked->wholes, asked->count);
 }
 
-/* A row of the board has each tensor's offset and then its shape. */
+/* A row of the tally has each tensor's offset and then its shape. */
 static uint64_t words_for(const wc_layout *layout) {
     uint64_t words = 0;
     for (uint32_t i = 0; i < layout->count; i++)
@@ -48,7 +48,7 @@ static wcast_status lead(request *asked, wcast_publisher **out) {
     WC_TRY(wc_publisher_create(&asked->path, asked->wholes, asked->count, &asked->options, out));
     wcast_publisher *publisher = *out;
     WC_TRY(add_ranks(publisher));
-    return wc_board_create(&publisher->ranks->board, publisher->writer.channel, asked->group,
+    return wc_tally_create(&publisher->ranks->tally, publisher->writer.channel, asked->group,
                            words_for(&publisher->layout));
 }
 
@@ -57,9 +57,9 @@ static wcast_status follow(request *asked, wcast_publisher **out) {
     WC_TRY(wc_publisher_attach(&asked->path, &asked->wait, out));
     wcast_publisher *publisher = *out;
     WC_TRY(add_ranks(publisher));
-    wc_board *board = &publisher->ranks->board;
-    WC_TRY(wc_board_join(board, publisher->writer.channel, asked->group, &asked->wait));
-    return wc_board_abort(board, wc_publisher_reopen(publisher));
+    wc_tally *tally = &publisher->ranks->tally;
+    WC_TRY(wc_tally_join(tally, publisher->writer.channel, asked->group, &asked->wait));
+    return wc_tally_abort(tally, wc_publisher_reopen(publisher));
 }
 
 static wcast_status place(const request *asked, size_t position, const wc_layout *layout,
@@ -106,18 +106,18 @@ static wcast_status map_slots(wcast_publisher *publisher) {
 }
 
 static wcast_status post_boxes(wcast_publisher *publisher) {
-    wc_board *board = &publisher->ranks->board;
+    wc_tally *tally = &publisher->ranks->tally;
     const wc_layout *layout = &publisher->layout;
-    if (board->words_per_rank != words_for(layout))
-        return wc_fail(WCAST_ERR_REFUSED, "the group's board is damaged");
-    int64_t *word = wc_board_row(board, board->rank);
+    if (tally->words_per_rank != words_for(layout))
+        return wc_fail(WCAST_ERR_REFUSED, "the group's tally is damaged");
+    int64_t *word = wc_tally_row(tally, tally->rank);
     for (uint32_t i = 0; i < layout->count; i++) {
         for (int axis = 0; axis < layout->tensors[i].rank; axis++) {
             *word++ = publisher->ranks->boxes[i].offset[axis];
             *word++ = publisher->ranks->boxes[i].shape[axis];
         }
     }
-    wc_board_reach(board, WC_ARRIVED);
+    wc_tally_reach(tally, WC_ARRIVED);
     return WCAST_OK;
 }
 
@@ -136,15 +136,15 @@ static wcast_status read_box(const int64_t *word, const wcast_tensor *whole, wc_
 
 /* Every rank sees the same table, and so comes to the same verdict. */
 static wcast_status check_coverage(wcast_publisher *publisher) {
-    const wc_board *board = &publisher->ranks->board;
+    const wc_tally *tally = &publisher->ranks->tally;
     wc_box boxes[WCAST_MAX_GROUP_SIZE];
     size_t column = 0;
     for (uint32_t i = 0; i < publisher->layout.count; i++) {
         const wcast_tensor *whole = &publisher->layout.tensors[i];
-        for (uint32_t rank = 0; rank < board->size; rank++)
-            WC_TRY(read_box(wc_board_row(board, rank) + column, whole, &boxes[rank]));
+        for (uint32_t rank = 0; rank < tally->size; rank++)
+            WC_TRY(read_box(wc_tally_row(tally, rank) + column, whole, &boxes[rank]));
         WC_TRY(wc_about(
-            wc_boxes_tile(boxes, board->size, whole, board->rank, &publisher->ranks->writes[i]),
+            wc_boxes_tile(boxes, tally->size, whole, tally->rank, &publisher->ranks->writes[i]),
             "tensor", whole->name));
         column += 2 * (size_t)whole->rank;
     }
@@ -153,15 +153,15 @@ static wcast_status check_coverage(wcast_publisher *publisher) {
 
 /* All are seated first, so that all hear of one rank's mistake. */
 static wcast_status form(wcast_publisher *publisher, request *asked) {
-    wc_board *board = &publisher->ranks->board;
+    wc_tally *tally = &publisher->ranks->tally;
     wc_binding *source = &publisher->copier.binding;
-    WC_TRY(wc_board_await(board, WC_SEATED, &asked->wait));
+    WC_TRY(wc_tally_await(tally, WC_SEATED, &asked->wait));
     WC_TRY(find_boxes(publisher, asked));
     WC_TRY(wc_bind(source, asked->parts, asked->count));
     WC_TRY(wc_binding_require(source, source->first_absent));
     WC_TRY(map_slots(publisher));
     WC_TRY(post_boxes(publisher));
-    WC_TRY(wc_board_await(board, WC_ARRIVED, &asked->wait));
+    WC_TRY(wc_tally_await(tally, WC_ARRIVED, &asked->wait));
     return check_coverage(publisher);
 }
 
@@ -179,7 +179,7 @@ static wcast_status create(const char *name, request *asked, const wcast_publish
     WC_TRY(describe_wholes(asked));
     asked->wait = wc_wait_for(asked->options.timeout_ns);
     WC_TRY(group.rank == 0 ? lead(asked, out) : follow(asked, out));
-    return wc_board_abort(&(*out)->ranks->board, form(*out, asked));
+    return wc_tally_abort(&(*out)->ranks->tally, form(*out, asked));
 }
 
 wcast_status wcast_publisher_create_sharded(const char *name, const wcast_tensor *tensors,
@@ -208,7 +208,7 @@ wcast_status wc_ranks_close(wcast_publisher *publisher) {
     wc_wait wait = wc_wait_firmly();
     wcast_status status = wc_ranks_settle(publisher, &wait);
     wc_staging_close(&ranks->staging);
-    wc_board_close(&ranks->board);
+    wc_tally_close(&ranks->tally);
     free(ranks->boxes);
     free(ranks->writes);
     free(ranks);

@@ -13,7 +13,7 @@ wcast_status wc_ranks_settle(wcast_publisher *publisher, wc_wait *wait) {
     return wc_failure_take(&ranks->failure);
 }
 
-/* Counts this call, whatever becomes of it, once the board is this thread's again. */
+/* Counts this call, whatever becomes of it, once the tally is this thread's again. */
 static wcast_status begin_round(wcast_publisher *publisher) {
     wc_ranks *ranks = publisher->ranks;
     wc_wait own = wc_wait_for(WCAST_FOREVER);
@@ -21,15 +21,15 @@ static wcast_status begin_round(wcast_publisher *publisher) {
     ranks->calls++;
     if (atomic_load(&ranks->in_flight))
         return status; /* interrupted; the others learn of it from this rank's next call */
-    ranks->board.round = 1 + ranks->calls;
+    ranks->tally.round = 1 + ranks->calls;
     if (status != WCAST_OK)
         wc_set_message("the publish before this one failed: %s", wcast_last_error());
-    return wc_board_abort(&ranks->board, status);
+    return wc_tally_abort(&ranks->tally, status);
 }
 
 static wcast_status arrive(wcast_publisher *publisher, const wcast_tensor *tensors, size_t count,
                            const wcast_publish_options *options) {
-    wc_board *board = &publisher->ranks->board;
+    wc_tally *tally = &publisher->ranks->tally;
     wc_binding *source = &publisher->copier.binding;
     uint8_t *selection;
     WC_TRY(wc_bind(source, tensors, count));
@@ -38,17 +38,17 @@ static wcast_status arrive(wcast_publisher *publisher, const wcast_tensor *tenso
     uint64_t digest = options->only != NULL;
     for (uint32_t i = 0; options->only && i < publisher->layout.count; i++)
         digest = wc_mix(digest, 1 + publisher->selection.at[i]);
-    wc_seat *seat = wc_board_seat(board, board->rank);
+    wc_seat *seat = wc_tally_seat(tally, tally->rank);
     atomic_store(&seat->step, options->step);
     atomic_store(&seat->selection_digest, digest);
-    wc_board_reach(board, WC_ARRIVED);
+    wc_tally_reach(tally, WC_ARRIVED);
     return WCAST_OK;
 }
 
-static wcast_status check_agreement(const wc_board *board) {
-    const wc_seat *own = wc_board_seat(board, 0);
-    for (uint32_t rank = 1; rank < board->size; rank++) {
-        const wc_seat *seat = wc_board_seat(board, rank);
+static wcast_status check_agreement(const wc_tally *tally) {
+    const wc_seat *own = wc_tally_seat(tally, 0);
+    for (uint32_t rank = 1; rank < tally->size; rank++) {
+        const wc_seat *seat = wc_tally_seat(tally, rank);
         if (atomic_load(&seat->step) != atomic_load(&own->step))
             return wc_fail(WCAST_ERR_MISMATCH,
                            "rank 0 publishes step %" PRId64 " and rank %u step %" PRId64,
@@ -71,9 +71,9 @@ static wcast_status claim_in_turn(wcast_publisher *publisher, const wcast_publis
 static wcast_status open_slot(wcast_publisher *publisher, const wcast_publish_options *options,
                               wc_wait *wait, wc_transfer *transfer, uint64_t *version) {
     wc_ranks *ranks = publisher->ranks;
-    wc_board_header *header = ranks->board.header;
-    WC_TRY(wc_board_check(&ranks->board));
-    WC_TRY(check_agreement(&ranks->board));
+    wc_tally_header *header = ranks->tally.header;
+    WC_TRY(wc_tally_check(&ranks->tally));
+    WC_TRY(check_agreement(&ranks->tally));
     WC_TRY(wc_publisher_begin(publisher, wait));
     wcast_status status = claim_in_turn(publisher, options, wait, transfer);
     wc_writer_end(&publisher->writer); /* the claim keeps the turn */
@@ -83,7 +83,7 @@ static wcast_status open_slot(wcast_publisher *publisher, const wcast_publish_op
     atomic_store(&header->slot, ranks->slot);
     atomic_store(&header->version, *version);
     atomic_store(&header->writes_all, !transfer->selection);
-    wc_board_reach(&ranks->board, WC_OPENED);
+    wc_tally_reach(&ranks->tally, WC_OPENED);
     return WCAST_OK;
 }
 
@@ -91,18 +91,18 @@ static wcast_status open_slot(wcast_publisher *publisher, const wcast_publish_op
 static wcast_status enter_slot(wcast_publisher *publisher, wc_wait *wait, wc_transfer *transfer,
                                uint64_t *version) {
     wc_ranks *ranks = publisher->ranks;
-    wc_board_header *header = ranks->board.header;
+    wc_tally_header *header = ranks->tally.header;
     const wc_arena *arena = &publisher->writer.arena;
-    WC_TRY(wc_board_await(&ranks->board, WC_OPENED, wait));
+    WC_TRY(wc_tally_await(&ranks->tally, WC_OPENED, wait));
     ranks->slot = atomic_load(&header->slot);
     if (ranks->slot >= arena->shape.slot_count)
-        return wc_fail(WCAST_ERR_REFUSED, "the group's board is damaged");
+        return wc_fail(WCAST_ERR_REFUSED, "the group's tally is damaged");
     *version = atomic_load(&header->version);
     *transfer = (wc_transfer){
         .slot_offset = wc_arena_offset(arena, ranks->slot),
         .selection = atomic_load(&header->writes_all) ? NULL : publisher->selection.at};
     wc_channel_pin_slot(publisher->writer.channel, ranks->slot);
-    wcast_status status = wc_board_check(&ranks->board);
+    wcast_status status = wc_tally_check(&ranks->tally);
     if (status != WCAST_OK)
         wc_channel_unpin(publisher->writer.channel, ranks->slot);
     return status;
@@ -121,22 +121,22 @@ static void select_own(wcast_publisher *publisher, wc_transfer *transfer) {
 
 static wcast_status conclude(wcast_publisher *publisher, wcast_status written) {
     wc_ranks *ranks = publisher->ranks;
-    wc_board *board = &ranks->board;
+    wc_tally *tally = &ranks->tally;
     wc_wait wait = wc_wait_for(ranks->timeout_ns);
-    if (board->rank != 0)
+    if (tally->rank != 0)
         wc_channel_unpin(publisher->writer.channel, ranks->slot);
-    WC_TRY(wc_board_abort(board, written));
-    wc_board_reach(board, WC_WRITTEN);
-    WC_TRY(wc_board_await(board, WC_WRITTEN, &wait));
-    return board->rank == 0 ? wc_board_commit(board, ranks->claim)
-                            : wc_board_await(board, WC_COMMITTED, &wait);
+    WC_TRY(wc_tally_abort(tally, written));
+    wc_tally_reach(tally, WC_WRITTEN);
+    WC_TRY(wc_tally_await(tally, WC_WRITTEN, &wait));
+    return tally->rank == 0 ? wc_tally_commit(tally, ranks->claim)
+                            : wc_tally_await(tally, WC_COMMITTED, &wait);
 }
 
 /* Runs once this rank has stopped writing, and sees the round to its end. */
 static void end_round(wcast_publisher *publisher, wcast_status written) {
     wc_ranks *ranks = publisher->ranks;
     wcast_status status = conclude(publisher, written);
-    if (status != WCAST_OK && ranks->board.rank == 0) {
+    if (status != WCAST_OK && ranks->tally.rank == 0) {
         /* A late rank may yet be killed, and its GPU's work outlive its pin. */
         atomic_fetch_or(&publisher->writer.channel->control->suspect, wc_bit(ranks->slot));
         wc_claim_finish(ranks->claim, false);
@@ -173,26 +173,26 @@ static wcast_status write_shards(wcast_publisher *publisher, const wcast_publish
 static wcast_status reach_slot(wcast_publisher *publisher, const wcast_tensor *tensors,
                                size_t count, const wcast_publish_options *options,
                                wc_transfer *transfer, uint64_t *version) {
-    wc_board *board = &publisher->ranks->board;
+    wc_tally *tally = &publisher->ranks->tally;
     wc_wait wait = wc_wait_for(options->timeout_ns);
     WC_TRY(arrive(publisher, tensors, count, options));
-    WC_TRY(wc_board_await(board, WC_ARRIVED, &wait));
-    return board->rank == 0 ? open_slot(publisher, options, &wait, transfer, version)
+    WC_TRY(wc_tally_await(tally, WC_ARRIVED, &wait));
+    return tally->rank == 0 ? open_slot(publisher, options, &wait, transfer, version)
                             : enter_slot(publisher, &wait, transfer, version);
 }
 
 wcast_status wc_ranks_publish(wcast_publisher *publisher, const wcast_tensor *tensors, size_t count,
                               const wcast_publish_options *given, uint64_t *version) {
     wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
-    wc_board *board = &publisher->ranks->board;
+    wc_tally *tally = &publisher->ranks->tally;
     wc_transfer transfer;
     uint64_t number = 0;
     WC_TRY(wc_publisher_usable(publisher));
     WC_RANGE("publish", publisher->name, wc_channel_version(publisher->writer.channel) + 1);
     WC_TRY(begin_round(publisher));
-    WC_TRY(wc_board_abort(board, wc_read_options(&options, given)));
+    WC_TRY(wc_tally_abort(tally, wc_read_options(&options, given)));
     WC_TRY(
-        wc_board_abort(board, reach_slot(publisher, tensors, count, &options, &transfer, &number)));
+        wc_tally_abort(tally, reach_slot(publisher, tensors, count, &options, &transfer, &number)));
     WC_TRY(write_shards(publisher, &options, &transfer));
     if (version)
         *version = number;
@@ -204,7 +204,7 @@ static wcast_status withdraw(wcast_publisher *publisher, const char *reason) {
     if (!publisher->ranks)
         return wc_fail(WCAST_ERR_INVALID, "only a sharded publisher can withdraw");
     WC_TRY(begin_round(publisher));
-    wc_board_abort(&publisher->ranks->board,
+    wc_tally_abort(&publisher->ranks->tally,
                    wc_fail(WCAST_ERR_INVALID, "%s", reason ? reason : "it withdrew"));
     return WCAST_OK;
 }

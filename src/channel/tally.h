@@ -1,4 +1,4 @@
-/* Where the ranks of a sharded learner agree on each version. The board is a part of the channel
+/* Where the ranks of a sharded learner agree on each version. The tally is a part of the channel
  * that rank 0 makes, with a seat for every rank and a table of their shards.
  *
  * A rank's nth call is its round n; round 1 forms the group. Each round passes the stages below in
@@ -7,8 +7,8 @@
  * rank finds its round over and never adds its shards to a later one.
  *
  * All accesses are sequentially consistent. */
-#ifndef WC_CHANNEL_BOARD_H
-#define WC_CHANNEL_BOARD_H
+#ifndef WC_CHANNEL_TALLY_H
+#define WC_CHANNEL_TALLY_H
 
 #include "channel/channel.h"
 
@@ -35,7 +35,7 @@ typedef struct wc_seat {
 static_assert(sizeof(wc_seat) == 512, "shared layout");
 
 /* The table of shards follows the seats: the same number of words for each rank. */
-typedef struct wc_board_header {
+typedef struct wc_tally_header {
     uint64_t id, size, words_per_rank;
     _Atomic uint64_t fate; /* the last round that has one, and who aborted it */
     wc_bell changed;
@@ -43,53 +43,53 @@ typedef struct wc_board_header {
     _Atomic uint64_t version;
     _Atomic uint32_t writes_all; /* in spite of `only` */
     wc_seat seats[];
-} wc_board_header;
-static_assert(sizeof(wc_board_header) == 64, "shared layout");
+} wc_tally_header;
+static_assert(sizeof(wc_tally_header) == 64, "shared layout");
 
-/* One rank's hold on the board. A zeroed one is closed. */
-typedef struct wc_board {
+/* One rank's hold on the tally. A zeroed one is closed. */
+typedef struct wc_tally {
     const wc_segment *segment;
-    wc_board_header *header;
+    wc_tally_header *header;
     wc_mapping mapping;
     uint32_t rank, size;
     uint64_t words_per_rank;
     uint64_t round;
-} wc_board;
+} wc_tally;
 
 /* For rank 0, which owns the channel. Both begin round 1, seated. */
-wcast_status wc_board_create(wc_board *board, wc_channel *channel, wcast_group group,
+wcast_status wc_tally_create(wc_tally *tally, wc_channel *channel, wcast_group group,
                              uint64_t words_per_rank);
 
-/* For the others: waits for a live owner's board that is this group's and has the seat free. */
-wcast_status wc_board_join(wc_board *board, wc_channel *channel, wcast_group group, wc_wait *wait);
+/* For the others: waits for a live owner's tally that is this group's and has the seat free. */
+wcast_status wc_tally_join(wc_tally *tally, wc_channel *channel, wcast_group group, wc_wait *wait);
 
-void wc_board_close(wc_board *board);
+void wc_tally_close(wc_tally *tally);
 
-static inline wc_seat *wc_board_seat(const wc_board *board, uint32_t rank) {
-    return &board->header->seats[rank];
+static inline wc_seat *wc_tally_seat(const wc_tally *tally, uint32_t rank) {
+    return &tally->header->seats[rank];
 }
 
 /* A rank's row of the table. */
-static inline int64_t *wc_board_row(const wc_board *board, uint32_t rank) {
-    return (int64_t *)(board->header->seats + board->size) + rank * board->words_per_rank;
+static inline int64_t *wc_tally_row(const wc_tally *tally, uint32_t rank) {
+    return (int64_t *)(tally->header->seats + tally->size) + rank * tally->words_per_rank;
 }
 
 /* Tells the others that this rank has reached the stage. */
-void wc_board_reach(wc_board *board, wc_stage stage);
+void wc_tally_reach(wc_tally *tally, wc_stage stage);
 
 /* Waits until all whom the stage concerns have reached it. Fails if the round is aborted, and
  * aborts it if one of them is gone or the wait is over. */
-wcast_status wc_board_await(wc_board *board, wc_stage stage, wc_wait *wait);
+wcast_status wc_tally_await(wc_tally *tally, wc_stage stage, wc_wait *wait);
 
 /* Fails if the round is aborted or rank 0 is gone. */
-wcast_status wc_board_check(const wc_board *board);
+wcast_status wc_tally_check(const wc_tally *tally);
 
 /* Aborts the round, unless `status` is WCAST_OK or it has a fate, and yields the status. The others
  * get this thread's message. */
-wcast_status wc_board_abort(wc_board *board, wcast_status status);
+wcast_status wc_tally_abort(wc_tally *tally, wcast_status status);
 
 /* For rank 0: commits the claim if the round has no fate yet, and else fails. */
 struct wc_claim;
-wcast_status wc_board_commit(wc_board *board, struct wc_claim *claim);
+wcast_status wc_tally_commit(wc_tally *tally, struct wc_claim *claim);
 
 #endif
