@@ -6,6 +6,7 @@
 #include "gpu.h"
 #include "inspect.h"
 #include "publisher.h"
+#include "relay.h"
 #include "shard.h"
 #include "subscriber.h"
 #include "tensor.h"

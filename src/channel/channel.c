@@ -85,6 +85,17 @@ void wc_channel_unpin(wc_channel *channel, uint32_t slot) {
     wc_bell_ring(&channel->control->freed);
 }
 
+/* A claim reads the pins and then the soft pins, so it finds the slot in one of them. */
+void wc_channel_soften(wc_channel *channel, uint32_t slot) {
+    atomic_store(&channel->segment.entry->words[WC_WORD_SOFT_PINS], wc_bit(slot));
+    wc_channel_unpin(channel, slot);
+}
+
+/* Pairs with the clearing in a claim: if this comes first, so did every read of the slot. */
+bool wc_channel_unpin_soft(wc_channel *channel) {
+    return atomic_exchange(&channel->segment.entry->words[WC_WORD_SOFT_PINS], 0) != 0;
+}
+
 static void unpin_when_done(void *context, bool ok) {
     (void)ok;
     struct wc_pin *pin = context;

@@ -49,6 +49,12 @@ void wc_channel_pin_slot(wc_channel *channel, uint32_t slot);
 /* Any thread may unpin. */
 void wc_channel_unpin(wc_channel *channel, uint32_t slot);
 
+/* Trades a pin for a soft one, which never makes a publisher wait. One for each handle. */
+void wc_channel_soften(wc_channel *channel, uint32_t slot);
+
+/* Drops the soft pin. False if a publisher has taken the slot, so that what was read is void. */
+bool wc_channel_unpin_soft(wc_channel *channel);
+
 /* A completion that unpins. */
 wc_completion wc_channel_unpinner(wc_channel *channel, uint32_t slot);
 

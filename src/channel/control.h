@@ -13,20 +13,24 @@
  *
  * Steps 5 and 6 may run on the completion thread while the next publish is at 1 to 3, so a slot
  * passes from "being written" to "head" to "pinned" in the order in which a claim looks for it,
- * and is always found in one of them. If 3 misses b, then c sees a head that has left the slot. */
+ * and is always found in one of them. If 3 misses b, then c sees a head that has left the slot.
+ *
+ * A relay reads for as long as a network takes, so after c it trades its pin for a soft one. A
+ * publisher with no other slot clears that and writes, and the relay discards what it read. */
 #ifndef WC_CHANNEL_CONTROL_H
 #define WC_CHANNEL_CONTROL_H
 
 #include "backend/memory.h"
 
-enum { WC_ROLE_PUBLISHER = 1, WC_ROLE_READER };
+enum { WC_ROLE_PUBLISHER = 1, WC_ROLE_READER, WC_ROLE_RELAY };
 
 /* A participant's words in the roster. */
 enum {
     WC_WORD_PINS,        /* one bit for each slot */
     WC_WORD_SEEN,        /* the number of the last version that it read */
     WC_WORD_HOME_TICKET, /* in a mirror: its ticket in the channel itself, for observers */
-    WC_WORD_ROUTE        /* a wcast_route */
+    WC_WORD_ROUTE,       /* a wcast_route */
+    WC_WORD_SOFT_PINS    /* one bit for each slot; a publisher may clear one */
 };
 
 /* The head is a version's number and its slot in one word. After a take-over that replaced the

@@ -44,12 +44,17 @@ static wcast_status install_arena(wc_writer *writer, const wc_layout *layout, wc
     return WCAST_OK;
 }
 
-wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_layout *layout,
-                              wcast_device memory, uint32_t slot_count, wc_wait *wait) {
-    *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER};
+wcast_status wc_writer_check_slots(uint32_t slot_count) {
     if (slot_count == 1 || slot_count > WCAST_MAX_SLOTS)
         return wc_fail(slot_count == 1 ? WCAST_ERR_INVALID : WCAST_ERR_LIMIT,
                        "it can have 2 to %d slots, not %u", WCAST_MAX_SLOTS, slot_count);
+    return WCAST_OK;
+}
+
+wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_layout *layout,
+                              wcast_device memory, uint32_t slot_count, wc_wait *wait) {
+    *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER};
+    WC_TRY(wc_writer_check_slots(slot_count));
     WC_TRY(wc_channel_create(path, wait, &writer->channel));
     wcast_status status = wc_writer_begin(writer, wait);
     if (status == WCAST_OK) {

@@ -36,12 +36,18 @@ static wcast_status switch_to(wc_route *route, wc_channel *mirror, wcast_device 
     return status;
 }
 
+/* Not for a relay, which could be fed its own mirror, nor while it copies an earlier job. */
 static bool use_gpu_mirror(wc_route *route, const wc_channel *home, wcast_device device,
                            const char *uuid) {
     wc_path path = wc_path_companion(&home->segment.path, uuid);
     wc_channel *mirror;
-    return wc_channel_open(&path, WC_ROLE_READER, NULL, &mirror) == WCAST_OK &&
-           switch_to(route, mirror, device) == WCAST_OK;
+    if (atomic_load(&home->segment.entry->role) == WC_ROLE_RELAY ||
+        wc_channel_open(&path, WC_ROLE_READER, NULL, &mirror) != WCAST_OK)
+        return false;
+    if (atomic_load(&mirror->control->id) == atomic_load(&home->control->id))
+        return switch_to(route, mirror, device) == WCAST_OK;
+    wc_channel_release(mirror);
+    return false;
 }
 
 /* The thread's message says why nothing nearer will do. */

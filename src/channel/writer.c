@@ -159,6 +159,20 @@ static uint32_t choose(const wc_arena *arena, uint64_t slots, uint64_t suspect) 
     return best;
 }
 
+/* Leaves relays their slots while there is another to be had. */
+static uint32_t choose_past_relays(const wc_writer *writer, uint64_t slots, uint64_t suspect) {
+    wc_entry *roster = writer->channel->segment.header->roster;
+    size_t count = wc_roster_size(&writer->channel->segment);
+    uint64_t soft = 0;
+    for (size_t i = 0; i < count; i++)
+        soft |= atomic_load(&roster[i].words[WC_WORD_SOFT_PINS]);
+    uint32_t slot =
+        choose(&writer->arena, slots, slots & ~(suspect | soft) ? suspect | soft : suspect);
+    for (size_t i = 0; soft & wc_bit(slot) && i < count; i++)
+        atomic_fetch_and(&roster[i].words[WC_WORD_SOFT_PINS], ~wc_bit(slot));
+    return slot;
+}
+
 wcast_status wc_writer_claim(wc_writer *writer, wc_wait *wait, wc_claim **out) {
     wc_control *control = writer->channel->control;
     uint64_t slots, suspect = atomic_load(&control->suspect);
@@ -166,7 +180,7 @@ wcast_status wc_writer_claim(wc_writer *writer, wc_wait *wait, wc_claim **out) {
     if (previous_slot >= writer->arena.shape.slot_count && !writer->full_due)
         return wc_fail(WCAST_ERR_REFUSED, "its head is damaged");
     WC_TRY(await_free_slots(writer, wait, &slots));
-    uint32_t slot = choose(&writer->arena, slots, suspect);
+    uint32_t slot = choose_past_relays(writer, slots, suspect);
     wc_claim *claim = *out = &writer->claims[slot];
     *claim = (wc_claim){.writer = writer,
                         .slot = slot,

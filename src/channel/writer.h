@@ -33,6 +33,9 @@ typedef struct wc_writer {
     wc_claim claims[WCAST_MAX_SLOTS];
 } wc_writer;
 
+/* Fails for a count of slots that wc_writer_create would refuse. */
+wcast_status wc_writer_check_slots(uint32_t slot_count);
+
 /* Creates or takes over the channel at `path`. A slot count of 0 means the default. */
 wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_layout *layout,
                               wcast_device memory, uint32_t slot_count, wc_wait *wait);
