@@ -18,8 +18,11 @@ typedef struct cli_command {
     ROW(ls)               \
     ROW(stat)             \
     ROW(gc)               \
+    ROW(relay)            \
     ROW(doctor)           \
     ROW(actor)            \
+    ROW(rank)             \
+    ROW(relay_probe)      \
     ROW(probe)
 /* clang-format on */
 

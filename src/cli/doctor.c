@@ -148,7 +148,7 @@ static void check_gpus(cli_doctor *doctor) {
 }
 
 static void (*const checks[])(cli_doctor *) = {
-    check_host, check_shared_memory, check_room, check_cuda, check_gpus,
+    check_host, check_shared_memory, check_room, check_cuda, check_gpus, cli_check_nccl,
 };
 
 static bool run_doctor(char **words) {

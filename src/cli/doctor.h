@@ -22,6 +22,9 @@ typedef struct cli_doctor {
 void cli_doctor_report(cli_doctor *doctor, cli_verdict verdict, const char *check,
                        const char *detail, const char *remedy);
 
+/* In doctor_nccl.c. */
+void cli_check_nccl(cli_doctor *doctor);
+
 /* A probe sends a few versions of a small model from one device to another and checks them. It runs
  * in a child, where a driver that crashes or hangs cannot take the doctor with it. */
 typedef struct cli_probe {

@@ -12,6 +12,7 @@
 #include "relay/relay.h"
 
 #include "base/clock.h"
+#include "base/trace.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -123,6 +124,7 @@ static wcast_status look(wcast_relay *relay, ballot *offer) {
             offer->channel = (int64_t)id;
         }
         wcast_version newest = wc_arena_newest(arena);
+        offer->number = (int64_t)newest.number;
         offer->has_version =
             newest.number != 0 && newest.channel == id && !wc_same_version(&newest, &session->sent);
     }
@@ -288,7 +290,9 @@ static wcast_status send_newest(wcast_relay *relay, void *room, ballot *outcome)
     return vote(relay, wc_failure_take(&copying), outcome);
 }
 
-static wcast_status forward(wcast_relay *relay) {
+/* A later version than the one offered may be what goes. */
+static wcast_status forward(wcast_relay *relay, const ballot *offer) {
+    WC_RANGE("relay", wc_path_name(&relay->path), (uint64_t)offer->number);
     ballot outcome;
     do {
         void *room = NULL;
@@ -327,5 +331,5 @@ wcast_status wc_relay_step(wcast_relay *relay, bool wait) {
     }
     if (offer.table_bytes)
         WC_TRY(share_table(relay, &offer));
-    return offer.has_version ? forward(relay) : WCAST_OK;
+    return offer.has_version ? forward(relay, &offer) : WCAST_OK;
 }

@@ -7,7 +7,7 @@ target_link_options(test_cli_parts PRIVATE LINKER:--wrap=openat)
 
 if(TARGET gpusim)
   add_executable(weightcast_cli_sim ${PROJECT_SOURCE_DIR}/src/cli/main.c)
-  target_link_libraries(weightcast_cli_sim PRIVATE weightcast_cli_parts weightcast_sim gpusim)
+  target_link_libraries(weightcast_cli_sim PRIVATE weightcast_cli_parts weightcast_sim gpusim ncclsim)
   set_target_properties(weightcast_cli_sim PROPERTIES LINKER_LANGUAGE C)
 endif()
 

@@ -18,6 +18,8 @@ set_source_files_properties(${interpreter} PROPERTIES COMPILE_OPTIONS "${fast}")
 set_property(SOURCE ptx/integer.c ptx/float.c ptx/warp.c APPEND PROPERTY
              COMPILE_OPTIONS -fno-sanitize=thread)
 
+add_subdirectory(nccl)
+
 file(GLOB teeth CONFIGURE_DEPENDS teeth/*.c teeth/*.cu)
 weightcast_test(gpusim SOURCES ${teeth} ON sim)
 # TSan would sleep for a second at the end of many of the short processes.

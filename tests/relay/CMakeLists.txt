@@ -1,0 +1,23 @@
+# Relays: over a link of the tests' own, over NCCL, and as a command.
+
+set(common wire.c job.c)
+weightcast_test(relay SOURCES ${common} protocol.c usage.c ON host sim gpu)
+weightcast_sweep(relay_faults SOURCES ${common} faults.c HOST 60 SIM 6)
+
+if(NCCL_HEADER)
+  weightcast_test(relay_nccl SOURCES job.c nccl.c ON sim)
+  target_link_libraries(relay_nccl_objects PRIVATE ncclsim)
+  target_link_libraries(test_relay_nccl_sim PRIVATE ncclsim)
+  weightcast_command_test(relay_command SOURCES job.c command.c ON sim)
+endif()
+
+# The real library, loaded and no more.
+if(WEIGHTCAST_HAS_CUDA)
+  weightcast_test(relay_library SOURCES library.c ON host)
+endif()
+
+foreach(program IN ITEMS relay relay_sim relay_nccl_sim relay_command_sim)
+  if(TARGET test_${program})
+    target_link_libraries(test_${program} PRIVATE test_witness)
+  endif()
+endforeach()

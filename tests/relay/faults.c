@@ -1,0 +1,123 @@
+/* A relay's rank is killed, stopped and failed at every step. The scene has the learner, an actor
+ * on the far host, and the other rank on a thread. */
+#include "wire.h"
+
+#include "faults/sweep.h"
+
+#include <pthread.h>
+
+/* A failure ends a link, so each attempt has a wire of its own. */
+typedef struct notes {
+    _Atomic int attempt;
+    wire wires[3];
+} notes;
+_Static_assert(sizeof(notes) <= SWEEP_NOTES_BYTES, "room");
+
+typedef struct rank {
+    int number;
+    wcast_relay *relay;
+    wire_end ends[3];
+} rank;
+
+static wcast_status open_rank(rank *self) {
+    wcast_relay_options options = WCAST_RELAY_OPTIONS_INIT;
+    options.device = test_device();
+    return wcast_relay_open(self->number == 0 ? NAME : FAR, &options, &self->relay);
+}
+
+/* Connects over that attempt's wire, and takes a step. */
+static wcast_status attempt_step(rank *self, int attempt) {
+    notes *shared = sweep_notes();
+    self->ends[attempt] = (wire_end){
+        .shared = &shared->wires[attempt], .rank = self->number, .device = test_device()};
+    wcast_link link = wire_link(&self->ends[attempt]);
+    CHECK_OK(wcast_relay_connect(self->relay, &link));
+    return wcast_relay_step(self->relay, false, NULL);
+}
+
+static void victim(int number) {
+    notes *shared = sweep_notes();
+    rank self = {.number = number};
+    SURVIVE(open_rank(&self));
+    SURVIVE(attempt_step(&self, shared->attempt++));
+    victim_yield();
+    victim_begins("close");
+    CHECK_OK(wcast_relay_close(self.relay));
+    victim_keeps_resources();
+}
+
+static void *partner_victim(void *self) {
+    for (int attempt = 0; attempt < 2 && attempt_step(self, attempt) != WCAST_OK;)
+        attempt++;
+    return NULL;
+}
+
+static void *partner_successor(void *self) {
+    CHECK_OK(attempt_step(self, 2));
+    return NULL;
+}
+
+/* Starts the actor once there is a mirror, and checks whatever version that has. */
+static void look_from_afar(actor *far) {
+    wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
+    options.timeout_ns = 0;
+    if (!far->subscriber && wcast_subscriber_open(FAR, &options, &far->subscriber) == WCAST_OK)
+        far->weights = payload_create(test_device());
+    wcast_version version = {0};
+    if (far->subscriber)
+        CHECK_OK(wcast_subscriber_version(far->subscriber, &version));
+    if (version.number != 0)
+        actor_pull(far);
+}
+
+static void scene(int victim_number) {
+    notes *shared = sweep_notes();
+    learner source = learner_start(test_device(), 3, 0);
+    learner_publish(&source);
+    actor far = {0};
+
+    rank other = {.number = !victim_number}, successor = {.number = victim_number};
+    pthread_t thread;
+    CHECK_OK(open_rank(&other));
+    CHECK_EQ(pthread_create(&thread, NULL, partner_victim, &other), 0);
+    while (victim_run()) {
+        for (int i = 0; i < 3; i++)
+            learner_publish(&source);
+        look_from_afar(&far);
+    }
+    look_from_afar(&far);
+    shared->wires[0].cut = shared->wires[1].cut = true;
+    CHECK_EQ(pthread_join(thread, NULL), 0);
+
+    learner_publish(&source);
+    CHECK_OK(open_rank(&successor));
+    CHECK_EQ(pthread_create(&thread, NULL, partner_successor, &other), 0);
+    CHECK_OK(attempt_step(&successor, 2));
+    CHECK_EQ(pthread_join(thread, NULL), 0);
+    look_from_afar(&far);
+    CHECK_EQ(actor_pull(&far), source.stamp);
+    actor_end(&far);
+    CHECK_OK(wcast_relay_close(successor.relay));
+    CHECK_OK(wcast_relay_close(other.relay));
+    learner_end(&source);
+}
+
+static void sender(void) {
+    victim(0);
+}
+
+static void beside_sender(void) {
+    scene(0);
+}
+
+SWEEPS(the_sender, beside_sender, sender)
+
+static void receiver(void) {
+    victim(1);
+}
+
+static void beside_receiver(void) {
+    scene(1);
+}
+
+SWEEPS(the_receiver, beside_receiver, receiver)

@@ -1,0 +1,44 @@
+/* A learner and actors for the relay's tests. Every version's step says what its bytes must be. */
+#ifndef TESTS_RELAY_JOB_H
+#define TESTS_RELAY_JOB_H
+
+#include "faults/payload.h"
+
+#define NAME "policy"
+
+/* What the tests' slots take, and less than which a table does. */
+enum { SLOT_BYTES = 9216 };
+
+typedef struct learner {
+    payload weights;
+    wcast_publisher *publisher;
+    uint64_t stamp; /* of its last version */
+} learner;
+
+/* Its weights and slots are both on `device`. Its stamps follow `stamp`. */
+learner learner_start(wcast_device device, uint32_t slots, uint64_t stamp);
+
+/* Publishes the next stamp and flushes. Fails the test if that has to wait for a slot. */
+uint64_t learner_publish(learner *self);
+void learner_end(learner *self);
+
+typedef struct actor {
+    payload weights;
+    wcast_subscriber *subscriber;
+    wcast_version held;
+} actor;
+
+actor actor_start(const char *name, wcast_device device);
+
+/* Pulls, checks that the weights are the whole of the version they claim, and gives its number. */
+uint64_t actor_pull(actor *self);
+
+/* Pulls until it has the version with that stamp, and gives its number. */
+uint64_t actor_follow(actor *self, uint64_t stamp);
+
+wcast_route actor_route(const actor *self);
+void actor_await_route(const actor *self, wcast_route route);
+bool actor_has_publisher(const actor *self);
+void actor_end(actor *self);
+
+#endif

@@ -1,0 +1,344 @@
+/* What two ranks promise, whatever their link. Rank 1 steps on a thread. */
+#include "wire.h"
+
+#include "faults/usage.h"
+
+#include <pthread.h>
+#include <stdio.h>
+
+/* Must not move. */
+typedef struct pair {
+    wire wires[2]; /* the second is for connecting again */
+    wire_end ends[2], later_ends[2];
+    wcast_relay *relays[2];
+    wcast_version versions[2];
+    wcast_status far_status;
+    char far_message[1024];
+} pair;
+
+static void pair_connect(pair *ranks, wire *shared, wire_end *ends, const wcast_device *devices) {
+    for (int rank = 0; rank < 2; rank++) {
+        ends[rank] = (wire_end){.shared = shared, .rank = rank, .device = devices[rank]};
+        wcast_link link = wire_link(&ends[rank]);
+        CHECK_OK(wcast_relay_connect(ranks->relays[rank], &link));
+    }
+}
+
+static void pair_open_on(pair *ranks, const char *far_name, wcast_device near, wcast_device far) {
+    *ranks = (pair){0};
+    wcast_relay_options options = WCAST_RELAY_OPTIONS_INIT;
+    options.device = near;
+    CHECK_OK(wcast_relay_open(NAME, &options, &ranks->relays[0]));
+    options.device = far;
+    options.timeout_ns = WCAST_SECOND / 5; /* the wire has none: this is for its readers */
+    CHECK_OK(wcast_relay_open(far_name, &options, &ranks->relays[1]));
+    pair_connect(ranks, &ranks->wires[0], ranks->ends, (wcast_device[]){near, far});
+}
+
+static void pair_open(pair *ranks) {
+    pair_open_on(ranks, FAR, test_device(), test_device());
+}
+
+static void pair_reconnect(pair *ranks) {
+    pair_connect(ranks, &ranks->wires[1], ranks->later_ends,
+                 (wcast_device[]){ranks->ends[0].device, ranks->ends[1].device});
+}
+
+static void pair_close(pair *ranks) {
+    CHECK_OK(wcast_relay_close(ranks->relays[0]));
+    CHECK_OK(wcast_relay_close(ranks->relays[1]));
+}
+
+static void *step_far(void *context) {
+    pair *ranks = context;
+    ranks->far_status = wcast_relay_step(ranks->relays[1], false, &ranks->versions[1]);
+    snprintf(ranks->far_message, sizeof ranks->far_message, "%s", wcast_last_error());
+    return NULL;
+}
+
+/* Gives rank 0's status. */
+static wcast_status try_step(pair *ranks) {
+    pthread_t far;
+    CHECK_EQ(pthread_create(&far, NULL, step_far, ranks), 0);
+    wcast_status status = wcast_relay_step(ranks->relays[0], false, &ranks->versions[0]);
+    CHECK_EQ(pthread_join(far, NULL), 0);
+    return status;
+}
+
+static uint64_t step(pair *ranks) {
+    CHECK_OK(try_step(ranks));
+    if (ranks->far_status != WCAST_OK)
+        FAIL("rank 1: %s", ranks->far_message);
+    CHECK(memcmp(&ranks->versions[0], &ranks->versions[1], sizeof(wcast_version)) == 0);
+    return ranks->versions[1].number;
+}
+
+TEST(each_new_version_crosses_once_and_the_rest_are_skipped) {
+    usage before = (test_device(), usage_now());
+    pair ranks;
+    pair_open(&ranks);
+    CHECK_EQ(step(&ranks), 0);
+    learner source = learner_start(test_device(), 3, 100);
+    CHECK_EQ(step(&ranks), 0);
+    actor far = actor_start(FAR, test_device()), on_cpu = actor_start(FAR, WCAST_HOST);
+    learner_publish(&source);
+    CHECK_EQ(step(&ranks), 1);
+    CHECK_EQ(step(&ranks), 1);
+    CHECK_EQ(actor_pull(&far), 1);
+    for (int i = 0; i < 4; i++)
+        learner_publish(&source);
+    CHECK_EQ(step(&ranks), 5);
+    CHECK_EQ(actor_pull(&far), 5);
+    CHECK_EQ(far.held.step, source.weights.stamps);
+    CHECK_EQ(far.held.channel, ranks.versions[0].channel);
+    CHECK_EQ(actor_follow(&on_cpu, 105), 5);
+    CHECK_EQ(ranks.ends[1].transfers, 2);
+    CHECK_FAILS(wcast_publisher_wait_for_readers(source.publisher, 1, 0), WCAST_ERR_TIMEOUT,
+                "0 of 1");
+    actor_end(&far);
+    actor_end(&on_cpu);
+    pair_close(&ranks);
+    learner_end(&source);
+    CHECK_EQ(usage_now().device_resources, before.device_resources);
+    CHECK_EQ(usage_now().shared_mappings, 0);
+}
+
+static void publish_many(void *source) {
+    for (int i = 0; i < 5; i++)
+        learner_publish(source);
+}
+
+TEST(a_learner_with_a_slot_to_spare_leaves_the_one_being_sent_alone) {
+    learner source = learner_start(test_device(), 3, 0);
+    pair ranks;
+    pair_open(&ranks);
+    ranks.ends[0].in_transfer = publish_many;
+    ranks.ends[0].context = &source;
+    learner_publish(&source);
+    CHECK_EQ(step(&ranks), 1);
+    CHECK_EQ(ranks.ends[1].transfers, 1);
+    actor far = actor_start(FAR, test_device());
+    CHECK_EQ(actor_pull(&far), 1);
+    actor_end(&far);
+    pair_close(&ranks);
+    learner_end(&source);
+}
+
+TEST(a_learner_with_none_takes_it_back_and_no_torn_version_arrives) {
+    learner source = learner_start(test_device(), 2, 0);
+    pair ranks;
+    pair_open(&ranks);
+    ranks.ends[0].in_transfer = publish_many;
+    ranks.ends[0].context = &source;
+    learner_publish(&source);
+    CHECK_EQ(step(&ranks), 6);
+    CHECK_EQ(ranks.ends[1].transfers, 2);
+    actor far = actor_start(FAR, test_device());
+    CHECK_EQ(actor_pull(&far), 6);
+    CHECK_EQ(step(&ranks), 11); /* a copy from now on, so nothing is sent in vain */
+    CHECK_EQ(ranks.ends[1].transfers, 3);
+    CHECK_EQ(actor_pull(&far), 11);
+    actor_end(&far);
+    pair_close(&ranks);
+    learner_end(&source);
+}
+
+static void cut_wire(void *shared) {
+    ((wire *)shared)->cut = true;
+}
+
+TEST(a_link_cut_in_mid_transfer_commits_nothing_and_a_new_one_carries_on) {
+    learner source = learner_start(test_device(), 2, 0);
+    pair ranks;
+    pair_open(&ranks);
+    learner_publish(&source);
+    CHECK_EQ(step(&ranks), 1);
+    actor far = actor_start(FAR, test_device());
+    ranks.ends[0].in_transfer = cut_wire;
+    ranks.ends[0].context = &ranks.wires[0];
+    learner_publish(&source);
+    CHECK_FAILS(try_step(&ranks), WCAST_ERR_PEER_LOST, "its link failed");
+    CHECK_EQ(ranks.far_status, WCAST_ERR_PEER_LOST);
+    CHECK_FAILS(wcast_relay_step(ranks.relays[0], false, NULL), WCAST_ERR_INVALID, "no link");
+    CHECK_EQ(actor_pull(&far), 1);
+    CHECK(actor_has_publisher(&far));
+    publish_many(&source);
+    pair_reconnect(&ranks);
+    CHECK_EQ(step(&ranks), 7);
+    CHECK_EQ(actor_pull(&far), 7);
+    actor_end(&far);
+    pair_close(&ranks);
+    learner_end(&source);
+}
+
+TEST(mirrors_end_with_the_job_and_actors_follow_the_next_from_version_1) {
+    learner source = learner_start(test_device(), 3, 0);
+    pair ranks;
+    pair_open(&ranks);
+    publish_many(&source);
+    CHECK_EQ(step(&ranks), 5);
+    actor far = actor_start(FAR, test_device()), on_cpu = actor_start(FAR, WCAST_HOST);
+    CHECK_EQ(actor_pull(&far), 5);
+    CHECK_EQ(actor_follow(&on_cpu, 5), 5);
+    learner_end(&source);
+    CHECK_EQ(step(&ranks), 5);
+    CHECK_FAILS(wcast_subscriber_wait(far.subscriber, NULL, WCAST_FOREVER, NULL),
+                WCAST_ERR_PEER_LOST, "closed");
+
+    source = learner_start(test_device(), 3, 200);
+    CHECK_EQ(learner_publish(&source), 1);
+    CHECK_EQ(step(&ranks), 1);
+    CHECK_OK(wcast_subscriber_wait(far.subscriber, NULL, 0, NULL));
+    CHECK_EQ(actor_follow(&far, 201), 1);
+    CHECK_EQ(actor_follow(&on_cpu, 201), 1);
+    actor_end(&far);
+    actor_end(&on_cpu);
+    learner_end(&source);
+    step(&ranks);
+    CHECK_EQ(shared_files(), 0);
+    pair_close(&ranks);
+}
+
+TEST(a_last_version_on_the_host_is_forwarded_before_the_end) {
+    learner source = learner_start(WCAST_HOST, 3, 0);
+    pair ranks;
+    pair_open_on(&ranks, FAR, WCAST_HOST, WCAST_HOST);
+    step(&ranks);
+    actor far = actor_start(FAR, WCAST_HOST);
+    learner_publish(&source);
+    learner_end(&source);
+    CHECK_EQ(step(&ranks), 1);
+    CHECK_EQ(step(&ranks), 1);
+    CHECK(!actor_has_publisher(&far));
+    CHECK_EQ(actor_pull(&far), 1);
+    actor_end(&far);
+    pair_close(&ranks);
+}
+
+TEST(a_successor_with_other_tensors_gets_a_new_mirror) {
+    learner source = learner_start(test_device(), 3, 0);
+    pair ranks;
+    pair_open(&ranks);
+    learner_publish(&source);
+    step(&ranks);
+    CHECK_OK(wcast_publisher_close(source.publisher));
+    CHECK_OK(wcast_publisher_create(NAME, source.weights.tensors, 1, NULL, &source.publisher));
+    CHECK_OK(wcast_publisher_publish(source.publisher, source.weights.tensors, 1, NULL, NULL));
+    CHECK_OK(wcast_publisher_flush(source.publisher, WCAST_FOREVER));
+    CHECK_EQ(step(&ranks), 2);
+    actor far = actor_start(FAR, test_device());
+    const wcast_snapshot *snapshot;
+    CHECK_OK(wcast_subscriber_snapshot(far.subscriber, 0, &snapshot));
+    CHECK_EQ(snapshot->count, 1);
+    CHECK_EQ(snapshot->version.number, 2);
+    CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+    actor_end(&far);
+    pair_close(&ranks);
+    learner_end(&source);
+}
+
+TEST(readers_that_pin_a_whole_mirror_time_the_step_out_and_no_more) {
+    learner source = learner_start(WCAST_HOST, 2, 0);
+    pair ranks;
+    pair_open_on(&ranks, FAR, WCAST_HOST, WCAST_HOST);
+    learner_publish(&source);
+    step(&ranks);
+    actor far = actor_start(FAR, WCAST_HOST);
+    const wcast_snapshot *snapshot;
+    CHECK_OK(wcast_subscriber_snapshot(far.subscriber, 0, &snapshot));
+    learner_publish(&source);
+    step(&ranks);
+    learner_publish(&source);
+    CHECK_FAILS(try_step(&ranks), WCAST_ERR_TIMEOUT, "every slot of rank 1's mirror");
+    CHECK(ranks.far_status == WCAST_ERR_TIMEOUT && strstr(ranks.far_message, "pins version 1"));
+    publish_many(&source);
+    CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+    CHECK_EQ(step(&ranks), 8);
+    actor_end(&far);
+    pair_close(&ranks);
+    learner_end(&source);
+}
+
+TEST(a_rank_that_cannot_have_its_mirror_fails_all_ranks) {
+    learner source = learner_start(test_device(), 3, 0);
+    wcast_publisher *other;
+    CHECK_OK(wcast_publisher_create(FAR, source.weights.tensors, 1, NULL, &other));
+    pair ranks;
+    pair_open(&ranks);
+    CHECK_FAILS(try_step(&ranks), WCAST_ERR_PEER_LOST, "rank 1 has failed");
+    CHECK(ranks.far_status == WCAST_ERR_EXISTS && strstr(ranks.far_message, "another relay"));
+    CHECK_OK(wcast_publisher_close(other));
+    pair_close(&ranks);
+    learner_end(&source);
+}
+
+TEST(a_second_cpu_rank_beside_the_learner_keeps_nothing) {
+    learner source = learner_start(WCAST_HOST, 3, 0);
+    long files = shared_files();
+    pair ranks;
+    pair_open_on(&ranks, NAME, WCAST_HOST, WCAST_HOST);
+    learner_publish(&source);
+    CHECK_EQ(step(&ranks), 1);
+    CHECK_EQ(shared_files(), files);
+    pair_close(&ranks);
+    learner_end(&source);
+}
+
+TEST(a_cpu_link_forwards_slots_on_a_gpu_through_the_host_mirror) {
+    require_gpus(1);
+    learner source = learner_start(WCAST_CUDA(0), 3, 0);
+    pair ranks;
+    pair_open_on(&ranks, FAR, WCAST_HOST, WCAST_HOST);
+    learner_publish(&source);
+    CHECK_EQ(step(&ranks), 1);
+    actor far = actor_start(FAR, WCAST_HOST);
+    CHECK_EQ(actor_pull(&far), 1);
+    actor_end(&far);
+    pair_close(&ranks);
+    learner_end(&source);
+}
+
+TEST(slots_on_the_host_get_a_mirror_on_the_gpu_of_rank_0_too) {
+    require_gpus(2);
+    learner source = learner_start(WCAST_HOST, 3, 0);
+    actor actors[] = {actor_start(NAME, WCAST_CUDA(0)), actor_start(NAME, WCAST_CUDA(1))};
+    pair ranks;
+    pair_open_on(&ranks, NAME, WCAST_CUDA(0), WCAST_CUDA(1));
+    for (uint64_t version = 1; version <= 3; version++) {
+        learner_publish(&source);
+        CHECK_EQ(step(&ranks), version);
+        for (int i = 0; i < 2; i++) {
+            CHECK_EQ(actor_pull(&actors[i]), version);
+            CHECK_EQ(actor_route(&actors[i]), WCAST_ROUTE_CUDA_MIRROR);
+        }
+    }
+    ranks.wires[0].cut = true; /* they do better without a mirror than with a stale one */
+    learner_publish(&source);
+    CHECK_EQ(try_step(&ranks), WCAST_ERR_PEER_LOST);
+    for (int i = 0; i < 2; i++) {
+        CHECK_EQ(actor_pull(&actors[i]), 4);
+        CHECK_EQ(actor_route(&actors[i]), WCAST_ROUTE_HOST);
+        actor_end(&actors[i]);
+    }
+    pair_close(&ranks);
+    learner_end(&source);
+}
+
+TEST(an_actor_of_the_next_job_never_reads_the_last_ones_mirror) {
+    require_gpus(2);
+    learner source = learner_start(WCAST_HOST, 3, 0);
+    pair ranks;
+    pair_open_on(&ranks, NAME, WCAST_CUDA(0), WCAST_CUDA(1));
+    learner_publish(&source);
+    step(&ranks);
+    CHECK_OK(wcast_relay_close(ranks.relays[0]));
+    learner_end(&source);
+    source = learner_start(WCAST_HOST, 3, 200);
+    CHECK_EQ(learner_publish(&source), 1);
+    actor late = actor_start(NAME, WCAST_CUDA(1));
+    CHECK_EQ(actor_pull(&late), 1);
+    CHECK_EQ(late.held.step, source.weights.stamps);
+    actor_end(&late);
+    CHECK_OK(wcast_relay_close(ranks.relays[1]));
+    learner_end(&source);
+}
