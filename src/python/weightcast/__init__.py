@@ -23,6 +23,7 @@ from ._errors import (
 from ._inspect import ChannelStats, ReaderStats, Stats, stat
 from ._native import View, gc, host_isa, ls, release, set_threads, threads
 from ._publisher import Publisher
+from ._relay import Relay
 from ._snapshot import Snapshot
 from ._subscriber import Subscriber, Transport
 from ._weights import TensorInfo, Weights
@@ -46,6 +47,7 @@ __all__ = [
     "PublisherLostError",
     "ReaderStats",
     "RefusedError",
+    "Relay",
     "Snapshot",
     "Stats",
     "Subscriber",

@@ -1,5 +1,6 @@
 """The extension module. A device is the library's number for it, and a timeout seconds or None."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias, final
 
 _Layout: TypeAlias = list[tuple[str, tuple[int, ...], str]]
@@ -87,3 +88,12 @@ class Subscriber(Handle):
     def publisher_alive(self) -> bool: ...
     def layout(self) -> _Layout: ...
     def transport(self) -> tuple[str, str, str]: ...
+
+@final
+class Relay(Handle):
+    @staticmethod
+    def open(name: str, device: int, slots: int, timeout: float | None, /) -> Relay: ...
+    def connect(self, rank: int, rank_count: int, pause: float, /) -> None: ...
+    def step(
+        self, broadcast: Callable[[View], None], sum: Callable[[View], None], wait: bool, /
+    ) -> int: ...

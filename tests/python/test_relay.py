@@ -1,0 +1,227 @@
+"""Relays over real Gloo between hosts: network namespaces where permitted, and else loopback."""
+
+import contextlib
+import os
+import pickle
+import signal
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import hosts
+import weightcast
+from support import PATIENCE, Child, assert_same, interrupt_soon, policy
+
+NAME = "policy"
+
+
+def rank_of(host, meeting):
+    """Steps as told, and yields each result or error."""
+    host.enter()
+    host.join(meeting)
+    with weightcast.Relay(NAME, timeout=PATIENCE) as relay:
+        order = yield
+        while order:
+            try:
+                result = order(relay, host)
+            except weightcast.Error as error:
+                result = error
+            order = yield result
+
+
+def step(relay, _):
+    return relay.step()
+
+
+def run(relay, _):
+    return relay.run()
+
+
+def step_impatiently(relay, _):
+    """A short timeout from the start would strike on a busy machine."""
+    relay._link._timeout = 1
+    return relay.step()
+
+
+def collective(ranks, order=step):
+    for rank in ranks:
+        rank.begin(order)
+    return [rank.result() for rank in ranks]
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def cluster(stack):
+    return stack.enter_context(hosts.cluster(3))
+
+
+@pytest.fixture
+def start(stack, cluster, tmp_path_factory):
+    def start(among=cluster):
+        meeting = tmp_path_factory.mktemp("group") / "meeting"
+        ranks = [stack.enter_context(Child(rank_of, host, meeting)) for host in among]
+        collective(ranks, None)
+        return ranks
+
+    return start
+
+
+@pytest.fixture
+def on(stack, monkeypatch):
+    """Opens an object in a host's folder. Learners and actors use no network."""
+
+    def on(host, kind, *arguments, **options):
+        monkeypatch.setenv("WEIGHTCAST_DIR", host.folder)
+        return stack.enter_context(kind(NAME, *arguments, **options))
+
+    return on
+
+
+def assert_has(actor, version, weights):
+    with actor.snapshot() as snapshot:
+        assert snapshot.version == version
+        assert_same({key: torch.from_dlpack(view) for key, view in snapshot.items()}, weights)
+
+
+def test_versions_reach_every_host_with_their_numbers_and_steps(cluster, start, on):
+    ranks = start()
+    assert collective(ranks) == [0, 0, 0]
+    learner = on(cluster[0], weightcast.Publisher, policy(0))
+    assert collective(ranks) == [0, 0, 0]
+    models = [policy(9), policy(9)]
+    actors = [on(cluster[i + 1], weightcast.Subscriber, models[i]) for i in range(2)]
+    for seeds in ([1], [], [2, 3, 4]):
+        for seed in seeds:
+            version = learner.publish(policy(seed), step=-seed)
+        assert collective(ranks) == [version] * 3
+        for actor, model in zip(actors, models, strict=True):
+            assert (actor.pull(), actor.step) == (version, -version)
+            assert_same(model, policy(version))
+    learner.close()
+    assert collective(ranks) == [4, 4, 4]
+    assert not any(actor.publisher_alive for actor in actors)
+    for actor in actors:
+        actor.close()
+    assert not any(os.listdir(host.folder) for host in cluster)
+
+
+def test_a_version_crosses_each_link_once_however_many_actors_read_it(cluster, start, on):
+    if not cluster[0].holder:
+        pytest.skip("counting bytes needs network namespaces")
+    weights = {"w": torch.rand(1 << 21)}
+    ranks = start()
+    on(cluster[0], weightcast.Publisher, weights).publish()
+    assert collective(ranks) == collective(ranks) == [1, 1, 1]
+    for host in cluster[1:]:
+        for _ in range(3):
+            assert_has(on(host, weightcast.Subscriber), 1, weights)
+        assert 1 < host.received_bytes() / weights["w"].nbytes < 1.5
+
+
+@pytest.mark.parametrize("fault", ["kill", "cut"])
+def test_learner_and_actors_outlive_a_lost_rank_and_a_new_count(cluster, start, on, fault):
+    ranks = start()
+    learner = on(cluster[0], weightcast.Publisher, policy(1), slots=2)
+    for _ in range(3):
+        learner.publish()
+    assert collective(ranks) == [3, 3, 3]
+    actors = [on(host, weightcast.Subscriber) for host in cluster[1:]]
+
+    unplugs = fault == "cut" and cluster[2].holder
+    if unplugs:
+        cluster[2].set_link(False)
+    else:
+        os.kill(ranks[2].process.pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+    survivors = ranks if unplugs else ranks[:2]
+    learner.publish(policy(2))
+    for rank in survivors:
+        rank.begin(step_impatiently)
+    for _ in range(100):
+        learner.publish(timeout=0)
+    for rank in survivors:
+        assert isinstance(rank.result(), weightcast.PeerLostError)
+    for rank in ranks:
+        rank.kill()
+    for actor in actors:
+        assert_has(actor, 3, policy(1))
+
+    if unplugs:
+        cluster[2].set_link(True)
+    learner.close()
+    assert on(cluster[0], weightcast.Publisher, policy(5)).publish() == 1
+    assert collective(start()) == [1, 1, 1]
+    for actor in actors:
+        assert actor.wait(timeout=0) == 1
+        assert_has(actor, 1, policy(5))
+
+
+def run_until_interrupted(relay, _):
+    with interrupt_soon(), pytest.raises(KeyboardInterrupt):
+        relay.run()
+
+
+def test_run_follows_the_learner_on_loopback_until_a_rank_goes(stack, start, on):
+    cluster = stack.enter_context(hosts.cluster(2, namespaces=False))
+    ranks = start(cluster)
+    for rank in ranks:
+        rank.begin(run)
+    learner = on(cluster[0], weightcast.Publisher, policy(0))
+    actor = on(cluster[1], weightcast.Subscriber)
+    for seed in (1, 2, 3):
+        learner.publish(policy(seed))
+        assert actor.wait(timeout=PATIENCE) == seed
+        assert_has(actor, seed, policy(seed))
+    ranks[0].kill()
+    assert isinstance(ranks[1].result(), weightcast.PeerLostError)
+    assert_has(actor, 3, policy(3))
+
+
+def test_ctrl_c_ends_a_wait_for_a_rank_that_never_steps(start):
+    assert start()[1].step(run_until_interrupted) is None
+
+
+def alone(host, meeting):
+    host.enter()
+    with pytest.raises(weightcast.InvalidError, match="init_process_group"):
+        weightcast.Relay(NAME)
+    host.join(meeting)
+    for wrong in ({"group": "gloo"}, {"slots": 1}, {"timeout": -1}, {"timeout": 0}):
+        with pytest.raises(weightcast.InvalidError):
+            weightcast.Relay(NAME, **wrong)
+    with weightcast.Publisher(NAME, policy(0)) as learner, weightcast.Relay(NAME) as relay:
+        with pytest.raises(weightcast.InvalidError, match="cannot leave"):
+            pickle.dumps(relay)
+        run_until_interrupted(relay, host)
+        relay.connect(dist.new_group(backend="gloo"))
+        assert learner.publish() == relay.step() == 1
+        threading.Timer(0.2, relay.close).start()
+        relay.run()
+        with pytest.raises(weightcast.ClosedError):
+            relay.step()
+    yield
+
+
+def test_misuse_interruption_and_closing(tmp_path):
+    with hosts.cluster(1, namespaces=False) as [host], Child(alone, host, tmp_path / "m") as child:
+        child.step()
+
+
+@pytest.mark.heavy
+def test_a_real_checkpoint_arrives_bit_for_bit(cluster, start, on):
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    path = hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    weights = {key: tensor.clone() for key, tensor in load_file(path).items()}  # aligned
+    ranks = start()
+    on(cluster[0], weightcast.Publisher, weights, slots=2).publish()
+    assert collective(ranks) == [1, 1, 1]
+    for host in cluster[1:]:
+        assert_has(on(host, weightcast.Subscriber), 1, weights)
