@@ -95,7 +95,7 @@ cudaError_t begin_call(const char *name, int traits) {
     if (!(traits & COMPLETES))
         TRY(traits & CONTEXT ? call_status() : injected_error);
     if (traits & CONTEXT)
-        counters.context_on[current_device] = 1;
+        counters.context_on[current_device] = context_bound = true;
     return traits & UNSAFE ? check_unsafe_call() : cudaSuccess;
 }
 

@@ -6,6 +6,7 @@
 enum { MULTIPROCESSORS = 2, THREADS_PER_MULTIPROCESSOR = 1024, UUID_TEXT = 41 };
 
 _Thread_local int current_device;
+_Thread_local bool context_bound;
 static int device_count = -1, gpus[GPUSIM_MAX_GPUS];
 static bool peer_enabled[GPUSIM_MAX_GPUS][GPUSIM_MAX_GPUS];
 
@@ -103,6 +104,7 @@ cudaError_t cudaSetDevice(int device) {
     CALL(is_device(device) && counters.context_on[device] ? 0 : FALLIBLE);
     REQUIRE(is_device(device), cudaErrorInvalidDevice);
     current_device = device;
+    context_bound = true;
     counters.context_on[device] = 1;
     return cudaSuccess;
 }

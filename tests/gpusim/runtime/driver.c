@@ -5,12 +5,15 @@
 /* A context is the address of its device's counter. */
 static int get_context(uint64_t **context) {
     LOCKED;
-    *context = counters.context_on[current_device] ? &counters.context_on[current_device] : NULL;
+    TRY(begin_call("cuCtxGetCurrent", 0));
+    *context = context_bound ? &counters.context_on[current_device] : NULL;
     return 0;
 }
 
 static int set_context(const uint64_t *context) {
     LOCKED;
+    TRY(begin_call("cuCtxSetCurrent", 0));
+    context_bound = context != NULL;
     current_device = context ? (int)(context - counters.context_on) : 0;
     if (context && !(is_device(current_device) && *context))
         gpusim_violation("cuCtxSetCurrent was given something that is no context");

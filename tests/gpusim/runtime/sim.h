@@ -75,6 +75,7 @@ bool lock_is_wanted(void);
 /* device.c */
 
 extern _Thread_local int current_device;
+extern _Thread_local bool context_bound; /* a new thread has none, whatever others have made */
 
 cudaError_t find_devices(void);
 bool is_device(int device);
