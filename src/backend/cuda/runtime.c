@@ -5,13 +5,21 @@
  * be none, is what is saved and put back. */
 #include "backend/cuda/runtime.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
+
+#define FORK_REMEDY "a process forked after CUDA started cannot use it, so spawn it"
 
 typedef int get_context(struct CUctx_st **);
 typedef int set_context(struct CUctx_st *);
 
 static _Atomic(get_context *) context_get;
 static _Atomic(set_context *) context_set; /* stored last: once it is set, CUDA has started */
+static bool forked; /* after that: CUDA's locks may be held by threads that are not here */
+
+static void note_fork(void) {
+    forked = true;
+}
 
 void wc_cuda_explain(cudaError_t error, const char *call) {
     cudaGetLastError();
@@ -29,9 +37,7 @@ static wcast_status explain_absence(cudaError_t error) {
                        "update it, or build weightcast with the older toolkit",
                        driver / 1000, CUDART_VERSION / 1000);
     return wc_fail(WCAST_ERR_UNAVAILABLE, "CUDA is unavailable: %s%s", cudaGetErrorString(error),
-                   error == cudaErrorInitializationError
-                       ? "; a process forked after CUDA started cannot use it, so spawn it"
-                       : "");
+                   error == cudaErrorInitializationError ? "; " FORK_REMEDY : "");
 }
 
 static wcast_status find_in_driver(const char *name, void **function) {
@@ -45,6 +51,8 @@ static wcast_status find_in_driver(const char *name, void **function) {
 }
 
 wcast_status wc_cuda_start(void) {
+    if (forked)
+        return wc_fail(WCAST_ERR_UNAVAILABLE, "CUDA is unavailable: " FORK_REMEDY);
     int count = 0;
     cudaError_t error = cudaGetDeviceCount(&count);
     if (error != cudaSuccess || count == 0)
@@ -54,6 +62,8 @@ wcast_status wc_cuda_start(void) {
     void *get = NULL, *set = NULL;
     WC_TRY(find_in_driver("cuCtxGetCurrent", &get));
     WC_TRY(find_in_driver("cuCtxSetCurrent", &set));
+    if (pthread_atfork(NULL, NULL, note_fork) != 0) /* a second one is harmless */
+        return wc_fail_memory();
     atomic_store(&context_get, (get_context *)get);
     atomic_store(&context_set, (set_context *)set);
     return WCAST_OK;
@@ -63,10 +73,17 @@ wcast_status wc_cuda_enter(wcast_device device, wc_cuda_scope *scope) {
     int error = atomic_load(&context_get)(&scope->previous);
     if (error != 0)
         return wc_fail(WCAST_ERR_DEVICE, "cuCtxGetCurrent failed (error %d)", error);
-    return WC_CUDA(cudaSetDevice, WCAST_CUDA_ORDINAL(device));
+    WC_TRY(WC_CUDA(cudaSetDevice, WCAST_CUDA_ORDINAL(device)));
+    /* If the exchange fails there is nothing to put back, and the next call reports the cause. */
+    scope->capture_mode = cudaStreamCaptureModeRelaxed;
+    wc_cuda_ignore(cudaThreadExchangeStreamCaptureMode(&scope->capture_mode));
+    return WCAST_OK;
 }
 
 void wc_cuda_leave(const wc_cuda_scope *scope) {
+    enum cudaStreamCaptureMode mode = scope->capture_mode;
+    if (mode != cudaStreamCaptureModeRelaxed)
+        wc_cuda_ignore(cudaThreadExchangeStreamCaptureMode(&mode));
     atomic_load (&context_set)(scope->previous);
 }
 

@@ -27,12 +27,14 @@ static inline void wc_cuda_ignore(cudaError_t error) {
 /* Initialises CUDA, or says why it cannot be used. The rest of this file needs it done. */
 wcast_status wc_cuda_start(void);
 
-/* The context that a thread had, which may be none. */
+/* The context that a thread had, which may be none, and its capture mode. */
 typedef struct wc_cuda_scope {
     struct CUctx_st *previous;
+    enum cudaStreamCaptureMode capture_mode;
 } wc_cuda_scope;
 
-/* Makes `device` current until the leave that must follow a success. */
+/* Makes `device` current until the leave that must follow a success. Meanwhile the thread may
+ * allocate, wait and release without ruining a graph capture, its own or another thread's. */
 wcast_status wc_cuda_enter(wcast_device device, wc_cuda_scope *scope);
 void wc_cuda_leave(const wc_cuda_scope *scope);
 
