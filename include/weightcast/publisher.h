@@ -9,6 +9,8 @@
  *   when that is done, and until then only later work on that stream may change or free them.
  * - A publish that fails after its call returned makes the next call fail, and its version
  *   number is used again.
+ * - Close before main returns. Queued publishes are otherwise lost, and the library's threads may
+ *   still be in CUDA while it shuts down.
  * - Slots in device memory end with their owner: after it dies or closes, nothing more is read
  *   from them or published to them until a successor takes the channel over. */
 #ifndef WEIGHTCAST_PUBLISHER_H
@@ -77,7 +79,8 @@ WCAST_API wcast_status wcast_publisher_claim(wcast_publisher *publisher,
                                              const wcast_publish_options *options,
                                              const wcast_tensor **tensors, size_t *count);
 
-/* Makes the claimed slot the next version: in device memory, once the claim's stream gets here. */
+/* Makes the claimed slot the next version: in device memory, once the claim's stream gets here.
+ * If that stream is capturing or a wait is interrupted, this and cancel leave the claim open. */
 WCAST_API wcast_status wcast_publisher_commit(wcast_publisher *publisher, uint64_t *version);
 
 /* Gives the claimed slot back unpublished. */

@@ -208,6 +208,7 @@ static wcast_status await_mirror(const wc_arena *source, wc_wait *wait, wc_chann
 wcast_status wc_host_mirror_join(const wc_arena *source, wc_wait *wait, wc_channel **mirror) {
     *mirror = NULL;
     wcast_status status = await_mirror(source, wait, mirror);
+    wc_bell_ring(&source->channel->control->mirror_bell); /* a keeper without readers sleeps here */
     if (status != WCAST_OK) {
         wc_channel_release(*mirror);
         *mirror = NULL;

@@ -155,10 +155,12 @@ static wcast_status end_claim(wcast_publisher *publisher, bool commit, uint64_t 
     wc_claim *claim = publisher->claim;
     if (!claim)
         return wc_fail(WCAST_ERR_INVALID, "no slot is claimed");
-    publisher->claim = NULL;
     wcast_status status =
         wc_copier_after(&publisher->copier, publisher->claim_stream,
                         commit ? wc_claim_committer(claim) : (wc_completion){give_back, claim});
+    if (status == WCAST_ERR_INVALID || status == WCAST_ERR_INTERRUPTED)
+        return status; /* nothing has waited for that stream */
+    publisher->claim = NULL;
     if (status != WCAST_OK) {
         wc_claim_finish(claim, false);
         return status;

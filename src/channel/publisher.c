@@ -144,12 +144,17 @@ wcast_status wc_publisher_ready(wcast_publisher *publisher) {
     return wc_copier_check(&publisher->copier);
 }
 
+static wcast_status leave_arena(wcast_publisher *publisher) {
+    wcast_status status = wc_copier_close(&publisher->copier);
+    wc_arena_close(&publisher->writer.arena);
+    return status;
+}
+
 /* With the turn, so the arena cannot change meanwhile. */
 static wcast_status follow(wcast_publisher *publisher) {
     wc_arena *arena = &publisher->writer.arena;
     if (!arena->channel || !wc_arena_is_current(arena)) {
-        WC_TRY(wc_copier_close(&publisher->copier));
-        wc_arena_close(arena);
+        WC_TRY(leave_arena(publisher));
         WC_TRY(wc_arena_open(arena, publisher->writer.channel, true));
         if (wc_layout_match(&publisher->layout, &arena->layout) != WCAST_OK) {
             wc_arena_close(arena);
@@ -158,10 +163,11 @@ static wcast_status follow(wcast_publisher *publisher) {
         }
         use_arena(publisher);
     }
-    if (wc_arena_is_orphaned(arena))
-        return wc_fail(WCAST_ERR_PEER_LOST,
-                       "the owner of its device memory is gone; create it again to take it over");
-    return WCAST_OK;
+    if (!wc_arena_is_orphaned(arena))
+        return WCAST_OK;
+    WC_TRY(leave_arena(publisher)); /* a mapping would keep the memory from a successor */
+    return wc_fail(WCAST_ERR_PEER_LOST,
+                   "the owner of its device memory is gone; create it again to take it over");
 }
 
 wcast_status wc_publisher_begin(wcast_publisher *publisher, wc_wait *wait) {

@@ -13,6 +13,7 @@ struct wcast_subscriber {
     wc_route route;
     wc_copier copier;
     wcast_version last; /* read */
+    uint64_t failures;  /* of copies, reported so far */
 
     wc_layout layout; /* as first seen, for callers; a successor's may be in another order */
     WC_ARRAY(wcast_tensor) tensors;
@@ -29,6 +30,18 @@ static wcast_status usable(const wcast_subscriber *subscriber) {
     if (!subscriber)
         return wc_fail(WCAST_ERR_INVALID, "the subscriber is NULL");
     return wc_segment_usable(&subscriber->home->segment);
+}
+
+/* A copy may fail after its pull has returned, and any later call may be the one to report it. So
+ * each failure changes every destination's digest, and no earlier `since` counts. */
+static wcast_status noted(wcast_subscriber *subscriber, wcast_status status) {
+    subscriber->failures +=
+        status != WCAST_OK && status != WCAST_ERR_TIMEOUT && status != WCAST_ERR_INTERRUPTED;
+    return status;
+}
+
+static uint64_t destination(const wcast_subscriber *subscriber) {
+    return subscriber->copier.binding.digest + 2 * subscriber->failures; /* odd, so never 0 */
 }
 
 static wcast_status adopt_layout(wcast_subscriber *subscriber, const wc_layout *layout) {
@@ -51,7 +64,7 @@ static wcast_status adopt_layout(wcast_subscriber *subscriber, const wc_layout *
 /* The old route goes first: device memory must be closed before its replacement is opened. */
 static wcast_status choose_route(wcast_subscriber *subscriber, wc_wait *wait) {
     wc_route *route = &subscriber->route;
-    wcast_status status = wc_copier_close(&subscriber->copier);
+    wcast_status status = noted(subscriber, wc_copier_close(&subscriber->copier));
     wc_route_close(route);
     WC_TRY(status);
     WC_TRY(wc_route_choose(route, subscriber->home, subscriber->options.device, wait));
@@ -213,14 +226,14 @@ static wcast_status copy_from(wcast_subscriber *subscriber, uint32_t slot, void 
         wc_arena_select_changed(arena, since, WC_COPY, subscriber->selection.at);
         transfer.selection = subscriber->selection.at;
     }
-    wcast_status status = wc_copier_run(&subscriber->copier, &transfer);
+    wcast_status status = noted(subscriber, wc_copier_run(&subscriber->copier, &transfer));
     if (status != WCAST_OK) {
         wc_channel_unpin(arena->channel, slot);
         *held = (wcast_version){0};
         return status;
     }
     *held = version;
-    held->destination = subscriber->copier.binding.digest;
+    held->destination = destination(subscriber);
     return WCAST_OK;
 }
 
@@ -235,7 +248,7 @@ static wcast_status try_pull(wcast_subscriber *subscriber, const wcast_tensor *t
             wc_channel_unpin(subscriber->route.source->arena.channel, slot);
         return status;
     }
-    if (held->destination != subscriber->copier.binding.digest ||
+    if (held->destination != destination(subscriber) ||
         (slot == WC_NO_SLOT && held->channel != atomic_load(&subscriber->home->control->id)))
         *held = (wcast_version){0};
     return slot == WC_NO_SLOT ? WCAST_OK : copy_from(subscriber, slot, stream, held);
@@ -246,7 +259,7 @@ static wcast_status pull(wcast_subscriber *subscriber, const wcast_tensor *tenso
     wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
     WC_TRY(usable(subscriber));
     WC_TRY(wc_read_options(&options, given));
-    wcast_status status = wc_copier_check(&subscriber->copier);
+    wcast_status status = noted(subscriber, wc_copier_check(&subscriber->copier));
     if (status != WCAST_OK) {
         *held = (wcast_version){0};
         return status;
@@ -345,7 +358,7 @@ wcast_status wcast_subscriber_wait(wcast_subscriber *subscriber, const wcast_ver
 wcast_status wcast_subscriber_flush(wcast_subscriber *subscriber, int64_t timeout_ns) {
     WC_TRY(says(subscriber, usable(subscriber)));
     wc_wait wait = wc_wait_for(timeout_ns);
-    return says(subscriber, wc_copier_drain(&subscriber->copier, &wait));
+    return says(subscriber, noted(subscriber, wc_copier_drain(&subscriber->copier, &wait)));
 }
 
 wcast_status wcast_subscriber_tensors(wcast_subscriber *subscriber, const wcast_tensor **tensors,

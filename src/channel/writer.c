@@ -51,6 +51,7 @@ static void stand_back(wc_control *control) {
         return;
     atomic_store(&control->turn_wanted, 0);
     wc_wait wait = wc_wait_for(COURTESY_NS);
+    wait.firm = true; /* its status is dropped, and an interrupt must not be */
     uint64_t head = atomic_load(&control->head);
     while (atomic_load(&control->head) == head &&
            wc_wait_on(&wait, &control->freed, "another publisher") == WCAST_OK) {

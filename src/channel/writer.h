@@ -43,7 +43,7 @@ wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_l
 /* Joins as a further publisher. Slots on a GPU are not yet imported. */
 wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_wait *wait);
 
-/* No claim may be unfinished. Keeps the thread's message. */
+/* No completion may be due. An open claim is left as a death would. Keeps the thread's message. */
 void wc_writer_close(wc_writer *writer);
 
 /* On success wc_writer_end must follow. An attached writer must then check that its arena is

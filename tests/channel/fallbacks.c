@@ -134,14 +134,19 @@ TEST(nothing_is_read_from_a_dead_owners_memory) {
     wcast_publisher *attached;
     CHECK_OK(wcast_publisher_attach(NAME, 0, &attached));
     expect(run.subscriber, &run.actor, 1);
+    const wcast_tensor *slot;
+    size_t count;
+    CHECK_OK(wcast_publisher_claim(attached, NULL, &slot, &count)); /* maps the slots */
+    CHECK_OK(wcast_publisher_cancel(attached));
     flag_raise(GO);
     flag_await(READY, 2);
     kill_child(owner);
     CHECK_EQ(pull(run.subscriber, &run.actor), 1);
     CHECK_EQ(transport_of(run.subscriber).route, WCAST_ROUTE_NONE);
-    CHECK_EQ(gpusim_counter("live_ipc_opens", 0), 0);
+    CHECK_EQ(gpusim_counter("live_ipc_opens", 0), 1);
     CHECK_FAILS(wcast_publisher_publish(attached, run.learner.tensors, WEIGHT_COUNT, NULL, NULL),
                 WCAST_ERR_PEER_LOST, "take it over");
+    CHECK_EQ(gpusim_counter("live_ipc_opens", 0), 0); /* or a successor would need the room twice */
     run.publisher = create(&run.learner, GPU, 0);
     CHECK_EQ(publish(attached, &run.learner, 3), 3);
     expect(run.subscriber, &run.actor, 3);
@@ -186,6 +191,24 @@ TEST(a_new_channel_serves_nothing_from_an_old_ones_mirror) {
     expect(run.subscriber, &run.actor, 1);
     weights_check(old->tensors, 8);
     CHECK_OK(wcast_snapshot_release(old, NULL));
+    job_end(&run);
+}
+
+/* Another thread may have held one of CUDA's locks at the fork. */
+TEST(a_forked_child_gets_the_host_mirror_without_a_cuda_call) {
+    job run;
+    job_start(&run, GPU, 0);
+    publish(run.publisher, &run.learner, 1);
+    pid_t child = fork();
+    if (child == 0) {
+        uint64_t calls = gpusim_counter("calls", 0);
+        wcast_subscriber *subscriber = subscribe(WCAST_DEVICE_AUTO);
+        CHECK(strstr(transport_of(subscriber).reason, "forked after CUDA started"));
+        CHECK_OK(wcast_subscriber_close(subscriber));
+        CHECK_EQ(gpusim_counter("calls", 0), calls);
+        _exit(0);
+    }
+    join_child(child);
     job_end(&run);
 }
 

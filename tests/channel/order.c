@@ -107,6 +107,12 @@ TEST(after_a_device_error_the_head_stays_and_the_next_call_fails) {
     weights_free(&actor);
 }
 
+static void end_capture_intact(void *stream) {
+    cudaGraph_t graph;
+    CHECK_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
+    CHECK_EQ(cudaGraphDestroy(graph), cudaSuccess);
+}
+
 TEST(a_capturing_stream_is_refused_and_a_capture_elsewhere_survives) {
     job run;
     job_start(&run, GPU, 0);
@@ -121,13 +127,74 @@ TEST(a_capturing_stream_is_refused_and_a_capture_elsewhere_survives) {
     CHECK_OK(wcast_publisher_flush(run.publisher, WCAST_FOREVER));
     CHECK_FAILS(queue_publish(&run, captured, NULL, NULL), WCAST_ERR_INVALID, "capturing");
     CHECK_FAILS(queue_pull(&run, captured), WCAST_ERR_INVALID, "capturing");
-    cudaGraph_t graph;
-    CHECK_EQ(cudaStreamEndCapture(captured, &graph), cudaSuccess);
-    CHECK_EQ(cudaGraphDestroy(graph), cudaSuccess);
+    end_capture_intact(captured);
     CHECK_EQ(pull(run.subscriber, &run.actor), 3);
     test_stream_destroy(GPU, captured);
     test_stream_destroy(GPU, other);
     job_end(&run);
+}
+
+/* A garbage collector closes handles whenever it likes, and another thread may be the captor. */
+TEST(opening_first_use_and_closing_leave_a_capture_intact) {
+    job run;
+    weights_create(&run.learner, GPU);
+    weights_create(&run.actor, GPU);
+    void *captured = test_stream_create(GPU);
+    for (wcast_device memory = WCAST_HOST; memory <= GPU; memory++) {
+        CHECK_EQ(cudaStreamBeginCapture(captured, cudaStreamCaptureModeGlobal), cudaSuccess);
+        run.publisher = create(&run.learner, memory, 0);
+        run.subscriber = subscribe(GPU);
+        CHECK_FAILS(queue_publish(&run, captured, NULL, NULL), WCAST_ERR_INVALID, "capturing");
+        CHECK_OK(queue_publish(&run, NULL, NULL, NULL));
+        CHECK_OK(wcast_publisher_flush(run.publisher, WCAST_FOREVER));
+        CHECK_EQ(pull(run.subscriber, &run.actor), 1);
+        CHECK_OK(wcast_subscriber_close(run.subscriber));
+        CHECK_OK(wcast_publisher_close(run.publisher));
+        end_capture_intact(captured);
+    }
+    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+    CHECK_EQ(cudaThreadExchangeStreamCaptureMode(&mode), cudaSuccess);
+    CHECK_EQ(mode, cudaStreamCaptureModeGlobal);
+    test_stream_destroy(GPU, captured);
+    weights_free(&run.learner);
+    weights_free(&run.actor);
+    CHECK_EQ(gpusim_counter("live", 0), 0);
+}
+
+TEST(a_refused_commit_keeps_the_slot_that_its_stream_still_writes) {
+    job run;
+    job_start(&run, GPU, 2);
+    publish(run.publisher, &run.learner, 1);
+    wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
+    options.stream = test_stream_create(GPU);
+    const wcast_tensor *slot;
+    size_t count;
+    CHECK_OK(wcast_publisher_claim(run.publisher, &options, &slot, &count));
+    gpusim_hold(options.stream);
+    test_fill(GPU, slot[0].data, 7, wcast_tensor_size(&slot[0]), options.stream);
+    CHECK_EQ(cudaStreamBeginCapture(options.stream, cudaStreamCaptureModeGlobal), cudaSuccess);
+    CHECK_FAILS(wcast_publisher_commit(run.publisher, NULL), WCAST_ERR_INVALID, "capturing");
+    end_capture_intact(options.stream);
+    CHECK_FAILS(queue_publish(&run, NULL, NULL, NULL), WCAST_ERR_INVALID, "is claimed");
+    gpusim_resume(options.stream);
+    CHECK_OK(wcast_publisher_cancel(run.publisher));
+    expect(run.subscriber, &run.actor, publish(run.publisher, &run.learner, 2));
+    test_stream_destroy(GPU, options.stream);
+    job_end(&run);
+}
+
+TEST(a_pull_that_failed_is_not_trusted_whichever_call_reported_it) {
+    job run;
+    job_start(&run, GPU, 0);
+    publish(run.publisher, &run.learner, 1);
+    gpusim_hold(NULL);
+    CHECK_OK(queue_pull(&run, NULL));
+    gpusim_set("DEVICE_ERROR", 1);
+    gpusim_resume(NULL);
+    CHECK_FAILS(wcast_subscriber_flush(run.subscriber, WCAST_FOREVER), WCAST_ERR_DEVICE, "700");
+    CHECK_FAILS(queue_pull(&run, NULL), WCAST_ERR_DEVICE, "700");
+    CHECK_OK(wcast_subscriber_close(run.subscriber));
+    CHECK_OK(wcast_publisher_close(run.publisher));
 }
 
 TEST(the_callers_device_stays_current) {
