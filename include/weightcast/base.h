@@ -37,7 +37,8 @@ typedef enum wcast_status {
     WCAST_ERR_UNAVAILABLE, /* this build or machine cannot do it: no driver, no IPC */
     WCAST_ERR_DEVICE,      /* CUDA or one of its libraries failed */
     WCAST_ERR_SYSTEM,      /* a system call failed */
-    WCAST_ERR_FORKED       /* the handle belongs to the parent process */
+    WCAST_ERR_FORKED,      /* the handle belongs to the parent process */
+    WCAST_ERR_REJECTED     /* a batcher's server answered with a failure */
 } wcast_status;
 
 /* Timeouts are nanoseconds. 0 tries once, and any negative value waits for ever. */

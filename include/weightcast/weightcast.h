@@ -3,8 +3,10 @@
 #define WEIGHTCAST_H
 
 #include "base.h"
+#include "batcher.h"
 #include "gpu.h"
 #include "inspect.h"
+#include "pool.h"
 #include "publisher.h"
 #include "relay.h"
 #include "shard.h"

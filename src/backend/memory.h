@@ -9,6 +9,9 @@
 #include "backend/gpu.h"
 #include "shm/segment.h"
 
+/* Host memory is pinned for a GPU in whole pages, on machines with pages of any size. */
+#define WC_LARGEST_PAGE_BYTES ((uint64_t)64 << 10)
+
 /* What an importer needs. It lies in shared memory. */
 typedef struct wc_export {
     uint64_t id;    /* random; also the pattern, stored after the data, that importers check */

@@ -3,19 +3,16 @@
 
 #include <string.h>
 
-/* The slots are pinned for a GPU in whole pages, on machines with pages of any size. */
-#define LARGEST_PAGE_BYTES ((uint64_t)64 << 10)
-
 static uint64_t table_offset(const wc_arena_shape *shape) {
     return offsetof(wc_arena_header, stamps) + shape->tensor_count * sizeof(uint64_t);
 }
 
 static uint64_t slots_offset(const wc_arena_shape *shape) {
-    return wc_round_up(table_offset(shape) + shape->table_size_bytes, LARGEST_PAGE_BYTES);
+    return wc_round_up(table_offset(shape) + shape->table_size_bytes, WC_LARGEST_PAGE_BYTES);
 }
 
 static uint64_t slots_size(const wc_arena *arena) {
-    return wc_round_up(wc_arena_offset(arena, arena->shape.slot_count), LARGEST_PAGE_BYTES);
+    return wc_round_up(wc_arena_offset(arena, arena->shape.slot_count), WC_LARGEST_PAGE_BYTES);
 }
 
 static uint64_t file_size(const wc_arena *arena) {

@@ -39,6 +39,8 @@ static wcast_status next_sleep(wc_wait *wait, const char *what, int64_t *sleep_n
             return wc_fail(WCAST_ERR_INTERRUPTED, "interrupted while waiting for %s", what);
     }
     *sleep_ns = wait->checked_ns + WC_WAIT_SLICE_NS - now_ns;
+    if (wait->wake_ns != 0 && wait->wake_ns - now_ns < *sleep_ns)
+        *sleep_ns = wait->wake_ns > now_ns ? wait->wake_ns - now_ns : 0;
     if (wait->timeout_ns < 0)
         return WCAST_OK;
     int64_t left_ns = wait->timeout_ns - (now_ns - wait->started_ns);

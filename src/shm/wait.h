@@ -26,7 +26,8 @@ void wc_bell_ring(wc_bell *bell);
 /* One timeout, which may span several loops. It runs from the first time it is needed. */
 typedef struct wc_wait {
     int64_t timeout_ns;
-    bool firm; /* ignores the thread's interrupt check */
+    bool firm;       /* ignores the thread's interrupt check */
+    int64_t wake_ns; /* unless 0, a time on the clock that no sleep outlasts */
     int64_t started_ns, checked_ns, pause_ns;
     wc_bell *armed;
     uint32_t armed_value;

@@ -39,13 +39,8 @@ static wcast_status check_fit(const wc_binding *binding, const wcast_tensor *ten
     wcast_tensor stored = binding->layout->tensors[index];
     if (binding->boxes)
         stored.shape = binding->boxes[index].shape;
-    bool converts = tensor->dtype == stored.dtype ||
-                    (wc_dtype_casts(tensor->dtype) && wc_dtype_casts(stored.dtype));
-    if (converts && wc_tensor_same_shape(tensor, &stored))
-        return WCAST_OK;
-    return wc_fail(WCAST_ERR_MISMATCH, "it is %s here, but %s %s", wc_tensor_format(tensor).text,
-                   binding->boxes ? "this rank's shard is" : "is stored as",
-                   wc_tensor_format(&stored).text);
+    return wc_tensor_check_fit(tensor, &stored,
+                               binding->boxes ? "this rank's shard is" : "is stored as");
 }
 
 static wcast_status note_device(wc_binding *binding, wcast_device device) {
@@ -70,23 +65,29 @@ static bool aim_at_box(const wc_binding *binding, const wcast_tensor *shard, uin
     return wc_geometry_walk_between(shard, &box, walk);
 }
 
+wc_run wc_run_between(const wcast_tensor *tensor, wcast_dtype stored, uint64_t offset,
+                      wc_direction direction) {
+    bool into_slot = direction == WC_INTO_SLOT;
+    wc_run run = {.count = wc_tensor_elements(tensor),
+                  .src = into_slot ? (uintptr_t)tensor->data : offset,
+                  .dst = into_slot ? offset : (uintptr_t)tensor->data,
+                  .src_base = into_slot ? WC_BASE_ZERO : WC_BASE_SLOT,
+                  .dst_base = into_slot ? WC_BASE_SLOT : WC_BASE_ZERO,
+                  .src_dtype = (uint8_t)(into_slot ? tensor->dtype : stored),
+                  .dst_dtype = (uint8_t)(into_slot ? stored : tensor->dtype)};
+    run.src_size = (uint8_t)wcast_dtype_size(run.src_dtype);
+    run.dst_size = (uint8_t)wcast_dtype_size(run.dst_dtype);
+    return run;
+}
+
 static wcast_status make_run(wc_binding *binding, const wcast_tensor *tensor, uint32_t index,
                              wc_run *run) {
     WC_TRY(wc_geometry_check(tensor, binding->direction == WC_OUT_OF_SLOT));
     WC_TRY(note_device(binding, tensor->device));
     WC_TRY(wc_reserve(binding->walks, binding->walk_count + 1));
-    wcast_dtype stored = binding->layout->tensors[index].dtype;
-    uint64_t offset = binding->layout->places[index].offset;
+    *run = wc_run_between(tensor, binding->layout->tensors[index].dtype,
+                          binding->layout->places[index].offset, binding->direction);
     bool into_slot = binding->direction == WC_INTO_SLOT;
-    *run = (wc_run){.count = wc_tensor_elements(tensor),
-                    .src = into_slot ? (uintptr_t)tensor->data : offset,
-                    .dst = into_slot ? offset : (uintptr_t)tensor->data,
-                    .src_base = into_slot ? WC_BASE_ZERO : WC_BASE_SLOT,
-                    .dst_base = into_slot ? WC_BASE_SLOT : WC_BASE_ZERO,
-                    .src_dtype = (uint8_t)(into_slot ? tensor->dtype : stored),
-                    .dst_dtype = (uint8_t)(into_slot ? stored : tensor->dtype)};
-    run->src_size = (uint8_t)wcast_dtype_size(run->src_dtype);
-    run->dst_size = (uint8_t)wcast_dtype_size(run->dst_dtype);
     wc_walk *walk = &binding->walks.at[binding->walk_count];
     if (binding->boxes ? aim_at_box(binding, tensor, index, run, walk)
                        : wc_geometry_walk(tensor, into_slot, walk))

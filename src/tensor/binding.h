@@ -10,6 +10,10 @@
 
 typedef enum wc_direction { WC_INTO_SLOT, WC_OUT_OF_SLOT } wc_direction;
 
+/* The run between a tensor and its place in a slot, as yet without a walk. */
+wc_run wc_run_between(const wcast_tensor *tensor, wcast_dtype stored, uint64_t offset,
+                      wc_direction direction);
+
 /* One of the caller's tensors. */
 typedef struct wc_bound {
     wc_run run;    /* a count of 0 means nothing to do: it is empty, or another stands for it */

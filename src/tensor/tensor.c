@@ -97,6 +97,16 @@ bool wc_tensor_same_shape(const wcast_tensor *a, const wcast_tensor *b) {
     return same;
 }
 
+wcast_status wc_tensor_check_fit(const wcast_tensor *tensor, const wcast_tensor *stored,
+                                 const char *but) {
+    bool converts = tensor->dtype == stored->dtype ||
+                    (wc_dtype_casts(tensor->dtype) && wc_dtype_casts(stored->dtype));
+    if (converts && wc_tensor_same_shape(tensor, stored))
+        return WCAST_OK;
+    return wc_fail(WCAST_ERR_MISMATCH, "it is %s here, but %s %s", wc_tensor_format(tensor).text,
+                   but, wc_tensor_format(stored).text);
+}
+
 wc_tensor_text wc_tensor_format(const wcast_tensor *tensor) {
     wc_tensor_text out;
     size_t used =

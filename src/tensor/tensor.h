@@ -24,6 +24,11 @@ int wc_tensor_compare_views(const wcast_tensor *a, const wcast_tensor *b);
 
 bool wc_tensor_same_shape(const wcast_tensor *a, const wcast_tensor *b);
 
+/* WCAST_ERR_MISMATCH unless a copy, or a cast, can go between the two. In the message, `but`
+ * leads to the stored one. */
+wcast_status wc_tensor_check_fit(const wcast_tensor *tensor, const wcast_tensor *stored,
+                                 const char *but);
+
 /* "float32[3, 4]", for messages. */
 typedef struct wc_tensor_text {
     char text[200];

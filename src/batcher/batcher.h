@@ -1,0 +1,49 @@
+/* A batcher's handle. Each label is a shelf of its store, and each buffer a set on that shelf. */
+#ifndef WC_BATCHER_BATCHER_H
+#define WC_BATCHER_BATCHER_H
+
+#include "batcher/labels.h"
+#include "batcher/lane.h"
+
+/* The server's own record of one buffer. */
+typedef struct wc_served {
+    wcast_batch public;
+    wcast_batcher *batcher;
+    int64_t stalled_ns; /* since when it has been due but for a writer, or 0; under the mutex */
+    /* Under the buffer's server baton. */
+    atomic_bool is_open;
+    atomic_uint uses; /* 1 while it is open, and one for each copy in flight */
+    atomic_bool is_rejected, copy_failed;
+    wcast_tensor *tensors;             /* its inputs, then its replies */
+    int64_t (*shapes)[WCAST_MAX_RANK]; /* theirs */
+} wc_served;
+
+struct wcast_batcher {
+    wc_store store;
+    wcast_label *labels;
+    pthread_mutex_t mutex; /* for choosing the next batch */
+    size_t served_count;
+    wc_served *served; /* every label's buffers; NULL in a client */
+};
+
+/* Fails for NULL, and for a handle that came through fork. */
+static inline wcast_status wc_batcher_usable(const wcast_batcher *batcher) {
+    WC_REQUIRE(batcher);
+    return wc_store_says(&batcher->store, wc_segment_usable(&batcher->store.segment));
+}
+
+static inline wc_shelf *wc_served_shelf(const wc_served *served) {
+    return &served->batcher->store.shelves[served->public.label];
+}
+
+/* In batch.c. */
+
+/* Sets up a zeroed record, which must be freed even if this fails. */
+wcast_status wc_served_init(wc_served *served, wcast_batcher *batcher, uint32_t label,
+                            uint32_t buffer);
+void wc_served_free(wc_served *served);
+
+/* Makes it an open batch of that many rows. */
+const wcast_batch *wc_served_open(wc_served *served, uint32_t rows);
+
+#endif

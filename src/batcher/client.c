@@ -1,0 +1,182 @@
+/* A request from its checks to its reply. It keeps nothing in the handle, so threads never meet. */
+#include "base/clock.h"
+#include "batcher/batcher.h"
+#include "kernels/host/copy.h"
+#include "tensor/geometry.h"
+
+#include <string.h>
+
+/* A wait must be this old before it spends system calls on asking whether the server lives. */
+#define TRUST_NS (WCAST_SECOND / 100)
+
+/* The caller's tensors for one direction, and the field of each. */
+typedef struct side {
+    const wcast_tensor *tensors;
+    size_t count;
+    wc_direction direction;
+    uint8_t fields[WCAST_MAX_FIELDS];
+} side;
+
+typedef struct exchange {
+    const wc_store *store;
+    const wc_shelf *shelf;
+    uint32_t rows;
+    bool has_row_axis;
+    side inputs, replies;
+    uint64_t server; /* its ticket */
+    wc_wait wait;
+    wc_claim claim;
+} exchange;
+
+static wcast_status check_tensor(const exchange *call, const wcast_tensor *given, uint32_t field,
+                                 wc_direction direction) {
+    wcast_tensor wanted = call->shelf->layout.tensors[field];
+    int64_t shape[WCAST_MAX_RANK];
+    memcpy(shape, wanted.shape, sizeof shape); /* a layout's shapes all have this room */
+    shape[0] = call->rows;
+    wanted.shape = shape + !call->has_row_axis;
+    wanted.rank -= !call->has_row_axis;
+    WC_TRY(wc_tensor_check_fit(given, &wanted, "the request needs"));
+    if (given->device != WCAST_HOST)
+        return wc_fail(WCAST_ERR_INVALID, "it is on a GPU, and a request must be on the host");
+    return wc_tensor_elements(given) ? wc_geometry_check(given, direction == WC_OUT_OF_SLOT)
+                                     : WCAST_OK;
+}
+
+static wcast_status check_side(const exchange *call, side *part, const wcast_tensor *tensors,
+                               size_t count, wc_direction direction) {
+    bool is_input = direction == WC_INTO_SLOT;
+    part->tensors = tensors;
+    part->count = count;
+    part->direction = direction;
+    WC_TRY(wc_label_match(call->shelf, is_input ? WC_FIELD_INPUT : WC_FIELD_REPLY, is_input,
+                          tensors, count, part->fields));
+    for (size_t i = 0; i < count; i++)
+        WC_TRY(wc_about(check_tensor(call, &tensors[i], part->fields[i], direction), "tensor",
+                        tensors[i].name));
+    return WCAST_OK;
+}
+
+static void copy_tensor(const wcast_tensor *tensor, wcast_dtype stored, char *rows,
+                        wc_direction direction) {
+    bool inwards = direction == WC_INTO_SLOT;
+    wc_walk walk;
+    bool is_strided = wc_geometry_walk(tensor, inwards, &walk);
+    if (!is_strided && tensor->dtype == stored) {
+        memcpy(inwards ? rows : tensor->data, inwards ? tensor->data : rows,
+               wcast_tensor_size(tensor));
+        return;
+    }
+    wc_run run = wc_run_between(tensor, stored, 0, direction);
+    run.walk = is_strided;
+    wc_copy copy = {.runs = &run, .walks = &walk, .run_count = 1, .end = wc_run_work(&run)};
+    copy.bases[WC_BASE_SLOT] = (uintptr_t)rows;
+    wc_host_copy(&copy);
+}
+
+static void copy_side(const exchange *call, const side *part) {
+    const wc_shelf *shelf = call->shelf;
+    char *set = wc_store_set(call->store, shelf, call->claim.buffer);
+    for (size_t i = 0; i < part->count; i++) {
+        const wc_place *place = &shelf->layout.places[part->fields[i]];
+        char *rows =
+            set + place->offset + place->size_bytes / shelf->shape.rows * call->claim.first;
+        if (place->size_bytes > 0)
+            copy_tensor(&part->tensors[i], shelf->layout.tensors[part->fields[i]].dtype, rows,
+                        part->direction);
+    }
+}
+
+static wcast_status fail_lost(void) {
+    return wc_fail(WCAST_ERR_PEER_LOST, "its server has died or shut down");
+}
+
+static wcast_status sleep_on(exchange *call, wc_bell *bell, const char *what) {
+    const wc_segment *segment = &call->store->segment;
+    if (atomic_load(&segment->header->owner) != call->server)
+        return fail_lost();
+    int64_t started_ns = call->wait.started_ns;
+    bool doubts = started_ns != 0 && wc_now_ns() - started_ns > TRUST_NS;
+    if (doubts && !wc_roster_alive(segment, call->server))
+        return fail_lost();
+    wcast_status status = wc_wait_on(&call->wait, bell, what);
+    bool is_lost = status == WCAST_ERR_TIMEOUT && !wc_roster_alive(segment, call->server);
+    return is_lost ? fail_lost() : status;
+}
+
+/* Waits until the claimed request is out of the server's hands, and gives its state. */
+static wcast_status await_answer(exchange *call, wc_row_state *state) {
+    wc_bell *bell = &wc_buffer_of(call->shelf, call->claim.buffer)->answered;
+    for (wcast_status status = WCAST_OK;; status = sleep_on(call, bell, "a reply")) {
+        *state = wc_word_state(atomic_load(&call->claim.row->word));
+        if (status == WCAST_ERR_INTERRUPTED || *state == WC_READY || *state == WC_TAKEN)
+            WC_TRY(status);
+        else
+            return WCAST_OK; /* even from a server that has gone since */
+    }
+}
+
+static wcast_status read_answer(exchange *call, wc_row_state *state) {
+    WC_TRY(await_answer(call, state));
+    const wc_buffer *buffer = wc_buffer_of(call->shelf, call->claim.buffer);
+    if (*state == WC_ANSWERED)
+        copy_side(call, &call->replies);
+    else if (*state != WC_RETURNED)
+        return wc_fail(WCAST_ERR_REJECTED, "the server rejected the batch: %.*s",
+                       (int)sizeof buffer->reason - 1, buffer->reason);
+    return WCAST_OK;
+}
+
+static wcast_status converse(exchange *call) {
+    const wc_segment *segment = &call->store->segment;
+    call->server = atomic_load(&segment->header->owner);
+    if (call->server == 0)
+        return fail_lost();
+    int64_t arrived_ns = 0; /* a request that is returned keeps its deadline */
+    for (wc_row_state writing = WC_WRITING, state = WC_RETURNED; state == WC_RETURNED;) {
+        uint64_t word = wc_request_word(writing, call->rows, segment->ticket);
+        while (!wc_lane_claim(call->store, call->shelf, word, &call->claim))
+            WC_TRY(sleep_on(call, &wc_lane_of(call->shelf)->room, "room in a batch"));
+        int64_t claimed_ns = wc_now_ns();
+        copy_side(call, &call->inputs);
+        int64_t written_ns = wc_now_ns();
+        arrived_ns = arrived_ns ? arrived_ns : written_ns;
+        writing = written_ns - claimed_ns > WC_PATIENCE_NS ? WC_WRITING_SLOWLY : WC_WRITING;
+        wc_lane_commit(call->store, call->shelf, &call->claim, arrived_ns);
+        wcast_status status = read_answer(call, &state);
+        wc_lane_leave(call->shelf, &call->claim);
+        WC_TRY(status);
+    }
+    return WCAST_OK;
+}
+
+static wcast_status submit_to(const wc_store *store, const wc_shelf *shelf,
+                              const wcast_request *request) {
+    if (request->rows > shelf->shape.rows)
+        return wc_fail(WCAST_ERR_LIMIT, "%u rows do not fit in a batch of %u", request->rows,
+                       shelf->shape.rows);
+    exchange call = {.store = store,
+                     .shelf = shelf,
+                     .rows = request->rows ? request->rows : 1,
+                     .has_row_axis = request->rows > 0,
+                     .wait = wc_wait_for(request->timeout_ns)};
+    WC_TRY(check_side(&call, &call.inputs, request->inputs, request->input_count, WC_INTO_SLOT));
+    WC_TRY(
+        check_side(&call, &call.replies, request->replies, request->reply_count, WC_OUT_OF_SLOT));
+    return converse(&call);
+}
+
+static wcast_status submit(const wc_store *store, const wcast_request *given) {
+    wcast_request request = WCAST_REQUEST_INIT;
+    WC_TRY(wc_read_options(&request, given));
+    WC_REQUIRE(request.label);
+    for (uint32_t i = 0; i < store->shelf_count; i++)
+        if (strcmp(store->shelves[i].shape.name, request.label) == 0)
+            return wc_about(submit_to(store, &store->shelves[i], &request), "label", request.label);
+    return wc_fail(WCAST_ERR_MISMATCH, "it has no label \"%.200s\"", request.label);
+}
+
+wcast_status wcast_batcher_submit(wcast_batcher *batcher, const wcast_request *request) {
+    WC_TRY(wc_batcher_usable(batcher));
+    return wc_store_says(&batcher->store, submit(&batcher->store, request));
+}

@@ -1,0 +1,151 @@
+/* One label's buffers and the requests in them: the protocol's shared state, with no lock.
+ *
+ * A buffer has a word for each row. A request is the word of its first row: a state, a count of
+ * rows and its client's ticket. The next request begins where it ends, so claiming rows is one
+ * compare-and-swap on the first vacant word, and whoever dies leaves a request that names them.
+ *
+ *     VACANT -> WRITING -> READY -> TAKEN -> ANSWERED or REJECTED -> DONE
+ *                            `----> RETURNED ----------------------> DONE
+ *
+ * The server moves a request out of READY and TAKEN, and its client does the rest; a client that
+ * gives up, or anyone who finds it dead, moves it straight to DONE. That leaves a hole. A batch
+ * must have none, so the server returns the other requests and their clients write them again.
+ *
+ * One buffer of a label is open at a time, until it is ended: full, or its vacant rows claimed by
+ * nobody. Then a client wipes one whose requests are all DONE, and opens that. Vacant words carry
+ * the epoch of their wipe, so a client that slept through one cannot claim. All accesses are
+ * sequentially consistent unless marked. */
+#ifndef WC_BATCHER_LANE_H
+#define WC_BATCHER_LANE_H
+
+#include "pool/store.h"
+
+/* How long a batch that is due waits for a live client's write before it is returned. */
+#define WC_PATIENCE_NS (WCAST_SECOND / 10)
+
+typedef enum wc_row_state {
+    WC_VACANT,
+    WC_WRITING,
+    WC_WRITING_SLOWLY, /* its last write outlasted the server's patience, so this one is awaited */
+    WC_READY,
+    WC_TAKEN,
+    WC_ANSWERED,
+    WC_REJECTED,
+    WC_RETURNED,
+    WC_DONE
+} wc_row_state;
+
+/* From the lowest bit: 4 of state, then either the epoch, or 16 of rows - 1 and the ticket. */
+static inline uint64_t wc_vacant_word(uint64_t epoch) {
+    return epoch << 4;
+}
+
+static inline uint64_t wc_request_word(wc_row_state state, uint32_t rows, uint64_t ticket) {
+    return ticket << 20 | (uint64_t)(rows - 1) << 4 | state;
+}
+
+static inline wc_row_state wc_word_state(uint64_t word) {
+    return (wc_row_state)(word & 15);
+}
+
+static inline uint32_t wc_word_rows(uint64_t word) {
+    return (uint32_t)(word >> 4 & 0xffff) + 1;
+}
+
+static inline uint64_t wc_word_client(uint64_t word) {
+    return word >> 20;
+}
+
+typedef struct wc_row {
+    _Atomic uint64_t word;
+    _Atomic int64_t arrived_ns; /* of a request; stored before it is READY */
+} wc_row;
+
+/* Changes a request's state, unless its word is no longer `word`. */
+static inline bool wc_row_move(wc_row *row, uint64_t word, wc_row_state state) {
+    return atomic_compare_exchange_strong(&row->word, &word, (word & ~UINT64_C(15)) | state);
+}
+
+typedef struct wc_buffer {
+    _Atomic uint64_t wiper;  /* a baton, which the server never needs */
+    _Atomic uint64_t server; /* a baton, held while it is a batch; it is not wiped meanwhile */
+    _Atomic uint64_t hint;   /* an epoch and a row at which a request of that epoch may begin */
+    wc_bell answered;
+    _Alignas(64) char reason[256]; /* of a rejection */
+    wc_row rows[];
+} wc_buffer;
+static_assert(sizeof(wc_buffer) == 320, "shared layout");
+
+/* A shelf's control block. Its buffers follow. */
+typedef struct wc_lane {
+    _Alignas(64) _Atomic uint64_t open; /* an epoch and a buffer */
+    _Atomic uint64_t epochs;            /* how many were ever drawn */
+    _Atomic int64_t deadline_ns;
+    wc_bell room;
+} wc_lane;
+static_assert(sizeof(wc_lane) == 64, "shared layout");
+
+static inline size_t wc_buffer_size(const wc_shelf *shelf) {
+    return wc_round_up(sizeof(wc_buffer) + shelf->shape.rows * sizeof(wc_row), 64);
+}
+
+static inline wc_lane *wc_lane_of(const wc_shelf *shelf) {
+    return shelf->control;
+}
+
+static inline wc_buffer *wc_buffer_of(const wc_shelf *shelf, uint32_t index) {
+    return (wc_buffer *)((char *)(wc_lane_of(shelf) + 1) + index * wc_buffer_size(shelf));
+}
+
+/* A place in a buffer's requests. */
+typedef struct wc_cursor {
+    wc_buffer *buffer;
+    uint32_t capacity, next;
+    wc_row *row;
+    uint64_t word; /* as the row had it */
+} wc_cursor;
+
+static inline wc_cursor wc_cursor_at(const wc_shelf *shelf, uint32_t buffer, uint32_t row) {
+    return (wc_cursor){wc_buffer_of(shelf, buffer), shelf->shape.rows, row, NULL, 0};
+}
+
+static inline bool wc_cursor_ended(const wc_cursor *cursor) {
+    return cursor->next >= cursor->capacity;
+}
+
+/* Moves to the next request. If there is none, either the buffer is ended or this is at its first
+ * vacant row. Over a wipe it may see nonsense, but stays within the buffer. */
+static inline bool wc_cursor_step(wc_cursor *cursor) {
+    if (wc_cursor_ended(cursor))
+        return false;
+    cursor->row = &cursor->buffer->rows[cursor->next];
+    cursor->word = atomic_load(&cursor->row->word);
+    if (wc_word_state(cursor->word) == WC_VACANT)
+        return false;
+    cursor->next += wc_word_rows(cursor->word);
+    return true;
+}
+
+/* At a vacant row: tries to end the buffer there. */
+bool wc_cursor_end(wc_cursor *cursor);
+
+/* A client's rows. */
+typedef struct wc_claim {
+    uint32_t buffer, first;
+    wc_row *row;
+} wc_claim;
+
+/* Puts `word`, a request, into the open buffer. False if no buffer has room for now. */
+bool wc_lane_claim(const wc_store *store, const wc_shelf *shelf, uint64_t word, wc_claim *claim);
+
+/* Makes the claimed rows READY, and wakes the server if it has reason to look. */
+void wc_lane_commit(const wc_store *store, const wc_shelf *shelf, const wc_claim *claim,
+                    int64_t arrived_ns);
+
+/* Makes them DONE, whatever they are now. */
+void wc_lane_leave(const wc_shelf *shelf, const wc_claim *claim);
+
+/* Wakes those who wait for room, if the buffer's requests are all DONE. */
+void wc_lane_offer(const wc_shelf *shelf, wc_buffer *buffer);
+
+#endif

@@ -1,0 +1,156 @@
+/* The server's half of the protocol: which buffer goes out next, and which must be returned. */
+#include "base/clock.h"
+#include "batcher/batcher.h"
+
+#define NEVER INT64_MAX
+#define WRITER_POLL_NS (WCAST_SECOND / 500) /* nobody announces a writer's death */
+
+/* One look through a buffer's requests. */
+typedef struct survey {
+    wc_cursor end;
+    uint32_t ready_rows;
+    int64_t oldest_ns; /* of the READY ones */
+    bool has_hole, has_writer, has_slow_writer;
+} survey;
+
+static wc_cursor first_of(const wc_served *served) {
+    return wc_cursor_at(wc_served_shelf(served), served->public.buffer, 0);
+}
+
+static survey look_through(const wc_served *served) {
+    survey seen = {.end = first_of(served), .oldest_ns = NEVER};
+    for (wc_cursor *at = &seen.end; wc_cursor_step(at);) {
+        wc_row_state state = wc_word_state(at->word);
+        if (state == WC_READY) {
+            int64_t arrived_ns = atomic_load_explicit(&at->row->arrived_ns, memory_order_relaxed);
+            seen.oldest_ns = arrived_ns < seen.oldest_ns ? arrived_ns : seen.oldest_ns;
+            seen.ready_rows += wc_word_rows(at->word);
+        } else if (state == WC_WRITING || state == WC_WRITING_SLOWLY) {
+            seen.has_writer = true;
+            seen.has_slow_writer |= state == WC_WRITING_SLOWLY;
+        } else {
+            seen.has_hole |= wc_word_client(at->word) != 0; /* else it only ends the buffer */
+        }
+    }
+    return seen;
+}
+
+static bool is_whole(const survey *seen) {
+    return wc_cursor_ended(&seen->end) && !seen->has_hole && !seen->has_writer &&
+           seen->ready_rows > 0 && seen->ready_rows <= seen->end.capacity;
+}
+
+static void move_ready(const wc_served *served, wc_row_state state) {
+    for (wc_cursor at = first_of(served); wc_cursor_step(&at);)
+        if (wc_word_state(at.word) == WC_READY)
+            wc_row_move(at.row, at.word, state);
+}
+
+static bool has_dead_writer(const wc_served *served) {
+    for (wc_cursor at = first_of(served); wc_cursor_step(&at);) {
+        wc_row_state state = wc_word_state(at.word);
+        if ((state == WC_WRITING || state == WC_WRITING_SLOWLY) &&
+            !wc_roster_alive(&served->batcher->store.segment, wc_word_client(at.word)))
+            return true;
+    }
+    return false;
+}
+
+static void wake_by(int64_t *wake_ns, int64_t time_ns) {
+    *wake_ns = time_ns < *wake_ns ? time_ns : *wake_ns;
+}
+
+/* Ends a buffer whose deadline has passed, and says whether it is ended. */
+static bool end_if_due(const wc_served *served, survey *seen, int64_t now_ns, int64_t *wake_ns) {
+    int64_t deadline_ns = served->batcher->labels[served->public.label].deadline_ns, due_ns;
+    while (!wc_cursor_ended(&seen->end)) {
+        if (seen->ready_rows == 0 || deadline_ns < 0 ||
+            __builtin_add_overflow(seen->oldest_ns, deadline_ns, &due_ns))
+            return false;
+        if (due_ns > now_ns) {
+            wake_by(wake_ns, due_ns);
+            return false;
+        }
+        wc_cursor_end(&seen->end);
+        *seen = look_through(served);
+    }
+    return seen->ready_rows > 0;
+}
+
+/* Does what a buffer needs by now. Gives the age by which it competes, or NEVER if it is no batch
+ * yet. Needs no baton: a return, or an end, that strikes a later epoch by mistake costs only time.
+ */
+static int64_t tend(wc_served *served, int64_t now_ns, int64_t *wake_ns) {
+    int64_t stalled_ns = served->stalled_ns ? served->stalled_ns : now_ns;
+    served->stalled_ns = 0;
+    survey seen = look_through(served);
+    if (!end_if_due(served, &seen, now_ns, wake_ns))
+        return NEVER;
+    if (is_whole(&seen))
+        return seen.oldest_ns;
+    bool is_patient = seen.has_slow_writer || now_ns - stalled_ns < WC_PATIENCE_NS;
+    if (seen.has_writer && !seen.has_hole && is_patient && !has_dead_writer(served)) {
+        served->stalled_ns = stalled_ns;
+        wake_by(wake_ns, now_ns + WRITER_POLL_NS);
+    } else {
+        move_ready(served, WC_RETURNED);
+        wc_bell_ring(&seen.end.buffer->answered);
+    }
+    return NEVER;
+}
+
+/* A request that is withdrawn from here on is whole, and stays in the batch unanswered. */
+static const wcast_batch *take(wc_served *served) {
+    const wc_segment *segment = &served->batcher->store.segment;
+    _Atomic uint64_t *baton = &first_of(served).buffer->server;
+    if (wc_baton_take(segment, baton) == WC_BATON_BUSY)
+        return NULL;
+    survey seen = look_through(served);
+    if (is_whole(&seen)) {
+        move_ready(served, WC_TAKEN);
+        return wc_served_open(served, seen.ready_rows);
+    }
+    wc_baton_drop(segment, baton);
+    wc_bell_ring(&wc_lane_of(wc_served_shelf(served))->room);
+    return NULL;
+}
+
+static const wcast_batch *take_oldest(wcast_batcher *batcher, int64_t *wake_ns) {
+    int64_t now_ns = wc_now_ns(), oldest_ns = NEVER;
+    wc_served *oldest = NULL;
+    *wake_ns = NEVER;
+    for (wc_served *at = batcher->served; at < batcher->served + batcher->served_count; at++) {
+        int64_t arrived_ns = tend(at, now_ns, wake_ns);
+        if (arrived_ns < oldest_ns) {
+            oldest_ns = arrived_ns;
+            oldest = at;
+        }
+    }
+    if (oldest)
+        *wake_ns = now_ns; /* if it has changed meanwhile, look again at once */
+    return oldest ? take(oldest) : NULL;
+}
+
+static wcast_status next(wcast_batcher *batcher, int64_t timeout_ns, const wcast_batch **batch) {
+    const wc_segment *segment = &batcher->store.segment;
+    if (!batcher->served)
+        return wc_fail(WCAST_ERR_INVALID, "only its server, who created it, gets batches");
+    for (wc_wait wait = wc_wait_for(timeout_ns);;) {
+        if (!wc_owned_by(segment, segment->ticket))
+            return wc_fail(WCAST_ERR_PEER_LOST, "it has been shut down");
+        pthread_mutex_lock(&batcher->mutex);
+        *batch = take_oldest(batcher, &wait.wake_ns);
+        pthread_mutex_unlock(&batcher->mutex);
+        if (*batch)
+            return WCAST_OK;
+        WC_TRY(wc_wait_on(&wait, &batcher->store.body->bell, "a batch"));
+    }
+}
+
+wcast_status wcast_batcher_next(wcast_batcher *batcher, int64_t timeout_ns,
+                                const wcast_batch **batch) {
+    WC_REQUIRE(batch);
+    *batch = NULL;
+    WC_TRY(wc_batcher_usable(batcher));
+    return wc_store_says(&batcher->store, next(batcher, timeout_ns, batch));
+}

@@ -1,0 +1,162 @@
+/* Taking, passing on and dropping holds, and taking back those of the dead. */
+#include "pool/holds.h"
+
+#include "base/clock.h"
+
+#include <stdio.h>
+
+static uint32_t set_count(const wc_store *store) {
+    return store->shelves->shape.sets;
+}
+
+static wc_set_control *set_at(const wc_store *store, uint32_t index) {
+    return &wc_pool_control_of(store)->sets[index];
+}
+
+static bool replace(_Atomic uint64_t *word, uint64_t expected, uint64_t value) {
+    return atomic_compare_exchange_strong(word, &expected, value);
+}
+
+void wc_hold_drop(const wc_store *store, wc_hold_id id) {
+    atomic_store(&set_at(store, id.set)->holds[id.hold], 0);
+    wc_bell_ring(&store->body->bell);
+}
+
+/* A hold can slip behind the scan only by a send, which is counted before its sender lets go. */
+static bool take_if_free(const wc_store *store, uint32_t index) {
+    wc_set_control *set = set_at(store, index);
+    uint64_t sends = atomic_load(&set->sends);
+    for (int hold = 0; hold < WCAST_MAX_HOLDS; hold++)
+        if (atomic_load(&set->holds[hold]) != 0)
+            return false;
+    if (!replace(&set->holds[0], 0, store->segment.ticket))
+        return false;
+    if (atomic_load(&set->sends) == sends)
+        return true;
+    wc_hold_drop(store, (wc_hold_id){index, 0});
+    return false;
+}
+
+static void drop_dead(const wc_store *store, wc_set_control *set) {
+    for (_Atomic uint64_t *hold = set->holds; hold < set->holds + WCAST_MAX_HOLDS; hold++) {
+        uint64_t word = atomic_load(hold);
+        if (word && !(word & WC_HOLD_SENT) && !wc_roster_alive(&store->segment, word))
+            replace(hold, word, 0);
+    }
+}
+
+/* Voids a set's tickets if all are old and nothing else holds it: otherwise nothing is gained. */
+static void drop_expired(const wc_store *store, wc_set_control *set) {
+    int64_t expiry_ns = atomic_load(&wc_pool_control_of(store)->expiry_ns);
+    if (expiry_ns < 0)
+        return;
+    uint64_t words[WCAST_MAX_HOLDS];
+    for (int hold = 0; hold < WCAST_MAX_HOLDS; hold++) {
+        words[hold] = atomic_load(&set->holds[hold]);
+        if (words[hold] && (!(words[hold] & WC_HOLD_SENT) ||
+                            wc_now_ns() - atomic_load(&set->sent_ns[hold]) < expiry_ns))
+            return;
+    }
+    for (int hold = 0; hold < WCAST_MAX_HOLDS; hold++)
+        if (words[hold] && replace(&set->holds[hold], words[hold], 0))
+            atomic_store(&set->expired, words[hold]);
+}
+
+/* The cheapest way first, and the one that costs somebody a ticket last. */
+static bool take_any(const wc_store *store, uint32_t *index) {
+    static void (*const remedies[])(const wc_store *, wc_set_control *) = {NULL, drop_dead,
+                                                                           drop_expired};
+    for (size_t pass = 0; pass < sizeof remedies / sizeof *remedies; pass++) {
+        for (*index = 0; *index < set_count(store); ++*index) {
+            if (remedies[pass])
+                remedies[pass](store, set_at(store, *index));
+            if (take_if_free(store, *index))
+                return true;
+        }
+    }
+    return false;
+}
+
+/* Adds to a timeout's message who has the sets: each handle's count, and the tickets' count. */
+static wcast_status name_holders(const wc_store *store) {
+    uint16_t held[WCAST_MAX_PARTICIPANTS] = {0};
+    unsigned tickets = 0;
+    int64_t now_ns = wc_now_ns(), oldest_ns = now_ns;
+    for (uint32_t i = 0; i < set_count(store) * WCAST_MAX_HOLDS; i++) {
+        const wc_set_control *set = set_at(store, i / WCAST_MAX_HOLDS);
+        uint64_t word = atomic_load(&set->holds[i % WCAST_MAX_HOLDS]);
+        int64_t sent_ns = atomic_load(&set->sent_ns[i % WCAST_MAX_HOLDS]);
+        if (word & WC_HOLD_SENT) {
+            tickets++;
+            oldest_ns = sent_ns < oldest_ns ? sent_ns : oldest_ns;
+        } else if (word) {
+            held[word % WCAST_MAX_PARTICIPANTS]++;
+        }
+    }
+    char text[WC_MESSAGE_SIZE / 2] = "";
+    size_t used = 0;
+    if (tickets > 0)
+        used = (size_t)snprintf(text, sizeof text, "; unredeemed tickets hold %u, one for %.3g s",
+                                tickets, (double)(now_ns - oldest_ns) / WCAST_SECOND);
+    for (uint32_t entry = 0; entry < WCAST_MAX_PARTICIPANTS && used < sizeof text - 32; entry++)
+        if (held[entry])
+            used += (size_t)snprintf(text + used, sizeof text - used, "; pid %d holds %u",
+                                     wc_roster_pid(&store->segment, entry), held[entry]);
+    return wc_fail(WCAST_ERR_TIMEOUT, "%s, of which it has %u%s", wcast_last_error(),
+                   set_count(store), text);
+}
+
+wcast_status wc_hold_acquire(const wc_store *store, int64_t timeout_ns, wc_hold_id *id) {
+    id->hold = 0;
+    for (wc_wait wait = wc_wait_for(timeout_ns);;) {
+        if (atomic_load(&wc_pool_control_of(store)->is_shut))
+            return wc_fail(WCAST_ERR_PEER_LOST, "it has been shut down");
+        if (take_any(store, &id->set))
+            return WCAST_OK;
+        wcast_status status = wc_wait_on(&wait, &store->body->bell, "a free set");
+        WC_TRY(status == WCAST_ERR_TIMEOUT ? name_holders(store) : status);
+    }
+}
+
+static int add_hold(const wc_store *store, wc_set_control *set) {
+    for (int hold = 1; hold < WCAST_MAX_HOLDS; hold++)
+        if (replace(&set->holds[hold], 0, store->segment.ticket))
+            return hold;
+    return 0;
+}
+
+wcast_status wc_hold_send(const wc_store *store, uint32_t index, uint64_t *ticket) {
+    wc_set_control *set = set_at(store, index);
+    int hold = add_hold(store, set);
+    if (hold == 0) {
+        drop_dead(store, set);
+        hold = add_hold(store, set);
+    }
+    if (hold == 0)
+        return wc_fail(WCAST_ERR_LIMIT, "set %u already has the limit of %d tickets or redeemers",
+                       index, WCAST_MAX_HOLDS - 1);
+    uint64_t generation = atomic_fetch_add(&set->sends, 1);
+    *ticket = atomic_load(&store->body->id) + index + generation * set_count(store);
+    atomic_store(&set->sent_ns[hold], wc_now_ns());
+    atomic_store(&set->holds[hold], WC_HOLD_SENT | generation);
+    return WCAST_OK;
+}
+
+wcast_status wc_hold_redeem(const wc_store *store, uint64_t ticket, wc_hold_id *id) {
+    uint64_t number = ticket - atomic_load(&store->body->id);
+    uint64_t generation = number / set_count(store), word = WC_HOLD_SENT | generation;
+    id->set = (uint32_t)(number % set_count(store));
+    wc_set_control *set = set_at(store, id->set);
+    if (generation >= atomic_load(&set->sends))
+        return wc_fail(WCAST_ERR_INVALID, "the ticket is not one of this pool's");
+    for (id->hold = 1; id->hold < WCAST_MAX_HOLDS; id->hold++)
+        if (replace(&set->holds[id->hold], word, store->segment.ticket))
+            return WCAST_OK;
+    if (atomic_load(&set->expired) == word)
+        return wc_fail(WCAST_ERR_INVALID,
+                       "the ticket for set %u expired while the pool was exhausted; redeem "
+                       "tickets sooner, or raise the expiry",
+                       id->set);
+    return wc_fail(WCAST_ERR_INVALID, "the ticket for set %u is stale: each is good only once",
+                   id->set);
+}

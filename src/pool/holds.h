@@ -1,0 +1,48 @@
+/* Who holds each of a pool's sets: the whole protocol, with no lock.
+ *
+ * A set has a few holds, each one word: 0, its holder's roster ticket, or WC_HOLD_SENT and the
+ * generation of a ticket on its way. Hold 0 is the acquirer's, and only a holder adds another. A
+ * set is free when all are 0. All accesses here are sequentially consistent. */
+#ifndef WC_POOL_HOLDS_H
+#define WC_POOL_HOLDS_H
+
+#include "pool/store.h"
+
+#include <weightcast/pool.h>
+
+#define WC_HOLD_SENT (UINT64_C(1) << 63)
+
+typedef struct wc_set_control {
+    _Alignas(64) _Atomic uint64_t sends; /* how many tickets it has had: the next generation */
+    _Atomic uint64_t holds[WCAST_MAX_HOLDS];
+    _Atomic uint64_t expired; /* the word of the last ticket that did, for a message */
+    _Atomic int64_t sent_ns[WCAST_MAX_HOLDS];
+} wc_set_control;
+static_assert(sizeof(wc_set_control) == 128, "shared layout");
+
+typedef struct wc_pool_control {
+    _Atomic int64_t expiry_ns;
+    _Atomic uint64_t is_shut;
+    wc_set_control sets[];
+} wc_pool_control;
+static_assert(sizeof(wc_pool_control) == 64, "shared layout");
+
+/* Which hold of which set. */
+typedef struct wc_hold_id {
+    uint32_t set, hold;
+} wc_hold_id;
+
+static inline wc_pool_control *wc_pool_control_of(const wc_store *store) {
+    return store->shelves->control;
+}
+
+wcast_status wc_hold_acquire(const wc_store *store, int64_t timeout_ns, wc_hold_id *id);
+
+/* For a holder of the set. */
+wcast_status wc_hold_send(const wc_store *store, uint32_t set, uint64_t *ticket);
+
+wcast_status wc_hold_redeem(const wc_store *store, uint64_t ticket, wc_hold_id *id);
+
+void wc_hold_drop(const wc_store *store, wc_hold_id id);
+
+#endif

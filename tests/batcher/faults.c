@@ -1,0 +1,113 @@
+/* A client, and the server, meet a fault at every step. Nobody else is held up, no row is served
+ * twice or torn, every reply is its client's own, and no buffer is lost. */
+#include "faults/sweep.h"
+#include "games.h"
+
+enum { ROWS = 4, BUFFERS = 2, VICTIM_IDS = 100, IDS = SWEEP_NOTES_BYTES };
+
+static atomic_uchar *served_ids(void) {
+    return sweep_notes();
+}
+
+/* All of them can be batches at once. */
+static void check_all_buffers_are_back(wcast_batcher *batcher, wcast_batcher *client) {
+    static game games[BUFFERS];
+    const wcast_batch *batches[BUFFERS];
+    for (int i = 0; i < BUFFERS; i++)
+        game_start(&games[i], client, IDS + ROWS * i, ROWS);
+    for (int held = 0; held < BUFFERS;) {
+        batches[held] = next_batch(batcher);
+        if (id_of(batches[held], 0) >= IDS)
+            held++;
+        else /* a dead client's whole row */
+            answer(batches[held]);
+    }
+    for (int i = 0; i < BUFFERS; i++)
+        answer(batches[i]);
+    for (int i = 0; i < BUFFERS; i++)
+        CHECK_OK(game_join(&games[i]));
+}
+
+static void close_batcher(wcast_batcher *batcher) {
+    victim_begins("close");
+    CHECK(wcast_batcher_close(batcher) == WCAST_OK || fault_struck(FAULT_FAIL));
+}
+
+static void be_a_client(void) {
+    wcast_batcher *batcher;
+    SURVIVE(wcast_batcher_attach(BATCHER, 0, &batcher));
+    SURVIVE(play(batcher, 0, 1));
+    SURVIVE(play(batcher, 10, ROWS - 1));
+    close_batcher(batcher);
+}
+
+static void server_with_a_client(void) {
+    wcast_batcher *batcher = create_batcher(ROWS, BUFFERS, 0);
+    server thread;
+    server_start(&thread, batcher, served_ids());
+    int64_t id = VICTIM_IDS;
+    for (bool is_alive = true; is_alive;) {
+        is_alive = victim_run();
+        for (int i = 0; i < 2 * BUFFERS; i++, id += ROWS)
+            CHECK_OK(play(batcher, id, 1 + i % 2));
+    }
+    server_stop(&thread);
+    wcast_batcher *successor = create_batcher(ROWS, BUFFERS, 0);
+    check_all_buffers_are_back(successor, batcher);
+    CHECK_OK(wcast_batcher_close(successor));
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+SWEEPS(a_client, server_with_a_client, be_a_client)
+
+static const wcast_batch *take_batch(wcast_batcher *batcher) {
+    const wcast_batch *batch;
+    SURVIVE(wcast_batcher_next(batcher, WCAST_FOREVER, &batch));
+    check_rows(batch);
+    for (uint32_t row = 0; row < batch->rows; row++)
+        CHECK_EQ(served_ids()[id_of(batch, row)]++, 0);
+    return batch;
+}
+
+static void be_the_server(void) {
+    wcast_batcher *batcher;
+    wcast_label label = act_label(ROWS, BUFFERS, WCAST_FOREVER);
+    SURVIVE(wcast_batcher_create(BATCHER, &label, 1, NULL, &batcher));
+    atomic_store(&served_ids()[IDS - 1], 1);
+    victim_yield();
+    const wcast_batch *first = take_batch(batcher), *second = take_batch(batcher);
+    on_device work = on_device_create(first, test_device());
+    SURVIVE(wcast_batch_upload(first, &work.board, 1, NULL));
+    SURVIVE(wcast_batch_reply(first, &work.move, 1, NULL));
+    SURVIVE(wcast_batch_reject(second, "no"));
+    close_batcher(batcher);
+    on_device_free(&work);
+}
+
+/* Two clients for each buffer begin once the victim serves. A successor then starts at once, while
+ * they may still be waiting, and must not serve what the victim took. */
+static void clients_of_a_server(void) {
+    static game games[2 * BUFFERS];
+    wcast_batcher *first = create_batcher(ROWS, BUFFERS, WCAST_FOREVER), *client = attach_batcher();
+    CHECK_OK(wcast_batcher_close(first));
+    int started = 0;
+    while (victim_run())
+        for (; served_ids()[IDS - 1] && started < 2 * BUFFERS; started++) {
+            game_start(&games[started], client, ROWS * started, ROWS / 2);
+            await_ready_rows(client, ROWS / 2 * (started + 1));
+        }
+    server thread;
+    server_start(&thread, create_batcher(ROWS, BUFFERS, 0), served_ids());
+    for (int i = 0; i < started; i++) {
+        wcast_status status = game_join(&games[i]);
+        CHECK(status == WCAST_OK || status == WCAST_ERR_REJECTED || status == WCAST_ERR_PEER_LOST);
+        if (!fault_struck(FAULT_KILL) && !fault_struck(FAULT_FAIL))
+            CHECK_EQ(status, i < 2 ? WCAST_OK : WCAST_ERR_REJECTED);
+    }
+    server_stop(&thread);
+    CHECK_OK(wcast_batcher_close(thread.batcher));
+    wcast_batcher *last = create_batcher(ROWS, BUFFERS, 0);
+    check_all_buffers_are_back(last, client);
+    CHECK_OK(wcast_batcher_close(last));
+    CHECK_OK(wcast_batcher_close(client));
+}
+SWEEPS(a_server, clients_of_a_server, be_the_server)

@@ -1,0 +1,142 @@
+/* Clients and servers that die, stall or leave. */
+#include "games.h"
+
+#include <signal.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { STUCK, RESUME, SERVING };
+
+static char *trap;
+static size_t page_bytes;
+
+static void stick(int signal) {
+    (void)signal;
+    flag_raise(STUCK);                     /* NOLINT: atomics and sleeps alone */
+    flag_await(RESUME, 1);                 /* NOLINT */
+    mprotect(trap, page_bytes, PROT_READ); /* NOLINT */
+}
+
+/* The second half of its board lies on a page that faults, in the middle of the write. */
+CHILD(stick_in_mid_row) {
+    wcast_batcher *batcher = attach_batcher();
+    game self;
+    game_prepare(&self, batcher, argument, 1);
+    page_bytes = (size_t)getpagesize();
+    char *pages =
+        mmap(NULL, 2 * page_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(pages != MAP_FAILED);
+    trap = pages + page_bytes;
+    self.tensors[1].data =
+        memcpy(trap - sizeof *self.boards / 2, self.boards[0], sizeof *self.boards);
+    CHECK_EQ(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = stick}, NULL), 0);
+    CHECK_EQ(mprotect(trap, page_bytes, PROT_NONE), 0);
+    CHECK_OK(game_play(&self));
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+
+TEST(a_half_written_row_is_never_served_and_its_batch_is_filled_again) {
+    wcast_batcher *batcher = create_batcher(3, 1, WCAST_FOREVER);
+    game games[3];
+    game_start(&games[0], batcher, 1, 1);
+    await_ready_rows(batcher, 1);
+    pid_t child = SPAWN(stick_in_mid_row, 1000);
+    flag_await(STUCK, 1);
+    game_start(&games[1], batcher, 2, 1);
+    await_ready_rows(batcher, 2);
+    kill_child(child);
+    game_start(&games[2], batcher, 4, 1);
+    const wcast_batch *batch = next_batch(batcher);
+    CHECK(batch->rows == 3 && id_of(batch, 0) + id_of(batch, 1) + id_of(batch, 2) == 7);
+    answer(batch);
+    for (int i = 0; i < 3; i++)
+        CHECK_OK(game_join(&games[i]));
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+
+TEST(a_stalled_writer_holds_up_nobody_and_is_served_when_it_resumes) {
+    atomic_uchar served[128] = {0};
+    wcast_batcher *batcher = create_batcher(3, 2, 0);
+    pid_t child = SPAWN(stick_in_mid_row, 100);
+    server thread;
+    server_start(&thread, batcher, served);
+    flag_await(STUCK, 1);
+    for (int id = 0; id < 10; id++)
+        CHECK_OK(play(batcher, id, 1));
+    CHECK_EQ(served[100], 0);
+    flag_raise(RESUME);
+    join_child(child);
+    CHECK_EQ(served[100], 1);
+    server_stop(&thread);
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+
+CHILD(play_once) {
+    CHECK_OK(play(attach_batcher(), argument, 1));
+    FAIL("it should have been killed");
+}
+
+TEST(the_only_buffer_comes_back_from_a_client_killed_before_its_reply) {
+    wcast_batcher *batcher = create_batcher(1, 1, 0);
+    pid_t child = SPAWN(play_once, 1);
+    const wcast_batch *batch = next_batch(batcher), *early;
+    kill_child(child);
+    game next;
+    game_start(&next, batcher, 2, 1);
+    CHECK_FAILS(wcast_batcher_next(batcher, 20 * MILLISECOND, &early), WCAST_ERR_TIMEOUT, "batch");
+    CHECK_EQ(id_of(batch, 0), 1);
+    answer(batch);
+    answer(next_batch(batcher));
+    CHECK_OK(game_join(&next));
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+
+CHILD(serve_half_a_batch) {
+    wcast_batcher *batcher = create_batcher(1, 2, 0);
+    flag_raise(SERVING);
+    const wcast_batch *batch = next_batch(batcher);
+    choose_moves(batch, batch->replies[0].data);
+    flag_raise(STUCK);
+    flag_await(RESUME, 1);
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+
+/* One client is being served, one waits for the server and one for room. */
+static void lose_the_server(bool is_killed) {
+    pid_t child = SPAWN(serve_half_a_batch, 0);
+    flag_await(SERVING, 1);
+    wcast_batcher *client = attach_batcher();
+    game games[3];
+    for (int i = 0; i < 3; i++)
+        game_start(&games[i], client, i, 1);
+    flag_await(STUCK, 1);
+    await_ready_rows(client, 1);
+    if (is_killed) {
+        kill_child(child);
+    } else {
+        flag_raise(RESUME);
+        join_child(child);
+    }
+    for (int i = 0; i < 3; i++)
+        CHECK_FAILS(game_join(&games[i]), WCAST_ERR_PEER_LOST, "died or shut down");
+    game_prepare(&games[0], client, 5, 1);
+    games[0].request.timeout_ns = 0;
+    CHECK_FAILS(game_play(&games[0]), WCAST_ERR_PEER_LOST, "died or shut down");
+
+    wcast_batcher *successor = create_batcher(1, 2, WCAST_FOREVER);
+    game_start(&games[0], client, 6, 1);
+    const wcast_batch *batch = next_batch(successor);
+    CHECK_EQ(id_of(batch, 0), 6);
+    answer(batch);
+    CHECK_OK(game_join(&games[0]));
+    CHECK_OK(wcast_batcher_close(successor));
+    CHECK_OK(wcast_batcher_close(client));
+}
+
+TEST(clients_of_a_killed_server_get_an_error_and_then_its_successor) {
+    lose_the_server(true);
+}
+
+TEST(clients_of_a_closed_server_get_an_error_and_then_its_successor) {
+    lose_the_server(false);
+}
