@@ -55,7 +55,8 @@ WCAST_API wcast_status wcast_publisher_create(const char *name, const wcast_tens
                                               size_t count, const wcast_publisher_options *options,
                                               wcast_publisher **publisher);
 
-/* Opens a further publisher on a channel, waiting for it to exist. Publishers take turns. */
+/* Opens a further publisher on a channel, waiting for it to exist. Publishers take turns:
+ * while one waits for its turn, the others' next publishes first wait for their own streams. */
 WCAST_API wcast_status wcast_publisher_attach(const char *name, int64_t timeout_ns,
                                               wcast_publisher **publisher);
 

@@ -171,6 +171,10 @@ static wcast_status follow(wcast_publisher *publisher) {
 }
 
 wcast_status wc_publisher_begin(wcast_publisher *publisher, wc_wait *wait) {
+    /* One that runs ahead of its stream always has a claim in flight, and would keep the turn. */
+    wc_wait own = wc_wait_for(WCAST_FOREVER);
+    if (atomic_load(&publisher->writer.channel->control->turn_wanted))
+        WC_TRY(wc_copier_drain(&publisher->copier, &own));
     WC_TRY(wc_writer_begin(&publisher->writer, wait));
     wcast_status status = follow(publisher);
     if (status != WCAST_OK)

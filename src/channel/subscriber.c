@@ -99,10 +99,11 @@ static bool is_readable(const wcast_subscriber *subscriber, const wcast_version 
                                     version->number >= subscriber->last.number);
 }
 
-/* The newest version on the route, or else the last one read. Only news costs a system call. */
-static wcast_status find_newest(wcast_subscriber *subscriber, wcast_version *version) {
+/* The newest version on the route, or else the last one read. Without `probe`, only news costs a
+ * system call. */
+static wcast_status find_newest(wcast_subscriber *subscriber, bool probe, wcast_version *version) {
     const wc_route *route = &subscriber->route;
-    for (bool probe = false;; probe = true) {
+    for (;; probe = true) {
         WC_TRY(refresh(subscriber, probe));
         const wc_arena *arena = &route->source->arena;
         *version = route->kind == WCAST_ROUTE_NONE ? subscriber->last : wc_arena_newest(arena);
@@ -322,7 +323,7 @@ wcast_status wcast_subscriber_snapshot(wcast_subscriber *subscriber, int64_t tim
 wcast_status wcast_subscriber_version(wcast_subscriber *subscriber, wcast_version *version) {
     WC_TRY(says(subscriber, usable(subscriber)));
     WC_REQUIRE(version);
-    return says(subscriber, find_newest(subscriber, version));
+    return says(subscriber, find_newest(subscriber, false, version));
 }
 
 static wcast_status wait_past(wcast_subscriber *subscriber, const wcast_version *given,
@@ -332,16 +333,14 @@ static wcast_status wait_past(wcast_subscriber *subscriber, const wcast_version 
     WC_RANGE("wait", subscriber->name, held.number + 1);
     bool lost = false;
     for (wc_wait wait = wc_wait_for(timeout_ns);;) {
-        WC_TRY(find_newest(subscriber, version));
+        WC_TRY(find_newest(subscriber, true, version)); /* lets go of a dead owner's memory */
         if (is_after(version, &held))
             return WCAST_OK;
         if (lost) /* and it published nothing between the last look and its going */
             return wc_fail(WCAST_ERR_PEER_LOST, "its last publisher has died or closed");
         lost = !wc_roster_any(&subscriber->home->segment, WC_ROLE_PUBLISHER) &&
                !wc_route_expects_more(&subscriber->route, subscriber->home);
-        if (lost)
-            WC_TRY(refresh(subscriber, true)); /* lets go of its device memory */
-        else
+        if (!lost)
             WC_TRY(sleep_on_route(subscriber, &wait, "a newer version"));
     }
 }

@@ -154,6 +154,22 @@ TEST(nothing_is_read_from_a_dead_owners_memory) {
     job_end(&run);
 }
 
+TEST(a_waiting_reader_lets_go_of_a_dead_owners_memory_while_another_publisher_lives) {
+    pid_t owner = SPAWN(learner, false);
+    flag_await(READY, 1);
+    wcast_subscriber *subscriber = subscribe(GPU);
+    wcast_publisher *attached;
+    CHECK_OK(wcast_publisher_attach(NAME, 0, &attached));
+    const wcast_snapshot *snapshot;
+    CHECK_OK(wcast_subscriber_snapshot(subscriber, 0, &snapshot));
+    CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+    kill_child(owner);
+    CHECK_FAILS(wcast_subscriber_wait(subscriber, NULL, 0, NULL), WCAST_ERR_TIMEOUT, "newer");
+    CHECK_EQ(gpusim_counter("live_ipc_opens", 0), 0);
+    CHECK_OK(wcast_publisher_close(attached));
+    CHECK_OK(wcast_subscriber_close(subscriber));
+}
+
 TEST(a_cpu_actor_gets_the_last_version_and_follows_a_successor) {
     job run;
     weights_create(&run.learner, GPU);

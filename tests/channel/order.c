@@ -6,6 +6,8 @@
 
 #define GPU WCAST_CUDA(0)
 
+enum { WAITING };
+
 static wcast_status queue_publish(job *run, void *stream, const char *only, uint64_t *version) {
     wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
     options.stream = stream;
@@ -61,6 +63,44 @@ TEST(the_learner_waits_for_its_own_stream_past_its_timeout) {
     CHECK_OK(wcast_publisher_flush(run.publisher, WCAST_FOREVER));
     CHECK_EQ(visible(&run), 200);
     job_end(&run);
+}
+
+static bool say_waiting(void *unused) {
+    (void)unused;
+    flag_raise(WAITING);
+    return false;
+}
+
+CHILD(second_publisher) {
+    weights model;
+    weights_create(&model, WCAST_HOST);
+    wcast_publisher *publisher;
+    CHECK_OK(wcast_publisher_attach(NAME, 0, &publisher));
+    wcast_set_interrupt_check(say_waiting, NULL);
+    publish(publisher, &model, 2);
+    CHECK_OK(wcast_publisher_close(publisher));
+    weights_free(&model);
+}
+
+static bool resume_stream(void *stream) {
+    gpusim_resume(stream);
+    return false;
+}
+
+TEST(a_learner_that_runs_ahead_of_its_stream_lets_a_waiting_publisher_in) {
+    job run = {0};
+    weights_create(&run.learner, GPU);
+    run.publisher = create(&run.learner, WCAST_HOST, 4);
+    gpusim_hold(NULL);
+    CHECK_OK(queue_publish(&run, NULL, NULL, NULL));
+    pid_t other = SPAWN(second_publisher, 0);
+    flag_await(WAITING, 1);
+    wcast_set_interrupt_check(resume_stream, NULL); /* so the stream moves only if this waits */
+    CHECK_OK(wcast_publisher_publish(run.publisher, run.learner.tensors, WEIGHT_COUNT, NULL, NULL));
+    CHECK(visible(&run) >= 1);
+    join_child(other);
+    CHECK_OK(wcast_publisher_close(run.publisher));
+    weights_free(&run.learner);
 }
 
 TEST(a_queued_read_keeps_its_slot_pinned) {
