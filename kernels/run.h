@@ -31,11 +31,16 @@ typedef struct __attribute__((aligned(16))) wc_run {
     uint64_t start; /* on the line of work; a multiple of WC_WORK_GRAIN, rising along the table */
     uint64_t count; /* elements, at least 1 */
     uint64_t src, dst;
-    uint32_t walk; /* 0 if both sides are dense, else 1 + an index into the walks */
+    union {
+        uint32_t walk;       /* 0 if both sides are dense, else 1 + an index into the walks */
+        uint32_t first_term; /* in a fold, whose runs are all dense */
+    };
     uint8_t src_base, dst_base;
     uint8_t src_dtype, dst_dtype;
     uint8_t src_size, dst_size; /* bytes per element */
-    uint8_t unused[6];
+    uint8_t averaged;           /* a moving average applies to it; a plain copy ignores this */
+    uint8_t unused;
+    uint32_t term_count; /* in a fold */
 } wc_run;
 static_assert(sizeof(wc_run) == 48, "three 16-byte loads on a GPU");
 

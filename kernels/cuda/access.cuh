@@ -25,15 +25,27 @@ template <class T> WC_DEVICE T load(uint64_t address) {
     return __ldg(reinterpret_cast<const T *>(address));
 }
 
+/* For memory that this thread will go on to write. */
+template <class T> WC_DEVICE T load_mutable(uint64_t address) {
+    return *static_cast<const T *>(__cvta_global_to_generic(address));
+}
+
 template <class T> WC_DEVICE void store(uint64_t address, T value) {
     *static_cast<T *>(__cvta_global_to_generic(address)) = value;
 }
 
-WC_DEVICE uint64_t load_bits(uint64_t address, unsigned size) {
-    return size == 4   ? load<uint32_t>(address)
-           : size == 2 ? load<uint16_t>(address)
-           : size == 8 ? load<uint64_t>(address)
-                       : load<uint8_t>(address);
+template <class T, bool MUTABLE> WC_DEVICE T load_either(uint64_t address) {
+    if constexpr (MUTABLE)
+        return load_mutable<T>(address);
+    else
+        return load<T>(address);
+}
+
+template <bool MUTABLE = false> WC_DEVICE uint64_t load_bits(uint64_t address, unsigned size) {
+    return size == 4   ? load_either<uint32_t, MUTABLE>(address)
+           : size == 2 ? load_either<uint16_t, MUTABLE>(address)
+           : size == 8 ? load_either<uint64_t, MUTABLE>(address)
+                       : load_either<uint8_t, MUTABLE>(address);
 }
 
 WC_DEVICE void store_bits(uint64_t address, uint64_t bits, unsigned size) {
@@ -104,17 +116,17 @@ template <unsigned BYTES> struct packet {
 };
 
 /* With accesses of WIDTH bytes, to which the address must be aligned. */
-template <unsigned BYTES, unsigned WIDTH = VECTOR>
+template <unsigned BYTES, unsigned WIDTH = VECTOR, bool MUTABLE = false>
 WC_DEVICE packet<BYTES> load_packet(uint64_t address) {
     packet<BYTES> loaded;
 #pragma unroll
     for (unsigned i = 0; i < BYTES / WIDTH; i++) {
         if constexpr (WIDTH == VECTOR) {
-            uint4 vector = load<uint4>(address + i * VECTOR);
+            uint4 vector = load_either<uint4, MUTABLE>(address + i * VECTOR);
             uint32_t *words = loaded.words + 4 * i;
             words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
         } else {
-            loaded.template set<WIDTH>(i, load_bits(address + i * WIDTH, WIDTH));
+            loaded.template set<WIDTH>(i, load_bits<MUTABLE>(address + i * WIDTH, WIDTH));
         }
     }
     return loaded;

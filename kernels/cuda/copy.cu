@@ -1,25 +1,12 @@
-/* The copy kernel: flatten, unflatten and cast in one launch.
- *
- * Each warp takes one chunk of the line of work, searches the table once, and walks on from there.
- * All its lanes are always in the same run, so they branch together and share each read of the
- * table. Threads never communicate. */
+/* The copy kernel: flatten, unflatten and cast in one launch. */
 #include "kernels/cuda/copy.h"
 
-#include "kernels/cuda/access.cuh"
-
-#include <cuda_runtime.h>
+#include "kernels/cuda/table.cuh"
 
 namespace wc {
 namespace {
 
-constexpr unsigned MAX_BLOCK_WARPS = 4;
-constexpr unsigned BYTES_IN_FLIGHT = 64; /* for each thread, loaded before any is stored */
 constexpr unsigned ELEMENTS_IN_FLIGHT = 4;
-
-/* A search costs about 128 bytes of table, which is under 1% of what the least chunk moves. */
-constexpr uint64_t MIN_CHUNK = 8 << 10, MAX_CHUNK = 32 << 10;
-constexpr uint64_t WARPS_PER_MULTIPROCESSOR = 128; /* a few waves, so that they end together */
-constexpr uint64_t RUNS_PER_CHUNK = 4; /* on average at most, since a warp takes them in turn */
 
 /* A run with its bases added. A complex element is two parts, since that is how it is aligned. */
 struct transfer {
@@ -28,10 +15,6 @@ struct transfer {
     unsigned parts;
     int src_dtype, dst_dtype;
 };
-
-WC_DEVICE unsigned lane() {
-    return threadIdx.x % WARP;
-}
 
 WC_DEVICE uint64_t convert(const transfer &move, uint64_t bits) {
     if (move.src_dtype == move.dst_dtype)
@@ -116,11 +99,6 @@ WC_DEVICE void move_body(const transfer &move, uint64_t dst, uint64_t src, unsig
         cast_packets_to<WCAST_FLOAT64>(move.dst_dtype, dst, src, packets);
 }
 
-/* Of a power of two. */
-WC_DEVICE unsigned log2_of(unsigned size) {
-    return 31 - __clz(size);
-}
-
 WC_DEVICE unsigned parts_to_vector(uint64_t address, unsigned size) {
     return (0 - unsigned(address)) % VECTOR >> log2_of(size);
 }
@@ -190,31 +168,7 @@ WC_DEVICE void move_strided(const transfer &move, const wc_walk *walk, uint64_t 
     }
 }
 
-WC_DEVICE wc_run load_run(const wc_run *address) {
-    packet<sizeof(wc_run)> bits = load_packet<sizeof(wc_run)>(uint64_t(address));
-    wc_run run;
-    memcpy(&run, &bits, sizeof run);
-    return run;
-}
-
-/* By comparisons, since indexing a parameter would copy it to local memory. */
-WC_DEVICE uint64_t base_of(const wc_copy &copy, unsigned base) {
-    static_assert(WC_BASES == 3, "one case for each base");
-    return base == WC_BASE_SLOT       ? copy.bases[WC_BASE_SLOT]
-           : base == WC_BASE_PREVIOUS ? copy.bases[WC_BASE_PREVIOUS]
-                                      : 0;
-}
-
-/* Moves what lies in [begin, end) of a run that starts before `end`. Returns whether the next run
- * may start before `end` too. */
-WC_DEVICE bool move_run(const wc_copy &copy, const wc_run &run, uint64_t begin, uint64_t end) {
-    unsigned shift = log2_of(max(unsigned(run.src_size), unsigned(run.dst_size)));
-    uint64_t first = begin > run.start ? (begin - run.start) >> shift : 0;
-    uint64_t reach = (end - run.start) >> shift;
-    bool has_more = reach >= run.count + (WC_WORK_GRAIN >> shift);
-    if (first >= run.count)
-        return has_more;
-    unsigned count = unsigned(min(reach, run.count) - first);
+WC_DEVICE void move_run(const wc_copy &copy, const wc_run &run, uint64_t first, unsigned count) {
     unsigned is_complex = run.src_dtype == WCAST_COMPLEX64 || run.src_dtype == WCAST_COMPLEX128;
     transfer move = {base_of(copy, run.src_base) + run.src,
                      base_of(copy, run.dst_base) + run.dst,
@@ -227,16 +181,6 @@ WC_DEVICE bool move_run(const wc_copy &copy, const wc_run &run, uint64_t begin, 
         move_dense(move, first << is_complex, count << is_complex);
     else
         move_strided(move, copy.walks + (run.walk - 1), first, count);
-    return has_more;
-}
-
-/* The last run that starts at or before `work`, or else the first. */
-WC_DEVICE unsigned find_run(const wc_copy &copy, uint64_t work) {
-    unsigned index = 0;
-    for (unsigned count = unsigned(copy.run_count); count > 1; count -= count / 2)
-        if (__ldg(&copy.runs[index + count / 2].start) <= work)
-            index += count / 2;
-    return index;
 }
 
 } // namespace
@@ -245,36 +189,9 @@ WC_DEVICE unsigned find_run(const wc_copy &copy, uint64_t work) {
 /* Outside the namespaces, so that profilers show this name. */
 extern "C" __global__ void __launch_bounds__(wc::MAX_BLOCK_WARPS *wc::WARP, 1)
     wc_copy_kernel(const wc_copy copy, const unsigned chunk) {
-    using namespace wc;
-    uint64_t warp = uint64_t(blockIdx.x) * (blockDim.x / WARP) + threadIdx.x / WARP;
-    uint64_t begin = copy.begin + warp * chunk, end = min(begin + chunk, copy.end);
-    if (begin >= end)
-        return;
-    for (unsigned index = find_run(copy, begin); index < copy.run_count; index++) {
-        wc_run run = load_run(copy.runs + index);
-        if (run.start >= end || !move_run(copy, run, begin, end))
-            return;
-    }
-}
-
-static uint64_t clamp(uint64_t value, uint64_t least, uint64_t most) {
-    return value < least ? least : value > most ? most : value;
-}
-
-static uint64_t divide_up(uint64_t value, uint64_t divisor) {
-    return (value + divisor - 1) / divisor;
-}
-
-static unsigned choose_chunk(const wc_copy *copy, uint64_t multiprocessors) {
-    using namespace wc;
-    uint64_t share = (copy->end - copy->begin) / (multiprocessors * WARPS_PER_MULTIPROCESSOR);
-    /* Measured from the table's start, which errs low for a pass over its early part. */
-    uint64_t few_runs =
-        RUNS_PER_CHUNK * clamp(copy->end / copy->run_count, WC_WORK_GRAIN, MAX_CHUNK);
-    uint64_t chunk = clamp(clamp(share, MIN_CHUNK, MAX_CHUNK), 0, few_runs);
-    constexpr uint64_t STEP = WARP * BYTES_IN_FLIGHT;
-    static_assert(STEP % WC_WORK_GRAIN == 0, "chunks are cut at grains");
-    return unsigned(divide_up(chunk, STEP) * STEP);
+    wc::for_each_run(copy, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
+        wc::move_run(copy, run, first, count);
+    });
 }
 
 int wc_cuda_copy_load(void) {
@@ -283,16 +200,5 @@ int wc_cuda_copy_load(void) {
 }
 
 int wc_cuda_copy(const wc_copy *copy, int multiprocessors, void *stream) {
-    if (copy->run_count == 0 || copy->begin >= copy->end)
-        return cudaSuccess;
-    uint64_t spread = multiprocessors > 0 ? multiprocessors : 1;
-    unsigned chunk = choose_chunk(copy, spread);
-    uint64_t warps = divide_up(copy->end - copy->begin, chunk);
-    /* A block stays on one multiprocessor, so a small copy takes small blocks. */
-    unsigned block_warps = unsigned(clamp(warps / spread, 1, wc::MAX_BLOCK_WARPS));
-    void *arguments[] = {const_cast<wc_copy *>(copy), &chunk};
-    return cudaLaunchKernel(reinterpret_cast<const void *>(wc_copy_kernel),
-                            dim3(unsigned(divide_up(warps, block_warps))),
-                            dim3(block_warps * wc::WARP), arguments, 0,
-                            static_cast<cudaStream_t>(stream));
+    return wc::launch(wc_copy_kernel, *copy, *copy, multiprocessors, stream);
 }

@@ -4,7 +4,7 @@
 #ifdef __x86_64__
 #include "kernels/host/avx2.h"
 
-#include "kernels/host/copy_loops.h"
+#include "kernels/host/loops.h"
 
 #include <cpuid.h>
 
@@ -14,5 +14,5 @@ static bool is_supported(void) {
            __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
 }
 
-const wc_isa wc_isa_avx2 = {.name = "avx2", .is_supported = is_supported, .copy = copy_runs};
+const wc_isa wc_isa_avx2 = {.name = "avx2", .is_supported = is_supported, WC_ISA_LOOPS};
 #endif

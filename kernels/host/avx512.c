@@ -4,12 +4,12 @@
 #ifdef __x86_64__
 #include "kernels/host/avx512.h"
 
-#include "kernels/host/copy_loops.h"
+#include "kernels/host/loops.h"
 
 static bool is_supported(void) {
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
-const wc_isa wc_isa_avx512 = {.name = "avx512", .is_supported = is_supported, .copy = copy_runs};
+const wc_isa wc_isa_avx512 = {.name = "avx512", .is_supported = is_supported, WC_ISA_LOOPS};
 #endif

@@ -3,7 +3,7 @@
 #ifndef WC_KERNELS_HOST_ISA_H
 #define WC_KERNELS_HOST_ISA_H
 
-#include "kernels/run.h"
+#include "kernels/host/pass.h"
 
 typedef struct wc_isa {
     const char *name;
@@ -12,6 +12,12 @@ typedef struct wc_isa {
     /* Executes the copy on this thread, under wc_float_mode_enter(). With `stream`, long runs
      * bypass the cache, and are fenced before the return. */
     void (*copy)(const wc_copy *copy, bool stream);
+
+    /* Likewise, with a wc_fold and a wc_average as their arguments. */
+    wc_host_kernel *fold, *average;
+
+    /* The sum of the squares of scale * x, for dense floats, in an order that all sets share. */
+    double (*sum_squares)(const char *floats, uint64_t count, wcast_dtype dtype, double scale);
 } wc_isa;
 
 extern const wc_isa wc_isa_avx512, wc_isa_avx2, wc_isa_neon, wc_isa_portable;

@@ -4,11 +4,11 @@
 #ifdef __aarch64__
 #include "kernels/host/neon.h"
 
-#include "kernels/host/copy_loops.h"
+#include "kernels/host/loops.h"
 
 static bool is_supported(void) {
     return true;
 }
 
-const wc_isa wc_isa_neon = {.name = "neon", .is_supported = is_supported, .copy = copy_runs};
+const wc_isa wc_isa_neon = {.name = "neon", .is_supported = is_supported, WC_ISA_LOOPS};
 #endif

@@ -3,11 +3,10 @@
 
 #include "kernels/host/portable.h"
 
-#include "kernels/host/copy_loops.h"
+#include "kernels/host/loops.h"
 
 static bool is_supported(void) {
     return true;
 }
 
-const wc_isa wc_isa_portable = {
-    .name = "portable", .is_supported = is_supported, .copy = copy_runs};
+const wc_isa wc_isa_portable = {.name = "portable", .is_supported = is_supported, WC_ISA_LOOPS};

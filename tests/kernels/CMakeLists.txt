@@ -26,7 +26,7 @@ if(WEIGHTCAST_HAS_CUDA)
   string(REGEX MATCHALL "[0-9]+" architectures "${CMAKE_CUDA_ARCHITECTURES}")
   list(REMOVE_DUPLICATES architectures)
   list(JOIN architectures "," architectures)
-  foreach(kernel copy)
+  foreach(kernel copy reduce)
     add_test(NAME compiled_code.${kernel}
       COMMAND ${CMAKE_COMMAND} -D NVCC=${CMAKE_CUDA_COMPILER} -D ROOT=${root}
         -D SOURCE=${root}/kernels/cuda/${kernel}.cu -D FOLDER=${CMAKE_CURRENT_BINARY_DIR}/${kernel}

@@ -1,0 +1,296 @@
+/* The fold and moving-average kernels. Rounding is spelled out in every operation, since the
+ * assembler may fuse a plain multiply and add. */
+#include "kernels/cuda/reduce.h"
+
+#include "kernels/cuda/table.cuh"
+
+#include <type_traits>
+
+namespace wc {
+namespace {
+
+/* Overloads, so that one loop serves float32 and float64. */
+WC_DEVICE float add(float a, float b) {
+    return __fadd_rn(a, b);
+}
+WC_DEVICE double add(double a, double b) {
+    return __dadd_rn(a, b);
+}
+WC_DEVICE float multiply(float a, float b) {
+    return __fmul_rn(a, b);
+}
+WC_DEVICE double multiply(double a, double b) {
+    return __dmul_rn(a, b);
+}
+WC_DEVICE float divide(float a, float b) {
+    return __fdiv_rn(a, b);
+}
+WC_DEVICE double divide(double a, double b) {
+    return __ddiv_rn(a, b);
+}
+
+/* What a dtype is computed in. */
+template <int DTYPE> using real = std::conditional_t<DTYPE == WCAST_FLOAT64, double, float>;
+
+template <int DTYPE> WC_DEVICE real<DTYPE> value_of(uint64_t bits) {
+    if constexpr (DTYPE == WCAST_FLOAT64)
+        return __longlong_as_double(bits);
+    else
+        return to_float(bits, DTYPE);
+}
+
+/* The bits of a result, all of them set for a NaN. */
+WC_DEVICE uint64_t settle(float value) {
+    return number_or_nan(value, __float_as_uint(value), UINT32_MAX);
+}
+
+WC_DEVICE uint64_t settle(double value) {
+    return value == value ? __double_as_longlong(value) : UINT64_MAX;
+}
+
+/* From the bits of what `dtype` is computed in, to its own. */
+WC_DEVICE uint64_t narrow(uint64_t bits, int dtype) {
+    return dtype == WCAST_FLOAT64 ? bits : from_float(__uint_as_float(uint32_t(bits)), dtype);
+}
+
+WC_DEVICE wc_term load_term(const wc_term *term) {
+    packet<VECTOR> bits = load_packet<VECTOR>(uint64_t(term));
+    return {bits.get<8>(0), __longlong_as_double(bits.get<8>(1))};
+}
+
+/* What one warp folds of one run. */
+struct fold_part {
+    const wc_term *terms;
+    unsigned term_count;
+    uint64_t src, dst; /* src is an offset from each term's base */
+    unsigned count;
+    double divisor;
+};
+
+/* Each lane keeps DEPTH packets of sums in registers while it goes through the terms, so every
+ * byte is read once. The last packet may reach into the padding. */
+template <int TO, int FROM> WC_DEVICE void fold_floats(const fold_part &part) {
+    using sum = real<FROM>;
+    constexpr unsigned SRC_SIZE = float_size(FROM), DST_SIZE = float_size(TO);
+    constexpr unsigned COUNT = VECTOR / (SRC_SIZE < DST_SIZE ? SRC_SIZE : DST_SIZE);
+    constexpr unsigned SRC_BYTES = COUNT * SRC_SIZE, DEPTH = BYTES_IN_FLIGHT / SRC_BYTES;
+    const unsigned packets = (part.count + COUNT - 1) / COUNT;
+#pragma unroll 1
+    for (unsigned at = lane(); at < packets; at += DEPTH * WARP) {
+        sum sums[DEPTH * COUNT];
+#pragma unroll
+        for (sum &each : sums) /* adding to -0 changes nothing, not even the sign of a zero */
+            each = part.term_count ? sum(-0.0) : sum(0);
+#pragma unroll 1
+        for (unsigned index = 0; index < part.term_count; index++) {
+            wc_term term = load_term(part.terms + index);
+            packet<SRC_BYTES> loaded[DEPTH] = {};
+#pragma unroll
+            for (unsigned d = 0; d < DEPTH; d++)
+                if (at + d * WARP < packets)
+                    loaded[d] = load_packet<SRC_BYTES, VECTOR, true>(term.base + part.src +
+                                                                     (at + d * WARP) * SRC_BYTES);
+#pragma unroll
+            for (unsigned i = 0; i < DEPTH * COUNT; i++) {
+                sum value = value_of<FROM>(loaded[i / COUNT].template get<SRC_SIZE>(i % COUNT));
+                sums[i] = add(sums[i], multiply(value, sum(term.weight)));
+            }
+        }
+#pragma unroll
+        for (unsigned d = 0; d < DEPTH; d++) {
+            packet<COUNT * DST_SIZE> results;
+#pragma unroll
+            for (unsigned i = 0; i < COUNT; i++)
+                results.template set<DST_SIZE>(
+                    i, narrow(settle(divide(sums[d * COUNT + i], sum(part.divisor))), TO));
+            if (at + d * WARP < packets)
+                store_packet(part.dst + (at + d * WARP) * sizeof results, results);
+        }
+    }
+}
+
+template <int HALF> WC_DEVICE void fold_halves(const fold_part &part, const wc_run &run) {
+    if (run.src_dtype == WCAST_FLOAT32)
+        fold_floats<HALF, WCAST_FLOAT32>(part);
+    else if (run.dst_dtype == WCAST_FLOAT32)
+        fold_floats<WCAST_FLOAT32, HALF>(part);
+    else
+        fold_floats<HALF, HALF>(part);
+}
+
+WC_DEVICE void fold_integers(const fold_part &part, int dtype, unsigned size, bool is_mean) {
+#pragma unroll 1
+    for (unsigned at = lane(); at < part.count; at += WARP) {
+        uint64_t result = 0;
+#pragma unroll 1
+        for (unsigned index = 0; index < part.term_count; index++) {
+            uint64_t next =
+                load_bits<true>(load_term(part.terms + index).base + part.src + at * size, size);
+            result = index ? wc_fold_integers(result, next, dtype, size, is_mean) : next;
+        }
+        store_bits(part.dst + at * size, result, size);
+    }
+}
+
+WC_DEVICE void fold_run(const wc_fold &fold, const wc_run &run, uint64_t first, unsigned count) {
+    fold_part part = {fold.terms + run.first_term,
+                      run.term_count,
+                      run.src + first * run.src_size,
+                      fold.table.bases[WC_BASE_SLOT] + run.dst + first * run.dst_size,
+                      count,
+                      fold.divisor};
+    if (run.src_dtype == WCAST_FLOAT16 || run.dst_dtype == WCAST_FLOAT16)
+        fold_halves<WCAST_FLOAT16>(part, run);
+    else if (run.src_dtype == WCAST_BFLOAT16 || run.dst_dtype == WCAST_BFLOAT16)
+        fold_halves<WCAST_BFLOAT16>(part, run);
+    else if (run.src_dtype == WCAST_FLOAT32)
+        fold_floats<WCAST_FLOAT32, WCAST_FLOAT32>(part);
+    else if (run.src_dtype == WCAST_FLOAT64)
+        fold_floats<WCAST_FLOAT64, WCAST_FLOAT64>(part);
+    else
+        fold_integers(part, run.src_dtype, run.src_size, fold.is_mean);
+}
+
+/* Element 0 of a run on each side. */
+struct average_part {
+    uint64_t src, dst, averages;
+};
+
+/* The bits of the next average, from those of the last one and of the new value. */
+template <int KEPT>
+WC_DEVICE uint64_t next_average(const wc_average &average, uint64_t old_bits, uint64_t bits) {
+    real<KEPT> old = value_of<KEPT>(old_bits), value = value_of<KEPT>(bits);
+    real<KEPT> difference = value != old ? add(value, -old) : 0;
+    return average.restarts ? bits
+                            : settle(add(old, multiply(difference, real<KEPT>(average.rate))));
+}
+
+constexpr unsigned AVERAGE_PACKET = 8; /* elements */
+
+template <int TO, int FROM>
+WC_DEVICE void average_packets(const wc_average &average, const average_part &part, uint64_t first,
+                               unsigned packets) {
+    constexpr unsigned SRC_SIZE = float_size(FROM), DST_SIZE = float_size(TO);
+#pragma unroll 1
+    for (unsigned index = lane(); index < packets; index += WARP) {
+        uint64_t at = first + index * AVERAGE_PACKET;
+        auto values = load_packet<AVERAGE_PACKET * SRC_SIZE>(part.src + at * SRC_SIZE);
+        auto averages = load_packet<AVERAGE_PACKET * 4, VECTOR, true>(part.averages + at * 4);
+#pragma unroll
+        for (unsigned i = 0; i < AVERAGE_PACKET; i++)
+            averages.words[i] = uint32_t(next_average<WCAST_FLOAT32>(
+                average, averages.words[i],
+                __float_as_uint(to_float(values.template get<SRC_SIZE>(i), FROM))));
+        store_packet(part.averages + at * 4, averages);
+        store_packet(part.dst + at * DST_SIZE, cast_packet<TO, WCAST_FLOAT32>(averages));
+    }
+}
+
+template <int FROM>
+WC_DEVICE void average_packets_to(int dtype, const wc_average &average, const average_part &part,
+                                  uint64_t first, unsigned packets) {
+    if (dtype == WCAST_FLOAT32)
+        average_packets<WCAST_FLOAT32, FROM>(average, part, first, packets);
+    else if (dtype == WCAST_FLOAT16)
+        average_packets<WCAST_FLOAT16, FROM>(average, part, first, packets);
+    else
+        average_packets<WCAST_BFLOAT16, FROM>(average, part, first, packets);
+}
+
+/* In elements from element 0. */
+WC_DEVICE uint64_t source_offset(const wc_walk *walk, uint64_t element) {
+    uint64_t offset = 0;
+#pragma unroll 1
+    for (int d = int(__ldg(&walk->rank)) - 1; d >= 0; d--) {
+        uint64_t extent = __ldg(&walk->shape[d]), outer = d == 0 ? 0 : element / extent;
+        offset += (element - outer * extent) * __ldg(&walk->src_strides[d]);
+        element = outer;
+    }
+    return offset;
+}
+
+WC_DEVICE uint64_t convert(uint64_t bits, int to, int from) {
+    return to == from ? bits : from_float(to_float(bits, from), to);
+}
+
+WC_DEVICE void average_element(const wc_average &average, const wc_run &run,
+                               const average_part &part, uint64_t src, uint64_t at) {
+    bool is_double = run.dst_dtype == WCAST_FLOAT64;
+    unsigned size = is_double ? 8 : 4;
+    uint64_t old = load_bits<true>(part.averages + at * size, size);
+    uint64_t bits = convert(load_bits(src, run.src_size), is_double ? WCAST_FLOAT64 : WCAST_FLOAT32,
+                            run.src_dtype);
+    bits = is_double ? next_average<WCAST_FLOAT64>(average, old, bits)
+                     : next_average<WCAST_FLOAT32>(average, old, bits);
+    store_bits(part.averages + at * size, bits, size);
+    store_bits(part.dst + at * run.dst_size, narrow(bits, run.dst_dtype), run.dst_size);
+}
+
+/* A complex number is aligned only as its halves are. */
+WC_DEVICE void copy_element(const wc_run &run, uint64_t dst, uint64_t src) {
+    unsigned is_complex = run.src_dtype == WCAST_COMPLEX64 || run.src_dtype == WCAST_COMPLEX128;
+    unsigned src_size = run.src_size >> is_complex, dst_size = run.dst_size >> is_complex;
+#pragma unroll 1
+    for (unsigned half = 0; half <= is_complex; half++)
+        store_bits(
+            dst + half * dst_size,
+            convert(load_bits(src + half * src_size, src_size), run.dst_dtype, run.src_dtype),
+            dst_size);
+}
+
+/* Parameters as frameworks make them go in packets, and everything else an element at a time. */
+WC_DEVICE void average_run(const wc_average &average, const wc_run &run, uint64_t first,
+                           unsigned count) {
+    const wc_copy &table = average.table;
+    average_part part = {base_of(table, run.src_base) + run.src,
+                         base_of(table, run.dst_base) + run.dst,
+                         average.averages + (run.dst << average.spread)};
+    unsigned packets = 0;
+    if (run.averaged && run.walk == 0 && part.src % VECTOR == 0 && run.src_size < 8 &&
+        run.dst_size < 8) {
+        packets = count / AVERAGE_PACKET;
+        if (run.src_dtype == WCAST_FLOAT32)
+            average_packets_to<WCAST_FLOAT32>(run.dst_dtype, average, part, first, packets);
+        else if (run.src_dtype == WCAST_FLOAT16)
+            average_packets_to<WCAST_FLOAT16>(run.dst_dtype, average, part, first, packets);
+        else
+            average_packets_to<WCAST_BFLOAT16>(run.dst_dtype, average, part, first, packets);
+    }
+#pragma unroll 1
+    for (unsigned index = packets * AVERAGE_PACKET + lane(); index < count; index += WARP) {
+        uint64_t at = first + index;
+        uint64_t src =
+            part.src +
+            run.src_size * (run.walk ? source_offset(table.walks + (run.walk - 1), at) : at);
+        if (run.averaged)
+            average_element(average, run, part, src, at);
+        else
+            copy_element(run, part.dst + at * run.dst_size, src);
+    }
+}
+
+} // namespace
+} // namespace wc
+
+/* Outside the namespaces, so that profilers show these names. */
+extern "C" __global__ void __launch_bounds__(wc::MAX_BLOCK_WARPS *wc::WARP, 1)
+    wc_fold_kernel(const wc_fold fold, const unsigned chunk) {
+    wc::for_each_run(fold.table, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
+        wc::fold_run(fold, run, first, count);
+    });
+}
+
+extern "C" __global__ void __launch_bounds__(wc::MAX_BLOCK_WARPS *wc::WARP, 1)
+    wc_average_kernel(const wc_average average, const unsigned chunk) {
+    wc::for_each_run(average.table, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
+        wc::average_run(average, run, first, count);
+    });
+}
+
+int wc_cuda_fold(const wc_fold *fold, int multiprocessors, void *stream) {
+    return wc::launch(wc_fold_kernel, *fold, fold->table, multiprocessors, stream);
+}
+
+int wc_cuda_average(const wc_average *average, int multiprocessors, void *stream) {
+    return wc::launch(wc_average_kernel, *average, average->table, multiprocessors, stream);
+}

@@ -1,0 +1,37 @@
+/* What folds and averages need beyond the + - * / that the compiler gives every set's vectors. */
+#ifndef WC_KERNELS_HOST_ARITHMETIC_H
+#define WC_KERNELS_HOST_ARITHMETIC_H
+
+#ifndef WC_LANES
+#include "kernels/host/portable.h"
+#endif
+#include "kernels/reduce.h"
+
+WC_INLINE double wc_settle_double(double value) {
+    if (value != value)
+        memset(&value, 0xff, sizeof value);
+    return value;
+}
+
+/* wc_settle sets all the bits of a NaN. wc_difference is a - b, but 0 for equal infinities. */
+#if WC_LANES == 1
+WC_VECTOR wc_floats wc_settle(wc_floats values) {
+    return values == values ? values : wc_bits_float(UINT32_MAX);
+}
+
+WC_VECTOR wc_floats wc_difference(wc_floats a, wc_floats b) {
+    return a != b ? a - b : 0;
+}
+#else
+typedef int32_t wc_masks __attribute__((vector_size(sizeof(wc_floats))));
+
+WC_VECTOR wc_floats wc_settle(wc_floats values) {
+    return (wc_floats)((wc_masks)values | (values != values));
+}
+
+WC_VECTOR wc_floats wc_difference(wc_floats a, wc_floats b) {
+    return (wc_floats)((wc_masks)(a - b) & (a != b));
+}
+#endif
+
+#endif

@@ -1,0 +1,178 @@
+/* The loops of a fold and of its norm, written once over the operations of vectors.h. */
+#ifndef WC_KERNELS_HOST_FOLD_LOOPS_H
+#define WC_KERNELS_HOST_FOLD_LOOPS_H
+
+#include "kernels/host/arithmetic.h"
+#include "kernels/host/table.h"
+
+enum {
+    FOLD_DEPTH = 4, /* vectors summed side by side, to hide the adder's latency */
+    NORM_LANES = 16,
+};
+
+/* What one thread folds of one run. */
+typedef struct fold_part {
+    const wc_fold *fold;
+    const wc_run *run;
+    const wc_term *terms;
+    char *dst;
+    uint64_t first, end;
+} fold_part;
+
+WC_INLINE const char *term_element(const fold_part *part, uint32_t term, uint64_t index,
+                                   size_t size) {
+    return wc_host_address(part->terms[term].base + part->run->src + index * size);
+}
+
+WC_VECTOR void fold_vectors(const fold_part *part, uint64_t at, size_t depth, wcast_dtype to,
+                            wcast_dtype from, bool stream) {
+    size_t src_size = wc_float_size(from), dst_size = wc_float_size(to);
+    wc_floats sums[FOLD_DEPTH];
+    const char *src = term_element(part, 0, at, src_size);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < depth; i++)
+        sums[i] =
+            wc_load_floats(src + i * WC_LANES * src_size, from) * (float)part->terms[0].weight;
+    for (uint32_t term = 1; term < part->run->term_count; term++) {
+        src = term_element(part, term, at, src_size);
+        float weight = (float)part->terms[term].weight;
+#pragma GCC unroll 4
+        for (size_t i = 0; i < depth; i++)
+            sums[i] += wc_load_floats(src + i * WC_LANES * src_size, from) * weight;
+    }
+    float divisor = (float)part->fold->divisor;
+#pragma GCC unroll 4
+    for (size_t i = 0; i < depth; i++)
+        wc_store_floats(part->dst + (at + i * WC_LANES) * dst_size, wc_settle(sums[i] / divisor),
+                        to, stream);
+}
+
+/* The last vector may reach into the padding. */
+WC_VECTOR void fold_floats(const fold_part *part, wcast_dtype to, wcast_dtype from, bool stream) {
+    const uint64_t step = (uint64_t)FOLD_DEPTH * WC_LANES;
+    uint64_t at = part->first;
+    for (; at + step <= part->end; at += step)
+        fold_vectors(part, at, FOLD_DEPTH, to, from, stream);
+    for (; at < part->end; at += WC_LANES)
+        fold_vectors(part, at, 1, to, from, false);
+}
+
+WC_VECTOR void fold_halves(const fold_part *part, wcast_dtype half, bool stream) {
+    if (part->run->src_dtype == WCAST_FLOAT32)
+        fold_floats(part, half, WCAST_FLOAT32, stream);
+    else if (part->run->dst_dtype == WCAST_FLOAT32)
+        fold_floats(part, WCAST_FLOAT32, half, stream);
+    else
+        fold_floats(part, half, half, stream);
+}
+
+/* A line at a time, the last of which may reach into the padding. */
+WC_TARGET static void fold_doubles(const fold_part *part) {
+    enum { LINE = WC_LINE / sizeof(double) };
+    for (uint64_t at = part->first; at < part->end; at += LINE) {
+        double sums[LINE];
+        const double *src = (const void *)term_element(part, 0, at, sizeof(double));
+        for (size_t i = 0; i < LINE; i++)
+            sums[i] = src[i] * part->terms[0].weight;
+        for (uint32_t term = 1; term < part->run->term_count; term++) {
+            src = (const void *)term_element(part, term, at, sizeof(double));
+            for (size_t i = 0; i < LINE; i++)
+                sums[i] += src[i] * part->terms[term].weight;
+        }
+        for (size_t i = 0; i < LINE; i++)
+            sums[i] = wc_settle_double(sums[i] / part->fold->divisor);
+        memcpy(part->dst + at * sizeof(double), sums, sizeof sums);
+    }
+}
+
+/* Both architectures are little-endian, so an integer is the first bytes of a wider one. */
+WC_VECTOR void fold_integers(const fold_part *part, unsigned size) {
+    for (uint64_t at = part->first; at < part->end; at++) {
+        uint64_t result = 0, next = 0;
+        memcpy(&result, term_element(part, 0, at, size), size);
+        for (uint32_t term = 1; term < part->run->term_count; term++) {
+            memcpy(&next, term_element(part, term, at, size), size);
+            result =
+                wc_fold_integers(result, next, part->run->src_dtype, size, part->fold->is_mean);
+        }
+        memcpy(part->dst + at * size, &result, size);
+    }
+}
+
+WC_TARGET static void fold_any(fold_part part, bool stream) {
+    const wc_run *run = part.run;
+    if (run->term_count == 0)
+        memset(part.dst + part.first * run->dst_size, 0, (part.end - part.first) * run->dst_size);
+    else if (run->src_dtype == WCAST_FLOAT16 || run->dst_dtype == WCAST_FLOAT16)
+        fold_halves(&part, WCAST_FLOAT16, stream);
+    else if (run->src_dtype == WCAST_BFLOAT16 || run->dst_dtype == WCAST_BFLOAT16)
+        fold_halves(&part, WCAST_BFLOAT16, stream);
+    else if (run->src_dtype == WCAST_FLOAT32)
+        fold_floats(&part, WCAST_FLOAT32, WCAST_FLOAT32, stream);
+    else if (run->src_dtype == WCAST_FLOAT64)
+        fold_doubles(&part);
+    else if (run->src_size == 8)
+        fold_integers(&part, 8);
+    else if (run->src_size == 4)
+        fold_integers(&part, 4);
+    else if (run->src_size == 2)
+        fold_integers(&part, 2);
+    else
+        fold_integers(&part, 1);
+}
+
+WC_TARGET static void fold_runs(const wc_copy *table, const void *arguments, bool stream) {
+    const wc_fold *fold = arguments;
+    const wc_run *last = wc_find_run(table->runs, table->run_count, table->end - 1);
+    for (const wc_run *run = wc_find_run(table->runs, table->run_count, table->begin); run <= last;
+         run++)
+        fold_any((fold_part){fold, run, fold->terms + run->first_term,
+                             wc_host_address(table->bases[WC_BASE_SLOT] + run->dst),
+                             wc_run_elements_before(run, table->begin),
+                             wc_run_elements_before(run, table->end)},
+                 stream);
+    if (stream)
+        wc_stream_fence();
+}
+
+WC_INLINE double load_double(const char *src, wcast_dtype dtype) {
+    return dtype == WCAST_FLOAT64 ? *(const double *)(const void *)src : wc_load_float(src, dtype);
+}
+
+WC_VECTOR double sum_squares_of(const char *floats, uint64_t count, wcast_dtype dtype,
+                                double scale) {
+    size_t size = wc_float_size(dtype);
+    double sums[NORM_LANES] = {0}, total = 0;
+    for (; count >= NORM_LANES; count -= NORM_LANES, floats += NORM_LANES * size) {
+        float narrow[NORM_LANES];
+        for (size_t i = 0; dtype != WCAST_FLOAT64 && i < NORM_LANES; i += WC_LANES)
+            wc_store_floats(narrow + i, wc_load_floats(floats + i * size, dtype), WCAST_FLOAT32,
+                            false);
+        for (size_t i = 0; i < NORM_LANES; i++) {
+            double value = scale * (dtype == WCAST_FLOAT64 ? load_double(floats + i * size, dtype)
+                                                           : narrow[i]);
+            sums[i] += value * value;
+        }
+    }
+    for (size_t i = 0; i < NORM_LANES; i++) {
+        double value = i < count ? scale * load_double(floats + i * size, dtype) : 0;
+        total += sums[i] + value * value;
+    }
+    return total;
+}
+
+WC_TARGET static double sum_squares(const char *floats, uint64_t count, wcast_dtype dtype,
+                                    double scale) {
+    switch (dtype) {
+    case WCAST_FLOAT64:
+        return sum_squares_of(floats, count, WCAST_FLOAT64, scale);
+    case WCAST_FLOAT32:
+        return sum_squares_of(floats, count, WCAST_FLOAT32, scale);
+    case WCAST_FLOAT16:
+        return sum_squares_of(floats, count, WCAST_FLOAT16, scale);
+    default:
+        return sum_squares_of(floats, count, WCAST_BFLOAT16, scale);
+    }
+}
+
+#endif

@@ -1,0 +1,13 @@
+/* Every loop that is compiled once for each instruction set. A set's source includes this after its
+ * own header, and puts WC_ISA_LOOPS in its row of the table. */
+#ifndef WC_KERNELS_HOST_LOOPS_H
+#define WC_KERNELS_HOST_LOOPS_H
+
+#include "kernels/host/average_loops.h"
+#include "kernels/host/copy_loops.h"
+#include "kernels/host/fold_loops.h"
+
+#define WC_ISA_LOOPS                                                                               \
+    .copy = copy_runs, .fold = fold_runs, .average = average_runs, .sum_squares = sum_squares
+
+#endif
