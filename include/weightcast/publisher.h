@@ -30,9 +30,13 @@ typedef struct wcast_publisher_options {
     wcast_dtype dtype;   /* store the castable floats in this type; by default each in its own */
     int64_t timeout_ns;  /* for another process that is creating, removing or publishing */
     uint32_t slots;      /* at least 2; 0 means 3, or as many as fit in 16 MiB up to 16 */
+    double ema_decay;    /* 0, or below 1 to publish a moving average; see wcast_publisher_create */
 } wcast_publisher_options;
 #define WCAST_PUBLISHER_OPTIONS_INIT                                                               \
-    { sizeof(wcast_publisher_options), WCAST_DEVICE_AUTO, WCAST_DTYPE_NONE, 60 * WCAST_SECOND, 0 }
+    {                                                                                              \
+        sizeof(wcast_publisher_options), WCAST_DEVICE_AUTO, WCAST_DTYPE_NONE, 60 * WCAST_SECOND,   \
+            0, 0                                                                                   \
+    }
 
 typedef struct wcast_publish_options {
     size_t size;
@@ -50,7 +54,12 @@ typedef struct wcast_publish_options {
  * none are.
  *
  * Fails with WCAST_ERR_EXISTS if the name has a live owner. If the owner is gone while others
- * still have the channel open, this takes it over and the count of versions continues. */
+ * still have the channel open, this takes it over and the count of versions continues.
+ *
+ * With an ema_decay d, each version but this publisher's first holds d * the one before +
+ * (1 - d) * the tensors. The average is kept in float32 (float64 for float64) beside the tensors,
+ * whatever the channel stores. Integers and WCAST_TENSOR_EXACT tensors are copied. Such a channel
+ * refuses `only`, claims and further publishers. */
 WCAST_API wcast_status wcast_publisher_create(const char *name, const wcast_tensor *tensors,
                                               size_t count, const wcast_publisher_options *options,
                                               wcast_publisher **publisher);

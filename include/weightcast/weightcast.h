@@ -8,6 +8,7 @@
 #include "inspect.h"
 #include "pool.h"
 #include "publisher.h"
+#include "reducer.h"
 #include "relay.h"
 #include "shard.h"
 #include "subscriber.h"

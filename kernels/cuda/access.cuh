@@ -132,11 +132,13 @@ WC_DEVICE packet<BYTES> load_packet(uint64_t address) {
     return loaded;
 }
 
+/* In PTX, since the compiler splits a uint4 of computed floats into four stores. */
 template <unsigned BYTES> WC_DEVICE void store_packet(uint64_t address, const packet<BYTES> &from) {
 #pragma unroll
     for (unsigned i = 0; i < BYTES / VECTOR; i++) {
         const uint32_t *words = from.words + 4 * i;
-        store(address + i * VECTOR, make_uint4(words[0], words[1], words[2], words[3]));
+        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address + i * VECTOR),
+                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
     }
 }
 

@@ -66,8 +66,12 @@ static void copy_on_host(const route *way) {
     const wc_plan *plan = &way->copier->host_plan;
     wc_copy copy = {.runs = plan->runs.at, .walks = plan->walks};
     set_bases(copy.bases, way->transfer, way->from_host, way->copier->bounce);
-    while (wc_plan_next_pass(plan, &copy))
-        wc_host_copy(&copy);
+    while (wc_plan_next_pass(plan, &copy)) {
+        if (way->transfer->averager)
+            wc_averager_run(way->transfer->averager, &copy);
+        else
+            wc_host_copy(&copy);
+    }
 }
 
 static wcast_status enqueue_spans(wc_copier *copier, uint8_t action, char *to, const char *from) {
@@ -87,7 +91,10 @@ static wcast_status enqueue(wc_queue *queue, void *context) {
     set_bases(bases, way->transfer, way->from_gpu, copier->bounce_on_gpu);
     if (way->bounces && !into_slot)
         WC_TRY(enqueue_spans(copier, WC_COPY, copier->bounce, slot));
-    WC_TRY(copier->gpu->enqueue_plan(queue, &copier->gpu_plan, bases));
+    if (way->transfer->averager)
+        WC_TRY(wc_averager_enqueue(way->transfer->averager, queue, &copier->gpu_plan, bases));
+    else
+        WC_TRY(copier->gpu->enqueue_plan(queue, &copier->gpu_plan, bases));
     if (way->bounces && into_slot) {
         WC_TRY(enqueue_spans(copier, WC_COPY, slot, copier->bounce));
         WC_TRY(enqueue_spans(copier, WC_CARRY, slot, base + way->transfer->previous_offset));
@@ -154,7 +161,15 @@ static wcast_status run_with_gpu(route *way, wcast_device device) {
     return copier->gpu->submit(copier->queue, transfer->stream, enqueue, way, transfer->completion);
 }
 
+static wcast_status place_averages(wc_copier *copier, wc_averager *averager) {
+    if (wc_averager_must_move(averager, &copier->binding))
+        WC_TRY(settle(copier));
+    return wc_averager_place(averager, &copier->binding);
+}
+
 wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer) {
+    if (transfer->averager && transfer->averager->binding_serial != copier->binding.serial)
+        WC_TRY(place_averages(copier, transfer->averager));
     route way = {copier, transfer, wc_memory_reach(copier->memory, WCAST_HOST), NULL, false};
     wcast_device device = copier->binding.gpu ? copier->binding.gpu : copier->memory->device;
     if (device != WCAST_HOST)
@@ -163,6 +178,11 @@ wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer) {
     WC_TRY(wc_plan_update(&copier->host_plan, &copier->binding, false, transfer->selection, true));
     copy_on_host(&way);
     return complete_here(transfer->completion);
+}
+
+wcast_status wc_copier_run_to_end(wc_copier *copier, const wc_transfer *transfer) {
+    WC_TRY(wc_copier_run(copier, transfer));
+    return settle(copier);
 }
 
 wcast_status wc_copier_after(wc_copier *copier, void *stream, wc_completion completion) {

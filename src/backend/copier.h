@@ -7,6 +7,7 @@
 #ifndef WC_BACKEND_COPIER_H
 #define WC_BACKEND_COPIER_H
 
+#include "backend/averager.h"
 #include "backend/memory.h"
 
 typedef struct wc_copier {
@@ -24,6 +25,7 @@ typedef struct wc_copier {
 typedef struct wc_transfer {
     uint64_t slot_offset, previous_offset; /* in the memory */
     const uint8_t *selection;              /* NULL copies every bound tensor */
+    wc_averager *averager; /* NULL, or one that is on; then all tensors are bound and selected */
     void *stream;
     wc_completion completion;
 } wc_transfer;
@@ -39,7 +41,10 @@ static inline wc_copier wc_copier_for(const wc_layout *layout, const char *prefi
  * transfers. On failure it never runs, and nothing of this transfer is still queued. */
 wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer);
 
-/* The same with no copy: for device memory, the completion follows what is on `stream` now. */
+/* The same, and waits for its end. */
+wcast_status wc_copier_run_to_end(wc_copier *copier, const wc_transfer *transfer);
+
+/* As a run with no copy: for device memory, the completion follows what is on `stream` now. */
 wcast_status wc_copier_after(wc_copier *copier, void *stream, wc_completion completion);
 
 /* Waits for every completion, and reports a transfer that failed after its call returned. */

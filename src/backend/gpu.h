@@ -3,6 +3,7 @@
 #ifndef WC_BACKEND_GPU_H
 #define WC_BACKEND_GPU_H
 
+#include "kernels/reduce.h"
 #include "shm/wait.h"
 #include "tensor/plan.h"
 
@@ -71,6 +72,14 @@ typedef struct wc_gpu {
     /* For enqueue functions. A queue keeps one plan on its GPU, so it should serve one. */
     wcast_status (*enqueue_plan)(wc_queue *queue, const wc_plan *plan, const uint64_t *bases);
     wcast_status (*enqueue_copy)(wc_queue *queue, void *to, const void *from, size_t size_bytes);
+    /* As enqueue_plan, through a moving average whose table this fills in. */
+    wcast_status (*enqueue_average)(wc_queue *queue, const wc_plan *plan, const uint64_t *bases,
+                                    const wc_average *average);
+    /* A fold that is not empty, and whose tables are on the host. At most one per submit. */
+    wcast_status (*enqueue_fold)(wc_queue *queue, const wc_fold *fold, size_t term_count);
+    /* Stores the 2-norm of float32s or float64s, as one of them, in device memory. */
+    wcast_status (*enqueue_norm)(wc_queue *queue, const void *floats, uint64_t count,
+                                 wcast_dtype dtype, void *result);
 
     /* Waits until every completion has run; then reports, and forgets, the first failure. */
     wcast_status (*drain)(wc_queue *queue, wc_wait *wait);

@@ -61,6 +61,16 @@ static void free_unleased(const wc_gpu *gpu) {
     }
 }
 
+wcast_status wc_memory_choose(const wcast_tensor *tensors, size_t count, wcast_device *memory) {
+    if (*memory == WCAST_DEVICE_AUTO) {
+        *memory = WCAST_HOST;
+        for (size_t i = 0; i < count && *memory == WCAST_HOST; i++)
+            *memory = tensors[i].device;
+    }
+    const wc_gpu *gpu; /* an absent one must fail before anything is taken over */
+    return *memory == WCAST_HOST ? WCAST_OK : wc_gpu_for(*memory, &gpu);
+}
+
 static wcast_status allocate(wc_memory *memory, const char *remedy, wc_export *shared) {
     const wc_gpu *gpu = memory->gpu;
     wcast_gpu_info info;

@@ -42,6 +42,9 @@ static inline wc_memory wc_memory_on_host(char *base, size_t size_bytes, bool wr
     return (wc_memory){.base = base, .size_bytes = size_bytes, .writable = writable};
 }
 
+/* Turns WCAST_DEVICE_AUTO into the tensors' GPU or else the host, and checks that a GPU exists. */
+wcast_status wc_memory_choose(const wcast_tensor *tensors, size_t count, wcast_device *memory);
+
 /* Allocates device memory for the segment's owner, who must give up owning before it closes this.
  */
 wcast_status wc_memory_export(wc_memory *memory, const wc_segment *segment, wcast_device device,

@@ -7,12 +7,20 @@ static uint64_t table_offset(const wc_arena_shape *shape) {
     return offsetof(wc_arena_header, stamps) + shape->tensor_count * sizeof(uint64_t);
 }
 
+static uint64_t notes_offset(const wc_arena_shape *shape) {
+    return wc_round_up(table_offset(shape) + shape->table_size_bytes, 64);
+}
+
 static uint64_t slots_offset(const wc_arena_shape *shape) {
-    return wc_round_up(table_offset(shape) + shape->table_size_bytes, WC_LARGEST_PAGE_BYTES);
+    return wc_round_up(notes_offset(shape) + shape->use.notes_bytes, WC_LARGEST_PAGE_BYTES);
+}
+
+static uint64_t memory_size(const wc_arena *arena) {
+    return wc_arena_annex_offset(arena) + arena->shape.use.annex_bytes;
 }
 
 static uint64_t slots_size(const wc_arena *arena) {
-    return wc_round_up(wc_arena_offset(arena, arena->shape.slot_count), WC_LARGEST_PAGE_BYTES);
+    return wc_round_up(memory_size(arena), WC_LARGEST_PAGE_BYTES);
 }
 
 static uint64_t file_size(const wc_arena *arena) {
@@ -30,12 +38,16 @@ static wcast_status allocate(wc_arena *arena, const wc_layout *layout, wcast_dev
     const wc_segment *segment = &arena->channel->segment;
     wc_arena_shape *shape = &arena->shape;
     WC_TRY(wc_layout_decode(&arena->layout, layout->table, layout->table_size_bytes));
+    bool has_places = shape->use.purpose == WC_REDUCER;
     if (shape->on_gpu)
-        WC_TRY(wc_memory_export(
-            &arena->memory, segment, memory, wc_arena_offset(arena, shape->slot_count),
-            "use fewer slots, a narrower dtype or host memory", &shape->shared));
+        WC_TRY(wc_memory_export(&arena->memory, segment, memory, memory_size(arena),
+                                has_places ? "use fewer workers or slots, or host memory"
+                                           : "use fewer slots, a narrower dtype or host memory",
+                                &shape->shared));
     WC_TRY(wc_part_create(segment, shape->serial, file_size(arena),
-                          "use fewer slots or a narrower dtype", &arena->mapping));
+                          has_places ? "use fewer workers or slots"
+                                     : "use fewer slots or a narrower dtype",
+                          &arena->mapping));
     locate_slots(arena, true);
     arena->header->shape = *shape;
     memcpy(arena->mapping.base + table_offset(shape), layout->table, layout->table_size_bytes);
@@ -43,13 +55,14 @@ static wcast_status allocate(wc_arena *arena, const wc_layout *layout, wcast_dev
 }
 
 wcast_status wc_arena_create(wc_arena *arena, wc_channel *channel, const wc_layout *layout,
-                             wcast_device memory, uint32_t slot_count) {
+                             wcast_device memory, uint32_t slot_count, wc_arena_use use) {
     *arena = (wc_arena){.channel = channel,
                         .shape = {.serial = atomic_load(&channel->control->arena) + 1,
                                   .tensor_count = layout->count,
                                   .table_size_bytes = layout->table_size_bytes,
                                   .slot_count = slot_count,
-                                  .on_gpu = memory != WCAST_HOST}};
+                                  .on_gpu = memory != WCAST_HOST,
+                                  .use = use}};
     wcast_status status = allocate(arena, layout, memory);
     if (status != WCAST_OK)
         wc_arena_close(arena);
@@ -63,12 +76,13 @@ static wcast_status validate(wc_arena *arena, const wc_path *path, uint64_t seri
     shape->shared.uuid[sizeof shape->shared.uuid - 1] = '\0';
     if (shape->serial != serial || shape->slot_count < 2 || shape->slot_count > WCAST_MAX_SLOTS ||
         shape->tensor_count > WCAST_MAX_TENSORS || shape->table_size_bytes > size_bytes ||
+        shape->use.notes_bytes > size_bytes || shape->use.annex_bytes > WC_MAX_BYTES ||
         slots_offset(shape) > size_bytes)
         return wc_fail(WCAST_ERR_REFUSED, "%s is damaged or truncated", path->text);
     WC_TRY(wc_layout_decode(&arena->layout, arena->mapping.base + table_offset(shape),
                             shape->table_size_bytes));
     if (arena->layout.count != shape->tensor_count || file_size(arena) > size_bytes ||
-        (shape->on_gpu && shape->shared.size_bytes != wc_arena_offset(arena, shape->slot_count)))
+        (shape->on_gpu && shape->shared.size_bytes != memory_size(arena)))
         return wc_fail(WCAST_ERR_REFUSED, "%s is damaged or truncated", path->text);
     return WCAST_OK;
 }
@@ -96,11 +110,31 @@ wcast_status wc_arena_import(wc_arena *arena, wcast_device device) {
     return wc_memory_import(&arena->memory, &arena->channel->segment, &arena->shape.shared, device);
 }
 
+wcast_status wc_arena_map(wc_arena *arena, wcast_device device) {
+    if (arena->memory.base || (device != WCAST_HOST && wc_arena_import(arena, device) == WCAST_OK))
+        return WCAST_OK;
+    WC_TRY(wc_gpu_find(arena->shape.shared.uuid, &device));
+    return wc_arena_import(arena, device);
+}
+
 void wc_arena_close(wc_arena *arena) {
     wc_memory_close(&arena->memory);
     wc_file_unmap(&arena->mapping);
     wc_layout_free(&arena->layout);
     *arena = (wc_arena){0};
+}
+
+void *wc_arena_notes(const wc_arena *arena) {
+    return arena->mapping.base + notes_offset(&arena->shape);
+}
+
+wcast_status wc_arena_require_plain(const wc_arena *arena) {
+    if (arena->shape.use.purpose == WC_PLAIN)
+        return WCAST_OK;
+    return wc_fail(WCAST_ERR_INVALID, "%s",
+                   arena->shape.use.purpose == WC_REDUCER
+                       ? "its versions are a reducer's folds; attach to it as a worker"
+                       : "it has an ema_decay, so only its owner can publish to it");
 }
 
 wcast_version wc_arena_label(const wc_arena *arena, uint32_t slot) {

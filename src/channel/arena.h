@@ -18,13 +18,16 @@ typedef struct wc_arena {
 
 /* For the owner: makes the channel's next arena, which is not yet in use. Copies the layout. */
 wcast_status wc_arena_create(wc_arena *arena, wc_channel *channel, const wc_layout *layout,
-                             wcast_device memory, uint32_t slot_count);
+                             wcast_device memory, uint32_t slot_count, wc_arena_use use);
 
 /* Maps the arena in use. Makes no CUDA call. */
 wcast_status wc_arena_open(wc_arena *arena, wc_channel *channel, bool writable);
 
 /* Maps slots that are in device memory, for `device`. */
 wcast_status wc_arena_import(wc_arena *arena, wcast_device device);
+
+/* The same unless they are mapped: for `device` if it can be done, and else for their own GPU. */
+wcast_status wc_arena_map(wc_arena *arena, wcast_device device);
 
 /* Keeps the thread's message. */
 void wc_arena_close(wc_arena *arena);
@@ -38,6 +41,12 @@ static inline bool wc_arena_is_orphaned(const wc_arena *arena) {
     return arena->shape.on_gpu && !wc_owned_by(&arena->channel->segment, arena->shape.shared.owner);
 }
 
+/* What a writer is then told. */
+static inline wcast_status wc_arena_fail_orphaned(void) {
+    return wc_fail(WCAST_ERR_PEER_LOST,
+                   "the owner of its device memory is gone; create it again to take it over");
+}
+
 static inline uint64_t wc_arena_offset(const wc_arena *arena, uint32_t slot) {
     return slot * arena->layout.size_bytes;
 }
@@ -45,6 +54,16 @@ static inline uint64_t wc_arena_offset(const wc_arena *arena, uint32_t slot) {
 static inline char *wc_arena_slot(const wc_arena *arena, uint32_t slot) {
     return arena->memory.base + wc_arena_offset(arena, slot);
 }
+
+/* Aligned to 64 bytes. */
+void *wc_arena_notes(const wc_arena *arena);
+
+static inline uint64_t wc_arena_annex_offset(const wc_arena *arena) {
+    return wc_arena_offset(arena, arena->shape.slot_count);
+}
+
+/* Fails, saying why, unless publishers other than the owner may write to it. */
+wcast_status wc_arena_require_plain(const wc_arena *arena);
 
 /* What a slot holds. To be relied on only while it is the head or pinned. */
 wcast_version wc_arena_label(const wc_arena *arena, uint32_t slot);

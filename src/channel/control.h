@@ -92,6 +92,17 @@ typedef struct wc_label {
     _Atomic int64_t step;
 } wc_label;
 
+/* What makes an arena's versions. Only a plain one takes further publishers. */
+enum { WC_PLAIN, WC_MOVING_AVERAGE, WC_REDUCER };
+
+/* What an arena is for, and the room that this needs. All zeros is a plain one. */
+typedef struct wc_arena_use {
+    uint32_t purpose;
+    uint32_t settings;    /* the purpose's own */
+    uint64_t notes_bytes; /* on the host, zeros at first */
+    uint64_t annex_bytes; /* behind the slots, in their memory */
+} wc_arena_use;
+
 /* The fields of an arena that never change. */
 typedef struct wc_arena_shape {
     uint64_t serial;
@@ -99,11 +110,12 @@ typedef struct wc_arena_shape {
     uint64_t table_size_bytes;
     uint32_t slot_count;
     uint32_t on_gpu;
+    wc_arena_use use;
     wc_export shared; /* if on a GPU */
 } wc_arena_shape;
 
-/* The start of an arena's file. The layout's table follows the stamps, and then, from the next
- * multiple of 64 KiB, the slots if they are on the host.
+/* The start of an arena's file. The layout's table and the notes follow the stamps, and then, from
+ * the next multiple of 64 KiB, the slots if they are on the host.
  *
  * A stamp is the version in which a tensor last changed. Stamps are written before the head moves
  * and never fall, so one that is too high, as from a publish that died, only costs a copy. */
@@ -113,6 +125,6 @@ typedef struct wc_arena_header {
     wc_label labels[WCAST_MAX_SLOTS];
     _Atomic uint64_t stamps[];
 } wc_arena_header;
-static_assert(sizeof(wc_arena_header) == 1792, "shared layout");
+static_assert(sizeof(wc_arena_header) == 1856, "shared layout");
 
 #endif

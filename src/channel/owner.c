@@ -2,6 +2,8 @@
  * a creator may die at any step and the next simply does them all again. */
 #include "channel/writer.h"
 
+#include <string.h>
+
 #define SMALL_ARENA_BYTES ((uint64_t)16 << 20)
 
 static uint32_t default_slot_count(const wc_layout *layout) {
@@ -11,12 +13,14 @@ static uint32_t default_slot_count(const wc_layout *layout) {
 
 /* Host slots outlive their owner. Using them again keeps the last version readable, and a restart
  * from needing the space twice. */
-static bool reuse_arena(wc_writer *writer, const wc_layout *layout, uint32_t slot_count) {
+static bool reuse_arena(wc_writer *writer, const wc_layout *layout, uint32_t slot_count,
+                        wc_arena_use use) {
     wc_arena *arena = &writer->arena;
     if (atomic_load(&writer->channel->control->arena) == 0 ||
         wc_arena_open(arena, writer->channel, true) != WCAST_OK)
         return false;
     if (!arena->shape.on_gpu && arena->shape.slot_count == slot_count &&
+        memcmp(&arena->shape.use, &use, sizeof use) == 0 &&
         wc_layout_identical(&arena->layout, layout))
         return true;
     wc_arena_close(arena);
@@ -24,7 +28,7 @@ static bool reuse_arena(wc_writer *writer, const wc_layout *layout, uint32_t slo
 }
 
 static wcast_status install_arena(wc_writer *writer, const wc_layout *layout, wcast_device memory,
-                                  uint32_t slot_count) {
+                                  uint32_t slot_count, wc_arena_use use) {
     wc_control *control = writer->channel->control;
     if (atomic_load(&control->id) == 0) {
         uint64_t id;
@@ -32,8 +36,8 @@ static wcast_status install_arena(wc_writer *writer, const wc_layout *layout, wc
         atomic_store(&control->id, id);
     }
     atomic_store(&control->full_due, 1);
-    if (memory != WCAST_HOST || !reuse_arena(writer, layout, slot_count)) {
-        WC_TRY(wc_arena_create(&writer->arena, writer->channel, layout, memory, slot_count));
+    if (memory != WCAST_HOST || !reuse_arena(writer, layout, slot_count, use)) {
+        WC_TRY(wc_arena_create(&writer->arena, writer->channel, layout, memory, slot_count, use));
         /* In this order, the head never points into an arena that lacks its version. */
         atomic_store(&control->head, wc_head(wc_channel_version(writer->channel), WC_NO_SLOT));
         atomic_store(&control->suspect, 0);
@@ -53,13 +57,19 @@ wcast_status wc_writer_check_slots(uint32_t slot_count) {
 
 wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_layout *layout,
                               wcast_device memory, uint32_t slot_count, wc_wait *wait) {
+    return wc_writer_create_for(writer, path, layout, memory, slot_count, (wc_arena_use){0}, wait);
+}
+
+wcast_status wc_writer_create_for(wc_writer *writer, const wc_path *path, const wc_layout *layout,
+                                  wcast_device memory, uint32_t slot_count, wc_arena_use use,
+                                  wc_wait *wait) {
     *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER};
     WC_TRY(wc_writer_check_slots(slot_count));
     WC_TRY(wc_channel_create(path, wait, &writer->channel));
     wcast_status status = wc_writer_begin(writer, wait);
     if (status == WCAST_OK) {
         status = install_arena(writer, layout, memory,
-                               slot_count ? slot_count : default_slot_count(layout));
+                               slot_count ? slot_count : default_slot_count(layout), use);
         wc_writer_end(writer);
     }
     if (status != WCAST_OK)

@@ -7,6 +7,9 @@ wcast_status wc_publisher_select(wcast_publisher *publisher, const wcast_publish
     *selection = NULL;
     if (!options->only)
         return WCAST_OK;
+    if (wc_averager_is_on(&publisher->averager))
+        return wc_fail(WCAST_ERR_INVALID,
+                       "with an ema_decay every tensor changes; leave out `only`");
     for (uint32_t i = 0; i < layout->count; i++)
         publisher->selection.at[i] = WC_SKIP;
     for (size_t i = 0; i < options->only_count; i++) {
@@ -61,6 +64,7 @@ static wcast_status publish_in_turn(wcast_publisher *publisher, const wcast_tens
     wc_transfer transfer;
     WC_TRY(wc_publisher_claim(publisher, options, wait, selection, &claim, &transfer));
     transfer.completion = wc_claim_committer(claim);
+    transfer.averager = wc_averager_for(&publisher->averager, publisher->writer.full_due);
     wc_range flatten = wc_range_begin("flatten", publisher->name, claim->version.number);
     wcast_status status = wc_copier_run(&publisher->copier, &transfer);
     wc_range_end(&flatten);
@@ -106,6 +110,8 @@ static wcast_status claim_in_turn(wcast_publisher *publisher, const wcast_publis
                                   wc_wait *wait) {
     wc_arena *arena = &publisher->writer.arena;
     uint8_t *selection;
+    if (wc_averager_is_on(&publisher->averager))
+        return wc_fail(WCAST_ERR_INVALID, "with an ema_decay no slot can be filled in place");
     WC_TRY(wc_publisher_select(publisher, options, NULL, &selection));
     if (options->only && !selection)
         return wc_fail(WCAST_ERR_INVALID,

@@ -12,6 +12,7 @@ static wcast_status destroy(wcast_publisher *publisher) {
     if (publisher->ranks)
         wc_failure_keep(&failure, wc_publisher_says(publisher, wc_ranks_close(publisher)));
     wc_failure_keep(&failure, wc_publisher_says(publisher, wc_copier_close(&publisher->copier)));
+    wc_averager_close(&publisher->averager);
     wc_keeper_stop(publisher->keeper);
     wc_writer_close(&publisher->writer);
     wc_layout_free(&publisher->layout);
@@ -47,26 +48,18 @@ static wcast_status finish_opening(wcast_publisher *publisher, const wc_path *pa
     return WCAST_OK;
 }
 
-static wcast_status choose_memory(const wcast_tensor *tensors, size_t count, wcast_device *memory) {
-    if (*memory == WCAST_DEVICE_AUTO) {
-        *memory = WCAST_HOST;
-        for (size_t i = 0; i < count && *memory == WCAST_HOST; i++)
-            *memory = tensors[i].device;
-    }
-    const wc_gpu *gpu; /* an absent one must fail before anything is taken over */
-    return *memory == WCAST_HOST ? WCAST_OK : wc_gpu_for(*memory, &gpu);
-}
-
 static wcast_status own(wcast_publisher *publisher, const wc_path *path,
                         const wcast_tensor *tensors, size_t count,
                         wcast_publisher_options options) {
     if (count == 0)
         return wc_fail(WCAST_ERR_INVALID, "there are no tensors to publish");
     WC_TRY(wc_layout_create(&publisher->layout, tensors, count, options.dtype));
-    WC_TRY(choose_memory(tensors, count, &options.memory));
+    WC_TRY(wc_memory_choose(tensors, count, &options.memory));
     wc_wait wait = wc_wait_for(options.timeout_ns);
-    WC_TRY(wc_writer_create(&publisher->writer, path, &publisher->layout, options.memory,
-                            options.slots, &wait));
+    WC_TRY(wc_averager_open(&publisher->averager, &publisher->layout, options.ema_decay));
+    wc_arena_use use = {.purpose = options.ema_decay == 0 ? WC_PLAIN : WC_MOVING_AVERAGE};
+    WC_TRY(wc_writer_create_for(&publisher->writer, path, &publisher->layout, options.memory,
+                                options.slots, use, &wait));
     if (options.memory != WCAST_HOST)
         WC_TRY(wc_keeper_start(&publisher->writer.arena, &publisher->keeper));
     return WCAST_OK;
@@ -108,6 +101,8 @@ wcast_status wc_publisher_attach(const wc_path *path, wc_wait *wait, wcast_publi
     if (!publisher)
         return wc_fail_memory();
     wcast_status status = wc_writer_attach(&publisher->writer, path, wait);
+    if (status == WCAST_OK)
+        status = wc_arena_require_plain(&publisher->writer.arena);
     return finish_opening(publisher, path, status == WCAST_OK ? copy_layout(publisher) : status,
                           out);
 }
@@ -163,11 +158,12 @@ static wcast_status follow(wcast_publisher *publisher) {
         }
         use_arena(publisher);
     }
+    if (!wc_averager_is_on(&publisher->averager))
+        WC_TRY(wc_arena_require_plain(arena));
     if (!wc_arena_is_orphaned(arena))
         return WCAST_OK;
     WC_TRY(leave_arena(publisher)); /* a mapping would keep the memory from a successor */
-    return wc_fail(WCAST_ERR_PEER_LOST,
-                   "the owner of its device memory is gone; create it again to take it over");
+    return wc_arena_fail_orphaned();
 }
 
 wcast_status wc_publisher_begin(wcast_publisher *publisher, wc_wait *wait) {
@@ -183,11 +179,7 @@ wcast_status wc_publisher_begin(wcast_publisher *publisher, wc_wait *wait) {
 }
 
 wcast_status wc_publisher_map(wcast_publisher *publisher, wcast_device device) {
-    wc_arena *arena = &publisher->writer.arena;
-    if (arena->memory.base || (device != WCAST_HOST && wc_arena_import(arena, device) == WCAST_OK))
-        return WCAST_OK;
-    WC_TRY(wc_gpu_find(arena->shape.shared.uuid, &device));
-    return wc_arena_import(arena, device);
+    return wc_arena_map(&publisher->writer.arena, device);
 }
 
 static wcast_status flush(wcast_publisher *publisher, wc_wait *wait) {

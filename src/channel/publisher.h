@@ -9,6 +9,7 @@ struct wcast_publisher {
     char name[WCAST_MAX_NAME + 1];
     wc_writer writer;
     wc_copier copier;
+    wc_averager averager;
     wc_keeper *keeper; /* if it owns slots on a GPU */
     wc_layout layout;  /* as first seen, for callers; a successor's may be in another order */
     WC_ARRAY(uint8_t) selection;

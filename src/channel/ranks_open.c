@@ -170,6 +170,8 @@ static wcast_status create(const char *name, request *asked, const wcast_publish
     wcast_group group = asked->group;
     WC_REQUIRE(asked->shards || asked->count == 0);
     WC_TRY(wc_read_options(&asked->options, given));
+    if (asked->options.ema_decay != 0)
+        return wc_fail(WCAST_ERR_INVALID, "a group cannot publish with an ema_decay");
     if (group.size > WCAST_MAX_GROUP_SIZE)
         return wc_fail(WCAST_ERR_LIMIT, "a group of %u ranks is past the limit of %d", group.size,
                        WCAST_MAX_GROUP_SIZE);

@@ -88,6 +88,7 @@ static wcast_status make_run(wc_binding *binding, const wcast_tensor *tensor, ui
     *run = wc_run_between(tensor, binding->layout->tensors[index].dtype,
                           binding->layout->places[index].offset, binding->direction);
     bool into_slot = binding->direction == WC_INTO_SLOT;
+    run->averaged = wc_tensor_is_adjustable(&binding->layout->tensors[index]);
     wc_walk *walk = &binding->walks.at[binding->walk_count];
     if (binding->boxes ? aim_at_box(binding, tensor, index, run, walk)
                        : wc_geometry_walk(tensor, into_slot, walk))

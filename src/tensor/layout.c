@@ -145,7 +145,7 @@ static wcast_status encode(wc_layout *layout, const wcast_tensor *tensors, size_
     char *names = (char *)(flat->rows + count);
     for (uint32_t i = 0; i < count; i++) {
         const wcast_tensor *tensor = &tensors[i];
-        bool cast = dtype && wc_dtype_casts(tensor->dtype) && !(tensor->flags & WCAST_TENSOR_EXACT);
+        bool cast = dtype && wc_tensor_is_adjustable(tensor);
         flat->rows[i] =
             (row){cast ? dtype : tensor->dtype, (uint32_t)tensor->rank, tensor->flags, i, {0}};
         for (int axis = 0; axis < tensor->rank; axis++)

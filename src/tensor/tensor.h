@@ -14,6 +14,11 @@ wcast_status wc_tensor_check(const wcast_tensor *tensor);
 /* Checks the list's length and pointer, and each tensor as above. */
 wcast_status wc_tensors_check(const wcast_tensor *tensors, size_t count);
 
+/* Whether a publisher's storage dtype and moving average apply to it. */
+static inline bool wc_tensor_is_adjustable(const wcast_tensor *tensor) {
+    return wc_dtype_casts(tensor->dtype) && !(tensor->flags & WCAST_TENSOR_EXACT);
+}
+
 uint64_t wc_tensor_elements(const wcast_tensor *tensor);
 
 /* The strides, made up if the caller gave none, and 0 in dimensions of size 1. */

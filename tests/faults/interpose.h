@@ -79,6 +79,7 @@
 
 #ifdef STEP_CUDA
 #include "kernels/cuda/copy.h"
+#include "kernels/cuda/reduce.h"
 
 #include <cuda_runtime_api.h>
 
@@ -118,6 +119,8 @@
 #define cudaThreadExchangeStreamCaptureMode(...)                                                   \
     STEP_CALL(cudaThreadExchangeStreamCaptureMode, __VA_ARGS__)
 #define wc_cuda_copy(...) STEP_CALL(wc_cuda_copy, __VA_ARGS__)
+#define wc_cuda_fold(...) STEP_CALL(wc_cuda_fold, __VA_ARGS__)
+#define wc_cuda_average(...) STEP_CALL(wc_cuda_average, __VA_ARGS__)
 #define wc_cuda_copy_load() STEP_CALL(wc_cuda_copy_load, )
 #endif
 

@@ -25,3 +25,5 @@ weightcast_test(gpusim SOURCES ${teeth} ON sim)
 # TSan would sleep for a second at the end of many of the short processes.
 set_property(TEST gpusim.sim PROPERTY
              ENVIRONMENT_MODIFICATION "TSAN_OPTIONS=string_append: atexit_sleep_ms=0")
+
+add_subdirectory(cublas)

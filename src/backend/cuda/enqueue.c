@@ -50,14 +50,21 @@ wcast_status wc_queue_upload(wc_queue *queue, uint64_t serial, const void *first
     return wc_queue_copy(queue, queue->table, staging, size_bytes);
 }
 
+wcast_status wc_queue_upload_plan(wc_queue *queue, const wc_plan *plan, const uint64_t *bases,
+                                  wc_copy *copy) {
+    WC_TRY(wc_queue_upload(queue, plan->serial, plan->runs.at, plan->run_count * sizeof(wc_run),
+                           plan->walks, plan->walk_count * sizeof(wc_walk)));
+    *copy = (wc_copy){.runs = queue->table};
+    copy->walks = (const void *)(copy->runs + plan->run_count);
+    memcpy(copy->bases, bases, sizeof copy->bases);
+    return WCAST_OK;
+}
+
 wcast_status wc_queue_plan(wc_queue *queue, const wc_plan *plan, const uint64_t *bases) {
     if (plan->run_count == 0)
         return WCAST_OK;
-    WC_TRY(wc_queue_upload(queue, plan->serial, plan->runs.at, plan->run_count * sizeof(wc_run),
-                           plan->walks, plan->walk_count * sizeof(wc_walk)));
-    wc_copy copy = {.runs = queue->table};
-    copy.walks = (const void *)(copy.runs + plan->run_count);
-    memcpy(copy.bases, bases, sizeof copy.bases);
+    wc_copy copy;
+    WC_TRY(wc_queue_upload_plan(queue, plan, bases, &copy));
     while (wc_plan_next_pass(plan, &copy))
         WC_TRY(
             wc_cuda_status((cudaError_t)wc_cuda_copy(&copy, queue->multiprocessors, queue->stream),

@@ -1,5 +1,6 @@
 /* The table of gpu.h over the CUDA runtime: devices and memory here, queues in queue.c. */
 #include "backend/cuda/queue.h"
+#include "backend/cuda/reduce.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -149,6 +150,9 @@ static const wc_gpu cuda = {
     .submit = wc_queue_submit,
     .enqueue_plan = wc_queue_plan,
     .enqueue_copy = wc_queue_copy,
+    .enqueue_average = wc_queue_average,
+    .enqueue_fold = wc_queue_fold,
+    .enqueue_norm = wc_queue_norm,
     .drain = wc_queue_drain,
     .failed = wc_queue_failed,
 };

@@ -4,6 +4,7 @@
  * the stream up. */
 #include "backend/cuda/queue.h"
 
+#include "backend/cuda/reduce.h"
 #include "base/workers.h"
 #include "kernels/cuda/copy.h"
 
@@ -100,6 +101,7 @@ wcast_status wc_queue_create(wcast_device device, wc_queue **out) {
 }
 
 static void release_resources(wc_queue *queue) {
+    wc_queue_close_blas(queue);
     for (wc_job *job = queue->jobs; job < queue->jobs + WCAST_MAX_SLOTS && job->event; job++) {
         wc_cuda_ignore(cudaEventDestroy(job->event));
         if (job->staging)

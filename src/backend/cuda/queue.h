@@ -26,7 +26,8 @@ struct wc_queue {
     wc_job *job;
     void *table; /* on the device; overwritten in stream order, behind the launches that read it */
     size_t table_bytes;
-    uint64_t table_serial; /* of what it holds; 0 for nothing */
+    uint64_t table_serial;      /* of what it holds; 0 for nothing */
+    struct cublasContext *blas; /* NULL until a norm is needed */
 
     pthread_mutex_t mutex; /* guards the rest */
     wc_job *idle, *oldest, *newest;
@@ -55,5 +56,9 @@ wcast_status wc_queue_copy(wc_queue *queue, void *to, const void *from, size_t s
  * At most once per submit. */
 wcast_status wc_queue_upload(wc_queue *queue, uint64_t serial, const void *first,
                              size_t first_bytes, const void *second, size_t second_bytes);
+
+/* Uploads a plan likewise, and gives what wc_plan_next_pass starts from. */
+wcast_status wc_queue_upload_plan(wc_queue *queue, const wc_plan *plan, const uint64_t *bases,
+                                  wc_copy *copy);
 
 #endif

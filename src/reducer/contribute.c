@@ -1,0 +1,206 @@
+/* The worker's half of the protocol in board.h. */
+#include "reducer/reducer.h"
+
+#include "base/trace.h"
+
+#include <string.h>
+
+#define LEAST_WEIGHT 1e-30 /* so that weights and their sum are ordinary float32s */
+#define MOST_WEIGHT 1e30
+
+/* One attempt at a contribution. */
+typedef struct attempt {
+    wcast_reducer *reducer;
+    const wcast_contribute_options *options;
+    uint64_t state;     /* of the place, at step a */
+    const wc_line *old; /* NULL if nothing was pending */
+    wc_line *lines;     /* of the sheet that it fills */
+} attempt;
+
+/* A mark that no live folder stands behind is settled by taking the turn. */
+static wcast_status await_unmarked(wcast_reducer *reducer, wc_wait *wait, uint64_t *state) {
+    const wc_channel *channel = reducer->writer.channel;
+    while (wc_state_mark(*state = atomic_load(&reducer->place->state)) != 0) {
+        uint64_t folder = atomic_load(&channel->control->turn);
+        if (!wc_roster_alive(&channel->segment, folder)) {
+            WC_TRY(wc_reducer_begin(reducer, wait));
+            wc_reducer_end(reducer);
+            continue;
+        }
+        wcast_status status = wc_wait_on(wait, &channel->control->freed, "a fold to end");
+        if (status != WCAST_OK)
+            return wc_fail(status, "%s (pid %d)", wcast_last_error(),
+                           wc_roster_pid(&channel->segment, folder));
+    }
+    return WCAST_OK;
+}
+
+/* The state's next change carries the lines, so they need no order of their own. */
+static uint64_t get_line(const wc_line *lines, uint32_t index) {
+    return lines ? atomic_load_explicit(&lines[index], memory_order_relaxed) : 0;
+}
+
+static void set_line(wc_line *lines, uint32_t index, uint64_t line) {
+    atomic_store_explicit(&lines[index], line, memory_order_relaxed);
+}
+
+static uint32_t spare_buffer(const attempt *work, uint32_t index) {
+    uint64_t line = get_line(work->old, index);
+    return line != 0 && line % 2 == 0;
+}
+
+static void fill_sheet(const attempt *work) {
+    wcast_reducer *reducer = work->reducer;
+    const wc_board *board = &reducer->board;
+    *wc_board_sheet(reducer->place, wc_state_next(work->state)) =
+        (wc_sheet){.rank = (uint64_t)reducer->rank,
+                   .arrival = work->old ? wc_board_sheet(reducer->place, work->state)->arrival
+                                        : atomic_fetch_add(board->arrivals, 1),
+                   .weight = work->options->weight};
+    for (uint32_t i = 0; i < board->layout.count; i++) {
+        bool is_given = reducer->contributor.binding.given.at[i] != WC_NO_TENSOR;
+        set_line(work->lines, i,
+                 is_given ? wc_line_of(atomic_load(&board->epochs[i]), spare_buffer(work, i))
+                          : get_line(work->old, i));
+    }
+}
+
+/* Copies the tensors whose spare buffer is this one. */
+static wcast_status copy_to(const attempt *work, uint32_t buffer, wc_completion completion) {
+    wcast_reducer *reducer = work->reducer;
+    const wc_binding *binding = &reducer->contributor.binding;
+    size_t count = 0;
+    memset(reducer->selection.at, WC_SKIP, reducer->layout.count);
+    for (size_t i = 0; i < binding->count; i++) {
+        uint32_t index = binding->bound.at[i].root;
+        if (spare_buffer(work, index) == buffer) {
+            reducer->selection.at[index] = WC_COPY;
+            count++;
+        }
+    }
+    wc_transfer transfer = {.slot_offset = wc_board_offset(&reducer->board, reducer->place, buffer),
+                            .selection = count == binding->count ? NULL : reducer->selection.at,
+                            .stream = work->options->stream,
+                            .completion = completion};
+    return count ? wc_copier_run(&reducer->contributor, &transfer) : WCAST_OK;
+}
+
+/* Adds what was pending to the copies, where they lie. */
+static wcast_status add_pending(const attempt *work) {
+    wcast_reducer *reducer = work->reducer;
+    const wc_board *board = &reducer->board;
+    const wc_binding *binding = &reducer->contributor.binding;
+    const char *memory = board->arena->memory.base;
+    wc_fold_table *table = &reducer->folder.table;
+    wc_fold_table_clear(table);
+    for (size_t i = 0; i < binding->count; i++) {
+        uint32_t index = binding->bound.at[i].root;
+        uint64_t before = get_line(work->old, index), now = get_line(work->lines, index);
+        if (before != (now ^ 1)) /* none of it was pending in this epoch */
+            continue;
+        const wcast_tensor *tensor = &board->layout.tensors[index];
+        wc_fold_side from = {board->layout.places[index].offset, tensor->dtype}, to = from;
+        to.offset += wc_board_offset(board, reducer->place, now);
+        WC_TRY(wc_fold_table_add_term(table,
+                                      memory + wc_board_offset(board, reducer->place, before), 1));
+        WC_TRY(
+            wc_fold_table_add_term(table, memory + wc_board_offset(board, reducer->place, now), 1));
+        WC_TRY(wc_fold_table_add_run(table, to, from, wc_tensor_elements(tensor)));
+    }
+    return wc_folder_run(&reducer->folder, memory, 1, false);
+}
+
+/* Of two that replace at once, the one that raises the epoch last stays. */
+static void drop_pending(const attempt *work) {
+    const wc_binding *binding = &work->reducer->contributor.binding;
+    for (size_t i = 0; i < binding->count; i++) {
+        uint32_t index = binding->bound.at[i].root;
+        uint64_t epoch = atomic_fetch_add(&work->reducer->board.epochs[index], 1) + 1;
+        set_line(work->lines, index, wc_line_of(epoch, spare_buffer(work, index)));
+    }
+}
+
+/* Step c for an empty place, which no fold touches: it cannot fail, so it can come later. */
+static void commit_when_done(void *context, bool ok) {
+    wc_worker_place *place = context;
+    if (ok)
+        atomic_store(&place->state, wc_state_next(atomic_load(&place->state)));
+}
+
+/* Step c. Leaves *done false if a fold has taken what the attempt built on. */
+static wcast_status commit(const attempt *work, wc_wait *wait, bool *done) {
+    for (uint64_t state = work->state; state == work->state;) {
+        *done = atomic_compare_exchange_strong(&work->reducer->place->state, &state,
+                                               wc_state_next(state));
+        if (*done)
+            break;
+        WC_TRY(await_unmarked(work->reducer, wait, &state));
+    }
+    return WCAST_OK;
+}
+
+static wcast_status fill_and_commit(const attempt *work, wc_wait *wait, bool *done) {
+    wcast_reducer *reducer = work->reducer;
+    fill_sheet(work);
+    if (!work->old && !work->options->replace) {
+        *done = true;
+        return copy_to(work, 0, (wc_completion){commit_when_done, reducer->place});
+    }
+    for (uint32_t buffer = 0; buffer < reducer->board.buffers; buffer++)
+        WC_TRY(copy_to(work, buffer, (wc_completion){0}));
+    wc_wait firm = wc_wait_firmly();
+    WC_TRY(wc_copier_drain(&reducer->contributor, &firm));
+    if (work->options->replace)
+        drop_pending(work);
+    else
+        WC_TRY(add_pending(work));
+    return commit(work, wait, done);
+}
+
+static wcast_status try_contribute(wcast_reducer *reducer, const wcast_contribute_options *options,
+                                   wc_wait *wait, bool *done) {
+    attempt work = {.reducer = reducer, .options = options};
+    WC_TRY(await_unmarked(reducer, wait, &work.state));
+    if (work.state & WC_PENDING && reducer->reduction == WCAST_MEAN)
+        return wc_reducer_fold(reducer, &(wcast_fold_options){.if_pending = true}, wait);
+    if (work.state & WC_PENDING)
+        work.old = wc_board_lines(&reducer->board, reducer->place, work.state);
+    work.lines = wc_board_lines(&reducer->board, reducer->place, wc_state_next(work.state));
+    return fill_and_commit(&work, wait, done);
+}
+
+static wcast_status check_options(wcast_reduction reduction,
+                                  const wcast_contribute_options *options) {
+    if (reduction == WCAST_SUM)
+        return options->weight == 1 ? WCAST_OK
+                                    : wc_fail(WCAST_ERR_INVALID, "a sum takes no weight");
+    if (options->replace)
+        return wc_fail(WCAST_ERR_INVALID, "only a sum's tensors can be replaced; load a mean");
+    if (!(options->weight >= LEAST_WEIGHT && options->weight <= MOST_WEIGHT))
+        return wc_fail(WCAST_ERR_INVALID, "a weight must be from %g to %g, not %g", LEAST_WEIGHT,
+                       MOST_WEIGHT, options->weight);
+    return WCAST_OK;
+}
+
+static wcast_status contribute(wcast_reducer *reducer, const wcast_tensor *tensors, size_t count,
+                               const wcast_contribute_options *given) {
+    wcast_contribute_options options = WCAST_CONTRIBUTE_OPTIONS_INIT;
+    WC_TRY(wc_read_options(&options, given));
+    wc_wait wait = wc_wait_for(options.timeout_ns);
+    WC_TRY(wc_reducer_catch_up(reducer, &wait));
+    WC_RANGE("contribute", reducer->name, wc_channel_version(reducer->writer.channel) + 1);
+    WC_TRY(check_options(reducer->reduction, &options));
+    WC_TRY(wc_reducer_bind(reducer, &reducer->contributor, tensors, count,
+                           reducer->reduction == WCAST_MEAN));
+    if (count > 0 && !reducer->place)
+        WC_TRY(wc_board_take_place(&reducer->board, &reducer->place));
+    /* At most twice: only its worker fills a place, so once emptied it stays empty. */
+    for (bool done = count == 0; !done;)
+        WC_TRY(try_contribute(reducer, &options, &wait, &done));
+    return WCAST_OK;
+}
+
+wcast_status wcast_reducer_contribute(wcast_reducer *reducer, const wcast_tensor *tensors,
+                                      size_t count, const wcast_contribute_options *options) {
+    return wc_reducer_says(reducer, contribute(reducer, tensors, count, options));
+}

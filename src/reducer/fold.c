@@ -1,0 +1,131 @@
+/* The folder's half of the protocol in board.h. */
+#include "reducer/reducer.h"
+
+#include "base/trace.h"
+
+#include <math.h>
+#include <string.h>
+
+static bool is_due(const wcast_reducer *reducer, const wcast_fold_options *options) {
+    if (options->if_pending)
+        return reducer->place && atomic_load(&reducer->place->state) & WC_PENDING;
+    return wc_board_any_pending(&reducer->board);
+}
+
+/* Adds one tensor's run, over the marked places that hold some of it. */
+static wcast_status add_tensor(wcast_reducer *reducer, uint32_t index) {
+    const wc_board *board = &reducer->board;
+    wc_fold_table *table = &reducer->folder.table;
+    uint64_t epoch = atomic_load(&board->epochs[index]);
+    for (size_t i = 0; i < reducer->fold.workers; i++) {
+        const wc_marked *marked = &reducer->marked.at[i];
+        uint64_t line = atomic_load_explicit(&marked->lines[index], memory_order_relaxed);
+        if (!wc_line_counts(line, epoch))
+            continue;
+        reducer->flags.at[index] = true;
+        WC_TRY(wc_fold_table_add_term(
+            table, board->arena->memory.base + wc_board_offset(board, marked->place, line),
+            marked->sheet.weight));
+    }
+    const wc_layout *to = &reducer->layout, *from = &board->layout;
+    return wc_fold_table_add_run(
+        table, (wc_fold_side){to->places[index].offset, to->tensors[index].dtype},
+        (wc_fold_side){from->places[index].offset, from->tensors[index].dtype},
+        wc_tensor_elements(&to->tensors[index]));
+}
+
+static wcast_status build_table(wcast_reducer *reducer, const wcast_fold_options *options) {
+    wc_fold_table_clear(&reducer->folder.table);
+    for (uint32_t i = 0; i < reducer->layout.count; i++)
+        if (!options->peek || reducer->reader.binding.given.at[i] != WC_NO_TENSOR)
+            WC_TRY(add_tensor(reducer, i));
+    return WCAST_OK;
+}
+
+/* A result that is too long is folded again with a larger divisor, so it is rounded only once. */
+static wcast_status compute(wcast_reducer *reducer, const wcast_fold_options *options,
+                            const char *slot) {
+    wcast_fold *fold = &reducer->fold;
+    bool is_mean = reducer->reduction == WCAST_MEAN;
+    bool screens = reducer->board.settings.finite_only && !options->peek;
+    double divisor = is_mean ? fold->weight : 1;
+    WC_TRY(wc_folder_run(&reducer->folder, slot, divisor, is_mean));
+    if (options->norm || options->max_norm > 0 || screens)
+        WC_TRY(wc_folder_norm(&reducer->folder, &fold->norm));
+    fold->dropped = screens && !isfinite(fold->norm);
+    if (options->max_norm > 0 && isfinite(fold->norm) && fold->norm > options->max_norm)
+        return wc_folder_run(&reducer->folder, slot, divisor * (fold->norm / options->max_norm),
+                             is_mean);
+    return WCAST_OK;
+}
+
+/* Steps 1 and 2. The caller's tensors are filled before the commit, so a failure loses nothing. */
+static wcast_status fill(wcast_reducer *reducer, const wcast_fold_options *options,
+                         const wc_claim *claim) {
+    wc_arena *arena = &reducer->writer.arena;
+    wcast_fold *fold = &reducer->fold;
+    fold->workers = wc_board_mark(&reducer->board, claim->version.number, reducer->marked.at);
+    for (size_t i = 0; i < fold->workers; i++)
+        fold->weight += reducer->marked.at[i].sheet.weight;
+    WC_TRY(build_table(reducer, options));
+    WC_TRY(compute(reducer, options, wc_arena_slot(arena, claim->slot)));
+    if (fold->dropped || options->into_count == 0)
+        return WCAST_OK;
+    wc_transfer transfer = {.slot_offset = wc_arena_offset(arena, claim->slot),
+                            .stream = options->stream};
+    return wc_copier_run_to_end(&reducer->reader, &transfer);
+}
+
+/* It claims before it marks, so that no worker waits while readers free a slot. */
+static wcast_status fold_in_turn(wcast_reducer *reducer, const wcast_fold_options *options,
+                                 wc_wait *wait) {
+    if (!is_due(reducer, options))
+        return WCAST_OK;
+    wc_claim *claim;
+    WC_TRY(wc_writer_claim(&reducer->writer, wait, &claim));
+    uint64_t version = claim->version.number;
+    WC_RANGE("fold", reducer->name, version);
+    wcast_status status = fill(reducer, options, claim);
+    if (status == WCAST_OK && reducer->fold.dropped) {
+        wc_board_settle(&reducer->board, version);
+    } else if (status == WCAST_OK && !options->peek) {
+        wc_arena_stamp(&reducer->writer.arena, version, NULL);
+        reducer->fold.version = version;
+    }
+    wc_claim_finish(claim, reducer->fold.version != 0);
+    return status;
+}
+
+wcast_status wc_reducer_fold(wcast_reducer *reducer, const wcast_fold_options *options,
+                             wc_wait *wait) {
+    reducer->fold = (wcast_fold){.contributed = reducer->flags.at};
+    memset(reducer->flags.at, 0, reducer->layout.count);
+    if (!is_due(reducer, options))
+        return WCAST_OK;
+    WC_TRY(wc_arena_map(&reducer->writer.arena,
+                        options->into_count ? reducer->reader.binding.gpu : WCAST_HOST));
+    WC_TRY(wc_reducer_begin(reducer, wait));
+    wcast_status status = fold_in_turn(reducer, options, wait);
+    wc_reducer_end(reducer);
+    return status;
+}
+
+static wcast_status fold(wcast_reducer *reducer, const wcast_fold_options *given) {
+    wcast_fold_options options = WCAST_FOLD_OPTIONS_INIT;
+    WC_TRY(wc_read_options(&options, given));
+    if (!(options.max_norm >= 0))
+        return wc_fail(WCAST_ERR_INVALID, "max_norm must be above 0, not %g", options.max_norm);
+    wc_wait wait = wc_wait_for(options.timeout_ns);
+    WC_TRY(wc_reducer_catch_up(reducer, &wait));
+    if (options.into_count > 0 || options.peek)
+        WC_TRY(wc_bind(&reducer->reader.binding, options.into, options.into_count));
+    return wc_reducer_fold(reducer, &options, &wait);
+}
+
+wcast_status wcast_reducer_fold(wcast_reducer *reducer, const wcast_fold_options *options,
+                                const wcast_fold **out) {
+    wcast_status status = wc_reducer_says(reducer, fold(reducer, options));
+    if (out)
+        *out = status == WCAST_OK ? &reducer->fold : NULL;
+    return status;
+}

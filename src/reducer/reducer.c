@@ -1,0 +1,270 @@
+/* A reducer's life: opening, following a take-over, the turn, and closing. */
+#include "reducer/reducer.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Lets go of all that refers to the arena. */
+static wcast_status leave_arena(wcast_reducer *reducer) {
+    wc_failure failure = {0};
+    wc_failure_keep(&failure, wc_copier_close(&reducer->contributor));
+    wc_failure_keep(&failure, wc_copier_close(&reducer->loader));
+    wc_failure_keep(&failure, wc_copier_close(&reducer->reader));
+    wc_folder_close(&reducer->folder);
+    if (reducer->place)
+        wc_baton_drop(&reducer->writer.channel->segment, &reducer->place->worker);
+    reducer->place = NULL;
+    wc_board_close(&reducer->board);
+    return wc_failure_take(&failure);
+}
+
+static wcast_status destroy(wcast_reducer *reducer) {
+    wc_failure failure = {0};
+    wc_failure_keep(&failure, wc_reducer_says(reducer, leave_arena(reducer)));
+    wc_keeper_stop(reducer->keeper);
+    wc_writer_close(&reducer->writer);
+    wc_layout_free(&reducer->layout);
+    free(reducer->marked.at);
+    free(reducer->flags.at);
+    free(reducer->selection.at);
+    free(reducer);
+    return wc_failure_take(&failure);
+}
+
+static wcast_status adopt_layout(wcast_reducer *reducer, const wc_layout *layout) {
+    wcast_reduction reduction = reducer->board.settings.reduction;
+    if (!reducer->layout.table) {
+        reducer->reduction = reduction;
+        return wc_layout_decode(&reducer->layout, layout->table, layout->table_size_bytes);
+    }
+    if (reducer->reduction == reduction && wc_layout_identical(&reducer->layout, layout))
+        return WCAST_OK;
+    return wc_fail(WCAST_ERR_MISMATCH,
+                   "a new owner has other tensors or another reduction; attach again");
+}
+
+static wcast_status enter_arena(wcast_reducer *reducer) {
+    wc_arena *arena = &reducer->writer.arena;
+    WC_TRY(wc_board_open(&reducer->board, arena));
+    WC_TRY(adopt_layout(reducer, &arena->layout));
+    WC_TRY(wc_reserve(reducer->marked, reducer->board.settings.places));
+    WC_TRY(wc_reserve(reducer->flags, arena->layout.count));
+    WC_TRY(wc_reserve(reducer->selection, arena->layout.count));
+    reducer->contributor = wc_copier_for(&reducer->board.layout, "", WC_INTO_SLOT, &arena->memory);
+    reducer->loader = wc_copier_for(&arena->layout, "", WC_INTO_SLOT, &arena->memory);
+    reducer->reader = wc_copier_for(&arena->layout, "", WC_OUT_OF_SLOT, &arena->memory);
+    reducer->folder.memory = &arena->memory;
+    return WCAST_OK;
+}
+
+/* Without their data and flags, so that none are tied: contributions to two names may differ. */
+static wcast_status lay_out(wc_layout *layout, const wcast_tensor *tensors, size_t count) {
+    if (count == 0)
+        return wc_fail(WCAST_ERR_INVALID, "there are no tensors to reduce");
+    WC_TRY(wc_tensors_check(tensors, count));
+    for (size_t i = 0; i < count; i++)
+        if (tensors[i].dtype == WCAST_FLOAT8_E4M3FN || tensors[i].dtype == WCAST_FLOAT8_E5M2)
+            return wc_fail(WCAST_ERR_INVALID,
+                           "tensor \"%.200s\" is %s, which cannot be summed; widen it",
+                           tensors[i].name, wcast_dtype_name(tensors[i].dtype));
+    wcast_tensor *bare = calloc(count, sizeof *bare);
+    if (!bare)
+        return wc_fail_memory();
+    for (size_t i = 0; i < count; i++)
+        bare[i] = (wcast_tensor){.name = tensors[i].name,
+                                 .dtype = tensors[i].dtype,
+                                 .rank = tensors[i].rank,
+                                 .shape = tensors[i].shape};
+    wcast_status status = wc_layout_create(layout, bare, count, WCAST_DTYPE_NONE);
+    free(bare);
+    return status;
+}
+
+static wcast_status own(wcast_reducer *reducer, const wc_path *path, const wcast_tensor *tensors,
+                        size_t count, wcast_reducer_options options) {
+    if (options.reduction != WCAST_MEAN && options.reduction != WCAST_SUM)
+        return wc_fail(WCAST_ERR_INVALID, "the reduction must be WCAST_MEAN or WCAST_SUM");
+    if (options.workers > WCAST_MAX_WORKERS)
+        return wc_fail(WCAST_ERR_LIMIT, "it can have up to %d workers, not %u", WCAST_MAX_WORKERS,
+                       options.workers);
+    reducer->reduction = options.reduction;
+    wc_board_settings settings = {(uint16_t)options.workers, (uint8_t)options.reduction,
+                                  options.finite_only};
+    wc_arena_use use;
+    wc_wait wait = wc_wait_for(options.timeout_ns);
+    WC_TRY(lay_out(&reducer->layout, tensors, count));
+    WC_TRY(wc_board_plan(&reducer->layout, settings, &use));
+    WC_TRY(wc_memory_choose(tensors, count, &options.memory));
+    WC_TRY(wc_writer_create_for(&reducer->writer, path, &reducer->layout, options.memory,
+                                options.slots, use, &wait));
+    if (options.memory != WCAST_HOST)
+        WC_TRY(wc_keeper_start(&reducer->writer.arena, &reducer->keeper));
+    WC_TRY(enter_arena(reducer));
+    return options.load_initial
+               ? wc_reducer_load_initial(reducer, tensors, count, options.stream, &wait)
+               : WCAST_OK;
+}
+
+static wcast_status start_opening(const char *name, int64_t rank, wc_path *path,
+                                  wcast_reducer **out) {
+    WC_TRY(wc_path_of(name, path));
+    if (rank < WCAST_NO_RANK)
+        return wc_fail(WCAST_ERR_INVALID, "a rank cannot be negative");
+    *out = calloc(1, sizeof **out);
+    if (!*out)
+        return wc_fail_memory();
+    snprintf((*out)->name, sizeof(*out)->name, "%s", name);
+    (*out)->rank = rank;
+    return WCAST_OK;
+}
+
+static wcast_status finish_opening(const char *name, wcast_status status, wcast_reducer **out) {
+    wc_failure failure = {0};
+    wc_failure_keep(&failure, wc_about(status, "reducer", name));
+    if (status != WCAST_OK && *out) {
+        destroy(*out);
+        *out = NULL;
+    }
+    return wc_failure_take(&failure);
+}
+
+wcast_status wcast_reducer_create(const char *name, const wcast_tensor *tensors, size_t count,
+                                  const wcast_reducer_options *given, wcast_reducer **reducer) {
+    WC_REQUIRE(reducer);
+    *reducer = NULL;
+    wcast_reducer_options options = WCAST_REDUCER_OPTIONS_INIT;
+    wc_path path;
+    wcast_status status = wc_read_options(&options, given);
+    if (status == WCAST_OK)
+        status = start_opening(name, options.rank, &path, reducer);
+    if (status == WCAST_OK)
+        status = own(*reducer, &path, tensors, count, options);
+    return finish_opening(name, status, reducer);
+}
+
+wcast_status wcast_reducer_attach(const char *name, int64_t rank, int64_t timeout_ns,
+                                  wcast_reducer **reducer) {
+    WC_REQUIRE(reducer);
+    *reducer = NULL;
+    wc_path path;
+    wc_wait wait = wc_wait_for(timeout_ns);
+    wcast_status status = start_opening(name, rank, &path, reducer);
+    if (status == WCAST_OK)
+        status = wc_writer_attach(&(*reducer)->writer, &path, &wait);
+    if (status == WCAST_OK)
+        status = enter_arena(*reducer);
+    return finish_opening(name, status, reducer);
+}
+
+static wcast_status usable(const wcast_reducer *reducer) {
+    if (!reducer)
+        return wc_fail(WCAST_ERR_INVALID, "the reducer is NULL");
+    return wc_segment_usable(&reducer->writer.channel->segment);
+}
+
+static wcast_status close_arena(wcast_reducer *reducer) {
+    wcast_status status = leave_arena(reducer);
+    wc_arena_close(&reducer->writer.arena);
+    return status;
+}
+
+/* After a failure the arena is closed, so that the next call tries again. */
+static wcast_status follow(wcast_reducer *reducer) {
+    wc_arena *arena = &reducer->writer.arena;
+    WC_TRY(close_arena(reducer));
+    WC_TRY(wc_arena_open(arena, reducer->writer.channel, true));
+    wcast_status status = enter_arena(reducer);
+    if (status != WCAST_OK)
+        wc_arena_close(arena);
+    return status;
+}
+
+wcast_status wc_reducer_ready(wcast_reducer *reducer) {
+    WC_TRY(usable(reducer));
+    const wc_arena *arena = &reducer->writer.arena;
+    if (!arena->channel || !wc_arena_is_current(arena))
+        WC_TRY(follow(reducer));
+    if (wc_arena_is_orphaned(arena)) {
+        WC_TRY(close_arena(reducer)); /* a mapping would keep the memory from a successor */
+        return wc_arena_fail_orphaned();
+    }
+    WC_TRY(wc_copier_check(&reducer->contributor));
+    return wc_copier_check(&reducer->reader);
+}
+
+wcast_status wc_reducer_catch_up(wcast_reducer *reducer, wc_wait *wait) {
+    WC_TRY(wc_reducer_ready(reducer));
+    return wc_copier_drain(&reducer->contributor, wait);
+}
+
+wcast_status wc_reducer_bind(wcast_reducer *reducer, wc_copier *copier, const wcast_tensor *tensors,
+                             size_t count, bool all) {
+    wc_binding *binding = &copier->binding;
+    WC_TRY(wc_bind(binding, tensors, count));
+    for (size_t i = 0; i < count; i++) {
+        const wcast_tensor *stored = &reducer->layout.tensors[binding->bound.at[i].root];
+        if (tensors[i].dtype != stored->dtype)
+            return wc_fail(WCAST_ERR_MISMATCH,
+                           "tensor \"%.200s\": it is %s here, but is stored as %s", stored->name,
+                           wc_tensor_format(&tensors[i]).text, wc_tensor_format(stored).text);
+    }
+    if (all)
+        WC_TRY(wc_binding_require(binding, binding->first_absent));
+    return wc_arena_map(&reducer->writer.arena, binding->gpu);
+}
+
+wcast_status wc_reducer_begin(wcast_reducer *reducer, wc_wait *wait) {
+    wc_writer *writer = &reducer->writer;
+    WC_TRY(wc_writer_begin(writer, wait));
+    if (!wc_arena_is_current(&writer->arena) || wc_arena_is_orphaned(&writer->arena)) {
+        wc_writer_end(writer);
+        return wc_fail(WCAST_ERR_PEER_LOST, "its owner went during the call, and its memory too");
+    }
+    wc_board_settle(&reducer->board, wc_channel_version(writer->channel));
+    return WCAST_OK;
+}
+
+void wc_reducer_end(wcast_reducer *reducer) {
+    wc_board_settle(&reducer->board, wc_channel_version(reducer->writer.channel));
+    wc_writer_end(&reducer->writer);
+}
+
+static wcast_status flush(wcast_reducer *reducer, wc_wait *wait) {
+    WC_TRY(wc_reducer_catch_up(reducer, wait));
+    return wc_copier_drain(&reducer->reader, wait);
+}
+
+wcast_status wcast_reducer_flush(wcast_reducer *reducer, int64_t timeout_ns) {
+    wc_wait wait = wc_wait_for(timeout_ns);
+    return wc_reducer_says(reducer, flush(reducer, &wait));
+}
+
+wcast_status wcast_reducer_pending(wcast_reducer *reducer, int64_t timeout_ns,
+                                   const bool **pending) {
+    WC_REQUIRE(pending);
+    wc_wait wait = wc_wait_for(timeout_ns);
+    WC_TRY(wc_reducer_says(reducer, wc_reducer_catch_up(reducer, &wait)));
+    wc_board_find_pending(&reducer->board, reducer->flags.at);
+    *pending = reducer->flags.at;
+    return WCAST_OK;
+}
+
+wcast_status wcast_reducer_tensors(wcast_reducer *reducer, const wcast_tensor **tensors,
+                                   size_t *count) {
+    WC_TRY(wc_reducer_says(reducer, usable(reducer)));
+    WC_REQUIRE(tensors && count);
+    *tensors = reducer->layout.tensors;
+    *count = reducer->layout.count;
+    return WCAST_OK;
+}
+
+wcast_status wcast_reducer_reduction(wcast_reducer *reducer, wcast_reduction *reduction) {
+    WC_TRY(wc_reducer_says(reducer, usable(reducer)));
+    WC_REQUIRE(reduction);
+    *reduction = reducer->reduction;
+    return WCAST_OK;
+}
+
+wcast_status wcast_reducer_close(wcast_reducer *reducer) {
+    return usable(reducer) == WCAST_OK ? destroy(reducer) : WCAST_OK;
+}

@@ -1,0 +1,61 @@
+/* The inside of a reducer's handle. */
+#ifndef WC_REDUCER_REDUCER_H
+#define WC_REDUCER_REDUCER_H
+
+#include "backend/copier.h"
+#include "backend/folder.h"
+#include "channel/host_mirror.h"
+#include "reducer/board.h"
+
+struct wcast_reducer {
+    char name[WCAST_MAX_NAME + 1];
+    int64_t rank;
+    wcast_reduction reduction;
+    wc_layout layout; /* as first seen, for callers; a successor's must be the same */
+    wc_writer writer;
+    wc_keeper *keeper; /* if it owns memory on a GPU */
+
+    /* These go with the arena. */
+    wc_board board;
+    wc_worker_place *place; /* NULL until the first contribution */
+    wc_copier contributor, loader, reader;
+    wc_folder folder;
+
+    wcast_fold fold;
+    WC_ARRAY(wc_marked) marked;
+    /* For each tensor. */
+    WC_ARRAY(bool) flags;
+    WC_ARRAY(uint8_t) selection;
+};
+
+/* Puts the reducer's name before the message of a failed status. */
+static inline wcast_status wc_reducer_says(const wcast_reducer *reducer, wcast_status status) {
+    return reducer ? wc_about(status, "reducer", reducer->name) : status;
+}
+
+/* Checks the handle, follows a take-over, and reports queued work that has failed. */
+wcast_status wc_reducer_ready(wcast_reducer *reducer);
+
+/* The same, and waits until this worker's last contribution is pending. */
+wcast_status wc_reducer_catch_up(wcast_reducer *reducer, wc_wait *wait);
+
+/* Binds tensors that come in. They must have the channel's dtypes, and with `all` leave none out.
+ */
+wcast_status wc_reducer_bind(wcast_reducer *reducer, wc_copier *copier, const wcast_tensor *tensors,
+                             size_t count, bool all);
+
+/* Takes the turn and settles what a dead holder left. On success wc_reducer_end must follow. */
+wcast_status wc_reducer_begin(wcast_reducer *reducer, wc_wait *wait);
+
+/* Settles and lets go of the turn. */
+void wc_reducer_end(wcast_reducer *reducer);
+
+/* The fold of wcast_reducer_fold, for a handle that has caught up. */
+wcast_status wc_reducer_fold(wcast_reducer *reducer, const wcast_fold_options *options,
+                             wc_wait *wait);
+
+/* Publishes the tensors unless there is a version to read. What is pending stays. */
+wcast_status wc_reducer_load_initial(wcast_reducer *reducer, const wcast_tensor *tensors,
+                                     size_t count, void *stream, wc_wait *wait);
+
+#endif

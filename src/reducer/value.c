@@ -1,0 +1,80 @@
+/* Setting and reading a reducer's newest version. */
+#include "reducer/reducer.h"
+
+static wcast_status load_in_turn(wcast_reducer *reducer, void *stream, bool is_initial,
+                                 wc_wait *wait) {
+    wc_arena *arena = &reducer->writer.arena;
+    if (is_initial && wc_arena_newest(arena).number != 0)
+        return WCAST_OK;
+    wc_claim *claim;
+    WC_TRY(wc_writer_claim(&reducer->writer, wait, &claim));
+    wc_transfer transfer = {.slot_offset = wc_arena_offset(arena, claim->slot), .stream = stream};
+    wcast_status status = wc_copier_run_to_end(&reducer->loader, &transfer);
+    if (!is_initial) /* so that the head's move drops them */
+        wc_board_mark(&reducer->board, claim->version.number, reducer->marked.at);
+    wc_arena_stamp(arena, claim->version.number, NULL);
+    wc_claim_finish(claim, status == WCAST_OK);
+    return status;
+}
+
+static wcast_status load_tensors(wcast_reducer *reducer, const wcast_tensor *tensors, size_t count,
+                                 void *stream, bool is_initial, wc_wait *wait) {
+    WC_TRY(wc_reducer_catch_up(reducer, wait));
+    WC_TRY(wc_reducer_bind(reducer, &reducer->loader, tensors, count, true));
+    WC_TRY(wc_reducer_begin(reducer, wait));
+    wcast_status status = load_in_turn(reducer, stream, is_initial, wait);
+    wc_reducer_end(reducer);
+    return status;
+}
+
+wcast_status wc_reducer_load_initial(wcast_reducer *reducer, const wcast_tensor *tensors,
+                                     size_t count, void *stream, wc_wait *wait) {
+    return load_tensors(reducer, tensors, count, stream, true, wait);
+}
+
+wcast_status wcast_reducer_load(wcast_reducer *reducer, const wcast_tensor *tensors, size_t count,
+                                const wcast_pull_options *given) {
+    wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
+    wcast_status status = wc_read_options(&options, given);
+    wc_wait wait = wc_wait_for(options.timeout_ns);
+    if (status == WCAST_OK)
+        status = load_tensors(reducer, tensors, count, options.stream, false, &wait);
+    return wc_reducer_says(reducer, status);
+}
+
+/* Binds the destinations and pins the head, once there is one. */
+static wcast_status await_version(wcast_reducer *reducer, const wcast_tensor *tensors, size_t count,
+                                  int64_t timeout_ns, uint32_t *slot) {
+    for (wc_wait wait = wc_wait_for(timeout_ns);;) {
+        WC_TRY(wc_reducer_ready(reducer));
+        WC_TRY(wc_bind(&reducer->reader.binding, tensors, count));
+        WC_TRY(wc_arena_map(&reducer->writer.arena, reducer->reader.binding.gpu));
+        *slot = wc_arena_pin(&reducer->writer.arena);
+        if (*slot != WC_NO_SLOT)
+            return WCAST_OK;
+        WC_TRY(wc_wait_on(&wait, &reducer->writer.channel->control->published, "a first version"));
+    }
+}
+
+static wcast_status read_newest(wcast_reducer *reducer, const wcast_tensor *tensors, size_t count,
+                                const wcast_pull_options *given, uint64_t *version) {
+    wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
+    uint32_t slot;
+    WC_TRY(wc_read_options(&options, given));
+    WC_TRY(await_version(reducer, tensors, count, options.timeout_ns, &slot));
+    wc_arena *arena = &reducer->writer.arena;
+    if (version)
+        *version = wc_arena_label(arena, slot).number;
+    wc_transfer transfer = {.slot_offset = wc_arena_offset(arena, slot),
+                            .stream = options.stream,
+                            .completion = wc_channel_unpinner(arena->channel, slot)};
+    wcast_status status = wc_copier_run(&reducer->reader, &transfer);
+    if (status != WCAST_OK)
+        wc_channel_unpin(arena->channel, slot);
+    return status;
+}
+
+wcast_status wcast_reducer_read(wcast_reducer *reducer, const wcast_tensor *tensors, size_t count,
+                                const wcast_pull_options *options, uint64_t *version) {
+    return wc_reducer_says(reducer, read_newest(reducer, tensors, count, options, version));
+}

@@ -1,0 +1,121 @@
+/* What only the simulator can count, hold back or break. */
+#include "kit.h"
+
+#include "gpusim/gpusim.h"
+
+enum { WORKERS = 8, ELEMENTS = 1 << 18, BYTES = ELEMENTS * sizeof(float) };
+
+static gpusim_counters counters(void) {
+    gpusim_counters now;
+    gpusim_read_counters(&now);
+    return now;
+}
+
+TEST(a_fold_is_one_launch_that_reads_each_contribution_once) {
+    vector v;
+    vector_create(&v, "x", WCAST_FLOAT32, ELEMENTS, test_device());
+    wcast_reducer_options options = options_for(WCAST_MEAN);
+    options.workers = WORKERS;
+    wcast_reducer *workers[WORKERS] = {create(&v.tensor, 1, options)};
+    gpusim_counters before, after;
+    for (int round = 0; round < 2; round++) {
+        for (int i = 0; i < WORKERS; i++)
+            give(workers[i] = workers[i] ? workers[i] : attach(i), &v, i);
+        before = counters();
+        CHECK_OK(wcast_reducer_fold(workers[0], NULL, NULL));
+        after = counters();
+    }
+    CHECK_EQ(after.launches - before.launches, 1);
+    CHECK_EQ(after.allocations - before.allocations, 0);
+    CHECK_EQ(after.stored_by_width[4] - before.stored_by_width[4], BYTES);
+    CHECK_EQ(after.stored_bytes - before.stored_bytes, BYTES);
+    uint64_t loaded = after.loaded_bytes - before.loaded_bytes, least = (uint64_t)WORKERS * BYTES;
+    CHECK(loaded >= least && loaded < least + least / 100); /* the rest is the table */
+    CHECK(after.copied_bytes - before.copied_bytes < 1024);
+    CHECK_VALUE(read_value(workers[0], &v), 3.5);
+    for (int i = WORKERS; i-- > 0;)
+        CHECK_OK(wcast_reducer_close(workers[i]));
+    vector_free(&v);
+    CHECK_EQ(counters().live, 0);
+}
+
+TEST(an_averaged_publish_is_one_launch_and_no_wait) {
+    vector v, counter;
+    vector_create(&v, "x", WCAST_FLOAT32, ELEMENTS, test_device());
+    vector_create(&counter, "counter", WCAST_INT64, 1, test_device());
+    wcast_tensor tensors[] = {v.tensor, counter.tensor};
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    options.dtype = WCAST_BFLOAT16;
+    options.ema_decay = 0.99;
+    wcast_publisher *publisher;
+    CHECK_OK(wcast_publisher_create(NAME, tensors, 2, &options, &publisher));
+    gpusim_counters before, after;
+    for (int round = 0; round < 2; round++) {
+        before = counters();
+        CHECK_OK(wcast_publisher_publish(publisher, tensors, 2, NULL, NULL));
+        CHECK_OK(wcast_publisher_flush(publisher, WCAST_FOREVER));
+        after = counters();
+    }
+    CHECK_EQ(after.launches - before.launches, 1);
+    CHECK_EQ(after.thread_syncs - before.thread_syncs, 0);
+    CHECK_EQ(after.allocations - before.allocations, 0);
+    CHECK_EQ(after.stored_by_width[4] - before.stored_by_width[4], BYTES + BYTES / 2);
+    CHECK(after.loaded_bytes - before.loaded_bytes < 2 * BYTES + BYTES / 50);
+    CHECK_OK(wcast_publisher_close(publisher));
+    vector_free(&v);
+    vector_free(&counter);
+    CHECK_EQ(counters().live, 0);
+}
+
+TEST(a_queued_contribution_is_not_counted_and_holds_nobody_up) {
+    vector slow, quick;
+    vector_create(&slow, "x", WCAST_FLOAT32, 100, test_device());
+    vector_create(&quick, "x", WCAST_FLOAT32, 100, test_device());
+    wcast_reducer *folder = create(&slow.tensor, 1, options_for(WCAST_MEAN)), *worker = attach(0);
+    wcast_contribute_options options = WCAST_CONTRIBUTE_OPTIONS_INIT;
+    options.stream = test_stream_create(test_device());
+    vector_fill(&slow, 1);
+    gpusim_hold(options.stream);
+    test_fill(test_device(), slow.tensor.data, 0, wcast_tensor_size(&slow.tensor), options.stream);
+    CHECK_OK(wcast_reducer_contribute(worker, &slow.tensor, 1, &options));
+    give(folder, &quick, 8);
+    CHECK_EQ(take(folder, &quick)->workers, 1);
+    CHECK_FAILS(wcast_reducer_flush(worker, 0), WCAST_ERR_TIMEOUT, "queued");
+    gpusim_resume(options.stream);
+    CHECK_EQ(take(worker, &quick)->workers, 1);
+    CHECK_VALUE(vector_value(&quick), 0);
+    CHECK_OK(wcast_reducer_close(worker));
+    CHECK_OK(wcast_reducer_close(folder));
+    test_stream_destroy(test_device(), options.stream);
+    vector_free(&slow);
+    vector_free(&quick);
+}
+
+CHILD(meet_a_device_error) {
+    vector v;
+    vector_create(&v, "x", WCAST_FLOAT32, 100, test_device());
+    wcast_reducer *reducer = attach(0);
+    CHECK_VALUE(read_value(reducer, &v), 1000);
+    gpusim_set("DEVICE_ERROR", 2); /* the kernel, after its table's upload */
+    wcast_status status = argument ? wcast_reducer_fold(reducer, NULL, NULL)
+                                   : wcast_reducer_contribute(reducer, &v.tensor, 1, NULL);
+    CHECK_EQ(status == WCAST_OK ? wcast_reducer_flush(reducer, WCAST_FOREVER) : status,
+             WCAST_ERR_DEVICE);
+    wcast_reducer_close(reducer);
+}
+
+TEST(a_device_error_commits_neither_a_contribution_nor_a_fold) {
+    vector v;
+    vector_create(&v, "x", WCAST_FLOAT32, 100, test_device());
+    wcast_reducer_options options = options_for(WCAST_SUM);
+    options.load_initial = true;
+    vector_fill(&v, 1000);
+    wcast_reducer *owner = create(&v.tensor, 1, options);
+    give(owner, &v, 5);
+    join_child(SPAWN(meet_a_device_error, 0));
+    join_child(SPAWN(meet_a_device_error, 1));
+    CHECK_EQ(take(owner, &v)->version, 2);
+    CHECK_VALUE(vector_value(&v), 5);
+    CHECK_OK(wcast_reducer_close(owner));
+    vector_free(&v);
+}

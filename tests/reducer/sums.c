@@ -1,0 +1,167 @@
+/* Sums of gradients: by tensor, replaced, looked at, clipped, and from many processes at once. */
+#include "kit.h"
+
+#include <unistd.h>
+
+/* Two workers, and tensors "a" and "b". Must not move. */
+typedef struct pair {
+    vector a, b;
+    wcast_reducer *first, *second;
+} pair;
+
+static void pair_open(pair *p) {
+    vector_create(&p->a, "a", WCAST_FLOAT32, 9, test_device());
+    vector_create(&p->b, "b", WCAST_BFLOAT16, 16, test_device());
+    p->first = create((wcast_tensor[]){p->a.tensor, p->b.tensor}, 2, options_for(WCAST_SUM));
+    p->second = attach(WCAST_NO_RANK);
+}
+
+static void pair_close(pair *p) {
+    CHECK_OK(wcast_reducer_close(p->second));
+    CHECK_OK(wcast_reducer_close(p->first));
+    vector_free(&p->a);
+    vector_free(&p->b);
+}
+
+static void check_pending(wcast_reducer *reducer, bool a, bool b) {
+    const bool *pending;
+    CHECK_OK(wcast_reducer_pending(reducer, WCAST_FOREVER, &pending));
+    CHECK(pending[0] == a && pending[1] == b);
+}
+
+TEST(tensors_add_up_one_by_one_and_the_rest_are_zeros) {
+    pair p;
+    pair_open(&p);
+    give(p.first, &p.a, 1);
+    give(p.first, &p.a, 2); /* now in the second buffer, while b will be in the first */
+    vector_fill(&p.a, 4);
+    vector_fill(&p.b, 8);
+    CHECK_OK(wcast_reducer_contribute(p.first, (wcast_tensor[]){p.b.tensor, p.a.tensor}, 2, NULL));
+    CHECK_OK(wcast_reducer_contribute(p.first, (wcast_tensor[]){p.b.tensor, p.a.tensor}, 2, NULL));
+    give(p.second, &p.b, 32);
+    take(p.second, &p.a);
+    CHECK_VALUE(vector_value(&p.a), 11);
+    CHECK_VALUE(read_value(p.first, &p.b), 48);
+    check_pending(p.first, false, false);
+
+    for (int round = 0; round < 4; round++) { /* through every slot */
+        give(p.second, &p.a, 5);
+        check_pending(p.first, true, false);
+        const wcast_fold *fold = take(p.first, &p.b);
+        CHECK(fold->contributed[0] && !fold->contributed[1]);
+        CHECK_VALUE(vector_value(&p.b), 0);
+    }
+    pair_close(&p);
+}
+
+/* In bfloat16, 256 + 1 is 256. */
+TEST(a_worker_adds_in_float32) {
+    pair p;
+    pair_open(&p);
+    give(p.first, &p.b, 256);
+    for (int i = 0; i < 10; i++)
+        give(p.first, &p.b, 1);
+    take(p.first, &p.b);
+    CHECK_VALUE(vector_value(&p.b), 266);
+    pair_close(&p);
+}
+
+TEST(a_replacement_drops_what_every_worker_had_of_that_tensor) {
+    pair p;
+    pair_open(&p);
+    give(p.first, &p.a, 100);
+    give(p.second, &p.a, 200);
+    give(p.second, &p.b, 7);
+    wcast_contribute_options options = WCAST_CONTRIBUTE_OPTIONS_INIT;
+    options.replace = true;
+    vector_fill(&p.a, 1);
+    CHECK_OK(wcast_reducer_contribute(p.first, &p.a.tensor, 1, &options));
+    give(p.second, &p.a, 2);
+    give(p.first, &p.a, 4);
+    take(p.first, &p.a);
+    CHECK_VALUE(vector_value(&p.a), 7);
+    CHECK_VALUE(read_value(p.first, &p.b), 7);
+    pair_close(&p);
+}
+
+TEST(a_peek_consumes_and_publishes_nothing) {
+    pair p;
+    pair_open(&p);
+    give(p.first, &p.a, 1);
+    give(p.second, &p.a, 2);
+    wcast_fold_options options = WCAST_FOLD_OPTIONS_INIT;
+    options.into = &p.a.tensor;
+    options.into_count = 1;
+    options.peek = true;
+    const wcast_fold *fold;
+    CHECK_OK(wcast_reducer_fold(p.first, &options, &fold));
+    CHECK_EQ(fold->version, 0);
+    CHECK_VALUE(vector_value(&p.a), 3);
+    give(p.second, &p.a, 4);
+    CHECK_EQ(take(p.first, &p.a)->version, 1);
+    CHECK_VALUE(vector_value(&p.a), 7);
+    pair_close(&p);
+}
+
+TEST(a_sum_is_clipped_to_its_norm) {
+    pair p;
+    pair_open(&p);
+    wcast_fold_options options = WCAST_FOLD_OPTIONS_INIT;
+    const double limits[] = {5, 21};
+    for (size_t i = 0; i < COUNT_OF(limits); i++) {
+        const wcast_fold *fold;
+        give(p.first, &p.a, 4);  /* norm 12 */
+        give(p.second, &p.b, 4); /* norm 16 */
+        options.max_norm = limits[i];
+        CHECK_OK(wcast_reducer_fold(p.first, &options, &fold));
+        CHECK_VALUE(fold->norm, 20);
+        CHECK_VALUE(read_value(p.first, &p.a), limits[i] < 20 ? 1 : 4);
+        CHECK_VALUE(read_value(p.first, &p.b), limits[i] < 20 ? 1 : 4);
+    }
+    pair_close(&p);
+}
+
+enum { ADDERS = 4, FINISHED = 0 };
+
+/* The simulator interprets every element. */
+static int64_t gradient_size(void) {
+    return test_device() == WCAST_HOST ? 1000000 : 1000;
+}
+
+static long gradient_count(void) {
+    return test_device() == WCAST_HOST ? 500 : 100;
+}
+
+CHILD(adder) {
+    vector v;
+    vector_create(&v, "x", WCAST_FLOAT32, gradient_size(), test_device());
+    vector_fill(&v, (double)(1 << 3 * argument));
+    wcast_reducer *reducer = attach(argument);
+    for (long i = 0; i < gradient_count(); i++)
+        CHECK_OK(wcast_reducer_contribute(reducer, &v.tensor, 1, NULL));
+    CHECK_OK(wcast_reducer_close(reducer));
+    vector_free(&v);
+    flag_raise(FINISHED);
+}
+
+TEST(four_processes_add_while_another_takes_and_the_total_is_exact) {
+    vector v;
+    vector_create(&v, "x", WCAST_FLOAT32, gradient_size(), test_device());
+    wcast_reducer *taker = create(&v.tensor, 1, options_for(WCAST_SUM));
+    pid_t adders[ADDERS];
+    for (long i = 0; i < ADDERS; i++)
+        adders[i] = SPAWN(adder, i);
+    double total = 0;
+    for (bool finished = false; !finished;) {
+        finished = flag_value(FINISHED) == ADDERS;
+        if (take(taker, &v)->workers > 0)
+            total += vector_value(&v);
+        else
+            usleep(200);
+    }
+    CHECK_VALUE(total, (double)gradient_count() * (1 + 8 + 64 + 512));
+    for (long i = 0; i < ADDERS; i++)
+        join_child(adders[i]);
+    CHECK_OK(wcast_reducer_close(taker));
+    vector_free(&v);
+}
