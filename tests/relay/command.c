@@ -8,10 +8,10 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* Waits until the file behind `fd` has `part` that often. */
-static void await_output(int fd, const char *part, int count) {
-    for (char text[16384] = ""; occurrences(text, part) < count; usleep(5000))
-        CHECK(pread(fd, text, sizeof text - 1, 0) >= 0);
+static int losses_reported(const process *command) {
+    char text[16384] = "";
+    CHECK(pread(command->out_fd, text, sizeof text - 1, 0) >= 0);
+    return occurrences(text, "\"event\":\"disconnected\"");
 }
 
 static void stop(process *command) {
@@ -57,9 +57,11 @@ TEST(a_rank_reports_a_killed_one_and_carries_on_when_it_is_back) {
     start_rank(&far, "1", "far");
     actor reader = actor_start("far", WCAST_HOST);
     CHECK_EQ(actor_follow(&reader, 1), 1);
+    int losses = losses_reported(&far); /* a busy machine may have caused some */
     CHECK_EQ(kill(near.pid, SIGKILL), 0);
     finish(&near, -SIGKILL);
-    await_output(far.out_fd, "timed out after 1 s waiting for the other ranks", 1);
+    while (losses_reported(&far) == losses)
+        usleep(5000);
     learner_publish(&source);
     CHECK_EQ(actor_pull(&reader), 1);
     start_rank(&near, "0", NAME);

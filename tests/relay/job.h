@@ -6,7 +6,7 @@
 
 #define NAME "policy"
 
-/* What the tests' slots take, and less than which a table does. */
+/* What a slot of these weights takes. Their table takes less. */
 enum { SLOT_BYTES = 9216 };
 
 typedef struct learner {
