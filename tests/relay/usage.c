@@ -104,7 +104,8 @@ TEST(ranks_come_from_the_innermost_launcher) {
 
 TEST(an_id_file_replaces_only_an_id_file_or_an_empty_one) {
     wcast_nccl_id first = {"first"}, second = {"second"}, got;
-    CHECK_EQ(chdir(getenv("WEIGHTCAST_DIR")), 0);
+    const char *folder = getenv("WEIGHTCAST_DIR");
+    CHECK(folder && chdir(folder) == 0);
     CHECK_EQ(wc_id_file_read("id", &got), WCAST_ERR_NOT_FOUND);
     CHECK_FAILS(wc_id_file_write("absent/id", &first), WCAST_ERR_SYSTEM, "absent/id");
     FILE *notes = fopen("id", "w");
