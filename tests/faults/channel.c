@@ -1,5 +1,5 @@
-/* An actor, and an attached publisher, meet a fault at every step of their lives while the
- * channel's owner carries on. owner.c has the owner's own. */
+/* An actor, and an attached publisher, meet a fault at every step of their lives, while the
+ * channel's owner carries on or is replaced. owner.c has the owner's own faults. */
 #include "cast.h"
 
 enum { SLOTS = 4 };
@@ -87,26 +87,56 @@ static void publish_attached(void) {
 }
 SWEEPS(an_attached_publisher, owner_with_a_partner, publish_attached)
 
-/* The owner closes while the victim is stopped, and a successor replaces the slots. */
-static void owner_who_is_replaced(void) {
-    learner owner;
-    actor reader;
-    CHECK_OK(learner_create(&owner, test_device(), SLOTS));
-    CHECK_OK(learner_publish(&owner, PAYLOAD_ALL));
-    CHECK_OK(actor_open(&reader, test_device(), 0));
-    while (victim_run()) {
-        if (victim_is_stopped()) {
-            learner_close(&owner);
-            CHECK_OK(learner_create(&owner, test_device(), SLOTS + 1));
-            CHECK_OK(learner_publish(&owner, PAYLOAD_ALL));
-        }
-        publish_on(&owner, &reader, victim_is_stopped() ? SLOTS : 1, false);
+/* A successor cannot replace the slots under a publisher that has the turn. */
+static void replace_owner(learner *owner, wcast_device memory) {
+    learner_close(owner);
+    wcast_status status = learner_create(owner, memory, SLOTS + 1);
+    if (status != WCAST_OK) {
+        CHECK_FAILS(status, WCAST_ERR_TIMEOUT, "another publisher's turn");
+        return;
     }
-    check_all_slots_are_back(&owner, &reader);
+    uint64_t version;
+    CHECK_OK(wcast_publisher_version(owner->publisher, &version));
+    if (version == 0)
+        forget_versions();
+    CHECK_OK(learner_publish(owner, PAYLOAD_ALL));
+}
+
+/* Without a reader of the scene's, the channel ends and begins anew unless the victim holds it. */
+static void play_take_over(wcast_device memory, bool has_reader) {
+    learner owner;
+    actor reader = {0};
+    CHECK_OK(learner_create(&owner, memory, SLOTS));
+    CHECK_OK(learner_publish(&owner, PAYLOAD_ALL));
+    if (has_reader)
+        CHECK_OK(actor_open(&reader, test_device(), 0));
+    while (victim_run()) {
+        if (has_reader)
+            CHECK_OK(actor_catch_up(&reader));
+        if (victim_is_stopped())
+            replace_owner(&owner, memory);
+        for (int i = 0; owner.publisher && i < SLOTS; i++)
+            CHECK_OK(learner_publish(&owner, 1 + i));
+    }
+    if (has_reader)
+        CHECK_OK(actor_catch_up(&reader));
     actor_close(&reader);
-    learner_close(&owner);
+    if (owner.publisher)
+        learner_close(&owner);
+}
+
+static void take_over_with_nobody_else(void) {
+    play_take_over(test_device(), false);
 }
 
 TEST(an_actor_is_stopped_through_a_take_over) {
-    sweep(FAULT_STOP, owner_who_is_replaced, act);
+    sweep(FAULT_STOP, take_over_with_nobody_else, act);
+}
+
+static void take_over_on_the_host(void) {
+    play_take_over(WCAST_HOST, true);
+}
+
+TEST(an_attached_publisher_is_stopped_through_a_take_over) {
+    sweep(FAULT_STOP, take_over_on_the_host, publish_attached);
 }

@@ -4,8 +4,8 @@
 #include "usage.h"
 
 #include <signal.h>
-#include <stdlib.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #ifdef TEST_CUDA
 #include <gpusim.h>
@@ -13,6 +13,7 @@
 #define gpusim_set(name, value)
 #endif
 
+enum { OWNER_READY, HAS_READ };
 enum { SLOTS = 3 };
 
 static const wcast_tensor other_tensor = {.name = "other", .dtype = WCAST_FLOAT32};
@@ -209,10 +210,10 @@ SWEEPS(an_owner_who_clears_up, passers_by_after_a_killed_job, own_alone)
 
 static void owner_who_leaves_first(void) {
     learner owner;
-    bool *has_read = (bool *)sweep_notes() + SWEEP_NOTES_BYTES - 1;
+    long before = flag_value(HAS_READ);
     CHECK_OK(learner_create(&owner, WCAST_HOST, SLOTS));
     CHECK_OK(learner_publish(&owner, PAYLOAD_ALL));
-    while (victim_run() && !*has_read) {
+    while (victim_run() && flag_value(HAS_READ) == before) {
     }
     learner_close(&owner);
     while (victim_run()) {
@@ -224,10 +225,50 @@ static void act_last(void) {
     actor self;
     SURVIVE(actor_open(&self, test_device(), 0));
     SURVIVE(actor_pull(&self));
-    ((bool *)sweep_notes())[SWEEP_NOTES_BYTES - 1] = true;
+    flag_raise(HAS_READ);
     victim_yield();
     SURVIVE(actor_pull(&self)); /* the last version stays readable */
     victim_begins("close");
     actor_close(&self);
 }
 SWEEPS(the_last_actor, owner_who_leaves_first, act_last)
+
+static void owner_who_is_killed(void) {
+    long before = flag_value(OWNER_READY);
+    pid_t child = fork_bound();
+    if (child == 0) {
+        learner owner;
+        CHECK_OK(learner_create(&owner, test_device(), SLOTS));
+        CHECK_OK(learner_publish(&owner, PAYLOAD_ALL));
+        flag_raise(OWNER_READY);
+        pause();
+    }
+    flag_await(OWNER_READY, before + 1);
+    victim_run();
+    kill_child(child);
+    while (victim_run()) {
+    }
+    check_absent();
+}
+
+/* A read of device memory that began before the death may end in an error, never in wrong data. */
+static void read_from_the_doomed(void) {
+    actor self = {.weights = payload_create(test_device())};
+    wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
+    options.timeout_ns = 0;
+    gpusim_set("ORPHAN_FAULTS", 1);
+    wcast_status status = wcast_subscriber_open(CHANNEL, &options, &self.subscriber);
+    if (status == WCAST_OK) {
+        status = actor_pull(&self);
+        CHECK(status == WCAST_OK || test_device() != WCAST_HOST);
+        CHECK_OK(wcast_subscriber_close(self.subscriber));
+    }
+    if (status != WCAST_OK)
+        CHECK(fault_struck(FAULT_STOP) &&
+              (status == WCAST_ERR_TIMEOUT || status == WCAST_ERR_DEVICE));
+    victim_keeps_resources(); /* after a device error its weights cannot be freed */
+}
+
+TEST(an_actor_is_stopped_through_its_owners_death) {
+    sweep(FAULT_STOP, owner_who_is_killed, read_from_the_doomed);
+}
