@@ -114,9 +114,13 @@ wcast_status learner_publish_in_place(learner *self, unsigned mask) {
     return conclude(self, status, number, step);
 }
 
-wcast_status learner_cancel(learner *self) {
+wcast_status learner_scribble(learner *self) {
     int64_t step;
-    wcast_status status = claim_and_fill(self, PAYLOAD_ALL, &step);
+    return claim_and_fill(self, PAYLOAD_ALL, &step);
+}
+
+wcast_status learner_cancel(learner *self) {
+    wcast_status status = learner_scribble(self);
     if (status == WCAST_OK)
         status = wcast_publisher_cancel(self->publisher);
     return status == WCAST_OK ? wcast_publisher_flush(self->publisher, WCAST_FOREVER) : status;
@@ -160,6 +164,8 @@ wcast_status actor_catch_up(actor *self) {
         wcast_status status = actor_pull(self);
         if (status == WCAST_OK && self->held.number >= newest)
             return WCAST_OK;
+        if (status == WCAST_OK || status == WCAST_ERR_TIMEOUT)
+            CHECK(test_device() != WCAST_HOST); /* only a mirror may lag */
         if (status == WCAST_OK)
             status = wcast_subscriber_wait(self->subscriber, &self->held, WCAST_FOREVER, NULL);
         if (status == WCAST_ERR_TIMEOUT)

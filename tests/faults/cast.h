@@ -19,7 +19,8 @@ wcast_status learner_attach(learner *self);
 wcast_status learner_publish(learner *self, unsigned mask);
 wcast_status learner_publish_in_place(learner *self, unsigned mask);
 
-/* Scribbles on a claimed slot and gives it back. */
+/* Claims a slot and writes all over it. The second also gives it back. */
+wcast_status learner_scribble(learner *self);
 wcast_status learner_cancel(learner *self);
 
 void learner_close(learner *self);

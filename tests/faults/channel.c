@@ -4,8 +4,14 @@
 
 enum { SLOTS = 4 };
 
+static void open_channel(learner *owner, actor *reader) {
+    CHECK_OK(learner_create(owner, test_device(), SLOTS));
+    CHECK_OK(learner_publish(owner, PAYLOAD_ALL));
+    CHECK_OK(actor_open(reader, test_device(), 0));
+}
+
 /* Publishing goes on while all slots but two are pinned here, so none is lost to anyone else. */
-static void check_all_slots_are_back(learner *owner, actor *reader) {
+static void check_slots_and_close(learner *owner, actor *reader) {
     const wcast_snapshot *held[SLOTS - 2];
     for (int i = 0; i < SLOTS - 2; i++) {
         CHECK_OK(learner_publish(owner, 1 << i));
@@ -19,37 +25,29 @@ static void check_all_slots_are_back(learner *owner, actor *reader) {
         check_version(held[i]->tensors, held[i]->version);
         CHECK_OK(wcast_snapshot_release(held[i], NULL));
     }
+    actor_close(reader);
+    learner_close(owner);
 }
 
-static void publish_on(learner *owner, actor *reader, int count, bool may_lack_turn) {
-    for (int i = 0; i < count; i++) {
-        CHECK_OK(actor_catch_up(reader));
-        wcast_status status = learner_publish(owner, 1 + versions_published() % 6);
-        if (status != WCAST_OK && may_lack_turn)
-            CHECK_FAILS(status, WCAST_ERR_TIMEOUT, "another publisher's turn");
-        else
-            CHECK_OK(status);
-    }
+/* An odd count, so that the slot which was the head is the next to be claimed. */
+static int publishes_due(void) {
+    return victim_is_stopped() ? SLOTS + 1 : 1;
 }
 
-static void play_owner(bool victim_publishes) {
+/* The victim always resumes while a slot is being written. */
+static void owner_with_an_actor(void) {
     learner owner;
     actor reader;
-    CHECK_OK(learner_create(&owner, test_device(), SLOTS));
-    CHECK_OK(learner_publish(&owner, PAYLOAD_ALL));
-    CHECK_OK(actor_open(&reader, test_device(), 0));
-    /* A stopped victim sees every slot that it has not pinned written over. */
-    while (victim_run())
-        publish_on(&owner, &reader, victim_is_stopped() ? SLOTS : 1,
-                   victim_publishes && victim_is_stopped());
-    CHECK_OK(actor_catch_up(&reader));
-    check_all_slots_are_back(&owner, &reader);
-    actor_close(&reader);
-    learner_close(&owner);
-}
-
-static void owner_with_an_actor(void) {
-    play_owner(false);
+    open_channel(&owner, &reader);
+    for (bool present = true; present;) {
+        CHECK_OK(learner_scribble(&owner));
+        present = victim_run();
+        CHECK_OK(wcast_publisher_cancel(owner.publisher));
+        for (int i = publishes_due(); i > 0; i--)
+            CHECK_OK(learner_publish(&owner, 1 + versions_published() % 6));
+        CHECK_OK(actor_catch_up(&reader));
+    }
+    check_slots_and_close(&owner, &reader);
 }
 
 static void act(void) {
@@ -70,7 +68,21 @@ static void act(void) {
 SWEEPS(an_actor, owner_with_an_actor, act)
 
 static void owner_with_a_partner(void) {
-    play_owner(true);
+    learner owner;
+    actor reader;
+    open_channel(&owner, &reader);
+    while (victim_run()) {
+        for (int i = publishes_due(); i > 0; i--) {
+            CHECK_OK(actor_catch_up(&reader));
+            wcast_status status = learner_publish(&owner, 1 + versions_published() % 6);
+            if (status != WCAST_OK && victim_is_stopped())
+                CHECK_FAILS(status, WCAST_ERR_TIMEOUT, "another publisher's turn");
+            else
+                CHECK_OK(status);
+        }
+    }
+    CHECK_OK(actor_catch_up(&reader));
+    check_slots_and_close(&owner, &reader);
 }
 
 static void publish_attached(void) {
@@ -102,6 +114,14 @@ static void replace_owner(learner *owner, wcast_device memory) {
     CHECK_OK(learner_publish(owner, PAYLOAD_ALL));
 }
 
+/* The victim counts only if its locks are on the file that now has the name. */
+static void check_participants(int count) {
+    const wcast_stats *stats;
+    CHECK_OK(wcast_stats_read(CHANNEL, &stats));
+    CHECK_EQ(stats->participants, count);
+    wcast_stats_free(stats);
+}
+
 /* Without a reader of the scene's, the channel ends and begins anew unless the victim holds it. */
 static void play_take_over(wcast_device memory, bool has_reader) {
     learner owner;
@@ -115,6 +135,8 @@ static void play_take_over(wcast_device memory, bool has_reader) {
             CHECK_OK(actor_catch_up(&reader));
         if (victim_is_stopped())
             replace_owner(&owner, memory);
+        else
+            check_participants(1 + has_reader + (owner.publisher != NULL));
         for (int i = 0; owner.publisher && i < SLOTS; i++)
             CHECK_OK(learner_publish(&owner, 1 + i));
     }

@@ -187,11 +187,15 @@ static void check_absent(void) {
     CHECK_OK(wcast_publisher_close(publisher));
 }
 
-static void passers_by_after_a_killed_job(void) {
+static void leave_a_killed_job(void) {
     int status;
     CHECK(waitpid(SPAWN(killed_job, 0), &status, 0) > 0);
     CHECK_EQ(status, SIGKILL);
     CHECK(shared_files() >= 2);
+}
+
+static void passers_by_after_a_killed_job(void) {
+    leave_a_killed_job();
     while (victim_run()) {
         actor reader = {0};
         watch(&reader, test_device());
@@ -207,6 +211,28 @@ static void own_alone(void) {
     close_for_good(&self);
 }
 SWEEPS(an_owner_who_clears_up, passers_by_after_a_killed_job, own_alone)
+
+/* The name comes into use again while the collector is stopped, unless it holds the old file. */
+static void job_that_restarts(void) {
+    learner owner = {0};
+    actor reader;
+    leave_a_killed_job();
+    while (victim_run())
+        if (victim_is_stopped() && learner_create(&owner, test_device(), SLOTS) == WCAST_OK)
+            CHECK_OK(learner_publish(&owner, PAYLOAD_ALL));
+    CHECK_OK(wcast_objects_collect(NULL, NULL));
+    if (owner.publisher) {
+        CHECK_OK(actor_open(&reader, test_device(), 0));
+        CHECK_OK(actor_catch_up(&reader));
+        actor_close(&reader);
+        learner_close(&owner);
+    }
+}
+
+static void collect(void) {
+    SURVIVE(wcast_objects_collect(NULL, NULL));
+}
+SWEEPS(a_collector, job_that_restarts, collect)
 
 static void owner_who_leaves_first(void) {
     learner owner;
