@@ -12,7 +12,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { SKIPPED = 77, MAX_ENTRIES = 256, HANG_SECONDS = 600, FLAGS_FD = 3 };
+enum { SKIPPED = 77, MAX_ENTRIES = 256, HANG_SECONDS = 600 };
 
 static struct entry {
     const char *name;
@@ -123,15 +123,21 @@ uint64_t next_random(uint64_t *state) {
     return bits ^ bits >> 31;
 }
 
+/* The descriptor has no fixed number, since a profiler in this process may hold any. */
 static void map_flags(void) {
-    flags = mmap(NULL, FLAG_COUNT * sizeof *flags, PROT_READ | PROT_WRITE, MAP_SHARED, FLAGS_FD, 0);
+    const char *number = getenv("TEST_FLAGS_FD");
+    CHECK(number);
+    flags = mmap(NULL, FLAG_COUNT * sizeof *flags, PROT_READ | PROT_WRITE, MAP_SHARED,
+                 (int)strtol(number, NULL, 10), 0);
     CHECK(flags != MAP_FAILED);
 }
 
 static void create_flags(void) {
     int fd = memfd_create("flags", 0);
     CHECK(fd >= 0 && ftruncate(fd, FLAG_COUNT * sizeof *flags) == 0);
-    CHECK(fd == FLAGS_FD || (dup2(fd, FLAGS_FD) == FLAGS_FD && close(fd) == 0));
+    char number[16];
+    snprintf(number, sizeof number, "%d", fd);
+    setenv("TEST_FLAGS_FD", number, 1);
     map_flags();
 }
 

@@ -1,0 +1,1 @@
+weightcast_test(harness SOURCES descriptors.c ON host)
