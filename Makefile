@@ -8,6 +8,7 @@
 #   make sanitize   the C tests under ASan and UBSan, then under TSan
 #   make soak       10,000 random kills, a million publishes, and every step of every fault sweep
 #   make fuzz       each libFuzzer target for FUZZ_SECONDS; needs clang
+#   make gpu-check  on a machine with a GPU: tests, profiles and timings, in one report
 #   make lint       clang-format, clang-tidy, ruff and mypy
 #   make format     rewrites the sources as lint wants them
 #   make clean      removes build/
@@ -24,7 +25,7 @@ C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.c
 MAKEFLAGS += --no-print-directory
 
 .PHONY: all demo test test-all test-c test-host sanitize lint lint-c format clean
-.PHONY: soak fuzz
+.PHONY: soak fuzz gpu-check
 .PHONY: python-test python-test-all python-lint python-format
 
 all: build-release
@@ -60,6 +61,10 @@ lint-c: configure-default
 
 format: python-format
 	@clang-format -i $(C_FILES)
+
+# In the user's own Python, whose PyTorch may have CUDA: the tests' environment needs a network.
+gpu-check:
+	$(if $(filter file,$(origin PYTHON)),python3,$(PYTHON)) bench/gpu/check.py $(ARGS)
 
 clean:
 	rm -rf build

@@ -9,3 +9,7 @@ endif()
 
 add_executable(bench_readers readers.c measure.c models.c rig.c)
 target_link_libraries(bench_readers PRIVATE weightcast_static)
+
+if(WEIGHTCAST_HAS_CUDA)
+  add_subdirectory(gpu)
+endif()

@@ -20,10 +20,14 @@ static int compare(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-double series_median(const series *s) {
+double series_percentile(const series *s, int percent) {
     series sorted = *s;
     qsort(sorted.seconds, sorted.count, sizeof *sorted.seconds, compare);
-    return sorted.seconds[sorted.count / 2];
+    return sorted.seconds[sorted.count * percent / 100];
+}
+
+double series_median(const series *s) {
+    return series_percentile(s, 50);
 }
 
 double median_ratio(const series *numerator, const series *denominator) {

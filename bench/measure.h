@@ -17,6 +17,7 @@ typedef struct series {
 double now_seconds(void);
 
 void series_add(series *s, double seconds);
+double series_percentile(const series *s, int percent); /* below 100 */
 double series_median(const series *s);
 double median_ratio(const series *numerator, const series *denominator);
 

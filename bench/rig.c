@@ -44,9 +44,13 @@ rig rig_create(model m) {
     r.actor_block = map(r.block_bytes, MAP_PRIVATE);
     r.learner = lay_out(&m, r.learner_block);
     r.actor = lay_out(&m, r.actor_block);
-    for (size_t i = 0; i < m.count; i++)
-        fill(&r.learner[i], ++r.generation);
+    rig_renew(&r);
     return r;
+}
+
+void rig_renew(rig *r) {
+    for (size_t i = 0; i < r->model.count; i++)
+        fill(&r->learner[i], ++r->generation);
 }
 
 void rig_free(rig *r) {
@@ -98,6 +102,13 @@ static size_t count_different(const wcast_tensor *a, const wcast_tensor *b) {
     return different;
 }
 
+size_t rig_count_wrong(const rig *r) {
+    size_t wrong = 0;
+    for (size_t i = 0; i < r->model.count; i++)
+        wrong += count_different(&r->learner[i], &r->actor[i]);
+    return wrong;
+}
+
 size_t channel_count_wrong(channel *c) {
     rig *r = c->rig;
     for (size_t i = 0; i < r->model.count; i++)
@@ -105,8 +116,5 @@ size_t channel_count_wrong(channel *c) {
             fill(&r->learner[i], ++r->generation);
     channel_publish(c);
     channel_pull(c);
-    size_t wrong = 0;
-    for (size_t i = 0; i < r->model.count; i++)
-        wrong += count_different(&r->learner[i], &r->actor[i]);
-    return wrong;
+    return rig_count_wrong(r);
 }

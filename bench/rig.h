@@ -28,6 +28,12 @@ typedef struct channel {
 rig rig_create(model m);
 void rig_free(rig *r);
 
+/* Gives the learner's tensors new values. */
+void rig_renew(rig *r);
+
+/* The actor's elements that differ from the learner's. */
+size_t rig_count_wrong(const rig *r);
+
 /* Memory of the kind that slots are made of, already touched. Release it with munmap. */
 char *map_shared(size_t size_bytes);
 
