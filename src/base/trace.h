@@ -35,7 +35,7 @@ static inline void wc_range_end(const wc_range *range) {
 
 /* A range from here to the end of the enclosing block, however that is left. */
 #define WC_RANGE(name, object, version)                                                            \
-    __attribute__((unused, cleanup(wc_range_end))) const wc_range traced =                         \
+    __attribute__((unused, cleanup(wc_range_end), unused)) const wc_range traced =                 \
         wc_range_begin(name, object, version)
 
 #endif
