@@ -37,6 +37,7 @@ bool wcpy_add_inspect(PyObject *module);
 bool wcpy_add_pin(PyObject *module);
 bool wcpy_add_publisher(PyObject *module);
 bool wcpy_add_subscriber(PyObject *module);
+bool wcpy_add_reducer(PyObject *module);
 bool wcpy_add_relay(PyObject *module);
 
 /* errors.c */

@@ -15,8 +15,9 @@ static PyObject *publisher_create(PyObject *Py_UNUSED(type), PyObject *arguments
     wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
     size_t slots = 0;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "O&O&iO&O&", wcpy_to_text, &name, wcpy_to_tensors, &tensors,
-                          &options.memory, wcpy_to_dtype, &options.dtype, wcpy_to_count, &slots) ||
+    if (!PyArg_ParseTuple(arguments, "O&O&iO&O&d", wcpy_to_text, &name, wcpy_to_tensors, &tensors,
+                          &options.memory, wcpy_to_dtype, &options.dtype, wcpy_to_count, &slots,
+                          &options.ema_decay) ||
         !wcpy_begin(&call, tensors))
         return NULL;
     options.slots = slots < UINT32_MAX ? (uint32_t)slots : UINT32_MAX;

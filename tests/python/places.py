@@ -1,6 +1,7 @@
 """Makes and reads tensors alike on the host, a real GPU and the simulated one."""
 
 import contextlib
+import ctypes
 from pathlib import Path
 
 import pytest
@@ -48,3 +49,10 @@ def gpu(ordinal=0):
     if torch.cuda.device_count() <= ordinal:
         pytest.skip("no GPU here; the simulator's build runs this")
     return Torch(f"cuda:{ordinal}")
+
+
+def load_cublas():
+    """On the simulator, loads the stand-in, which weightcast then finds as it would PyTorch's."""
+    if IS_SIMULATED:
+        build = Path(weightcast._native.__file__).parents[2]
+        ctypes.CDLL(str(build / "tests/gpusim/cublas/libcublas.so"))

@@ -12,6 +12,7 @@ from ._errors import (
     InvalidTypeError,
     LimitError,
     MismatchError,
+    MissingKeyError,
     NotFoundError,
     OutOfMemoryError,
     PeerLostError,
@@ -22,8 +23,10 @@ from ._errors import (
 )
 from ._inspect import ChannelStats, ReaderStats, Stats, stat
 from ._native import View, gc, host_isa, ls, release, set_threads, threads
+from ._param_server import ParamServer
 from ._publisher import Publisher
 from ._relay import Relay
+from ._running_state import RunningState
 from ._snapshot import Snapshot
 from ._subscriber import Subscriber, Transport
 from ._weights import TensorInfo, Weights
@@ -40,14 +43,17 @@ __all__ = [
     "InvalidTypeError",
     "LimitError",
     "MismatchError",
+    "MissingKeyError",
     "NotFoundError",
     "OutOfMemoryError",
+    "ParamServer",
     "PeerLostError",
     "Publisher",
     "PublisherLostError",
     "ReaderStats",
     "RefusedError",
     "Relay",
+    "RunningState",
     "Snapshot",
     "Stats",
     "Subscriber",

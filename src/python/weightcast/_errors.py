@@ -19,6 +19,12 @@ class MismatchError(Error, ValueError):
     """A tensor's name, shape or dtype is not the object's. Nothing was written."""
 
 
+class MissingKeyError(Error, KeyError):
+    """There is no such parameter or gradient."""
+
+    __str__ = Exception.__str__  # a KeyError's own would put the message in quotes
+
+
 class LimitError(Error, ValueError):
     """Beyond a stated limit."""
 

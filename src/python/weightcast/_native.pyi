@@ -60,7 +60,7 @@ class Handle:
 class Publisher(Handle):
     @staticmethod
     def create(
-        name: str, tensors: Tensors, memory: int, dtype: str | None, slots: int, /
+        name: str, tensors: Tensors, memory: int, dtype: str | None, slots: int, ema_decay: float, /
     ) -> Publisher: ...
     @staticmethod
     def attach(name: str, timeout: float | None, /) -> Publisher: ...
@@ -97,3 +97,30 @@ class Relay(Handle):
     def step(
         self, broadcast: Callable[[View], None], sum: Callable[[View], None], wait: bool, /
     ) -> int: ...
+
+@final
+class Reducer(Handle):
+    @staticmethod
+    def create(
+        name: str,
+        tensors: Tensors,
+        is_sum: bool,
+        memory: int,
+        rank: int,
+        workers: int,
+        finite_only: bool,
+        /,
+    ) -> Reducer: ...
+    @staticmethod
+    def attach(name: str, rank: int, timeout: float | None, /) -> Reducer: ...
+    def contribute(
+        self, tensors: Tensors, weight: float, replace: bool, timeout: float | None, /
+    ) -> None: ...
+    def fold(
+        self, into: Tensors, if_pending: bool, peek: bool, max_norm: float, timeout: float | None, /
+    ) -> tuple[int, float, bytes]: ...
+    def load(self, tensors: Tensors, timeout: float | None, /) -> None: ...
+    def read(self, tensors: Tensors, timeout: float | None, /) -> None: ...
+    def pending(self, timeout: float | None, /) -> bytes: ...
+    def flush(self, timeout: float | None, /) -> None: ...
+    def describe(self) -> tuple[bool, _Layout]: ...

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from . import _native
@@ -23,6 +23,8 @@ class Publisher(Attached[_native.Publisher]):
         memory: Where versions are kept: "host", "cuda", "cuda:1", or where the weights are.
         dtype: Store floats in this type. A module's buffers keep their own.
         slots: How many versions fit at once; at least 2. By default 3, and more for small models.
+        ema_decay: Publish `ema_decay * the last version + (1 - ema_decay) * weights`, kept in
+            float32 at least. The first version, integers and a module's buffers are copied.
 
     Raises:
         ExistsError: A live publisher owns the name.
@@ -36,9 +38,12 @@ class Publisher(Attached[_native.Publisher]):
         memory: object = "auto",
         dtype: object = None,
         slots: int | None = None,
+        ema_decay: float | None = None,
     ) -> None:
         if slots is not None and not (isinstance(slots, Integral) and slots >= 2):
             raise InvalidError(f"slots must be an integer of at least 2, or None, not {slots!r}")
+        if not isinstance(ema_decay, Real | None):
+            raise InvalidTypeError(f"ema_decay must be a number or None, not {ema_decay!r}")
         bound = Binding(weights, None, writable=False)
         handle = _native.Publisher.create(
             name,
@@ -46,6 +51,7 @@ class Publisher(Attached[_native.Publisher]):
             device_number(memory, near=bound.tensors.device()),
             dtype_name(dtype),
             0 if slots is None else slots,
+            0 if ema_decay is None else ema_decay,
         )
         super().__init__(name, handle)
         self._names = Names(bound.tensors.names)

@@ -1,0 +1,132 @@
+"""Trains one thinc model in several processes, through the `proxy` of each node's parameters.
+
+The owner calls `share` and then `step`; workers call `attach` and then only run forward and
+backward. A node's id differs between processes, so the server knows it by its place in
+`model.walk()`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._errors import InvalidError, MismatchError
+from .._param_server import Key, ParamServer
+
+__all__ = ["SharedModel", "attach", "share"]
+
+
+def share(model: Any, name: str, **options: Any) -> SharedModel:
+    """Creates a `ParamServer`, with those options, from an initialised model, and links the two."""
+    return SharedModel(model, ParamServer(name, _params_of(model), **options))
+
+
+def attach(
+    model: Any, name: str, rank: int | None = None, *, timeout: float | None = 60
+) -> SharedModel:
+    """Links an initialised model to the server of one like it, whose parameters it then has."""
+    params = _params_of(model)
+    server = ParamServer.attach(name, rank, timeout=timeout)
+    try:
+        _require_alike(params, server.get_params())
+    except BaseException:
+        server.close()
+        raise
+    return SharedModel(model, server)
+
+
+def _params_of(model: Any) -> dict[Key, Any]:
+    params = {}
+    for position, node in enumerate(model.walk()):
+        if node.shims:
+            raise InvalidError(f"layer {node.name!r} keeps its parameters in another framework")
+        if node._params.proxy is not None:
+            raise InvalidError(f"layer {node.name!r} is already shared")
+        for name in filter(node.has_param, node.param_names):
+            params[position, name] = node.get_param(name)
+    if not params:
+        raise InvalidError("the model has no parameters; call its initialize() first")
+    return params
+
+
+def _require_alike(ours: dict[Key, Any], theirs: dict[Key, Any]) -> None:
+    for key in {**ours, **theirs}:
+        here, there = (
+            f"{side[key].dtype}{list(side[key].shape)}" if key in side else "absent"
+            for side in (ours, theirs)
+        )
+        if here != there:
+            raise MismatchError(
+                f"parameter {key[1]!r} of layer {key[0]} is {here} here, but {there} in the server"
+            )
+
+
+class SharedModel:
+    """The link between a model and its server, from `share` or `attach`.
+
+    Attributes:
+        server: The `ParamServer`, keyed by a layer's position and a parameter's name.
+    """
+
+    def __init__(self, model: Any, server: ParamServer) -> None:
+        self.server = server
+        self._nodes = list(model.walk())
+        self._positions = {node.id: position for position, node in enumerate(self._nodes)}
+        self._version = 0
+        self._params: dict[Key, Any] = {}
+        for node in self._nodes:
+            node._params.proxy = self
+
+    def step(self, optimizer: Any, max_norm: float | None = None) -> bool:
+        """Runs the optimizer on all gradients since the last step. False if there were none.
+
+        Args:
+            optimizer: A thinc optimizer. Its keys are this process's, as in `finish_update`.
+            max_norm: As for `ParamServer.take_grads`.
+        """
+        grads = self.server.take_grads(max_norm)
+        if not grads:
+            return False
+        params = self.server.get_params(grads)
+        for (position, name), grad in grads.items():
+            node = self._nodes[position]
+            weights = node.ops.asarray(params[position, name])
+            params[position, name], _ = optimizer((node.id, name), weights, node.ops.asarray(grad))
+        self.server.set_params(params)
+        return True
+
+    def get_param(self, model_id: int, name: str) -> Any:
+        """For thinc. All parameters are copied once for each version, not at each call."""
+        if (version := self.server.version) != self._version:
+            params = self.server.get_params()
+            self._params = {key: self._nodes[key[0]].ops.asarray(params[key]) for key in params}
+            self._version = version
+        return self._params[self._positions[model_id], name]
+
+    def set_param(self, model_id: int, name: str, value: Any) -> None:
+        """For thinc."""
+        self.server.set_param(self._positions[model_id], name, value)
+
+    def set_grad(self, model_id: int, name: str, value: Any) -> None:
+        """For thinc."""
+        self.server.set_grad(self._positions[model_id], name, value)
+
+    def inc_grad(self, model_id: int, name: str, value: Any) -> None:
+        """For thinc."""
+        self.server.inc_grad(self._positions[model_id], name, value)
+
+    def close(self) -> None:
+        """Leaves the model on its own, with the newest parameters. Safe twice."""
+        try:
+            for position, name in () if self.server.closed else self.server.param_keys:
+                self._nodes[position].get_param(name)  # of which the node keeps the result
+        finally:
+            for node in self._nodes:
+                if node._params.proxy is self:
+                    node._params.proxy = None
+            self.server.close()
+
+    def __enter__(self) -> SharedModel:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

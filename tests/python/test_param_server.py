@@ -1,0 +1,220 @@
+"""ParamServer, and thinc models trained through it."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import places
+import weightcast
+from support import Child
+from weightcast import ParamServer
+from weightcast.compat import thinc as compat
+
+W, B = (3, "W"), (3, "b/ias")
+
+
+def full(value, size=4):
+    return np.full(size, value, np.float32)
+
+
+def test_the_nine_members_behave_as_thincs_do(name, place):
+    def tensor(value):
+        return place.tensor(full(value))
+
+    zeros = tensor(0)
+    with ParamServer(name, {W: zeros, B: zeros}) as a, ParamServer.attach(name) as b:
+        assert a.param_keys == b.param_keys == (W, B)
+        assert (b.has_param(*W), b.has_param(4, "W"), b.has_grad(*W)) == (True, False, False)
+        b.set_param(*W, tensor(7))
+        assert (a.get_param(*W).tolist(), a.get_param(*B).tolist()) == ([7] * 4, [0] * 4)
+
+        for server, value in ((a, 1), (b, 2), (b, 4)):
+            server.inc_grad(*B, tensor(value))
+            server.flush()
+        assert (a.grad_keys, a.has_grad(*B)) == ((B,), True)
+        assert a.get_grad(*B).tolist() == [7] * 4
+        a.set_grad(*B, tensor(10))
+        b.inc_grad(*B, tensor(1))
+        assert {key: grad.tolist() for key, grad in b.take_grads().items()} == {B: [11] * 4}
+        assert (a.take_grads(), a.grad_keys) == ({}, ())
+
+
+def test_a_missing_key_or_a_wrong_array_changes_nothing(name):
+    with ParamServer(name, {W: full(5), B: full(0)}) as server:
+        server.inc_grad(*W, full(1))
+        for method in (server.get_param, server.get_grad):
+            with pytest.raises(KeyError, match="no parameter"):
+                method(9, "W")
+        with pytest.raises(KeyError, match="no gradient"):
+            server.get_grad(*B)
+        for method in (server.set_param, server.set_grad, server.inc_grad):
+            with pytest.raises(weightcast.MissingKeyError):
+                method(9, "W", full(1))
+            for wrong in (full(1, size=1), np.ones(4), np.ones(4, np.int32)):
+                with pytest.raises(weightcast.MismatchError, match="3/W"):
+                    method(*W, wrong)
+        assert server.get_param(*W).tolist() == [5] * 4
+        assert server.take_grads()[W].tolist() == [1] * 4
+    with pytest.raises(weightcast.ClosedError):
+        server.get_param(*W)
+
+
+def test_a_failed_creation_leaves_no_name_taken(name):
+    with pytest.raises(weightcast.InvalidTypeError, match="model_id"):
+        ParamServer(name, {"W": full(0)})
+    with weightcast.Publisher(name, {"x": full(0)}), pytest.raises(weightcast.ExistsError):
+        ParamServer(name, {W: full(0)})
+    with ParamServer(name, {W: full(0)}), pytest.raises(weightcast.RefusedError, match="sums"):
+        weightcast.RunningState.attach(name + ".grads")
+
+
+def test_arrays_are_copied_both_ways(name):
+    with ParamServer(name, {W: full(1)}) as server:
+        mine = full(2)
+        server.set_grad(*W, mine)
+        server.inc_grad(*W, mine)
+        assert mine.tolist() == [2] * 4
+        mine += 50
+        server.get_param(*W)[:] = 50
+        server.get_grad(*W)[:] = 50
+        assert server.get_param(*W).tolist() == [1] * 4
+        assert server.take_grads()[W].tolist() == [4] * 4
+
+
+def test_threads_that_share_one_object_lose_nothing(name):
+    with ParamServer(name, {W: full(0, 10_000)}) as server, ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda _: server.inc_grad(*W, full(1, 10_000)), range(400)))
+        assert (server.take_grads()[W] == 400).all()
+
+
+def add_gradients(server, value):
+    gradient = full(value, 1_000_000)
+    yield
+    for _ in range(500):
+        server.inc_grad(*W, gradient)
+    yield
+
+
+@pytest.mark.heavy
+def test_four_processes_add_while_another_takes(name):
+    with ParamServer(name, {W: full(0, 1_000_000)}, workers=4) as server:
+        children = [Child(add_gradients, server, value) for value in (1, 8, 64, 512)]
+        for child in children:
+            child.step()
+        total = full(0, 1_000_000)
+        with ThreadPoolExecutor(4) as threads:
+            adding = [threads.submit(child.step) for child in children]
+            while not all(future.done() for future in adding):
+                total += server.take_grads().get(W, 0)
+        for child in children:
+            child.kill()
+        total += server.take_grads().get(W, 0)
+    assert (total == 500 * 585).all()
+
+
+def test_sums_are_clipped_as_pytorch_clips_them(name, place):
+    if place.device != "cpu":
+        places.load_cublas()
+    rng = np.random.default_rng(0)
+    grads = {W: rng.standard_normal((30, 7), np.float32), B: rng.standard_normal(7, np.float32)}
+    params = [torch.nn.Parameter(torch.tensor(grad)) for grad in grads.values()]
+    for param in params:
+        param.grad = 2 * param.detach()
+    norm = torch.nn.utils.clip_grad_norm_(params, 1.5)
+    tensors = {key: place.tensor(grad) for key, grad in grads.items()}
+    with ParamServer(name, tensors, finite_only=True) as server:
+        for key in [*grads, *grads]:
+            server.inc_grad(*key, tensors[key])
+        taken = server.take_grads(max_norm=1.5)
+        assert server.grad_norm == pytest.approx(norm.item(), rel=1e-6)
+        for grad, param in zip(taken.values(), params, strict=True):
+            torch.testing.assert_close(torch.as_tensor(grad).cpu(), param.grad, rtol=1e-6, atol=0)
+        server.inc_grad(*B, place.tensor(full(math.nan, 7)))
+        assert (server.take_grads(), math.isnan(server.grad_norm)) == ({}, True)
+        assert server.grad_keys == ()
+
+
+def network(seed, width=16):
+    from thinc import api
+
+    for _ in range(seed):  # so that node ids differ between processes
+        api.Linear()
+    api.fix_random_seed(seed)
+    shared = api.Relu(width, width, normalize=True)
+    model = api.chain(api.Relu(width, 5), shared, shared, api.Softmax(3, width))
+    return model.initialize(X=np.zeros((2, 5), np.float32))
+
+
+def learn(model, step, rank):
+    inputs = np.random.default_rng([step, rank]).standard_normal((32, 5), np.float32)
+    guesses, backprop = model.begin_update(inputs)
+    errors = guesses - np.eye(3, dtype=np.float32)[inputs[:, :3].argmax(1)]
+    backprop(errors / len(inputs))
+    return float((errors**2).mean())
+
+
+def train(name, rank):
+    model = network(seed=1 + rank)
+    with compat.attach(model, name, rank):
+        step = yield
+        while True:
+            step = yield learn(model, step, rank)
+
+
+def params_of(model):
+    return [node.get_param(name) for node in model.walk() for name in node.param_names]
+
+
+@pytest.mark.heavy
+def test_two_workers_train_a_thinc_model_as_one_process_would(name):
+    from thinc.api import Adam
+
+    model, alone = network(seed=0), network(seed=0)
+    optimizer, own_optimizer = Adam(0.01), Adam(0.01)
+    losses = []
+    with (
+        compat.share(model, name) as shared,
+        Child(train, name, 0) as a,
+        Child(train, name, 1) as b,
+    ):
+        a.step(), b.step()
+        assert not shared.step(optimizer)
+        for step in range(40):
+            losses.append([b.step(step), a.step(step)][::-1])
+            assert shared.step(optimizer)
+            assert losses[-1] == pytest.approx([learn(alone, step, rank) for rank in (0, 1)], 1e-4)
+            alone.finish_update(own_optimizer)
+    assert losses[-1][0] < losses[0][0] / 3
+    for ours, theirs in zip(params_of(model), params_of(alone), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)
+    assert optimizer.averages.keys() == {
+        (node.id, name) for node in model.walk() for name in node.param_names
+    }
+
+
+@pytest.mark.heavy
+def test_a_server_is_a_proxy_as_it_is(name):
+    from thinc.api import Linear
+
+    layer = Linear(2, 2).initialize()
+    with ParamServer(name, {(layer.id, key): layer.get_param(key) for key in "Wb"}) as server:
+        layer._params.proxy = server
+        layer.set_param("b", full(3, 2))
+        outputs, backprop = layer.begin_update(np.zeros((1, 2), np.float32))
+        backprop(outputs)
+        assert server.take_grads()[layer.id, "b"].tolist() == [3, 3]
+
+
+@pytest.mark.heavy
+def test_a_model_that_cannot_be_shared_is_refused(name):
+    from thinc.api import Linear, PyTorchWrapper
+
+    with pytest.raises(weightcast.InvalidError, match="initialize"):
+        compat.share(Linear(), name)
+    with pytest.raises(weightcast.InvalidError, match="another framework"):
+        compat.share(PyTorchWrapper(torch.nn.Linear(1, 1)), name)
+    with compat.share(network(0), name), pytest.raises(weightcast.MismatchError, match=r"\[8, 5\]"):
+        compat.attach(network(0, width=8), name)
