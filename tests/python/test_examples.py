@@ -1,0 +1,60 @@
+"""The programs in docs/examples do what they say."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import weightcast
+from offline import run, run_offline
+
+EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
+C_ACTOR = Path(weightcast._native.__file__).parents[2] / "tests" / "examples" / "example_actor"
+
+
+def example(file, *arguments):
+    return [sys.executable, str(EXAMPLES / file), *arguments]
+
+
+def figures(output):
+    """The version and the figure on each line that has them."""
+    found = re.findall(r"version (\d+)\D+?(-?[\d.]+)", output)
+    return [(int(version), float(figure)) for version, figure in found]
+
+
+@pytest.mark.heavy
+def test_two_actors_and_a_learner_solve_cartpole():
+    output = run(example("cartpole.py"))
+    scores = [score for _, score in figures(output)]
+    assert scores[0] < 50 and scores[-1] >= 475
+    assert output.endswith("\nsolved\n")
+
+
+def test_the_c_actor_answers_as_the_python_learner_does(name):
+    if not C_ACTOR.exists():
+        pytest.skip("the package is not from a build with tests")
+    with subprocess.Popen([C_ACTOR, name], stdout=subprocess.PIPE, text=True) as actor:
+        expected = figures(run(example("actor_learner.py", name)))
+        answers = figures(actor.communicate()[0])
+    assert actor.returncode == 0
+    assert [version for version, _ in answers] == list(range(1, 21))
+    assert dict(answers) == pytest.approx(dict(expected), abs=2e-4)
+    assert answers[-1][1] == pytest.approx(1 + 2 + 3 + 4, abs=0.05)
+
+
+@pytest.mark.heavy
+def test_ray_workers_evaluate_what_the_ray_learner_trained():
+    lines = figures(run_offline(example("ray_actors.py")))
+    learner = lines[::3]
+    assert [version for version, _ in learner] == [1, 2, 3, 4]
+    assert lines[1::3] == lines[2::3] == learner
+    assert learner[-1][1] < learner[0][1]
+
+
+@pytest.mark.heavy  # three processes import PyTorch
+def test_an_engine_that_fuses_and_slices_agrees_with_the_learner():
+    versions, losses = zip(*figures(run(example("load_weights.py"))), strict=True)
+    assert versions == (1, 2, 3, 4, 5)
+    assert losses[-1] < losses[0]
