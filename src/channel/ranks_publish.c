@@ -185,7 +185,7 @@ wcast_status wc_ranks_publish(wcast_publisher *publisher, const wcast_tensor *te
                               const wcast_publish_options *given, uint64_t *version) {
     wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
     wc_tally *tally = &publisher->ranks->tally;
-    wc_transfer transfer;
+    wc_transfer transfer = {0};
     uint64_t number = 0;
     WC_TRY(wc_publisher_usable(publisher));
     WC_RANGE("publish", publisher->name, wc_channel_version(publisher->writer.channel) + 1);

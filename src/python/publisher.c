@@ -9,21 +9,50 @@ static wcast_status close_publisher(void *publisher) {
 
 static const wcpy_kind kind = {.noun = "publisher", .close = close_publisher};
 
+/* A rank's part in a sharded learner. Without shards there is none. */
+typedef struct sharding {
+    const wcast_shard *shards;
+    size_t count;
+    wcast_group group;
+} sharding;
+
+/* None, or (the bytes of a wcast_shard for each tensor, rank, size, id). */
+static int to_sharding(PyObject *object, void *out) {
+    sharding *part = out;
+    Py_ssize_t size_bytes = 0;
+    unsigned long long id = 0;
+    if (object != Py_None && !PyArg_Parse(object, "(y#IIK)", &part->shards, &size_bytes,
+                                          &part->group.rank, &part->group.size, &id))
+        return 0;
+    part->count = (size_t)size_bytes / sizeof(wcast_shard);
+    part->group.id = id;
+    return 1;
+}
+
+static wcast_status create(const char *name, const wcpy_tensors *tensors, const sharding *part,
+                           const wcast_publisher_options *options, wcast_publisher **publisher) {
+    if (!part->shards)
+        return wcast_publisher_create(name, tensors->items, tensors->count, options, publisher);
+    return wcast_publisher_create_sharded(name, tensors->items,
+                                          part->count == tensors->count ? part->shards : NULL,
+                                          tensors->count, part->group, options, publisher);
+}
+
 static PyObject *publisher_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
     wcpy_tensors *tensors = NULL;
     wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
     size_t slots = 0;
+    sharding part = {0};
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "O&O&iO&O&d", wcpy_to_text, &name, wcpy_to_tensors, &tensors,
-                          &options.memory, wcpy_to_dtype, &options.dtype, wcpy_to_count, &slots,
-                          &options.ema_decay) ||
+    if (!PyArg_ParseTuple(arguments, "O&O&iO&O&d|O&", wcpy_to_text, &name, wcpy_to_tensors,
+                          &tensors, &options.memory, wcpy_to_dtype, &options.dtype, wcpy_to_count,
+                          &slots, &options.ema_decay, to_sharding, &part) ||
         !wcpy_begin(&call, tensors))
         return NULL;
     options.slots = slots < UINT32_MAX ? (uint32_t)slots : UINT32_MAX;
     wcast_publisher *publisher = NULL;
-    wcast_status status = WCPY_BLOCKING(
-        &call, wcast_publisher_create(name, tensors->items, tensors->count, &options, &publisher));
+    wcast_status status = WCPY_BLOCKING(&call, create(name, tensors, &part, &options, &publisher));
     return wcpy_leave_opened(&call, status, publisher_type, &kind, name, publisher);
 }
 
@@ -89,6 +118,15 @@ static PyObject *publisher_publish(PyObject *self, PyObject *arguments) {
     return ok ? PyLong_FromUnsignedLongLong(version) : NULL;
 }
 
+static PyObject *publisher_withdraw(PyObject *self, PyObject *text) {
+    const char *reason = NULL;
+    wcpy_call call;
+    wcast_publisher *publisher = wcpy_to_text(text, &reason) ? wcpy_enter(&call, self, NULL) : NULL;
+    bool ok = publisher &&
+              wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_publisher_withdraw(publisher, reason)));
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
 static wcast_status flush(void *publisher, int64_t timeout_ns, void *Py_UNUSED(context)) {
     return wcast_publisher_flush(publisher, timeout_ns);
 }
@@ -136,6 +174,7 @@ static PyMethodDef methods[] = {
     {"create", publisher_create, METH_VARARGS | METH_STATIC, NULL},
     {"attach", publisher_attach, METH_VARARGS | METH_STATIC, NULL},
     {"publish", publisher_publish, METH_VARARGS, NULL},
+    {"withdraw", publisher_withdraw, METH_O, NULL},
     {"flush", publisher_flush, METH_O, NULL},
     {"wait_for_readers", publisher_wait_for_readers, METH_VARARGS, NULL},
     {"version", publisher_version, METH_NOARGS, NULL},

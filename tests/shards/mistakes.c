@@ -108,6 +108,9 @@ TEST(wrong_arguments_are_named) {
     self.group = (wcast_group){0, WCAST_MAX_GROUP_SIZE + 1, 0};
     CHECK_FAILS(rank_create(&self), WCAST_ERR_LIMIT, "past the limit of 256");
     self.group.size = 1;
+    self.options.ema_decay = 0.5;
+    CHECK_FAILS(rank_create(&self), WCAST_ERR_INVALID, "a group cannot publish with an ema_decay");
+    self.options.ema_decay = 0;
     CHECK_OK(rank_create(&self));
     CHECK_FAILS(wcast_publisher_claim(self.publisher, NULL, &slot, &count), WCAST_ERR_INVALID,
                 "cannot fill a slot in place");

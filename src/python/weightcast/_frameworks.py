@@ -77,7 +77,7 @@ def _export_torch(tensor: Any, writable: bool) -> tuple[object, int]:
     if tensor.numel() and tensor.data_ptr() == tensor.storage_offset() * tensor.element_size():
         raise BufferError(
             f"this {type(tensor).__name__} has no memory of its own: its storage was freed, or it "
-            "wraps other tensors"
+            "wraps other tensors (to publish DTensors, pass group=)"
         )
     # Tensor.__dlpack__ is several times slower, and refuses parameters and other GPUs' tensors.
     capsule = torch.utils.dlpack.to_dlpack(tensor)

@@ -11,6 +11,7 @@ from ._attached import Attached
 from ._errors import InvalidError, InvalidTypeError
 from ._frameworks import device_number, dtype_name
 from ._names import Names
+from ._sharded import Shards, withdrawing
 from ._weights import Binding, TensorInfo, Weights, describe, tensors_of
 
 
@@ -25,10 +26,14 @@ class Publisher(Attached[_native.Publisher]):
         slots: How many versions fit at once; at least 2. By default 3, and more for small models.
         ema_decay: Publish `ema_decay * the last version + (1 - ema_decay) * weights`, kept in
             float32 at least. The first version, integers and a module's buffers are copied.
+        group: The process group of a sharded learner's ranks on this host, each of which passes
+            its DTensors. Creating and publishing are then collective.
 
     Raises:
         ExistsError: A live publisher owns the name.
     """
+
+    _shards: Shards | None = None
 
     def __init__(
         self,
@@ -39,19 +44,25 @@ class Publisher(Attached[_native.Publisher]):
         dtype: object = None,
         slots: int | None = None,
         ema_decay: float | None = None,
+        group: object = None,
     ) -> None:
         if slots is not None and not (isinstance(slots, Integral) and slots >= 2):
             raise InvalidError(f"slots must be an integer of at least 2, or None, not {slots!r}")
         if not isinstance(ema_decay, Real | None):
             raise InvalidTypeError(f"ema_decay must be a number or None, not {ema_decay!r}")
         bound = Binding(weights, None, writable=False)
+        tensors, sharding = bound.tensors, None
+        if group is not None:
+            self._shards = Shards(group)
+            tensors, sharding = self._shards.open(bound)
         handle = _native.Publisher.create(
             name,
-            bound.tensors,
-            device_number(memory, near=bound.tensors.device()),
+            tensors,
+            device_number(memory, near=tensors.device()),
             dtype_name(dtype),
             0 if slots is None else slots,
             0 if ema_decay is None else ema_decay,
+            sharding,
         )
         super().__init__(name, handle)
         self._names = Names(bound.tensors.names)
@@ -86,17 +97,24 @@ class Publisher(Attached[_native.Publisher]):
             weights: By default those that the publisher was made with, as they are now.
             only: The names of the tensors that changed. The others keep their values.
             step: The caller's own int64 tag, which readers get with the version.
-            timeout: Seconds to wait if readers pin every free slot, or for another publisher.
+            timeout: Seconds to wait for a slot that no reader pins, another publisher or a rank.
         """
         handle = self._handle
-        if weights is not None:
-            tensors = tensors_of(weights, self._names, writable=False)
-        elif (bound := self._bound) is not None:
-            tensors = bound.current()
+        if self._shards is None:
+            tensors, names = self._tensors_of(weights), None if only is None else self._match(only)
         else:
+            with withdrawing(handle):
+                tensors = self._shards.local(self._tensors_of(weights))
+                names = None if only is None else self._match(only)
+        return handle.publish(tensors, names, step, timeout)
+
+    def _tensors_of(self, weights: Weights | None) -> _native.Tensors:
+        if weights is not None:
+            return tensors_of(weights, self._names, writable=False)
+        if (bound := self._bound) is None:
             self._require_open()
             raise InvalidError(f"publisher {self._name!r} has no weights: pass them to publish()")
-        return handle.publish(tensors, None if only is None else self._match(only), step, timeout)
+        return bound.current()
 
     def _match(self, only: Iterable[str]) -> tuple[str, ...]:
         if isinstance(only, (str, bytes)) or not isinstance(only, Iterable):

@@ -64,7 +64,7 @@ class Binding:
         self.weights = weights
         self._names = names
         self._writable = writable
-        self._is_buffer: bytes | None = None
+        self.is_buffer: bytes | None = None
         self.tensors = _native.Tensors((), (), None, writable)
         self._relist()
 
@@ -83,10 +83,10 @@ class Binding:
         keys, values, is_buffer, owners = _list(self.weights, self._names, self._writable)
         tensors = self.tensors
         is_same = keys == tensors.names and all(map(operator.is_, values, tensors.values))
-        if not is_same or is_buffer != self._is_buffer:
+        if not is_same or is_buffer != self.is_buffer:
             tensors = _native.Tensors(keys, values, is_buffer, self._writable)
         if type(self.weights) in (dict, OrderedDict):
             tensors.watch(({"weights": self.weights},), ("weights",))
         else:
             tensors.watch(tuple(owners), _modules.CONTAINERS)
-        self.tensors, self._is_buffer = tensors, is_buffer
+        self.tensors, self.is_buffer = tensors, is_buffer

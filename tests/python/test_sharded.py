@@ -1,0 +1,184 @@
+"""Publishers with a `group`: FSDP2 under torchrun, every DTensor placement, and mistakes."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import weightcast
+from offline import run_offline
+from support import Child, assert_same
+
+
+def test_fully_shard_under_torchrun_publishes_the_full_tensors(name):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
+    output = run_offline([*torchrun, *loopback, str(Path(__file__).with_name("fsdp_job.py")), name])
+    assert sorted(output.splitlines()) == [
+        f"rank {rank} checked version {version}" for rank in (0, 1) for version in (1, 2, 3)
+    ]
+
+
+def serve(rank, store):
+    """One of four ranks, which calls each function that it is sent with a 2 by 2 mesh."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    dist.init_process_group("gloo", store=dist.FileStore(store, 4), rank=rank, world_size=4)
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+    result = None
+    while True:
+        function, name = yield result
+        result = function(mesh, name)
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    store = str(tmp_path_factory.mktemp("ranks") / "store")
+    with contextlib.ExitStack() as stack:
+        children = [stack.enter_context(Child(serve, rank, store)) for rank in range(4)]
+
+        def on_all(message):
+            for child in children:
+                child.begin(message)
+            return [child.result() for child in children]
+
+        on_all(None)
+        yield on_all
+
+
+def check_channel(name, expected):
+    with weightcast.Subscriber(name) as subscriber, subscriber.snapshot() as snapshot:
+        assert_same({key: torch.from_dlpack(view) for key, view in snapshot.items()}, expected)
+    dist.barrier()
+
+
+def distribute(mesh, whole, *placements):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    placements = [Replicate() if axis is None else Shard(axis) for axis in placements]
+    return distribute_tensor(whole, mesh, placements)
+
+
+def publish_every_placement(mesh, name):
+    torch.manual_seed(0)
+    wholes, weights = {}, {}
+    for shape in ((7, 5, 3), (1, 2, 1), (4, 0, 2)):
+        for outer in (None, 0, 1, 2):
+            for inner in (None, 0, 1, 2):
+                key = f"{shape} {outer} {inner}"
+                wholes[key] = torch.randn(shape)
+                weights[key] = distribute(mesh, wholes[key], outer, inner)
+    wholes["submesh"] = torch.randn(3, 5)
+    weights["submesh"] = distribute(mesh["inner"], wholes["submesh"], 1)
+    with weightcast.Publisher(name, weights, dtype="bfloat16", group=dist.group.WORLD) as publisher:
+        publisher.publish()
+        check_channel(name, {key: whole.bfloat16() for key, whole in wholes.items()})
+        for key in ("submesh", "(7, 5, 3) 0 1"):
+            weights[key] *= 2
+        wholes["submesh"] = wholes["submesh"] * 2
+        version = publisher.publish(only=["submesh"])
+        check_channel(name, {key: whole.bfloat16() for key, whole in wholes.items()})
+    return version
+
+
+def test_every_placement_on_a_mesh_of_two_dimensions(ranks, name):
+    assert ranks((publish_every_placement, name)) == [2] * 4
+
+
+def publish_model(model, name, group, **options):
+    expected = {key: value.full_tensor() for key, value in model.named_parameters()}
+    if "dtype" in options:
+        expected = {key: value.to(options["dtype"]) for key, value in expected.items()}
+    with weightcast.Publisher(name, model, group=group, **options) as publisher:
+        version = publisher.publish()
+        check_channel(name, expected | dict(model.named_buffers()))
+    return version
+
+
+def publish_fsdp_over_tensor_parallelism(mesh, name):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(5, 12), nn.Linear(12, 3))
+    plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
+    fully_shard(parallel.parallelize_module(model, mesh["inner"], plan), mesh=mesh["outer"])
+    assert model[0].weight.placements[0].split_factor == 2
+    return publish_model(model, name, dist.group.WORLD)
+
+
+def test_fsdp_over_tensor_parallelism(ranks, name):
+    assert ranks((publish_fsdp_over_tensor_parallelism, name)) == [1] * 4
+
+
+def publish_from_two_hosts(mesh, name):
+    """Each row of the mesh has a shared-memory folder of its own, as a host would."""
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    model = fully_shard(nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)), mesh=mesh)
+    shared = os.environ["WEIGHTCAST_DIR"]
+    folder = os.environ["WEIGHTCAST_DIR"] = f"{shared}/host-{mesh.get_local_rank('outer')}"
+    os.makedirs(folder, exist_ok=True)
+    try:
+        with pytest.raises(weightcast.InvalidError, match=r"ranks \[2, 3\] do not share.*relay"):
+            weightcast.Publisher(name, model, group=dist.group.WORLD)
+        return publish_model(model, name, mesh.get_group("inner"), dtype=torch.float16)
+    finally:
+        os.environ["WEIGHTCAST_DIR"] = shared
+
+
+def test_ranks_on_two_hosts_are_told_what_to_do_and_that_works(ranks, name):
+    assert ranks((publish_from_two_hosts, name)) == [1] * 4
+
+
+def create_wrongly(mesh, name):
+    from torch.distributed.tensor import DTensor, Partial
+
+    world, half = dist.group.WORLD, mesh.get_group("inner")
+    weights = {"w": distribute(mesh, torch.ones(4, 4), 0, 1)}
+    with pytest.raises(weightcast.InvalidError, match="pass group="):
+        weightcast.Publisher(name, weights)
+    with pytest.raises(TypeError, match="process group"):
+        weightcast.Publisher(name, weights, group=mesh)
+    with pytest.raises(weightcast.MismatchError, match=r'"w".* 8 of the 16 elements'):
+        weightcast.Publisher(f"{name}-{mesh.get_local_rank('outer')}", weights, group=half)
+    with pytest.raises(weightcast.InvalidError, match="a group cannot publish with an ema_decay"):
+        weightcast.Publisher(name, weights, ema_decay=0.9, group=world)
+    partial = DTensor.from_local(torch.ones(2), mesh, [Partial(), Partial()])
+    with pytest.raises(weightcast.InvalidError, match="'w' is placed as Partial"):
+        weightcast.Publisher(name, {"w": partial}, group=world)
+    with pytest.raises(weightcast.InvalidError, match="'w' is not a tensor") as caught:
+        weightcast.Publisher(name, {"w": 1} if dist.get_rank() == 2 else weights, group=world)
+    return "rank 2 gave up" in str(caught.value)
+
+
+def test_what_cannot_be_published_is_an_error_on_every_rank(ranks, name):
+    assert ranks((create_wrongly, name)) == [True, True, False, True]
+
+
+def publish_wrongly(mesh, name):
+    whole = torch.arange(16.0).reshape(4, 4)
+    weights = {"w": distribute(mesh, whole, 0, 1)}
+    moved = {"w": distribute(mesh, whole, 1, 0)}  # with shards of the same shape
+    with weightcast.Publisher(name, weights, group=dist.group.WORLD) as publisher:
+        with pytest.raises(weightcast.Error, match="'w' is not sharded as it was"):
+            publisher.publish(moved if dist.get_rank() == 1 else weights)
+        if dist.get_rank() == 3:
+            dist.barrier()
+        with pytest.raises(TimeoutError, match="to call too"):
+            publisher.publish(timeout=0.1)
+        if dist.get_rank() != 3:
+            dist.barrier()
+        version = publisher.publish()
+        check_channel(name, {"w": whole})
+    return version
+
+
+def test_a_wrong_or_late_publish_fails_on_every_rank_and_the_next_succeeds(ranks, name):
+    assert ranks((publish_wrongly, name)) == [1] * 4
