@@ -34,6 +34,8 @@ bool wcpy_add_handle(PyObject *module);
 bool wcpy_add_tensors(PyObject *module);
 bool wcpy_add_view(PyObject *module);
 bool wcpy_add_inspect(PyObject *module);
+bool wcpy_add_batcher(PyObject *module);
+bool wcpy_add_pool(PyObject *module);
 bool wcpy_add_pin(PyObject *module);
 bool wcpy_add_publisher(PyObject *module);
 bool wcpy_add_subscriber(PyObject *module);
@@ -101,6 +103,16 @@ bool wcpy_tensors_return(wcpy_tensors *tensors, bool written);
 /* A View that keeps `owner` alive, as does every tensor made from it. Unless `stream` is NULL it
  * points into the owner, and is set to the stream of each consumer on a GPU. */
 PyObject *wcpy_view_new(const wcast_tensor *tensor, bool read_only, PyObject *owner, void **stream);
+
+/* spec.c */
+
+/* ((name, shape, dtype name), ...) as tensors without data, to be freed with PyMem_Free. */
+wcast_tensor *wcpy_read_spec(PyObject *rows, size_t *count);
+
+int wcpy_to_uint32(PyObject *object, void *number); /* an index of at least 0 -> uint32_t */
+
+/* {name: a writable View}, each of which keeps `owner` alive. */
+PyObject *wcpy_views_new(const wcast_tensor *tensors, size_t count, PyObject *owner);
 
 /* pin.c */
 

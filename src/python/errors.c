@@ -7,7 +7,7 @@ static const char *const classes[] = {
     [WCAST_ERR_EXISTS] = "ExistsError",      [WCAST_ERR_NOT_FOUND] = "NotFoundError",
     [WCAST_ERR_PEER_LOST] = "PeerLostError", [WCAST_ERR_NO_MEMORY] = "OutOfMemoryError",
     [WCAST_ERR_REFUSED] = "RefusedError",    [WCAST_ERR_UNAVAILABLE] = "UnavailableError",
-    [WCAST_ERR_DEVICE] = "DeviceError",
+    [WCAST_ERR_DEVICE] = "DeviceError",      [WCAST_ERR_REJECTED] = "RejectedError",
 };
 
 PyObject *wcpy_raise(const char *error, const char *format, ...) {

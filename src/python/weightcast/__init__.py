@@ -3,6 +3,7 @@
 The learner makes a `Publisher` and each actor a `Subscriber`, under one name.
 """
 
+from ._batcher import Batch, Batcher, Label
 from ._errors import (
     ClosedError,
     DeviceError,
@@ -18,12 +19,14 @@ from ._errors import (
     PeerLostError,
     PublisherLostError,
     RefusedError,
+    RejectedError,
     TimeoutError,
     UnavailableError,
 )
 from ._inspect import ChannelStats, ReaderStats, Stats, stat
 from ._native import View, gc, host_isa, ls, release, set_threads, threads
 from ._param_server import ParamServer
+from ._pool import BufferSet, Pool
 from ._publisher import Publisher
 from ._relay import Relay
 from ._running_state import RunningState
@@ -34,6 +37,9 @@ from ._weights import TensorInfo, Weights
 __version__ = release
 
 __all__ = [
+    "Batch",
+    "Batcher",
+    "BufferSet",
     "ChannelStats",
     "ClosedError",
     "DeviceError",
@@ -41,6 +47,7 @@ __all__ = [
     "ExistsError",
     "InvalidError",
     "InvalidTypeError",
+    "Label",
     "LimitError",
     "MismatchError",
     "MissingKeyError",
@@ -48,10 +55,12 @@ __all__ = [
     "OutOfMemoryError",
     "ParamServer",
     "PeerLostError",
+    "Pool",
     "Publisher",
     "PublisherLostError",
     "ReaderStats",
     "RefusedError",
+    "RejectedError",
     "Relay",
     "RunningState",
     "Snapshot",

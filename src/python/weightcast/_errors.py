@@ -53,6 +53,10 @@ class PublisherLostError(PeerLostError):
     """There is no newer version, and no publisher lives. The subscriber stays usable."""
 
 
+class RejectedError(Error):
+    """A batcher's server answered the request with a failure."""
+
+
 class OutOfMemoryError(Error, MemoryError):
     """Out of private, shared or device memory."""
 

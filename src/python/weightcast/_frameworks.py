@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 from ._errors import InvalidError, InvalidTypeError
@@ -94,6 +95,17 @@ def _export_other(tensor: Any, writable: bool) -> object:
         if package == "numpy" and not writable and not tensor.flags.writeable:
             tensor = tensor.copy()
         return tensor.__dlpack__()
+
+
+def to_numpy(view: object) -> Any:
+    """A writable array over a view of host memory, for a caller that has imported NumPy."""
+    numpy = sys.modules["numpy"]
+    array = numpy.from_dlpack(view)
+    if array.flags.writeable:
+        return array
+    # Older releases of NumPy take every DLPack tensor to be read-only.
+    interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    return numpy.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
 def dtype_name(dtype: Any) -> str | None:

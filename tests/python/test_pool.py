@@ -1,0 +1,157 @@
+"""weightcast.Pool: how long a set is held, and what travels between processes."""
+
+import os
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import weightcast
+from support import Child, interrupt_soon
+
+SPEC = {"image": ((2, 3), np.float32), "label": (2, torch.int64)}
+
+
+def is_exhausted(pool):
+    try:
+        pool.acquire(timeout=0)
+    except weightcast.TimeoutError:
+        return True
+    return False
+
+
+def send_filled(pool, value):
+    with pool.acquire() as buffers:
+        for view in buffers.values():
+            np.from_dlpack(view)[...] = value
+        return buffers.send()
+
+
+def fill_and_send(pool):
+    yield send_filled(pool, 7)
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_ticket_outlives_its_sender_and_is_good_once(name, method):
+    with weightcast.Pool(name, SPEC, sets=2) as pool:
+        with Child(fill_and_send, pool, method=method) as child:
+            ticket = child.step()
+            child.finish()
+        buffers = pool.redeem(ticket)
+        assert torch.equal(torch.from_dlpack(buffers["image"]), torch.full((2, 3), 7.0))
+        with pytest.raises(weightcast.InvalidError, match="stale"):
+            pool.redeem(ticket)
+
+
+@pytest.mark.parametrize("convert", [lambda view: view, np.from_dlpack, torch.from_dlpack])
+def test_a_set_is_held_while_any_view_or_slice_lives(name, convert):
+    with weightcast.Pool(name, SPEC, sets=1) as pool:
+        with pool.acquire() as buffers:
+            kept = convert(buffers["image"])
+            kept = kept if isinstance(kept, weightcast.View) else kept[1:, 0]
+            pool.redeem(buffers.send())
+        assert is_exhausted(pool)
+        with pytest.raises(weightcast.ClosedError):
+            buffers["image"]
+        del kept
+        assert not is_exhausted(pool)
+
+
+def test_a_tensor_outlives_its_pool_and_then_takes_the_files_along(name):
+    with weightcast.Pool(name, SPEC) as pool:
+        label = torch.from_dlpack(pool.redeem(send_filled(pool, 3))["label"])
+    assert label.tolist() == [3, 3]
+    with pytest.raises(weightcast.ClosedError):
+        pool.acquire()
+    del label
+    assert f"weightcast.{name}" not in os.listdir(os.environ["WEIGHTCAST_DIR"])
+
+
+def hold(pool):
+    with pool.acquire():
+        yield os.getpid()
+
+
+def test_an_exhausted_pool_names_the_holder_and_outlasts_its_death(name, monkeypatch):
+    monkeypatch.setattr(weightcast._pool, "PATIENCE", 0.01)
+    with weightcast.Pool(name, SPEC, sets=1) as pool, Child(hold, pool) as child:
+        holder = f"pid {child.step()} holds 1"
+        with pytest.raises(TimeoutError, match=holder):
+            pool.acquire(timeout=0.01)
+        with pytest.warns(RuntimeWarning, match=holder), interrupt_soon(lambda *_: child.kill()):
+            monkeypatch.setattr(weightcast._pool, "PATIENCE", 0)
+            assert pool.acquire(timeout=None).index == 0
+
+
+def test_a_wait_ends_on_ctrl_c_and_on_a_shutdown(name):
+    with weightcast.Pool(name, SPEC, sets=1) as pool, pool.acquire():
+        with pytest.raises(KeyboardInterrupt), interrupt_soon():
+            pool.acquire()
+        with pytest.raises(weightcast.PeerLostError), interrupt_soon(lambda *_: pool.shutdown()):
+            pool.acquire()
+
+
+def test_an_exhausted_pool_voids_an_expired_ticket(name):
+    with weightcast.Pool(name, SPEC, sets=1, expiry=0.01) as pool:
+        ticket = send_filled(pool, 1)
+        pool.acquire()
+        with pytest.raises(weightcast.InvalidError, match="expired"):
+            pool.redeem(ticket)
+
+
+def test_an_upload_casts_into_the_callers_tensors(name, place):
+    with weightcast.Pool(name, SPEC) as pool:
+        image = place.tensor(np.zeros((2, 3), np.float16))
+        pool.redeem(send_filled(pool, 5)).upload({"image": image})
+        assert (place.read(image) == 5).all()
+
+
+def test_a_set_is_not_reused_before_its_late_upload(name, gpu):
+    with weightcast.Pool(name, SPEC, sets=1) as pool:
+        pool.pin(gpu.device)
+        image = gpu.tensor(np.zeros((2, 3), np.float32))
+        pool.redeem(send_filled(pool, 4)).upload({"image": image})
+        pool.acquire()
+        with gpu.busy_stream():
+            pool.redeem(send_filled(pool, 5)).upload({"image": image})
+            assert is_exhausted(pool)
+        send_filled(pool, 6)
+        assert (gpu.read(image) == 5).all()
+
+
+def test_a_spec_may_have_tensors_scalars_and_empty_buffers(name):
+    spec = {"half": torch.ones(3, dtype=torch.bfloat16), "é": ((), "bool"), "none": (0, "uint8")}
+    with weightcast.Pool(name, spec, sets=3) as pool, pickle.loads(pickle.dumps(pool)) as other:
+        expected = {"half": ((3,), "bfloat16"), "é": ((), "bool"), "none": ((0,), "uint8")}
+        assert (other.sets, other.tensors) == (3, expected)
+        assert [torch.from_dlpack(view).numel() for view in other.acquire().values()] == [3, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("spec", "sets", "message"),
+    [
+        ({}, 1, "at least one tensor"),
+        ([1], 1, "mapping"),
+        ({"a": 3}, 1, "'a' must be described"),
+        ({"a": ((2,), object)}, 1, "not a dtype"),
+        ({"a": ((-1,), "int8")}, 1, "negative"),
+        ({"a": ((1,) * 9, "int8")}, 1, "rank 9"),
+        ({"a": ((2.5,), "int8")}, 1, "integer"),
+        ({1: ((2,), "int8")}, 1, "must be a str"),
+        (SPEC, 0, "1 to 4096 sets"),
+        (SPEC, 2**32 + 1, "too large"),
+    ],
+)
+def test_a_wrong_spec_is_named(name, spec, sets, message):
+    with pytest.raises(weightcast.Error, match=message):
+        weightcast.Pool(name, spec, sets=sets)
+
+
+@pytest.mark.parametrize("ticket", [None, "1", -1, 2**64, 0])
+def test_a_wrong_ticket_is_an_error(name, ticket):
+    with (
+        weightcast.Pool(name, SPEC) as pool,
+        pytest.raises(weightcast.InvalidError, match="ticket"),
+    ):
+        pool.redeem(ticket)
