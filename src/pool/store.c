@@ -123,6 +123,40 @@ static wcast_status match_shelves(const wc_store *store, const wc_shelf *shelves
     return WCAST_OK;
 }
 
+static wc_store *open_stores; /* under the process lock */
+
+static void unlist(const wc_store *store) {
+    wc_process_lock();
+    wc_store **link = &open_stores;
+    while (*link && *link != store)
+        link = &(*link)->next;
+    if (*link)
+        *link = store->next;
+    wc_process_unlock();
+}
+
+/* Ends this process's claim on the life of one open store, and gives its path. */
+static bool abandon_one(wc_path *path) {
+    wc_process_lock();
+    while (open_stores && !open_stores->segment.locks.open) /* inherited through fork */
+        open_stores = open_stores->next;
+    const wc_store *store = open_stores;
+    if (store) {
+        open_stores = store->next;
+        *path = store->segment.path;
+        wc_lock(&store->segment.locks, WC_BYTE_LIFETIME, WC_UNHELD);
+    }
+    wc_process_unlock();
+    return store != NULL;
+}
+
+/* A data loader's thread often still holds a set when its process exits. The last one out removes
+ * the files all the same, and leaves the memory mapped for that thread. */
+__attribute__((destructor)) static void remove_files_at_exit(void) {
+    for (wc_path path; abandon_one(&path);)
+        wc_segment_collect(&path);
+}
+
 static wcast_status join(wc_store *store, const wc_store_kind *kind, const char *name, bool create,
                          wc_wait *wait) {
     *store = (wc_store){.kind = kind, .mutex = PTHREAD_MUTEX_INITIALIZER};
@@ -132,6 +166,10 @@ static wcast_status join(wc_store *store, const wc_store_kind *kind, const char 
     WC_TRY(create ? wc_segment_create(segment, &path, &kind->segment, WC_ROLE_STORE_OWNER, wait)
                   : wc_segment_open(segment, &path, &kind->segment, WC_ROLE_STORE_USER, wait));
     store->body = segment->body;
+    wc_process_lock();
+    store->next = open_stores;
+    open_stores = store;
+    wc_process_unlock();
     return WCAST_OK;
 }
 
@@ -180,6 +218,7 @@ void wc_store_close(wc_store *store) {
     free(store->shelves);
     wc_memory_close(&store->memory);
     wc_file_unmap(&store->mapping);
+    unlist(store);
     wc_segment_close(&store->segment);
     wc_failure_take(&earlier);
 }

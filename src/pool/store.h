@@ -55,6 +55,7 @@ typedef struct wc_store {
     wc_mapping mapping;
     pthread_mutex_t mutex; /* for the memory and the copiers */
     wc_memory memory;
+    struct wc_store *next; /* among those open in this process */
 } wc_store;
 
 /* Becomes the owner, and makes the part from the shelves' shapes and layouts, or checks that the

@@ -169,6 +169,23 @@ TEST(a_forked_child_can_neither_use_nor_release_what_its_parent_holds) {
     CHECK_OK(wcast_pool_close(pool));
 }
 
+CHILD(exit_without_closing) {
+    static const wcast_set *held[2];
+    held[0] = acquire(argument ? create_pool(2, WCAST_FOREVER) : attach_pool());
+    held[1] = acquire(attach_pool());
+    exit(held[0] == held[1]);
+}
+
+TEST(an_exit_without_a_close_removes_the_files_only_as_the_last_one_out) {
+    wcast_pool *pool = create_pool(2, WCAST_FOREVER);
+    join_child(SPAWN(exit_without_closing, false));
+    wcast_pool *other = attach_pool();
+    CHECK_EQ(free_sets(other), 2);
+    CHECK_OK(wcast_pool_close(other));
+    CHECK_OK(wcast_pool_close(pool));
+    join_child(SPAWN(exit_without_closing, true));
+}
+
 TEST(tensors_that_share_memory_get_a_buffer_each) {
     float shared[PIXELS];
     wcast_tensor twins[2] = {set_tensors[0], set_tensors[0]};
