@@ -2,7 +2,7 @@
  *
  *     vote        rank 0 offers: a table, a version, the channel's end, or nothing
  *     broadcast   the table, if the channel is new; each rank opens its mirror
- *     vote        until every rank has claimed a slot
+ *     vote        until every rank has claimed a slot, unless all had one by the first vote
  *     broadcast   the slot
  *     vote        rank 0 names the version, and each rank commits it
  *
@@ -219,10 +219,10 @@ static wcast_status share_table(wcast_relay *relay, const ballot *offer) {
 }
 
 /* The memory that this rank gives to the broadcast, or NULL for the channel's own slot. */
-static wcast_status find_room(wcast_relay *relay, void **room) {
+static wcast_status find_room(wcast_relay *relay, int64_t timeout_ns, void **room) {
     *room = NULL;
     if (wc_mirror_is_open(&relay->mirror)) {
-        wc_wait wait = wc_wait_for(is_paced(relay) ? 0 : WC_WAIT_SLICE_NS);
+        wc_wait wait = wc_wait_for(timeout_ns);
         return wc_mirror_claim(&relay->mirror, &wait, room);
     }
     if (is_source(relay) && !relay->staging)
@@ -239,7 +239,7 @@ static wcast_status await_room(wcast_relay *relay, void **room) {
         wc_failure blockage = {0};
         ballot votes = {0};
         if (status == WCAST_OK)
-            status = find_room(relay, room);
+            status = find_room(relay, is_paced(relay) ? 0 : WC_WAIT_SLICE_NS, room);
         if (status == WCAST_ERR_TIMEOUT) {
             wc_failure_keep(&blockage, status);
             votes.blocked = 1;
@@ -291,13 +291,13 @@ static wcast_status send_newest(wcast_relay *relay, void *room, ballot *outcome)
 }
 
 /* A later version than the one offered may be what goes. */
-static wcast_status forward(wcast_relay *relay, const ballot *offer) {
+static wcast_status forward(wcast_relay *relay, const ballot *offer, void *room) {
     WC_RANGE("relay", wc_path_name(&relay->path), (uint64_t)offer->number);
-    ballot outcome;
+    ballot outcome = {0};
     do {
-        void *room = NULL;
+        if (offer->blocked || offer->table_bytes || outcome.again)
+            WC_TRY(await_room(relay, &room));
         outcome = (ballot){0};
-        WC_TRY(await_room(relay, &room));
         if (is_source(relay)) {
             WC_TRY(send_newest(relay, room, &outcome));
         } else {
@@ -321,15 +321,20 @@ wcast_status wc_relay_step(wcast_relay *relay, bool wait) {
     wcast_status status = wait && session->idle ? pause_link(relay) : WCAST_OK;
     if (status == WCAST_OK && is_source(relay))
         status = make_offer(relay, wait && !is_paced(relay), &offer);
+    void *room = NULL; /* if there is none at once, await_room tries again and says why */
+    offer.blocked =
+        status != WCAST_OK || session->slot_bytes == 0 || find_room(relay, 0, &room) != WCAST_OK;
     WC_TRY(vote(relay, status, &offer));
     session->idle = !offer.has_version;
+    if (!offer.has_version || offer.table_bytes)
+        wc_mirror_finish(&relay->mirror, NULL);
     if (offer.ended) {
         wc_mirror_close(&relay->mirror);
         wc_buffer_free(&relay->spare);
-        session->announced = 0;
+        session->announced = session->slot_bytes = 0;
         relay->staging = false;
     }
     if (offer.table_bytes)
         WC_TRY(share_table(relay, &offer));
-    return offer.has_version ? forward(relay, &offer) : WCAST_OK;
+    return offer.has_version ? forward(relay, &offer, room) : WCAST_OK;
 }

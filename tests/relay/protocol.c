@@ -87,7 +87,9 @@ TEST(each_new_version_crosses_once_and_the_rest_are_skipped) {
     CHECK_EQ(actor_pull(&far), 1);
     for (int i = 0; i < 4; i++)
         learner_publish(&source);
+    int sums = ranks.ends[1].sums;
     CHECK_EQ(step(&ranks), 5);
+    CHECK_EQ(ranks.ends[1].sums - sums, 2);
     CHECK_EQ(actor_pull(&far), 5);
     CHECK_EQ(far.held.step, source.weights.stamps);
     CHECK_EQ(far.held.channel, ranks.versions[0].channel);

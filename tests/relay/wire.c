@@ -15,7 +15,8 @@ static bool meet(const wire_end *end) {
 }
 
 static wcast_status sum(void *context, int64_t *words, size_t count) {
-    const wire_end *end = context;
+    wire_end *end = context;
+    end->sums++;
     CHECK(count * sizeof *words <= sizeof *end->shared->words);
     memcpy(end->shared->words[end->rank], words, count * sizeof *words);
     if (!meet(end))

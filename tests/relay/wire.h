@@ -21,7 +21,7 @@ typedef struct wire_end {
     wcast_device device;
     void (*in_transfer)(void *context); /* runs half way through each broadcast of a slot */
     void *context;
-    int transfers;
+    int transfers, sums;
 } wire_end;
 
 /* The end must outlive the link. */
