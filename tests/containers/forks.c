@@ -109,9 +109,8 @@ static void *open_and_close(void *stopping) {
 }
 
 TEST(a_child_forked_while_another_thread_opens_can_open_its_own) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-    skip("a sanitizer's own allocator may be left locked by such a fork");
-#endif
+    if (SANITIZED)
+        skip("a sanitizer's own allocator may be left locked by such a fork");
     payload weights = payload_create(WCAST_HOST);
     wcast_publisher *publisher;
     CHECK_OK(payload_own(&weights, 0, &publisher));

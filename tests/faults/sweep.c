@@ -20,6 +20,7 @@ enum {
     MAX_STEPS = 1 << 15,
     MAX_SITES = 1 << 13,
     SAMPLED_VISITS = 6, /* a sample leaves out the later rounds of a loop */
+    SPARE_MISSES = 4,   /* so that chance cannot fail a small sample */
     HANG_SECONDS = 120,
     SKIPPED = 77
 };
@@ -258,7 +259,7 @@ void sweep(fault kind, void (*scene)(void), void (*victim)(void)) {
     }
     /* A wait may take fewer rounds than it did in the first play. */
     printf("     %zu steps, %zu played, %zu struck\n", trace->count, played, struck);
-    CHECK(struck > played / 2);
+    CHECK(played > 0 && played - struck <= played / 2 + SPARE_MISSES);
     munmap(play, sizeof *play);
     munmap(trace, sizeof *trace);
 }

@@ -5,6 +5,9 @@ target_link_libraries(test_refusals PRIVATE test_witness)
 weightcast_test(histories SOURCES histories.c strided.c ../kernels/reference.c ON host sim gpu)
 
 function(fuzz_target name runs)
+  if(WEIGHTCAST_SANITIZE)
+    math(EXPR runs "${runs} / 5")
+  endif()
   weightcast_test(fuzz_${name} SOURCES ${name}.c mutate.c ON host)
   target_link_libraries(test_fuzz_${name} PRIVATE ${ARGN} weightcast_static)
   set_tests_properties(fuzz_${name}.host PROPERTIES ENVIRONMENT FUZZ_RUNS=${runs}

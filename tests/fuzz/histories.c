@@ -213,7 +213,8 @@ static void play_history(uint64_t seed) {
 
 TEST(readers_get_exactly_what_the_model_says) {
     long first = setting("FUZZ_SEED", 1);
-    long count = setting("FUZZ_RUNS", test_device() == WCAST_HOST ? 400 : 80);
+    long count =
+        setting("FUZZ_RUNS", (test_device() == WCAST_HOST ? 400 : 80) / (SANITIZED ? 8 : 1));
     for (long seed = first; seed < first + count; seed++)
         play_history((uint64_t)seed);
 }

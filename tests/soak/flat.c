@@ -7,13 +7,6 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-/* A sanitizer holds freed memory back, and keeps a heap that mallinfo2 does not see. */
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-enum { SANITIZED = 1 };
-#else
-enum { SANITIZED = 0 };
-#endif
-
 /* For malloc's caches, and stacks and code that are touched late. */
 enum { HEAP_SLACK_BYTES = 16 << 10, RESIDENT_SLACK_KIB = 512 };
 
@@ -66,6 +59,7 @@ static void check_flat(void (*round)(wcast_publisher *, wcast_subscriber *, payl
     check_usage(before.held);
     CHECK_EQ(after.files, before.files);
     CHECK_EQ(after.file_bytes, before.file_bytes);
+    /* A sanitizer holds freed memory back, and keeps a heap that mallinfo2 does not see. */
     CHECK(SANITIZED || after.heap_bytes <= before.heap_bytes + HEAP_SLACK_BYTES);
     CHECK(SANITIZED || after.resident_kib <= before.resident_kib + RESIDENT_SLACK_KIB);
     CHECK_OK(wcast_subscriber_close(subscriber));

@@ -99,14 +99,15 @@ static void check_order(wcast_version version, wcast_version *last, uint64_t flo
 
 static bool read_once(worker *self, wcast_subscriber *subscriber, payload *weights,
                       wcast_version *held, wcast_version *last) {
-    uint64_t floor = board->newest;
+    uint64_t floor = board->newest, before = held->number;
     const wcast_snapshot *snapshot;
     if (next_random(&self->random) % 2) {
         if (!went_well(
                 wcast_subscriber_pull(subscriber, weights->tensors, PAYLOAD_TENSORS, NULL, held)))
             return false;
         CHECK_EQ(payload_read(weights->tensors), held->step);
-        check_order(*held, last, floor);
+        if (held->number != before) /* between owners there may be nothing to bring */
+            check_order(*held, last, floor);
         return true;
     }
     if (!went_well(wcast_subscriber_snapshot(subscriber, WCAST_FOREVER, &snapshot)))

@@ -7,6 +7,12 @@
 #include <sys/types.h>
 #include <weightcast/weightcast.h>
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+enum { SANITIZED = 1 };
+#else
+enum { SANITIZED = 0 };
+#endif
+
 void register_entry(const char *name, void (*test)(void), void (*child)(long));
 _Noreturn void fail_at(const char *file, int line, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
