@@ -179,7 +179,7 @@ TEST(the_doctor_fails_without_shared_memory_and_gives_the_remedy) {
     setenv("CUDA_VISIBLE_DEVICES", "", 1);
     RUN(&command, 1, "doctor", "--json");
     CHECK_HAS(command.out, "{\"check\":\"shared memory\",\"verdict\":\"failed\"");
-    CHECK_HAS(command.out, "missing\\ufffd");
+    CHECK_HAS(command.out, "missing\\\\xff"); /* as the library escapes it */
     CHECK_HAS(command.out, "\"remedy\":\"point WEIGHTCAST_DIR at");
     CHECK_HAS(command.out, "],\"ok\":false}\n");
     CHECK_HAS(command.err, "1 check failed");
