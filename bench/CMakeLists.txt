@@ -10,6 +10,11 @@ endif()
 add_executable(bench_readers readers.c measure.c models.c rig.c)
 target_link_libraries(bench_readers PRIVATE weightcast_static)
 
+add_executable(bench_fold fold.c fold_rig.c flat.c measure.c models.c rig.c)
+target_link_libraries(bench_fold PRIVATE weightcast_static)
+add_test(NAME bench_fold.host COMMAND bench_fold 1)
+set_tests_properties(bench_fold.host PROPERTIES LABELS host)
+
 if(WEIGHTCAST_HAS_CUDA)
   add_subdirectory(gpu)
 endif()

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 double now_seconds(void) {
     struct timespec now;
@@ -47,4 +48,23 @@ void must(wcast_status status) {
 void fail_system(const char *call) {
     perror(call);
     exit(1);
+}
+
+void print_hardware(void) {
+    char line[256], cpu[128] = "an unnamed CPU";
+    FILE *info = fopen("/proc/cpuinfo", "re");
+    while (info && fgets(line, sizeof line, info))
+        if (sscanf(line, "model name : %127[^\n]", cpu) == 1)
+            break;
+    if (info)
+        fclose(info);
+    double load = 0;
+    getloadavg(&load, 1);
+    printf("weightcast %s, %s kernels, %u threads, compiler %s\n", wcast_release(),
+           wcast_host_isa(), wcast_threads(), __VERSION__);
+    printf("%s, %ld CPUs online, %.0f GiB of memory, load %.1f\n", cpu,
+           sysconf(_SC_NPROCESSORS_ONLN),
+           (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE) / (1 << 30), load);
+    puts(
+        "Medians of interleaved rounds. \"of\" is our speed as a share of the best flat copy's.\n");
 }

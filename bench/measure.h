@@ -21,6 +21,9 @@ double series_percentile(const series *s, int percent); /* below 100 */
 double series_median(const series *s);
 double median_ratio(const series *numerator, const series *denominator);
 
+/* The preamble of a host benchmark: the release, the CPU and its load. */
+void print_hardware(void);
+
 /* These end the program with a message unless the call succeeded. */
 void must(wcast_status status);
 #define must_system(succeeded, call) ((succeeded) ? (void)0 : fail_system(call))

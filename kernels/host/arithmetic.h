@@ -26,7 +26,8 @@ WC_VECTOR wc_floats wc_difference(wc_floats a, wc_floats b) {
 typedef int32_t wc_masks __attribute__((vector_size(sizeof(wc_floats))));
 
 WC_VECTOR wc_floats wc_settle(wc_floats values) {
-    return (wc_floats)((wc_masks)values | (values != values));
+    wc_floats same = values; /* to which only a NaN is unequal */
+    return (wc_floats)((wc_masks)values | (values != same));
 }
 
 WC_VECTOR wc_floats wc_difference(wc_floats a, wc_floats b) {

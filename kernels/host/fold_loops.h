@@ -6,7 +6,10 @@
 #include "kernels/host/table.h"
 
 enum {
-    FOLD_DEPTH = 4, /* vectors summed side by side, to hide the adder's latency */
+    /* Vectors summed side by side: enough to hide the adder's latency, and at most two lines. */
+    FOLD_DEPTH = WC_LANES < 16 ? 4 : 2,
+    /* The CPU's own prefetcher falls behind on many sequences at once. */
+    FOLD_PREFETCH_BYTES = 768,
     NORM_LANES = 16,
 };
 
@@ -28,17 +31,22 @@ WC_VECTOR void fold_vectors(const fold_part *part, uint64_t at, size_t depth, wc
                             wcast_dtype from, bool stream) {
     size_t src_size = wc_float_size(from), dst_size = wc_float_size(to);
     wc_floats sums[FOLD_DEPTH];
-    const char *src = term_element(part, 0, at, src_size);
 #pragma GCC unroll 4
-    for (size_t i = 0; i < depth; i++)
-        sums[i] =
-            wc_load_floats(src + i * WC_LANES * src_size, from) * (float)part->terms[0].weight;
-    for (uint32_t term = 1; term < part->run->term_count; term++) {
-        src = term_element(part, term, at, src_size);
+    for (size_t i = 0; i < depth; i++) /* adding to -0 changes nothing, not even a zero's sign */
+        sums[i] = -(wc_floats){0};
+    /* Unrolled, each term has loads of its own, whose steady stride the CPU notices. */
+    uint32_t term_count = part->run->term_count;
+#pragma GCC unroll 8
+    for (uint32_t term = 0; term < term_count; term++) {
+        const char *src = term_element(part, term, at, src_size);
         float weight = (float)part->terms[term].weight;
 #pragma GCC unroll 4
-        for (size_t i = 0; i < depth; i++)
-            sums[i] += wc_load_floats(src + i * WC_LANES * src_size, from) * weight;
+        for (size_t i = 0; i < depth; i++) {
+            size_t offset = i * WC_LANES * src_size;
+            if (offset % WC_LINE == 0)
+                __builtin_prefetch(src + offset + FOLD_PREFETCH_BYTES);
+            sums[i] += wc_load_floats(src + offset, from) * weight;
+        }
     }
     float divisor = (float)part->fold->divisor;
 #pragma GCC unroll 4

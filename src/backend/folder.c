@@ -49,14 +49,19 @@ static const char *result_of(const wc_folder *folder) {
     return wc_host_address(folder->last.table.bases[WC_BASE_SLOT]);
 }
 
+static bool continues(const wc_stretch *next, const wc_stretch *last) {
+    return last->in_scratch == next->in_scratch && last->dtype == next->dtype &&
+           last->offset + last->count * wcast_dtype_size(last->dtype) == next->offset;
+}
+
 static void add_stretch(wc_folder *folder, wc_stretch next) {
-    wc_stretch *last =
-        folder->stretch_count ? &folder->stretches.at[folder->stretch_count - 1] : NULL;
-    if (last && last->in_scratch == next.in_scratch && last->dtype == next.dtype &&
-        last->offset + last->count * wcast_dtype_size(last->dtype) == next.offset)
-        last->count += next.count;
-    else
-        folder->stretches.at[folder->stretch_count++] = next;
+    wc_stretch *end = folder->stretches.at + folder->stretch_count;
+    if (folder->stretch_count > 0 && continues(&next, end - 1)) {
+        end[-1].count += next.count;
+    } else {
+        *end = next;
+        folder->stretch_count++;
+    }
 }
 
 /* cuBLAS gives the norm of 16-bit floats in 16 bits, where it soon overflows. So those are widened

@@ -101,9 +101,10 @@ TEST(a_fold_that_finds_no_slot_leaves_everything_pending) {
     vector v;
     wcast_reducer *reducer = create_for(&v, WCAST_SUM, 1);
     wcast_subscriber *subscriber;
-    const wcast_snapshot *held[3];
+    enum { SLOTS = 3 };
+    const wcast_snapshot *held[SLOTS];
     CHECK_OK(wcast_subscriber_open(NAME, NULL, &subscriber));
-    for (size_t i = 0; i < COUNT_OF(held); i++) {
+    for (size_t i = 0; i < SLOTS; i++) {
         give(reducer, &v, 1);
         take(reducer, &v);
         CHECK_OK(wcast_subscriber_snapshot(subscriber, 0, &held[i]));
@@ -112,7 +113,7 @@ TEST(a_fold_that_finds_no_slot_leaves_everything_pending) {
     wcast_fold_options options = WCAST_FOLD_OPTIONS_INIT;
     options.timeout_ns = 0;
     CHECK_FAILS(wcast_reducer_fold(reducer, &options, NULL), WCAST_ERR_TIMEOUT, "a free slot");
-    for (size_t i = 0; i < COUNT_OF(held); i++)
+    for (size_t i = 0; i < SLOTS; i++)
         CHECK_OK(wcast_snapshot_release(held[i], NULL));
     take(reducer, &v);
     CHECK_VALUE(vector_value(&v), 8);
