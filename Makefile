@@ -8,6 +8,7 @@
 #   make sanitize   the C tests under ASan and UBSan, then under TSan
 #   make soak       10,000 random kills, a million publishes, and every step of every fault sweep
 #   make fuzz       each libFuzzer target for FUZZ_SECONDS; needs clang
+#   make bench      the C benchmarks, then weightcast against its peers; ARGS go to the latter
 #   make gpu-check  on a machine with a GPU: tests, profiles and timings, in one report
 #   make lint       clang-format, clang-tidy, ruff and mypy
 #   make format     rewrites the sources as lint wants them
@@ -25,7 +26,7 @@ C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.c
 MAKEFLAGS += --no-print-directory
 
 .PHONY: all demo test test-all test-c test-host sanitize lint lint-c format clean
-.PHONY: soak fuzz gpu-check
+.PHONY: bench soak fuzz gpu-check
 .PHONY: python-test python-test-all python-lint python-format
 
 all: build-release
@@ -39,6 +40,11 @@ test-c: ctest-default
 test-host: ctest-host
 sanitize: ctest-asan ctest-tsan
 lint: lint-c python-lint
+
+bench: python-environment-heavy python-build
+	$(PYTHON_BUILD)/bench/bench_copy
+	$(PYTHON_BUILD)/bench/bench_readers
+	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) bench/compare.py $(ARGS)
 
 soak: build-quick
 	SOAK_KILLS=10000 SOAK_PUBLISHES=1000000 SWEEP_ALL=1 ctest --test-dir build/quick \

@@ -15,36 +15,20 @@ import statistics
 import time
 
 import torch
-from torch import nn
 
+import peers
 import weightcast
-from peers import PEERS
+from networks import MODELS, Block, layout_of
 
 SAMPLE_SECONDS = 0.01
-
-
-def policy():
-    sizes = itertools.pairwise([64, 512, 256, 128, 12])
-    return nn.Sequential(*[part for size in sizes for part in (nn.Linear(*size), nn.ELU())][:-1])
-
-
-def resnet50():
-    import timm
-
-    return timm.create_model("resnet50")
-
-
-def gpt2():
-    from transformers import GPT2Config, GPT2Model
-
-    return GPT2Model(GPT2Config())
-
-
-def tiny():
-    return nn.ParameterList(torch.randn(16) for _ in range(10_000))
-
-
-MODELS = {model.__name__: model for model in (policy, resnet50, gpt2, tiny)}
+PEERS = {
+    "weightcast": peers.Weightcast,
+    "weightcast, modules": peers.WeightcastModule,
+    "weightcast, copy=False": peers.WeightcastZeroCopy,
+    "compat.unilab": peers.DropIn,
+    "UniLab": peers.UniLab,
+    "_foreach_copy_": peers.Foreach,
+}
 
 
 def both_ways(peer):
@@ -126,20 +110,21 @@ def run(name, rounds, clock):
     state = learner.state_dict()
     print(f"\n{name}: {len(state):,} tensors, {sum(t.nbytes for t in state.values()) / 1e6:.1f} MB")
     with contextlib.ExitStack() as stack:
-        peers = {}
+        ways, staging = {}, Block(layout_of(learner))
         for label, kind in PEERS.items():
             # One that points its actor's parameters elsewhere must not do so under the others.
-            own_actor = actor if getattr(kind, "copy", True) else copy.deepcopy(actor)
-            peers[label] = stack.enter_context(contextlib.closing(kind(learner, own_actor)))
+            own_actor = copy.deepcopy(actor) if kind.replaces_tensors else actor
+            ways[label] = stack.enter_context(contextlib.closing(kind(peers.End(learner), staging)))
+            ways[label].attach(peers.End(own_actor))
             for _ in range(2):
-                verify(label, peers[label], learner, own_actor)
-        actions = {label: both_ways(peer) for label, peer in peers.items()}
-        actions["idle"] = peers["weightcast, modules"].receive
-        actions["UniLab read"] = peers["UniLab"].receive
+                verify(label, ways[label], learner, own_actor)
+        actions = {label: both_ways(peer) for label, peer in ways.items()}
+        actions["idle"] = ways["weightcast, modules"].receive
+        actions["UniLab read"] = ways["UniLab"].receive
         samples = measure(actions, rounds, clock)
         actions = {
-            "one of dicts": one_tensor(peers["weightcast"]),
-            "one of modules": one_tensor(peers["weightcast, modules"]),
+            "one of dicts": one_tensor(ways["weightcast"]),
+            "one of modules": one_tensor(ways["weightcast, modules"]),
             "state_dict": learner.state_dict,
         }
         for action in list(actions.values()) * 20:  # until no slot has to catch up
@@ -149,7 +134,9 @@ def run(name, rounds, clock):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", action="append", choices=MODELS, help="by default all")
+    parser.add_argument(
+        "--model", action="append", choices=MODELS, help="by default all but the largest"
+    )
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--cpu-time", action="store_true", help="count CPU time, not wall time")
     options = parser.parse_args()
@@ -160,7 +147,7 @@ def main():
         f"PyTorch {torch.__version__}, Python {platform.python_version()}, "
         f"{os.cpu_count()} {platform.machine()} cores, load {os.getloadavg()[0]:.1f}"
     )
-    for name in options.model or MODELS:
+    for name in options.model or [name for name in MODELS if name != "resnet50x10"]:
         run(name, options.rounds, time.process_time if options.cpu_time else time.perf_counter)
 
 

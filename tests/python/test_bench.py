@@ -1,0 +1,54 @@
+"""The comparison with peers runs, and its checks and verdicts can fail. No time is judged."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tables
+
+COMPARE = Path(__file__).parents[2] / "bench" / "compare.py"
+
+
+@pytest.mark.heavy
+def test_every_contender_delivers_every_element(tmp_path):
+    options = ["--model", "policy", "--actors", "1", "2", "--seconds", "0.1", "--out", tmp_path]
+    run = subprocess.run([sys.executable, COMPARE, *options], stdout=subprocess.PIPE, check=True)
+    results = json.loads((tmp_path / "results.json").read_text())
+    without_ray = any(line.startswith("Ray") for line in results["left_out"])
+    assert len(results["delivery"]) == 2 * (9 if without_ray else 11)
+    for row in results["delivery"]:
+        assert row["wrong"] == 0 and row["checks"] >= row["samples"] >= 2
+        assert 0 < row["latency_p50_us"] <= row["latency_p99_us"]
+    ours = results["contention"][0]
+    assert (ours["slots"], ours["slot_wait_ns"], ours["wrong"]) == (4, 0, 0)
+    assert run.stdout == (tmp_path / "results.md").read_bytes()
+    assert b"NOT MEASURED" not in run.stdout
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_stale_and_torn_weights_are_counted():
+    torch = pytest.importorskip("torch")
+    from networks import Block, layout_of
+
+    module = torch.nn.Sequential(torch.nn.Linear(300, 300), torch.nn.BatchNorm1d(300))
+    block = Block(layout_of(module))
+    block.lend_to(module)
+    block.fill(7)
+    assert block.count_wrong(7) == block.count_wrong() == 0
+    assert block.count_wrong(8) == sum(t.numel() for t in module.state_dict().values())
+    module[0].bias.data += 1
+    module[1].num_batches_tracked += 1
+    assert block.count_wrong(7) == 301
+
+
+@pytest.mark.parametrize(("ratio", "verdict"), [(1.01, "MET"), (0.99, "MISSED")])
+def test_one_faster_peer_misses_the_target_but_the_limit_does_not(ratio, verdict):
+    ratios = {"weightcast": 1, "UniLab": 3, "Gloo": ratio, tables.LIMIT: 0.5}
+    cell = {"model": "policy", "actors": 1, "copies": True}
+    rows = [cell | {"contender": who, "latency_over_ours": r} for who, r in ratios.items()]
+    line = tables.speed_verdict(rows, copies=True)
+    assert line.startswith(verdict) and f"Gloo {ratio}" in line
+    assert tables.speed_verdict(rows, copies=False).startswith("NOT MEASURED")
