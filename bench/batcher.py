@@ -2,7 +2,8 @@
 
 The baseline is the usual one: a multiprocessing.Queue of requests and one of replies for each
 client. The model only sums each row, so that the batching is what is timed. Contenders take turns,
-and a ratio is the median of the rounds' ratios. Clients check every reply.
+and a ratio is the median of the rounds' ratios. Clients check every reply. The CPU time of all
+processes together is the steadier figure on a machine that has other work.
 """
 
 import argparse
@@ -52,14 +53,21 @@ class Batcher:
             batch.reply({"value": rows.sum(1, keepdims=True)})
 
 
-def play(client, contenders, rounds, batches):
+def charge(total, start):
+    with total.get_lock():
+        total.value += time.process_time() - start
+
+
+def play(client, contenders, rounds, batches, spent):
     observation = np.zeros(FEATURES, np.float32)
     for _ in range(rounds):
         for name, contender in contenders.items():
+            start = time.process_time()
             for step in range(batches + 1):
                 observation[0] = expected = step * 1000 + client
                 if contender.ask(client, observation)[0] != expected:
                     raise SystemExit(f"{name} gave a wrong reply")
+            charge(spent[name], start)
 
 
 def measure(contender, clients, batches):
@@ -78,7 +86,8 @@ def main():
     parser.add_argument("--batches", type=int, default=300, help="in each round")
     options = parser.parse_args()
     contenders = {BASELINE: Queues(options.clients), "weightcast.Batcher": Batcher(options.clients)}
-    shared = contenders, options.rounds, options.batches
+    spent = {name: context.Value("d") for name in contenders}
+    shared = contenders, options.rounds, options.batches, spent
     clients = [
         context.Process(target=play, args=(client, *shared), daemon=True)
         for client in range(options.clients)
@@ -88,7 +97,9 @@ def main():
     rates = {name: [] for name in contenders}
     for _ in range(options.rounds):
         for name, contender in contenders.items():
+            start = time.process_time()
             rates[name].append(measure(contender, options.clients, options.batches))
+            charge(spent[name], start)
     for client in clients:
         client.join()
     if any(client.exitcode for client in clients):
@@ -96,10 +107,12 @@ def main():
 
     cpus = len(os.sched_getaffinity(0))
     print(f"{platform.machine()}, {cpus} CPUs, {options.clients} clients, {options.rounds} rounds")
-    print(f"{'':24}{'rows per second':>17}{'times as many':>15}")
+    print(f"{'':24}{'rows per second':>17}{'times as many':>15}{'CPU us per row':>16}")
+    rows = options.clients * options.rounds * (options.batches + 1)
     for name, samples in rates.items():
         ratio = statistics.median(s / b for b, s in zip(rates[BASELINE], samples, strict=True))
-        print(f"{name:24}{statistics.median(samples):17,.0f}{ratio:15.1f}")
+        cost = spent[name].value / rows * 1e6
+        print(f"{name:24}{statistics.median(samples):17,.0f}{ratio:15.1f}{cost:16.1f}")
 
 
 if __name__ == "__main__":

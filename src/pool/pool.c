@@ -68,24 +68,6 @@ static wcast_status finish_opening(const char *name, wcast_status status, wcast_
     return wc_about(status, "pool", name);
 }
 
-/* Only names, shapes and dtypes count: two tensors that share memory still get a buffer each. */
-static wcast_status lay_out(wc_layout *layout, const wcast_tensor *tensors, size_t count) {
-    WC_TRY(wc_tensors_check(tensors, count));
-    if (count == 0)
-        return wc_fail(WCAST_ERR_INVALID, "a set needs at least one tensor");
-    wcast_tensor *bare = calloc(count, sizeof *bare);
-    if (!bare)
-        return wc_fail_memory();
-    for (size_t i = 0; i < count; i++)
-        bare[i] = (wcast_tensor){.name = tensors[i].name,
-                                 .dtype = tensors[i].dtype,
-                                 .rank = tensors[i].rank,
-                                 .shape = tensors[i].shape};
-    wcast_status status = wc_layout_create(layout, bare, count, WCAST_DTYPE_NONE);
-    free(bare);
-    return status;
-}
-
 static wcast_status own(wc_store *store, const char *name, const wcast_tensor *tensors,
                         size_t count, const wcast_pool_options *given) {
     wcast_pool_options options = WCAST_POOL_OPTIONS_INIT;
@@ -94,7 +76,9 @@ static wcast_status own(wc_store *store, const char *name, const wcast_tensor *t
         return wc_fail(options.sets ? WCAST_ERR_LIMIT : WCAST_ERR_INVALID,
                        "it can have 1 to %d sets, not %u", WCAST_MAX_SETS, options.sets);
     wc_shelf shelf = {.shape.sets = options.sets};
-    WC_TRY(lay_out(&shelf.layout, tensors, count));
+    if (count == 0)
+        return wc_fail(WCAST_ERR_INVALID, "a set needs at least one tensor");
+    WC_TRY(wc_layout_create_untied(&shelf.layout, tensors, count));
     wcast_status status = wc_store_create(store, &kind, name, &shelf, 1, options.timeout_ns);
     wc_layout_free(&shelf.layout);
     WC_TRY(status);

@@ -67,17 +67,7 @@ static wcast_status lay_out(wc_layout *layout, const wcast_tensor *tensors, size
             return wc_fail(WCAST_ERR_INVALID,
                            "tensor \"%.200s\" is %s, which cannot be summed; widen it",
                            tensors[i].name, wcast_dtype_name(tensors[i].dtype));
-    wcast_tensor *bare = calloc(count, sizeof *bare);
-    if (!bare)
-        return wc_fail_memory();
-    for (size_t i = 0; i < count; i++)
-        bare[i] = (wcast_tensor){.name = tensors[i].name,
-                                 .dtype = tensors[i].dtype,
-                                 .rank = tensors[i].rank,
-                                 .shape = tensors[i].shape};
-    wcast_status status = wc_layout_create(layout, bare, count, WCAST_DTYPE_NONE);
-    free(bare);
-    return status;
+    return wc_layout_create_untied(layout, tensors, count);
 }
 
 static wcast_status own(wcast_reducer *reducer, const wc_path *path, const wcast_tensor *tensors,

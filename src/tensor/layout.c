@@ -170,6 +170,21 @@ wcast_status wc_layout_create(wc_layout *layout, const wcast_tensor *tensors, si
     return status;
 }
 
+wcast_status wc_layout_create_untied(wc_layout *layout, const wcast_tensor *tensors, size_t count) {
+    WC_TRY(wc_tensors_check(tensors, count));
+    wcast_tensor *bare = calloc(count + 1, sizeof *bare);
+    if (!bare)
+        return wc_fail_memory();
+    for (size_t i = 0; i < count; i++)
+        bare[i] = (wcast_tensor){.name = tensors[i].name,
+                                 .dtype = tensors[i].dtype,
+                                 .rank = tensors[i].rank,
+                                 .shape = tensors[i].shape};
+    wcast_status status = wc_layout_create(layout, bare, count, WCAST_DTYPE_NONE);
+    free(bare);
+    return status;
+}
+
 wcast_status wc_layout_decode(wc_layout *layout, const void *flat, size_t size_bytes) {
     *layout = (wc_layout){.table = malloc(size_bytes + 1), .table_size_bytes = size_bytes};
     if (!layout->table)

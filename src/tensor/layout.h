@@ -29,6 +29,9 @@ typedef struct wc_layout {
 wcast_status wc_layout_create(wc_layout *layout, const wcast_tensor *tensors, size_t count,
                               wcast_dtype dtype);
 
+/* The same from names, shapes and dtypes alone: tensors that share memory get a place each. */
+wcast_status wc_layout_create_untied(wc_layout *layout, const wcast_tensor *tensors, size_t count);
+
 /* Builds a layout from a private copy of a table, which may be damaged. */
 wcast_status wc_layout_decode(wc_layout *layout, const void *table, size_t size_bytes);
 

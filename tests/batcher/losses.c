@@ -5,16 +5,22 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { STUCK, RESUME, SERVING };
+enum { STUCK, RESUME, SERVING, TRAPS };
 
 static char *trap;
 static size_t page_bytes;
 
 static void stick(int signal) {
     (void)signal;
-    flag_raise(STUCK);                     /* NOLINT: atomics and sleeps alone */
-    flag_await(RESUME, 1);                 /* NOLINT */
-    mprotect(trap, page_bytes, PROT_READ); /* NOLINT */
+    flag_raise(STUCK);
+    flag_await(RESUME, flag_value(STUCK));
+    mprotect(trap, page_bytes, PROT_READ);
+}
+
+static void set_trap(int signal) {
+    (void)signal;
+    mprotect(trap, page_bytes, PROT_NONE);
+    flag_raise(TRAPS);
 }
 
 /* The second half of its board lies on a page that faults, in the middle of the write. */
@@ -30,7 +36,8 @@ CHILD(stick_in_mid_row) {
     self.tensors[1].data =
         memcpy(trap - sizeof *self.boards / 2, self.boards[0], sizeof *self.boards);
     CHECK_EQ(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = stick}, NULL), 0);
-    CHECK_EQ(mprotect(trap, page_bytes, PROT_NONE), 0);
+    CHECK_EQ(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = set_trap}, NULL), 0);
+    set_trap(0);
     CHECK_OK(game_play(&self));
     CHECK_OK(wcast_batcher_close(batcher));
 }
@@ -68,6 +75,32 @@ TEST(a_stalled_writer_holds_up_nobody_and_is_served_when_it_resumes) {
     join_child(child);
     CHECK_EQ(served[100], 1);
     server_stop(&thread);
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+
+/* Else a row that always takes long would be returned for ever. */
+TEST(a_writer_that_was_too_slow_once_is_waited_for) {
+    wcast_batcher *batcher = create_batcher(2, 3, WCAST_FOREVER);
+    const wcast_batch *batch;
+    pid_t child = SPAWN(stick_in_mid_row, 100);
+    flag_await(STUCK, 1);
+    game partner;
+    game_start(&partner, batcher, 1, 1);
+    for (int write = 1; write <= 2; write++) {
+        await_ready_rows(batcher, 1);
+        for (int64_t waits = 0; waits < 3 || flag_value(STUCK) < write; waits++)
+            CHECK_EQ(wcast_batcher_next(batcher, 60 * MILLISECOND, &batch), WCAST_ERR_TIMEOUT);
+        if (write == 2)
+            CHECK_EQ(wcast_batcher_next(batcher, 150 * MILLISECOND, &batch), WCAST_ERR_TIMEOUT);
+        flag_raise(RESUME);
+        await_ready_rows(batcher, 2);
+        CHECK_EQ(kill(child, SIGUSR1), 0);
+        flag_await(TRAPS, write + 1);
+    }
+    CHECK_OK(wcast_batcher_next(batcher, 0, &batch));
+    answer(batch);
+    CHECK_OK(game_join(&partner));
+    join_child(child);
     CHECK_OK(wcast_batcher_close(batcher));
 }
 

@@ -155,3 +155,20 @@ def test_a_wrong_ticket_is_an_error(name, ticket):
         pytest.raises(weightcast.InvalidError, match="ticket"),
     ):
         pool.redeem(ticket)
+
+
+def test_arrays_are_writable_where_numpy_takes_views_to_be_read_only(name, monkeypatch):
+    from_dlpack = np.from_dlpack
+
+    def as_before_numpy_2(view):
+        array = from_dlpack(view)
+        array.flags.writeable = False
+        return array
+
+    monkeypatch.setattr(np, "from_dlpack", as_before_numpy_2)
+    with weightcast.Pool(name, SPEC, sets=1) as pool:
+        label = weightcast._frameworks.to_numpy(pool.acquire()["label"])
+        label[:] = 9
+        assert is_exhausted(pool)
+        del label
+        assert from_dlpack(pool.acquire()["label"]).tolist() == [9, 9]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from . import _native
 from ._attached import Attached
 from ._errors import InvalidError, InvalidTypeError, MismatchError
-from ._frameworks import device_number, is_torch_tensor, loaded_torch, to_numpy
+from ._frameworks import classify, device_number, loaded_torch, to_numpy
 from ._spec import Spec, listed, require_mapping, rows_of
 from ._weights import describe
 
@@ -41,6 +42,14 @@ def _flatten(name: str, label: Label) -> tuple[Any, ...]:
         raise InvalidError(f"label {name!r} needs at least one buffer")
     fields = rows_of(label.inputs), rows_of(label.replies)
     return name, *fields, label.batch_size, label.deadline, label.buffers
+
+
+@functools.lru_cache(64)
+def _converter(kind: type) -> Callable[[Any], Any] | None:
+    """What turns a view into a tensor of that type's framework."""
+    if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.ndarray):
+        return to_numpy
+    return loaded_torch().from_dlpack if classify(kind)[1] else None
 
 
 class Batch:
@@ -154,13 +163,12 @@ class Batcher(Attached[_native.Batcher]):
         if rows == 0:  # which to the library means one
             raise InvalidError("a request needs at least one row")
         tensors = listed(inputs, writable=False)
-        views = self._handle.submit(label, tensors, rows or 0, timeout)
-        first = tensors.values[0] if inputs else None
-        if (numpy := sys.modules.get("numpy")) and isinstance(first, numpy.ndarray):
-            return {name: to_numpy(view) for name, view in views.items()}
-        if is_torch_tensor(first):
-            return {name: loaded_torch().from_dlpack(view) for name, view in views.items()}
-        return views
+        replies: dict[str, Any] = self._handle.submit(label, tensors, rows or 0, timeout)
+        kind: type = type(tensors.values[0]) if inputs else object
+        if convert := _converter(kind):
+            for name, view in replies.items():
+                replies[name] = convert(view)
+        return replies
 
     def next(self, timeout: float | None = None) -> Batch:
         """For the server: waits for a batch that is full or due, the oldest of any label."""

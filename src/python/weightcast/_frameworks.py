@@ -5,6 +5,7 @@ No framework is imported here: whoever has one of its tensors has done so alread
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from types import SimpleNamespace
@@ -32,6 +33,7 @@ def is_module(value: object) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
+@functools.lru_cache(64)
 def classify(kind: type) -> tuple[object, bool]:
     """A type's C exchange API or None, and whether it is a PyTorch tensor."""
     torch = loaded_torch()
@@ -48,6 +50,11 @@ def version_bumper() -> Any:
 
 def export(name: str, tensor: Any, writable: bool) -> tuple[object, int | None]:
     """A tensor's DLPack capsule, and its framework's current stream if that is known."""
+    if type(tensor).__module__ == "numpy":  # a short way, since a batcher's clients come by per row
+        try:
+            return tensor.__dlpack__(), None  # which refuses a read-only array
+        except (AttributeError, BufferError, TypeError):
+            pass
     if not hasattr(type(tensor), "__dlpack__"):
         raise InvalidTypeError(
             f"{name!r} is not a tensor but a value of type {type(tensor).__name__}"

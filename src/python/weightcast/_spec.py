@@ -35,5 +35,6 @@ def rows_of(spec: Spec) -> tuple[tuple[str, tuple[int, ...], str | None], ...]:
 
 def listed(tensors: Mapping[str, Any], *, writable: bool) -> _native.Tensors:
     """For one call. The names are taken as they are."""
-    require_mapping(tensors)
+    if type(tensors) is not dict:
+        require_mapping(tensors)
     return _native.Tensors(tuple(tensors), tuple(tensors.values()), None, writable)
