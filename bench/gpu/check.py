@@ -129,6 +129,13 @@ class Check(Runner):
     def benchmark(self):
         self.run("benchmark", 45, [self.bench, "copy", 2 if self.simulated else 101, *self.models])
 
+    def fold(self):
+        program = self.program("bench/gpu/gpu_fold")
+        if program.exists():
+            self.run("fold", 45, [program, 0.05 if self.simulated else 100], quoted=True)
+        else:
+            self.add("fold", "skipped", "gpu_fold was not built: it needs cuBLAS")
+
     def probes(self):
         for name, limit in PROBES.items():
             self.run(f"probe {name}", limit, [self.program("bench/gpu/gpu_probe"), name])
@@ -231,6 +238,7 @@ class Check(Runner):
 PARTS = {
     "benchmark": Check.benchmark,
     "python-benchmark": Check.python_benchmark,
+    "fold": Check.fold,
     "probes": Check.probes,
     "c-tests": Check.c_tests,
     "python-tests": Check.python_tests,

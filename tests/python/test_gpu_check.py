@@ -108,7 +108,7 @@ def test_every_step_runs_on_the_simulator_and_no_time_is_reported(simulate, stub
     status, text, steps = simulate(PYTEST_ADDOPTS="-k test_a_host_actor_reads_a_mirror")
     assert status == 0, text
     assert [name for name, (result, _) in steps.items() if result != "ok"] == ["probe own_handle"]
-    assert {"C tests", "memcheck kernels", "nsys stats", "ncu"} < steps.keys()
+    assert {"fold", "C tests", "memcheck kernels", "nsys stats", "ncu"} < steps.keys()
     assert steps["Python tests"][1].startswith("1 passed")
     for title, _ in module("report").SECTIONS.values():
         assert f"## {title}" in text
