@@ -98,9 +98,7 @@ static wcast_status enter_slot(wcast_publisher *publisher, wc_wait *wait, wc_tra
     if (ranks->slot >= arena->shape.slot_count)
         return wc_fail(WCAST_ERR_REFUSED, "the group's tally is damaged");
     *version = atomic_load(&header->version);
-    *transfer = (wc_transfer){
-        .slot_offset = wc_arena_offset(arena, ranks->slot),
-        .selection = atomic_load(&header->writes_all) ? NULL : publisher->selection.at};
+    transfer->slot_offset = wc_arena_offset(arena, ranks->slot);
     wc_channel_pin_slot(publisher->writer.channel, ranks->slot);
     wcast_status status = wc_tally_check(&ranks->tally);
     if (status != WCAST_OK)
@@ -109,14 +107,15 @@ static wcast_status enter_slot(wcast_publisher *publisher, wc_wait *wait, wc_tra
 }
 
 /* Leaves out what a lower rank writes. */
-static void select_own(wcast_publisher *publisher, wc_transfer *transfer) {
+static const uint8_t *select_own(wcast_publisher *publisher) {
+    const wc_ranks *ranks = publisher->ranks;
     uint8_t *selection = publisher->selection.at;
-    if (!transfer->selection)
+    if (atomic_load(&ranks->tally.header->writes_all))
         memset(selection, WC_COPY, publisher->layout.count);
     for (uint32_t i = 0; i < publisher->layout.count; i++)
-        if (!publisher->ranks->writes[i])
+        if (!ranks->writes[i])
             selection[i] = WC_SKIP;
-    transfer->selection = selection;
+    return selection;
 }
 
 static wcast_status conclude(wcast_publisher *publisher, wcast_status written) {
@@ -154,7 +153,7 @@ static wcast_status write_shards(wcast_publisher *publisher, const wcast_publish
                                  wc_transfer *transfer) {
     wc_ranks *ranks = publisher->ranks;
     wc_copier *copier = &publisher->copier;
-    select_own(publisher, transfer);
+    transfer->selection = select_own(publisher);
     transfer->stream = copier->binding.gpu == WCAST_HOST ? WC_OWN_STREAM : options->stream;
     transfer->completion = (wc_completion){end_when_done, publisher};
     ranks->timeout_ns = options->timeout_ns;

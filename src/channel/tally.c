@@ -125,7 +125,7 @@ static wcast_status check_fate(const wc_tally *tally) {
     uint64_t fate = atomic_load(&tally->header->fate), rank = fate % OUTCOMES;
     if (fate / OUTCOMES > tally->round)
         return wc_fail(WCAST_ERR_TIMEOUT,
-                       "this rank is %llu calls behind another, which gave up on this one; every "
+                       "this rank is behind: another gave up on this call and on %llu more; every "
                        "rank must make every publish",
                        (unsigned long long)(fate / OUTCOMES - tally->round));
     if (fate / OUTCOMES < tally->round || rank >= tally->size)

@@ -169,6 +169,7 @@ def publish_wrongly(mesh, name):
     with weightcast.Publisher(name, weights, group=dist.group.WORLD) as publisher:
         with pytest.raises(weightcast.Error, match="'w' is not sharded as it was"):
             publisher.publish(moved if dist.get_rank() == 1 else weights)
+        dist.barrier()
         if dist.get_rank() == 3:
             dist.barrier()
         with pytest.raises(TimeoutError, match="to call too"):

@@ -142,6 +142,25 @@ TEST(a_late_rank_1_costs_one_version) {
     RUN_RANKS(3, rank_1_is_late);
 }
 
+CHILD(fall_far_behind) {
+    rank self;
+    start(&self, argument, 2);
+    self.publishing.timeout_ns = 0;
+    flag_await(GO, argument);
+    CHECK_FAILS(rank_publish(&self, 2, NULL), WCAST_ERR_TIMEOUT, argument ? "is behind" : "rank 1");
+    CHECK_FAILS(rank_publish(&self, 3, NULL), WCAST_ERR_TIMEOUT, "waiting for rank 1");
+    flag_raise(GO);
+    self.publishing.timeout_ns = PATIENCE_NS;
+    CHECK_OK(rank_publish(&self, 4, NULL));
+    if (argument == 0)
+        expect(2, 4);
+    rank_end(&self);
+}
+
+TEST(a_rank_that_is_two_calls_behind_catches_up) {
+    RUN_RANKS(2, fall_far_behind);
+}
+
 CHILD(publish_once_and_idle) {
     rank self;
     start(&self, argument, 2);
