@@ -51,7 +51,7 @@ def check_mirror(subscriber, weights):
 
 
 def measure(host, path, rounds):
-    weights = {key: t.clone() for key, t in load_file(path).items()} if host.rank == 0 else {}
+    weights = load_file(path) if host.rank == 0 else {}
     size = torch.tensor(sum(tensor.nbytes for tensor in weights.values()))
     dist.broadcast(size, 0)
     flat = torch.ones(int(size), dtype=torch.uint8)

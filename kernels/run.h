@@ -25,8 +25,8 @@ typedef struct wc_walk {
 } wc_walk;
 
 /* The dtypes are equal, for a copy of bits, or differ and are both among float64, float32, float16
- * and bfloat16. Addresses are aligned to their element (a complex number: to half of it) and need
- * be no better. Nothing outside a run's elements is read or written. */
+ * and bfloat16. On a GPU, addresses are aligned to their element (a complex number: to half of it)
+ * and need be no better. Nothing outside a run's elements is read or written. */
 typedef struct __attribute__((aligned(16))) wc_run {
     uint64_t start; /* on the line of work; a multiple of WC_WORK_GRAIN, rising along the table */
     uint64_t count; /* elements, at least 1 */

@@ -43,7 +43,7 @@ typedef int32_t wcast_device;
 
 typedef struct wcast_tensor {
     const char *name;
-    void *data; /* element [0, ..., 0], aligned as its dtype; may be NULL if there is none */
+    void *data; /* element [0, ..., 0], or NULL if there is none; on a GPU, aligned as its dtype */
     wcast_dtype dtype;
     int32_t rank;
     const int64_t *shape;

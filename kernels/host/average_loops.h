@@ -61,7 +61,7 @@ WC_VECTOR void average_from(const average_part *part, wcast_dtype to, wcast_dtyp
 
 WC_TARGET static void average_doubles(const average_part *part) {
     double *dst = (void *)part->dst, *averages = (void *)part->averages;
-    const double *src = (const void *)part->src;
+    const wc_loose_double *src = (const void *)part->src;
     for (size_t i = 0; i < part->count; i++) {
         double value = src[i];
         if (!part->average->restarts) {

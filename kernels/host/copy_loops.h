@@ -106,7 +106,7 @@ WC_VECTOR void cast_pair(char *dst, const char *src, size_t count, bool stream, 
     size_t step = WC_LINE / dst_size > WC_LANES ? WC_LINE / dst_size : WC_LANES;
     if (to == from)
         return;
-    if (stream && count * dst_size >= MIN_STREAM_BYTES) {
+    if (stream && count * dst_size >= MIN_STREAM_BYTES && (uintptr_t)dst % dst_size == 0) {
         at = bytes_to_line(dst) / dst_size;
         cast_cached(dst, src, 0, at, to, from);
         size_t half = (count - at) / 2 / step * step;

@@ -22,6 +22,11 @@
 #define WC_INLINE static inline __attribute__((always_inline))
 #define WC_VECTOR WC_INLINE WC_TARGET
 
+/* Elements at any address, as those of a mapped checkpoint may be. */
+typedef double wc_loose_double __attribute__((aligned(1)));
+typedef float wc_loose_float __attribute__((aligned(1)));
+typedef uint16_t wc_loose_half __attribute__((aligned(1)));
+
 WC_INLINE size_t wc_float_size(wcast_dtype dtype) {
     return dtype == WCAST_FLOAT64 ? 8 : dtype == WCAST_FLOAT32 ? 4 : 2;
 }
@@ -74,29 +79,29 @@ WC_INLINE uint16_t wc_round_bfloat16(float value) {
 WC_INLINE float wc_load_float(const void *src, wcast_dtype dtype) {
     switch (dtype) {
     case WCAST_FLOAT64:
-        return (float)*(const double *)src;
+        return (float)*(const wc_loose_double *)src;
     case WCAST_FLOAT32:
-        return *(const float *)src;
+        return *(const wc_loose_float *)src;
     case WCAST_FLOAT16:
-        return wc_widen_float16(*(const uint16_t *)src);
+        return wc_widen_float16(*(const wc_loose_half *)src);
     default:
-        return wc_bits_float((uint32_t)(*(const uint16_t *)src) << 16);
+        return wc_bits_float((uint32_t)(*(const wc_loose_half *)src) << 16);
     }
 }
 
 WC_INLINE void wc_store_float(void *dst, float value, wcast_dtype dtype) {
     switch (dtype) {
     case WCAST_FLOAT64:
-        *(double *)dst = value;
+        *(wc_loose_double *)dst = value;
         break;
     case WCAST_FLOAT32:
-        *(float *)dst = value;
+        *(wc_loose_float *)dst = value;
         break;
     case WCAST_FLOAT16:
-        *(uint16_t *)dst = wc_round_float16(value);
+        *(wc_loose_half *)dst = wc_round_float16(value);
         break;
     default:
-        *(uint16_t *)dst = wc_round_bfloat16(value);
+        *(wc_loose_half *)dst = wc_round_bfloat16(value);
     }
 }
 

@@ -15,7 +15,7 @@ typedef struct cli_safetensors {
 
     struct cli_safetensors_entry *entries;
     char *names;
-    void *mapping, *aligned;
+    void *mapping;
     size_t mapping_size;
 } cli_safetensors;
 
@@ -26,9 +26,6 @@ bool cli_safetensors_parse(cli_safetensors *file, const void *bytes, size_t size
 /* Maps a file and parses it. Given a path, the messages name it. */
 bool cli_safetensors_map(cli_safetensors *file, int fd);
 bool cli_safetensors_open(cli_safetensors *file, const char *path);
-
-/* Copies the tensors that are not aligned as their dtype, as older writers left them. */
-bool cli_safetensors_align(cli_safetensors *file);
 
 void cli_safetensors_close(cli_safetensors *file);
 

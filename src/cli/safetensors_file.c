@@ -75,35 +75,9 @@ bool cli_safetensors_open(cli_safetensors *file, const char *path) {
     return ok;
 }
 
-/* The room that a tensor needs in the aligned copy. */
-static size_t room_to_align(const wcast_tensor *tensor) {
-    if ((uintptr_t)tensor->data % wcast_dtype_size(tensor->dtype) == 0)
-        return 0;
-    return (wcast_tensor_size(tensor) + 15) / 16 * 16;
-}
-
-bool cli_safetensors_align(cli_safetensors *file) {
-    size_t total = 0;
-    for (size_t i = 0; i < file->count; i++)
-        total += room_to_align(&file->tensors[i]);
-    if (total == 0)
-        return true;
-    char *next = file->aligned = malloc(total);
-    if (!next)
-        return cli_fail_memory();
-    for (wcast_tensor *tensor = file->tensors; tensor < file->tensors + file->count; tensor++) {
-        size_t room = room_to_align(tensor);
-        if (room > 0)
-            tensor->data = memcpy(next, tensor->data, wcast_tensor_size(tensor));
-        next += room;
-    }
-    return true;
-}
-
 void cli_safetensors_close(cli_safetensors *file) {
     if (file->mapping)
         munmap(file->mapping, file->mapping_size);
-    free(file->aligned);
     free(file->names);
     free(file->entries);
     free(file->tensors);

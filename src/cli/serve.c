@@ -14,7 +14,6 @@ static bool publish_file(cli_summary *summary, const wcast_publisher_options *op
     if (!cli_safetensors_open(&file, summary->path))
         return false;
     bool ok = (file.count > 0 || cli_fail("%s: it holds no tensors", summary->path)) &&
-              cli_safetensors_align(&file) &&
               cli_ok(wcast_publisher_create(summary->channel, file.tensors, file.count, options,
                                             publisher)) &&
               cli_ok(wcast_publisher_publish(*publisher, file.tensors, file.count, NULL,

@@ -9,7 +9,7 @@ static inline bool wc_dtype_casts(wcast_dtype dtype) {
     return dtype >= WCAST_FLOAT64 && dtype <= WCAST_BFLOAT16;
 }
 
-/* The alignment that the kernels need of an element. */
+/* The alignment that the CUDA kernels need of an element. */
 static inline size_t wc_dtype_alignment(wcast_dtype dtype) {
     bool is_complex = dtype == WCAST_COMPLEX64 || dtype == WCAST_COMPLEX128;
     return wcast_dtype_size(dtype) >> is_complex;

@@ -20,8 +20,10 @@ static bool may_overlap_itself(const wcast_tensor *tensor, const int64_t *stride
 wcast_status wc_geometry_check(const wcast_tensor *tensor, bool is_destination) {
     if (!tensor->data)
         return wc_fail(WCAST_ERR_INVALID, "it has no data");
-    if ((uintptr_t)tensor->data % wc_dtype_alignment(tensor->dtype) != 0)
-        return wc_fail(WCAST_ERR_INVALID, "its data is not aligned for %s; pass a copy",
+    if (tensor->device != WCAST_HOST &&
+        (uintptr_t)tensor->data % wc_dtype_alignment(tensor->dtype) != 0)
+        return wc_fail(WCAST_ERR_INVALID,
+                       "its data is not aligned as a GPU needs for %s; pass a copy",
                        wcast_dtype_name(tensor->dtype));
     if (!tensor->strides)
         return WCAST_OK;

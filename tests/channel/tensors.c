@@ -201,7 +201,8 @@ TEST(a_tensor_that_does_not_fit_is_named_and_nothing_is_written) {
                       "\"y\": it is float32[4] here, but is stored as float32[3]");
     refused_both_ways(tensor("y", at, WCAST_INT32, 1, SHAPE(3), NULL), 2, WCAST_ERR_MISMATCH,
                       "int32[3]");
-    refused_both_ways(floats("y", at + 1, 0, SHAPE(3)), 2, WCAST_ERR_INVALID, "not aligned");
+    if (test_device() != WCAST_HOST)
+        refused_both_ways(floats("y", at + 1, 0, SHAPE(3)), 2, WCAST_ERR_INVALID, "not aligned");
     refused_both_ways(tensor("y", NULL, WCAST_FLOAT32, 1, SHAPE(3), NULL), 2, WCAST_ERR_INVALID,
                       "no data");
     refused_both_ways(tensor("y", at, WCAST_FLOAT32, 9, SHAPE(3), NULL), 2, WCAST_ERR_LIMIT,

@@ -53,15 +53,13 @@ TEST(reads_any_order_spacing_metadata_and_escapes) {
     CHECK_EQ(file.count, 0);
 }
 
-TEST(reads_every_padding_and_aligns_what_it_leaves) {
+TEST(reads_every_padding) {
     /* The lengths include some whose bytes begin as JSON's and a pickle's do. */
     for (int length = 100; length < 700; length++) {
         char header[700];
         snprintf(header, sizeof header, "%-*s", length, "{'w':" ENTRY("F64", "2", "0,16") "}");
-        CHECK_CLI(parse(header, 16) && cli_safetensors_align(&file));
-        CHECK_EQ((uintptr_t)file.tensors[0].data % 8, 0);
-        CHECK_EQ(file.aligned == NULL, length % 8 == 0);
-        CHECK(memcmp(file.tensors[0].data, bytes + size - 16, 16) == 0);
+        CHECK_CLI(parse(header, 16));
+        CHECK(file.tensors[0].data == bytes + size - 16);
     }
 }
 
@@ -181,9 +179,10 @@ TEST(every_dtype_is_written_aligned_and_reads_back) {
                                             .rank = 1,
                                             .shape = shape};
     tensors[0].name = "\"quoted\\\"\t é";
-    CHECK_CLI(write_and_map(tensors, WCAST_COMPLEX64) && cli_safetensors_align(&file));
+    CHECK_CLI(write_and_map(tensors, WCAST_COMPLEX64));
     check_same_tensors(&file, tensors, WCAST_COMPLEX64);
-    CHECK(file.aligned == NULL);
+    for (size_t i = 0; i < file.count; i++)
+        CHECK_EQ((uintptr_t)file.tensors[i].data % wcast_dtype_size(file.tensors[i].dtype), 0);
     const char *metadata = "\"weightcast.version\":\"7\",\"weightcast.step\":\"-3\"";
     CHECK(memmem(file.mapping, file.mapping_size, metadata, strlen(metadata)));
 }

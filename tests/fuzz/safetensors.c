@@ -25,7 +25,6 @@ static void check_file(const uint8_t *bytes, size_t size) {
         next += wcast_tensor_size(tensor);
     }
     REQUIRE(next == bytes + size);
-    REQUIRE(cli_safetensors_align(&file));
     for (size_t i = 0; i < file.count; i++)
         touch_bytes(file.tensors[i].data, wcast_tensor_size(&file.tensors[i]));
     cli_safetensors_close(&file);

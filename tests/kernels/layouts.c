@@ -1,6 +1,7 @@
 /* Every element arrives, and no other byte changes, whatever the lengths, alignments, strides and
  * cuts of the line of work. */
 #include "scene.h"
+#include "support/memory.h"
 #include "tensor/dtype.h"
 
 #include <stdlib.h>
@@ -10,7 +11,7 @@ static uint64_t below(uint64_t *state, uint64_t limit) {
 }
 
 static placement random_placement(uint64_t *state, wcast_dtype dtype) {
-    size_t alignment = wc_dtype_alignment(dtype);
+    size_t alignment = test_device() == WCAST_HOST ? 1 : wc_dtype_alignment(dtype);
     return (placement){dtype, below(state, 3) ? below(state, 64 / alignment) * alignment : 0};
 }
 

@@ -219,7 +219,7 @@ def test_a_real_checkpoint_arrives_bit_for_bit(cluster, start, on):
     from safetensors.torch import load_file
 
     path = hf_hub_download("distilbert/distilgpt2", "model.safetensors")
-    weights = {key: tensor.clone() for key, tensor in load_file(path).items()}  # aligned
+    weights = load_file(path)
     ranks = start()
     on(cluster[0], weightcast.Publisher, weights, slots=2).publish()
     assert collective(ranks) == [1, 1, 1]

@@ -265,3 +265,15 @@ def test_a_snapshot_can_be_published(name):
 def test_the_package_imports_no_framework():
     code = "import sys, weightcast; sys.exit(bool({'torch', 'numpy'} & sys.modules.keys()))"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "float64"}, {"ema_decay": 0.5}])
+def test_host_tensors_may_lie_at_any_address_as_a_mapped_checkpoints_do(name, options):
+    def at_odd_address(values):
+        raw = bytearray(b"x" + values.numpy().tobytes())
+        return torch.frombuffer(raw, dtype=values.dtype, offset=1)
+
+    values = {"w": torch.arange(999.0), "d": torch.arange(99.0).double()}
+    source = {key: at_odd_address(tensor) for key, tensor in values.items()}
+    destination = {key: at_odd_address(tensor * 0) for key, tensor in values.items()}
+    assert_same(transfer(name, source, destination, **options), values)
