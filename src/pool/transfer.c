@@ -1,4 +1,5 @@
 /* Pinning a store, and copies between its sets and a caller's tensors on the host or a GPU. */
+#include "base/trace.h"
 #include "pool/store.h"
 
 static wcast_status pin(wc_memory *memory, wcast_device device) {
@@ -48,6 +49,8 @@ static wcast_status run(wc_store *store, const wc_set_copy *copy) {
 }
 
 wcast_status wc_store_copy(wc_store *store, const wc_set_copy *copy) {
+    WC_RANGE(copy->direction == WC_OUT_OF_SLOT ? "upload" : "reply",
+             wc_path_name(&store->segment.path), copy->set);
     pthread_mutex_lock(&store->mutex);
     wcast_status status = run(store, copy);
     pthread_mutex_unlock(&store->mutex);

@@ -31,3 +31,53 @@ TEST(a_channel_reports_its_ranges_with_their_versions) {
         check_recorded("wcast-mirror: weightcast/mirror 2\n");
     }
 }
+
+TEST(so_do_the_reducer_and_the_pool) {
+    setenv("NVTX_INJECTION64_PATH", RECORDER, 1);
+    weights model;
+    weights_create(&model, test_device());
+    wcast_reducer *reducer;
+    CHECK_OK(wcast_reducer_create("sums", model.tensors, WEIGHT_COUNT, NULL, &reducer));
+    CHECK_OK(wcast_reducer_contribute(reducer, model.tensors, WEIGHT_COUNT, NULL));
+    CHECK_OK(wcast_reducer_fold(reducer, NULL, NULL));
+    CHECK_OK(wcast_reducer_close(reducer));
+    check_recorded("weightcast/contribute 1\n");
+    check_recorded("weightcast/fold 1\n");
+
+    wcast_pool *pool;
+    const wcast_set *set;
+    CHECK_OK(wcast_pool_create("sets", model.tensors, WEIGHT_COUNT, NULL, &pool));
+    CHECK_OK(wcast_pool_acquire(pool, 0, &set));
+    CHECK_OK(wcast_set_upload(set, model.tensors, WEIGHT_COUNT, NULL));
+    wcast_set_release(set);
+    CHECK_OK(wcast_pool_close(pool));
+    check_recorded("weightcast/upload 0\n");
+    weights_free(&model);
+}
+
+/* The collectives of a link with one rank. */
+static wcast_status broadcast_to_nobody(void *context, void *data, size_t size_bytes) {
+    (void)context, (void)data, (void)size_bytes;
+    return WCAST_OK;
+}
+
+static wcast_status sum_with_nobody(void *context, int64_t *words, size_t count) {
+    return broadcast_to_nobody(context, words, count);
+}
+
+TEST(and_the_relay) {
+    setenv("NVTX_INJECTION64_PATH", RECORDER, 1);
+    job run;
+    job_start(&run, WCAST_HOST, 0);
+    publish(run.publisher, &run.learner, 1);
+    wcast_link link = WCAST_LINK_INIT;
+    link.broadcast = broadcast_to_nobody;
+    link.sum = sum_with_nobody;
+    wcast_relay *relay;
+    CHECK_OK(wcast_relay_open(NAME, NULL, &relay));
+    CHECK_OK(wcast_relay_connect(relay, &link));
+    CHECK_OK(wcast_relay_step(relay, false, NULL));
+    CHECK_OK(wcast_relay_close(relay));
+    job_end(&run);
+    check_recorded("weightcast/relay 1\n");
+}
