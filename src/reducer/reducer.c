@@ -57,7 +57,7 @@ static wcast_status enter_arena(wcast_reducer *reducer) {
     return WCAST_OK;
 }
 
-/* Without their data and flags, so that none are tied: contributions to two names may differ. */
+/* None are tied, since contributions to two names may differ. */
 static wcast_status lay_out(wc_layout *layout, const wcast_tensor *tensors, size_t count) {
     if (count == 0)
         return wc_fail(WCAST_ERR_INVALID, "there are no tensors to reduce");

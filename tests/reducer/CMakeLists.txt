@@ -3,7 +3,7 @@
 set(kit kit.c ../kernels/reference.c)
 weightcast_test(reducer SOURCES ${kit} arithmetic.c average.c means.c sums.c workers.c ON host sim gpu)
 weightcast_test(reducer_gpu SOURCES ${kit} cost.c ON sim)
-weightcast_sweep(reducer_faults SOURCES kit.c ../kernels/reference.c faults.c HOST 150 SIM 12)
+weightcast_sweep(reducer_faults SOURCES kit.c ../kernels/reference.c faults.c HOST 400 SIM 12)
 
 if(WEIGHTCAST_HAS_CUDA)
   weightcast_test(cublas SOURCES cublas.c ON host)
@@ -11,4 +11,19 @@ if(WEIGHTCAST_HAS_CUDA)
   foreach(program reducer_sim reducer_gpu_sim reducer_faults cublas_teeth_sim)
     target_link_libraries(test_${program} PRIVATE gpusim_cublas)
   endforeach()
+endif()
+
+# The same arithmetic with NEON, under qemu. It builds its own code, which no sanitizer would see.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND NOT WEIGHTCAST_SANITIZE)
+  set(root ${PROJECT_SOURCE_DIR})
+  set(library ${sources} src/backend/no_cuda.c)
+  list(REMOVE_DUPLICATES library)
+  list(FILTER library INCLUDE REGEX "^(kernels/host|src/(base|shm|tensor|backend|channel|reducer))/[^/]*$")
+  list(TRANSFORM library PREPEND ${root}/)
+  add_test(NAME reducer.neon WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+    COMMAND sh ../kernels/emulated.sh ${CMAKE_CURRENT_BINARY_DIR}/test_reducer_aarch64
+      ${c_flags} -I${root} -I${root}/include -I${root}/src -I${root}/tests
+      "-DWC_RELEASE=\"${PROJECT_VERSION}\"" ${kit} arithmetic.c ${library}
+      ../support/check.c ../support/memory.c)
+  set_tests_properties(reducer.neon PROPERTIES LABELS host SKIP_RETURN_CODE 77)
 endif()
