@@ -130,6 +130,7 @@ static wcast_status look(wcast_relay *relay, ballot *offer) {
     }
     if (feed->ended && !offer->has_version) {
         *offer = (ballot){.ended = 1};
+        session->announced = 0; /* at once: this wait may yet find a successor in the same arena */
         wc_feed_close(feed);
     }
     return WCAST_OK;
@@ -331,7 +332,7 @@ wcast_status wc_relay_step(wcast_relay *relay, bool wait) {
     if (offer.ended) {
         wc_mirror_close(&relay->mirror);
         wc_buffer_free(&relay->spare);
-        session->announced = session->slot_bytes = 0;
+        session->slot_bytes = 0;
         relay->staging = false;
     }
     if (offer.table_bytes)
