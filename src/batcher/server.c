@@ -99,14 +99,15 @@ static int64_t tend(wc_served *served, int64_t now_ns, int64_t *wake_ns) {
     return NEVER;
 }
 
-/* A request that is withdrawn from here on is whole, and stays in the batch unanswered. */
+/* A request that is withdrawn from here on is whole, and stays in the batch unanswered. One made
+ * after a shutdown may be waiting on a successor, and would never learn that this server went. */
 static const wcast_batch *take(wc_served *served) {
     const wc_segment *segment = &served->batcher->store.segment;
     _Atomic uint64_t *baton = &first_of(served).buffer->server;
     if (wc_baton_take(segment, baton) == WC_BATON_BUSY)
         return NULL;
     survey seen = look_through(served);
-    if (is_whole(&seen)) {
+    if (is_whole(&seen) && wc_owned_by(segment, segment->ticket)) {
         move_ready(served, WC_TAKEN);
         return wc_served_open(served, seen.ready_rows);
     }
