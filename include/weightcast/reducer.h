@@ -12,6 +12,7 @@
  *
  * Caveats:
  * - The tensors of one call may be on the host and on one GPU, not on two GPUs.
+ * - A replace drops first and adds second: one that fails or is killed may have only dropped.
  * - Device memory ends with its owner, and so does what is pending in it.
  * - Tensors are never tied, and are stored in their own dtypes. */
 #ifndef WEIGHTCAST_REDUCER_H

@@ -14,7 +14,9 @@
  * - The slowest rank sets the pace of all, and versions that come faster are skipped.
  * - Every transfer is a whole version, even after a publish with `only`.
  * - Mirrors close when the channel's last publisher has gone, and open again for the next.
- * - Give an NCCL relay a process of its own: two communicators on one GPU can deadlock. */
+ * - Give an NCCL relay a process of its own: two communicators on one GPU can deadlock.
+ * - Leave NCCL_COMM_BLOCKING and NCCL_COMM_ID unset. With the first, NCCL can wait past the
+ *   timeout; with the second every id is the same, so ranks cannot meet again through a file. */
 #ifndef WEIGHTCAST_RELAY_H
 #define WEIGHTCAST_RELAY_H
 
