@@ -91,8 +91,8 @@ WCAST_API wcast_status wcast_relay_connect(wcast_relay *relay, const wcast_link 
 WCAST_API wcast_status wcast_relay_connect_nccl(wcast_relay *relay,
                                                 const wcast_nccl_options *options);
 
-/* Collective: forwards the newest version if it is new, and stores the one that this rank's mirror
- * now holds, or all zeros, in *version unless that is NULL. With `wait`, a step that finds nothing
+/* Collective: forwards the newest version if it is new, and stores the last one that has reached
+ * this rank, or all zeros, in *version unless that is NULL. With `wait`, a step that finds nothing
  * new may take a tenth of a second, so that a loop does not spin.
  *
  * WCAST_ERR_TIMEOUT means that readers pin every slot of some mirror, and the ranks may step again.
