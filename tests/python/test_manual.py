@@ -1,0 +1,443 @@
+"""The manual is true: its examples run as written, its commands and links exist, and it has every
+public name.
+
+A page with Python or C blocks needs a function under `@runs`, which takes the blocks in order and
+supplies what they assume. Blocks that the manual gives to different processes run on threads.
+"""
+
+import contextlib
+import inspect
+import os
+import queue
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import manual
+import weightcast
+from manual import PAGES, ROOT
+from offline import run_offline
+from support import PATIENCE, Child, assert_same, policy
+
+BUILD = Path(weightcast._native.__file__).parents[2]
+RUNNERS = {}
+
+
+def runs(page, *, heavy=False, offline=False):
+    """An offline page listens on every interface, so it runs in a network namespace."""
+
+    def register(function):
+        RUNNERS[page] = function, heavy, offline
+        return function
+
+    return register
+
+
+class Enough(Exception):
+    """Ends an example that would loop for ever."""
+
+
+def once(function):
+    """Calls it the first time, and raises `Enough` from then on."""
+    unused = [function]
+
+    def call(*arguments):
+        if not unused:
+            raise Enough
+        return unused.pop()(*arguments)
+
+    return call
+
+
+@torch.no_grad()
+def train(model, batch=1):
+    for parameter in model.parameters():
+        parameter.add_(batch)
+
+
+def built(file):
+    if not (BUILD / file).exists():
+        pytest.skip(f"the package is not from a build that has {file}")
+    return BUILD / file
+
+
+def run_c(source):
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder, "example")
+        compiler = [os.environ.get("CC", "cc"), "-std=c11", "-Wall", "-Wextra", "-Werror"]
+        library = [built("libweightcast.so"), f"-Wl,-rpath,{BUILD}"]
+        command = [*compiler, f"-I{ROOT / 'include'}", "-xc", "-", "-xnone", *library]
+        subprocess.run([*command, "-o", program], input=source, text=True, check=True)
+        subprocess.run([program], check=True, timeout=PATIENCE)
+
+
+@runs("README.md")
+def quick_start(learner, actor):
+    learned, acting, caught_up = policy(0), policy(1), threading.Event()
+
+    def data():
+        yield from (1, 2, 3)
+        assert caught_up.wait(PATIENCE)
+
+    def act(model):
+        if weightcast.stat("policy").channel.readers[0].version == 3:
+            caught_up.set()
+
+    other = actor.start(model=acting, act=act)
+    learner.run(model=learned, data=data(), train=train)
+    other.result(PATIENCE)
+    assert_same(acting, learned)
+
+
+@runs("docs/python.md")
+def python_reference(learner, actor, snapshot):
+    learned, acting, steps = policy(0), policy(1), []
+    other = actor.start(model=acting, act=lambda _, step: steps.append(step))
+    learner.run(model=learned, data=[1, 2, 3], train=train, actors=1)
+    other.result(PATIENCE)
+    assert steps == [0, 1, 2]
+    assert_same(acting, learned)
+
+    model = nn.ModuleDict({"fc": nn.Linear(2, 3)})
+    with weightcast.Publisher("viewed", model) as pub, weightcast.Subscriber("viewed") as sub:
+        pub.publish()
+        assert torch.equal(snapshot.run(sub=sub, torch=torch)["weight"], model.fc.weight)
+
+
+@runs("docs/c.md")
+def c_reference(program):
+    run_c(program.text)
+
+
+@runs("docs/reducer.md")
+def reducer(running_state, param_server, moving_average):
+    printed = []
+    running_state.run(print=printed.append)
+    assert printed.pop().tolist() == [2, 2, 2]
+    param_server.run(print=printed.append)
+    assert printed.pop().tolist() == pytest.approx([0.95] * 4)
+
+    model = nn.Linear(2, 3)
+    before = model.bias.detach().clone()
+    with contextlib.ExitStack() as stack:
+        readers = []
+
+        def train_and_follow(model):
+            readers.append(stack.enter_context(weightcast.Subscriber("target")))
+            train(model)
+
+        moving_average.run(weightcast=weightcast, model=model, train=train_and_follow)
+        assert readers[0].pull(model) == 2
+    assert torch.allclose(model.bias, before + 0.005, atol=1e-6)
+
+
+@runs("docs/pool.md")
+def pool(consumer, worker):
+    def fill(image, label, samples):
+        image[...], label[...] = samples, -samples
+
+    def look(image, label):
+        seen.append((image.unique().item(), label.unique().item()))
+
+    tickets, seen = queue.Queue(), []
+    image, label = torch.empty(32, 3, 64, 64, dtype=torch.uint8), torch.empty(32, dtype=torch.int64)
+    other = consumer.start(steps=10, tickets=tickets, image=image, label=label, train=look)
+    worker.run(data=range(10), fill=fill, tickets=tickets)
+    other.result(PATIENCE)
+    assert seen == [(samples, -samples) for samples in range(10)]
+
+
+def serve_one_move(server, client, row, inputs, reply):
+    """The model picks the largest cell, and at the second request it ends the server."""
+    cells = np.zeros(row, np.float32)
+    cells.flat[42] = 1
+    other = server.start(torch=torch, model=once(lambda rows: rows.flatten(1)))
+    names = client.run(**{inputs: cells})
+    assert names[reply] == 42
+    with pytest.raises(weightcast.RejectedError, match="Enough"):
+        client.run(**{inputs: cells})
+    assert isinstance(other.exception(PATIENCE), Enough)
+
+
+@runs("docs/batcher.md")
+def batcher(server, client):
+    serve_one_move(server, client, (19, 19), "board", "move")
+
+
+@runs("docs/migrating/elf.md")
+def elf(server, game):
+    serve_one_move(server, game, (18, 19, 19), "state", "action")
+
+
+def sharded_rank(rank, store, in_one_host, across_hosts):
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
+    model, expected, acting = policy(0), policy(0), policy(1)
+    readers = []
+
+    def train_and_follow(model, batch):
+        readers.append(weightcast.Subscriber("policy", acting))
+        train(model, batch), train(expected, batch)
+
+    given = {"weightcast": weightcast, "dist": dist, "model": model}
+    in_one_host.run(**given, fully_shard=fully_shard, data=[1, 2], train=train_and_follow)
+    assert (readers[0].pull(), readers[0].step) == (2, 1)
+    assert_same(acting, expected)
+    dist.barrier()
+
+    train(model), train(expected)
+    names = across_hosts.run(**given, pub=None)
+    dist.barrier()
+    assert readers[0].pull() == 3
+    assert_same(acting, expected)
+    yield names["pub"] is not None
+
+
+SHARDED_PROGRAM = """
+#include <assert.h>
+#include <unistd.h>
+#include <sys/wait.h>
+#include <weightcast/weightcast.h>
+
+int main(void) {
+    static float data[3][4096], whole[6][4096];
+    const uint32_t size = 2, rank = fork() == 0;
+    const int64_t rows = 3, all_rows = 6, first_row = 3 * rank;
+    const uint64_t job_id = 7;
+    const wcast_device device = WCAST_HOST;
+    wcast_publisher *publisher = NULL;
+    uint64_t version = 0;
+    data[2][5] = (float)rank + 1;
+#define check(status) assert((status) == WCAST_OK)
+BLOCK
+    wcast_tensor all = {"w", whole, WCAST_FLOAT32, 2, place.whole_shape, NULL, device, 0};
+    wcast_subscriber *subscriber;
+    check(wcast_subscriber_open("policy", NULL, &subscriber));
+    check(wcast_subscriber_pull(subscriber, &all, 1, NULL, NULL));
+    assert(version == 1 && whole[2][5] == 1 && whole[5][5] == 2);
+    int status = 0;
+    assert(rank == 1 || wait(&status) > 0);
+    check(wcast_subscriber_close(subscriber));
+    check(wcast_publisher_close(publisher));
+    return status != 0;
+}
+"""
+
+
+@runs("docs/sharded.md", heavy=True)  # two processes import FSDP
+def sharded(in_one_host, across_hosts, fragment):
+    run_c(SHARDED_PROGRAM.replace("BLOCK", fragment.text))
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = f"{folder}/store", in_one_host, across_hosts
+        with Child(sharded_rank, 0, *arguments) as a, Child(sharded_rank, 1, *arguments) as b:
+            a.begin(), b.begin()
+            assert (a.result(), b.result()) == (True, False)
+
+
+def relay_host(rank, relay):
+    """A folder of its own makes it another host. The port is free in a new network namespace."""
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500", WORLD_SIZE="2", RANK=str(rank))
+    os.environ["WEIGHTCAST_DIR"] = tempfile.mkdtemp(dir=os.environ["WEIGHTCAST_DIR"])
+    model = policy(rank)
+    relay.start()
+    if rank == 0:
+        end = weightcast.Publisher("policy", model)
+        end.publish()
+    else:
+        end = weightcast.Subscriber("policy", model, timeout=PATIENCE)
+        end.pull()
+    assert_same(model, policy(0))
+    yield end.version
+
+
+@runs("docs/deployment.md", heavy=True, offline=True)
+def deployment(relay):
+    with Child(relay_host, 0, relay) as a, Child(relay_host, 1, relay) as b:
+        a.begin(), b.begin()
+        assert a.result() == b.result() == 1
+
+
+@runs("docs/migrating/unilab.md")
+def unilab(replacement):
+    kind, learned, acting = replacement.run()["SharedWeightSync"], policy(0), policy(1)
+    with contextlib.closing(kind.from_state_dict(learned.state_dict())) as sync:
+        sync.read_weights_into(acting.state_dict())
+    assert_same(acting, learned)
+
+
+@runs("docs/migrating/crumpets.md", heavy=True)
+def crumpets(replacement):
+    from crumpets.torch import dataloader
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dataloader, "SharedTensorManager", None)
+        replacement.run()
+        assert dataloader.SharedTensorManager.__module__ == "weightcast.compat.crumpets"
+
+
+@runs("docs/migrating/thinc.md", heavy=True)
+def thinc(owner, worker):
+    from thinc.api import SGD, Linear
+
+    def training():
+        """One step, once the worker has added its gradients."""
+        other.result(PATIENCE)
+        return next(rounds, False)
+
+    owned, working = (Linear(1, 2).initialize() for _ in range(2))
+    alone, rounds = owned.copy(), iter([True])
+    inputs, targets = np.float32([[1, 0], [0, 1]]), np.float32([[3], [-2]])
+    other = worker.start(model=working, rank=0, batches=[(inputs, targets)])
+    owner.run(model=owned, optimizer=SGD(0.1), training=training)
+
+    guesses, backprop = alone.begin_update(inputs)
+    backprop(guesses - targets)
+    alone.finish_update(SGD(0.1))
+    np.testing.assert_allclose(owned.predict(inputs), alone.predict(inputs), rtol=1e-5)
+
+
+@runs("docs/migrating/torchrl.md", heavy=True)
+def torchrl(learner):
+    from test_torchrl import make_env, make_policy, seen, set_all
+
+    def look(policy, batch):
+        values.append(seen(batch))
+        set_all(policy, 2)
+
+    values = []
+    sizes = {"workers": 1, "batch_size": 8, "frames": 16}
+    learner.run(**sizes, make_env=make_env, policy=make_policy(), train=look)
+    assert values == [[1], [2]]
+
+
+def run_page(page):
+    RUNNERS[page][0](*manual.blocks(page, "python", "c"))
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, marks=[pytest.mark.heavy] * row[1]) for p, row in RUNNERS.items()]
+)
+def test_the_examples_run_as_written(page, monkeypatch):
+    """Each page has a folder of its own, since they use the same names."""
+    with tempfile.TemporaryDirectory(dir=os.environ["WEIGHTCAST_DIR"]) as folder:
+        monkeypatch.setenv("WEIGHTCAST_DIR", folder)
+        if RUNNERS[page][2]:
+            run_offline([sys.executable, __file__, page])
+        else:
+            run_page(page)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_example_has_a_way_to_run(page):
+    assert manual.languages(page) <= {"python", "c", "sh", ""}
+    taken = inspect.signature(RUNNERS[page][0]).parameters if page in RUNNERS else ()
+    assert len(manual.blocks(page, "python", "c")) == len(taken)
+
+
+def uses_of(program):
+    """The words after it, wherever a shell block or a code span runs it."""
+    found = set()
+    for page in PAGES:
+        shell = "".join(block.text for block in manual.blocks(page, "sh")).replace("\\\n", " ")
+        lines = [part for line in shell.splitlines() for part in line.split("&&")]
+        lines += [span for span in manual.spans(page) if span.startswith(f"{program} ")]
+        for words in (shlex.split(line, comments=True) for line in lines):
+            if program in words and (program == "make" or "make" not in words):
+                found.add(tuple(words[words.index(program) + 1 :]))
+    assert found
+    return sorted(found)
+
+
+def help_of(*words):
+    """The command reads its words in order, so a wrong one fails before it comes to the help."""
+    command = [built("weightcast"), *words, "--help", "--help"]  # a bare option takes the first
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
+    assert result.returncode == 0, (words, result.stderr)
+    return result.stdout
+
+
+def test_every_command_line_parses():
+    for words in uses_of("weightcast"):
+        help_of(*words)
+
+
+def test_the_commands_page_has_every_command_and_option_and_no_other():
+    page = PAGES["docs/cli.md"]
+    commands = re.findall(r"^  (\w+)", help_of(), re.MULTILINE)
+    assert set(commands) == set(re.findall(r"\[`(\w+)[^`]*`\]\(#", page))
+    options = set(re.findall(r"--[a-z-]+", help_of() + "".join(map(help_of, commands))))
+    assert options == set(re.findall(r"--[a-z][a-z-]+", page))
+
+
+def test_every_make_target_exists():
+    for target in {word for words in uses_of("make") for word in words if "=" not in word}:
+        command = ["make", "--dry-run", "--silent", target]
+        environment = os.environ | {"MAKEFLAGS": ""}
+        assert subprocess.check_output(command, cwd=ROOT, env=environment), target
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in manual.links(page):
+        assert path.exists()
+        assert not anchor or anchor in manual.anchors(str(path.relative_to(ROOT)))
+
+
+def test_every_page_header_and_example_is_in_an_index():
+    for index, pattern in (
+        ("README.md", "docs/*.md"),
+        ("README.md", "docs/*/README.md"),
+        ("docs/migrating/README.md", "docs/migrating/*.md"),
+        ("docs/examples/README.md", "docs/examples/**/*.py"),
+        ("docs/examples/README.md", "docs/examples/**/*.c"),
+        ("docs/c.md", "include/weightcast/*.h"),
+    ):
+        linked = {path for path, _ in manual.links(index)} | {ROOT / index}
+        assert set(ROOT.glob(pattern)) <= linked
+
+
+def names_in(value):
+    """The arguments of a function, or a class's own members and their arguments."""
+    if inspect.isfunction(value):
+        yield from inspect.signature(value).parameters.keys() - {"self", "cls"}
+    elif inspect.isclass(value):
+        for kind in (kind for kind in value.__mro__ if kind.__module__.startswith("weightcast")):
+            for name, member in vars(kind).items():
+                if not name.startswith("_"):
+                    yield name
+                    yield from names_in(getattr(member, "__func__", member))
+        if hasattr(value, "closed"):  # the others come from a call, and are not made by users
+            yield from names_in(value.__init__)
+
+
+@pytest.mark.parametrize("name", weightcast.__all__)
+def test_the_python_reference_has_every_public_name(name):
+    def words_of(*pages):
+        return set(re.findall(r"\w+", " ".join(s for page in pages for s in manual.spans(page))))
+
+    assert name in words_of("docs/python.md")
+    reference = [
+        f"docs/{page}.md" for page in ("python", "reducer", "pool", "batcher", "deployment")
+    ]
+    assert set(names_in(getattr(weightcast, name))) <= words_of(*reference)
+
+
+def test_every_c_name_in_the_manual_is_in_a_header():
+    headers = "".join(path.read_text() for path in ROOT.glob("include/weightcast/*.h"))
+    pattern = r"\b(?:wcast|WCAST)_\w+"
+    assert set(re.findall(pattern, "".join(PAGES.values()))) <= set(re.findall(pattern, headers))
+
+
+if __name__ == "__main__":
+    run_page(sys.argv[1])
