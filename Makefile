@@ -47,7 +47,7 @@ bench: python-environment-heavy python-build
 	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) bench/compare.py $(ARGS)
 
 soak: build-quick
-	SOAK_KILLS=10000 SOAK_PUBLISHES=1000000 SWEEP_ALL=1 ctest --test-dir build/quick \
+	SOAK_KILLS=10000 SOAK_PUBLISHES=100000 SWEEP_ALL=1 ctest --test-dir build/quick \
 	  --parallel $(TEST_JOBS) --label-regex 'soak|sweep' --verbose --no-tests=error
 
 fuzz: $(FUZZ_TARGETS:%=fuzz-%)

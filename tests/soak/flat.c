@@ -82,8 +82,8 @@ static void publish_and_read(wcast_publisher *publisher, wcast_subscriber *subsc
 }
 
 TEST(nothing_grows_with_publishes) {
-    long usual = SANITIZED || test_device() != WCAST_HOST ? 2000 : 1000000;
-    check_flat(publish_and_read, setting("SOAK_PUBLISHES", usual));
+    bool is_slow = SANITIZED || test_device() != WCAST_HOST;
+    check_flat(publish_and_read, is_slow ? setting("SOAK_PUBLISHES", 2000) : 1000000);
 }
 
 static void open_and_close(wcast_publisher *publisher, wcast_subscriber *subscriber,
