@@ -234,8 +234,7 @@ TEST(complex_numbers_are_folded_by_parts) {
 /* Large enough for threads and streaming stores, with ends that are no multiple of anything. */
 TEST(a_large_fold_and_average_reach_every_element) {
     vector v;
-    vector_create(&v, "x", WCAST_FLOAT32, test_device() == WCAST_HOST ? 3000001 : 100001,
-                  test_device());
+    vector_create(&v, "x", WCAST_FLOAT32, elements_are_slow() ? 100001 : 3000001, test_device());
     wcast_set_threads(3);
     wcast_reducer *a = create(&v.tensor, 1, options_for(WCAST_MEAN)), *b = attach(1);
     give(a, &v, 1);

@@ -5,6 +5,14 @@
 
 #include <stdlib.h>
 
+bool elements_are_slow(void) {
+#ifdef __SANITIZE_THREAD__
+    return true;
+#else
+    return test_device() != WCAST_HOST;
+#endif
+}
+
 void vector_create(vector *v, const char *name, wcast_dtype dtype, int64_t count,
                    wcast_device device) {
     *v = (vector){{name, NULL, dtype, 1, &v->count, NULL, device, 0}, count};

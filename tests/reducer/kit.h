@@ -7,6 +7,9 @@
 #define NAME "reduced"
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 
+/* Whether every element is checked or interpreted, so that millions would take minutes. */
+bool elements_are_slow(void);
+
 /* A tensor of rank 1. Must not move. */
 typedef struct vector {
     wcast_tensor tensor;

@@ -123,13 +123,12 @@ TEST(a_sum_is_clipped_to_its_norm) {
 
 enum { ADDERS = 4, FINISHED = 0 };
 
-/* The simulator interprets every element. */
 static int64_t gradient_size(void) {
-    return test_device() == WCAST_HOST ? 1000000 : 1000;
+    return elements_are_slow() ? 1000 : 1000000;
 }
 
 static long gradient_count(void) {
-    return test_device() == WCAST_HOST ? 500 : 100;
+    return elements_are_slow() ? 100 : 500;
 }
 
 CHILD(adder) {
