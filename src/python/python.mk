@@ -47,7 +47,7 @@ python-test-all: python-environment-heavy python-build
 	$(call pytest,$(ALL_MARKS))
 
 python-bench: python-environment-heavy python-build
-	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) bench/$(or $(BENCH),weight_sync).py $(ARGS)
+	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) bench/weight_sync.py $(ARGS)
 
 python-lint: python-environment
 	$(PYTHON) -m ruff check

@@ -59,6 +59,39 @@ static void server_with_a_client(void) {
 }
 SWEEPS(a_client, server_with_a_client, be_a_client)
 
+static void give_up_at_once(void) {
+    static game self;
+    game_prepare(&self, attach_batcher(), 0, 1);
+    self.request.timeout_ns = 0;
+    victim_begins("submit");
+    CHECK_FAILS(game_play(&self), WCAST_ERR_TIMEOUT, "waiting");
+    close_batcher(self.batcher);
+}
+
+/* The victim has a buffer to open. While it is stopped another does, and waits in it. */
+static void client_who_overtakes(void) {
+    static game other;
+    wcast_batcher *batcher = create_batcher(ROWS, BUFFERS, 0);
+    game_start(&other, batcher, VICTIM_IDS, ROWS);
+    answer(next_batch(batcher));
+    CHECK_OK(game_join(&other));
+    bool is_waiting = false;
+    while (victim_run()) {
+        game_start(&other, batcher, VICTIM_IDS + ROWS, 2);
+        await_ready_rows(batcher, 2);
+        is_waiting = true;
+    }
+    server thread;
+    server_start(&thread, batcher, served_ids());
+    CHECK_OK(is_waiting ? game_join(&other) : play(batcher, 1, 1));
+    server_stop(&thread);
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+
+TEST(a_client_is_stopped_while_another_opens_its_buffer) {
+    sweep(FAULT_STOP, client_who_overtakes, give_up_at_once);
+}
+
 static const wcast_batch *take_batch(wcast_batcher *batcher) {
     const wcast_batch *batch;
     SURVIVE(wcast_batcher_next(batcher, WCAST_FOREVER, &batch));

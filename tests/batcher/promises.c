@@ -142,7 +142,7 @@ TEST(a_label_may_have_no_fields_or_one_that_is_both_input_and_reply) {
     CHECK_OK(wcast_batcher_close(batcher));
 }
 
-enum { PROCESSES = 3, THREADS = 3, ROUNDS = 400, IDS = ROUNDS * MAX_ROWS };
+enum { CLIENTS = 9, ROUNDS = 200, IDS = ROUNDS * MAX_ROWS };
 
 /* Requests of any size, a few of which give up, leaving holes. */
 static void *play_many(void *argument) {
@@ -159,32 +159,47 @@ static void *play_many(void *argument) {
     return NULL;
 }
 
-CHILD(play_on_threads) {
+static void play_as(long first, int count) {
     wcast_batcher *batcher = attach_batcher();
-    static game games[THREADS];
-    for (int i = 0; i < THREADS; i++) {
-        game_prepare(&games[i], batcher, (argument * THREADS + i) * IDS, 1);
+    static game games[CLIENTS];
+    for (int i = 0; i < count; i++) {
+        game_prepare(&games[i], batcher, (first + i) * IDS, 1);
         CHECK_EQ(pthread_create(&games[i].thread, NULL, play_many, &games[i]), 0);
     }
-    for (int i = 0; i < THREADS; i++)
+    for (int i = 0; i < count; i++)
         pthread_join(games[i].thread, NULL);
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+
+CHILD(be_one_client) {
+    play_as(argument, 1);
+}
+
+CHILD(be_all_clients) {
+    play_as(0, CLIENTS);
+}
+
+/* Not both threads and processes: TSan cannot see that another process puts two threads in order.
+ */
+static void serve_many(uint32_t buffers, int processes) {
+    atomic_uchar served[CLIENTS * IDS] = {0};
+    wcast_batcher *batcher = create_batcher(6, buffers, MILLISECOND / 10);
+    pid_t children[CLIENTS];
+    for (int i = 0; i < processes; i++)
+        children[i] = processes > 1 ? SPAWN(be_one_client, i) : SPAWN(be_all_clients, 0);
+    server servers[2];
+    for (int i = 0; i < 2; i++)
+        server_start(&servers[i], batcher, served);
+    for (int i = 0; i < processes; i++)
+        join_child(children[i]);
+    for (int i = 0; i < 2; i++)
+        server_stop(&servers[i]);
     CHECK_OK(wcast_batcher_close(batcher));
 }
 
 TEST(many_clients_each_get_their_own_replies_from_two_serving_threads) {
     for (uint32_t buffers = 1; buffers <= 3; buffers += 2) {
-        atomic_uchar served[PROCESSES * THREADS * IDS] = {0};
-        wcast_batcher *batcher = create_batcher(6, buffers, MILLISECOND / 10);
-        pid_t children[PROCESSES];
-        for (int i = 0; i < PROCESSES; i++)
-            children[i] = SPAWN(play_on_threads, i);
-        server servers[2];
-        for (int i = 0; i < 2; i++)
-            server_start(&servers[i], batcher, served);
-        for (int i = 0; i < PROCESSES; i++)
-            join_child(children[i]);
-        for (int i = 0; i < 2; i++)
-            server_stop(&servers[i]);
-        CHECK_OK(wcast_batcher_close(batcher));
+        serve_many(buffers, 1);
+        serve_many(buffers, CLIENTS);
     }
 }

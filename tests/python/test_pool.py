@@ -73,15 +73,17 @@ def hold(pool):
         yield os.getpid()
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_an_exhausted_pool_names_the_holder_and_outlasts_its_death(name, monkeypatch):
     monkeypatch.setattr(weightcast._pool, "PATIENCE", 0.01)
     with weightcast.Pool(name, SPEC, sets=1) as pool, Child(hold, pool) as child:
         holder = f"pid {child.step()} holds 1"
         with pytest.raises(TimeoutError, match=holder):
             pool.acquire(timeout=0.01)
-        with pytest.warns(RuntimeWarning, match=holder), interrupt_soon(lambda *_: child.kill()):
-            monkeypatch.setattr(weightcast._pool, "PATIENCE", 0)
-            assert pool.acquire(timeout=None).index == 0
+        with pytest.raises(RuntimeWarning, match=holder):
+            pool.acquire(timeout=None)
+        child.kill()
+        assert pool.acquire(timeout=None).index == 0
 
 
 def test_a_wait_ends_on_ctrl_c_and_on_a_shutdown(name):
