@@ -40,6 +40,9 @@ function(weightcast_test name)
     if(NOT place STREQUAL "host")
       set_property(TEST ${name}.${place} APPEND PROPERTY ENVIRONMENT TEST_ON_GPU=1)
     endif()
+    if(place STREQUAL "gpu") # or the few cases that need none would show as a pass on a GPU
+      set_tests_properties(${name}.gpu PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: no GPU")
+    endif()
   endforeach()
 endfunction()
 

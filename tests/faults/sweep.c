@@ -8,6 +8,7 @@
 #include "usage.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -34,7 +35,6 @@ typedef struct step_id {
 /* What the processes of one play share. */
 static struct play {
     _Atomic bool struck, stopped;
-    _Atomic long yields, resumes;
     _Alignas(64) char notes[SWEEP_NOTES_BYTES];
 } * play;
 
@@ -71,6 +71,17 @@ static unsigned count_visit(const char *site) {
     FAIL("more than %d sites", MAX_SITES);
 }
 
+/* One thread at a time stops the victim. Otherwise the scene could see a fault's stop twice, or a
+ * SIGCONT could discard a yield. Relaxed, as above. */
+static void stop_victim(bool is_fault) {
+    static atomic_flag stopping = ATOMIC_FLAG_INIT;
+    while (atomic_flag_test_and_set_explicit(&stopping, memory_order_relaxed))
+        sched_yield();
+    play->stopped = is_fault;
+    raise(SIGSTOP);
+    atomic_flag_clear_explicit(&stopping, memory_order_relaxed);
+}
+
 /* Returns whether the step must fail. */
 static bool take_step(const char *site, bool can_fail) {
     if (!is_victim || (chosen_fault == FAULT_FAIL && !can_fail))
@@ -86,9 +97,9 @@ static bool take_step(const char *site, bool can_fail) {
     play->struck = true;
     if (chosen_fault == FAULT_FAIL)
         return true;
-    play->stopped = chosen_fault == FAULT_STOP;
-    raise(chosen_fault == FAULT_STOP ? SIGSTOP : SIGKILL);
-    play->stopped = false;
+    if (chosen_fault == FAULT_KILL)
+        raise(SIGKILL);
+    stop_victim(true);
     return false;
 }
 
@@ -119,10 +130,8 @@ void *sweep_notes(void) {
     return play->notes;
 }
 
-/* SIGCONT discards pending stops, so a stop in another thread may swallow this one. */
 void victim_yield(void) {
-    for (long yields = ++play->yields; play->resumes < yields;)
-        raise(SIGSTOP);
+    stop_victim(false);
 }
 
 void victim_begins(const char *what) {
@@ -161,7 +170,7 @@ static bool await_victim(void) {
 bool victim_run(void) {
     if (!victim_pid)
         return false;
-    play->resumes = play->yields;
+    play->stopped = false;
     CHECK_EQ(kill(victim_pid, SIGCONT), 0);
     return await_victim();
 }
