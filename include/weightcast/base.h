@@ -41,6 +41,9 @@ typedef enum wcast_status {
     WCAST_ERR_REJECTED     /* a batcher's server answered with a failure */
 } wcast_status;
 
+#define WCAST_MAX_NAME 160 /* bytes in an object's name; no '/', '@', '#' or control character */
+#define WCAST_MAX_PARTICIPANTS 2048 /* open handles on one object, in all processes */
+
 /* Timeouts are nanoseconds. 0 tries once, and any negative value waits for ever. */
 #define WCAST_SECOND INT64_C(1000000000)
 #define WCAST_FOREVER INT64_C(-1)

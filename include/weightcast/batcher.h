@@ -105,7 +105,7 @@ WCAST_API wcast_status wcast_batcher_buffer(wcast_batcher *batcher, uint32_t lab
                                             wcast_tensor *tensors);
 
 /* Waits for all queued copies, and reports one that failed. */
-WCAST_API wcast_status wcast_batcher_flush(wcast_batcher *batcher);
+WCAST_API wcast_status wcast_batcher_flush(wcast_batcher *batcher, int64_t timeout_ns);
 
 /* For the server: stops serving. Every submit, and wcast_batcher_next on any thread, fails with
  * WCAST_ERR_PEER_LOST. Open batches stay valid. Safe twice. */

@@ -35,11 +35,11 @@ typedef struct wcast_pool_info {
 } wcast_pool_info;
 
 /* One hold on a set. It and its memory are valid until it is released, even after a close. */
-typedef struct wcast_set {
+typedef struct wcast_buffer_set {
     uint32_t index;
     size_t count;
     const wcast_tensor *tensors; /* row-major, in the order of creation */
-} wcast_set;
+} wcast_buffer_set;
 
 /* Creates a pool whose sets have these tensors' names, shapes and dtypes, and owns it. Fails with
  * WCAST_ERR_EXISTS if the name has a live owner. If the owner is gone while others have the pool
@@ -59,11 +59,12 @@ WCAST_API wcast_status wcast_pool_pin(wcast_pool *pool, wcast_device device);
 
 /* Waits for a free set and holds it. The message of a timeout names the holders. */
 WCAST_API wcast_status wcast_pool_acquire(wcast_pool *pool, int64_t timeout_ns,
-                                          const wcast_set **set);
+                                          const wcast_buffer_set **set);
 
 /* Holds the ticket's set. Fails with WCAST_ERR_INVALID if the ticket was redeemed before, has
  * expired or is another pool's. */
-WCAST_API wcast_status wcast_pool_redeem(wcast_pool *pool, uint64_t ticket, const wcast_set **set);
+WCAST_API wcast_status wcast_pool_redeem(wcast_pool *pool, uint64_t ticket,
+                                         const wcast_buffer_set **set);
 
 /* Makes every acquire, in all processes, fail with WCAST_ERR_PEER_LOST until a new owner takes
  * the pool over. Holds and tickets stay good. */
@@ -75,18 +76,19 @@ WCAST_API wcast_status wcast_pool_close(wcast_pool *pool);
 
 /* Issues a ticket for the set, good for one redeem even after this process has ended. The caller
  * still has its own hold to release. */
-WCAST_API wcast_status wcast_set_send(const wcast_set *set, uint64_t *ticket);
+WCAST_API wcast_status wcast_buffer_set_send(const wcast_buffer_set *set, uint64_t *ticket);
 
 /* Copies some or all of the set's tensors into these, matched by name, with any strides; floats
  * are cast. A copy to a GPU is only queued on `stream`, and the set may be released at once: it is
  * not reused before the copy has ended. If that fails, so does the next upload, flush or close. */
-WCAST_API wcast_status wcast_set_upload(const wcast_set *set, const wcast_tensor *tensors,
-                                        size_t count, void *stream);
+WCAST_API wcast_status wcast_buffer_set_upload(const wcast_buffer_set *set,
+                                               const wcast_tensor *tensors, size_t count,
+                                               void *stream);
 
 /* Waits for all uploads of the handle that the set came from, and reports one that failed. */
-WCAST_API wcast_status wcast_set_flush(const wcast_set *set);
+WCAST_API wcast_status wcast_buffer_set_flush(const wcast_buffer_set *set, int64_t timeout_ns);
 
 /* Ends the hold. NULL is allowed. */
-WCAST_API void wcast_set_release(const wcast_set *set);
+WCAST_API void wcast_buffer_set_release(const wcast_buffer_set *set);
 
 #endif

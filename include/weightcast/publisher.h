@@ -18,9 +18,7 @@
 
 #include "tensor.h"
 
-#define WCAST_MAX_NAME 160 /* bytes in an object's name; no '/', '@', '#' or control character */
 #define WCAST_MAX_SLOTS 64
-#define WCAST_MAX_PARTICIPANTS 2048 /* open handles on one object, in all processes */
 
 typedef struct wcast_publisher wcast_publisher;
 

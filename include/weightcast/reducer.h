@@ -119,9 +119,9 @@ WCAST_API wcast_status wcast_reducer_fold(wcast_reducer *reducer, const wcast_fo
                                           const wcast_fold **fold);
 
 /* Publishes all the tensors as they are, as from a checkpoint, and in the same step drops what is
- * pending. Returns when they are visible. The options' timeout is that of a fold. */
+ * pending. Returns when they are visible. The timeout is that of a fold. */
 WCAST_API wcast_status wcast_reducer_load(wcast_reducer *reducer, const wcast_tensor *tensors,
-                                          size_t count, const wcast_pull_options *options);
+                                          size_t count, int64_t timeout_ns, void *stream);
 
 /* Copies any of the tensors out of the newest version, as a subscriber's pull does, but never by
  * way of a mirror that may lag. Stores its number in *version unless that is NULL. */

@@ -29,7 +29,7 @@ typedef struct wcast_shard {
 
 /* One process's place among the ranks, which share a host and its shared-memory folder. */
 typedef struct wcast_group {
-    uint32_t rank, size;
+    uint32_t rank, rank_count;
     uint64_t id; /* any number that the ranks agree on; keeps out another job's ranks */
 } wcast_group;
 

@@ -90,7 +90,7 @@ static wcast_status allocate(wc_memory *memory, const char *remedy, wc_export *s
 wcast_status wc_memory_export(wc_memory *memory, const wc_segment *segment, wcast_device device,
                               size_t size_bytes, const char *remedy, wc_export *shared) {
     *memory = (wc_memory){.size_bytes = size_bytes, .device = device, .writable = true};
-    *shared = (wc_export){.owner = segment->ticket, .size_bytes = size_bytes};
+    *shared = (wc_export){.owner = segment->badge, .size_bytes = size_bytes};
     WC_TRY(wc_gpu_for(device, &memory->gpu));
     free_unleased(memory->gpu);
     WC_TRY(wc_random_id(&shared->id));

@@ -15,7 +15,7 @@
 /* What an importer needs. It lies in shared memory. */
 typedef struct wc_export {
     uint64_t id;    /* random; also the pattern, stored after the data, that importers check */
-    uint64_t owner; /* the exporter's ticket */
+    uint64_t owner; /* the exporter's badge */
     uint64_t size_bytes;
     uint64_t has_handle; /* 0 where the platform has no IPC */
     uint8_t handle[WC_IPC_HANDLE_BYTES];

@@ -52,7 +52,8 @@ void wc_failure_keep(wc_failure *failure, wcast_status status);
 /* Makes the kept failure this thread's and forgets it. WCAST_OK if there is none. */
 wcast_status wc_failure_take(wc_failure *failure);
 
-/* Overlays a caller's option struct, which may be NULL or from an older release, on `defaults`. */
+/* Overlays a caller's option struct, which may be NULL or from an older release, on `defaults`.
+ * A later release must add its fields past the old size, never in the old padding. */
 wcast_status wc_read_options(void *defaults, const void *given);
 
 #endif

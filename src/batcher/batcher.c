@@ -141,9 +141,9 @@ wcast_status wcast_batcher_buffer(wcast_batcher *batcher, uint32_t label, uint32
     return WCAST_OK;
 }
 
-wcast_status wcast_batcher_flush(wcast_batcher *batcher) {
+wcast_status wcast_batcher_flush(wcast_batcher *batcher, int64_t timeout_ns) {
     WC_TRY(wc_batcher_usable(batcher));
-    return wc_store_says(&batcher->store, wc_store_drain(&batcher->store));
+    return wc_store_says(&batcher->store, wc_store_drain(&batcher->store, timeout_ns));
 }
 
 /* Clients see for themselves that the owner is gone, as after a death; this only wakes them. */
@@ -169,7 +169,7 @@ wcast_status wcast_batcher_shutdown(wcast_batcher *batcher) {
 wcast_status wcast_batcher_close(wcast_batcher *batcher) {
     if (!batcher || !batcher->store.segment.locks.open)
         return WCAST_OK;
-    wcast_status status = wcast_batcher_flush(batcher);
+    wcast_status status = wcast_batcher_flush(batcher, WCAST_FOREVER);
     if (batcher->served)
         stop_serving(batcher);
     destroy(batcher);

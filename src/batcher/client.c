@@ -23,7 +23,7 @@ typedef struct exchange {
     uint32_t rows;
     bool has_row_axis;
     side inputs, replies;
-    uint64_t server; /* its ticket */
+    uint64_t server; /* its badge */
     wc_wait wait;
     wc_claim claim;
 } exchange;
@@ -134,7 +134,7 @@ static wcast_status converse(exchange *call) {
         return fail_lost();
     int64_t arrived_ns = 0; /* a request that is returned keeps its deadline */
     for (wc_row_state writing = WC_WRITING, state = WC_RETURNED; state == WC_RETURNED;) {
-        uint64_t word = wc_request_word(writing, call->rows, segment->ticket);
+        uint64_t word = wc_request_word(writing, call->rows, segment->badge);
         while (!wc_lane_claim(call->store, call->shelf, word, &call->claim))
             WC_TRY(sleep_on(call, &wc_lane_of(call->shelf)->room, "room in a batch"));
         int64_t claimed_ns = wc_now_ns();

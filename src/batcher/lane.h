@@ -1,7 +1,7 @@
 /* One label's buffers and the requests in them: the protocol's shared state, with no lock.
  *
  * A buffer has a word for each row. A request is the word of its first row: a state, a count of
- * rows and its client's ticket. The next request begins where it ends, so claiming rows is one
+ * rows and its client's badge. The next request begins where it ends, so claiming rows is one
  * compare-and-swap on the first vacant word, and whoever dies leaves a request that names them.
  *
  *     VACANT -> WRITING -> READY -> TAKEN -> ANSWERED or REJECTED -> DONE
@@ -35,13 +35,13 @@ typedef enum wc_row_state {
     WC_DONE
 } wc_row_state;
 
-/* From the lowest bit: 4 of state, then either the epoch, or 16 of rows - 1 and the ticket. */
+/* From the lowest bit: 4 of state, then either the epoch, or 16 of rows - 1 and the badge. */
 static inline uint64_t wc_vacant_word(uint64_t epoch) {
     return epoch << 4;
 }
 
-static inline uint64_t wc_request_word(wc_row_state state, uint32_t rows, uint64_t ticket) {
-    return ticket << 20 | (uint64_t)(rows - 1) << 4 | state;
+static inline uint64_t wc_request_word(wc_row_state state, uint32_t rows, uint64_t badge) {
+    return badge << 20 | (uint64_t)(rows - 1) << 4 | state;
 }
 
 static inline wc_row_state wc_word_state(uint64_t word) {

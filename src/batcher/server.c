@@ -107,7 +107,7 @@ static const wcast_batch *take(wc_served *served) {
     if (wc_baton_take(segment, baton) == WC_BATON_BUSY)
         return NULL;
     survey seen = look_through(served);
-    if (is_whole(&seen) && wc_owned_by(segment, segment->ticket)) {
+    if (is_whole(&seen) && wc_owned_by(segment, segment->badge)) {
         move_ready(served, WC_TAKEN);
         return wc_served_open(served, seen.ready_rows);
     }
@@ -137,7 +137,7 @@ static wcast_status next(wcast_batcher *batcher, int64_t timeout_ns, const wcast
     if (!batcher->served)
         return wc_fail(WCAST_ERR_INVALID, "only its server, who created it, gets batches");
     for (wc_wait wait = wc_wait_for(timeout_ns);;) {
-        if (!wc_owned_by(segment, segment->ticket))
+        if (!wc_owned_by(segment, segment->badge))
             return wc_fail(WCAST_ERR_PEER_LOST, "it has been shut down");
         pthread_mutex_lock(&batcher->mutex);
         *batch = take_oldest(batcher, &wait.wake_ns);

@@ -26,11 +26,11 @@ enum { WC_ROLE_PUBLISHER = 1, WC_ROLE_READER, WC_ROLE_RELAY };
 
 /* A participant's words in the roster. */
 enum {
-    WC_WORD_PINS,        /* one bit for each slot */
-    WC_WORD_SEEN,        /* the number of the last version that it read */
-    WC_WORD_HOME_TICKET, /* in a mirror: its ticket in the channel itself, for observers */
-    WC_WORD_ROUTE,       /* a wcast_route */
-    WC_WORD_SOFT_PINS    /* one bit for each slot; a publisher may clear one */
+    WC_WORD_PINS,       /* one bit for each slot */
+    WC_WORD_SEEN,       /* the number of the last version that it read */
+    WC_WORD_HOME_BADGE, /* in a mirror: its badge in the channel itself, for observers */
+    WC_WORD_ROUTE,      /* a wcast_route */
+    WC_WORD_SOFT_PINS   /* one bit for each slot; a publisher may clear one */
 };
 
 /* The head is a version's number and its slot in one word. After a take-over that replaced the
@@ -64,7 +64,7 @@ typedef struct wc_control {
     _Atomic uint64_t suspect;           /* slots that a dead publisher's GPU may still write */
     _Atomic uint32_t full_due;          /* the owner is new, and the next version must be whole */
     _Atomic uint32_t turn_wanted;       /* another publisher waits for the turn */
-    _Atomic uint64_t tally;             /* the ticket of the last owner to form a group */
+    _Atomic uint64_t tally;             /* the badge of the last owner to form a group */
 
     /* Counters for observers, in relaxed order. */
     _Alignas(64) _Atomic uint64_t publishes;

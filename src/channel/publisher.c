@@ -126,12 +126,6 @@ wcast_status wcast_publisher_attach(const char *name, int64_t timeout_ns, wcast_
     return wc_about(status, "channel", name);
 }
 
-wcast_status wc_publisher_usable(const wcast_publisher *publisher) {
-    if (!publisher)
-        return wc_fail(WCAST_ERR_INVALID, "the publisher is NULL");
-    return wc_segment_usable(&publisher->writer.channel->segment);
-}
-
 wcast_status wc_publisher_ready(wcast_publisher *publisher) {
     WC_TRY(wc_publisher_usable(publisher));
     if (publisher->claim)
@@ -203,7 +197,7 @@ static size_t count_readers(const wc_segment *segment, uint64_t version, size_t 
         const wc_entry *entry = &segment->header->roster[i];
         count += atomic_load(&entry->role) == WC_ROLE_READER &&
                  atomic_load(&entry->words[WC_WORD_SEEN]) >= version &&
-                 (!probe || wc_roster_alive(segment, atomic_load(&entry->ticket)));
+                 (!probe || wc_roster_alive(segment, atomic_load(&entry->badge)));
     }
     return count;
 }

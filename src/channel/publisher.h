@@ -33,7 +33,11 @@ wcast_status wc_publisher_attach(const wc_path *path, wc_wait *wait, wcast_publi
 wcast_status wc_publisher_reopen(wcast_publisher *publisher);
 
 /* Fails for NULL, and for a handle that came through fork. */
-wcast_status wc_publisher_usable(const wcast_publisher *publisher);
+static inline wcast_status wc_publisher_usable(const wcast_publisher *publisher) {
+    if (!publisher)
+        return wc_fail(WCAST_ERR_INVALID, "the publisher is NULL");
+    return wc_segment_usable(&publisher->writer.channel->segment);
+}
 
 /* The same, and fails while a claim is open or if an earlier publish has failed. */
 wcast_status wc_publisher_ready(wcast_publisher *publisher);

@@ -172,11 +172,12 @@ static wcast_status create(const char *name, request *asked, const wcast_publish
     WC_TRY(wc_read_options(&asked->options, given));
     if (asked->options.ema_decay != 0)
         return wc_fail(WCAST_ERR_INVALID, "a group cannot publish with an ema_decay");
-    if (group.size > WCAST_MAX_GROUP_SIZE)
-        return wc_fail(WCAST_ERR_LIMIT, "a group of %u ranks is past the limit of %d", group.size,
-                       WCAST_MAX_GROUP_SIZE);
-    if (group.rank >= group.size)
-        return wc_fail(WCAST_ERR_INVALID, "a group of %u has no rank %u", group.size, group.rank);
+    if (group.rank_count > WCAST_MAX_GROUP_SIZE)
+        return wc_fail(WCAST_ERR_LIMIT, "a group of %u ranks is past the limit of %d",
+                       group.rank_count, WCAST_MAX_GROUP_SIZE);
+    if (group.rank >= group.rank_count)
+        return wc_fail(WCAST_ERR_INVALID, "a group of %u has no rank %u", group.rank_count,
+                       group.rank);
     WC_TRY(wc_path_of(name, &asked->path));
     WC_TRY(describe_wholes(asked));
     asked->wait = wc_wait_for(asked->options.timeout_ns);

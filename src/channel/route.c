@@ -22,8 +22,8 @@ static wcast_status settle_on(wc_route *route, wcast_route kind, const char *rea
 /* Replaces the channel's own source by a mirror's, for `device`. Uses up the reference. */
 static wcast_status switch_to(wc_route *route, wc_channel *mirror, wcast_device device) {
     wc_source *source = NULL;
-    atomic_store(&mirror->segment.entry->words[WC_WORD_HOME_TICKET],
-                 route->source->arena.channel->segment.ticket);
+    atomic_store(&mirror->segment.entry->words[WC_WORD_HOME_BADGE],
+                 route->source->arena.channel->segment.badge);
     wcast_status status = wc_source_open(mirror, &source);
     wc_channel_release(mirror);
     WC_TRY(status);

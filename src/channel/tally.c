@@ -15,9 +15,9 @@ static uint64_t fate_of(const wc_tally *tally, uint32_t outcome) {
     return tally->round * OUTCOMES + outcome;
 }
 
-/* Named after its maker's ticket, in a range that no arena's serial number reaches. */
-static uint64_t serial_for(uint64_t ticket) {
-    return ticket | wc_bit(63);
+/* Named after its maker's badge, in a range that no arena's serial number reaches. */
+static uint64_t serial_for(uint64_t badge) {
+    return badge | wc_bit(63);
 }
 
 static uint64_t size_for(uint64_t size, uint64_t words_per_rank) {
@@ -26,8 +26,8 @@ static uint64_t size_for(uint64_t size, uint64_t words_per_rank) {
 
 static bool take_seat(wc_tally *tally) {
     uint64_t nobody = 0;
-    if (!atomic_compare_exchange_strong(&wc_tally_seat(tally, tally->rank)->ticket, &nobody,
-                                        tally->segment->ticket))
+    if (!atomic_compare_exchange_strong(&wc_tally_seat(tally, tally->rank)->badge, &nobody,
+                                        tally->segment->badge))
         return false;
     tally->round = 1;
     wc_tally_reach(tally, WC_SEATED);
@@ -37,15 +37,16 @@ static bool take_seat(wc_tally *tally) {
 wcast_status wc_tally_create(wc_tally *tally, wc_channel *channel, wcast_group group,
                              uint64_t words_per_rank) {
     const wc_segment *segment = &channel->segment;
-    *tally = (wc_tally){.segment = segment, .size = group.size, .words_per_rank = words_per_rank};
-    WC_TRY(wc_part_create(segment, serial_for(segment->ticket),
-                          size_for(group.size, words_per_rank), NULL, &tally->mapping));
+    *tally =
+        (wc_tally){.segment = segment, .size = group.rank_count, .words_per_rank = words_per_rank};
+    WC_TRY(wc_part_create(segment, serial_for(segment->badge),
+                          size_for(group.rank_count, words_per_rank), NULL, &tally->mapping));
     wc_tally_header *header = tally->header = (void *)tally->mapping.base;
     header->id = group.id;
-    header->size = group.size;
+    header->size = group.rank_count;
     header->words_per_rank = words_per_rank;
     take_seat(tally);
-    atomic_store(&channel->control->tally, segment->ticket);
+    atomic_store(&channel->control->tally, segment->badge);
     wc_bell_ring(&channel->control->published);
     return WCAST_OK;
 }
@@ -71,7 +72,8 @@ static wcast_status try_join(wc_tally *tally, uint64_t maker, uint64_t id, const
 
 wcast_status wc_tally_join(wc_tally *tally, wc_channel *channel, wcast_group group, wc_wait *wait) {
     for (;;) {
-        *tally = (wc_tally){.segment = &channel->segment, .rank = group.rank, .size = group.size};
+        *tally =
+            (wc_tally){.segment = &channel->segment, .rank = group.rank, .size = group.rank_count};
         const char *awaited;
         wcast_status status =
             try_join(tally, atomic_load(&channel->control->tally), group.id, &awaited);
@@ -139,8 +141,8 @@ static wcast_status check_fate(const wc_tally *tally) {
 
 /* An empty seat passes. */
 static wcast_status check_alive(const wc_tally *tally, uint32_t rank) {
-    uint64_t ticket = atomic_load(&wc_tally_seat(tally, rank)->ticket);
-    if (ticket == 0 || (rank ? wc_roster_alive : wc_owned_by)(tally->segment, ticket))
+    uint64_t badge = atomic_load(&wc_tally_seat(tally, rank)->badge);
+    if (badge == 0 || (rank ? wc_roster_alive : wc_owned_by)(tally->segment, badge))
         return WCAST_OK;
     return wc_fail(WCAST_ERR_PEER_LOST,
                    "rank %u has died or closed; create the publisher again on every rank", rank);

@@ -25,7 +25,7 @@ typedef enum wc_stage {
 
 /* Written by its rank alone. */
 typedef struct wc_seat {
-    _Alignas(64) _Atomic uint64_t ticket;
+    _Alignas(64) _Atomic uint64_t badge;
     _Atomic uint64_t reached[WC_STAGES]; /* the last round in which it did */
     _Atomic int64_t step;                /* these two are set before it arrives */
     _Atomic uint64_t selection_digest;

@@ -16,11 +16,11 @@ typedef struct report {
     char uuid[sizeof(wc_export){0}.uuid];
     size_t reader_count;
     wcast_reader_stats readers[WCAST_MAX_PARTICIPANTS];
-    uint64_t tickets[WCAST_MAX_PARTICIPANTS]; /* the readers' */
+    uint64_t badges[WCAST_MAX_PARTICIPANTS]; /* the readers' */
 } report;
 
 static bool lives(const wc_segment *segment, const wc_entry *entry) {
-    return wc_roster_alive(segment, atomic_load(&entry->ticket));
+    return wc_roster_alive(segment, atomic_load(&entry->badge));
 }
 
 static void add_pins(wcast_reader_stats *reader, const wc_arena *arena, const wc_entry *entry) {
@@ -43,7 +43,7 @@ static void read_readers(report *out, const wc_arena *arena) {
             continue;
         uint64_t seen = atomic_load(&entry->words[WC_WORD_SEEN]);
         uint64_t route = atomic_load(&entry->words[WC_WORD_ROUTE]);
-        out->tickets[out->reader_count] = atomic_load(&entry->ticket);
+        out->badges[out->reader_count] = atomic_load(&entry->badge);
         wcast_reader_stats *reader = &out->readers[out->reader_count++];
         *reader = (wcast_reader_stats){
             .pid = atomic_load(&entry->pid),
@@ -75,7 +75,7 @@ static void add_mirror_pins(const wc_path *path, void *context) {
         for (size_t i = 0; i < wc_roster_size(&mirror.segment); i++) {
             const wc_entry *entry = &mirror.segment.header->roster[i];
             for (size_t reader = 0; reader < out->reader_count; reader++)
-                if (out->tickets[reader] == atomic_load(&entry->words[WC_WORD_HOME_TICKET]))
+                if (out->badges[reader] == atomic_load(&entry->words[WC_WORD_HOME_BADGE]))
                     add_pins(&out->readers[reader], &arena, entry);
         }
     }

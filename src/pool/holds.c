@@ -29,7 +29,7 @@ static bool take_if_free(const wc_store *store, uint32_t index) {
     for (int hold = 0; hold < WCAST_MAX_HOLDS; hold++)
         if (atomic_load(&set->holds[hold]) != 0)
             return false;
-    if (!replace(&set->holds[0], 0, store->segment.ticket))
+    if (!replace(&set->holds[0], 0, store->segment.badge))
         return false;
     if (atomic_load(&set->sends) == sends)
         return true;
@@ -120,7 +120,7 @@ wcast_status wc_hold_acquire(const wc_store *store, int64_t timeout_ns, wc_hold_
 
 static int add_hold(const wc_store *store, wc_set_control *set) {
     for (int hold = 1; hold < WCAST_MAX_HOLDS; hold++)
-        if (replace(&set->holds[hold], 0, store->segment.ticket))
+        if (replace(&set->holds[hold], 0, store->segment.badge))
             return hold;
     return 0;
 }
@@ -150,7 +150,7 @@ wcast_status wc_hold_redeem(const wc_store *store, uint64_t ticket, wc_hold_id *
     if (generation >= atomic_load(&set->sends))
         return wc_fail(WCAST_ERR_INVALID, "the ticket is not one of this pool's");
     for (id->hold = 1; id->hold < WCAST_MAX_HOLDS; id->hold++)
-        if (replace(&set->holds[id->hold], word, store->segment.ticket))
+        if (replace(&set->holds[id->hold], word, store->segment.badge))
             return WCAST_OK;
     if (atomic_load(&set->expired) == word)
         return wc_fail(WCAST_ERR_INVALID,

@@ -1,6 +1,6 @@
 /* Who holds each of a pool's sets: the whole protocol, with no lock.
  *
- * A set has a few holds, each one word: 0, its holder's roster ticket, or WC_HOLD_SENT and the
+ * A set has a few holds, each one word: 0, its holder's badge, or WC_HOLD_SENT and the
  * generation of a ticket on its way. Hold 0 is the acquirer's, and only a holder adds another. A
  * set is free when all are 0. All accesses here are sequentially consistent. */
 #ifndef WC_POOL_HOLDS_H

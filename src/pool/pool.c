@@ -5,7 +5,7 @@
 
 /* Its hold in shared memory makes it one thread's to set up, so it needs no lock. */
 typedef struct held_set {
-    wcast_set public;
+    wcast_buffer_set public;
     wcast_pool *pool;
     wc_hold_id id;
     atomic_uint uses; /* the caller's, and one for each upload in flight */
@@ -117,13 +117,13 @@ wcast_status wcast_pool_pin(wcast_pool *pool, wcast_device device) {
     return wc_store_says(&pool->store, wc_store_pin(&pool->store, device));
 }
 
-static wcast_status prepare_holding(const wcast_pool *pool, const wcast_set **set) {
+static wcast_status prepare_holding(const wcast_pool *pool, const wcast_buffer_set **set) {
     WC_REQUIRE(set);
     *set = NULL;
     return usable(pool);
 }
 
-static const wcast_set *hand_out(wcast_pool *pool, wc_hold_id id) {
+static const wcast_buffer_set *hand_out(wcast_pool *pool, wc_hold_id id) {
     size_t count = pool->store.shelves->layout.count;
     held_set *held = &pool->held[id.set][id.hold];
     *held = (held_set){{id.set, count, pool->tensors + id.set * count}, pool, id, 1};
@@ -131,7 +131,8 @@ static const wcast_set *hand_out(wcast_pool *pool, wc_hold_id id) {
     return &held->public;
 }
 
-wcast_status wcast_pool_acquire(wcast_pool *pool, int64_t timeout_ns, const wcast_set **set) {
+wcast_status wcast_pool_acquire(wcast_pool *pool, int64_t timeout_ns,
+                                const wcast_buffer_set **set) {
     wc_hold_id id;
     WC_TRY(prepare_holding(pool, set));
     WC_TRY(wc_store_says(&pool->store, wc_hold_acquire(&pool->store, timeout_ns, &id)));
@@ -139,7 +140,7 @@ wcast_status wcast_pool_acquire(wcast_pool *pool, int64_t timeout_ns, const wcas
     return WCAST_OK;
 }
 
-wcast_status wcast_pool_redeem(wcast_pool *pool, uint64_t ticket, const wcast_set **set) {
+wcast_status wcast_pool_redeem(wcast_pool *pool, uint64_t ticket, const wcast_buffer_set **set) {
     wc_hold_id id;
     WC_TRY(prepare_holding(pool, set));
     WC_TRY(wc_store_says(&pool->store, wc_hold_redeem(&pool->store, ticket, &id)));
@@ -158,14 +159,14 @@ wcast_status wcast_pool_close(wcast_pool *pool) {
     if (!pool || !pool->store.segment.locks.open)
         return WCAST_OK;
     wc_segment *segment = &pool->store.segment;
-    wcast_status status = wc_store_says(&pool->store, wc_store_drain(&pool->store));
+    wcast_status status = wc_store_says(&pool->store, wc_store_drain(&pool->store, WCAST_FOREVER));
     wc_baton_drop(segment, &segment->header->owner);
     wc_roster_retire(segment);
     let_go(pool);
     return status;
 }
 
-wcast_status wcast_set_send(const wcast_set *set, uint64_t *ticket) {
+wcast_status wcast_buffer_set_send(const wcast_buffer_set *set, uint64_t *ticket) {
     WC_REQUIRE(set && ticket);
     const wcast_pool *pool = ((const held_set *)set)->pool;
     WC_TRY(usable(pool));
@@ -180,8 +181,8 @@ static void end_use(void *context, bool ok) {
         wc_hold_drop(&held->pool->store, held->id);
 }
 
-wcast_status wcast_set_upload(const wcast_set *set, const wcast_tensor *tensors, size_t count,
-                              void *stream) {
+wcast_status wcast_buffer_set_upload(const wcast_buffer_set *set, const wcast_tensor *tensors,
+                                     size_t count, void *stream) {
     WC_REQUIRE(set);
     held_set *held = (held_set *)set;
     wc_store *store = &held->pool->store;
@@ -200,14 +201,14 @@ wcast_status wcast_set_upload(const wcast_set *set, const wcast_tensor *tensors,
     return wc_store_says(store, status);
 }
 
-wcast_status wcast_set_flush(const wcast_set *set) {
+wcast_status wcast_buffer_set_flush(const wcast_buffer_set *set, int64_t timeout_ns) {
     WC_REQUIRE(set);
     wcast_pool *pool = ((const held_set *)set)->pool;
     WC_TRY(usable(pool));
-    return wc_store_says(&pool->store, wc_store_drain(&pool->store));
+    return wc_store_says(&pool->store, wc_store_drain(&pool->store, timeout_ns));
 }
 
-void wcast_set_release(const wcast_set *set) {
+void wcast_buffer_set_release(const wcast_buffer_set *set) {
     held_set *held = (held_set *)set;
     if (!held || !held->pool->store.segment.locks.open)
         return;

@@ -100,6 +100,6 @@ typedef struct wc_set_copy {
 wcast_status wc_store_copy(wc_store *store, const wc_set_copy *copy);
 
 /* Waits for every queued copy, and reports one that failed after its call returned. */
-wcast_status wc_store_drain(wc_store *store);
+wcast_status wc_store_drain(wc_store *store, int64_t timeout_ns);
 
 #endif

@@ -57,9 +57,10 @@ wcast_status wc_store_copy(wc_store *store, const wc_set_copy *copy) {
     return status;
 }
 
-wcast_status wc_store_drain(wc_store *store) {
+wcast_status wc_store_drain(wc_store *store, int64_t timeout_ns) {
     wc_failure failure = {0};
-    wc_wait wait = wc_wait_firmly();
+    wc_wait wait = wc_wait_for(timeout_ns);
+    wait.firm = true; /* an interrupt check could call back in, and the mutex is held */
     pthread_mutex_lock(&store->mutex);
     for (wc_shelf *shelf = store->shelves; shelf < store->shelves + store->shelf_count; shelf++) {
         wc_failure_keep(&failure, wc_copier_drain(&shelf->copiers[WC_OUT_OF_SLOT], &wait));

@@ -71,7 +71,7 @@ static PyObject *run_copy(PyObject *object, PyObject *argument, copier *copy) {
     if (status != WCAST_OK || copy != wcast_batch_reply)
         self->batch = batch;
     if (status == WCAST_OK && given->must_wait)
-        status = WCPY_BLOCKING(&call, wcast_batcher_flush(self->shared->batcher));
+        status = WCPY_BLOCKING(&call, wcast_batcher_flush(self->shared->batcher, WCAST_FOREVER));
     return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
 }
 

@@ -15,7 +15,7 @@ void wcpy_batcher_release(wcpy_batcher *shared) {
 
 static wcast_status close_batcher(void *object) {
     wcpy_batcher *shared = object;
-    wcast_status status = wcast_batcher_flush(shared->batcher);
+    wcast_status status = wcast_batcher_flush(shared->batcher, WCAST_FOREVER);
     if (shared->is_server)
         wcast_batcher_shutdown(shared->batcher);
     wcpy_batcher_release(shared);

@@ -3,16 +3,16 @@
 
 typedef struct hold_object {
     PyObject ob_base;
-    const wcast_set *set;
+    const wcast_buffer_set *set;
     unsigned generation;
 } hold_object;
 
 static PyTypeObject *pool_type, *hold_type;
 
-static PyObject *hold_new(const wcast_set *set) {
+static PyObject *hold_new(const wcast_buffer_set *set) {
     hold_object *self = (hold_object *)PyType_GenericAlloc(hold_type, 0);
     if (!self) {
-        wcast_set_release(set);
+        wcast_buffer_set_release(set);
         return NULL;
     }
     self->set = set;
@@ -20,12 +20,12 @@ static PyObject *hold_new(const wcast_set *set) {
     return (PyObject *)self;
 }
 
-static const wcast_set *set_of(PyObject *hold) {
+static const wcast_buffer_set *set_of(PyObject *hold) {
     return ((hold_object *)hold)->set;
 }
 
 static void hold_dealloc(PyObject *self) {
-    wcast_set_release(set_of(self));
+    wcast_buffer_set_release(set_of(self));
     wcpy_free(self);
 }
 
@@ -37,13 +37,15 @@ static PyObject *hold_views(PyObject *self, PyObject *Py_UNUSED(none)) {
 
 static PyObject *hold_send(PyObject *self, PyObject *Py_UNUSED(none)) {
     uint64_t ticket = 0;
-    bool ok = wcpy_ok(wcast_set_send(set_of(self), &ticket));
+    bool ok = wcpy_ok(wcast_buffer_set_send(set_of(self), &ticket));
     return ok ? PyLong_FromUnsignedLongLong(ticket) : NULL;
 }
 
-static wcast_status upload(const wcast_set *set, const wcpy_tensors *tensors) {
-    wcast_status status = wcast_set_upload(set, tensors->items, tensors->count, tensors->stream);
-    return status == WCAST_OK && tensors->must_wait ? wcast_set_flush(set) : status;
+static wcast_status upload(const wcast_buffer_set *set, const wcpy_tensors *tensors) {
+    wcast_status status =
+        wcast_buffer_set_upload(set, tensors->items, tensors->count, tensors->stream);
+    return status == WCAST_OK && tensors->must_wait ? wcast_buffer_set_flush(set, WCAST_FOREVER)
+                                                    : status;
 }
 
 static PyObject *hold_upload(PyObject *self, PyObject *argument) {
@@ -103,7 +105,7 @@ static PyObject *pool_acquire(PyObject *self, PyObject *timeout) {
     wcast_pool *pool = wcpy_to_timeout(timeout, &timeout_ns) ? wcpy_enter(&call, self, NULL) : NULL;
     if (!pool)
         return NULL;
-    const wcast_set *set = NULL;
+    const wcast_buffer_set *set = NULL;
     wcast_status status = WCPY_BLOCKING(&call, wcast_pool_acquire(pool, timeout_ns, &set));
     return wcpy_leave_with(&call, status, set ? hold_new(set) : NULL);
 }
@@ -120,7 +122,7 @@ static PyObject *pool_redeem(PyObject *self, PyObject *argument) {
     wcast_pool *pool = wcpy_enter(&call, self, NULL);
     if (!pool)
         return NULL;
-    const wcast_set *set = NULL;
+    const wcast_buffer_set *set = NULL;
     wcast_status status = wcast_pool_redeem(pool, ticket, &set);
     return wcpy_leave_with(&call, status, set ? hold_new(set) : NULL);
 }

@@ -22,7 +22,7 @@ static int to_sharding(PyObject *object, void *out) {
     Py_ssize_t size_bytes = 0;
     unsigned long long id = 0;
     if (object != Py_None && !PyArg_Parse(object, "(y#IIK)", &part->shards, &size_bytes,
-                                          &part->group.rank, &part->group.size, &id))
+                                          &part->group.rank, &part->group.rank_count, &id))
         return 0;
     part->count = (size_t)size_bytes / sizeof(wcast_shard);
     part->group.id = id;

@@ -114,11 +114,12 @@ static PyObject *load_or_read(PyObject *self, PyObject *arguments, bool loads) {
     if (!reducer)
         return NULL;
     options.stream = tensors->stream;
-    wcast_status status = WCPY_BLOCKING(
-        &call, loads ? wcast_reducer_load(reducer, tensors->items, tensors->count, &options)
-                     : finish(reducer, tensors,
-                              wcast_reducer_read(reducer, tensors->items, tensors->count, &options,
-                                                 NULL)));
+    wcast_status status =
+        WCPY_BLOCKING(&call, loads ? wcast_reducer_load(reducer, tensors->items, tensors->count,
+                                                        options.timeout_ns, options.stream)
+                                   : finish(reducer, tensors,
+                                            wcast_reducer_read(reducer, tensors->items,
+                                                               tensors->count, &options, NULL)));
     return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
 }
 

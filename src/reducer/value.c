@@ -33,13 +33,9 @@ wcast_status wc_reducer_load_initial(wcast_reducer *reducer, const wcast_tensor 
 }
 
 wcast_status wcast_reducer_load(wcast_reducer *reducer, const wcast_tensor *tensors, size_t count,
-                                const wcast_pull_options *given) {
-    wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
-    wcast_status status = wc_read_options(&options, given);
-    wc_wait wait = wc_wait_for(options.timeout_ns);
-    if (status == WCAST_OK)
-        status = load_tensors(reducer, tensors, count, options.stream, false, &wait);
-    return wc_reducer_says(reducer, status);
+                                int64_t timeout_ns, void *stream) {
+    wc_wait wait = wc_wait_for(timeout_ns);
+    return wc_reducer_says(reducer, load_tensors(reducer, tensors, count, stream, false, &wait));
 }
 
 /* Binds the destinations and pins the head, once there is one. */

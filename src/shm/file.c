@@ -14,7 +14,6 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
-#include <weightcast/publisher.h>
 
 /* tmpfs undoes a reservation that a signal interrupts, so progress is made in steps. */
 #define RESERVE_STEP_BYTES ((size_t)4 << 20)

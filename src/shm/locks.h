@@ -12,7 +12,7 @@
 /* Which byte stands for what. The lifetime byte is the same in every layout version. */
 #define WC_BYTE_LIFETIME 0
 #define WC_BYTE_ROLE(role) (1 + (uint64_t)(role))
-#define WC_BYTE_TICKET(serial) ((UINT64_C(1) << 56) + (serial))
+#define WC_BYTE_BADGE(serial) ((UINT64_C(1) << 56) + (serial))
 #define WC_BYTE_LEASE(id) ((UINT64_C(1) << 57) + ((id) >> 8))
 
 typedef enum wc_hold { WC_UNHELD, WC_SHARED, WC_EXCLUSIVE } wc_hold;

@@ -1,41 +1,41 @@
-/* Tickets, entries and batons. An entry is itself a baton, so reaping needs no other lock. */
+/* Badges, entries and batons. An entry is itself a baton, so reaping needs no other lock. */
 #include "shm/roster.h"
 
 #include <unistd.h>
 
-/* A ticket is a serial number and the index of its holder's entry. */
-static uint64_t serial_of(uint64_t ticket) {
-    return ticket / WCAST_MAX_PARTICIPANTS;
+/* A badge is a serial number and the index of its holder's entry. */
+static uint64_t serial_of(uint64_t badge) {
+    return badge / WCAST_MAX_PARTICIPANTS;
 }
 
-static wc_entry *entry_of(const wc_segment *segment, uint64_t ticket) {
-    return &segment->header->roster[ticket % WCAST_MAX_PARTICIPANTS];
+static wc_entry *entry_of(const wc_segment *segment, uint64_t badge) {
+    return &segment->header->roster[badge % WCAST_MAX_PARTICIPANTS];
 }
 
-bool wc_roster_alive(const wc_segment *segment, uint64_t ticket) {
-    if (ticket == 0 || ticket == segment->ticket)
-        return ticket != 0;
-    return wc_lock_probe(&segment->locks, WC_BYTE_TICKET(serial_of(ticket))) != WC_UNHELD;
+bool wc_roster_alive(const wc_segment *segment, uint64_t badge) {
+    if (badge == 0 || badge == segment->badge)
+        return badge != 0;
+    return wc_lock_probe(&segment->locks, WC_BYTE_BADGE(serial_of(badge))) != WC_UNHELD;
 }
 
 bool wc_roster_any(const wc_segment *segment, uint32_t role) {
     return wc_lock_probe(&segment->locks, WC_BYTE_ROLE(role)) != WC_UNHELD;
 }
 
-int wc_roster_pid(const wc_segment *segment, uint64_t ticket) {
-    return atomic_load(&entry_of(segment, ticket)->pid);
+int wc_roster_pid(const wc_segment *segment, uint64_t badge) {
+    return atomic_load(&entry_of(segment, badge)->pid);
 }
 
 wc_baton_result wc_baton_take(const wc_segment *segment, _Atomic uint64_t *baton) {
     uint64_t holder = 0;
-    while (!atomic_compare_exchange_strong(baton, &holder, segment->ticket))
+    while (!atomic_compare_exchange_strong(baton, &holder, segment->badge))
         if (wc_roster_alive(segment, holder))
             return WC_BATON_BUSY;
     return holder ? WC_BATON_RECOVERED : WC_BATON_TAKEN;
 }
 
 void wc_baton_drop(const wc_segment *segment, _Atomic uint64_t *baton) {
-    uint64_t holder = segment->ticket;
+    uint64_t holder = segment->badge;
     atomic_compare_exchange_strong(baton, &holder, 0);
 }
 
@@ -46,12 +46,12 @@ static void wipe(wc_entry *entry) {
 }
 
 bool wc_roster_reap(const wc_segment *segment, wc_entry *entry) {
-    uint64_t holder = atomic_load(&entry->ticket);
+    uint64_t holder = atomic_load(&entry->badge);
     if (holder == 0 || wc_roster_alive(segment, holder) ||
-        !atomic_compare_exchange_strong(&entry->ticket, &holder, segment->ticket))
+        !atomic_compare_exchange_strong(&entry->badge, &holder, segment->badge))
         return false;
     wipe(entry);
-    atomic_store(&entry->ticket, 0);
+    atomic_store(&entry->badge, 0);
     return true;
 }
 
@@ -62,10 +62,10 @@ static wc_entry *take_entry(wc_segment *segment, uint64_t serial) {
     for (size_t step = 0; step < used + WCAST_MAX_PARTICIPANTS; step++) {
         size_t index = step < used ? step : step - used;
         wc_entry *entry = &segment->header->roster[index];
-        if (step < used && atomic_load(&entry->ticket) != 0)
+        if (step < used && atomic_load(&entry->badge) != 0)
             continue;
-        segment->ticket = serial * WCAST_MAX_PARTICIPANTS + index;
-        if (wc_baton_take(segment, &entry->ticket) != WC_BATON_BUSY)
+        segment->badge = serial * WCAST_MAX_PARTICIPANTS + index;
+        if (wc_baton_take(segment, &entry->badge) != WC_BATON_BUSY)
             return entry;
     }
     return NULL;
@@ -73,10 +73,10 @@ static wc_entry *take_entry(wc_segment *segment, uint64_t serial) {
 
 wcast_status wc_roster_join(wc_segment *segment, uint32_t role) {
     wc_segment_header *header = segment->header;
-    uint64_t serial = atomic_fetch_add(&header->tickets, 1) + 1;
+    uint64_t serial = atomic_fetch_add(&header->badges, 1) + 1;
     wcast_status status = serial == 0 || serial > serial_of(UINT64_MAX)
                               ? WCAST_ERR_EXISTS
-                              : wc_lock(&segment->locks, WC_BYTE_TICKET(serial), WC_EXCLUSIVE);
+                              : wc_lock(&segment->locks, WC_BYTE_BADGE(serial), WC_EXCLUSIVE);
     if (status == WCAST_OK)
         status = wc_lock(&segment->locks, WC_BYTE_ROLE(role), WC_SHARED);
     if (status == WCAST_ERR_EXISTS)
@@ -104,6 +104,6 @@ void wc_roster_retire(const wc_segment *segment) {
 
 void wc_roster_leave(wc_segment *segment) {
     wipe(segment->entry);
-    atomic_store(&segment->entry->ticket, 0);
+    atomic_store(&segment->entry->badge, 0);
     segment->entry = NULL;
 }

@@ -1,7 +1,7 @@
 /* Who has a segment open, and whether they still live.
  *
- * A participant draws a ticket that is never drawn again, and locks that ticket's byte before it
- * writes the ticket anywhere. So a ticket found in shared memory is alive exactly while its byte
+ * A participant draws a badge that is never drawn again, and locks that badge's byte before it
+ * writes the badge anywhere. So a badge found in shared memory is alive exactly while its byte
  * is locked, and once dead stays dead. All accesses here are sequentially consistent. */
 #ifndef WC_SHM_ROSTER_H
 #define WC_SHM_ROSTER_H
@@ -24,8 +24,8 @@ static inline size_t wc_roster_size(const wc_segment *segment) {
     return used < WCAST_MAX_PARTICIPANTS ? used : WCAST_MAX_PARTICIPANTS;
 }
 
-/* One system call, unless the ticket is 0 or this handle's. */
-bool wc_roster_alive(const wc_segment *segment, uint64_t ticket);
+/* One system call, unless the badge is 0 or this handle's. */
+bool wc_roster_alive(const wc_segment *segment, uint64_t badge);
 
 /* Whether another live handle has that role. One system call. */
 bool wc_roster_any(const wc_segment *segment, uint32_t role);
@@ -33,10 +33,10 @@ bool wc_roster_any(const wc_segment *segment, uint32_t role);
 /* Frees the entry and zeroes its words if its holder is dead, and says whether it did. */
 bool wc_roster_reap(const wc_segment *segment, wc_entry *entry);
 
-/* The pid that a ticket's holder gave, for a message. */
-int wc_roster_pid(const wc_segment *segment, uint64_t ticket);
+/* The pid that a badge's holder gave, for a message. */
+int wc_roster_pid(const wc_segment *segment, uint64_t badge);
 
-/* A baton is a shared word with its holder's ticket, or 0: a lock that a death cannot leave shut.
+/* A baton is a shared word with its holder's badge, or 0: a lock that a death cannot leave shut.
  */
 typedef enum wc_baton_result {
     WC_BATON_BUSY,
@@ -49,9 +49,9 @@ wc_baton_result wc_baton_take(const wc_segment *segment, _Atomic uint64_t *baton
 /* Does nothing unless this handle holds it. */
 void wc_baton_drop(const wc_segment *segment, _Atomic uint64_t *baton);
 
-/* Whether `ticket` owns the segment and lives. */
-static inline bool wc_owned_by(const wc_segment *segment, uint64_t ticket) {
-    return atomic_load(&segment->header->owner) == ticket && wc_roster_alive(segment, ticket);
+/* Whether `badge` owns the segment and lives. */
+static inline bool wc_owned_by(const wc_segment *segment, uint64_t badge) {
+    return atomic_load(&segment->header->owner) == badge && wc_roster_alive(segment, badge);
 }
 
 static inline bool wc_owner_alive(const wc_segment *segment) {

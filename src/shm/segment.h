@@ -25,7 +25,7 @@ typedef struct wc_kind {
 
 /* One participant's line in the roster; see roster.h. */
 typedef struct wc_entry {
-    _Alignas(64) _Atomic uint64_t ticket; /* 0 if the entry is free */
+    _Alignas(64) _Atomic uint64_t badge; /* 0 if the entry is free */
     _Atomic uint32_t role;
     _Atomic int32_t pid;                    /* for people to read; it may be another namespace's */
     _Atomic uint64_t words[WC_ENTRY_WORDS]; /* the object's own; 0 on joining */
@@ -38,7 +38,7 @@ typedef struct wc_segment_header {
     uint64_t layout_version;
     char kind[16];
     _Atomic uint64_t owner;        /* a baton */
-    _Atomic uint64_t tickets;      /* how many were ever given out */
+    _Atomic uint64_t badges;       /* how many were ever given out */
     _Atomic uint64_t entries_used; /* no entry from here on has been taken */
     wc_entry roster[WCAST_MAX_PARTICIPANTS];
 } wc_segment_header;
@@ -49,7 +49,7 @@ typedef struct wc_segment {
     wc_segment_header *header;
     void *body;
     wc_entry *entry; /* this handle's own */
-    uint64_t ticket;
+    uint64_t badge;
     bool observes;
     wc_locks locks;
     wc_mapping mapping;

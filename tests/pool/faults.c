@@ -9,9 +9,9 @@ typedef struct notes {
     bool is_redeemed;
 } notes;
 
-static void upload(const wcast_set *set, int stamp) {
+static void upload(const wcast_buffer_set *set, int stamp) {
     copy uploaded = copy_create(test_device());
-    SURVIVE(wcast_set_upload(set, uploaded.tensors, 2, NULL));
+    SURVIVE(wcast_buffer_set_upload(set, uploaded.tensors, 2, NULL));
     check_stamp(uploaded.tensors, stamp);
     copy_free(&uploaded);
 }
@@ -25,19 +25,19 @@ static void close_pool(wcast_pool *pool) {
 static void use_the_pool(void) {
     notes *shared = sweep_notes();
     wcast_pool *pool;
-    const wcast_set *got, *own;
+    const wcast_buffer_set *got, *own;
     uint64_t ticket;
     SURVIVE(wcast_pool_attach(POOL, 0, &pool));
     SURVIVE(wcast_pool_redeem(pool, shared->inbound, &got));
     SURVIVE(wcast_pool_acquire(pool, 0, &own));
     stamp_set(own, OUTBOUND);
-    SURVIVE(wcast_set_send(own, &ticket));
+    SURVIVE(wcast_buffer_set_send(own, &ticket));
     shared->outbound = ticket;
     upload(got, INBOUND);
-    wcast_set_release(got);
+    wcast_buffer_set_release(got);
     victim_yield();
     check_stamp(own->tensors, OUTBOUND);
-    wcast_set_release(own);
+    wcast_buffer_set_release(own);
     close_pool(pool);
 }
 
@@ -47,17 +47,17 @@ static void carry_on(wcast_pool *pool) {
     CHECK(free_sets(pool) >= SETS - 2);
     if (!shared->outbound || shared->is_redeemed)
         return;
-    const wcast_set *set = redeem(pool, shared->outbound);
+    const wcast_buffer_set *set = redeem(pool, shared->outbound);
     shared->is_redeemed = true;
     check_stamp(set->tensors, OUTBOUND);
-    wcast_set_release(set);
+    wcast_buffer_set_release(set);
     CHECK(free_sets(pool) >= SETS - 2);
 }
 
 static void owner_with_a_user(void) {
     notes *shared = sweep_notes();
     wcast_pool *pool = create_pool(SETS, WCAST_FOREVER);
-    const wcast_set *set;
+    const wcast_buffer_set *set;
     shared->inbound = send_stamped(pool, INBOUND);
     while (victim_run())
         carry_on(pool);
@@ -65,7 +65,7 @@ static void owner_with_a_user(void) {
     if (wcast_pool_redeem(pool, shared->inbound, &set) == WCAST_OK) {
         CHECK(fault_struck(FAULT_KILL));
         check_stamp(set->tensors, INBOUND);
-        wcast_set_release(set);
+        wcast_buffer_set_release(set);
     }
     CHECK_EQ(free_sets(pool), SETS);
     CHECK_OK(wcast_pool_close(pool));
@@ -74,7 +74,7 @@ SWEEPS(a_user, owner_with_a_user, use_the_pool)
 
 static void look_for_a_free_set(void) {
     wcast_pool *pool = attach_pool();
-    const wcast_set *set;
+    const wcast_buffer_set *set;
     victim_yield();
     victim_begins("acquire");
     CHECK_FAILS(wcast_pool_acquire(pool, 0, &set), WCAST_ERR_TIMEOUT, "a free set");
@@ -84,16 +84,16 @@ static void look_for_a_free_set(void) {
 /* The only set moves from a later hold to an earlier one, behind the victim's scan. */
 static void holder_who_passes_a_set_on(void) {
     wcast_pool *pool = create_pool(1, WCAST_FOREVER);
-    const wcast_set *set = redeem(pool, send_stamped(pool, 1));
+    const wcast_buffer_set *set = redeem(pool, send_stamped(pool, 1));
     for (int turn = 0; victim_run(); turn++) {
         if (turn > 0 || !victim_is_stopped()) {
             uint64_t ticket;
-            CHECK_OK(wcast_set_send(set, &ticket));
-            wcast_set_release(set);
+            CHECK_OK(wcast_buffer_set_send(set, &ticket));
+            wcast_buffer_set_release(set);
             set = redeem(pool, ticket);
         }
     }
-    wcast_set_release(set);
+    wcast_buffer_set_release(set);
     CHECK_OK(wcast_pool_close(pool));
 }
 
@@ -103,12 +103,12 @@ TEST(an_acquirer_is_stopped_while_a_set_changes_hands) {
 
 static void create_the_pool(void) {
     wcast_pool *pool;
-    const wcast_set *set;
+    const wcast_buffer_set *set;
     SURVIVE(try_create(SETS, WCAST_FOREVER, &pool));
     SURVIVE(wcast_pool_acquire(pool, 0, &set));
     victim_yield();
     close_pool(pool);
-    wcast_set_release(set);
+    wcast_buffer_set_release(set);
 }
 
 static void user_who_succeeds_the_creator(void) {

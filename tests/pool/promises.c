@@ -10,15 +10,15 @@ enum { READY, GO };
 
 TEST(a_set_is_free_once_its_sender_and_its_redeemer_let_go) {
     wcast_pool *pool = create_pool(1, WCAST_FOREVER), *other = attach_pool();
-    const wcast_set *sent = acquire(pool);
+    const wcast_buffer_set *sent = acquire(pool);
     uint64_t ticket;
     stamp_set(sent, 7);
-    CHECK_OK(wcast_set_send(sent, &ticket));
-    const wcast_set *got = redeem(other, ticket);
+    CHECK_OK(wcast_buffer_set_send(sent, &ticket));
+    const wcast_buffer_set *got = redeem(other, ticket);
     check_stamp(got->tensors, 7);
-    wcast_set_release(got);
+    wcast_buffer_set_release(got);
     CHECK_EQ(free_sets(other), 0);
-    wcast_set_release(sent);
+    wcast_buffer_set_release(sent);
     CHECK_EQ(free_sets(other), 1);
     CHECK_OK(wcast_pool_close(pool));
     CHECK_OK(wcast_pool_close(other));
@@ -27,12 +27,12 @@ TEST(a_set_is_free_once_its_sender_and_its_redeemer_let_go) {
 TEST(a_repeated_stale_or_foreign_ticket_is_an_error) {
     wcast_pool *pool = create_pool(1, WCAST_FOREVER);
     uint64_t old = send_stamped(pool, 1);
-    const wcast_set *set = redeem(pool, old), *twin;
+    const wcast_buffer_set *set = redeem(pool, old), *twin;
     CHECK_FAILS(wcast_pool_redeem(pool, old, &twin), WCAST_ERR_INVALID, "stale");
-    wcast_set_release(set);
+    wcast_buffer_set_release(set);
     uint64_t fresh = send_stamped(pool, 2);
     CHECK_FAILS(wcast_pool_redeem(pool, old, &twin), WCAST_ERR_INVALID, "stale");
-    wcast_set_release(redeem(pool, fresh));
+    wcast_buffer_set_release(redeem(pool, fresh));
     CHECK_OK(wcast_pool_close(pool));
     pool = create_pool(1, WCAST_FOREVER);
     send_stamped(pool, 3);
@@ -42,28 +42,28 @@ TEST(a_repeated_stale_or_foreign_ticket_is_an_error) {
 
 TEST(a_set_can_go_to_several_and_be_passed_on) {
     wcast_pool *pool = create_pool(1, WCAST_FOREVER);
-    const wcast_set *set = redeem(pool, send_stamped(pool, 4));
+    const wcast_buffer_set *set = redeem(pool, send_stamped(pool, 4));
     uint64_t tickets[WCAST_MAX_HOLDS - 2], one_more;
     for (int i = 0; i < WCAST_MAX_HOLDS - 2; i++)
-        CHECK_OK(wcast_set_send(set, &tickets[i]));
-    CHECK_FAILS(wcast_set_send(set, &one_more), WCAST_ERR_LIMIT, "limit of 6");
+        CHECK_OK(wcast_buffer_set_send(set, &tickets[i]));
+    CHECK_FAILS(wcast_buffer_set_send(set, &one_more), WCAST_ERR_LIMIT, "limit of 6");
     for (int i = 0; i < WCAST_MAX_HOLDS - 2; i++) {
-        wcast_set_release(set);
+        wcast_buffer_set_release(set);
         CHECK_EQ(free_sets(pool), 0);
         set = redeem(pool, tickets[i]);
         check_stamp(set->tensors, 4);
     }
-    wcast_set_release(set);
+    wcast_buffer_set_release(set);
     CHECK_EQ(free_sets(pool), 1);
     CHECK_OK(wcast_pool_close(pool));
 }
 
 TEST(a_ticket_expires_only_when_it_is_old_and_the_pool_is_exhausted) {
     wcast_pool *pool = create_pool(2, 0);
-    const wcast_set *set;
+    const wcast_buffer_set *set;
     uint64_t ticket = send_stamped(pool, 1);
-    wcast_set_release(acquire(pool));
-    wcast_set_release(redeem(pool, ticket));
+    wcast_buffer_set_release(acquire(pool));
+    wcast_buffer_set_release(redeem(pool, ticket));
     ticket = send_stamped(pool, 2);
     CHECK_EQ(free_sets(pool), 2);
     CHECK_FAILS(wcast_pool_redeem(pool, ticket, &set), WCAST_ERR_INVALID, "expired");
@@ -77,7 +77,7 @@ TEST(a_ticket_expires_only_when_it_is_old_and_the_pool_is_exhausted) {
     pool = create_pool(1, WCAST_SECOND / 50);
     send_stamped(pool, 4);
     CHECK_OK(wcast_pool_acquire(pool, WCAST_FOREVER, &set));
-    wcast_set_release(set);
+    wcast_buffer_set_release(set);
     CHECK_OK(wcast_pool_close(pool));
 }
 
@@ -92,7 +92,7 @@ CHILD(hoard) {
 
 TEST(a_killed_holder_gives_back_its_sets_but_not_its_tickets) {
     wcast_pool *pool = create_pool(3, WCAST_FOREVER);
-    const wcast_set *set;
+    const wcast_buffer_set *set;
     pid_t child = SPAWN(hoard, 0);
     flag_await(READY, 1);
     char holder[64];
@@ -104,39 +104,39 @@ TEST(a_killed_holder_gives_back_its_sets_but_not_its_tickets) {
     CHECK_OK(wcast_pool_describe(pool, &info));
     set = redeem(pool, info.id + 2);
     check_stamp(set->tensors, 9);
-    wcast_set_release(set);
+    wcast_buffer_set_release(set);
     CHECK_OK(wcast_pool_close(pool));
 }
 
 CHILD(wait_for_a_set) {
     wcast_pool *pool = attach_pool();
-    const wcast_set *set;
+    const wcast_buffer_set *set;
     flag_raise(READY);
     CHECK_EQ(wcast_pool_acquire(pool, WCAST_FOREVER, &set), argument);
-    wcast_set_release(set);
+    wcast_buffer_set_release(set);
     CHECK_OK(wcast_pool_close(pool));
 }
 
 TEST(a_waiter_gets_a_set_or_the_shutdown_whoever_was_killed_waiting) {
     wcast_pool *pool = create_pool(1, WCAST_FOREVER);
-    const wcast_set *set = acquire(pool);
+    const wcast_buffer_set *set = acquire(pool);
     pid_t killed = SPAWN(wait_for_a_set, -1), served = SPAWN(wait_for_a_set, WCAST_OK);
     flag_await(READY, 2);
     kill_child(killed);
-    wcast_set_release(set);
+    wcast_buffer_set_release(set);
     join_child(served);
     uint64_t ticket = send_stamped(pool, 1);
     pid_t refused = SPAWN(wait_for_a_set, WCAST_ERR_PEER_LOST);
     flag_await(READY, 3);
     CHECK_OK(wcast_pool_shutdown(pool));
     join_child(refused);
-    wcast_set_release(redeem(pool, ticket));
+    wcast_buffer_set_release(redeem(pool, ticket));
     CHECK_OK(wcast_pool_close(pool));
 }
 
 TEST(a_set_outlives_its_handle_and_a_successor_keeps_holds_and_tickets) {
     wcast_pool *pool = create_pool(3, WCAST_FOREVER), *next;
-    const wcast_set *kept = acquire(pool);
+    const wcast_buffer_set *kept = acquire(pool);
     stamp_set(kept, 5);
     uint64_t ticket = send_stamped(pool, 6);
     CHECK_FAILS(try_create(3, 0, &next), WCAST_ERR_EXISTS, "lives");
@@ -146,31 +146,31 @@ TEST(a_set_outlives_its_handle_and_a_successor_keeps_holds_and_tickets) {
     CHECK_FAILS(wcast_pool_create(POOL, set_tensors, 1, NULL, &next), WCAST_ERR_MISMATCH, "label");
     next = create_pool(3, WCAST_FOREVER);
     CHECK_EQ(free_sets(next), 1);
-    wcast_set_release(redeem(next, ticket));
+    wcast_buffer_set_release(redeem(next, ticket));
     CHECK_OK(wcast_pool_close(next));
     check_stamp(kept->tensors, 5);
-    wcast_set_release(kept);
+    wcast_buffer_set_release(kept);
 }
 
 TEST(a_forked_child_can_neither_use_nor_release_what_its_parent_holds) {
     wcast_pool *pool = create_pool(1, WCAST_FOREVER);
-    const wcast_set *set = acquire(pool), *other;
+    const wcast_buffer_set *set = acquire(pool), *other;
     pid_t child = fork();
     if (child == 0) {
         uint64_t ticket;
         CHECK_FAILS(wcast_pool_acquire(pool, 0, &other), WCAST_ERR_FORKED, "fork");
-        CHECK_FAILS(wcast_set_send(set, &ticket), WCAST_ERR_FORKED, "fork");
-        wcast_set_release(set);
+        CHECK_FAILS(wcast_buffer_set_send(set, &ticket), WCAST_ERR_FORKED, "fork");
+        wcast_buffer_set_release(set);
         _exit(wcast_pool_close(pool));
     }
     join_child(child);
     CHECK_EQ(free_sets(pool), 0);
-    wcast_set_release(set);
+    wcast_buffer_set_release(set);
     CHECK_OK(wcast_pool_close(pool));
 }
 
 CHILD(exit_without_closing) {
-    static const wcast_set *held[2];
+    static const wcast_buffer_set *held[2];
     held[0] = acquire(argument ? create_pool(2, WCAST_FOREVER) : attach_pool());
     held[1] = acquire(attach_pool());
     exit(held[0] == held[1]);
@@ -193,15 +193,15 @@ TEST(tensors_that_share_memory_get_a_buffer_each) {
     twins[1].name = "target";
     wcast_pool *pool;
     CHECK_OK(wcast_pool_create(POOL, twins, 2, NULL, &pool));
-    const wcast_set *set = acquire(pool);
+    const wcast_buffer_set *set = acquire(pool);
     CHECK(set->tensors[0].data != set->tensors[1].data);
-    wcast_set_release(set);
+    wcast_buffer_set_release(set);
     CHECK_OK(wcast_pool_close(pool));
 }
 
 TEST(bad_arguments_are_named) {
     wcast_pool *pool;
-    const wcast_set *set;
+    const wcast_buffer_set *set;
     wcast_tensor huge = set_tensors[1];
     huge.shape = (int64_t[]){INT64_C(1) << 42};
     CHECK_FAILS(try_create(0, 0, &pool), WCAST_ERR_INVALID, "1 to 4096 sets");
@@ -239,17 +239,17 @@ TEST(a_damaged_catalogue_is_refused) {
 static void *churn(void *pool) {
     int stamp = gettid() % 4096 * 4096;
     for (int round = 0; round < 3000; round++, stamp++) {
-        const wcast_set *set;
+        const wcast_buffer_set *set;
         CHECK_OK(wcast_pool_acquire(pool, WCAST_FOREVER, &set));
         stamp_set(set, stamp / 2);
         for (int hop = 0; hop < 4; hop++) {
             uint64_t ticket;
-            CHECK_OK(wcast_set_send(set, &ticket));
-            wcast_set_release(set);
+            CHECK_OK(wcast_buffer_set_send(set, &ticket));
+            wcast_buffer_set_release(set);
             set = redeem(pool, ticket);
         }
         check_stamp(set->tensors, stamp / 2);
-        wcast_set_release(set);
+        wcast_buffer_set_release(set);
     }
     return NULL;
 }

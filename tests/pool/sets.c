@@ -25,28 +25,28 @@ wcast_pool *attach_pool(void) {
     return pool;
 }
 
-const wcast_set *acquire(wcast_pool *pool) {
-    const wcast_set *set;
+const wcast_buffer_set *acquire(wcast_pool *pool) {
+    const wcast_buffer_set *set;
     CHECK_OK(wcast_pool_acquire(pool, 0, &set));
     return set;
 }
 
-const wcast_set *redeem(wcast_pool *pool, uint64_t ticket) {
-    const wcast_set *set;
+const wcast_buffer_set *redeem(wcast_pool *pool, uint64_t ticket) {
+    const wcast_buffer_set *set;
     CHECK_OK(wcast_pool_redeem(pool, ticket, &set));
     return set;
 }
 
 uint64_t send_stamped(wcast_pool *pool, int stamp) {
     uint64_t ticket;
-    const wcast_set *set = acquire(pool);
+    const wcast_buffer_set *set = acquire(pool);
     stamp_set(set, stamp);
-    CHECK_OK(wcast_set_send(set, &ticket));
-    wcast_set_release(set);
+    CHECK_OK(wcast_buffer_set_send(set, &ticket));
+    wcast_buffer_set_release(set);
     return ticket;
 }
 
-void stamp_set(const wcast_set *set, int stamp) {
+void stamp_set(const wcast_buffer_set *set, int stamp) {
     for (int i = 0; i < PIXELS; i++)
         ((float *)set->tensors[0].data)[i] = (float)(stamp + i);
     for (int i = 0; i < LABELS; i++)
@@ -65,7 +65,7 @@ void check_stamp(const wcast_tensor *tensors, int stamp) {
 }
 
 int free_sets(wcast_pool *pool) {
-    const wcast_set *set;
+    const wcast_buffer_set *set;
     wcast_status status = wcast_pool_acquire(pool, 0, &set);
     if (status != WCAST_OK) {
         CHECK_FAILS(status, WCAST_ERR_TIMEOUT, "a free set");
@@ -73,7 +73,7 @@ int free_sets(wcast_pool *pool) {
     }
     stamp_set(set, -1000);
     int others = free_sets(pool);
-    wcast_set_release(set);
+    wcast_buffer_set_release(set);
     return 1 + others;
 }
 

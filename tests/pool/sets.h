@@ -15,13 +15,13 @@ wcast_status try_create(uint32_t sets, int64_t expiry_ns, wcast_pool **pool);
 /* These must succeed at once. */
 wcast_pool *create_pool(uint32_t sets, int64_t expiry_ns);
 wcast_pool *attach_pool(void);
-const wcast_set *acquire(wcast_pool *pool);
-const wcast_set *redeem(wcast_pool *pool, uint64_t ticket);
+const wcast_buffer_set *acquire(wcast_pool *pool);
+const wcast_buffer_set *redeem(wcast_pool *pool, uint64_t ticket);
 
 /* Fills a set with the stamp, sends it and releases it. */
 uint64_t send_stamped(wcast_pool *pool, int stamp);
 
-void stamp_set(const wcast_set *set, int stamp);
+void stamp_set(const wcast_buffer_set *set, int stamp);
 
 /* The tensors may be on any device. */
 void check_stamp(const wcast_tensor *tensors, int stamp);

@@ -10,11 +10,11 @@ TEST(every_upload_brings_its_own_set_though_the_set_is_released_at_once) {
     for (int round = 0; round < ROUNDS; round++)
         copies[round] = copy_create(device);
     for (int round = 0; round < ROUNDS; round++) {
-        const wcast_set *set;
+        const wcast_buffer_set *set;
         CHECK_OK(wcast_pool_acquire(pool, WCAST_FOREVER, &set));
         stamp_set(set, round);
-        CHECK_OK(wcast_set_upload(set, copies[round].tensors, 2, stream));
-        wcast_set_release(set);
+        CHECK_OK(wcast_buffer_set_upload(set, copies[round].tensors, 2, stream));
+        wcast_buffer_set_release(set);
     }
     CHECK_OK(wcast_pool_close(pool));
     for (int round = 0; round < ROUNDS; round++) {
@@ -26,7 +26,7 @@ TEST(every_upload_brings_its_own_set_though_the_set_is_released_at_once) {
 
 TEST(an_upload_may_take_one_tensor_transposed_and_cast) {
     wcast_pool *pool = create_pool(1, WCAST_FOREVER);
-    const wcast_set *set = acquire(pool);
+    const wcast_buffer_set *set = acquire(pool);
     double wide[PIXELS];
     wcast_tensor image = set_tensors[0];
     image.device = test_device();
@@ -34,16 +34,16 @@ TEST(an_upload_may_take_one_tensor_transposed_and_cast) {
     image.strides = (int64_t[]){1, 20};
     image.data = test_alloc(image.device, sizeof wide);
     stamp_set(set, 3);
-    CHECK_OK(wcast_set_upload(set, &image, 1, NULL));
+    CHECK_OK(wcast_buffer_set_upload(set, &image, 1, NULL));
     test_read(image.device, wide, image.data, sizeof wide);
     for (int i = 0; i < PIXELS; i++)
         CHECK_EQ(wide[i / 30 + i % 30 * 20], 3 + i);
 
     image.name = "label";
-    CHECK_FAILS(wcast_set_upload(set, &image, 1, NULL), WCAST_ERR_MISMATCH, "int64[5]");
-    wcast_set_release(set);
+    CHECK_FAILS(wcast_buffer_set_upload(set, &image, 1, NULL), WCAST_ERR_MISMATCH, "int64[5]");
+    wcast_buffer_set_release(set);
     CHECK_OK(wcast_pool_acquire(pool, WCAST_FOREVER, &set));
-    wcast_set_release(set);
+    wcast_buffer_set_release(set);
     CHECK_OK(wcast_pool_close(pool));
     test_free(image.device, image.data);
 }

@@ -149,7 +149,7 @@ TEST(a_wrong_decay_or_dtype_is_refused) {
     scalar.dtype = WCAST_COMPLEX64;
     wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
     options.ema_decay = 0.9;
-    CHECK_FAILS(wcast_publisher_create_sharded(NAME, NULL, NULL, 0, (wcast_group){.size = 2},
+    CHECK_FAILS(wcast_publisher_create_sharded(NAME, NULL, NULL, 0, (wcast_group){.rank_count = 2},
                                                &options, &publisher),
                 WCAST_ERR_INVALID, "a group");
     CHECK_FAILS(create_averaged(&scalar, 1, WCAST_HOST, WCAST_DTYPE_NONE, 0.9, &publisher),

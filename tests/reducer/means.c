@@ -29,7 +29,7 @@ static void perform(wcast_reducer *reducer, const vector *v, const step *next) {
         give(reducer, v, next->argument);
     } else if (next->action == LOAD) {
         vector_fill(v, next->argument);
-        CHECK_OK(wcast_reducer_load(reducer, &v->tensor, 1, NULL));
+        CHECK_OK(wcast_reducer_load(reducer, &v->tensor, 1, WCAST_FOREVER, NULL));
     } else {
         CHECK_OK(wcast_reducer_fold(reducer, &options, NULL));
     }
@@ -191,7 +191,8 @@ TEST(a_wrong_contribution_changes_nothing) {
                 "\"x\" is missing");
     both[1].dtype = WCAST_FLOAT16;
     CHECK_FAILS(wcast_reducer_contribute(reducer, both, 2, NULL), WCAST_ERR_MISMATCH, "float16[8]");
-    CHECK_FAILS(wcast_reducer_load(reducer, both, 2, NULL), WCAST_ERR_MISMATCH, "float16[8]");
+    CHECK_FAILS(wcast_reducer_load(reducer, both, 2, WCAST_FOREVER, NULL), WCAST_ERR_MISMATCH,
+                "float16[8]");
     both[1] = v.tensor;
     both[1].shape = (int64_t[]){7};
     CHECK_FAILS(wcast_reducer_contribute(reducer, both, 2, NULL), WCAST_ERR_MISMATCH, "float32[7]");

@@ -107,7 +107,7 @@ TEST(wrong_arguments_are_named) {
     CHECK_FAILS(rank_create(&self), WCAST_ERR_INVALID, "a group of 1 has no rank 1");
     self.group = (wcast_group){0, WCAST_MAX_GROUP_SIZE + 1, 0};
     CHECK_FAILS(rank_create(&self), WCAST_ERR_LIMIT, "past the limit of 256");
-    self.group.size = 1;
+    self.group.rank_count = 1;
     self.options.ema_decay = 0.5;
     CHECK_FAILS(rank_create(&self), WCAST_ERR_INVALID, "a group cannot publish with an ema_decay");
     self.options.ema_decay = 0;

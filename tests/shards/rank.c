@@ -32,7 +32,8 @@ static int64_t lesser(int64_t a, int64_t b) {
 
 static void cut(rank *self, int index) {
     int axis = model[index].cut;
-    int64_t extent = model[index].shape[axis], size = self->group.size, number = self->group.rank;
+    int64_t extent = model[index].shape[axis], size = self->group.rank_count,
+            number = self->group.rank;
     int64_t piece = (extent + size - 1) / size;
     int64_t begin =
         lesser(extent, piece * (model[index].root == LAST ? size - 1 - number : number));

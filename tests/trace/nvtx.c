@@ -45,11 +45,11 @@ TEST(so_do_the_reducer_and_the_pool) {
     check_recorded("weightcast/fold 1\n");
 
     wcast_pool *pool;
-    const wcast_set *set;
+    const wcast_buffer_set *set;
     CHECK_OK(wcast_pool_create("sets", model.tensors, WEIGHT_COUNT, NULL, &pool));
     CHECK_OK(wcast_pool_acquire(pool, 0, &set));
-    CHECK_OK(wcast_set_upload(set, model.tensors, WEIGHT_COUNT, NULL));
-    wcast_set_release(set);
+    CHECK_OK(wcast_buffer_set_upload(set, model.tensors, WEIGHT_COUNT, NULL));
+    wcast_buffer_set_release(set);
     CHECK_OK(wcast_pool_close(pool));
     check_recorded("weightcast/upload 0\n");
     weights_free(&model);
