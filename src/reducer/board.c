@@ -29,7 +29,7 @@ static wc_arena_use use_of(const wc_board *board) {
     uint64_t places = board->settings.places, words = 1 + (1 + 2 * places) * board->layout.count;
     wc_arena_use use = {.purpose = WC_REDUCER,
                         .notes_bytes = places * sizeof(wc_worker_place) + words * sizeof(uint64_t),
-                        .annex_bytes = places * board->buffers * board->layout.size_bytes};
+                        .annex_bytes = places * board->buffers * wc_board_stride(board)};
     memcpy(&use.settings, &board->settings, sizeof use.settings);
     return use;
 }

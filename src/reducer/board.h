@@ -95,11 +95,18 @@ static inline wc_line *wc_board_lines(const wc_board *board, const wc_worker_pla
     return board->lines + sheet * board->layout.count;
 }
 
+/* Large buffers start at different places within a page. A fold reads them side by side, and would
+ * otherwise wait for all their next pages at once. */
+static inline uint64_t wc_board_stride(const wc_board *board) {
+    uint64_t size_bytes = board->layout.size_bytes;
+    return size_bytes < 1 << 20 ? size_bytes : wc_round_up(size_bytes, 4096) + 512;
+}
+
 /* Where in the arena's memory the buffer is that a line names. */
 static inline uint64_t wc_board_offset(const wc_board *board, const wc_worker_place *place,
                                        uint64_t line) {
     uint64_t buffer = (uint64_t)(place - board->places) * board->buffers + line % board->buffers;
-    return wc_arena_annex_offset(board->arena) + buffer * board->layout.size_bytes;
+    return wc_arena_annex_offset(board->arena) + buffer * wc_board_stride(board);
 }
 
 /* Takes a place for this handle: an empty one, or else that of a worker that has gone. */
