@@ -13,6 +13,12 @@ void wc_host_copy(const wc_copy *copy) {
     if (copy->run_count == 0 || copy->begin >= copy->end)
         return;
     uint64_t bytes = wc_host_pass_bytes(copy);
-    wc_host_copy_with(copy, wc_host_isa(), wc_host_should_stream(2 * bytes),
-                      wc_host_threads_for(bytes));
+    wc_pass pass = {copy, copy_part, wc_host_isa(), wc_host_should_stream(2 * bytes)};
+    unsigned threads = wc_host_threads_for(bytes);
+    /* An optimizer leaves the last of the weights in the cache. Copying the first ones first would
+     * push those out just before their turn. */
+    if (threads < 2 && !pass.stream && copy->runs[0].dst_base == WC_BASE_SLOT)
+        wc_host_pass_backwards(&pass);
+    else
+        wc_host_pass(&pass, threads);
 }

@@ -9,6 +9,7 @@ enum {
     BYTES_PER_THREAD = 2 << 20, /* for less, waking a worker costs what it saves */
     CHUNKS_PER_THREAD = 16,     /* so that a late or slow thread holds up little */
     MAX_CHUNK_BYTES = 4 << 20,
+    BACKWARD_CHUNK_BYTES = 64 << 10,
     RUN_OVERHEAD_BYTES = 128, /* as many can be copied in the time it takes to begin a run */
 };
 
@@ -42,6 +43,13 @@ void wc_host_pass(const wc_pass *pass, unsigned threads) {
     job shared = {pass, chunk < MAX_CHUNK_BYTES ? chunk : MAX_CHUNK_BYTES};
     uint64_t chunks = (work + shared.chunk_bytes - 1) / shared.chunk_bytes;
     wc_parallel_for((uint32_t)chunks, threads, run_chunk, &shared);
+}
+
+void wc_host_pass_backwards(const wc_pass *pass) {
+    job whole = {pass, BACKWARD_CHUNK_BYTES};
+    uint64_t work = pass->table->end - pass->table->begin;
+    for (uint64_t i = (work + whole.chunk_bytes - 1) / whole.chunk_bytes; i-- > 0;)
+        run_chunk(&whole, (uint32_t)i);
 }
 
 /* The work without its padding, which is most of it when the tensors are tiny. */

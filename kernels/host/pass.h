@@ -22,4 +22,7 @@ uint64_t wc_host_pass_bytes(const wc_copy *copy);
 /* How many threads a pass is worth that takes as long as copying this many bytes. */
 unsigned wc_host_threads_for(uint64_t bytes);
 
+/* On this thread, a chunk at a time from the last to the first. */
+void wc_host_pass_backwards(const wc_pass *pass);
+
 #endif

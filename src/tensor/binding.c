@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { NAMES_AHEAD = 16 };
+
 /* The addresses that a destination spans. */
 typedef struct wc_reach {
     wc_bounds bounds;
@@ -28,9 +30,12 @@ static bool same_description(const wcast_tensor *kept, const wcast_tensor *given
 static bool is_current(const wc_binding *binding, const wcast_tensor *tensors, size_t count) {
     if (!binding->valid || binding->count != count || (count > 0 && !tensors))
         return false;
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
+        if (i + NAMES_AHEAD < count) /* the caller's names may lie anywhere */
+            __builtin_prefetch(tensors[i + NAMES_AHEAD].name);
         if (!same_description(&binding->tensors.at[i], &tensors[i]))
             return false;
+    }
     return true;
 }
 
