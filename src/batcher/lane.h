@@ -68,7 +68,7 @@ static inline bool wc_row_move(wc_row *row, uint64_t word, wc_row_state state) {
 
 typedef struct wc_buffer {
     _Atomic uint64_t wiper;  /* a baton, which the server never needs */
-    _Atomic uint64_t server; /* a baton, held while it is a batch; it is not wiped meanwhile */
+    _Atomic uint64_t server; /* a baton, for a batch or a return; it is not wiped meanwhile */
     _Atomic uint64_t hint;   /* an epoch and a row at which a request of that epoch may begin */
     wc_bell answered;
     _Alignas(64) char reason[256]; /* of a rejection */

@@ -46,6 +46,26 @@ static void move_ready(const wc_served *served, wc_row_state state) {
             wc_row_move(at.row, at.word, state);
 }
 
+static bool hold(const wc_served *served) {
+    const wc_segment *segment = &served->batcher->store.segment;
+    return wc_baton_take(segment, &first_of(served).buffer->server) != WC_BATON_BUSY;
+}
+
+static void let_go(const wc_served *served) {
+    wc_baton_drop(&served->batcher->store.segment, &first_of(served).buffer->server);
+    wc_bell_ring(&wc_lane_of(wc_served_shelf(served))->room);
+}
+
+/* A server that has been shut down may get here late, while its successor is taking these rows.
+ * Returned then, they would be served twice. */
+static void return_ready(const wc_served *served) {
+    if (!hold(served))
+        return;
+    move_ready(served, WC_RETURNED);
+    let_go(served);
+    wc_bell_ring(&first_of(served).buffer->answered);
+}
+
 static bool has_dead_writer(const wc_served *served) {
     for (wc_cursor at = first_of(served); wc_cursor_step(&at);) {
         wc_row_state state = wc_word_state(at.word);
@@ -78,8 +98,7 @@ static bool end_if_due(const wc_served *served, survey *seen, int64_t now_ns, in
 }
 
 /* Does what a buffer needs by now. Gives the age by which it competes, or NEVER if it is no batch
- * yet. Needs no baton: a return, or an end, that strikes a later epoch by mistake costs only time.
- */
+ * yet. A return, or an end, that strikes a later epoch by mistake costs only time. */
 static int64_t tend(wc_served *served, int64_t now_ns, int64_t *wake_ns) {
     int64_t stalled_ns = served->stalled_ns ? served->stalled_ns : now_ns;
     served->stalled_ns = 0;
@@ -93,8 +112,7 @@ static int64_t tend(wc_served *served, int64_t now_ns, int64_t *wake_ns) {
         served->stalled_ns = stalled_ns;
         wake_by(wake_ns, now_ns + WRITER_POLL_NS);
     } else {
-        move_ready(served, WC_RETURNED);
-        wc_bell_ring(&seen.end.buffer->answered);
+        return_ready(served);
     }
     return NEVER;
 }
@@ -103,16 +121,14 @@ static int64_t tend(wc_served *served, int64_t now_ns, int64_t *wake_ns) {
  * after a shutdown may be waiting on a successor, and would never learn that this server went. */
 static const wcast_batch *take(wc_served *served) {
     const wc_segment *segment = &served->batcher->store.segment;
-    _Atomic uint64_t *baton = &first_of(served).buffer->server;
-    if (wc_baton_take(segment, baton) == WC_BATON_BUSY)
+    if (!hold(served))
         return NULL;
     survey seen = look_through(served);
     if (is_whole(&seen) && wc_owned_by(segment, segment->badge)) {
         move_ready(served, WC_TAKEN);
         return wc_served_open(served, seen.ready_rows);
     }
-    wc_baton_drop(segment, baton);
-    wc_bell_ring(&wc_lane_of(wc_served_shelf(served))->room);
+    let_go(served);
     return NULL;
 }
 

@@ -1,4 +1,5 @@
 /* Clients and servers that die, stall or leave. */
+#include "batcher/batcher.h"
 #include "games.h"
 
 #include <signal.h>
@@ -101,6 +102,33 @@ TEST(a_writer_that_was_too_slow_once_is_waited_for) {
     answer(batch);
     CHECK_OK(game_join(&partner));
     join_child(child);
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+
+/* An attached handle stands in for the other server, which may be counting on those rows. */
+TEST(rows_are_not_returned_from_a_buffer_that_another_server_holds) {
+    wcast_batcher *batcher = create_batcher(2, 1, WCAST_FOREVER), *other = attach_batcher();
+    wc_buffer *buffer = wc_buffer_of(other->store.shelves, 0);
+    game games[2];
+    game_start(&games[0], batcher, 1, 1);
+    await_ready_rows(batcher, 1);
+    game_prepare(&games[1], batcher, 8, 1);
+    games[1].request.timeout_ns = 0; /* and so it leaves a hole */
+    CHECK_FAILS(game_play(&games[1]), WCAST_ERR_TIMEOUT, "waiting");
+
+    const wcast_batch *batch;
+    CHECK_EQ(wc_baton_take(&other->store.segment, &buffer->server), WC_BATON_TAKEN);
+    CHECK_FAILS(wcast_batcher_next(batcher, 0, &batch), WCAST_ERR_TIMEOUT, "batch");
+    CHECK_EQ(wc_word_state(buffer->rows[0].word), WC_READY);
+    wc_baton_drop(&other->store.segment, &buffer->server);
+
+    game_start(&games[1], batcher, 2, 1);
+    batch = next_batch(batcher);
+    CHECK(batch->rows == 2 && id_of(batch, 0) + id_of(batch, 1) == 3);
+    answer(batch);
+    for (int i = 0; i < 2; i++)
+        CHECK_OK(game_join(&games[i]));
+    CHECK_OK(wcast_batcher_close(other));
     CHECK_OK(wcast_batcher_close(batcher));
 }
 
