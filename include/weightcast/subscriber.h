@@ -21,7 +21,7 @@ typedef struct wcast_subscriber wcast_subscriber;
 typedef struct wcast_version {
     uint64_t number;
     int64_t step;         /* the publisher's tag */
-    uint64_t channel;     /* a random id: numbers compare only under the same one */
+    uint64_t channel_id;  /* random: numbers compare only under the same one */
     uint64_t destination; /* set by a pull: a digest of the tensors that it filled */
 } wcast_version;
 
@@ -96,7 +96,7 @@ WCAST_API wcast_status wcast_subscriber_version(wcast_subscriber *subscriber,
 
 /* Sleeps until there is a version newer than *newer_than, or if that is NULL than the last one
  * read, and stores it in *version unless that is NULL. A version under another channel id is
- * newer, unless newer_than->channel is 0. Fails with WCAST_ERR_PEER_LOST if there is none and no
+ * newer, unless newer_than->channel_id is 0. Fails with WCAST_ERR_PEER_LOST if there is none and no
  * publisher lives; the subscriber stays usable. */
 WCAST_API wcast_status wcast_subscriber_wait(wcast_subscriber *subscriber,
                                              const wcast_version *newer_than, int64_t timeout_ns,

@@ -141,7 +141,7 @@ wcast_version wc_arena_label(const wc_arena *arena, uint32_t slot) {
     const wc_label *label = &arena->header->labels[slot];
     return (wcast_version){.number = atomic_load(&label->version),
                            .step = atomic_load(&label->step),
-                           .channel = atomic_load(&label->id)};
+                           .channel_id = atomic_load(&label->id)};
 }
 
 wcast_version wc_arena_newest(const wc_arena *arena) {

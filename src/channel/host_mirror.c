@@ -28,7 +28,7 @@ static wc_path mirror_path(const wc_arena *source) {
 static bool is_behind(const wc_channel *mirror, const wc_arena *source) {
     wcast_version newest = wc_arena_newest(source);
     return newest.number != 0 && (newest.number != wc_channel_version(mirror) ||
-                                  newest.channel != atomic_load(&mirror->control->id));
+                                  newest.channel_id != atomic_load(&mirror->control->id));
 }
 
 static wcast_status open_mirror(wc_keeper *keeper) {
@@ -78,7 +78,7 @@ static wcast_status enqueue_changed(wc_queue *queue, void *context) {
 
 /* Selects what the source changed after a version that the mirror has, if it came from there. */
 static void select_since(wc_keeper *keeper, wcast_version held, wcast_version wanted) {
-    uint64_t since = held.channel == wanted.channel ? held.number : 0;
+    uint64_t since = held.channel_id == wanted.channel_id ? held.number : 0;
     wc_arena_select_changed(keeper->source, since, WC_COPY, keeper->selection.at);
 }
 
@@ -188,7 +188,7 @@ static wcast_status await_mirror(const wc_arena *source, wc_wait *wait, wc_chann
                 return status;
         }
         if (*mirror && (orphaned || !is_behind(*mirror, source) ||
-                        (atomic_load(&(*mirror)->control->id) == wanted.channel &&
+                        (atomic_load(&(*mirror)->control->id) == wanted.channel_id &&
                          wc_channel_version(*mirror) >= wanted.number)))
             return WCAST_OK;
         if (orphaned)

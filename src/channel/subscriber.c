@@ -89,13 +89,14 @@ static wcast_status refresh(wcast_subscriber *subscriber, bool probe) {
 }
 
 static bool is_after(const wcast_version *version, const wcast_version *other) {
-    return version->number != 0 && (version->number > other->number ||
-                                    (other->channel != 0 && version->channel != other->channel));
+    return version->number != 0 &&
+           (version->number > other->number ||
+            (other->channel_id != 0 && version->channel_id != other->channel_id));
 }
 
 /* A mirror may lag behind the route that it replaces, and versions never go back. */
 static bool is_readable(const wcast_subscriber *subscriber, const wcast_version *version) {
-    return version->number != 0 && (version->channel != subscriber->last.channel ||
+    return version->number != 0 && (version->channel_id != subscriber->last.channel_id ||
                                     version->number >= subscriber->last.number);
 }
 
@@ -214,7 +215,7 @@ static wcast_status copy_from(wcast_subscriber *subscriber, uint32_t slot, void 
                               wcast_version *held) {
     wc_arena *arena = &subscriber->route.source->arena;
     wcast_version version = wc_arena_label(arena, slot);
-    uint64_t since = held->channel == version.channel ? held->number : 0;
+    uint64_t since = held->channel_id == version.channel_id ? held->number : 0;
     if (since >= version.number) {
         wc_channel_unpin(arena->channel, slot);
         return WCAST_OK;
@@ -250,7 +251,7 @@ static wcast_status try_pull(wcast_subscriber *subscriber, const wcast_tensor *t
         return status;
     }
     if (held->destination != destination(subscriber) ||
-        (slot == WC_NO_SLOT && held->channel != atomic_load(&subscriber->home->control->id)))
+        (slot == WC_NO_SLOT && held->channel_id != atomic_load(&subscriber->home->control->id)))
         *held = (wcast_version){0};
     return slot == WC_NO_SLOT ? WCAST_OK : copy_from(subscriber, slot, stream, held);
 }
@@ -272,7 +273,7 @@ static wcast_status pull(wcast_subscriber *subscriber, const wcast_tensor *tenso
         WC_TRY(sleep_on_route(subscriber, &wait, "a first version"));
     }
     if (is_after(held, &subscriber->last))
-        note_read(subscriber, (wcast_version){held->number, held->step, held->channel, 0});
+        note_read(subscriber, (wcast_version){held->number, held->step, held->channel_id, 0});
     return WCAST_OK;
 }
 

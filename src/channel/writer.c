@@ -188,7 +188,7 @@ wcast_status wc_writer_claim(wc_writer *writer, wc_wait *wait, wc_claim **out) {
                         .previous_slot = writer->full_due ? WC_NO_SLOT : previous_slot,
                         .stale = wc_arena_label(&writer->arena, slot),
                         .version = {.number = wc_head_version(writer->newest) + 1,
-                                    .channel = atomic_load(&control->id)},
+                                    .channel_id = atomic_load(&control->id)},
                         .claimed_ns = wc_now_ns()};
     atomic_fetch_or(&control->writing, wc_bit(slot));
     atomic_store(&writer->arena.header->labels[slot].version, 0);
@@ -221,9 +221,9 @@ static void move_head(const wc_claim *claim) {
     wc_label *label = &claim->writer->arena.header->labels[claim->slot];
     /* The head's store releases these to whoever reads the head. */
     atomic_store_explicit(&label->step, claim->version.step, memory_order_release);
-    atomic_store_explicit(&label->id, claim->version.channel, memory_order_release);
+    atomic_store_explicit(&label->id, claim->version.channel_id, memory_order_release);
     atomic_store_explicit(&label->version, claim->version.number, memory_order_release);
-    atomic_store_explicit(&control->id, claim->version.channel, memory_order_release);
+    atomic_store_explicit(&control->id, claim->version.channel_id, memory_order_release);
     atomic_store(&control->head, wc_head(claim->version.number, claim->slot));
     wc_bell_ring(&control->published);
     atomic_store_explicit(&control->full_due, 0, memory_order_release);

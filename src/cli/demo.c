@@ -48,14 +48,14 @@ static double bytes_per_second(const cli_trial *trial, cli_timing copy) {
 }
 
 static void print_copy(const cli_trial *trial, const char *who, wcast_device device,
-                       const char *transport, cli_timing copy) {
-    printf("%-11s%-9s%-13s%9s%10s/s", who, cli_device(device).text, transport,
+                       const char *route, cli_timing copy) {
+    printf("%-11s%-9s%-13s%9s%10s/s", who, cli_device(device).text, route,
            cli_duration((double)copy.median_ns).text,
            cli_bytes(bytes_per_second(trial, copy)).text);
 }
 
 static void print_table(const cli_trial *trial) {
-    printf("\n%-11s%-9s%-13s%9s%12s%10s%10s\n", "", "tensors", "transport", "copy", "bandwidth",
+    printf("\n%-11s%-9s%-13s%9s%12s%10s%10s\n", "", "tensors", "route", "copy", "bandwidth",
            "latency", "worst");
     print_copy(trial, "learner", trial->device, "", trial->publish);
     putchar('\n');
@@ -123,7 +123,7 @@ static void print_json(const demo *self) {
         cli_json_open(&json, NULL, '{');
         put_copy(&json, trial, actor->device, actor->pull);
         put_timing(&json, "latency", actor->latency);
-        cli_json_text(&json, "transport", wcast_route_name(actor->transport.route));
+        cli_json_text(&json, "route", wcast_route_name(actor->transport.route));
         cli_json_text(&json, "reason", actor->transport.reason);
         cli_json_close(&json, '}');
     }

@@ -9,7 +9,7 @@
 
 static void print_readers(const wcast_reader_stats *reader) {
     if (reader)
-        printf("\n%8s  %-12s%10s%8s%6s%15s\n", "reader", "transport", "version", "lag", "pins",
+        printf("\n%8s  %-12s%10s%8s%6s%15s\n", "reader", "route", "version", "lag", "pins",
                "oldest pinned");
     for (; reader; reader = reader->next)
         printf("%8d  %-12s%10" PRIu64 "%8" PRIu64 "%6u%15" PRIu64 "\n", reader->pid,

@@ -35,7 +35,7 @@ static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments)
 }
 
 static bool is_same(const wcast_version *a, const wcast_version *b) {
-    return a->number == b->number && a->channel == b->channel;
+    return a->number == b->number && a->channel_id == b->channel_id;
 }
 
 static wcast_status pull(wcast_subscriber *subscriber, const wcpy_tensors *tensors,
@@ -109,7 +109,7 @@ static PyObject *subscriber_pin(PyObject *object, PyObject *Py_UNUSED(none)) {
         return wcpy_leave_with(&call, status, NULL);
     wcast_version version = self->last_read = snapshot->version;
     return wcpy_leave_with(&call, status,
-                           Py_BuildValue("NKKL", wcpy_pin_new(snapshot), version.channel,
+                           Py_BuildValue("NKKL", wcpy_pin_new(snapshot), version.channel_id,
                                          version.number, version.step));
 }
 
@@ -142,7 +142,7 @@ static PyObject *subscriber_newest(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcpy_call call;
     wcast_subscriber *subscriber = wcpy_enter(&call, self, NULL);
     bool ok = subscriber && wcpy_leave(&call, wcast_subscriber_version(subscriber, &newest));
-    return ok ? Py_BuildValue("KK", newest.channel, newest.number) : NULL;
+    return ok ? Py_BuildValue("KK", newest.channel_id, newest.number) : NULL;
 }
 
 static PyObject *subscriber_step(PyObject *self, PyObject *Py_UNUSED(none)) {

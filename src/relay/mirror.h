@@ -58,7 +58,7 @@ void wc_mirror_finish(wc_mirror *mirror, const wcast_version *version);
 void wc_mirror_close(wc_mirror *mirror);
 
 static inline bool wc_same_version(const wcast_version *a, const wcast_version *b) {
-    return a->number == b->number && a->channel == b->channel;
+    return a->number == b->number && a->channel_id == b->channel_id;
 }
 
 #endif

@@ -125,8 +125,8 @@ static wcast_status look(wcast_relay *relay, ballot *offer) {
         }
         wcast_version newest = wc_arena_newest(arena);
         offer->number = (int64_t)newest.number;
-        offer->has_version =
-            newest.number != 0 && newest.channel == id && !wc_same_version(&newest, &session->sent);
+        offer->has_version = newest.number != 0 && newest.channel_id == id &&
+                             !wc_same_version(&newest, &session->sent);
     }
     if (feed->ended && !offer->has_version) {
         *offer = (ballot){.ended = 1};
@@ -178,7 +178,7 @@ static wcast_status open_mirror(wcast_relay *relay, const ballot *offer, const w
         .slot_count = relay->options.slots ? relay->options.slots : (uint32_t)offer->slot_count,
     };
     relay->session.slot_bytes = layout->size_bytes;
-    if (relay->held.channel != plan.id)
+    if (relay->held.channel_id != plan.id)
         relay->held = (wcast_version){0};
     wc_wait wait = wc_wait_for(own_timeout_ns(relay));
     if (keeps_mirror(relay))
@@ -287,7 +287,7 @@ static wcast_status send_newest(wcast_relay *relay, void *room, ballot *outcome)
                         .again = overwritten,
                         .number = (int64_t)version.number,
                         .step = version.step,
-                        .channel = (int64_t)version.channel};
+                        .channel = (int64_t)version.channel_id};
     return vote(relay, wc_failure_take(&copying), outcome);
 }
 
@@ -307,9 +307,10 @@ static wcast_status forward(wcast_relay *relay, const ballot *offer, void *room)
         }
     } while (outcome.again);
     if (outcome.has_version)
-        relay->held = relay->session.sent = (wcast_version){.number = (uint64_t)outcome.number,
-                                                            .step = outcome.step,
-                                                            .channel = (uint64_t)outcome.channel};
+        relay->held = relay->session.sent =
+            (wcast_version){.number = (uint64_t)outcome.number,
+                            .step = outcome.step,
+                            .channel_id = (uint64_t)outcome.channel};
     wc_mirror_finish(&relay->mirror, outcome.has_version ? &relay->held : NULL);
     return WCAST_OK;
 }

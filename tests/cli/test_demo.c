@@ -37,7 +37,7 @@ TEST(the_demo_spreads_actors_over_two_gpus_and_the_cpu) {
     RUN(&command, 0, "demo", "model", "--memory", "cuda:1", "--versions", "3", "--json");
     CHECK_HAS(command.out, "\"learner\":{\"device\":\"cuda:1\"");
     CHECK_HAS(command.out, "\"actors\":[{\"device\":\"cuda:1\"");
-    CHECK_HAS(command.out, "\"transport\":\"cuda\"");
+    CHECK_HAS(command.out, "\"route\":\"cuda\"");
     CHECK_HAS(command.out, ",{\"device\":\"host\"");
     CHECK_EQ(occurrences(command.out, "\"device\":\"cuda:1\""), 2);
     CHECK_EQ(unlink("model"), 0);

@@ -92,7 +92,7 @@ TEST(each_new_version_crosses_once_and_the_rest_are_skipped) {
     CHECK_EQ(ranks.ends[1].sums - sums, 2);
     CHECK_EQ(actor_pull(&far), 5);
     CHECK_EQ(far.held.step, source.weights.stamps);
-    CHECK_EQ(far.held.channel, ranks.versions[0].channel);
+    CHECK_EQ(far.held.channel_id, ranks.versions[0].channel_id);
     CHECK_EQ(actor_follow(&on_cpu, 105), 5);
     CHECK_EQ(ranks.ends[1].transfers, 2);
     CHECK_FAILS(wcast_publisher_wait_for_readers(source.publisher, 1, 0), WCAST_ERR_TIMEOUT,

@@ -88,8 +88,9 @@ static bool same_channel(uint64_t a, uint64_t b) {
 /* `floor` is what some actor had read before this read began. Only on the host must every actor
  * see as much: a mirror lags, and a dead owner's device memory is not read. */
 static void check_order(wcast_version version, wcast_version *last, uint64_t floor) {
-    uint64_t packed = (version.channel >> 8) << NUMBER_BITS | version.number;
-    CHECK(!last->number || (version.channel == last->channel && version.number >= last->number));
+    uint64_t packed = (version.channel_id >> 8) << NUMBER_BITS | version.number;
+    CHECK(!last->number ||
+          (version.channel_id == last->channel_id && version.number >= last->number));
     CHECK(!board->buried || !same_channel(packed, board->buried));
     CHECK(test_device() != WCAST_HOST || !same_channel(packed, floor) || packed >= floor);
     if (!same_channel(packed, floor) || packed > floor)
