@@ -67,8 +67,8 @@ WCAST_API void wcast_set_threads(unsigned count);
 /* The count in force. */
 WCAST_API unsigned wcast_threads(void);
 
-/* The host kernels in use: "avx512", "avx2", "neon" or "portable". WEIGHTCAST_ISA may name a
- * lesser set than the CPU's best. */
+/* The host kernels in use: "avx512", "skylake" (the same, tuned for those servers), "avx2", "neon"
+ * or "portable". WEIGHTCAST_ISA may name another set that the CPU can run. */
 WCAST_API const char *wcast_host_isa(void);
 
 #endif

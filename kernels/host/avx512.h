@@ -7,7 +7,7 @@
 
 #include <immintrin.h>
 
-#define WC_TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
+#define WC_TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,prfchw")))
 #define WC_LANES 16
 typedef __m512 wc_floats;
 

@@ -8,6 +8,11 @@
 #endif
 #include "kernels/host/strided.h"
 
+/* Copies one line of a long run that is not in the cache. `dst` is aligned. */
+#ifndef WC_STREAM_LINE
+#define WC_STREAM_LINE(dst, src) wc_copy_line(dst, src, true)
+#endif
+
 enum {
     /* In shorter runs the lines shared with a neighbour cost more than streaming saves. */
     MIN_STREAM_BYTES = 1024,
@@ -48,12 +53,12 @@ WC_TARGET static void stream_bytes(char *dst, const char *src, size_t size) {
     size_t at = bytes_to_line(dst), half = (size - at) / 2 / WC_LINE * WC_LINE;
     copy_under_a_line(dst, src, at);
     for (size_t end = at + half; at < end; at += WC_LINE) {
-        wc_copy_line(dst + at, src + at, true);
-        wc_copy_line(dst + at + half, src + at + half, true);
+        WC_STREAM_LINE(dst + at, src + at);
+        WC_STREAM_LINE(dst + at + half, src + at + half);
     }
     at += half;
     if (size - at >= WC_LINE) {
-        wc_copy_line(dst + at, src + at, true);
+        WC_STREAM_LINE(dst + at, src + at);
         at += WC_LINE;
     }
     copy_under_a_line(dst + at, src + at, size - at);

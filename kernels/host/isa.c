@@ -13,13 +13,11 @@
 
 const wc_isa *const wc_isas[] = {
 #if defined(__x86_64__)
-    &wc_isa_avx512,
-    &wc_isa_avx2,
+    &wc_isa_skylake,  &wc_isa_avx512, &wc_isa_avx2,
 #elif defined(__aarch64__)
     &wc_isa_neon,
 #endif
-    &wc_isa_portable,
-    NULL,
+    &wc_isa_portable, NULL,
 };
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -33,7 +31,7 @@ static const wc_isa *choose_isa(const char *wanted) {
             continue;
         if (wanted && strcmp(wanted, (*isa)->name) == 0)
             return *isa;
-        if (!best)
+        if (!best && (!(*isa)->is_suited || (*isa)->is_suited()))
             best = *isa;
     }
     return best;
@@ -58,7 +56,7 @@ static uint64_t largest_cache_bytes(void) {
 
 static void inspect_cpu(void) {
     chosen = choose_isa(getenv("WEIGHTCAST_ISA"));
-    cache_bytes = largest_cache_bytes();
+    cache_bytes = chosen->cache_bytes ? chosen->cache_bytes : largest_cache_bytes();
     if (cache_bytes == 0 || cache_bytes > MAX_CACHE_BYTES)
         cache_bytes = MAX_CACHE_BYTES;
 }

@@ -8,6 +8,8 @@
 typedef struct wc_isa {
     const char *name;
     bool (*is_supported)(void);
+    bool (*is_suited)(void); /* whether to choose it unasked; NULL means yes */
+    uint64_t cache_bytes;    /* what a pass must overflow to stream; 0 means the largest cache */
 
     /* Executes the copy on this thread, under wc_float_mode_enter(). With `stream`, long runs
      * bypass the cache, and are fenced before the return. */
@@ -20,7 +22,7 @@ typedef struct wc_isa {
     double (*sum_squares)(const char *floats, uint64_t count, wcast_dtype dtype, double scale);
 } wc_isa;
 
-extern const wc_isa wc_isa_avx512, wc_isa_avx2, wc_isa_neon, wc_isa_portable;
+extern const wc_isa wc_isa_skylake, wc_isa_avx512, wc_isa_avx2, wc_isa_neon, wc_isa_portable;
 
 /* Those of this architecture, best first, and then NULL. */
 extern const wc_isa *const wc_isas[];

@@ -11,7 +11,7 @@ TEST(the_environment_may_name_a_lesser_instruction_set) {
 
 TEST(an_unknown_instruction_set_leaves_the_best) {
     const wc_isa *const *best = wc_isas;
-    while (!(*best)->is_supported())
+    while (!(*best)->is_supported() || ((*best)->is_suited && !(*best)->is_suited()))
         best++;
     setenv("WEIGHTCAST_ISA", "mmx", 1);
     CHECK(strcmp(wcast_host_isa(), (*best)->name) == 0);

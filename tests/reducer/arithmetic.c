@@ -183,6 +183,10 @@ TEST(the_best_kernels_give_the_bits_of_scalar_arithmetic) {
     check_everything();
 }
 
+TEST(so_do_the_avx512_kernels) {
+    check_with("avx512");
+}
+
 TEST(so_do_the_avx2_kernels) {
     check_with("avx2");
 }
