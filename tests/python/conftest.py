@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import places
+import support
 
 _numbers = itertools.count()
 
@@ -16,10 +17,12 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_folder():
-    """One for the whole session, since child processes get the environment of the first."""
+    """One for the whole session. The fork server keeps the environment that it starts with, so it
+    starts here and not in some test that has changed that."""
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(prefix="weightcast-test-", dir="/dev/shm") as folder:
         os.environ["WEIGHTCAST_DIR"] = folder
+        support.start_fork_server()
         yield folder
 
 

@@ -1,7 +1,7 @@
 """Child processes, signals and small models for the tests."""
 
 import contextlib
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import threading
@@ -13,6 +13,10 @@ from torch import nn
 PATIENCE = 120  # seconds; only a test that is failing waits this long
 
 multiprocessing.set_forkserver_preload(["torch", "pytest", "weightcast"])
+
+
+def start_fork_server():
+    multiprocessing.forkserver.ensure_running()
 
 
 def _serve(connection, function, arguments):
