@@ -21,6 +21,7 @@ import weightcast
 from networks import MODELS, Block, layout_of
 
 SAMPLE_SECONDS = 0.01
+LIMIT = "flat copy"
 PEERS = {
     "weightcast": peers.Weightcast,
     "weightcast, modules": peers.WeightcastModule,
@@ -34,6 +35,16 @@ PEERS = {
 def both_ways(peer):
     send, receive = peer.send, peer.receive
     return lambda: (send(), receive())
+
+
+def flat_copy(model, staging):
+    """Two calls of memcpy, between blocks of its own that it has touched."""
+    ends = [peers.End(model, Block(layout_of(model))) for _ in range(2)]
+    ends[0].block.fill(0)
+    peer = peers.FlatCopy(ends[0], staging)
+    peer.attach(ends[1])
+    both_ways(peer)()
+    return peer
 
 
 def one_tensor(peer):
@@ -87,7 +98,7 @@ def ratio(numerators, denominators):
 
 def report(samples):
     print(f"  {'':24}{'send + receive':>17}{'UniLab / this':>16}{'this / weightcast':>20}")
-    for label in PEERS:
+    for label in [*PEERS, LIMIT]:
         times = samples[label]
         print(
             f"  {label:24}{statistics.median(times) * 1e6:14,.1f} us"
@@ -118,6 +129,7 @@ def run(name, rounds, clock):
             ways[label].attach(peers.End(own_actor))
             for _ in range(2):
                 verify(label, ways[label], learner, own_actor)
+        ways[LIMIT] = stack.enter_context(contextlib.closing(flat_copy(learner, staging)))
         actions = {label: both_ways(peer) for label, peer in ways.items()}
         actions["idle"] = ways["weightcast, modules"].receive
         actions["UniLab read"] = ways["UniLab"].receive
