@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from typing import Any
 
@@ -21,8 +22,13 @@ def _set_data(parameter: Any, source: Any, convert: Any) -> None:
         parameter.data = convert(source)
 
 
+@functools.cache
+def _kind(dtype: object, device: object) -> str:
+    return f"{str(dtype).removeprefix('torch.')} on {device}"
+
+
 def _require_alike(name: str, parameter: Any, view: _native.View) -> None:
-    here = f"{str(parameter.dtype).removeprefix('torch.')} on {parameter.device}"
+    here = _kind(parameter.dtype, parameter.device)
     there = f"{view.dtype} on {view.device}"
     if here != there:
         raise MismatchError(
