@@ -8,9 +8,11 @@
 #endif
 #include "kernels/host/strided.h"
 
-/* Copies one line of a long run that is not in the cache. `dst` is aligned. */
-#ifndef WC_STREAM_LINE
-#define WC_STREAM_LINE(dst, src) wc_copy_line(dst, src, true)
+/* Into how many parts a long, uncached run is cut, and how a line of each goes to an aligned `dst`.
+ */
+#ifndef WC_STREAM_PARTS
+#define WC_STREAM_PARTS 2
+#define WC_STREAM_LINE(dst, src, part) wc_copy_line(dst, src, true)
 #endif
 
 enum {
@@ -47,20 +49,18 @@ WC_VECTOR size_t bytes_to_line(const char *address) {
     return -(uintptr_t)address % WC_LINE;
 }
 
-/* Streams a run's two halves side by side, since the prefetcher keeps more lines in flight for two
+/* Streams a run's parts side by side, since the prefetcher keeps more lines in flight for several
  * sequences than for one. */
 WC_TARGET static void stream_bytes(char *dst, const char *src, size_t size) {
-    size_t at = bytes_to_line(dst), half = (size - at) / 2 / WC_LINE * WC_LINE;
+    size_t at = bytes_to_line(dst), stride = (size - at) / WC_STREAM_PARTS / WC_LINE * WC_LINE;
     copy_under_a_line(dst, src, at);
-    for (size_t end = at + half; at < end; at += WC_LINE) {
-        WC_STREAM_LINE(dst + at, src + at);
-        WC_STREAM_LINE(dst + at + half, src + at + half);
+    for (size_t end = at + stride; at < end; at += WC_LINE) {
+#pragma GCC unroll 4
+        for (size_t part = 0; part < WC_STREAM_PARTS; part++)
+            WC_STREAM_LINE(dst + at + part * stride, src + at + part * stride, part);
     }
-    at += half;
-    if (size - at >= WC_LINE) {
-        WC_STREAM_LINE(dst + at, src + at);
-        at += WC_LINE;
-    }
+    for (at += (WC_STREAM_PARTS - 1) * stride; size - at >= WC_LINE; at += WC_LINE)
+        wc_copy_line(dst + at, src + at, true);
     copy_under_a_line(dst + at, src + at, size - at);
 }
 

@@ -1,8 +1,8 @@
-/* The host kernels for Skylake, Cascade Lake and Cooper Lake servers: AVX-512's, but for long
- * copies.
+/* The AVX-512 kernels, with long copies tuned for Skylake, Cascade Lake and Cooper Lake servers.
  *
- * On those CPUs streaming stores are no faster than memcpy. What limits a core is how many lines it
- * has in flight, and ordinary 32-byte moves behind a prefetch of both sides keep the most. */
+ * On those CPUs streaming stores alone are no faster than memcpy: a core is limited by how many
+ * lines it has in flight. It keeps the most when a third of a run is streamed and the rest is
+ * stored as usual behind a prefetch, all in 32-byte moves. */
 #include "kernels/host/isa.h"
 
 #ifdef __x86_64__
@@ -12,16 +12,18 @@
 
 enum { FETCH_AHEAD_BYTES = 1024 };
 
-WC_VECTOR void copy_line_fetching_ahead(char *dst, const char *src) {
+WC_VECTOR void copy_line_fetching_ahead(char *dst, const char *src, bool stream) {
     __builtin_prefetch(src + FETCH_AHEAD_BYTES);
-    __builtin_prefetch(dst + FETCH_AHEAD_BYTES, 1);
+    if (!stream)
+        __builtin_prefetch(dst + FETCH_AHEAD_BYTES, 1);
     __m256i low = _mm256_loadu_si256((const void *)src);
     __m256i high = _mm256_loadu_si256((const void *)(src + 32));
-    _mm256_store_si256((void *)dst, low);
-    _mm256_store_si256((void *)(dst + 32), high);
+    wc_store_halves(dst, low, stream);
+    wc_store_halves(dst + 32, high, stream);
 }
 
-#define WC_STREAM_LINE copy_line_fetching_ahead
+#define WC_STREAM_PARTS 3
+#define WC_STREAM_LINE(dst, src, part) copy_line_fetching_ahead(dst, src, (part) == 1)
 #include "kernels/host/loops.h"
 
 static bool is_supported(void) {
