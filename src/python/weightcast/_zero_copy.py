@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import _native
@@ -12,14 +14,15 @@ from ._frameworks import loaded_torch, version_bumper
 from ._weights import Binding
 
 
-def _set_data(parameter: Any, source: Any, convert: Any) -> None:
-    """An inference tensor accepts only another as its data, and a normal one only a normal one."""
-    torch = loaded_torch()
-    if parameter.is_inference() == torch.is_inference_mode_enabled():
-        parameter.data = convert(source)
-        return
-    with torch.inference_mode(parameter.is_inference()):
-        parameter.data = convert(source)
+def _set_data(pairs: Iterable[tuple[Any, Any]], convert: Callable[[Any], Any]) -> None:
+    """Points each parameter at what `convert` makes of its source.
+
+    An inference tensor accepts only another as its data, and a normal one only a normal one.
+    """
+    for is_inference, alike in itertools.groupby(pairs, lambda pair: pair[0].is_inference()):
+        with loaded_torch().inference_mode(is_inference):
+            for parameter, source in alike:
+                parameter.data = convert(source)
 
 
 @functools.cache
@@ -78,8 +81,10 @@ class ZeroCopy:
 
         self._parameters = [parameter for parameter, _ in parameters]
         version_bumper()(self._parameters)
-        for parameter, view in parameters:
-            _set_data(parameter, view, torch.from_dlpack)
+        if all(parameter.is_cpu for parameter in self._parameters):  # so no stream to agree on
+            _set_data(parameters, lambda view: torch.from_dlpack(view.__dlpack__()))
+        else:
+            _set_data(parameters, torch.from_dlpack)
         with torch.inference_mode():  # in which both kinds of tensor can be written
             for buffer, view in buffers.values():
                 buffer.copy_(torch.from_dlpack(view))
@@ -88,8 +93,7 @@ class ZeroCopy:
         """Gives the parameters private storage with the values that they have."""
         with self._lock:
             self._held = (0, 0)
-            for parameter in self._parameters:
-                # An empty one has no address, but holds the pin all the same.
-                if _native.is_pinned(parameter.data_ptr()) or not parameter.numel():
-                    _set_data(parameter, parameter.data, loaded_torch().clone)
+            # An empty one has no address, but holds the pin all the same.
+            lent = [p for p in self._parameters if _native.is_pinned(p.data_ptr()) or not p.numel()]
+            _set_data(((parameter, parameter.data) for parameter in lent), loaded_torch().clone)
             self._parameters = []
