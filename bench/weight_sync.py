@@ -14,6 +14,7 @@ import platform
 import statistics
 import time
 
+import numpy as np
 import torch
 
 import peers
@@ -21,7 +22,7 @@ import weightcast
 from networks import MODELS, Block, layout_of
 
 SAMPLE_SECONDS = 0.01
-LIMIT = "flat copy"
+LIMITS = {"flat copy": 1, "flat copy, two slots": 2}
 PEERS = {
     "weightcast": peers.Weightcast,
     "weightcast, modules": peers.WeightcastModule,
@@ -37,14 +38,13 @@ def both_ways(peer):
     return lambda: (send(), receive())
 
 
-def flat_copy(model, staging):
-    """Two calls of memcpy, between blocks of its own that it has touched."""
-    ends = [peers.End(model, Block(layout_of(model))) for _ in range(2)]
-    ends[0].block.fill(0)
-    peer = peers.FlatCopy(ends[0], staging)
-    peer.attach(ends[1])
-    both_ways(peer)()
-    return peer
+def flat_copy(model, slots):
+    """Two calls of memcpy, through each slot in turn. With one, a reader can get a torn version."""
+    source, destination, *between = (Block(layout_of(model)).bytes for _ in range(2 + slots))
+    for block in source, destination, *between:
+        block.fill(1)
+    turns = itertools.cycle(between)
+    return lambda: (np.copyto(slot := next(turns), source), np.copyto(destination, slot))
 
 
 def one_tensor(peer):
@@ -98,7 +98,7 @@ def ratio(numerators, denominators):
 
 def report(samples):
     print(f"  {'':24}{'send + receive':>17}{'UniLab / this':>16}{'this / weightcast':>20}")
-    for label in [*PEERS, LIMIT]:
+    for label in [*PEERS, *LIMITS]:
         times = samples[label]
         print(
             f"  {label:24}{statistics.median(times) * 1e6:14,.1f} us"
@@ -129,8 +129,8 @@ def run(name, rounds, clock):
             ways[label].attach(peers.End(own_actor))
             for _ in range(2):
                 verify(label, ways[label], learner, own_actor)
-        ways[LIMIT] = stack.enter_context(contextlib.closing(flat_copy(learner, staging)))
         actions = {label: both_ways(peer) for label, peer in ways.items()}
+        actions |= {label: flat_copy(learner, slots) for label, slots in LIMITS.items()}
         actions["idle"] = ways["weightcast, modules"].receive
         actions["UniLab read"] = ways["UniLab"].receive
         samples = measure(actions, rounds, clock)
