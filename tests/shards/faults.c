@@ -18,6 +18,7 @@ typedef struct record {
     _Atomic int rounds_done[2];
     _Atomic bool victim_gone;
     bool seen[OTHER_SEED + 1];
+    wcast_device victims_device; /* the scene asks, since the victim's question could be failed */
 } record;
 
 static uint32_t victims_rank;
@@ -44,7 +45,7 @@ static void live(rank *self) {
 
 static void victim(void) {
     rank self;
-    rank_init(&self, victims_rank, 2, device_of(victims_rank));
+    rank_init(&self, victims_rank, 2, notes()->victims_device);
     live(&self);
     if (self.publisher)
         victim_yield();
@@ -123,6 +124,7 @@ static void scene(void) {
     pthread_t thread;
     const wcast_snapshot *held = NULL;
     uint32_t number = 1 - victims_rank;
+    notes()->victims_device = device_of(victims_rank);
     rank_init(&self, number, 2, device_of(number));
     CHECK_EQ(pthread_create(&thread, NULL, partner, &self), 0);
     while (victim_run()) {

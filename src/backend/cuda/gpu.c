@@ -86,8 +86,15 @@ static wcast_status ipc_open(wcast_device device, const uint8_t *handle, void **
     RETURN_ON(device, WC_CUDA(cudaIpcOpenMemHandle, memory, value, cudaIpcMemLazyEnablePeerAccess));
 }
 
+/* Unlike the other releases, this works only on the device that opened the mapping. If that cannot
+ * be entered at the second try, the mapping stays until the process ends. */
 static void ipc_close(wcast_device device, void *memory) {
-    release_on(device, cudaIpcCloseMemHandle, memory);
+    wc_cuda_scope scope;
+    wcast_status status = wc_cuda_enter(device, &scope);
+    if (status != WCAST_OK && wc_cuda_enter(device, &scope) != WCAST_OK)
+        return;
+    wc_cuda_ignore(cudaIpcCloseMemHandle(memory));
+    wc_cuda_leave(&scope);
 }
 
 static wcast_status enable_peer_here(wcast_device peer) {
