@@ -1,5 +1,5 @@
 /* A host fold against the best flat copy that reads and writes as many bytes in all.
- * Usage: bench_fold [MB in a contribution]. fold.py sets it against PyTorch. */
+ * Usage: bench_fold [MB in a contribution [workers]]. fold.py sets it against PyTorch. */
 #include "flat.h"
 #include "fold_rig.h"
 #include "rig.h"
@@ -35,23 +35,24 @@ static void race(fold_rig *r, char *copy, size_t copy_bytes, unsigned threads) {
 }
 
 int main(int argc, char **argv) {
-    int64_t rows = fold_rows(argc, argv);
-    size_t column_bytes = rows * sizeof(float), copy_bytes = (FOLD_WORKERS + 1) * column_bytes / 2;
-    void *matrix = map_shared(FOLD_WORKERS * column_bytes), *copy = map_shared(copy_bytes);
+    fold_shape shape = fold_arguments(argc, argv);
+    size_t column_bytes = shape.rows * sizeof(float),
+           copy_bytes = (shape.workers + 1) * column_bytes / 2;
+    void *matrix = map_shared(shape.workers * column_bytes), *copy = map_shared(copy_bytes);
     unsigned threads = wcast_threads();
     fold_rig r;
-    fold_fill(matrix, rows);
-    fold_rig_open(&r, matrix, rows, WCAST_HOST);
+    fold_fill(matrix, shape);
+    fold_rig_open(&r, matrix, shape, WCAST_HOST);
     print_hardware();
     printf("The mean of %d contributions of %.1f MB. Rates count bytes read and written.\n",
-           FOLD_WORKERS, (double)column_bytes / 1e6);
+           shape.workers, (double)column_bytes / 1e6);
     puts("threads  fold ms  fold GB/s  flat GB/s by         of");
     race(&r, copy, copy_bytes, 1);
     if (threads > 1)
         race(&r, copy, copy_bytes, threads);
     size_t wrong = fold_rig_close(&r);
     printf("%zu wrong elements\n", wrong);
-    munmap(matrix, FOLD_WORKERS * column_bytes);
+    munmap(matrix, shape.workers * column_bytes);
     munmap(copy, copy_bytes);
     return wrong != 0;
 }

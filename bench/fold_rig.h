@@ -1,29 +1,32 @@
-/* Eight workers, whose contributions are the columns of one float32 matrix. */
+/* Workers whose contributions are the columns of one float32 matrix. */
 #ifndef BENCH_FOLD_RIG_H
 #define BENCH_FOLD_RIG_H
 
 #include "measure.h"
 
-enum { FOLD_WORKERS = 8 };
+typedef struct fold_shape {
+    int64_t rows;
+    int workers;
+} fold_shape;
 
 /* Must not move. */
 typedef struct fold_rig {
-    wcast_reducer *workers[FOLD_WORKERS];
+    wcast_reducer *workers[WCAST_MAX_WORKERS];
     wcast_tensor column;
-    int64_t rows;
+    fold_shape shape;
     char folder[32];
 } fold_rig;
 
-/* The rows that the command line asks for: MB in a contribution, 100 by default. */
-int64_t fold_rows(int argc, char **argv);
+/* What the command line asks for: MB in a contribution and workers, 100 and 8 by default. */
+fold_shape fold_arguments(int argc, char **argv);
 
 /* Fills a matrix on the host with numbers whose means are exact. */
-void fold_fill(float *matrix, int64_t rows);
+void fold_fill(float *matrix, fold_shape shape);
 
 /* Counts the elements of a result on the host that are not those means. */
-size_t fold_count_wrong(const float *means, int64_t rows);
+size_t fold_count_wrong(const float *means, fold_shape shape);
 
-void fold_rig_open(fold_rig *r, float *matrix, int64_t rows, wcast_device device);
+void fold_rig_open(fold_rig *r, float *matrix, fold_shape shape, wcast_device device);
 
 /* Contributes every column, and gives the seconds that their fold then takes. */
 double fold_rig_time(fold_rig *r);

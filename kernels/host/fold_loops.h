@@ -8,8 +8,13 @@
 enum {
     /* Vectors summed side by side: enough to hide the adder's latency, and at most two lines. */
     FOLD_DEPTH = WC_LANES < 16 ? 4 : 2,
-    /* The CPU's own prefetcher falls behind on many sequences at once. */
-    FOLD_PREFETCH_BYTES = 768,
+    /* Memory serves only so many sequences at once: 32 are read at a third of the speed of 8. More
+     * terms than that are added a group at a time, into a block of sums that stays in the cache. */
+    FOLD_GROUP = 8,
+    FOLD_BLOCK = 4096,
+    /* The CPU's own prefetcher falls behind on a group. Zen 3, without AVX-512, slows down if asked
+     * for more lines than this. */
+    FOLD_PREFETCH_BYTES = WC_LANES < 16 ? 384 : 768,
     NORM_LANES = 16,
 };
 
@@ -27,17 +32,19 @@ WC_INLINE const char *term_element(const fold_part *part, uint32_t term, uint64_
     return wc_host_address(part->terms[term].base + part->run->src + index * size);
 }
 
-WC_VECTOR void fold_vectors(const fold_part *part, uint64_t at, size_t depth, wcast_dtype to,
-                            wcast_dtype from, bool stream) {
+/* Adds the group that begins at `term`. The sums wait in `kept` until the last group. */
+WC_VECTOR void fold_vectors(const fold_part *part, uint32_t term, uint64_t at, size_t depth,
+                            wc_floats *kept, wcast_dtype to, wcast_dtype from, bool stream) {
     size_t src_size = wc_float_size(from), dst_size = wc_float_size(to);
     wc_floats sums[FOLD_DEPTH];
 #pragma GCC unroll 4
     for (size_t i = 0; i < depth; i++) /* adding to -0 changes nothing, not even a zero's sign */
-        sums[i] = -(wc_floats){0};
+        sums[i] = term == 0 ? -(wc_floats){0} : kept[i];
+    bool is_last = part->run->term_count - term <= FOLD_GROUP;
+    uint32_t end = is_last ? part->run->term_count : term + FOLD_GROUP;
     /* Unrolled, each term has loads of its own, whose steady stride the CPU notices. */
-    uint32_t term_count = part->run->term_count;
 #pragma GCC unroll 8
-    for (uint32_t term = 0; term < term_count; term++) {
+    for (; term < end; term++) {
         const char *src = term_element(part, term, at, src_size);
         float weight = (float)part->terms[term].weight;
 #pragma GCC unroll 4
@@ -50,19 +57,30 @@ WC_VECTOR void fold_vectors(const fold_part *part, uint64_t at, size_t depth, wc
     }
     float divisor = (float)part->fold->divisor;
 #pragma GCC unroll 4
-    for (size_t i = 0; i < depth; i++)
-        wc_store_floats(part->dst + (at + i * WC_LANES) * dst_size, wc_settle(sums[i] / divisor),
-                        to, stream);
+    for (size_t i = 0; i < depth; i++) {
+        if (is_last)
+            wc_store_floats(part->dst + (at + i * WC_LANES) * dst_size,
+                            wc_settle(sums[i] / divisor), to, stream);
+        else
+            kept[i] = sums[i];
+    }
 }
 
 /* The last vector may reach into the padding. */
 WC_VECTOR void fold_floats(const fold_part *part, wcast_dtype to, wcast_dtype from, bool stream) {
     const uint64_t step = (uint64_t)FOLD_DEPTH * WC_LANES;
-    uint64_t at = part->first;
-    for (; at + step <= part->end; at += step)
-        fold_vectors(part, at, FOLD_DEPTH, to, from, stream);
-    for (; at < part->end; at += WC_LANES)
-        fold_vectors(part, at, 1, to, from, false);
+    wc_floats block[FOLD_BLOCK / WC_LANES];
+    for (uint64_t first = part->first; first < part->end; first += FOLD_BLOCK) {
+        uint64_t end = part->end - first < FOLD_BLOCK ? part->end : first + FOLD_BLOCK;
+        for (uint32_t term = 0; term < part->run->term_count; term += FOLD_GROUP) {
+            wc_floats *kept = block;
+            uint64_t at = first;
+            for (; at + step <= end; at += step, kept += FOLD_DEPTH)
+                fold_vectors(part, term, at, FOLD_DEPTH, kept, to, from, stream);
+            for (; at < end; at += WC_LANES, kept++)
+                fold_vectors(part, term, at, 1, kept, to, from, false);
+        }
+    }
 }
 
 WC_VECTOR void fold_halves(const fold_part *part, wcast_dtype half, bool stream) {

@@ -6,10 +6,13 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { WORKERS = 3, STEPS = 3 };
+enum { STEPS = 3 };
 static const wcast_dtype floats[] = {WCAST_FLOAT64, WCAST_FLOAT32, WCAST_FLOAT16, WCAST_BFLOAT16};
 static const int64_t counts[] = {1, 31, 9001};
-static const double weights[WORKERS] = {0.3, 7, 1.1};
+
+static double weight_of(int rank) {
+    return (double[]){0.3, 7, 1.1}[rank % 3] * (1 + rank / 3.0);
+}
 
 /* Mostly near 1, where sums round; one in eight is any bit pattern, or a special value. */
 static uint64_t *random_floats(int64_t count, wcast_dtype dtype, uint64_t *seed) {
@@ -64,28 +67,32 @@ static void add_contribution(wcast_reducer *worker, const vector *v, double weig
     free(bits);
 }
 
-static void check_fold(wcast_reduction reduction, wcast_dtype dtype, int64_t count) {
+static void check_fold(wcast_reduction reduction, wcast_dtype dtype, int64_t count, int workers) {
     vector v;
     vector_create(&v, "x", dtype, count, test_device());
-    wcast_reducer *owner = create(&v.tensor, 1, options_for(reduction));
-    double(*parts)[9001] = calloc(WORKERS, sizeof *parts), divisor = 0;
+    wcast_reducer_options options = options_for(reduction);
+    options.workers = workers;
+    wcast_reducer *owner = create(&v.tensor, 1, options);
+    double(*parts)[9001] = calloc(workers, sizeof *parts), divisor = 0;
     CHECK(parts);
     uint64_t seed = (uint64_t)count;
-    for (int rank = WORKERS; rank-- > 0;) { /* against the order of summing */
+    for (int rank = workers; rank-- > 0;) { /* against the order of summing */
         wcast_reducer *worker = attach(rank);
         for (int64_t i = 0; i < count; i++)
             parts[rank][i] = -0.0;
         for (int step = 0; step < (reduction == WCAST_SUM ? STEPS : 1); step++)
-            add_contribution(worker, &v, reduction == WCAST_SUM ? 1 : weights[rank], parts[rank],
+            add_contribution(worker, &v, reduction == WCAST_SUM ? 1 : weight_of(rank), parts[rank],
                              &seed);
         CHECK_OK(wcast_reducer_close(worker));
     }
-    for (int rank = 0; rank < WORKERS; rank++)
-        divisor += weights[rank];
-    CHECK_EQ(take(owner, &v)->workers, WORKERS);
+    for (int rank = 0; rank < workers; rank++)
+        divisor += weight_of(rank);
+    CHECK_EQ(take(owner, &v)->workers, workers);
     uint64_t *got = vector_bits(&v);
     for (int64_t i = 0; i < count; i++) {
-        double sum = rounded(rounded(parts[0][i] + parts[1][i], dtype) + parts[2][i], dtype);
+        double sum = parts[0][i];
+        for (int rank = 1; rank < workers; rank++)
+            sum = rounded(sum + parts[rank][i], dtype);
         check_bits(got[i],
                    reduction == WCAST_SUM ? sum : rounded(sum / rounded(divisor, dtype), dtype),
                    dtype, i);
@@ -158,9 +165,13 @@ static void check_norm(wcast_dtype dtype, double scale) {
 static void check_everything(void) {
     for (size_t i = 0; i < COUNT_OF(floats); i++) {
         for (size_t size = 0; size < COUNT_OF(counts); size++) {
-            check_fold(WCAST_MEAN, floats[i], counts[size]);
-            check_fold(WCAST_SUM, floats[i], counts[size]);
+            check_fold(WCAST_MEAN, floats[i], counts[size], 3);
+            check_fold(WCAST_SUM, floats[i], counts[size], 3);
         }
+        /* The host adds eight workers at a time, in blocks of 4,096 elements. */
+        check_fold(WCAST_MEAN, floats[i], 4096 + 75, 16);
+        check_fold(WCAST_MEAN, floats[i], 4096 + 75, 17);
+        check_fold(WCAST_SUM, floats[i], 75, 9);
         for (size_t j = 0; j < COUNT_OF(floats); j++) {
             check_average(floats[i], floats[j], 5003, 1);
             check_average(floats[i], floats[j], 2500, -1);
