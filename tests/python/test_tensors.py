@@ -217,6 +217,43 @@ def test_a_pull_fails_a_backward_pass_through_the_old_values(name):
             loss.backward()
 
 
+def test_a_pull_raises_the_version_of_each_pytorch_tensor_among_others(name):
+    source = {str(i): torch.randn(3) for i in range(50)}
+    weights = {key: torch.zeros(3) if int(key) % 3 else np.zeros(3, "f") for key in source}
+    tracked = [tensor for tensor in weights.values() if isinstance(tensor, torch.Tensor)]
+    with Publisher(name, source) as pub, Subscriber(name, weights) as sub:
+        for version in 1, 2:
+            pub.publish()
+            sub.pull()
+            assert {tensor._version for tensor in tracked} == {version}
+    assert {tensor._version for tensor in source.values()} == {0}
+
+
+@pytest.mark.parametrize("answer", [0, 8, -8, 1 << 70, "text", LookupError])
+def test_a_subclass_may_say_anything_of_where_its_parts_are(name, answer):
+    class Odd(torch.Tensor):
+        @property
+        def _cdata(self):
+            if answer is LookupError:
+                raise answer
+            return answer
+
+    source = {"w": torch.randn(5)}
+    assert_same(transfer(name, source, {"w": torch.zeros(5).as_subclass(Odd)}), source)
+
+
+def test_tensors_that_were_given_new_parts_between_pulls(name):
+    source = {"deep": torch.randn([2] * 7), "flat": torch.randn(5)}
+    weights = zeros_like(source)
+    with Publisher(name, source) as pub, Subscriber(name, weights) as sub:
+        for _ in range(3):
+            for tensor in weights.values():
+                torch.utils.swap_tensors(tensor, torch.zeros_like(tensor))
+            pub.publish()
+            sub.pull()
+            assert_same(weights, source)
+
+
 def test_numpy(name):
     source = {"reversed": np.arange(12.0).reshape(3, 4)[::-1].T, "frozen": np.arange(3)}
     source["frozen"].flags.writeable = False
