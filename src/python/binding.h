@@ -69,18 +69,24 @@ PyObject *wcpy_from_layout(const wcast_tensor *tensors, size_t count);
 
 /* watch.c */
 
-/* Notes what is in owner[key], a dict or a set, for each dict of one tuple and key of another. */
-PyObject *wcpy_watch_new(PyObject *owners, PyObject *keys);
+typedef struct wcpy_watch {
+    PyObject *objects; /* owns the tape and all that is on it */
+    PyObject *const *tape;
+} wcpy_watch;
 
-/* Whether they all still hold the same objects. False for NULL. Never raises. */
-bool wcpy_watch_holds(PyObject *watch);
+/* Notes what is in owner[key], a dict or a set, for each dict of one tuple and key of another; or,
+ * with no keys, in the dicts themselves. Zeroed if there is no such thing, or after raising. */
+wcpy_watch wcpy_watch_new(PyObject *owners, PyObject *keys);
+
+/* Whether they all still hold the same objects. False if it is zeroed. Never raises. */
+bool wcpy_watch_holds(wcpy_watch watch);
 
 /* tensors.c: the caller's tensors, as the library takes them. */
 
 typedef struct wcpy_tensors {
     PyObject ob_base;
     size_t count;
-    PyObject *watch;    /* on the module or dict that they were listed from, or NULL */
+    wcpy_watch watch;   /* on the module or dict that they were listed from */
     wcast_version held; /* for whoever fills them: the version that they hold */
 
     /* Valid while borrowed. */

@@ -166,7 +166,7 @@ static bool describe(tensors_object *self, size_t index, const dl_exchange **ask
         return fall_back(self, index);
     }
     /* Only watched tensors will be described again. */
-    if (source->vetted != vetted && self->public.watch &&
+    if (source->vetted != vetted && self->public.watch.tape &&
         !wcpy_hints_learn(&source->hints, source->object, tensor.shape))
         return false;
     if (item->device == WCAST_HOST ||

@@ -133,7 +133,7 @@ static PyObject *tensors_new(PyTypeObject *type, PyObject *arguments, PyObject *
 static int tensors_traverse(PyObject *object, visitproc visit, void *arg) {
     tensors_object *self = (tensors_object *)object;
     Py_VISIT(Py_TYPE(object));
-    Py_VISIT(self->public.watch);
+    Py_VISIT(self->public.watch.objects);
     Py_VISIT(self->values);
     return 0;
 }
@@ -141,7 +141,7 @@ static int tensors_traverse(PyObject *object, visitproc visit, void *arg) {
 static void tensors_dealloc(PyObject *object) {
     tensors_object *self = (tensors_object *)object;
     PyObject_GC_UnTrack(object);
-    Py_XDECREF(self->public.watch);
+    Py_XDECREF(self->public.watch.objects);
     Py_XDECREF(self->names);
     Py_XDECREF(self->values);
     Py_XDECREF(self->capsules);
@@ -164,10 +164,10 @@ static PyObject *tensors_watch(PyObject *self, PyObject *arguments) {
     PyObject *keys = NULL;
     if (!PyArg_ParseTuple(arguments, "O!O!", &PyTuple_Type, &owners, &PyTuple_Type, &keys))
         return NULL;
-    PyObject *watch = PyTuple_Size(owners) > 0 ? wcpy_watch_new(owners, keys) : NULL;
-    PyObject *old = ((wcpy_tensors *)self)->watch;
+    wcpy_watch watch = wcpy_watch_new(owners, keys);
+    wcpy_watch old = ((wcpy_tensors *)self)->watch;
     ((wcpy_tensors *)self)->watch = watch;
-    Py_XDECREF(old);
+    Py_XDECREF(old.objects);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 

@@ -117,6 +117,35 @@ def test_a_module_that_changes_shape_is_an_error(name, change, culprit):
             pub.publish()
 
 
+def test_a_buffer_that_takes_over_from_another_as_not_persistent(name):
+    model = nn.Module()
+    model.register_buffer("a", torch.ones(1))
+    model.register_buffer("b", torch.ones(1), persistent=False)
+    with Publisher(name, model) as pub:
+        model.register_buffer("a", model.a, persistent=False)
+        model.register_buffer("b", model.b)
+        with pytest.raises(weightcast.MismatchError, match="b"):
+            pub.publish()
+
+
+@pytest.mark.parametrize(
+    "form", [lambda model: model, nn.Module.state_dict], ids=["module", "dict"]
+)
+def test_weights_that_keep_their_parts_are_not_listed_again(name, form):
+    learner, actor = policy(0), policy(1)
+    for model in learner, actor:
+        model.register_buffer("scratch", torch.ones(1), persistent=False)
+    with (
+        Publisher(name, form(learner)) as pub,
+        Subscriber(name, form(actor)) as sub,
+        mock.patch("weightcast._weights._list", side_effect=AssertionError),
+    ):
+        train(learner)
+        pub.publish()
+        sub.pull()
+    assert_same(actor, learner)
+
+
 def compiled(module):
     return torch.compile(module, backend="eager")
 

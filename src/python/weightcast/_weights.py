@@ -86,7 +86,7 @@ class Binding:
         if not is_same or is_buffer != self.is_buffer:
             tensors = _native.Tensors(keys, values, is_buffer, self._writable)
         if type(self.weights) in (dict, OrderedDict):
-            tensors.watch(({"weights": self.weights},), ("weights",))
+            tensors.watch((self.weights,), ())
         else:
             tensors.watch(tuple(owners), _modules.CONTAINERS)
         self.tensors, self.is_buffer = tensors, is_buffer
