@@ -81,8 +81,7 @@ def measure(actions, rounds, clock):
     gc.freeze()  # or a collection would charge one contender for everybody's objects
     for _ in range(rounds):
         for label, action in actions.items():
-            if counts[label] > 1:
-                action()  # brings back to the cache what the others pushed out
+            action()  # brings back to the cache what the others pushed out
             samples[label].append(time_calls(action, counts[label], clock))
     gc.unfreeze()
     return samples
