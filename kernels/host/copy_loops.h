@@ -114,12 +114,15 @@ WC_VECTOR void cast_pair(char *dst, const char *src, size_t count, bool stream, 
     if (stream && count * dst_size >= MIN_STREAM_BYTES && (uintptr_t)dst % dst_size == 0) {
         at = bytes_to_line(dst) / dst_size;
         cast_cached(dst, src, 0, at, to, from);
-        size_t half = (count - at) / 2 / step * step;
-        for (size_t end = at + half; at < end; at += step) {
-            stream_cast_line(dst, src, at, to, from);
-            stream_cast_line(dst, src, at + half, to, from);
+        /* Narrowing mostly reads, and Zen 3, with its 8 lanes, reads four sequences fastest. */
+        size_t parts = WC_LANES == 8 && dst_size < wc_float_size(from) ? 4 : 2;
+        size_t stride = (count - at) / parts / step * step;
+        for (size_t end = at + stride; at < end; at += step) {
+#pragma GCC unroll 4
+            for (size_t part = 0; part < parts; part++)
+                stream_cast_line(dst, src, at + part * stride, to, from);
         }
-        at += half;
+        at += (parts - 1) * stride;
     }
     cast_cached(dst, src, at, count, to, from);
 }
