@@ -132,6 +132,28 @@ TEST(rows_are_not_returned_from_a_buffer_that_another_server_holds) {
     CHECK_OK(wcast_batcher_close(batcher));
 }
 
+/* The handle's mutex stops the old server's thread after it has seen that it still serves. */
+TEST(a_server_that_was_shut_down_takes_nothing_from_its_successor) {
+    atomic_uchar served[2] = {0};
+    wcast_batcher *old = create_batcher(1, 1, WCAST_FOREVER);
+    server thread;
+    pthread_mutex_lock(&old->mutex);
+    server_start(&thread, old, served);
+    usleep(50000); /* a thread that is later than this only makes the test easier */
+    CHECK_OK(wcast_batcher_shutdown(old));
+    wcast_batcher *successor = create_batcher(1, 1, WCAST_FOREVER);
+    game self;
+    game_start(&self, successor, 1, 1);
+    await_ready_rows(successor, 1);
+    pthread_mutex_unlock(&old->mutex);
+    server_stop(&thread);
+    CHECK_EQ(served[1], 0);
+    answer(next_batch(successor));
+    CHECK_OK(game_join(&self));
+    CHECK_OK(wcast_batcher_close(old));
+    CHECK_OK(wcast_batcher_close(successor));
+}
+
 CHILD(play_once) {
     CHECK_OK(play(attach_batcher(), argument, 1));
     FAIL("it should have been killed");
