@@ -86,6 +86,14 @@ TEST(every_pair_of_alignments_works_for_every_cast_and_for_bytes) {
     }
 }
 
+/* That distance decides which way a long copy goes. Each run moves its destination a line on. */
+TEST(every_distance_within_a_page_from_source_to_destination_works) {
+    scene *s = scene_create(2);
+    for (size_t line = 0; line < 4096 / 64; line++)
+        scene_add(s, (placement){WCAST_UINT8, 0}, (placement){WCAST_UINT8, 63}, 1500, NULL);
+    scene_finish(s);
+}
+
 TEST(random_tables_are_copied_exactly) {
     for (uint64_t seed = 0; seed < 24; seed++)
         scene_finish(random_scene(seed, 1 + (int)seed));
