@@ -29,11 +29,12 @@ typedef struct wcast_publisher_options {
     int64_t timeout_ns;  /* for another process that is creating, removing or publishing */
     uint32_t slots;      /* at least 2; 0 means 3, or as many as fit in 16 MiB up to 16 */
     double ema_decay;    /* 0, or below 1 to publish a moving average; see wcast_publisher_create */
+    bool resume;         /* adopt a predecessor's last version; see wcast_publisher_create */
 } wcast_publisher_options;
 #define WCAST_PUBLISHER_OPTIONS_INIT                                                               \
     {                                                                                              \
         sizeof(wcast_publisher_options), WCAST_DEVICE_AUTO, WCAST_DTYPE_NONE, 60 * WCAST_SECOND,   \
-            0, 0                                                                                   \
+            0, 0, false                                                                            \
     }
 
 typedef struct wcast_publish_options {
@@ -52,7 +53,9 @@ typedef struct wcast_publish_options {
  * none are.
  *
  * Fails with WCAST_ERR_EXISTS if the name has a live owner. If the owner is gone while others
- * still have the channel open, this takes it over and the count of versions continues.
+ * still have the channel open, this takes it over and the count of versions continues. With
+ * `resume`, the same tensors and host memory, the last version then counts as this owner's own:
+ * readers get it, and publishes with `only` build on it.
  *
  * With an ema_decay d, each version but this publisher's first holds d * the one before +
  * (1 - d) * the tensors. The average is kept in float32 (float64 for float64) beside the tensors,

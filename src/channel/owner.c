@@ -28,16 +28,18 @@ static bool reuse_arena(wc_writer *writer, const wc_layout *layout, uint32_t slo
 }
 
 static wcast_status install_arena(wc_writer *writer, const wc_layout *layout, wcast_device memory,
-                                  uint32_t slot_count, wc_arena_use use) {
+                                  uint32_t slot_count, wc_arena_use use, bool resumes) {
     wc_control *control = writer->channel->control;
     if (atomic_load(&control->id) == 0) {
         uint64_t id;
         WC_TRY(wc_random_id(&id));
         atomic_store(&control->id, id);
     }
-    atomic_store(&control->full_due, 1);
-    if (memory != WCAST_HOST || !reuse_arena(writer, layout, slot_count, use)) {
+    if (memory == WCAST_HOST && reuse_arena(writer, layout, slot_count, use)) {
+        atomic_store(&control->full_due, !resumes || wc_arena_newest(&writer->arena).number == 0);
+    } else {
         WC_TRY(wc_arena_create(&writer->arena, writer->channel, layout, memory, slot_count, use));
+        atomic_store(&control->full_due, 1);
         /* In this order, the head never points into an arena that lacks its version. */
         atomic_store(&control->head, wc_head(wc_channel_version(writer->channel), WC_NO_SLOT));
         atomic_store(&control->suspect, 0);
@@ -57,19 +59,20 @@ wcast_status wc_writer_check_slots(uint32_t slot_count) {
 
 wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_layout *layout,
                               wcast_device memory, uint32_t slot_count, wc_wait *wait) {
-    return wc_writer_create_for(writer, path, layout, memory, slot_count, (wc_arena_use){0}, wait);
+    return wc_writer_create_for(writer, path, layout, memory, slot_count, (wc_arena_use){0}, false,
+                                wait);
 }
 
 wcast_status wc_writer_create_for(wc_writer *writer, const wc_path *path, const wc_layout *layout,
                                   wcast_device memory, uint32_t slot_count, wc_arena_use use,
-                                  wc_wait *wait) {
+                                  bool resumes, wc_wait *wait) {
     *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER};
     WC_TRY(wc_writer_check_slots(slot_count));
     WC_TRY(wc_channel_create(path, wait, &writer->channel));
     wcast_status status = wc_writer_begin(writer, wait);
     if (status == WCAST_OK) {
         status = install_arena(writer, layout, memory,
-                               slot_count ? slot_count : default_slot_count(layout), use);
+                               slot_count ? slot_count : default_slot_count(layout), use, resumes);
         wc_writer_end(writer);
     }
     if (status != WCAST_OK)

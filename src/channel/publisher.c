@@ -53,13 +53,16 @@ static wcast_status own(wcast_publisher *publisher, const wc_path *path,
                         wcast_publisher_options options) {
     if (count == 0)
         return wc_fail(WCAST_ERR_INVALID, "there are no tensors to publish");
+    if (options.resume && options.ema_decay != 0)
+        return wc_fail(WCAST_ERR_INVALID,
+                       "a moving average ends with its owner, and cannot resume");
     WC_TRY(wc_layout_create(&publisher->layout, tensors, count, options.dtype));
     WC_TRY(wc_memory_choose(tensors, count, &options.memory));
     wc_wait wait = wc_wait_for(options.timeout_ns);
     WC_TRY(wc_averager_open(&publisher->averager, &publisher->layout, options.ema_decay));
     wc_arena_use use = {.purpose = options.ema_decay == 0 ? WC_PLAIN : WC_MOVING_AVERAGE};
     WC_TRY(wc_writer_create_for(&publisher->writer, path, &publisher->layout, options.memory,
-                                options.slots, use, &wait));
+                                options.slots, use, options.resume, &wait));
     if (options.memory != WCAST_HOST)
         WC_TRY(wc_keeper_start(&publisher->writer.arena, &publisher->keeper));
     return WCAST_OK;

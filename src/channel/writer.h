@@ -40,10 +40,11 @@ wcast_status wc_writer_check_slots(uint32_t slot_count);
 wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_layout *layout,
                               wcast_device memory, uint32_t slot_count, wc_wait *wait);
 
-/* The same for an arena that need not be plain. */
+/* The same for an arena that need not be plain. With `resumes`, a version that has outlived the
+ * last owner counts as this one's own. */
 wcast_status wc_writer_create_for(wc_writer *writer, const wc_path *path, const wc_layout *layout,
                                   wcast_device memory, uint32_t slot_count, wc_arena_use use,
-                                  wc_wait *wait);
+                                  bool resumes, wc_wait *wait);
 
 /* Joins as a further publisher. Slots on a GPU are not yet imported. */
 wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_wait *wait);

@@ -44,12 +44,14 @@ static PyObject *publisher_create(PyObject *Py_UNUSED(type), PyObject *arguments
     wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
     size_t slots = 0;
     sharding part = {0};
+    int resume = 0;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "O&O&iO&O&d|O&", wcpy_to_text, &name, wcpy_to_tensors,
+    if (!PyArg_ParseTuple(arguments, "O&O&iO&O&d|O&p", wcpy_to_text, &name, wcpy_to_tensors,
                           &tensors, &options.memory, wcpy_to_dtype, &options.dtype, wcpy_to_count,
-                          &slots, &options.ema_decay, to_sharding, &part) ||
+                          &slots, &options.ema_decay, to_sharding, &part, &resume) ||
         !wcpy_begin(&call, tensors))
         return NULL;
+    options.resume = resume;
     options.slots = slots < UINT32_MAX ? (uint32_t)slots : UINT32_MAX;
     wcast_publisher *publisher = NULL;
     wcast_status status = WCPY_BLOCKING(&call, create(name, tensors, &part, &options, &publisher));

@@ -1,6 +1,8 @@
 """ParamServer, and thinc models trained through it."""
 
+import contextlib
 import math
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -69,6 +71,69 @@ def test_a_failed_creation_leaves_no_name_taken(name):
         ParamServer(name, {W: full(0)})
     with ParamServer(name, {W: full(0)}), pytest.raises(weightcast.RefusedError, match="sums"):
         weightcast.RunningState.attach(name + ".grads")
+
+
+def own(name):
+    with ParamServer(name, {W: full(0), B: full(0)}):
+        yield
+
+
+def test_a_restarted_owner_keeps_what_was_trained(name):
+    with Child(own, name) as owner:
+        owner.step()
+        worker = ParamServer.attach(name)
+        worker.set_param(*W, full(7))
+        worker.inc_grad(*W, full(2))
+    with worker, ParamServer(name, {W: full(0), B: full(0)}) as successor:
+        assert successor.version == worker.version == 2
+        with ParamServer.attach(name, timeout=5) as newcomer:
+            newcomer.set_param(*B, full(3))
+        for server in (worker, successor):
+            assert [value[0] for value in server.get_params().values()] == [7, 3]
+        assert successor.take_grads()[W].tolist() == [2] * 4
+
+
+@contextlib.contextmanager
+def before_the_first_version(monkeypatch, work):
+    """Starts `work` in a thread when an owner is about to publish, and gives it a head start."""
+    publish, started = weightcast.Publisher.publish, []
+
+    def publish_late(self, *arguments, **options):
+        if not started and "only" not in options:
+            started.append(threads.submit(work))
+            futures.wait(started, timeout=0.2)
+        return publish(self, *arguments, **options)
+
+    monkeypatch.setattr(weightcast.Publisher, "publish", publish_late)
+    with ThreadPoolExecutor(1) as threads:
+        yield started
+
+
+@pytest.mark.parametrize("keys", [(W,), (W, B)])
+def test_a_parameter_set_straight_after_attaching_stays_set(name, monkeypatch, keys):
+    def work():
+        with ParamServer.attach(name) as worker:
+            worker.set_param(*W, full(7))
+
+    with (
+        before_the_first_version(monkeypatch, work) as started,
+        ParamServer(name, {key: full(0) for key in keys}) as server,
+    ):
+        started[0].result()
+        assert server.get_param(*W).tolist() == [7] * 4
+
+
+def test_a_worker_waits_for_a_successor_that_starts_afresh(name, monkeypatch, gpu):
+    params = {W: gpu.tensor(full(0)), B: gpu.tensor(full(1))}
+    with ParamServer(name, params):
+        worker = ParamServer.attach(name)
+    with (
+        worker,
+        before_the_first_version(monkeypatch, lambda: worker.set_param(*W, full(7))) as started,
+        ParamServer(name, params) as successor,
+    ):
+        started[0].result()
+        assert [value.tolist()[0] for value in successor.get_params().values()] == [7, 1]
 
 
 def test_arrays_are_copied_both_ways(name):

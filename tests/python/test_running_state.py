@@ -175,3 +175,16 @@ def test_closing_ends_every_threads_use(name):
                 executor.submit(state.update, full(1)).result()
         with pytest.raises(weightcast.TimeoutError):
             RunningState.attach(name, timeout=0)
+
+
+def test_a_restarted_owner_keeps_the_value_for_old_and_new_readers(name):
+    with RunningState(name, torch.zeros(2)):
+        worker = RunningState.attach(name)
+        worker.load(torch.full((2,), 7.0))
+        worker.update(torch.full((2,), 9.0))
+    with worker, RunningState(name, torch.zeros(2)) as successor:
+        seen = {"__value__": torch.zeros(2)}
+        with weightcast.Subscriber(name, seen, timeout=5) as newcomer:
+            newcomer.pull()
+        assert successor.value().tolist() == seen["__value__"].tolist() == [7, 7]
+        assert worker.value_sync().tolist() == [9, 9]

@@ -67,6 +67,7 @@ class Publisher(Handle):
         slots: int,
         ema_decay: float,
         sharding: tuple[bytes, int, int, int] | None = None,
+        resume: bool = False,
         /,
     ) -> Publisher: ...
     @staticmethod

@@ -44,12 +44,21 @@ def _tensors(values: Mapping[str, Any], *, writable: bool = False) -> _native.Te
     return _native.Tensors(tuple(values), tuple(values.values()), None, writable)
 
 
+class _ResumingPublisher(Publisher):
+    """Adopts the parameters that workers have kept alive since the last owner went."""
+
+    _resumes = True
+
+
 class ParamServer(Reducing):
     """Creates the server `name` with these parameters, and owns it.
 
     Arrays that go in are copied. Those that come out are the caller's own, new and writable: of
     the framework and on the device of its last gradient or else of `params`; failing both, NumPy's.
     Any `Subscriber` can follow the parameters under the same name, as "MODEL_ID/NAME".
+
+    An owner that restarts while workers hold the server in host memory finds the parameters and
+    gradients as they left them, and `params` only describes them.
 
     Args:
         name: What workers find it by. It also takes the name `name + ".grads"`.
@@ -100,33 +109,41 @@ class ParamServer(Reducing):
             # From stand-ins, since a channel would tie two keys that came with the same array.
             stand_ins = {text: NUMPY.make(info) for text, info in worker.tensors.items()}
             publisher = undo.enter_context(
-                Publisher(name, stand_ins, memory="host" if where == HOST else f"cuda:{where - 1}")
+                _ResumingPublisher(
+                    name, stand_ins, memory="host" if where == HOST else f"cuda:{where - 1}"
+                )
             )
-            publisher.publish(values, timeout=timeout)
-            publisher.flush()
-            self._start(worker, publisher)
+            self._start(worker, publisher, undo)
+            if self.version == 0:
+                publisher.publish(values, timeout=timeout)
+                publisher.flush()
             undo.pop_all()
 
     @classmethod
     def attach(
         cls, name: str, rank: int | None = None, *, timeout: float | None = 60
     ) -> ParamServer:
-        """Opens the server as a further worker, waiting for it to exist."""
+        """Opens the server as a further worker, waiting for it to exist and to have parameters."""
         self = cls.__new__(cls)
         with contextlib.ExitStack() as undo:
             publisher = undo.enter_context(Publisher.attach(name, timeout=timeout))
             worker = undo.enter_context(
                 Worker.attach(name + _GRADIENTS, is_sum=True, rank=rank, timeout=timeout)
             )
-            self._start(worker, publisher)
+            self._start(worker, publisher, undo)
+            self._await_params()  # or the owner's first version would undo what this one sets
             undo.pop_all()
         return self
 
-    def _start(self, worker: Worker, publisher: Publisher) -> None:
+    def _start(self, worker: Worker, publisher: Publisher, undo: contextlib.ExitStack) -> None:
         self._name, self._worker, self._publisher = publisher.name, worker, publisher
         self._texts = {_decode(text): text for text in worker.tensors}
         self._subscriber = Subscriber(publisher.name, subset=True, timeout=worker.timeout)
+        undo.callback(self._subscriber.close)
         self.grad_norm = 0.0
+
+    def _await_params(self) -> None:
+        self._subscriber.pull({})
 
     def _text(self, key: Key) -> str:
         self._worker.require_open()
@@ -185,9 +202,14 @@ class ParamServer(Reducing):
             stored = self._worker.tensors[text].dtype
             if (dtype := dtype_name(getattr(value, "dtype", stored))) != stored:
                 raise MismatchError(f"parameter {text!r} is {dtype} here, but stored as {stored}")
-        if values:
+        if not values:
+            return
+        try:
             self._publisher.publish(values, only=values, timeout=self._worker.timeout)
-            self._publisher.flush()
+        except MismatchError:  # perhaps only because a new owner has yet to set the others
+            self._await_params()
+            self._publisher.publish(values, only=values, timeout=self._worker.timeout)
+        self._publisher.flush()
 
     def get_grad(self, model_id: int, name: str) -> Any:
         """A copy of one parameter's sum so far, over all workers. It stays there to be taken."""

@@ -34,6 +34,7 @@ class Publisher(Attached[_native.Publisher]):
     """
 
     _shards: Shards | None = None
+    _resumes = False  # whether a version that outlived the last owner counts as this one's own
 
     def __init__(
         self,
@@ -63,6 +64,7 @@ class Publisher(Attached[_native.Publisher]):
             0 if slots is None else slots,
             0 if ema_decay is None else ema_decay,
             sharding,
+            self._resumes,
         )
         super().__init__(name, handle)
         self._names = Names(bound.tensors.names)
