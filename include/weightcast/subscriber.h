@@ -62,7 +62,9 @@ typedef enum wcast_route {
 typedef struct wcast_transport {
     wcast_route route;
     wcast_device device; /* where snapshots are */
-    const char *reason;  /* why this route; valid until the subscriber's next call */
+    /* Why this route, and any fallback in pinning host memory for the reader's GPU. Valid until the
+     * subscriber's next call. */
+    const char *reason;
 } wcast_transport;
 
 /* "none", "host", "cuda", "cuda-peer", "host-mirror" or "cuda-mirror". */

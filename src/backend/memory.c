@@ -3,8 +3,10 @@
 
 #include "shm/roster.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 /* A smaller allocation may share its block, and so its handle, with unrelated ones. */
 #define IPC_GRANULE_BYTES ((size_t)2 << 20)
@@ -171,16 +173,41 @@ wcast_status wc_memory_import(wc_memory *memory, const wc_segment *segment, cons
     return wc_owned_by(segment, shared->owner) ? status : fail_orphaned();
 }
 
+/* Keeps the thread's message as the cause of a fallback. */
+static void note_fallback(wc_memory *memory, const char *what) {
+    snprintf(memory->fallback, sizeof memory->fallback, "%s (%.100s)", what, wcast_last_error());
+}
+
+/* Some GPUs register only what the CPU may write. They look just once, so the mapping is read-only
+ * again afterwards, and a stray write through a snapshot still faults. */
+static wcast_status pin_as_writable(wc_memory *memory, wcast_device device) {
+    note_fallback(memory, "the memory is pinned as writable, since read-only was refused");
+    if (mprotect(memory->base, memory->size_bytes, PROT_READ | PROT_WRITE) != 0)
+        return wc_fail_errno("cannot make the mapping writable");
+    wcast_status status = memory->gpu->pin(device, memory->base, memory->size_bytes, true);
+    mprotect(memory->base, memory->size_bytes, PROT_READ);
+    return status;
+}
+
+static wcast_status pin_host(wc_memory *memory, wcast_device device) {
+    WC_TRY(wc_gpu_for(device, &memory->gpu));
+    memory->fallback[0] = '\0';
+    wcast_status status =
+        memory->gpu->pin(device, memory->base, memory->size_bytes, memory->writable);
+    if (status != WCAST_OK && !memory->writable)
+        status = pin_as_writable(memory, device);
+    if (status == WCAST_OK)
+        memory->pinned_by = device;
+    return status;
+}
+
 static char *reach_host(wc_memory *memory, wcast_device device) {
     void *address;
-    if (memory->pinned_by == WCAST_HOST) {
-        if (wc_gpu_for(device, &memory->gpu) != WCAST_OK ||
-            memory->gpu->pin(device, memory->base, memory->size_bytes, memory->writable) !=
-                WCAST_OK)
-            return NULL;
-        memory->pinned_by = device;
-    }
-    return memory->gpu->pinned_address(device, memory->base, &address) == WCAST_OK ? address : NULL;
+    if ((memory->pinned_by != WCAST_HOST || pin_host(memory, device) == WCAST_OK) &&
+        memory->gpu->pinned_address(device, memory->base, &address) == WCAST_OK)
+        return address;
+    note_fallback(memory, "the memory cannot be pinned, so each pull waits for the GPU");
+    return NULL;
 }
 
 /* A mapping opened through IPC belongs to one context alone. */

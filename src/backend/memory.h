@@ -35,6 +35,7 @@ typedef struct wc_memory {
     wcast_device pinned_by; /* of host memory: the GPU that registered it, if any */
     wcast_device reached_from;
     char *reached_at;
+    char fallback[176]; /* of host memory that was not pinned in the plain way: how not, and why */
 } wc_memory;
 
 /* Whole pages of a mapping that the caller keeps until after the close. */

@@ -19,6 +19,7 @@ struct wcast_subscriber {
     WC_ARRAY(wcast_tensor) tensors;
     size_t tensor_count;
     WC_ARRAY(uint8_t) selection;
+    char reason[WC_MESSAGE_SIZE]; /* of the last transport reported */
     char prefix[];
 };
 
@@ -375,7 +376,12 @@ wcast_status wcast_subscriber_transport(wcast_subscriber *subscriber, wcast_tran
     WC_REQUIRE(transport);
     WC_TRY(says(subscriber, refresh(subscriber, true)));
     const wc_route *route = &subscriber->route;
-    *transport = (wcast_transport){route->kind, route->source->arena.memory.device, route->reason};
+    wc_memory *memory = &route->source->arena.memory;
+    if (memory->base && memory->device == WCAST_HOST && subscriber->options.device > WCAST_HOST)
+        wc_memory_reach(memory, subscriber->options.device); /* as the first pull would */
+    snprintf(subscriber->reason, sizeof subscriber->reason, "%s%s%s", route->reason,
+             *memory->fallback ? "; " : "", memory->fallback);
+    *transport = (wcast_transport){route->kind, memory->device, subscriber->reason};
     return WCAST_OK;
 }
 

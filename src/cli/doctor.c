@@ -3,6 +3,7 @@
 
 #include <linux/magic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/vfs.h>
 
 #include "cli/arguments.h"
@@ -141,10 +142,31 @@ static void check_readers(cli_doctor *doctor, wcast_device learner) {
     }
 }
 
+/* From host slots to an actor on that GPU. The transport's reason names any fallback. */
+static void check_pinning(cli_doctor *doctor, wcast_device actor) {
+    const char *remedy = "keep WEIGHTCAST_DIR on a tmpfs, and let the container lock memory "
+                         "(docker run --ulimit memlock=-1)";
+    char check[80];
+    cli_route route;
+    snprintf(check, sizeof check, "host to %s", cli_device(actor).text);
+    if (!cli_probe_run((cli_probe){WCAST_HOST, actor, false}, &route))
+        cli_doctor_report(doctor, CLI_FAILED, check, cli_error(), remedy);
+    else if (strstr(route.reason, "cannot be pinned"))
+        cli_doctor_report(doctor, CLI_WARNING, check, route.reason, remedy);
+    else if (strstr(route.reason, "pinned as writable"))
+        cli_doctor_report(doctor, CLI_WORKS, check, route.reason, NULL);
+    else
+        cli_doctor_report(doctor, CLI_WORKS, check, "the GPU read every byte from pinned slots",
+                          NULL);
+}
+
 static void check_gpus(cli_doctor *doctor) {
-    for (int ordinal = 0; ordinal < doctor->gpus && cli_may_go_on(); ordinal++)
-        if (check_kernels(doctor, WCAST_CUDA(ordinal)))
-            check_readers(doctor, WCAST_CUDA(ordinal));
+    for (int ordinal = 0; ordinal < doctor->gpus && cli_may_go_on(); ordinal++) {
+        if (!check_kernels(doctor, WCAST_CUDA(ordinal)))
+            continue;
+        check_readers(doctor, WCAST_CUDA(ordinal));
+        check_pinning(doctor, WCAST_CUDA(ordinal));
+    }
 }
 
 static void (*const checks[])(cli_doctor *) = {

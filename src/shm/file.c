@@ -195,7 +195,7 @@ static wcast_status map_descriptor(int fd, const wc_path *path, bool writable,
 /* A mapping keeps its descriptor's locks alive, in forked children too, so it gets its own. */
 wcast_status wc_file_map(const wc_path *path, bool writable, wc_mapping *mapping) {
     int fd;
-    WC_TRY(wc_file_open(path, writable ? O_RDWR : O_RDONLY, &fd));
+    WC_TRY(wc_file_open(path, O_RDWR, &fd));
     wcast_status status = map_descriptor(fd, path, writable, mapping);
     close(fd);
     return status;

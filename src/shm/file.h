@@ -48,7 +48,8 @@ typedef struct wc_mapping {
     size_t size_bytes;
 } wc_mapping;
 
-/* Maps a whole file. A writable mapping is populated at once, to keep faults out of later work. */
+/* Maps a whole file. A writable mapping is populated at once, to keep faults out of later work.
+ * A read-only one can be made writable by mprotect, which some GPUs need before they pin it. */
 wcast_status wc_file_map(const wc_path *path, bool writable, wc_mapping *mapping);
 
 /* Harmless on a zeroed mapping, and leaves one. */

@@ -48,6 +48,20 @@ TEST(ipc_that_is_refused_or_reads_zeros) {
     }
 }
 
+TEST(the_doctor_says_how_host_slots_are_pinned) {
+    setenv("GPUSIM_GPUS", "1", 1);
+    RUN(&command, 0, "doctor");
+    CHECK_HAS(command.out, "ok       host to cuda:0     the GPU read every byte from pinned slots");
+    setenv("GPUSIM_NO_READ_ONLY", "1", 1);
+    RUN(&command, 0, "doctor");
+    CHECK_HAS(command.out, "ok       host to cuda:0 ");
+    CHECK_HAS(command.out, "since read-only was refused (cudaHostRegister failed");
+    setenv("GPUSIM_REGISTER_FAILS", "1", 1);
+    RUN(&command, 0, "doctor");
+    CHECK_HAS(command.out, "warning  host to cuda:0 ");
+    CHECK_HAS(command.out, "each pull waits for the GPU (cudaHostRegister failed");
+}
+
 TEST(a_gpu_that_is_full_or_faults) {
     const char *const faults[] = {"GPUSIM_OUT_OF_MEMORY", "GPUSIM_DEVICE_ERROR"};
     for (size_t i = 0; i < sizeof faults / sizeof *faults; i++) {
