@@ -183,3 +183,27 @@ def publish_wrongly(mesh, name):
 
 def test_a_wrong_or_late_publish_fails_on_every_rank_and_the_next_succeeds(ranks, name):
     assert ranks((publish_wrongly, name)) == [1] * 4
+
+
+def publish_hand_cut_shards(mesh, name):
+    """The ranks are alike when the publisher is made, as before a checkpoint is loaded."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    model[1].running_mean += dist.get_rank()
+    whole = model[0].bias.detach().clone()
+    for weights in model, model.state_dict():
+        with weightcast.Publisher(name, weights, group=dist.group.WORLD) as publisher:
+            for odd_rank in 0, 2:
+                model[0].bias.data += dist.get_rank() == odd_rank
+                with pytest.raises(weightcast.MismatchError, match=r"'0\.bias'.*DTensor\.from_loc"):
+                    publisher.publish()
+                assert publisher.version == 0
+                model[0].bias.data.copy_(whole)
+            version = publisher.publish()
+            check_channel(name, model.state_dict() | {"1.running_mean": torch.zeros(2)})
+        dist.barrier()
+    return version
+
+
+def test_plain_parameters_that_differ_between_ranks_are_refused_and_buffers_are_not(ranks, name):
+    assert ranks((publish_hand_cut_shards, name)) == [1] * 4

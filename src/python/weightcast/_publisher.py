@@ -104,11 +104,12 @@ class Publisher(Attached[_native.Publisher]):
         handle = self._handle
         if self._shards is None:
             tensors, names = self._tensors_of(weights), None if only is None else self._match(only)
-        else:
+            return handle.publish(tensors, names, step, timeout)
+        with self._shards.publishing():
             with withdrawing(handle):
                 tensors = self._shards.local(self._tensors_of(weights))
                 names = None if only is None else self._match(only)
-        return handle.publish(tensors, names, step, timeout)
+            return handle.publish(tensors, names, step, timeout)
 
     def _tensors_of(self, weights: Weights | None) -> _native.Tensors:
         if weights is not None:

@@ -16,6 +16,7 @@ from typing import Any
 from . import _native
 from ._errors import Error, InvalidError, InvalidTypeError, MismatchError
 from ._frameworks import loaded_torch
+from ._replicas import Replicas, is_statistic
 from ._weights import Binding
 
 _MAX_RANK = 8
@@ -125,6 +126,8 @@ class Shards:
             )
         self._distributed, self._group = distributed, group
         self._places: dict[str, bytes] = {}
+        self._replicas: Replicas | None = None  # until a publish has succeeded
+        self._calls = 0
 
     def _meet(self, complaint: str | None) -> int:
         """The one collective. Gives a number that only this group has."""
@@ -156,7 +159,13 @@ class Shards:
             self._places.get(name) or _pack(tuple(value.shape), (0,) * len(value.shape))
             for name, value in zip(local.names, local.values, strict=True)
         )
-        return local, (shards, self._group.rank(), self._group.size(), self._meet(None))
+        group_id = self._meet(None)
+        are_buffers = bound.is_buffer or map(is_statistic, local.names)
+        parameters = {
+            n for n, is_buffer in zip(local.names, are_buffers, strict=True) if not is_buffer
+        }
+        self._replicas = Replicas(self._group, group_id, parameters - self._places.keys())
+        return local, (shards, self._group.rank(), self._group.size(), group_id)
 
     def local(self, tensors: _native.Tensors) -> _native.Tensors:
         """For a publish. The library checks shapes and dtypes, but cannot see a shard move."""
@@ -167,7 +176,21 @@ class Shards:
                     raise MismatchError(
                         f"tensor {name!r} is not sharded as it was when the publisher was made"
                     )
+        if self._replicas is not None:
+            self._replicas.post(self._calls, zip(local.names, local.values, strict=True))
         return local
+
+    @contextlib.contextmanager
+    def publishing(self) -> Iterator[None]:
+        """Around each publish, so that every rank raises the mismatch that one of them found."""
+        self._calls += 1
+        try:
+            yield
+        except (InvalidError, TimeoutError):  # the finder withdrew, and may be calls ahead by now
+            if self._replicas is not None:
+                self._replicas.compare(self._calls)
+            raise
+        self._replicas = None
 
 
 @contextlib.contextmanager
