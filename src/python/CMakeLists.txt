@@ -37,6 +37,7 @@ endfunction()
 weightcast_python(weightcast_python python weightcast_static)
 if(TARGET weightcast_sim)
   weightcast_python(weightcast_python_sim python-sim weightcast_sim gpusim)
+  add_dependencies(weightcast_python_sim gpusim_pytorch)
 endif()
 
 if(SKBUILD)

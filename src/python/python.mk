@@ -2,8 +2,10 @@
 #
 # The tests run in $(VENV), which is made on first use and takes its PyTorch from python3 if that
 # has one. PYTHON=path/to/python names an interpreter that has everything already instead.
+# `make test-all` also runs the GPU's tests with PyTorch's CUDA build, from $(CUDA_VENV).
 
 VENV ?= .test-venv
+CUDA_VENV ?= .test-venv-cuda
 PYTHON_PRESET ?= default
 ALL_MARKS ?= heavy or not heavy
 PYTHON_BUILD = $(abspath build/$(PYTHON_PRESET))
@@ -25,7 +27,7 @@ define pytest
 	fi
 endef
 
-.PHONY: python-environment python-environment-heavy python-build python-bench
+.PHONY: python-environment python-environment-heavy python-build python-bench python-test-cuda
 
 python-environment:
 	$(environment)
@@ -45,6 +47,16 @@ python-test: python-build
 
 python-test-all: python-environment-heavy python-build
 	$(call pytest,$(ALL_MARKS))
+	$(MAKE) python-test-cuda --assume-old=python-build
+
+python-test-cuda: python-build
+	if [ -d $(PYTHON_BUILD)/python-sim ]; then \
+	    tests/python/environment.sh $(CUDA_VENV) cuda || exit; \
+	    PYTHONPATH=$(PYTHON_BUILD)/python-sim $(CUDA_VENV)/bin/python -m pytest -m gpu $(ARGS) \
+	        || [ $$? = 5 ]; \
+	else \
+	    echo "Skipped the tests with PyTorch's CUDA build: without nvcc there is no simulator."; \
+	fi
 
 python-bench: python-environment-heavy python-build
 	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) bench/weight_sync.py $(ARGS)

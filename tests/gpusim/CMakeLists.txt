@@ -27,3 +27,4 @@ set_property(TEST gpusim.sim PROPERTY
              ENVIRONMENT_MODIFICATION "TSAN_OPTIONS=string_append: atexit_sleep_ms=0")
 
 add_subdirectory(cublas)
+add_subdirectory(pytorch)

@@ -39,3 +39,17 @@ def gpu():
 @pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
 def place(request):
     return places.Torch("cpu") if request.param == "host" else places.gpu()
+
+
+@pytest.fixture(params=[pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def gpu_for_slots():
+    """A GPU that weightcast can use. On the simulator any build of PyTorch will do."""
+    return "cuda:0" if places.IS_SIMULATED else places.gpu().device
+
+
+@pytest.fixture
+def simulated(gpu_for_slots):
+    """The module of that name. Skips the test on a real GPU."""
+    if not places.IS_SIMULATED:
+        pytest.skip("needs the simulator's controls")
+    return places.simulated

@@ -2,11 +2,14 @@
 # Makes FOLDER a Python environment for the tests, and adds to one that exists only what it lacks.
 # PyTorch is the one that $PYTHON can import, or else conda-forge's CPU build, or else pip's.
 #
-# Usage: environment.sh FOLDER [heavy]
+# With `cuda` it is the CUDA build that requirements-cuda.txt names.
+#
+# Usage: environment.sh FOLDER [heavy | cuda]
 set -eu
 
 here=$(dirname "$0")
 folder=$1
+kind=${2:-}
 base=${PYTHON:-python3}
 python=$folder/bin/python
 export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
@@ -32,7 +35,12 @@ create_with_micromamba() {
 }
 
 create() {
-    if has "$base" torch; then
+    if [ "$kind" = cuda ]; then
+        "$base" -m venv "$folder"
+        echo "Installing PyTorch's CUDA build, which is several gigabytes." >&2
+        grep '^torch==' "$here/requirements-cuda.txt" >"$folder/constraints.txt"
+        return
+    elif has "$base" torch; then
         "$base" -m venv "$folder"
         "$base" -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
             >"$(site_packages "$python")/base.pth"
@@ -54,7 +62,9 @@ if [ ! -s "$folder/constraints.txt" ]; then
 fi
 install --requirement "$here/requirements.txt"
 
-if [ "${2:-}" = heavy ]; then
+if [ "$kind" = cuda ]; then
+    install --requirement "$here/requirements-cuda.txt"
+elif [ "$kind" = heavy ]; then
     install --requirement "$here/requirements-heavy.txt"
     install --no-deps crumpets unilab-rl
 fi

@@ -103,7 +103,8 @@ def policy(seed):
 
 
 def bits(tensor):
-    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    dense = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+    return dense.view(-1).view(torch.uint8)
 
 
 def assert_same(actual, expected):

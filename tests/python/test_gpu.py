@@ -12,13 +12,14 @@ from support import assert_same, policy
 from weightcast import Publisher, Subscriber
 
 
-@pytest.fixture
-def simulated(gpu):
-    if not places.IS_SIMULATED:
-        pytest.skip("needs the simulator's controls")
-    import simulated
+class PlainTensor:
+    """A tensor as a framework has it that offers only `__dlpack__`, and so names no stream."""
 
-    return simulated
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __dlpack__(self):
+        return torch.utils.dlpack.to_dlpack(self.tensor)
 
 
 def zeros(place):
@@ -47,9 +48,9 @@ def test_a_pull_is_ordered_on_the_current_stream(name, gpu):
         assert (gpu.read(mine["w"]) == 0).all()
 
 
-def test_a_host_actor_reads_a_mirror(name, gpu):
+def test_a_host_actor_reads_a_mirror(name, gpu_for_slots):
     mine = {"w": np.zeros(5, np.float16)}
-    with Publisher(name, {"w": gpu.tensor(np.arange(5, dtype=np.float32))}) as pub:
+    with Publisher(name, {"w": torch.arange(5.0)}, memory=gpu_for_slots) as pub:
         pub.publish()
         with Subscriber(name, mine) as sub:
             assert sub.pull() == 1
@@ -96,9 +97,7 @@ def test_zero_copy_refuses_parameters_on_another_device(name, gpu):
 
 
 @pytest.mark.parametrize("copy", [True, False])
-def test_modules_on_a_real_gpu(name, gpu, copy):
-    if places.IS_SIMULATED:
-        pytest.skip("PyTorch cannot use the simulated GPU")
+def test_modules_in_one_process(name, gpu, copy):
     learner, actor = policy(0).cuda(), policy(1).cuda()
     with Publisher(name, learner) as pub, Subscriber(name, actor, copy=copy) as sub:
         pub.publish()
@@ -119,8 +118,8 @@ def test_a_publish_is_one_launch_and_does_not_wait(name, gpu, simulated):
         assert (pub.version, simulated.counter("launches")) == (2, launches + 1)
 
 
-def test_a_framework_that_names_no_stream_is_waited_for(name, simulated):
-    with Publisher(name, {"w": simulated.PlainTensor(np.ones(4))}) as pub:
+def test_a_framework_that_names_no_stream_is_waited_for(name, gpu, simulated):
+    with Publisher(name, {"w": PlainTensor(gpu.tensor(np.ones(4)))}) as pub:
         simulated.runtime.gpusim_hold(None)
         resume = threading.Timer(0.05, simulated.runtime.gpusim_resume, [None])
         resume.start()
@@ -128,8 +127,8 @@ def test_a_framework_that_names_no_stream_is_waited_for(name, simulated):
         resume.join()
 
 
-def test_frameworks_on_different_streams_are_refused(name, gpu, simulated):
-    with Publisher(name, {**zeros(gpu), "plain": simulated.PlainTensor(np.ones(4))}) as pub:
+def test_frameworks_on_different_streams_are_refused(name, gpu):
+    with Publisher(name, {**zeros(gpu), "plain": PlainTensor(gpu.tensor(np.ones(4)))}) as pub:
         with gpu.busy_stream(), pytest.raises(weightcast.InvalidError, match=r"'plain'.*stream"):
             pub.publish()
         assert pub.publish() == 1
@@ -141,7 +140,7 @@ def test_a_view_stays_pinned_until_its_stream_is_done(name, gpu, simulated):
         view = sub.snapshot()["w"]
         pub.publish()
         with gpu.busy_stream():
-            view.__dlpack__(stream=simulated.current_stream)
+            torch.from_dlpack(view)
             del view
             with pytest.raises(TimeoutError):
                 pub.publish(timeout=0.05)

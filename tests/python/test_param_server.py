@@ -180,8 +180,9 @@ def test_four_processes_add_while_another_takes(name):
     assert (total == 500 * 585).all()
 
 
-def test_sums_are_clipped_as_pytorch_clips_them(name, place):
-    if place.device != "cpu":
+@pytest.mark.parametrize("memory", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_sums_are_clipped_as_pytorch_clips_them(name, memory):
+    if memory == "cuda":
         places.load_cublas()
     rng = np.random.default_rng(0)
     grads = {W: rng.standard_normal((30, 7), np.float32), B: rng.standard_normal(7, np.float32)}
@@ -189,15 +190,15 @@ def test_sums_are_clipped_as_pytorch_clips_them(name, place):
     for param in params:
         param.grad = 2 * param.detach()
     norm = torch.nn.utils.clip_grad_norm_(params, 1.5)
-    tensors = {key: place.tensor(grad) for key, grad in grads.items()}
-    with ParamServer(name, tensors, finite_only=True) as server:
+    tensors = {key: torch.tensor(grad) for key, grad in grads.items()}
+    with ParamServer(name, tensors, memory=memory, finite_only=True) as server:
         for key in [*grads, *grads]:
             server.inc_grad(*key, tensors[key])
         taken = server.take_grads(max_norm=1.5)
         assert server.grad_norm == pytest.approx(norm.item(), rel=1e-6)
         for grad, param in zip(taken.values(), params, strict=True):
-            torch.testing.assert_close(torch.as_tensor(grad).cpu(), param.grad, rtol=1e-6, atol=0)
-        server.inc_grad(*B, place.tensor(full(math.nan, 7)))
+            torch.testing.assert_close(grad, param.grad, rtol=1e-6, atol=0)
+        server.inc_grad(*B, torch.tensor(full(math.nan, 7)))
         assert (server.take_grads(), math.isnan(server.grad_norm)) == ({}, True)
         assert server.grad_keys == ()
 
