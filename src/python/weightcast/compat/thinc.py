@@ -7,6 +7,7 @@ backward. A node's id differs between processes, so the server knows it by its p
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 from .._errors import InvalidError, MismatchError
@@ -94,13 +95,16 @@ class SharedModel:
         self.server.set_params(params)
         return True
 
-    def get_param(self, model_id: int, name: str) -> Any:
-        """For thinc. All parameters are copied once for each version, not at each call."""
+    def _newest(self) -> dict[Key, Any]:
         if (version := self.server.version) != self._version:
             params = self.server.get_params()
             self._params = {key: self._nodes[key[0]].ops.asarray(params[key]) for key in params}
             self._version = version
-        return self._params[self._positions[model_id], name]
+        return self._params
+
+    def get_param(self, model_id: int, name: str) -> Any:
+        """For thinc. All parameters are copied once for each version, not at each call."""
+        return self._newest()[self._positions[model_id], name]
 
     def set_param(self, model_id: int, name: str, value: Any) -> None:
         """For thinc."""
@@ -124,6 +128,15 @@ class SharedModel:
                 if node._params.proxy is self:
                     node._params.proxy = None
             self.server.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """A deep copy of the model gets the newest parameters, and None in place of this link."""
+        for (position, name), value in self._newest().items():
+            node = self._nodes[position]
+            kept = node._params._params  # what the node last read; perhaps copied already
+            kept[node.id, name] = value
+            if id(kept) in memo:
+                memo[id(kept)][node.id, name] = copy.deepcopy(value, memo)
 
     def __enter__(self) -> SharedModel:
         return self
