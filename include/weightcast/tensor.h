@@ -28,7 +28,11 @@ typedef enum wcast_dtype {
     WCAST_UINT64,
     WCAST_BOOL,
     WCAST_COMPLEX64,
-    WCAST_COMPLEX128
+    WCAST_COMPLEX128,
+    WCAST_FLOAT8_E4M3FNUZ,
+    WCAST_FLOAT8_E5M2FNUZ,
+    WCAST_FLOAT8_E8M0FNU,
+    WCAST_FLOAT4_E2M1FN_X2 /* an element is one byte, which packs two values */
 } wcast_dtype;
 
 /* Where memory is. The host is 0, so a zeroed field means the CPU. */
@@ -54,6 +58,10 @@ typedef struct wcast_tensor {
 
 /* PyTorch's name for the dtype, such as "bfloat16"; NULL if it is none. */
 WCAST_API const char *wcast_dtype_name(wcast_dtype dtype);
+
+/* The dtype of that name, or of a usual short one such as "bf16", "fp16" or "half", in either case;
+ * WCAST_DTYPE_NONE if there is none. */
+WCAST_API wcast_dtype wcast_dtype_from_name(const char *name);
 
 /* Bytes per element; 0 if it is no dtype. */
 WCAST_API size_t wcast_dtype_size(wcast_dtype dtype);

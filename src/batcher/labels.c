@@ -142,7 +142,10 @@ wcast_status wc_label_match(const wc_shelf *shelf, uint32_t use, bool all,
     WC_TRY(wc_tensors_check(tensors, count));
     for (size_t i = 0; i < count; i++) {
         uint32_t field = wc_layout_find(layout, "", tensors[i].name);
-        if (field == WC_NO_TENSOR || !(layout->tensors[field].flags & use))
+        if (field == WC_NO_TENSOR)
+            return wc_fail(WCAST_ERR_MISMATCH, "there is no %s \"%.200s\"%s", noun, tensors[i].name,
+                           wc_layout_nearest(layout, "", tensors[i].name).text);
+        if (!(layout->tensors[field].flags & use))
             return wc_fail(WCAST_ERR_MISMATCH, "there is no %s \"%.200s\"", noun, tensors[i].name);
         if (given[field])
             return wc_fail(WCAST_ERR_INVALID, "%s \"%.200s\" is given twice", noun,

@@ -16,8 +16,9 @@ wcast_status wc_publisher_select(wcast_publisher *publisher, const wcast_publish
         const char *name = options->only[i] ? options->only[i] : "";
         uint32_t index = wc_layout_find(layout, "", name);
         if (index == WC_NO_TENSOR)
-            return wc_fail(WCAST_ERR_MISMATCH, "`only` names \"%.200s\", which is no tensor of it",
-                           name);
+            return wc_fail(WCAST_ERR_MISMATCH,
+                           "`only` names \"%.200s\", which is no tensor of it%s", name,
+                           wc_layout_nearest(layout, "", name).text);
         if (source)
             WC_TRY(wc_binding_require(source, index));
         publisher->selection.at[layout->places[index].root] = WC_COPY;

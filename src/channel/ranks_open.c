@@ -67,7 +67,8 @@ static wcast_status place(const request *asked, size_t position, const wc_layout
     const wcast_tensor *whole = &asked->wholes[position];
     uint32_t index = wc_layout_find(layout, "", whole->name);
     if (index == WC_NO_TENSOR)
-        return wc_fail(WCAST_ERR_MISMATCH, "rank 0 has no tensor of that name");
+        return wc_fail(WCAST_ERR_MISMATCH, "rank 0 has no tensor of that name%s",
+                       wc_layout_nearest(layout, "", whole->name).text);
     if (!wc_tensor_same_shape(whole, &layout->tensors[index]))
         return wc_fail(WCAST_ERR_MISMATCH, "the whole of it is %s here, but %s on rank 0",
                        wc_tensor_format(whole).text,

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "cli/text.h"
 
@@ -41,12 +42,12 @@ static bool parse_seconds(const cli_argument *argument, const char *text) {
 static bool parse_place(const cli_argument *argument, const char *text) {
     wcast_device *device = argument->target;
     long ordinal = 0;
-    if (strcmp(text, "host") == 0 || strcmp(text, "cpu") == 0)
+    if (strcasecmp(text, "host") == 0 || strcasecmp(text, "cpu") == 0)
         *device = WCAST_HOST;
-    else if (strcmp(text, "auto") == 0)
+    else if (strcasecmp(text, "auto") == 0)
         *device = WCAST_DEVICE_AUTO;
-    else if (strcmp(text, "cuda") == 0 ||
-             (strncmp(text, "cuda:", 5) == 0 && read_number(text + 5, 0, INT16_MAX, &ordinal)))
+    else if (strcasecmp(text, "cuda") == 0 ||
+             (strncasecmp(text, "cuda:", 5) == 0 && read_number(text + 5, 0, INT16_MAX, &ordinal)))
         *device = WCAST_CUDA((wcast_device)ordinal);
     else
         return cli_fail("host, cuda, cuda:N or auto");
@@ -54,13 +55,9 @@ static bool parse_place(const cli_argument *argument, const char *text) {
 }
 
 static bool parse_float_dtype(const cli_argument *argument, const char *text) {
-    for (wcast_dtype dtype = WCAST_FLOAT64; dtype <= WCAST_BFLOAT16; dtype++) {
-        if (strcmp(text, wcast_dtype_name(dtype)) == 0) {
-            *(wcast_dtype *)argument->target = dtype;
-            return true;
-        }
-    }
-    return cli_fail("float64, float32, float16 or bfloat16");
+    wcast_dtype dtype = *(wcast_dtype *)argument->target = wcast_dtype_from_name(text);
+    return (dtype >= WCAST_FLOAT64 && dtype <= WCAST_BFLOAT16) ||
+           cli_fail("float64, float32, float16 or bfloat16");
 }
 
 cli_argument cli_flag(const char *name, bool *target, const char *help) {

@@ -33,6 +33,12 @@ void cli_safetensors_close(cli_safetensors *file);
 bool cli_safetensors_write(int fd, const wcast_tensor *tensors, size_t count,
                            const wcast_version *version);
 
+/* The format's shapes count values, and the library's count elements, which may pack several values
+ * along the last dimension. */
+static inline int64_t cli_safetensors_packing(wcast_dtype dtype) {
+    return dtype == WCAST_FLOAT4_E2M1FN_X2 ? 2 : 1;
+}
+
 /* The format's name for a dtype, or NULL; and the reverse, or WCAST_DTYPE_NONE. */
 const char *cli_safetensors_dtype_name(wcast_dtype dtype);
 wcast_dtype cli_safetensors_dtype(const char *name);

@@ -27,6 +27,10 @@ static const char *const dtype_names[] = {
     [WCAST_UINT64] = "U64",
     [WCAST_BOOL] = "BOOL",
     [WCAST_COMPLEX64] = "C64",
+    [WCAST_FLOAT8_E4M3FNUZ] = "F8_E4M3FNUZ",
+    [WCAST_FLOAT8_E5M2FNUZ] = "F8_E5M2FNUZ",
+    [WCAST_FLOAT8_E8M0FNU] = "F8_E8M0",
+    [WCAST_FLOAT4_E2M1FN_X2] = "F4",
 };
 enum { DTYPE_COUNT = sizeof dtype_names / sizeof *dtype_names };
 

@@ -133,9 +133,22 @@ static bool read_field(cli_scanner *scanner, void *context) {
     return cli_scan_skip(scanner);
 }
 
-static bool check_entry(const entry *tensor) {
+static bool count_elements(entry *tensor) {
+    int64_t packing = cli_safetensors_packing(tensor->dtype);
+    if (packing == 1)
+        return true;
+    int32_t last = tensor->shape.length - 1;
+    if (last < 0 || tensor->shape.values[last] % packing != 0)
+        return cli_fail("its last dimension does not end on a byte");
+    tensor->shape.values[last] /= packing;
+    return true;
+}
+
+static bool finish_entry(entry *tensor) {
     if (tensor->dtype == WCAST_DTYPE_NONE || tensor->shape.length < 0 || tensor->end < 0)
         return cli_fail("it needs a dtype, a shape and data_offsets");
+    if (!count_elements(tensor))
+        return false;
     int64_t size = (int64_t)wcast_dtype_size(tensor->dtype);
     for (int32_t i = 0; i < tensor->shape.length; i++)
         if (__builtin_mul_overflow(size, tensor->shape.values[i], &size))
@@ -178,7 +191,7 @@ static bool read_entry(cli_scanner *scanner, void *context) {
         return cli_scan_skip(scanner);
     state->next_name += length + 1;
     entry tensor = {.name = name, .shape.length = -1, .end = -1};
-    if (!cli_scan_items(scanner, '{', read_field, &tensor) || !check_entry(&tensor))
+    if (!cli_scan_items(scanner, '{', read_field, &tensor) || !finish_entry(&tensor))
         return cli_fail("tensor \"%s\": %s", name, cli_error());
     return append(state, &tensor);
 }

@@ -33,6 +33,9 @@ static bool check_storable(const wcast_tensor *tensor) {
     if (!cli_safetensors_dtype_name(tensor->dtype))
         return cli_fail("tensor \"%s\": safetensors has no dtype for %s", tensor->name,
                         wcast_dtype_name(tensor->dtype));
+    if (tensor->rank == 0 && cli_safetensors_packing(tensor->dtype) > 1)
+        return cli_fail("tensor \"%s\": safetensors needs a dimension for the values of a %s",
+                        tensor->name, wcast_dtype_name(tensor->dtype));
     if (!cli_is_utf8(tensor->name, strlen(tensor->name)))
         return cli_fail("tensor \"%s\": safetensors needs names in UTF-8", tensor->name);
     if (strcmp(tensor->name, CLI_SAFETENSORS_METADATA) == 0)
@@ -56,8 +59,10 @@ static void put_entry(cli_json *json, const wcast_tensor *tensor, uint64_t *offs
     cli_json_open(json, tensor->name, '{');
     cli_json_text(json, "dtype", cli_safetensors_dtype_name(tensor->dtype));
     cli_json_open(json, "shape", '[');
+    uint64_t packing = (uint64_t)cli_safetensors_packing(tensor->dtype);
     for (int32_t i = 0; i < tensor->rank; i++)
-        cli_json_int(json, NULL, tensor->shape[i]);
+        cli_json_uint(json, NULL,
+                      (uint64_t)tensor->shape[i] * (i == tensor->rank - 1 ? packing : 1));
     cli_json_close(json, ']');
     cli_json_open(json, "data_offsets", '[');
     cli_json_uint(json, NULL, *offset);

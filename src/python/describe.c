@@ -88,7 +88,8 @@ static bool is_ordinary(entry *source, const dl_tensor *tensor, int64_t count) {
     uintptr_t address = (uintptr_t)tensor->data;
     if (address < (uintptr_t)1 << 40) {
         long long offset = ask(source->object, storage_offset);
-        if (!address || offset < 0 || address == (uintptr_t)offset * (tensor->dtype.bits / 8U))
+        if (!address || offset < 0 ||
+            address == (uintptr_t)offset * (tensor->dtype.bits * tensor->dtype.lanes / 8U))
             return false;
     }
     if (ask(source->object, is_neg) != 0)

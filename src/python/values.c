@@ -47,12 +47,9 @@ int wcpy_to_dtype(PyObject *object, void *dtype) {
         return 1;
     if (!wcpy_to_text(object, &name))
         return 0;
-    for (wcast_dtype known = WCAST_FLOAT64; wcast_dtype_name(known); known++) {
-        if (strcmp(name, wcast_dtype_name(known)) == 0) {
-            *(wcast_dtype *)dtype = known;
-            return 1;
-        }
-    }
+    *(wcast_dtype *)dtype = wcast_dtype_from_name(name);
+    if (*(wcast_dtype *)dtype != WCAST_DTYPE_NONE)
+        return 1;
     wcpy_raise("InvalidError", "%R is not a dtype that weightcast has", object);
     return 0;
 }

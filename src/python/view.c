@@ -166,6 +166,22 @@ static PyObject *view_dlpack_device(PyObject *self, PyObject *Py_UNUSED(none)) {
     return Py_BuildValue("ii", tensor.device_type, tensor.device_id);
 }
 
+/* Without this, NumPy would make an array of one object. */
+static PyObject *view_array(PyObject *self, PyObject *arguments, PyObject *named) {
+    static char *keywords[] = {"dtype", "copy", NULL};
+    PyObject *dtype = Py_None;
+    PyObject *copy = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(arguments, named, "|OO", keywords, &dtype, &copy))
+        return NULL;
+    PyObject *frameworks = PyImport_ImportModule("weightcast._frameworks");
+    PyObject *read_only = ((view_object *)self)->read_only ? Py_True : Py_False;
+    PyObject *array = frameworks ? PyObject_CallMethod(frameworks, "view_as_array", "OOOO", self,
+                                                       read_only, dtype, copy)
+                                 : NULL;
+    Py_XDECREF(frameworks);
+    return array;
+}
+
 static PyObject *view_shape(PyObject *self, void *Py_UNUSED(closure)) {
     return wcpy_from_shape(&((view_object *)self)->tensor);
 }
@@ -197,6 +213,7 @@ static void view_dealloc(PyObject *self) {
 static PyMethodDef methods[] = {
     {"__dlpack__", (PyCFunction)(void (*)(void))view_dlpack, METH_VARARGS | METH_KEYWORDS, NULL},
     {"__dlpack_device__", view_dlpack_device, METH_NOARGS, NULL},
+    {"__array__", (PyCFunction)(void (*)(void))view_array, METH_VARARGS | METH_KEYWORDS, NULL},
     {0},
 };
 static PyGetSetDef properties[] = {

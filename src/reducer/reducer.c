@@ -63,7 +63,7 @@ static wcast_status lay_out(wc_layout *layout, const wcast_tensor *tensors, size
         return wc_fail(WCAST_ERR_INVALID, "there are no tensors to reduce");
     WC_TRY(wc_tensors_check(tensors, count));
     for (size_t i = 0; i < count; i++)
-        if (tensors[i].dtype == WCAST_FLOAT8_E4M3FN || tensors[i].dtype == WCAST_FLOAT8_E5M2)
+        if (wc_dtype_is_tiny_float(tensors[i].dtype))
             return wc_fail(WCAST_ERR_INVALID,
                            "tensor \"%.200s\" is %s, which cannot be summed; widen it",
                            tensors[i].name, wcast_dtype_name(tensors[i].dtype));

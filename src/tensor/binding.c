@@ -124,8 +124,9 @@ static wcast_status bind_one(wc_binding *binding, size_t position, const wcast_t
                              int64_t *extents) {
     uint32_t index = wc_layout_find(binding->layout, binding->prefix, tensor->name);
     if (index == WC_NO_TENSOR)
-        return wc_fail(WCAST_ERR_MISMATCH, "nothing is stored under the name \"%.100s%.200s\"",
-                       binding->prefix, tensor->name);
+        return wc_fail(WCAST_ERR_MISMATCH, "nothing is stored under the name \"%.100s%.200s\"%s",
+                       binding->prefix, tensor->name,
+                       wc_layout_nearest(binding->layout, binding->prefix, tensor->name).text);
     if (binding->given.at[index] != WC_NO_TENSOR)
         return wc_fail(WCAST_ERR_INVALID, "it is given twice");
     WC_TRY(check_fit(binding, tensor, index));

@@ -40,6 +40,13 @@ void wc_layout_free(wc_layout *layout);
 /* The index of the tensor called prefix + name, or WC_NO_TENSOR. */
 uint32_t wc_layout_find(const wc_layout *layout, const char *prefix, const char *name);
 
+/* The end of a message about a name that is not found: `; the nearest name is "fc.weight"`, among
+ * those that begin with `prefix`. It is slow. */
+typedef struct wc_layout_hint {
+    char text[232];
+} wc_layout_hint;
+wc_layout_hint wc_layout_nearest(const wc_layout *layout, const char *prefix, const char *name);
+
 /* Whether their slots are alike byte for byte. */
 bool wc_layout_identical(const wc_layout *a, const wc_layout *b);
 

@@ -69,7 +69,7 @@ TEST(every_dtype_arrives_bit_for_bit_in_any_order) {
     for (size_t i = 0; i < sizeof bytes; i++)
         bytes[i] = (unsigned char)next_random(&random);
     start(bytes, sizeof bytes);
-    wcast_tensor from[WCAST_COMPLEX128], to[WCAST_COMPLEX128];
+    wcast_tensor from[WCAST_FLOAT4_E2M1FN_X2], to[WCAST_FLOAT4_E2M1FN_X2];
     const int64_t three = 3;
     for (size_t i = 0; i < COUNT(from); i++) {
         wcast_dtype dtype = (wcast_dtype)(i + 1);

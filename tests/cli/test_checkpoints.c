@@ -56,6 +56,30 @@ TEST(serve_stores_floats_in_the_dtype_and_keeps_its_name) {
     CHECK_EQ(unlink("model"), 0);
 }
 
+TEST(dtypes_and_places_may_have_their_usual_spellings) {
+    const char *where = test_device() == WCAST_HOST ? "CPU" : "CUDA:0";
+    const char *spellings[] = {"bf16", "BF16", "fp16", "half"};
+    enter_scratch();
+    write_sample("model");
+    for (size_t i = 0; i < sizeof spellings / sizeof *spellings; i++) {
+        START(&server, "serve", "policy", "model", "--memory", where, "--dtype", spellings[i]);
+        RUN(&command, 0, "save", "policy", "saved", "--timeout", "inf");
+        cli_safetensors saved;
+        CHECK_CLI(cli_safetensors_open(&saved, "saved"));
+        size_t narrowed_bytes = 0;
+        for (size_t t = 0; t < saved.count; t++)
+            if (saved.tensors[t].dtype == (i < 2 ? WCAST_BFLOAT16 : WCAST_FLOAT16))
+                narrowed_bytes += wcast_tensor_size(&saved.tensors[t]);
+        CHECK(narrowed_bytes >= 2000);
+        cli_safetensors_close(&saved);
+        CHECK_EQ(unlink("saved"), 0);
+        await_line(&server);
+        CHECK_EQ(kill(server.pid, SIGTERM), 0);
+        finish(&server, 0);
+    }
+    CHECK_EQ(unlink("model"), 0);
+}
+
 TEST(save_takes_a_part_of_a_running_job_with_its_version_and_step) {
     wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
     options.memory = test_device();

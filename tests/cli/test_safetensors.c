@@ -75,7 +75,7 @@ TEST(names_what_is_wrong_with_a_header) {
         {"{'w':" ENTRY("U8", "1", "1,2") "}", 2, "\"w\": its data follows a gap"},
         {"{'w':" ENTRY("F32", "3", "0,8") "}", 8, "need 12 bytes, and its data_offsets span 8"},
         {"{'w':" ENTRY("U8", "1", "1,0") "}", 1, "span -1"},
-        {"{'w':" ENTRY("F4", "2", "0,1") "}", 1, "\"w\": its dtype F4 is not supported"},
+        {"{'w':" ENTRY("F6_E2M3", "2", "0,1") "}", 1, "\"w\": its dtype F6_E2M3 is not supported"},
         {"{'w':" ENTRY("U8\\u0000", "1", "0,1") "}", 1, "is not supported"},
         {"{'w':" ENTRY("U8", "1,1,1,1,1,1,1,1,1", "0,1") "}", 1, "more than 8 dimensions"},
         {"{'w':" ENTRY("U8", "4294967296,4294967296", "0,0") "}", 0, "size overflows"},
@@ -185,6 +185,28 @@ TEST(every_dtype_is_written_aligned_and_reads_back) {
         CHECK_EQ((uintptr_t)file.tensors[i].data % wcast_dtype_size(file.tensors[i].dtype), 0);
     const char *metadata = "\"weightcast.version\":\"7\",\"weightcast.step\":\"-3\"";
     CHECK(memmem(file.mapping, file.mapping_size, metadata, strlen(metadata)));
+}
+
+TEST(microscaled_dtypes_are_read_and_written_as_pytorch_shapes_them) {
+    CHECK_CLI(
+        parse("{'a':" ENTRY("F4", "2,6", "0,6") ",'b':" ENTRY("F8_E8M0", "2", "6,8") ",'c':" ENTRY(
+                  "F8_E4M3FNUZ", "", "8,9") ",'d':" ENTRY("F8_E5M2FNUZ", "", "9,10") "}",
+              10));
+    char *data = bytes + size - 10;
+    const wcast_tensor want[] = {
+        {"a", data, WCAST_FLOAT4_E2M1FN_X2, .rank = 2, .shape = (int64_t[]){2, 3}},
+        {"b", data + 6, WCAST_FLOAT8_E8M0FNU, .rank = 1, .shape = (int64_t[]){2}},
+        {"c", data + 8, WCAST_FLOAT8_E4M3FNUZ, .rank = 0},
+        {"d", data + 9, WCAST_FLOAT8_E5M2FNUZ, .rank = 0},
+    };
+    check_same_tensors(&file, want, 4);
+    cli_safetensors_close(&file);
+    CHECK_CLI(write_and_map(want, 4));
+    check_same_tensors(&file, want, 4);
+    CHECK_CLI_FAILS(parse("{'a':" ENTRY("F4", "2,3", "0,3") "}", 3), "does not end on a byte");
+    CHECK_CLI_FAILS(parse("{'a':" ENTRY("F4", "", "0,1") "}", 1), "does not end on a byte");
+    wcast_tensor scalar = {"a", "", WCAST_FLOAT4_E2M1FN_X2, .rank = 0};
+    CHECK_CLI_FAILS(write_and_map(&scalar, 1), "needs a dimension");
 }
 
 TEST(the_writer_refuses_what_the_format_cannot_hold) {

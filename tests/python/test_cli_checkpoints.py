@@ -14,7 +14,8 @@ BUILT = Path(__file__).parents[2] / "build" / "default" / "weightcast"
 COMMAND = os.environ.get("TEST_COMMAND", str(BUILT))
 DTYPES = (
     "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 int8 int16 int32 int64 "
-    "uint8 uint16 uint32 uint64 bool complex64"
+    "uint8 uint16 uint32 uint64 bool complex64 "
+    "float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2"
 )
 
 

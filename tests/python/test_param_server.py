@@ -1,6 +1,7 @@
 """ParamServer, and thinc models trained through it."""
 
 import contextlib
+import copy
 import math
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
@@ -48,7 +49,7 @@ def test_a_missing_key_or_a_wrong_array_changes_nothing(name):
     with ParamServer(name, {W: full(5), B: full(0)}) as server:
         server.inc_grad(*W, full(1))
         for method in (server.get_param, server.get_grad):
-            with pytest.raises(KeyError, match="no parameter"):
+            with pytest.raises(KeyError, match=r"no parameter .* nearest name is \(3, 'W'\)"):
                 method(9, "W")
         with pytest.raises(KeyError, match="no gradient"):
             server.get_grad(*B)
@@ -284,3 +285,20 @@ def test_a_model_that_cannot_be_shared_is_refused(name):
         compat.share(PyTorchWrapper(torch.nn.Linear(1, 1)), name)
     with compat.share(network(0), name), pytest.raises(weightcast.MismatchError, match=r"\[8, 5\]"):
         compat.attach(network(0, width=8), name)
+
+
+@pytest.mark.heavy
+def test_a_deep_copy_of_a_shared_model_is_current_and_independent(name):
+    model = network(0)
+    with compat.share(model, name) as shared:
+        server = shared.server
+        server.set_params({key: 0 * value + 5 for key, value in server.get_params().items()})
+        copied = copy.deepcopy(model)
+        assert all((value == 5).all() for value in params_of(copied))
+        for node in copied.walk():
+            for key in node.param_names:
+                node.get_param(key)[...] = 8
+                node.set_param(key, 9 + node.get_param(key))
+        learn(copied, 0, 0)
+        assert all((value == 5).all() for value in params_of(model))
+        assert server.grad_keys == ()

@@ -12,7 +12,8 @@ from support import assert_same
 from weightcast import Publisher, Subscriber
 
 DTYPES = """float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 int8 int16 int32 int64
-uint8 uint16 uint32 uint64 bool complex64 complex128""".split()  # noqa: SIM905
+uint8 uint16 uint32 uint64 bool complex64 complex128 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu
+float4_e2m1fn_x2""".split()  # noqa: SIM905
 
 
 @pytest.fixture(autouse=True, params=["exchange API", "capsules"])
@@ -35,7 +36,7 @@ def zeros_like(tensors):
 
 def test_every_dtype_by_copy_and_by_view(name):
     source = {}
-    dtypes = [dtype for dtype in DTYPES if torch.__version__ >= "2.10" or "float8" not in dtype]
+    dtypes = [dtype for dtype in DTYPES if torch.__version__ >= "2.10" or "_e" not in dtype]
     for dtype in dtypes:
         noise = torch.randint(2 if dtype == "bool" else 256, (48,), dtype=torch.uint8)
         source[dtype] = noise.view(getattr(torch, dtype))[:3]
@@ -45,6 +46,59 @@ def test_every_dtype_by_copy_and_by_view(name):
         assert_same(copied, source)
         assert_same({key: torch.from_dlpack(view) for key, view in sub.snapshot().items()}, source)
         assert [info.dtype for info in sub.tensors.values()] == dtypes
+
+
+@pytest.mark.parametrize(
+    ("spelling", "stored"),
+    [("bf16", "bfloat16"), ("BF16", "bfloat16"), ("fp16", "float16"), ("half", "float16")],
+)
+def test_the_usual_spellings_are_accepted(name, spelling, stored):
+    with (
+        Publisher(name, {"w": torch.ones(2)}, dtype=spelling, memory="CPU") as pub,
+        weightcast.Pool(name + "-pool", {"w": (2, spelling)}) as pool,
+    ):
+        assert pub.tensors["w"].dtype == pool.tensors["w"].dtype == stored
+
+
+def test_a_gpu_may_be_named_in_capitals(name, gpu):
+    with Publisher(name, {"w": np.ones(2)}, memory="CUDA:0"), Subscriber(name) as sub:
+        assert sub.transport.device == "cuda:0"
+
+
+def test_numpy_takes_a_view_for_its_values(name):
+    source = {"w": torch.arange(6.0).view(2, 3), "narrow": torch.ones(2).bfloat16()}
+    with Publisher(name, source) as pub, Subscriber(name) as sub:
+        pub.publish()
+        snapshot = sub.snapshot()
+        array = np.asarray(snapshot["w"])
+        assert (array.tolist(), array.flags.writeable) == (source["w"].tolist(), False)
+        assert np.shares_memory(array, np.from_dlpack(snapshot["w"]))
+        assert np.array(snapshot["w"]).flags.writeable
+        assert np.asarray(snapshot["w"], np.int8).tolist() == [[0, 1, 2], [3, 4, 5]]
+        with pytest.raises(weightcast.InvalidTypeError, match=r"bfloat16.*torch\.from_dlpack"):
+            np.asarray(snapshot["narrow"])
+    with weightcast.Pool(name + "-pool", {"w": (2, "int8")}) as pool, pool.acquire() as buffers:
+        np.asarray(buffers["w"])[:] = 7
+        assert np.from_dlpack(buffers["w"]).tolist() == [7, 7]
+
+
+def test_the_error_for_a_wrong_name_offers_the_nearest(name):
+    names = [f"{net}.layers.{i}.{key}" for net in "ab" for i in range(12) for key in ("w", "bias")]
+    source = {key: torch.ones(2) for key in names}
+    offer = r"nearest name is .b\.layers\.11\.bias.$"
+    with Publisher(name, source) as pub, Subscriber(name) as sub:
+        pub.publish()
+        with pytest.raises(weightcast.MismatchError, match=offer):
+            pub.publish(only=["b.layer.11.bais"])
+        with pytest.raises(weightcast.MismatchError, match=offer):
+            Subscriber(name, {"layers.11.b_ias": torch.ones(2)}, prefix="b.", subset=True)
+        snapshot = sub.snapshot()
+        with pytest.raises(KeyError, match=offer):
+            snapshot["b.layers.11.biases"]
+        assert ("b" in snapshot, snapshot.get("b")) == (False, None)
+        assert snapshot.get(names[0]).shape == (2,)
+    with weightcast.Pool(name + "-pool", source) as pool, pytest.raises(KeyError, match=offer):
+        pool.acquire()["b.layers.11.biases"]
 
 
 LAYOUTS = {

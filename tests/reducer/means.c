@@ -218,6 +218,9 @@ TEST(wrong_options_are_refused) {
     wcast_reducer_options options = WCAST_REDUCER_OPTIONS_INIT;
     CHECK_FAILS(wcast_reducer_create(NAME, &scalar, 1, NULL, &reducer), WCAST_ERR_INVALID,
                 "float8_e5m2");
+    for (scalar.dtype = WCAST_FLOAT8_E4M3FNUZ; wcast_dtype_name(scalar.dtype); scalar.dtype++)
+        CHECK_FAILS(wcast_reducer_create("tiny", &scalar, 1, NULL, &reducer), WCAST_ERR_INVALID,
+                    "cannot be summed");
     scalar.dtype = WCAST_FLOAT32;
     CHECK_FAILS(wcast_reducer_create(NAME, &scalar, 0, NULL, &reducer), WCAST_ERR_INVALID,
                 "no tensors");

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from . import _native
 from ._attached import Attached
-from ._errors import InvalidError, InvalidTypeError, MismatchError
+from ._errors import InvalidError, InvalidTypeError, MismatchError, nearest
 from ._frameworks import classify, device_number, loaded_torch, to_numpy
 from ._spec import Spec, listed, require_mapping, rows_of
 from ._weights import describe
@@ -178,7 +178,8 @@ class Batcher(Attached[_native.Batcher]):
     def buffer(self, label: str, index: int) -> dict[str, _native.View]:
         """Views of a whole buffer, for making tensors once. A batch is their first rows."""
         if label not in self._names:
-            raise MismatchError(f"batcher {self._name!r} has no label {label!r}")
+            hint = nearest(label, self._names)
+            raise MismatchError(f"batcher {self._name!r} has no label {label!r}{hint}")
         return self._handle.buffer(self._names.index(label), index)
 
     def pin(self, device: object = "cuda") -> None:

@@ -1,6 +1,14 @@
 """The exceptions. The extension module raises them by name."""
 
 import builtins
+import difflib
+from collections.abc import Iterable
+
+
+def nearest(name: object, names: Iterable[object]) -> str:
+    """The end of a message about a name that is not among those."""
+    found = difflib.get_close_matches(repr(name), [*map(repr, names)], n=1, cutoff=0)
+    return f"; the nearest name is {found[0]}" if found else ""
 
 
 class Error(Exception):
@@ -20,7 +28,7 @@ class MismatchError(Error, ValueError):
 
 
 class MissingKeyError(Error, KeyError):
-    """There is no such parameter or gradient."""
+    """There is no such tensor, parameter or gradient."""
 
     __str__ = Exception.__str__  # a KeyError's own would put the message in quotes
 

@@ -115,6 +115,17 @@ def to_numpy(view: object) -> Any:
     return numpy.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
+def view_as_array(view: Any, read_only: bool, dtype: Any, copy: bool | None) -> Any:
+    """`View.__array__`, which NumPy calls."""
+    if view.device != "cpu" or view.dtype.startswith(("bfloat", "float8", "float4")):
+        raise InvalidTypeError(f"NumPy cannot hold {view!r}: use torch.from_dlpack or its like")
+    numpy = sys.modules["numpy"]
+    array = numpy.from_dlpack(view) if read_only else to_numpy(view)
+    if copy is False and dtype is not None and array.dtype != dtype:
+        raise InvalidError(f"{view!r} cannot become {dtype} without a copy")
+    return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+
+
 def dtype_name(dtype: Any) -> str | None:
     """The library's name for a PyTorch, NumPy or JAX dtype, or for such a name."""
     if dtype is None:
@@ -124,7 +135,7 @@ def dtype_name(dtype: Any) -> str | None:
 
 def device_number(device: object, near: int = HOST) -> int:
     """The library's number for a device. A bare "cuda" is `near` if that is a GPU."""
-    text = "auto" if device is None else str(device)
+    text = "auto" if device is None else str(device).lower()
     if text == "auto":
         return AUTO
     if text in ("host", "cpu", "cpu:0"):
@@ -133,7 +144,9 @@ def device_number(device: object, near: int = HOST) -> int:
         return near if near > HOST else _current_gpu() + 1
     if match := re.fullmatch(r"cuda:([0-9]{1,4})", text):
         return int(match[1]) + 1
-    raise InvalidError(f'a device must be "auto", "host", "cpu", "cuda" or "cuda:N", not {text!r}')
+    raise InvalidError(
+        f'a device must be "auto", "host", "cpu", "cuda" or "cuda:N", not {str(device)!r}'
+    )
 
 
 def _current_gpu() -> int:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from . import _native
 from ._blanks import NUMPY
-from ._errors import InvalidTypeError, MismatchError, MissingKeyError, RefusedError
+from ._errors import InvalidTypeError, MismatchError, MissingKeyError, RefusedError, nearest
 from ._frameworks import AUTO, HOST, device_number, dtype_name
 from ._publisher import Publisher
 from ._reducer import Reducing, Worker, positive
@@ -148,7 +148,8 @@ class ParamServer(Reducing):
     def _text(self, key: Key) -> str:
         self._worker.require_open()
         if key not in self._texts:
-            raise MissingKeyError(f"server {self._name!r} has no parameter {key!r}")
+            hint = nearest(key, self._texts)
+            raise MissingKeyError(f"server {self._name!r} has no parameter {key!r}{hint}")
         return self._texts[key]
 
     def _blanks(self, keys: Iterable[Key]) -> dict[str, Any]:

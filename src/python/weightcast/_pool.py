@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from . import _native
 from ._attached import Attached
-from ._errors import ClosedError, InvalidTypeError, TimeoutError
+from ._errors import ClosedError, InvalidTypeError, MissingKeyError, TimeoutError, nearest
 from ._frameworks import device_number
 from ._spec import Spec, listed, rows_of
 from ._weights import TensorInfo, describe
@@ -51,7 +51,8 @@ class BufferSet(Mapping[str, _native.View]):
             return self._views[name]
         except KeyError:
             self._held()
-            raise
+            hint = nearest(name, self._views)
+            raise MissingKeyError(f"the set has no buffer {name!r}{hint}") from None
 
     def __iter__(self) -> Iterator[str]:
         self._held()

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from . import _native
-from ._errors import ClosedError, InvalidTypeError
+from ._errors import ClosedError, InvalidTypeError, MissingKeyError, nearest
 
 
 class Snapshot(Mapping[str, _native.View]):
@@ -32,7 +32,19 @@ class Snapshot(Mapping[str, _native.View]):
         return pin
 
     def __getitem__(self, name: str) -> _native.View:
-        return self._open_pin().view(self._indices[name])
+        pin = self._open_pin()
+        if name not in self._indices:
+            raise MissingKeyError(f"the snapshot has no tensor {name!r}{nearest(name, self)}")
+        return pin.view(self._indices[name])
+
+    def __contains__(self, name: object) -> bool:
+        """Unlike the inherited one, and like `get`, it spends no time on an error's message."""
+        self._open_pin()
+        return name in self._indices
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """The view of that name, or the default."""
+        return self[name] if name in self else default  # noqa: SIM401
 
     def __iter__(self) -> Iterator[str]:
         self._open_pin()
