@@ -25,18 +25,17 @@ static float act(const float *observation) {
     return action;
 }
 
+/* Returns once the learner has finished, and fails if it is lost and no successor comes. */
 static wcast_status follow(wcast_subscriber *subscriber) {
+    wcast_follow_options options = WCAST_FOLLOW_OPTIONS_INIT;
+    options.wait = true;
     wcast_version held = {0};
-    for (;;) {
-        wcast_status status = wcast_subscriber_wait(subscriber, &held, WCAST_FOREVER, NULL);
-        if (status == WCAST_ERR_PEER_LOST) /* the learner has gone, and left nothing newer */
-            return WCAST_OK;
-        if (status == WCAST_OK)
-            status = wcast_subscriber_pull(subscriber, policy, 2, NULL, &held);
-        if (status != WCAST_OK)
-            return status;
+    wcast_status status;
+    bool more;
+    while ((status = wcast_subscriber_follow(subscriber, &held, &options, &more)) == WCAST_OK &&
+           more && (status = wcast_subscriber_pull(subscriber, policy, 2, NULL, &held)) == WCAST_OK)
         printf("version %" PRIu64 ": %.4f\n", held.number, act((const float[]){1, 2, 3, 4}));
-    }
+    return status;
 }
 
 int main(int argc, char **argv) {

@@ -47,12 +47,8 @@ def act(name, seed, learner):
     games.reset(seed=seed)
     policy = make_policy()
     with weightcast.Subscriber(name, policy) as subscriber:
-        try:
-            while subscriber.wait():
-                subscriber.pull()
-                learner.send(play(policy, games))
-        except weightcast.PublisherLostError:
-            pass  # the learner has finished
+        for _ in subscriber.follow(wait=True):
+            learner.send(play(policy, games))
 
 
 def learn(policy, publisher, actors):

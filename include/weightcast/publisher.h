@@ -112,7 +112,13 @@ WCAST_API wcast_status wcast_publisher_tensors(wcast_publisher *publisher,
 WCAST_API wcast_status wcast_publisher_version(wcast_publisher *publisher, uint64_t *version);
 
 /* Cancels an open claim, waits for publishes in flight, and frees the handle even if it reports
- * that one of them failed. The channel lasts while any process has it open. NULL is allowed. */
+ * that one of them failed. If none did and it is the last publisher, the learner has finished,
+ * which ends wcast_subscriber_follow. The channel lasts while any process has it open. NULL is
+ * allowed. */
 WCAST_API wcast_status wcast_publisher_close(wcast_publisher *publisher);
+
+/* The same for a learner that gives up. It counts as lost, as after a kill or an exit with the
+ * publisher open, so its actors wait for a successor. */
+WCAST_API wcast_status wcast_publisher_abandon(wcast_publisher *publisher);
 
 #endif

@@ -147,4 +147,7 @@ WCAST_API wcast_status wcast_reducer_reduction(wcast_reducer *reducer, wcast_red
 /* Flushes, and frees the handle even if that fails. What it has pending stays. NULL is allowed. */
 WCAST_API wcast_status wcast_reducer_close(wcast_reducer *reducer);
 
+/* The same, but subscribers take it for lost; see wcast_publisher_abandon. */
+WCAST_API wcast_status wcast_reducer_abandon(wcast_reducer *reducer);
+
 #endif

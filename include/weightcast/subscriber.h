@@ -9,7 +9,8 @@
  * - A write through a snapshot faults on the host, and goes undetected on a GPU. A snapshot of
  *   device memory is undefined once the channel's owner has died.
  * - A subscriber follows a take-over by itself. If the successor's tensors differ, its calls fail
- *   with WCAST_ERR_MISMATCH. */
+ *   with WCAST_ERR_MISMATCH. One that has read nothing yet waits for the successor's first version.
+ * - A wait for a first version fails with WCAST_ERR_PEER_LOST once no publisher lives. */
 #ifndef WEIGHTCAST_SUBSCRIBER_H
 #define WEIGHTCAST_SUBSCRIBER_H
 
@@ -28,20 +29,28 @@ typedef struct wcast_version {
 typedef struct wcast_subscriber_options {
     size_t size;
     const char *prefix;  /* see only the names that begin with this, and see them without it */
-    int64_t timeout_ns;  /* for the channel, and its mirror if one is needed, to exist */
+    int64_t timeout_ns;  /* for the channel to exist, and for a mirror in calls without their own */
     wcast_device device; /* where it reads; by default where the slots are */
     bool subset;         /* a pull may leave out tensors that the channel has */
 } wcast_subscriber_options;
 #define WCAST_SUBSCRIBER_OPTIONS_INIT                                                              \
-    { sizeof(wcast_subscriber_options), NULL, 60 * WCAST_SECOND, WCAST_DEVICE_AUTO, false }
+    { sizeof(wcast_subscriber_options), NULL, 600 * WCAST_SECOND, WCAST_DEVICE_AUTO, false }
 
 typedef struct wcast_pull_options {
     size_t size;
-    int64_t timeout_ns; /* used only while there is no version to start from */
+    int64_t timeout_ns; /* for a first version, and for a mirror if one is needed */
     void *stream;
 } wcast_pull_options;
 #define WCAST_PULL_OPTIONS_INIT                                                                    \
-    { sizeof(wcast_pull_options), 60 * WCAST_SECOND, NULL }
+    { sizeof(wcast_pull_options), WCAST_FOREVER, NULL }
+
+typedef struct wcast_follow_options {
+    size_t size;
+    int64_t timeout_ns; /* for a successor to a lost learner, or for a first learner */
+    bool wait;          /* sleep until there is a version other than the one held */
+} wcast_follow_options;
+#define WCAST_FOLLOW_OPTIONS_INIT                                                                  \
+    { sizeof(wcast_follow_options), 600 * WCAST_SECOND, false }
 
 /* A pinned version, read where it lies. The library allocates it, so it may grow. */
 typedef struct wcast_snapshot {
@@ -87,7 +96,26 @@ WCAST_API wcast_status wcast_subscriber_pull(wcast_subscriber *subscriber,
                                              const wcast_pull_options *options,
                                              wcast_version *since);
 
-/* Checks, without copying or waiting, that a pull would accept these tensors. */
+/* Drives an actor's loop: sets *more to whether it should pull, or take a snapshot, and act again.
+ * *held is the version that it last acted on, and all zeros at first.
+ *
+ *     while ((status = wcast_subscriber_follow(sub, &held, NULL, &more)) == WCAST_OK && more &&
+ *            (status = wcast_subscriber_pull(sub, tensors, count, NULL, &held)) == WCAST_OK)
+ *         act(tensors);
+ *
+ * *more is false once the learner has finished and *held is its last version. If the learner was
+ * lost, this waits for a successor and then fails with WCAST_ERR_PEER_LOST. A learner that had gone
+ * before the subscriber was opened is an earlier run's, and this waits for the next likewise. */
+WCAST_API wcast_status wcast_subscriber_follow(wcast_subscriber *subscriber,
+                                               const wcast_version *held,
+                                               const wcast_follow_options *options, bool *more);
+
+/* Whether a pull with this *since would have nothing to copy and nothing to report. It never waits,
+ * and says false where it would have to. Costs a few loads. */
+WCAST_API bool wcast_subscriber_is_current(wcast_subscriber *subscriber,
+                                           const wcast_version *since);
+
+/* Checks, without copying, that a pull would accept these tensors. */
 WCAST_API wcast_status wcast_subscriber_check(wcast_subscriber *subscriber,
                                               const wcast_tensor *tensors, size_t count);
 
@@ -98,8 +126,8 @@ WCAST_API wcast_status wcast_subscriber_version(wcast_subscriber *subscriber,
 
 /* Sleeps until there is a version newer than *newer_than, or if that is NULL than the last one
  * read, and stores it in *version unless that is NULL. A version under another channel id is
- * newer, unless newer_than->channel_id is 0. Fails with WCAST_ERR_PEER_LOST if there is none and no
- * publisher lives; the subscriber stays usable. */
+ * newer; an id of 0 stands for that of the last version read or waited for. Fails with
+ * WCAST_ERR_PEER_LOST if there is none and no publisher lives; the subscriber stays usable. */
 WCAST_API wcast_status wcast_subscriber_wait(wcast_subscriber *subscriber,
                                              const wcast_version *newer_than, int64_t timeout_ns,
                                              wcast_version *version);

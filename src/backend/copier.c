@@ -23,8 +23,12 @@ static wcast_status settle(wc_copier *copier) {
     return wc_copier_drain(copier, &wait);
 }
 
+bool wc_copier_has_failed(const wc_copier *copier) {
+    return copier->queue && copier->gpu->failed(copier->queue);
+}
+
 wcast_status wc_copier_check(wc_copier *copier) {
-    return copier->queue && copier->gpu->failed(copier->queue) ? settle(copier) : WCAST_OK;
+    return wc_copier_has_failed(copier) ? settle(copier) : WCAST_OK;
 }
 
 static wcast_status leave_gpu(wc_copier *copier) {

@@ -50,6 +50,9 @@ wcast_status wc_copier_after(wc_copier *copier, void *stream, wc_completion comp
 /* Waits for every completion, and reports a transfer that failed after its call returned. */
 wcast_status wc_copier_drain(wc_copier *copier, wc_wait *wait);
 
+/* Whether there is such a failure to report. Never waits. */
+bool wc_copier_has_failed(const wc_copier *copier);
+
 /* Reports such a failure without waiting, unless there is one. */
 wcast_status wc_copier_check(wc_copier *copier);
 

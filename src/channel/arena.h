@@ -71,6 +71,10 @@ wcast_version wc_arena_label(const wc_arena *arena, uint32_t slot);
 /* What the head holds, or all zeros, without a pin. Check afterwards that the arena is current. */
 wcast_version wc_arena_newest(const wc_arena *arena);
 
+static inline bool wc_same_version(const wcast_version *a, const wcast_version *b) {
+    return a->number == b->number && a->channel_id == b->channel_id;
+}
+
 /* Pins the head, or returns WC_NO_SLOT if this arena has none. */
 uint32_t wc_arena_pin(wc_arena *arena);
 

@@ -32,6 +32,7 @@ enum {
     WC_WORD_ROUTE,      /* a wcast_route */
     WC_WORD_SOFT_PINS   /* one bit for each slot; a publisher may clear one */
 };
+enum { WC_WORD_ARRIVED = WC_WORD_SEEN }; /* a publisher's, in place of that one; see learner.h */
 
 /* The head is a version's number and its slot in one word. After a take-over that replaced the
  * arena it has a number but no slot. */
@@ -53,9 +54,11 @@ static inline uint32_t wc_head_slot(uint64_t head) {
 typedef struct wc_control {
     /* What readers poll. Written by the holder of the turn. */
     _Alignas(64) _Atomic uint64_t head;
-    _Atomic uint64_t id;     /* random; a mirror takes its source's */
-    _Atomic uint64_t arena;  /* the serial number of the part in use; 0 before the first */
-    _Atomic uint64_t routes; /* rises when subscribers should choose their route again */
+    _Atomic uint64_t id;        /* random; a mirror takes its source's */
+    _Atomic uint64_t arena;     /* the serial number of the part in use; 0 before the first */
+    _Atomic uint64_t routes;    /* rises when subscribers should choose their route again */
+    _Atomic uint64_t learner;   /* see learner.h */
+    _Atomic uint64_t inherited; /* the newest version when the owner took over, an earlier run's */
     wc_bell published;
 
     /* The publishers' own. */

@@ -54,7 +54,7 @@ static void close_mirror(wc_keeper *keeper) {
     if (keeper->queue)
         keeper->gpu->queue_destroy(keeper->queue);
     keeper->queue = NULL;
-    wc_writer_close(&keeper->mirror);
+    wc_writer_close(&keeper->mirror, false);
 }
 
 static void give_up(wc_keeper *keeper, wcast_status status) {

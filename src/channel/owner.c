@@ -2,6 +2,8 @@
  * a creator may die at any step and the next simply does them all again. */
 #include "channel/writer.h"
 
+#include "channel/learner.h"
+
 #include <string.h>
 
 #define SMALL_ARENA_BYTES ((uint64_t)16 << 20)
@@ -35,6 +37,7 @@ static wcast_status install_arena(wc_writer *writer, const wc_layout *layout, wc
         WC_TRY(wc_random_id(&id));
         atomic_store(&control->id, id);
     }
+    atomic_store(&control->inherited, resumes ? 0 : wc_channel_version(writer->channel));
     if (memory == WCAST_HOST && reuse_arena(writer, layout, slot_count, use)) {
         atomic_store(&control->full_due, !resumes || wc_arena_newest(&writer->arena).number == 0);
     } else {
@@ -48,6 +51,15 @@ static wcast_status install_arena(wc_writer *writer, const wc_layout *layout, wc
     wc_part_keep_only(&writer->channel->segment, writer->arena.shape.serial);
     wc_channel_reroute(writer->channel);
     return WCAST_OK;
+}
+
+/* Ends an opening whose outcome so far is `status`. */
+static wcast_status arrive(wc_writer *writer, wcast_status status) {
+    if (status == WCAST_OK)
+        wc_learner_arrive(writer->channel);
+    else
+        wc_writer_close(writer, false);
+    return status;
 }
 
 wcast_status wc_writer_check_slots(uint32_t slot_count) {
@@ -75,23 +87,20 @@ wcast_status wc_writer_create_for(wc_writer *writer, const wc_path *path, const 
                                slot_count ? slot_count : default_slot_count(layout), use, resumes);
         wc_writer_end(writer);
     }
-    if (status != WCAST_OK)
-        wc_writer_close(writer);
-    return status;
+    return arrive(writer, status);
 }
 
 wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_wait *wait) {
     *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER};
     WC_TRY(wc_channel_open(path, WC_ROLE_PUBLISHER, wait, &writer->channel));
-    wcast_status status = wc_arena_open(&writer->arena, writer->channel, true);
-    if (status != WCAST_OK)
-        wc_writer_close(writer);
-    return status;
+    return arrive(writer, wc_arena_open(&writer->arena, writer->channel, true));
 }
 
-void wc_writer_close(wc_writer *writer) {
+void wc_writer_close(wc_writer *writer, bool finished) {
     if (!writer->channel)
         return;
+    if (finished)
+        wc_learner_finish(writer->channel);
     wc_segment *segment = &writer->channel->segment;
     wc_baton_drop(segment, &segment->header->owner); /* before device memory goes */
     wc_roster_retire(segment);

@@ -7,14 +7,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static wcast_status destroy(wcast_publisher *publisher) {
+static wcast_status destroy(wcast_publisher *publisher, bool finished) {
     wc_failure failure = {0};
     if (publisher->ranks)
         wc_failure_keep(&failure, wc_publisher_says(publisher, wc_ranks_close(publisher)));
     wc_failure_keep(&failure, wc_publisher_says(publisher, wc_copier_close(&publisher->copier)));
     wc_averager_close(&publisher->averager);
     wc_keeper_stop(publisher->keeper);
-    wc_writer_close(&publisher->writer);
+    wc_writer_close(&publisher->writer, finished && failure.status == WCAST_OK);
     wc_layout_free(&publisher->layout);
     free(publisher->selection.at);
     free(publisher->stale.at);
@@ -40,7 +40,7 @@ static wcast_status finish_opening(wcast_publisher *publisher, const wc_path *pa
     if (status == WCAST_OK)
         status = reserve_selections(publisher);
     if (status != WCAST_OK) {
-        destroy(publisher);
+        destroy(publisher, false);
         return status;
     }
     use_arena(publisher);
@@ -245,10 +245,18 @@ wcast_status wcast_publisher_version(wcast_publisher *publisher, uint64_t *versi
     return WCAST_OK;
 }
 
-wcast_status wcast_publisher_close(wcast_publisher *publisher) {
+static wcast_status leave(wcast_publisher *publisher, bool finished) {
     if (wc_publisher_usable(publisher) != WCAST_OK)
         return WCAST_OK;
     if (publisher->claim)
         wcast_publisher_cancel(publisher);
-    return destroy(publisher);
+    return destroy(publisher, finished);
+}
+
+wcast_status wcast_publisher_close(wcast_publisher *publisher) {
+    return leave(publisher, true);
+}
+
+wcast_status wcast_publisher_abandon(wcast_publisher *publisher) {
+    return leave(publisher, false);
 }

@@ -201,7 +201,7 @@ wcast_status wcast_publisher_create_sharded(const char *name, const wcast_tensor
     wcast_status status = create(name, &asked, options, out);
     free(asked.wholes);
     if (status != WCAST_OK && *out) {
-        wcast_publisher_close(*out); /* nothing is in flight, so it keeps the message */
+        wcast_publisher_abandon(*out); /* nothing is in flight, so it keeps the message */
         *out = NULL;
     }
     return wc_about(status, "channel", name);

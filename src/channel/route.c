@@ -121,9 +121,11 @@ bool wc_route_is_stale(const wc_route *route, const wc_channel *home) {
            wc_owner_alive(&home->segment);
 }
 
-bool wc_route_expects_more(const wc_route *route, const wc_channel *home) {
-    return route->source && lags(route, home) &&
-           wc_owner_alive(&route->source->arena.channel->segment);
+wc_learner_state wc_route_learner(const wc_route *route, const wc_channel *home) {
+    wc_learner_state state = wc_learner_look(home);
+    bool expects_more = state != WC_LEARNER_RUNNING && route->source && lags(route, home) &&
+                        wc_owner_alive(&route->source->arena.channel->segment);
+    return expects_more ? WC_LEARNER_RUNNING : state;
 }
 
 void wc_route_close(wc_route *route) {

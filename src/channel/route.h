@@ -2,6 +2,7 @@
 #ifndef WC_CHANNEL_ROUTE_H
 #define WC_CHANNEL_ROUTE_H
 
+#include "channel/learner.h"
 #include "channel/source.h"
 
 typedef struct wc_route {
@@ -18,8 +19,8 @@ wcast_status wc_route_choose(wc_route *route, wc_channel *home, wcast_device dev
  * only while a mirror lags. */
 bool wc_route_is_stale(const wc_route *route, const wc_channel *home);
 
-/* Whether it reads a live mirror that has yet to forward the channel's newest version. */
-bool wc_route_expects_more(const wc_route *route, const wc_channel *home);
+/* The learner's state, but running while a live mirror has yet to forward its newest version. */
+wc_learner_state wc_route_learner(const wc_route *route, const wc_channel *home);
 
 void wc_route_close(wc_route *route);
 

@@ -1,7 +1,9 @@
 /* A subscriber: it keeps a route to the channel fresh, and waits, pins and copies along it. */
 #include "backend/copier.h"
+#include "base/clock.h"
 #include "channel/route.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +16,10 @@ struct wcast_subscriber {
     wc_copier copier;
     wcast_version last; /* read */
     uint64_t failures;  /* of copies, reported so far */
+    uint64_t known_id;  /* the channel id that the caller's bare numbers belong to */
+
+    uint64_t earlier_arrivals; /* if no learner was there at the open, their count then */
+    int64_t lost_ns;           /* when the present wait for a successor began, or 0 */
 
     wc_layout layout; /* as first seen, for callers; a successor's may be in another order */
     WC_ARRAY(wcast_tensor) tensors;
@@ -80,13 +86,12 @@ static wcast_status choose_route(wcast_subscriber *subscriber, wc_wait *wait) {
 }
 
 /* Follows take-overs and mirrors. With `probe`, also gives up device memory whose owner is gone. */
-static wcast_status refresh(wcast_subscriber *subscriber, bool probe) {
+static wcast_status refresh(wcast_subscriber *subscriber, bool probe, wc_wait *wait) {
     const wc_route *route = &subscriber->route;
     if (!wc_route_is_stale(route, subscriber->home) &&
         !(probe && route->kind != WCAST_ROUTE_NONE && wc_arena_is_orphaned(&route->source->arena)))
         return WCAST_OK;
-    wc_wait wait = wc_wait_for(subscriber->options.timeout_ns);
-    return choose_route(subscriber, &wait);
+    return choose_route(subscriber, wait);
 }
 
 static bool is_after(const wcast_version *version, const wcast_version *other) {
@@ -95,18 +100,24 @@ static bool is_after(const wcast_version *version, const wcast_version *other) {
             (other->channel_id != 0 && version->channel_id != other->channel_id));
 }
 
-/* A mirror may lag behind the route that it replaces, and versions never go back. */
+/* A first version must be the present owner's, not one that an earlier run left. Later ones never
+ * go back, though a mirror may lag behind the route that it replaces. */
 static bool is_readable(const wcast_subscriber *subscriber, const wcast_version *version) {
+    const wc_control *home = subscriber->home->control;
+    if (subscriber->last.number == 0)
+        return version->channel_id == atomic_load(&home->id) &&
+               version->number > atomic_load(&home->inherited);
     return version->number != 0 && (version->channel_id != subscriber->last.channel_id ||
                                     version->number >= subscriber->last.number);
 }
 
 /* The newest version on the route, or else the last one read. Without `probe`, only news costs a
  * system call. */
-static wcast_status find_newest(wcast_subscriber *subscriber, bool probe, wcast_version *version) {
+static wcast_status find_newest(wcast_subscriber *subscriber, bool probe, wc_wait *wait,
+                                wcast_version *version) {
     const wc_route *route = &subscriber->route;
     for (;; probe = true) {
-        WC_TRY(refresh(subscriber, probe));
+        WC_TRY(refresh(subscriber, probe, wait));
         const wc_arena *arena = &route->source->arena;
         *version = route->kind == WCAST_ROUTE_NONE ? subscriber->last : wc_arena_newest(arena);
         if (!is_readable(subscriber, version))
@@ -118,11 +129,11 @@ static wcast_status find_newest(wcast_subscriber *subscriber, bool probe, wcast_
 }
 
 /* Pins the newest version, if there is one to read. */
-static wcast_status try_pin(wcast_subscriber *subscriber, uint32_t *slot) {
+static wcast_status try_pin(wcast_subscriber *subscriber, wc_wait *wait, uint32_t *slot) {
     const wc_route *route = &subscriber->route;
     wc_arena *arena;
     do {
-        WC_TRY(refresh(subscriber, true));
+        WC_TRY(refresh(subscriber, true, wait));
         arena = &route->source->arena;
         *slot = route->kind == WCAST_ROUTE_NONE ? WC_NO_SLOT : wc_arena_pin(arena);
     } while (*slot == WC_NO_SLOT && !wc_arena_is_current(arena));
@@ -140,8 +151,22 @@ static wcast_status sleep_on_route(wcast_subscriber *subscriber, wc_wait *wait, 
     return wc_wait_on(wait, &subscriber->route.source->arena.channel->control->published, what);
 }
 
+/* Goes between two looks for a version. It fails only in the second call that finds no publisher,
+ * since the last one may have published between the look before the first call and its going. */
+static wcast_status await_publisher(wcast_subscriber *subscriber, wc_wait *wait, const char *what,
+                                    bool *gone) {
+    if (*gone)
+        return wc_fail(WCAST_ERR_PEER_LOST,
+                       "its last publisher has died or closed, while this "
+                       "subscriber waited for %s",
+                       what);
+    *gone = wc_route_learner(&subscriber->route, subscriber->home) != WC_LEARNER_RUNNING;
+    return *gone ? WCAST_OK : sleep_on_route(subscriber, wait, what);
+}
+
 static void note_read(wcast_subscriber *subscriber, wcast_version version) {
     subscriber->last = version;
+    subscriber->known_id = version.channel_id;
     atomic_store(&subscriber->home->segment.entry->words[WC_WORD_SEEN], version.number);
     wc_bell_ring(&subscriber->home->control->freed);
 }
@@ -167,6 +192,11 @@ static wcast_status join(wcast_subscriber *subscriber, const wc_path *path) {
         WC_TRY(wc_gpu_for(device, &gpu));
     wc_wait wait = wc_wait_for(subscriber->options.timeout_ns);
     WC_TRY(wc_channel_open(path, WC_ROLE_READER, &wait, &subscriber->home));
+    uint64_t arrivals = wc_learner_arrivals(subscriber->home);
+    bool saw_creation = wait.started_ns != 0;
+    if (!saw_creation && !wc_learner_is_present(subscriber->home))
+        subscriber->earlier_arrivals = arrivals;
+    subscriber->known_id = atomic_load(&subscriber->home->control->id);
     WC_TRY(choose_route(subscriber, &wait));
     wc_bell_ring(&subscriber->home->control->freed); /* a publisher may be counting readers */
     return WCAST_OK;
@@ -242,9 +272,9 @@ static wcast_status copy_from(wcast_subscriber *subscriber, uint32_t slot, void 
 
 /* One look at the channel. Leaves *held with number 0 if there is no version to start from. */
 static wcast_status try_pull(wcast_subscriber *subscriber, const wcast_tensor *tensors,
-                             size_t count, void *stream, wcast_version *held) {
+                             size_t count, void *stream, wc_wait *wait, wcast_version *held) {
     uint32_t slot;
-    WC_TRY(try_pin(subscriber, &slot));
+    WC_TRY(try_pin(subscriber, wait, &slot));
     wcast_status status = bind(subscriber, tensors, count);
     if (status != WCAST_OK) {
         if (slot != WC_NO_SLOT)
@@ -267,11 +297,12 @@ static wcast_status pull(wcast_subscriber *subscriber, const wcast_tensor *tenso
         *held = (wcast_version){0};
         return status;
     }
+    bool gone = false;
     for (wc_wait wait = wc_wait_for(options.timeout_ns);;) {
-        WC_TRY(try_pull(subscriber, tensors, count, options.stream, held));
+        WC_TRY(try_pull(subscriber, tensors, count, options.stream, &wait, held));
         if (held->number != 0)
             break;
-        WC_TRY(sleep_on_route(subscriber, &wait, "a first version"));
+        WC_TRY(await_publisher(subscriber, &wait, "a first version", &gone));
     }
     if (is_after(held, &subscriber->last))
         note_read(subscriber, (wcast_version){held->number, held->step, held->channel_id, 0});
@@ -287,7 +318,8 @@ wcast_status wcast_subscriber_pull(wcast_subscriber *subscriber, const wcast_ten
 
 static wcast_status check(wcast_subscriber *subscriber, const wcast_tensor *tensors, size_t count) {
     WC_TRY(usable(subscriber));
-    WC_TRY(refresh(subscriber, false));
+    wc_wait wait = wc_wait_for(subscriber->options.timeout_ns);
+    WC_TRY(refresh(subscriber, false, &wait));
     return bind(subscriber, tensors, count);
 }
 
@@ -302,11 +334,12 @@ static wcast_status take_snapshot(wcast_subscriber *subscriber, int64_t timeout_
     WC_REQUIRE(snapshot);
     *snapshot = NULL;
     uint32_t slot;
+    bool gone = false;
     for (wc_wait wait = wc_wait_for(timeout_ns);;) {
-        WC_TRY(try_pin(subscriber, &slot));
+        WC_TRY(try_pin(subscriber, &wait, &slot));
         if (slot != WC_NO_SLOT)
             break;
-        WC_TRY(sleep_on_route(subscriber, &wait, "a first version"));
+        WC_TRY(await_publisher(subscriber, &wait, "a first version", &gone));
     }
     wc_source *source = subscriber->route.source;
     wcast_status status = wc_source_snapshot(source, subscriber->prefix, slot, snapshot);
@@ -325,26 +358,38 @@ wcast_status wcast_subscriber_snapshot(wcast_subscriber *subscriber, int64_t tim
 wcast_status wcast_subscriber_version(wcast_subscriber *subscriber, wcast_version *version) {
     WC_TRY(says(subscriber, usable(subscriber)));
     WC_REQUIRE(version);
-    return says(subscriber, find_newest(subscriber, false, version));
+    wc_wait wait = wc_wait_for(subscriber->options.timeout_ns);
+    return says(subscriber, find_newest(subscriber, false, &wait, version));
+}
+
+/* A snapshot's version has no destination, and no copy of its own that could have failed. */
+bool wcast_subscriber_is_current(wcast_subscriber *subscriber, const wcast_version *since) {
+    if (usable(subscriber) != WCAST_OK || !since || since->number == 0 ||
+        !wc_same_version(since, &subscriber->last) ||
+        (since->destination && since->destination != destination(subscriber)) ||
+        wc_copier_has_failed(&subscriber->copier) ||
+        wc_route_is_stale(&subscriber->route, subscriber->home))
+        return false;
+    wcast_version newest = wc_arena_newest(&subscriber->route.source->arena);
+    return wc_same_version(since, &newest);
 }
 
 static wcast_status wait_past(wcast_subscriber *subscriber, const wcast_version *given,
                               int64_t timeout_ns, wcast_version *version) {
     WC_TRY(usable(subscriber));
     wcast_version held = given ? *given : subscriber->last;
+    held.channel_id = held.channel_id ? held.channel_id : subscriber->known_id;
     WC_RANGE("wait", subscriber->name, held.number + 1);
-    bool lost = false;
+    bool gone = false;
     for (wc_wait wait = wc_wait_for(timeout_ns);;) {
-        WC_TRY(find_newest(subscriber, true, version)); /* lets go of a dead owner's memory */
+        WC_TRY(
+            find_newest(subscriber, true, &wait, version)); /* lets go of a dead owner's memory */
         if (is_after(version, &held))
-            return WCAST_OK;
-        if (lost) /* and it published nothing between the last look and its going */
-            return wc_fail(WCAST_ERR_PEER_LOST, "its last publisher has died or closed");
-        lost = !wc_roster_any(&subscriber->home->segment, WC_ROLE_PUBLISHER) &&
-               !wc_route_expects_more(&subscriber->route, subscriber->home);
-        if (!lost)
-            WC_TRY(sleep_on_route(subscriber, &wait, "a newer version"));
+            break;
+        WC_TRY(await_publisher(subscriber, &wait, "a newer version", &gone));
     }
+    subscriber->known_id = version->channel_id;
+    return WCAST_OK;
 }
 
 wcast_status wcast_subscriber_wait(wcast_subscriber *subscriber, const wcast_version *newer_than,
@@ -354,6 +399,68 @@ wcast_status wcast_subscriber_wait(wcast_subscriber *subscriber, const wcast_ver
     if (version)
         *version = found;
     return WCAST_OK;
+}
+
+static bool has_met_learner(const wcast_subscriber *subscriber) {
+    return wc_learner_arrivals(subscriber->home) != subscriber->earlier_arrivals;
+}
+
+/* Sleeps, unless no publisher has lived for `timeout_ns`. That span outlasts an interrupted call.
+ */
+static wcast_status await_successor(wcast_subscriber *subscriber, int64_t timeout_ns,
+                                    wc_wait *wait) {
+    int64_t now_ns = wc_now_ns();
+    if (subscriber->lost_ns == 0)
+        subscriber->lost_ns = now_ns;
+    if (timeout_ns < 0 || now_ns - subscriber->lost_ns < timeout_ns)
+        return sleep_on_route(subscriber, wait, "a learner");
+    subscriber->lost_ns = 0;
+    return wc_fail(WCAST_ERR_PEER_LOST, "%s, and no other came within %.3g s",
+                   has_met_learner(subscriber)
+                       ? "its learner died or gave up without finishing"
+                       : "its learner had gone before this subscriber opened",
+                   (double)timeout_ns / WCAST_SECOND);
+}
+
+/* The learner has finished, and the route has nothing newer than `held`. */
+static wcast_status check_last(const wcast_subscriber *subscriber, const wcast_version *held) {
+    uint64_t last = wc_learner_newest(subscriber->home);
+    if (last <= held->number)
+        return WCAST_OK;
+    return wc_fail(WCAST_ERR_PEER_LOST,
+                   "its learner has finished, but its last version, %" PRIu64
+                   ", went with its device memory",
+                   last);
+}
+
+/* The learner's state is read before the version, so whoever has gone has published its last. */
+static wcast_status follow(wcast_subscriber *subscriber, const wcast_version *held,
+                           const wcast_follow_options *given, bool *more) {
+    wcast_follow_options options = WCAST_FOLLOW_OPTIONS_INIT;
+    WC_TRY(usable(subscriber));
+    WC_TRY(wc_read_options(&options, given));
+    WC_REQUIRE(held && more);
+    for (wc_wait wait = wc_wait_for(WCAST_FOREVER);;) {
+        bool has_met = has_met_learner(subscriber);
+        wc_learner_state learner = wc_route_learner(&subscriber->route, subscriber->home);
+        bool runs = learner == WC_LEARNER_RUNNING;
+        wcast_version newest;
+        WC_TRY(find_newest(subscriber, true, &wait, &newest));
+        if (runs)
+            subscriber->lost_ns = 0;
+        *more = has_met && (is_after(&newest, held) || (runs && !options.wait && held->number));
+        if (*more)
+            return WCAST_OK;
+        if (has_met && learner == WC_LEARNER_FINISHED)
+            return check_last(subscriber, held);
+        WC_TRY(runs ? sleep_on_route(subscriber, &wait, "a newer version")
+                    : await_successor(subscriber, options.timeout_ns, &wait));
+    }
+}
+
+wcast_status wcast_subscriber_follow(wcast_subscriber *subscriber, const wcast_version *held,
+                                     const wcast_follow_options *options, bool *more) {
+    return says(subscriber, follow(subscriber, held, options, more));
 }
 
 wcast_status wcast_subscriber_flush(wcast_subscriber *subscriber, int64_t timeout_ns) {
@@ -374,7 +481,8 @@ wcast_status wcast_subscriber_tensors(wcast_subscriber *subscriber, const wcast_
 wcast_status wcast_subscriber_transport(wcast_subscriber *subscriber, wcast_transport *transport) {
     WC_TRY(says(subscriber, usable(subscriber)));
     WC_REQUIRE(transport);
-    WC_TRY(says(subscriber, refresh(subscriber, true)));
+    wc_wait wait = wc_wait_for(subscriber->options.timeout_ns);
+    WC_TRY(says(subscriber, refresh(subscriber, true, &wait)));
     const wc_route *route = &subscriber->route;
     wc_memory *memory = &route->source->arena.memory;
     if (memory->base && memory->device == WCAST_HOST && subscriber->options.device > WCAST_HOST)

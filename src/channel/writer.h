@@ -49,8 +49,9 @@ wcast_status wc_writer_create_for(wc_writer *writer, const wc_path *path, const 
 /* Joins as a further publisher. Slots on a GPU are not yet imported. */
 wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_wait *wait);
 
-/* No completion may be due. An open claim is left as a death would. Keeps the thread's message. */
-void wc_writer_close(wc_writer *writer);
+/* No completion may be due. An open claim is left as a death would, and so is the channel unless
+ * the writer has `finished`. Keeps the thread's message. */
+void wc_writer_close(wc_writer *writer, bool finished);
 
 /* On success wc_writer_end must follow. An attached writer must then check that its arena is
  * current and not orphaned; the owner's always is. */

@@ -20,7 +20,8 @@ static bool publish_file(cli_summary *summary, const wcast_publisher_options *op
                                              &summary->version.number)) &&
               cli_ok(wcast_publisher_flush(*publisher, WCAST_FOREVER));
     if (!ok) {
-        wcast_publisher_close(*publisher); /* first: a publish in flight may still read the file */
+        wcast_publisher_abandon(
+            *publisher); /* first: a publish in flight may still read the file */
         *publisher = NULL;
     }
     cli_safetensors_close(&file);

@@ -133,8 +133,10 @@ const wcast_tensor *wcpy_first_pinned(const wcast_tensor *tensors, size_t count)
 typedef struct wcpy_kind {
     const char *noun;
     wcast_status (*close)(void *object);
-    const char *lost; /* the error class for WCAST_ERR_PEER_LOST; NULL means PeerLostError */
-    bool concurrent;  /* the library lets several threads use one handle at once */
+    wcast_status (*abandon)(
+        void *object); /* for any end but close(); NULL if that is no different */
+    const char *lost;  /* the error class for WCAST_ERR_PEER_LOST; NULL means PeerLostError */
+    bool concurrent;   /* the library lets several threads use one handle at once */
 } wcpy_kind;
 
 /* The first member of each object's own struct. The GIL guards it. */
@@ -146,9 +148,10 @@ typedef struct wcpy_handle {
     unsigned generation; /* of the process that opened it */
     unsigned users, waiters;
     bool closing;
+    bool finished; /* close() came first, not abandon() or the destructor */
 } wcpy_handle;
 
-/* The base of such objects' types, which gives them close() and a destructor. */
+/* The base of such objects' types, which gives them close(), abandon() and a destructor. */
 extern PyTypeObject *wcpy_handle_type;
 
 /* Never 0, and another in a forked child than in its ancestors. */

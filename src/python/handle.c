@@ -69,6 +69,10 @@ static bool wait_for_turn(wcpy_handle *handle) {
     return ok;
 }
 
+static wcast_status end(const wcpy_kind *kind, void *object, bool finished) {
+    return (finished || !kind->abandon ? kind->close : kind->abandon)(object);
+}
+
 static wcast_status close_object(wcpy_handle *handle) {
     void *object = handle->object;
     handle->object = NULL;
@@ -77,7 +81,7 @@ static wcast_status close_object(wcpy_handle *handle) {
     /* A close must run to its end, even inside the handler of a signal that interrupted a wait. */
     wcast_set_interrupt_check(NULL, NULL);
     PyThreadState *thread = PyEval_SaveThread();
-    wcast_status status = handle->kind->close(object);
+    wcast_status status = end(handle->kind, object, handle->finished);
     PyEval_RestoreThread(thread);
     return status;
 }
@@ -185,7 +189,7 @@ bool wcpy_wait(PyObject *self, wcpy_waiter *wait, int64_t timeout_ns, void *cont
 }
 
 /* Calls in progress see `closing` and end, and the last of them closes the object. */
-static PyObject *handle_close(PyObject *self, PyObject *Py_UNUSED(none)) {
+static PyObject *handle_abandon(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcpy_handle *handle = (wcpy_handle *)self;
     handle->closing = true;
     if (is_used_by_this_thread(handle))
@@ -197,6 +201,12 @@ static PyObject *handle_close(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcast_status status = close_object(handle);
     handle->users--;
     return wcpy_ok(status) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *handle_close(PyObject *self, PyObject *none) {
+    wcpy_handle *handle = (wcpy_handle *)self;
+    handle->finished |= !handle->closing;
+    return handle_abandon(self, none);
 }
 
 static PyObject *handle_require_open(PyObject *self, PyObject *Py_UNUSED(none)) {
@@ -219,7 +229,7 @@ static PyObject *handle_new(PyTypeObject *type, const wcpy_kind *kind, const cha
                             void *object) {
     wcpy_handle *handle = (wcpy_handle *)PyType_GenericAlloc(type, 0);
     if (!handle) {
-        kind->close(object);
+        end(kind, object, false);
         return NULL;
     }
     handle->kind = kind;
@@ -236,12 +246,13 @@ PyObject *wcpy_leave_opened(wcpy_call *call, wcast_status status, PyTypeObject *
     if (wcpy_leave(call, status))
         return handle_new(type, kind, name, object);
     if (status == WCAST_OK)
-        kind->close(object);
+        end(kind, object, false);
     return NULL;
 }
 
 static PyMethodDef methods[] = {
     {"close", handle_close, METH_NOARGS, NULL},
+    {"abandon", handle_abandon, METH_NOARGS, NULL},
     {"require_open", handle_require_open, METH_NOARGS, NULL},
     {0},
 };

@@ -7,7 +7,12 @@ static wcast_status close_publisher(void *publisher) {
     return wcast_publisher_close(publisher);
 }
 
-static const wcpy_kind kind = {.noun = "publisher", .close = close_publisher};
+static wcast_status abandon_publisher(void *publisher) {
+    return wcast_publisher_abandon(publisher);
+}
+
+static const wcpy_kind kind = {
+    .noun = "publisher", .close = close_publisher, .abandon = abandon_publisher};
 
 /* A rank's part in a sharded learner. Without shards there is none. */
 typedef struct sharding {

@@ -7,7 +7,12 @@ static wcast_status close_reducer(void *reducer) {
     return wcast_reducer_close(reducer);
 }
 
-static const wcpy_kind kind = {.noun = "reducer", .close = close_reducer};
+static wcast_status abandon_reducer(void *reducer) {
+    return wcast_reducer_abandon(reducer);
+}
+
+static const wcpy_kind kind = {
+    .abandon = abandon_reducer, .noun = "reducer", .close = close_reducer};
 
 static PyObject *reducer_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;

@@ -3,8 +3,9 @@
 
 typedef struct subscriber_object {
     wcpy_handle handle;
-    int64_t timeout_ns;
-    wcast_version last_read;
+    int64_t timeout_ns; /* of each read */
+    wcast_version held; /* what the last pull brought */
+    int64_t step;       /* of the last version read, by a pull or a snapshot */
 } subscriber_object;
 
 static PyTypeObject *subscriber_type;
@@ -20,9 +21,11 @@ static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments)
     const char *name = NULL;
     wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
     int subset = 0;
+    int64_t timeout_ns = 0;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "O&O&piO&", wcpy_to_text, &name, wcpy_to_text, &options.prefix,
-                          &subset, &options.device, wcpy_to_timeout, &options.timeout_ns) ||
+    if (!PyArg_ParseTuple(arguments, "O&O&piO&O&", wcpy_to_text, &name, wcpy_to_text,
+                          &options.prefix, &subset, &options.device, wcpy_to_timeout,
+                          &options.timeout_ns, wcpy_to_timeout, &timeout_ns) ||
         !wcpy_begin(&call, NULL))
         return NULL;
     options.subset = subset;
@@ -30,12 +33,18 @@ static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments)
     wcast_status status = WCPY_BLOCKING(&call, wcast_subscriber_open(name, &options, &subscriber));
     PyObject *self = wcpy_leave_opened(&call, status, subscriber_type, &kind, name, subscriber);
     if (self)
-        ((subscriber_object *)self)->timeout_ns = options.timeout_ns;
+        ((subscriber_object *)self)->timeout_ns = timeout_ns;
     return self;
 }
 
-static bool is_same(const wcast_version *a, const wcast_version *b) {
-    return a->number == b->number && a->channel_id == b->channel_id;
+/* (number, step, channel id) */
+static int to_version(PyObject *object, void *out) {
+    wcast_version *version = out;
+    return PyArg_Parse(object, "(KLK)", &version->number, &version->step, &version->channel_id);
+}
+
+static PyObject *from_version(wcast_version version) {
+    return Py_BuildValue("KLK", version.number, version.step, version.channel_id);
 }
 
 static wcast_status pull(wcast_subscriber *subscriber, const wcpy_tensors *tensors,
@@ -60,8 +69,11 @@ static PyObject *subscriber_pull(PyObject *object, PyObject *argument) {
         return NULL;
     wcast_version since = tensors->held;
     wcast_status status = WCPY_BLOCKING(&call, pull(subscriber, tensors, self->timeout_ns, &since));
+    tensors->held = since;
     if (status == WCAST_OK)
-        tensors->held = self->last_read = since;
+        self->step = since.step;
+    if (status == WCAST_OK || status == WCAST_ERR_DEVICE)
+        self->held = since;
     return wcpy_leave(&call, status) ? PyLong_FromUnsignedLongLong(since.number) : NULL;
 }
 
@@ -72,13 +84,15 @@ static PyObject *subscriber_update(PyObject *self, PyObject *argument) {
     wcpy_call call;
     wcast_subscriber *subscriber =
         wcpy_to_tensors(argument, &tensors) ? wcpy_enter(&call, self, NULL) : NULL;
-    wcast_version newest = {0};
-    if (!subscriber || !wcpy_leave(&call, wcast_subscriber_version(subscriber, &newest)))
+    if (!subscriber)
         return NULL;
-    /* After a fork the tensors may hold a version that this handle has yet to report as read. */
-    if (newest.number && is_same(&newest, &tensors->held) &&
-        is_same(&newest, &((subscriber_object *)self)->last_read))
-        return PyLong_FromUnsignedLongLong(newest.number);
+    bool is_current = wcast_subscriber_is_current(subscriber, &tensors->held);
+    if (!wcpy_leave(&call, WCAST_OK))
+        return NULL;
+    if (is_current) {
+        ((subscriber_object *)self)->held = tensors->held;
+        return PyLong_FromUnsignedLongLong(tensors->held.number);
+    }
     return wcpy_watch_holds(tensors->watch) ? subscriber_pull(self, argument) : PyLong_FromLong(0);
 }
 
@@ -95,7 +109,7 @@ static PyObject *subscriber_check(PyObject *self, PyObject *argument) {
     return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
 }
 
-/* (Pin, channel id, version, step) */
+/* (Pin, version) */
 static PyObject *subscriber_pin(PyObject *object, PyObject *Py_UNUSED(none)) {
     subscriber_object *self = (subscriber_object *)object;
     wcpy_call call;
@@ -107,10 +121,9 @@ static PyObject *subscriber_pin(PyObject *object, PyObject *Py_UNUSED(none)) {
         WCPY_BLOCKING(&call, wcast_subscriber_snapshot(subscriber, self->timeout_ns, &snapshot));
     if (status != WCAST_OK)
         return wcpy_leave_with(&call, status, NULL);
-    wcast_version version = self->last_read = snapshot->version;
-    return wcpy_leave_with(&call, status,
-                           Py_BuildValue("NKKL", wcpy_pin_new(snapshot), version.channel_id,
-                                         version.number, version.step));
+    self->step = snapshot->version.step;
+    PyObject *version = from_version(snapshot->version);
+    return wcpy_leave_with(&call, status, Py_BuildValue("NN", wcpy_pin_new(snapshot), version));
 }
 
 typedef struct awaited {
@@ -136,19 +149,59 @@ static PyObject *subscriber_wait(PyObject *self, PyObject *arguments) {
     return ok ? PyLong_FromUnsignedLongLong(version.found.number) : NULL;
 }
 
-/* (channel id, version) */
+typedef struct followed {
+    wcast_version held;
+    wcast_follow_options options;
+    bool more;
+} followed;
+
+/* Its own timeout runs from the learner's loss, not from the start of the call. */
+static wcast_status follow(void *subscriber, int64_t Py_UNUSED(timeout_ns), void *context) {
+    followed *loop = context;
+    return wcast_subscriber_follow(subscriber, &loop->held, &loop->options, &loop->more);
+}
+
+static PyObject *subscriber_follow(PyObject *self, PyObject *arguments) {
+    followed loop = {.options = WCAST_FOLLOW_OPTIONS_INIT};
+    int wait = 0;
+    if (!PyArg_ParseTuple(arguments, "O&pO&", to_version, &loop.held, &wait, wcpy_to_timeout,
+                          &loop.options.timeout_ns))
+        return NULL;
+    loop.options.wait = wait;
+    return wcpy_wait(self, follow, WCAST_FOREVER, &loop) ? PyBool_FromLong(loop.more) : NULL;
+}
+
+static PyObject *subscriber_is_current(PyObject *self, PyObject *argument) {
+    wcast_version version = {0};
+    wcpy_call call;
+    wcast_subscriber *subscriber =
+        to_version(argument, &version) ? wcpy_enter(&call, self, NULL) : NULL;
+    bool is_current = subscriber && wcast_subscriber_is_current(subscriber, &version);
+    return subscriber && wcpy_leave(&call, WCAST_OK) ? PyBool_FromLong(is_current) : NULL;
+}
+
 static PyObject *subscriber_newest(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcast_version newest = {0};
     wcpy_call call;
     wcast_subscriber *subscriber = wcpy_enter(&call, self, NULL);
-    bool ok = subscriber && wcpy_leave(&call, wcast_subscriber_version(subscriber, &newest));
-    return ok ? Py_BuildValue("KK", newest.channel_id, newest.number) : NULL;
+    bool ok =
+        subscriber &&
+        wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_subscriber_version(subscriber, &newest)));
+    return ok ? from_version(newest) : NULL;
+}
+
+static PyObject *get_held(PyObject *self, void *Py_UNUSED(closure)) {
+    return from_version(((subscriber_object *)self)->held);
+}
+
+static int set_held(PyObject *self, PyObject *version, void *Py_UNUSED(closure)) {
+    return to_version(version, &((subscriber_object *)self)->held) ? 0 : -1;
 }
 
 static PyObject *subscriber_step(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcpy_call call;
     bool ok = wcpy_enter(&call, self, NULL) && wcpy_leave(&call, WCAST_OK);
-    return ok ? PyLong_FromLongLong(((subscriber_object *)self)->last_read.step) : NULL;
+    return ok ? PyLong_FromLongLong(((subscriber_object *)self)->step) : NULL;
 }
 
 static PyObject *subscriber_publisher_alive(PyObject *self, PyObject *Py_UNUSED(none)) {
@@ -194,6 +247,8 @@ static PyMethodDef methods[] = {
     {"check", subscriber_check, METH_O, NULL},
     {"pin", subscriber_pin, METH_NOARGS, NULL},
     {"wait", subscriber_wait, METH_VARARGS, NULL},
+    {"follow", subscriber_follow, METH_VARARGS, NULL},
+    {"is_current", subscriber_is_current, METH_O, NULL},
     {"newest", subscriber_newest, METH_NOARGS, NULL},
     {"step", subscriber_step, METH_NOARGS, NULL},
     {"publisher_alive", subscriber_publisher_alive, METH_NOARGS, NULL},
@@ -201,7 +256,8 @@ static PyMethodDef methods[] = {
     {"transport", subscriber_transport, METH_NOARGS, NULL},
     {0},
 };
-static PyType_Slot slots[] = {{Py_tp_methods, methods}, {0}};
+static PyGetSetDef properties[] = {{.name = "held", .get = get_held, .set = set_held}, {0}};
+static PyType_Slot slots[] = {{Py_tp_methods, methods}, {Py_tp_getset, properties}, {0}};
 static PyType_Spec spec = {"weightcast._native.Subscriber", sizeof(subscriber_object), 0,
                            WCPY_TYPE_FLAGS, slots};
 

@@ -18,11 +18,11 @@ static wcast_status leave_arena(wcast_reducer *reducer) {
     return wc_failure_take(&failure);
 }
 
-static wcast_status destroy(wcast_reducer *reducer) {
+static wcast_status destroy(wcast_reducer *reducer, bool finished) {
     wc_failure failure = {0};
     wc_failure_keep(&failure, wc_reducer_says(reducer, leave_arena(reducer)));
     wc_keeper_stop(reducer->keeper);
-    wc_writer_close(&reducer->writer);
+    wc_writer_close(&reducer->writer, finished);
     wc_layout_free(&reducer->layout);
     free(reducer->marked.at);
     free(reducer->flags.at);
@@ -112,7 +112,7 @@ static wcast_status finish_opening(const char *name, wcast_status status, wcast_
     wc_failure failure = {0};
     wc_failure_keep(&failure, wc_about(status, "reducer", name));
     if (status != WCAST_OK && *out) {
-        destroy(*out);
+        destroy(*out, false);
         *out = NULL;
     }
     return wc_failure_take(&failure);
@@ -256,5 +256,9 @@ wcast_status wcast_reducer_reduction(wcast_reducer *reducer, wcast_reduction *re
 }
 
 wcast_status wcast_reducer_close(wcast_reducer *reducer) {
-    return usable(reducer) == WCAST_OK ? destroy(reducer) : WCAST_OK;
+    return usable(reducer) == WCAST_OK ? destroy(reducer, true) : WCAST_OK;
+}
+
+wcast_status wcast_reducer_abandon(wcast_reducer *reducer) {
+    return usable(reducer) == WCAST_OK ? destroy(reducer, false) : WCAST_OK;
 }

@@ -43,11 +43,17 @@ static wcast_status await_version(wcast_reducer *reducer, const wcast_tensor *te
                                   int64_t timeout_ns, uint32_t *slot) {
     for (wc_wait wait = wc_wait_for(timeout_ns);;) {
         WC_TRY(wc_reducer_ready(reducer));
+        const wc_segment *segment = &reducer->writer.channel->segment;
+        bool is_alone = wc_arena_newest(&reducer->writer.arena).number == 0 &&
+                        !wc_owner_alive(segment) && !wc_roster_any(segment, WC_ROLE_PUBLISHER);
         WC_TRY(wc_bind(&reducer->reader.binding, tensors, count));
         WC_TRY(wc_arena_map(&reducer->writer.arena, reducer->reader.binding.gpu));
         *slot = wc_arena_pin(&reducer->writer.arena);
         if (*slot != WC_NO_SLOT)
             return WCAST_OK;
+        if (is_alone)
+            return wc_fail(WCAST_ERR_PEER_LOST,
+                           "it has no version, and its owner and its other workers have gone");
         WC_TRY(wc_wait_on(&wait, &reducer->writer.channel->control->published, "a first version"));
     }
 }

@@ -33,8 +33,7 @@ wcast_status wc_feed_look(wc_feed *feed, const wc_path *path, wcast_device devic
                           int64_t timeout_ns) {
     if (!feed->home)
         WC_TRY(open_live(path, &feed->home));
-    feed->ended = !feed->home ||
-                  (!has_publisher(feed->home) && !wc_route_expects_more(&feed->route, feed->home));
+    feed->learner = feed->home ? wc_route_learner(&feed->route, feed->home) : WC_LEARNER_LOST;
     return feed->home ? refresh(feed, device, timeout_ns) : WCAST_OK;
 }
 

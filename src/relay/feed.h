@@ -9,7 +9,7 @@
 typedef struct wc_feed {
     wc_channel *home;
     wc_route route;
-    bool ended; /* at the last look, nothing more could come */
+    wc_learner_state learner; /* at the last look; running for as long as more could come */
 } wc_feed;
 
 /* Opens the channel if it has a publisher, and follows take-overs. Afterwards the feed is readable,

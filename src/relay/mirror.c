@@ -47,10 +47,8 @@ static bool fits(const wc_mirror *mirror, const wc_mirror_plan *plan) {
            wc_layout_identical(&writer->arena.layout, plan->layout);
 }
 
-wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_plan *plan, wc_wait *wait) {
-    if (fits(mirror, plan))
-        return WCAST_OK;
-    wc_mirror_close(mirror);
+static wcast_status replace(wc_mirror *mirror, const wc_mirror_plan *plan, wc_wait *wait) {
+    wc_mirror_close(mirror, false);
     wc_path path = *plan->home;
     if (!plan->has_name) {
         wcast_gpu_info gpu;
@@ -68,8 +66,15 @@ wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_plan *plan, wc_wa
     if (plan->has_name && plan->device != WCAST_HOST)
         status = wc_keeper_start(&mirror->writer.arena, &mirror->keeper);
     if (status != WCAST_OK)
-        wc_mirror_close(mirror);
+        wc_mirror_close(mirror, false);
     return status;
+}
+
+wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_plan *plan, wc_wait *wait) {
+    if (!fits(mirror, plan))
+        WC_TRY(replace(mirror, plan, wait));
+    atomic_store(&mirror->writer.channel->control->inherited, plan->inherited);
+    return WCAST_OK;
 }
 
 void wc_mirror_announce(const wc_mirror *mirror, const wc_path *home) {
@@ -105,8 +110,8 @@ void wc_mirror_finish(wc_mirror *mirror, const wcast_version *version) {
     mirror->claim = NULL;
 }
 
-void wc_mirror_close(wc_mirror *mirror) {
+void wc_mirror_close(wc_mirror *mirror, bool finished) {
     wc_keeper_stop(mirror->keeper);
     mirror->keeper = NULL;
-    wc_writer_close(&mirror->writer);
+    wc_writer_close(&mirror->writer, finished);
 }

@@ -30,8 +30,8 @@ typedef struct wc_mirror {
 
 typedef struct wc_mirror_plan {
     const wc_path *home;
-    bool has_name; /* else it is its GPU's companion of the channel */
-    uint64_t id;
+    bool has_name;          /* else it is its GPU's companion of the channel */
+    uint64_t id, inherited; /* the source's */
     const wc_layout *layout;
     wcast_device device;
     uint32_t slot_count;
@@ -54,11 +54,7 @@ wcast_status wc_mirror_claim(wc_mirror *mirror, wc_wait *wait, void **slot);
  * already has, gives it back. */
 void wc_mirror_finish(wc_mirror *mirror, const wcast_version *version);
 
-/* No slot may be claimed. */
-void wc_mirror_close(wc_mirror *mirror);
-
-static inline bool wc_same_version(const wcast_version *a, const wcast_version *b) {
-    return a->number == b->number && a->channel_id == b->channel_id;
-}
+/* No slot may be claimed. Subscribers take the learner for lost unless it has `finished`. */
+void wc_mirror_close(wc_mirror *mirror, bool finished);
 
 #endif

@@ -93,7 +93,7 @@ static void disconnect(wcast_relay *relay) {
         wc_buffer_free(&relay->spare);
         /* Its subscribers have slower routes to newer versions. */
         if (relay->session.beside_source)
-            wc_mirror_close(&relay->mirror);
+            wc_mirror_close(&relay->mirror, false);
     }
     relay->session = (wc_session){0};
     wc_failure_take(&earlier);
@@ -160,7 +160,7 @@ wcast_status wcast_relay_close(wcast_relay *relay) {
     disconnect(relay);
     if (relay->stuck) /* its claim must last, or a successor would publish that slot */
         return says(relay, usable(relay));
-    wc_mirror_close(&relay->mirror);
+    wc_mirror_close(&relay->mirror, false);
     free(relay);
     return WCAST_OK;
 }

@@ -17,7 +17,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#define PROTOCOL 1 /* raise it with any change to the steps or the ballot */
+#define PROTOCOL 2 /* raise it with any change to the steps or the ballot */
 
 typedef struct ballot {
     /* From every rank. */
@@ -26,8 +26,8 @@ typedef struct ballot {
     int64_t blocked, blocked_rank, out_of_time;
 
     /* From rank 0. */
-    int64_t ended, table_bytes, slot_count, has_version, again;
-    int64_t number, step, channel;
+    int64_t ended, finished, table_bytes, slot_count, has_version, again;
+    int64_t number, step, channel, inherited;
 } ballot;
 
 static bool is_source(const wcast_relay *relay) {
@@ -115,21 +115,26 @@ static wcast_status look(wcast_relay *relay, ballot *offer) {
     if (wc_feed_is_readable(feed)) {
         const wc_arena *arena = wc_feed_arena(feed);
         uint64_t id = atomic_load(&feed->home->control->id);
-        uint64_t digest = wc_mix(wc_mix(id, arena->shape.serial), feed->route.kind) | 1;
+        uint64_t inherited = atomic_load(&feed->home->control->inherited);
+        uint64_t digest =
+            wc_mix(wc_mix(wc_mix(id, inherited), arena->shape.serial), feed->route.kind) | 1;
         if (digest != session->announced) {
             session->announced = digest;
             session->sent = (wcast_version){0};
             offer->table_bytes = (int64_t)arena->layout.table_size_bytes;
             offer->slot_count = arena->shape.slot_count;
             offer->channel = (int64_t)id;
+            offer->inherited = (int64_t)inherited;
         }
         wcast_version newest = wc_arena_newest(arena);
         offer->number = (int64_t)newest.number;
         offer->has_version = newest.number != 0 && newest.channel_id == id &&
                              !wc_same_version(&newest, &session->sent);
     }
-    if (feed->ended && !offer->has_version) {
-        *offer = (ballot){.ended = 1};
+    if (feed->learner != WC_LEARNER_RUNNING && !offer->has_version) {
+        bool sent_last = feed->home && wc_learner_newest(feed->home) <= session->sent.number;
+        *offer =
+            (ballot){.ended = 1, .finished = feed->learner == WC_LEARNER_FINISHED && sent_last};
         session->announced = 0; /* at once: this wait may yet find a successor in the same arena */
         wc_feed_close(feed);
     }
@@ -173,6 +178,7 @@ static wcast_status open_mirror(wcast_relay *relay, const ballot *offer, const w
         .home = &relay->path,
         .has_name = relay->session.first_on_host && !is_source(relay),
         .id = (uint64_t)offer->channel,
+        .inherited = (uint64_t)offer->inherited,
         .layout = layout,
         .device = relay->options.device,
         .slot_count = relay->options.slots ? relay->options.slots : (uint32_t)offer->slot_count,
@@ -183,7 +189,7 @@ static wcast_status open_mirror(wcast_relay *relay, const ballot *offer, const w
     wc_wait wait = wc_wait_for(own_timeout_ns(relay));
     if (keeps_mirror(relay))
         return wc_mirror_open(&relay->mirror, &plan, &wait);
-    wc_mirror_close(&relay->mirror);
+    wc_mirror_close(&relay->mirror, false);
     return WCAST_OK;
 }
 
@@ -331,7 +337,7 @@ wcast_status wc_relay_step(wcast_relay *relay, bool wait) {
     if (!offer.has_version || offer.table_bytes)
         wc_mirror_finish(&relay->mirror, NULL);
     if (offer.ended) {
-        wc_mirror_close(&relay->mirror);
+        wc_mirror_close(&relay->mirror, offer.finished);
         wc_buffer_free(&relay->spare);
         session->slot_bytes = 0;
         relay->staging = false;

@@ -46,7 +46,7 @@ TEST(readers_keep_the_last_version_and_follow_a_restarted_learner) {
     wcast_pull_options at_once = WCAST_PULL_OPTIONS_INIT;
     at_once.timeout_ns = 0;
     CHECK_EQ(wcast_subscriber_pull(run.subscriber, run.actor.tensors, WEIGHT_COUNT, &at_once, NULL),
-             test_device() == WCAST_HOST ? WCAST_OK : WCAST_ERR_TIMEOUT);
+             test_device() == WCAST_HOST ? WCAST_OK : WCAST_ERR_PEER_LOST);
 
     run.publisher = create(&run.learner, WCAST_DEVICE_AUTO, 2);
     weights_set(run.learner.tensors, 10);

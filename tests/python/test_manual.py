@@ -83,17 +83,14 @@ def run_c(source):
 
 @runs("README.md")
 def quick_start(learner, actor):
-    learned, acting, caught_up = policy(0), policy(1), threading.Event()
+    learned, acting, has_joined = policy(0), policy(1), threading.Event()
 
     def data():
-        yield from (1, 2, 3)
-        assert caught_up.wait(PATIENCE)
+        yield 1
+        assert has_joined.wait(PATIENCE)
+        yield from (2, 3)
 
-    def act(model):
-        if weightcast.stat("policy").channel.readers[0].version == 3:
-            caught_up.set()
-
-    other = actor.start(model=acting, act=act)
+    other = actor.start(model=acting, act=lambda _: has_joined.set())
     learner.run(model=learned, data=data(), train=train)
     other.result(PATIENCE)
     assert_same(acting, learned)

@@ -31,7 +31,7 @@ from ._publisher import Publisher
 from ._relay import Relay
 from ._running_state import RunningState
 from ._snapshot import Snapshot
-from ._subscriber import Subscriber, Transport
+from ._subscriber import Subscriber, Transport, Version
 from ._weights import TensorInfo, Weights
 
 __version__ = release
@@ -70,6 +70,7 @@ __all__ = [
     "TimeoutError",
     "Transport",
     "UnavailableError",
+    "Version",
     "View",
     "Weights",
     "gc",

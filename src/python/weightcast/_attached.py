@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
 from typing import Any, Generic, TypeVar
@@ -54,6 +55,10 @@ class Attached(Generic[H]):
         self._is_inherited = False
         self._opened.close()
 
+    def _abandon(self) -> None:
+        """Goes before `close` when an exception ends the job, so that readers take it for lost."""
+        self._opened.abandon()
+
     def _require_open(self) -> None:
         self._opened.require_open()
 
@@ -61,8 +66,10 @@ class Attached(Generic[H]):
         self._require_open()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        with contextlib.closing(self):
+            if error is not None:
+                self._abandon()
 
     def __repr__(self) -> str:
         return (

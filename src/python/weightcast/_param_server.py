@@ -250,6 +250,10 @@ class ParamServer(Reducing):
         """Returns once this object's gradients can be taken. With CPU arrays they already can."""
         self._worker.flush()
 
+    def _abandon(self) -> None:
+        self._publisher._abandon()
+        super()._abandon()
+
     def close(self) -> None:
         """Safe twice and from any thread. Its gradients stay to be taken."""
         with contextlib.closing(self._publisher), contextlib.closing(self._subscriber):

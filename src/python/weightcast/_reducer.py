@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -144,8 +145,13 @@ class Reducing:
         self._worker.require_open()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        with contextlib.closing(self):
+            if error is not None:
+                self._abandon()
+
+    def _abandon(self) -> None:
+        self._worker._abandon()
 
     def __repr__(self) -> str:
         return (

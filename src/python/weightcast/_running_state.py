@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from typing import Any
@@ -140,11 +141,16 @@ class RunningState(Reducing):
         """Returns once this worker's last update is pending. With CPU tensors it already is."""
         self._any().flush()
 
+    def _workers(self) -> list[Worker]:
+        others = (reference() for reference in self._others.valuerefs())
+        return [self._worker, *(worker for worker in others if worker is not None)]
+
+    def _abandon(self) -> None:
+        for worker in self._workers():
+            worker._abandon()
+
     def close(self) -> None:
         """Safe twice and from any thread. Pending updates stay for the next fold."""
-        try:
-            super().close()
-        finally:
-            for reference in self._others.valuerefs():
-                if (worker := reference()) is not None:
-                    worker.close()
+        with contextlib.ExitStack() as stack:
+            for worker in self._workers():
+                stack.callback(worker.close)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 from . import _native
 from ._attached import Attached
-from ._errors import InvalidError, InvalidTypeError
+from ._errors import InvalidError, InvalidTypeError, PublisherLostError
 from ._frameworks import AUTO, device_number, is_module
 from ._names import Names
 from ._snapshot import Snapshot
@@ -29,6 +31,18 @@ class Transport(NamedTuple):
     reason: str
 
 
+class Version(NamedTuple):
+    """One version of a channel.
+
+    Attributes:
+        number: From 1; 0 stands for none.
+        step: The tag that it was published with.
+    """
+
+    number: int
+    step: int
+
+
 class Subscriber(Attached[_native.Subscriber]):
     """Opens the channel `name`, waiting for it to exist.
 
@@ -41,7 +55,8 @@ class Subscriber(Attached[_native.Subscriber]):
             addresses then change, which rules out CUDA graphs, and a write to one crashes the
             process on the host and goes undetected on a GPU.
         device: Where it reads. By default where the weights are, or else where the channel is.
-        timeout: Seconds to wait for the channel, and in each read for a first version.
+        timeout: Seconds to wait for the channel, and in each read for a first version. By default
+            ten minutes for the former, and for the latter as long as a publisher lives.
 
     Raises:
         MismatchError: The weights are not the channel's.
@@ -56,18 +71,19 @@ class Subscriber(Attached[_native.Subscriber]):
         subset: bool = False,
         copy: bool = True,
         device: object = None,
-        timeout: float | None = 60,
+        timeout: float | EllipsisType | None = ...,
     ) -> None:
         if not copy and weights is not None and not is_module(weights):
             raise InvalidTypeError("copy=False needs a torch.nn.Module; for tensors use snapshot()")
         bound = None if weights is None else Binding(weights, None, writable=copy)
         near = AUTO if bound is None else bound.tensors.device()
         where = device_number(device, near)
-        self._arguments = name, prefix, subset, near if where == AUTO else where, timeout
+        to_open, to_read = (600.0, None) if timeout is ... else (timeout, timeout)
+        self._arguments = name, prefix, subset, near if where == AUTO else where, to_open, to_read
         self._unpickle = functools.partial(
             type(self), prefix=prefix, subset=subset, copy=copy, device=device, timeout=timeout
         )
-        handle = self._attach()
+        handle = _native.Subscriber.open(*self._arguments)
         try:
             self._indices = {name: i for i, name in enumerate(describe(handle.layout()))}
             self._names = Names(self._indices)
@@ -87,6 +103,9 @@ class Subscriber(Attached[_native.Subscriber]):
         The subscriber's own weights get only what changed since its last pull, and with nothing
         new are not looked at. Weights passed here always get a full copy. Tensors on a GPU are
         written on the current stream. It waits only while there is no version at all.
+
+        Raises:
+            PublisherLostError: There is no version, and no publisher lives.
         """
         handle, bound, zero_copy = self._handle, self._bound, self._zero_copy
         if weights is not None:
@@ -100,6 +119,27 @@ class Subscriber(Attached[_native.Subscriber]):
             raise InvalidError(f"subscriber {self._name!r} has no weights: pass them to pull()")
         return handle.update(bound.tensors) or handle.pull(bound.current())
 
+    def follow(self, *, wait: bool = False, timeout: float | None = 600) -> Iterator[int]:
+        """Pulls, yields the version's number, and repeats until the learner has finished.
+
+        Args:
+            wait: Sleep until there is a newer version, so that none is yielded twice.
+            timeout: Seconds to wait for a successor to a learner that was lost.
+
+        Raises:
+            PublisherLostError: None came.
+        """
+        yielded = 0, 0, 0
+        while self._handle.follow(yielded, wait, timeout):
+            try:
+                number = self.pull()
+            except PublisherLostError:  # its version went with its device memory just now
+                yielded = self._handle.newest()
+                continue
+            before, yielded = yielded, self._handle.held
+            if not wait or yielded != before:
+                yield number
+
     def wait(self, newer_than: int | None = None, timeout: float | None = None) -> int:
         """Sleeps until there is a newer version, by default than the last read, and returns it.
 
@@ -110,13 +150,18 @@ class Subscriber(Attached[_native.Subscriber]):
 
     def snapshot(self) -> Snapshot:
         """Pins the newest version and gives views of it, without a copy."""
-        pin, _, version, step = self._handle.pin()
+        pin, (version, step, _) = self._handle.pin()
         return Snapshot(pin, self._indices, version, step)
 
     @property
     def version(self) -> int:
         """The newest version that a pull would bring; 0 if there is none."""
-        return self._handle.newest()[1]
+        return self._handle.newest()[0]
+
+    @property
+    def held(self) -> Version:
+        """The version that the last `pull` brought. Snapshots leave it alone."""
+        return Version(*self._handle.held[:2])
 
     @property
     def step(self) -> int:
@@ -149,7 +194,9 @@ class Subscriber(Attached[_native.Subscriber]):
             self._bound = self._zero_copy = None
 
     def _attach(self) -> _native.Subscriber:
-        return _native.Subscriber.open(*self._arguments)
+        handle = _native.Subscriber.open(*self._arguments)
+        handle.held = self._opened.held
+        return handle
 
     def _after_fork(self) -> None:
         super()._after_fork()

@@ -51,19 +51,19 @@ class ZeroCopy:
     def forget(self) -> None:
         """Makes the next pull take a pin of its own, as it must in a forked child."""
         self._lock = threading.RLock()
-        self._held = (0, 0)
+        self._held = (0, 0, 0)
 
     def pull(self, handle: _native.Subscriber) -> int:
-        newest, held = handle.newest(), self._held
-        if held[1] and (newest == held or not newest[1]):
-            return held[1]
+        held = self._held
+        if handle.is_current(held) or (held[0] and handle.newest() in (held, (0, 0, 0))):
+            return held[0]
         with self._lock:
             tensors = self._bound.current()
             handle.check(tensors)
-            pin, channel, version, _ = handle.pin()
+            pin, version = handle.pin()
             self._adopt(tensors, pin)
-            self._held = channel, version
-        return version
+            self._held = handle.held = version
+        return version[0]
 
     def _adopt(self, tensors: _native.Tensors, pin: _native.Pin) -> None:
         """Checks everything before it changes anything."""
@@ -92,7 +92,7 @@ class ZeroCopy:
     def give_back(self) -> None:
         """Gives the parameters private storage with the values that they have."""
         with self._lock:
-            self._held = (0, 0)
+            self._held = (0, 0, 0)
             # An empty one has no address, but holds the pin all the same.
             lent = [p for p in self._parameters if _native.is_pinned(p.data_ptr()) or not p.numel()]
             _set_data(((parameter, parameter.data) for parameter in lent), loaded_torch().clone)
