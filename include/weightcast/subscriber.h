@@ -86,7 +86,9 @@ WCAST_API wcast_status wcast_subscriber_open(const char *name,
 
 /* Brings the tensors, matched by name in any order, to the newest version. Floats are cast to the
  * destination's dtype. Any other difference fails with WCAST_ERR_MISMATCH before anything is
- * written. Where destinations overlap, the later one wins.
+ * written. Names that are tied, being the same view of the same memory, must have equal values
+ * in the version, and the channel needs only one of them. Where destinations overlap in any other
+ * way, the later one wins.
  *
  * *since says which version the tensors hold, and only what changed after it is copied. It counts
  * only if it came from a pull of this channel into these same tensors. On success it is the

@@ -1,6 +1,7 @@
 /* Chooses who copies what, and in which order. */
 #include "backend/copier.h"
 
+#include "backend/ties.h"
 #include "kernels/host/copy.h"
 
 #include <stdlib.h>
@@ -103,6 +104,10 @@ static wcast_status enqueue(wc_queue *queue, void *context) {
         WC_TRY(enqueue_spans(copier, WC_COPY, slot, copier->bounce));
         WC_TRY(enqueue_spans(copier, WC_CARRY, slot, base + way->transfer->previous_offset));
     }
+    /* Not before the GPU has accepted its share, or a refusal would leave half a version; and not
+     * after the submit, whose completion may give the slot away. */
+    if (!way->bounces && !into_slot)
+        copy_on_host(way);
     return WCAST_OK;
 }
 
@@ -161,7 +166,8 @@ static wcast_status run_with_gpu(route *way, wcast_device device) {
     WC_TRY(wc_plan_update(&copier->host_plan, &copier->binding, false, transfer->selection, false));
     if (way->bounces)
         return run_bounced(way);
-    copy_on_host(way);
+    if (copier->binding.direction == WC_INTO_SLOT)
+        copy_on_host(way);
     return copier->gpu->submit(copier->queue, transfer->stream, enqueue, way, transfer->completion);
 }
 
@@ -172,6 +178,8 @@ static wcast_status place_averages(wc_copier *copier, wc_averager *averager) {
 }
 
 wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer) {
+    WC_TRY(wc_ties_check(&copier->binding, copier->memory, transfer->slot_offset,
+                         transfer->selection));
     if (transfer->averager && transfer->averager->binding_serial != copier->binding.serial)
         WC_TRY(place_averages(copier, transfer->averager));
     route way = {copier, transfer, wc_memory_reach(copier->memory, WCAST_HOST), NULL, false};

@@ -14,7 +14,12 @@ typedef struct wc_reach {
     const wcast_tensor *tensor;
 } wc_reach;
 
-static bool same_description(const wcast_tensor *kept, const wcast_tensor *given) {
+static bool is_stored(const wc_binding *binding, const wcast_tensor *tensor) {
+    return wc_layout_find(binding->layout, binding->prefix, tensor->name) != WC_NO_TENSOR;
+}
+
+static bool same_description(const wc_binding *binding, const wcast_tensor *kept,
+                             const wcast_tensor *given) {
     if (kept->data != given->data || kept->dtype != given->dtype || kept->rank != given->rank ||
         kept->device != given->device || !given->name)
         return false;
@@ -24,7 +29,7 @@ static bool same_description(const wcast_tensor *kept, const wcast_tensor *given
         if (kept->shape[i] != given->shape[i] ||
             (kept->strides && kept->strides[i] != given->strides[i]))
             return false;
-    return strcmp(kept->name, given->name) == 0;
+    return kept->name ? strcmp(kept->name, given->name) == 0 : !is_stored(binding, given);
 }
 
 static bool is_current(const wc_binding *binding, const wcast_tensor *tensors, size_t count) {
@@ -33,7 +38,7 @@ static bool is_current(const wc_binding *binding, const wcast_tensor *tensors, s
     for (size_t i = 0; i < count; i++) {
         if (i + NAMES_AHEAD < count) /* the caller's names may lie anywhere */
             __builtin_prefetch(tensors[i + NAMES_AHEAD].name);
-        if (!same_description(&binding->tensors.at[i], &tensors[i]))
+        if (!same_description(binding, &binding->tensors.at[i], &tensors[i]))
             return false;
     }
     return true;
@@ -120,9 +125,28 @@ static void keep(wc_binding *binding, size_t position, const wcast_tensor *tenso
     binding->digest = wc_mix(digest, tensor->dtype);
 }
 
-static wcast_status bind_one(wc_binding *binding, size_t position, const wcast_tensor *tensor,
+/* Binds a destination that needs no run, if another name for the same tensor is stored. */
+static bool bind_to_twin(wc_binding *binding, size_t position, const wcast_tensor *tensors,
+                         int64_t *extents) {
+    for (size_t i = 0; binding->direction == WC_OUT_OF_SLOT && i < binding->count; i++) {
+        if (wc_tensor_compare_views(&tensors[position], &tensors[i]) != 0 ||
+            !is_stored(binding, &tensors[i]))
+            continue;
+        uint32_t index = wc_layout_find(binding->layout, binding->prefix, tensors[i].name);
+        keep(binding, position, &tensors[position], index, extents);
+        binding->tensors.at[position].name = NULL;
+        binding->bound.at[position] = (wc_bound){.root = binding->layout->places[index].root};
+        return true;
+    }
+    return false;
+}
+
+static wcast_status bind_one(wc_binding *binding, size_t position, const wcast_tensor *tensors,
                              int64_t *extents) {
+    const wcast_tensor *tensor = &tensors[position];
     uint32_t index = wc_layout_find(binding->layout, binding->prefix, tensor->name);
+    if (index == WC_NO_TENSOR && bind_to_twin(binding, position, tensors, extents))
+        return WCAST_OK;
     if (index == WC_NO_TENSOR)
         return wc_fail(WCAST_ERR_MISMATCH, "nothing is stored under the name \"%.100s%.200s\"%s",
                        binding->prefix, tensor->name,
@@ -169,6 +193,14 @@ static wc_bound *bound_of(wc_binding *binding, const wc_reach *reach) {
     return &binding->bound.at[reach->tensor - binding->tensors.at];
 }
 
+/* Of two identical destinations only the second is written. */
+static void merge_tied_destinations(wc_binding *binding, wc_bound *first, const wc_bound *second) {
+    first->run.count = 0;
+    if (first->root != second->root)
+        binding->ties.at[binding->tie_count++] =
+            (wc_tie){(uint32_t)(first - binding->bound.at), (uint32_t)(second - binding->bound.at)};
+}
+
 /* Sorts the destinations by address, drops all but the last of identical ones, and counts them. */
 static size_t sort_destinations(wc_binding *binding) {
     wc_reach *reaches = binding->reaches.at;
@@ -181,16 +213,18 @@ static size_t sort_destinations(wc_binding *binding) {
     qsort(reaches, count, sizeof *reaches, compare_reaches);
     for (size_t i = 0; i < count; i++) {
         if (i + 1 < count && wc_tensor_compare_views(reaches[i].tensor, reaches[i + 1].tensor) == 0)
-            bound_of(binding, &reaches[i])->run.count = 0;
+            merge_tied_destinations(binding, bound_of(binding, &reaches[i]),
+                                    bound_of(binding, &reaches[i + 1]));
         else
             reaches[distinct++] = reaches[i];
     }
     return distinct;
 }
 
-/* Where destinations share memory the later name wins, as in load_state_dict. */
+/* Where destinations share part of their memory the later name wins, as in load_state_dict. */
 static wcast_status order_destinations(wc_binding *binding) {
     WC_TRY(wc_reserve(binding->reaches, binding->count));
+    WC_TRY(wc_reserve(binding->ties, binding->count));
     const wc_reach *reaches = binding->reaches.at;
     size_t count = sort_destinations(binding);
     for (size_t first = 0, next; first < count; first = next) {
@@ -223,7 +257,7 @@ static wcast_status start_over(wc_binding *binding, const wcast_tensor *tensors,
     binding->serial++;
     binding->count = count;
     binding->gpu = WCAST_HOST;
-    binding->walk_count = binding->digest = 0;
+    binding->walk_count = binding->tie_count = binding->digest = 0;
     size_t extent_count = 0;
     for (size_t i = 0; i < count; i++)
         extent_count += 2 * (size_t)tensors[i].rank;
@@ -242,7 +276,7 @@ wcast_status wc_bind(wc_binding *binding, const wcast_tensor *tensors, size_t co
     WC_TRY(start_over(binding, tensors, count));
     int64_t *extents = binding->extents.at;
     for (size_t i = 0; i < count; i++) {
-        WC_TRY(wc_about(bind_one(binding, i, &tensors[i], extents), "tensor", tensors[i].name));
+        WC_TRY(wc_about(bind_one(binding, i, tensors, extents), "tensor", tensors[i].name));
         extents += 2 * (size_t)tensors[i].rank;
     }
     binding->first_absent = find_absent(binding);
@@ -265,6 +299,7 @@ void wc_binding_free(wc_binding *binding) {
     free(binding->tensors.at);
     free(binding->bound.at);
     free(binding->walks.at);
+    free(binding->ties.at);
     free(binding->extents.at);
     free(binding->given.at);
     free(binding->reaches.at);

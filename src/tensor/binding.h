@@ -22,6 +22,11 @@ typedef struct wc_bound {
     bool follows;  /* ...and it must be written after the others, in the caller's order */
 } wc_bound;
 
+/* Two of the caller's destinations that are one tensor, though each has its own place in a slot. */
+typedef struct wc_tie {
+    uint32_t first, second; /* positions among the caller's */
+} wc_tie;
+
 /* Set the first three fields and zero the rest. */
 typedef struct wc_binding {
     const wc_layout *layout;
@@ -36,16 +41,18 @@ typedef struct wc_binding {
     uint32_t first_absent; /* the first tensor under the prefix that the caller lacks, if any */
     uint64_t digest;       /* of the names, addresses and geometry; not 0 */
     uint64_t serial;       /* rises whenever the binding changes */
-    size_t walk_count;
+    size_t walk_count, tie_count;
     WC_ARRAY(wcast_tensor) tensors; /* private copies of the caller's descriptions */
     WC_ARRAY(wc_bound) bound;
     WC_ARRAY(wc_walk) walks;
+    WC_ARRAY(wc_tie) ties;
     WC_ARRAY(int64_t) extents; /* the copies' shapes and strides */
     WC_ARRAY(uint32_t) given;  /* for each tensor of the layout, the caller's index, if any */
     WC_ARRAY(struct wc_reach) reaches;
 } wc_binding;
 
-/* Matches the tensors by name. Those that are absent are no error here. */
+/* Matches the tensors by name. Those that are absent are no error here. A destination whose name
+ * the layout lacks is accepted if it is tied to one that it has; its private copy has no name. */
 wcast_status wc_bind(wc_binding *binding, const wcast_tensor *tensors, size_t count);
 
 /* Fails, naming it, if the caller lacks that tensor of the layout. WC_NO_TENSOR passes. */

@@ -174,6 +174,29 @@ TEST(a_capturing_stream_is_refused_and_a_capture_elsewhere_survives) {
     job_end(&run);
 }
 
+TEST(a_pull_that_the_gpu_refuses_has_not_written_the_tensors_on_the_host) {
+    job run;
+    weights on_host;
+    job_start(&run, WCAST_HOST, 0);
+    on_host = run.actor;
+    weights_create(&run.actor, GPU);
+    wcast_tensor on_gpu = run.actor.tensors[0];
+    run.actor.tensors[0] = on_host.tensors[0];
+    expect(run.subscriber, &run.actor, publish(run.publisher, &run.learner, 1));
+    publish(run.publisher, &run.learner, 2);
+
+    void *captured = test_stream_create(GPU);
+    CHECK_EQ(cudaStreamBeginCapture(captured, cudaStreamCaptureModeGlobal), cudaSuccess);
+    CHECK_FAILS(queue_pull(&run, captured), WCAST_ERR_INVALID, "capturing");
+    end_capture_intact(captured);
+    weights_check(run.actor.tensors, 1);
+    expect(run.subscriber, &run.actor, 2);
+    test_stream_destroy(GPU, captured);
+    run.actor.tensors[0] = on_gpu;
+    weights_free(&on_host);
+    job_end(&run);
+}
+
 /* A garbage collector closes handles whenever it likes, and another thread may be the captor. */
 TEST(opening_first_use_and_closing_leave_a_capture_intact) {
     job run;

@@ -156,14 +156,58 @@ TEST(tied_sources_are_stored_once_and_must_stay_tied) {
     finish();
 }
 
-TEST(where_destinations_overlap_the_later_one_wins) {
+TEST(tied_destinations_need_equal_values_or_nothing_is_written) {
+    start(six, sizeof six);
+    wcast_tensor from[] = {floats("other", source, 0, SHAPE(1)), floats("x", source, 0, SHAPE(3)),
+                           floats("y", source, 3, SHAPE(3))};
+    send(from, 3, WCAST_DTYPE_NONE);
+    wcast_tensor to[] = {floats("other", destination, 3, SHAPE(1)),
+                         floats("x", destination, 0, SHAPE(3)),
+                         floats("y", destination, 0, SHAPE(3))};
+    wcast_version since = {0};
+    CHECK_FAILS(wcast_subscriber_pull(subscriber, to, 3, NULL, &since), WCAST_ERR_MISMATCH,
+                "\"x\" and \"y\" are tied");
+    check_destination(six, 0);
+
+    const float want[] = {1, 2, 3, 1};
+    test_write(test_device(), source + 12, six, 12);
+    CHECK_OK(wcast_publisher_publish(publisher, from, 3, NULL, NULL));
+    CHECK_OK(wcast_publisher_flush(publisher, WCAST_FOREVER));
+    CHECK_OK(wcast_subscriber_pull(subscriber, to, 3, NULL, &since));
+    check_destination(want, sizeof want);
+
+    wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
+    options.only = &from[1].name;
+    options.only_count = 1;
+    test_write(test_device(), source + 8, six, 4);
+    CHECK_OK(wcast_publisher_publish(publisher, from, 3, &options, NULL));
+    CHECK_OK(wcast_publisher_flush(publisher, WCAST_FOREVER));
+    CHECK_FAILS(wcast_subscriber_pull(subscriber, to, 3, NULL, &since), WCAST_ERR_MISMATCH, "tied");
+    check_destination(want, sizeof want);
+    finish();
+}
+
+TEST(a_name_that_the_channel_lacks_is_filled_only_while_it_is_tied_to_one_that_it_has) {
+    start(six, sizeof six);
+    wcast_tensor from = floats("embedding", source, 0, SHAPE(3));
+    send(&from, 1, WCAST_DTYPE_NONE);
+    wcast_tensor to[] = {floats("head", destination, 0, SHAPE(3)),
+                         floats("embedding", destination, 0, SHAPE(3))};
+    receive(to, 2, six, 12);
+    receive(to, 2, six, 12);
+    to[0].name = "embedding";
+    CHECK_FAILS(wcast_subscriber_pull(subscriber, to, 2, NULL, NULL), WCAST_ERR_INVALID, "twice");
+    to[0] = floats("head", destination, 3, SHAPE(3));
+    CHECK_FAILS(wcast_subscriber_pull(subscriber, to, 2, NULL, NULL), WCAST_ERR_MISMATCH, "head");
+    finish();
+}
+
+TEST(where_destinations_overlap_in_part_the_later_one_wins) {
     start(six, sizeof six);
     wcast_tensor from[] = {floats("x", source, 0, SHAPE(3)), floats("y", source, 3, SHAPE(3))};
     send(from, 2, WCAST_DTYPE_NONE);
-    wcast_tensor to[] = {floats("y", destination, 0, SHAPE(3)),
+    wcast_tensor to[] = {floats("y", destination, 2, SHAPE(3)),
                          floats("x", destination, 0, SHAPE(3))};
-    receive(to, 2, six, 12);
-    to[0].data = destination + 8;
     wcast_version since = {0};
     const float want[] = {1, 2, 3, 5, 6};
     CHECK_OK(wcast_subscriber_pull(subscriber, to, 2, NULL, &since));
