@@ -57,7 +57,10 @@ WCAST_API wcast_status wcast_pool_describe(wcast_pool *pool, wcast_pool_info *in
  * so by itself. A process that does neither never touches CUDA. */
 WCAST_API wcast_status wcast_pool_pin(wcast_pool *pool, wcast_device device);
 
-/* Waits for a free set and holds it. The message of a timeout names the holders. */
+/* Waits for a free set and holds it. The message of a timeout names the holders.
+ *
+ * If the consumer has restarted, its queue may be lost. So rather than time out, this voids the
+ * tickets from before the restart that are past a twentieth of the expiry. */
 WCAST_API wcast_status wcast_pool_acquire(wcast_pool *pool, int64_t timeout_ns,
                                           const wcast_buffer_set **set);
 

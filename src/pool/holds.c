@@ -5,6 +5,9 @@
 
 #include <stdio.h>
 
+/* A ticket from before a restart is safe for this fraction of the expiry: 30 s by default. */
+enum { RESTART_GRACE_DIVISOR = 20 };
+
 static uint32_t set_count(const wc_store *store) {
     return store->shelves->shape.sets;
 }
@@ -22,7 +25,9 @@ void wc_hold_drop(const wc_store *store, wc_hold_id id) {
     wc_bell_ring(&store->body->bell);
 }
 
-/* A hold can slip behind the scan only by a send, which is counted before its sender lets go. */
+/* The scan can find every hold empty in a set that is held: a holder may add a ticket in a hold
+ * that the scan has passed, and drop its own before the scan gets there. Each ticket is counted
+ * before its sender lets go, so an unchanged count rules that out. */
 static bool take_if_free(const wc_store *store, uint32_t index) {
     wc_set_control *set = set_at(store, index);
     uint64_t sends = atomic_load(&set->sends);
@@ -45,21 +50,44 @@ static void drop_dead(const wc_store *store, wc_set_control *set) {
     }
 }
 
-/* Voids a set's tickets if all are old and nothing else holds it: otherwise nothing is gained. */
-static void drop_expired(const wc_store *store, wc_set_control *set) {
-    int64_t expiry_ns = atomic_load(&wc_pool_control_of(store)->expiry_ns);
-    if (expiry_ns < 0)
-        return;
+/* Voids a set's tickets if all were sent by that time and nothing else holds it: otherwise nothing
+ * is gained. */
+static void drop_tickets(wc_set_control *set, int64_t sent_by_ns) {
     uint64_t words[WCAST_MAX_HOLDS];
     for (int hold = 0; hold < WCAST_MAX_HOLDS; hold++) {
         words[hold] = atomic_load(&set->holds[hold]);
-        if (words[hold] && (!(words[hold] & WC_HOLD_SENT) ||
-                            wc_now_ns() - atomic_load(&set->sent_ns[hold]) < expiry_ns))
+        if (words[hold] &&
+            (!(words[hold] & WC_HOLD_SENT) || atomic_load(&set->sent_ns[hold]) > sent_by_ns))
             return;
     }
     for (int hold = 0; hold < WCAST_MAX_HOLDS; hold++)
         if (words[hold] && replace(&set->holds[hold], words[hold], 0))
             atomic_store(&set->expired, words[hold]);
+}
+
+static void drop_expired(const wc_store *store, wc_set_control *set) {
+    int64_t expiry_ns = atomic_load(&wc_pool_control_of(store)->expiry_ns);
+    if (expiry_ns >= 0)
+        drop_tickets(set, wc_now_ns() - expiry_ns);
+}
+
+/* Nobody can tell whether a consumer's queue survived its restart. So the tickets from before one
+ * are voided early only by an acquire that would otherwise time out. */
+static void drop_stranded(const wc_store *store) {
+    int64_t expiry_ns = atomic_load(&wc_pool_control_of(store)->expiry_ns);
+    int64_t restarted_ns = atomic_load(&wc_pool_control_of(store)->restarted_ns);
+    if (expiry_ns < 0 || restarted_ns == 0)
+        return;
+    int64_t old_ns = wc_now_ns() - expiry_ns / RESTART_GRACE_DIVISOR;
+    for (uint32_t index = 0; index < set_count(store); index++)
+        drop_tickets(set_at(store, index), old_ns < restarted_ns ? old_ns : restarted_ns);
+}
+
+void wc_holds_note_arrival(const wc_store *store) {
+    wc_pool_control *control = wc_pool_control_of(store);
+    if (!replace(&control->consumer, 0, store->segment.badge) &&
+        !wc_roster_alive(&store->segment, atomic_load(&control->consumer)))
+        atomic_store(&control->restarted_ns, wc_now_ns());
 }
 
 /* The cheapest way first, and the one that costs somebody a ticket last. */
@@ -114,7 +142,11 @@ wcast_status wc_hold_acquire(const wc_store *store, int64_t timeout_ns, wc_hold_
         if (take_any(store, &id->set))
             return WCAST_OK;
         wcast_status status = wc_wait_on(&wait, &store->body->bell, "a free set");
-        WC_TRY(status == WCAST_ERR_TIMEOUT ? name_holders(store) : status);
+        if (status == WCAST_ERR_TIMEOUT) {
+            drop_stranded(store);
+            return take_any(store, &id->set) ? WCAST_OK : name_holders(store);
+        }
+        WC_TRY(status);
     }
 }
 
@@ -149,6 +181,9 @@ wcast_status wc_hold_redeem(const wc_store *store, uint64_t ticket, wc_hold_id *
     wc_set_control *set = set_at(store, id->set);
     if (generation >= atomic_load(&set->sends))
         return wc_fail(WCAST_ERR_INVALID, "the ticket is not one of this pool's");
+    _Atomic uint64_t *consumer = &wc_pool_control_of(store)->consumer;
+    if (atomic_load(consumer) != store->segment.badge) /* every acquire reads this cache line */
+        atomic_store(consumer, store->segment.badge);
     for (id->hold = 1; id->hold < WCAST_MAX_HOLDS; id->hold++)
         if (replace(&set->holds[id->hold], word, store->segment.badge))
             return WCAST_OK;

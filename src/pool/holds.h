@@ -23,6 +23,8 @@ static_assert(sizeof(wc_set_control) == 128, "shared layout");
 typedef struct wc_pool_control {
     _Atomic int64_t expiry_ns;
     _Atomic uint64_t is_shut;
+    _Atomic uint64_t consumer;    /* the badge of the last redeemer, and before any the creator's */
+    _Atomic int64_t restarted_ns; /* when a handle last came and found the consumer gone */
     wc_set_control sets[];
 } wc_pool_control;
 static_assert(sizeof(wc_pool_control) == 64, "shared layout");
@@ -35,6 +37,10 @@ typedef struct wc_hold_id {
 static inline wc_pool_control *wc_pool_control_of(const wc_store *store) {
     return store->shelves->control;
 }
+
+/* For each new handle. If the consumer has gone, this may be its successor, and the tickets sent
+ * so far may have been lost with its queue. */
+void wc_holds_note_arrival(const wc_store *store);
 
 wcast_status wc_hold_acquire(const wc_store *store, int64_t timeout_ns, wc_hold_id *id);
 

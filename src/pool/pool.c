@@ -84,7 +84,14 @@ static wcast_status own(wc_store *store, const char *name, const wcast_tensor *t
     WC_TRY(status);
     atomic_store(&wc_pool_control_of(store)->expiry_ns, options.expiry_ns);
     atomic_store(&wc_pool_control_of(store)->is_shut, false);
+    wc_holds_note_arrival(store);
     return wc_store_announce(store);
+}
+
+static wcast_status attach(wc_store *store, const char *name, int64_t timeout_ns) {
+    WC_TRY(wc_store_open(store, &kind, name, timeout_ns));
+    wc_holds_note_arrival(store);
+    return WCAST_OK;
 }
 
 wcast_status wcast_pool_create(const char *name, const wcast_tensor *tensors, size_t count,
@@ -95,7 +102,7 @@ wcast_status wcast_pool_create(const char *name, const wcast_tensor *tensors, si
 
 wcast_status wcast_pool_attach(const char *name, int64_t timeout_ns, wcast_pool **pool) {
     WC_TRY(start_opening(pool));
-    return finish_opening(name, wc_store_open(&(*pool)->store, &kind, name, timeout_ns), pool);
+    return finish_opening(name, attach(&(*pool)->store, name, timeout_ns), pool);
 }
 
 static wcast_status usable(const wcast_pool *pool) {

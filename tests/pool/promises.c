@@ -81,6 +81,49 @@ TEST(a_ticket_expires_only_when_it_is_old_and_the_pool_is_exhausted) {
     CHECK_OK(wcast_pool_close(pool));
 }
 
+static wcast_pool *open_consumer(bool owns) {
+    return owns ? create_pool(2, WCAST_SECOND * 10) : attach_pool();
+}
+
+CHILD(consume_one) {
+    wcast_pool *pool = open_consumer(argument);
+    if (!argument)
+        wcast_buffer_set_release(redeem(pool, send_stamped(pool, 0)));
+    flag_raise(READY);
+    pause();
+}
+
+/* The timeout is far below the expiry, and just past a twentieth of it. */
+static void restart_the_consumer(bool owns) {
+    const int64_t timeout_ns = WCAST_SECOND * 6 / 10;
+    const wcast_buffer_set *set;
+    wcast_pool *worker = owns ? NULL : open_consumer(true);
+    pid_t child = SPAWN(consume_one, owns);
+    flag_await(READY, 1);
+    worker = owns ? attach_pool() : worker;
+    uint64_t lost = send_stamped(worker, 1), kept = send_stamped(worker, 2);
+    kill_child(child);
+    CHECK_FAILS(wcast_pool_acquire(worker, timeout_ns, &set), WCAST_ERR_TIMEOUT, "tickets hold 2");
+
+    wcast_pool *successor = open_consumer(owns);
+    wcast_buffer_set_release(redeem(successor, kept));
+    uint64_t fresh = send_stamped(worker, 3);
+    CHECK_OK(wcast_pool_acquire(worker, timeout_ns, &set));
+    wcast_buffer_set_release(set);
+    CHECK_FAILS(wcast_pool_redeem(successor, lost, &set), WCAST_ERR_INVALID, "expired");
+    wcast_buffer_set_release(redeem(successor, fresh));
+    CHECK_OK(wcast_pool_close(successor));
+    CHECK_OK(wcast_pool_close(worker));
+}
+
+TEST(tickets_lost_in_the_owners_restart_come_back_before_an_acquire_times_out) {
+    restart_the_consumer(true);
+}
+
+TEST(tickets_lost_in_an_attached_consumers_restart_do_too) {
+    restart_the_consumer(false);
+}
+
 CHILD(hoard) {
     wcast_pool *pool = attach_pool();
     acquire(pool);
@@ -139,7 +182,7 @@ TEST(a_set_outlives_its_handle_and_a_successor_keeps_holds_and_tickets) {
     const wcast_buffer_set *kept = acquire(pool);
     stamp_set(kept, 5);
     uint64_t ticket = send_stamped(pool, 6);
-    CHECK_FAILS(try_create(3, 0, &next), WCAST_ERR_EXISTS, "lives");
+    CHECK_FAILS(try_create(3, 0, &next), WCAST_ERR_EXISTS, "already owns");
     CHECK_OK(wcast_pool_shutdown(pool));
     CHECK_OK(wcast_pool_close(pool));
     CHECK_FAILS(try_create(4, 0, &next), WCAST_ERR_MISMATCH, "number or size");
