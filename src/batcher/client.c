@@ -101,6 +101,8 @@ static wcast_status sleep_on(exchange *call, wc_bell *bell, const char *what) {
         return fail_lost();
     wcast_status status = wc_wait_on(&call->wait, bell, what);
     bool is_lost = status == WCAST_ERR_TIMEOUT && !wc_roster_alive(segment, call->server);
+    if (status == WCAST_ERR_TIMEOUT && !is_lost)
+        wc_lane_name_clients(call->store, call->shelf);
     return is_lost ? fail_lost() : status;
 }
 

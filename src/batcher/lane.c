@@ -132,3 +132,25 @@ void wc_lane_offer(const wc_shelf *shelf, wc_buffer *buffer) {
             return;
     wc_bell_ring(&wc_lane_of(shelf)->room);
 }
+
+static void name_client(const wc_store *store, uint64_t badge, bool named[WCAST_MAX_PARTICIPANTS]) {
+    bool *is_named = &named[badge % WCAST_MAX_PARTICIPANTS];
+    if (*is_named || !wc_roster_alive(&store->segment, badge))
+        return;
+    *is_named = true;
+    wc_set_message("%s; pid %d keeps a buffer out of use, and may be stopped", wcast_last_error(),
+                   wc_roster_pid(&store->segment, badge));
+}
+
+void wc_lane_name_clients(const wc_store *store, const wc_shelf *shelf) {
+    bool named[WCAST_MAX_PARTICIPANTS] = {0};
+    for (uint32_t index = 0; index < shelf->shape.sets; index++) {
+        wc_cursor at = wc_cursor_at(shelf, index, 0);
+        name_client(store, atomic_load(&at.buffer->wiper), named);
+        while (wc_cursor_step(&at)) {
+            wc_row_state state = wc_word_state(at.word);
+            if (state != WC_READY && state != WC_TAKEN && state != WC_DONE)
+                name_client(store, wc_word_client(at.word), named);
+        }
+    }
+}

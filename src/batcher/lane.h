@@ -145,6 +145,10 @@ void wc_lane_commit(const wc_store *store, const wc_shelf *shelf, const wc_claim
 /* Makes them DONE, whatever they are now. */
 void wc_lane_leave(const wc_shelf *shelf, const wc_claim *claim);
 
+/* Adds to a timeout's message the live clients that keep a buffer out of use, as a stopped one
+ * does. */
+void wc_lane_name_clients(const wc_store *store, const wc_shelf *shelf);
+
 /* Wakes those who wait for room, if the buffer's requests are all DONE. */
 void wc_lane_offer(const wc_shelf *shelf, wc_buffer *buffer);
 

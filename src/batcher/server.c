@@ -160,7 +160,11 @@ static wcast_status next(wcast_batcher *batcher, int64_t timeout_ns, const wcast
         pthread_mutex_unlock(&batcher->mutex);
         if (*batch)
             return WCAST_OK;
-        WC_TRY(wc_wait_on(&wait, &batcher->store.body->bell, "a batch"));
+        wcast_status status = wc_wait_on(&wait, &batcher->store.body->bell, "a batch");
+        if (status == WCAST_ERR_TIMEOUT && timeout_ns >= WC_PATIENCE_NS) /* not for one who polls */
+            for (uint32_t label = 0; label < batcher->store.shelf_count; label++)
+                wc_lane_name_clients(&batcher->store, &batcher->store.shelves[label]);
+        WC_TRY(status);
     }
 }
 

@@ -3,6 +3,7 @@
 #include "games.h"
 
 #include <signal.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -76,6 +77,29 @@ TEST(a_stalled_writer_holds_up_nobody_and_is_served_when_it_resumes) {
     join_child(child);
     CHECK_EQ(served[100], 1);
     server_stop(&thread);
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+
+TEST(timeouts_name_the_stopped_clients_that_fill_the_buffers) {
+    wcast_batcher *batcher = create_batcher(1, 2, 0);
+    pid_t children[2];
+    for (int i = 0; i < 2; i++) {
+        children[i] = SPAWN(stick_in_mid_row, 100);
+        flag_await(STUCK, i + 1);
+    }
+    game mine;
+    game_prepare(&mine, batcher, 1, 1);
+    mine.request.timeout_ns = 0;
+    for (int i = 0; i < 2; i++) {
+        const wcast_batch *batch;
+        char culprit[64];
+        snprintf(culprit, sizeof culprit, "pid %d keeps a buffer", children[i]);
+        CHECK_FAILS(game_play(&mine), WCAST_ERR_TIMEOUT, culprit);
+        CHECK_FAILS(wcast_batcher_next(batcher, WC_PATIENCE_NS, &batch), WCAST_ERR_TIMEOUT,
+                    culprit);
+    }
+    for (int i = 0; i < 2; i++)
+        kill_child(children[i]);
     CHECK_OK(wcast_batcher_close(batcher));
 }
 

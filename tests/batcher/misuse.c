@@ -65,7 +65,7 @@ TEST(only_the_creator_serves_and_a_successor_must_have_the_same_labels) {
     CHECK_FAILS(wcast_batcher_next(client, 0, &batch), WCAST_ERR_INVALID, "only its server");
     CHECK_FAILS(wcast_batcher_shutdown(client), WCAST_ERR_INVALID, "only its server");
     CHECK_FAILS(wcast_pool_attach(BATCHER, 0, &pool), WCAST_ERR_REFUSED, "belongs to a batcher");
-    CHECK_FAILS(create(&label, 1), WCAST_ERR_EXISTS, "lives");
+    CHECK_FAILS(create(&label, 1), WCAST_ERR_EXISTS, "already owns");
     pid_t child = fork();
     if (child == 0) {
         CHECK_FAILS(play(client, 1, 1), WCAST_ERR_FORKED, "fork");
