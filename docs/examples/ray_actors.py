@@ -75,7 +75,7 @@ def main(ray):
         print(f"learner: version {version} has error {error:.6f}")
         for version, error in ray.get([worker.evaluate.remote() for worker in workers]):
             print(f"worker: version {version} has error {error:.6f}")
-    # Ray kills its actors, which would leave the channel's files to `weightcast gc`.
+    # Ray kills its actors, which would leave the channel's files until the next job starts.
     ray.get([actor.close.remote() for actor in (*workers, learner)])
 
 

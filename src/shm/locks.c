@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static pthread_mutex_t process_mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -89,4 +90,20 @@ wc_hold wc_lock_probe(const wc_locks *locks, uint64_t byte) {
     if (fcntl(locks->fd, F_OFD_GETLK, &lock) != 0 || lock.l_type == F_WRLCK)
         return WC_EXCLUSIVE;
     return lock.l_type == F_RDLCK ? WC_SHARED : WC_UNHELD;
+}
+
+static bool is_same_file(const wc_locks *a, const wc_locks *b) {
+    struct stat first, second;
+    return fstat(a->fd, &first) == 0 && fstat(b->fd, &second) == 0 &&
+           first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+}
+
+/* The holder's descriptor is the only one to which the byte looks free. */
+bool wc_lock_is_here(const wc_locks *locks, uint64_t byte) {
+    bool looks_free = false;
+    wc_process_lock();
+    for (const wc_locks *other = open_locks; other && !looks_free; other = other->next)
+        looks_free = is_same_file(other, locks) && wc_lock_probe(other, byte) == WC_UNHELD;
+    wc_process_unlock();
+    return looks_free && wc_lock_probe(locks, byte) != WC_UNHELD;
 }

@@ -36,6 +36,9 @@ wcast_status wc_lock(const wc_locks *locks, uint64_t byte, wc_hold hold);
 /* How other descriptors hold the byte. If the kernel will not say, the holder is taken to live. */
 wc_hold wc_lock_probe(const wc_locks *locks, uint64_t byte);
 
+/* Whether another descriptor of this process holds the byte exclusively. It is slow. */
+bool wc_lock_is_here(const wc_locks *locks, uint64_t byte);
+
 /* A process-wide mutex for short changes to global lists. No child inherits it locked. */
 void wc_process_lock(void);
 void wc_process_unlock(void);

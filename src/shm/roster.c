@@ -18,6 +18,10 @@ bool wc_roster_alive(const wc_segment *segment, uint64_t badge) {
     return wc_lock_probe(&segment->locks, WC_BYTE_BADGE(serial_of(badge))) != WC_UNHELD;
 }
 
+bool wc_roster_is_here(const wc_segment *segment, uint64_t badge) {
+    return wc_lock_is_here(&segment->locks, WC_BYTE_BADGE(serial_of(badge)));
+}
+
 bool wc_roster_any(const wc_segment *segment, uint32_t role) {
     return wc_lock_probe(&segment->locks, WC_BYTE_ROLE(role)) != WC_UNHELD;
 }

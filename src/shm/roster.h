@@ -27,6 +27,9 @@ static inline size_t wc_roster_size(const wc_segment *segment) {
 /* One system call, unless the badge is 0 or this handle's. */
 bool wc_roster_alive(const wc_segment *segment, uint64_t badge);
 
+/* Whether another handle of this process has the badge. Pids cannot tell, across namespaces. */
+bool wc_roster_is_here(const wc_segment *segment, uint64_t badge);
+
 /* Whether another live handle has that role. One system call. */
 bool wc_roster_any(const wc_segment *segment, uint32_t role);
 

@@ -2,6 +2,7 @@
 #include "shm/segment.h"
 
 #include "base/trace.h"
+#include "shm/reclaim.h"
 #include "shm/roster.h"
 
 #include <errno.h>
@@ -204,11 +205,19 @@ static wcast_status join(wc_segment *segment, const wc_path *path, const wc_kind
 
 wcast_status wc_segment_create(wc_segment *segment, const wc_path *path, const wc_kind *kind,
                                uint32_t role, wc_wait *wait) {
+    wc_reclaim_if_due(path);
     WC_TRY(join(segment, path, kind, role, true, wait));
     if (wc_baton_take(segment, &segment->header->owner) != WC_BATON_BUSY)
         return WCAST_OK;
-    int pid = wc_roster_pid(segment, atomic_load(&segment->header->owner));
+    uint64_t owner = atomic_load(&segment->header->owner);
+    int pid = wc_roster_pid(segment, owner);
+    bool is_here = wc_roster_is_here(segment, owner);
     wc_segment_close(segment);
+    if (is_here)
+        return wc_fail(WCAST_ERR_EXISTS,
+                       "this process (pid %d) already owns it; first close the object that was "
+                       "made earlier, as by a notebook cell's last run, or choose another name",
+                       pid);
     return wc_fail(WCAST_ERR_EXISTS,
                    "it exists and its owner (pid %d) lives; choose another name, or attach", pid);
 }
@@ -239,6 +248,8 @@ wcast_status wc_part_create(const wc_segment *segment, uint64_t serial, size_t s
     int fd;
     wcast_status status = wc_file_open(&path, O_RDWR | O_CREAT | O_EXCL, &fd);
     if (status == WCAST_OK) {
+        if (wc_file_check_room(fd, &path, size_bytes, remedy) != WCAST_OK)
+            wc_reclaim(&segment->path);
         status = wc_file_reserve(fd, &path, size_bytes, remedy);
         close(fd);
     }

@@ -57,7 +57,7 @@ typedef struct wc_segment {
 } wc_segment;
 
 /* Makes the segment, or joins a live one whose owner is gone, and becomes its owner.
- * WCAST_ERR_EXISTS if the owner lives. */
+ * WCAST_ERR_EXISTS if the owner lives. It first removes other dead objects; see reclaim.h. */
 wcast_status wc_segment_create(wc_segment *segment, const wc_path *path, const wc_kind *kind,
                                uint32_t role, wc_wait *wait);
 

@@ -84,7 +84,7 @@ TEST(a_second_owner_is_refused_and_a_passing_reader_changes_nothing) {
     publish(run.publisher, &run.learner, 1);
     wcast_publisher *second;
     CHECK_FAILS(wcast_publisher_create(NAME, run.learner.tensors, 1, NULL, &second),
-                WCAST_ERR_EXISTS, "lives");
+                WCAST_ERR_EXISTS, "already owns");
     CHECK_OK(wcast_subscriber_close(run.subscriber));
     run.subscriber = subscribe(test_device());
     expect(run.subscriber, &run.actor, 1);

@@ -1,0 +1,44 @@
+/* The search for dead segments. wc_segment_collect makes their removal safe against everyone. */
+#include "shm/reclaim.h"
+
+#include "shm/segment.h"
+
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { SEGMENTS_PER_CREATE = 32 }; /* how many live ones a create looks at, on average at most */
+
+static atomic_long creates_to_skip;
+
+typedef struct search {
+    const wc_path *own;
+    long survivors;
+} search;
+
+/* An empty file takes no memory, and is most likely one whose creator is about to lock it. */
+static void collect_if_dead(const wc_path *path, void *context) {
+    search *progress = context;
+    struct stat file;
+    if (strchr(wc_path_name(path), WC_PART_MARK) || strcmp(path->text, progress->own->text) == 0)
+        return;
+    if (lstat(path->text, &file) != 0 || !S_ISREG(file.st_mode) || file.st_uid != geteuid() ||
+        file.st_size == 0 || wc_segment_collect(path) != WCAST_OK)
+        progress->survivors++;
+}
+
+void wc_reclaim(const wc_path *own) {
+    wc_failure earlier = {0};
+    wc_failure_keep(&earlier, WCAST_ERR_SYSTEM);
+    wc_path start = *own; /* cut before the name, it begins every object's path */
+    start.text[wc_path_name(own) - own->text] = '\0';
+    search progress = {own, 0};
+    wc_path_each(start.text, collect_if_dead, &progress);
+    atomic_store(&creates_to_skip, progress.survivors / SEGMENTS_PER_CREATE);
+    wc_failure_take(&earlier);
+}
+
+void wc_reclaim_if_due(const wc_path *own) {
+    if (atomic_fetch_sub(&creates_to_skip, 1) <= 0)
+        wc_reclaim(own);
+}
