@@ -58,3 +58,22 @@ def test_an_engine_that_fuses_and_slices_agrees_with_the_learner():
     versions, losses = zip(*figures(run(example("load_weights.py"))), strict=True)
     assert versions == (1, 2, 3, 4, 5)
     assert losses[-1] < losses[0]
+
+
+def check_resnet(route, *arguments):
+    pytest.importorskip("timm")
+    output = run(example("resnet.py", *arguments))
+    reports = re.findall(rf"version (\d): actor (\d) has (\w+) by route {route}\n", output)
+    assert [report[:2] for report in reports] == [(v, actor) for v in "1234" for actor in "01"]
+    assert len({digest for *_, digest in reports}) == 4
+    assert output.endswith("\nevery byte arrived\n")
+
+
+@pytest.mark.heavy
+def test_a_pretrained_resnet_reaches_two_actors_on_the_host():
+    check_resnet("host", "--device", "cpu")
+
+
+@pytest.mark.heavy
+def test_a_pretrained_resnet_reaches_two_actors_on_a_gpu(gpu):
+    check_resnet("cuda")
