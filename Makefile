@@ -3,7 +3,8 @@
 #   make            the libraries and the command, in build/release
 #   make demo       runs a learner and actors; ARGS="model.safetensors --actors 5" are passed on
 #   make test       the C tests, then the Python tests
-#   make test-all   those, and the tests that need a download or a large package
+#   make test-all   those, and the tests that need a download or a large package, such as
+#                   PyTorch's CUDA build, which runs on the simulator
 #   make test-host  the C tests of a build without CUDA
 #   make sanitize   the C tests under ASan and UBSan, then under TSan
 #   make soak       10,000 random kills, a million publishes, and every step of every fault sweep

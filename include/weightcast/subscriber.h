@@ -143,6 +143,11 @@ WCAST_API wcast_status wcast_subscriber_snapshot(wcast_subscriber *subscriber, i
  * so far is done. On an error, such as a capturing stream, it is still held. NULL is allowed. */
 WCAST_API wcast_status wcast_snapshot_release(const wcast_snapshot *snapshot, void *stream);
 
+/* For that `stream`: every stream of the GPU in this process, destroyed ones included. The release
+ * is refused while a blocking stream captures a graph, and ruins a capture on a non-blocking one.
+ * It waits for nothing, except before CUDA 12.5, where it synchronises the GPU. */
+#define WCAST_ALL_STREAMS ((void *)UINTPTR_MAX)
+
 /* Waits until the pulls queued on a GPU are done, and reports a failure of any. */
 WCAST_API wcast_status wcast_subscriber_flush(wcast_subscriber *subscriber, int64_t timeout_ns);
 

@@ -64,7 +64,7 @@ typedef struct wc_gpu {
      * work on `stream` behind all the queue's earlier work. On success the completion runs once,
      * later, on the queue's thread, in order. On failure it never runs, and what was enqueued has
      * ended. Refuses a capturing stream, since a replay would use memory that is no longer ours.
-     * Any thread may submit. */
+     * Any thread may submit. With WCAST_ALL_STREAMS the completion follows all the GPU's work. */
     wcast_status (*submit)(wc_queue *queue, void *stream,
                            wcast_status (*enqueue)(wc_queue *queue, void *context), void *context,
                            wc_completion completion);

@@ -106,9 +106,8 @@ bool wcpy_tensors_return(wcpy_tensors *tensors, bool written);
 
 /* view.c: the library's tensors, as DLPack objects. */
 
-/* A View that keeps `owner` alive, as does every tensor made from it. Unless `stream` is NULL it
- * points into the owner, and is set to the stream of each consumer on a GPU. */
-PyObject *wcpy_view_new(const wcast_tensor *tensor, bool read_only, PyObject *owner, void **stream);
+/* A View that keeps `owner` alive, as does every tensor made from it. */
+PyObject *wcpy_view_new(const wcast_tensor *tensor, bool read_only, PyObject *owner);
 
 /* spec.c */
 
@@ -124,6 +123,9 @@ PyObject *wcpy_views_new(const wcast_tensor *tensors, size_t count, PyObject *ow
 
 /* A Pin that releases the snapshot when it and its views are gone, or now if this fails. */
 PyObject *wcpy_pin_new(const wcast_snapshot *snapshot);
+
+/* If `owner` is a Pin, tells it that the caller of __dlpack__ has named this stream. */
+void wcpy_pin_note_reader(PyObject *owner, void *stream);
 
 /* The first of the tensors that lies in a pinned slot, or NULL. */
 const wcast_tensor *wcpy_first_pinned(const wcast_tensor *tensors, size_t count);

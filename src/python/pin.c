@@ -1,4 +1,10 @@
-/* Pin: the owner of a library snapshot, which it releases when the last of its views is gone. */
+/* Pin: the owner of a library snapshot, which it releases when the last of its views is gone.
+ *
+ * On a GPU, kernels that read a view may still be queued by then. PyTorch's rule is that a tensor
+ * belongs to the stream on which it was made, and it never destroys its streams, so the release
+ * follows that stream. JAX reads on another stream than the one it names, and CuPy destroys
+ * streams, so for any consumer but PyTorch the release follows all of them. That is not the rule
+ * for PyTorch too because it would ruin a graph capture on another thread. */
 #include "binding.h"
 
 /* Outlives its Pin if the release is refused, as during a graph capture, and is tried again. */
@@ -6,9 +12,10 @@ typedef struct pinned {
     struct pinned *next;
     const wcast_snapshot *snapshot;
     uintptr_t begin, end; /* its tensors' memory */
-    void *stream;         /* that of the last consumer */
+    wcast_device device;
+    void *stream; /* what the release must follow */
     unsigned generation;
-    bool is_abandoned;
+    bool has_reader, is_abandoned;
 } pinned;
 
 typedef struct pin_object {
@@ -19,18 +26,69 @@ typedef struct pin_object {
 static PyTypeObject *pin_type;
 static pinned *all; /* under the GIL */
 
+/* The last release on a GPU waits for the queued work, whose callbacks may need the GIL. */
+static bool release(const pinned *slot) {
+    if (slot->generation != wcpy_generation())
+        return true;
+    wcast_set_interrupt_check(NULL, NULL);
+    PyThreadState *thread = slot->device == WCAST_HOST ? NULL : PyEval_SaveThread();
+    wcast_status status = wcast_snapshot_release(slot->snapshot, slot->stream);
+    if (thread)
+        PyEval_RestoreThread(thread);
+    return status == WCAST_OK;
+}
+
+static void move_first(pinned **from, pinned **to) {
+    pinned *slot = *from;
+    *from = slot->next;
+    slot->next = *to;
+    *to = slot;
+}
+
+/* Takes them off the list first, since other threads may change it during a release. */
 static void release_abandoned(void) {
+    pinned *abandoned = NULL;
     for (pinned **link = &all; *link;) {
-        pinned *slot = *link;
-        if (slot->is_abandoned &&
-            (slot->generation != wcpy_generation() ||
-             wcast_snapshot_release(slot->snapshot, slot->stream) == WCAST_OK)) {
-            *link = slot->next;
+        if ((*link)->is_abandoned)
+            move_first(link, &abandoned);
+        else
+            link = &(*link)->next;
+    }
+    while (abandoned) {
+        pinned *slot = abandoned;
+        if (release(slot)) {
+            abandoned = slot->next;
             PyMem_Free(slot);
         } else {
-            link = &slot->next;
+            move_first(&abandoned, &all);
         }
     }
+}
+
+/* Whether the running Python function is PyTorch's from_dlpack. A wrong "no" is safe. */
+static bool is_called_by_pytorch(void) {
+    PyObject *globals = PyEval_GetGlobals();
+    PyObject *module = globals ? PyDict_GetItemString(globals, "__name__") : NULL;
+    return module && PyUnicode_Check(module) &&
+           PyUnicode_CompareWithASCIIString(module, "torch.utils.dlpack") == 0;
+}
+
+void wcpy_pin_note_reader(PyObject *owner, void *stream) {
+    if (Py_TYPE(owner) != pin_type)
+        return;
+    pinned *own = ((pin_object *)owner)->slot;
+    if (!is_called_by_pytorch() || stream == WCAST_ALL_STREAMS) {
+        own->has_reader = true;
+        own->stream = WCAST_ALL_STREAMS;
+        return;
+    }
+    if (!own->has_reader)
+        own->stream = stream;
+    own->has_reader = true;
+    /* A program that has moved to another stream may be reading its older views there as well. */
+    for (pinned *slot = all; slot; slot = slot->next)
+        if (slot->has_reader && slot->device == own->device && slot->stream != stream)
+            slot->stream = WCAST_ALL_STREAMS;
 }
 
 static void measure(pinned *slot) {
@@ -54,7 +112,10 @@ PyObject *wcpy_pin_new(const wcast_snapshot *snapshot) {
         wcast_snapshot_release(snapshot, NULL);
         return PyErr_NoMemory();
     }
-    *slot = (pinned){.next = all, .snapshot = snapshot, .generation = wcpy_generation()};
+    *slot = (pinned){.next = all,
+                     .snapshot = snapshot,
+                     .device = snapshot->tensors[0].device,
+                     .generation = wcpy_generation()};
     measure(slot);
     self->slot = all = slot;
     release_abandoned();
@@ -84,7 +145,7 @@ static PyObject *pin_view(PyObject *self, PyObject *argument) {
         return wcpy_raise("Error", "the snapshot belongs to the parent of this forked process");
     if (index >= slot->snapshot->count)
         return wcpy_raise("InvalidError", "the snapshot has no tensor %zu", index);
-    return wcpy_view_new(&slot->snapshot->tensors[index], true, self, &slot->stream);
+    return wcpy_view_new(&slot->snapshot->tensors[index], true, self);
 }
 
 static PyObject *is_pinned(PyObject *Py_UNUSED(module), PyObject *address) {

@@ -24,7 +24,7 @@ static wcast_status call_back(relay_object *self, PyObject *function, wcast_tens
     tensor.rank = 1;
     tensor.shape = &length;
     wcpy_unblock(self->call, WCAST_OK);
-    PyObject *view = PyErr_Occurred() ? NULL : wcpy_view_new(&tensor, false, Py_None, NULL);
+    PyObject *view = PyErr_Occurred() ? NULL : wcpy_view_new(&tensor, false, Py_None);
     PyObject *result = view ? PyObject_CallFunctionObjArgs(function, view, NULL) : NULL;
     wcast_status status = result ? WCAST_OK : WCAST_ERR_PEER_LOST;
     Py_XDECREF(result);

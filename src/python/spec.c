@@ -46,7 +46,7 @@ PyObject *wcpy_views_new(const wcast_tensor *tensors, size_t count, PyObject *ow
     PyObject *views = PyDict_New();
     for (size_t i = 0; views && i < count; i++) {
         PyObject *name = wcpy_from_text(tensors[i].name);
-        PyObject *view = name ? wcpy_view_new(&tensors[i], false, owner, NULL) : NULL;
+        PyObject *view = name ? wcpy_view_new(&tensors[i], false, owner) : NULL;
         if (!view || PyDict_SetItem(views, name, view) < 0)
             Py_CLEAR(views);
         Py_XDECREF(name);

@@ -8,7 +8,6 @@
 typedef struct view_object {
     PyObject ob_base;
     PyObject *owner;
-    void **stream;
     wcast_tensor tensor;
     int64_t shape[WCAST_MAX_RANK], strides[WCAST_MAX_RANK];
     bool read_only;
@@ -16,13 +15,11 @@ typedef struct view_object {
 
 static PyTypeObject *view_type;
 
-PyObject *wcpy_view_new(const wcast_tensor *tensor, bool read_only, PyObject *owner,
-                        void **stream) {
+PyObject *wcpy_view_new(const wcast_tensor *tensor, bool read_only, PyObject *owner) {
     view_object *self = (view_object *)PyType_GenericAlloc(view_type, 0);
     if (!self)
         return NULL;
     self->owner = Py_NewRef(owner);
-    self->stream = stream;
     self->read_only = read_only;
     self->tensor = *tensor;
     self->tensor.name = NULL;
@@ -109,22 +106,23 @@ static PyObject *new_capsule_of_copy(const view_object *self, bool versioned) {
     if (!bytes)
         return NULL;
     tensor.data = PyByteArray_AsString(bytes);
-    PyObject *copy = wcpy_view_new(&tensor, false, bytes, NULL);
+    PyObject *copy = wcpy_view_new(&tensor, false, bytes);
     PyObject *capsule = copy ? new_capsule((view_object *)copy, versioned, DL_COPIED) : NULL;
     Py_XDECREF(copy);
     Py_DECREF(bytes);
     return capsule;
 }
 
-/* None is the legacy stream, as 1 is, and -1 asks for no ordering. So does 2, the per-thread
- * stream, here: it means another stream on the thread that releases the owner. */
-static bool note_stream(view_object *self, PyObject *stream) {
-    int64_t number = 0;
+/* In DLPack None and 1 are the legacy stream, 2 is the calling thread's own, which no other thread
+ * can name, and -1 is any. */
+static bool note_stream(const view_object *self, PyObject *stream) {
+    int64_t number = 1;
     if (stream != Py_None && !wcpy_to_int64(stream, &number))
         return false;
-    if (self->stream && self->tensor.device != WCAST_HOST && number >= 0)
-        *self->stream = number > 2 ? PyLong_AsVoidPtr(stream) : NULL;
-    return !PyErr_Occurred();
+    void *handle = number > 2 ? (void *)(uintptr_t)number : NULL;
+    if (self->tensor.device != WCAST_HOST)
+        wcpy_pin_note_reader(self->owner, number < 0 || number == 2 ? WCAST_ALL_STREAMS : handle);
+    return true;
 }
 
 static bool read_pair(PyObject *pair, int *first, int *second) {

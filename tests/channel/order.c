@@ -153,6 +153,73 @@ static void end_capture_intact(void *stream) {
     CHECK_EQ(cudaGraphDestroy(graph), cudaSuccess);
 }
 
+/* A snapshot of a new version, with the other slot holding a newer one. */
+static const wcast_snapshot *hold_the_spare_slot(job *run) {
+    const wcast_snapshot *snapshot;
+    publish(run->publisher, &run->learner, 1);
+    CHECK_OK(wcast_subscriber_snapshot(run->subscriber, 0, &snapshot));
+    publish(run->publisher, &run->learner, 2);
+    return snapshot;
+}
+
+TEST(a_release_can_follow_all_streams_without_waiting) {
+    job run;
+    job_start(&run, GPU, 2);
+    const wcast_snapshot *snapshot = hold_the_spare_slot(&run);
+    void *stream = test_stream_create(GPU);
+    gpusim_hold(stream);
+    CHECK_EQ(cudaMemsetAsync(run.actor.tensors[0].data, 0, 1, stream), cudaSuccess);
+    uint64_t syncs = gpusim_counter("thread_syncs", 0);
+    CHECK_OK(wcast_snapshot_release(snapshot, WCAST_ALL_STREAMS));
+    CHECK_EQ(gpusim_counter("thread_syncs", 0), syncs);
+    CHECK_FAILS(queue_publish(&run, NULL, NULL, NULL), WCAST_ERR_TIMEOUT, "pins version");
+    gpusim_resume(stream);
+    CHECK_EQ(publish(run.publisher, &run.learner, 3), 3);
+    test_stream_destroy(GPU, stream);
+    job_end(&run);
+}
+
+static void note_run(void *has_run) {
+    *(bool *)has_run = true;
+}
+
+TEST(with_an_old_driver_that_release_waits_for_all_streams) {
+    job run;
+    job_start(&run, GPU, 2);
+    const wcast_snapshot *snapshot = hold_the_spare_slot(&run);
+    void *stream = test_stream_create(GPU);
+    bool has_run = false;
+    CHECK_EQ(cudaLaunchHostFunc(stream, note_run, &has_run), cudaSuccess);
+    CHECK_EQ(cudaStreamDestroy(stream), cudaSuccess);
+    gpusim_set("OLD_DRIVER", 1);
+    CHECK_OK(wcast_snapshot_release(snapshot, WCAST_ALL_STREAMS));
+    CHECK(has_run);
+    CHECK_EQ(publish(run.publisher, &run.learner, 3), 3);
+    job_end(&run);
+}
+
+TEST(that_release_keeps_the_snapshot_when_it_fails) {
+    job run;
+    job_start(&run, GPU, 2);
+    const wcast_snapshot *snapshot = hold_the_spare_slot(&run);
+    cudaStream_t blocking;
+    CHECK_EQ(cudaStreamCreate(&blocking), cudaSuccess);
+    CHECK_EQ(cudaStreamBeginCapture(blocking, cudaStreamCaptureModeGlobal), cudaSuccess);
+    CHECK_FAILS(wcast_snapshot_release(snapshot, WCAST_ALL_STREAMS), WCAST_ERR_INVALID,
+                "capturing");
+    end_capture_intact(blocking);
+    CHECK_EQ(cudaStreamDestroy(blocking), cudaSuccess);
+
+    /* Its calls ask about a capture, look the driver's function up, and then call that. */
+    gpusim_set("FAIL_CALL", 3);
+    CHECK_FAILS(wcast_snapshot_release(snapshot, WCAST_ALL_STREAMS), WCAST_ERR_DEVICE,
+                "cuCtxRecordEvent");
+    CHECK_FAILS(queue_publish(&run, NULL, NULL, NULL), WCAST_ERR_TIMEOUT, "pins version");
+    CHECK_OK(wcast_snapshot_release(snapshot, WCAST_ALL_STREAMS));
+    CHECK_EQ(publish(run.publisher, &run.learner, 3), 3);
+    job_end(&run);
+}
+
 TEST(a_capturing_stream_is_refused_and_a_capture_elsewhere_survives) {
     job run;
     job_start(&run, GPU, 0);

@@ -23,6 +23,7 @@ enum { GPUSIM_VIOLATION = 86, GPUSIM_MAX_GPUS = 8 };
  *   OUT_OF_MEMORY   0  1: cudaMalloc and cudaHostAlloc fail
  *   IPC_REFUSED     0  1: cudaIpcOpenMemHandle fails; 2: so does cudaIpcGetMemHandle
  *   IPC_ZEROS       0  1: cudaIpcOpenMemHandle succeeds, and the mapping reads zeros
+ *   OLD_DRIVER      0  1: the driver lacks cuCtxRecordEvent, as before CUDA 12.5
  *   ORPHAN_FAULTS   0  1: using a mapping whose exporter has died is a device error
  *   REGISTER_FAILS  0  1: cudaHostRegister fails
  *   NO_READ_ONLY    0  1: the GPUs lack cudaHostRegisterReadOnly

@@ -132,16 +132,3 @@ def test_frameworks_on_different_streams_are_refused(name, gpu):
         with gpu.busy_stream(), pytest.raises(weightcast.InvalidError, match=r"'plain'.*stream"):
             pub.publish()
         assert pub.publish() == 1
-
-
-def test_a_view_stays_pinned_until_its_stream_is_done(name, gpu, simulated):
-    with Publisher(name, zeros(gpu), slots=2) as pub, Subscriber(name) as sub:
-        pub.publish()
-        view = sub.snapshot()["w"]
-        pub.publish()
-        with gpu.busy_stream():
-            torch.from_dlpack(view)
-            del view
-            with pytest.raises(TimeoutError):
-                pub.publish(timeout=0.05)
-        assert pub.publish() == 3

@@ -10,6 +10,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <weightcast/subscriber.h>
 
 /* The oldest job, or NULL once there is none and the queue is stopping. */
 static wc_job *await_job(wc_queue *queue) {
@@ -166,10 +167,16 @@ static void append_job(wc_queue *queue, wc_job *job) {
     wc_bell_ring(&queue->submitted);
 }
 
-static wcast_status submit_here(wc_queue *queue, wcast_status (*enqueue)(wc_queue *, void *),
-                                void *context, wc_completion completion) {
+static wcast_status submit_here(wc_queue *queue, void *stream,
+                                wcast_status (*enqueue)(wc_queue *, void *), void *context,
+                                wc_completion completion) {
+    bool awaits_all = stream == WCAST_ALL_STREAMS;
+    queue->stream = stream == WC_OWN_STREAM || awaits_all ? queue->own_stream
+                    : stream                              ? stream
+                                                          : cudaStreamLegacy;
     cudaEvent_t behind;
-    WC_TRY(refuse_capture(queue->stream));
+    /* The legacy stream reports a capture on any blocking stream. No call reports the others. */
+    WC_TRY(refuse_capture(awaits_all ? cudaStreamLegacy : queue->stream));
     WC_TRY(take_job(queue, &behind));
     /* Even on what looks like the same stream: handles are reused, and one is per thread. */
     wcast_status status =
@@ -177,7 +184,8 @@ static wcast_status submit_here(wc_queue *queue, wcast_status (*enqueue)(wc_queu
     if (status == WCAST_OK && enqueue)
         status = enqueue(queue, context);
     if (status == WCAST_OK)
-        status = WC_CUDA(cudaEventRecord, queue->job->event, queue->stream);
+        status = awaits_all ? wc_cuda_record_all(queue->job->event)
+                            : WC_CUDA(cudaEventRecord, queue->job->event, queue->stream);
     if (status == WCAST_OK) {
         queue->job->completion = completion;
         append_job(queue, queue->job);
@@ -195,10 +203,7 @@ wcast_status wc_queue_submit(wc_queue *queue, void *stream,
     wc_cuda_scope scope;
     WC_TRY(wc_cuda_enter(queue->device, &scope));
     pthread_mutex_lock(&queue->submitting);
-    queue->stream = stream == WC_OWN_STREAM ? queue->own_stream
-                    : stream                ? stream
-                                            : cudaStreamLegacy;
-    wcast_status status = submit_here(queue, enqueue, context, completion);
+    wcast_status status = submit_here(queue, stream, enqueue, context, completion);
     pthread_mutex_unlock(&queue->submitting);
     wc_cuda_leave(&scope);
     return status;

@@ -12,6 +12,7 @@
 
 typedef int get_context(struct CUctx_st **);
 typedef int set_context(struct CUctx_st *);
+typedef int record_context(struct CUctx_st *, cudaEvent_t);
 
 static _Atomic(get_context *) context_get;
 static _Atomic(set_context *) context_set; /* stored last: once it is set, CUDA has started */
@@ -40,11 +41,13 @@ static wcast_status explain_absence(cudaError_t error) {
                    error == cudaErrorInitializationError ? "; " FORK_REMEDY : "");
 }
 
-static wcast_status find_in_driver(const char *name, void **function) {
+/* `release` is the CUDA release whose form of the function is wanted, such as 12050 for 12.5. */
+static wcast_status find_in_driver(const char *name, unsigned release, void **function) {
 #if CUDART_VERSION >= 13000
-    WC_TRY(
-        WC_CUDA(cudaGetDriverEntryPointByVersion, name, function, 12000, cudaEnableDefault, NULL));
+    WC_TRY(WC_CUDA(cudaGetDriverEntryPointByVersion, name, function, release, cudaEnableDefault,
+                   NULL));
 #else
+    (void)release;
     WC_TRY(WC_CUDA(cudaGetDriverEntryPoint, name, function, cudaEnableDefault, NULL));
 #endif
     return *function ? WCAST_OK : wc_fail(WCAST_ERR_UNAVAILABLE, "the CUDA driver lacks %s", name);
@@ -60,8 +63,8 @@ wcast_status wc_cuda_start(void) {
     if (atomic_load(&context_set))
         return WCAST_OK;
     void *get = NULL, *set = NULL;
-    WC_TRY(find_in_driver("cuCtxGetCurrent", &get));
-    WC_TRY(find_in_driver("cuCtxSetCurrent", &set));
+    WC_TRY(find_in_driver("cuCtxGetCurrent", 12000, &get));
+    WC_TRY(find_in_driver("cuCtxSetCurrent", 12000, &set));
     if (pthread_atfork(NULL, NULL, note_fork) != 0) /* a second one is harmless */
         return wc_fail_memory();
     atomic_store(&context_get, (get_context *)get);
@@ -91,4 +94,15 @@ wcast_status wc_cuda_adopt_thread(wcast_device device) {
     enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     WC_TRY(WC_CUDA(cudaSetDevice, WCAST_CUDA_ORDINAL(device)));
     return WC_CUDA(cudaThreadExchangeStreamCaptureMode, &mode);
+}
+
+/* The driver numbers its errors as the runtime does. */
+wcast_status wc_cuda_record_all(cudaEvent_t event) {
+    void *record = NULL;
+    if (find_in_driver("cuCtxRecordEvent", 12050, &record) != WCAST_OK)
+        return wc_cuda_status(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+    struct CUctx_st *context = NULL;
+    WC_TRY(wc_cuda_status((cudaError_t)atomic_load(&context_get)(&context), "cuCtxGetCurrent"));
+    int error = ((record_context *)record)(context, event);
+    return wc_cuda_status((cudaError_t)error, "cuCtxRecordEvent");
 }

@@ -40,4 +40,8 @@ void wc_cuda_leave(const wc_cuda_scope *scope);
 
 wcast_status wc_cuda_adopt_thread(wcast_device device);
 
+/* Makes the event stand for all the work queued so far on the current device, on whatever stream.
+ * Before CUDA 12.5, which has no call for that, this waits for the work instead. */
+wcast_status wc_cuda_record_all(cudaEvent_t event);
+
 #endif

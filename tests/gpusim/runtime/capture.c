@@ -47,6 +47,14 @@ cudaError_t check_wait(queue *stream) {
                            : check_submission(stream);
 }
 
+cudaError_t check_device_wait(int device) {
+    cudaError_t error = cudaSuccess;
+    for (queue *each = capturing; each; each = each->next_capturing)
+        if (each->device == device)
+            error = ruin(each, cudaErrorStreamCaptureUnsupported);
+    return error;
+}
+
 cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
     CALL(CONTEXT | COMPLETES);
     enum cudaStreamCaptureMode previous = thread_mode;

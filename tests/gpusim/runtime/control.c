@@ -21,6 +21,7 @@ static const struct {
     {"GPUSIM_OUT_OF_MEMORY", &settings.out_of_memory},
     {"GPUSIM_IPC_REFUSED", &settings.ipc_refused},
     {"GPUSIM_IPC_ZEROS", &settings.ipc_zeros},
+    {"GPUSIM_OLD_DRIVER", &settings.old_driver},
     {"GPUSIM_ORPHAN_FAULTS", &settings.orphan_faults},
     {"GPUSIM_REGISTER_FAILS", &settings.register_fails},
     {"GPUSIM_NO_READ_ONLY", &settings.no_read_only},

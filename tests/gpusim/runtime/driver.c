@@ -1,5 +1,5 @@
-/* The driver's calls: the two that save and restore a thread's context, and the write of a value
- * from a stream. Unlike the runtime's calls, none creates a context. */
+/* The driver's calls: those that save, restore and record a thread's context, and the write of a
+ * value from a stream. Unlike the runtime's calls, none creates a context. */
 #include "block.h"
 #include "queue.h"
 
@@ -21,6 +21,14 @@ static int set_context(const uint64_t *context) {
     if (context && !(is_device(current_device) && *context))
         gpusim_violation("cuCtxSetCurrent was given something that is no context");
     return 0;
+}
+
+static int record_context(const uint64_t *context, cudaEvent_t event) {
+    LOCKED;
+    TRY(begin_call("cuCtxRecordEvent", FALLIBLE));
+    REQUIRE(context, cudaErrorDeviceUninitialized);
+    TRY(call_status());
+    return record_device(event, (int)(context - counters.context_on));
 }
 
 typedef struct value_write {
@@ -63,12 +71,14 @@ static cudaError_t find_entry_point(const char *symbol, void **function,
         *function = (void *)get_context;
     else if (strcmp(symbol, "cuCtxSetCurrent") == 0)
         *function = (void *)set_context;
+    else if (strcmp(symbol, "cuCtxRecordEvent") == 0)
+        *function = settings.old_driver ? NULL : (void *)record_context;
     else if (strcmp(symbol, "cuStreamWriteValue64") == 0)
         *function = (void *)write_value;
     else
         gpusim_violation("the driver's %s is not simulated", symbol);
     if (result)
-        *result = cudaDriverEntryPointSuccess;
+        *result = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
     return cudaSuccess;
 }
 

@@ -55,19 +55,33 @@ static progress stamp(void *index, bool cancelled) {
     return FINISHED;
 }
 
+/* A blocking event is for a thread, which could not tell which record it was waiting for. */
+static void check_record(const marker *recorded) {
+    if (recorded->flags & cudaEventBlockingSync && !is_reached(recorded->record))
+        gpusim_violation("a blocking event was recorded again while it was queued");
+}
+
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     CALL(ORDINARY);
     marker *recorded = event_of(event);
     queue *target = stream_of(stream);
     REQUIRE(recorded->device == target->device, cudaErrorInvalidResourceHandle);
     TRY(check_submission(target));
-    /* Such an event is for a thread, which could not tell which record it was waiting for. */
-    if (recorded->flags & cudaEventBlockingSync && !is_reached(recorded->record))
-        gpusim_violation("a blocking event was recorded again while it was queued");
+    check_record(recorded);
     size_t *index = zeroed(sizeof *index);
     *index = recorded - events.items;
     recorded->captured = target->capture != cudaStreamCaptureStatusNone;
     recorded->record = submit(target, stamp, index);
+    return cudaSuccess;
+}
+
+cudaError_t record_device(cudaEvent_t event, int device) {
+    marker *recorded = event_of(event);
+    REQUIRE(recorded->device == device, cudaErrorInvalidResourceHandle);
+    TRY(check_device_wait(device));
+    check_record(recorded);
+    recorded->captured = false;
+    recorded->record = end_of_device(device);
     return cudaSuccess;
 }
 

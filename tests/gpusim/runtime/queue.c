@@ -77,6 +77,16 @@ point end_of(queue *stream) {
     return (point){stream, stream->queued};
 }
 
+point end_of_device(int device) {
+    static queue followers[GPUSIM_MAX_GPUS]; /* each only ever waits for the other streams */
+    queue *follower = &followers[device];
+    follower->device = device;
+    for (queue *other = busy; other; other = other->next_busy)
+        if (other->device == device && other != follower)
+            append(follower, (task){.after = {other, other->queued}});
+    return (point){follower, follower->queued};
+}
+
 bool survives_start(void) {
     if (strikes(&settings.device_error))
         device_error = cudaErrorIllegalAddress;

@@ -39,6 +39,9 @@ void submit_wait(queue *stream, point awaited);
 point end_of(queue *stream);
 bool is_reached(point target);
 
+/* The end of all the work that is queued on the device. */
+point end_of_device(int device);
+
 /* Run work until the goal or a device error. They release the lock now and then. */
 void run_until(point target);
 void run_device(int device);
@@ -59,5 +62,13 @@ queue *stream_of(cudaStream_t handle);
 /* Whether work may be queued on the stream, and whether the host may wait for it. */
 cudaError_t check_submission(queue *stream);
 cudaError_t check_wait(queue *stream);
+
+/* Whether anything may wait for a whole device. That ruins its captures, whatever their mode. */
+cudaError_t check_device_wait(int device);
+
+/* event.c */
+
+/* The driver's cuCtxRecordEvent, for the context of `device`. */
+cudaError_t record_device(cudaEvent_t event, int device);
 
 #endif

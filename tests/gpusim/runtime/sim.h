@@ -12,7 +12,7 @@
 
 typedef struct sim_settings {
     long gpus, no_driver, seed, peer_access, memory_mib, out_of_memory, ipc_refused, ipc_zeros;
-    long orphan_faults, register_fails, no_read_only, device_error, fail_call;
+    long old_driver, orphan_faults, register_fails, no_read_only, device_error, fail_call;
 } sim_settings;
 
 extern sim_settings settings;

@@ -81,6 +81,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 
 cudaError_t cudaDeviceSynchronize(void) {
     CALL(WAITS);
+    TRY(check_device_wait(current_device));
     count_sync();
     run_device(current_device);
     return call_status();

@@ -191,6 +191,15 @@ RULE(a_thread_that_waits_ruins_a_capture_unless_relaxed, "cudaErrorStreamCapture
     end_capture(stream);
 }
 
+RULE(a_wait_for_the_whole_device_ruins_even_a_relaxed_capture,
+     "cudaErrorStreamCaptureInvalidated") {
+    cudaStream_t stream = new_stream();
+    CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+    if (wrong)
+        CHECK_EQ(cudaDeviceSynchronize(), cudaErrorStreamCaptureUnsupported);
+    end_capture(stream);
+}
+
 RULE(captured_work_does_not_run, WRONG_DATA) {
     enum cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     cudaStream_t stream = new_stream();
