@@ -23,8 +23,9 @@ typedef struct wc_library {
 } wc_library;
 
 /* Fills the table, once. A copy that the process has already loaded, such as PyTorch's, comes
- * before any other. Fails with WCAST_ERR_UNAVAILABLE and the reason, and may then be tried again.
- * The library is never unloaded. Any thread may call it. */
+ * before any other; then one that the loader finds; then one that pip has installed. Fails with
+ * WCAST_ERR_UNAVAILABLE and the reason, and may then be tried again. The library is never unloaded.
+ * Any thread may call it. */
 wcast_status wc_library_load(wc_library *library);
 
 #endif
