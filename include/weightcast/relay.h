@@ -73,7 +73,7 @@ typedef struct wcast_nccl_options {
     int32_t rank, rank_count;
     const wcast_nccl_id *id;
     const char *id_file; /* a path that all ranks see; rank 0 writes it, and removes it again */
-    int64_t pause_ns;    /* as in wcast_link */
+    int64_t pause_ns;    /* as in wcast_link; ranks that are all on one host need none */
 } wcast_nccl_options;
 #define WCAST_NCCL_OPTIONS_INIT                                                                    \
     { sizeof(wcast_nccl_options), 0, 1, NULL, NULL, WCAST_SECOND / 100 }

@@ -85,7 +85,7 @@ static bool relay(char **words) {
                  "be one rank of torchrun's, srun's or mpirun's; all hosts must see FILE"),
         cli_number("--slots", &slots, 2, WCAST_MAX_SLOTS, "of each mirror (as the channel has)"),
         cli_seconds("--timeout", &rank.options.timeout_ns, "until a silent rank is given up (60)"),
-        cli_seconds("--interval", &rank.pause_ns, "between looks for a new version (0.01)"),
+        cli_seconds("--interval", &rank.pause_ns, "between looks, on several hosts (0.01)"),
         cli_json_flag(&rank.as_json));
     if (!((id_file || crew.count > 0 || cli_fail("give --devices, or --id-file across hosts")) &&
           (!id_file || (*id_file && strlen(id_file) < PATH_MAX) ||

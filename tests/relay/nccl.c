@@ -5,8 +5,12 @@
 #include "ncclsim.h"
 
 #include <cuda_runtime_api.h>
+#include <linux/futex.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { GPUS = 4, ACTORS = 2 * GPUS, VERSIONS = 5 };
@@ -215,9 +219,10 @@ CHILD(silent_rank) {
     pause();
 }
 
-/* With a deadline so short that on a busy machine it may end a connect too. */
-static wcast_relay *connect_to_dead_rank(void) {
-    wcast_relay *relay = open_on(NAME, 0, WCAST_SECOND / 2);
+/* With a deadline so short that on a busy machine it may end a connect too. By any other name than
+ * NAME this rank counts as on another host. */
+static wcast_relay *connect_to_dead_rank(const char *name) {
+    wcast_relay *relay = open_on(name, 0, WCAST_SECOND / 2);
     for (wcast_status status = WCAST_ERR_PEER_LOST; status != WCAST_OK;) {
         CHECK_EQ(status, WCAST_ERR_PEER_LOST);
         pid_t other = SPAWN(silent_rank, 1);
@@ -228,7 +233,7 @@ static wcast_relay *connect_to_dead_rank(void) {
 }
 
 TEST(a_dead_peer_that_raises_no_error_is_reported_at_the_deadline) {
-    wcast_relay *relay = connect_to_dead_rank();
+    wcast_relay *relay = connect_to_dead_rank("far");
     CHECK_FAILS(wcast_relay_step(relay, true, NULL), WCAST_ERR_PEER_LOST, "timed out after 0.5 s");
     CHECK_FAILS(connect_as(relay, 0, 2), WCAST_ERR_PEER_LOST, "every rank to connect");
     CHECK_FAILS(connect_as(relay, 1, 2), WCAST_ERR_PEER_LOST, "rank 0 to write the id file");
@@ -236,8 +241,78 @@ TEST(a_dead_peer_that_raises_no_error_is_reported_at_the_deadline) {
     CHECK_EQ(gpusim_counter("live", 0), 0);
 }
 
+TEST(a_dead_peer_on_this_host_is_reported_at_the_deadline) {
+    wcast_relay *relay = connect_to_dead_rank(NAME);
+    CHECK_FAILS(wcast_relay_step(relay, true, NULL), WCAST_ERR_PEER_LOST, "the other ranks");
+    CHECK_OK(wcast_relay_close(relay));
+    CHECK_EQ(gpusim_counter("live", 0), 0);
+}
+
+/* Every sleep of the library's is a futex wait. This notes the longest that a thread asks for. */
+static _Thread_local long longest_sleep_ns;
+
+long __real_syscall(long number, ...);
+long __wrap_syscall(long number, ...);
+
+long __wrap_syscall(long number, ...) {
+    void *words[6];
+    va_list arguments;
+    va_start(arguments, number);
+    for (int i = 0; i < 6; i++)
+        words[i] = va_arg(arguments, void *);
+    va_end(arguments);
+    const struct timespec *span = words[3];
+    if (number == SYS_futex && (int)(intptr_t)words[1] == FUTEX_WAIT && span &&
+        span->tv_nsec > longest_sleep_ns)
+        longest_sleep_ns = span->tv_nsec;
+    return __real_syscall(number, words[0], words[1], words[2], words[3], words[4], words[5]);
+}
+
+static bool note_sleeps_and_stop(void *longest_ns) {
+    *(long *)longest_ns = longest_sleep_ns;
+    return true;
+}
+
+/* The check comes once the operation has been waited for during a tenth of a second. */
+TEST(however_long_an_operation_takes_it_is_looked_at_every_tenth_of_a_millisecond) {
+    pid_t other = SPAWN(silent_rank, 1);
+    wcast_relay *relay = open_on("far", 0, WCAST_FOREVER);
+    CHECK_OK(connect_as(relay, 0, 2));
+    long longest_ns = longest_sleep_ns = 0;
+    wcast_set_interrupt_check(note_sleeps_and_stop, &longest_ns);
+    CHECK_EQ(wcast_relay_step(relay, false, NULL), WCAST_ERR_INTERRUPTED);
+    CHECK(longest_ns > 0 && longest_ns <= WCAST_SECOND / 10000);
+    kill_child(other);
+    CHECK_OK(wcast_relay_close(relay));
+}
+
+/* Forwards version 1, and then takes steps with and without waiting that find nothing new. */
+CHILD(idle_rank) {
+    int rank = (int)argument;
+    wcast_relay *relay = open_on(NAME, rank, WCAST_FOREVER);
+    wcast_version version;
+    CHECK_OK(connect_as(relay, rank, 2));
+    CHECK_OK(wcast_relay_step(relay, true, &version));
+    CHECK_EQ(version.number, 1);
+    CHECK_OK(wcast_relay_step(relay, false, NULL)); /* new mirrors make rank 0 route itself anew */
+    uint64_t calls = gpusim_counter("calls", 0);
+    for (int step = 0; step < 1000; step++)
+        CHECK_OK(wcast_relay_step(relay, step < 2, NULL));
+    CHECK_EQ(gpusim_counter("calls", 0), calls); /* the stand-in's operations count too */
+    CHECK_OK(wcast_relay_close(relay));
+}
+
+TEST(idle_ranks_on_one_host_call_neither_nccl_nor_cuda) {
+    learner source = learner_start(WCAST_CUDA(0), 3, 0);
+    learner_publish(&source);
+    pid_t ranks[] = {SPAWN(idle_rank, 0), SPAWN(idle_rank, 1)};
+    join_child(ranks[0]);
+    join_child(ranks[1]);
+    learner_end(&source);
+}
+
 TEST(an_abort_that_hangs_does_not_hang_the_caller) {
-    wcast_relay *relay = connect_to_dead_rank();
+    wcast_relay *relay = connect_to_dead_rank("far");
     ncclsim.abort_hangs = true;
     CHECK_EQ(wcast_relay_step(relay, true, NULL), WCAST_ERR_PEER_LOST);
     CHECK_FAILS(connect_as(relay, 0, 2), WCAST_ERR_DEVICE, "restart this process");

@@ -1,6 +1,9 @@
 /* A link over a non-blocking NCCL communicator. A dead peer may raise no error, so nothing here
- * waits inside NCCL or CUDA: every wait polls, under the relay's own deadline. */
+ * waits inside NCCL or CUDA: every wait polls, under the relay's own deadline. Ranks that are all
+ * on one host use NCCL only to broadcast, and sum in a ballot box. */
+#include "base/clock.h"
 #include "base/workers.h"
+#include "relay/ballot_box.h"
 #include "relay/cuda/nccl_api.h"
 #include "relay/id_file.h"
 #include "relay/relay.h"
@@ -12,6 +15,9 @@
 /* What an abort gets at least, however short the relay's timeout. */
 #define ABORT_TIMEOUT_NS (5 * WCAST_SECOND)
 
+/* The sleep between looks at an operation. Linux's usual timer slack makes it twice as long. */
+#define POLL_NS (WCAST_SECOND / 20000)
+
 typedef struct nccl_link {
     const wc_gpu *gpu;
     wcast_device device;
@@ -20,8 +26,14 @@ typedef struct nccl_link {
     cudaStream_t stream;
     void *words, *pinned_words; /* for sums. A copy with pageable memory could block. */
     size_t words_bytes;
+    wc_ballot_box box;
     _Atomic bool aborted;
 } nccl_link;
+
+static int64_t timeout_plus(const nccl_link *link, int64_t more_ns) {
+    bool is_endless = link->timeout_ns < 0 || link->timeout_ns > INT64_MAX - more_ns;
+    return is_endless ? WCAST_FOREVER : link->timeout_ns + more_ns;
+}
 
 /* Whether NCCL is done with the last call: until then its kernel may not be in the stream. */
 static wcast_status poll_call(const nccl_link *link, const char *call, bool *done) {
@@ -43,6 +55,7 @@ static wcast_status await(const nccl_link *link, const char *call, bool drain, w
             return poll_call(link, call, &done);
         if (error != cudaErrorNotReady)
             return wc_cuda_status(error, "cudaStreamQuery");
+        wait->wake_ns = wc_now_ns() + POLL_NS;
         WC_TRY(wc_wait_poll(wait, "the other ranks"));
     }
 }
@@ -67,8 +80,6 @@ static wcast_status broadcast(void *context, void *data, size_t size_bytes) {
 static wcast_status sum_here(const nccl_link *link, int64_t *words, size_t count) {
     wc_wait wait = wc_wait_for(link->timeout_ns);
     size_t size_bytes = count * sizeof *words;
-    if (size_bytes > link->words_bytes)
-        return wc_fail(WCAST_ERR_LIMIT, "a sum of %zu words is too long", count);
     memcpy(link->pinned_words, words, size_bytes);
     WC_TRY(WC_CUDA(cudaMemcpyAsync, link->words, link->pinned_words, size_bytes,
                    cudaMemcpyHostToDevice, link->stream));
@@ -85,6 +96,13 @@ static wcast_status sum_here(const nccl_link *link, int64_t *words, size_t count
 
 static wcast_status sum(void *context, int64_t *words, size_t count) {
     const nccl_link *link = context;
+    if (count * sizeof *words > link->words_bytes)
+        return wc_fail(WCAST_ERR_LIMIT, "a sum of %zu words is too long", count);
+    if (wc_ballot_box_is_open(&link->box)) {
+        /* A rank in good health may come one slice late, having slept for a version or a slot. */
+        wc_wait wait = wc_wait_for(timeout_plus(link, WC_WAIT_SLICE_NS));
+        return wc_ballot_box_sum(&link->box, words, count, &wait);
+    }
     wc_cuda_scope scope;
     WC_TRY(wc_cuda_enter(link->device, &scope));
     wcast_status status = sum_here(link, words, count);
@@ -116,8 +134,7 @@ static bool end_communicator(nccl_link *link) {
         abort_and_drain(link);
     } else {
         wc_wait wait = wc_wait_firmly();
-        if (link->timeout_ns >= 0)
-            wait.timeout_ns = link->timeout_ns + ABORT_TIMEOUT_NS;
+        wait.timeout_ns = timeout_plus(link, ABORT_TIMEOUT_NS);
         while (!atomic_load(&link->aborted)) {
             if (wc_wait_poll(&wait, "ncclCommAbort") != WCAST_OK) {
                 pthread_detach(thread);
@@ -134,6 +151,7 @@ static bool close_link(void *context) {
     nccl_link *link = context;
     if (!end_communicator(link))
         return false;
+    wc_ballot_box_close(&link->box);
     if (link->words)
         link->gpu->free(link->device, link->words);
     if (link->pinned_words)
@@ -204,6 +222,25 @@ static wcast_status connect_here(nccl_link *link, const wcast_nccl_options *opti
     return options->rank == 0 ? invite(link, options) : accept_invitation(link, options, spent);
 }
 
+/* Opens the ballot box if every rank has rank 0's site. All ranks decide alike, by sums. */
+static wcast_status share_box(nccl_link *link, const wcast_nccl_options *options, uint64_t site) {
+    int64_t source[2] = {0};
+    if (options->rank == 0) {
+        source[0] = (int64_t)site;
+        source[1] = (int64_t)wc_mix(wc_mix(site, (uint64_t)getpid()), (uint64_t)wc_now_ns());
+    }
+    WC_TRY(sum_here(link, source, 2));
+    int64_t elsewhere = (uint64_t)source[0] != site;
+    WC_TRY(sum_here(link, &elsewhere, 1));
+    if (elsewhere)
+        return WCAST_OK;
+    link->box = (wc_ballot_box){.rank = options->rank,
+                                .rank_count = options->rank_count,
+                                .most_words = link->words_bytes / sizeof(int64_t)};
+    wc_wait wait = wc_wait_for(link->timeout_ns);
+    return wc_ballot_box_open(&link->box, (uint64_t)source[1], &wait);
+}
+
 wcast_status wc_nccl_connect(wcast_relay *relay, const wcast_nccl_options *options,
                              wcast_link *out) {
     const wc_gpu *gpu;
@@ -227,6 +264,10 @@ wcast_status wc_nccl_connect(wcast_relay *relay, const wcast_nccl_options *optio
     wc_cuda_scope scope;
     WC_TRY(wc_cuda_enter(link->device, &scope));
     wcast_status status = connect_here(link, options, &relay->spent_id);
+    if (status == WCAST_OK)
+        status = share_box(link, options, relay->site);
     wc_cuda_leave(&scope);
+    if (wc_ballot_box_is_open(&link->box))
+        out->pause_ns = 0;
     return status == WCAST_ERR_TIMEOUT ? WCAST_ERR_PEER_LOST : status;
 }
