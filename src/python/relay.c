@@ -1,9 +1,9 @@
-/* The handle behind weightcast.Relay. Its link is two Python functions, lent for each step. */
+/* The handle behind weightcast.Relay. Its link is the library's own over NCCL, or on the host two
+ * Python functions, lent for each step. */
 #include "binding.h"
 
 typedef struct relay_object {
     wcpy_handle handle;
-    wcast_device device;
 
     /* During a step. */
     wcpy_call *call;
@@ -35,8 +35,7 @@ static wcast_status call_back(relay_object *self, PyObject *function, wcast_tens
 
 static wcast_status broadcast(void *context, void *data, size_t size_bytes) {
     relay_object *self = context;
-    return call_back(self, self->broadcast,
-                     (wcast_tensor){.data = data, .dtype = WCAST_UINT8, .device = self->device},
+    return call_back(self, self->broadcast, (wcast_tensor){.data = data, .dtype = WCAST_UINT8},
                      (int64_t)size_bytes);
 }
 
@@ -58,10 +57,7 @@ static PyObject *relay_open(PyObject *Py_UNUSED(type), PyObject *arguments) {
     options.slots = slots < UINT32_MAX ? (uint32_t)slots : UINT32_MAX;
     wcast_relay *relay = NULL;
     wcast_status status = WCPY_BLOCKING(&call, wcast_relay_open(name, &options, &relay));
-    PyObject *self = wcpy_leave_opened(&call, status, relay_type, &kind, name, relay);
-    if (self)
-        ((relay_object *)self)->device = options.device;
-    return self;
+    return wcpy_leave_opened(&call, status, relay_type, &kind, name, relay);
 }
 
 static PyObject *relay_connect(PyObject *self, PyObject *arguments) {
@@ -70,11 +66,34 @@ static PyObject *relay_connect(PyObject *self, PyObject *arguments) {
     link.broadcast = broadcast;
     link.sum = sum;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "iiO&", &link.rank, &link.rank_count, wcpy_to_timeout,
-                          &link.pause_ns))
+    if (!PyArg_ParseTuple(arguments, "ii", &link.rank, &link.rank_count))
         return NULL;
     wcast_relay *relay = wcpy_enter(&call, self, NULL);
     bool ok = relay && wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_relay_connect(relay, &link)));
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *relay_nccl_id(PyObject *Py_UNUSED(type), PyObject *Py_UNUSED(arguments)) {
+    wcast_nccl_id id;
+    wcpy_call call;
+    bool ok = wcpy_begin(&call, NULL) &&
+              wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_nccl_id_create(&id)));
+    return ok ? PyBytes_FromStringAndSize(id.bytes, sizeof id.bytes) : NULL;
+}
+
+static PyObject *relay_connect_nccl(PyObject *self, PyObject *arguments) {
+    wcast_nccl_options nccl = WCAST_NCCL_OPTIONS_INIT;
+    const char *id = NULL;
+    Py_ssize_t id_bytes = 0;
+    wcpy_call call;
+    if (!PyArg_ParseTuple(arguments, "iiy#", &nccl.rank, &nccl.rank_count, &id, &id_bytes))
+        return NULL;
+    if (id_bytes != sizeof *nccl.id)
+        return wcpy_raise("InvalidError", "an NCCL id cannot have %zd bytes", id_bytes);
+    nccl.id = (const wcast_nccl_id *)id;
+    wcast_relay *relay = wcpy_enter(&call, self, NULL);
+    bool ok =
+        relay && wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_relay_connect_nccl(relay, &nccl)));
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -83,7 +102,7 @@ static PyObject *relay_step(PyObject *object, PyObject *arguments) {
     PyObject *broadcaster = NULL, *summer = NULL;
     int wait = 0;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "OOp", &broadcaster, &summer, &wait))
+    if (!PyArg_ParseTuple(arguments, "p|OO", &wait, &broadcaster, &summer))
         return NULL;
     wcast_relay *relay = wcpy_enter(&call, object, NULL);
     if (!relay)
@@ -100,6 +119,8 @@ static PyObject *relay_step(PyObject *object, PyObject *arguments) {
 static PyMethodDef methods[] = {
     {"open", relay_open, METH_VARARGS | METH_STATIC, NULL},
     {"connect", relay_connect, METH_VARARGS, NULL},
+    {"nccl_id", relay_nccl_id, METH_NOARGS | METH_STATIC, NULL},
+    {"connect_nccl", relay_connect_nccl, METH_VARARGS, NULL},
     {"step", relay_step, METH_VARARGS, NULL},
     {0},
 };

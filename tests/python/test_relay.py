@@ -1,16 +1,22 @@
-"""Relays over real Gloo between hosts: network namespaces where permitted, and else loopback."""
+"""Relays over real Gloo between hosts: network namespaces where permitted, and else loopback.
+
+Those over an NCCL group run on the simulator, with its stand-in for NCCL.
+"""
 
 import contextlib
+import ctypes
 import os
 import pickle
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import hosts
+import places
 import weightcast
 from support import PATIENCE, Child, assert_same, interrupt_soon, policy
 
@@ -41,7 +47,7 @@ def run(relay, _):
 
 def step_impatiently(relay, _):
     """A short timeout from the start would strike on a busy machine."""
-    relay._link._timeout = 1
+    relay._link.timeout = 1
     return relay.step()
 
 
@@ -211,6 +217,92 @@ def alone(host, meeting):
 def test_misuse_interruption_and_closing(tmp_path):
     with hosts.cluster(1, namespaces=False) as [host], Child(alone, host, tmp_path / "m") as child:
         child.step()
+
+
+class NcclGroup(dist.ProcessGroup):
+    """Has what a relay may use of an NCCL group. PyTorch's watchdog watches its collectives."""
+
+    def __init__(self, host, meeting):
+        super().__init__(host.rank, host.count)
+        self.store = dist.FileStore(str(meeting), host.count)
+
+    def name(self):
+        return "nccl"
+
+    def get_group_store(self):
+        return self.store
+
+    def broadcast(self, *_):
+        pytest.fail("the watchdog would end the process if this lost a rank")
+
+    allreduce = broadcast
+
+
+def nccl_rank(host, stand_in, meeting, timeout):
+    """Steps, first over a new group if given a meeting place, and yields each result or error."""
+    host.enter()
+    os.environ["NCCL_HOSTID"] = f"host {host.rank}"
+    ctypes.CDLL(str(stand_in))
+    with weightcast.Relay(NAME, NcclGroup(host, meeting), timeout=timeout) as relay:
+        result = None
+        while True:
+            if meeting := (yield result):
+                relay.connect(NcclGroup(host, meeting))
+            try:
+                result = relay.step()
+            except weightcast.Error as error:
+                result = error
+
+
+@pytest.fixture
+def nccl_ranks(stack, tmp_path):
+    """Two hosts, and a function that starts a rank on one."""
+    stand_in = Path(weightcast._native.__file__).parents[2] / "tests/gpusim/nccl/libnccl.so.2"
+    if not places.IS_SIMULATED or torch.version.cuda:
+        pytest.skip("needs the simulator and PyTorch's CPU build; gpu-check tries the real NCCL")
+    if not hasattr(ctypes.CDLL(str(stand_in)), "ncclBroadcast"):
+        pytest.skip("the stand-in for NCCL was built without nccl.h")
+
+    def start(host, meeting, timeout):
+        rank = stack.enter_context(Child(nccl_rank, host, stand_in, tmp_path / meeting, timeout))
+        rank.step()
+        return rank
+
+    return stack.enter_context(hosts.cluster(2, namespaces=False)), start
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+def test_over_nccl_a_lost_rank_is_an_error_and_a_new_group_goes_on(nccl_ranks, on, tmp_path, fault):
+    cluster, start = nccl_ranks
+    learner = on(cluster[0], weightcast.Publisher, policy(1))
+    learner.publish()
+    ranks = [start(cluster[0], "first", PATIENCE), start(cluster[1], "first", 3)]
+    assert collective(ranks, None) == [1, 1]
+    model = policy(9)
+    actor = on(cluster[1], weightcast.Subscriber, model)
+    assert actor.pull() == 1
+
+    os.kill(ranks[0].process.pid, fault)
+    learner.publish(policy(2))
+    error = ranks[1].step()
+    assert isinstance(error, weightcast.PeerLostError)
+    assert "timed out after 3 s" in str(error)
+    assert actor.pull() == 1
+    assert_same(model, policy(1))
+
+    ranks[0].kill()
+    ranks[0] = start(cluster[0], "second", PATIENCE)
+    assert collective(ranks, tmp_path / "second") == [2, 2]
+    assert actor.wait(timeout=PATIENCE) == actor.pull() == 2
+    assert_same(model, policy(2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [0, 1])
+def test_over_nccl_a_rank_that_never_comes_is_an_error(nccl_ranks, rank):
+    cluster, start = nccl_ranks
+    assert isinstance(start(cluster[rank], "first", 0.1).step(), weightcast.PeerLostError)
 
 
 @pytest.mark.heavy

@@ -1,8 +1,9 @@
-"""A relay whose link is a `torch.distributed` process group."""
+"""A relay between the ranks of a `torch.distributed` process group."""
 
 from __future__ import annotations
 
 import contextlib
+import time
 import warnings
 from collections.abc import Iterator
 from datetime import timedelta
@@ -14,65 +15,114 @@ from ._attached import Attached
 from ._errors import ClosedError, InvalidError, InvalidTypeError, PeerLostError, TimeoutError
 from ._frameworks import HOST, device_number, loaded_torch
 
-_GPU_PAUSE = 0.01  # seconds between idle steps, since a rank that waits on a GPU spins there
 _SIGNAL_CHECK = timedelta(seconds=0.25)
+_ID_POLL_SECONDS = 0.01
 
 
-class _Link:
-    """A process group's collectives, as the library calls them."""
+@contextlib.contextmanager
+def _using_group() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise PeerLostError(f"the relay's process group failed: {error}") from error
 
-    def __init__(self, group: Any, timeout: float | None) -> None:
-        torch = loaded_torch()
-        if torch is None or (group is None and not torch.distributed.is_initialized()):
-            raise InvalidError("a relay needs a process group: call init_process_group() first")
-        self._torch = torch
-        self.group = torch.distributed.group.WORLD if group is None else group
-        if not isinstance(self.group, torch.distributed.ProcessGroup):
-            raise InvalidTypeError(f"group must be a process group of this rank's, not {group!r}")
-        self.device = device_number("cuda" if self.group.name() == "nccl" else "cpu")
-        self._timeout = timeout
+
+class _HostLink:
+    """A process group's collectives on host memory, as the library calls them."""
+
+    device = HOST
+
+    def __init__(self, torch: Any, group: Any, timeout: float | None) -> None:
+        self._torch, self._group, self.timeout = torch, group, timeout
+
+    def connect(self, handle: _native.Relay) -> None:
+        handle.connect(self._group.rank(), self._group.size())
+
+    def step(self, handle: _native.Relay, wait: bool) -> int:
+        return handle.step(wait, self._broadcast, self._sum)
 
     def _options(self, kind: str) -> Any:
         options = getattr(self._torch.distributed, kind)()
-        if self._timeout is not None and self._timeout < 1e9:
-            options.timeout = timedelta(seconds=max(float(self._timeout), 0.001))
+        if self.timeout is not None and self.timeout < 1e9:
+            options.timeout = timedelta(seconds=max(float(self.timeout), 0.001))
         return options
 
-    @contextlib.contextmanager
-    def _collective(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            raise PeerLostError(f"the relay's process group failed: {error}") from error
-
-    def _finish(self, work: Any, tensor: Any) -> None:
-        work.wait()
-        if tensor.is_cuda:
-            self._torch.cuda.current_stream(tensor.device).synchronize()
-
-    def broadcast(self, view: _native.View) -> None:
+    def _broadcast(self, view: _native.View) -> None:
         """Works on the slot itself, so not even Ctrl-C may end it before the group does."""
-        tensor = self._torch.from_dlpack(view)
         options = self._options("BroadcastOptions")
         options.rootRank = 0
-        with self._collective():
-            work = self.group.broadcast([tensor], options)
+        with _using_group():
+            work = self._group.broadcast([self._torch.from_dlpack(view)], options)
             try:
-                self._finish(work, tensor)
+                work.wait()
             finally:  # a signal's handler may have raised before the wait began
                 work.wait()
 
-    def sum(self, view: _native.View) -> None:
+    def _sum(self, view: _native.View) -> None:
         """Works on a copy, which Ctrl-C can leave behind."""
         words = self._torch.from_dlpack(view)
-        total = words.clone() if self.device == HOST else words.cuda(self.device - 1)
-        with self._collective():
-            work = self.group.allreduce([total], self._options("AllreduceOptions"))
-            while not total.is_cuda and not work.is_completed():
+        total = words.clone()
+        with _using_group():
+            work = self._group.allreduce([total], self._options("AllreduceOptions"))
+            while not work.is_completed():
                 with contextlib.suppress(RuntimeError):  # a real failure is raised again below
                     work.wait(_SIGNAL_CHECK)
-            self._finish(work, total)
+            work.wait()
         words.copy_(total)
+
+
+class _NcclLink:
+    """The library's own NCCL communicator between a group's ranks, who meet through its store.
+
+    The group's collectives are never used. When one of those loses a rank, its wait ignores the
+    relay's timeout, and then PyTorch's watchdog ends the process.
+    """
+
+    def __init__(self, torch: Any, group: Any, timeout: float | None) -> None:
+        self.device = device_number("cuda")
+        self._rank, self._size = group.rank(), group.size()
+        if hasattr(group, "get_group_store"):
+            self._store = group.get_group_store()
+        else:  # an older PyTorch
+            self._store = torch.distributed.distributed_c10d._get_process_group_store(group)
+        self.timeout = self._store.timeout.total_seconds() if timeout is None else timeout
+        self._must_meet = False
+
+    def connect(self, handle: _native.Relay) -> None:
+        """Leaves it to the next step, since meeting is collective and this call is not."""
+        self._must_meet = True
+
+    def step(self, handle: _native.Relay, wait: bool) -> int:
+        if self._must_meet:
+            self._must_meet = False
+            with _using_group():
+                nccl_id = self._share_id(handle)
+            handle.connect_nccl(self._rank, self._size, nccl_id)
+        return handle.step(wait)
+
+    def _share_id(self, handle: _native.Relay) -> bytes:
+        """An id serves once, so each rank counts its meetings to tell which key is this one's."""
+        meeting = self._store.add(f"weightcast/meetings of rank {self._rank}", 1)
+        key = f"weightcast/id {meeting}"
+        if self._rank == 0:
+            self._store.set(key, _native.Relay.nccl_id())
+        deadline = time.monotonic() + self.timeout
+        while not self._store.check([key]):  # the store's own wait is deaf to Ctrl-C
+            handle.require_open()
+            if time.monotonic() > deadline:
+                raise PeerLostError(f"the relay's rank 0 has not stepped in {self.timeout:g} s")
+            time.sleep(_ID_POLL_SECONDS)
+        return bytes(self._store.get(key))
+
+
+def _link_over(group: Any, timeout: float | None) -> _HostLink | _NcclLink:
+    torch = loaded_torch()
+    if torch is None or (group is None and not torch.distributed.is_initialized()):
+        raise InvalidError("a relay needs a process group: call init_process_group() first")
+    group = torch.distributed.group.WORLD if group is None else group
+    if not isinstance(group, torch.distributed.ProcessGroup):
+        raise InvalidTypeError(f"group must be a process group of this rank's, not {group!r}")
+    return (_NcclLink if group.name() == "nccl" else _HostLink)(torch, group, timeout)
 
 
 class Relay(Attached[_native.Relay]):
@@ -95,18 +145,17 @@ class Relay(Attached[_native.Relay]):
     ) -> None:
         if slots is not None and not (isinstance(slots, Integral) and slots >= 2):
             raise InvalidError(f"slots must be an integer of at least 2, or None, not {slots!r}")
-        self._link = _Link(group, timeout)
+        self._link = link = _link_over(group, timeout)
         self._timeout = timeout
-        super().__init__(name, _native.Relay.open(name, self._link.device, slots or 0, timeout))
-        self.connect(group)
+        super().__init__(name, _native.Relay.open(name, link.device, slots or 0, link.timeout))
+        link.connect(self._handle)
 
     def connect(self, group: Any = None) -> None:
         """Carries on over a new group after a failure. The mirror stays readable meanwhile."""
-        link = _Link(group, self._timeout)
+        link = _link_over(group, self._timeout)
         if link.device != self._link.device:
             raise InvalidError(f"relay {self._name!r} needs a group for the same device")
-        pause = 0 if link.device == HOST else _GPU_PAUSE
-        self._handle.connect(link.group.rank(), link.group.size(), pause)
+        link.connect(self._handle)
         self._link = link
 
     def step(self) -> int:
@@ -119,14 +168,14 @@ class Relay(Attached[_native.Relay]):
             PeerLostError: A rank has died, stopped or gone silent. `connect` must come next.
             TimeoutError: Readers pin every slot of some mirror. The ranks may step again.
         """
-        return self._handle.step(self._link.broadcast, self._link.sum, False)
+        return self._link.step(self._handle, wait=False)
 
     def run(self) -> None:
         """Collective: forwards versions as they come, until this is closed or a rank is lost."""
         self._require_open()
         while True:
             try:
-                self._handle.step(self._link.broadcast, self._link.sum, True)
+                self._link.step(self._handle, wait=True)
             except TimeoutError as error:
                 warnings.warn(str(error), RuntimeWarning, stacklevel=2)
             except ClosedError:
