@@ -94,7 +94,9 @@ static void check_way(cli_doctor *doctor, const char *check, cli_probe probe, co
         cli_doctor_report(doctor, CLI_WARNING, check, detail, expected->remedy);
     } else {
         cli_doctor_report(doctor, CLI_WORKS, check, expected->works, NULL);
+        return;
     }
+    doctor->lacks_ipc |= expected == &ipc;
 }
 
 static void check_shared_memory(cli_doctor *doctor) {

@@ -15,6 +15,7 @@ typedef enum cli_verdict {
 typedef struct cli_doctor {
     cli_json *json; /* NULL when the report is for people */
     int gpus;       /* once the check of CUDA has run */
+    bool lacks_ipc; /* on some GPU, once the GPUs have been checked */
     int failures;
 } cli_doctor;
 

@@ -1,4 +1,4 @@
-/* The doctor's check of NCCL: loading it, and relaying a small model between two GPUs. */
+/* The doctor's check of NCCL: loading it, and relaying a small model to the first GPU or two. */
 #include "cli/doctor.h"
 #include "cli/model.h"
 #include "cli/rank.h"
@@ -30,7 +30,7 @@ static bool relay_model(cli_model *model, wcast_publisher **publisher, cli_crew 
     wcast_publisher_options learner = WCAST_PUBLISHER_OPTIONS_INIT;
     learner.memory = WCAST_HOST;
     wcast_subscriber_options actor = WCAST_SUBSCRIBER_OPTIONS_INIT;
-    actor.device = crew->devices[1];
+    actor.device = crew->devices[crew->count - 1];
     return cli_model_set(model, 1) &&
            cli_ok(wcast_publisher_create(rank.name, model->tensors, model->count, &learner,
                                          publisher)) &&
@@ -44,13 +44,13 @@ static bool relay_model(cli_model *model, wcast_publisher **publisher, cli_crew 
 }
 
 static bool run_probe(char **words __attribute__((unused))) {
-    cli_crew crew = {.count = 2};
-    if (!cli_receive(crew.devices, 2 * sizeof *crew.devices))
+    cli_crew crew = {.devices = {WCAST_CUDA(0), WCAST_CUDA(1)}};
+    if (!cli_receive(&crew.count, sizeof crew.count))
         return false;
     cli_model model;
     wcast_publisher *publisher = NULL;
     wcast_subscriber *subscriber = NULL;
-    bool ok = cli_model_open(&model, "", 8, crew.devices[1]) &&
+    bool ok = cli_model_open(&model, "", 8, crew.devices[crew.count - 1]) &&
               relay_model(&model, &publisher, &crew, &subscriber);
     ok = cli_still_ok(ok, wcast_subscriber_close(subscriber));
     cli_crew_stop(&crew);
@@ -62,11 +62,13 @@ static bool run_probe(char **words __attribute__((unused))) {
 const cli_command cli_relay_probe_command = {"_relay_probe", NULL, run_probe};
 
 static void check_relay(cli_doctor *doctor) {
-    static const wcast_device devices[] = {WCAST_CUDA(0), WCAST_CUDA(1)};
+    int ranks = doctor->gpus >= 2 ? 2 : 1;
     cli_child child = {0};
-    if (cli_child_start(&child, &cli_relay_probe_command, devices, sizeof devices) &&
+    if (cli_child_start(&child, &cli_relay_probe_command, &ranks, sizeof ranks) &&
         cli_child_join(&child, 2 * TIMEOUT_NS))
-        cli_doctor_report(doctor, CLI_WORKS, "relay", "cuda:1 got every byte from cuda:0 by NCCL",
+        cli_doctor_report(doctor, CLI_WORKS, "relay",
+                          ranks == 2 ? "cuda:1 got every byte from cuda:0 by NCCL"
+                                     : "cuda:0 got every byte from an NCCL relay of one rank",
                           NULL);
     else /* a warning, since actors on other GPUs also have slower routes */
         cli_doctor_report(doctor, CLI_WARNING, "relay", cli_error(),
@@ -79,13 +81,16 @@ void cli_check_nccl(cli_doctor *doctor) {
     int version = 0;
     if (!cli_ok(wcast_nccl_version(&version))) {
         cli_doctor_report(doctor, CLI_ABSENT, "NCCL", cli_error(),
-                          "only `weightcast relay` needs it; weightcast.Relay works over Gloo");
+                          "only relays on GPUs need it; weightcast.Relay also works over Gloo");
         return;
     }
     char detail[32];
     snprintf(detail, sizeof detail, "%d.%d.%d", version / 10000, version / 100 % 100,
              version % 100);
     cli_doctor_report(doctor, CLI_WORKS, "NCCL", detail, NULL);
-    if (doctor->gpus >= 2)
+    if (doctor->lacks_ipc)
+        cli_doctor_report(doctor, CLI_WARNING, "relay", "actors need CUDA IPC to read its mirrors",
+                          "mend the checks above");
+    else if (doctor->gpus > 0)
         check_relay(doctor);
 }

@@ -44,6 +44,7 @@ TEST(ipc_that_is_refused_or_reads_zeros) {
         CHECK_HAS(command.out, "actor 0    cuda:0   host-mirror ");
         RUN(&command, 0, "doctor");
         CHECK_HAS(command.out, "warning  cuda:0 to cuda:0   works only by the slower host-mirror");
+        CHECK(!strstr(command.out, "ok       NCCL") || strstr(command.out, "need CUDA IPC"));
         unsetenv(faults[i]);
     }
 }

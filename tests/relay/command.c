@@ -110,3 +110,10 @@ TEST(the_doctor_relays_between_two_gpus) {
     RUN(&doctor, 0, "doctor");
     CHECK(strstr(doctor.out, "ok       NCCL") && strstr(doctor.out, "ok       relay"));
 }
+
+TEST(with_one_gpu_the_doctor_tries_a_relay_of_one_rank) {
+    process doctor;
+    setenv("GPUSIM_GPUS", "1", 1);
+    RUN(&doctor, 0, "doctor");
+    CHECK(strstr(doctor.out, "ok       relay") && strstr(doctor.out, "of one rank"));
+}
