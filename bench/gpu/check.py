@@ -4,34 +4,45 @@ It needs only the standard library, and no network. docs/gpu-check.md describes 
 """
 
 import argparse
+import contextlib
 import importlib.util
+import io
 import os
 import platform
 import re
 import shutil
 import signal
 import sys
+import tarfile
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from report import Report
-from steps import Runner
+from steps import Runner, Step
+from tools import REFUSALS, find_tool
 
-ROOT = Path(__file__).resolve().parents[2]
-BUDGET_SECONDS = 470
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+BUDGET_SECONDS = 570
 CORES = len(os.sched_getaffinity(0))
 
-PROBES = {  # each test of gpu_probe, with its time limit
-    "exporter_killed": 20,
-    "own_handle": 15,
-    "after_fork": 15,
-    "arena_replaced": 15,
-    "arena_taken_over": 15,
-    "pinning": 15,
-    "capture": 15,
-    "capture_contrast": 15,
-    "latency": 60,
+CHECKPOINT = "timm/resnet18.a1_in1k"
+LONG_C_TESTS = r"^(soak|stress|histories)\."
+PROBES = {  # each test of gpu_probe, with its share of the budget
+    "exporter_killed": 6,
+    "own_handle": 3,
+    "after_fork": 4,
+    "arena_replaced": 4,
+    "arena_taken_over": 5,
+    "pinning": 3,
+    "capture": 3,
+    "capture_contrast": 3,
+    "vmm_creator_killed": 6,
+    "vmm_read_only": 4,
+    "vmm_remapped": 5,
 }
 
 TORCH_PROBE = """
@@ -41,14 +52,7 @@ print(f"PyTorch {torch.__version__}", "with CUDA" if has_cuda else "without CUDA
 """
 
 
-def find_tool(name):
-    """On PATH, or in the toolkit, whose folder often is not."""
-    compiler = shutil.which(os.environ.get("CUDACXX", "nvcc"))
-    toolkit = Path(compiler).resolve().parent if compiler else "/usr/local/cuda/bin"
-    return shutil.which(name) or shutil.which(name, path=toolkit)
-
-
-def choose_architectures(capabilities, known):
+def choose_architectures(capabilities: list[int], known: list[int]) -> str:
     """Machine code for each GPU, or for one that nvcc does not know, the nearest older PTX."""
     chosen = set()
     for capability in capabilities:
@@ -58,7 +62,7 @@ def choose_architectures(capabilities, known):
     return ";".join(sorted(chosen))
 
 
-def describe_machine():
+def describe_machine() -> list[tuple[str, str]]:
     names = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return [
         ("Date", time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())),
@@ -68,41 +72,62 @@ def describe_machine():
     ]
 
 
-def last_line(step):
+def last_line(step: Step) -> str:
     return step.text.strip().rpartition("\n")[2]
 
 
 class Check(Runner):
-    def __init__(self, options):
-        super().__init__(options.output, BUDGET_SECONDS)
-        self.build, self.simulated = options.build, options.simulator
+    def __init__(self, options: argparse.Namespace, logs: Path) -> None:
+        self.parts = [part for name, part in PARTS.items() if name in (options.only or PARTS)]
+        plan = {"hardware": PREPARATION["hardware"]} if options.simulator else dict(PREPARATION)
+        for part in self.parts:
+            plan |= part.shares
+        scale = options.budget / BUDGET_SECONDS
+        super().__init__(logs, {name: scale * plan[name] for name in plan}, options.budget)
+        self.build, self.output, self.simulated = options.build, options.output, options.simulator
         self.models = ["policy"] if self.simulated else ["policy", "resnet50", "gpt2"]
         self.bench = self.program("bench/gpu/gpu_bench")
         self.machine = describe_machine()
-        self.torch = None
+        self.torch_has_cuda = True  # until it says otherwise
 
-    def program(self, path):
+    def report(self) -> Report:
+        return Report(self.steps, list(self.plan), self.machine, self.simulated)
+
+    def changed(self) -> None:
+        """Writes both files, so that they tell how far the check came however it ends."""
+        text = self.report().markdown()
+        (self.output / "report.md").write_text(text, encoding="utf-8", errors="backslashreplace")
+        packed = io.BytesIO()
+        with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as archive:
+            archive.add(self.folder, "logs")
+        (self.output / "logs.tar.gz").write_bytes(packed.getvalue())
+
+    def run_all(self) -> None:
+        if not (self.simulated or self.compile()):
+            return
+        if self.run("hardware", [self.bench, "hardware"]).is_bad:
+            return
+        if not self.simulated:
+            self.ask_torch()
+        for part in self.parts:
+            part.run(self)
+
+    def program(self, path: str) -> Path:
         return self.build / (f"{path}_sim" if self.simulated else path)
 
-    def few_rounds(self):
-        """For the tools: the smallest model and the largest."""
-        return [self.bench, "copy", 2, *dict.fromkeys([self.models[0], self.models[-1]])]
+    def few_rounds(self, model: str) -> list[object]:
+        """For the tools: the policy, and a larger model if this run has it."""
+        return [self.bench, "copy", 2, "policy", *({model} & set(self.models))]
 
-    def prepare(self):
-        """Builds if need be, and says whether there is a GPU to go on with."""
-        if not self.simulated and not self.compile():
-            return False
-        return not self.run("hardware", 20, [self.bench, "hardware"]).is_bad
-
-    def compile(self):
+    def compile(self) -> bool:
+        """Says whether there is a GPU and a build to go on with."""
         fields = "compute_cap,name,driver_version,memory.used,utilization.gpu,compute_mode"
-        gpus = self.run(
-            "nvidia-smi", 20, ["nvidia-smi", f"--query-gpu={fields}", "--format=csv"], quoted=True
-        )
+        query = ["nvidia-smi", f"--query-gpu={fields},persistence_mode", "--format=csv"]
+        gpus = self.run("nvidia-smi", query, quoted=True)
         if gpus.is_bad:
             return False
         nvcc = os.environ.get("CUDACXX") or find_tool("nvcc") or "nvcc"
-        known = self.run("nvcc", 10, [nvcc, "--list-gpu-code"])
+        known = self.run("nvcc", [nvcc, "--list-gpu-code"])
         if known.is_bad:
             return False
         architectures = choose_architectures(
@@ -116,111 +141,170 @@ class Check(Runner):
             "CMAKE_CUDA_ARCHITECTURES": architectures,
             "Python_EXECUTABLE": sys.executable,
         }
-        configure = ["cmake", "-S", ROOT, "-B", self.build, "-G", "Unix Makefiles"]
+        configure = ["cmake", "-S", ROOT, "-B", self.build]
         configure += ["-U_Python_*"]  # what an earlier run found for another interpreter
         configure += [f"-D{name}={value}" for name, value in settings.items()]
-        if self.run("configure", 45, configure).is_bad:
+        # Unlike -G, the variable lets a folder that is already configured keep its generator.
+        generator = {"CMAKE_GENERATOR": "Ninja" if shutil.which("ninja") else "Unix Makefiles"}
+        if self.run("configure", configure, environment=generator).is_bad:
             return False
         # Whatever does build is still worth running.
-        build = ["cmake", "--build", self.build, "--parallel", CORES, "--", "--keep-going"]
-        self.run("build", 180, build)
+        keep_going = ["-k", 0] if (self.build / "build.ninja").exists() else ["-k"]
+        self.run("build", ["cmake", "--build", self.build, "--parallel", CORES, "--", *keep_going])
         return True
 
-    def benchmark(self):
-        self.run("benchmark", 45, [self.bench, "copy", 2 if self.simulated else 101, *self.models])
+    def benchmark(self) -> None:
+        self.run("benchmark", [self.bench, "copy", 2 if self.simulated else 101, *self.models])
 
-    def fold(self):
+    def fold(self) -> None:
         program = self.program("bench/gpu/gpu_fold")
         if program.exists():
-            self.run("fold", 45, [program, 0.05 if self.simulated else 100], quoted=True)
+            self.run("fold", [program, 0.05 if self.simulated else 100], quoted=True)
         else:
             self.add("fold", "skipped", "gpu_fold was not built: it needs cuBLAS")
 
-    def probes(self):
-        for name, limit in PROBES.items():
-            self.run(f"probe {name}", limit, [self.program("bench/gpu/gpu_probe"), name])
+    def probe(self, name: str) -> None:
+        self.run(f"probe {name}", [self.program("bench/gpu/gpu_probe"), name])
 
-    def c_tests(self):
+    def probes(self) -> None:
+        for name in PROBES:
+            self.probe(name)
+
+    def latency(self) -> None:
+        self.probe("latency")
+
+    def run_ctest(self, name: str, selection: list[str], environment: dict[str, str]) -> None:
+        """ctest's own timeout comes first, so that it can say which test was slow."""
         command = ["ctest", "--test-dir", self.build, "-L", "sim" if self.simulated else "gpu"]
-        command += ["--parallel", 8, "--timeout", 110, "--output-on-failure", "--no-tests=error"]
-        self.run("C tests", 120, command, quoted=True)
+        command += ["--parallel", CORES, "--timeout", max(1, int(0.9 * self.limit(name)))]
+        command += ["--output-on-failure", "--no-tests=error", *selection]
+        self.run(name, command, environment=environment, quoted=True)
 
-    def doctor(self):
+    def c_tests(self) -> None:
+        self.run_ctest("C tests", ["-E", LONG_C_TESTS], {})
+
+    def soak(self) -> None:
+        """Few kills, since each is followed by a new process and so a new context."""
+        self.run_ctest("soak", ["-R", LONG_C_TESTS], {"SOAK_KILLS": "12", "FUZZ_RUNS": "20"})
+
+    def doctor(self) -> None:
+        """To the doctor a broken relay is a warning, since actors have slower routes."""
         command = self.build / ("tests/cli/weightcast_cli_sim" if self.simulated else "weightcast")
-        self.run("doctor", 40, [command, "doctor"], quoted=True)
+        step = self.run("doctor", [command, "doctor"], quoted=True)
+        if broken := re.search(r"^warning +relay +(.*)", step.text, re.MULTILINE):
+            step.result, step.note = "failed", f"its relay failed: {broken[1]}"
+        elif step.result == "ok" and re.search(r"^absent +NCCL", step.text, re.MULTILINE):
+            step.note = "no relay was tried: NCCL cannot be loaded"
 
-    def run_python(self, name, limit, arguments, needs, package):
+    def run_python(
+        self,
+        name: str,
+        arguments: Sequence[object],
+        needs: Sequence[str],
+        package: str = "python",
+        **options: Any,
+    ) -> Step:
         """Runs a step in this interpreter, or skips it for the first thing that is missing."""
-        for module in ["torch", *needs]:
+        for module in needs:
             if not importlib.util.find_spec(module):
                 return self.add(name, "skipped", f"{sys.executable} has no {module}")
         if not (self.build / package / "weightcast/_native.abi3.so").exists():
             return self.add(name, "skipped", "the Python package was not built: it needs Python.h")
-        if not self.simulated:
-            self.torch = self.torch or self.run("PyTorch", 45, [sys.executable, "-c", TORCH_PROBE])
-            self.torch.note = self.torch.note or last_line(self.torch)
-            if "with CUDA" not in self.torch.text:
-                return self.add(name, "skipped", "PyTorch cannot use the GPU")
+        if "torch" in needs and not self.torch_has_cuda:
+            return self.add(name, "skipped", "PyTorch cannot use the GPU")
         path = filter(None, [str(self.build / package), os.environ.get("PYTHONPATH")])
         environment = {"PYTHONPATH": os.pathsep.join(path)}
-        return self.run(name, limit, [sys.executable, *arguments], environment=environment)
+        return self.run(name, [sys.executable, *arguments], environment=environment, **options)
 
-    def python_benchmark(self):
-        arguments = [Path(__file__).with_name("ways.py"), self.bench, *self.models]
-        if self.simulated:  # which PyTorch cannot use
-            arguments += ["--device", "cpu", "--rounds", 3]
-        self.run_python("Python benchmark", 75, arguments, ["numpy"], "python")
+    def ask_torch(self) -> None:
+        """This also takes the time of its first import, which may have to read from the disk."""
+        step = self.run_python("PyTorch", ["-c", TORCH_PROBE], ["torch"])
+        step.note = step.note or last_line(step)
+        self.torch_has_cuda = "without CUDA" not in step.text
 
-    def python_tests(self):
+    def device(self) -> list[str]:
+        """The frameworks' CPU tensors try a script's logic when there is only the simulator."""
+        return ["--device", "cpu"] if self.simulated else []
+
+    def example(self) -> None:
+        arguments = [ROOT / "docs/examples/resnet.py", *self.device()]
+        absent = f"its checkpoint is not in Hugging Face's cache: run `hf download {CHECKPOINT}`"
+        excuses = {"LocalEntryNotFoundError|OfflineModeIsEnabled": absent}
+        self.run_python("example", arguments, ["torch", "timm"], quoted=True, excuses=excuses)
+
+    def python_benchmark(self) -> None:
+        arguments = [HERE / "ways.py", self.bench, *self.models, *self.device()]
+        arguments += ["--rounds", 3] if self.simulated else []
+        self.run_python("Python benchmark", arguments, ["torch", "numpy"])
+
+    def python_tests(self) -> None:
         # Only the files that have such tests, so that what the others import is not needed.
         files = sorted((ROOT / "tests/python").glob("test_*.py"))
-        uses_gpu = re.compile(r"def test_\w+\([^)]*\b(gpu|place)\b|mark\.gpu\b").search
-        arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu and not heavy"]
+        uses_gpu = re.compile(r"def test_\w+\([^)]*\b(gpu\w*|place|simulated)\b|mark\.gpu\b").search
+        arguments = ["-m", "pytest", "-v", "-rfEs", "-p", "no:cacheprovider"]
+        arguments += ["--continue-on-collection-errors", "-m", "gpu and not heavy"]
         arguments += [file for file in files if uses_gpu(file.read_text(encoding="utf-8"))]
         package = "python-sim" if self.simulated else "python"
-        step = self.run_python("Python tests", 100, arguments, ["numpy", "pytest"], package)
-        step.note = step.note or last_line(step).rpartition(" in ")[0]
+        step = self.run_python("Python tests", arguments, ["torch", "numpy", "pytest"], package)
+        step.note = step.note or last_line(step).lstrip("= ").rpartition(" in ")[0]
 
-    def run_tool(self, name, limit, command, *, shows=(), **options):
+    def frameworks(self) -> None:
+        for name, module in (("JAX", "jax"), ("CuPy", "cupy")):
+            self.run_python(name, [HERE / "frameworks.py", module, *self.device()], [module])
+
+    def relays(self) -> None:
+        for name, ranks in (("relay, one rank", 1), ("relay, two ranks", 2)):
+            self.run_python(name, [HERE / "relays.py", ranks, *self.device()], ["torch"])
+
+    def run_tool(
+        self, name: str, command: Sequence[object], *, shows: Sequence[str] = (), **options: Any
+    ) -> Step:
         """Runs a tool if it is there. One that saw none of our work has checked nothing."""
-        tool = find_tool(command[0])
+        tool = find_tool(str(command[0]))
         if not tool:
             return self.add(name, "skipped", f"{command[0]} is not installed")
-        step = self.run(name, limit, [tool, *command[1:]], **options)
-        unseen = [word for word in shows if word not in step.text]
-        if step.result == "ok" and unseen:
-            step.result, step.note = "failed", f"its output lacks {', '.join(unseen)}"
+        step = self.run(name, [tool, *command[1:]], **options)
+        step.require(*shows)
+        if step.is_bad:
+            step.excuse(REFUSALS)
         step.rows = []  # a program's times mean nothing under a tool
         return step
 
-    def sanitizer(self):
+    def sanitizer(self) -> None:
         # The library tries calls that may fail, and copes; those are not errors.
         memcheck = ["compute-sanitizer", "--tool", "memcheck", "--target-processes", "all"]
         memcheck += ["--report-api-errors", "no", "--error-exitcode", 1]
         programs = {
-            "channel": self.few_rounds(),
+            "channel": self.few_rounds("resnet50"),
             "kernels": [self.program("tests/kernels/test_kernels")],
         }
         for name, program in programs.items():
             self.run_tool(
                 f"memcheck {name}",
-                45,
                 memcheck + program,
                 shows=["ERROR SUMMARY: 0 errors"],
                 environment={"TEST_ON_GPU": "1"},
             )
 
-    def nsys(self):
+    def nsys(self) -> None:
         profile = self.folder / "timeline.nsys-rep"
         command = ["nsys", "profile", "--trace=cuda,nvtx", "--sample=none", "--cpuctxsw=none"]
-        command += ["--force-overwrite=true", f"--output={profile}", *self.few_rounds()]
-        if self.run_tool("nsys", 40, command).result == "ok":
+        command += ["--force-overwrite=true", f"--output={profile}", *self.few_rounds("gpt2")]
+        step = self.run_tool("nsys", command)
+        raw = profile.with_suffix(".qdstrm")
+        if step.result != "ok":
+            self.add("nsys stats", "skipped", "there is no timeline")
+        elif raw.exists() and not profile.exists():
+            reason = f"this nsys lacks its importer: open {raw.name} in a whole Nsight Systems"
+            self.add("nsys stats", "skipped", reason)
+        else:
             command = ["nsys", "stats", "--force-export=true"]
             command += ["--report=nvtx_sum,cuda_gpu_kern_sum,cuda_api_sum", profile]
             shows = ["publish", "pull", "wc_copy_kernel"]
-            self.run_tool("nsys stats", 20, command, shows=shows, quoted=True)
+            self.run_tool("nsys stats", command, shows=shows, quoted=True)
+            profile.with_suffix(".sqlite").unlink(missing_ok=True)  # large, and made at will
 
-    def ncu(self):
+    def ncu(self) -> None:
         """The third and fourth launches are the first publish and pull with tables in place.
         Clocks are left alone: a killed ncu would leave them locked."""
         command = ["ncu", "--kernel-name", "wc_copy_kernel", "--launch-skip", 2]
@@ -229,71 +313,108 @@ class Check(Runner):
             command += ["--section", section]
         command += ["--export", self.folder / "kernel", "--force-overwrite", "--page", "details"]
         command += [self.bench, "copy", 1, self.models[-1]]
-        step = self.run_tool("ncu", 45, command, shows=["wc_copy_kernel"], quoted=True)
-        if "ERR_NVGPUCTRPERM" in step.text:
-            step.result, step.note = "skipped", "this user may not read the GPU's counters"
+        self.run_tool("ncu", command, shows=["wc_copy_kernel"], quoted=True)
 
 
-# Measurements come first, while the GPU is sure to be idle; the tools are the easiest to spare.
+class Part(NamedTuple):
+    run: Callable[[Check], None]
+    shares: dict[str, int]  # its steps, and the seconds of the budget that each is sure to get
+
+
+PREPARATION = {
+    "nvidia-smi": 5,
+    "nvcc": 2,
+    "configure": 15,
+    "build": 60,
+    "hardware": 5,
+    "PyTorch": 12,
+}
+
+# The most valuable first: the targets, the main job, whether the rest is right, open questions,
+# and last what explains a figure.
 PARTS = {
-    "benchmark": Check.benchmark,
-    "python-benchmark": Check.python_benchmark,
-    "fold": Check.fold,
-    "probes": Check.probes,
-    "c-tests": Check.c_tests,
-    "python-tests": Check.python_tests,
-    "doctor": Check.doctor,
-    "sanitizer": Check.sanitizer,
-    "nsys": Check.nsys,
-    "ncu": Check.ncu,
+    "benchmark": Part(Check.benchmark, {"benchmark": 30}),
+    "example": Part(Check.example, {"example": 30}),
+    "python-benchmark": Part(Check.python_benchmark, {"Python benchmark": 35}),
+    "doctor": Part(Check.doctor, {"doctor": 15}),
+    "python-tests": Part(Check.python_tests, {"Python tests": 50}),
+    "c-tests": Part(Check.c_tests, {"C tests": 55}),
+    "frameworks": Part(Check.frameworks, {"JAX": 20, "CuPy": 15}),
+    "probes": Part(Check.probes, {f"probe {name}": share for name, share in PROBES.items()}),
+    "relays": Part(Check.relays, {"relay, one rank": 12, "relay, two ranks": 30}),
+    "latency": Part(Check.latency, {"probe latency": 25}),
+    "fold": Part(Check.fold, {"fold": 10}),
+    "ncu": Part(Check.ncu, {"ncu": 15}),
+    "sanitizer": Part(Check.sanitizer, {"memcheck channel": 15, "memcheck kernels": 25}),
+    "nsys": Part(Check.nsys, {"nsys": 12, "nsys stats": 5}),
+    "soak": Part(Check.soak, {"soak": 25}),
 }
 
 
-def parse_options():
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=PARTS, help="by default all parts")
     parser.add_argument("--build", type=Path, help="by default build/gpu-check")
-    parser.add_argument("--output", type=Path, help="by default the build folder's report/")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        help="the folder for report.md and logs.tar.gz; by default the build folder's report/",
+    )
+    parser.add_argument(
+        "--budget",
+        type=float,
+        default=BUDGET_SECONDS,
+        help="seconds for the whole check (%(default)s); each step's share changes in proportion",
+    )
     parser.add_argument(
         "--simulator",
         action="store_true",
         help="try the steps on the simulator of a finished build, by default build/default",
     )
     options = parser.parse_args()
+    if not 0 < options.budget < float("inf"):
+        parser.error("--budget must be a positive number of seconds")
     default = ROOT / "build" / ("default" if options.simulator else "gpu-check")
     options.build = (options.build or default).resolve()
     options.output = (options.output or options.build / "report").resolve()
     return options
 
 
-def set_environment(shared_folder):
-    """Two GPUs show all that more would, and CUDA starts sooner. A calling make's jobs, a trace
-    and blocking launches would each spoil a step."""
+def set_environment(shared_folder: str) -> None:
+    # Two GPUs show all that more would, and CUDA starts sooner.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:2])
     os.environ["WEIGHTCAST_DIR"] = shared_folder
+    # Nothing uses the network.
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
+    # What pip put beside this interpreter may be all there is: cmake, ninja, NCCL.
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    os.environ["VIRTUAL_ENV"] = sys.prefix
+    # JAX would take most of the GPU in each process, and a killed step's output would be lost.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", PYTHONUNBUFFERED="1")
+    # A calling make's jobs, a trace and blocking launches would each spoil a step.
     for name in ("MAKEFLAGS", "MAKELEVEL", "WEIGHTCAST_TRACE", "CUDA_LAUNCH_BLOCKING"):
         os.environ.pop(name, None)
 
 
-def main():
+def main() -> int:
     options = parse_options()
+    shared = os.environ.get("WEIGHTCAST_DIR") or "/dev/shm"
     options.output.mkdir(parents=True, exist_ok=True)
     for stop in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)
-    check = Check(options)
-    with tempfile.TemporaryDirectory(prefix="wcast-check-", dir="/dev/shm") as shared_folder:
+    with (
+        tempfile.TemporaryDirectory(prefix="wcast-check-", dir=shared) as shared_folder,
+        tempfile.TemporaryDirectory(prefix="wcast-logs-") as logs,
+    ):
         set_environment(shared_folder)
-        try:
-            if check.prepare():
-                for part in dict.fromkeys(options.only or PARTS):
-                    PARTS[part](check)
-        except KeyboardInterrupt:
-            check.add("the remaining steps", "failed", "interrupted")
-    report = Report(check.steps, check.machine, options.simulator)
-    path = options.output / "report.md"
-    path.write_text(report.markdown(), encoding="utf-8", errors="backslashreplace")
-    print(f"\n{report.summary()}\n\nThe report is {path}")
+        check = Check(options, Path(logs))
+        with contextlib.suppress(KeyboardInterrupt):  # the report lists what was not reached
+            check.run_all()
+        check.changed()
+    report = check.report()
+    print(f"\n{report.summary()}\n\nThe report is {options.output / 'report.md'}")
     return 1 if report.problems() else 0
 
 

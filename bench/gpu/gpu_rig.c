@@ -19,6 +19,16 @@ bool is_simulated(void) {
     return strcmp(info.name, "Simulated GPU") == 0;
 }
 
+void *find_driver_call(const char *name) {
+    void *found = NULL;
+#if CUDART_VERSION >= 13000
+    must_cuda(cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault, NULL));
+#else
+    must_cuda(cudaGetDriverEntryPoint(name, &found, cudaEnableDefault, NULL));
+#endif
+    return found;
+}
+
 /* Allocates *block, and describes the learner's tensors as lying in it. */
 static wcast_tensor *place_on_gpu(const rig *host, char **block) {
     wcast_tensor *tensors = host->model.count ? calloc(host->model.count, sizeof *tensors) : NULL;

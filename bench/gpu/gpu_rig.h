@@ -14,6 +14,9 @@ void must_cuda_named(cudaError_t error, const char *call);
 /* The simulator gets small sizes and few rounds. */
 bool is_simulated(void);
 
+/* A function of the driver's, as CUDA 12.0 declares it, or NULL if this driver has none. */
+void *find_driver_call(const char *name);
+
 /* The same tensors at the same offsets, in the GPU's memory and in the host's. */
 typedef struct gpu_rig {
     rig gpu, host;

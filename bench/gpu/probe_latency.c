@@ -47,14 +47,8 @@ static CUresult raise_flag(stream_flag *flag) {
 
 /* `write` is NULL where the driver or the GPU cannot do it. */
 static stream_flag stream_flag_create(void) {
-    const char *name = "cuStreamWriteValue64";
     stream_flag flag = {0};
-    void *found = NULL;
-#if CUDART_VERSION >= 13000
-    must_cuda(cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault, NULL));
-#else
-    must_cuda(cudaGetDriverEntryPoint(name, &found, cudaEnableDefault, NULL));
-#endif
+    void *found = find_driver_call("cuStreamWriteValue64");
     flag.write = (PFN_cuStreamWriteValue64_v11070)found;
     must_cuda(cudaHostAlloc((void **)&flag.word, sizeof *flag.word, cudaHostAllocMapped));
     must_cuda(cudaHostGetDevicePointer(&flag.on_gpu, (void *)flag.word, 0));

@@ -76,6 +76,14 @@ SECTIONS = {
             WRONG,
         ],
     ),
+    "arrivals": (
+        "Other frameworks, and relays",
+        [Column("step", "Step"), Column("what", "Checked"), WRONG],
+    ),
+    "costs": (
+        "What calls cost",
+        [Column("step", "Step"), Column("what", "Call"), Column("us", "µs", 1)],
+    ),
     "latency": (
         "From a publish of the policy until the host can tell that it is done",
         [
@@ -107,8 +115,8 @@ def quotation(step, count):
 
 
 class Report:
-    def __init__(self, steps, machine, simulated):
-        self.steps, self.simulated = steps, simulated
+    def __init__(self, steps, to_come, machine, simulated):
+        self.steps, self.to_come, self.simulated = steps, to_come, simulated
         self.rows = [{"table": "hardware", "part": part, "text": text} for part, text in machine]
         self.rows += [row | {"step": step.name} for step in steps for row in step.rows]
 
@@ -122,9 +130,9 @@ class Report:
         return f"{figure:.3f}", "met" if is_met and not row["wrong"] else "missed"
 
     def problems(self):
-        return [f"{step.name}: {step.result}" for step in self.steps if step.is_bad] + [
-            f"{target.title}: missed" for target in TARGETS if self.verdict(target)[1] == "missed"
-        ]
+        bad = [f"{step.name}: {step.result}, {step.note}" for step in self.steps if step.is_bad]
+        missed = [f"{t.title}: missed" for t in TARGETS if self.verdict(t)[1] == "missed"]
+        return bad + missed + ([f"Not reached: {'; '.join(self.to_come)}"] if self.to_come else [])
 
     def summary(self):
         skipped = [f"{s.name}: skipped, {s.note}" for s in self.steps if s.result == "skipped"]

@@ -4,13 +4,16 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 ROW_START = '{"table":'
+MOST_SHARES = 3  # a step that takes this many times its share has hung
 
 
 @dataclasses.dataclass
@@ -35,6 +38,18 @@ class Step:
                     self.rows.append(json.loads(line))
                     continue
             self.text += line
+
+    def excuse(self, excuses: dict[str, str]) -> None:
+        for pattern, reason in excuses.items():
+            if re.search(pattern, self.text):
+                self.result, self.note = "skipped", reason
+                return
+
+    def require(self, *words: str) -> None:
+        """Fails a success whose output lacks any of them."""
+        unseen = [word for word in words if word not in self.text]
+        if self.result == "ok" and unseen:
+            self.result, self.note = "failed", f"its output lacks {', '.join(unseen)}"
 
 
 def end_session(leader):
@@ -66,36 +81,60 @@ def execute(command, limit, log, environment):
 
 
 class Runner:
-    """Runs steps until `budget` seconds have passed, and skips the rest."""
+    """Runs the steps of a plan, which gives each name its share of the budget, in seconds.
 
-    def __init__(self, folder, budget):
-        self.folder = Path(folder)
+    A step may go on past its share, into time that earlier steps left over, but never into the
+    shares of those still to come. So no hang costs another step its turn.
+    """
+
+    def __init__(self, folder: Path, plan: dict[str, float], budget: float) -> None:
+        self.folder = folder  # for the logs
+        self.plan = dict(plan)  # the steps that have not begun
         self.deadline = time.monotonic() + budget
-        self.steps = []
+        self.steps: list[Step] = []
 
-    def add(self, name, result, note=""):
+    def changed(self) -> None:
+        """Called when a step begins or is skipped, by which time the one before has its verdict."""
+
+    def limit(self, name: str) -> float:
+        reserved = sum(self.plan.values()) - self.plan[name]
+        return min(MOST_SHARES * self.plan[name], self.deadline - time.monotonic() - reserved)
+
+    def add(self, name: str, result: str, note: str = "") -> Step:
+        self.plan.pop(name, None)
         self.steps.append(Step(name, result, note))
+        self.changed()
         return self.steps[-1]
 
-    def run(self, name, limit, command, *, environment=None, quoted=False):
-        start = time.monotonic()
-        limit = min(limit, self.deadline - start)
+    def run(
+        self,
+        name: str,
+        command: Sequence[object],
+        *,
+        environment: dict[str, str] | None = None,
+        quoted: bool = False,
+        excuses: dict[str, str] | None = None,
+    ) -> Step:
+        """`excuses` maps a pattern in a failure's output to the reason why it is only a skip."""
+        start, limit = time.monotonic(), self.limit(name)
         if limit <= 0:
             return self.add(name, "timed out", "earlier steps used up the time")
-        command = [str(word) for word in command]
+        words = [str(word) for word in command]
         print(f"{name} ...", flush=True)
         step = self.add(name, "failed", "interrupted")
-        path = self.folder / f"{name.replace(' ', '-')}.log"
+        path = self.folder / f"{re.sub('[ ,]+', '-', name)}.log"
         with path.open("wb", buffering=0) as log:
-            heading = log.write(os.fsencode(f"$ {shlex.join(command)}\n"))
+            heading = log.write(os.fsencode(f"$ {shlex.join(words)}\n"))
             try:
-                status = execute(command, limit, log, environment or {})
+                status = execute(words, limit, log, environment or {})
             except OSError as error:
-                step.note = f"cannot run {command[0]}: {error.strerror}"
+                step.note = f"cannot run {words[0]}: {error.strerror}"
                 return step
         step.seconds, step.quoted = time.monotonic() - start, quoted
         step.read(path.read_bytes()[heading:].decode(errors="replace"))
         step.result, step.note = judge(step, status, limit)
+        if step.is_bad:
+            step.excuse(excuses or {})
         return step
 
 

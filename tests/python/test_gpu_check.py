@@ -4,8 +4,10 @@ import argparse
 import importlib
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 
@@ -74,19 +76,30 @@ def stub(tmp_path):
 
 
 @pytest.fixture
-def check(tmp_path):
-    """Runs the script, and gives its exit status, its report, and each step's (result, note)."""
+def output(tmp_path):
+    return tmp_path / "the report"
+
+
+@pytest.fixture
+def check(tmp_path, output):
+    """Runs the script, and gives its exit status, its report, and each step's (result, note).
+
+    Its PATH has the stubs and the few programs that they use: no make, and no tool of NVIDIA's.
+    """
+    (tmp_path / "base").mkdir()
+    for name in ("ctest", "touch"):
+        (tmp_path / "base" / name).symlink_to(shutil.which(name))
 
     def run(*arguments, **environment):
-        output = tmp_path / "the report"
-        environment["PATH"] = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
-        command = [sys.executable, SOURCE / "check.py", "--output", output, *arguments]
-        status = subprocess.run(command, env=os.environ | environment, check=False).returncode
+        environment["PATH"] = f"{tmp_path / 'bin'}:{tmp_path / 'base'}"
+        command = [sys.executable, SOURCE / "check.py", "--output", output, "--budget", "9000"]
+        done = subprocess.run([*command, *arguments], env=os.environ | environment, check=False)
+        assert sorted(os.listdir(output)) == ["logs.tar.gz", "report.md"]
         text = (output / "report.md").read_text()
         rows = re.findall(
             r"^\| (.*) \| (ok|skipped|failed|timed out) \| .* \| (.*) \|$", text, re.M
         )
-        return status, text, {name: (result, note) for name, result, note in rows}
+        return done.returncode, text, {name: (result, note) for name, result, note in rows}
 
     return run
 
@@ -100,27 +113,114 @@ def simulate(check):
     )
 
 
-def test_every_step_runs_on_the_simulator_and_no_time_is_reported(simulate, stub, module):
+def only(*parts):
+    return [word for part in parts for word in ("--only", part)]
+
+
+def archived(output):
+    with tarfile.open(output / "logs.tar.gz") as archive:
+        return {Path(f.name).name: archive.extractfile(f).read() for f in archive if f.isfile()}
+
+
+def test_the_steps_run_on_the_simulator_and_no_time_is_reported(simulate, stub, module, output):
     for name, text in TOOLS.items():
         stub(name, text)
     # The two suites have runs of their own: list the one, and take one test of the other.
     stub("ctest", 'PATH=${PATH#*:} exec ctest "$@" --show-only')
-    status, text, steps = simulate(PYTEST_ADDOPTS="-k test_a_host_actor_reads_a_mirror")
+    parts = module("check").PARTS.keys() - {"example", "frameworks"}  # which have tests below
+    status, text, steps = simulate(
+        *only(*parts), PYTEST_ADDOPTS="-k test_a_host_actor_reads_a_mirror"
+    )
     assert status == 0, text
-    assert [name for name, (result, _) in steps.items() if result != "ok"] == ["probe own_handle"]
-    assert {"fold", "C tests", "memcheck kernels", "nsys stats", "ncu"} < steps.keys()
+    assert [name for name, (result, _) in steps.items() if result != "ok"] == [
+        f"probe {name}"
+        for name in ("own_handle", "vmm_creator_killed", "vmm_read_only", "vmm_remapped")
+    ]
+    assert {"fold", "C tests", "memcheck kernels", "nsys stats", "ncu", "soak"} < steps.keys()
     assert steps["Python tests"][1].startswith("1 passed")
     for title, _ in module("report").SECTIONS.values():
         assert f"## {title}" in text
-    assert len(re.findall(r"^\| policy \|.* \| 0 \|$", text, re.M)) == 3 + 4
+    assert len(re.findall(r"^\| policy \|.* \| 0 \|$", text, re.M)) >= 3 + 4
     assert "| 1 | cuStreamWriteValue64 | 5 | not measured | not measured |" in text
+    assert "| relay, two ranks | The mirror, after rank 0 was killed | 0 |" in text
     assert text.count("not judged") == 4
     assert not re.search(r"\d\.\d", text.partition("## Steps")[2])
+    logs = archived(output)
+    assert len(logs) == len(steps)
+    assert b"soak.sim" in logs["soak.log"]
+    assert b"soak.sim" not in logs["C-tests.log"]
+
+
+@pytest.mark.heavy
+def test_jax_is_checked_and_what_cannot_be_had_is_skipped(simulate, tmp_path):
+    empty = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    status, text, steps = simulate(*only("example", "frameworks"), **empty)
+    assert status == 0, text
+    assert len(re.findall(r"^\| JAX \|.* \| 0 \|$", text, re.M)) == 3
+    assert steps["CuPy"][0] == steps["example"][0] == "skipped"
+    assert "hf download timm/resnet18.a1_in1k" in steps["example"][1]
+
+
+@pytest.mark.heavy
+def test_the_example_is_run_once_its_checkpoint_is_there(simulate):
+    from huggingface_hub import hf_hub_download
+
+    hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    status, text, steps = simulate(*only("example"))
+    assert (status, steps["example"]) == (0, ("ok", "")), text
+
+
+def test_the_checks_for_cupy_pass_with_numpy_in_its_place():
+    command = [sys.executable, SOURCE / "frameworks.py", "numpy", "--device", "cpu"]
+    assert subprocess.check_output(command, text=True).count('"wrong": 0}') == 4
+
+
+def test_the_shares_of_all_steps_fit_the_budget(module):
+    check = module("check")
+    shares = [*check.PREPARATION.values()]
+    shares += [share for part in check.PARTS.values() for share in part.shares.values()]
+    assert sum(shares) <= check.BUDGET_SECONDS < 600
+
+
+def test_a_step_gets_what_others_left_over_but_no_later_steps_share(module, tmp_path, monkeypatch):
+    steps, now = module("steps"), [0]
+
+    def hang(command, limit, *_):
+        now[0] += limit
+
+    monkeypatch.setattr(steps, "execute", hang)
+    monkeypatch.setattr(steps, "time", argparse.Namespace(monotonic=lambda: now[0]))
+    runner = steps.Runner(tmp_path, {"skipped": 50, "a": 10, "b": 40, "c": 20}, budget=120)
+    runner.add("skipped", "skipped")
+    assert [runner.run(name, ["hang"]).seconds for name in "abc"] == [30, 70, 20]
+    assert now == [120]
+
+
+def test_a_killed_check_leaves_its_report_and_logs_so_far(simulate, stub, output):
+    stub("ncu", "kill -KILL $PPID")
+    status, text, steps = simulate(*only("benchmark", "ncu", "soak"), TMPDIR=str(output.parent))
+    assert status == -9
+    assert (steps["benchmark"], steps["ncu"]) == (("ok", ""), ("failed", "interrupted"))
+    assert "- Not reached: soak" in text
+    assert b'"what":"publish"' in archived(output)["benchmark.log"]
+    for folder in Path(os.environ["WEIGHTCAST_DIR"]).glob("wcast-check-*"):
+        folder.rmdir()
+
+
+def test_a_relay_that_fails_fails_the_check(check, stub, tmp_path):
+    for path, text in {
+        "bench/gpu/gpu_bench_sim": "",
+        "tests/cli/weightcast_cli_sim": "echo 'warning  relay              rank 1 died'",
+    }.items():
+        (tmp_path / path).parent.mkdir(parents=True)
+        stub("program", text).rename(tmp_path / path)
+    status, _, steps = check("--simulator", "--build", tmp_path, *only("doctor"))
+    assert (status, steps["doctor"]) == (1, ("failed", "its relay failed: rank 1 died"))
 
 
 def test_every_probe_is_run(module):
     sources = "".join(path.read_text() for path in SOURCE.glob("probe_*.c"))
-    assert set(re.findall(r"^TEST\((\w+)\)", sources, re.M)) == set(module("check").PROBES)
+    assert set(re.findall(r"^TEST\((\w+)\)", sources, re.M)) == {*module("check").PROBES, "latency"}
 
 
 def test_a_probe_reports_what_it_saw(simulate):
@@ -141,11 +241,35 @@ def test_a_barred_tool_is_skipped_and_a_blind_one_fails(simulate, stub):
     assert steps["nsys stats"] == ("failed", "its output lacks wc_copy_kernel")
 
 
-def test_a_missing_tool_or_module_is_a_skip_with_the_reason(module, tmp_path):
-    options = argparse.Namespace(output=tmp_path, build=tmp_path, simulator=False)
-    check = module("check").Check(options)
-    check.run_tool("tool", 1, ["no-such-tool"])
-    check.run_python("module", 1, [], ["no_such_module"], "python")
+def test_tools_that_refuse_the_device_are_skipped_and_nsys_is_found_in_ncus_folder(
+    simulate, stub, tmp_path, output
+):
+    """The messages are those of the tools under gVisor."""
+    stub("compute-sanitizer", "echo '========= Error: Device not supported.'; exit 1")
+    nsight = tmp_path / "nsight"
+    (nsight / "host/target-linux-x64").mkdir(parents=True)
+    ncu = stub(
+        "ncu", "echo '==ERROR== Failed to initialize the profiler: LibraryNotLoaded.'; exit 9"
+    )
+    ncu.symlink_to(ncu.rename(nsight / "ncu"))
+    nsys = 'for w; do case $w in --output=*) w=${w#*=}; touch "${w%.*}.qdstrm"; esac; done'
+    stub("nsys", nsys).rename(nsight / "host/target-linux-x64/nsys")
+    status, text, steps = simulate(*only("ncu", "sanitizer", "nsys"), CUDACXX=str(stub("nvcc", "")))
+    assert status == 0, text
+    assert steps["ncu"] == ("skipped", "the profiler cannot start on this machine")
+    assert steps["memcheck kernels"] == ("skipped", "the sanitizer refuses this device")
+    assert steps["nsys"] == ("ok", "")
+    assert "lacks its importer" in steps["nsys stats"][1]
+    assert "timeline.qdstrm" in archived(output)
+
+
+def test_a_missing_tool_or_module_is_a_skip_with_the_reason(module, tmp_path, output):
+    output.mkdir()
+    options = argparse.Namespace(output=output, build=tmp_path, simulator=False, only=[], budget=9)
+    (tmp_path / "logs").mkdir()
+    check = module("check").Check(options, tmp_path / "logs")
+    check.run_tool("tool", ["no-such-tool"])
+    check.run_python("module", [], ["no_such_module"])
     assert [(step.result, step.note) for step in check.steps] == [
         ("skipped", "no-such-tool is not installed"),
         ("skipped", f"{sys.executable} has no no_such_module"),
@@ -172,7 +296,11 @@ def test_the_build_is_for_the_gpu_and_targets_are_judged(
 ):
     stub("nvidia-smi", "echo compute_cap, name; echo 8.6, One; echo 8.6, Two; echo 12.0, Newer")
     nvcc = stub("nvcc", "echo sm_80; echo sm_86; echo sm_90")
-    stub("cmake", f'echo "$@" >> {tmp_path}/cmake.txt')
+    stub("ninja", "")
+    stub(
+        "cmake",
+        f'echo "$CMAKE_GENERATOR" "$@" >> {tmp_path}/cmake.txt; touch {tmp_path}/build.ninja',
+    )
     row = '{"table":"copies","model":"%s","what":"publish","speed":%s,"thread_us":%s,"wrong":%s}'
     rows = "\n".join(row % (model, speed, thread_us, wrong) for model in ("policy", "gpt2"))
     (tmp_path / "bench/gpu").mkdir(parents=True)
@@ -180,7 +308,10 @@ def test_the_build_is_for_the_gpu_and_targets_are_judged(
         tmp_path / "bench/gpu/gpu_bench"
     )
     status, text, steps = check("--build", tmp_path, "--only", "benchmark", CUDACXX=str(nvcc))
-    assert "-DCMAKE_CUDA_ARCHITECTURES=86-real;90-virtual " in (tmp_path / "cmake.txt").read_text()
+    configure, build = (tmp_path / "cmake.txt").read_text().splitlines()
+    assert "-DCMAKE_CUDA_ARCHITECTURES=86-real;90-virtual " in configure
+    assert configure.startswith("Ninja ")
+    assert build.endswith(" -- -k 0")
     assert re.findall(r"\| (met|missed) \|", text) == verdicts
     assert status == ("missed" in verdicts)
     assert steps["benchmark"] == (("failed", "2 wrong elements") if wrong else ("ok", ""))
@@ -194,17 +325,17 @@ def is_running(pid):
 
 
 def test_a_hang_costs_one_step_and_leaves_no_process(module, tmp_path):
-    runner = module("steps").Runner(tmp_path, budget=600)
-    hung = runner.run("hang", 0.1, ["sleep", 600])
+    runner = module("steps").Runner(tmp_path, {"hang": 0.03, "leave": 120, "late": 1}, budget=600)
+    hung = runner.run("hang", ["sleep", 600])
     # Job control gives the sleeper a process group of its own.
-    left = runner.run("leave", 120, ["bash", "-mc", """sleep 600 & echo '{"table":'$!'}'"""])
+    left = runner.run("leave", ["bash", "-mc", """sleep 600 & echo '{"table":'$!'}'"""])
     assert (hung.result, left.result) == ("timed out", "ok")
     deadline = time.monotonic() + 120
     while is_running(left.rows[0]["table"]):
         assert time.monotonic() < deadline
         time.sleep(0.01)
     runner.deadline = 0
-    assert runner.run("late", 1, ["true"]).note == "earlier steps used up the time"
+    assert runner.run("late", ["true"]).note == "earlier steps used up the time"
 
 
 def test_each_way_carries_mixed_dtypes_and_a_wrong_element_is_counted(module):
