@@ -49,7 +49,7 @@ CHILD(counting_rank) {
     wcast_relay *relay = open_on(NAME, (int)argument, WCAST_FOREVER);
     CHECK_OK(connect_as(relay, (int)argument, GPUS));
     wcast_version version = {0};
-    while (version.number < 1)
+    while (version.number < 2) /* by when rank 0 has seen every mirror announce itself */
         CHECK_OK(wcast_relay_step(relay, true, &version));
     gpusim_counters first, last;
     gpusim_read_counters(&first);
@@ -58,7 +58,7 @@ CHILD(counting_rank) {
         CHECK_OK(wcast_relay_step(relay, true, &version));
     gpusim_read_counters(&last);
     CHECK_EQ(ncclsim.broadcasts, 1 + VERSIONS); /* the table, and then each version */
-    CHECK_EQ(ncclsim.broadcast_bytes - bytes, (VERSIONS - 1) * SLOT_BYTES);
+    CHECK_EQ(ncclsim.broadcast_bytes - bytes, (VERSIONS - 2) * SLOT_BYTES);
     CHECK_EQ(last.allocations, first.allocations);
     CHECK_EQ(last.launches, 0);
     check_only_context((int)argument);
