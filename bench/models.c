@@ -101,6 +101,21 @@ model model_tiny(size_t count) {
     return m;
 }
 
+model model_channels_last(model m) {
+    for (size_t i = 0; i < m.count; i++) {
+        const int64_t *shape = m.entries[i].shape;
+        int64_t *strides = m.entries[i].strides;
+        if (m.tensors[i].rank != 4)
+            continue;
+        strides[1] = 1;
+        strides[3] = shape[1];
+        strides[2] = strides[3] * shape[3];
+        strides[0] = strides[2] * shape[2];
+        m.tensors[i].strides = strides;
+    }
+    return m;
+}
+
 void model_free(model *m) {
     free(m->tensors);
     free(m->entries);

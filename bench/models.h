@@ -6,7 +6,7 @@
 
 typedef struct model_entry {
     char name[24];
-    int64_t shape[4];
+    int64_t shape[4], strides[4];
 } model_entry;
 
 /* Row-major host tensors without data. */
@@ -21,6 +21,9 @@ model model_policy(void);         /* 8 tensors, 0.8 MB */
 model model_resnet50(int copies); /* 320 tensors and 102 MB for each copy */
 model model_gpt2(void);           /* 148 tensors, 498 MB */
 model model_tiny(size_t count);   /* that many tensors of 16 floats */
+
+/* Gives the convolutions' weights the strides of PyTorch's channels_last. They stay dense. */
+model model_channels_last(model m);
 void model_free(model *m);
 
 #endif

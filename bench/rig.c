@@ -61,9 +61,10 @@ void rig_free(rig *r) {
     model_free(&r->model);
 }
 
-channel channel_open(rig *r, const char *name, wcast_dtype dtype) {
+channel channel_open_in(rig *r, const char *name, wcast_dtype dtype, wcast_device memory) {
     channel c = {.rig = r, .options = WCAST_PUBLISH_OPTIONS_INIT, .slots = 3};
     wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    options.memory = memory;
     options.dtype = dtype;
     options.slots = c.slots;
     must(wcast_publisher_create(name, r->learner, r->model.count, &options, &c.publisher));
@@ -71,6 +72,10 @@ channel channel_open(rig *r, const char *name, wcast_dtype dtype) {
     channel_publish(&c);
     channel_pull(&c);
     return c;
+}
+
+channel channel_open(rig *r, const char *name, wcast_dtype dtype) {
+    return channel_open_in(r, name, dtype, WCAST_DEVICE_AUTO);
 }
 
 void channel_close(channel *c) {

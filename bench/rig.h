@@ -39,6 +39,7 @@ char *map_shared(size_t size_bytes);
 
 /* Opens both ends, and passes one version through. */
 channel channel_open(rig *r, const char *name, wcast_dtype dtype);
+channel channel_open_in(rig *r, const char *name, wcast_dtype dtype, wcast_device memory);
 void channel_close(channel *c);
 void channel_publish(channel *c);
 void channel_pull(channel *c);

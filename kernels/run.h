@@ -21,8 +21,15 @@ typedef struct wc_walk {
     int64_t shape[WCAST_MAX_RANK];
     int64_t src_strides[WCAST_MAX_RANK]; /* in elements, of any sign; 0 only on the source */
     int64_t dst_strides[WCAST_MAX_RANK];
-    int64_t rank; /* at least 1 */
+    int64_t rank;                         /* at least 1 */
+    uint64_t reciprocals[WCAST_MAX_RANK]; /* of `shape`, so that a GPU need not divide */
 } wc_walk;
+
+/* Fills in the reciprocals, once the rest is set. */
+static inline void wc_walk_finish(wc_walk *walk) {
+    for (int64_t d = 0; d < walk->rank; d++)
+        walk->reciprocals[d] = UINT64_MAX / (uint64_t)walk->shape[d];
+}
 
 /* The dtypes are equal, for a copy of bits, or differ and are both among float64, float32, float16
  * and bfloat16. On a GPU, addresses are aligned to their element (a complex number: to half of it)
@@ -44,6 +51,23 @@ typedef struct __attribute__((aligned(16))) wc_run {
 } wc_run;
 static_assert(sizeof(wc_run) == 48, "three 16-byte loads on a GPU");
 
+/* What runs may need, from the most to the least. A GPU has a kernel for each, since the less it
+ * must be able to do, the fewer registers a thread takes and the more threads run at once. */
+typedef enum wc_run_kind {
+    WC_RUN_STRIDED, /* anything */
+    WC_RUN_CAST,    /* both sides are dense */
+    WC_RUN_PLAIN,   /* ...and have one dtype */
+    WC_RUN_KINDS
+} wc_run_kind;
+
+/* The kind that covers a run, and all that `kind` covers. */
+static inline wc_run_kind wc_run_kind_with(wc_run_kind kind, const wc_run *run) {
+    wc_run_kind own = run->walk                          ? WC_RUN_STRIDED
+                      : run->src_dtype != run->dst_dtype ? WC_RUN_CAST
+                                                         : WC_RUN_PLAIN;
+    return own < kind ? own : kind;
+}
+
 /* One pass over [begin, end) of a table's line of work, in which no two writes overlap. Both ends
  * are multiples of WC_WORK_GRAIN. The pointers are in the memory of whoever executes it. */
 typedef struct wc_copy {
@@ -52,6 +76,7 @@ typedef struct wc_copy {
     uint64_t run_count;
     uint64_t begin, end;
     uint64_t bases[WC_BASES]; /* bases[WC_BASE_ZERO] is 0 */
+    wc_run_kind kind;         /* covers every run */
 } wc_copy;
 
 /* The length that a run takes on the line of work. */

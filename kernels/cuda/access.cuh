@@ -7,6 +7,7 @@
 #define WC_KERNELS_CUDA_ACCESS_CUH
 
 #include <cuda_fp16.h>
+#include <type_traits>
 #include <weightcast/tensor.h>
 
 #define WC_DEVICE static __device__ __forceinline__
@@ -90,6 +91,22 @@ WC_DEVICE uint64_t from_float(float value, int dtype) {
     return number_or_nan<uint64_t>(value, __double_as_longlong(double(value)),
                                    uint64_t(bits >> 31) << 63 | 0x7ff8ULL << 48 |
                                        uint64_t(bits) << 29);
+}
+
+WC_DEVICE uint64_t convert(uint64_t bits, int to, int from) {
+    return to == from ? bits : from_float(to_float(bits, from), to);
+}
+
+/* Calls use(constant) with a dtype that casts as a constant, for which `use` is compiled. */
+template <class Use> WC_DEVICE void with_float_dtype(int dtype, Use use) {
+    if (dtype == WCAST_FLOAT32)
+        use(std::integral_constant<int, WCAST_FLOAT32>());
+    else if (dtype == WCAST_BFLOAT16)
+        use(std::integral_constant<int, WCAST_BFLOAT16>());
+    else if (dtype == WCAST_FLOAT16)
+        use(std::integral_constant<int, WCAST_FLOAT16>());
+    else
+        use(std::integral_constant<int, WCAST_FLOAT64>());
 }
 
 /* Index it only with constants, in unrolled loops, and it stays in registers. */

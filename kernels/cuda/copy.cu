@@ -1,12 +1,14 @@
-/* The copy kernel: flatten, unflatten and cast in one launch. */
+/* The copy kernels: flatten, unflatten and cast in one launch. There is one for each kind of run,
+ * and each can do all that the simpler ones can. */
 #include "kernels/cuda/copy.h"
 
-#include "kernels/cuda/table.cuh"
+#include "kernels/cuda/tile.cuh"
 
 namespace wc {
 namespace {
 
 constexpr unsigned ELEMENTS_IN_FLIGHT = 4;
+constexpr unsigned MIN_ROW_BYTES = WARP * VECTOR; /* that give every lane a vector to move */
 
 /* A run with its bases added. A complex element is two parts, since that is how it is aligned. */
 struct transfer {
@@ -16,10 +18,36 @@ struct transfer {
     int src_dtype, dst_dtype;
 };
 
-WC_DEVICE uint64_t convert(const transfer &move, uint64_t bits) {
-    if (move.src_dtype == move.dst_dtype)
-        return bits;
-    return from_float(to_float(bits, move.src_dtype), move.dst_dtype);
+WC_DEVICE transfer transfer_of(const wc_copy &copy, const wc_run &run) {
+    unsigned halves = is_complex(run);
+    return {base_of(copy, run.src_base) + run.src,
+            base_of(copy, run.dst_base) + run.dst,
+            unsigned(run.src_size) >> halves,
+            unsigned(run.dst_size) >> halves,
+            1 + halves,
+            run.src_dtype,
+            run.dst_dtype};
+}
+
+WC_DEVICE void store_part(const transfer &move, uint64_t dst, uint64_t src_bits) {
+    store_bits(dst, convert(src_bits, move.dst_dtype, move.src_dtype), move.dst_size);
+}
+
+/* Calls use(to, from, elements in a packet) with the constants of a transfer that casts. */
+template <class Use> WC_DEVICE void with_cast(const transfer &move, Use use) {
+    with_float_dtype(move.src_dtype, [&](auto from) {
+        with_float_dtype(move.dst_dtype, [&](auto to) {
+            constexpr int TO = decltype(to)::value, FROM = decltype(from)::value;
+            constexpr unsigned NARROWER = float_size(float_size(TO) < float_size(FROM) ? TO : FROM);
+            if constexpr (TO != FROM)
+                use(to, decltype(from)(), std::integral_constant<unsigned, VECTOR / NARROWER>());
+        });
+    });
+}
+
+/* Of the parts in a packet, which makes whole vectors on both sides. */
+WC_DEVICE unsigned packet_shift(const transfer &move) {
+    return log2_of(VECTOR) - log2_of(min(move.src_size, move.dst_size));
 }
 
 /* Moves `count` packets, of which neighbouring lanes take neighbouring ones. */
@@ -61,42 +89,16 @@ WC_DEVICE void copy_packets(uint64_t dst, uint64_t src, unsigned count) {
         move_packets<VECTOR, 1>(dst, src, count, same);
 }
 
-template <int TO, int FROM>
-WC_DEVICE void cast_packets(uint64_t dst, uint64_t src, unsigned count) {
-    if constexpr (TO != FROM) {
-        constexpr unsigned SIZE = float_size(FROM);
-        constexpr unsigned BYTES = SIZE > float_size(TO) ? VECTOR * SIZE / float_size(TO) : VECTOR;
+WC_DEVICE void cast_packets(const transfer &move, uint64_t dst, uint64_t src, unsigned count) {
+    with_cast(move, [&](auto to, auto from, auto elements) {
+        constexpr int TO = decltype(to)::value, FROM = decltype(from)::value;
+        constexpr unsigned SIZE = float_size(FROM), BYTES = decltype(elements)::value * SIZE;
         auto cast = [](const packet<BYTES> &before) { return cast_packet<TO, FROM>(before); };
         if (src % VECTOR == 0)
             move_packets<BYTES, VECTOR>(dst, src, count, cast);
         else
             move_packets<BYTES, SIZE>(dst, src, count, cast);
-    }
-}
-
-template <int FROM>
-WC_DEVICE void cast_packets_to(int dtype, uint64_t dst, uint64_t src, unsigned count) {
-    if (dtype == WCAST_BFLOAT16)
-        cast_packets<WCAST_BFLOAT16, FROM>(dst, src, count);
-    else if (dtype == WCAST_FLOAT16)
-        cast_packets<WCAST_FLOAT16, FROM>(dst, src, count);
-    else if (dtype == WCAST_FLOAT32)
-        cast_packets<WCAST_FLOAT32, FROM>(dst, src, count);
-    else
-        cast_packets<WCAST_FLOAT64, FROM>(dst, src, count);
-}
-
-WC_DEVICE void move_body(const transfer &move, uint64_t dst, uint64_t src, unsigned packets) {
-    if (move.src_dtype == move.dst_dtype)
-        copy_packets(dst, src, packets);
-    else if (move.src_dtype == WCAST_FLOAT32)
-        cast_packets_to<WCAST_FLOAT32>(move.dst_dtype, dst, src, packets);
-    else if (move.src_dtype == WCAST_BFLOAT16)
-        cast_packets_to<WCAST_BFLOAT16>(move.dst_dtype, dst, src, packets);
-    else if (move.src_dtype == WCAST_FLOAT16)
-        cast_packets_to<WCAST_FLOAT16>(move.dst_dtype, dst, src, packets);
-    else
-        cast_packets_to<WCAST_FLOAT64>(move.dst_dtype, dst, src, packets);
+    });
 }
 
 WC_DEVICE unsigned parts_to_vector(uint64_t address, unsigned size) {
@@ -104,101 +106,172 @@ WC_DEVICE unsigned parts_to_vector(uint64_t address, unsigned size) {
 }
 
 /* A head that aligns the destination, and the source too if any can; packets; and a tail. */
-WC_DEVICE void move_dense(const transfer &move, uint64_t first, unsigned count) {
-    uint64_t src = move.src + first * move.src_size, dst = move.dst + first * move.dst_size;
+WC_DEVICE void move_dense(const transfer &move, offsets first, unsigned count) {
+    uint64_t src = move.src + first.src * (move.parts * move.src_size);
+    uint64_t dst = move.dst + first.dst * (move.parts * move.dst_size);
+    count *= move.parts;
     unsigned head = parts_to_vector(src, move.src_size);
     if ((dst + head * move.dst_size) % VECTOR != 0)
         head = parts_to_vector(dst, move.dst_size);
     head = min(head, count);
-    unsigned packet_shift = log2_of(VECTOR) - log2_of(min(move.src_size, move.dst_size));
-    unsigned packets = (count - head) >> packet_shift;
+    unsigned packets = (count - head) >> packet_shift(move);
 
     /* Head and tail are each shorter than a packet, so one lane for each of their parts will do. */
-    unsigned edge = lane() < head ? lane() : lane() + (packets << packet_shift);
+    unsigned edge = lane() < head ? lane() : lane() + (packets << packet_shift(move));
     if (edge < count)
-        store_bits(dst + edge * move.dst_size,
-                   convert(move, load_bits(src + edge * move.src_size, move.src_size)),
-                   move.dst_size);
-    move_body(move, dst + head * move.dst_size, src + head * move.src_size, packets);
+        store_part(move, dst + edge * move.dst_size,
+                   load_bits(src + edge * move.src_size, move.src_size));
+    src += head * move.src_size, dst += head * move.dst_size;
+    if (move.src_dtype == move.dst_dtype)
+        copy_packets(dst, src, packets);
+    else
+        cast_packets(move, dst, src, packets);
 }
 
-/* The addresses of a few elements for each lane, with one pass over the walk for them all. */
-struct places {
-    uint64_t src[ELEMENTS_IN_FLIGHT], dst[ELEMENTS_IN_FLIGHT];
-};
+/* Whether the last dimension is dense on both sides and long, as in most slices of a tensor. */
+WC_DEVICE bool has_rows(const wc_run &run, const wc_walk *walk) {
+    int last = rank_of(walk) - 1;
+    return __ldg(&walk->src_strides[last]) == 1 && __ldg(&walk->dst_strides[last]) == 1 &&
+           __ldg(&walk->shape[last]) << work_shift(run) >= MIN_ROW_BYTES;
+}
 
-WC_DEVICE places locate(const transfer &move, const wc_walk *walk, uint64_t element) {
-    places found;
-    uint64_t rest[ELEMENTS_IN_FLIGHT];
-#pragma unroll
-    for (unsigned i = 0; i < ELEMENTS_IN_FLIGHT; i++)
-        rest[i] = element + i * WARP, found.src[i] = move.src, found.dst[i] = move.dst;
+/* Without a walk, the run is one row. */
+WC_DEVICE void move_rows(const transfer &move, const wc_walk *walk, uint64_t first,
+                         unsigned count) {
 #pragma unroll 1
-    for (int d = int(__ldg(&walk->rank)) - 1; d >= 0; d--) {
-        uint64_t extent = __ldg(&walk->shape[d]);
-        uint64_t src_step = __ldg(&walk->src_strides[d]) * (move.src_size * move.parts);
-        uint64_t dst_step = __ldg(&walk->dst_strides[d]) * (move.dst_size * move.parts);
-#pragma unroll
-        for (unsigned i = 0; i < ELEMENTS_IN_FLIGHT; i++) {
-            uint64_t outer = d == 0 ? 0 : rest[i] / extent, index = rest[i] - outer * extent;
-            rest[i] = outer, found.src[i] += index * src_step, found.dst[i] += index * dst_step;
+    for (unsigned length; count > 0; first += length, count -= length) {
+        offsets start = {int64_t(first), int64_t(first)};
+        length = count;
+        if (walk) {
+            int last = rank_of(walk) - 1;
+            uint64_t row = first, column = take_index(walk, last, row);
+            start = locate(walk, last, row);
+            start.src += column, start.dst += column;
+            length = unsigned(min(uint64_t(count), __ldg(&walk->shape[last]) - column));
         }
+        move_dense(move, start, length);
     }
-    return found;
 }
 
-WC_DEVICE void move_strided(const transfer &move, const wc_walk *walk, uint64_t first,
-                            unsigned count) {
+template <unsigned SIZE> WC_DEVICE void copy_tile(const tile &part, uint64_t dst) {
+    take_packets<SIZE, VECTOR / SIZE>(part, [&](int64_t offset, const packet<VECTOR> &bits) {
+        store_packet(dst + offset * SIZE, bits);
+    });
+}
+
+WC_DEVICE void cast_tile(const transfer &move, const tile &part) {
+    with_cast(move, [&](auto to, auto from, auto elements) {
+        constexpr int TO = decltype(to)::value, FROM = decltype(from)::value;
+        constexpr unsigned SIZE = float_size(FROM), COUNT = decltype(elements)::value;
+        take_packets<SIZE, COUNT>(part, [&](int64_t offset, const packet<SIZE * COUNT> &before) {
+            store_packet(move.dst + offset * float_size(TO), cast_packet<TO, FROM>(before));
+        });
+    });
+}
+
+WC_DEVICE void store_tile(const transfer &move, const tile &part) {
+    if (!has_packets(part.dst, part.count, move.dst, move.dst_size, 1 << packet_shift(move)))
+        take_elements(part, move.src_size, [&](int64_t offset, uint64_t bits) {
+            store_part(move, move.dst + offset * move.dst_size, bits);
+        });
+    else if (move.src_dtype != move.dst_dtype)
+        cast_tile(move, part);
+    else if (move.src_size == 4)
+        copy_tile<4>(part, move.dst);
+    else if (move.src_size == 2)
+        copy_tile<2>(part, move.dst);
+    else if (move.src_size == 8)
+        copy_tile<8>(part, move.dst);
+    else
+        copy_tile<1>(part, move.dst);
+}
+
+/* For any walk. Each lane takes a few elements, with one pass over the walk for them all. */
+WC_DEVICE void move_elements(const transfer &move, const wc_walk *walk, uint64_t first,
+                             unsigned count) {
 #pragma unroll 1
     for (unsigned at = lane(); at < count; at += ELEMENTS_IN_FLIGHT * WARP) {
-        places found = locate(move, walk, first + at);
+        offsets found[ELEMENTS_IN_FLIGHT];
+        locate(walk, rank_of(walk), first + at, WARP, found);
 #pragma unroll 1
         for (unsigned part = 0; part < move.parts; part++) {
             uint64_t bits[ELEMENTS_IN_FLIGHT] = {};
 #pragma unroll
             for (unsigned i = 0; i < ELEMENTS_IN_FLIGHT; i++)
                 if (at + i * WARP < count)
-                    bits[i] = load_bits(found.src[i] + part * move.src_size, move.src_size);
+                    bits[i] =
+                        load_bits(move.src + (found[i].src * move.parts + part) * move.src_size,
+                                  move.src_size);
 #pragma unroll
             for (unsigned i = 0; i < ELEMENTS_IN_FLIGHT; i++)
                 if (at + i * WARP < count)
-                    store_bits(found.dst[i] + part * move.dst_size, convert(move, bits[i]),
-                               move.dst_size);
+                    store_part(move, move.dst + (found[i].dst * move.parts + part) * move.dst_size,
+                               bits[i]);
         }
     }
 }
 
-WC_DEVICE void move_run(const wc_copy &copy, const wc_run &run, uint64_t first, unsigned count) {
-    unsigned is_complex = run.src_dtype == WCAST_COMPLEX64 || run.src_dtype == WCAST_COMPLEX128;
-    transfer move = {base_of(copy, run.src_base) + run.src,
-                     base_of(copy, run.dst_base) + run.dst,
-                     unsigned(run.src_size) >> is_complex,
-                     unsigned(run.dst_size) >> is_complex,
-                     1 + is_complex,
-                     run.src_dtype,
-                     run.dst_dtype};
-    if (run.walk == 0)
-        move_dense(move, first << is_complex, count << is_complex);
+/* As bytes, which leaves the compiler nothing to do for sizes and dtypes. */
+WC_DEVICE void move_plain(const wc_copy &copy, const wc_run &run, uint64_t first, unsigned count) {
+    transfer bytes = {base_of(copy, run.src_base) + run.src,
+                      base_of(copy, run.dst_base) + run.dst,
+                      1,
+                      1,
+                      1,
+                      WCAST_UINT8,
+                      WCAST_UINT8};
+    int64_t offset = first * run.src_size;
+    move_dense(bytes, {offset, offset}, count * run.src_size);
+}
+
+WC_DEVICE void move_cast(const wc_copy &copy, const wc_run &run, uint64_t first, unsigned count) {
+    move_dense(transfer_of(copy, run), {int64_t(first), int64_t(first)}, count);
+}
+
+WC_DEVICE void move_any(const wc_copy &copy, const wc_run &run, uint64_t first, unsigned count) {
+    const transfer move = transfer_of(copy, run);
+    const wc_walk *walk = run.walk ? copy.walks + (run.walk - 1) : nullptr;
+    if (!walk || has_rows(run, walk))
+        move_rows(move, walk, first, count);
+    else if (has_tiles(copy, run, walk))
+        for_each_tile(run, walk, move.src, first, count,
+                      [&](const tile &part) { store_tile(move, part); });
     else
-        move_strided(move, copy.walks + (run.walk - 1), first, count);
+        move_elements(move, walk, first, count);
 }
 
 } // namespace
 } // namespace wc
 
-/* Outside the namespaces, so that profilers show this name. */
-extern "C" __global__ void __launch_bounds__(wc::MAX_BLOCK_WARPS *wc::WARP, 1)
-    wc_copy_kernel(const wc_copy copy, const unsigned chunk) {
+/* Outside the namespaces, so that profilers show these names. */
+WC_KERNEL wc_copy_kernel(const wc_copy copy, const unsigned chunk) {
     wc::for_each_run(copy, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
-        wc::move_run(copy, run, first, count);
+        wc::move_plain(copy, run, first, count);
     });
 }
 
-int wc_cuda_copy_load(void) {
-    cudaFuncAttributes attributes;
-    return cudaFuncGetAttributes(&attributes, reinterpret_cast<const void *>(wc_copy_kernel));
+WC_KERNEL wc_cast_kernel(const wc_copy copy, const unsigned chunk) {
+    wc::for_each_run(copy, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
+        wc::move_cast(copy, run, first, count);
+    });
 }
 
-int wc_cuda_copy(const wc_copy *copy, int multiprocessors, void *stream) {
-    return wc::launch(wc_copy_kernel, *copy, *copy, multiprocessors, stream);
+WC_KERNEL wc_strided_kernel(const wc_copy copy, const unsigned chunk) {
+    wc::for_each_run(copy, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
+        wc::move_any(copy, run, first, count);
+    });
+}
+
+static auto kernel_for(wc_run_kind kind) {
+    return kind == WC_RUN_PLAIN  ? wc_copy_kernel
+           : kind == WC_RUN_CAST ? wc_cast_kernel
+                                 : wc_strided_kernel;
+}
+
+int wc_cuda_copy_load(wc_run_kind kind, wc_launch_shape *shape) {
+    return wc::load_kernel(kernel_for(kind), wc::longest_chunk(kind), shape);
+}
+
+int wc_cuda_copy(const wc_copy *copy, const wc_launch_shape *shape, void *stream) {
+    return wc::launch(kernel_for(copy->kind), *copy, *copy, shape, stream);
 }

@@ -2,17 +2,18 @@
 #ifndef WC_KERNELS_CUDA_COPY_H
 #define WC_KERNELS_CUDA_COPY_H
 
+#include "kernels/cuda/launch.h"
 #include "kernels/run.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-/* Loads the kernel, which the first launch would otherwise stop to do. */
-int wc_cuda_copy_load(void);
+/* Loads the kernel for that kind of run, which its first launch would otherwise stop to do. */
+int wc_cuda_copy_load(wc_run_kind kind, wc_launch_shape *shape);
 
-/* Queues one launch on `stream`, sized for a GPU with that many multiprocessors. */
-int wc_cuda_copy(const wc_copy *copy, int multiprocessors, void *stream);
+/* Queues one launch on `stream`, of the kernel for the copy's kind. */
+int wc_cuda_copy(const wc_copy *copy, const wc_launch_shape *shape, void *stream);
 
 #ifdef __cplusplus
 }

@@ -2,7 +2,7 @@
  * assembler may fuse a plain multiply and add. */
 #include "kernels/cuda/reduce.h"
 
-#include "kernels/cuda/table.cuh"
+#include "kernels/cuda/tile.cuh"
 
 #include <type_traits>
 
@@ -167,71 +167,83 @@ WC_DEVICE uint64_t next_average(const wc_average &average, uint64_t old_bits, ui
 
 constexpr unsigned AVERAGE_PACKET = 8; /* elements */
 
+/* Calls use(to, from) with the constants of a run that can go in packets. */
+template <class Use> WC_DEVICE void with_averaged_dtypes(const wc_run &run, Use use) {
+    with_float_dtype(run.src_dtype, [&](auto from) {
+        with_float_dtype(run.dst_dtype, [&](auto to) {
+            if constexpr (decltype(to)::value != WCAST_FLOAT64 &&
+                          decltype(from)::value != WCAST_FLOAT64)
+                use(to, decltype(from)());
+        });
+    });
+}
+
+WC_DEVICE bool averages_in_packets(const wc_run &run) {
+    return run.averaged && run.src_size < 8 && run.dst_size < 8;
+}
+
 template <int TO, int FROM>
-WC_DEVICE void average_packets(const wc_average &average, const average_part &part, uint64_t first,
-                               unsigned packets) {
-    constexpr unsigned SRC_SIZE = float_size(FROM), DST_SIZE = float_size(TO);
-#pragma unroll 1
-    for (unsigned index = lane(); index < packets; index += WARP) {
-        uint64_t at = first + index * AVERAGE_PACKET;
-        auto values = load_packet<AVERAGE_PACKET * SRC_SIZE>(part.src + at * SRC_SIZE);
-        auto averages = load_packet<AVERAGE_PACKET * 4, VECTOR, true>(part.averages + at * 4);
+WC_DEVICE void average_packet(const wc_average &average, const average_part &part, uint64_t at,
+                              const packet<AVERAGE_PACKET * float_size(FROM)> &values) {
+    auto averages = load_packet<AVERAGE_PACKET * 4, VECTOR, true>(part.averages + at * 4);
 #pragma unroll
-        for (unsigned i = 0; i < AVERAGE_PACKET; i++)
-            averages.words[i] = uint32_t(next_average<WCAST_FLOAT32>(
-                average, averages.words[i],
-                __float_as_uint(to_float(values.template get<SRC_SIZE>(i), FROM))));
-        store_packet(part.averages + at * 4, averages);
-        store_packet(part.dst + at * DST_SIZE, cast_packet<TO, WCAST_FLOAT32>(averages));
-    }
+    for (unsigned i = 0; i < AVERAGE_PACKET; i++)
+        averages.words[i] = uint32_t(next_average<WCAST_FLOAT32>(
+            average, averages.words[i],
+            __float_as_uint(to_float(values.template get<float_size(FROM)>(i), FROM))));
+    store_packet(part.averages + at * 4, averages);
+    store_packet(part.dst + at * float_size(TO), cast_packet<TO, WCAST_FLOAT32>(averages));
 }
 
-template <int FROM>
-WC_DEVICE void average_packets_to(int dtype, const wc_average &average, const average_part &part,
-                                  uint64_t first, unsigned packets) {
-    if (dtype == WCAST_FLOAT32)
-        average_packets<WCAST_FLOAT32, FROM>(average, part, first, packets);
-    else if (dtype == WCAST_FLOAT16)
-        average_packets<WCAST_FLOAT16, FROM>(average, part, first, packets);
-    else
-        average_packets<WCAST_BFLOAT16, FROM>(average, part, first, packets);
-}
-
-/* In elements from element 0. */
-WC_DEVICE uint64_t source_offset(const wc_walk *walk, uint64_t element) {
-    uint64_t offset = 0;
+WC_DEVICE void average_packets(const wc_average &average, const wc_run &run,
+                               const average_part &part, uint64_t first, unsigned packets) {
+    with_averaged_dtypes(run, [&](auto to, auto from) {
+        constexpr int TO = decltype(to)::value, FROM = decltype(from)::value;
+        constexpr unsigned SIZE = float_size(FROM);
 #pragma unroll 1
-    for (int d = int(__ldg(&walk->rank)) - 1; d >= 0; d--) {
-        uint64_t extent = __ldg(&walk->shape[d]), outer = d == 0 ? 0 : element / extent;
-        offset += (element - outer * extent) * __ldg(&walk->src_strides[d]);
-        element = outer;
-    }
-    return offset;
-}
-
-WC_DEVICE uint64_t convert(uint64_t bits, int to, int from) {
-    return to == from ? bits : from_float(to_float(bits, from), to);
+        for (unsigned index = lane(); index < packets; index += WARP) {
+            uint64_t at = first + index * AVERAGE_PACKET;
+            average_packet<TO, FROM>(average, part, at,
+                                     load_packet<AVERAGE_PACKET * SIZE>(part.src + at * SIZE));
+        }
+    });
 }
 
 WC_DEVICE void average_element(const wc_average &average, const wc_run &run,
-                               const average_part &part, uint64_t src, uint64_t at) {
+                               const average_part &part, uint64_t at, uint64_t src_bits) {
     bool is_double = run.dst_dtype == WCAST_FLOAT64;
     unsigned size = is_double ? 8 : 4;
     uint64_t old = load_bits<true>(part.averages + at * size, size);
-    uint64_t bits = convert(load_bits(src, run.src_size), is_double ? WCAST_FLOAT64 : WCAST_FLOAT32,
-                            run.src_dtype);
+    uint64_t bits = convert(src_bits, is_double ? WCAST_FLOAT64 : WCAST_FLOAT32, run.src_dtype);
     bits = is_double ? next_average<WCAST_FLOAT64>(average, old, bits)
                      : next_average<WCAST_FLOAT32>(average, old, bits);
     store_bits(part.averages + at * size, bits, size);
     store_bits(part.dst + at * run.dst_size, narrow(bits, run.dst_dtype), run.dst_size);
 }
 
+WC_DEVICE void average_tile(const wc_average &average, const wc_run &run, const average_part &part,
+                            const tile &staged) {
+    if (!averages_in_packets(run) ||
+        !has_packets(staged.dst, staged.count, part.dst, run.dst_size, AVERAGE_PACKET)) {
+        take_elements(staged, run.src_size, [&](int64_t at, uint64_t bits) {
+            average_element(average, run, part, at, bits);
+        });
+        return;
+    }
+    with_averaged_dtypes(run, [&](auto to, auto from) {
+        constexpr int TO = decltype(to)::value, FROM = decltype(from)::value;
+        take_packets<float_size(FROM), AVERAGE_PACKET>(staged, [&](int64_t at, const auto &values) {
+            average_packet<TO, FROM>(average, part, at, values);
+        });
+    });
+}
+
 /* A complex number is aligned only as its halves are. */
 WC_DEVICE void copy_element(const wc_run &run, uint64_t dst, uint64_t src) {
-    unsigned is_complex = run.src_dtype == WCAST_COMPLEX64 || run.src_dtype == WCAST_COMPLEX128;
-    unsigned src_size = run.src_size >> is_complex, dst_size = run.dst_size >> is_complex;
+    unsigned halves = is_complex(run);
+    unsigned src_size = run.src_size >> halves, dst_size = run.dst_size >> halves;
 #pragma unroll 1
-    for (unsigned half = 0; half <= is_complex; half++)
+    for (unsigned half = 0; half <= halves; half++)
         store_bits(
             dst + half * dst_size,
             convert(load_bits(src + half * src_size, src_size), run.dst_dtype, run.src_dtype),
@@ -239,31 +251,30 @@ WC_DEVICE void copy_element(const wc_run &run, uint64_t dst, uint64_t src) {
 }
 
 /* Parameters as frameworks make them go in packets, and everything else an element at a time. */
+template <bool STRIDED>
 WC_DEVICE void average_run(const wc_average &average, const wc_run &run, uint64_t first,
                            unsigned count) {
     const wc_copy &table = average.table;
+    const wc_walk *walk = STRIDED && run.walk ? table.walks + (run.walk - 1) : nullptr;
     average_part part = {base_of(table, run.src_base) + run.src,
                          base_of(table, run.dst_base) + run.dst,
                          average.averages + (run.dst << average.spread)};
+    if (run.averaged && walk && has_tiles(table, run, walk)) {
+        for_each_tile(run, walk, part.src, first, count,
+                      [&](const tile &staged) { average_tile(average, run, part, staged); });
+        return;
+    }
     unsigned packets = 0;
-    if (run.averaged && run.walk == 0 && part.src % VECTOR == 0 && run.src_size < 8 &&
-        run.dst_size < 8) {
+    if (averages_in_packets(run) && !walk && part.src % VECTOR == 0) {
         packets = count / AVERAGE_PACKET;
-        if (run.src_dtype == WCAST_FLOAT32)
-            average_packets_to<WCAST_FLOAT32>(run.dst_dtype, average, part, first, packets);
-        else if (run.src_dtype == WCAST_FLOAT16)
-            average_packets_to<WCAST_FLOAT16>(run.dst_dtype, average, part, first, packets);
-        else
-            average_packets_to<WCAST_BFLOAT16>(run.dst_dtype, average, part, first, packets);
+        average_packets(average, run, part, first, packets);
     }
 #pragma unroll 1
     for (unsigned index = packets * AVERAGE_PACKET + lane(); index < count; index += WARP) {
         uint64_t at = first + index;
-        uint64_t src =
-            part.src +
-            run.src_size * (run.walk ? source_offset(table.walks + (run.walk - 1), at) : at);
+        uint64_t src = part.src + run.src_size * (walk ? locate(walk, rank_of(walk), at).src : at);
         if (run.averaged)
-            average_element(average, run, part, src, at);
+            average_element(average, run, part, at, load_bits(src, run.src_size));
         else
             copy_element(run, part.dst + at * run.dst_size, src);
     }
@@ -273,24 +284,41 @@ WC_DEVICE void average_run(const wc_average &average, const wc_run &run, uint64_
 } // namespace wc
 
 /* Outside the namespaces, so that profilers show these names. */
-extern "C" __global__ void __launch_bounds__(wc::MAX_BLOCK_WARPS *wc::WARP, 1)
-    wc_fold_kernel(const wc_fold fold, const unsigned chunk) {
+WC_KERNEL wc_fold_kernel(const wc_fold fold, const unsigned chunk) {
     wc::for_each_run(fold.table, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
         wc::fold_run(fold, run, first, count);
     });
 }
 
-extern "C" __global__ void __launch_bounds__(wc::MAX_BLOCK_WARPS *wc::WARP, 1)
-    wc_average_kernel(const wc_average average, const unsigned chunk) {
+WC_KERNEL wc_average_kernel(const wc_average average, const unsigned chunk) {
     wc::for_each_run(average.table, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
-        wc::average_run(average, run, first, count);
+        wc::average_run<false>(average, run, first, count);
     });
 }
 
-int wc_cuda_fold(const wc_fold *fold, int multiprocessors, void *stream) {
-    return wc::launch(wc_fold_kernel, *fold, fold->table, multiprocessors, stream);
+WC_KERNEL wc_strided_average_kernel(const wc_average average, const unsigned chunk) {
+    wc::for_each_run(average.table, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
+        wc::average_run<true>(average, run, first, count);
+    });
 }
 
-int wc_cuda_average(const wc_average *average, int multiprocessors, void *stream) {
-    return wc::launch(wc_average_kernel, *average, average->table, multiprocessors, stream);
+static auto average_kernel_for(wc_run_kind kind) {
+    return kind == WC_RUN_STRIDED ? wc_strided_average_kernel : wc_average_kernel;
+}
+
+int wc_cuda_fold_load(wc_launch_shape *shape) {
+    return wc::load_kernel(wc_fold_kernel, wc::MAX_CHUNK, shape);
+}
+
+int wc_cuda_average_load(wc_run_kind kind, wc_launch_shape *shape) {
+    return wc::load_kernel(average_kernel_for(kind), wc::longest_chunk(kind), shape);
+}
+
+int wc_cuda_fold(const wc_fold *fold, const wc_launch_shape *shape, void *stream) {
+    return wc::launch(wc_fold_kernel, *fold, fold->table, shape, stream);
+}
+
+int wc_cuda_average(const wc_average *average, const wc_launch_shape *shape, void *stream) {
+    return wc::launch(average_kernel_for(average->table.kind), *average, average->table, shape,
+                      stream);
 }

@@ -2,23 +2,25 @@
  *
  * Each warp takes one chunk of the line of work, searches the table once, and walks on from there.
  * All its lanes are always in the same run, so they branch together and share each read of the
- * table. Threads never communicate. */
+ * table. Warps never communicate. */
 #ifndef WC_KERNELS_CUDA_TABLE_CUH
 #define WC_KERNELS_CUDA_TABLE_CUH
 
 #include "kernels/cuda/access.cuh"
+#include "kernels/cuda/launch.h"
 #include "kernels/run.h"
 
 #include <cuda_runtime.h>
 
+#define WC_KERNEL extern "C" __global__ void __launch_bounds__(wc::BLOCK_WARPS *wc::WARP, 1)
+
 namespace wc {
 
-constexpr unsigned MAX_BLOCK_WARPS = 4;
+constexpr unsigned BLOCK_WARPS = 4;
 constexpr unsigned BYTES_IN_FLIGHT = 64; /* for each thread, loaded before any is stored */
 
 /* A search costs about 128 bytes of table, which is under 1% of what the least chunk moves. */
 constexpr uint64_t MIN_CHUNK = 8 << 10, MAX_CHUNK = 32 << 10;
-constexpr uint64_t WARPS_PER_MULTIPROCESSOR = 128; /* a few waves, so that they end together */
 constexpr uint64_t RUNS_PER_CHUNK = 4; /* on average at most, since a warp takes them in turn */
 
 WC_DEVICE unsigned lane() {
@@ -28,6 +30,15 @@ WC_DEVICE unsigned lane() {
 /* Of a power of two. */
 WC_DEVICE unsigned log2_of(unsigned size) {
     return 31 - __clz(size);
+}
+
+/* From elements of a run to its bytes on the line of work. */
+WC_DEVICE unsigned work_shift(const wc_run &run) {
+    return log2_of(max(unsigned(run.src_size), unsigned(run.dst_size)));
+}
+
+WC_DEVICE bool is_complex(const wc_run &run) {
+    return run.src_dtype == WCAST_COMPLEX64 || run.src_dtype == WCAST_COMPLEX128;
 }
 
 WC_DEVICE wc_run load_run(const wc_run *address) {
@@ -65,7 +76,7 @@ WC_DEVICE void for_each_run(const wc_copy &copy, unsigned chunk, Visit visit) {
         wc_run run = load_run(copy.runs + index);
         if (run.start >= end)
             return;
-        unsigned shift = log2_of(max(unsigned(run.src_size), unsigned(run.dst_size)));
+        unsigned shift = work_shift(run);
         uint64_t first = begin > run.start ? (begin - run.start) >> shift : 0;
         uint64_t reach = (end - run.start) >> shift;
         if (first < run.count)
@@ -83,28 +94,70 @@ static inline uint64_t divide_up(uint64_t value, uint64_t divisor) {
     return (value + divisor - 1) / divisor;
 }
 
-static inline unsigned choose_chunk(const wc_copy *copy, uint64_t multiprocessors) {
-    uint64_t share = (copy->end - copy->begin) / (multiprocessors * WARPS_PER_MULTIPROCESSOR);
-    /* Measured from the table's start, which errs low for a pass over its early part. */
-    uint64_t few_runs =
-        RUNS_PER_CHUNK * clamp(copy->end / copy->run_count, WC_WORK_GRAIN, MAX_CHUNK);
-    uint64_t chunk = clamp(clamp(share, MIN_CHUNK, MAX_CHUNK), 0, few_runs);
+/* Rounds up to whole turns of a warp's loop. */
+static inline uint64_t whole_steps(uint64_t chunk) {
     constexpr uint64_t STEP = WARP * BYTES_IN_FLIGHT;
     static_assert(STEP % WC_WORK_GRAIN == 0, "chunks are cut at grains");
-    return unsigned(divide_up(chunk, STEP) * STEP);
+    return divide_up(chunk, STEP) * STEP;
 }
 
-/* Queues kernel(arguments, chunk) over a table, for a GPU with that many multiprocessors. */
+/* A wave is as many warps as the GPU runs at once, and one that is nearly empty takes almost as
+ * long as a full one. So of the few least numbers of waves, this takes the one that leaves the
+ * least of them unused. */
+static inline uint64_t chunk_that_fills_waves(uint64_t work, const wc_launch_shape *shape) {
+    uint64_t share = divide_up(work, uint64_t(shape->multiprocessors) * shape->resident_warps);
+    uint64_t least = divide_up(share, shape->chunk_bytes), best = 0, best_total = UINT64_MAX;
+    uint64_t shortest = clamp(shape->chunk_bytes, 1, MIN_CHUNK);
+    for (uint64_t waves = least; waves < least + 4; waves++) {
+        uint64_t chunk = whole_steps(clamp(divide_up(share, waves), shortest, UINT64_MAX));
+        uint64_t total = divide_up(share, chunk) * chunk;
+        if (total < best_total)
+            best = chunk, best_total = total;
+    }
+    return best;
+}
+
+static inline unsigned choose_chunk(const wc_copy *copy, const wc_launch_shape *shape) {
+    /* Measured from the table's start, which errs low for a pass over its early part. */
+    uint64_t few_runs = whole_steps(RUNS_PER_CHUNK * divide_up(copy->end, copy->run_count));
+    return unsigned(clamp(chunk_that_fills_waves(copy->end - copy->begin, shape), 0, few_runs));
+}
+
+/* Strided runs take longer than the dense ones among them, and smaller chunks even that out. */
+static inline unsigned longest_chunk(wc_run_kind kind) {
+    return kind == WC_RUN_STRIDED ? MAX_CHUNK / 2 : MAX_CHUNK;
+}
+
+/* Loads a kernel on the current GPU, and finds its shape there. */
+template <class Arguments>
+static int load_kernel(void (*kernel)(Arguments, unsigned), unsigned chunk_bytes,
+                       wc_launch_shape *shape) {
+    const void *function = reinterpret_cast<const void *>(kernel);
+    cudaFuncAttributes attributes;
+    int device = 0, multiprocessors = 0, blocks = 0;
+    cudaError_t error = cudaFuncGetAttributes(&attributes, function);
+    if (error == cudaSuccess)
+        error =
+            cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, function, BLOCK_WARPS * WARP, 0);
+    if (error == cudaSuccess)
+        error = cudaGetDevice(&device);
+    if (error == cudaSuccess)
+        error = cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
+    *shape = {uint32_t(multiprocessors), uint32_t(blocks > 1 ? blocks : 1) * BLOCK_WARPS,
+              BLOCK_WARPS, chunk_bytes};
+    return error;
+}
+
+/* Queues kernel(arguments, chunk) over a table. */
 template <class Arguments>
 static int launch(void (*kernel)(Arguments, unsigned), Arguments arguments, const wc_copy &table,
-                  int multiprocessors, void *stream) {
+                  const wc_launch_shape *shape, void *stream) {
     if (table.run_count == 0 || table.begin >= table.end)
         return cudaSuccess;
-    uint64_t spread = multiprocessors > 0 ? multiprocessors : 1;
-    unsigned chunk = choose_chunk(&table, spread);
+    unsigned chunk = choose_chunk(&table, shape);
     uint64_t warps = divide_up(table.end - table.begin, chunk);
     /* A block stays on one multiprocessor, so a small pass takes small blocks. */
-    unsigned block_warps = unsigned(clamp(warps / spread, 1, MAX_BLOCK_WARPS));
+    unsigned block_warps = unsigned(clamp(warps / shape->multiprocessors, 1, shape->block_warps));
     void *pointers[] = {&arguments, &chunk};
     return cudaLaunchKernel(reinterpret_cast<const void *>(kernel),
                             dim3(unsigned(divide_up(warps, block_warps))), dim3(block_warps * WARP),

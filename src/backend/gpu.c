@@ -26,6 +26,20 @@ wcast_status wc_gpu_for(wcast_device device, const wc_gpu **gpu) {
     return WCAST_OK;
 }
 
+wcast_status wc_gpu_prepare(const wcast_tensor *tensors, size_t count, wcast_device memory) {
+    wcast_device last = WCAST_HOST;
+    for (size_t i = 0; i <= count; i++) {
+        wcast_device device = i < count ? tensors[i].device : memory;
+        if (device <= WCAST_HOST || device == last)
+            continue;
+        const wc_gpu *gpu;
+        WC_TRY(wc_gpu_for(device, &gpu));
+        WC_TRY(gpu->load_kernels(device));
+        last = device;
+    }
+    return WCAST_OK;
+}
+
 wcast_status wcast_gpu_describe(wcast_device device, wcast_gpu_info *info) {
     WC_REQUIRE(info);
     const wc_gpu *gpu;

@@ -32,6 +32,9 @@ typedef struct wc_gpu {
      * thread's calls from ruining a graph capture on another. */
     wcast_status (*adopt_thread)(wcast_device device);
 
+    /* Making a queue does this too. Loading may wait for all work on the GPU. */
+    wcast_status (*load_kernels)(wcast_device device);
+
     /* Device memory. `remedy`, which may be NULL, is what the caller could do to need less. */
     wcast_status (*alloc)(wcast_device device, size_t size_bytes, const char *remedy,
                           void **memory);
@@ -92,6 +95,10 @@ wcast_status wc_gpu_load(const wc_gpu **gpu);
 
 /* The same, and checks that the GPU exists. */
 wcast_status wc_gpu_for(wcast_device device, const wc_gpu **gpu);
+
+/* Loads the kernels on each GPU that holds one of the tensors or is `memory`, so that the first
+ * transfer or fold need not. */
+wcast_status wc_gpu_prepare(const wcast_tensor *tensors, size_t count, wcast_device memory);
 
 /* The GPU with that UUID, or WCAST_ERR_UNAVAILABLE if this process cannot see it. */
 wcast_status wc_gpu_find(const char *uuid, wcast_device *device);

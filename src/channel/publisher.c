@@ -60,6 +60,7 @@ static wcast_status own(wcast_publisher *publisher, const wc_path *path,
     WC_TRY(wc_memory_choose(tensors, count, &options.memory));
     wc_wait wait = wc_wait_for(options.timeout_ns);
     WC_TRY(wc_averager_open(&publisher->averager, &publisher->layout, options.ema_decay));
+    WC_TRY(wc_gpu_prepare(tensors, count, options.memory));
     wc_arena_use use = {.purpose = options.ema_decay == 0 ? WC_PLAIN : WC_MOVING_AVERAGE};
     WC_TRY(wc_writer_create_for(&publisher->writer, path, &publisher->layout, options.memory,
                                 options.slots, use, options.resume, &wait));

@@ -85,6 +85,7 @@ static wcast_status own(wcast_reducer *reducer, const wc_path *path, const wcast
     WC_TRY(lay_out(&reducer->layout, tensors, count));
     WC_TRY(wc_board_plan(&reducer->layout, settings, &use));
     WC_TRY(wc_memory_choose(tensors, count, &options.memory));
+    WC_TRY(wc_gpu_prepare(tensors, count, options.memory));
     WC_TRY(wc_writer_create_for(&reducer->writer, path, &reducer->layout, options.memory,
                                 options.slots, use, true, &wait));
     if (options.memory != WCAST_HOST)

@@ -71,6 +71,7 @@ bool wc_geometry_walk_between(const wcast_tensor *source, const wcast_tensor *de
         walk->dst_strides[rank++] = to[i];
     }
     walk->rank = rank;
+    wc_walk_finish(walk);
     return rank > 1 || (rank == 1 && (walk->src_strides[0] != 1 || walk->dst_strides[0] != 1));
 }
 

@@ -11,6 +11,7 @@ static uint64_t end_of(const wc_run *run) {
 static void append(wc_plan *plan, wc_run run) {
     run.start = plan->run_count ? end_of(&plan->runs.at[plan->run_count - 1]) : 0;
     plan->runs.at[plan->run_count++] = run;
+    plan->kind = wc_run_kind_with(plan->kind, &run);
 }
 
 static void append_bound(wc_plan *plan, const wc_binding *binding, bool on_gpu,
@@ -53,6 +54,7 @@ wcast_status wc_plan_update(wc_plan *plan, const wc_binding *binding, bool on_gp
     WC_TRY(wc_reserve(plan->runs, layout->count));
     WC_TRY(wc_reserve(plan->selection, layout->count));
     plan->run_count = 0;
+    plan->kind = WC_RUN_PLAIN;
     append_bound(plan, binding, on_gpu, selection, false);
     if (selection && carries)
         append_carried(plan, layout, selection);
@@ -74,6 +76,7 @@ bool wc_plan_next_pass(const wc_plan *plan, wc_copy *copy) {
     if (copy->run_count == plan->run_count)
         return false;
     copy->run_count = copy->run_count < plan->together ? plan->together : copy->run_count + 1;
+    copy->kind = plan->kind;
     copy->begin = copy->end;
     copy->end = end_of(&plan->runs.at[copy->run_count - 1]);
     return true;

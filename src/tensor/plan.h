@@ -8,7 +8,8 @@
 typedef struct wc_plan {
     WC_ARRAY(wc_run) runs;
     size_t run_count;
-    size_t together; /* the first pass does this many runs; each later run is a pass of its own */
+    size_t together;  /* the first pass does this many runs; each later run is a pass of its own */
+    wc_run_kind kind; /* covers every run */
     const wc_walk *walks;
     size_t walk_count;
     uint64_t serial; /* rises whenever the plan changes */

@@ -3,5 +3,5 @@ weightcast_test(channel SOURCES weights.c versions.c tensors.c lifetime.c pairin
                 ON host sim gpu)
 weightcast_test(stress SOURCES weights.c stress.c ON host sim gpu)
 # What only the simulator can count, hold back or break.
-weightcast_test(channel_gpu SOURCES weights.c placings.c order.c fallbacks.c pinning.c cost.c
+weightcast_test(channel_gpu SOURCES weights.c placings.c order.c fallbacks.c pinning.c queues.c cost.c
                 ../../bench/models.c ON sim)

@@ -45,10 +45,14 @@ static void measure(const char *what, void (*call)(void), size_t size_bytes) {
     double wide = (double)(after.loaded_by_width[4] + after.stored_by_width[4] -
                            before.loaded_by_width[4] - before.stored_by_width[4]);
     double necessary = 2.0 * (double)size_bytes;
-    printf("%s: %.4f of the necessary bytes, %.2f%% in 16-byte accesses\n", what, moved / necessary,
-           100 * wide / moved);
+    uint64_t divisions = after.divisions - before.divisions;
+    printf("%s: %.4f of the necessary bytes, %.2f%% in 16-byte accesses, %llu divisions\n", what,
+           moved / necessary, 100 * wide / moved, (unsigned long long)divisions);
     CHECK(moved >= necessary && moved <= 1.02 * necessary);
     CHECK(wide >= 0.95 * moved);
+    CHECK(after.loaded_by_width[4] - before.loaded_by_width[4] >= size_bytes * 95 / 100);
+    CHECK(after.stored_by_width[4] - before.stored_by_width[4] >= size_bytes * 95 / 100);
+    CHECK(divisions < size_bytes / sizeof(float) / 100);
 }
 
 static void warm_up(int rounds) {
@@ -60,8 +64,8 @@ static void warm_up(int rounds) {
     }
 }
 
-TEST(steady_state_is_one_launch_and_one_pass) {
-    resnet = model_resnet50(1);
+static void start(model weights_to_send) {
+    resnet = weights_to_send;
     CHECK_EQ(resnet.count, 320);
     for (wcast_tensor *tensor = resnet.tensors; tensor < resnet.tensors + resnet.count; tensor++) {
         tensor->device = GPU;
@@ -70,6 +74,19 @@ TEST(steady_state_is_one_launch_and_one_pass) {
     CHECK_OK(wcast_publisher_create(NAME, resnet.tensors, resnet.count, NULL, &publisher));
     subscriber = subscribe(GPU);
     warm_up(1);
+}
+
+static void finish(void) {
+    CHECK_OK(wcast_subscriber_close(subscriber));
+    CHECK_OK(wcast_publisher_close(publisher));
+    for (size_t i = 0; i < resnet.count; i++)
+        test_free(GPU, resnet.tensors[i].data);
+    model_free(&resnet);
+    CHECK_EQ(gpusim_counter("live", 0), 0);
+}
+
+TEST(steady_state_is_one_launch_and_one_pass) {
+    start(model_resnet50(1));
     measure("publish", queue_publish, resnet.size_bytes);
     measure("pull", queue_pull, resnet.size_bytes);
 
@@ -79,11 +96,12 @@ TEST(steady_state_is_one_launch_and_one_pass) {
     warm_up(2);
     measure("partial publish", queue_publish, wcast_tensor_size(last_weight));
     measure("partial pull", queue_pull, wcast_tensor_size(last_weight));
+    finish();
+}
 
-    CHECK_OK(wcast_subscriber_close(subscriber));
-    CHECK_OK(wcast_publisher_close(publisher));
-    for (size_t i = 0; i < resnet.count; i++)
-        test_free(GPU, resnet.tensors[i].data);
-    model_free(&resnet);
-    CHECK_EQ(gpusim_counter("live", 0), 0);
+TEST(channels_last_weights_go_in_wide_accesses_without_a_division_for_each) {
+    start(model_channels_last(model_resnet50(1)));
+    measure("channels_last publish", queue_publish, resnet.size_bytes);
+    measure("channels_last pull", queue_pull, resnet.size_bytes);
+    finish();
 }

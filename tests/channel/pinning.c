@@ -43,6 +43,16 @@ TEST(a_reader_pins_host_slots_as_read_only) {
     job_end(&run);
 }
 
+TEST(slots_that_one_gpu_pinned_serve_another) {
+    job run;
+    start(&run);
+    check_pulls_are_asynchronous(&run);
+    weights_free(&run.actor);
+    weights_create(&run.actor, WCAST_CUDA(1));
+    expect(run.subscriber, &run.actor, publish(run.publisher, &run.learner, 3));
+    job_end(&run);
+}
+
 TEST(a_gpu_without_read_only_registration_still_pins_them) {
     gpusim_set("NO_READ_ONLY", 1);
     job run;

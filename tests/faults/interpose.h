@@ -121,7 +121,7 @@
 #define wc_cuda_copy(...) STEP_CALL(wc_cuda_copy, __VA_ARGS__)
 #define wc_cuda_fold(...) STEP_CALL(wc_cuda_fold, __VA_ARGS__)
 #define wc_cuda_average(...) STEP_CALL(wc_cuda_average, __VA_ARGS__)
-#define wc_cuda_copy_load() STEP_CALL(wc_cuda_copy_load, )
+#define wc_cuda_fold_load(...) STEP_CALL(wc_cuda_fold_load, __VA_ARGS__) /* for all the loads */
 #endif
 
 #endif

@@ -44,6 +44,7 @@ GPUSIM_API void gpusim_resume(void *stream);
 typedef struct gpusim_counters {
     uint64_t calls;        /* as FAIL_CALL counts them */
     uint64_t launches;     /* of kernels */
+    uint64_t kernel_loads; /* of a kernel onto a GPU, by whichever call */
     uint64_t cold_loads;   /* launches that had to load their kernel first */
     uint64_t syncs;        /* calls that may block the host until a GPU has done something */
     uint64_t thread_syncs; /* those made by the thread that reads the counters */
@@ -57,6 +58,8 @@ typedef struct gpusim_counters {
     uint64_t live_registrations, live_ipc_opens;
     uint64_t initialised; /* 1 after any call that needs the driver */
     uint64_t contexts;    /* GPUs touched */
+    uint64_t warps;       /* that kernels have run */
+    uint64_t divisions;   /* of integers, by lanes; once if a warp's all divide one number */
     /* Kernel traffic to global memory. Lanes of one warp that load one address count once. */
     uint64_t loaded_bytes, stored_bytes;
     uint64_t loaded_by_width[5], stored_by_width[5]; /* bytes, in accesses of 1, 2, 4, 8 and 16 */

@@ -137,6 +137,38 @@ TEST(transposed_and_channels_last_tensors_are_copied_both_ways) {
     scene_finish(s);
 }
 
+/* Sides are often whole vectors and mostly aligned, which random_walk's hardly ever are. */
+static uint64_t random_matrices(uint64_t *state, wc_walk *walk) {
+    static const int64_t sides[] = {2, 4, 9, 16, 24, 49, 64, 80, 131, 144, 272};
+    *walk = (wc_walk){.rank = 3, .shape = {2 + (int64_t)below(state, 2)}};
+    for (int d = 1; d < 3; d++)
+        walk->shape[d] = sides[below(state, sizeof sides / sizeof *sides)];
+    for (int side = 0; side < 2; side++) {
+        int64_t *strides = side ? walk->dst_strides : walk->src_strides;
+        int inner = 1 + (int)below(state, 2), outer = 3 - inner;
+        strides[inner] = 1;
+        strides[outer] = walk->shape[inner] + (below(state, 3) ? 0 : 1 << below(state, 5));
+        strides[0] = strides[outer] * walk->shape[outer];
+    }
+    return walk->shape[0] * walk->shape[1] * walk->shape[2];
+}
+
+TEST(matrices_are_transposed_and_sliced_for_every_cast_and_size) {
+    static const wcast_dtype dtypes[] = {WCAST_FLOAT64, WCAST_FLOAT32, WCAST_FLOAT16,
+                                         WCAST_BFLOAT16, WCAST_UINT8};
+    for (uint64_t pair = 0; pair <= 16; pair++) {
+        wcast_dtype from = dtypes[pair / 4], to = pair < 16 ? dtypes[pair % 4] : from;
+        scene *s = scene_create(pair);
+        for (uint64_t state = pair; s->run_count < 16;) {
+            wc_walk walk;
+            uint64_t count = random_matrices(&state, &walk);
+            scene_add(s, (placement){from, below(&state, 6) ? 0 : 8},
+                      (placement){to, below(&state, 6) ? 0 : 8}, count, &walk);
+        }
+        scene_finish(s);
+    }
+}
+
 TEST(one_large_run_and_thousands_of_tiny_ones_share_a_table) {
     placement floats = {WCAST_FLOAT32, 0};
     scene *s = scene_create(4);
@@ -157,6 +189,7 @@ static void check_far_into_a_run(const wc_walk *walk, uint64_t row_length) {
     } here = {0}, *there = test_alloc(device, sizeof here);
     if (walk)
         here.walk = *walk;
+    wc_walk_finish(&here.walk);
     uint64_t first = 4 * row_length;
     here.run = (wc_run){.count = 5 * row_length,
                         .src = (uintptr_t)there->src - first * sizeof(float),
@@ -170,7 +203,10 @@ static void check_far_into_a_run(const wc_walk *walk, uint64_t row_length) {
         here.src[i] = 128.0F + (float)i;
     test_write(device, there, &here, sizeof here);
     uint64_t begin = first * sizeof(float);
-    copy_on(device, &(wc_copy){&there->run, &there->walk, 1, begin, begin + WC_WORK_GRAIN, {0}}, 1);
+    copy_on(
+        device,
+        &(wc_copy){&there->run, &there->walk, 1, begin, begin + WC_WORK_GRAIN, {0}, WC_RUN_STRIDED},
+        1);
     test_read(device, &here, there, sizeof here);
     for (int i = 0; i < COUNT; i++)
         CHECK_EQ(here.dst[i], 0x4300 + i);
@@ -180,7 +216,8 @@ static void check_far_into_a_run(const wc_walk *walk, uint64_t row_length) {
 TEST(elements_are_numbered_past_32_bits) {
     int64_t row = (INT64_C(1) << 32) + 1024;
     check_far_into_a_run(NULL, row);
-    check_far_into_a_run(&(wc_walk){{5, row}, {row, 1}, {row, 1}, 2}, row);
+    check_far_into_a_run(&(wc_walk){{5, row}, {row, 1}, {row, 1}, 2, {0}}, row);
+    check_far_into_a_run(&(wc_walk){{5, row / 2, 2}, {row, 2, 1}, {row, 2, 1}, 3, {0}}, row);
 }
 
 TEST(an_empty_copy_reads_no_table) {

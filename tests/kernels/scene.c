@@ -46,7 +46,8 @@ void scene_add(scene *s, placement src, placement dst, uint64_t count, const wc_
         .dst_size = wcast_dtype_size(dst.dtype),
     };
     if (walk) {
-        s->walks[s->walk_count++] = *walk;
+        s->walks[s->walk_count] = *walk;
+        wc_walk_finish(&s->walks[s->walk_count++]);
         run->walk = s->walk_count;
     }
     s->work += wc_run_work(run);
@@ -173,9 +174,25 @@ void copy_on(wcast_device device, const wc_copy *copy,
         return;
     }
 #ifdef TEST_CUDA
-    CHECK_EQ(wc_cuda_copy_load(), 0);
-    CHECK_EQ(wc_cuda_copy(copy, multiprocessors, NULL), 0);
+    wc_launch_shape shape;
+    CHECK_EQ(wc_cuda_copy_load(copy->kind, &shape), 0);
+    shape.multiprocessors = multiprocessors;
+    CHECK_EQ(wc_cuda_copy(copy, &shape, NULL), 0);
 #endif
+}
+
+static void check_as_the_library_would(const stage *on, const char *how) {
+    before_copy(on);
+    copy_on(on->device, &on->copy, on->scene->seed % 2 ? 132 : 1);
+    after_copy(on, how, false, 0);
+}
+
+/* Those that can do more than the scene needs. A test that counts wants one execution. */
+static void check_general_kernels(const stage *on) {
+    stage general = *on;
+    for (general.copy.kind = 0; general.copy.kind < on->copy.kind && !on->scene->executes_once;
+         general.copy.kind++)
+        check_as_the_library_would(&general, "a more general kernel");
 }
 
 void scene_check_range(const scene *s, uint64_t begin, uint64_t end) {
@@ -187,6 +204,9 @@ void scene_check_range(const scene *s, uint64_t begin, uint64_t end) {
     on.src = upload(on.device, source, s->src_bytes);
     on.dst = test_alloc(on.device, on.dst_bytes);
     on.copy = (wc_copy){.run_count = s->run_count, .begin = begin, .end = end};
+    on.copy.kind = WC_RUN_PLAIN;
+    for (uint32_t i = 0; i < s->run_count; i++)
+        on.copy.kind = wc_run_kind_with(on.copy.kind, &s->runs[i]);
     on.copy.bases[WC_BASE_SLOT] = (uintptr_t)on.dst;
     on.copy.bases[WC_BASE_PREVIOUS] = (uintptr_t)on.src;
     wc_run *runs = upload_runs(&on);
@@ -197,9 +217,9 @@ void scene_check_range(const scene *s, uint64_t begin, uint64_t end) {
 
     if (on.device == WCAST_HOST)
         check_every_isa(&on);
-    before_copy(&on);
-    copy_on(on.device, &on.copy, s->seed % 2 ? 132 : 1);
-    after_copy(&on, on.device == WCAST_HOST ? "the host's choice" : "cuda", false, 0);
+    else
+        check_general_kernels(&on);
+    check_as_the_library_would(&on, on.device == WCAST_HOST ? "the host's choice" : "cuda");
 
     test_free(on.device, walks);
     test_free(on.device, runs);

@@ -18,6 +18,7 @@ typedef struct scene {
 
     const void *values; /* if set, the elements of every run's source, which must be dense */
     void (*around_copy)(bool is_before); /* if set, called around each execution */
+    bool executes_once; /* on a GPU: by the leanest kernel that can, and no other */
 } scene;
 
 typedef struct placement {

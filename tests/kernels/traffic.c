@@ -2,16 +2,43 @@
  * them. Small models are the hard case, since the table weighs most there. */
 #include "bench/models.h"
 #include "gpusim/gpusim.h"
+#include "kernels/cuda/copy.h"
 #include "scene.h"
 
 #include <stdio.h>
+
+/* Executes the scene, which must take one launch, little more traffic than its elements, 95% of
+ * that in 16-byte accesses, and fewer divisions than one for every 32 elements. */
+static void check_scene(scene *s, const char *what, uint64_t most_waste_percent) {
+    uint64_t necessary = 0, elements = 0;
+    for (const wc_run *run = s->runs; run < s->runs + s->run_count; run++) {
+        necessary += run->count * (run->src_size + run->dst_size);
+        elements += run->count;
+    }
+    printf("%s, %s to %s: ", what, wcast_dtype_name(s->runs->src_dtype),
+           wcast_dtype_name(s->runs->dst_dtype));
+    gpusim_counters before, after;
+    gpusim_read_counters(&before);
+    s->executes_once = true;
+    scene_finish(s);
+    gpusim_read_counters(&after);
+    uint64_t moved =
+        after.loaded_bytes + after.stored_bytes - before.loaded_bytes - before.stored_bytes;
+    uint64_t wide = after.loaded_by_width[4] + after.stored_by_width[4] -
+                    before.loaded_by_width[4] - before.stored_by_width[4];
+    printf("%.4f times the necessary %.1f MB, %.2f%% in 16-byte accesses\n",
+           (double)moved / necessary, necessary / 1e6, 100.0 * wide / moved);
+    CHECK_EQ(after.launches - before.launches, 1);
+    CHECK(moved >= necessary && moved * 100 <= necessary * (100 + most_waste_percent));
+    CHECK(wide * 100 >= moved * 95);
+    CHECK((after.divisions - before.divisions) * 32 < elements);
+}
 
 /* Copies ResNet-50's tensors, each cut to a fraction of its elements, with both sides `skew`
  * elements past a boundary. */
 static void check_traffic(uint64_t divisor, wcast_dtype from, wcast_dtype to, size_t skew) {
     model resnet = model_resnet50(1);
     scene *s = scene_create(1);
-    uint64_t necessary = 0;
     for (const wcast_tensor *t = resnet.tensors; t < resnet.tensors + resnet.count; t++) {
         uint64_t count = 1;
         for (int d = 0; d < t->rank; d++)
@@ -22,25 +49,10 @@ static void check_traffic(uint64_t divisor, wcast_dtype from, wcast_dtype to, si
         src.skew_bytes = skew * wcast_dtype_size(src.dtype);
         dst.skew_bytes = skew * wcast_dtype_size(dst.dtype);
         scene_add(s, src, dst, count, NULL);
-        necessary += count * (wcast_dtype_size(src.dtype) + wcast_dtype_size(dst.dtype));
     }
     CHECK_EQ(s->run_count, 320);
     model_free(&resnet);
-
-    gpusim_counters before, after;
-    gpusim_read_counters(&before);
-    scene_finish(s);
-    gpusim_read_counters(&after);
-    uint64_t moved =
-        after.loaded_bytes + after.stored_bytes - before.loaded_bytes - before.stored_bytes;
-    uint64_t wide = after.loaded_by_width[4] + after.stored_by_width[4] -
-                    before.loaded_by_width[4] - before.stored_by_width[4];
-    printf("1/%d, %s to %s: %.4f times the necessary %.1f MB, %.2f%% in 16-byte accesses\n",
-           (int)divisor, wcast_dtype_name(from), wcast_dtype_name(to), (double)moved / necessary,
-           necessary / 1e6, 100.0 * wide / moved);
-    CHECK_EQ(after.launches - before.launches, 1);
-    CHECK(moved >= necessary && moved * 100 <= necessary * 102);
-    CHECK(wide * 100 >= moved * 95);
+    check_scene(s, "ResNet-50's tensors", 2);
 }
 
 TEST(resnet50_is_copied_with_little_waste) {
@@ -57,4 +69,75 @@ TEST(unaligned_edges_leave_the_rest_in_wide_accesses) {
     check_traffic(48, WCAST_FLOAT32, WCAST_FLOAT32, 3);
     check_traffic(48, WCAST_BFLOAT16, WCAST_FLOAT64, 3);
     check_traffic(48, WCAST_FLOAT32, WCAST_FLOAT16, 3);
+}
+
+/* The waste is the walk, which each tile or row reads again. */
+static void check_view(const char *what, wc_walk walk) {
+    static const wcast_dtype pairs[][2] = {{WCAST_FLOAT32, WCAST_FLOAT32},
+                                           {WCAST_FLOAT32, WCAST_BFLOAT16},
+                                           {WCAST_FLOAT16, WCAST_FLOAT32},
+                                           {WCAST_BFLOAT16, WCAST_BFLOAT16},
+                                           {WCAST_INT8, WCAST_INT8}};
+    wc_walk back = walk;
+    memcpy(back.src_strides, walk.dst_strides, sizeof walk.dst_strides);
+    memcpy(back.dst_strides, walk.src_strides, sizeof walk.src_strides);
+    uint64_t count = 1;
+    for (int64_t d = 0; d < walk.rank; d++)
+        count *= walk.shape[d];
+    for (size_t i = 0; i < sizeof pairs / sizeof *pairs; i++) {
+        scene *s = scene_create(1);
+        scene_add(s, (placement){pairs[i][0], 0}, (placement){pairs[i][1], 0}, count, &walk);
+        scene_add(s, (placement){pairs[i][0], 0}, (placement){pairs[i][1], 0}, count, &back);
+        check_scene(s, what, 5);
+    }
+}
+
+TEST(transposed_tensors_go_both_ways_in_wide_accesses) {
+    check_view("transposed", (wc_walk){{208, 400}, {1, 208}, {400, 1}, 2, {0}});
+    check_view("channels_last", (wc_walk){{16, 512, 9}, {4608, 1, 512}, {4608, 9, 1}, 3, {0}});
+}
+
+TEST(slices_of_a_tensor_go_both_ways_in_wide_accesses) {
+    check_view("a few columns", (wc_walk){{1000, 48}, {192, 1}, {48, 1}, 2, {0}});
+    check_view("many columns", (wc_walk){{50, 1376}, {5504, 1}, {1376, 1}, 2, {0}});
+    check_view("columns, transposed", (wc_walk){{208, 96}, {384, 1}, {1, 208}, 2, {0}});
+    check_view("half the channels, channels_last",
+               (wc_walk){{16, 512, 9}, {9216, 9, 1}, {4608, 1, 512}, 3, {0}});
+}
+
+/* The warps of a launch over that much work, on an H100 that runs that many on a multiprocessor.
+ * The table's one run is a single byte, so they have nothing to do. */
+static uint64_t count_warps(uint64_t work, uint32_t resident_warps) {
+    wcast_device device = test_device();
+    char *bytes = test_alloc(device, 2);
+    wc_run run = {.count = 1,
+                  .src = (uintptr_t)bytes,
+                  .dst = (uintptr_t)bytes + 1,
+                  .src_size = 1,
+                  .dst_size = 1};
+    wc_run *table = test_alloc(device, sizeof run);
+    test_write(device, table, &run, sizeof run);
+    wc_launch_shape shape;
+    CHECK_EQ(wc_cuda_copy_load(WC_RUN_PLAIN, &shape), 0);
+    CHECK_EQ(shape.multiprocessors * shape.resident_warps, 64); /* as the simulated GPU has */
+    shape.multiprocessors = 132;
+    shape.resident_warps = resident_warps;
+    uint64_t before = gpusim_counter("warps", 0);
+    wc_copy copy = {.runs = table, .run_count = 1, .end = work, .kind = WC_RUN_PLAIN};
+    CHECK_EQ(wc_cuda_copy(&copy, &shape, NULL), 0);
+    test_stream_sync(device, NULL);
+    test_free(device, table);
+    test_free(device, bytes);
+    return gpusim_counter("warps", 0) - before;
+}
+
+TEST(gpt2_fills_its_waves_whatever_the_occupancy) {
+    model gpt2 = model_gpt2();
+    for (uint32_t resident_warps = 20; resident_warps <= 64; resident_warps += 4) {
+        uint64_t wave = UINT64_C(132) * resident_warps;
+        uint64_t warps = count_warps(gpt2.size_bytes, resident_warps);
+        printf("%u resident warps: %.2f waves\n", resident_warps, (double)warps / (double)wave);
+        CHECK(warps * 100 >= (warps + wave - 1) / wave * wave * 95);
+    }
+    model_free(&gpt2);
 }

@@ -103,15 +103,25 @@ static void check_fold(wcast_reduction reduction, wcast_dtype dtype, int64_t cou
     vector_free(&v);
 }
 
-/* With a stride of -1 the source is read from its end. */
-static void check_average(wcast_dtype stored, wcast_dtype dtype, int64_t count, int64_t stride) {
+/* A view of a dense vector as a matrix. With a negative stride it begins at the vector's end. */
+typedef struct matrix {
+    int64_t shape[2], strides[2];
+} matrix;
+
+static matrix as_row(int64_t count, int64_t stride) {
+    return (matrix){{1, count}, {0, stride}};
+}
+
+static void check_average(wcast_dtype stored, wcast_dtype dtype, matrix m) {
+    int64_t count = m.shape[0] * m.shape[1], origin = m.strides[1] < 0 ? count - 1 : 0;
     vector source, result;
     vector_create(&source, "x", dtype, count, test_device());
     vector_create(&result, "x", stored, count, WCAST_HOST);
+    source.tensor.rank = result.tensor.rank = 2;
+    source.tensor.shape = result.tensor.shape = m.shape;
     wcast_tensor view = source.tensor;
-    view.strides = &stride;
-    if (stride < 0)
-        view.data = (char *)view.data + (count - 1) * wcast_dtype_size(dtype);
+    view.strides = m.strides;
+    view.data = (char *)view.data + origin * wcast_dtype_size(dtype);
     wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
     options.dtype = stored;
     options.ema_decay = 0.9;
@@ -129,7 +139,8 @@ static void check_average(wcast_dtype stored, wcast_dtype dtype, int64_t count, 
         CHECK_OK(wcast_publisher_publish(publisher, &view, 1, NULL, NULL));
         CHECK_OK(wcast_publisher_flush(publisher, WCAST_FOREVER));
         for (int64_t i = 0; i < count; i++) {
-            double value = value_of(bits[stride < 0 ? count - 1 - i : i], dtype, stored);
+            int64_t at = origin + i / m.shape[1] * m.strides[0] + i % m.shape[1] * m.strides[1];
+            double value = value_of(bits[at], dtype, stored);
             double difference = value == averages[i] ? 0 : rounded(value - averages[i], stored);
             averages[i] =
                 step ? rounded(averages[i] + rounded(difference * rate, stored), stored) : value;
@@ -173,8 +184,10 @@ static void check_everything(void) {
         check_fold(WCAST_MEAN, floats[i], 4096 + 75, 17);
         check_fold(WCAST_SUM, floats[i], 75, 9);
         for (size_t j = 0; j < COUNT_OF(floats); j++) {
-            check_average(floats[i], floats[j], 5003, 1);
-            check_average(floats[i], floats[j], 2500, -1);
+            check_average(floats[i], floats[j], as_row(5003, 1));
+            check_average(floats[i], floats[j], as_row(2500, -1));
+            check_average(floats[i], floats[j], (matrix){{160, 9}, {1, 160}});
+            check_average(floats[i], floats[j], (matrix){{21, 75}, {1, 21}});
         }
         check_norm(floats[i], 4096); /* the norm is past float16's range */
     }
@@ -258,6 +271,6 @@ TEST(a_large_fold_and_average_reach_every_element) {
     CHECK_VALUE(vector_value(&v), 2.5);
     CHECK_OK(wcast_reducer_close(b));
     CHECK_OK(wcast_reducer_close(a));
-    check_average(WCAST_BFLOAT16, WCAST_FLOAT32, v.count * 2 / 3, 1);
+    check_average(WCAST_BFLOAT16, WCAST_FLOAT32, as_row(v.count * 2 / 3, 1));
     vector_free(&v);
 }

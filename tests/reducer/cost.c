@@ -67,6 +67,56 @@ TEST(an_averaged_publish_is_one_launch_and_no_wait) {
     CHECK_EQ(counters().live, 0);
 }
 
+TEST(the_first_fold_loads_no_kernel) {
+    vector v;
+    vector_create(&v, "x", WCAST_FLOAT32, 100, test_device());
+    wcast_reducer *reducer = create(&v.tensor, 1, options_for(WCAST_MEAN));
+    uint64_t loads = counters().kernel_loads;
+    give(reducer, &v, 5);
+    CHECK_OK(wcast_reducer_fold(reducer, NULL, NULL));
+    CHECK_EQ(counters().kernel_loads, loads);
+    CHECK_EQ(counters().cold_loads, 0);
+    CHECK_OK(wcast_reducer_close(reducer));
+    vector_free(&v);
+}
+
+/* With slots in host memory, only the tensors tell which GPU will average. */
+TEST(the_first_averaged_publish_loads_no_kernel) {
+    vector v;
+    vector_create(&v, "x", WCAST_FLOAT32, 100, test_device());
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    options.memory = WCAST_HOST;
+    options.ema_decay = 0.99;
+    wcast_publisher *publisher;
+    CHECK_OK(wcast_publisher_create(NAME, &v.tensor, 1, &options, &publisher));
+    uint64_t loads = counters().kernel_loads;
+    CHECK_OK(wcast_publisher_publish(publisher, &v.tensor, 1, NULL, NULL));
+    CHECK_OK(wcast_publisher_close(publisher));
+    CHECK_EQ(counters().kernel_loads, loads);
+    CHECK_EQ(counters().cold_loads, 0);
+    vector_free(&v);
+}
+
+TEST(a_channels_last_weight_is_averaged_in_wide_accesses) {
+    vector v;
+    vector_create(&v, "x", WCAST_FLOAT32, 32 * 256 * 9, test_device());
+    wcast_tensor weight = v.tensor;
+    weight.rank = 4;
+    weight.shape = (int64_t[]){32, 256, 3, 3};
+    weight.strides = (int64_t[]){2304, 1, 768, 256};
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    options.ema_decay = 0.99;
+    wcast_publisher *publisher;
+    CHECK_OK(wcast_publisher_create(NAME, &weight, 1, &options, &publisher));
+    for (int round = 0; round < 2; round++) /* the first has no averages to read */
+        CHECK_OK(wcast_publisher_publish(publisher, &weight, 1, NULL, NULL));
+    CHECK_OK(wcast_publisher_close(publisher));
+    CHECK_EQ(counters().stored_by_width[4], 4 * wcast_tensor_size(&weight));
+    CHECK(counters().loaded_by_width[4] >= 3 * wcast_tensor_size(&weight));
+    CHECK(counters().divisions < wcast_tensor_size(&weight) / sizeof(float) / 32);
+    vector_free(&v);
+}
+
 TEST(a_queued_contribution_is_not_counted_and_holds_nobody_up) {
     vector slow, quick;
     vector_create(&slow, "x", WCAST_FLOAT32, 100, test_device());

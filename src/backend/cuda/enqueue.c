@@ -66,9 +66,9 @@ wcast_status wc_queue_plan(wc_queue *queue, const wc_plan *plan, const uint64_t 
     wc_copy copy;
     WC_TRY(wc_queue_upload_plan(queue, plan, bases, &copy));
     while (wc_plan_next_pass(plan, &copy))
-        WC_TRY(
-            wc_cuda_status((cudaError_t)wc_cuda_copy(&copy, queue->multiprocessors, queue->stream),
-                           "launching the copy kernel"));
+        WC_TRY(wc_cuda_status(
+            (cudaError_t)wc_cuda_copy(&copy, &queue->shapes.copy[copy.kind], queue->stream),
+            "launching the copy kernel"));
     return WCAST_OK;
 }
 

@@ -39,6 +39,11 @@ static wcast_status describe(wcast_device device, wcast_gpu_info *info) {
     return WCAST_OK;
 }
 
+static wcast_status load_kernels(wcast_device device) {
+    wc_launch_shapes unused;
+    RETURN_ON(device, wc_cuda_load_kernels(&unused));
+}
+
 static wcast_status alloc_here(wcast_device device, size_t size_bytes, const char *remedy,
                                void **memory) {
     wcast_status status = WC_CUDA(cudaMalloc, memory, size_bytes);
@@ -140,6 +145,7 @@ static const wc_gpu cuda = {
     .count = count,
     .describe = describe,
     .adopt_thread = wc_cuda_adopt_thread,
+    .load_kernels = load_kernels,
     .alloc = alloc,
     .free = free_memory,
     .copy = copy,

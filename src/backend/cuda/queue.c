@@ -6,7 +6,6 @@
 
 #include "backend/cuda/reduce.h"
 #include "base/workers.h"
-#include "kernels/cuda/copy.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -66,9 +65,6 @@ static void *complete_jobs(void *argument) {
 }
 
 static wcast_status equip(wc_queue *queue) {
-    WC_TRY(WC_CUDA(cudaDeviceGetAttribute, &queue->multiprocessors, cudaDevAttrMultiProcessorCount,
-                   WCAST_CUDA_ORDINAL(queue->device)));
-    WC_TRY(wc_cuda_status((cudaError_t)wc_cuda_copy_load(), "loading the copy kernel"));
     WC_TRY(WC_CUDA(cudaStreamCreateWithFlags, &queue->own_stream, cudaStreamNonBlocking));
     for (wc_job *job = queue->jobs; job < queue->jobs + WCAST_MAX_SLOTS; job++) {
         /* Without BlockingSync the thread would spin. */
@@ -76,6 +72,7 @@ static wcast_status equip(wc_queue *queue) {
                        cudaEventDisableTiming | cudaEventBlockingSync));
         make_idle(queue, job);
     }
+    WC_TRY(wc_cuda_load_kernels(&queue->shapes));
     errno = wc_thread_start(&queue->thread, "wcast-complete", complete_jobs, queue);
     queue->has_thread = errno == 0;
     return queue->has_thread ? WCAST_OK : wc_fail_errno("cannot start the completion thread");

@@ -2,7 +2,7 @@
 #ifndef WC_BACKEND_CUDA_QUEUE_H
 #define WC_BACKEND_CUDA_QUEUE_H
 
-#include "backend/cuda/runtime.h"
+#include "backend/cuda/kernels.h"
 
 #include <pthread.h>
 #include <weightcast/publisher.h>
@@ -18,7 +18,7 @@ typedef struct wc_job {
 
 struct wc_queue {
     wcast_device device;
-    int multiprocessors;
+    wc_launch_shapes shapes;
     cudaStream_t own_stream;
 
     pthread_mutex_t submitting; /* held through a submit; guards the fields down to the next gap */

@@ -8,9 +8,9 @@ wcast_status wc_queue_average(wc_queue *queue, const wc_plan *plan, const uint64
     wc_average launch = *average;
     WC_TRY(wc_queue_upload_plan(queue, plan, bases, &launch.table));
     while (wc_plan_next_pass(plan, &launch.table))
-        WC_TRY(wc_cuda_status(
-            (cudaError_t)wc_cuda_average(&launch, queue->multiprocessors, queue->stream),
-            "launching the moving-average kernel"));
+        WC_TRY(wc_cuda_status((cudaError_t)wc_cuda_average(
+                                  &launch, &queue->shapes.average[plan->kind], queue->stream),
+                              "launching the moving-average kernel"));
     return WCAST_OK;
 }
 
@@ -22,6 +22,6 @@ wcast_status wc_queue_fold(wc_queue *queue, const wc_fold *fold, size_t term_cou
     wc_fold launch = *fold;
     launch.table.runs = queue->table;
     launch.terms = (const void *)(launch.table.runs + table->run_count);
-    return wc_cuda_status((cudaError_t)wc_cuda_fold(&launch, queue->multiprocessors, queue->stream),
+    return wc_cuda_status((cudaError_t)wc_cuda_fold(&launch, &queue->shapes.fold, queue->stream),
                           "launching the fold kernel");
 }

@@ -46,9 +46,15 @@ static char *locate(warp *w, const instruction *in, const footprint *touched, in
     else if (where == LOCAL)
         window = (ptx_window){LOCAL_BASE, kernel->local_bytes,
                               kernel->local + lane * kernel->local_bytes};
+    else if (where == SHARED)
+        window = (ptx_window){SHARED_BASE, kernel->shared_bytes, kernel->shared};
     if (!holds(&window, address, touched->size_bytes))
         gpusim_violation("%s goes out of bounds in %s", kernel->name,
-                         where == LOCAL ? "local memory" : "its parameters");
+                         where == LOCAL    ? "local memory"
+                         : where == SHARED ? "shared memory"
+                                           : "its parameters");
+    if (where == SHARED && w->on[lane])
+        check_shared(w, lane, address - SHARED_BASE, touched->size_bytes, touched->write);
     return window.bytes + (address - window.address);
 }
 
@@ -95,7 +101,8 @@ static bool locate_together(warp *w, const instruction *in, footprint *touched) 
     space where = space_of(in, touched->lowest);
     if (where == GLOBAL)
         window = *window_at(w, touched->lowest, touched->size_bytes, touched->write);
-    if (where == LOCAL || !holds(&window, touched->lowest, touched->size_bytes) ||
+    if (where == LOCAL || where == SHARED ||
+        !holds(&window, touched->lowest, touched->size_bytes) ||
         !holds(&window, touched->highest, touched->size_bytes))
         return false;
     for (int i = 0; i < LANES; i++)

@@ -230,6 +230,8 @@ static void take_statement(decoder *d) {
         declare_registers(d, word[4] ? find_type(word + 5) : take_type(d));
     else if (strcmp(word, ".local") == 0)
         declare_variable(d, LOCAL_BASE, &d->kernel->local_bytes);
+    else if (strcmp(word, ".shared") == 0)
+        declare_variable(d, SHARED_BASE, &d->kernel->shared_bytes);
     else if (strcmp(word, ".pragma") == 0)
         while (*d->token != ';')
             take(d);
@@ -263,13 +265,11 @@ static void take_header(decoder *d) {
     }
     expect(d, ")");
     while (*d->token != '{') {
-        if (accept(d, ".maxntid")) {
-            for (kernel->max_threads = literal(d, take(d)); accept(d, ",");)
-                kernel->max_threads *= literal(d, take(d));
-        } else {
-            expect(d, strcmp(d->token, ".maxnreg") == 0 ? ".maxnreg" : ".minnctapersm");
+        if (!accept(d, ".maxntid") && !accept(d, ".maxnreg"))
+            expect(d, ".minnctapersm");
+        do
             take(d);
-        }
+        while (accept(d, ","));
     }
 }
 
@@ -283,6 +283,8 @@ static void link_kernel(decoder *d) {
             refuse(d, "an unknown label", each->label);
     }
     kernel->local = zeroed(LANES * kernel->local_bytes);
+    kernel->shared = zeroed(kernel->shared_bytes);
+    kernel->shared_uses = zeroed(kernel->shared_bytes * sizeof *kernel->shared_uses);
     kernel->rows = present(aligned_alloc(sizeof(row), d->row_count * sizeof(row)));
     memset(kernel->rows, 0, d->row_count * sizeof(row));
     for (size_t i = 0; i < d->constants.count; i++)
@@ -297,7 +299,7 @@ ptx_kernel *ptx_decode(const char *module, const char *name) {
                  .token = tokens,
                  .statement = ".entry",
                  .row_count = FIXED_ROWS};
-    *d.kernel = (ptx_kernel){.name = name, .max_threads = 1024};
+    *d.kernel = (ptx_kernel){.name = name};
     if (!hcreate_r(token_count / 2 + 2 * FIXED_ROWS, &d.names))
         present(NULL);
     for (uint32_t i = 0; i < FIXED_ROWS; i++)

@@ -103,8 +103,8 @@ LANEWISE(minimum, is_less(t, a, b) ? a : b)
 LANEWISE(maximum, is_less(t, a, b) ? b : a)
 LANEWISE(multiply_add, extend(t, a) * extend(t, b) + c)
 LANEWISE(multiply_high, high_product(t, a, b) + c)
-LANEWISE(divide, quotient(t, a, b))
-LANEWISE(modulo, a - quotient(t, a, b) * b)
+LANEWISE(quotients, quotient(t, a, b))
+LANEWISE(remainders, a - quotient(t, a, b) * b)
 LANEWISE(compare, (order(t, a, b) & variant) != 0)
 LANEWISE(bit_and, a & b)
 LANEWISE(bit_or, a | b)
@@ -123,6 +123,25 @@ LANEWISE(population, __builtin_popcountll(a & t.mask))
 LANEWISE(reverse, reversed(t, a))
 LANEWISE(pack, packed(t.bits >> variant, a, b, c, d))
 /* clang-format on */
+
+/* A GPU has no divider, and spends tens of instructions on each of these. */
+static void count_divisions(const warp *w, const instruction *in) {
+    const uint64_t *dividends = w->rows[in->operands[1]];
+    bool is_uniform = true;
+    for (int i = 0; i < LANES; i++)
+        is_uniform &= !w->on[i] || dividends[i] == dividends[__builtin_ctz(w->active)];
+    w->grid->counters->divisions += is_uniform ? 1 : __builtin_popcount(w->active);
+}
+
+static void divide(warp *w, const instruction *in) {
+    count_divisions(w, in);
+    quotients(w, in);
+}
+
+static void modulo(warp *w, const instruction *in) {
+    count_divisions(w, in);
+    remainders(w, in);
+}
 
 static void unpack(warp *w, const instruction *in) {
     const uint64_t bits = in->to->bits / in->elements, mask = low_bits(bits);

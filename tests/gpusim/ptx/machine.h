@@ -12,7 +12,8 @@ typedef uint64_t row[LANES];
 /* Where the other state spaces lie among generic addresses, clear of host and device memory. */
 #define PARAM_BASE (UINT64_C(0x71) << 56)
 #define LOCAL_BASE (UINT64_C(0x72) << 56)
-typedef enum space { GENERIC, GLOBAL, PARAM, LOCAL } space;
+#define SHARED_BASE (UINT64_C(1) << 24) /* in 32 bits, and never generic */
+typedef enum space { GENERIC, GLOBAL, PARAM, LOCAL, SHARED } space;
 
 /* Rows with a fixed meaning. The first four are followed by their y and z. */
 enum { TID = 0, NTID = 3, CTAID = 6, NCTAID = 9, LANEID = 12, ZERO, SINK, FIXED_ROWS };
@@ -45,14 +46,14 @@ typedef void handler(warp *w, const instruction *in);
 /* One row of an instruction table. The name has every modifier but the types. */
 typedef struct opcode {
     const char *name;
-    int families, source_families; /* of the first type, and of the second if there is one */
+    int families, source_families; /* of the first type and of the second; 0 for none */
     int operands;
     handler *run;
     int variant; /* for a handler that serves several rows */
 } opcode;
 
 /* Each ends with an empty row. */
-extern const opcode integer_opcodes[], float_opcodes[], access_opcodes[];
+extern const opcode integer_opcodes[], float_opcodes[], access_opcodes[], barrier_opcodes[];
 
 enum { LESS = 1, EQUAL = 2, GREATER = 4, UNORDERED = 8 }; /* a comparison's variant */
 enum { FUSIBLE_PRODUCT = 16, FUSIBLE_SUM };               /* arithmetic that names no rounding */
@@ -74,14 +75,23 @@ typedef struct parameter {
     size_t offset, size_bytes;
 } parameter;
 
+/* The lanes that used a byte of shared memory in the last period in which any did. */
+typedef struct shared_byte {
+    uint64_t period;
+    uint32_t writer, readers;
+} shared_byte;
+
 struct ptx_kernel {
     const char *name;
     LIST(instruction) code;
     LIST(parameter) parameters;
-    size_t parameter_bytes, local_bytes;
-    uint64_t max_threads;
+    size_t parameter_bytes, local_bytes, shared_bytes;
     row *rows;
     char *local; /* each lane's, end to end */
+    char *shared;
+    shared_byte *shared_uses;
+    /* A period ends at each barrier and with each warp. The running block and warp began these. */
+    uint64_t period, block_period, warp_period;
 };
 
 struct warp {
@@ -96,6 +106,9 @@ struct warp {
 
 /* The first instruction that every path from the branch at `from` passes through. */
 uint32_t find_join(const ptx_kernel *kernel, uint32_t from);
+
+/* Notes a lane's access to shared memory, which is a violation if it races. */
+void check_shared(const warp *w, int lane, uint64_t offset, uint64_t size_bytes, bool write);
 
 /* The value as its type means it, in 64 bits. */
 static inline uint64_t extend(type t, uint64_t value) {

@@ -24,7 +24,9 @@ typedef struct ptx_grid {
 /* Decodes one entry of a module. */
 ptx_kernel *ptx_decode(const char *module, const char *name);
 
-uint64_t ptx_max_threads(const ptx_kernel *kernel);
+/* Of a block. It reads only the entry's header, which is far quicker than decoding. */
+uint64_t ptx_max_threads(const char *module, const char *name);
+
 size_t ptx_parameter_bytes(const ptx_kernel *kernel);
 void ptx_pack_parameters(const ptx_kernel *kernel, void **arguments, char *parameters);
 

@@ -26,7 +26,7 @@ static const type types[] = {
 };
 
 static const char *const spaces[] = {
-    [GENERIC] = "", [GLOBAL] = "global", [PARAM] = "param", [LOCAL] = "local"};
+    [GENERIC] = "", [GLOBAL] = "global", [PARAM] = "param", [LOCAL] = "local", [SHARED] = "shared"};
 
 /* These steer caches, and change no result. */
 static const char *const hints[] = {
@@ -56,6 +56,18 @@ static const char *find_entry(const char *module, const char *name) {
             return at + strlen(name);
     }
     gpusim_violation("the PTX of %s is missing or compressed: use nvcc --no-compress", name);
+}
+
+uint64_t ptx_max_threads(const char *module, const char *name) {
+    const char *header = find_entry(module, name);
+    const char directive[] = ".maxntid";
+    char *at = memmem(header, strcspn(header, "{"), directive, strlen(directive));
+    if (!at)
+        return 1024;
+    uint64_t threads = strtoull(at + strlen(directive), &at, 10);
+    while (*at == ',')
+        threads *= strtoull(at + 1, &at, 10);
+    return threads;
 }
 
 /* Skips blanks, comments and line information. */
@@ -122,13 +134,18 @@ static bool absorb(const char *modifier, instruction *in) {
     return where > 0 || index_of(modifier, hints, COUNT_OF(hints)) >= 0;
 }
 
+static bool fits(const type *given, int families) {
+    return given ? families & given->family : !families;
+}
+
 static const opcode *find_row(const char *name, int operands, const instruction *in) {
-    static const opcode *const tables[] = {integer_opcodes, access_opcodes, float_opcodes, NULL};
+    static const opcode *const tables[] = {integer_opcodes, access_opcodes, float_opcodes,
+                                           barrier_opcodes, NULL};
     for (size_t i = 0; tables[i]; i++)
         for (const opcode *each = tables[i]; each->name; each++)
-            if (each->operands == operands && each->families & in->to->family &&
-                (in->from ? each->source_families & in->from->family : !each->source_families) &&
-                each->name[0] == name[0] && strcmp(each->name, name) == 0)
+            if (each->operands == operands && fits(in->to, each->families) &&
+                fits(in->from, each->source_families) && each->name[0] == name[0] &&
+                strcmp(each->name, name) == 0)
                 return each;
     return NULL;
 }
@@ -143,7 +160,7 @@ bool find_opcode(const char *word, const char *form, int operands, instruction *
         if (!absorb(modifier, in))
             end = stpcpy(stpcpy(end, "."), modifier);
     stpcpy(end, strcmp(name, "mov") == 0 ? form : "");
-    const opcode *found = in->to ? find_row(name, operands, in) : NULL;
+    const opcode *found = find_row(name, operands, in);
     if (!found)
         return false;
     in->run = found->run;

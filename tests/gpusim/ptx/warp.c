@@ -58,16 +58,15 @@ void ptx_run_block(ptx_kernel *kernel, const ptx_grid *grid, uint64_t number) {
         }
     }
     uint32_t threads = grid->threads[0] * grid->threads[1] * grid->threads[2];
+    kernel->block_period = kernel->period + 1;
     for (uint32_t first = 0; first < threads; first += LANES) {
+        kernel->warp_period = ++kernel->period;
+        grid->counters->warps++;
         for (int i = 0; i < LANES; i++)
             set_lane(&w.rows[TID], i, first + i, grid->threads);
         run(&w, threads - first < LANES ? (1U << (threads - first)) - 1 : UINT32_MAX, 0,
             kernel->code.count);
     }
-}
-
-uint64_t ptx_max_threads(const ptx_kernel *kernel) {
-    return kernel->max_threads;
 }
 
 size_t ptx_parameter_bytes(const ptx_kernel *kernel) {

@@ -75,6 +75,9 @@ block *block_reached(int device, uint64_t address, uint64_t size_bytes, bool wri
     if (found->kind == BLOCK_REGISTERED)
         gpusim_violation("%s uses the host's address of registered memory, not the device pointer",
                          who);
+    if (found->private_to_device && found->device != device)
+        gpusim_violation("%s on device %d uses host memory whose registration is not portable", who,
+                         device);
     if (found->kind == BLOCK_IMPORTED && found->device != device)
         gpusim_violation("%s on device %d uses a mapping opened on device %d", who, device,
                          found->device);

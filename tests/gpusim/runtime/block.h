@@ -18,8 +18,9 @@ typedef struct block {
     block_kind kind;
     int device;
     bool read_only;
-    uint64_t alias; /* of a registered block, if it is mapped */
-    uint64_t inode; /* of the file behind an exported or imported block, else 0 */
+    bool private_to_device; /* registered without cudaHostRegisterPortable */
+    uint64_t alias;         /* of a registered block, if it is mapped */
+    uint64_t inode;         /* of the file behind an exported or imported block, else 0 */
     int fd, opens;
 } block;
 

@@ -37,6 +37,7 @@ static const struct {
 } counter_table[] = {
     COUNTER(calls),
     COUNTER(launches),
+    COUNTER(kernel_loads),
     COUNTER(cold_loads),
     COUNTER(syncs),
     COUNTER(thread_syncs),
@@ -60,6 +61,8 @@ static const struct {
     COUNTER(live_ipc_opens),
     COUNTER(initialised),
     COUNTER(contexts),
+    COUNTER(warps),
+    COUNTER(divisions),
     COUNTER(loaded_bytes),
     COUNTER(stored_bytes),
     COUNTER(loaded_by_width),

@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-enum { MULTIPROCESSORS = 2, THREADS_PER_MULTIPROCESSOR = 1024, UUID_TEXT = 41 };
+enum { UUID_TEXT = 41 };
 
 _Thread_local int current_device;
 _Thread_local bool context_bound;

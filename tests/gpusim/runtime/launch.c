@@ -6,7 +6,8 @@
 typedef struct function {
     const void *stub; /* the host function that stands for the kernel */
     const char *name, *fat_binary;
-    ptx_kernel *kernel;
+    uint64_t max_threads; /* 0 until it is first loaded */
+    ptx_kernel *kernel;   /* NULL until it is first launched */
     bool loaded[GPUSIM_MAX_GPUS];
 } function;
 
@@ -54,12 +55,19 @@ static function *find_function(const void *stub) {
     return NULL;
 }
 
+static void decode(function *entry) {
+    char *text = extract_ptx(entry);
+    entry->kernel = ptx_decode(text, entry->name);
+    free(text);
+}
+
 static void load(function *entry) {
-    if (!entry->kernel) {
+    if (!entry->max_threads) {
         char *text = extract_ptx(entry);
-        entry->kernel = ptx_decode(text, entry->name);
+        entry->max_threads = ptx_max_threads(text, entry->name);
         free(text);
     }
+    counters.kernel_loads += !entry->loaded[current_device];
     entry->loaded[current_device] = true;
 }
 
@@ -94,9 +102,11 @@ cudaError_t cudaLaunchKernel(const void *func, dim3 gridDim, dim3 blockDim, void
     TRY(check_submission(target));
     counters.cold_loads += !entry->loaded[current_device];
     load(entry);
+    if (!entry->kernel)
+        decode(entry);
     REQUIRE(volume(gridDim) && gridDim.x <= INT32_MAX && gridDim.y <= UINT16_MAX &&
                 gridDim.z <= UINT16_MAX && volume(blockDim) &&
-                volume(blockDim) <= ptx_max_threads(entry->kernel) && sharedMem == 0,
+                volume(blockDim) <= entry->max_threads && sharedMem == 0,
             cudaErrorInvalidConfiguration);
     launch *fresh = zeroed(sizeof *fresh + ptx_parameter_bytes(entry->kernel));
     *fresh = (launch){
@@ -124,9 +134,20 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attr, const void *f
     function *entry = find_function(func);
     REQUIRE(entry, cudaErrorInvalidDeviceFunction);
     load(entry);
-    *attr = (struct cudaFuncAttributes){.maxThreadsPerBlock = (int)ptx_max_threads(entry->kernel),
-                                        .ptxVersion = 90,
-                                        .binaryVersion = 90};
+    *attr = (struct cudaFuncAttributes){
+        .maxThreadsPerBlock = (int)entry->max_threads, .ptxVersion = 90, .binaryVersion = 90};
+    return cudaSuccess;
+}
+
+/* As if only the number of threads set a limit. */
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *numBlocks, const void *func,
+                                                          int blockSize, size_t dynamicSMemSize) {
+    CALL(ORDINARY);
+    function *entry = find_function(func);
+    REQUIRE(entry, cudaErrorInvalidDeviceFunction);
+    REQUIRE(blockSize > 0 && dynamicSMemSize == 0, cudaErrorInvalidValue);
+    load(entry);
+    *numBlocks = THREADS_PER_MULTIPROCESSOR / blockSize;
     return cudaSuccess;
 }
 

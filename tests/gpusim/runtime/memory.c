@@ -121,7 +121,8 @@ cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned flags) {
                    .bytes = ptr,
                    .kind = BLOCK_REGISTERED,
                    .device = current_device,
-                   .read_only = flags & cudaHostRegisterReadOnly};
+                   .read_only = flags & cudaHostRegisterReadOnly,
+                   .private_to_device = flags && !(flags & cudaHostRegisterPortable)};
     REQUIRE(ptr && size && !(flags & ~known), cudaErrorInvalidValue);
     if ((fresh.address | size) % getpagesize() != 0)
         gpusim_violation("cudaHostRegister: %zu bytes at %p are not whole pages", size, ptr);

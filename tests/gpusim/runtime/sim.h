@@ -10,6 +10,8 @@
 
 /* control.c */
 
+enum { MULTIPROCESSORS = 2, THREADS_PER_MULTIPROCESSOR = 1024 };
+
 typedef struct sim_settings {
     long gpus, no_driver, seed, peer_access, memory_mib, out_of_memory, ipc_refused, ipc_zeros;
     long old_driver, orphan_faults, register_fails, no_read_only, device_error, fail_call;

@@ -125,6 +125,16 @@ RULE(a_read_only_mapping_needs_its_flag, "cudaErrorInvalidValue") {
                           wrong ? 0 : cudaHostRegisterReadOnly));
 }
 
+RULE(only_a_portable_registration_serves_other_gpus, "not portable") {
+    char *pages = mapped_pages(PAGE, PROT_READ | PROT_WRITE);
+    void *address = NULL;
+    CUDA(cudaHostRegister(pages, PAGE,
+                          cudaHostRegisterMapped | (wrong ? 0 : cudaHostRegisterPortable)));
+    CUDA(cudaSetDevice(1));
+    CUDA(cudaHostGetDevicePointer(&address, pages, 0));
+    run_ptx(LOAD_WORD, 1, address, NULL);
+}
+
 RULE(a_read_only_registration_is_not_written, "registered read-only") {
     void *pointer = device_pointer(registered_page(cudaHostRegisterReadOnly));
     run_ptx(wrong ? LOAD_WORD STORE_WORD : LOAD_WORD, 1, pointer, NULL);

@@ -22,6 +22,48 @@ RULE(a_launch_keeps_to_the_kernels_bounds, "cudaErrorInvalidConfiguration") {
     run_ptx("", 64 + wrong, NULL, NULL);
 }
 
+/* Each thread writes its own word of shared memory; %r1 is where its neighbour's is. */
+#define WRITE_OWN_WORD(distance)                                                                   \
+    ".shared .align 4 .b8 words[256]; mov.u32 %r0, %tid.x; xor.b32 %r1, %r0, " #distance ";"       \
+    "mad.lo.u32 %r0, %r0, 4, words; mad.lo.u32 %r1, %r1, 4, words; st.shared.u32 [%r0], 1;"
+#define BARRIER "bar.warp.sync -1;"
+#define READ_NEIGHBOUR "ld.shared.u32 %r2, [%r1];"
+
+RULE(a_lane_reads_what_another_wrote_after_a_barrier, "barrier of the warp is missing") {
+    run_ptx(wrong ? WRITE_OWN_WORD(1) READ_NEIGHBOUR : WRITE_OWN_WORD(1) BARRIER READ_NEIGHBOUR, 32,
+            NULL, NULL);
+}
+
+RULE(a_lane_overwrites_what_another_read_after_a_barrier, "barrier of the warp is missing") {
+    run_ptx(wrong ? WRITE_OWN_WORD(1) BARRIER READ_NEIGHBOUR "st.shared.u32 [%r0], 2;"
+                  : WRITE_OWN_WORD(1) BARRIER READ_NEIGHBOUR BARRIER "st.shared.u32 [%r0], 2;",
+            32, NULL, NULL);
+}
+
+RULE(shared_memory_is_written_before_it_is_read, "never written") {
+    run_ptx(wrong ? WRITE_OWN_WORD(32) BARRIER READ_NEIGHBOUR
+                  : WRITE_OWN_WORD(16) BARRIER READ_NEIGHBOUR,
+            32, NULL, NULL);
+}
+
+RULE(warps_keep_to_their_own_shared_memory, "another warp's") {
+    run_ptx(WRITE_OWN_WORD(32) "st.shared.u32 [%r1], 2;", wrong ? 64 : 32, NULL, NULL);
+}
+
+RULE(shared_memory_has_bounds, "out of bounds in shared memory") {
+    run_ptx(wrong ? WRITE_OWN_WORD(64) "st.shared.u32 [%r1], 2;" : WRITE_OWN_WORD(64), 1, NULL,
+            NULL);
+}
+
+RULE(every_lane_comes_to_a_barrier, "not all 32 lanes") {
+    run_ptx(BARRIER, 32 - wrong, NULL, NULL);
+}
+
+TEST(divisions_count_by_lane_unless_all_divide_one_number) {
+    run_ptx("mov.u32 %r0, %tid.x; div.u32 %r0, %r0, 64; rem.u32 %r1, %r0, 3;", 20, NULL, NULL);
+    CHECK_EQ(gpusim_counter("divisions", 0), 20 + 1);
+}
+
 /* Each leaves its result in %rd2, %r2, %h2 or %p2. The values follow from the PTX manual. */
 static const struct {
     const char *code;
