@@ -391,8 +391,7 @@ def set_environment(shared_folder: str) -> None:
     # What pip put beside this interpreter may be all there is: cmake, ninja, NCCL.
     os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
     os.environ["VIRTUAL_ENV"] = sys.prefix
-    # JAX would take most of the GPU in each process, and a killed step's output would be lost.
-    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", PYTHONUNBUFFERED="1")
+    os.environ["PYTHONUNBUFFERED"] = "1"  # or a killed step's output would be lost
     # A calling make's jobs, a trace and blocking launches would each spoil a step.
     for name in ("MAKEFLAGS", "MAKELEVEL", "WEIGHTCAST_TRACE", "CUDA_LAUNCH_BLOCKING"):
         os.environ.pop(name, None)

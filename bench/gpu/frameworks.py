@@ -29,9 +29,10 @@ class Framework:
         self.xp = importlib.import_module("jax.numpy" if name == "jax" else name)
         self.to_host = self.xp.asnumpy if name == "cupy" else np.asarray
         self.ballast = self.xp.zeros((8192, 8192) if on_gpu else (64, 64), dtype="float32")
+        self.to_host(self.weights(0)["w"])  # compiles the kernels, or the queue would run dry
 
     def late(self, array: Any) -> Any:
-        """A copy, which is made only after some hundreds of milliseconds of other work."""
+        """A copy, which is made only after much other work."""
         zeros = self.ballast
         for _ in range(20):
             zeros = zeros @ self.ballast
@@ -85,12 +86,9 @@ def learn(options: argparse.Namespace) -> int:
     channel = f"{options.framework}-{os.getpid()}"
     actor, theirs = context.Pipe()
     process = context.Process(target=act, args=(options, channel, theirs), daemon=True)
-    framework = Framework(options.framework, options.device != "cpu")
-    if options.device != "cpu" and framework.ballast.__dlpack_device__()[0] == 1:  # kDLCPU
-        print(f"skipped: this {options.framework} cannot use the GPU")
-        return SKIPPED
     process.start()
     theirs.close()
+    framework = Framework(options.framework, options.device != "cpu")
     later = [framework.weights(2), framework.weights(3)]
     with weightcast.Publisher(channel, later[0], slots=2) as learner:
         learner.publish(framework.weights(1))
@@ -108,11 +106,15 @@ def main() -> int:
     parser.add_argument("framework", choices=["jax", "cupy", "numpy"])
     parser.add_argument("--device", default="cuda:0", help="cpu tries the logic without a GPU")
     options = parser.parse_args()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or one process takes most of the GPU
     if options.device == "cpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
         if options.framework == "cupy":
             print("skipped: CuPy needs a GPU")
             return SKIPPED
+    elif options.framework == "jax" and importlib.import_module("jax").default_backend() == "cpu":
+        print("skipped: this JAX cannot use the GPU")
+        return SKIPPED
     return learn(options)
 
 
