@@ -137,7 +137,7 @@ class Relay(Attached[_native.Relay]):
             memory, or with an NCCL group on the current GPU.
         slots: Of this rank's mirror. By default as many as the channel has.
         timeout: Seconds for each collective, a whole version's included, and for readers to free
-            a slot of a mirror. `None` leaves the group's own.
+            a slot of a mirror. `None` leaves the group's own, or with NCCL its store's.
     """
 
     def __init__(
