@@ -31,7 +31,7 @@ static PyObject *open_batcher(const char *name, const wcast_label *labels, size_
     if (!shared)
         return PyErr_NoMemory();
     wcpy_call call;
-    wcpy_begin(&call, NULL);
+    wcpy_begin_joining(&call, labels ? NULL : name);
     wcast_status status = WCPY_BLOCKING(
         &call, labels ? wcast_batcher_create(name, labels, count, NULL, &shared->batcher)
                       : wcast_batcher_attach(name, timeout_ns, &shared->batcher));

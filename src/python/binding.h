@@ -165,8 +165,10 @@ typedef struct wcpy_call {
     wcpy_tensors *tensors;
     struct wcpy_call *outer; /* the call on this thread that a signal handler interrupted */
     PyThreadState *thread;
-    bool only_looks; /* set by a call that takes destinations and does not write them */
-    bool yields;     /* end the wait when another thread wants the handle */
+    const char *awaited; /* an object that may not exist, until a warning has said so */
+    int64_t started_ns;  /* of the wait for it */
+    bool only_looks;     /* set by a call that takes destinations and does not write them */
+    bool yields;         /* end the wait when another thread wants the handle */
 } wcpy_call;
 
 /* Waits for the handle's turn, borrows the tensors unless they are NULL, and returns the library's
@@ -175,6 +177,10 @@ void *wcpy_enter(wcpy_call *call, PyObject *self, wcpy_tensors *tensors);
 
 /* Begins a call that has no handle. wcpy_leave or wcpy_leave_opened must follow if it succeeds. */
 bool wcpy_begin(wcpy_call *call, wcpy_tensors *tensors);
+
+/* The same for a call that waits for `name`, unless that is NULL, to exist. A long wait is logged.
+ */
+bool wcpy_begin_joining(wcpy_call *call, const char *name);
 
 /* Ends the call, raising if `status` is a failure. The object may be closed from here on. */
 bool wcpy_leave(wcpy_call *call, wcast_status status);

@@ -36,6 +36,12 @@ static bool nap(void) {
     return PyErr_CheckSignals() == 0;
 }
 
+/* Once Python has begun to shut down, daemon threads never get the GIL again, so a call that one of
+ * them is in never ends. */
+static bool is_stuck(const wcpy_handle *handle) {
+    return handle->users > 0 && !Py_IsInitialized();
+}
+
 static bool is_used_by_this_thread(const wcpy_handle *handle) {
     for (const wcpy_call *call = innermost; call; call = call->outer)
         if (call->handle == handle)
@@ -60,6 +66,8 @@ static bool wait_for_turn(wcpy_handle *handle) {
     if (is_used_by_this_thread(handle))
         return refuse(handle, "InvalidError",
                       "is in a call on this thread: a signal handler may only close it");
+    if (is_stuck(handle))
+        return refuse(handle, "ClosedError", "was in a daemon thread's call when Python shut down");
     bool ok = true;
     handle->waiters++;
     do
@@ -92,6 +100,13 @@ bool wcpy_begin(wcpy_call *call, wcpy_tensors *tensors) {
         return false;
     innermost = call;
     return true;
+}
+
+bool wcpy_begin_joining(wcpy_call *call, const char *name) {
+    bool ok = wcpy_begin(call, NULL);
+    call->awaited = name;
+    call->started_ns = now_ns();
+    return ok;
 }
 
 /* Inlined, it makes gcc 12 warn of the link to `call`, which wcpy_leave always removes. */
@@ -148,10 +163,25 @@ PyObject *wcpy_leave_with(wcpy_call *call, wcast_status status, PyObject *result
     return result;
 }
 
+/* False if that raised, as when Ctrl-C came meanwhile. */
+static bool warn_if_overdue(wcpy_call *call) {
+    double seconds = (double)(now_ns() - call->started_ns) / WCAST_SECOND;
+    PyObject *module = PyImport_ImportModule("weightcast._waiting");
+    PyObject *warned =
+        module ? PyObject_CallMethod(module, "warn_if_overdue", "sd", call->awaited, seconds)
+               : NULL;
+    if (warned == Py_True)
+        call->awaited = NULL;
+    Py_XDECREF(warned);
+    Py_XDECREF(module);
+    return !PyErr_Occurred();
+}
+
 static bool should_stop(void *context) {
     wcpy_call *call = context;
     PyEval_RestoreThread(call->thread);
-    bool stop = PyErr_Occurred() || PyErr_CheckSignals() < 0;
+    bool stop =
+        PyErr_Occurred() || PyErr_CheckSignals() < 0 || (call->awaited && !warn_if_overdue(call));
     if (call->handle)
         stop |= call->handle->closing || (call->yields && call->handle->waiters > 0);
     wcpy_block(call); /* sets the check anew: a handler's own calls have removed it */
@@ -192,7 +222,7 @@ bool wcpy_wait(PyObject *self, wcpy_waiter *wait, int64_t timeout_ns, void *cont
 static PyObject *handle_abandon(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcpy_handle *handle = (wcpy_handle *)self;
     handle->closing = true;
-    if (is_used_by_this_thread(handle))
+    if (is_used_by_this_thread(handle) || is_stuck(handle))
         Py_RETURN_NONE;
     while (handle->users > 0 && handle->generation == generation)
         if (!nap())

@@ -92,7 +92,7 @@ static PyObject *pool_attach(PyObject *Py_UNUSED(type), PyObject *arguments) {
     int64_t timeout_ns = 0;
     wcpy_call call;
     if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_text, &name, wcpy_to_timeout, &timeout_ns) ||
-        !wcpy_begin(&call, NULL))
+        !wcpy_begin_joining(&call, name))
         return NULL;
     wcast_pool *pool = NULL;
     wcast_status status = WCPY_BLOCKING(&call, wcast_pool_attach(name, timeout_ns, &pool));

@@ -68,7 +68,7 @@ static PyObject *publisher_attach(PyObject *Py_UNUSED(type), PyObject *arguments
     int64_t timeout_ns = 0;
     wcpy_call call;
     if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_text, &name, wcpy_to_timeout, &timeout_ns) ||
-        !wcpy_begin(&call, NULL))
+        !wcpy_begin_joining(&call, name))
         return NULL;
     wcast_publisher *publisher = NULL;
     wcast_status status =

@@ -43,7 +43,7 @@ static PyObject *reducer_attach(PyObject *Py_UNUSED(type), PyObject *arguments) 
     wcpy_call call;
     if (!PyArg_ParseTuple(arguments, "O&O&O&", wcpy_to_text, &name, wcpy_to_int64, &rank,
                           wcpy_to_timeout, &timeout_ns) ||
-        !wcpy_begin(&call, NULL))
+        !wcpy_begin_joining(&call, name))
         return NULL;
     wcast_reducer *reducer = NULL;
     wcast_status status =

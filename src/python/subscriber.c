@@ -26,7 +26,7 @@ static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "O&O&piO&O&", wcpy_to_text, &name, wcpy_to_text,
                           &options.prefix, &subset, &options.device, wcpy_to_timeout,
                           &options.timeout_ns, wcpy_to_timeout, &timeout_ns) ||
-        !wcpy_begin(&call, NULL))
+        !wcpy_begin_joining(&call, name))
         return NULL;
     options.subset = subset;
     wcast_subscriber *subscriber = NULL;

@@ -13,6 +13,7 @@ from ._attached import Attached
 from ._errors import InvalidError, InvalidTypeError, MismatchError, nearest
 from ._frameworks import classify, device_number, loaded_torch, to_numpy
 from ._spec import Spec, listed, require_mapping, rows_of
+from ._waiting import EXISTENCE_TIMEOUT
 from ._weights import describe
 
 
@@ -131,7 +132,7 @@ class Batcher(Attached[_native.Batcher]):
         self._names = list(labels)
 
     @classmethod
-    def attach(cls, name: str, *, timeout: float | None = 60) -> Batcher:
+    def attach(cls, name: str, *, timeout: float | None = EXISTENCE_TIMEOUT) -> Batcher:
         """Opens a batcher as a client, waiting for it to exist."""
         self = cls.__new__(cls)
         Attached.__init__(self, name, _native.Batcher.attach(name, timeout))
@@ -195,7 +196,7 @@ class Batcher(Attached[_native.Batcher]):
         }
 
     def _attach(self) -> _native.Batcher:
-        return _native.Batcher.attach(self._name, 60)
+        return _native.Batcher.attach(self._name, EXISTENCE_TIMEOUT)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._require_open()

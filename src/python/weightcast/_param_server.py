@@ -13,7 +13,7 @@ from ._blanks import NUMPY
 from ._errors import InvalidTypeError, MismatchError, MissingKeyError, RefusedError, nearest
 from ._frameworks import AUTO, HOST, device_number, dtype_name
 from ._publisher import Publisher
-from ._reducer import Reducing, Worker, positive
+from ._reducer import Reducing, Timeout, Worker, positive, to_exist
 from ._subscriber import Subscriber
 
 Key: TypeAlias = tuple[int, str]
@@ -67,7 +67,7 @@ class ParamServer(Reducing):
         memory: Where they are all kept: "host", "cuda", "cuda:1", or where `params` are.
         workers: How many open objects may add gradients. By default 8, and more for small models.
         finite_only: Drop sums that hold an infinity or a NaN; `take_grads` then gives none.
-        timeout: Seconds that any call may wait for another process.
+        timeout: Seconds that any call may wait for another process; by default 60.
 
     Attributes:
         grad_norm: The norm before clipping, after a `take_grads` that computed one; else 0.
@@ -85,7 +85,7 @@ class ParamServer(Reducing):
         memory: object = "auto",
         workers: int | None = None,
         finite_only: bool = False,
-        timeout: float | None = 60,
+        timeout: Timeout = ...,
     ) -> None:
         if not isinstance(name, str) or not isinstance(params, Mapping):
             raise InvalidTypeError("a server takes a str and a mapping from keys to arrays")
@@ -115,18 +115,16 @@ class ParamServer(Reducing):
             )
             self._start(worker, publisher, undo)
             if self.version == 0:
-                publisher.publish(values, timeout=timeout)
+                publisher.publish(values, timeout=worker.timeout)
                 publisher.flush()
             undo.pop_all()
 
     @classmethod
-    def attach(
-        cls, name: str, rank: int | None = None, *, timeout: float | None = 60
-    ) -> ParamServer:
+    def attach(cls, name: str, rank: int | None = None, *, timeout: Timeout = ...) -> ParamServer:
         """Opens the server as a further worker, waiting for it to exist and to have parameters."""
         self = cls.__new__(cls)
         with contextlib.ExitStack() as undo:
-            publisher = undo.enter_context(Publisher.attach(name, timeout=timeout))
+            publisher = undo.enter_context(Publisher.attach(name, timeout=to_exist(timeout)))
             worker = undo.enter_context(
                 Worker.attach(name + _GRADIENTS, is_sum=True, rank=rank, timeout=timeout)
             )

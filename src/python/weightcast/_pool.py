@@ -11,6 +11,7 @@ from ._attached import Attached
 from ._errors import ClosedError, InvalidTypeError, MissingKeyError, TimeoutError, nearest
 from ._frameworks import device_number
 from ._spec import Spec, listed, rows_of
+from ._waiting import EXISTENCE_TIMEOUT
 from ._weights import TensorInfo, describe
 
 PATIENCE = 30.0  # seconds that a wait without a timeout lasts before it warns
@@ -108,7 +109,7 @@ class Pool(Attached[_native.Pool]):
         super().__init__(name, _native.Pool.create(name, rows_of(spec), sets, expiry))
 
     @classmethod
-    def attach(cls, name: str, *, timeout: float | None = 60) -> Pool:
+    def attach(cls, name: str, *, timeout: float | None = EXISTENCE_TIMEOUT) -> Pool:
         """Opens a pool, waiting for it to exist."""
         self = cls.__new__(cls)
         Attached.__init__(self, name, _native.Pool.attach(name, timeout))
@@ -151,7 +152,7 @@ class Pool(Attached[_native.Pool]):
         return describe(self._handle.describe()[2])
 
     def _attach(self) -> _native.Pool:
-        return _native.Pool.attach(self._name, 60)
+        return _native.Pool.attach(self._name, EXISTENCE_TIMEOUT)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._require_open()

@@ -12,6 +12,7 @@ from ._errors import InvalidError, InvalidTypeError
 from ._frameworks import device_number, dtype_name
 from ._names import Names
 from ._sharded import Shards, withdrawing
+from ._waiting import EXISTENCE_TIMEOUT
 from ._weights import Binding, TensorInfo, Weights, describe, tensors_of
 
 
@@ -73,7 +74,7 @@ class Publisher(Attached[_native.Publisher]):
 
     @classmethod
     def attach(
-        cls, name: str, weights: Weights | None = None, *, timeout: float | None = 60
+        cls, name: str, weights: Weights | None = None, *, timeout: float | None = EXISTENCE_TIMEOUT
     ) -> Publisher:
         """Opens a further publisher on a channel, waiting for it to exist. They take turns."""
         self = cls.__new__(cls)
@@ -150,7 +151,7 @@ class Publisher(Attached[_native.Publisher]):
             self._bound = None
 
     def _attach(self) -> _native.Publisher:
-        return _native.Publisher.attach(self._name, 60)
+        return _native.Publisher.attach(self._name, EXISTENCE_TIMEOUT)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._require_open()

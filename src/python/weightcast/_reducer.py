@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import contextlib
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from types import EllipsisType
+from typing import Any, TypeAlias, TypeVar
 
 from . import _native
 from ._attached import Attached
 from ._blanks import NUMPY, Blanks
 from ._errors import InvalidError, InvalidTypeError, RefusedError
 from ._frameworks import device_number
+from ._waiting import EXISTENCE_TIMEOUT
 from ._weights import describe
 
 Self = TypeVar("Self", bound="Reducing")
 
+Timeout: TypeAlias = float | EllipsisType | None
+"""Seconds for every wait. `...` means ten minutes for the object to exist, and one for a call."""
+
 _NO_RANK = -1
+
+
+def to_exist(timeout: Timeout) -> float | None:
+    return EXISTENCE_TIMEOUT if timeout is ... else timeout
 
 
 def positive(value: object, what: str) -> float:
@@ -38,10 +47,12 @@ class Worker(Attached[_native.Reducer]):
     """One handle on a reducer. `blanks` follows the tensors that its user last gave it."""
 
     def __init__(
-        self, name: str, handle: _native.Reducer, rank: int | None, timeout: float | None
+        self, name: str, handle: _native.Reducer, rank: int | None, timeout: Timeout
     ) -> None:
         super().__init__(name, handle)
-        self.rank, self.timeout = rank, timeout
+        self.rank = rank
+        self.given_timeout: Timeout = timeout
+        self.timeout = 60 if timeout is ... else timeout
         self.blanks = NUMPY
         self.is_sum, layout = handle.describe()
         self.tensors = describe(layout)
@@ -57,7 +68,7 @@ class Worker(Attached[_native.Reducer]):
         rank: int | None,
         workers: int | None,
         finite_only: bool,
-        timeout: float | None,
+        timeout: Timeout,
     ) -> Worker:
         handle = _native.Reducer.create(
             name,
@@ -73,7 +84,7 @@ class Worker(Attached[_native.Reducer]):
         return self
 
     @classmethod
-    def attach(cls, name: str, *, is_sum: bool, rank: int | None, timeout: float | None) -> Worker:
+    def attach(cls, name: str, *, is_sum: bool, rank: int | None, timeout: Timeout) -> Worker:
         self = cls(name, _open(name, rank, timeout), rank, timeout)
         if self.is_sum != is_sum:
             self.close()
@@ -114,11 +125,11 @@ class Worker(Attached[_native.Reducer]):
         self._require_open()
 
     def _attach(self) -> _native.Reducer:
-        return _open(self._name, self.rank, self.timeout)
+        return _open(self._name, self.rank, self.given_timeout)
 
 
-def _open(name: str, rank: int | None, timeout: float | None) -> _native.Reducer:
-    return _native.Reducer.attach(name, _at_least(0, rank, "rank", _NO_RANK), timeout)
+def _open(name: str, rank: int | None, timeout: Timeout) -> _native.Reducer:
+    return _native.Reducer.attach(name, _at_least(0, rank, "rank", _NO_RANK), to_exist(timeout))
 
 
 class Reducing:
@@ -161,10 +172,10 @@ class Reducing:
     def __reduce__(self) -> tuple[Any, ...]:
         worker = self._worker
         worker.require_open()
-        return _revive, (type(self), self._name, worker.rank, worker.timeout, worker.blanks)
+        return _revive, (type(self), self._name, worker.rank, worker.given_timeout, worker.blanks)
 
 
-def _revive(kind: Any, name: str, rank: int | None, timeout: float | None, blanks: Blanks) -> Any:
+def _revive(kind: Any, name: str, rank: int | None, timeout: Timeout, blanks: Blanks) -> Any:
     self = kind.attach(name, rank, timeout=timeout)
     self._worker.blanks = blanks
     return self

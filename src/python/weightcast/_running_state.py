@@ -9,7 +9,7 @@ from typing import Any
 
 from . import _native
 from ._names import Names
-from ._reducer import Reducing, Worker, positive
+from ._reducer import Reducing, Timeout, Worker, positive
 from ._weights import tensors_of
 
 _SINGLE = "__value__"  # the name that a bare tensor is stored under
@@ -33,7 +33,7 @@ class RunningState(Reducing):
         memory: Where updates and values are kept: "host", "cuda", "cuda:1", or where `initial` is.
         workers: How many live workers there may be. By default 8, and up to 256 for small values.
         finite_only: Drop a fold that holds an infinity or a NaN, and keep the value.
-        timeout: Seconds that any call may wait for another worker's fold.
+        timeout: Seconds that any call may wait for another worker's fold; by default 60.
 
     Raises:
         ExistsError: A live process owns the name.
@@ -48,7 +48,7 @@ class RunningState(Reducing):
         memory: object = "auto",
         workers: int | None = None,
         finite_only: bool = False,
-        timeout: float | None = 60,
+        timeout: Timeout = ...,
     ) -> None:
         tensors = tensors_of(_as_weights(initial), None, writable=False)
         self._start(
@@ -65,9 +65,7 @@ class RunningState(Reducing):
         )
 
     @classmethod
-    def attach(
-        cls, name: str, rank: int | None = None, *, timeout: float | None = 60
-    ) -> RunningState:
+    def attach(cls, name: str, rank: int | None = None, *, timeout: Timeout = ...) -> RunningState:
         """Opens a further worker, waiting for the state to exist."""
         self = cls.__new__(cls)
         self._start(Worker.attach(name, is_sum=False, rank=rank, timeout=timeout))

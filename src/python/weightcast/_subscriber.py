@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterator
 from types import EllipsisType
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from ._errors import InvalidError, InvalidTypeError, PublisherLostError
 from ._frameworks import AUTO, device_number, is_module
 from ._names import Names
 from ._snapshot import Snapshot
+from ._waiting import EXISTENCE_TIMEOUT
 from ._weights import Binding, TensorInfo, Weights, describe, tensors_of
 from ._zero_copy import ZeroCopy
 
@@ -78,7 +80,7 @@ class Subscriber(Attached[_native.Subscriber]):
         bound = None if weights is None else Binding(weights, None, writable=copy)
         near = AUTO if bound is None else bound.tensors.device()
         where = device_number(device, near)
-        to_open, to_read = (600.0, None) if timeout is ... else (timeout, timeout)
+        to_open, to_read = (EXISTENCE_TIMEOUT, None) if timeout is ... else (timeout, timeout)
         self._arguments = name, prefix, subset, near if where == AUTO else where, to_open, to_read
         self._unpickle = functools.partial(
             type(self), prefix=prefix, subset=subset, copy=copy, device=device, timeout=timeout
@@ -189,7 +191,8 @@ class Subscriber(Attached[_native.Subscriber]):
         try:
             super().close()
         finally:
-            if zero_copy is not None:
+            # At exit, a daemon thread that is in a pull would never let go of the weights.
+            if zero_copy is not None and not sys.is_finalizing():
                 zero_copy.give_back()
             self._bound = self._zero_copy = None
 

@@ -16,6 +16,7 @@ import weightcast
 from weightcast import InvalidError, MismatchError
 from weightcast._frameworks import to_numpy
 from weightcast._spec import listed
+from weightcast._waiting import EXISTENCE_TIMEOUT
 
 from ._elf_batch import Batch, tensor_slice
 
@@ -50,7 +51,7 @@ class GameContext:
 class Client:
     """A game's end. Threads may share one, and it reaches processes by fork or by pickling."""
 
-    def __init__(self, name: str, *, timeout: float | None = 60) -> None:
+    def __init__(self, name: str, *, timeout: float | None = EXISTENCE_TIMEOUT) -> None:
         self._batcher = weightcast.Batcher.attach(name, timeout=timeout)
         labels = self._batcher.labels.items()
         self._dtypes = {

@@ -12,6 +12,7 @@ from typing import Any
 
 from .._errors import InvalidError, MismatchError
 from .._param_server import Key, ParamServer
+from .._reducer import Timeout
 
 __all__ = ["SharedModel", "attach", "share"]
 
@@ -22,7 +23,7 @@ def share(model: Any, name: str, **options: Any) -> SharedModel:
 
 
 def attach(
-    model: Any, name: str, rank: int | None = None, *, timeout: float | None = 60
+    model: Any, name: str, rank: int | None = None, *, timeout: Timeout = ...
 ) -> SharedModel:
     """Links an initialised model to the server of one like it, whose parameters it then has."""
     params = _params_of(model)

@@ -1,0 +1,39 @@
+"""Waiting for an object to exist: for how long, and the warning that the name may be wrong."""
+
+from __future__ import annotations
+
+import logging
+import os
+
+from ._errors import Error
+from ._inspect import stat
+from ._native import ls
+
+EXISTENCE_TIMEOUT = 600.0  # seconds
+WARN_AFTER = 10.0  # seconds
+
+_MOST_NAMES = 20
+
+
+def _is_live(name: str) -> bool:
+    try:
+        return stat(name).participants > 0
+    except Error:  # gone since it was listed, or not this release's
+        return False
+
+
+def warn_if_overdue(name: str, seconds: float) -> bool:
+    """The extension module calls this throughout a wait for `name`, until it returns True."""
+    if seconds < WARN_AFTER:
+        return False
+    live = [other for other in ls() if "@" not in other and _is_live(other)]
+    if name not in live:  # or else it is only slow to open
+        shown = ", ".join(map(repr, live[:_MOST_NAMES])) or "none"
+        logging.getLogger("weightcast").warning(
+            "still waiting for %r to be created in %s; names that exist there: %s%s",
+            name,
+            os.environ.get("WEIGHTCAST_DIR") or "/dev/shm",
+            shown,
+            f" and {len(live) - _MOST_NAMES} more" if len(live) > _MOST_NAMES else "",
+        )
+    return True
