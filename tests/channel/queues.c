@@ -8,17 +8,22 @@
 
 #define GPU WCAST_CUDA(0)
 
-/* Work on a stream that is in order with the held one would never end. */
+/* Work on a stream that is in order with the default one would wait for the held fill. */
 TEST(the_librarys_own_streams_do_not_wait_for_the_default_stream) {
     job run;
     weights_create(&run.learner, WCAST_HOST);
     weights_create(&run.actor, WCAST_HOST);
+    void *byte = test_alloc(GPU, 1);
     alarm(20);
     gpusim_hold(NULL);
+    test_fill(GPU, byte, 0, 1, NULL);
     run.publisher = create(&run.learner, GPU, 0);
     run.subscriber = subscribe(WCAST_HOST);
     expect(run.subscriber, &run.actor, publish(run.publisher, &run.learner, 1));
     job_end(&run);
+    gpusim_resume(NULL);
+    test_stream_sync(GPU, NULL);
+    test_free(GPU, byte);
 }
 
 static void await_more_syncs_than(uint64_t syncs) {

@@ -45,7 +45,15 @@ static void check_only_context(int gpu) {
     CHECK_EQ(gpusim_counter("contexts", 0), 1);
 }
 
+static void do_nothing(void *unused) {
+    (void)unused;
+}
+
+/* Its default stream is stuck throughout, which a relay must not wait for. */
 CHILD(counting_rank) {
+    CHECK_EQ(cudaSetDevice((int)argument), cudaSuccess);
+    gpusim_hold(NULL);
+    CHECK_EQ(cudaLaunchHostFunc(NULL, do_nothing, NULL), cudaSuccess);
     wcast_relay *relay = open_on(NAME, (int)argument, WCAST_FOREVER);
     CHECK_OK(connect_as(relay, (int)argument, GPUS));
     wcast_version version = {0};
