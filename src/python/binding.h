@@ -32,6 +32,8 @@ void wcpy_free(PyObject *self);
 /* Each adds one file's types and functions to the module. */
 bool wcpy_add_handle(PyObject *module);
 bool wcpy_add_tensors(PyObject *module);
+bool wcpy_add_watch(PyObject *module);
+bool wcpy_add_ledger(PyObject *module);
 bool wcpy_add_view(PyObject *module);
 bool wcpy_add_inspect(PyObject *module);
 bool wcpy_add_batcher(PyObject *module);
@@ -52,6 +54,9 @@ PyObject *wcpy_raise(const char *error, const char *format, ...);
  * exception, such as a signal handler's, is already on its way. */
 bool wcpy_ok(wcast_status status);
 
+/* Drops a pending exception. False, keeping it, if it is Ctrl-C or its like. */
+bool wcpy_forgive(void);
+
 /* values.c: "O&" converters, which return 1 or raise and return 0, and their inverses. */
 
 int wcpy_to_text(PyObject *object, void *text);       /* str -> const char *, which it owns */
@@ -67,27 +72,11 @@ PyObject *wcpy_from_shape(const wcast_tensor *tensor);
 /* [(name, shape, dtype name), ...] */
 PyObject *wcpy_from_layout(const wcast_tensor *tensors, size_t count);
 
-/* watch.c */
-
-typedef struct wcpy_watch {
-    PyObject *objects; /* owns the tape and all that is on it */
-    PyObject *const *tape;
-} wcpy_watch;
-
-/* Notes what is in owner[key], a dict or a set, for each dict of one tuple and key of another; or,
- * with no keys, in the dicts themselves. Zeroed if there is no such thing, or after raising. */
-wcpy_watch wcpy_watch_new(PyObject *owners, PyObject *keys);
-
-/* Whether they all still hold the same objects. False if it is zeroed. Never raises. */
-bool wcpy_watch_holds(wcpy_watch watch);
-
 /* tensors.c: the caller's tensors, as the library takes them. */
 
 typedef struct wcpy_tensors {
     PyObject ob_base;
     size_t count;
-    wcpy_watch watch;   /* on the module or dict that they were listed from */
-    wcast_version held; /* for whoever fills them: the version that they hold */
 
     /* Valid while borrowed. */
     wcast_tensor *items;
@@ -101,7 +90,7 @@ int wcpy_to_tensors(PyObject *object, void *tensors); /* Tensors -> wcpy_tensors
 /* Looks afresh at where each tensor lies. wcpy_enter does this for the tensors that it is given. */
 bool wcpy_tensors_borrow(wcpy_tensors *tensors);
 
-/* Ends a borrow, and with `written` tells autograd that destinations have changed. */
+/* Ends a borrow, and with `written` tells PyTorch that destinations have changed. */
 bool wcpy_tensors_return(wcpy_tensors *tensors, bool written);
 
 /* view.c: the library's tensors, as DLPack objects. */

@@ -143,10 +143,7 @@ static bool describe_by_capsule(tensors_object *self, size_t index) {
 
 /* Goes the slow way after the fast one has failed or raised, except on Ctrl-C and its like. */
 static bool fall_back(tensors_object *self, size_t index) {
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
-        return false;
-    PyErr_Clear();
-    return describe_by_capsule(self, index);
+    return wcpy_forgive() && describe_by_capsule(self, index);
 }
 
 /* `asked` is the producer whose stream has been looked up in this borrow. */
@@ -161,15 +158,10 @@ static bool describe(tensors_object *self, size_t index, const dl_exchange **ask
     int64_t *first_dimension = self->next_dimension;
     if (!translate(self, &tensor, count >= 0 || !tensor.strides, item))
         return false;
-    const void *vetted = source->vetted;
     if (source->is_torch && !is_ordinary(source, &tensor, count)) {
         self->next_dimension = first_dimension;
         return fall_back(self, index);
     }
-    /* Only watched tensors will be described again. */
-    if (source->vetted != vetted && self->public.watch.tape &&
-        !wcpy_hints_learn(&source->hints, source->object, tensor.shape))
-        return false;
     if (item->device == WCAST_HOST ||
         (item->device == self->public.device && *asked == source->exchange))
         return true;
@@ -186,13 +178,9 @@ bool wcpy_describe_all(tensors_object *self) {
     public->must_wait = false;
     self->next_dimension = self->dimensions;
     const dl_exchange *asked = NULL;
-    for (size_t i = 0, ahead = 0; i < public->count; i++) {
-        for (; ahead <= i + WCPY_HINTS_AHEAD && ahead < public->count; ahead++)
-            wcpy_hints_fetch_for_describing(&self->entries[ahead].hints,
-                                            self->entries[ahead].object);
+    for (size_t i = 0; i < public->count; i++)
         if (!describe(self, i, &asked))
             return false;
-    }
     /* PyTorch forgets that a view is read-only, and the write would be a crash. */
     const wcast_tensor *pinned =
         self->writable ? wcpy_first_pinned(public->items, public->count) : NULL;

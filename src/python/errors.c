@@ -34,3 +34,10 @@ bool wcpy_ok(wcast_status status) {
     }
     return false;
 }
+
+bool wcpy_forgive(void) {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
+        return false;
+    PyErr_Clear();
+    return true;
+}

@@ -47,6 +47,13 @@ static PyObject *from_version(wcast_version version) {
     return Py_BuildValue("KLK", version.number, version.step, version.channel_id);
 }
 
+/* The same, and the digest of the tensors that hold it. */
+static int to_filled(PyObject *object, void *out) {
+    wcast_version *version = out;
+    return PyArg_Parse(object, "(KLKK)", &version->number, &version->step, &version->channel_id,
+                       &version->destination);
+}
+
 static wcast_status pull(wcast_subscriber *subscriber, const wcpy_tensors *tensors,
                          int64_t timeout_ns, wcast_version *since) {
     wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
@@ -59,41 +66,32 @@ static wcast_status pull(wcast_subscriber *subscriber, const wcpy_tensors *tenso
     return status;
 }
 
-static PyObject *subscriber_pull(PyObject *object, PyObject *argument) {
+static PyObject *subscriber_pull(PyObject *object, PyObject *arguments) {
     subscriber_object *self = (subscriber_object *)object;
     wcpy_tensors *tensors = NULL;
+    wcast_version since = {0};
+    if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_tensors, &tensors, to_filled, &since))
+        return NULL;
     wcpy_call call;
-    wcast_subscriber *subscriber =
-        wcpy_to_tensors(argument, &tensors) ? wcpy_enter(&call, object, tensors) : NULL;
+    wcast_subscriber *subscriber = wcpy_enter(&call, object, tensors);
     if (!subscriber)
         return NULL;
-    wcast_version since = tensors->held;
     wcast_status status = WCPY_BLOCKING(&call, pull(subscriber, tensors, self->timeout_ns, &since));
-    tensors->held = since;
     if (status == WCAST_OK)
         self->step = since.step;
     if (status == WCAST_OK || status == WCAST_ERR_DEVICE)
         self->held = since;
-    return wcpy_leave(&call, status) ? PyLong_FromUnsignedLongLong(since.number) : NULL;
+    if (!wcpy_leave(&call, status))
+        return NULL;
+    return Py_BuildValue("KLKK", since.number, since.step, since.channel_id, since.destination);
 }
 
-/* A pull of watched tensors, which with nothing new looks at none of them. Returns 0 instead if
- * they must first be listed again. */
-static PyObject *subscriber_update(PyObject *self, PyObject *argument) {
-    wcpy_tensors *tensors = NULL;
-    wcpy_call call;
-    wcast_subscriber *subscriber =
-        wcpy_to_tensors(argument, &tensors) ? wcpy_enter(&call, self, NULL) : NULL;
-    if (!subscriber)
-        return NULL;
-    bool is_current = wcast_subscriber_is_current(subscriber, &tensors->held);
-    if (!wcpy_leave(&call, WCAST_OK))
-        return NULL;
-    if (is_current) {
-        ((subscriber_object *)self)->held = tensors->held;
-        return PyLong_FromUnsignedLongLong(tensors->held.number);
-    }
-    return wcpy_watch_holds(tensors->watch) ? subscriber_pull(self, argument) : PyLong_FromLong(0);
+static wcast_status flush(void *subscriber, int64_t timeout_ns, void *Py_UNUSED(context)) {
+    return wcast_subscriber_flush(subscriber, timeout_ns);
+}
+
+static PyObject *subscriber_flush(PyObject *self, PyObject *Py_UNUSED(none)) {
+    return wcpy_wait(self, flush, WCAST_FOREVER, NULL) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *subscriber_check(PyObject *self, PyObject *argument) {
@@ -175,7 +173,7 @@ static PyObject *subscriber_is_current(PyObject *self, PyObject *argument) {
     wcast_version version = {0};
     wcpy_call call;
     wcast_subscriber *subscriber =
-        to_version(argument, &version) ? wcpy_enter(&call, self, NULL) : NULL;
+        to_filled(argument, &version) ? wcpy_enter(&call, self, NULL) : NULL;
     bool is_current = subscriber && wcast_subscriber_is_current(subscriber, &version);
     return subscriber && wcpy_leave(&call, WCAST_OK) ? PyBool_FromLong(is_current) : NULL;
 }
@@ -242,8 +240,8 @@ static PyObject *subscriber_transport(PyObject *self, PyObject *Py_UNUSED(none))
 
 static PyMethodDef methods[] = {
     {"open", subscriber_open, METH_VARARGS | METH_STATIC, NULL},
-    {"update", subscriber_update, METH_O, NULL},
-    {"pull", subscriber_pull, METH_O, NULL},
+    {"pull", subscriber_pull, METH_VARARGS, NULL},
+    {"flush", subscriber_flush, METH_NOARGS, NULL},
     {"check", subscriber_check, METH_O, NULL},
     {"pin", subscriber_pin, METH_NOARGS, NULL},
     {"wait", subscriber_wait, METH_VARARGS, NULL},

@@ -2,8 +2,7 @@
 #include "tensors.h"
 
 static PyTypeObject *tensors_type;
-static PyObject *classify, *version_bumper; /* from weightcast._frameworks */
-static PyObject *bump_versions;             /* what the second of them gave */
+static PyObject *classify, *announce_writes; /* from weightcast._frameworks */
 
 bool wcpy_tensors_borrow(wcpy_tensors *tensors) {
     tensors_object *self = (tensors_object *)tensors;
@@ -18,24 +17,8 @@ bool wcpy_tensors_borrow(wcpy_tensors *tensors) {
     return false;
 }
 
-/* A Tensors is an iterator over its PyTorch tensors, for bump_versions alone. Unlike a list's, it
- * fetches ahead what that function will touch. */
-static PyObject *tensors_next(PyObject *object) {
-    tensors_object *self = (tensors_object *)object;
-    while (self->next_entry < self->public.count) {
-        const entry *next = &self->entries[self->next_entry++];
-        if (self->public.count - self->next_entry >= WCPY_HINTS_AHEAD)
-            wcpy_hints_fetch_for_bumping(&next[WCPY_HINTS_AHEAD].hints,
-                                         next[WCPY_HINTS_AHEAD].object);
-        if (next->is_torch)
-            return Py_NewRef(next->object);
-    }
-    return NULL;
-}
-
-static bool tell_autograd(tensors_object *self) {
-    self->next_entry = 0;
-    PyObject *result = PyObject_CallFunctionObjArgs(bump_versions, self, NULL);
+static bool announce(const tensors_object *self) {
+    PyObject *result = PyObject_CallFunctionObjArgs(announce_writes, self->announced, NULL);
     Py_XDECREF(result);
     return result != NULL;
 }
@@ -49,7 +32,7 @@ bool wcpy_tensors_return(wcpy_tensors *tensors, bool written) {
         Py_CLEAR(self->capsules);
         PyErr_Restore(error[0], error[1], error[2]);
     }
-    bool ok = !written || !self->has_counters || tell_autograd(self);
+    bool ok = !written || !self->announced || announce(self);
     self->borrowed_in = 0;
     return ok;
 }
@@ -63,8 +46,12 @@ int wcpy_to_tensors(PyObject *object, void *tensors) {
 
 /* Construction. */
 
-static bool classify_entry(entry *source) {
-    PyObject *pair = PyObject_CallFunctionObjArgs(classify, Py_TYPE(source->object), NULL);
+bool wcpy_classify(PyObject *object, const entry *last, entry *made) {
+    if (last && Py_TYPE(last->object) == Py_TYPE(object)) {
+        *made = (entry){.object = object, .exchange = last->exchange, .is_torch = last->is_torch};
+        return true;
+    }
+    PyObject *pair = PyObject_CallFunctionObjArgs(classify, Py_TYPE(object), NULL);
     PyObject *capsule = NULL;
     int is_torch = 0;
     bool ok = pair && PyArg_ParseTuple(pair, "Op", &capsule, &is_torch);
@@ -73,8 +60,9 @@ static bool classify_entry(entry *source) {
         exchange = PyCapsule_GetPointer(capsule, DL_EXCHANGE_CAPSULE);
     while (exchange && exchange->version.major != DL_MAJOR)
         exchange = exchange->older;
-    source->exchange = exchange && exchange->describe ? exchange : NULL;
-    source->is_torch = is_torch;
+    *made = (entry){.object = object,
+                    .exchange = exchange && exchange->describe ? exchange : NULL,
+                    .is_torch = is_torch};
     Py_XDECREF(pair);
     return ok;
 }
@@ -87,15 +75,23 @@ static bool fill_entries(tensors_object *self, const char *exact) {
         if (!wcpy_to_text(PyTuple_GetItem(self->names, (Py_ssize_t)i), &item->name))
             return false;
         PyObject *object = PyTuple_GetItem(self->values, (Py_ssize_t)i);
-        bool is_like_last = i > 0 && Py_TYPE(object) == Py_TYPE(source[-1].object);
-        *source = is_like_last ? source[-1] : (entry){0};
-        source->object = object;
-        if (!is_like_last && !classify_entry(source))
+        if (!wcpy_classify(object, i > 0 ? source - 1 : NULL, source))
             return false;
-        self->has_counters |= self->writable && source->is_torch;
     }
-    return !self->has_counters || bump_versions ||
-           (bump_versions = PyObject_CallNoArgs(version_bumper));
+    return true;
+}
+
+static bool list_announced(tensors_object *self) {
+    PyObject *list = PySequence_List(self->wrappers);
+    bool ok = list != NULL;
+    for (size_t i = 0; ok && i < self->public.count; i++)
+        ok = !self->entries[i].is_torch || PyList_Append(list, self->entries[i].object) == 0;
+    if (ok && PyList_Size(list) > 0) {
+        self->announced = PyList_AsTuple(list);
+        ok = self->announced != NULL;
+    }
+    Py_XDECREF(list);
+    return ok;
 }
 
 static bool allocate(tensors_object *self) {
@@ -109,11 +105,12 @@ static bool allocate(tensors_object *self) {
 static PyObject *tensors_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(named)) {
     PyObject *names = NULL;
     PyObject *values = NULL;
+    PyObject *wrappers = NULL;
     const char *exact = NULL;
     Py_ssize_t exact_count = 0;
     int writable = 0;
-    if (!PyArg_ParseTuple(arguments, "O!O!z#p", &PyTuple_Type, &names, &PyTuple_Type, &values,
-                          &exact, &exact_count, &writable))
+    if (!PyArg_ParseTuple(arguments, "O!O!z#p|O!", &PyTuple_Type, &names, &PyTuple_Type, &values,
+                          &exact, &exact_count, &writable, &PyTuple_Type, &wrappers))
         return NULL;
     Py_ssize_t count = PyTuple_Size(names);
     if (PyTuple_Size(values) != count || (exact && exact_count != count))
@@ -125,7 +122,9 @@ static PyObject *tensors_new(PyTypeObject *type, PyObject *arguments, PyObject *
     self->names = Py_NewRef(names);
     self->values = Py_NewRef(values);
     self->writable = writable;
-    if (!allocate(self) || !fill_entries(self, exact))
+    self->wrappers = wrappers ? Py_NewRef(wrappers) : PyTuple_New(0);
+    if (!self->wrappers || !allocate(self) || !fill_entries(self, exact) ||
+        (writable && !list_announced(self)))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -133,7 +132,8 @@ static PyObject *tensors_new(PyTypeObject *type, PyObject *arguments, PyObject *
 static int tensors_traverse(PyObject *object, visitproc visit, void *arg) {
     tensors_object *self = (tensors_object *)object;
     Py_VISIT(Py_TYPE(object));
-    Py_VISIT(self->public.watch.objects);
+    Py_VISIT(self->wrappers);
+    Py_VISIT(self->announced);
     Py_VISIT(self->values);
     return 0;
 }
@@ -141,7 +141,8 @@ static int tensors_traverse(PyObject *object, visitproc visit, void *arg) {
 static void tensors_dealloc(PyObject *object) {
     tensors_object *self = (tensors_object *)object;
     PyObject_GC_UnTrack(object);
-    Py_XDECREF(self->public.watch.objects);
+    Py_XDECREF(self->wrappers);
+    Py_XDECREF(self->announced);
     Py_XDECREF(self->names);
     Py_XDECREF(self->values);
     Py_XDECREF(self->capsules);
@@ -159,20 +160,8 @@ static PyObject *tensors_device(PyObject *self, PyObject *Py_UNUSED(none)) {
     return PyLong_FromLong(tensors->device);
 }
 
-static PyObject *tensors_watch(PyObject *self, PyObject *arguments) {
-    PyObject *owners = NULL;
-    PyObject *keys = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!O!", &PyTuple_Type, &owners, &PyTuple_Type, &keys))
-        return NULL;
-    wcpy_watch watch = wcpy_watch_new(owners, keys);
-    wcpy_watch old = ((wcpy_tensors *)self)->watch;
-    ((wcpy_tensors *)self)->watch = watch;
-    Py_XDECREF(old.objects);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-}
-
-static PyObject *tensors_are_current(PyObject *self, PyObject *Py_UNUSED(none)) {
-    return PyBool_FromLong(wcpy_watch_holds(((wcpy_tensors *)self)->watch));
+static PyObject *tensors_wrappers(PyObject *self, void *Py_UNUSED(closure)) {
+    return Py_NewRef(((tensors_object *)self)->wrappers);
 }
 
 static PyObject *tensors_names(PyObject *self, void *Py_UNUSED(closure)) {
@@ -185,20 +174,17 @@ static PyObject *tensors_values(PyObject *self, void *Py_UNUSED(closure)) {
 
 static PyMethodDef methods[] = {
     {"device", tensors_device, METH_NOARGS, NULL},
-    {"watch", tensors_watch, METH_VARARGS, NULL},
-    {"are_current", tensors_are_current, METH_NOARGS, NULL},
     {0},
 };
 static PyGetSetDef properties[] = {
     {.name = "names", .get = tensors_names},
     {.name = "values", .get = tensors_values},
+    {.name = "wrappers", .get = tensors_wrappers},
     {0},
 };
 static PyType_Slot slots[] = {
-    {Py_tp_new, tensors_new},         {Py_tp_traverse, tensors_traverse},
-    {Py_tp_dealloc, tensors_dealloc}, {Py_tp_methods, methods},
-    {Py_tp_getset, properties},       {Py_tp_iter, PyObject_SelfIter},
-    {Py_tp_iternext, tensors_next},   {0},
+    {Py_tp_new, tensors_new}, {Py_tp_traverse, tensors_traverse}, {Py_tp_dealloc, tensors_dealloc},
+    {Py_tp_methods, methods}, {Py_tp_getset, properties},         {0},
 };
 static PyType_Spec spec = {"weightcast._native.Tensors", sizeof(tensors_object), 0,
                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
@@ -206,7 +192,7 @@ static PyType_Spec spec = {"weightcast._native.Tensors", sizeof(tensors_object),
 bool wcpy_add_tensors(PyObject *module) {
     PyObject *frameworks = PyImport_ImportModule("weightcast._frameworks");
     bool ok = frameworks && (classify = PyObject_GetAttrString(frameworks, "classify")) &&
-              (version_bumper = PyObject_GetAttrString(frameworks, "version_bumper")) &&
+              (announce_writes = PyObject_GetAttrString(frameworks, "announce_writes")) &&
               wcpy_describe_init(frameworks);
     Py_XDECREF(frameworks);
     return ok && wcpy_add_type(module, &spec, NULL, &tensors_type);

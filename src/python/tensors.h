@@ -2,28 +2,30 @@
 #ifndef WCPY_TENSORS_H
 #define WCPY_TENSORS_H
 
+#include "binding.h"
 #include "dlpack.h"
-#include "hints.h"
 
 typedef struct entry {
     PyObject *object;            /* owned by `values` */
     const dl_exchange *exchange; /* NULL if its type has none */
     const void *vetted;          /* its data when PyTorch last said that it is ordinary */
-    wcpy_hints hints;
     bool is_torch;
 } entry;
 
 typedef struct tensors_object {
     wcpy_tensors public;
     PyObject *names, *values; /* tuples */
+    PyObject *wrappers;       /* a tuple: the tensors of subclasses that some values belong to */
+    PyObject *announced;      /* a tuple of all that PyTorch must hear of after a write, or NULL */
     PyObject *capsules;       /* what export gave during this borrow, or NULL */
     entry *entries;
     int64_t *dimensions, *next_dimension; /* shapes and strides, packed */
-    size_t next_entry;                    /* of the iteration */
     unsigned borrowed_in;                 /* a generation, or 0 */
     bool writable;
-    bool has_counters; /* some are destinations whose version autograd tracks */
 } tensors_object;
+
+/* Makes an entry for the object. `last`, which may be NULL or `made`, saves looking up its type. */
+bool wcpy_classify(PyObject *object, const entry *last, entry *made);
 
 /* Takes what it needs from the module weightcast._frameworks. */
 bool wcpy_describe_init(PyObject *frameworks);

@@ -1,5 +1,5 @@
-/* Notices that a module's parameters or submodules, or a dict's items, were replaced, in a small
- * part of the time that listing them again would take.
+/* Watch: notices that a module's parameters or submodules, a dict's items or an object's attributes
+ * were replaced, in a small part of the time that listing them again would take.
  *
  * A tape has a record for each dict or set, and then NULL:
  *
@@ -8,6 +8,15 @@
  * The container was owner[key], unless those two are None. A dict's contents are its keys and
  * values in turn. Being unhashable, it is never one of its own keys, so it can end its record. */
 #include "binding.h"
+
+typedef struct watch_object {
+    PyObject ob_base;
+    PyObject *objects;     /* a list that owns the tape and all that is on it */
+    PyObject *const *tape; /* NULL if there is nothing that can be watched */
+    PyObject *attributes;  /* a tuple: object, name and value, over and over */
+} watch_object;
+
+static PyTypeObject *watch_type;
 
 static bool append(PyObject *list, PyObject *object) {
     return PyList_Append(list, object) == 0;
@@ -55,15 +64,27 @@ static PyObject *const *make_tape(PyObject *list) {
     return tape;
 }
 
-wcpy_watch wcpy_watch_new(PyObject *owners, PyObject *keys) {
-    PyObject *list = PyList_New(0);
-    bool ok = list && PyTuple_Size(owners) > 0;
+/* Watch(owners, keys, attributes) notes what is in owner[key], a dict or a set, for each owner and
+ * key; or, with no keys, in the owners themselves. If there is no such thing it never holds. */
+static PyObject *watch_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(named)) {
+    PyObject *owners = NULL;
+    PyObject *keys = NULL;
+    PyObject *attributes = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!", &PyTuple_Type, &owners, &PyTuple_Type, &keys,
+                          &PyTuple_Type, &attributes))
+        return NULL;
+    watch_object *self = (watch_object *)PyType_GenericAlloc(type, 0);
+    if (!self)
+        return NULL;
+    self->attributes = Py_NewRef(attributes);
+    self->objects = PyList_New(0);
+    bool ok = self->objects && PyTuple_Size(owners) > 0;
     for (Py_ssize_t i = 0; ok && i < PyTuple_Size(owners); i++)
-        ok = append_records(list, PyTuple_GetItem(owners, i), keys);
-    PyObject *const *tape = ok ? make_tape(list) : NULL;
-    if (!tape)
-        Py_CLEAR(list);
-    return (wcpy_watch){list, tape};
+        ok = append_records(self->objects, PyTuple_GetItem(owners, i), keys);
+    self->tape = ok ? make_tape(self->objects) : NULL;
+    if (PyErr_Occurred())
+        Py_CLEAR(self);
+    return (PyObject *)self;
 }
 
 /* These give the end of the record, or NULL if the container differs from it. */
@@ -97,13 +118,52 @@ static bool match_all(PyObject *const *at) {
     return true;
 }
 
-bool wcpy_watch_holds(wcpy_watch watch) {
-    if (!watch.tape)
-        return false;
-    Py_INCREF(watch.objects); /* a lookup may compare keys, and so run any code */
-    bool same = match_all(watch.tape);
-    Py_DECREF(watch.objects);
-    if (!same)
-        PyErr_Clear(); /* whoever lists the weights again will meet the cause */
+static bool match_attributes(PyObject *triples) {
+    bool same = true;
+    for (Py_ssize_t i = 0; same && i + 2 < PyTuple_Size(triples); i += 3) {
+        PyObject *value =
+            PyObject_GetAttr(PyTuple_GetItem(triples, i), PyTuple_GetItem(triples, i + 1));
+        same = value == PyTuple_GetItem(triples, i + 2);
+        Py_XDECREF(value);
+    }
     return same;
+}
+
+static PyObject *watch_holds(PyObject *object, PyObject *Py_UNUSED(none)) {
+    const watch_object *self = (watch_object *)object;
+    if (self->tape && match_all(self->tape) && match_attributes(self->attributes))
+        Py_RETURN_TRUE;
+    /* Whoever lists the weights again will meet the cause of an error. */
+    return wcpy_forgive() ? Py_NewRef(Py_False) : NULL;
+}
+
+static int watch_traverse(PyObject *object, visitproc visit, void *arg) {
+    watch_object *self = (watch_object *)object;
+    Py_VISIT(Py_TYPE(object));
+    Py_VISIT(self->objects);
+    Py_VISIT(self->attributes);
+    return 0;
+}
+
+static void watch_dealloc(PyObject *object) {
+    watch_object *self = (watch_object *)object;
+    PyObject_GC_UnTrack(object);
+    Py_XDECREF(self->objects);
+    Py_XDECREF(self->attributes);
+    wcpy_free(object);
+}
+
+static PyMethodDef methods[] = {{"holds", watch_holds, METH_NOARGS, NULL}, {0}};
+static PyType_Slot slots[] = {
+    {Py_tp_new, watch_new},
+    {Py_tp_traverse, watch_traverse},
+    {Py_tp_dealloc, watch_dealloc},
+    {Py_tp_methods, methods},
+    {0},
+};
+static PyType_Spec spec = {"weightcast._native.Watch", sizeof(watch_object), 0,
+                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
+
+bool wcpy_add_watch(PyObject *module) {
+    return wcpy_add_type(module, &spec, NULL, &watch_type);
 }

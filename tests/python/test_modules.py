@@ -1,5 +1,6 @@
 """Modules as weights: buffers, wrappers, replaced parts, hooks, and copy=False."""
 
+import copy
 import gc
 import weakref
 from unittest import mock
@@ -138,7 +139,7 @@ def test_weights_that_keep_their_parts_are_not_listed_again(name, form):
     with (
         Publisher(name, form(learner)) as pub,
         Subscriber(name, form(actor)) as sub,
-        mock.patch("weightcast._weights._list", side_effect=AssertionError),
+        mock.patch("weightcast._weights._Found", side_effect=AssertionError),
     ):
         train(learner)
         pub.publish()
@@ -239,18 +240,17 @@ class WithExtraState(nn.Linear):
         self.extra = state.item()
 
 
-def test_extra_state_is_published_if_it_is_a_tensor_and_never_filled_in_vain(name):
+@both_ways
+def test_extra_state_travels_if_it_is_a_tensor(name, copies):
     with pytest.raises(weightcast.InvalidTypeError, match="'_extra_state' is not a tensor"):
         Publisher(name, WithExtraState({"epoch": 1}))
     learner, actor = WithExtraState(1), WithExtraState(0)
-    with Publisher(name, learner) as pub, Subscriber(name) as sub:
-        learner.extra = 2
-        pub.publish()
-        with pytest.raises(weightcast.InvalidError, match=r"'_extra_state'.*load_state_dict"):
-            sub.pull(actor)
-        sub.pull(state := actor.state_dict())
-    actor.load_state_dict(state)
-    assert actor.extra == 2
+    with Publisher(name, learner) as pub, Subscriber(name, actor, copy=copies) as sub:
+        for learner.extra in 2, 3:
+            pub.publish()
+            sub.pull()
+            assert actor.extra == learner.extra
+            assert_same(actor, learner)
 
 
 def test_a_hook_added_later_counts(name):
@@ -347,9 +347,20 @@ def test_tied_parameters(name, copies):
 
     transfer(name, learner := model(True), actor := model(False), copy=copies)
     assert_same(actor, learner)
-    transfer(name, learner := model(False), actor := model(True), copy=copies)
+    untied, actor = model(False), model(True)
+    before = copy.deepcopy(actor)
+    with pytest.raises(weightcast.MismatchError, match=r'"0\.weight" and "1\.weight" are tied'):
+        transfer(name, untied, actor, copy=copies)
+    assert_same(actor, before)
+    untied.load_state_dict(learner.state_dict())
+    transfer(name, untied, actor, copy=copies)
     assert actor[0].weight is actor[1].weight
-    assert torch.equal(actor[0].weight, learner[1].weight)
+    assert_same(actor, learner)
+    for stored in "0.weight", "1.weight":
+        transfer(name, {stored: learner[0].weight}, actor := model(True), copy=copies)
+        assert_same(actor, learner)
+        with pytest.raises(weightcast.MismatchError, match="nothing is stored under"):
+            transfer(name, {stored: learner[0].weight}, model(False), copy=copies)
 
 
 def test_zero_copy_is_undone_even_after_an_interrupted_pull(name, monkeypatch):

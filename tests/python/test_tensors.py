@@ -253,7 +253,8 @@ def test_tied_names(name):
     assert_same(transfer(name, tied, zeros_like(tied)), tied)
     with Publisher(name, tied) as pub, pytest.raises(weightcast.MismatchError, match="head"):
         pub.publish(separate)
-    assert torch.equal(transfer(name, separate, tied)["embedding"], separate["head"])
+    with pytest.raises(weightcast.MismatchError, match="tied in the destination"):
+        transfer(name, separate, tied)
 
 
 def test_a_pull_fails_a_backward_pass_through_the_old_values(name):
@@ -281,19 +282,6 @@ def test_a_pull_raises_the_version_of_each_pytorch_tensor_among_others(name):
             sub.pull()
             assert {tensor._version for tensor in tracked} == {version}
     assert {tensor._version for tensor in source.values()} == {0}
-
-
-@pytest.mark.parametrize("answer", [0, 8, -8, 1 << 70, "text", LookupError])
-def test_a_subclass_may_say_anything_of_where_its_parts_are(name, answer):
-    class Odd(torch.Tensor):
-        @property
-        def _cdata(self):
-            if answer is LookupError:
-                raise answer
-            return answer
-
-    source = {"w": torch.randn(5)}
-    assert_same(transfer(name, source, {"w": torch.zeros(5).as_subclass(Odd)}), source)
 
 
 def test_tensors_that_were_given_new_parts_between_pulls(name):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
+from collections.abc import Hashable
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,11 +42,30 @@ def classify(kind: type) -> tuple[object, bool]:
     return getattr(kind, "__dlpack_c_exchange_api__", None), is_torch
 
 
-def version_bumper() -> Any:
-    """What makes a backward pass through tensors' old values fail, as after any write in place."""
+@functools.lru_cache(64)
+def wraps_tensors(kind: type) -> bool:
+    """Whether it is a tensor subclass that is made of inner tensors, as quantised weights are.
+
+    Not so PyTorch's own, such as DTensor: their inner tensors alone do not tell their values.
+    """
+    flatten = getattr(kind, "__tensor_flatten__", None)
+    return flatten is not None and not flatten.__module__.startswith("torch.")
+
+
+def view_of(tensor: Any) -> Hashable:
+    """Equal for PyTorch tensors that are tied, being the same view of the same memory."""
+    if hasattr(type(tensor), "__tensor_flatten__") or tensor.layout != loaded_torch().strided:
+        return id(tensor)
+    if not (address := tensor.data_ptr()):
+        return id(tensor)
+    return address, tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+
+
+def announce_writes(tensors: tuple[Any, ...]) -> None:
+    """Makes a backward pass through their old values fail, and autocast forget its casts."""
     torch = loaded_torch()
-    # The public function only wraps the private one, at the cost of 1% of a small model's pull.
-    return getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
+    torch.autograd.graph.increment_version(tensors)
+    torch.clear_autocast_cache()
 
 
 def export(name: str, tensor: Any, writable: bool) -> tuple[object, int | None]:

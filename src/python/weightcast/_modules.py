@@ -3,33 +3,25 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from ._errors import InvalidError
 from ._frameworks import is_torch_tensor, loaded_torch
-from ._names import unwrapped
+from ._names import HIDDEN_CHILDREN, is_extra_state
 
-# The attributes of a plain module that decide its state_dict().
-CONTAINERS = (
-    "_parameters",
-    "_buffers",
-    "_modules",
-    "_non_persistent_buffers_set",
-    "_state_dict_hooks",
-    "_state_dict_pre_hooks",
-)
+# The attributes of a module that hold its parts, and the others that decide its state_dict().
+PARTS = ("_parameters", "_buffers", "_modules")
+RULES = ("_non_persistent_buffers_set", "_state_dict_hooks", "_state_dict_pre_hooks")
 
 
 @dataclass
 class Listing:
-    """A module's tensors in the order of its `state_dict()`, named as if it had no wrappers."""
+    """Tensors in the order of a `state_dict()`, named as if there were no wrappers."""
 
     names: list[str] = field(default_factory=list)
     values: list[Any] = field(default_factory=list)
     is_buffer: bytearray = field(default_factory=bytearray)
-    # Each submodule's __dict__; none if code of the model's own has a say in the listing.
-    owners: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, name: str, value: Any, is_buffer: bool) -> None:
         self.names.append(name)
@@ -37,11 +29,27 @@ class Listing:
         self.is_buffer.append(is_buffer)
 
 
-def list_tensors(module: Any, writable: bool) -> Listing:
-    listing = Listing()
-    if _walk(module, "", listing, loaded_torch().nn):
-        return listing
-    return _list_state_dict(module, writable)
+@dataclass
+class Tree:
+    """What a module holds, found without running any code of its own."""
+
+    own: Listing = field(default_factory=Listing)
+    modules: list[Any] = field(default_factory=list)
+    is_plain: bool = True  # its state_dict() is `own`
+
+
+class Path(NamedTuple):
+    """A submodule, the prefix of its keys in the `state_dict()`, and that of its names here."""
+
+    module: Any
+    key: str
+    name: str
+
+
+def walk(module: Any) -> Tree:
+    tree = Tree()
+    _walk(module, "", tree, loaded_torch().nn)
+    return tree
 
 
 def _is_plain(module: Any, base: Any) -> bool:
@@ -56,52 +64,73 @@ def _is_plain(module: Any, base: Any) -> bool:
     )
 
 
-def _walk(module: Any, prefix: str, listing: Listing, nn: Any) -> bool:
-    """False as soon as a submodule is not plain."""
-    if not _is_plain(module, nn.Module):
-        return False
-    listing.owners.append(vars(module))
+def _is_wrapped(name: str, parent: Any, nn: Any) -> bool:
+    if name == "module":
+        return isinstance(parent, (nn.DataParallel, nn.parallel.DistributedDataParallel))
+    return name == "_orig_mod" or name in HIDDEN_CHILDREN
+
+
+def _walk(module: Any, prefix: str, tree: Tree, nn: Any) -> None:
+    tree.modules.append(module)
+    tree.is_plain = tree.is_plain and _is_plain(module, nn.Module)
     for name, value in module._parameters.items():
         if value is not None:
-            listing.add(prefix + name, value, False)
+            tree.own.add(prefix + name, value, False)
     for name, value in module._buffers.items():
         if value is not None and name not in module._non_persistent_buffers_set:
-            listing.add(prefix + name, value, True)
+            tree.own.add(prefix + name, value, True)
     for name, child in module._modules.items():
-        is_wrapped = name == "_orig_mod" or (
-            name == "module"
-            and isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel))
-        )
-        path = prefix if is_wrapped else f"{prefix}{name}."
-        if child is not None and not _walk(child, path, listing, nn):
-            return False
-    return True
+        if child is not None:
+            _walk(child, prefix if _is_wrapped(name, module, nn) else f"{prefix}{name}.", tree, nn)
 
 
-def _list_state_dict(module: Any, writable: bool) -> Listing:
-    state = module.state_dict(keep_vars=True)
-    if writable:
-        _require_own_memory(module, state)
-    parameters = {id(parameter) for parameter in module.parameters()}
-    listing = Listing()
-    for name, value in zip(unwrapped(tuple(state)), state.values(), strict=True):
-        listing.add(name, value, id(value) not in parameters)
-    return listing
+def paths(module: Any, key: str = "", name: str = "") -> Iterator[Path]:
+    """The module and all below it, parents first."""
+    yield Path(module, key, name)
+    for part, child in module._modules.items():
+        if child is not None:
+            yield from paths(
+                child,
+                key if part in HIDDEN_CHILDREN else f"{key}{part}.",
+                name if _is_wrapped(part, module, loaded_torch().nn) else f"{name}{part}.",
+            )
 
 
-def _memory(tensor: Any) -> int | None:
+def _name_of(key: str, prefixes: dict[str, str]) -> str:
+    """A key without the wrappers on the way to the innermost submodule that it names."""
+    end = key.rfind(".")
+    while key[: end + 1] not in prefixes:
+        end = key.rfind(".", 0, end)
+    return prefixes[key[: end + 1]] + key[end + 1 :]
+
+
+def memory_of(value: Any) -> int | None:
+    """The address of a tensor's storage."""
     try:
-        return int(tensor.untyped_storage().data_ptr())
+        return int(value.untyped_storage().data_ptr()) if is_torch_tensor(value) else None
     except (RuntimeError, ValueError):  # it has none, which its export will explain
         return None
 
 
-def _require_own_memory(module: Any, state: dict[str, Any]) -> None:
-    """What a hook computes may be a copy, and filling that would change nothing."""
-    own = set(map(_memory, itertools.chain(module.parameters(), module.buffers())))
-    for name, value in state.items():
-        if is_torch_tensor(value) and _memory(value) not in own:
-            raise InvalidError(
-                f"tensor {name!r} is made by state_dict() and is no parameter or buffer, so it "
-                "cannot be filled in place: pull into the state_dict(), then load_state_dict() it"
-            )
+def memories(values: Iterable[Any]) -> set[int]:
+    return set(filter(None, map(memory_of, values)))
+
+
+def list_state(module: Any, own: Listing, state: dict[str, Any]) -> Listing:
+    """The entries of the module's `state_dict()`. What a hook computes is a buffer only if it has
+    a buffer's name or memory; extra state counts as one."""
+    prefixes = {path.key: path.name for path in paths(module)}
+    is_buffer = dict(zip(map(id, own.values), own.is_buffer, strict=True))
+    buffer_names = set(itertools.compress(own.names, own.is_buffer))
+    buffer_memory = None
+    listing = Listing()
+    for key, value in state.items():
+        name = _name_of(key, prefixes)
+        if id(value) in is_buffer:
+            listing.add(name, value, bool(is_buffer[id(value)]))
+        elif value is not None or not is_extra_state(key):
+            if buffer_memory is None:
+                buffer_memory = memories(module.buffers()) - memories(module.parameters())
+            exact = name in buffer_names or is_extra_state(key) or memory_of(value) in buffer_memory
+            listing.add(name, value, exact)
+    return listing

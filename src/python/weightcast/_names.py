@@ -1,15 +1,23 @@
-"""Matches tensor names across the wrappers of torch.compile, DataParallel and DDP."""
+"""Matches tensor names across the wrappers of torch.compile, DDP, FSDP and checkpointing."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from ._errors import InvalidTypeError
 
-_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
-_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|module)\.")
+# Children that wrappers leave out of the keys of state_dict(), though not of named_parameters().
+HIDDEN_CHILDREN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+_CERTAIN = "|".join(("_orig_mod", *HIDDEN_CHILDREN))
+_CERTAIN_WRAPPERS = re.compile(rf"(?<![^.])(?:{_CERTAIN})\.")
+_WRAPPERS = re.compile(rf"(?<![^.])(?:{_CERTAIN}|module)\.")
+
+
+def is_extra_state(key: object) -> bool:
+    return isinstance(key, str) and key.rpartition(".")[2] == "_extra_state"
 
 
 def _require_texts(keys: tuple[object, ...]) -> None:
@@ -24,7 +32,7 @@ def unwrapped(keys: tuple[str, ...]) -> tuple[str, ...]:
     Models have submodules called `module` of their own, so that goes only where it leads them all.
     """
     _require_texts(keys)
-    names = tuple(_COMPILED.sub("", key) for key in keys)
+    names = tuple(_CERTAIN_WRAPPERS.sub("", key) for key in keys)
     while names and all(name.startswith("module.") for name in names):
         names = tuple(name.removeprefix("module.") for name in names)
     return names if len(set(names)) == len(names) else keys
@@ -44,6 +52,22 @@ class Names:
             names = self._match(keys)
             self._last = keys, names
         return names
+
+    def select(self, keys: tuple[str, ...]) -> tuple[str, ...]:
+        """As `match`, but the key of a tensor subclass gives the names of its inner tensors."""
+        names = self._match(keys)
+        if self._names.issuperset(names):
+            return names
+        inner = defaultdict(list)
+        for name in self._names:
+            parts = _WRAPPERS.sub("", name).split(".")
+            for length in range(1, len(parts)):
+                inner[".".join(parts[:length])].append(name)
+        return tuple(
+            found
+            for name in names
+            for found in (name not in self._names and inner[_WRAPPERS.sub("", name)]) or (name,)
+        )
 
     def _match(self, keys: tuple[str, ...]) -> tuple[str, ...]:
         _require_texts(keys)

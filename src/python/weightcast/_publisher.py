@@ -52,7 +52,7 @@ class Publisher(Attached[_native.Publisher]):
             raise InvalidError(f"slots must be an integer of at least 2, or None, not {slots!r}")
         if not isinstance(ema_decay, Real | None):
             raise InvalidTypeError(f"ema_decay must be a number or None, not {ema_decay!r}")
-        bound = Binding(weights, None, writable=False)
+        bound = Binding(weights, None)
         tensors, sharding = bound.tensors, None
         if group is not None:
             self._shards = Shards(group)
@@ -81,7 +81,7 @@ class Publisher(Attached[_native.Publisher]):
         handle = _native.Publisher.attach(name, timeout)
         Attached.__init__(self, name, handle)
         self._names = Names(describe(handle.layout()))
-        self._bound = None if weights is None else Binding(weights, self._names, writable=False)
+        self._bound = None if weights is None else Binding(weights, self._names)
         return self
 
     def publish(
@@ -114,7 +114,7 @@ class Publisher(Attached[_native.Publisher]):
 
     def _tensors_of(self, weights: Weights | None) -> _native.Tensors:
         if weights is not None:
-            return tensors_of(weights, self._names, writable=False)
+            return tensors_of(weights, self._names)
         if (bound := self._bound) is None:
             self._require_open()
             raise InvalidError(f"publisher {self._name!r} has no weights: pass them to publish()")
@@ -123,7 +123,9 @@ class Publisher(Attached[_native.Publisher]):
     def _match(self, only: Iterable[str]) -> tuple[str, ...]:
         if isinstance(only, (str, bytes)) or not isinstance(only, Iterable):
             raise InvalidTypeError(f"only must be a list of tensor names, not {only!r}")
-        return self._names.match(tuple(only))
+        if not (keys := tuple(only)):
+            raise InvalidError("only names no tensor, as a used-up generator would; None means all")
+        return self._names.select(keys)
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns once everything published is visible. With tensors on the CPU it already is."""

@@ -10,7 +10,7 @@ from typing import Any
 from . import _native
 from ._names import Names
 from ._reducer import Reducing, Timeout, Worker, positive
-from ._weights import tensors_of
+from ._weights import fill, tensors_of
 
 _SINGLE = "__value__"  # the name that a bare tensor is stored under
 
@@ -50,7 +50,7 @@ class RunningState(Reducing):
         finite_only: bool = False,
         timeout: Timeout = ...,
     ) -> None:
-        tensors = tensors_of(_as_weights(initial), None, writable=False)
+        tensors = tensors_of(_as_weights(initial), None)
         self._start(
             Worker.create(
                 name,
@@ -95,8 +95,8 @@ class RunningState(Reducing):
             worker.close()
         return worker
 
-    def _tensors(self, value: Any, *, writable: bool = False) -> _native.Tensors:
-        return tensors_of(_as_weights(value), self._names, writable=writable)
+    def _tensors(self, value: Any) -> _native.Tensors:
+        return tensors_of(_as_weights(value), self._names)
 
     def update(self, value: Any, weight: float = 1) -> None:
         """Makes a copy of `value` this worker's pending update, after a fold if it has one.
@@ -118,7 +118,7 @@ class RunningState(Reducing):
         if out is None:
             blanks = {name: worker.blanks.make(info) for name, info in worker.tensors.items()}
             out = blanks.get(_SINGLE, blanks)
-        worker.read(self._tensors(out, writable=True))
+        fill(_as_weights(out), self._names, worker.read)
         return out
 
     def value_sync(self, out: Any = None) -> Any:

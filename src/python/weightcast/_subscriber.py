@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from . import _native
 from ._attached import Attached
+from ._destination import NOTHING, Destination
 from ._errors import InvalidError, InvalidTypeError, PublisherLostError
 from ._frameworks import AUTO, device_number, is_module
 from ._names import Names
 from ._snapshot import Snapshot
 from ._waiting import EXISTENCE_TIMEOUT
-from ._weights import Binding, TensorInfo, Weights, describe, tensors_of
+from ._weights import TensorInfo, Weights, WritableBinding, describe, fill
 from ._zero_copy import ZeroCopy
 
 
@@ -77,7 +78,7 @@ class Subscriber(Attached[_native.Subscriber]):
     ) -> None:
         if not copy and weights is not None and not is_module(weights):
             raise InvalidTypeError("copy=False needs a torch.nn.Module; for tensors use snapshot()")
-        bound = None if weights is None else Binding(weights, None, writable=copy)
+        bound = None if weights is None else WritableBinding(weights, copies=copy)
         near = AUTO if bound is None else bound.tensors.device()
         where = device_number(device, near)
         to_open, to_read = (EXISTENCE_TIMEOUT, None) if timeout is ... else (timeout, timeout)
@@ -95,31 +96,30 @@ class Subscriber(Attached[_native.Subscriber]):
         except BaseException:
             handle.close()  # now, and not when the traceback lets go of it
             raise
-        self._bound = bound
-        self._zero_copy = None if copy or bound is None else ZeroCopy(bound, self._indices)
+        zero_copy = None if copy else ZeroCopy(self._indices)
+        self._own = None if bound is None else Destination(bound, self._names, zero_copy)
         super().__init__(name, handle)
 
     def pull(self, weights: Weights | None = None) -> int:
         """Brings weights to the newest version, in place, and returns its number.
 
-        The subscriber's own weights get only what changed since its last pull, and with nothing
-        new are not looked at. Weights passed here always get a full copy. Tensors on a GPU are
-        written on the current stream. It waits only while there is no version at all.
+        A module then computes what it would after `load_state_dict`. The subscriber's own weights
+        get only what changed since its last pull, unless PyTorch has recorded a write to them or
+        a replacement. Weights passed here always get a full copy. Tensors on a GPU are written on
+        the current stream. It waits only while there is no version at all.
 
         Raises:
             PublisherLostError: There is no version, and no publisher lives.
         """
-        handle, bound, zero_copy = self._handle, self._bound, self._zero_copy
+        handle, own = self._handle, self._own
         if weights is not None:
-            if zero_copy is not None:
-                zero_copy.give_back()
-            return handle.pull(tensors_of(weights, self._names, writable=True))
-        if zero_copy is not None:
-            return zero_copy.pull(handle)
-        if bound is None:
+            if own is not None:
+                own.give_back()
+            return fill(weights, self._names, lambda tensors: handle.pull(tensors, NOTHING))[0]
+        if own is None:
             self._require_open()
             raise InvalidError(f"subscriber {self._name!r} has no weights: pass them to pull()")
-        return handle.update(bound.tensors) or handle.pull(bound.current())
+        return own.pull(handle)
 
     def follow(self, *, wait: bool = False, timeout: float | None = 600) -> Iterator[int]:
         """Pulls, yields the version's number, and repeats until the learner has finished.
@@ -187,14 +187,14 @@ class Subscriber(Attached[_native.Subscriber]):
 
     def close(self) -> None:
         """Safe twice, and from any thread. The weights keep their values, in private storage."""
-        zero_copy = self._zero_copy
+        own = self._own
         try:
             super().close()
         finally:
             # At exit, a daemon thread that is in a pull would never let go of the weights.
-            if zero_copy is not None and not sys.is_finalizing():
-                zero_copy.give_back()
-            self._bound = self._zero_copy = None
+            if own is not None and not sys.is_finalizing():
+                own.give_back()
+            self._own = None
 
     def _attach(self) -> _native.Subscriber:
         handle = _native.Subscriber.open(*self._arguments)
@@ -203,8 +203,8 @@ class Subscriber(Attached[_native.Subscriber]):
 
     def _after_fork(self) -> None:
         super()._after_fork()
-        if self._zero_copy is not None:
-            self._zero_copy.forget()
+        if self._own is not None:
+            self._own.after_fork()
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._require_open()

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from . import _native
 from ._errors import MismatchError
-from ._frameworks import loaded_torch, version_bumper
-from ._weights import Binding
+from ._frameworks import announce_writes, loaded_torch, view_of
 
 
 def _set_data(pairs: Iterable[tuple[Any, Any]], convert: Callable[[Any], Any]) -> None:
@@ -39,61 +37,73 @@ def _require_alike(name: str, parameter: Any, view: _native.View) -> None:
         )
 
 
+def _require_equal(names: tuple[str, str], views: tuple[_native.View, _native.View]) -> None:
+    torch = loaded_torch()
+    a, b = (torch.from_dlpack(view).reshape(-1).view(torch.uint8) for view in views)
+    if views[0].dtype != views[1].dtype or not (a.data_ptr() == b.data_ptr() or torch.equal(a, b)):
+        raise MismatchError(
+            f'tensors "{names[0]}" and "{names[1]}" are tied in the destination, but are stored '
+            "with different values or dtypes; untie them, or tie them at the source"
+        )
+
+
 class ZeroCopy:
     """The pin has no owner here: it lasts as long as any parameter points into its slot."""
 
-    def __init__(self, bound: Binding, indices: dict[str, int]) -> None:
-        self._bound = bound
+    def __init__(self, indices: dict[str, int]) -> None:
         self._indices = indices
         self._parameters: list[Any] = []
-        self.forget()
 
-    def forget(self) -> None:
-        """Makes the next pull take a pin of its own, as it must in a forked child."""
-        self._lock = threading.RLock()
-        self._held = (0, 0, 0)
+    def pull(self, handle: _native.Subscriber, tensors: _native.Tensors) -> tuple[int, int, int]:
+        handle.check(tensors)
+        pin, version = handle.pin()
+        self._adopt(tensors, pin)
+        handle.held = version
+        return version
 
-    def pull(self, handle: _native.Subscriber) -> int:
-        held = self._held
-        if handle.is_current(held) or (held[0] and handle.newest() in (held, (0, 0, 0))):
-            return held[0]
-        with self._lock:
-            tensors = self._bound.current()
-            handle.check(tensors)
-            pin, version = handle.pin()
-            self._adopt(tensors, pin)
-            self._held = handle.held = version
-        return version[0]
+    def _stored_names(self, tensors: _native.Tensors) -> Iterable[str]:
+        """The library has checked that each name which the channel lacks is tied to another."""
+        indices = self._indices
+        if all(map(indices.__contains__, tensors.names)):
+            return tensors.names
+        pairs = list(zip(tensors.names, map(view_of, tensors.values), strict=True))
+        twins = {view: name for name, view in pairs if name in indices}
+        return [name if name in indices else twins[view] for name, view in pairs]
 
     def _adopt(self, tensors: _native.Tensors, pin: _native.Pin) -> None:
         """Checks everything before it changes anything."""
         torch = loaded_torch()
         parameters, buffers = [], {}
-        for name, value in zip(tensors.names, tensors.values, strict=True):
+        first_names: dict[Hashable, str] = {}
+        for name, value in zip(self._stored_names(tensors), tensors.values, strict=True):
             view = pin.view(self._indices[name])
             if isinstance(value, torch.nn.Parameter):
                 _require_alike(name, value, view)
                 parameters.append((value, view))
+                first = first_names.setdefault(id(value), name)  # others get addresses of their own
             else:
                 buffers[name] = value, view
+                first = first_names.setdefault(view_of(value), name)
+            if first != name:
+                _require_equal((first, name), (pin.view(self._indices[first]), view))
         destinations = tuple(value for value, _ in buffers.values())
         _native.Tensors(tuple(buffers), destinations, None, True).device()  # refuses the unwritable
 
         self._parameters = [parameter for parameter, _ in parameters]
-        version_bumper()(self._parameters)
-        if all(parameter.is_cpu for parameter in self._parameters):  # so no stream to agree on
-            _set_data(parameters, lambda view: torch.from_dlpack(view.__dlpack__()))
-        else:
-            _set_data(parameters, torch.from_dlpack)
-        with torch.inference_mode():  # in which both kinds of tensor can be written
-            for buffer, view in buffers.values():
-                buffer.copy_(torch.from_dlpack(view))
+        try:
+            if all(parameter.is_cpu for parameter in self._parameters):  # so no stream to agree on
+                _set_data(parameters, lambda view: torch.from_dlpack(view.__dlpack__()))
+            else:
+                _set_data(parameters, torch.from_dlpack)
+            with torch.inference_mode():  # in which both kinds of tensor can be written
+                for buffer, view in buffers.values():
+                    buffer.copy_(torch.from_dlpack(view))
+        finally:
+            announce_writes((*self._parameters, *tensors.wrappers))
 
     def give_back(self) -> None:
         """Gives the parameters private storage with the values that they have."""
-        with self._lock:
-            self._held = (0, 0, 0)
-            # An empty one has no address, but holds the pin all the same.
-            lent = [p for p in self._parameters if _native.is_pinned(p.data_ptr()) or not p.numel()]
-            _set_data(((parameter, parameter.data) for parameter in lent), loaded_torch().clone)
-            self._parameters = []
+        # An empty one has no address, but holds the pin all the same.
+        lent = [p for p in self._parameters if _native.is_pinned(p.data_ptr()) or not p.numel()]
+        _set_data(((parameter, parameter.data) for parameter in lent), loaded_torch().clone)
+        self._parameters = []

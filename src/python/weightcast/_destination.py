@@ -1,0 +1,109 @@
+"""Keeps a subscriber's own weights at a version, whatever else writes or replaces them."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from typing import Any
+
+from . import _native
+from ._frameworks import is_torch_tensor
+from ._names import Names
+from ._weights import WritableBinding, fill
+from ._zero_copy import ZeroCopy
+
+# A version's number, step and channel id, and the library's digest of the tensors that it filled.
+NOTHING = (0, 0, 0, 0)
+
+
+class _Record:
+    """What PyTorch had recorded of some tensors at the end of a pull.
+
+    `half().float()` leaves the counters alone and may well get the old addresses back. But it
+    frees the old storages, which weak references report without keeping the memory.
+    """
+
+    def __init__(self, own: tuple[Any, ...]) -> None:
+        tensors = tuple(filter(is_torch_tensor, own))
+        self.own = own
+        self.ledger = _native.Ledger(tensors)
+        self.freed: list[object] = []
+        self._storages, report = [], self.freed.append
+        for tensor in tensors:
+            with contextlib.suppress(RuntimeError):  # it has none
+                self._storages.append(weakref.ref(tensor.untyped_storage(), report))
+
+
+class Destination:
+    """Copies what the channel changed; or everything, if the weights themselves have changed.
+
+    One write condemns them all, since it may stand for others that PyTorch does not record: a
+    BatchNorm that trains counts its batches on record, and updates its statistics off it.
+    """
+
+    def __init__(self, bound: WritableBinding, names: Names, zero_copy: ZeroCopy | None) -> None:
+        self._bound, self._names, self._zero_copy = bound, names, zero_copy
+        self._held = NOTHING
+        self._record: _Record | None = None
+        self._filled: _native.Tensors | None = None  # by the last pull, if that copied directly
+        self._lock = threading.RLock()
+
+    def _is_intact(self) -> bool:
+        record = self._record
+        return (
+            record is not None
+            and self._bound.own() is record.own
+            and not record.freed
+            and record.ledger.holds()
+        )
+
+    def pull(self, handle: _native.Subscriber) -> int:
+        held = self._held
+        if handle.is_current(held) and self._is_intact():
+            return held[0]
+        with self._lock:
+            if self._filled is None and self._is_still_newest(handle):
+                return self._held[0]
+            bound, tensors = self._bound, self._bound.current()
+            if bound.is_direct and self._zero_copy is None:
+                return self._copy(handle, tensors)
+            self._record = self._filled = None
+            if bound.is_direct and self._zero_copy is not None:
+                held = (*self._zero_copy.pull(handle, tensors), 0)
+            else:
+                self.give_back()
+                held = fill(bound.weights, self._names, lambda t: handle.pull(t, NOTHING))
+            self._held, self._record = held, _Record(bound.own())
+            return held[0]
+
+    def _is_still_newest(self, handle: _native.Subscriber) -> bool:
+        """The version may have gone with its learner's GPU memory, so that no pull could get it."""
+        if not self._is_intact() or handle.newest() not in (self._held[:3], NOTHING[:3]):
+            return False
+        record, self._record = self._record, None
+        handle.flush()  # raises if the copy that brought it has failed since
+        self._record = record
+        return True
+
+    def _copy(self, handle: _native.Subscriber, tensors: _native.Tensors) -> int:
+        record = self._record if tensors is self._filled and self._is_intact() else None
+        held = handle.pull(tensors, self._held if record else NOTHING)
+        if record:
+            record.ledger.advance()
+        else:
+            self._record, self._filled = _Record(self._bound.own()), tensors
+        self._held = held
+        return held[0]
+
+    def give_back(self) -> None:
+        """Gives parameters that point into a slot private storage with the values they have."""
+        if self._zero_copy is not None:
+            with self._lock:
+                self._record = None
+                self._zero_copy.give_back()
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        if self._zero_copy is not None:
+            self._record = None  # so that the next pull takes a pin of the child's own
