@@ -6,12 +6,16 @@
  * streams, so for any consumer but PyTorch the release follows all of them. That is not the rule
  * for PyTorch too because it would ruin a graph capture on another thread. */
 #include "binding.h"
+#include "standin.h"
+
+#include <pthread.h>
 
 /* Outlives its Pin if the release is refused, as during a graph capture, and is tried again. */
 typedef struct pinned {
     struct pinned *next;
     const wcast_snapshot *snapshot;
     uintptr_t begin, end; /* its tensors' memory */
+    wcpy_standin standin;
     wcast_device device;
     void *stream; /* what the release must follow */
     unsigned generation;
@@ -38,6 +42,16 @@ static bool release(const pinned *slot) {
     return status == WCAST_OK;
 }
 
+/* In a child, another inherited pin may cover the same pages; then it frees them in its turn. */
+static void drop_standin(pinned *slot) {
+    const wcpy_standin *own = &slot->standin;
+    for (const pinned *other = all; other && own->copy == own->pages; other = other->next)
+        if (other->standin.pages < own->pages + own->size_bytes &&
+            own->pages < other->standin.pages + other->standin.size_bytes)
+            return;
+    wcpy_standin_free(&slot->standin);
+}
+
 static void move_first(pinned **from, pinned **to) {
     pinned *slot = *from;
     *from = slot->next;
@@ -58,6 +72,7 @@ static void release_abandoned(void) {
         pinned *slot = abandoned;
         if (release(slot)) {
             abandoned = slot->next;
+            drop_standin(slot);
             PyMem_Free(slot);
         } else {
             move_first(&abandoned, &all);
@@ -153,12 +168,45 @@ static PyObject *is_pinned(PyObject *Py_UNUSED(module), PyObject *address) {
     return PyErr_Occurred() ? NULL : PyBool_FromLong(wcpy_first_pinned(&tensor, 1) != NULL);
 }
 
-static PyMethodDef functions[] = {{"is_pinned", is_pinned, METH_O, NULL}, {0}};
+/* Python's own hooks run too early, with other threads still free to pin. So they only mark the
+ * forks that hold the GIL, and these handlers, which run for every fork, do the work. */
+static _Thread_local bool is_forking;
+
+static PyObject *expect_fork(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    is_forking = true;
+    Py_RETURN_NONE;
+}
+
+static void before_fork(void) {
+    for (pinned *slot = is_forking ? all : NULL; slot; slot = slot->next)
+        if (slot->device == WCAST_HOST && !slot->is_abandoned)
+            wcpy_standin_make(&slot->standin, slot->begin, slot->end);
+}
+
+static void after_fork_in_parent(void) {
+    is_forking = false;
+}
+
+static void after_fork_in_child(void) {
+    for (pinned *slot = is_forking ? all : NULL; slot; slot = slot->next)
+        wcpy_standin_install(&slot->standin);
+    is_forking = false;
+}
+
+static PyMethodDef functions[] = {
+    {"is_pinned", is_pinned, METH_O, NULL},
+    {"expect_fork", expect_fork, METH_NOARGS, NULL},
+    {0},
+};
 static PyMethodDef methods[] = {{"view", pin_view, METH_O, NULL}, {0}};
 static PyType_Slot slots[] = {{Py_tp_dealloc, pin_dealloc}, {Py_tp_methods, methods}, {0}};
 static PyType_Spec spec = {"weightcast._native.Pin", sizeof(pin_object), 0, WCPY_TYPE_FLAGS, slots};
 
 bool wcpy_add_pin(PyObject *module) {
+    if (pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child) != 0) {
+        PyErr_NoMemory();
+        return false;
+    }
     return PyModule_AddFunctions(module, functions) == 0 &&
            wcpy_add_type(module, &spec, NULL, &pin_type);
 }

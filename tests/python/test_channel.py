@@ -45,7 +45,7 @@ def test_a_pull_copies_only_what_changed_unless_it_is_given_weights(name, place)
         pub.publish()
         pub.flush()
         sub.pull()
-        place.fill(mine["a"], 0)
+        place.fill(mine["a"].data if torch.is_tensor(mine["a"]) else mine["a"], 0)  # off the record
         assert sub.pull() == 1
         pub.publish(weights(place, 9, 2), only=["b"])
         pub.flush()
