@@ -15,7 +15,7 @@
     __attribute__((used)) static __typeof__(name) *find_##name(void) {                             \
         return simulated_##name;                                                                   \
     }                                                                                              \
-    __typeof__(name) name __attribute__((ifunc("find_" #name)))
+    __typeof__(name)(name) __attribute__((ifunc("find_" #name)))
 
 /* What nvcc's generated code calls for <<< >>>. No C header declares them. */
 cudaError_t __cudaGetKernel(const void **kernel, const void *stub);
