@@ -117,7 +117,7 @@ class Check(Runner):
 
     def few_rounds(self, model: str) -> list[object]:
         """For the tools: the policy, and a larger model if this run has it."""
-        return [self.bench, "copy", 2, "policy", *({model} & set(self.models))]
+        return [self.bench, "copy", 1, "policy", *({model} & set(self.models))]
 
     def compile(self) -> bool:
         """Says whether there is a GPU and a build to go on with."""
@@ -154,7 +154,8 @@ class Check(Runner):
         return True
 
     def benchmark(self) -> None:
-        self.run("benchmark", [self.bench, "copy", 2 if self.simulated else 101, *self.models])
+        command = [self.bench, "copy", 1 if self.simulated else 101, *self.models]
+        self.run("benchmark", command, quoted=True)  # its text says what it left out, and why
 
     def fold(self) -> None:
         program = self.program("bench/gpu/gpu_fold")

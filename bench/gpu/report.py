@@ -57,7 +57,7 @@ SECTIONS = {
             Column("what", "Call"),
             Column("gpu_us", "On the GPU, µs", 1),
             Column("gb_per_s", "GB/s", 0),
-            Column("speed", "Speed of the copy = 1", 3),
+            Column("speed", "Speed of the plain copy = 1", 3),
             Column("thread_us", "On the thread, µs", 1),
             Column("thread_p99_us", "Its p99", 1),
             WRONG,

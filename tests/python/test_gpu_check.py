@@ -140,7 +140,9 @@ def test_the_steps_run_on_the_simulator_and_no_time_is_reported(simulate, stub, 
     assert steps["Python tests"][1].startswith("1 passed")
     for title, _ in module("report").SECTIONS.values():
         assert f"## {title}" in text
-    assert len(re.findall(r"^\| policy \|.* \| 0 \|$", text, re.M)) >= 3 + 4
+    right = set(re.findall(r"^\| policy \| (.*?) \|.* \| 0 \|$", text, re.M))
+    assert {"publish", "pull", "pull, host slots", *module("ways").WAYS} < right
+    assert sum(what.startswith("kernel alone") for what in right) > 2
     assert "| 1 | cuStreamWriteValue64 | 5 | not measured | not measured |" in text
     assert "| relay, two ranks | The mirror, after rank 0 was killed | 0 |" in text
     assert text.count("not judged") == 4
