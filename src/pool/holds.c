@@ -72,15 +72,16 @@ static void drop_expired(const wc_store *store, wc_set_control *set) {
 }
 
 /* Nobody can tell whether a consumer's queue survived its restart. So the tickets from before one
- * are voided early only by an acquire that would otherwise time out. */
-static void drop_stranded(const wc_store *store) {
+ * are voided early only by an acquire that would otherwise time out. False with no restart. */
+static bool drop_stranded(const wc_store *store) {
     int64_t expiry_ns = atomic_load(&wc_pool_control_of(store)->expiry_ns);
     int64_t restarted_ns = atomic_load(&wc_pool_control_of(store)->restarted_ns);
     if (expiry_ns < 0 || restarted_ns == 0)
-        return;
+        return false;
     int64_t old_ns = wc_now_ns() - expiry_ns / RESTART_GRACE_DIVISOR;
     for (uint32_t index = 0; index < set_count(store); index++)
         drop_tickets(set_at(store, index), old_ns < restarted_ns ? old_ns : restarted_ns);
+    return true;
 }
 
 void wc_holds_note_arrival(const wc_store *store) {
@@ -142,10 +143,9 @@ wcast_status wc_hold_acquire(const wc_store *store, int64_t timeout_ns, wc_hold_
         if (take_any(store, &id->set))
             return WCAST_OK;
         wcast_status status = wc_wait_on(&wait, &store->body->bell, "a free set");
-        if (status == WCAST_ERR_TIMEOUT) {
-            drop_stranded(store);
-            return take_any(store, &id->set) ? WCAST_OK : name_holders(store);
-        }
+        if (status == WCAST_ERR_TIMEOUT)
+            return drop_stranded(store) && take_any(store, &id->set) ? WCAST_OK
+                                                                     : name_holders(store);
         WC_TRY(status);
     }
 }

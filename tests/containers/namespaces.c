@@ -147,6 +147,36 @@ TEST(a_model_too_large_for_dev_shm_is_refused_with_the_sizes_and_the_remedy) {
     CHECK_OK(wcast_publisher_close(publisher));
 }
 
+static wcast_status create_pool(const char *name, int64_t size_bytes, wcast_pool **pool) {
+    wcast_tensor bytes = {.name = "x", .dtype = WCAST_UINT8, .rank = 1, .shape = &size_bytes};
+    return wcast_pool_create(name, &bytes, 1, NULL, pool);
+}
+
+/* Among this many live objects, a create that had room would not yet look for the dead again. */
+TEST(a_create_that_lacks_room_takes_that_of_the_dead) {
+    enum { LIVE = 64, SET_BYTES = 8 << 20 };
+    mount_shm("size=64m", 0);
+    wcast_pool *large, *live[LIVE];
+    pid_t child = fork_bound();
+    if (child == 0) {
+        CHECK_OK(create_pool("earlier", SET_BYTES, &large));
+        flag_raise(PUBLISHED);
+        pause();
+    }
+    flag_await(PUBLISHED, 1);
+    for (int i = 0; i < LIVE; i++) {
+        char name[16];
+        snprintf(name, sizeof name, "%d", i);
+        CHECK_OK(create_pool(name, 1, &live[i]));
+    }
+    CHECK_FAILS(create_pool("later", SET_BYTES, &large), WCAST_ERR_NO_MEMORY, "are free");
+    kill_child(child);
+    CHECK_OK(create_pool("later", SET_BYTES, &large));
+    CHECK_OK(wcast_pool_close(large));
+    for (int i = 0; i < LIVE; i++)
+        CHECK_OK(wcast_pool_close(live[i]));
+}
+
 static void fill_the_folder(void) {
     static const char page[4096];
     int fd = open("/dev/shm/ballast", O_WRONLY | O_CREAT, 0600);

@@ -94,6 +94,14 @@ def test_a_restarted_owner_keeps_what_was_trained(name):
         assert successor.take_grads()[W].tolist() == [2] * 4
 
 
+def test_a_successor_with_its_keys_in_another_order_keeps_the_parameters_too(name):
+    with ParamServer(name, {W: full(0), B: full(0)}):
+        worker = ParamServer.attach(name)
+        worker.set_param(*W, full(7))
+    with worker, ParamServer(name, {B: full(0), W: full(0)}) as successor:
+        assert successor.get_param(*W).tolist() == [7] * 4
+
+
 @contextlib.contextmanager
 def before_the_first_version(monkeypatch, work):
     """Starts `work` in a thread when an owner is about to publish, and gives it a head start."""
@@ -124,14 +132,14 @@ def test_a_parameter_set_straight_after_attaching_stays_set(name, monkeypatch, k
         assert server.get_param(*W).tolist() == [7] * 4
 
 
-def test_a_worker_waits_for_a_successor_that_starts_afresh(name, monkeypatch, gpu):
-    params = {W: gpu.tensor(full(0)), B: gpu.tensor(full(1))}
-    with ParamServer(name, params):
+def test_a_worker_waits_for_a_successor_that_starts_afresh(name, monkeypatch, gpu_for_slots):
+    params = {W: full(0), B: full(1)}
+    with ParamServer(name, params, memory=gpu_for_slots):
         worker = ParamServer.attach(name)
     with (
         worker,
         before_the_first_version(monkeypatch, lambda: worker.set_param(*W, full(7))) as started,
-        ParamServer(name, params) as successor,
+        ParamServer(name, params, memory=gpu_for_slots) as successor,
     ):
         started[0].result()
         assert [value.tolist()[0] for value in successor.get_params().values()] == [7, 1]

@@ -60,8 +60,8 @@ def test_the_usual_spellings_are_accepted(name, spelling, stored):
         assert pub.tensors["w"].dtype == pool.tensors["w"].dtype == stored
 
 
-def test_a_gpu_may_be_named_in_capitals(name, gpu):
-    with Publisher(name, {"w": np.ones(2)}, memory="CUDA:0"), Subscriber(name) as sub:
+def test_a_gpu_may_be_named_in_capitals(name, gpu_for_slots):
+    with Publisher(name, {"w": np.ones(2)}, memory=gpu_for_slots.upper()), Subscriber(name) as sub:
         assert sub.transport.device == "cuda:0"
 
 

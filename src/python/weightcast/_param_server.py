@@ -107,7 +107,8 @@ class ParamServer(Reducing):
                 )
             )
             # From stand-ins, since a channel would tie two keys that came with the same array.
-            stand_ins = {text: NUMPY.make(info) for text, info in worker.tensors.items()}
+            # Sorted, so that a successor resumes whatever the order of its keys.
+            stand_ins = {text: NUMPY.make(worker.tensors[text]) for text in sorted(values)}
             publisher = undo.enter_context(
                 _ResumingPublisher(
                     name, stand_ins, memory="host" if where == HOST else f"cuda:{where - 1}"
