@@ -102,6 +102,7 @@ class Peer:
 class Weightcast(Peer):
     """`publish`, then `wait` and `pull`, of bound dicts, with the default slots."""
 
+    package = weightcast  # or another build of it
     binds_modules = False
     warm_up = 2
     footprint = 3
@@ -112,7 +113,7 @@ class Weightcast(Peer):
         super().__init__(learner, staging)
         self.name = f"bench-{os.getpid()}-{next(_numbers)}"
         weights = learner.module if self.binds_modules else self.source
-        self.publisher = weightcast.Publisher(self.name, weights, slots=self.slots(actors))
+        self.publisher = self.package.Publisher(self.name, weights, slots=self.slots(actors))
         self.send = self.publish = self.publisher.publish
 
     @staticmethod
@@ -122,7 +123,7 @@ class Weightcast(Peer):
     def attach(self, actor):
         super().attach(actor)
         weights = actor.module if self.binds_modules or not self.copies else self.destination
-        self.subscriber = weightcast.Subscriber(self.name, weights, copy=self.copies)
+        self.subscriber = self.package.Subscriber(self.name, weights, copy=self.copies)
         self.receive = self.subscriber.pull
 
     def take(self):

@@ -2,17 +2,22 @@
 
 Every contender runs on one thread, in turn, round after round. A figure is the median of its
 rounds, and a ratio the median of the rounds' ratios, so a busy machine slows all alike.
+
+With --against, the contenders are this build and another, both loaded into one process.
 """
 
 import argparse
 import contextlib
 import copy
 import gc
+import importlib
 import itertools
 import os
 import platform
 import statistics
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,6 +27,7 @@ import weightcast
 from networks import MODELS, Block, layout_of
 
 SAMPLE_SECONDS = 0.01
+IDLE_SHARE = 0.25  # the target for a pull with nothing new, in state_dict() calls
 LIMITS = {"flat copy": 1, "flat copy, two slots": 2}
 PEERS = {
     "weightcast": peers.Weightcast,
@@ -81,7 +87,10 @@ def measure(actions, rounds, clock):
     gc.freeze()  # or a collection would charge one contender for everybody's objects
     for _ in range(rounds):
         for label, action in actions.items():
-            action()  # brings back to the cache what the others pushed out
+            # Brings back to the cache what the others pushed out. Their writes to a shared actor
+            # also count as local ones, from which a subscriber takes two pulls to settle.
+            action()
+            action()
             samples[label].append(time_calls(action, counts[label], clock))
     gc.unfreeze()
     return samples
@@ -108,39 +117,89 @@ def report(samples):
         *(samples[label] for label in ("one of modules", "one of dicts", "state_dict")),
     )
     print(f"  binding modules adds {extra:.2f} of one state_dict() call to send + receive")
+    idle, state_dict = samples["idle"], samples["state_dict"]
+    share = ratio(idle, state_dict)
     print(
-        f"  a pull with nothing new takes {statistics.median(samples['idle']) * 1e9:.0f} ns, "
-        f"{ratio(samples['idle'], samples['UniLab read']):.3%} of UniLab's read"
+        f"  a pull with nothing new takes {statistics.median(idle) * 1e6:,.1f} us and one "
+        f"state_dict() call {statistics.median(state_dict) * 1e6:,.1f} us: {share:.2f} of it "
+        f"(at most {IDLE_SHARE}: {'MET' if share <= IDLE_SHARE else 'MISSED'})"
     )
 
 
-def run(name, rounds, clock):
+def make_ends(name):
     learner = MODELS[name]()
-    actor = copy.deepcopy(learner)
     state = learner.state_dict()
     print(f"\n{name}: {len(state):,} tensors, {sum(t.nbytes for t in state.values()) / 1e6:.1f} MB")
+    return learner, copy.deepcopy(learner)
+
+
+def connect(stack, label, kind, learner, actor, staging):
+    # One that points its actor's parameters elsewhere must not do so under the others.
+    own_actor = copy.deepcopy(actor) if kind.replaces_tensors else actor
+    way = stack.enter_context(contextlib.closing(kind(peers.End(learner), staging)))
+    way.attach(peers.End(own_actor))
+    for _ in range(2):
+        verify(label, way, learner, own_actor)
+    return way
+
+
+def run(name, rounds, clock):
+    learner, actor = make_ends(name)
     with contextlib.ExitStack() as stack:
-        ways, staging = {}, Block(layout_of(learner))
-        for label, kind in PEERS.items():
-            # One that points its actor's parameters elsewhere must not do so under the others.
-            own_actor = copy.deepcopy(actor) if kind.replaces_tensors else actor
-            ways[label] = stack.enter_context(contextlib.closing(kind(peers.End(learner), staging)))
-            ways[label].attach(peers.End(own_actor))
-            for _ in range(2):
-                verify(label, ways[label], learner, own_actor)
+        staging = Block(layout_of(learner))
+        ways = {
+            label: connect(stack, label, kind, learner, actor, staging)
+            for label, kind in PEERS.items()
+        }
         actions = {label: both_ways(peer) for label, peer in ways.items()}
         actions |= {label: flat_copy(learner, slots) for label, slots in LIMITS.items()}
-        actions["idle"] = ways["weightcast, modules"].receive
-        actions["UniLab read"] = ways["UniLab"].receive
         samples = measure(actions, rounds, clock)
         actions = {
             "one of dicts": one_tensor(ways["weightcast"]),
             "one of modules": one_tensor(ways["weightcast, modules"]),
+            "idle": ways["weightcast, modules"].receive,
             "state_dict": learner.state_dict,
         }
         for action in list(actions.values()) * 20:  # until no slot has to catch up
             action()
         report(samples | measure(actions, rounds, clock))
+
+
+def import_build(folder):
+    """The package in that folder, which this process then has beside its own."""
+
+    def take_modules():
+        names = [name for name in sys.modules if name.partition(".")[0] == "weightcast"]
+        return {name: sys.modules.pop(name) for name in names}
+
+    if not (folder / "weightcast" / "__init__.py").exists():
+        raise SystemExit(f"{folder} holds no build of the package")
+    ours = take_modules()
+    sys.path.insert(0, str(folder))
+    try:
+        return importlib.import_module("weightcast")
+    finally:
+        sys.path.pop(0)
+        take_modules()
+        sys.modules.update(ours)
+
+
+def run_against(name, package, rounds, clock):
+    learner, actor = make_ends(name)
+    print(f"  {'send + receive':24}{'this build':>17}{'the other':>17}{'this / other':>15}")
+    for label, kind in PEERS.items():
+        if not issubclass(kind, peers.Weightcast):
+            continue
+        kinds = {"this": kind, "other": type(kind.__name__, (kind,), {"package": package})}
+        samples = {build: [] for build in kinds}
+        for order in list(kinds), list(reversed(kinds)):  # neither always gets the better pages
+            with contextlib.ExitStack() as stack:
+                ways = {b: connect(stack, label, kinds[b], learner, actor, None) for b in order}
+                actions = {build: both_ways(way) for build, way in ways.items()}
+                for build, times in measure(actions, (rounds + 1) // 2, clock).items():
+                    samples[build] += times
+        medians = "".join(f"{statistics.median(t) * 1e6:14,.1f} us" for t in samples.values())
+        print(f"  {label:24}{medians}{ratio(*samples.values()):15.3f}")
 
 
 def main():
@@ -150,16 +209,25 @@ def main():
     )
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--cpu-time", action="store_true", help="count CPU time, not wall time")
+    parser.add_argument(
+        "--against", type=Path, metavar="FOLDER", help="another build, such as its build/*/python"
+    )
     options = parser.parse_args()
+    other = options.against and import_build(options.against)
     torch.set_num_threads(1)
-    weightcast.set_threads(1)
+    for package in filter(None, (weightcast, other)):
+        package.set_threads(1)
     print(
         f"weightcast {weightcast.__version__} ({weightcast.host_isa()}), "
         f"PyTorch {torch.__version__}, Python {platform.python_version()}, "
         f"{os.cpu_count()} {platform.machine()} cores, load {os.getloadavg()[0]:.1f}"
     )
+    clock = time.process_time if options.cpu_time else time.perf_counter
     for name in options.model or [name for name in MODELS if name != "resnet50x10"]:
-        run(name, options.rounds, time.process_time if options.cpu_time else time.perf_counter)
+        if other:
+            run_against(name, other, options.rounds, clock)
+        else:
+            run(name, options.rounds, clock)
 
 
 if __name__ == "__main__":

@@ -145,3 +145,24 @@ def test_without_a_collector():
     assert_same(worker, policy(2))
     sender.shutdown()
     receiver.shutdown()
+
+
+def test_a_workers_load_hooks_run():
+    def model():
+        layer = nn.Linear(2, 2)
+        layer.register_load_state_dict_post_hook(lambda m, _: setattr(m, "cache", m.bias.tolist()))
+        return layer
+
+    learner, worker = model(), model()
+    sender = make_scheme(sync=False)
+    sender.init_on_sender(model=learner, num_workers=1)
+    receiver = pickle.loads(pickle.dumps(sender))
+    receiver.init_on_receiver(model_id="policy", model=worker, worker_idx=0)
+    sender.connect()
+    receiver.connect(worker_idx=0)
+    set_all(learner, 2)
+    sender.send()
+    receiver.receive()
+    assert worker.cache == [2, 2]
+    sender.shutdown()
+    receiver.shutdown()

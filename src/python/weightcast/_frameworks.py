@@ -42,7 +42,6 @@ def classify(kind: type) -> tuple[object, bool]:
     return getattr(kind, "__dlpack_c_exchange_api__", None), is_torch
 
 
-@functools.lru_cache(64)
 def wraps_tensors(kind: type) -> bool:
     """Whether it is a tensor subclass that is made of inner tensors, as quantised weights are.
 

@@ -13,7 +13,7 @@ from typing import Any
 from . import _native
 from ._errors import InvalidError
 from ._frameworks import is_torch_tensor, loaded_torch, view_of, wraps_tensors
-from ._modules import Tree, memories, memory_of, paths
+from ._modules import Tree, memories, memory_of, paths, walk
 from ._names import is_extra_state
 
 # The load code of PyTorch's own layers only renames keys and upgrades old checkpoints.
@@ -96,3 +96,12 @@ def load(tree: Tree, state: dict[str, Any]) -> None:
     else:
         tree.modules[0].load_state_dict(state)
     torch.clear_autocast_cache()  # a hook may have run the model before it changed a weight
+
+
+def reload(module: Any) -> None:
+    """Runs the load code of a module whose tensors have been filled behind its back."""
+    tree = walk(module)
+    if has_load_code(tree):
+        state = module.state_dict()
+        state.update({key: v.clone() for key, v in state.items() if is_torch_tensor(v)})
+        load(tree, state)

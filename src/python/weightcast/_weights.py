@@ -140,7 +140,7 @@ class Binding:
         is_buffer: Which of those are buffers, if that is known.
     """
 
-    _rules = _modules.RULES
+    _rules: tuple[str, ...] = _modules.RULES
 
     def __init__(self, weights: Weights, names: Names | None) -> None:
         self.weights = weights

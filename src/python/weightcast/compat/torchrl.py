@@ -12,6 +12,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._errors import ClosedError, InvalidError, PublisherLostError, TimeoutError
+from .._frameworks import is_module
+from .._loading import reload
 from .._publisher import Publisher
 from .._subscriber import Subscriber
 
@@ -85,9 +87,11 @@ class _Receiving:
         tensors = _flatten(weights)
         _finish_gpu_work(tensors.values())
         self.subscriber.pull(tensors)
-        _finish_gpu_work(tensors.values())
         if (extra := weights.get(_EXTRA_STATE, None)) is not None:
             model.set_extra_state(extra.flatten_keys(".").to_dict())
+        if is_module(model):
+            reload(model)
+        _finish_gpu_work(tensors.values())
         return weights.exclude(_EXTRA_STATE)
 
     def close(self) -> None:
