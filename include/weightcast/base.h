@@ -43,6 +43,13 @@ typedef enum wcast_status {
 
 #define WCAST_MAX_NAME 160 /* bytes in an object's name; no '/', '@', '#' or control character */
 #define WCAST_MAX_PARTICIPANTS 2048 /* open handles on one object, in all processes */
+#define WCAST_MAX_SLOTS 64          /* of a channel */
+
+/* The numbers of a channel's kept versions, in rising order. */
+typedef struct wcast_kept {
+    size_t count;
+    uint64_t versions[WCAST_MAX_SLOTS];
+} wcast_kept;
 
 /* Timeouts are nanoseconds. 0 tries once, and any negative value waits for ever. */
 #define WCAST_SECOND INT64_C(1000000000)

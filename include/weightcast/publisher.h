@@ -3,6 +3,13 @@
  * A channel has a name and a few equal slots, each holding one whole version of its tensors. A
  * publish fills a slot that nobody reads and then makes it the head. Versions count from 1.
  *
+ * By default there are two slots at first. A publish that finds none free adds one, up to
+ * WCAST_MAX_SLOTS, if that leaves half of the free memory; a thread gives back those that have been
+ * idle for three seconds. The slots are on the tensors' GPU if the first two fit in half of its
+ * free memory, and else on the host. With a single slot, a publish waits for its readers to leave
+ * and overwrites it; if that publish is cancelled, fails or dies, there is no version until the
+ * next.
+ *
  * Caveats:
  * - The tensors of one call may be on the host and on one GPU, not on two GPUs.
  * - With tensors on a GPU, a publish only queues its work on the stream. The version appears
@@ -12,24 +19,24 @@
  * - Close before main returns. Queued publishes are otherwise lost, and the library's threads may
  *   still be in CUDA while it shuts down.
  * - Slots in device memory end with their owner: after it dies or closes, nothing more is read
- *   from them or published to them until a successor takes the channel over. */
+ *   from them or published to them until a successor takes the channel over. If a reader has yet to
+ *   read the last version, a close first copies that to host memory. */
 #ifndef WEIGHTCAST_PUBLISHER_H
 #define WEIGHTCAST_PUBLISHER_H
 
 #include "tensor.h"
 
-#define WCAST_MAX_SLOTS 64
-
 typedef struct wcast_publisher wcast_publisher;
 
 typedef struct wcast_publisher_options {
     size_t size;
-    wcast_device memory; /* where the slots are; by default the tensors' GPU, or else the host */
-    wcast_dtype dtype;   /* store the castable floats in this type; by default each in its own */
-    int64_t timeout_ns;  /* for another process that is creating, removing or publishing */
-    uint32_t slots;      /* at least 2; 0 means 3, or as many as fit in 16 MiB up to 16 */
-    double ema_decay;    /* 0, or below 1 to publish a moving average; see wcast_publisher_create */
-    bool resume;         /* adopt a predecessor's last version; see wcast_publisher_create */
+    wcast_device
+        memory;        /* where the slots are; by default the tensors' GPU if they fit; see above */
+    wcast_dtype dtype; /* store the castable floats in this type; by default each in its own */
+    int64_t timeout_ns; /* for another process that is creating, removing or publishing */
+    uint32_t slots;     /* exactly this many, or with 0 as many as are needed; see above */
+    double ema_decay;   /* 0, or below 1 to publish a moving average; see wcast_publisher_create */
+    bool resume;        /* adopt a predecessor's last version; see wcast_publisher_create */
 } wcast_publisher_options;
 #define WCAST_PUBLISHER_OPTIONS_INIT                                                               \
     {                                                                                              \
@@ -44,9 +51,10 @@ typedef struct wcast_publish_options {
     int64_t step;       /* the caller's own tag, which readers get with the version */
     int64_t timeout_ns; /* for readers to free a slot, and for another publisher's turn to end */
     void *stream;
+    bool keep; /* the version holds its slot until wcast_publisher_release */
 } wcast_publish_options;
 #define WCAST_PUBLISH_OPTIONS_INIT                                                                 \
-    { sizeof(wcast_publish_options), NULL, 0, 0, 60 * WCAST_SECOND, NULL }
+    { sizeof(wcast_publish_options), NULL, 0, 0, 60 * WCAST_SECOND, NULL, false }
 
 /* Creates the channel with these tensors' names, shapes and dtypes, and owns it. Publishes
  * nothing. Tensors that describe the same memory alike are tied and stored once; with NULL data
@@ -77,7 +85,7 @@ WCAST_API wcast_status wcast_publisher_attach(const char *name, int64_t timeout_
  * With `only`, the other tensors keep their values and need not be passed. The first publish
  * after a create or take-over ignores `only` and needs them all.
  *
- * Never waits for a reader while slots > 1 + pinned slots + its own publishes in flight. */
+ * It waits for a reader only if no slot is free and none can be added. */
 WCAST_API wcast_status wcast_publisher_publish(wcast_publisher *publisher,
                                                const wcast_tensor *tensors, size_t count,
                                                const wcast_publish_options *options,
@@ -96,6 +104,14 @@ WCAST_API wcast_status wcast_publisher_commit(wcast_publisher *publisher, uint64
 
 /* Gives the claimed slot back unpublished. */
 WCAST_API wcast_status wcast_publisher_cancel(wcast_publisher *publisher);
+
+/* Lets a kept version go; readers that have pinned it keep it until they are done. Fails with
+ * WCAST_ERR_NOT_FOUND if it is not kept. The timeout is for another publisher's turn. */
+WCAST_API wcast_status wcast_publisher_release(wcast_publisher *publisher, uint64_t version,
+                                               int64_t timeout_ns);
+
+/* The visible versions that any publisher has kept. In host memory they outlive it. */
+WCAST_API wcast_status wcast_publisher_kept(wcast_publisher *publisher, wcast_kept *kept);
 
 /* Returns once everything published is visible. Mirrors may follow later. */
 WCAST_API wcast_status wcast_publisher_flush(wcast_publisher *publisher, int64_t timeout_ns);

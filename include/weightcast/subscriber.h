@@ -40,9 +40,10 @@ typedef struct wcast_pull_options {
     size_t size;
     int64_t timeout_ns; /* for a first version, and for a mirror if one is needed */
     void *stream;
+    uint64_t version; /* 0 for the newest; else as in wcast_subscriber_snapshot_of */
 } wcast_pull_options;
 #define WCAST_PULL_OPTIONS_INIT                                                                    \
-    { sizeof(wcast_pull_options), WCAST_FOREVER, NULL }
+    { sizeof(wcast_pull_options), WCAST_FOREVER, NULL, 0 }
 
 typedef struct wcast_follow_options {
     size_t size;
@@ -138,6 +139,15 @@ WCAST_API wcast_status wcast_subscriber_wait(wcast_subscriber *subscriber,
  * released, even past the subscriber's close. */
 WCAST_API wcast_status wcast_subscriber_snapshot(wcast_subscriber *subscriber, int64_t timeout_ns,
                                                  const wcast_snapshot **snapshot);
+
+/* The same for the version with that number, if it is the newest, kept, or pinned by anyone. Else
+ * it fails with WCAST_ERR_NOT_FOUND, and the message lists those that are. 0 means the newest. */
+WCAST_API wcast_status wcast_subscriber_snapshot_of(wcast_subscriber *subscriber, uint64_t version,
+                                                    int64_t timeout_ns,
+                                                    const wcast_snapshot **snapshot);
+
+/* The kept versions that this subscriber can read. */
+WCAST_API wcast_status wcast_subscriber_kept(wcast_subscriber *subscriber, wcast_kept *kept);
 
 /* Releases a snapshot, from any thread. Device memory is unpinned once the work queued on `stream`
  * so far is done. On an error, such as a capturing stream, it is still held. NULL is allowed. */

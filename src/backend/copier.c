@@ -7,11 +7,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* One transfer, and where the CPU and the GPU find the memory: NULL if they cannot. */
+/* Where the CPU or a GPU finds a transfer's slots. Both are NULL unless it reaches both. */
+typedef struct reach {
+    char *slot, *previous;
+} reach;
+
+/* One transfer, and who reaches its slots. */
 typedef struct route {
     wc_copier *copier;
     const wc_transfer *transfer;
-    char *from_host, *from_gpu;
+    reach from_host, from_gpu;
     bool bounces;
 } route;
 
@@ -60,17 +65,24 @@ static wcast_status complete_here(wc_completion completion) {
     return WCAST_OK;
 }
 
-static void set_bases(uint64_t *bases, const wc_transfer *transfer, const char *memory,
-                      const char *bounce) {
+static reach reach_from(const wc_transfer *transfer, wcast_device device) {
+    char *memory = wc_memory_reach(transfer->memory, device);
+    char *previous = transfer->previous ? wc_memory_reach(transfer->previous, device) : NULL;
+    if (!memory || (transfer->previous && !previous))
+        return (reach){0};
+    return (reach){memory + transfer->offset, previous};
+}
+
+static void set_bases(uint64_t *bases, reach slots, const char *bounce) {
     bases[WC_BASE_ZERO] = 0;
-    bases[WC_BASE_SLOT] = memory ? (uintptr_t)memory + transfer->slot_offset : (uintptr_t)bounce;
-    bases[WC_BASE_PREVIOUS] = (uintptr_t)memory + transfer->previous_offset;
+    bases[WC_BASE_SLOT] = (uintptr_t)(slots.slot ? slots.slot : bounce);
+    bases[WC_BASE_PREVIOUS] = (uintptr_t)slots.previous;
 }
 
 static void copy_on_host(const route *way) {
     const wc_plan *plan = &way->copier->host_plan;
     wc_copy copy = {.runs = plan->runs.at, .walks = plan->walks};
-    set_bases(copy.bases, way->transfer, way->from_host, way->copier->bounce);
+    set_bases(copy.bases, way->from_host, way->copier->bounce);
     while (wc_plan_next_pass(plan, &copy)) {
         if (way->transfer->averager)
             wc_averager_run(way->transfer->averager, &copy);
@@ -90,10 +102,10 @@ static wcast_status enqueue_spans(wc_copier *copier, uint8_t action, char *to, c
 static wcast_status enqueue(wc_queue *queue, void *context) {
     const route *way = context;
     wc_copier *copier = way->copier;
-    char *base = copier->memory->base, *slot = base + way->transfer->slot_offset;
+    char *slot = way->transfer->memory->base + way->transfer->offset;
     bool into_slot = copier->binding.direction == WC_INTO_SLOT;
     uint64_t bases[WC_BASES];
-    set_bases(bases, way->transfer, way->from_gpu, copier->bounce_on_gpu);
+    set_bases(bases, way->from_gpu, copier->bounce_on_gpu);
     if (way->bounces && !into_slot)
         WC_TRY(enqueue_spans(copier, WC_COPY, copier->bounce, slot));
     if (way->transfer->averager)
@@ -102,7 +114,8 @@ static wcast_status enqueue(wc_queue *queue, void *context) {
         WC_TRY(copier->gpu->enqueue_plan(queue, &copier->gpu_plan, bases));
     if (way->bounces && into_slot) {
         WC_TRY(enqueue_spans(copier, WC_COPY, slot, copier->bounce));
-        WC_TRY(enqueue_spans(copier, WC_CARRY, slot, base + way->transfer->previous_offset));
+        if (way->transfer->previous)
+            WC_TRY(enqueue_spans(copier, WC_CARRY, slot, way->transfer->previous->base));
     }
     /* Not before the GPU has accepted its share, or a refusal would leave half a version; and not
      * after the submit, whose completion may give the slot away. */
@@ -131,9 +144,11 @@ static void select_bounced(const route *way) {
     const uint8_t *selection = way->transfer->selection;
     uint8_t *bounced = way->copier->bounced.at;
     for (uint32_t i = 0; i < binding->layout->count; i++)
-        bounced[i] = selection && selection[i] == WC_CARRY && !way->from_gpu ? WC_CARRY : WC_SKIP;
+        bounced[i] =
+            selection && selection[i] == WC_CARRY && !way->from_gpu.slot ? WC_CARRY : WC_SKIP;
     for (size_t i = 0; i < binding->count; i++) {
-        bool reaches = binding->tensors.at[i].device == WCAST_HOST ? way->from_host : way->from_gpu;
+        bool reaches =
+            binding->tensors.at[i].device == WCAST_HOST ? way->from_host.slot : way->from_gpu.slot;
         if (!reaches && wc_plan_moves(&binding->bound.at[i], selection))
             bounced[binding->bound.at[i].root] = WC_COPY;
     }
@@ -158,11 +173,11 @@ static wcast_status run_with_gpu(route *way, wcast_device device) {
     wc_copier *copier = way->copier;
     const wc_transfer *transfer = way->transfer;
     WC_TRY(use_gpu(copier, device));
-    way->from_gpu = wc_memory_reach(copier->memory, device);
-    way->bounces = !way->from_gpu || (copier->binding.any_on_host && !way->from_host);
+    way->from_gpu = reach_from(transfer, device);
+    way->bounces = !way->from_gpu.slot || (copier->binding.any_on_host && !way->from_host.slot);
     /* The GPU carries over, since the previous slot may still be in flight there. */
     WC_TRY(wc_plan_update(&copier->gpu_plan, &copier->binding, true, transfer->selection,
-                          way->from_gpu));
+                          way->from_gpu.slot));
     WC_TRY(wc_plan_update(&copier->host_plan, &copier->binding, false, transfer->selection, false));
     if (way->bounces)
         return run_bounced(way);
@@ -178,12 +193,12 @@ static wcast_status place_averages(wc_copier *copier, wc_averager *averager) {
 }
 
 wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer) {
-    WC_TRY(wc_ties_check(&copier->binding, copier->memory, transfer->slot_offset,
-                         transfer->selection));
+    WC_TRY(
+        wc_ties_check(&copier->binding, transfer->memory, transfer->offset, transfer->selection));
     if (transfer->averager && transfer->averager->binding_serial != copier->binding.serial)
         WC_TRY(place_averages(copier, transfer->averager));
-    route way = {copier, transfer, wc_memory_reach(copier->memory, WCAST_HOST), NULL, false};
-    wcast_device device = copier->binding.gpu ? copier->binding.gpu : copier->memory->device;
+    route way = {copier, transfer, reach_from(transfer, WCAST_HOST), {0}, false};
+    wcast_device device = copier->binding.gpu ? copier->binding.gpu : transfer->memory->device;
     if (device != WCAST_HOST)
         return run_with_gpu(&way, device);
     WC_TRY(settle(copier));
@@ -197,12 +212,13 @@ wcast_status wc_copier_run_to_end(wc_copier *copier, const wc_transfer *transfer
     return settle(copier);
 }
 
-wcast_status wc_copier_after(wc_copier *copier, void *stream, wc_completion completion) {
-    if (copier->memory->device == WCAST_HOST) {
+wcast_status wc_copier_after(wc_copier *copier, wcast_device device, void *stream,
+                             wc_completion completion) {
+    if (device == WCAST_HOST) {
         WC_TRY(settle(copier));
         return complete_here(completion);
     }
-    WC_TRY(use_gpu(copier, copier->memory->device));
+    WC_TRY(use_gpu(copier, device));
     return copier->gpu->submit(copier->queue, stream, NULL, NULL, completion);
 }
 

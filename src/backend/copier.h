@@ -12,7 +12,6 @@
 
 typedef struct wc_copier {
     wc_binding binding; /* bind it before a transfer */
-    wc_memory *memory;
     wc_plan host_plan, gpu_plan;
 
     const wc_gpu *gpu;
@@ -23,18 +22,19 @@ typedef struct wc_copier {
 } wc_copier;
 
 typedef struct wc_transfer {
-    uint64_t slot_offset, previous_offset; /* in the memory */
-    const uint8_t *selection;              /* NULL copies every bound tensor */
-    wc_averager *averager; /* NULL, or one that is on; then all tensors are bound and selected */
+    wc_memory *memory;   /* which must outlive the transfer's work */
+    uint64_t offset;     /* of the slot in it */
+    wc_memory *previous; /* the slot that tensors marked WC_CARRY come from, on the same device */
+    const uint8_t *selection; /* NULL copies every bound tensor */
+    wc_averager *averager;    /* NULL, or one that is on; then all tensors are bound and selected */
     void *stream;
     wc_completion completion;
 } wc_transfer;
 
-/* The layout, prefix and memory must outlive the copier. */
+/* The layout and prefix must outlive the copier. */
 static inline wc_copier wc_copier_for(const wc_layout *layout, const char *prefix,
-                                      wc_direction direction, wc_memory *memory) {
-    return (wc_copier){.binding = {.layout = layout, .prefix = prefix, .direction = direction},
-                       .memory = memory};
+                                      wc_direction direction) {
+    return (wc_copier){.binding = {.layout = layout, .prefix = prefix, .direction = direction}};
 }
 
 /* On success the completion runs once, here or on another thread, after those of all earlier
@@ -44,8 +44,9 @@ wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer);
 /* The same, and waits for its end. */
 wcast_status wc_copier_run_to_end(wc_copier *copier, const wc_transfer *transfer);
 
-/* As a run with no copy: for device memory, the completion follows what is on `stream` now. */
-wcast_status wc_copier_after(wc_copier *copier, void *stream, wc_completion completion);
+/* As a run with no copy: for a GPU, the completion follows what is on `stream` now. */
+wcast_status wc_copier_after(wc_copier *copier, wcast_device device, void *stream,
+                             wc_completion completion);
 
 /* Waits for every completion, and reports a transfer that failed after its call returned. */
 wcast_status wc_copier_drain(wc_copier *copier, wc_wait *wait);

@@ -47,6 +47,12 @@ wcast_status wcast_gpu_describe(wcast_device device, wcast_gpu_info *info) {
     return gpu->describe(device, info);
 }
 
+wcast_status wc_gpu_free_bytes(wcast_device device, uint64_t *free_bytes) {
+    const wc_gpu *gpu;
+    WC_TRY(wc_gpu_for(device, &gpu));
+    return gpu->free_bytes(device, free_bytes);
+}
+
 wcast_status wc_gpu_find(const char *uuid, wcast_device *device) {
     int count;
     WC_TRY(wcast_gpu_count(&count));

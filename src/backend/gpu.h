@@ -39,6 +39,7 @@ typedef struct wc_gpu {
     wcast_status (*alloc)(wcast_device device, size_t size_bytes, const char *remedy,
                           void **memory);
     void (*free)(wcast_device device, void *memory);
+    wcast_status (*free_bytes)(wcast_device device, uint64_t *free_bytes);
 
     /* Copies between any two places and waits for that alone: it is in order with no stream. */
     wcast_status (*copy)(wcast_device device, void *to, const void *from, size_t size_bytes);
@@ -99,6 +100,9 @@ wcast_status wc_gpu_for(wcast_device device, const wc_gpu **gpu);
 /* Loads the kernels on each GPU that holds one of the tensors or is `memory`, so that the first
  * transfer or fold need not. */
 wcast_status wc_gpu_prepare(const wcast_tensor *tensors, size_t count, wcast_device memory);
+
+/* How much of the GPU's memory no process has taken. */
+wcast_status wc_gpu_free_bytes(wcast_device device, uint64_t *free_bytes);
 
 /* The GPU with that UUID, or WCAST_ERR_UNAVAILABLE if this process cannot see it. */
 wcast_status wc_gpu_find(const char *uuid, wcast_device *device);

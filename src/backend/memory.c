@@ -1,4 +1,4 @@
-/* Exports, imports and their leases. */
+/* Offers, the leases on device memory, and pinning. */
 #include "backend/memory.h"
 
 #include "shm/roster.h"
@@ -40,8 +40,7 @@ static void lease_free(wc_lease *lease) {
 }
 
 /* Unlists a retired export that nobody has mapped. An importer takes its lease and then sees that
- * the exporter still owns, and the exporter stops owning before this looks, so one sees the other.
- */
+ * the offer stands, and the exporter withdraws it before this looks, so one sees the other. */
 static wc_lease *take_unleased(void) {
     wc_process_lock();
     wc_lease **link = &exports;
@@ -55,7 +54,7 @@ static wc_lease *take_unleased(void) {
     return lease;
 }
 
-static void free_unleased(const wc_gpu *gpu) {
+void wc_memory_free_unleased(const wc_gpu *gpu) {
     for (wc_lease *lease; (lease = take_unleased());) {
         if (lease->base)
             gpu->free(lease->device, lease->base);
@@ -73,39 +72,56 @@ wcast_status wc_memory_choose(const wcast_tensor *tensors, size_t count, wcast_d
     return *memory == WCAST_HOST ? WCAST_OK : wc_gpu_for(*memory, &gpu);
 }
 
-static wcast_status allocate(wc_memory *memory, const char *remedy, wc_export *shared) {
+static wcast_status export_device(wc_memory *memory, const wc_memory_site *site,
+                                  const char *remedy) {
+    WC_TRY(wc_gpu_for(site->device, &memory->gpu));
     const wc_gpu *gpu = memory->gpu;
-    wcast_gpu_info info;
-    void *base;
-    WC_TRY(gpu->describe(memory->device, &info));
-    memcpy(shared->uuid, info.uuid, sizeof shared->uuid);
-    WC_TRY(gpu->alloc(memory->device,
-                      wc_round_up(memory->size_bytes + sizeof shared->id, IPC_GRANULE_BYTES),
-                      remedy, &base));
-    memory->base = memory->lease->base = base;
-    WC_TRY(gpu->copy(memory->device, memory->base + memory->size_bytes, &shared->id,
-                     sizeof shared->id));
-    shared->has_handle = gpu->ipc_export(memory->device, base, shared->handle) == WCAST_OK;
-    return WCAST_OK;
-}
-
-wcast_status wc_memory_export(wc_memory *memory, const wc_segment *segment, wcast_device device,
-                              size_t size_bytes, const char *remedy, wc_export *shared) {
-    *memory = (wc_memory){.size_bytes = size_bytes, .device = device, .writable = true};
-    *shared = (wc_export){.owner = segment->badge, .size_bytes = size_bytes};
-    WC_TRY(wc_gpu_for(device, &memory->gpu));
-    free_unleased(memory->gpu);
-    WC_TRY(wc_random_id(&shared->id));
-    WC_TRY(lease_create(segment, &memory->lease));
+    wc_memory_free_unleased(gpu);
+    WC_TRY(lease_create(site->segment, &memory->lease));
     wc_lease *lease = memory->lease;
-    lease->id = shared->id;
-    lease->device = device;
+    lease->id = memory->id;
+    lease->device = site->device;
     wc_process_lock();
     lease->next = exports;
     exports = lease;
     wc_process_unlock();
-    wcast_status status = allocate(memory, remedy, shared);
-    if (status != WCAST_OK)
+    void *base;
+    WC_TRY(gpu->alloc(site->device,
+                      wc_round_up(site->size_bytes + sizeof memory->id, IPC_GRANULE_BYTES), remedy,
+                      &base));
+    memory->base = lease->base = base;
+    WC_TRY(
+        gpu->copy(site->device, memory->base + site->size_bytes, &memory->id, sizeof memory->id));
+    memory->offer = site->offer;
+    site->offer->owner = site->segment->badge;
+    site->offer->has_handle = gpu->ipc_export(site->device, base, site->offer->handle) == WCAST_OK;
+    return WCAST_OK;
+}
+
+/* Host memory is a whole number of the largest pages. */
+static wc_memory memory_for(const wc_memory_site *site, bool writable) {
+    return (wc_memory){.size_bytes = site->device == WCAST_HOST
+                                         ? wc_round_up(site->size_bytes, WC_LARGEST_PAGE_BYTES)
+                                         : site->size_bytes,
+                       .device = site->device,
+                       .writable = writable};
+}
+
+static wcast_status create_file(wc_memory *memory, const wc_memory_site *site, const char *remedy) {
+    WC_TRY(
+        wc_part_create(site->segment, &site->path, memory->size_bytes, remedy, &memory->mapping));
+    memory->base = memory->mapping.base;
+    return WCAST_OK;
+}
+
+wcast_status wc_memory_create(wc_memory *memory, const wc_memory_site *site, const char *remedy) {
+    *memory = memory_for(site, true);
+    wcast_status status = wc_random_id(&memory->id);
+    if (status == WCAST_OK)
+        status = (site->device == WCAST_HOST ? create_file : export_device)(memory, site, remedy);
+    if (status == WCAST_OK)
+        atomic_store(&site->offer->id, memory->id);
+    else
         wc_memory_close(memory);
     return status;
 }
@@ -123,54 +139,76 @@ static void borrow_if_ours(wc_lease *lease) {
 }
 
 /* An open that succeeds proves nothing: some platforms then read zeros. */
-static wcast_status open_checked(const wc_gpu *gpu, wc_lease *lease, const wc_export *shared) {
-    if (!shared->has_handle)
+static wcast_status open_checked(wc_memory *memory, const wc_offer *offer) {
+    wc_lease *lease = memory->lease;
+    if (!offer->has_handle)
         return wc_fail(WCAST_ERR_UNAVAILABLE, "CUDA IPC could not export the owner's memory");
     void *base;
     uint64_t pattern = 0;
-    WC_TRY(gpu->ipc_open(lease->device, shared->handle, &base));
+    WC_TRY(memory->gpu->ipc_open(lease->device, offer->handle, &base));
     lease->base = base;
     lease->state = OPENED;
-    WC_TRY(gpu->copy(lease->device, &pattern, (char *)base + shared->size_bytes, sizeof pattern));
-    if (pattern != shared->id)
+    WC_TRY(memory->gpu->copy(lease->device, &pattern, (char *)base + memory->size_bytes,
+                             sizeof pattern));
+    if (pattern != memory->id)
         return wc_fail(WCAST_ERR_UNAVAILABLE,
                        "CUDA IPC opened the owner's memory but read other bytes");
     return WCAST_OK;
 }
 
-static wcast_status fail_orphaned(void) {
-    return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");
+/* Fails unless the memory with that id is still on offer. */
+static wcast_status check_offer(const wc_memory_site *site, uint64_t id) {
+    bool stands = id != 0 && atomic_load(&site->offer->id) == id;
+    if (site->device != WCAST_HOST && !wc_owned_by(site->segment, site->offer->owner))
+        return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");
+    return stands ? WCAST_OK
+                  : wc_fail(WCAST_ERR_NOT_FOUND, "%s has been given back", site->path.text);
 }
 
-static wcast_status map_leased(wc_memory *memory, const wc_segment *segment,
-                               const wc_export *shared) {
+/* The offer is copied before the check, since the next allocation may write over it afterwards. */
+static wcast_status import_device(wc_memory *memory, const wc_memory_site *site) {
+    wc_offer offer = {.has_handle = site->offer->has_handle};
+    memcpy(offer.handle, site->offer->handle, sizeof offer.handle);
+    WC_TRY(wc_gpu_for(site->device, &memory->gpu));
+    WC_TRY(lease_create(site->segment, &memory->lease));
     wc_lease *lease = memory->lease;
     lease->state = BORROWED;
-    lease->id = shared->id;
+    lease->id = memory->id;
     lease->device = memory->device;
-    WC_TRY(wc_lock(&lease->locks, WC_BYTE_LEASE(shared->id), WC_SHARED));
-    if (!wc_owned_by(segment, shared->owner))
-        return fail_orphaned();
+    WC_TRY(wc_lock(&lease->locks, WC_BYTE_LEASE(memory->id), WC_SHARED));
+    WC_TRY(check_offer(site, memory->id));
     borrow_if_ours(lease);
     if (!lease->base)
-        WC_TRY(open_checked(memory->gpu, lease, shared));
+        WC_TRY(open_checked(memory, &offer));
     else if (lease->device != memory->device)
         WC_TRY(memory->gpu->enable_peer(memory->device, lease->device));
     memory->base = lease->base;
     return WCAST_OK;
 }
 
-wcast_status wc_memory_import(wc_memory *memory, const wc_segment *segment, const wc_export *shared,
-                              wcast_device device) {
-    *memory = (wc_memory){.size_bytes = shared->size_bytes, .device = device, .writable = true};
-    WC_TRY(wc_gpu_for(device, &memory->gpu));
-    WC_TRY(lease_create(segment, &memory->lease));
-    wcast_status status = map_leased(memory, segment, shared);
+static wcast_status open_file(wc_memory *memory, const wc_memory_site *site) {
+    WC_TRY(wc_file_map(&site->path, memory->writable, &memory->mapping));
+    if (memory->mapping.size_bytes < memory->size_bytes)
+        return wc_fail(WCAST_ERR_REFUSED, "%s is truncated", site->path.text);
+    memory->base = memory->mapping.base;
+    return check_offer(site, memory->id);
+}
+
+wcast_status wc_memory_open(wc_memory *memory, const wc_memory_site *site, bool writable) {
+    *memory = memory_for(site, writable || site->device != WCAST_HOST);
+    uint64_t id = memory->id = atomic_load(&site->offer->id);
+    wcast_status status = (site->device == WCAST_HOST ? open_file : import_device)(memory, site);
     if (status == WCAST_OK)
         return WCAST_OK;
     wc_memory_close(memory);
-    /* Its death in mid-import is the cause, whatever CUDA made of it. */
-    return wc_owned_by(segment, shared->owner) ? status : fail_orphaned();
+    WC_TRY(check_offer(site, id)); /* its going is then the cause, whatever came of that */
+    return status;
+}
+
+void wc_memory_withdraw(wc_memory *memory) {
+    if (memory->offer)
+        atomic_store(&memory->offer->id, 0);
+    memory->offer = NULL;
 }
 
 /* Keeps the thread's message as the cause of a fallback. */
@@ -242,7 +280,16 @@ static void end_lease(const wc_gpu *gpu, wc_lease *lease) {
             gpu->ipc_close(lease->device, lease->base);
         lease_free(lease);
     }
-    free_unleased(gpu);
+    wc_memory_free_unleased(gpu);
+}
+
+void wc_memory_destroy(wc_memory *memory) {
+    if (memory->pinned_by != WCAST_HOST)
+        memory->gpu->unpin(memory->pinned_by, memory->base);
+    memory->pinned_by = WCAST_HOST;
+    if (memory->mapping.base) /* where it fails, the pages go with the last mapping */
+        madvise(memory->mapping.base, memory->mapping.size_bytes, MADV_REMOVE);
+    wc_memory_close(memory);
 }
 
 void wc_memory_close(wc_memory *memory) {
@@ -250,8 +297,10 @@ void wc_memory_close(wc_memory *memory) {
     wc_failure_keep(&earlier, WCAST_ERR_SYSTEM);
     if (memory->pinned_by != WCAST_HOST)
         memory->gpu->unpin(memory->pinned_by, memory->base);
+    wc_memory_withdraw(memory);
     if (memory->lease)
         end_lease(memory->gpu, memory->lease);
+    wc_file_unmap(&memory->mapping);
     *memory = (wc_memory){0};
     wc_failure_take(&earlier);
 }

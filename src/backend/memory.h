@@ -1,8 +1,9 @@
 /* Memory that processes share, on the host or on a GPU, and how a GPU's kernels reach it.
  *
- * Freeing device memory that another process has mapped is undefined. So each importer holds a
- * lease, a lock in the object's segment, and an exporter that closes while any is held leaves the
- * memory to this process's next export or close of device memory. */
+ * Its creator describes it in an offer, which lies in shared memory. On the host it is a file.
+ * Freeing device memory that another process has mapped is undefined, so each importer holds a
+ * lease, a lock in the object's segment. A creator that closes while any is held leaves the memory
+ * to wc_memory_free_unleased, which every create and close of device memory calls. */
 #ifndef WC_BACKEND_MEMORY_H
 #define WC_BACKEND_MEMORY_H
 
@@ -12,26 +13,37 @@
 /* Host memory is pinned for a GPU in whole pages, on machines with pages of any size. */
 #define WC_LARGEST_PAGE_BYTES ((uint64_t)64 << 10)
 
-/* What an importer needs. It lies in shared memory. */
-typedef struct wc_export {
-    uint64_t id;    /* random; also the pattern, stored after the data, that importers check */
-    uint64_t owner; /* the exporter's badge */
-    uint64_t size_bytes;
+typedef struct wc_offer {
+    /* Random, and written last; 0 while there is no memory to be had. In device memory it is also
+     * the pattern, stored after the data, that importers check. */
+    _Atomic uint64_t id;
+    uint64_t owner;      /* the creator's badge */
     uint64_t has_handle; /* 0 where the platform has no IPC */
     uint8_t handle[WC_IPC_HANDLE_BYTES];
-    char uuid[48];
-} wc_export;
-static_assert(sizeof(wc_export) == 144, "shared layout");
+} wc_offer;
+static_assert(sizeof(wc_offer) == 88, "shared layout");
 
-/* A zeroed one is closed. */
+/* Where one allocation is to be made or found. */
+typedef struct wc_memory_site {
+    const wc_segment *segment;
+    wc_path path; /* of its file, on the host */
+    wc_offer *offer;
+    wcast_device device;
+    size_t size_bytes;
+} wc_memory_site;
+
+/* A zeroed one is closed. It may be moved while no work on it is queued. */
 typedef struct wc_memory {
+    uint64_t id; /* its offer's; 0 for a view of someone else's mapping */
     char *base;
     size_t size_bytes;
     wcast_device device; /* the host, or the GPU in whose context it is mapped */
     bool writable;
 
     const wc_gpu *gpu;
+    wc_mapping mapping;     /* of host memory */
     struct wc_lease *lease; /* of device memory */
+    wc_offer *offer;        /* of device memory that this process created and has not withdrawn */
     wcast_device pinned_by; /* of host memory: the GPU that registered it, if any */
     wcast_device reached_from;
     char *reached_at;
@@ -46,15 +58,23 @@ static inline wc_memory wc_memory_on_host(char *base, size_t size_bytes, bool wr
 /* Turns WCAST_DEVICE_AUTO into the tensors' GPU or else the host, and checks that a GPU exists. */
 wcast_status wc_memory_choose(const wcast_tensor *tensors, size_t count, wcast_device *memory);
 
-/* Allocates device memory for the segment's owner, who must give up owning before it closes this.
- */
-wcast_status wc_memory_export(wc_memory *memory, const wc_segment *segment, wcast_device device,
-                              size_t size_bytes, const char *remedy, wc_export *shared);
+/* Allocates memory and offers it. Device memory is for the segment's owner alone, and its offer
+ * must stay mapped until the memory is withdrawn or closed. */
+wcast_status wc_memory_create(wc_memory *memory, const wc_memory_site *site, const char *remedy);
 
-/* Maps exported memory for `device`, in the exporter's own process too. Fails with
- * WCAST_ERR_PEER_LOST if the exporter is gone. */
-wcast_status wc_memory_import(wc_memory *memory, const wc_segment *segment, const wc_export *shared,
-                              wcast_device device);
+/* Maps offered memory, in its creator's own process too. Fails with WCAST_ERR_PEER_LOST if device
+ * memory has gone with its owner, and with WCAST_ERR_NOT_FOUND if the offer is withdrawn. */
+wcast_status wc_memory_open(wc_memory *memory, const wc_memory_site *site, bool writable);
+
+/* Ends the offer of device memory that this process created. Closing does so too. */
+void wc_memory_withdraw(wc_memory *memory);
+
+/* Closes memory that nobody will use again. Host pages are freed even where others still map them.
+ */
+void wc_memory_destroy(wc_memory *memory);
+
+/* Frees the device memory that this process has closed and no importer maps any more. */
+void wc_memory_free_unleased(const wc_gpu *gpu);
 
 /* Where kernels on `device` find the base, or NULL if they cannot. Pins host memory at first use.
  */

@@ -3,10 +3,10 @@
 
 #include <stdlib.h>
 
-bool wc_staging_needed(wc_copier *copier) {
+bool wc_staging_needed(const wc_copier *copier, wc_memory *slot) {
     const wc_binding *source = &copier->binding;
-    return (source->any_on_host && !wc_memory_reach(copier->memory, WCAST_HOST)) ||
-           (source->gpu != WCAST_HOST && !wc_memory_reach(copier->memory, source->gpu));
+    return (source->any_on_host && !wc_memory_reach(slot, WCAST_HOST)) ||
+           (source->gpu != WCAST_HOST && !wc_memory_reach(slot, source->gpu));
 }
 
 static wcast_status lay_out(wc_staging *staging, const wc_binding *source) {
@@ -20,9 +20,9 @@ static wcast_status lay_out(wc_staging *staging, const wc_binding *source) {
     return wc_layout_create(&staging->layout, staging->packed.at, whole->count, WCAST_DTYPE_NONE);
 }
 
-static wcast_status allocate(wc_staging *staging, const wc_copier *copier) {
+static wcast_status allocate(wc_staging *staging, const wc_copier *copier, const wc_memory *slot) {
     const wc_binding *source = &copier->binding;
-    wcast_device device = source->gpu != WCAST_HOST ? source->gpu : copier->memory->device;
+    wcast_device device = source->gpu != WCAST_HOST ? source->gpu : slot->device;
     void *base;
     if (!staging->layout.table)
         WC_TRY(lay_out(staging, source));
@@ -30,8 +30,8 @@ static wcast_status allocate(wc_staging *staging, const wc_copier *copier) {
     WC_TRY(staging->gpu->pinned_alloc(device, staging->layout.size_bytes, &base));
     staging->allocated_by = device;
     staging->buffer = wc_memory_on_host(base, staging->layout.size_bytes, true);
-    staging->pack = wc_copier_for(&staging->layout, "", WC_INTO_SLOT, &staging->buffer);
-    staging->spread = wc_copier_for(source->layout, "", WC_INTO_SLOT, copier->memory);
+    staging->pack = wc_copier_for(&staging->layout, "", WC_INTO_SLOT);
+    staging->spread = wc_copier_for(source->layout, "", WC_INTO_SLOT);
     staging->spread.binding.boxes = source->boxes;
     return WCAST_OK;
 }
@@ -61,13 +61,14 @@ static wcast_status pack(wc_staging *staging, const wc_binding *source,
     }
     WC_TRY(reach_buffer(staging, source->gpu, &base));
     WC_TRY(wc_bind(&staging->pack.binding, source->tensors.at, source->count));
-    return run_to_end(&staging->pack, &(wc_transfer){.selection = staging->selection.at,
+    return run_to_end(&staging->pack, &(wc_transfer){.memory = &staging->buffer,
+                                                     .selection = staging->selection.at,
                                                      .stream = transfer->stream});
 }
 
 static wcast_status spread(wc_staging *staging, wc_transfer transfer) {
     const wc_layout *whole = staging->spread.binding.layout;
-    wcast_device device = staging->spread.memory->device;
+    wcast_device device = transfer.memory->device;
     wcast_tensor *packed = staging->packed.at;
     char *base;
     WC_TRY(reach_buffer(staging, device, &base));
@@ -83,7 +84,7 @@ static wcast_status spread(wc_staging *staging, wc_transfer transfer) {
 wcast_status wc_staging_run(wc_staging *staging, const wc_copier *copier,
                             const wc_transfer *transfer) {
     if (!staging->buffer.base)
-        WC_TRY(allocate(staging, copier));
+        WC_TRY(allocate(staging, copier, transfer->memory));
     WC_TRY(pack(staging, &copier->binding, transfer));
     WC_TRY(spread(staging, *transfer));
     transfer->completion.done(transfer->completion.context, true);

@@ -20,10 +20,10 @@ typedef struct wc_staging {
 } wc_staging;
 
 /* Whether the copier's bound shards need it. */
-bool wc_staging_needed(wc_copier *copier);
+bool wc_staging_needed(const wc_copier *copier, wc_memory *slot);
 
 /* Does what wc_copier_run would, and waits for it. The transfer needs a selection and a completion,
- * and the copier must always have the same layout, boxes and memory. */
+ * and the copier must always have the same layout and boxes. */
 wcast_status wc_staging_run(wc_staging *staging, const wc_copier *copier,
                             const wc_transfer *transfer);
 

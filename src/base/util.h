@@ -12,6 +12,15 @@ static inline uint64_t wc_bit(unsigned index) {
     return UINT64_C(1) << index;
 }
 
+/* The index of the lowest bit that is set. One must be. */
+static inline uint32_t wc_lowest_bit(uint64_t bits) {
+    return (uint32_t)__builtin_ctzll(bits);
+}
+
+static inline uint32_t wc_bit_count(uint64_t bits) {
+    return (uint32_t)__builtin_popcountll(bits);
+}
+
 /* Folds a value into a running digest. Not for use against an adversary. */
 static inline uint64_t wc_mix(uint64_t digest, uint64_t value) {
     digest = (digest ^ value) * 0x9e3779b97f4a7c15U;

@@ -1,4 +1,5 @@
-/* One process's view of a channel's slots, with their layout, labels and stamps. */
+/* One process's view of a channel's arena: its layout, and its slots with their labels and stamps.
+ * arena.c makes and maps it, and versions.c reads what the slots hold. */
 #ifndef WC_CHANNEL_ARENA_H
 #define WC_CHANNEL_ARENA_H
 
@@ -6,31 +7,71 @@
 
 #include <weightcast/subscriber.h>
 
-/* Must not move while a copier uses it. A zeroed one is closed. */
+/* Must not move while open. A zeroed one is closed. */
 typedef struct wc_arena {
     wc_channel *channel;  /* borrowed */
     wc_arena_shape shape; /* a private copy, validated */
     wc_arena_header *header;
     wc_layout layout;
     wc_mapping mapping;
-    wc_memory memory; /* the slots; on a GPU, without a base until they are imported */
+    bool writable;
+
+    bool is_mapped;        /* `device` is settled, so slots can be mapped as they are met */
+    wcast_device device;   /* the host, or the GPU in whose context the slots are mapped */
+    uint64_t removals_met; /* the header's count, when mappings were last dropped */
+    wc_memory slots[WCAST_MAX_SLOTS];
 } wc_arena;
 
-/* For the owner: makes the channel's next arena, which is not yet in use. Copies the layout. */
-wcast_status wc_arena_create(wc_arena *arena, wc_channel *channel, const wc_layout *layout,
-                             wcast_device memory, uint32_t slot_count, wc_arena_use use);
+/* What an owner asks of its arena. */
+typedef struct wc_arena_plan {
+    const wc_layout *layout;
+    wcast_device memory;
+    uint32_t slot_count; /* or WC_GROWING */
+    bool gpu_was_full;   /* the reason why `memory` is the host */
+    wc_purpose purpose;
+} wc_arena_plan;
 
-/* Maps the arena in use. Makes no CUDA call. */
+/* For the owner: makes the channel's next arena, without slots and not yet in use. */
+wcast_status wc_arena_create(wc_arena *arena, wc_channel *channel, const wc_arena_plan *plan);
+
+/* Maps the header of the arena in use, and no slot. Makes no CUDA call. */
 wcast_status wc_arena_open(wc_arena *arena, wc_channel *channel, bool writable);
 
-/* Maps slots that are in device memory, for `device`. */
-wcast_status wc_arena_import(wc_arena *arena, wcast_device device);
-
-/* The same unless they are mapped: for `device` if it can be done, and else for their own GPU. */
+/* Maps the slots that are present, in device memory for that GPU. On failure none is mapped. */
 wcast_status wc_arena_map(wc_arena *arena, wcast_device device);
+
+/* The same unless they are mapped: for `device` if it can be done, and else where they are. */
+wcast_status wc_arena_map_near(wc_arena *arena, wcast_device device);
+
+/* Maps a slot that is pinned or claimed, if it has come since the arena was mapped. */
+wcast_status wc_arena_map_slot(wc_arena *arena, uint32_t slot);
+
+/* Unmaps the slots that have been given back. One load if there are none. */
+void wc_arena_drop_removed(wc_arena *arena);
+
+static inline bool wc_arena_has_removed(const wc_arena *arena) {
+    return atomic_load(&arena->header->removals) != arena->removals_met;
+}
+
+/* Adding and removing need the turn, except that slots on a GPU are the owner's alone. */
+wcast_status wc_arena_add_slot(wc_arena *arena, uint32_t slot, const char *remedy);
+
+/* Removes a claimed slot. Giving its memory back takes a while, and is left to wc_memory_destroy.
+ */
+wc_memory wc_arena_remove_slot(wc_arena *arena, uint32_t slot);
+
+/* Removes the file that a process left if it died while adding or removing a slot. */
+void wc_arena_repair(wc_arena *arena);
 
 /* Keeps the thread's message. */
 void wc_arena_close(wc_arena *arena);
+
+/* The path of a file that lasts as long as the arena does. */
+wc_path wc_arena_path(const wc_arena *arena, const char *suffix);
+
+static inline uint64_t wc_arena_slots(const wc_arena *arena) {
+    return atomic_load(&arena->header->present);
+}
 
 static inline bool wc_arena_is_current(const wc_arena *arena) {
     return atomic_load(&arena->channel->control->arena) == arena->shape.serial;
@@ -38,34 +79,10 @@ static inline bool wc_arena_is_current(const wc_arena *arena) {
 
 /* Whether its slots ended with their owner. One system call if they are on a GPU. */
 static inline bool wc_arena_is_orphaned(const wc_arena *arena) {
-    return arena->shape.on_gpu && !wc_owned_by(&arena->channel->segment, arena->shape.shared.owner);
+    return arena->shape.on_gpu && !wc_owned_by(&arena->channel->segment, arena->shape.owner);
 }
 
-/* What a writer is then told. */
-static inline wcast_status wc_arena_fail_orphaned(void) {
-    return wc_fail(WCAST_ERR_PEER_LOST,
-                   "the owner of its device memory is gone; create it again to take it over");
-}
-
-static inline uint64_t wc_arena_offset(const wc_arena *arena, uint32_t slot) {
-    return slot * arena->layout.size_bytes;
-}
-
-static inline char *wc_arena_slot(const wc_arena *arena, uint32_t slot) {
-    return arena->memory.base + wc_arena_offset(arena, slot);
-}
-
-/* Aligned to 64 bytes. */
-void *wc_arena_notes(const wc_arena *arena);
-
-static inline uint64_t wc_arena_annex_offset(const wc_arena *arena) {
-    return wc_arena_offset(arena, arena->shape.slot_count);
-}
-
-/* Fails, saying why, unless publishers other than the owner may write to it. */
-wcast_status wc_arena_require_plain(const wc_arena *arena);
-
-/* What a slot holds. To be relied on only while it is the head or pinned. */
+/* What a slot holds. To be relied on only while it is the head, kept or pinned. */
 wcast_version wc_arena_label(const wc_arena *arena, uint32_t slot);
 
 /* What the head holds, or all zeros, without a pin. Check afterwards that the arena is current. */
@@ -75,8 +92,15 @@ static inline bool wc_same_version(const wcast_version *a, const wcast_version *
     return a->number == b->number && a->channel_id == b->channel_id;
 }
 
-/* Pins the head, or returns WC_NO_SLOT if this arena has none. */
-uint32_t wc_arena_pin(wc_arena *arena);
+/* Pins and maps the slot of version `number`, or with 0 of the head. Gives WC_NO_SLOT if this arena
+ * has no such version to be had. It waits only for a publisher that has claimed that very slot. */
+wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint32_t *slot);
+
+/* Lists the kept versions in rising order, and returns how many there are. */
+size_t wc_arena_kept(const wc_arena *arena, uint64_t numbers[WCAST_MAX_SLOTS]);
+
+/* Fails with WCAST_ERR_NOT_FOUND, listing the versions that can be had. */
+wcast_status wc_arena_fail_missing(const wc_arena *arena, uint64_t number);
 
 /* Marks with `action` the tensors that changed after version `since`, and the rest WC_SKIP. */
 void wc_arena_select_changed(const wc_arena *arena, uint64_t since, uint8_t action,

@@ -85,6 +85,13 @@ void wc_channel_unpin(wc_channel *channel, uint32_t slot) {
     wc_bell_ring(&channel->control->freed);
 }
 
+size_t wc_channel_own_pins(wc_channel *channel, uint32_t slot) {
+    pthread_mutex_lock(&channel->mutex);
+    size_t count = channel->pins[slot].count;
+    pthread_mutex_unlock(&channel->mutex);
+    return count;
+}
+
 /* A claim reads the pins and then the soft pins, so it finds the slot in one of them. */
 void wc_channel_soften(wc_channel *channel, uint32_t slot) {
     atomic_store(&channel->segment.entry->words[WC_WORD_SOFT_PINS], wc_bit(slot));
@@ -94,6 +101,29 @@ void wc_channel_soften(wc_channel *channel, uint32_t slot) {
 /* Pairs with the clearing in a claim: if this comes first, so did every read of the slot. */
 bool wc_channel_unpin_soft(wc_channel *channel) {
     return atomic_exchange(&channel->segment.entry->words[WC_WORD_SOFT_PINS], 0) != 0;
+}
+
+static uint64_t union_of(const wc_channel *channel, int word) {
+    const wc_segment *segment = &channel->segment;
+    uint64_t slots = 0;
+    for (size_t i = 0, count = wc_roster_size(segment); i < count; i++)
+        slots |= atomic_load(&segment->header->roster[i].words[word]);
+    return slots;
+}
+
+uint64_t wc_channel_pins(const wc_channel *channel) {
+    return union_of(channel, WC_WORD_PINS);
+}
+
+uint64_t wc_channel_soft_pins(const wc_channel *channel) {
+    return union_of(channel, WC_WORD_SOFT_PINS);
+}
+
+uint64_t wc_channel_in_use(const wc_channel *channel) {
+    uint32_t head_slot = wc_head_slot(atomic_load(&channel->control->head));
+    uint64_t slots = head_slot < WCAST_MAX_SLOTS ? wc_bit(head_slot) : 0;
+    slots |= atomic_load(&channel->control->kept);
+    return slots | wc_channel_pins(channel);
 }
 
 static void unpin_when_done(void *context, bool ok) {

@@ -49,11 +49,21 @@ void wc_channel_pin_slot(wc_channel *channel, uint32_t slot);
 /* Any thread may unpin. */
 void wc_channel_unpin(wc_channel *channel, uint32_t slot);
 
+/* How many pins this handle has on the slot. */
+size_t wc_channel_own_pins(wc_channel *channel, uint32_t slot);
+
 /* Trades a pin for a soft one, which never makes a publisher wait. One for each handle. */
 void wc_channel_soften(wc_channel *channel, uint32_t slot);
 
 /* Drops the soft pin. False if a publisher has taken the slot, so that what was read is void. */
 bool wc_channel_unpin_soft(wc_channel *channel);
+
+/* The slots that anyone pins, the dead included, and those under a soft pin. */
+uint64_t wc_channel_pins(const wc_channel *channel);
+uint64_t wc_channel_soft_pins(const wc_channel *channel);
+
+/* Steps 2 and 3: the head's slot, the kept and the pinned. */
+uint64_t wc_channel_in_use(const wc_channel *channel);
 
 /* A completion that unpins. */
 wc_completion wc_channel_unpinner(wc_channel *channel, uint32_t slot);

@@ -1,19 +1,29 @@
 /* What a channel keeps in shared memory: the control block in its segment, which lasts as long as
- * the channel, and an arena in a part, which a new owner may replace.
+ * the channel, and an arena in a part, which a new owner may replace. Each of an arena's slots is
+ * an allocation of its own, a file or device memory.
  *
  * The protocol, all of whose accesses are sequentially consistent:
  *
- *     publisher, holding the turn             reader
- *       1. read the slots being written         a. read the head
- *       2. read the head                        b. add its slot to the own pins
- *       3. read every reader's pins             c. read the head again; if it moved, start over
- *       4. claim and fill a slot in none        d. read the slot
- *       5. move the head to it                  e. remove the pin
- *       6. clear its writing mark
+ *     publisher, holding the turn               reader
+ *       1. read the slots marked as writing       a. read the head
+ *       2. read the head, then the kept slots     b. add its slot to the own pins
+ *       3. read every reader's pins               c. read the head again; if it moved, start over
+ *       4. mark a slot in none of them; read      d. read the slot
+ *          the pins again, and start over if      e. remove the pin
+ *          they have it
+ *       5. clear its label and fill it
+ *       6. label it, and move the head to it
+ *       7. clear its mark
  *
- * Steps 5 and 6 may run on the completion thread while the next publish is at 1 to 3, so a slot
- * passes from "being written" to "head" to "pinned" in the order in which a claim looks for it,
- * and is always found in one of them. If 3 misses b, then c sees a head that has left the slot.
+ * Steps 6 and 7 may run on the completion thread while the next publish is at 1 to 3, so a slot
+ * passes from "writing" to "head" to "pinned" in the order in which a claim looks for it, and is
+ * always found in one of them. If 3 misses b, then c sees a head that has left the slot.
+ *
+ * A reader that wants a version by number pins a slot that need not be the head. At c it reads the
+ * slot's mark and then its label: either it sees the mark, or step 4 sees its pin.
+ *
+ * A slot is given back by steps 1 to 4 too, so never under a reader. An arena with a single slot
+ * takes the head off it before step 1, and its readers wait while it is marked.
  *
  * A relay reads for as long as a network takes, so after c it trades its pin for a soft one. A
  * publisher with no other slot clears that and writes, and the relay discards what it read. */
@@ -21,6 +31,8 @@
 #define WC_CHANNEL_CONTROL_H
 
 #include "backend/memory.h"
+
+#include <weightcast/subscriber.h>
 
 enum { WC_ROLE_PUBLISHER = 1, WC_ROLE_READER, WC_ROLE_RELAY };
 
@@ -35,7 +47,7 @@ enum {
 enum { WC_WORD_ARRIVED = WC_WORD_SEEN }; /* a publisher's, in place of that one; see learner.h */
 
 /* The head is a version's number and its slot in one word. After a take-over that replaced the
- * arena it has a number but no slot. */
+ * arena, and while a single slot is overwritten, it has a number but no slot. */
 #define WC_NO_SLOT UINT32_MAX
 #define WC_MAX_VERSION (UINT64_MAX >> 8)
 
@@ -64,6 +76,7 @@ typedef struct wc_control {
     /* The publishers' own. */
     _Alignas(64) _Atomic uint64_t turn; /* a baton, held from a first claim to a last commit */
     _Atomic uint64_t writing;           /* slots claimed and not yet committed or given back */
+    _Atomic uint64_t kept;              /* slots whose versions stay until they are released */
     _Atomic uint64_t suspect;           /* slots that a dead publisher's GPU may still write */
     _Atomic uint32_t full_due;          /* the owner is new, and the next version must be whole */
     _Atomic uint32_t turn_wanted;       /* another publisher waits for the turn */
@@ -78,6 +91,10 @@ typedef struct wc_control {
     /* Rung when a slot or the turn may have come free, and when a reader has read. */
     _Alignas(64) wc_bell freed;
 
+    /* From a further publisher to the owner of device memory, who alone can add a slot. */
+    _Atomic uint32_t slot_wanted;
+    wc_bell supply_bell;
+
     /* Between subscribers and the owner's keeper of the host mirror. */
     _Alignas(64) _Atomic uint64_t mirror_requests;
     _Atomic uint64_t mirrored;        /* the arena for which the mirror is up, or 0 */
@@ -88,46 +105,57 @@ typedef struct wc_control {
 } wc_control;
 static_assert(sizeof(wc_control) == 768, "shared layout");
 
-/* Which version a slot holds. Steady while the slot is the head or pinned. */
+/* Which version a slot holds. Steady while the slot is the head, kept or pinned. */
 typedef struct wc_label {
     _Atomic uint64_t version; /* 0 from its claim on, so that half a write is never trusted */
     _Atomic uint64_t id;
     _Atomic int64_t step;
+    _Atomic int64_t used_ns; /* when it was last claimed or seen in use; in relaxed order */
 } wc_label;
 
-/* What makes an arena's versions. Only a plain one takes further publishers. */
-enum { WC_PLAIN, WC_MOVING_AVERAGE, WC_REDUCER };
+/* The number comes last, and releases the rest to whoever reads it. */
+static inline void wc_label_write(wc_label *label, wcast_version version) {
+    atomic_store_explicit(&label->step, version.step, memory_order_release);
+    atomic_store_explicit(&label->id, version.channel_id, memory_order_release);
+    atomic_store_explicit(&label->version, version.number, memory_order_release);
+}
 
-/* What an arena is for, and the room that this needs. All zeros is a plain one. */
-typedef struct wc_arena_use {
-    uint32_t purpose;
-    uint32_t settings;    /* the purpose's own */
-    uint64_t notes_bytes; /* on the host, zeros at first */
-    uint64_t annex_bytes; /* behind the slots, in their memory */
-} wc_arena_use;
+/* What makes an arena's versions, in its owner's own terms. All zeros means plain publishes. */
+typedef struct wc_purpose {
+    uint64_t tag;     /* a successor uses the arena again only under the same one */
+    char refusal[96]; /* unless the tag is 0: why a plain publisher cannot attach */
+} wc_purpose;
+
+/* The count of slots of an arena that adds them as needed, and how many it has when none is. */
+enum { WC_GROWING = 0, WC_SLOTS_AT_REST = 2 };
 
 /* The fields of an arena that never change. */
 typedef struct wc_arena_shape {
     uint64_t serial;
+    uint64_t owner; /* the badge of the one who made it */
     uint64_t tensor_count;
     uint64_t table_size_bytes;
-    uint32_t slot_count;
-    uint32_t on_gpu;
-    wc_arena_use use;
-    wc_export shared; /* if on a GPU */
+    uint32_t slot_count; /* or WC_GROWING */
+    uint16_t on_gpu;
+    uint16_t gpu_was_full; /* why it is on the host */
+    char uuid[48];         /* of its GPU */
+    wc_purpose purpose;
 } wc_arena_shape;
 
-/* The start of an arena's file. The layout's table and the notes follow the stamps, and then, from
- * the next multiple of 64 KiB, the slots if they are on the host.
+/* The start of an arena's file. The layout's table follows the stamps.
  *
  * A stamp is the version in which a tensor last changed. Stamps are written before the head moves
  * and never fall, so one that is too high, as from a publish that died, only costs a copy. */
 typedef struct wc_arena_header {
     wc_arena_shape shape;
+    _Alignas(64) _Atomic uint64_t present;     /* one bit for each slot that exists */
+    _Atomic uint64_t removals;                 /* of slots, so far */
+    _Atomic uint32_t changing;                 /* 1 + the slot being added or removed, or 0 */
     _Alignas(64) _Atomic uint64_t all_changed; /* a stamp for every tensor at once */
     wc_label labels[WCAST_MAX_SLOTS];
+    wc_offer offers[WCAST_MAX_SLOTS];
     _Atomic uint64_t stamps[];
 } wc_arena_header;
-static_assert(sizeof(wc_arena_header) == 1856, "shared layout");
+static_assert(sizeof(wc_arena_header) == 8000, "shared layout");
 
 #endif

@@ -33,19 +33,19 @@ static bool is_behind(const wc_channel *mirror, const wc_arena *source) {
 
 static wcast_status open_mirror(wc_keeper *keeper) {
     const wc_arena *source = keeper->source;
-    wcast_device device = source->memory.device;
+    wcast_device device = source->device;
     wc_path path = mirror_path(source);
     wc_wait wait = wc_wait_for(WCAST_SECOND);
     WC_TRY(keeper->gpu->adopt_thread(device));
     WC_TRY(wc_reserve(keeper->selection, source->layout.count));
     WC_TRY(keeper->gpu->queue_create(device, &keeper->queue));
-    WC_TRY(wc_writer_create(&keeper->mirror, &path, &source->layout, WCAST_HOST,
-                            source->shape.slot_count, &wait));
+    wc_writer_plan plan = {.arena = {.layout = &source->layout,
+                                     .slot_count = wc_mirror_slot_count(source->shape.slot_count)}};
+    WC_TRY(wc_writer_create(&keeper->mirror, &path, &plan, &wait));
     /* A snapshot may have kept this mirror from an earlier channel of the same name. */
     wc_control *mirror = keeper->mirror.channel->control;
     if (atomic_load(&mirror->id) != atomic_load(&source->channel->control->id))
         atomic_store(&mirror->head, wc_head(0, WC_NO_SLOT));
-    wc_memory_reach(&keeper->mirror.arena.memory, device); /* pins it, if it can be */
     atomic_store(&source->channel->control->mirrored, source->shape.serial);
     return WCAST_OK;
 }
@@ -89,8 +89,8 @@ static wcast_status fill(wc_keeper *keeper, wc_claim *claim, uint32_t slot) {
     select_since(keeper, wc_arena_newest(arena), claim->version);
     wc_arena_stamp(arena, claim->version.number, keeper->selection.at);
     select_since(keeper, claim->stale, claim->version);
-    keeper->from = wc_arena_slot(keeper->source, slot);
-    keeper->to = wc_arena_slot(arena, claim->slot);
+    keeper->from = keeper->source->slots[slot].base;
+    keeper->to = claim->memory->base;
     WC_TRY(keeper->gpu->submit(keeper->queue, WC_OWN_STREAM, enqueue_changed, keeper,
                                (wc_completion){0}));
     wc_wait wait = wc_wait_firmly();
@@ -105,7 +105,9 @@ static wcast_status forward(wc_keeper *keeper) {
     wcast_status status = wc_writer_claim(&keeper->mirror, &wait, &claim);
     wc_writer_end(&keeper->mirror);
     WC_TRY(status);
-    uint32_t slot = wc_arena_pin(keeper->source);
+    wc_memory_reach(claim->memory, keeper->source->device); /* pins it, if it can be */
+    uint32_t slot;
+    status = wc_arena_pin(keeper->source, 0, &wait, &slot);
     if (slot != WC_NO_SLOT) {
         status = fill(keeper, claim, slot);
         wc_channel_unpin(keeper->source->channel, slot);
@@ -146,11 +148,13 @@ static void *keep(void *argument) {
 }
 
 wcast_status wc_keeper_start(wc_arena *source, wc_keeper **out) {
+    const wc_gpu *gpu;
+    WC_TRY(wc_gpu_for(source->device, &gpu));
     wc_keeper *keeper = calloc(1, sizeof *keeper);
     if (!keeper)
         return wc_fail_memory();
     keeper->source = source;
-    keeper->gpu = source->memory.gpu;
+    keeper->gpu = gpu;
     keeper->answered = atomic_load(&source->channel->control->mirror_requests);
     errno = wc_thread_start(&keeper->thread, "wcast-mirror", keep, keeper);
     if (errno != 0) {

@@ -8,6 +8,11 @@
 
 typedef struct wc_keeper wc_keeper;
 
+/* A mirror claims a slot before it knows that there is a version to copy, so it needs a second. */
+static inline uint32_t wc_mirror_slot_count(uint32_t of_source) {
+    return of_source == 1 ? WC_GROWING : of_source;
+}
+
 /* For the owner of slots on a GPU: starts the thread that answers requests. */
 wcast_status wc_keeper_start(wc_arena *source, wc_keeper **keeper);
 

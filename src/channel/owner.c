@@ -1,56 +1,124 @@
 /* Opening and closing a writer. To create a channel is to take over one that has no arena yet, so
  * a creator may die at any step and the next simply does them all again. */
-#include "channel/writer.h"
-
+#include "channel/host_mirror.h"
 #include "channel/learner.h"
+#include "shm/reclaim.h"
 
 #include <string.h>
 
-#define SMALL_ARENA_BYTES ((uint64_t)16 << 20)
-
-static uint32_t default_slot_count(const wc_layout *layout) {
-    uint64_t fitting = SMALL_ARENA_BYTES / layout->size_bytes;
-    return fitting < 3 ? 3 : fitting > 16 ? 16 : (uint32_t)fitting;
+wcast_status wc_writer_check_slots(uint32_t slot_count) {
+    if (slot_count > WCAST_MAX_SLOTS)
+        return wc_fail(WCAST_ERR_LIMIT, "it can have 1 to %d slots, not %u", WCAST_MAX_SLOTS,
+                       slot_count);
+    return WCAST_OK;
 }
 
-/* Host slots outlive their owner. Using them again keeps the last version readable, and a restart
+/* Refuses at once what would otherwise fill the folder and only then fail. */
+static wcast_status check_space(const wc_segment *segment, uint64_t size_bytes,
+                                const char *remedy) {
+    if (wc_file_check_space(&segment->path, size_bytes, remedy) == WCAST_OK)
+        return WCAST_OK;
+    wc_reclaim(&segment->path);
+    return wc_file_check_space(&segment->path, size_bytes, remedy);
+}
+
+static wcast_status add_first_slots(wc_arena *arena) {
+    uint32_t count = arena->shape.slot_count ? arena->shape.slot_count : WC_SLOTS_AT_REST;
+    uint32_t had = wc_bit_count(wc_arena_slots(arena));
+    const char *remedy = arena->shape.on_gpu ? "use fewer slots, a narrower dtype or host memory"
+                                             : "use fewer slots or a narrower dtype";
+    if (!arena->shape.on_gpu && had < count)
+        WC_TRY(check_space(&arena->channel->segment, (count - had) * arena->layout.size_bytes,
+                           remedy));
+    for (; had < count; had++) {
+        wcast_status status =
+            wc_arena_add_slot(arena, wc_lowest_bit(~wc_arena_slots(arena)), remedy);
+        if (status != WCAST_OK)
+            return wc_fail(status, "slot %u of %u: %s", had + 1, count, wcast_last_error());
+    }
+    return WCAST_OK;
+}
+
+/* Host slots outlive their owner. Using them again keeps their versions readable, and a restart
  * from needing the space twice. */
-static bool reuse_arena(wc_writer *writer, const wc_layout *layout, uint32_t slot_count,
-                        wc_arena_use use) {
+static bool reuse_arena(wc_writer *writer, const wc_arena_plan *plan) {
     wc_arena *arena = &writer->arena;
-    if (atomic_load(&writer->channel->control->arena) == 0 ||
+    if (plan->memory != WCAST_HOST || atomic_load(&writer->channel->control->arena) == 0 ||
         wc_arena_open(arena, writer->channel, true) != WCAST_OK)
         return false;
-    if (!arena->shape.on_gpu && arena->shape.slot_count == slot_count &&
-        memcmp(&arena->shape.use, &use, sizeof use) == 0 &&
-        wc_layout_identical(&arena->layout, layout))
+    wc_arena_repair(arena);
+    if (!arena->shape.on_gpu && arena->shape.slot_count == plan->slot_count &&
+        arena->shape.purpose.tag == plan->purpose.tag &&
+        wc_layout_identical(&arena->layout, plan->layout) &&
+        wc_arena_map(arena, WCAST_HOST) == WCAST_OK && add_first_slots(arena) == WCAST_OK)
         return true;
     wc_arena_close(arena);
     return false;
 }
 
-static wcast_status install_arena(wc_writer *writer, const wc_layout *layout, wcast_device memory,
-                                  uint32_t slot_count, wc_arena_use use, bool resumes) {
+/* Puts a new arena in use. In this order, the head never points into an arena that lacks its
+ * version. */
+static void announce(const wc_arena *arena) {
+    wc_control *control = arena->channel->control;
+    atomic_store(&control->full_due, 1);
+    atomic_store(&control->head, wc_head(wc_channel_version(arena->channel), WC_NO_SLOT));
+    atomic_store(&control->kept, 0);
+    atomic_store(&control->suspect, 0);
+    atomic_store(&control->arena, arena->shape.serial);
+}
+
+/* Removes the files of every arena but the one in use, be it earlier or half made. */
+static void remove_other_arenas(const wc_channel *channel) {
+    wc_failure earlier = {0};
+    wc_failure_keep(&earlier, WCAST_ERR_SYSTEM);
+    wc_part_keep_only(&channel->segment, atomic_load(&channel->control->arena));
+    wc_failure_take(&earlier);
+}
+
+static wcast_status make_arena(wc_writer *writer, const wc_writer_plan *plan) {
+    wc_control *control = writer->channel->control;
+    if (reuse_arena(writer, &plan->arena)) {
+        atomic_store(&control->full_due,
+                     !plan->resumes || wc_arena_newest(&writer->arena).number == 0);
+        return WCAST_OK;
+    }
+    remove_other_arenas(writer->channel);
+    WC_TRY(wc_arena_create(&writer->arena, writer->channel, &plan->arena));
+    WC_TRY(add_first_slots(&writer->arena));
+    if (plan->furnish)
+        WC_TRY(plan->furnish(&writer->arena, plan->context));
+    announce(&writer->arena);
+    return WCAST_OK;
+}
+
+/* Newcomers are kept from the last run's version first, since making slots may take seconds. */
+static wcast_status install_arena(wc_writer *writer, const wc_writer_plan *plan) {
     wc_control *control = writer->channel->control;
     if (atomic_load(&control->id) == 0) {
         uint64_t id;
         WC_TRY(wc_random_id(&id));
         atomic_store(&control->id, id);
     }
-    atomic_store(&control->inherited, resumes ? 0 : wc_channel_version(writer->channel));
-    if (memory == WCAST_HOST && reuse_arena(writer, layout, slot_count, use)) {
-        atomic_store(&control->full_due, !resumes || wc_arena_newest(&writer->arena).number == 0);
-    } else {
-        WC_TRY(wc_arena_create(&writer->arena, writer->channel, layout, memory, slot_count, use));
-        atomic_store(&control->full_due, 1);
-        /* In this order, the head never points into an arena that lacks its version. */
-        atomic_store(&control->head, wc_head(wc_channel_version(writer->channel), WC_NO_SLOT));
-        atomic_store(&control->suspect, 0);
-        atomic_store(&control->arena, writer->arena.shape.serial);
-    }
-    wc_part_keep_only(&writer->channel->segment, writer->arena.shape.serial);
+    uint64_t inherited = atomic_exchange(&control->inherited,
+                                         plan->resumes ? 0 : wc_channel_version(writer->channel));
+    wcast_status status = make_arena(writer, plan);
+    if (status != WCAST_OK)
+        atomic_store(&control->inherited, inherited);
+    remove_other_arenas(writer->channel);
     wc_channel_reroute(writer->channel);
-    return WCAST_OK;
+    return status;
+}
+
+static wcast_status own(wc_writer *writer, const wc_writer_plan *plan, wc_wait *wait) {
+    WC_TRY(wc_writer_begin(writer, wait));
+    wcast_status status = install_arena(writer, plan);
+    wc_writer_end(writer);
+    WC_TRY(status);
+    WC_TRY(wc_supply_start(writer));
+    if (!writer->arena.shape.on_gpu || strchr(writer->channel->name, WC_COMPANION_MARK))
+        return WCAST_OK;
+    writer->evacuates = !plan->furnish;
+    return wc_keeper_start(&writer->arena, &writer->keeper);
 }
 
 /* Ends an opening whose outcome so far is `status`. */
@@ -62,46 +130,124 @@ static wcast_status arrive(wc_writer *writer, wcast_status status) {
     return status;
 }
 
-wcast_status wc_writer_check_slots(uint32_t slot_count) {
-    if (slot_count == 1 || slot_count > WCAST_MAX_SLOTS)
-        return wc_fail(slot_count == 1 ? WCAST_ERR_INVALID : WCAST_ERR_LIMIT,
-                       "it can have 2 to %d slots, not %u", WCAST_MAX_SLOTS, slot_count);
+wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_writer_plan *plan,
+                              wc_wait *wait) {
+    *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER};
+    WC_TRY(wc_writer_check_slots(plan->arena.slot_count));
+    WC_TRY(wc_channel_create(path, wait, &writer->channel));
+    return arrive(writer, own(writer, plan, wait));
+}
+
+/* Closes the arena, after its tenant has let go of it. */
+static wcast_status leave_arena(wc_writer *writer) {
+    wc_supply_stop(writer);
+    wcast_status status = writer->tenant.leave(writer->tenant.context);
+    wc_arena_close(&writer->arena);
+    return status;
+}
+
+/* After a failure the arena is closed, so that the next call tries again. */
+static wcast_status enter_arena(wc_writer *writer) {
+    wc_arena *arena = &writer->arena;
+    wcast_status status;
+    bool was_replaced;
+    do {
+        WC_TRY(wc_arena_open(arena, writer->channel, true));
+        status = writer->tenant.enter(writer->tenant.context);
+        if (status == WCAST_OK && !arena->shape.on_gpu)
+            status = wc_arena_map_near(arena, WCAST_HOST);
+        was_replaced = status != WCAST_OK && !wc_arena_is_current(arena);
+        if (status != WCAST_OK)
+            leave_arena(writer); /* nothing is queued, so it keeps the message */
+    } while (was_replaced);
+    return status;
+}
+
+wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_tenant tenant,
+                              wc_wait *wait) {
+    *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER, .tenant = tenant};
+    WC_TRY(wc_channel_open(path, WC_ROLE_PUBLISHER, wait, &writer->channel));
+    return arrive(writer, enter_arena(writer));
+}
+
+wcast_status wc_writer_follow(wc_writer *writer) {
+    const wc_arena *arena = &writer->arena;
+    if (!writer->tenant.enter)
+        return WCAST_OK;
+    if (!arena->channel || !wc_arena_is_current(arena)) {
+        WC_TRY(leave_arena(writer));
+        WC_TRY(enter_arena(writer));
+    }
+    if (!wc_arena_is_orphaned(arena))
+        return WCAST_OK;
+    WC_TRY(leave_arena(writer)); /* a mapping would keep the memory from a successor */
+    return wc_fail(WCAST_ERR_PEER_LOST,
+                   "the owner of its device memory is gone; create it again to take it over");
+}
+
+/* Whether a live reader or relay has yet to read the newest version. */
+static bool is_still_needed(const wc_channel *channel) {
+    const wc_segment *segment = &channel->segment;
+    for (size_t i = 0; i < wc_roster_size(segment); i++) {
+        const wc_entry *entry = &segment->header->roster[i];
+        uint32_t role = atomic_load(&entry->role);
+        if ((role == WC_ROLE_READER || role == WC_ROLE_RELAY) &&
+            atomic_load(&entry->words[WC_WORD_SEEN]) < wc_channel_version(channel) &&
+            wc_roster_alive(segment, atomic_load(&entry->badge)))
+            return true;
+    }
+    return false;
+}
+
+/* With the turn: makes `refuge` an arena on the host with the head's version alone. */
+static wcast_status move_to_host(const wc_arena *arena, wc_arena *refuge) {
+    wc_channel *channel = arena->channel;
+    uint32_t slot = wc_head_slot(atomic_load(&channel->control->head));
+    if (slot >= WCAST_MAX_SLOTS)
+        return WCAST_OK;
+    wcast_version version = wc_arena_label(arena, slot);
+    const wc_memory *from = &arena->slots[slot];
+    wc_arena_plan plan = {.layout = &arena->layout,
+                          .slot_count = arena->shape.slot_count == 1,
+                          .purpose = arena->shape.purpose};
+    WC_TRY(wc_arena_create(refuge, channel, &plan));
+    WC_TRY(wc_arena_add_slot(refuge, 0, NULL));
+    WC_TRY(
+        from->gpu->copy(from->device, refuge->slots[0].base, from->base, arena->layout.size_bytes));
+    wc_label_write(&refuge->header->labels[0], version);
+    wc_arena_stamp(refuge, version.number, NULL);
+    announce(refuge);
+    atomic_store(&channel->control->head, wc_head(version.number, 0));
     return WCAST_OK;
 }
 
-wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_layout *layout,
-                              wcast_device memory, uint32_t slot_count, wc_wait *wait) {
-    return wc_writer_create_for(writer, path, layout, memory, slot_count, (wc_arena_use){0}, false,
-                                wait);
-}
-
-wcast_status wc_writer_create_for(wc_writer *writer, const wc_path *path, const wc_layout *layout,
-                                  wcast_device memory, uint32_t slot_count, wc_arena_use use,
-                                  bool resumes, wc_wait *wait) {
-    *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER};
-    WC_TRY(wc_writer_check_slots(slot_count));
-    WC_TRY(wc_channel_create(path, wait, &writer->channel));
-    wcast_status status = wc_writer_begin(writer, wait);
-    if (status == WCAST_OK) {
-        status = install_arena(writer, layout, memory,
-                               slot_count ? slot_count : default_slot_count(layout), use, resumes);
-        wc_writer_end(writer);
-    }
-    return arrive(writer, status);
-}
-
-wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_wait *wait) {
-    *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER};
-    WC_TRY(wc_channel_open(path, WC_ROLE_PUBLISHER, wait, &writer->channel));
-    return arrive(writer, wc_arena_open(&writer->arena, writer->channel, true));
+/* Device memory ends with its owner, who must not wait for actors. So a finishing owner leaves them
+ * its last version in host memory, as if a successor had taken over. If it cannot, their loop
+ * reports that version lost. */
+static void evacuate(wc_writer *writer) {
+    wc_wait wait = wc_wait_for(WCAST_SECOND);
+    wait.firm = true;
+    if (!is_still_needed(writer->channel) || wc_writer_begin(writer, &wait) != WCAST_OK)
+        return;
+    wc_arena refuge = {0};
+    move_to_host(&writer->arena, &refuge);
+    wc_arena_close(&refuge);
+    remove_other_arenas(writer->channel);
+    wc_channel_reroute(writer->channel);
+    wc_writer_end(writer);
 }
 
 void wc_writer_close(wc_writer *writer, bool finished) {
     if (!writer->channel)
         return;
+    wc_segment *segment = &writer->channel->segment;
+    wc_supply_stop(writer);
+    wc_keeper_stop(writer->keeper);
+    writer->keeper = NULL;
+    if (finished && writer->evacuates)
+        evacuate(writer);
     if (finished)
         wc_learner_finish(writer->channel);
-    wc_segment *segment = &writer->channel->segment;
     wc_baton_drop(segment, &segment->header->owner); /* before device memory goes */
     wc_roster_retire(segment);
     wc_bell_ring(&writer->channel->control->published);

@@ -35,11 +35,11 @@ wcast_status wc_publisher_claim(wcast_publisher *publisher, const wcast_publish_
     WC_TRY(wc_writer_claim(&publisher->writer, wait, out));
     wc_claim *claim = *out;
     claim->version.step = options->step;
-    *transfer = (wc_transfer){.slot_offset = wc_arena_offset(arena, claim->slot),
-                              .selection = selection,
-                              .stream = options->stream};
+    claim->keep = options->keep;
+    *transfer =
+        (wc_transfer){.memory = claim->memory, .selection = selection, .stream = options->stream};
     if (selection) {
-        transfer->previous_offset = wc_arena_offset(arena, claim->previous_slot);
+        transfer->previous = claim->previous;
         wc_arena_select_changed(arena, claim->stale.number, WC_CARRY, publisher->stale.at);
         for (uint32_t i = 0; i < arena->layout.count; i++)
             selection[i] = selection[i] == WC_COPY ? WC_COPY : publisher->stale.at[i];
@@ -59,7 +59,7 @@ static wcast_status publish_in_turn(wcast_publisher *publisher, const wcast_tens
     if (!selection && wc_binding_require(source, source->first_absent) != WCAST_OK)
         return wc_fail(WCAST_ERR_MISMATCH, "%s%s", wcast_last_error(),
                        options->only ? "; a new owner's first version needs every tensor" : "");
-    WC_TRY(wc_publisher_map(publisher, source->gpu));
+    WC_TRY(wc_arena_map_near(&publisher->writer.arena, source->gpu));
 
     wc_claim *claim;
     wc_transfer transfer;
@@ -95,8 +95,8 @@ wcast_status wcast_publisher_publish(wcast_publisher *publisher, const wcast_ten
                                      size_t count, const wcast_publish_options *given,
                                      uint64_t *version) {
     if (publisher && publisher->ranks)
-        return wc_publisher_says(publisher,
-                                 wc_ranks_publish(publisher, tensors, count, given, version));
+        return wc_publisher_report(publisher,
+                                   wc_ranks_publish(publisher, tensors, count, given, version));
     wcast_publish_options options;
     wc_wait wait;
     wcast_status status = start(publisher, given, &options, &wait);
@@ -104,7 +104,7 @@ wcast_status wcast_publisher_publish(wcast_publisher *publisher, const wcast_ten
         status = publish_in_turn(publisher, tensors, count, &options, &wait, version);
         wc_writer_end(&publisher->writer);
     }
-    return wc_publisher_says(publisher, status);
+    return wc_publisher_report(publisher, status);
 }
 
 static wcast_status claim_in_turn(wcast_publisher *publisher, const wcast_publish_options *options,
@@ -119,7 +119,7 @@ static wcast_status claim_in_turn(wcast_publisher *publisher, const wcast_publis
                        "a new owner's first version needs every tensor, not `only` some");
     WC_TRY(wc_reserve(publisher->claimed, arena->layout.count));
     WC_TRY(wc_bind(&publisher->copier.binding, NULL, 0));
-    WC_TRY(wc_publisher_map(publisher, WCAST_HOST));
+    WC_TRY(wc_arena_map_near(arena, WCAST_HOST));
 
     wc_claim *claim;
     wc_transfer transfer;
@@ -131,7 +131,7 @@ static wcast_status claim_in_turn(wcast_publisher *publisher, const wcast_publis
     }
     publisher->claim = claim;
     publisher->claim_stream = options->stream;
-    wc_layout_describe(&arena->layout, "", wc_arena_slot(arena, claim->slot), arena->memory.device,
+    wc_layout_describe(&arena->layout, "", claim->memory->base, arena->device,
                        publisher->claimed.at);
     return WCAST_OK;
 }
@@ -148,7 +148,7 @@ wcast_status wcast_publisher_claim(wcast_publisher *publisher, const wcast_publi
         *tensors = publisher->claimed.at;
         *count = status == WCAST_OK ? publisher->layout.count : 0;
     }
-    return wc_publisher_says(publisher, status);
+    return wc_publisher_report(publisher, status);
 }
 
 static void give_back(void *claim, bool ok) {
@@ -163,7 +163,7 @@ static wcast_status end_claim(wcast_publisher *publisher, bool commit, uint64_t 
     if (!claim)
         return wc_fail(WCAST_ERR_INVALID, "no slot is claimed");
     wcast_status status =
-        wc_copier_after(&publisher->copier, publisher->claim_stream,
+        wc_copier_after(&publisher->copier, claim->memory->device, publisher->claim_stream,
                         commit ? wc_claim_committer(claim) : (wc_completion){give_back, claim});
     if (status == WCAST_ERR_INVALID || status == WCAST_ERR_INTERRUPTED)
         return status; /* nothing has waited for that stream */
@@ -180,9 +180,9 @@ static wcast_status end_claim(wcast_publisher *publisher, bool commit, uint64_t 
 }
 
 wcast_status wcast_publisher_commit(wcast_publisher *publisher, uint64_t *version) {
-    return wc_publisher_says(publisher, end_claim(publisher, true, version));
+    return wc_publisher_report(publisher, end_claim(publisher, true, version));
 }
 
 wcast_status wcast_publisher_cancel(wcast_publisher *publisher) {
-    return wc_publisher_says(publisher, end_claim(publisher, false, NULL));
+    return wc_publisher_report(publisher, end_claim(publisher, false, NULL));
 }

@@ -10,10 +10,9 @@
 static wcast_status destroy(wcast_publisher *publisher, bool finished) {
     wc_failure failure = {0};
     if (publisher->ranks)
-        wc_failure_keep(&failure, wc_publisher_says(publisher, wc_ranks_close(publisher)));
-    wc_failure_keep(&failure, wc_publisher_says(publisher, wc_copier_close(&publisher->copier)));
+        wc_failure_keep(&failure, wc_publisher_report(publisher, wc_ranks_close(publisher)));
+    wc_failure_keep(&failure, wc_publisher_report(publisher, wc_copier_close(&publisher->copier)));
     wc_averager_close(&publisher->averager);
-    wc_keeper_stop(publisher->keeper);
     wc_writer_close(&publisher->writer, finished && failure.status == WCAST_OK);
     wc_layout_free(&publisher->layout);
     free(publisher->selection.at);
@@ -23,28 +22,58 @@ static wcast_status destroy(wcast_publisher *publisher, bool finished) {
     return wc_failure_take(&failure);
 }
 
-static void use_arena(wcast_publisher *publisher) {
-    wc_arena *arena = &publisher->writer.arena;
-    publisher->copier = wc_copier_for(&arena->layout, "", WC_INTO_SLOT, &arena->memory);
+static wcast_status adopt_layout(wcast_publisher *publisher, const wc_layout *layout) {
+    if (!publisher->layout.table)
+        return wc_layout_decode(&publisher->layout, layout->table, layout->table_size_bytes);
+    if (wc_layout_match(&publisher->layout, layout) == WCAST_OK)
+        return WCAST_OK;
+    return wc_fail(WCAST_ERR_MISMATCH, "a new owner has other tensors (%s); attach again",
+                   wcast_last_error());
 }
 
-static wcast_status reserve_selections(wcast_publisher *publisher) {
-    WC_TRY(wc_reserve(publisher->selection, publisher->layout.count));
-    return wc_reserve(publisher->stale, publisher->layout.count);
+static wcast_status use_arena(wcast_publisher *publisher) {
+    const wc_layout *layout = &publisher->writer.arena.layout;
+    publisher->copier = wc_copier_for(layout, "", WC_INTO_SLOT);
+    WC_TRY(wc_reserve(publisher->selection, layout->count));
+    return wc_reserve(publisher->stale, layout->count);
 }
 
-/* Ends a create or attach whose outcome so far is `status`. */
+static wcast_status enter_arena(void *context) {
+    wcast_publisher *publisher = context;
+    const wc_arena *arena = &publisher->writer.arena;
+    if (arena->shape.purpose.tag != 0)
+        return wc_fail(WCAST_ERR_INVALID, "%s", arena->shape.purpose.refusal);
+    WC_TRY(adopt_layout(publisher, &arena->layout));
+    return use_arena(publisher);
+}
+
+static wcast_status leave_arena(void *publisher) {
+    return wc_copier_close(&((wcast_publisher *)publisher)->copier);
+}
+
+/* Ends a create or attach whose outcome is `status`. */
 static wcast_status finish_opening(wcast_publisher *publisher, const wc_path *path,
                                    wcast_status status, wcast_publisher **out) {
     snprintf(publisher->name, sizeof publisher->name, "%s", wc_path_name(path));
     if (status == WCAST_OK)
-        status = reserve_selections(publisher);
-    if (status != WCAST_OK) {
+        *out = publisher;
+    else
         destroy(publisher, false);
-        return status;
-    }
-    use_arena(publisher);
-    *out = publisher;
+    return status;
+}
+
+/* Left to choose, it takes the tensors' GPU only if the first slots leave half of its free memory.
+ */
+static wcast_status place_slots(const wcast_tensor *tensors, size_t count, wc_arena_plan *plan) {
+    bool is_chosen = plan->memory != WCAST_DEVICE_AUTO;
+    WC_TRY(wc_memory_choose(tensors, count, &plan->memory));
+    if (is_chosen || plan->memory == WCAST_HOST)
+        return WCAST_OK;
+    uint64_t free_bytes, slots = plan->slot_count == 1 ? 1 : WC_SLOTS_AT_REST;
+    WC_TRY(wc_gpu_free_bytes(plan->memory, &free_bytes));
+    plan->gpu_was_full = slots * plan->layout->size_bytes > free_bytes / 2;
+    if (plan->gpu_was_full)
+        plan->memory = WCAST_HOST;
     return WCAST_OK;
 }
 
@@ -56,17 +85,20 @@ static wcast_status own(wcast_publisher *publisher, const wc_path *path,
     if (options.resume && options.ema_decay != 0)
         return wc_fail(WCAST_ERR_INVALID,
                        "a moving average ends with its owner, and cannot resume");
-    WC_TRY(wc_layout_create(&publisher->layout, tensors, count, options.dtype));
-    WC_TRY(wc_memory_choose(tensors, count, &options.memory));
+    wc_writer_plan plan = {.arena = {.layout = &publisher->layout,
+                                     .memory = options.memory,
+                                     .slot_count = options.slots},
+                           .resumes = options.resume};
+    if (options.ema_decay != 0)
+        plan.arena.purpose =
+            (wc_purpose){1, "it has an ema_decay, so only its owner can publish to it"};
     wc_wait wait = wc_wait_for(options.timeout_ns);
+    WC_TRY(wc_layout_create(&publisher->layout, tensors, count, options.dtype));
+    WC_TRY(place_slots(tensors, count, &plan.arena));
     WC_TRY(wc_averager_open(&publisher->averager, &publisher->layout, options.ema_decay));
-    WC_TRY(wc_gpu_prepare(tensors, count, options.memory));
-    wc_arena_use use = {.purpose = options.ema_decay == 0 ? WC_PLAIN : WC_MOVING_AVERAGE};
-    WC_TRY(wc_writer_create_for(&publisher->writer, path, &publisher->layout, options.memory,
-                                options.slots, use, options.resume, &wait));
-    if (options.memory != WCAST_HOST)
-        WC_TRY(wc_keeper_start(&publisher->writer.arena, &publisher->keeper));
-    return WCAST_OK;
+    WC_TRY(wc_gpu_prepare(tensors, count, plan.arena.memory));
+    WC_TRY(wc_writer_create(&publisher->writer, path, &plan, &wait));
+    return use_arena(publisher);
 }
 
 wcast_status wc_publisher_create(const wc_path *path, const wcast_tensor *tensors, size_t count,
@@ -94,31 +126,19 @@ wcast_status wcast_publisher_create(const char *name, const wcast_tensor *tensor
     return wc_about(status, "channel", name);
 }
 
-static wcast_status copy_layout(wcast_publisher *publisher) {
-    const wc_layout *layout = &publisher->writer.arena.layout;
-    wc_layout_free(&publisher->layout);
-    return wc_layout_decode(&publisher->layout, layout->table, layout->table_size_bytes);
-}
-
 wcast_status wc_publisher_attach(const wc_path *path, wc_wait *wait, wcast_publisher **out) {
     wcast_publisher *publisher = calloc(1, sizeof *publisher);
     if (!publisher)
         return wc_fail_memory();
-    wcast_status status = wc_writer_attach(&publisher->writer, path, wait);
-    if (status == WCAST_OK)
-        status = wc_arena_require_plain(&publisher->writer.arena);
-    return finish_opening(publisher, path, status == WCAST_OK ? copy_layout(publisher) : status,
+    wc_tenant tenant = {enter_arena, leave_arena, publisher};
+    return finish_opening(publisher, path, wc_writer_attach(&publisher->writer, path, tenant, wait),
                           out);
 }
 
 wcast_status wc_publisher_reopen(wcast_publisher *publisher) {
-    wc_arena *arena = &publisher->writer.arena;
-    if (wc_arena_is_current(arena))
-        return WCAST_OK;
-    wc_arena_close(arena);
-    WC_TRY(wc_arena_open(arena, publisher->writer.channel, true));
-    WC_TRY(copy_layout(publisher));
-    return reserve_selections(publisher);
+    if (!wc_arena_is_current(&publisher->writer.arena))
+        wc_layout_free(&publisher->layout);
+    return wc_writer_follow(&publisher->writer);
 }
 
 wcast_status wcast_publisher_attach(const char *name, int64_t timeout_ns, wcast_publisher **out) {
@@ -137,47 +157,16 @@ wcast_status wc_publisher_ready(wcast_publisher *publisher) {
     return wc_copier_check(&publisher->copier);
 }
 
-static wcast_status leave_arena(wcast_publisher *publisher) {
-    wcast_status status = wc_copier_close(&publisher->copier);
-    wc_arena_close(&publisher->writer.arena);
-    return status;
-}
-
-/* With the turn, so the arena cannot change meanwhile. */
-static wcast_status follow(wcast_publisher *publisher) {
-    wc_arena *arena = &publisher->writer.arena;
-    if (!arena->channel || !wc_arena_is_current(arena)) {
-        WC_TRY(leave_arena(publisher));
-        WC_TRY(wc_arena_open(arena, publisher->writer.channel, true));
-        if (wc_layout_match(&publisher->layout, &arena->layout) != WCAST_OK) {
-            wc_arena_close(arena);
-            return wc_fail(WCAST_ERR_MISMATCH, "a new owner has other tensors (%s); attach again",
-                           wcast_last_error());
-        }
-        use_arena(publisher);
-    }
-    if (!wc_averager_is_on(&publisher->averager))
-        WC_TRY(wc_arena_require_plain(arena));
-    if (!wc_arena_is_orphaned(arena))
-        return WCAST_OK;
-    WC_TRY(leave_arena(publisher)); /* a mapping would keep the memory from a successor */
-    return wc_arena_fail_orphaned();
-}
-
 wcast_status wc_publisher_begin(wcast_publisher *publisher, wc_wait *wait) {
     /* One that runs ahead of its stream always has a claim in flight, and would keep the turn. */
     wc_wait own = wc_wait_for(WCAST_FOREVER);
     if (atomic_load(&publisher->writer.channel->control->turn_wanted))
         WC_TRY(wc_copier_drain(&publisher->copier, &own));
     WC_TRY(wc_writer_begin(&publisher->writer, wait));
-    wcast_status status = follow(publisher);
+    wcast_status status = wc_writer_follow(&publisher->writer);
     if (status != WCAST_OK)
         wc_writer_end(&publisher->writer);
     return status;
-}
-
-wcast_status wc_publisher_map(wcast_publisher *publisher, wcast_device device) {
-    return wc_arena_map(&publisher->writer.arena, device);
 }
 
 static wcast_status flush(wcast_publisher *publisher, wc_wait *wait) {
@@ -190,7 +179,7 @@ static wcast_status flush(wcast_publisher *publisher, wc_wait *wait) {
 
 wcast_status wcast_publisher_flush(wcast_publisher *publisher, int64_t timeout_ns) {
     wc_wait wait = wc_wait_for(timeout_ns);
-    return wc_publisher_says(publisher, flush(publisher, &wait));
+    return wc_publisher_report(publisher, flush(publisher, &wait));
 }
 
 /* Counts up to `wanted`, and asks the kernel who lives only once enough have read. */
@@ -227,12 +216,44 @@ static wcast_status wait_for_readers(wcast_publisher *publisher, size_t wanted, 
 wcast_status wcast_publisher_wait_for_readers(wcast_publisher *publisher, size_t count,
                                               int64_t timeout_ns) {
     wc_wait wait = wc_wait_for(timeout_ns);
-    return wc_publisher_says(publisher, wait_for_readers(publisher, count, &wait));
+    return wc_publisher_report(publisher, wait_for_readers(publisher, count, &wait));
+}
+
+static wcast_status release(wcast_publisher *publisher, uint64_t version, wc_wait *wait) {
+    WC_TRY(wc_publisher_usable(publisher));
+    if (version > wc_channel_version(publisher->writer.channel) || publisher->ranks)
+        WC_TRY(flush(publisher, wait));
+    if (publisher->ranks && publisher->ranks->tally.rank != 0)
+        return WCAST_OK;
+    WC_TRY(wc_publisher_ready(publisher));
+    WC_TRY(wc_publisher_begin(publisher, wait));
+    wcast_status status = wc_writer_release(&publisher->writer, version);
+    wc_writer_end(&publisher->writer);
+    return status;
+}
+
+wcast_status wcast_publisher_release(wcast_publisher *publisher, uint64_t version,
+                                     int64_t timeout_ns) {
+    wc_wait wait = wc_wait_for(timeout_ns);
+    return wc_publisher_report(publisher, release(publisher, version, &wait));
+}
+
+static wcast_status list_kept(wcast_publisher *publisher, wcast_kept *kept) {
+    WC_TRY(wc_publisher_usable(publisher));
+    WC_REQUIRE(kept);
+    if (!publisher->claim && !publisher->ranks) /* else its arena is in use, and is the only one */
+        WC_TRY(wc_writer_follow(&publisher->writer));
+    kept->count = wc_arena_kept(&publisher->writer.arena, kept->versions);
+    return WCAST_OK;
+}
+
+wcast_status wcast_publisher_kept(wcast_publisher *publisher, wcast_kept *kept) {
+    return wc_publisher_report(publisher, list_kept(publisher, kept));
 }
 
 wcast_status wcast_publisher_tensors(wcast_publisher *publisher, const wcast_tensor **tensors,
                                      size_t *count) {
-    WC_TRY(wc_publisher_says(publisher, wc_publisher_usable(publisher)));
+    WC_TRY(wc_publisher_report(publisher, wc_publisher_usable(publisher)));
     WC_REQUIRE(tensors && count);
     *tensors = publisher->layout.tensors;
     *count = publisher->layout.count;
@@ -240,7 +261,7 @@ wcast_status wcast_publisher_tensors(wcast_publisher *publisher, const wcast_ten
 }
 
 wcast_status wcast_publisher_version(wcast_publisher *publisher, uint64_t *version) {
-    WC_TRY(wc_publisher_says(publisher, wc_publisher_usable(publisher)));
+    WC_TRY(wc_publisher_report(publisher, wc_publisher_usable(publisher)));
     WC_REQUIRE(version);
     *version = wc_channel_version(publisher->writer.channel);
     return WCAST_OK;

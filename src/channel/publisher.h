@@ -3,15 +3,14 @@
 #define WC_CHANNEL_PUBLISHER_H
 
 #include "backend/copier.h"
-#include "channel/host_mirror.h"
+#include "channel/writer.h"
 
 struct wcast_publisher {
     char name[WCAST_MAX_NAME + 1];
     wc_writer writer;
     wc_copier copier;
     wc_averager averager;
-    wc_keeper *keeper; /* if it owns slots on a GPU */
-    wc_layout layout;  /* as first seen, for callers; a successor's may be in another order */
+    wc_layout layout; /* as first seen, for callers; a successor's may be in another order */
     WC_ARRAY(uint8_t) selection;
     WC_ARRAY(uint8_t) stale;
     struct wc_ranks *ranks; /* if it is one rank of a sharded learner */
@@ -43,16 +42,13 @@ static inline wcast_status wc_publisher_usable(const wcast_publisher *publisher)
 wcast_status wc_publisher_ready(wcast_publisher *publisher);
 
 /* Puts the channel's name before the message of a failed status. */
-static inline wcast_status wc_publisher_says(const wcast_publisher *publisher,
-                                             wcast_status status) {
+static inline wcast_status wc_publisher_report(const wcast_publisher *publisher,
+                                               wcast_status status) {
     return publisher ? wc_about(status, "channel", publisher->name) : status;
 }
 
 /* Takes the turn with the current arena open. On success wc_writer_end must follow. */
 wcast_status wc_publisher_begin(wcast_publisher *publisher, wc_wait *wait);
-
-/* Maps slots that are on a GPU, for `device` if it can be done, and else for their own GPU. */
-wcast_status wc_publisher_map(wcast_publisher *publisher, wcast_device device);
 
 /* Gives the selection for `only`, or NULL for everything. `source` may be NULL. */
 wcast_status wc_publisher_select(wcast_publisher *publisher, const wcast_publish_options *options,

@@ -98,8 +98,8 @@ static wcast_status find_boxes(wcast_publisher *publisher, const request *asked)
 /* For the GPU of the shards, even if those are all empty. */
 static wcast_status map_slots(wcast_publisher *publisher) {
     const wc_binding *source = &publisher->copier.binding;
-    wcast_status status =
-        wc_publisher_map(publisher, source->gpu ? source->gpu : source->tensors.at[0].device);
+    wcast_status status = wc_arena_map_near(
+        &publisher->writer.arena, source->gpu ? source->gpu : source->tensors.at[0].device);
     if (status == WCAST_ERR_UNAVAILABLE || status == WCAST_ERR_DEVICE)
         return wc_fail(status, "%s; every rank must map the slots, so keep them in host memory",
                        wcast_last_error());

@@ -35,7 +35,7 @@ static wcast_status arrive(wcast_publisher *publisher, const wcast_tensor *tenso
     WC_TRY(wc_bind(source, tensors, count));
     WC_TRY(wc_binding_require(source, source->first_absent));
     WC_TRY(wc_publisher_select(publisher, options, source, &selection));
-    uint64_t digest = options->only != NULL;
+    uint64_t digest = (options->only != NULL) + 2 * (uint64_t)options->keep;
     for (uint32_t i = 0; options->only && i < publisher->layout.count; i++)
         digest = wc_mix(digest, 1 + publisher->selection.at[i]);
     wc_seat *seat = wc_tally_seat(tally, tally->rank);
@@ -54,7 +54,7 @@ static wcast_status check_agreement(const wc_tally *tally) {
                            "rank 0 publishes step %" PRId64 " and rank %u step %" PRId64,
                            atomic_load(&own->step), rank, atomic_load(&seat->step));
         if (atomic_load(&seat->selection_digest) != atomic_load(&own->selection_digest))
-            return wc_fail(WCAST_ERR_MISMATCH, "ranks 0 and %u differ in `only`", rank);
+            return wc_fail(WCAST_ERR_MISMATCH, "ranks 0 and %u differ in `only` or `keep`", rank);
     }
     return WCAST_OK;
 }
@@ -92,15 +92,18 @@ static wcast_status enter_slot(wcast_publisher *publisher, wc_wait *wait, wc_tra
                                uint64_t *version) {
     wc_ranks *ranks = publisher->ranks;
     wc_tally_header *header = ranks->tally.header;
-    const wc_arena *arena = &publisher->writer.arena;
+    wc_arena *arena = &publisher->writer.arena;
+    wc_arena_drop_removed(arena);
     WC_TRY(wc_tally_await(&ranks->tally, WC_OPENED, wait));
     ranks->slot = atomic_load(&header->slot);
-    if (ranks->slot >= arena->shape.slot_count)
+    if (ranks->slot >= WCAST_MAX_SLOTS)
         return wc_fail(WCAST_ERR_REFUSED, "the group's tally is damaged");
     *version = atomic_load(&header->version);
-    transfer->slot_offset = wc_arena_offset(arena, ranks->slot);
+    transfer->memory = &arena->slots[ranks->slot];
     wc_channel_pin_slot(publisher->writer.channel, ranks->slot);
     wcast_status status = wc_tally_check(&ranks->tally);
+    if (status == WCAST_OK)
+        status = wc_arena_map_slot(arena, ranks->slot);
     if (status != WCAST_OK)
         wc_channel_unpin(publisher->writer.channel, ranks->slot);
     return status;
@@ -158,7 +161,7 @@ static wcast_status write_shards(wcast_publisher *publisher, const wcast_publish
     transfer->completion = (wc_completion){end_when_done, publisher};
     ranks->timeout_ns = options->timeout_ns;
     atomic_store(&ranks->in_flight, true);
-    wcast_status status = wc_staging_needed(copier)
+    wcast_status status = wc_staging_needed(copier, transfer->memory)
                               ? wc_staging_run(&ranks->staging, copier, transfer)
                               : wc_copier_run(copier, transfer);
     if (status != WCAST_OK)
@@ -209,5 +212,5 @@ static wcast_status withdraw(wcast_publisher *publisher, const char *reason) {
 }
 
 wcast_status wcast_publisher_withdraw(wcast_publisher *publisher, const char *reason) {
-    return wc_publisher_says(publisher, withdraw(publisher, reason));
+    return wc_publisher_report(publisher, withdraw(publisher, reason));
 }

@@ -28,15 +28,16 @@ static wcast_status switch_to(wc_route *route, wc_channel *mirror, wcast_device 
     wc_channel_release(mirror);
     WC_TRY(status);
     status = wc_layout_match(&route->source->arena.layout, &source->arena.layout);
-    if (status == WCAST_OK && source->arena.shape.on_gpu)
-        status = wc_arena_import(&source->arena, device);
+    if (status == WCAST_OK)
+        status = wc_arena_map(&source->arena, device);
     wc_source_release(status == WCAST_OK ? route->source : source);
     if (status == WCAST_OK)
         route->source = source;
     return status;
 }
 
-/* Not for a relay, which could be fed its own mirror, nor while it copies an earlier job. */
+/* A relay never reads a GPU's mirror, since that could be the one that it fills. Nobody reads one
+ * whose id is not the channel's: it still holds an earlier job's versions. */
 static bool use_gpu_mirror(wc_route *route, const wc_channel *home, wcast_device device,
                            const char *uuid) {
     wc_path path = wc_path_companion(&home->segment.path, uuid);
@@ -63,17 +64,27 @@ static wcast_status use_host_mirror(wc_route *route, wc_wait *wait) {
     return status;
 }
 
+static wcast_status use_host_slots(wc_route *route) {
+    wc_arena *arena = &route->source->arena;
+    WC_TRY(wc_arena_map(arena, WCAST_HOST));
+    return settle_on(route, WCAST_ROUTE_HOST,
+                     arena->shape.gpu_was_full
+                         ? "the slots are in host memory, since they would have taken over half of "
+                           "what was free on the learner's GPU"
+                         : "the slots are in host memory");
+}
+
 static wcast_status choose_for_gpu(wc_route *route, wc_channel *home, wcast_device device,
                                    wc_wait *wait) {
     wc_arena *arena = &route->source->arena;
     wcast_gpu_info info;
     WC_TRY(wcast_gpu_describe(device, &info));
-    bool here = arena->shape.on_gpu && strcmp(info.uuid, arena->shape.shared.uuid) == 0;
+    bool here = arena->shape.on_gpu && strcmp(info.uuid, arena->shape.uuid) == 0;
     if (!here && use_gpu_mirror(route, home, device, info.uuid))
         return settle_on(route, WCAST_ROUTE_CUDA_MIRROR, "a relay keeps a mirror on this GPU");
     if (!arena->shape.on_gpu)
-        return settle_on(route, WCAST_ROUTE_HOST, "the slots are in host memory");
-    if (wc_arena_import(arena, device) != WCAST_OK) {
+        return use_host_slots(route);
+    if (wc_arena_map(arena, device) != WCAST_OK) {
         wc_set_message("the slots on %s cannot be mapped: %s", here ? "this GPU" : "another GPU",
                        wcast_last_error());
         return use_host_mirror(route, wait);
@@ -90,10 +101,10 @@ static wcast_status choose(wc_route *route, wc_channel *home, wcast_device devic
     if (device > WCAST_HOST)
         return choose_for_gpu(route, home, device, wait);
     if (!shape->on_gpu)
-        return settle_on(route, WCAST_ROUTE_HOST, "the slots are in host memory");
+        return use_host_slots(route);
     if (device == WCAST_HOST)
         wc_set_message("the slots are on a GPU and this subscriber reads on the host");
-    else if (wc_gpu_find(shape->shared.uuid, &device) == WCAST_OK)
+    else if (wc_gpu_find(shape->uuid, &device) == WCAST_OK)
         return choose_for_gpu(route, home, device, wait);
     return use_host_mirror(route, wait);
 }
@@ -113,9 +124,10 @@ static bool lags(const wc_route *route, const wc_channel *home) {
            wc_head_slot(atomic_load(&home->control->head)) != WC_NO_SLOT;
 }
 
-bool wc_route_is_stale(const wc_route *route, const wc_channel *home) {
+bool wc_route_is_stale(const wc_route *route, const wc_channel *home, bool probe) {
     if (!route->source || route->chosen_at != atomic_load(&home->control->routes) ||
-        !wc_arena_is_current(&route->source->arena))
+        !wc_arena_is_current(&route->source->arena) ||
+        (probe && route->kind != WCAST_ROUTE_NONE && wc_arena_is_orphaned(&route->source->arena)))
         return true;
     return lags(route, home) && !wc_owner_alive(&route->source->arena.channel->segment) &&
            wc_owner_alive(&home->segment);
@@ -131,7 +143,7 @@ wc_learner_state wc_route_learner(const wc_route *route, const wc_channel *home)
 void wc_route_close(wc_route *route) {
     bool mirrored =
         route->kind == WCAST_ROUTE_HOST_MIRROR || route->kind == WCAST_ROUTE_CUDA_MIRROR;
-    if (mirrored && route->source && route->source->arena.memory.base)
+    if (mirrored && route->source && route->source->arena.is_mapped)
         wc_roster_retire(&route->source->arena.channel->segment);
     wc_source_release(route->source);
     *route = (wc_route){0};

@@ -15,9 +15,9 @@ typedef struct wc_route {
 /* `device` may be WCAST_DEVICE_AUTO. The route must be closed, and on failure stays so. */
 wcast_status wc_route_choose(wc_route *route, wc_channel *home, wcast_device device, wc_wait *wait);
 
-/* Whether it is time to choose again, for any reason but an orphaned arena. Makes a system call
- * only while a mirror lags. */
-bool wc_route_is_stale(const wc_route *route, const wc_channel *home);
+/* Whether it is time to choose again. Without `probe` it does not ask whether device memory has
+ * lost its owner, and makes a system call only while a mirror lags. */
+bool wc_route_is_stale(const wc_route *route, const wc_channel *home, bool probe);
 
 /* The learner's state, but running while a live mirror has yet to forward its newest version. */
 wc_learner_state wc_route_learner(const wc_route *route, const wc_channel *home);

@@ -24,7 +24,7 @@ void wc_source_release(wc_source *source) {
         return;
     wc_channel *channel = source->arena.channel;
     if (source->queue)
-        source->arena.memory.gpu->queue_destroy(source->queue);
+        source->gpu->queue_destroy(source->queue);
     for (int slot = 0; slot < WCAST_MAX_SLOTS; slot++)
         free((void *)source->views[slot].snapshot.tensors);
     wc_arena_close(&source->arena);
@@ -32,24 +32,29 @@ void wc_source_release(wc_source *source) {
     free(source);
 }
 
+/* The slot is new to the source, or has been given back and added again. Nobody holds its view. */
 static wcast_status describe(wc_source *source, const char *prefix, uint32_t slot) {
     const wc_arena *arena = &source->arena;
+    struct wc_view *view = &source->views[slot];
     wcast_tensor *tensors = calloc(arena->layout.count + 1, sizeof *tensors);
     if (!tensors)
         return wc_fail_memory();
-    size_t count = wc_layout_describe(&arena->layout, prefix, wc_arena_slot(arena, slot),
-                                      arena->memory.device, tensors);
-    source->views[slot] = (struct wc_view){{.tensors = tensors, .count = count}, source};
+    char *base = arena->slots[slot].base;
+    size_t count = wc_layout_describe(&arena->layout, prefix, base, arena->device, tensors);
+    free((void *)view->snapshot.tensors);
+    *view = (struct wc_view){{.tensors = tensors, .count = count}, source, base};
     return WCAST_OK;
 }
 
 wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t slot,
                                 const wcast_snapshot **out) {
-    const wc_memory *memory = &source->arena.memory;
+    const wc_memory *memory = &source->arena.slots[slot];
     wcast_snapshot *snapshot = &source->views[slot].snapshot;
-    if (memory->device != WCAST_HOST && !source->queue)
+    if (memory->device != WCAST_HOST && !source->queue) {
+        source->gpu = memory->gpu;
         WC_TRY(memory->gpu->queue_create(memory->device, &source->queue));
-    if (!snapshot->tensors)
+    }
+    if (source->views[slot].base != memory->base)
         WC_TRY(describe(source, prefix, slot));
     /* Other threads may be reading it, but then the slot was pinned all along and is unchanged. */
     wcast_version version = wc_arena_label(&source->arena, slot);
@@ -68,8 +73,8 @@ wcast_status wcast_snapshot_release(const wcast_snapshot *snapshot, void *stream
     wc_channel *channel = source->arena.channel;
     uint32_t slot = (uint32_t)(view - source->views);
     if (source->queue)
-        WC_TRY(wc_about(source->arena.memory.gpu->submit(source->queue, stream, NULL, NULL,
-                                                         wc_channel_unpinner(channel, slot)),
+        WC_TRY(wc_about(source->gpu->submit(source->queue, stream, NULL, NULL,
+                                            wc_channel_unpinner(channel, slot)),
                         "channel", channel->name));
     else
         wc_channel_unpin(channel, slot);

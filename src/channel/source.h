@@ -8,14 +8,16 @@
 typedef struct wc_source {
     wc_arena arena; /* this holds a reference to its channel */
     _Atomic size_t references;
+    const wc_gpu *gpu;
     wc_queue *queue; /* for unpinning device memory in stream order; made by the first snapshot */
     struct wc_view {
         wcast_snapshot snapshot; /* shared by all who hold the slot */
         struct wc_source *source;
+        const char *base; /* where the slot was mapped when its tensors were described */
     } views[WCAST_MAX_SLOTS];
 } wc_source;
 
-/* Opens the channel's current arena for reading. Slots on a GPU are not yet imported. */
+/* Opens the channel's current arena for reading. Its slots are not yet mapped. */
 wcast_status wc_source_open(wc_channel *channel, wc_source **source);
 
 /* NULL is allowed. Keeps the thread's message. */

@@ -9,6 +9,10 @@
 /* How long a publisher that has just had the turn stands back for one that waits. */
 #define COURTESY_NS (WCAST_SECOND / 2000)
 
+/* How many publishes may be queued on a GPU before the next waits for one, and adds no slot. */
+enum { FEWEST_IN_FLIGHT = 2, MOST_IN_FLIGHT = 15 };
+#define IN_FLIGHT_BYTES ((uint64_t)16 << 20)
+
 /* The caller holds the turn, so nobody else writes a counter. */
 static void add(_Atomic int64_t *counter, int64_t amount) {
     atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + amount,
@@ -24,13 +28,12 @@ static void void_claims(wc_writer *writer) {
     if (head_slot < WCAST_MAX_SLOTS)
         claimed &= ~wc_bit(head_slot);
     atomic_fetch_or(&control->suspect, claimed);
+    atomic_fetch_and(&control->kept, ~claimed);
     atomic_store(&control->writing, 0);
 }
 
-/* Adds a hold, taking the turn if there was none. */
-static bool try_hold(wc_writer *writer) {
+bool wc_writer_hold(wc_writer *writer) {
     wc_control *control = writer->channel->control;
-    pthread_mutex_lock(&writer->mutex);
     wc_baton_result turn = WC_BATON_TAKEN;
     if (writer->holds == 0) {
         turn = wc_baton_take(&writer->channel->segment, &control->turn);
@@ -40,8 +43,19 @@ static bool try_hold(wc_writer *writer) {
         writer->full_due = atomic_load(&control->full_due);
     }
     writer->holds += turn != WC_BATON_BUSY;
-    pthread_mutex_unlock(&writer->mutex);
     return turn != WC_BATON_BUSY;
+}
+
+void wc_writer_unhold(wc_writer *writer) {
+    if (--writer->holds == 0)
+        wc_baton_drop(&writer->channel->segment, &writer->channel->control->turn);
+}
+
+static bool try_hold(wc_writer *writer) {
+    pthread_mutex_lock(&writer->mutex);
+    bool has_turn = wc_writer_hold(writer);
+    pthread_mutex_unlock(&writer->mutex);
+    return has_turn;
 }
 
 /* A publisher in a tight loop would have the turn back before a sleeping one could wake. Handing
@@ -76,130 +90,240 @@ wcast_status wc_writer_begin(wc_writer *writer, wc_wait *wait) {
 }
 
 void wc_writer_end(wc_writer *writer) {
-    wc_control *control = writer->channel->control;
     pthread_mutex_lock(&writer->mutex);
-    if (--writer->holds == 0)
-        wc_baton_drop(&writer->channel->segment, &control->turn);
+    wc_writer_unhold(writer);
     pthread_mutex_unlock(&writer->mutex);
-    wc_bell_ring(&control->freed);
+    wc_bell_ring(&writer->channel->control->freed);
 }
 
-/* Steps 1 to 3, in that order. */
-static uint64_t free_slots(const wc_writer *writer) {
+uint64_t wc_writer_free_slots(const wc_writer *writer) {
+    uint64_t taken = atomic_load(&writer->channel->control->writing);
+    taken |= wc_channel_in_use(writer->channel);
+    return wc_arena_slots(&writer->arena) & ~taken;
+}
+
+void wc_writer_unmark(wc_writer *writer, uint32_t slot) {
+    atomic_fetch_and(&writer->channel->control->writing, ~wc_bit(slot));
+}
+
+bool wc_writer_mark(wc_writer *writer, uint32_t slot) {
+    atomic_fetch_or(&writer->channel->control->writing, wc_bit(slot));
+    if (!(wc_channel_pins(writer->channel) & wc_bit(slot)))
+        return true;
+    wc_writer_unmark(writer, slot);
+    wc_bell_ring(&writer->channel->control->freed);
+    return false;
+}
+
+bool wc_writer_reap(const wc_writer *writer) {
     const wc_segment *segment = &writer->channel->segment;
-    wc_control *control = writer->channel->control;
-    uint64_t taken = atomic_load(&control->writing);
-    uint32_t head_slot = wc_head_slot(atomic_load(&control->head));
-    if (head_slot < WCAST_MAX_SLOTS)
-        taken |= wc_bit(head_slot);
-    for (size_t i = 0, count = wc_roster_size(segment); i < count; i++)
-        taken |= atomic_load(&segment->header->roster[i].words[WC_WORD_PINS]);
-    return ~taken & UINT64_MAX >> (WCAST_MAX_SLOTS - writer->arena.shape.slot_count);
-}
-
-static bool reap_dead_readers(const wc_segment *segment) {
     bool reaped = false;
     for (size_t i = 0; i < wc_roster_size(segment); i++) {
         wc_entry *entry = &segment->header->roster[i];
-        if (atomic_load(&entry->words[WC_WORD_PINS]) != 0)
+        if (atomic_load(&entry->words[WC_WORD_PINS]) |
+            atomic_load(&entry->words[WC_WORD_SOFT_PINS]))
             reaped |= wc_roster_reap(segment, entry);
     }
     return reaped;
 }
 
-static void name_readers(const wc_writer *writer) {
-    const wc_segment *segment = &writer->channel->segment;
-    char list[400] = "";
-    size_t used = 0;
-    for (size_t i = 0; i < wc_roster_size(segment); i++) {
-        const wc_entry *entry = &segment->header->roster[i];
-        uint64_t pins = atomic_load(&entry->words[WC_WORD_PINS]);
-        for (uint32_t slot = 0; slot < writer->arena.shape.slot_count && used < sizeof list; slot++)
-            if (pins & wc_bit(slot))
-                used += (size_t)snprintf(list + used, sizeof list - used,
-                                         "%spid %d pins version %" PRIu64, used ? ", " : "",
-                                         atomic_load(&entry->pid),
-                                         wc_arena_label(&writer->arena, slot).number);
-    }
-    wc_set_message("%s: %s; release those snapshots, or create it with more than %u slots",
-                   wcast_last_error(), list, writer->arena.shape.slot_count);
-}
-
-static wcast_status await_free_slots(wc_writer *writer, wc_wait *wait, uint64_t *slots) {
-    wc_control *control = writer->channel->control;
-    wc_wait own = wc_wait_for(WCAST_FOREVER);
-    int64_t started_ns = 0;
-    wcast_status status = WCAST_OK;
-    while (status == WCAST_OK) {
-        bool in_flight = atomic_load(&control->writing) != 0;
-        *slots = free_slots(writer);
-        if (*slots)
-            break;
-        if (reap_dead_readers(&writer->channel->segment))
-            continue;
-        started_ns = started_ns ? started_ns : wc_now_ns();
-        status = wc_wait_on(in_flight ? &own : wait, &control->freed, "a free slot");
-    }
-    if (started_ns)
-        add(&control->slot_wait_ns, wc_now_ns() - started_ns);
-    if (status == WCAST_ERR_TIMEOUT)
-        name_readers(writer);
-    return status;
-}
-
 /* The slot with the newest contents is likeliest to be in cache, and has least to catch up on. A
- * dead publisher's GPU work may outlive its locks, so its slots come last of all. */
-static uint32_t choose(const wc_arena *arena, uint64_t slots, uint64_t suspect) {
+ * slot that a relay is sending comes after the others. A dead publisher's GPU work may outlive its
+ * locks, so its slots come last of all. */
+static uint32_t choose(const wc_writer *writer, uint64_t slots) {
+    const wc_label *labels = writer->arena.header->labels;
+    uint64_t suspect = atomic_load(&writer->channel->control->suspect);
     if (slots & ~suspect)
         slots &= ~suspect;
-    uint32_t best = (uint32_t)__builtin_ctzll(slots);
-    for (uint32_t slot = best + 1; slot < arena->shape.slot_count; slot++)
-        if (slots & wc_bit(slot) && atomic_load(&arena->header->labels[slot].version) >
-                                        atomic_load(&arena->header->labels[best].version))
-            best = slot;
+    uint64_t soft = slots & (slots - 1) ? wc_channel_soft_pins(writer->channel) : 0;
+    if (slots & ~soft)
+        slots &= ~soft;
+    uint32_t best = wc_lowest_bit(slots);
+    while (slots &= slots - 1)
+        if (atomic_load(&labels[wc_lowest_bit(slots)].version) > atomic_load(&labels[best].version))
+            best = wc_lowest_bit(slots);
     return best;
 }
 
-/* Leaves relays their slots while there is another to be had. */
-static uint32_t choose_past_relays(const wc_writer *writer, uint64_t slots, uint64_t suspect) {
-    wc_entry *roster = writer->channel->segment.header->roster;
-    size_t count = wc_roster_size(&writer->channel->segment);
-    uint64_t soft = 0;
-    for (size_t i = 0; i < count; i++)
-        soft |= atomic_load(&roster[i].words[WC_WORD_SOFT_PINS]);
-    uint32_t slot =
-        choose(&writer->arena, slots, slots & ~(suspect | soft) ? suspect | soft : suspect);
-    for (size_t i = 0; soft & wc_bit(slot) && i < count; i++)
-        atomic_fetch_and(&roster[i].words[WC_WORD_SOFT_PINS], ~wc_bit(slot));
-    return slot;
+/* Makes any relay that is sending the slot discard what it read. */
+static void clear_soft_pins(const wc_segment *segment, uint32_t slot) {
+    for (size_t i = 0, count = wc_roster_size(segment); i < count; i++) {
+        _Atomic uint64_t *soft = &segment->header->roster[i].words[WC_WORD_SOFT_PINS];
+        if (atomic_load(soft) & wc_bit(slot))
+            atomic_fetch_and(soft, ~wc_bit(slot));
+    }
 }
 
-wcast_status wc_writer_claim(wc_writer *writer, wc_wait *wait, wc_claim **out) {
+static bool may_run_further_ahead(const wc_writer *writer, uint32_t in_flight) {
+    return in_flight < FEWEST_IN_FLIGHT ||
+           (in_flight < MOST_IN_FLIGHT &&
+            in_flight < IN_FLIGHT_BYTES / writer->arena.layout.size_bytes);
+}
+
+/* What one look for a slot found. */
+typedef struct search {
+    uint32_t slot;       /* marked and mapped, or WC_NO_SLOT */
+    bool is_in_flight;   /* one of the writer's own claims will free a slot */
+    wc_failure shortage; /* why no slot could be added */
+} search;
+
+/* Steps 1 to 4, with the mutex. */
+static wcast_status look(wc_writer *writer, search *found) {
+    wc_arena *arena = &writer->arena;
+    if (!arena->shape.on_gpu)
+        wc_arena_repair(arena);
+    wc_arena_drop_removed(arena);
+    for (found->slot = WC_NO_SLOT;;) {
+        uint32_t in_flight = wc_bit_count(atomic_load(&writer->channel->control->writing));
+        uint64_t slots = wc_writer_free_slots(writer);
+        found->is_in_flight = in_flight > 0;
+        if (slots) {
+            uint32_t slot = choose(writer, slots);
+            WC_TRY(wc_arena_map_slot(arena, slot));
+            if (!wc_writer_mark(writer, slot))
+                continue;
+            found->slot = slot;
+            writer->holds++;
+            return WCAST_OK;
+        }
+        if (wc_writer_reap(writer))
+            continue;
+        if (arena->shape.slot_count != WC_GROWING || !may_run_further_ahead(writer, in_flight))
+            return WCAST_OK;
+        wcast_status status = wc_supply_add(writer);
+        if (status == WCAST_OK)
+            continue;
+        found->shortage.status = WCAST_OK;
+        wc_failure_keep(&found->shortage, status);
+        return WCAST_OK;
+    }
+}
+
+/* Adds to the thread's message who holds the slots, and what would help. */
+static wcast_status explain(const wc_writer *writer, const search *found, wcast_status status) {
+    const wc_segment *segment = &writer->channel->segment;
+    const wc_arena *arena = &writer->arena;
+    uint32_t kept = wc_bit_count(atomic_load(&writer->channel->control->kept));
+    char list[400] = "";
+    size_t used =
+        kept ? (size_t)snprintf(list, sizeof list, "%u kept version%s", kept, kept > 1 ? "s" : "")
+             : 0;
+    for (size_t i = 0; i < wc_roster_size(segment); i++) {
+        const wc_entry *entry = &segment->header->roster[i];
+        uint64_t pins = atomic_load(&entry->words[WC_WORD_PINS]);
+        for (; pins && used < sizeof list; pins &= pins - 1)
+            used += (size_t)snprintf(
+                list + used, sizeof list - used, "%spid %d pins version %" PRIu64, used ? ", " : "",
+                atomic_load(&entry->pid), wc_arena_label(arena, wc_lowest_bit(pins)).number);
+    }
+    if (arena->shape.slot_count == WC_GROWING)
+        return wc_fail(status, "%s: %s; no slot can be added, since %s", wcast_last_error(), list,
+                       found->shortage.message);
+    return wc_fail(status, "%s: %s; release those, or create it with more than %u slot%s",
+                   wcast_last_error(), list, arena->shape.slot_count,
+                   arena->shape.slot_count > 1 ? "s" : "");
+}
+
+/* Whether no slot could come free however long it waited: only the turn's holder can release. */
+static bool is_full_for_good(const wc_writer *writer, const search *found) {
+    const wc_arena *arena = &writer->arena;
+    uint32_t head_slot = wc_head_slot(atomic_load(&writer->channel->control->head));
+    uint64_t held = atomic_load(&writer->channel->control->kept) |
+                    (head_slot < WCAST_MAX_SLOTS ? wc_bit(head_slot) : 0);
+    return !found->is_in_flight && !(wc_arena_slots(arena) & ~held) &&
+           (arena->shape.slot_count != WC_GROWING || wc_arena_slots(arena) == UINT64_MAX);
+}
+
+static wcast_status await_slot(wc_writer *writer, wc_wait *wait, uint32_t *slot) {
     wc_control *control = writer->channel->control;
-    uint64_t slots, suspect = atomic_load(&control->suspect);
-    uint32_t previous_slot = wc_head_slot(writer->newest);
-    if (previous_slot >= writer->arena.shape.slot_count && !writer->full_due)
-        return wc_fail(WCAST_ERR_REFUSED, "its head is damaged");
-    WC_TRY(await_free_slots(writer, wait, &slots));
-    uint32_t slot = choose_past_relays(writer, slots, suspect);
-    wc_claim *claim = *out = &writer->claims[slot];
+    wc_wait own = wc_wait_for(WCAST_FOREVER);
+    int64_t started_ns = 0;
+    wcast_status status;
+    search found;
+    found.shortage.message[0] = '\0';
+    do {
+        pthread_mutex_lock(&writer->mutex);
+        status = look(writer, &found);
+        pthread_mutex_unlock(&writer->mutex);
+        if (status != WCAST_OK || found.slot != WC_NO_SLOT)
+            break;
+        if (is_full_for_good(writer, &found))
+            return explain(writer, &found, wc_fail(WCAST_ERR_LIMIT, "no slot can come free"));
+        started_ns = started_ns ? started_ns : wc_now_ns();
+        status = wc_wait_on(found.is_in_flight ? &own : wait, &control->freed, "a free slot");
+    } while (status == WCAST_OK);
+    if (started_ns)
+        add(&control->slot_wait_ns, wc_now_ns() - started_ns);
+    *slot = found.slot;
+    return status == WCAST_ERR_TIMEOUT ? explain(writer, &found, status) : status;
+}
+
+/* The head leaves the slot first, so that no new reader comes. A death from then on leaves no
+ * version to build on, and a wait that fails puts the head back. */
+static wcast_status await_single_slot(wc_writer *writer, wc_wait *wait, uint32_t *slot) {
+    wc_control *control = writer->channel->control;
+    for (wc_wait own = wc_wait_for(WCAST_FOREVER); atomic_load(&control->writing) != 0;)
+        WC_TRY(wc_wait_on(&own, &control->freed, "the publish before"));
+    if (atomic_load(&control->kept) != 0)
+        return wc_fail(WCAST_ERR_LIMIT, "its only slot holds a kept version; release that first");
+    uint32_t full_due = atomic_exchange(&control->full_due, 1);
+    uint64_t head = atomic_load(&control->head);
+    atomic_store(&control->head, wc_head(wc_head_version(head), WC_NO_SLOT));
+    wcast_status status = await_slot(writer, wait, slot);
+    if (status != WCAST_OK) {
+        atomic_store(&control->head, head);
+        atomic_store(&control->full_due, full_due);
+        wc_bell_ring(&control->published);
+    }
+    return status;
+}
+
+/* Step 5's first half. */
+static wc_claim *begin_claim(wc_writer *writer, uint32_t slot, wc_memory *previous) {
+    wc_control *control = writer->channel->control;
+    wc_label *label = &writer->arena.header->labels[slot];
+    wc_claim *claim = &writer->claims[slot];
     *claim = (wc_claim){.writer = writer,
                         .slot = slot,
-                        .previous_slot = writer->full_due ? WC_NO_SLOT : previous_slot,
+                        .memory = &writer->arena.slots[slot],
+                        .previous = previous,
                         .stale = wc_arena_label(&writer->arena, slot),
                         .version = {.number = wc_head_version(writer->newest) + 1,
                                     .channel_id = atomic_load(&control->id)},
                         .claimed_ns = wc_now_ns()};
-    atomic_fetch_or(&control->writing, wc_bit(slot));
-    atomic_store(&writer->arena.header->labels[slot].version, 0);
-    if (suspect & wc_bit(slot)) {
+    clear_soft_pins(&writer->channel->segment, slot);
+    atomic_store(&label->version, 0);
+    atomic_store_explicit(&label->used_ns, claim->claimed_ns, memory_order_relaxed);
+    if (atomic_load(&control->suspect) & wc_bit(slot)) {
         claim->stale.number = 0;
         atomic_fetch_and(&control->suspect, ~wc_bit(slot));
     }
-    pthread_mutex_lock(&writer->mutex);
-    writer->holds++;
-    pthread_mutex_unlock(&writer->mutex);
+    return claim;
+}
+
+wcast_status wc_writer_claim(wc_writer *writer, wc_wait *wait, wc_claim **out) {
+    wc_arena *arena = &writer->arena;
+    uint32_t slot, previous = wc_head_slot(writer->newest);
+    if (!writer->full_due && previous >= WCAST_MAX_SLOTS)
+        return wc_fail(WCAST_ERR_REFUSED, "its head is damaged");
+    if (!writer->full_due)
+        WC_TRY(wc_arena_map_slot(arena, previous));
+    WC_TRY((arena->shape.slot_count == 1 ? await_single_slot : await_slot)(writer, wait, &slot));
+    *out = begin_claim(writer, slot, writer->full_due ? NULL : &arena->slots[previous]);
+    wc_supply_start(writer); /* if it cannot be started now, the next claim tries again */
     return WCAST_OK;
+}
+
+wcast_status wc_writer_release(wc_writer *writer, uint64_t number) {
+    wc_control *control = writer->channel->control;
+    for (uint64_t kept = atomic_load(&control->kept); kept; kept &= kept - 1) {
+        if (wc_arena_label(&writer->arena, wc_lowest_bit(kept)).number == number) {
+            atomic_fetch_and(&control->kept, ~wc_bit(wc_lowest_bit(kept)));
+            wc_bell_ring(&control->published); /* mirrors let it go too */
+            return WCAST_OK;
+        }
+    }
+    return wc_fail(WCAST_ERR_NOT_FOUND, "version %" PRIu64 " is not kept", number);
 }
 
 void wc_writer_advance(wc_writer *writer, const wc_claim *claim) {
@@ -218,11 +342,9 @@ static void count_commit(wc_control *control, int64_t claimed_ns) {
 static void move_head(const wc_claim *claim) {
     wc_control *control = claim->writer->channel->control;
     WC_RANGE("commit", claim->writer->channel->name, claim->version.number);
-    wc_label *label = &claim->writer->arena.header->labels[claim->slot];
-    /* The head's store releases these to whoever reads the head. */
-    atomic_store_explicit(&label->step, claim->version.step, memory_order_release);
-    atomic_store_explicit(&label->id, claim->version.channel_id, memory_order_release);
-    atomic_store_explicit(&label->version, claim->version.number, memory_order_release);
+    wc_label_write(&claim->writer->arena.header->labels[claim->slot], claim->version);
+    if (claim->keep)
+        atomic_fetch_or(&control->kept, wc_bit(claim->slot));
     atomic_store_explicit(&control->id, claim->version.channel_id, memory_order_release);
     atomic_store(&control->head, wc_head(claim->version.number, claim->slot));
     wc_bell_ring(&control->published);
@@ -234,7 +356,7 @@ void wc_claim_finish(wc_claim *claim, bool commit) {
     wc_writer *writer = claim->writer;
     if (commit)
         move_head(claim);
-    atomic_fetch_and(&writer->channel->control->writing, ~wc_bit(claim->slot));
+    wc_writer_unmark(writer, claim->slot);
     wc_writer_end(writer);
 }
 

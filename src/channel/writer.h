@@ -1,8 +1,8 @@
 /* The publisher's half of the protocol in control.h, for whoever fills slots: a publisher, a
- * mirror, a relay. It does not know how the bytes get there.
+ * mirror, a reducer. It does not know how the bytes get there.
  *
  *     wc_writer_begin     takes the turn
- *     wc_writer_claim     takes a slot
+ *     wc_writer_claim     takes a slot, adding one if it must
  *     ...                 stamp it, and fill it or queue its filling
  *     wc_claim_finish     commits or gives it back; from any thread, in the order of the claims
  *     wc_writer_end       lets go of the turn, which passes on once every claim has finished
@@ -16,49 +16,79 @@
 typedef struct wc_claim {
     struct wc_writer *writer;
     uint32_t slot;
-    uint32_t previous_slot; /* holds the version before, or will by then; may be WC_NO_SLOT */
-    wcast_version stale;    /* what the slot still holds, or number 0 */
-    wcast_version version;  /* what it becomes: the next number, unless the filler sets another */
+    wc_memory *memory;   /* the slot's */
+    wc_memory *previous; /* holds the version before, or will by then; NULL if a full one is due */
+    wcast_version stale; /* what the slot still holds, or number 0 */
+    wcast_version version; /* what it becomes: the next number, unless the filler sets another */
+    bool keep;             /* for the filler to set */
     int64_t claimed_ns;
 } wc_claim;
+
+/* Whoever uses an attached writer's arena, which a take-over may replace. */
+typedef struct wc_tenant {
+    wcast_status (*enter)(void *context); /* checks a newly opened arena, and starts to use it */
+    wcast_status (*leave)(void *context); /* lets go of it; harmless if it has not entered */
+    void *context;
+} wc_tenant;
 
 /* Must not move while open. A zeroed one is closed. */
 typedef struct wc_writer {
     wc_channel *channel;
     wc_arena arena;
-    pthread_mutex_t mutex; /* guards `holds`, and so the taking and dropping of the turn */
-    size_t holds;          /* begins not ended and claims not finished */
+    wc_tenant tenant;      /* zeros for an owner, whose arena is never replaced */
+    pthread_mutex_t mutex; /* guards `holds`, and the choosing, adding and removing of slots */
+    size_t holds;          /* on the turn: begins not ended and claims not finished */
     uint64_t newest;       /* the head as it will be when those in flight have committed */
     bool full_due;         /* the next version must set every tensor */
     wc_claim claims[WCAST_MAX_SLOTS];
+
+    bool supplies; /* the thread of supply.c runs */
+    _Atomic bool supply_stops;
+    pthread_t supplier;
+
+    /* For an owner of device memory. */
+    struct wc_keeper *keeper;
+    bool evacuates; /* on finishing, it leaves its last version in host memory */
 } wc_writer;
+
+typedef struct wc_writer_plan {
+    wc_arena_plan arena;
+    bool resumes; /* a version that has outlived the last owner counts as this one's own */
+
+    /* NULL, or adds the caller's own files to a new arena before anyone else can open it. */
+    wcast_status (*furnish)(wc_arena *arena, void *context);
+    void *context;
+} wc_writer_plan;
+
+/* owner.c */
 
 /* Fails for a count of slots that wc_writer_create would refuse. */
 wcast_status wc_writer_check_slots(uint32_t slot_count);
 
-/* Creates or takes over the channel at `path`. A slot count of 0 means the default. */
-wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_layout *layout,
-                              wcast_device memory, uint32_t slot_count, wc_wait *wait);
+/* Creates or takes over the channel at `path`. */
+wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_writer_plan *plan,
+                              wc_wait *wait);
 
-/* The same for an arena that need not be plain. With `resumes`, a version that has outlived the
- * last owner counts as this one's own. */
-wcast_status wc_writer_create_for(wc_writer *writer, const wc_path *path, const wc_layout *layout,
-                                  wcast_device memory, uint32_t slot_count, wc_arena_use use,
-                                  bool resumes, wc_wait *wait);
+/* Joins as a further publisher. Slots on a GPU are not yet mapped. */
+wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_tenant tenant,
+                              wc_wait *wait);
 
-/* Joins as a further publisher. Slots on a GPU are not yet imported. */
-wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_wait *wait);
+/* Moves to the arena in use, and fails if its slots went with their owner. Only the turn keeps that
+ * arena from being replaced again. */
+wcast_status wc_writer_follow(wc_writer *writer);
 
 /* No completion may be due. An open claim is left as a death would, and so is the channel unless
- * the writer has `finished`. Keeps the thread's message. */
+ * the writer has `finished`. Keeps the thread's message, unless it has. */
 void wc_writer_close(wc_writer *writer, bool finished);
 
-/* On success wc_writer_end must follow. An attached writer must then check that its arena is
- * current and not orphaned; the owner's always is. */
+/* writer.c */
+
+/* On success wc_writer_end must follow. An attached writer must then follow. */
 wcast_status wc_writer_begin(wc_writer *writer, wc_wait *wait);
 void wc_writer_end(wc_writer *writer);
 
-/* Between begin and end. Waits for readers as `wait` allows, and for its own claims for ever. */
+/* Between begin and end, with the arena mapped. Where it can add no slot, it waits for readers as
+ * `wait` allows. It waits for its own claims for ever. */
 wcast_status wc_writer_claim(wc_writer *writer, wc_wait *wait, wc_claim **claim);
 
 /* Says that a claim is committed or on its way, so that the next one builds on it. */
@@ -68,5 +98,27 @@ void wc_claim_finish(wc_claim *claim, bool commit);
 
 /* A completion that commits, or after a failure gives the slot back. */
 wc_completion wc_claim_committer(wc_claim *claim);
+
+/* Between begin and end: lets a kept version go. WCAST_ERR_NOT_FOUND if it is not kept. */
+wcast_status wc_writer_release(wc_writer *writer, uint64_t number);
+
+/* writer.c, for supply.c. The first four need the mutex. */
+
+bool wc_writer_hold(wc_writer *writer); /* takes the turn unless it has it; false if another does */
+void wc_writer_unhold(wc_writer *writer);
+bool wc_writer_mark(wc_writer *writer, uint32_t slot); /* step 4; false if a reader came first */
+void wc_writer_unmark(wc_writer *writer, uint32_t slot);
+uint64_t wc_writer_free_slots(const wc_writer *writer); /* steps 1 to 3 */
+bool wc_writer_reap(
+    const wc_writer *writer); /* drops dead readers' pins; false if there were none */
+
+/* supply.c */
+
+/* With the turn and the mutex: adds a slot, or fails saying why not. */
+wcast_status wc_supply_add(wc_writer *writer);
+
+/* Starts the thread if there is work for it. Both are harmless twice. */
+wcast_status wc_supply_start(wc_writer *writer);
+void wc_supply_stop(wc_writer *writer);
 
 #endif

@@ -48,7 +48,7 @@ static bool serve(char **words) {
         cli_text("FILE", NULL, &summary.path, "a .safetensors checkpoint"),
         cli_place("--memory", &options.memory, "host (the default), cuda or cuda:N"),
         cli_float_dtype("--dtype", &options.dtype, "store floats in this type, such as bfloat16"),
-        cli_number("--slots", &slots, 2, WCAST_MAX_SLOTS, "the channel's slots (2)"),
+        cli_number("--slots", &slots, 1, WCAST_MAX_SLOTS, "the channel's slots (2)"),
         cli_json_flag(&as_json));
     options.slots = (uint32_t)slots;
     wcast_publisher *publisher = NULL;

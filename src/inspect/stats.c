@@ -13,7 +13,7 @@ typedef struct report {
     wcast_stats stats;
     wcast_channel_stats channel;
     char kind[sizeof(wc_kind){0}.name + 1];
-    char uuid[sizeof(wc_export){0}.uuid];
+    char uuid[sizeof(wc_arena_shape){0}.uuid];
     size_t reader_count;
     wcast_reader_stats readers[WCAST_MAX_PARTICIPANTS];
     uint64_t badges[WCAST_MAX_PARTICIPANTS]; /* the readers' */
@@ -25,7 +25,7 @@ static bool lives(const wc_segment *segment, const wc_entry *entry) {
 
 static void add_pins(wcast_reader_stats *reader, const wc_arena *arena, const wc_entry *entry) {
     uint64_t pins = atomic_load(&entry->words[WC_WORD_PINS]);
-    for (uint32_t slot = 0; slot < arena->shape.slot_count; slot++) {
+    for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++) {
         uint64_t version = wc_arena_label(arena, slot).number;
         if (pins & wc_bit(slot) && (reader->pins++ == 0 || version < reader->oldest_pinned))
             reader->oldest_pinned = version;
@@ -101,16 +101,16 @@ static wcast_status read_channel(report *out, wc_channel *channel) {
     wcast_status status = open_arena(channel, &arena);
     if (status != WCAST_OK) /* without an arena it is being made or removed */
         return status == WCAST_ERR_NOT_FOUND ? WCAST_OK : status;
-    memcpy(out->uuid, arena.shape.shared.uuid, sizeof out->uuid);
+    memcpy(out->uuid, arena.shape.uuid, sizeof out->uuid);
     out->channel = (wcast_channel_stats){.version = wc_channel_version(channel),
                                          .step = wc_arena_newest(&arena).step,
                                          .tensors = arena.layout.count,
-                                         .slots = arena.shape.slot_count,
+                                         .slots = wc_bit_count(wc_arena_slots(&arena)),
                                          .slot_bytes = arena.layout.size_bytes,
                                          .gpu = arena.shape.on_gpu ? out->uuid : NULL};
     out->stats.channel = &out->channel;
     if (arena.shape.on_gpu && !wc_arena_is_orphaned(&arena))
-        out->stats.device_bytes = arena.shape.shared.size_bytes;
+        out->stats.device_bytes = out->channel.slots * out->channel.slot_bytes;
     read_counters(&out->channel, channel->control);
     read_readers(out, &arena);
     wc_arena_close(&arena);

@@ -41,7 +41,8 @@ static wcast_status measure(const wc_store *store, const wc_shelf *shelves, uint
 static wcast_status make_part(wc_store *store, const wc_shelf *shelves, uint32_t count) {
     extents part;
     WC_TRY(measure(store, shelves, count, &part));
-    WC_TRY(wc_part_create(&store->segment, PART, part.end, "use fewer or smaller buffers",
+    wc_path path = wc_path_part(&store->segment.path, PART);
+    WC_TRY(wc_part_create(&store->segment, &path, part.end, "use fewer or smaller buffers",
                           &store->mapping));
     catalogue *list = (void *)store->mapping.base;
     char *table = (char *)(list->shapes + count);

@@ -37,12 +37,13 @@ static wcast_status run(wc_store *store, const wc_set_copy *copy) {
     wc_copier *copier = &shelf->copiers[copy->direction];
     if (!shelf->cut.table)
         WC_TRY(wc_layout_decode(&shelf->cut, shelf->layout.table, shelf->layout.table_size_bytes));
-    if (!copier->memory)
-        *copier = wc_copier_for(&shelf->cut, "", copy->direction, &store->memory);
+    if (!copier->binding.layout)
+        *copier = wc_copier_for(&shelf->cut, "", copy->direction);
     cut_to(shelf, copy->rows);
     WC_TRY(wc_copier_check(copier));
     WC_TRY(wc_bind(&copier->binding, copy->tensors, copy->count));
-    wc_transfer transfer = {.slot_offset = shelf->offset + copy->set * shelf->layout.size_bytes,
+    wc_transfer transfer = {.memory = &store->memory,
+                            .offset = shelf->offset + copy->set * shelf->layout.size_bytes,
                             .stream = copy->stream,
                             .completion = copy->completion};
     return wc_copier_run(copier, &transfer);

@@ -64,8 +64,10 @@ int wcpy_to_timeout(PyObject *object, void *timeout); /* seconds or None -> int6
 int wcpy_to_dtype(PyObject *object, void *dtype);     /* a name or None -> wcast_dtype */
 int wcpy_to_int64(PyObject *object, void *number);    /* an index -> int64_t */
 int wcpy_to_count(PyObject *object, void *count);     /* an index of at least 0 -> size_t */
+int wcpy_to_number(PyObject *object, void *number);   /* a version's, or None for 0 -> uint64_t */
 
-PyObject *wcpy_from_text(const char *text); /* bytes that are not UTF-8 become escapes */
+PyObject *wcpy_from_kept(const wcast_kept *kept); /* a list of numbers */
+PyObject *wcpy_from_text(const char *text);       /* bytes that are not UTF-8 become escapes */
 PyObject *wcpy_from_device(wcast_device device);
 PyObject *wcpy_from_shape(const wcast_tensor *tensor);
 

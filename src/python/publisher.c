@@ -107,14 +107,16 @@ static const char **list_names(PyObject *tuple, size_t *count) {
 static PyObject *publisher_publish(PyObject *self, PyObject *arguments) {
     wcpy_tensors *tensors = NULL;
     PyObject *only = NULL;
+    int keep = 0;
     wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
-    if (!PyArg_ParseTuple(arguments, "O&OO&O&", wcpy_to_tensors, &tensors, &only, wcpy_to_int64,
-                          &options.step, wcpy_to_timeout, &options.timeout_ns))
+    if (!PyArg_ParseTuple(arguments, "O&OO&pO&", wcpy_to_tensors, &tensors, &only, wcpy_to_int64,
+                          &options.step, &keep, wcpy_to_timeout, &options.timeout_ns))
         return NULL;
     const char **names = NULL;
     if (only != Py_None && !(names = list_names(only, &options.only_count)))
         return NULL;
     options.only = names;
+    options.keep = keep;
     uint64_t version = 0;
     wcpy_call call;
     wcast_publisher *publisher = wcpy_enter(&call, self, tensors);
@@ -157,6 +159,28 @@ static PyObject *publisher_wait_for_readers(PyObject *self, PyObject *arguments)
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
+static wcast_status release(void *publisher, int64_t timeout_ns, void *version) {
+    return wcast_publisher_release(publisher, *(uint64_t *)version, timeout_ns);
+}
+
+static PyObject *publisher_release(PyObject *self, PyObject *arguments) {
+    uint64_t version = 0;
+    int64_t timeout_ns = 0;
+    bool ok = PyArg_ParseTuple(arguments, "O&O&", wcpy_to_number, &version, wcpy_to_timeout,
+                               &timeout_ns) &&
+              wcpy_wait(self, release, timeout_ns, &version);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static wcast_status list_kept(void *publisher, int64_t Py_UNUSED(timeout_ns), void *kept) {
+    return wcast_publisher_kept(publisher, kept);
+}
+
+static PyObject *publisher_kept(PyObject *self, PyObject *Py_UNUSED(none)) {
+    wcast_kept kept = {0};
+    return wcpy_wait(self, list_kept, WCAST_FOREVER, &kept) ? wcpy_from_kept(&kept) : NULL;
+}
+
 static PyObject *publisher_version(PyObject *self, PyObject *Py_UNUSED(none)) {
     uint64_t version = 0;
     wcpy_call call;
@@ -184,6 +208,8 @@ static PyMethodDef methods[] = {
     {"withdraw", publisher_withdraw, METH_O, NULL},
     {"flush", publisher_flush, METH_O, NULL},
     {"wait_for_readers", publisher_wait_for_readers, METH_VARARGS, NULL},
+    {"release", publisher_release, METH_VARARGS, NULL},
+    {"kept", publisher_kept, METH_NOARGS, NULL},
     {"version", publisher_version, METH_NOARGS, NULL},
     {"layout", publisher_layout, METH_NOARGS, NULL},
     {0},

@@ -55,9 +55,7 @@ static int to_filled(PyObject *object, void *out) {
 }
 
 static wcast_status pull(wcast_subscriber *subscriber, const wcpy_tensors *tensors,
-                         int64_t timeout_ns, wcast_version *since) {
-    wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
-    options.timeout_ns = timeout_ns;
+                         wcast_pull_options options, wcast_version *since) {
     options.stream = tensors->stream;
     wcast_status status =
         wcast_subscriber_pull(subscriber, tensors->items, tensors->count, &options, since);
@@ -70,13 +68,16 @@ static PyObject *subscriber_pull(PyObject *object, PyObject *arguments) {
     subscriber_object *self = (subscriber_object *)object;
     wcpy_tensors *tensors = NULL;
     wcast_version since = {0};
-    if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_tensors, &tensors, to_filled, &since))
+    wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
+    options.timeout_ns = self->timeout_ns;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", wcpy_to_tensors, &tensors, to_filled, &since,
+                          wcpy_to_number, &options.version))
         return NULL;
     wcpy_call call;
     wcast_subscriber *subscriber = wcpy_enter(&call, object, tensors);
     if (!subscriber)
         return NULL;
-    wcast_status status = WCPY_BLOCKING(&call, pull(subscriber, tensors, self->timeout_ns, &since));
+    wcast_status status = WCPY_BLOCKING(&call, pull(subscriber, tensors, options, &since));
     if (status == WCAST_OK)
         self->step = since.step;
     if (status == WCAST_OK || status == WCAST_ERR_DEVICE)
@@ -108,20 +109,31 @@ static PyObject *subscriber_check(PyObject *self, PyObject *argument) {
 }
 
 /* (Pin, version) */
-static PyObject *subscriber_pin(PyObject *object, PyObject *Py_UNUSED(none)) {
+static PyObject *subscriber_pin(PyObject *object, PyObject *wanted) {
     subscriber_object *self = (subscriber_object *)object;
+    uint64_t number = 0;
     wcpy_call call;
-    wcast_subscriber *subscriber = wcpy_enter(&call, object, NULL);
+    wcast_subscriber *subscriber =
+        wcpy_to_number(wanted, &number) ? wcpy_enter(&call, object, NULL) : NULL;
     if (!subscriber)
         return NULL;
     const wcast_snapshot *snapshot = NULL;
-    wcast_status status =
-        WCPY_BLOCKING(&call, wcast_subscriber_snapshot(subscriber, self->timeout_ns, &snapshot));
+    wcast_status status = WCPY_BLOCKING(
+        &call, wcast_subscriber_snapshot_of(subscriber, number, self->timeout_ns, &snapshot));
     if (status != WCAST_OK)
         return wcpy_leave_with(&call, status, NULL);
     self->step = snapshot->version.step;
     PyObject *version = from_version(snapshot->version);
     return wcpy_leave_with(&call, status, Py_BuildValue("NN", wcpy_pin_new(snapshot), version));
+}
+
+static wcast_status list_kept(void *subscriber, int64_t Py_UNUSED(timeout_ns), void *kept) {
+    return wcast_subscriber_kept(subscriber, kept);
+}
+
+static PyObject *subscriber_kept(PyObject *self, PyObject *Py_UNUSED(none)) {
+    wcast_kept kept = {0};
+    return wcpy_wait(self, list_kept, WCAST_FOREVER, &kept) ? wcpy_from_kept(&kept) : NULL;
 }
 
 typedef struct awaited {
@@ -243,7 +255,8 @@ static PyMethodDef methods[] = {
     {"pull", subscriber_pull, METH_VARARGS, NULL},
     {"flush", subscriber_flush, METH_NOARGS, NULL},
     {"check", subscriber_check, METH_O, NULL},
-    {"pin", subscriber_pin, METH_NOARGS, NULL},
+    {"pin", subscriber_pin, METH_O, NULL},
+    {"kept", subscriber_kept, METH_NOARGS, NULL},
     {"wait", subscriber_wait, METH_VARARGS, NULL},
     {"follow", subscriber_follow, METH_VARARGS, NULL},
     {"is_current", subscriber_is_current, METH_O, NULL},

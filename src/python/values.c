@@ -75,6 +75,28 @@ int wcpy_to_count(PyObject *object, void *count) {
     return number >= 0;
 }
 
+int wcpy_to_number(PyObject *object, void *number) {
+    int64_t value = 0;
+    if (object != Py_None && !wcpy_to_int64(object, &value))
+        return 0;
+    if (object != Py_None && value < 1) {
+        wcpy_raise("InvalidError", "versions count from 1, so there is no version %R", object);
+        return 0;
+    }
+    *(uint64_t *)number = (uint64_t)value;
+    return 1;
+}
+
+PyObject *wcpy_from_kept(const wcast_kept *kept) {
+    PyObject *list = PyList_New((Py_ssize_t)kept->count);
+    for (size_t i = 0; list && i < kept->count; i++) {
+        PyObject *number = PyLong_FromUnsignedLongLong(kept->versions[i]);
+        if (!number || PyList_SetItem(list, (Py_ssize_t)i, number) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
 PyObject *wcpy_from_text(const char *text) {
     return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "backslashreplace");
 }

@@ -4,7 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define SMALL_ANNEX_BYTES ((uint64_t)16 << 20)
+#define SMALL_BOARD_BYTES ((uint64_t)16 << 20)
+#define PURPOSE_TAG (UINT64_C(1) << 32) /* the settings are below it */
 enum { FEWEST_DEFAULT_PLACES = 8, MOST_DEFAULT_PLACES = 256 };
 
 /* Sets the fields that follow from the settings and the channel's layout. */
@@ -25,49 +26,99 @@ static wcast_status shape(wc_board *board, const wc_layout *stored) {
     return status;
 }
 
-static wc_arena_use use_of(const wc_board *board) {
-    uint64_t places = board->settings.places, words = 1 + (1 + 2 * places) * board->layout.count;
-    wc_arena_use use = {.purpose = WC_REDUCER,
-                        .notes_bytes = places * sizeof(wc_worker_place) + words * sizeof(uint64_t),
-                        .annex_bytes = places * board->buffers * wc_board_stride(board)};
-    memcpy(&use.settings, &board->settings, sizeof use.settings);
-    return use;
+static uint64_t buffers_size(const wc_board *board) {
+    return (uint64_t)board->settings.places * board->buffers * wc_board_stride(board);
 }
 
-wcast_status wc_board_plan(const wc_layout *layout, wc_board_settings settings, wc_arena_use *use) {
+static uint64_t places_offset(void) {
+    return wc_round_up(sizeof(wc_offer), _Alignof(wc_worker_place));
+}
+
+static uint64_t file_size(const wc_board *board) {
+    uint64_t places = board->settings.places, words = 1 + (1 + 2 * places) * board->layout.count;
+    return places_offset() + places * sizeof(wc_worker_place) + words * sizeof(uint64_t);
+}
+
+wcast_status wc_board_plan(const wc_layout *layout, wc_board_settings settings,
+                           wc_purpose *purpose) {
     wc_board board = {.settings = settings};
     WC_TRY(shape(&board, layout));
-    uint64_t fitting = SMALL_ANNEX_BYTES / (board.buffers * board.layout.size_bytes);
+    uint64_t fitting = SMALL_BOARD_BYTES / (board.buffers * board.layout.size_bytes);
     if (settings.places == 0)
         board.settings.places = fitting < FEWEST_DEFAULT_PLACES ? FEWEST_DEFAULT_PLACES
                                 : fitting > MOST_DEFAULT_PLACES ? MOST_DEFAULT_PLACES
                                                                 : (uint16_t)fitting;
-    *use = use_of(&board);
+    uint32_t bits;
+    memcpy(&bits, &board.settings, sizeof bits);
+    *purpose = (wc_purpose){PURPOSE_TAG | bits,
+                            "its versions are a reducer's folds; attach to it as a worker"};
+    uint64_t size_bytes = buffers_size(&board);
     wc_board_close(&board);
-    if (use->annex_bytes > WC_MAX_BYTES)
+    if (size_bytes > WC_MAX_BYTES)
         return wc_fail(WCAST_ERR_LIMIT, "the contributions together are past the limit of 64 TiB");
     return WCAST_OK;
 }
 
-wcast_status wc_board_open(wc_board *board, wc_arena *arena) {
-    const wc_arena_use *found = &arena->shape.use;
+static wcast_status read_settings(wc_board *board, wc_arena *arena) {
+    uint32_t bits = (uint32_t)arena->shape.purpose.tag;
     *board = (wc_board){.arena = arena};
-    if (found->purpose != WC_REDUCER)
+    if (arena->shape.purpose.tag - bits != PURPOSE_TAG)
         return wc_fail(WCAST_ERR_REFUSED, "the name belongs to a channel, not a reducer");
-    memcpy(&board->settings, &found->settings, sizeof board->settings);
-    WC_TRY(shape(board, &arena->layout));
-    wc_arena_use needed = use_of(board);
-    if (board->settings.places > WCAST_MAX_WORKERS || board->settings.reduction > WCAST_SUM ||
-        needed.notes_bytes != found->notes_bytes || needed.annex_bytes != found->annex_bytes)
+    memcpy(&board->settings, &bits, sizeof bits);
+    if (board->settings.places > WCAST_MAX_WORKERS || board->settings.reduction > WCAST_SUM)
         return wc_fail(WCAST_ERR_REFUSED, "its places are damaged");
-    board->places = wc_arena_notes(arena);
+    return shape(board, &arena->layout);
+}
+
+static void locate(wc_board *board) {
+    board->offer = (void *)board->mapping.base;
+    board->places = (void *)(board->mapping.base + places_offset());
     board->arrivals = (void *)(board->places + board->settings.places);
     board->epochs = board->arrivals + 1;
     board->lines = board->epochs + board->layout.count;
-    return WCAST_OK;
+}
+
+static wc_memory_site site_of(const wc_board *board) {
+    return (wc_memory_site){.segment = &board->arena->channel->segment,
+                            .path = wc_arena_path(board->arena, "buffers"),
+                            .offer = board->offer,
+                            .device = board->arena->device,
+                            .size_bytes = buffers_size(board)};
+}
+
+wcast_status wc_board_create(wc_board *board, wc_arena *arena) {
+    wc_path path = wc_arena_path(arena, "board");
+    WC_TRY(read_settings(board, arena));
+    WC_TRY(wc_part_create(&arena->channel->segment, &path, file_size(board), "use fewer workers",
+                          &board->mapping));
+    locate(board);
+    wc_memory_site site = site_of(board);
+    return wc_memory_create(&board->memory, &site,
+                            arena->shape.on_gpu ? "use fewer workers or slots, or host memory"
+                                                : "use fewer workers or slots");
+}
+
+wcast_status wc_board_open(wc_board *board, wc_arena *arena) {
+    wc_path path = wc_arena_path(arena, "board");
+    WC_TRY(read_settings(board, arena));
+    WC_TRY(wc_file_map(&path, true, &board->mapping));
+    if (board->mapping.size_bytes != file_size(board))
+        return wc_fail(WCAST_ERR_REFUSED, "its places are damaged");
+    locate(board);
+    return arena->shape.on_gpu ? WCAST_OK : wc_board_map(board, WCAST_HOST);
+}
+
+wcast_status wc_board_map(wc_board *board, wcast_device device) {
+    WC_TRY(wc_arena_map_near(board->arena, device));
+    if (board->memory.id)
+        return WCAST_OK;
+    wc_memory_site site = site_of(board);
+    return wc_memory_open(&board->memory, &site, true);
 }
 
 void wc_board_close(wc_board *board) {
+    wc_memory_close(&board->memory);
+    wc_file_unmap(&board->mapping);
     wc_layout_free(&board->layout);
     *board = (wc_board){0};
 }

@@ -1,5 +1,5 @@
-/* What a reducer keeps in its channel's arena: a place for each worker, with buffers in the annex
- * and, in the notes, two sheets that say what those hold.
+/* What a reducer attaches to its channel's arena: a place for each worker, with buffers that lie
+ * where the slots do, and two sheets that say what those hold.
  *
  * One word, a place's state, says which sheet counts, whether it is pending, and which fold has
  * marked it. All accesses to it are sequentially consistent, and carry the sheets and buffers.
@@ -57,7 +57,7 @@ static inline bool wc_line_counts(uint64_t line, uint64_t epoch) {
     return line >> 1 == epoch + 1;
 }
 
-/* An arena's settings. */
+/* They travel in the tag of the arena's purpose. */
 typedef struct wc_board_settings {
     uint16_t places;
     uint8_t reduction, finite_only;
@@ -70,18 +70,30 @@ typedef struct wc_board {
     wc_layout layout; /* of a buffer: in a sum, 16-bit floats are kept as float32 */
     uint32_t buffers; /* in each place: a sum adds into a second, so a death leaves the first */
     wc_arena *arena;
+    wc_memory memory; /* the buffers */
+    wc_mapping mapping;
 
-    /* The notes, in this order. */
+    /* In the mapping, in this order. */
+    wc_offer *offer; /* of the buffers */
     wc_worker_place *places;
     _Atomic uint64_t *arrivals, *epochs;
     wc_line *lines;
 } wc_board;
 
-/* What an arena with this layout needs. With no places in the settings, it chooses their number. */
-wcast_status wc_board_plan(const wc_layout *layout, wc_board_settings settings, wc_arena_use *use);
+/* Gives the purpose of a reducer's arena. With no places in the settings, it chooses their number.
+ */
+wcast_status wc_board_plan(const wc_layout *layout, wc_board_settings settings,
+                           wc_purpose *purpose);
 
-/* Fails unless the arena, which must outlive the board, is a sound reducer's. */
+/* For the owner of a new arena with that purpose. The arena must outlive the board. */
+wcast_status wc_board_create(wc_board *board, wc_arena *arena);
+
+/* Fails unless the arena is a sound reducer's. The buffers are not yet mapped. */
 wcast_status wc_board_open(wc_board *board, wc_arena *arena);
+
+/* Maps the slots and the buffers, unless they are: for `device` if it can be done. */
+wcast_status wc_board_map(wc_board *board, wcast_device device);
+
 void wc_board_close(wc_board *board);
 
 /* The sheet that counts in that state, and its lines. */
@@ -102,11 +114,11 @@ static inline uint64_t wc_board_stride(const wc_board *board) {
     return size_bytes < 1 << 20 ? size_bytes : wc_round_up(size_bytes, 4096) + 512;
 }
 
-/* Where in the arena's memory the buffer is that a line names. */
+/* Where in the board's memory the buffer is that a line names. */
 static inline uint64_t wc_board_offset(const wc_board *board, const wc_worker_place *place,
                                        uint64_t line) {
     uint64_t buffer = (uint64_t)(place - board->places) * board->buffers + line % board->buffers;
-    return wc_arena_annex_offset(board->arena) + buffer * wc_board_stride(board);
+    return buffer * wc_board_stride(board);
 }
 
 /* Takes a place for this handle: an empty one, or else that of a worker that has gone. */

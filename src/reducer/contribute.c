@@ -78,7 +78,8 @@ static wcast_status copy_to(const attempt *work, uint32_t buffer, wc_completion 
             count++;
         }
     }
-    wc_transfer transfer = {.slot_offset = wc_board_offset(&reducer->board, reducer->place, buffer),
+    wc_transfer transfer = {.memory = &reducer->board.memory,
+                            .offset = wc_board_offset(&reducer->board, reducer->place, buffer),
                             .selection = count == binding->count ? NULL : reducer->selection.at,
                             .stream = work->options->stream,
                             .completion = completion};
@@ -90,7 +91,7 @@ static wcast_status add_pending(const attempt *work) {
     wcast_reducer *reducer = work->reducer;
     const wc_board *board = &reducer->board;
     const wc_binding *binding = &reducer->contributor.binding;
-    const char *memory = board->arena->memory.base;
+    const char *memory = board->memory.base;
     wc_fold_table *table = &reducer->folder.table;
     wc_fold_table_clear(table);
     for (size_t i = 0; i < binding->count; i++) {
@@ -202,5 +203,5 @@ static wcast_status contribute(wcast_reducer *reducer, const wcast_tensor *tenso
 
 wcast_status wcast_reducer_contribute(wcast_reducer *reducer, const wcast_tensor *tensors,
                                       size_t count, const wcast_contribute_options *options) {
-    return wc_reducer_says(reducer, contribute(reducer, tensors, count, options));
+    return wc_reducer_report(reducer, contribute(reducer, tensors, count, options));
 }

@@ -24,7 +24,7 @@ static wcast_status add_tensor(wcast_reducer *reducer, uint32_t index) {
             continue;
         reducer->flags.at[index] = true;
         WC_TRY(wc_fold_table_add_term(
-            table, board->arena->memory.base + wc_board_offset(board, marked->place, line),
+            table, board->memory.base + wc_board_offset(board, marked->place, line),
             marked->sheet.weight));
     }
     const wc_layout *to = &reducer->layout, *from = &board->layout;
@@ -62,17 +62,15 @@ static wcast_status compute(wcast_reducer *reducer, const wcast_fold_options *op
 /* Steps 1 and 2. The caller's tensors are filled before the commit, so a failure loses nothing. */
 static wcast_status fill(wcast_reducer *reducer, const wcast_fold_options *options,
                          const wc_claim *claim) {
-    wc_arena *arena = &reducer->writer.arena;
     wcast_fold *fold = &reducer->fold;
     fold->workers = wc_board_mark(&reducer->board, claim->version.number, reducer->marked.at);
     for (size_t i = 0; i < fold->workers; i++)
         fold->weight += reducer->marked.at[i].sheet.weight;
     WC_TRY(build_table(reducer, options));
-    WC_TRY(compute(reducer, options, wc_arena_slot(arena, claim->slot)));
+    WC_TRY(compute(reducer, options, claim->memory->base));
     if (fold->dropped || options->into_count == 0)
         return WCAST_OK;
-    wc_transfer transfer = {.slot_offset = wc_arena_offset(arena, claim->slot),
-                            .stream = options->stream};
+    wc_transfer transfer = {.memory = claim->memory, .stream = options->stream};
     return wc_copier_run_to_end(&reducer->reader, &transfer);
 }
 
@@ -102,7 +100,7 @@ wcast_status wc_reducer_fold(wcast_reducer *reducer, const wcast_fold_options *o
     memset(reducer->flags.at, 0, reducer->layout.count);
     if (!is_due(reducer, options))
         return WCAST_OK;
-    WC_TRY(wc_arena_map(&reducer->writer.arena,
+    WC_TRY(wc_board_map(&reducer->board,
                         options->into_count ? reducer->reader.binding.gpu : WCAST_HOST));
     WC_TRY(wc_reducer_begin(reducer, wait));
     wcast_status status = fold_in_turn(reducer, options, wait);
@@ -124,7 +122,7 @@ static wcast_status fold(wcast_reducer *reducer, const wcast_fold_options *given
 
 wcast_status wcast_reducer_fold(wcast_reducer *reducer, const wcast_fold_options *options,
                                 const wcast_fold **out) {
-    wcast_status status = wc_reducer_says(reducer, fold(reducer, options));
+    wcast_status status = wc_reducer_report(reducer, fold(reducer, options));
     if (out)
         *out = status == WCAST_OK ? &reducer->fold : NULL;
     return status;

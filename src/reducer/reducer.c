@@ -5,7 +5,8 @@
 #include <stdlib.h>
 
 /* Lets go of all that refers to the arena. */
-static wcast_status leave_arena(wcast_reducer *reducer) {
+static wcast_status leave_arena(void *context) {
+    wcast_reducer *reducer = context;
     wc_failure failure = {0};
     wc_failure_keep(&failure, wc_copier_close(&reducer->contributor));
     wc_failure_keep(&failure, wc_copier_close(&reducer->loader));
@@ -20,8 +21,7 @@ static wcast_status leave_arena(wcast_reducer *reducer) {
 
 static wcast_status destroy(wcast_reducer *reducer, bool finished) {
     wc_failure failure = {0};
-    wc_failure_keep(&failure, wc_reducer_says(reducer, leave_arena(reducer)));
-    wc_keeper_stop(reducer->keeper);
+    wc_failure_keep(&failure, wc_reducer_report(reducer, leave_arena(reducer)));
     wc_writer_close(&reducer->writer, finished);
     wc_layout_free(&reducer->layout);
     free(reducer->marked.at);
@@ -43,17 +43,23 @@ static wcast_status adopt_layout(wcast_reducer *reducer, const wc_layout *layout
                    "a new owner has other tensors or another reduction; attach again");
 }
 
-static wcast_status enter_arena(wcast_reducer *reducer) {
+static wcast_status furnish(wc_arena *arena, void *board) {
+    return wc_board_create(board, arena);
+}
+
+static wcast_status enter_arena(void *context) {
+    wcast_reducer *reducer = context;
     wc_arena *arena = &reducer->writer.arena;
-    WC_TRY(wc_board_open(&reducer->board, arena));
+    if (!reducer->board.arena) /* else it has just made it */
+        WC_TRY(wc_board_open(&reducer->board, arena));
     WC_TRY(adopt_layout(reducer, &arena->layout));
     WC_TRY(wc_reserve(reducer->marked, reducer->board.settings.places));
     WC_TRY(wc_reserve(reducer->flags, arena->layout.count));
     WC_TRY(wc_reserve(reducer->selection, arena->layout.count));
-    reducer->contributor = wc_copier_for(&reducer->board.layout, "", WC_INTO_SLOT, &arena->memory);
-    reducer->loader = wc_copier_for(&arena->layout, "", WC_INTO_SLOT, &arena->memory);
-    reducer->reader = wc_copier_for(&arena->layout, "", WC_OUT_OF_SLOT, &arena->memory);
-    reducer->folder.memory = &arena->memory;
+    reducer->contributor = wc_copier_for(&reducer->board.layout, "", WC_INTO_SLOT);
+    reducer->loader = wc_copier_for(&arena->layout, "", WC_INTO_SLOT);
+    reducer->reader = wc_copier_for(&arena->layout, "", WC_OUT_OF_SLOT);
+    reducer->folder.memory = &reducer->board.memory;
     return WCAST_OK;
 }
 
@@ -77,19 +83,24 @@ static wcast_status own(wcast_reducer *reducer, const wc_path *path, const wcast
     if (options.workers > WCAST_MAX_WORKERS)
         return wc_fail(WCAST_ERR_LIMIT, "it can have up to %d workers, not %u", WCAST_MAX_WORKERS,
                        options.workers);
+    if (options.slots == 1)
+        return wc_fail(WCAST_ERR_INVALID,
+                       "it needs 2 slots or more, since a fold may make no version");
     reducer->reduction = options.reduction;
     wc_board_settings settings = {(uint16_t)options.workers, (uint8_t)options.reduction,
                                   options.finite_only};
-    wc_arena_use use;
+    wc_writer_plan plan = {.arena = {.layout = &reducer->layout,
+                                     .memory = options.memory,
+                                     .slot_count = options.slots},
+                           .resumes = true,
+                           .furnish = furnish,
+                           .context = &reducer->board};
     wc_wait wait = wc_wait_for(options.timeout_ns);
     WC_TRY(lay_out(&reducer->layout, tensors, count));
-    WC_TRY(wc_board_plan(&reducer->layout, settings, &use));
-    WC_TRY(wc_memory_choose(tensors, count, &options.memory));
-    WC_TRY(wc_gpu_prepare(tensors, count, options.memory));
-    WC_TRY(wc_writer_create_for(&reducer->writer, path, &reducer->layout, options.memory,
-                                options.slots, use, true, &wait));
-    if (options.memory != WCAST_HOST)
-        WC_TRY(wc_keeper_start(&reducer->writer.arena, &reducer->keeper));
+    WC_TRY(wc_board_plan(&reducer->layout, settings, &plan.arena.purpose));
+    WC_TRY(wc_memory_choose(tensors, count, &plan.arena.memory));
+    WC_TRY(wc_gpu_prepare(tensors, count, plan.arena.memory));
+    WC_TRY(wc_writer_create(&reducer->writer, path, &plan, &wait));
     WC_TRY(enter_arena(reducer));
     return options.load_initial
                ? wc_reducer_load_initial(reducer, tensors, count, options.stream, &wait)
@@ -141,9 +152,8 @@ wcast_status wcast_reducer_attach(const char *name, int64_t rank, int64_t timeou
     wc_wait wait = wc_wait_for(timeout_ns);
     wcast_status status = start_opening(name, rank, &path, reducer);
     if (status == WCAST_OK)
-        status = wc_writer_attach(&(*reducer)->writer, &path, &wait);
-    if (status == WCAST_OK)
-        status = enter_arena(*reducer);
+        status = wc_writer_attach(&(*reducer)->writer, &path,
+                                  (wc_tenant){enter_arena, leave_arena, *reducer}, &wait);
     return finish_opening(name, status, reducer);
 }
 
@@ -153,32 +163,9 @@ static wcast_status usable(const wcast_reducer *reducer) {
     return wc_segment_usable(&reducer->writer.channel->segment);
 }
 
-static wcast_status close_arena(wcast_reducer *reducer) {
-    wcast_status status = leave_arena(reducer);
-    wc_arena_close(&reducer->writer.arena);
-    return status;
-}
-
-/* After a failure the arena is closed, so that the next call tries again. */
-static wcast_status follow(wcast_reducer *reducer) {
-    wc_arena *arena = &reducer->writer.arena;
-    WC_TRY(close_arena(reducer));
-    WC_TRY(wc_arena_open(arena, reducer->writer.channel, true));
-    wcast_status status = enter_arena(reducer);
-    if (status != WCAST_OK)
-        wc_arena_close(arena);
-    return status;
-}
-
 wcast_status wc_reducer_ready(wcast_reducer *reducer) {
     WC_TRY(usable(reducer));
-    const wc_arena *arena = &reducer->writer.arena;
-    if (!arena->channel || !wc_arena_is_current(arena))
-        WC_TRY(follow(reducer));
-    if (wc_arena_is_orphaned(arena)) {
-        WC_TRY(close_arena(reducer)); /* a mapping would keep the memory from a successor */
-        return wc_arena_fail_orphaned();
-    }
+    WC_TRY(wc_writer_follow(&reducer->writer));
     WC_TRY(wc_copier_check(&reducer->contributor));
     return wc_copier_check(&reducer->reader);
 }
@@ -201,7 +188,7 @@ wcast_status wc_reducer_bind(wcast_reducer *reducer, wc_copier *copier, const wc
     }
     if (all)
         WC_TRY(wc_binding_require(binding, binding->first_absent));
-    return wc_arena_map(&reducer->writer.arena, binding->gpu);
+    return wc_board_map(&reducer->board, binding->gpu);
 }
 
 wcast_status wc_reducer_begin(wcast_reducer *reducer, wc_wait *wait) {
@@ -227,14 +214,14 @@ static wcast_status flush(wcast_reducer *reducer, wc_wait *wait) {
 
 wcast_status wcast_reducer_flush(wcast_reducer *reducer, int64_t timeout_ns) {
     wc_wait wait = wc_wait_for(timeout_ns);
-    return wc_reducer_says(reducer, flush(reducer, &wait));
+    return wc_reducer_report(reducer, flush(reducer, &wait));
 }
 
 wcast_status wcast_reducer_pending(wcast_reducer *reducer, int64_t timeout_ns,
                                    const bool **pending) {
     WC_REQUIRE(pending);
     wc_wait wait = wc_wait_for(timeout_ns);
-    WC_TRY(wc_reducer_says(reducer, wc_reducer_catch_up(reducer, &wait)));
+    WC_TRY(wc_reducer_report(reducer, wc_reducer_catch_up(reducer, &wait)));
     wc_board_find_pending(&reducer->board, reducer->flags.at);
     *pending = reducer->flags.at;
     return WCAST_OK;
@@ -242,7 +229,7 @@ wcast_status wcast_reducer_pending(wcast_reducer *reducer, int64_t timeout_ns,
 
 wcast_status wcast_reducer_tensors(wcast_reducer *reducer, const wcast_tensor **tensors,
                                    size_t *count) {
-    WC_TRY(wc_reducer_says(reducer, usable(reducer)));
+    WC_TRY(wc_reducer_report(reducer, usable(reducer)));
     WC_REQUIRE(tensors && count);
     *tensors = reducer->layout.tensors;
     *count = reducer->layout.count;
@@ -250,7 +237,7 @@ wcast_status wcast_reducer_tensors(wcast_reducer *reducer, const wcast_tensor **
 }
 
 wcast_status wcast_reducer_reduction(wcast_reducer *reducer, wcast_reduction *reduction) {
-    WC_TRY(wc_reducer_says(reducer, usable(reducer)));
+    WC_TRY(wc_reducer_report(reducer, usable(reducer)));
     WC_REQUIRE(reduction);
     *reduction = reducer->reduction;
     return WCAST_OK;

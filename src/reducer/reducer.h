@@ -4,7 +4,7 @@
 
 #include "backend/copier.h"
 #include "backend/folder.h"
-#include "channel/host_mirror.h"
+#include "channel/writer.h"
 #include "reducer/board.h"
 
 struct wcast_reducer {
@@ -13,7 +13,6 @@ struct wcast_reducer {
     wcast_reduction reduction;
     wc_layout layout; /* as first seen, for callers; a successor's must be the same */
     wc_writer writer;
-    wc_keeper *keeper; /* if it owns memory on a GPU */
 
     /* These go with the arena. */
     wc_board board;
@@ -29,7 +28,7 @@ struct wcast_reducer {
 };
 
 /* Puts the reducer's name before the message of a failed status. */
-static inline wcast_status wc_reducer_says(const wcast_reducer *reducer, wcast_status status) {
+static inline wcast_status wc_reducer_report(const wcast_reducer *reducer, wcast_status status) {
     return reducer ? wc_about(status, "reducer", reducer->name) : status;
 }
 

@@ -8,7 +8,7 @@ static wcast_status load_in_turn(wcast_reducer *reducer, void *stream, bool is_i
         return WCAST_OK;
     wc_claim *claim;
     WC_TRY(wc_writer_claim(&reducer->writer, wait, &claim));
-    wc_transfer transfer = {.slot_offset = wc_arena_offset(arena, claim->slot), .stream = stream};
+    wc_transfer transfer = {.memory = claim->memory, .stream = stream};
     wcast_status status = wc_copier_run_to_end(&reducer->loader, &transfer);
     if (!is_initial) /* so that the head's move drops them */
         wc_board_mark(&reducer->board, claim->version.number, reducer->marked.at);
@@ -35,7 +35,7 @@ wcast_status wc_reducer_load_initial(wcast_reducer *reducer, const wcast_tensor 
 wcast_status wcast_reducer_load(wcast_reducer *reducer, const wcast_tensor *tensors, size_t count,
                                 int64_t timeout_ns, void *stream) {
     wc_wait wait = wc_wait_for(timeout_ns);
-    return wc_reducer_says(reducer, load_tensors(reducer, tensors, count, stream, false, &wait));
+    return wc_reducer_report(reducer, load_tensors(reducer, tensors, count, stream, false, &wait));
 }
 
 /* Binds the destinations and pins the head, once there is one. */
@@ -47,8 +47,8 @@ static wcast_status await_version(wcast_reducer *reducer, const wcast_tensor *te
         bool is_alone = wc_arena_newest(&reducer->writer.arena).number == 0 &&
                         !wc_owner_alive(segment) && !wc_roster_any(segment, WC_ROLE_PUBLISHER);
         WC_TRY(wc_bind(&reducer->reader.binding, tensors, count));
-        WC_TRY(wc_arena_map(&reducer->writer.arena, reducer->reader.binding.gpu));
-        *slot = wc_arena_pin(&reducer->writer.arena);
+        WC_TRY(wc_board_map(&reducer->board, reducer->reader.binding.gpu));
+        WC_TRY(wc_arena_pin(&reducer->writer.arena, 0, &wait, slot));
         if (*slot != WC_NO_SLOT)
             return WCAST_OK;
         if (is_alone)
@@ -67,7 +67,7 @@ static wcast_status read_newest(wcast_reducer *reducer, const wcast_tensor *tens
     wc_arena *arena = &reducer->writer.arena;
     if (version)
         *version = wc_arena_label(arena, slot).number;
-    wc_transfer transfer = {.slot_offset = wc_arena_offset(arena, slot),
+    wc_transfer transfer = {.memory = &arena->slots[slot],
                             .stream = options.stream,
                             .completion = wc_channel_unpinner(arena->channel, slot)};
     wcast_status status = wc_copier_run(&reducer->reader, &transfer);
@@ -78,5 +78,5 @@ static wcast_status read_newest(wcast_reducer *reducer, const wcast_tensor *tens
 
 wcast_status wcast_reducer_read(wcast_reducer *reducer, const wcast_tensor *tensors, size_t count,
                                 const wcast_pull_options *options, uint64_t *version) {
-    return wc_reducer_says(reducer, read_newest(reducer, tensors, count, options, version));
+    return wc_reducer_report(reducer, read_newest(reducer, tensors, count, options, version));
 }

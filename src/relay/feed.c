@@ -19,9 +19,10 @@ static wcast_status open_live(const wc_path *path, wc_channel **home) {
 }
 
 static wcast_status refresh(wc_feed *feed, wcast_device device, int64_t timeout_ns) {
-    if (!wc_route_is_stale(&feed->route, feed->home) &&
-        !(wc_feed_is_readable(feed) && wc_arena_is_orphaned(wc_feed_arena(feed))))
+    if (!wc_route_is_stale(&feed->route, feed->home, true)) {
+        wc_arena_drop_removed(wc_feed_arena(feed));
         return WCAST_OK;
+    }
     wc_route_close(&feed->route);
     wc_wait wait = wc_wait_for(timeout_ns);
     wcast_status status = wc_route_choose(&feed->route, feed->home, device, &wait);
@@ -64,7 +65,7 @@ static wcast_status locate(const char *name, int64_t timeout_ns, wcast_device *d
     wc_arena arena;
     wcast_status status = wc_arena_open(&arena, home, false);
     if (status == WCAST_OK && arena.shape.on_gpu)
-        status = wc_gpu_find(arena.shape.shared.uuid, device);
+        status = wc_gpu_find(arena.shape.uuid, device);
     wc_arena_close(&arena);
     wc_channel_release(home);
     return status;

@@ -55,19 +55,16 @@ static wcast_status replace(wc_mirror *mirror, const wc_mirror_plan *plan, wc_wa
         WC_TRY(wcast_gpu_describe(plan->device, &gpu));
         path = wc_path_companion(plan->home, gpu.uuid);
     }
-    wcast_status status = wc_writer_create(&mirror->writer, &path, plan->layout, plan->device,
-                                           plan->slot_count, wait);
+    wc_writer_plan wanted = {
+        .arena = {.layout = plan->layout, .memory = plan->device, .slot_count = plan->slot_count}};
+    wcast_status status = wc_writer_create(&mirror->writer, &path, &wanted, wait);
     if (status == WCAST_ERR_EXISTS)
         return wc_fail(status, "a learner or another relay already has its mirror's place; stop "
                                "that one, or make this rank 0 if the learner is here");
     WC_TRY(status);
     mirror->has_name = plan->has_name;
     atomic_store(&mirror->writer.channel->control->id, plan->id);
-    if (plan->has_name && plan->device != WCAST_HOST)
-        status = wc_keeper_start(&mirror->writer.arena, &mirror->keeper);
-    if (status != WCAST_OK)
-        wc_mirror_close(mirror, false);
-    return status;
+    return WCAST_OK;
 }
 
 wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_plan *plan, wc_wait *wait) {
@@ -93,7 +90,7 @@ wcast_status wc_mirror_claim(wc_mirror *mirror, wc_wait *wait, void **slot) {
         wc_writer_end(&mirror->writer);
         WC_TRY(status);
     }
-    *slot = wc_arena_slot(&mirror->writer.arena, mirror->claim->slot);
+    *slot = mirror->claim->memory->base;
     return WCAST_OK;
 }
 
@@ -111,7 +108,5 @@ void wc_mirror_finish(wc_mirror *mirror, const wcast_version *version) {
 }
 
 void wc_mirror_close(wc_mirror *mirror, bool finished) {
-    wc_keeper_stop(mirror->keeper);
-    mirror->keeper = NULL;
     wc_writer_close(&mirror->writer, finished);
 }

@@ -23,7 +23,6 @@ wcast_status wc_copy_through(wcast_device device, void *to, const void *from, si
 /* Must not move while open. A zeroed one is closed. */
 typedef struct wc_mirror {
     wc_writer writer;
-    wc_keeper *keeper; /* if it has the channel's own name, and its slots are on a GPU */
     bool has_name;
     wc_claim *claim; /* the slot being filled, if any */
 } wc_mirror;

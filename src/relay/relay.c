@@ -43,6 +43,9 @@ static wcast_status open_named(const char *name, const wcast_relay_options *give
     WC_TRY(wc_read_options(&fresh.options, given));
     WC_TRY(wc_path_of(name, &fresh.path));
     WC_TRY(wc_writer_check_slots(fresh.options.slots));
+    if (fresh.options.slots == 1)
+        return wc_fail(WCAST_ERR_INVALID, "a mirror can have 2 to %d slots, not 1",
+                       WCAST_MAX_SLOTS);
     if (fresh.options.timeout_ns == 0)
         return wc_fail(WCAST_ERR_INVALID, "a timeout of 0 leaves the other ranks no time");
     const wc_gpu *gpu;

@@ -181,7 +181,8 @@ static wcast_status open_mirror(wcast_relay *relay, const ballot *offer, const w
         .inherited = (uint64_t)offer->inherited,
         .layout = layout,
         .device = relay->options.device,
-        .slot_count = relay->options.slots ? relay->options.slots : (uint32_t)offer->slot_count,
+        .slot_count = wc_mirror_slot_count(relay->options.slots ? relay->options.slots
+                                                                : (uint32_t)offer->slot_count),
     };
     relay->session.slot_bytes = layout->size_bytes;
     if (relay->held.channel_id != plan.id)
@@ -274,13 +275,20 @@ static wcast_status await_room(wcast_relay *relay, void **room) {
 static wcast_status send_newest(wcast_relay *relay, void *room, ballot *outcome) {
     wc_arena *arena = wc_feed_arena(&relay->feed);
     size_t size_bytes = relay->session.slot_bytes;
-    uint32_t slot = wc_arena_pin(arena);
-    bool whole = slot != WC_NO_SLOT; /* else a take-over came between, but the ranks are waiting */
-    char *data = wc_arena_slot(arena, whole ? slot : 0);
-    wcast_version version = whole ? wc_arena_label(arena, slot) : (wcast_version){0};
+    wc_wait wait = wc_wait_for(own_timeout_ns(relay));
     wc_failure copying = {0};
+    uint32_t slot;
+    wc_failure_keep(&copying, wc_arena_pin(arena, 0, &wait, &slot));
+    bool whole = slot != WC_NO_SLOT; /* else a take-over came between, but the ranks are waiting */
+    if (!whole && !room) {
+        WC_TRY(wc_buffer_reserve(&relay->spare, relay->options.device, size_bytes));
+        room = relay->spare.data;
+    }
+    char *data = whole ? arena->slots[slot].base : NULL;
+    wcast_version version = whole ? wc_arena_label(arena, slot) : (wcast_version){0};
     if (whole && room) {
-        wc_memory_reach(&arena->memory, relay->options.device); /* pins host slots, if it can */
+        wc_memory_reach(&arena->slots[slot],
+                        relay->options.device); /* pins host slots, if it can */
         wc_failure_keep(&copying, wc_copy_through(relay->options.device, room, data, size_bytes));
         wc_channel_unpin(arena->channel, slot);
     } else if (whole) {
@@ -317,6 +325,8 @@ static wcast_status forward(wcast_relay *relay, const ballot *offer, void *room)
             (wcast_version){.number = (uint64_t)outcome.number,
                             .step = outcome.step,
                             .channel_id = (uint64_t)outcome.channel};
+    if (outcome.has_version && is_source(relay))
+        atomic_store(&relay->feed.home->segment.entry->words[WC_WORD_SEEN], relay->held.number);
     wc_mirror_finish(&relay->mirror, outcome.has_version ? &relay->held : NULL);
     return WCAST_OK;
 }

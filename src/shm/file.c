@@ -70,6 +70,10 @@ wc_path wc_path_part(const wc_path *segment, uint64_t serial) {
     return extend(segment, WC_PART_MARK, digits);
 }
 
+wc_path wc_path_attachment(const wc_path *part, const char *suffix) {
+    return extend(part, WC_ATTACHMENT_MARK, suffix);
+}
+
 wc_path wc_path_parts(const wc_path *segment) {
     return extend(segment, WC_PART_MARK, "");
 }
@@ -152,15 +156,9 @@ static wcast_status fail_full(const wc_path *path, size_t size_bytes, size_t fre
                    path->text, size_bytes, free_bytes, remedy ? ", or " : "", remedy ? remedy : "");
 }
 
-wcast_status wc_file_check_room(int fd, const wc_path *path, size_t size_bytes,
-                                const char *remedy) {
-    struct rlimit limit; /* past which the kernel would send a fatal signal */
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size_bytes > limit.rlim_cur)
-        return wc_fail(WCAST_ERR_NO_MEMORY,
-                       "%s needs %zu bytes; raise the file size limit (ulimit -f)", path->text,
-                       size_bytes);
+wcast_status wc_file_check_space(const wc_path *path, size_t size_bytes, const char *remedy) {
     struct statvfs space;
-    if (fstatvfs(fd, &space) != 0)
+    if (statvfs(path->text, &space) != 0)
         return wc_fail_errno("cannot find the free space for %s", path->text);
     size_t free_bytes = space.f_bavail * space.f_frsize;
     bool bounded = space.f_blocks != 0;
@@ -168,8 +166,17 @@ wcast_status wc_file_check_room(int fd, const wc_path *path, size_t size_bytes,
                                               : WCAST_OK;
 }
 
+wcast_status wc_file_check_room(const wc_path *path, size_t size_bytes, const char *remedy) {
+    struct rlimit limit; /* past which the kernel would send a fatal signal */
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size_bytes > limit.rlim_cur)
+        return wc_fail(WCAST_ERR_NO_MEMORY,
+                       "%s needs %zu bytes; raise the file size limit (ulimit -f)", path->text,
+                       size_bytes);
+    return wc_file_check_space(path, size_bytes, remedy);
+}
+
 wcast_status wc_file_reserve(int fd, const wc_path *path, size_t size_bytes, const char *remedy) {
-    WC_TRY(wc_file_check_room(fd, path, size_bytes, remedy));
+    WC_TRY(wc_file_check_room(path, size_bytes, remedy));
     errno = allocate(fd, size_bytes);
     if (errno == ENOSPC) /* another process took the room meanwhile */
         return fail_full(path, size_bytes, 0, remedy);

@@ -2,6 +2,7 @@
  *
  *     FOLDER/weightcast.NAME          an object's segment
  *     FOLDER/weightcast.NAME#7        a part of it, which its owner may replace
+ *     FOLDER/weightcast.NAME#7.2      an attachment, such as a slot, which goes with its part
  *     FOLDER/weightcast.NAME@host     a companion: a segment of its own, such as a mirror */
 #ifndef WC_SHM_FILE_H
 #define WC_SHM_FILE_H
@@ -10,6 +11,7 @@
 
 #define WC_FILE_PREFIX "weightcast."
 #define WC_PART_MARK '#'
+#define WC_ATTACHMENT_MARK '.'
 #define WC_COMPANION_MARK '@'
 
 /* An absolute path. A folder leaves room for any file name. */
@@ -25,6 +27,7 @@ wcast_status wc_path_of(const char *name, wc_path *path);
 
 wc_path wc_path_companion(const wc_path *segment, const char *suffix);
 wc_path wc_path_part(const wc_path *segment, uint64_t serial);
+wc_path wc_path_attachment(const wc_path *part, const char *suffix);
 wc_path wc_path_parts(const wc_path *segment); /* how every part's path begins */
 
 /* The object's name within a segment's path. */
@@ -36,8 +39,11 @@ wcast_status wc_path_each(const char *start, void (*visit)(const wc_path *, void
 /* Opens a regular file of this user's, following no link. WCAST_ERR_NOT_FOUND if there is none. */
 wcast_status wc_file_open(const wc_path *path, int flags, int *fd);
 
+/* Fails unless the folder of a file has that much space free. */
+wcast_status wc_file_check_space(const wc_path *path, size_t size_bytes, const char *remedy);
+
 /* Fails unless an empty file could grow to that size. */
-wcast_status wc_file_check_room(int fd, const wc_path *path, size_t size_bytes, const char *remedy);
+wcast_status wc_file_check_room(const wc_path *path, size_t size_bytes, const char *remedy);
 
 /* Gives the file its size and its pages, so that no later access can fault for want of space.
  * `remedy` is what the caller could do to need less. */

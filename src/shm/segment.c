@@ -110,7 +110,7 @@ static wcast_status initialise(wc_segment *segment, const wc_kind *kind) {
     } start = {WC_SEGMENT_MAGIC, WC_LAYOUT_VERSION, ""};
     memcpy(start.kind, kind->name, sizeof start.kind);
     size_t size_bytes = sizeof(wc_segment_header) + kind->body_size_bytes;
-    WC_TRY(wc_file_check_room(segment->locks.fd, &segment->path, size_bytes, NULL));
+    WC_TRY(wc_file_check_room(&segment->path, size_bytes, NULL));
     if (pwrite(segment->locks.fd, &start, sizeof start, 0) != sizeof start)
         return wc_fail_errno("cannot write %s", segment->path.text);
     WC_TRY(wc_file_reserve(segment->locks.fd, &segment->path, size_bytes, NULL));
@@ -241,27 +241,28 @@ void wc_segment_close(wc_segment *segment) {
         let_go(segment);
 }
 
-wcast_status wc_part_create(const wc_segment *segment, uint64_t serial, size_t size_bytes,
+wcast_status wc_part_create(const wc_segment *segment, const wc_path *path, size_t size_bytes,
                             const char *remedy, wc_mapping *mapping) {
-    wc_path path = wc_path_part(&segment->path, serial);
-    unlink(path.text); /* a predecessor may have died making it */
+    unlink(path->text); /* a predecessor may have died making it */
     int fd;
-    wcast_status status = wc_file_open(&path, O_RDWR | O_CREAT | O_EXCL, &fd);
+    wcast_status status = wc_file_open(path, O_RDWR | O_CREAT | O_EXCL, &fd);
     if (status == WCAST_OK) {
-        if (wc_file_check_room(fd, &path, size_bytes, remedy) != WCAST_OK)
+        if (wc_file_check_room(path, size_bytes, remedy) != WCAST_OK)
             wc_reclaim(&segment->path);
-        status = wc_file_reserve(fd, &path, size_bytes, remedy);
+        status = wc_file_reserve(fd, path, size_bytes, remedy);
         close(fd);
     }
     if (status == WCAST_OK)
-        status = wc_file_map(&path, true, mapping);
+        status = wc_file_map(path, true, mapping);
     if (status != WCAST_OK)
-        unlink(path.text);
+        unlink(path->text);
     return status;
 }
 
 static void remove_unless(const wc_path *path, void *kept) {
-    if (strcmp(path->text, kept) != 0)
+    size_t length = strlen(kept);
+    if (strncmp(path->text, kept, length) != 0 ||
+        (path->text[length] != '\0' && path->text[length] != WC_ATTACHMENT_MARK))
         unlink(path->text);
 }
 

@@ -85,11 +85,13 @@ static inline wcast_status wc_segment_usable(const wc_segment *segment) {
  * WCAST_ERR_EXISTS, with no message, if somebody does. */
 wcast_status wc_segment_collect(const wc_path *path);
 
-/* Makes part `serial`, zeroed, reserved and mapped for writing. For the owner alone. */
-wcast_status wc_part_create(const wc_segment *segment, uint64_t serial, size_t size_bytes,
+/* Makes a part or an attachment, zeroed, reserved and mapped for writing. Only one process at a
+ * time may make a given one. */
+wcast_status wc_part_create(const wc_segment *segment, const wc_path *path, size_t size_bytes,
                             const char *remedy, wc_mapping *mapping);
 
-/* Unlinks every part but `serial`. Mappings of them stay good. For the owner alone. */
+/* Unlinks every part but `serial`, with their attachments. Mappings of them stay good. For the
+ * owner alone. */
 void wc_part_keep_only(const wc_segment *segment, uint64_t serial);
 
 #endif

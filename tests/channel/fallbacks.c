@@ -143,7 +143,7 @@ TEST(nothing_is_read_from_a_dead_owners_memory) {
     kill_child(owner);
     CHECK_EQ(pull(run.subscriber, &run.actor), 1);
     CHECK_EQ(transport_of(run.subscriber).route, WCAST_ROUTE_NONE);
-    CHECK_EQ(gpusim_counter("live_ipc_opens", 0), 1);
+    CHECK_EQ(gpusim_counter("live_ipc_opens", 0), 2); /* the attached publisher's two slots */
     CHECK_FAILS(wcast_publisher_publish(attached, run.learner.tensors, WEIGHT_COUNT, NULL, NULL),
                 WCAST_ERR_PEER_LOST, "take it over");
     CHECK_EQ(gpusim_counter("live_ipc_opens", 0), 0); /* or a successor would need the room twice */
@@ -242,7 +242,7 @@ TEST(device_memory_is_freed_only_after_its_importers_have_closed) {
     pid_t actor = SPAWN(lingering_actor, 0);
     flag_await(READY, 1);
     CHECK_OK(wcast_publisher_close(publisher));
-    CHECK_EQ(gpusim_counter("live_device_allocations", 0), 1);
+    CHECK_EQ(gpusim_counter("live_device_allocations", 0), 2);
     flag_raise(GO);
     join_child(actor);
     CHECK_OK(wcast_publisher_close(create(&model, GPU, 0)));

@@ -323,9 +323,9 @@ TEST(wrong_arguments_are_errors) {
     CHECK_FAILS(wcast_publisher_create(NAME, &one, 0, NULL, &publisher), WCAST_ERR_INVALID,
                 "no tensors");
     CHECK_FAILS(wcast_publisher_create(NAME, &one, 1, NULL, NULL), WCAST_ERR_INVALID, "NULL");
-    options.slots = 1;
-    CHECK_FAILS(wcast_publisher_create(NAME, &one, 1, &options, &publisher), WCAST_ERR_INVALID,
-                "2 to 64");
+    options.slots = 65;
+    CHECK_FAILS(wcast_publisher_create(NAME, &one, 1, &options, &publisher), WCAST_ERR_LIMIT,
+                "1 to 64");
     options.slots = 0;
     options.dtype = WCAST_INT8;
     CHECK_FAILS(wcast_publisher_create(NAME, &one, 1, &options, &publisher), WCAST_ERR_INVALID,

@@ -57,17 +57,17 @@ TEST(a_handle_keeps_one_descriptor_and_needs_one_more_to_open) {
 }
 
 TEST(a_file_size_limit_is_an_error_and_no_signal) {
-    payload weights = payload_create(WCAST_HOST);
+    const int64_t length = 1 << 20;
+    const wcast_tensor large = {.name = "w", .dtype = WCAST_UINT8, .rank = 1, .shape = &length};
     wcast_publisher *publisher;
-    const rlim_t limits[] = {0, 4096, 200000};
+    const rlim_t limits[] = {0, 4096, 200000}; /* the last is enough for all but a slot */
     for (size_t i = 0; i < sizeof limits / sizeof *limits; i++) {
         rlim_t usual = limit(RLIMIT_FSIZE, limits[i]);
-        wcast_status status = payload_own(&weights, 64, &publisher);
+        wcast_status status = wcast_publisher_create(CHANNEL, &large, 1, NULL, &publisher);
         limit(RLIMIT_FSIZE, usual);
         CHECK_FAILS(status, WCAST_ERR_NO_MEMORY, "ulimit -f");
         CHECK_EQ(shared_files(), 0);
     }
-    payload_free(&weights);
 }
 
 TEST(files_are_private_whatever_the_umask) {

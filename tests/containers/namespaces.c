@@ -133,16 +133,16 @@ TEST(containers_in_which_everyone_is_pid_1_tell_the_living_from_the_dead) {
 TEST(a_model_too_large_for_dev_shm_is_refused_with_the_sizes_and_the_remedy) {
     mount_shm("size=64m", 0);
     unsetenv("WEIGHTCAST_DIR");
-    const int64_t length = 25 << 20;
+    const int64_t length = 40 << 20;
     const wcast_tensor large = {.name = "w", .dtype = WCAST_UINT8, .rank = 1, .shape = &length};
     wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
     wcast_publisher *publisher;
     CHECK_FAILS(wcast_publisher_create(CHANNEL, &large, 1, NULL, &publisher), WCAST_ERR_NO_MEMORY,
-                "/dev/shm/weightcast.policy#1 needs 78708736 bytes and 6");
+                "/dev/shm/weightcast.policy needs 83886080 bytes and 6");
     CHECK(strstr(wcast_last_error(), "--shm-size") && strstr(wcast_last_error(), "fewer slots"));
     setenv("WEIGHTCAST_DIR", "/dev/shm", 1);
     CHECK_EQ(shared_files(), 0);
-    options.slots = 2;
+    options.slots = 1;
     CHECK_OK(wcast_publisher_create(CHANNEL, &large, 1, &options, &publisher));
     CHECK_OK(wcast_publisher_close(publisher));
 }

@@ -59,10 +59,10 @@
 
 #define fcntl(...) STEP_OR(-1, ENOLCK, fcntl, __VA_ARGS__)
 #define fstat(...) STEP_OR(-1, EIO, fstat, __VA_ARGS__)
-#define fstatvfs(...) STEP_OR(-1, EIO, fstatvfs, __VA_ARGS__)
 #define ftruncate(...) STEP_OR(-1, EIO, ftruncate, __VA_ARGS__)
 #define getrandom(...) STEP_OR(-1, ENOSYS, getrandom, __VA_ARGS__)
 #define lstat(...) STEP_OR(-1, EIO, lstat, __VA_ARGS__)
+#define madvise(...) STEP_OR(-1, EINVAL, madvise, __VA_ARGS__)
 #define mmap(...) STEP_OR(MAP_FAILED, ENOMEM, mmap, __VA_ARGS__)
 #define munmap(...) STEP(munmap, __VA_ARGS__)
 #define open(...) STEP_OR(-1, EMFILE, open, __VA_ARGS__)
@@ -72,6 +72,7 @@
 #define pthread_create(...) STEP_OR(EAGAIN, EAGAIN, pthread_create, __VA_ARGS__)
 #define pwrite(...) STEP_OR(-1, ENOSPC, pwrite, __VA_ARGS__)
 #define realpath(...) STEP_OR(NULL, ENOMEM, realpath, __VA_ARGS__)
+#define statvfs(...) STEP_OR(-1, EIO, statvfs, __VA_ARGS__)
 #define syscall(...) STEP(syscall, __VA_ARGS__)
 #define unlink(...) STEP_OR(-1, EIO, unlink, __VA_ARGS__)
 
@@ -108,6 +109,7 @@
 #define cudaIpcGetMemHandle(...) STEP_CALL(cudaIpcGetMemHandle, __VA_ARGS__)
 #define cudaIpcOpenMemHandle(...) STEP_CALL(cudaIpcOpenMemHandle, __VA_ARGS__)
 #define cudaMalloc(...) STEP_ALLOCATION(cudaMalloc, __VA_ARGS__)
+#define cudaMemGetInfo(...) STEP_CALL(cudaMemGetInfo, __VA_ARGS__)
 #define cudaMemcpyAsync(...) STEP_CALL(cudaMemcpyAsync, __VA_ARGS__)
 #define cudaMemsetAsync(...) STEP_CALL(cudaMemsetAsync, __VA_ARGS__)
 #define cudaSetDevice(...) STEP_CALL(cudaSetDevice, __VA_ARGS__)

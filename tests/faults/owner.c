@@ -25,7 +25,7 @@ static void watch(actor *reader, wcast_device device) {
     if (status == WCAST_OK)
         status = actor_pull(reader);
     if (status != WCAST_OK)
-        CHECK_FAILS(status, WCAST_ERR_TIMEOUT, "waiting for");
+        CHECK(status == WCAST_ERR_TIMEOUT || status == WCAST_ERR_PEER_LOST); /* no version yet */
     if (reader->subscriber && test_device() == WCAST_HOST)
         CHECK(reader->held.number >= versions_published());
 }
@@ -183,7 +183,7 @@ static void check_absent(void) {
     wcast_publisher *publisher;
     CHECK_FAILS(actor_open(&reader, WCAST_HOST, 0), WCAST_ERR_TIMEOUT, "to be created");
     CHECK_OK(wcast_publisher_create(CHANNEL, &other_tensor, 1, NULL, &publisher));
-    CHECK(shared_files() == 2 || fault_struck(FAULT_FAIL)); /* the rest then goes at the close */
+    CHECK(shared_files() == 4 || fault_struck(FAULT_FAIL)); /* the rest then goes at the close */
     CHECK_OK(wcast_publisher_close(publisher));
 }
 
@@ -291,7 +291,8 @@ static void read_from_the_doomed(void) {
     }
     if (status != WCAST_OK)
         CHECK(fault_struck(FAULT_STOP) &&
-              (status == WCAST_ERR_TIMEOUT || status == WCAST_ERR_DEVICE));
+              (status == WCAST_ERR_TIMEOUT || status == WCAST_ERR_PEER_LOST ||
+               status == WCAST_ERR_DEVICE));
     victim_keeps_resources(); /* after a device error its weights cannot be freed */
 }
 

@@ -1,7 +1,7 @@
 # Bad input, random histories, and the fuzz targets: seeded here, under libFuzzer in `make fuzz`.
 
 weightcast_test(refusals SOURCES refusals.c ON host)
-target_link_libraries(test_refusals PRIVATE test_witness)
+target_link_libraries(test_refusals PRIVATE test_witness weightcast_static)
 weightcast_test(histories SOURCES histories.c strided.c ../kernels/reference.c ON host sim gpu)
 
 function(fuzz_target name runs)

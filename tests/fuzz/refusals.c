@@ -107,11 +107,13 @@ TEST(another_layout_version_or_kind_is_refused) {
     check_name_comes_free(&holder);
 }
 
-TEST(a_truncated_segment_or_arena_is_refused) {
+TEST(a_truncated_segment_arena_or_slot_is_refused) {
     wc_locks holder;
-    const off_t arena_sizes[] = {(128 << 10) - 1, 64 << 10, 2000, 10, 0};
+    const off_t arena_sizes[] = {sizeof(wc_arena_header) + 16, 2000, 10, 0};
     const off_t segment_sizes[] = {sizeof(wc_segment_header) + sizeof(wc_control) - 1, 4096, 32, 0};
     hold_channel(&holder);
+    CHECK_EQ(truncate(shared_path(ARENA ".0"), 4096), 0);
+    check_cannot_join(CHANNEL, WCAST_ERR_REFUSED, "truncated");
     for (size_t i = 0; i < sizeof arena_sizes / sizeof *arena_sizes; i++) {
         CHECK_EQ(truncate(shared_path(ARENA), arena_sizes[i]), 0);
         check_cannot_join(CHANNEL, WCAST_ERR_REFUSED, "truncated");
@@ -152,7 +154,7 @@ TEST(a_name_never_becomes_a_path) {
     for (int i = 0; i < COUNT; i++)
         CHECK_OK(wcast_publisher_create(right[i], &scalar, 1, NULL, &publishers[i]));
     for (int i = 0; i < COUNT; i++) {
-        CHECK_EQ(shared_files(), 2 * (COUNT - i));
+        CHECK_EQ(shared_files(), 4 * (COUNT - i)); /* a segment, an arena and two slots each */
         CHECK_OK(wcast_publisher_close(publishers[i]));
     }
 }

@@ -30,7 +30,7 @@ static const struct region {
     {true, 0, 32},
     {true, 0, offsetof(wc_arena_header, labels) + 3 * sizeof(wc_label)},
     {true, sizeof(wc_arena_header), 400}, /* the stamps and the table */
-    {true, 64 << 10, 1024},
+    {true, offsetof(wc_arena_header, offers), 3 * sizeof(wc_offer)},
 };
 
 long fuzz_accepted;

@@ -64,6 +64,11 @@ static void free_memory(wcast_device device, void *memory) {
     release_on(device, cudaFree, memory);
 }
 
+static wcast_status count_free(wcast_device device, uint64_t *free_bytes) {
+    size_t total_bytes;
+    RETURN_ON(device, WC_CUDA(cudaMemGetInfo, free_bytes, &total_bytes));
+}
+
 /* cudaMemcpy would wait for the caller's default stream, and may still return early. */
 static wcast_status copy_here(void *to, const void *from, size_t size_bytes) {
     cudaStream_t stream;
@@ -148,6 +153,7 @@ static const wc_gpu cuda = {
     .load_kernels = load_kernels,
     .alloc = alloc,
     .free = free_memory,
+    .free_bytes = count_free,
     .copy = copy,
     .ipc_export = ipc_export,
     .ipc_open = ipc_open,

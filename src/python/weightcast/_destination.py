@@ -58,22 +58,23 @@ class Destination:
             and record.ledger.holds()
         )
 
-    def pull(self, handle: _native.Subscriber) -> int:
+    def pull(self, handle: _native.Subscriber, version: int | None) -> int:
         held = self._held
-        if handle.is_current(held) and self._is_intact():
+        if version is None and handle.is_current(held) and self._is_intact():
             return held[0]
         with self._lock:
-            if self._filled is None and self._is_still_newest(handle):
+            if version is None and self._filled is None and self._is_still_newest(handle):
                 return self._held[0]
             bound, tensors = self._bound, self._bound.current()
             if bound.is_direct and self._zero_copy is None:
-                return self._copy(handle, tensors)
+                return self._copy(handle, tensors, version)
             self._record = self._filled = None
-            if bound.is_direct and self._zero_copy is not None:
-                held = (*self._zero_copy.pull(handle, tensors), 0)
+            zero_copy = self._zero_copy if bound.is_direct else None
+            if zero_copy and (pinned := zero_copy.pull(handle, tensors, version)):
+                held = (*pinned, 0)
             else:
                 self.give_back()
-                held = fill(bound.weights, self._names, lambda t: handle.pull(t, NOTHING))
+                held = fill(bound.weights, self._names, lambda t: handle.pull(t, NOTHING, version))
             self._held, self._record = held, _Record(bound.own())
             return held[0]
 
@@ -86,9 +87,11 @@ class Destination:
         self._record = record
         return True
 
-    def _copy(self, handle: _native.Subscriber, tensors: _native.Tensors) -> int:
+    def _copy(
+        self, handle: _native.Subscriber, tensors: _native.Tensors, version: int | None
+    ) -> int:
         record = self._record if tensors is self._filled and self._is_intact() else None
-        held = handle.pull(tensors, self._held if record else NOTHING)
+        held = handle.pull(tensors, self._held if record else NOTHING, version)
         if record:
             record.ledger.advance()
         else:

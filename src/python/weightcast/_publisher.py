@@ -22,9 +22,11 @@ class Publisher(Attached[_native.Publisher]):
     Args:
         name: What subscribers find the channel by.
         weights: A `torch.nn.Module`, or a mapping from names to DLPack tensors.
-        memory: Where versions are kept: "host", "cuda", "cuda:1", or where the weights are.
+        memory: Where versions are kept: "host", "cuda", "cuda:1". By default on the weights' GPU
+            if two fit in half of its free memory, and else on the host.
         dtype: Store floats in this type. A module's buffers keep their own.
-        slots: How many versions fit at once; at least 2. By default 3, and more for small models.
+        slots: How many versions fit at once. By default two, and more while readers hold those.
+            With 1, a publish waits for readers to leave and overwrites the only one.
         ema_decay: Publish `ema_decay * the last version + (1 - ema_decay) * weights`, kept in
             float32 at least. The first version, integers and a module's buffers are copied.
         group: The process group of a sharded learner's ranks on this host, each of which passes
@@ -48,8 +50,8 @@ class Publisher(Attached[_native.Publisher]):
         ema_decay: float | None = None,
         group: object = None,
     ) -> None:
-        if slots is not None and not (isinstance(slots, Integral) and slots >= 2):
-            raise InvalidError(f"slots must be an integer of at least 2, or None, not {slots!r}")
+        if slots is not None and not (isinstance(slots, Integral) and slots >= 1):
+            raise InvalidError(f"slots must be an integer of at least 1, or None, not {slots!r}")
         if not isinstance(ema_decay, Real | None):
             raise InvalidTypeError(f"ema_decay must be a number or None, not {ema_decay!r}")
         bound = Binding(weights, None)
@@ -90,6 +92,7 @@ class Publisher(Attached[_native.Publisher]):
         *,
         only: Iterable[str] | None = None,
         step: int = 0,
+        keep: bool = False,
         timeout: float | None = 60,
     ) -> int:
         """Publishes the next version and returns its number.
@@ -100,17 +103,18 @@ class Publisher(Attached[_native.Publisher]):
             weights: By default those that the publisher was made with, as they are now.
             only: The names of the tensors that changed. The others keep their values.
             step: The caller's own int64 tag, which readers get with the version.
-            timeout: Seconds to wait for a slot that no reader pins, another publisher or a rank.
+            keep: The version holds its slot, and can be read by number, until `release`.
+            timeout: Seconds to wait for a slot if none can be added, another publisher or a rank.
         """
         handle = self._handle
         if self._shards is None:
             tensors, names = self._tensors_of(weights), None if only is None else self._match(only)
-            return handle.publish(tensors, names, step, timeout)
+            return handle.publish(tensors, names, step, keep, timeout)
         with self._shards.publishing():
             with withdrawing(handle):
                 tensors = self._shards.local(self._tensors_of(weights))
                 names = None if only is None else self._match(only)
-            return handle.publish(tensors, names, step, timeout)
+            return handle.publish(tensors, names, step, keep, timeout)
 
     def _tensors_of(self, weights: Weights | None) -> _native.Tensors:
         if weights is not None:
@@ -126,6 +130,19 @@ class Publisher(Attached[_native.Publisher]):
         if not (keys := tuple(only)):
             raise InvalidError("only names no tensor, as a used-up generator would; None means all")
         return self._names.select(keys)
+
+    def release(self, version: int, timeout: float | None = 60) -> None:
+        """Lets a kept version go. Readers that have pinned it keep it until they are done.
+
+        Raises:
+            NotFoundError: It is not kept.
+        """
+        self._handle.release(version, timeout)
+
+    @property
+    def kept(self) -> list[int]:
+        """The visible versions that any publisher has kept, in rising order."""
+        return self._handle.kept()
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns once everything published is visible. With tensors on the CPU it already is."""

@@ -93,15 +93,15 @@ class Subscriber(Attached[_native.Subscriber]):
             if bound is not None:
                 bound.rename(self._names)
                 handle.check(bound.tensors)
+            zero_copy = None if copy else ZeroCopy(self._indices, handle.transport()[1])
         except BaseException:
             handle.close()  # now, and not when the traceback lets go of it
             raise
-        zero_copy = None if copy else ZeroCopy(self._indices)
         self._own = None if bound is None else Destination(bound, self._names, zero_copy)
         super().__init__(name, handle)
 
-    def pull(self, weights: Weights | None = None) -> int:
-        """Brings weights to the newest version, in place, and returns its number.
+    def pull(self, weights: Weights | None = None, *, version: int | None = None) -> int:
+        """Brings weights to the newest version or the one named, in place, and returns its number.
 
         A module then computes what it would after `load_state_dict`. The subscriber's own weights
         get only what changed since its last pull, unless PyTorch has recorded a write to them or
@@ -110,16 +110,17 @@ class Subscriber(Attached[_native.Subscriber]):
 
         Raises:
             PublisherLostError: There is no version, and no publisher lives.
+            NotFoundError: The version named is not the newest, kept, or pinned by anyone.
         """
         handle, own = self._handle, self._own
         if weights is not None:
             if own is not None:
                 own.give_back()
-            return fill(weights, self._names, lambda tensors: handle.pull(tensors, NOTHING))[0]
+            return fill(weights, self._names, lambda t: handle.pull(t, NOTHING, version))[0]
         if own is None:
             self._require_open()
             raise InvalidError(f"subscriber {self._name!r} has no weights: pass them to pull()")
-        return own.pull(handle)
+        return own.pull(handle, version)
 
     def follow(self, *, wait: bool = False, timeout: float | None = 600) -> Iterator[int]:
         """Pulls, yields the version's number, and repeats until the learner has finished.
@@ -150,10 +151,15 @@ class Subscriber(Attached[_native.Subscriber]):
         """
         return self._handle.wait(newer_than, timeout)
 
-    def snapshot(self) -> Snapshot:
-        """Pins the newest version and gives views of it, without a copy."""
-        pin, (version, step, _) = self._handle.pin()
-        return Snapshot(pin, self._indices, version, step)
+    def snapshot(self, *, version: int | None = None) -> Snapshot:
+        """Pins the newest version, or one named as in `pull`, and gives views of it."""
+        pin, (number, step, _) = self._handle.pin(version)
+        return Snapshot(pin, self._indices, number, step)
+
+    @property
+    def kept(self) -> list[int]:
+        """The versions that the learner keeps, in rising order."""
+        return self._handle.kept()
 
     @property
     def version(self) -> int:

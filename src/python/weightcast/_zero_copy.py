@@ -50,13 +50,19 @@ def _require_equal(names: tuple[str, str], views: tuple[_native.View, _native.Vi
 class ZeroCopy:
     """The pin has no owner here: it lasts as long as any parameter points into its slot."""
 
-    def __init__(self, indices: dict[str, int]) -> None:
-        self._indices = indices
+    def __init__(self, indices: dict[str, int], device: str) -> None:
+        self._indices, self._device = indices, device
         self._parameters: list[Any] = []
 
-    def pull(self, handle: _native.Subscriber, tensors: _native.Tensors) -> tuple[int, int, int]:
+    def pull(
+        self, handle: _native.Subscriber, tensors: _native.Tensors, number: int | None
+    ) -> tuple[int, int, int] | None:
+        """None if the version must be copied: a learner that finishes moves it off its GPU."""
         handle.check(tensors)
-        pin, version = handle.pin()
+        pin, version = handle.pin(number)
+        if pin.view(0).device == "cpu" != self._device:
+            self.give_back(loaded_torch().empty_like)  # their values may have gone with the learner
+            return None
         self._adopt(tensors, pin)
         handle.held = version
         return version
@@ -101,9 +107,9 @@ class ZeroCopy:
         finally:
             announce_writes((*self._parameters, *tensors.wrappers))
 
-    def give_back(self) -> None:
-        """Gives the parameters private storage with the values that they have."""
+    def give_back(self, make: Callable[[Any], Any] | None = None) -> None:
+        """Gives the parameters private storage, by default with the values that they have."""
         # An empty one has no address, but holds the pin all the same.
         lent = [p for p in self._parameters if _native.is_pinned(p.data_ptr()) or not p.numel()]
-        _set_data(((parameter, parameter.data) for parameter in lent), loaded_torch().clone)
+        _set_data(((parameter, parameter.data) for parameter in lent), make or loaded_torch().clone)
         self._parameters = []
