@@ -9,6 +9,10 @@
  * values in turn. Being unhashable, it is never one of its own keys, so it can end its record. */
 #include "binding.h"
 
+/* After a large copy none of the objects is in the cache, so each is prefetched this many words
+ * before its turn. As many NULLs end the tape. */
+enum { AHEAD = 32 };
+
 typedef struct watch_object {
     PyObject ob_base;
     PyObject *objects;     /* a list that owns the tape and all that is on it */
@@ -56,10 +60,11 @@ static bool append_records(PyObject *list, PyObject *owner, PyObject *keys) {
  * tape is a copy of the list, in a bytes object that the list keeps. */
 static PyObject *const *make_tape(PyObject *list) {
     Py_ssize_t size = PyList_Size(list);
-    PyObject *bytes = PyBytes_FromStringAndSize(NULL, (size + 1) * (Py_ssize_t)sizeof(PyObject *));
+    PyObject *bytes =
+        PyBytes_FromStringAndSize(NULL, (size + AHEAD) * (Py_ssize_t)sizeof(PyObject *));
     PyObject **tape = bytes && append(list, bytes) ? (void *)PyBytes_AsString(bytes) : NULL;
     Py_XDECREF(bytes);
-    for (Py_ssize_t i = 0; tape && i <= size; i++)
+    for (Py_ssize_t i = 0; tape && i < size + AHEAD; i++)
         tape[i] = i < size ? PyList_GetItem(list, i) : NULL;
     return tape;
 }
@@ -109,6 +114,8 @@ static PyObject *const *match_members(PyObject *set, PyObject *const *at) {
 static bool match_all(PyObject *const *at) {
     for (; *at; at++) {
         PyObject *container = at[2];
+        for (int i = AHEAD - 4; i < AHEAD; i++) /* an empty container's record has four words */
+            __builtin_prefetch(at[i]);
         if (at[0] != Py_None && PyDict_GetItemWithError(at[0], at[1]) != container)
             return false;
         bool is_dict = PyDict_CheckExact(container) || PyDict_Check(container);

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import tables
+import weightcast
 
 COMPARE = Path(__file__).parents[2] / "bench" / "compare.py"
 
@@ -52,3 +53,15 @@ def test_one_faster_peer_misses_the_target_but_the_limit_does_not(ratio, verdict
     line = tables.speed_verdict(rows, copies=True)
     assert line.startswith(verdict) and f"Gloo {ratio}" in line
     assert tables.speed_verdict(rows, copies=False).startswith("NOT MEASURED")
+
+
+@pytest.mark.heavy
+def test_the_benchmark_of_weights_runs_against_a_second_build():
+    script, build = COMPARE.with_name("weight_sync.py"), Path(weightcast.__file__).parents[1]
+    options = ["--model", "policy", "--rounds", "1", "--against", build]
+    output = subprocess.check_output([sys.executable, script, *options], text=True)
+    assert [line[2:26].strip() for line in output.splitlines()[-3:]] == [
+        "weightcast",
+        "weightcast, modules",
+        "weightcast, copy=False",
+    ]

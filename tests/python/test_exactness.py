@@ -409,3 +409,71 @@ def test_a_storage_dtype_leaves_the_inner_tensors_of_a_subclass_exact(name):
 def test_a_subclass_does_not_fit_a_plain_tensor(name):
     with pytest.raises(weightcast.MismatchError, match="weight"):
         transfer(name, quantised(nn.Linear(4, 4)), nn.Linear(4, 4))
+
+
+@both_ways
+def test_tied_buffers_need_equal_values(name, copies):
+    actor = nn.Module()
+    actor.register_buffer("a", torch.zeros(2))
+    actor.register_buffer("b", actor.a.detach())
+    with pytest.raises(weightcast.MismatchError, match="tied"):
+        transfer(name, {"a": torch.ones(2), "b": torch.arange(2.0)}, actor, copy=copies)
+    assert not actor.a.any()
+    transfer(name, {"a": torch.ones(2), "b": torch.ones(2)}, actor, copy=copies)
+    assert actor.b.all()
+
+
+def test_a_pool_and_a_running_state_check_tied_destinations_too(name):
+    values, tied = {"a": torch.ones(2), "b": torch.arange(2.0)}, dict.fromkeys("ab", torch.zeros(2))
+    refused = pytest.raises(weightcast.MismatchError, match="tied")
+    with weightcast.RunningState(name, values) as state, refused:
+        state.value(tied)
+    with weightcast.Pool(name, values) as pool, pool.acquire() as buffers, refused:
+        for key, value in values.items():
+            torch.from_dlpack(buffers[key]).copy_(value)
+        buffers.upload(tied)
+    assert not tied["a"].any()
+
+
+@pytest.mark.parametrize("memory", ["host", "cuda"])
+def test_tied_names_on_a_gpu_are_compared_before_the_host_is_written(name, gpu, memory):
+    size = (1 << 20) + 3  # more than is read back at once
+    a, b = np.ones(size, np.float32), np.ones(size, np.float32)
+    b[-1] = 2
+    source = {"host": torch.ones(1), "a": torch.from_numpy(a), "b": torch.from_numpy(b)}
+    weights = {"host": torch.zeros(1), **dict.fromkeys("ab", gpu.tensor(a * 0))}
+    with Publisher(name, source, memory=memory) as pub, Subscriber(name, weights) as sub:
+        pub.publish()
+        with pytest.raises(weightcast.MismatchError, match="tied"):
+            sub.pull()
+        assert not weights["host"].any() and not gpu.read(weights["a"]).any()
+        b[-1] = 1
+        pub.publish(only=["b"])
+        sub.pull()
+        assert weights["host"].all() and gpu.read(weights["a"]).all()
+
+
+def test_a_local_write_on_a_gpu_is_undone_and_load_hooks_run_there(name, gpu):
+    learner, actor, seen = nn.Linear(4, 4), nn.Linear(4, 4).to(gpu.device), []
+    actor.register_load_state_dict_pre_hook(lambda _, state, *__: seen.append(state["bias"].cpu()))
+    with Publisher(name, learner) as pub, Subscriber(name, actor) as sub:
+        pub.publish()
+        sub.pull()
+        gpu.fill(actor.bias, 0)
+        assert sub.pull() == sub.pull()
+        assert gpu.read(actor.bias).tolist() == learner.bias.tolist()
+    assert [bias.tolist() for bias in seen] == [learner.bias.tolist()] * 2
+
+
+@pytest.mark.heavy
+def test_a_hugging_face_file_of_a_tied_model_fills_it(name, tmp_path):
+    import safetensors.torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1)
+    learner, actor = GPT2LMHeadModel(config), GPT2LMHeadModel(config)
+    learner.save_pretrained(tmp_path)
+    stored = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert "lm_head.weight" not in stored
+    transfer(name, stored, actor)
+    assert_same(actor, learner)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import weakref
 from typing import Any
@@ -31,8 +30,11 @@ class _Record:
         self.freed: list[object] = []
         self._storages, report = [], self.freed.append
         for tensor in tensors:
-            with contextlib.suppress(RuntimeError):  # it has none
-                self._storages.append(weakref.ref(tensor.untyped_storage(), report))
+            try:
+                if not _native.is_pinned(tensor.data_ptr()):  # no allocator hands out a slot
+                    self._storages.append(weakref.ref(tensor.untyped_storage(), report))
+            except RuntimeError:  # it has none
+                continue
 
 
 class Destination:
@@ -80,7 +82,9 @@ class Destination:
 
     def _is_still_newest(self, handle: _native.Subscriber) -> bool:
         """The version may have gone with its learner's GPU memory, so that no pull could get it."""
-        if not self._is_intact() or handle.newest() not in (self._held[:3], NOTHING[:3]):
+        if self._record is None or handle.newest() not in (self._held[:3], NOTHING[:3]):
+            return False
+        if not self._is_intact():
             return False
         record, self._record = self._record, None
         handle.flush()  # raises if the copy that brought it has failed since

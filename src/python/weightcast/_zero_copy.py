@@ -23,6 +23,11 @@ def _set_data(pairs: Iterable[tuple[Any, Any]], convert: Callable[[Any], Any]) -
                 parameter.data = convert(source)
 
 
+def _from_host(view: _native.View) -> Any:
+    """With no stream to agree on, a capsule is several times quicker than the whole protocol."""
+    return loaded_torch().from_dlpack(view.__dlpack__())
+
+
 @functools.cache
 def _kind(dtype: object, device: object) -> str:
     return f"{str(dtype).removeprefix('torch.')} on {device}"
@@ -76,34 +81,39 @@ class ZeroCopy:
         twins = {view: name for name, view in pairs if name in indices}
         return [name if name in indices else twins[view] for name, view in pairs]
 
+    def _check_ties(self, tensors: _native.Tensors, pin: _native.Pin) -> None:
+        parameter, first_names = loaded_torch().nn.Parameter, dict[Hashable, str]()
+        for name, value in zip(self._stored_names(tensors), tensors.values, strict=True):
+            tie = id(value) if isinstance(value, parameter) else view_of(value)
+            if (first := first_names.setdefault(tie, name)) != name:
+                views = pin.view(self._indices[first]), pin.view(self._indices[name])
+                _require_equal((first, name), views)
+
     def _adopt(self, tensors: _native.Tensors, pin: _native.Pin) -> None:
         """Checks everything before it changes anything."""
         torch = loaded_torch()
-        parameters, buffers = [], {}
-        first_names: dict[Hashable, str] = {}
+        parameters, buffers, places = [], {}, []
         for name, value in zip(self._stored_names(tensors), tensors.values, strict=True):
             view = pin.view(self._indices[name])
             if isinstance(value, torch.nn.Parameter):
                 _require_alike(name, value, view)
                 parameters.append((value, view))
-                first = first_names.setdefault(id(value), name)  # others get addresses of their own
+                places.append(id(value))  # any other parameter gets an address of its own
             else:
                 buffers[name] = value, view
-                first = first_names.setdefault(view_of(value), name)
-            if first != name:
-                _require_equal((first, name), (pin.view(self._indices[first]), view))
+                places.append(value.data_ptr())
+        if len(set(places)) < len(places):
+            self._check_ties(tensors, pin)
         destinations = tuple(value for value, _ in buffers.values())
         _native.Tensors(tuple(buffers), destinations, None, True).device()  # refuses the unwritable
 
+        convert = _from_host if pin.view(0).device == "cpu" else torch.from_dlpack
         self._parameters = [parameter for parameter, _ in parameters]
         try:
-            if all(parameter.is_cpu for parameter in self._parameters):  # so no stream to agree on
-                _set_data(parameters, lambda view: torch.from_dlpack(view.__dlpack__()))
-            else:
-                _set_data(parameters, torch.from_dlpack)
+            _set_data(parameters, convert)
             with torch.inference_mode():  # in which both kinds of tensor can be written
                 for buffer, view in buffers.values():
-                    buffer.copy_(torch.from_dlpack(view))
+                    buffer.copy_(convert(view))
         finally:
             announce_writes((*self._parameters, *tensors.wrappers))
 
