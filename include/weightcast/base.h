@@ -44,6 +44,8 @@ typedef enum wcast_status {
 #define WCAST_MAX_NAME 160 /* bytes in an object's name; no '/', '@', '#' or control character */
 #define WCAST_MAX_PARTICIPANTS 2048 /* open handles on one object, in all processes */
 #define WCAST_MAX_SLOTS 64          /* of a channel */
+#define WCAST_MAX_META 65536        /* bytes of JSON with one version */
+#define WCAST_MAX_ROLE 31           /* bytes in a subscriber's role */
 
 /* The numbers of a channel's kept versions, in rising order. */
 typedef struct wcast_kept {

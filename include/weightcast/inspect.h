@@ -12,10 +12,11 @@ typedef struct wcast_reader_stats {
     const struct wcast_reader_stats *next;
     int32_t pid; /* in the reader's own PID namespace */
     wcast_route route;
-    uint64_t version;       /* the last that it read */
-    uint64_t lag;           /* in versions */
-    uint32_t pins;          /* slots that it keeps, here or in the mirror that it reads */
-    uint64_t oldest_pinned; /* a version, or 0 */
+    uint64_t version;              /* the last that it read */
+    uint64_t lag;                  /* in versions */
+    uint32_t pins;                 /* slots that it keeps, here or in the mirror that it reads */
+    uint64_t oldest_pinned;        /* a version, or 0 */
+    char role[WCAST_MAX_ROLE + 1]; /* empty for one that is no subscriber */
 } wcast_reader_stats;
 
 typedef struct wcast_channel_stats {
@@ -31,6 +32,8 @@ typedef struct wcast_channel_stats {
     double publish_rate;  /* per second, from the first publish to the last */
     int64_t age_ns;       /* of the newest version */
     const wcast_reader_stats *readers; /* a list of the live ones, and of others who hold a pin */
+    wcast_kept kept;
+    const char *meta; /* the newest version's JSON, or NULL */
 } wcast_channel_stats;
 
 typedef struct wcast_stats {

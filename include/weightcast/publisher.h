@@ -51,10 +51,11 @@ typedef struct wcast_publish_options {
     int64_t step;       /* the caller's own tag, which readers get with the version */
     int64_t timeout_ns; /* for readers to free a slot, and for another publisher's turn to end */
     void *stream;
-    bool keep; /* the version holds its slot until wcast_publisher_release */
+    bool keep;        /* the version holds its slot until wcast_publisher_release */
+    const char *meta; /* NULL, or JSON that readers get with this version alone */
 } wcast_publish_options;
 #define WCAST_PUBLISH_OPTIONS_INIT                                                                 \
-    { sizeof(wcast_publish_options), NULL, 0, 0, 60 * WCAST_SECOND, NULL, false }
+    { sizeof(wcast_publish_options), NULL, 0, 0, 60 * WCAST_SECOND, NULL, false, NULL }
 
 /* Creates the channel with these tensors' names, shapes and dtypes, and owns it. Publishes
  * nothing. Tensors that describe the same memory alike are tied and stored once; with NULL data
@@ -116,7 +117,12 @@ WCAST_API wcast_status wcast_publisher_kept(wcast_publisher *publisher, wcast_ke
 /* Returns once everything published is visible. Mirrors may follow later. */
 WCAST_API wcast_status wcast_publisher_flush(wcast_publisher *publisher, int64_t timeout_ns);
 
-/* Flushes, then waits until `count` live subscribers on this host have read the newest version. */
+/* Flushes, then waits until `count` live subscribers on this host, with that role, have read the
+ * newest version. NULL means "actor". */
+WCAST_API wcast_status wcast_publisher_wait_for_role(wcast_publisher *publisher, const char *role,
+                                                     size_t count, int64_t timeout_ns);
+
+/* The same for actors. */
 WCAST_API wcast_status wcast_publisher_wait_for_readers(wcast_publisher *publisher, size_t count,
                                                         int64_t timeout_ns);
 

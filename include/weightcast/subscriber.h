@@ -32,9 +32,10 @@ typedef struct wcast_subscriber_options {
     int64_t timeout_ns;  /* for the channel to exist, and for a mirror in calls without their own */
     wcast_device device; /* where it reads; by default where the slots are */
     bool subset;         /* a pull may leave out tensors that the channel has */
+    const char *role;    /* what it is to the learner, who may wait for one role; NULL is "actor" */
 } wcast_subscriber_options;
 #define WCAST_SUBSCRIBER_OPTIONS_INIT                                                              \
-    { sizeof(wcast_subscriber_options), NULL, 600 * WCAST_SECOND, WCAST_DEVICE_AUTO, false }
+    { sizeof(wcast_subscriber_options), NULL, 600 * WCAST_SECOND, WCAST_DEVICE_AUTO, false, NULL }
 
 typedef struct wcast_pull_options {
     size_t size;
@@ -58,6 +59,7 @@ typedef struct wcast_snapshot {
     wcast_version version;
     const wcast_tensor *tensors; /* row-major, aligned to 64 bytes, in the order of creation */
     size_t count;
+    const char *meta; /* the JSON that it was published with, or NULL */
 } wcast_snapshot;
 
 typedef enum wcast_route {
@@ -98,6 +100,9 @@ WCAST_API wcast_status wcast_subscriber_pull(wcast_subscriber *subscriber,
                                              const wcast_tensor *tensors, size_t count,
                                              const wcast_pull_options *options,
                                              wcast_version *since);
+
+/* The JSON that came with the version of the last pull, or NULL. Valid until the next pull. */
+WCAST_API const char *wcast_subscriber_meta(const wcast_subscriber *subscriber);
 
 /* Drives an actor's loop: sets *more to whether it should pull, or take a snapshot, and act again.
  * *held is the version that it last acted on, and all zeros at first.

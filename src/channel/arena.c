@@ -199,6 +199,8 @@ void wc_arena_repair(wc_arena *arena) {
 
 void wc_arena_close(wc_arena *arena) {
     unmap_slots(arena);
+    for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++)
+        wc_file_unmap(&arena->metas[slot]);
     wc_file_unmap(&arena->mapping);
     wc_layout_free(&arena->layout);
     *arena = (wc_arena){0};

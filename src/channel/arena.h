@@ -20,6 +20,7 @@ typedef struct wc_arena {
     wcast_device device;   /* the host, or the GPU in whose context the slots are mapped */
     uint64_t removals_met; /* the header's count, when mappings were last dropped */
     wc_memory slots[WCAST_MAX_SLOTS];
+    wc_mapping metas[WCAST_MAX_SLOTS]; /* see meta.h */
 } wc_arena;
 
 /* What an owner asks of its arena. */

@@ -1,7 +1,8 @@
-/* Joining a channel, and pins. */
+/* Joining a channel, with a role, and pins. */
 #include "channel/channel.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 const wc_kind wc_channel_kind = {"channel", sizeof(wc_control)};
 
@@ -55,6 +56,30 @@ void wc_channel_release(wc_channel *channel) {
     wc_segment_close(&channel->segment);
     pthread_mutex_destroy(&channel->mutex);
     free(channel);
+}
+
+wcast_status wc_role_of(const char *text, wc_role *role) {
+    text = text ? text : "actor";
+    size_t length = strnlen(text, WCAST_MAX_ROLE + 1);
+    if (length == 0 || length > WCAST_MAX_ROLE)
+        return wc_fail(length ? WCAST_ERR_LIMIT : WCAST_ERR_INVALID,
+                       "a role must have 1 to %d bytes, not \"%.200s\"", WCAST_MAX_ROLE, text);
+    *role = (wc_role){0};
+    memcpy(role->text, text, length);
+    return WCAST_OK;
+}
+
+void wc_channel_take_role(wc_channel *channel, const wc_role *role) {
+    const wc_segment *segment = &channel->segment;
+    channel->control->roles[segment->entry - segment->header->roster] = *role;
+    atomic_store(&segment->entry->words[WC_WORD_HAS_ROLE], 1);
+}
+
+wc_role wc_channel_role(const wc_channel *channel, size_t entry) {
+    wc_role role = {0};
+    if (atomic_load(&channel->segment.header->roster[entry].words[WC_WORD_HAS_ROLE]))
+        memcpy(role.text, channel->control->roles[entry].text, WCAST_MAX_ROLE);
+    return role;
 }
 
 void wc_channel_pin_slot(wc_channel *channel, uint32_t slot) {

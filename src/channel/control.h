@@ -42,7 +42,8 @@ enum {
     WC_WORD_SEEN,       /* the number of the last version that it read */
     WC_WORD_HOME_BADGE, /* in a mirror: its badge in the channel itself, for observers */
     WC_WORD_ROUTE,      /* a wcast_route */
-    WC_WORD_SOFT_PINS   /* one bit for each slot; a publisher may clear one */
+    WC_WORD_SOFT_PINS,  /* one bit for each slot; a publisher may clear one */
+    WC_WORD_HAS_ROLE    /* its text in the control block's `roles` is written */
 };
 enum { WC_WORD_ARRIVED = WC_WORD_SEEN }; /* a publisher's, in place of that one; see learner.h */
 
@@ -62,6 +63,10 @@ static inline uint64_t wc_head_version(uint64_t head) {
 static inline uint32_t wc_head_slot(uint64_t head) {
     return (uint32_t)(head & 0xff) - 1;
 }
+
+typedef struct wc_role {
+    char text[WCAST_MAX_ROLE + 1];
+} wc_role;
 
 typedef struct wc_control {
     /* What readers poll. Written by the holder of the turn. */
@@ -102,15 +107,19 @@ typedef struct wc_control {
     wc_bell mirror_bell;
     _Atomic uint32_t mirror_status;
     char mirror_message[480];
+
+    /* What each subscriber is to the learner, at the index of its entry in the roster. */
+    wc_role roles[WCAST_MAX_PARTICIPANTS];
 } wc_control;
-static_assert(sizeof(wc_control) == 768, "shared layout");
+static_assert(sizeof(wc_control) == 768 + 32 * WCAST_MAX_PARTICIPANTS, "shared layout");
 
 /* Which version a slot holds. Steady while the slot is the head, kept or pinned. */
 typedef struct wc_label {
     _Atomic uint64_t version; /* 0 from its claim on, so that half a write is never trusted */
     _Atomic uint64_t id;
     _Atomic int64_t step;
-    _Atomic int64_t used_ns; /* when it was last claimed or seen in use; in relaxed order */
+    _Atomic uint64_t meta_bytes; /* see meta.h */
+    _Atomic int64_t used_ns;     /* when it was last claimed or seen in use; in relaxed order */
 } wc_label;
 
 /* The number comes last, and releases the rest to whoever reads it. */
@@ -150,12 +159,13 @@ typedef struct wc_arena_header {
     wc_arena_shape shape;
     _Alignas(64) _Atomic uint64_t present;     /* one bit for each slot that exists */
     _Atomic uint64_t removals;                 /* of slots, so far */
+    _Atomic uint64_t meta_files;               /* one bit for each slot that has one */
     _Atomic uint32_t changing;                 /* 1 + the slot being added or removed, or 0 */
     _Alignas(64) _Atomic uint64_t all_changed; /* a stamp for every tensor at once */
     wc_label labels[WCAST_MAX_SLOTS];
     wc_offer offers[WCAST_MAX_SLOTS];
     _Atomic uint64_t stamps[];
 } wc_arena_header;
-static_assert(sizeof(wc_arena_header) == 8000, "shared layout");
+static_assert(sizeof(wc_arena_header) == 8512, "shared layout");
 
 #endif

@@ -2,6 +2,7 @@
  * a creator may die at any step and the next simply does them all again. */
 #include "channel/host_mirror.h"
 #include "channel/learner.h"
+#include "channel/meta.h"
 #include "shm/reclaim.h"
 
 #include <string.h>
@@ -200,7 +201,7 @@ static bool is_still_needed(const wc_channel *channel) {
 }
 
 /* With the turn: makes `refuge` an arena on the host with the head's version alone. */
-static wcast_status move_to_host(const wc_arena *arena, wc_arena *refuge) {
+static wcast_status move_to_host(wc_arena *arena, wc_arena *refuge, wc_meta *meta) {
     wc_channel *channel = arena->channel;
     uint32_t slot = wc_head_slot(atomic_load(&channel->control->head));
     if (slot >= WCAST_MAX_SLOTS)
@@ -214,6 +215,8 @@ static wcast_status move_to_host(const wc_arena *arena, wc_arena *refuge) {
     WC_TRY(wc_arena_add_slot(refuge, 0, NULL));
     WC_TRY(
         from->gpu->copy(from->device, refuge->slots[0].base, from->base, arena->layout.size_bytes));
+    WC_TRY(wc_meta_read(arena, slot, meta));
+    WC_TRY(wc_meta_write(refuge, 0, meta->text));
     wc_label_write(&refuge->header->labels[0], version);
     wc_arena_stamp(refuge, version.number, NULL);
     announce(refuge);
@@ -230,7 +233,9 @@ static void evacuate(wc_writer *writer) {
     if (!is_still_needed(writer->channel) || wc_writer_begin(writer, &wait) != WCAST_OK)
         return;
     wc_arena refuge = {0};
-    move_to_host(&writer->arena, &refuge);
+    wc_meta meta = {0};
+    move_to_host(&writer->arena, &refuge, &meta);
+    wc_meta_free(&meta);
     wc_arena_close(&refuge);
     remove_other_arenas(writer->channel);
     wc_channel_reroute(writer->channel);

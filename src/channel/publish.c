@@ -1,4 +1,5 @@
 /* The two ways to make a version: from the caller's tensors, and in place. */
+#include "channel/meta.h"
 #include "channel/ranks.h"
 
 wcast_status wc_publisher_select(wcast_publisher *publisher, const wcast_publish_options *options,
@@ -32,8 +33,14 @@ wcast_status wc_publisher_claim(wcast_publisher *publisher, const wcast_publish_
                                 wc_wait *wait, uint8_t *selection, wc_claim **out,
                                 wc_transfer *transfer) {
     wc_arena *arena = &publisher->writer.arena;
+    WC_TRY(wc_meta_check(options->meta));
     WC_TRY(wc_writer_claim(&publisher->writer, wait, out));
     wc_claim *claim = *out;
+    wcast_status status = wc_meta_write(arena, claim->slot, options->meta);
+    if (status != WCAST_OK) {
+        wc_claim_finish(claim, false);
+        return status;
+    }
     claim->version.step = options->step;
     claim->keep = options->keep;
     *transfer =

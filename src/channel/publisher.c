@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static wcast_status destroy(wcast_publisher *publisher, bool finished) {
     wc_failure failure = {0};
@@ -182,41 +183,58 @@ wcast_status wcast_publisher_flush(wcast_publisher *publisher, int64_t timeout_n
     return wc_publisher_report(publisher, flush(publisher, &wait));
 }
 
-/* Counts up to `wanted`, and asks the kernel who lives only once enough have read. */
-static size_t count_readers(const wc_segment *segment, uint64_t version, size_t wanted,
-                            bool probe) {
+/* Whom a publisher waits for. */
+typedef struct audience {
+    wc_role role;
+    uint64_t version;
+    size_t size;
+} audience;
+
+/* Counts up to the audience's size. Only with `probe` does it ask the kernel who lives. */
+static size_t count_readers(const wc_channel *channel, const audience *wanted, bool probe) {
+    const wc_segment *segment = &channel->segment;
     size_t count = 0;
-    for (size_t i = 0; i < wc_roster_size(segment) && count < wanted; i++) {
+    for (size_t i = 0; i < wc_roster_size(segment) && count < wanted->size; i++) {
         const wc_entry *entry = &segment->header->roster[i];
         count += atomic_load(&entry->role) == WC_ROLE_READER &&
-                 atomic_load(&entry->words[WC_WORD_SEEN]) >= version &&
+                 atomic_load(&entry->words[WC_WORD_SEEN]) >= wanted->version &&
+                 strcmp(wc_channel_role(channel, i).text, wanted->role.text) == 0 &&
                  (!probe || wc_roster_alive(segment, atomic_load(&entry->badge)));
     }
     return count;
 }
 
-static wcast_status wait_for_readers(wcast_publisher *publisher, size_t wanted, wc_wait *wait) {
+static wcast_status wait_for_readers(wcast_publisher *publisher, const char *role, size_t count,
+                                     wc_wait *wait) {
+    audience wanted = {.size = count};
+    WC_TRY(wc_role_of(role, &wanted.role));
     WC_TRY(flush(publisher, wait));
-    if (wanted >= WCAST_MAX_PARTICIPANTS)
-        return wc_fail(WCAST_ERR_LIMIT, "%zu readers are past the limit of %d participants", wanted,
+    if (count >= WCAST_MAX_PARTICIPANTS)
+        return wc_fail(WCAST_ERR_LIMIT, "%zu readers are past the limit of %d participants", count,
                        WCAST_MAX_PARTICIPANTS);
     wc_channel *channel = publisher->writer.channel;
-    uint64_t version = wc_channel_version(channel);
-    while (count_readers(&channel->segment, version, wanted, false) < wanted ||
-           count_readers(&channel->segment, version, wanted, true) < wanted) {
+    wanted.version = wc_channel_version(channel);
+    while (count_readers(channel, &wanted, false) < count ||
+           count_readers(channel, &wanted, true) < count) {
         wcast_status status = wc_wait_on(wait, &channel->control->freed, "readers");
         if (status != WCAST_OK)
-            return wc_fail(status, "%s: %zu of %zu have read version %" PRIu64, wcast_last_error(),
-                           count_readers(&channel->segment, version, wanted, true), wanted,
-                           version);
+            return wc_fail(status,
+                           "%s: %zu of %zu have read version %" PRIu64 " in the role \"%s\"",
+                           wcast_last_error(), count_readers(channel, &wanted, true), count,
+                           wanted.version, wanted.role.text);
     }
     return WCAST_OK;
 }
 
+wcast_status wcast_publisher_wait_for_role(wcast_publisher *publisher, const char *role,
+                                           size_t count, int64_t timeout_ns) {
+    wc_wait wait = wc_wait_for(timeout_ns);
+    return wc_publisher_report(publisher, wait_for_readers(publisher, role, count, &wait));
+}
+
 wcast_status wcast_publisher_wait_for_readers(wcast_publisher *publisher, size_t count,
                                               int64_t timeout_ns) {
-    wc_wait wait = wc_wait_for(timeout_ns);
-    return wc_publisher_report(publisher, wait_for_readers(publisher, count, &wait));
+    return wcast_publisher_wait_for_role(publisher, NULL, count, timeout_ns);
 }
 
 static wcast_status release(wcast_publisher *publisher, uint64_t version, wc_wait *wait) {

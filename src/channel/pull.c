@@ -86,8 +86,11 @@ static wcast_status copy_from(wcast_subscriber *subscriber, uint32_t slot,
     wcast_version version = wc_arena_label(arena, slot);
     if (wc_same_version(held, &version) ||
         (!options->version && !wc_version_is_after(&version, held))) {
+        wcast_status status = wc_same_version(held, &version)
+                                  ? wc_meta_read(arena, slot, &subscriber->meta)
+                                  : WCAST_OK;
         wc_channel_unpin(arena->channel, slot);
-        return WCAST_OK;
+        return status;
     }
     WC_RANGE("pull", subscriber->name, version.number);
     wc_transfer transfer = {.memory = &arena->slots[slot],
@@ -98,13 +101,17 @@ static wcast_status copy_from(wcast_subscriber *subscriber, uint32_t slot,
         wc_arena_select_changed(arena, since, WC_COPY, subscriber->selection.at);
         transfer.selection = subscriber->selection.at;
     }
-    wcast_status status =
-        wc_subscriber_count(subscriber, wc_copier_run(&subscriber->copier, &transfer));
+    wcast_status status = wc_meta_read(arena, slot, &subscriber->next_meta);
+    if (status == WCAST_OK)
+        status = wc_subscriber_count(subscriber, wc_copier_run(&subscriber->copier, &transfer));
     if (status != WCAST_OK) {
         wc_channel_unpin(arena->channel, slot);
         *held = (wcast_version){0};
         return status;
     }
+    wc_meta spent = subscriber->meta;
+    subscriber->meta = subscriber->next_meta;
+    subscriber->next_meta = spent;
     *held = version;
     held->destination = destination(subscriber);
     return WCAST_OK;
@@ -168,6 +175,10 @@ bool wcast_subscriber_is_current(wcast_subscriber *subscriber, const wcast_versi
         return false;
     wcast_version newest = wc_arena_newest(arena_of(subscriber));
     return wc_same_version(since, &newest);
+}
+
+const char *wcast_subscriber_meta(const wcast_subscriber *subscriber) {
+    return subscriber ? subscriber->meta.text : NULL;
 }
 
 wcast_status wcast_subscriber_flush(wcast_subscriber *subscriber, int64_t timeout_ns) {

@@ -25,8 +25,10 @@ void wc_source_release(wc_source *source) {
     wc_channel *channel = source->arena.channel;
     if (source->queue)
         source->gpu->queue_destroy(source->queue);
-    for (int slot = 0; slot < WCAST_MAX_SLOTS; slot++)
+    for (int slot = 0; slot < WCAST_MAX_SLOTS; slot++) {
         free((void *)source->views[slot].snapshot.tensors);
+        wc_meta_free(&source->views[slot].meta);
+    }
     wc_arena_close(&source->arena);
     wc_channel_release(channel);
     free(source);
@@ -42,7 +44,9 @@ static wcast_status describe(wc_source *source, const char *prefix, uint32_t slo
     char *base = arena->slots[slot].base;
     size_t count = wc_layout_describe(&arena->layout, prefix, base, arena->device, tensors);
     free((void *)view->snapshot.tensors);
-    *view = (struct wc_view){{.tensors = tensors, .count = count}, source, base};
+    view->snapshot = (wcast_snapshot){.tensors = tensors, .count = count};
+    view->source = source;
+    view->base = base;
     return WCAST_OK;
 }
 
@@ -58,8 +62,11 @@ wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t 
         WC_TRY(describe(source, prefix, slot));
     /* Other threads may be reading it, but then the slot was pinned all along and is unchanged. */
     wcast_version version = wc_arena_label(&source->arena, slot);
-    if (memcmp(&snapshot->version, &version, sizeof version) != 0)
+    if (memcmp(&snapshot->version, &version, sizeof version) != 0) {
+        WC_TRY(wc_meta_read(&source->arena, slot, &source->views[slot].meta));
+        snapshot->meta = source->views[slot].meta.text;
         snapshot->version = version;
+    }
     atomic_fetch_add(&source->references, 1);
     *out = snapshot;
     return WCAST_OK;

@@ -3,7 +3,7 @@
 #ifndef WC_CHANNEL_SOURCE_H
 #define WC_CHANNEL_SOURCE_H
 
-#include "channel/arena.h"
+#include "channel/meta.h"
 
 typedef struct wc_source {
     wc_arena arena; /* this holds a reference to its channel */
@@ -13,6 +13,7 @@ typedef struct wc_source {
     struct wc_view {
         wcast_snapshot snapshot; /* shared by all who hold the slot */
         struct wc_source *source;
+        wc_meta meta;
         const char *base; /* where the slot was mapped when its tensors were described */
     } views[WCAST_MAX_SLOTS];
 } wc_source;

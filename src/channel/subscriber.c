@@ -65,6 +65,8 @@ static wcast_status destroy(wcast_subscriber *subscriber) {
         wc_roster_retire(&subscriber->home->segment);
     wc_channel_release(subscriber->home);
     wc_layout_free(&subscriber->layout);
+    wc_meta_free(&subscriber->meta);
+    wc_meta_free(&subscriber->next_meta);
     free(subscriber->tensors.at);
     free(subscriber->selection.at);
     free(subscriber);
@@ -77,7 +79,10 @@ static wcast_status join(wcast_subscriber *subscriber, const wc_path *path) {
     if (device != WCAST_HOST && device != WCAST_DEVICE_AUTO)
         WC_TRY(wc_gpu_for(device, &gpu));
     wc_wait wait = wc_wait_for(subscriber->options.timeout_ns);
+    wc_role role;
+    WC_TRY(wc_role_of(subscriber->options.role, &role));
     WC_TRY(wc_channel_open(path, WC_ROLE_READER, &wait, &subscriber->home));
+    wc_channel_take_role(subscriber->home, &role);
     uint64_t arrivals = wc_learner_arrivals(subscriber->home);
     bool saw_creation = wait.started_ns != 0;
     if (!saw_creation && !wc_learner_is_present(subscriber->home))

@@ -4,6 +4,7 @@
 #define WC_CHANNEL_SUBSCRIBER_H
 
 #include "backend/copier.h"
+#include "channel/meta.h"
 #include "channel/route.h"
 
 struct wcast_subscriber {
@@ -13,6 +14,8 @@ struct wcast_subscriber {
     wc_route route;
     wc_copier copier;
     wcast_version last; /* the newest that it has read */
+    wc_meta meta;       /* of the last pull that succeeded */
+    wc_meta next_meta;  /* of the one under way */
     uint64_t failures;  /* of copies, reported so far */
     uint64_t known_id;  /* the channel id that the caller's bare numbers belong to */
 

@@ -1,5 +1,5 @@
 /* What an arena's slots hold: labels, pins by head and by number, and stamps. */
-#include "channel/arena.h"
+#include "channel/meta.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -134,6 +134,8 @@ wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint3
         return WCAST_OK;
     wcast_status status =
         wc_arena_is_current(arena) ? wc_arena_map_slot(arena, *slot) : WCAST_ERR_NOT_FOUND;
+    if (status == WCAST_OK)
+        status = wc_meta_map(arena, *slot);
     if (status == WCAST_OK)
         return WCAST_OK;
     wc_channel_unpin(arena->channel, *slot);

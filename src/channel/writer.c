@@ -293,6 +293,7 @@ static wc_claim *begin_claim(wc_writer *writer, uint32_t slot, wc_memory *previo
                         .claimed_ns = wc_now_ns()};
     clear_soft_pins(&writer->channel->segment, slot);
     atomic_store(&label->version, 0);
+    atomic_store_explicit(&label->meta_bytes, 0, memory_order_relaxed); /* the commit releases it */
     atomic_store_explicit(&label->used_ns, claim->claimed_ns, memory_order_relaxed);
     if (atomic_load(&control->suspect) & wc_bit(slot)) {
         claim->stale.number = 0;

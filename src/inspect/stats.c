@@ -1,6 +1,7 @@
 /* Reads an object's figures through a read-only mapping. */
 #include "base/clock.h"
-#include "channel/arena.h"
+#include "base/json.h"
+#include "channel/meta.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,6 +15,7 @@ typedef struct report {
     wcast_channel_stats channel;
     char kind[sizeof(wc_kind){0}.name + 1];
     char uuid[sizeof(wc_arena_shape){0}.uuid];
+    wc_meta meta;
     size_t reader_count;
     wcast_reader_stats readers[WCAST_MAX_PARTICIPANTS];
     uint64_t badges[WCAST_MAX_PARTICIPANTS]; /* the readers' */
@@ -50,6 +52,7 @@ static void read_readers(report *out, const wc_arena *arena) {
             .route = route <= WCAST_ROUTE_CUDA_MIRROR ? (wcast_route)route : WCAST_ROUTE_NONE,
             .version = seen,
             .lag = out->channel.version > seen ? out->channel.version - seen : 0};
+        memcpy(reader->role, wc_channel_role(arena->channel, i).text, sizeof reader->role);
         add_pins(reader, arena, entry);
         *link = reader;
         link = (const wcast_reader_stats **)&reader->next;
@@ -96,6 +99,21 @@ static void read_counters(wcast_channel_stats *stats, wc_control *control) {
         stats->age_ns = (int64_t)((uint64_t)wc_now_ns() - last_ns);
 }
 
+/* Without a pin, what was read counts only if its slot has not been claimed since. */
+static void read_meta(report *out, wc_arena *arena) {
+    for (int tries = 0; tries < 8; tries++) {
+        uint64_t head = atomic_load(&arena->channel->control->head);
+        uint32_t slot = wc_head_slot(head);
+        if (slot >= WCAST_MAX_SLOTS || wc_meta_read(arena, slot, &out->meta) != WCAST_OK)
+            return;
+        if (wc_arena_label(arena, slot).number != wc_head_version(head))
+            continue;
+        if (out->meta.text && wc_json_check(out->meta.text) == WCAST_OK)
+            out->channel.meta = out->meta.text;
+        return;
+    }
+}
+
 static wcast_status read_channel(report *out, wc_channel *channel) {
     wc_arena arena = {0};
     wcast_status status = open_arena(channel, &arena);
@@ -113,6 +131,8 @@ static wcast_status read_channel(report *out, wc_channel *channel) {
         out->stats.device_bytes = out->channel.slots * out->channel.slot_bytes;
     read_counters(&out->channel, channel->control);
     read_readers(out, &arena);
+    read_meta(out, &arena);
+    out->channel.kept.count = wc_arena_kept(&arena, out->channel.kept.versions);
     wc_arena_close(&arena);
     return wc_path_each(wc_path_companion(&channel->segment.path, "").text, add_mirror_pins, out);
 }
@@ -164,8 +184,8 @@ static wcast_status read_named(const char *name, const wcast_stats **stats) {
     wc_segment_close(&channel.segment);
     if (status == WCAST_OK)
         *stats = &out->stats;
-    else
-        free(out);
+    else if (out)
+        wcast_stats_free(&out->stats);
     return status;
 }
 
@@ -174,5 +194,8 @@ wcast_status wcast_stats_read(const char *name, const wcast_stats **stats) {
 }
 
 void wcast_stats_free(const wcast_stats *stats) {
-    free((void *)stats);
+    report *whole = (report *)stats;
+    if (whole)
+        wc_meta_free(&whole->meta);
+    free(whole);
 }

@@ -46,7 +46,6 @@ WRONG = {
     "Publisher('x', w, dtype='float33')": "float33",
     "Publisher('x', w, dtype='int8')": "int8|float",
     "Publisher('x', w, slots=0)": "slots",
-    "Publisher('x', w, slots=1)": "slots",
     "Publisher('x', w, slots=-1)": "slots",
     "Publisher('x', w, slots=2**32 + 2)": "slots",
     "Publisher('x', w, slots=2.5)": "slots",
