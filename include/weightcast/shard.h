@@ -21,12 +21,6 @@
 
 #define WCAST_MAX_GROUP_SIZE 256
 
-/* Where a rank's tensor lies within the whole one, which has as many dimensions. */
-typedef struct wcast_shard {
-    int64_t whole_shape[WCAST_MAX_RANK];
-    int64_t offset[WCAST_MAX_RANK]; /* the index, in the whole, of its element [0, ..., 0] */
-} wcast_shard;
-
 /* One process's place among the ranks, which share a host and its shared-memory folder. */
 typedef struct wcast_group {
     uint32_t rank, rank_count;

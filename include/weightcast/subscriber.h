@@ -41,10 +41,11 @@ typedef struct wcast_pull_options {
     size_t size;
     int64_t timeout_ns; /* for a first version, and for a mirror if one is needed */
     void *stream;
-    uint64_t version; /* 0 for the newest; else as in wcast_subscriber_snapshot_of */
+    uint64_t version;          /* 0 for the newest; else as in wcast_subscriber_snapshot_of */
+    const wcast_shard *shards; /* NULL, or for each tensor the part of the channel's that it gets */
 } wcast_pull_options;
 #define WCAST_PULL_OPTIONS_INIT                                                                    \
-    { sizeof(wcast_pull_options), WCAST_FOREVER, NULL, 0 }
+    { sizeof(wcast_pull_options), WCAST_FOREVER, NULL, 0, NULL }
 
 typedef struct wcast_follow_options {
     size_t size;
@@ -93,6 +94,9 @@ WCAST_API wcast_status wcast_subscriber_open(const char *name,
  * in the version, and the channel needs only one of them. Where destinations overlap in any other
  * way, the later one wins.
  *
+ * With options->shards each tensor gets only its own box, and no other byte is read. A box may be
+ * empty, a zeroed shard stands for the whole, and a name may be given once for each of its boxes.
+ *
  * *since says which version the tensors hold, and only what changed after it is copied. It counts
  * only if it came from a pull of this channel into these same tensors. On success it is the
  * version that they now hold. Zero it, or pass NULL, for a full copy. */
@@ -126,6 +130,11 @@ WCAST_API bool wcast_subscriber_is_current(wcast_subscriber *subscriber,
 /* Checks, without copying, that a pull would accept these tensors. */
 WCAST_API wcast_status wcast_subscriber_check(wcast_subscriber *subscriber,
                                               const wcast_tensor *tensors, size_t count);
+
+/* The same for a pull with these options->shards. */
+WCAST_API wcast_status wcast_subscriber_check_shards(wcast_subscriber *subscriber,
+                                                     const wcast_tensor *tensors,
+                                                     const wcast_shard *shards, size_t count);
 
 /* The newest version that this subscriber could read; failing that the last one it read, or all
  * zeros. Costs a few loads when nothing is new. */

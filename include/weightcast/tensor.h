@@ -56,6 +56,14 @@ typedef struct wcast_tensor {
     uint32_t flags;
 } wcast_tensor;
 
+/* Where a caller's tensor lies within one of the channel's, which has as many dimensions. A tensor
+ * and its shard describe a region: a box of the channel's tensor, and the caller's memory for it.
+ */
+typedef struct wcast_shard {
+    int64_t whole_shape[WCAST_MAX_RANK];
+    int64_t offset[WCAST_MAX_RANK]; /* the index, in the whole, of its element [0, ..., 0] */
+} wcast_shard;
+
 /* PyTorch's name for the dtype, such as "bfloat16"; NULL if it is none. */
 WCAST_API const char *wcast_dtype_name(wcast_dtype dtype);
 

@@ -46,9 +46,10 @@ static void note_read(wcast_subscriber *subscriber, wcast_version version) {
     wc_bell_ring(&subscriber->home->control->freed);
 }
 
-static wcast_status bind(wcast_subscriber *subscriber, const wcast_tensor *tensors, size_t count) {
+static wcast_status bind(wcast_subscriber *subscriber, const wcast_tensor *tensors,
+                         const wcast_shard *shards, size_t count) {
     wc_binding *binding = &subscriber->copier.binding;
-    WC_TRY(wc_bind(binding, tensors, count));
+    WC_TRY(wc_bind_regions(binding, tensors, shards, count));
     if (subscriber->options.subset ||
         wc_binding_require(binding, binding->first_absent) == WCAST_OK)
         return WCAST_OK;
@@ -57,16 +58,23 @@ static wcast_status bind(wcast_subscriber *subscriber, const wcast_tensor *tenso
                    wcast_last_error());
 }
 
-static wcast_status check(wcast_subscriber *subscriber, const wcast_tensor *tensors, size_t count) {
+static wcast_status check(wcast_subscriber *subscriber, const wcast_tensor *tensors,
+                          const wcast_shard *shards, size_t count) {
     WC_TRY(wc_subscriber_usable(subscriber));
     wc_wait wait = wc_wait_for(subscriber->options.timeout_ns);
     WC_TRY(wc_subscriber_refresh(subscriber, false, &wait));
-    return bind(subscriber, tensors, count);
+    return bind(subscriber, tensors, shards, count);
 }
 
 wcast_status wcast_subscriber_check(wcast_subscriber *subscriber, const wcast_tensor *tensors,
                                     size_t count) {
-    return wc_subscriber_report(subscriber, check(subscriber, tensors, count));
+    return wcast_subscriber_check_shards(subscriber, tensors, NULL, count);
+}
+
+wcast_status wcast_subscriber_check_shards(wcast_subscriber *subscriber,
+                                           const wcast_tensor *tensors, const wcast_shard *shards,
+                                           size_t count) {
+    return wc_subscriber_report(subscriber, check(subscriber, tensors, shards, count));
 }
 
 /* Tensors that have not changed after this version are the same in both. Stamps say nothing of a
@@ -123,7 +131,7 @@ static wcast_status try_pull(wcast_subscriber *subscriber, const wcast_tensor *t
                              wcast_version *held) {
     uint32_t slot;
     WC_TRY(try_pin(subscriber, options->version, wait, &slot));
-    wcast_status status = bind(subscriber, tensors, count);
+    wcast_status status = bind(subscriber, tensors, options->shards, count);
     if (status != WCAST_OK) {
         if (slot != WC_NO_SLOT)
             wc_channel_unpin(arena_of(subscriber)->channel, slot);

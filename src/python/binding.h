@@ -79,6 +79,7 @@ PyObject *wcpy_from_layout(const wcast_tensor *tensors, size_t count);
 typedef struct wcpy_tensors {
     PyObject ob_base;
     size_t count;
+    const wcast_shard *shards; /* NULL if all are whole */
 
     /* Valid while borrowed. */
     wcast_tensor *items;
@@ -88,6 +89,7 @@ typedef struct wcpy_tensors {
 } wcpy_tensors;
 
 int wcpy_to_tensors(PyObject *object, void *tensors); /* Tensors -> wcpy_tensors * */
+int wcpy_to_regions(PyObject *object, void *tensors); /* the same, and they may have shards */
 
 /* Looks afresh at where each tensor lies. wcpy_enter does this for the tensors that it is given. */
 bool wcpy_tensors_borrow(wcpy_tensors *tensors);

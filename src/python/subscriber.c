@@ -57,6 +57,7 @@ static int to_filled(PyObject *object, void *out) {
 static wcast_status pull(wcast_subscriber *subscriber, const wcpy_tensors *tensors,
                          wcast_pull_options options, wcast_version *since) {
     options.stream = tensors->stream;
+    options.shards = tensors->shards;
     wcast_status status =
         wcast_subscriber_pull(subscriber, tensors->items, tensors->count, &options, since);
     if (status == WCAST_OK && tensors->must_wait)
@@ -70,7 +71,7 @@ static PyObject *subscriber_pull(PyObject *object, PyObject *arguments) {
     wcast_version since = {0};
     wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
     options.timeout_ns = self->timeout_ns;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&", wcpy_to_tensors, &tensors, to_filled, &since,
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", wcpy_to_regions, &tensors, to_filled, &since,
                           wcpy_to_number, &options.version))
         return NULL;
     wcpy_call call;
@@ -99,12 +100,13 @@ static PyObject *subscriber_check(PyObject *self, PyObject *argument) {
     wcpy_tensors *tensors = NULL;
     wcpy_call call;
     wcast_subscriber *subscriber =
-        wcpy_to_tensors(argument, &tensors) ? wcpy_enter(&call, self, tensors) : NULL;
+        wcpy_to_regions(argument, &tensors) ? wcpy_enter(&call, self, tensors) : NULL;
     if (!subscriber)
         return NULL;
     call.only_looks = true;
     wcast_status status =
-        WCPY_BLOCKING(&call, wcast_subscriber_check(subscriber, tensors->items, tensors->count));
+        WCPY_BLOCKING(&call, wcast_subscriber_check_shards(subscriber, tensors->items,
+                                                           tensors->shards, tensors->count));
     return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
 }
 

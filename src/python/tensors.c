@@ -37,11 +37,19 @@ bool wcpy_tensors_return(wcpy_tensors *tensors, bool written) {
     return ok;
 }
 
-int wcpy_to_tensors(PyObject *object, void *tensors) {
+int wcpy_to_regions(PyObject *object, void *tensors) {
     if (Py_TYPE(object) != tensors_type)
         wcpy_raise("InvalidTypeError", "expected Tensors, not %R", (PyObject *)Py_TYPE(object));
     *(PyObject **)tensors = object;
     return Py_TYPE(object) == tensors_type;
+}
+
+int wcpy_to_tensors(PyObject *object, void *tensors) {
+    if (!wcpy_to_regions(object, tensors))
+        return 0;
+    if (((wcpy_tensors *)object)->shards)
+        wcpy_raise("InvalidError", "only a Subscriber can fill the shards of DTensors");
+    return !((wcpy_tensors *)object)->shards;
 }
 
 /* Construction. */
@@ -106,14 +114,17 @@ static PyObject *tensors_new(PyTypeObject *type, PyObject *arguments, PyObject *
     PyObject *names = NULL;
     PyObject *values = NULL;
     PyObject *wrappers = NULL;
+    PyObject *shards = NULL;
     const char *exact = NULL;
     Py_ssize_t exact_count = 0;
     int writable = 0;
-    if (!PyArg_ParseTuple(arguments, "O!O!z#p|O!", &PyTuple_Type, &names, &PyTuple_Type, &values,
-                          &exact, &exact_count, &writable, &PyTuple_Type, &wrappers))
+    if (!PyArg_ParseTuple(arguments, "O!O!z#p|O!S", &PyTuple_Type, &names, &PyTuple_Type, &values,
+                          &exact, &exact_count, &writable, &PyTuple_Type, &wrappers, &shards))
         return NULL;
     Py_ssize_t count = PyTuple_Size(names);
-    if (PyTuple_Size(values) != count || (exact && exact_count != count))
+    size_t shard_count = shards ? (size_t)PyBytes_Size(shards) / sizeof(wcast_shard) : 0;
+    if (PyTuple_Size(values) != count || (exact && exact_count != count) ||
+        (shard_count && shard_count != (size_t)count))
         return wcpy_raise("InvalidError", "the weights changed while they were being listed");
     tensors_object *self = (tensors_object *)PyType_GenericAlloc(type, 0);
     if (!self)
@@ -122,6 +133,8 @@ static PyObject *tensors_new(PyTypeObject *type, PyObject *arguments, PyObject *
     self->names = Py_NewRef(names);
     self->values = Py_NewRef(values);
     self->writable = writable;
+    self->shard_bytes = Py_XNewRef(shards);
+    self->public.shards = shard_count ? (const void *)PyBytes_AsString(shards) : NULL;
     self->wrappers = wrappers ? Py_NewRef(wrappers) : PyTuple_New(0);
     if (!self->wrappers || !allocate(self) || !fill_entries(self, exact) ||
         (writable && !list_announced(self)))
@@ -143,6 +156,7 @@ static void tensors_dealloc(PyObject *object) {
     PyObject_GC_UnTrack(object);
     Py_XDECREF(self->wrappers);
     Py_XDECREF(self->announced);
+    Py_XDECREF(self->shard_bytes);
     Py_XDECREF(self->names);
     Py_XDECREF(self->values);
     Py_XDECREF(self->capsules);

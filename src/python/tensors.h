@@ -16,6 +16,7 @@ typedef struct tensors_object {
     wcpy_tensors public;
     PyObject *names, *values; /* tuples */
     PyObject *wrappers;       /* a tuple: the tensors of subclasses that some values belong to */
+    PyObject *shard_bytes;    /* what holds the shards, or NULL */
     PyObject *announced;      /* a tuple of all that PyTorch must hear of after a write, or NULL */
     PyObject *capsules;       /* what export gave during this borrow, or NULL */
     entry *entries;

@@ -32,25 +32,47 @@ static bool same_description(const wc_binding *binding, const wcast_tensor *kept
     return kept->name ? strcmp(kept->name, given->name) == 0 : !is_stored(binding, given);
 }
 
-static bool is_current(const wc_binding *binding, const wcast_tensor *tensors, size_t count) {
-    if (!binding->valid || binding->count != count || (count > 0 && !tensors))
+static bool same_shard(const wcast_shard *a, const wcast_shard *b, int dimensions) {
+    for (int i = 0; i < dimensions; i++)
+        if (a->whole_shape[i] != b->whole_shape[i] || a->offset[i] != b->offset[i])
+            return false;
+    return true;
+}
+
+static bool is_current(const wc_binding *binding, const wcast_tensor *tensors,
+                       const wcast_shard *shards, size_t count) {
+    if (!binding->valid || binding->count != count || (count > 0 && !tensors) ||
+        binding->has_shards != (shards != NULL))
         return false;
     for (size_t i = 0; i < count; i++) {
         if (i + NAMES_AHEAD < count) /* the caller's names may lie anywhere */
             __builtin_prefetch(tensors[i + NAMES_AHEAD].name);
-        if (!same_description(binding, &binding->tensors.at[i], &tensors[i]))
+        if (!same_description(binding, &binding->tensors.at[i], &tensors[i]) ||
+            (shards && !same_shard(&binding->shards.at[i], &shards[i], tensors[i].rank)))
             return false;
     }
     return true;
 }
 
-static wcast_status check_fit(const wc_binding *binding, const wcast_tensor *tensor,
-                              uint32_t index) {
+/* The shard of the caller's tensor at that position, or NULL if it is a whole one. */
+static const wcast_shard *shard_at(const wc_binding *binding, size_t position, int dimensions) {
+    const wcast_shard *shard = binding->has_shards ? &binding->shards.at[position] : NULL;
+    return shard && !same_shard(shard, &(wcast_shard){0}, dimensions) ? shard : NULL;
+}
+
+/* Checks that the tensor fits, and finds the box of the stored one that it stands for. */
+static wcast_status find_box(const wc_binding *binding, const wcast_tensor *tensor,
+                             const wcast_shard *shard, uint32_t index, wc_box *box) {
     wcast_tensor stored = binding->layout->tensors[index];
-    if (binding->boxes)
-        stored.shape = binding->boxes[index].shape;
-    return wc_tensor_check_fit(tensor, &stored,
-                               binding->boxes ? "this rank's shard is" : "is stored as");
+    if (binding->boxes) {
+        *box = binding->boxes[index];
+        stored.shape = box->shape;
+        return wc_tensor_check_fit(tensor, &stored, "this rank's shard is");
+    }
+    wcast_tensor whole = *tensor;
+    whole.shape = shard ? shard->whole_shape : tensor->shape;
+    WC_TRY(wc_tensor_check_fit(&whole, &stored, "is stored as"));
+    return wc_box_of(tensor, shard ? shard->offset : (wcast_shard){0}.offset, &stored, box);
 }
 
 static wcast_status note_device(wc_binding *binding, wcast_device device) {
@@ -65,14 +87,18 @@ static wcast_status note_device(wc_binding *binding, wcast_device device) {
     return WCAST_OK;
 }
 
-/* Moves a run's destination to the shard's box, and says whether that takes the walk. */
-static bool aim_at_box(const wc_binding *binding, const wcast_tensor *shard, uint32_t index,
-                       wc_run *run, wc_walk *walk) {
+/* Moves the slot's end of a run to the box, and says whether the run needs the walk. */
+static bool aim_at_box(const wc_binding *binding, const wcast_tensor *tensor, uint32_t index,
+                       const wc_box *box, wc_run *run, wc_walk *walk) {
     int64_t strides[WCAST_MAX_RANK];
-    run->dst += run->dst_size *
-                wc_box_view(&binding->boxes[index], &binding->layout->tensors[index], strides);
-    wcast_tensor box = {.rank = shard->rank, .shape = shard->shape, .strides = strides};
-    return wc_geometry_walk_between(shard, &box, walk);
+    uint64_t before = wc_box_view(box, &binding->layout->tensors[index], strides);
+    wcast_tensor in_slot = {.rank = tensor->rank, .shape = tensor->shape, .strides = strides};
+    if (binding->direction == WC_INTO_SLOT) {
+        run->dst += before * run->dst_size;
+        return wc_geometry_walk_between(tensor, &in_slot, walk);
+    }
+    run->src += before * run->src_size;
+    return wc_geometry_walk_between(&in_slot, tensor, walk);
 }
 
 wc_run wc_run_between(const wcast_tensor *tensor, wcast_dtype stored, uint64_t offset,
@@ -91,17 +117,15 @@ wc_run wc_run_between(const wcast_tensor *tensor, wcast_dtype stored, uint64_t o
 }
 
 static wcast_status make_run(wc_binding *binding, const wcast_tensor *tensor, uint32_t index,
-                             wc_run *run) {
+                             const wc_box *box, wc_run *run) {
     WC_TRY(wc_geometry_check(tensor, binding->direction == WC_OUT_OF_SLOT));
     WC_TRY(note_device(binding, tensor->device));
     WC_TRY(wc_reserve(binding->walks, binding->walk_count + 1));
     *run = wc_run_between(tensor, binding->layout->tensors[index].dtype,
                           binding->layout->places[index].offset, binding->direction);
-    bool into_slot = binding->direction == WC_INTO_SLOT;
     run->averaged = wc_tensor_is_adjustable(&binding->layout->tensors[index]);
     wc_walk *walk = &binding->walks.at[binding->walk_count];
-    if (binding->boxes ? aim_at_box(binding, tensor, index, run, walk)
-                       : wc_geometry_walk(tensor, into_slot, walk))
+    if (aim_at_box(binding, tensor, index, box, run, walk))
         run->walk = (uint32_t)++binding->walk_count;
     return WCAST_OK;
 }
@@ -117,10 +141,12 @@ static void keep(wc_binding *binding, size_t position, const wcast_tensor *tenso
     uint64_t digest = wc_mix(wc_mix(binding->digest, index), (uintptr_t)tensor->data);
     int64_t strides[WCAST_MAX_RANK];
     wc_tensor_strides(tensor, strides);
+    const wcast_shard *shard = shard_at(binding, position, tensor->rank);
     for (int i = 0; i < tensor->rank; i++) {
         extents[i] = tensor->shape[i];
         extents[tensor->rank + i] = tensor->strides ? tensor->strides[i] : 0;
-        digest = wc_mix(digest, (uint64_t)strides[i]);
+        digest = wc_mix(wc_mix(digest, (uint64_t)strides[i]), (uint64_t)tensor->shape[i]);
+        digest = wc_mix(digest, shard ? (uint64_t)shard->offset[i] : 0);
     }
     binding->digest = wc_mix(digest, tensor->dtype);
 }
@@ -151,14 +177,17 @@ static wcast_status bind_one(wc_binding *binding, size_t position, const wcast_t
         return wc_fail(WCAST_ERR_MISMATCH, "nothing is stored under the name \"%.100s%.200s\"%s",
                        binding->prefix, tensor->name,
                        wc_layout_nearest(binding->layout, binding->prefix, tensor->name).text);
-    if (binding->given.at[index] != WC_NO_TENSOR)
+    bool may_repeat = binding->has_shards && binding->direction == WC_OUT_OF_SLOT;
+    if (binding->given.at[index] != WC_NO_TENSOR && !may_repeat)
         return wc_fail(WCAST_ERR_INVALID, "it is given twice");
-    WC_TRY(check_fit(binding, tensor, index));
+    wc_box box;
+    WC_TRY(find_box(binding, tensor, shard_at(binding, position, tensor->rank), index, &box));
     binding->given.at[index] = (uint32_t)position;
     keep(binding, position, tensor, index, extents);
     wc_bound *bound = &binding->bound.at[position];
     *bound = (wc_bound){.root = binding->layout->places[index].root};
-    return wc_tensor_elements(tensor) ? make_run(binding, tensor, index, &bound->run) : WCAST_OK;
+    return wc_tensor_elements(tensor) ? make_run(binding, tensor, index, &box, &bound->run)
+                                      : WCAST_OK;
 }
 
 /* Names that share a place must still be one tensor, and one run serves them all. */
@@ -194,17 +223,26 @@ static wc_bound *bound_of(wc_binding *binding, const wc_reach *reach) {
 }
 
 /* Of two identical destinations only the second is written. */
-static void merge_tied_destinations(wc_binding *binding, wc_bound *first, const wc_bound *second) {
-    first->run.count = 0;
-    if (first->root != second->root)
-        binding->ties.at[binding->tie_count++] =
-            (wc_tie){(uint32_t)(first - binding->bound.at), (uint32_t)(second - binding->bound.at)};
+static wcast_status merge_tied_destinations(wc_binding *binding, const wcast_tensor *first,
+                                            const wcast_tensor *second) {
+    wc_tie tie = {(uint32_t)(first - binding->tensors.at),
+                  (uint32_t)(second - binding->tensors.at)};
+    if (binding->has_shards &&
+        !same_shard(&binding->shards.at[tie.first], &binding->shards.at[tie.second], first->rank))
+        return wc_fail(WCAST_ERR_MISMATCH,
+                       "tensors \"%.200s\" and \"%.200s\" are tied in the destination, but their "
+                       "shards differ",
+                       first->name, second->name);
+    binding->bound.at[tie.first].run.count = 0;
+    if (binding->bound.at[tie.first].root != binding->bound.at[tie.second].root)
+        binding->ties.at[binding->tie_count++] = tie;
+    return WCAST_OK;
 }
 
 /* Sorts the destinations by address, drops all but the last of identical ones, and counts them. */
-static size_t sort_destinations(wc_binding *binding) {
+static wcast_status sort_destinations(wc_binding *binding, size_t *distinct) {
     wc_reach *reaches = binding->reaches.at;
-    size_t count = 0, distinct = 0;
+    size_t count = 0;
     for (size_t i = 0; i < binding->count; i++) {
         const wcast_tensor *tensor = &binding->tensors.at[i];
         if (binding->bound.at[i].run.count > 0)
@@ -213,12 +251,11 @@ static size_t sort_destinations(wc_binding *binding) {
     qsort(reaches, count, sizeof *reaches, compare_reaches);
     for (size_t i = 0; i < count; i++) {
         if (i + 1 < count && wc_tensor_compare_views(reaches[i].tensor, reaches[i + 1].tensor) == 0)
-            merge_tied_destinations(binding, bound_of(binding, &reaches[i]),
-                                    bound_of(binding, &reaches[i + 1]));
+            WC_TRY(merge_tied_destinations(binding, reaches[i].tensor, reaches[i + 1].tensor));
         else
-            reaches[distinct++] = reaches[i];
+            reaches[(*distinct)++] = reaches[i];
     }
-    return distinct;
+    return WCAST_OK;
 }
 
 /* Where destinations share part of their memory the later name wins, as in load_state_dict. */
@@ -226,7 +263,8 @@ static wcast_status order_destinations(wc_binding *binding) {
     WC_TRY(wc_reserve(binding->reaches, binding->count));
     WC_TRY(wc_reserve(binding->ties, binding->count));
     const wc_reach *reaches = binding->reaches.at;
-    size_t count = sort_destinations(binding);
+    size_t count = 0;
+    WC_TRY(sort_destinations(binding, &count));
     for (size_t first = 0, next; first < count; first = next) {
         uintptr_t end = reaches[first].bounds.end;
         const wcast_tensor *earliest = reaches[first].tensor;
@@ -252,7 +290,8 @@ static uint32_t find_absent(const wc_binding *binding) {
     return WC_NO_TENSOR;
 }
 
-static wcast_status start_over(wc_binding *binding, const wcast_tensor *tensors, size_t count) {
+static wcast_status start_over(wc_binding *binding, const wcast_tensor *tensors,
+                               const wcast_shard *shards, size_t count) {
     binding->valid = binding->any_on_host = false;
     binding->serial++;
     binding->count = count;
@@ -265,15 +304,25 @@ static wcast_status start_over(wc_binding *binding, const wcast_tensor *tensors,
     WC_TRY(wc_reserve(binding->tensors, count));
     WC_TRY(wc_reserve(binding->bound, count));
     WC_TRY(wc_reserve(binding->given, binding->layout->count));
+    binding->has_shards = shards != NULL;
+    if (shards) {
+        WC_TRY(wc_reserve(binding->shards, count));
+        memcpy(binding->shards.at, shards, count * sizeof *shards);
+    }
     memset(binding->given.at, 0xff, binding->layout->count * sizeof *binding->given.at);
     return WCAST_OK;
 }
 
 wcast_status wc_bind(wc_binding *binding, const wcast_tensor *tensors, size_t count) {
-    if (is_current(binding, tensors, count))
+    return wc_bind_regions(binding, tensors, NULL, count);
+}
+
+wcast_status wc_bind_regions(wc_binding *binding, const wcast_tensor *tensors,
+                             const wcast_shard *shards, size_t count) {
+    if (is_current(binding, tensors, shards, count))
         return WCAST_OK;
     WC_TRY(wc_tensors_check(tensors, count));
-    WC_TRY(start_over(binding, tensors, count));
+    WC_TRY(start_over(binding, tensors, shards, count));
     int64_t *extents = binding->extents.at;
     for (size_t i = 0; i < count; i++) {
         WC_TRY(wc_about(bind_one(binding, i, tensors, extents), "tensor", tensors[i].name));
@@ -297,6 +346,7 @@ wcast_status wc_binding_require(const wc_binding *binding, uint32_t index) {
 
 void wc_binding_free(wc_binding *binding) {
     free(binding->tensors.at);
+    free(binding->shards.at);
     free(binding->bound.at);
     free(binding->walks.at);
     free(binding->ties.at);

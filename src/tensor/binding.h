@@ -35,6 +35,7 @@ typedef struct wc_binding {
     const wc_box *boxes; /* may be set before the first bind: the sources are these shards */
 
     bool valid;
+    bool has_shards;
     size_t count;
     wcast_device gpu; /* the GPU that holds some of the tensors, or else WCAST_HOST */
     bool any_on_host;
@@ -43,6 +44,7 @@ typedef struct wc_binding {
     uint64_t serial;       /* rises whenever the binding changes */
     size_t walk_count, tie_count;
     WC_ARRAY(wcast_tensor) tensors; /* private copies of the caller's descriptions */
+    WC_ARRAY(wcast_shard) shards;   /* and of its shards, if it has any */
     WC_ARRAY(wc_bound) bound;
     WC_ARRAY(wc_walk) walks;
     WC_ARRAY(wc_tie) ties;
@@ -54,6 +56,11 @@ typedef struct wc_binding {
 /* Matches the tensors by name. Those that are absent are no error here. A destination whose name
  * the layout lacks is accepted if it is tied to one that it has; its private copy has no name. */
 wcast_status wc_bind(wc_binding *binding, const wcast_tensor *tensors, size_t count);
+
+/* The same for regions, unless `shards` is NULL. A zeroed shard stands for a whole tensor. Several
+ * destinations may have one name. */
+wcast_status wc_bind_regions(wc_binding *binding, const wcast_tensor *tensors,
+                             const wcast_shard *shards, size_t count);
 
 /* Fails, naming it, if the caller lacks that tensor of the layout. WC_NO_TENSOR passes. */
 wcast_status wc_binding_require(const wc_binding *binding, uint32_t index);

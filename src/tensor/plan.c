@@ -50,8 +50,7 @@ wcast_status wc_plan_update(wc_plan *plan, const wc_binding *binding, bool on_gp
     if (is_current(plan, binding, selection, carries))
         return WCAST_OK;
     const wc_layout *layout = binding->layout;
-    /* A tensor is copied or carried, not both, and none is bound twice. */
-    WC_TRY(wc_reserve(plan->runs, layout->count));
+    WC_TRY(wc_reserve(plan->runs, binding->count + (carries ? layout->count : 0)));
     WC_TRY(wc_reserve(plan->selection, layout->count));
     plan->run_count = 0;
     plan->kind = WC_RUN_PLAIN;

@@ -207,3 +207,64 @@ def publish_hand_cut_shards(mesh, name):
 
 def test_plain_parameters_that_differ_between_ranks_are_refused_and_buffers_are_not(ranks, name):
     assert ranks((publish_hand_cut_shards, name)) == [1] * 4
+
+
+def pull_every_placement(mesh, name):
+    torch.manual_seed(0)
+    wholes, weights, expected = {"plain": torch.randn(3)}, {"plain": torch.zeros(3)}, {}
+    for shape in ((7, 5, 3), (1, 2, 1), (4, 0, 2)):
+        for outer in (None, 0, 1, 2):
+            for inner in (None, 0, 1, 2):
+                key = f"{shape} {outer} {inner}"
+                wholes[key] = torch.randn(shape)
+                weights[key] = distribute(mesh, torch.zeros(shape).half(), outer, inner)
+                expected[key] = distribute(mesh, wholes[key].half(), outer, inner).to_local()
+    name = f"{name}-{dist.get_rank()}"
+    with weightcast.Publisher(name, wholes) as pub, weightcast.Subscriber(name, weights) as sub:
+        pub.publish()
+        sub.pull()
+        assert_same({key: weights[key].to_local() for key in expected}, expected)
+        assert torch.equal(weights["plain"], wholes["plain"])
+        weights["(7, 5, 3) 1 0"].zero_()
+        weights["(7, 5, 3) 0 0"].to_local().zero_()
+        sub.pull()
+        assert_same({key: weights[key].to_local() for key in expected}, expected)
+
+
+def test_a_pull_gives_a_dtensor_its_own_shard(ranks, name):
+    ranks((pull_every_placement, name))
+
+
+def pull_into_parallel_modules(mesh, name):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+
+    def make(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 5))
+
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    cut = parallel.parallelize_module(make(1), mesh["inner"], plan)
+    sharded = fully_shard(make(2), mesh=mesh["outer"])
+    both = fully_shard(
+        parallel.parallelize_module(make(3), mesh["inner"], plan), mesh=mesh["outer"]
+    )
+    name, learner, x = f"{name}-{dist.get_rank()}", make(0), torch.ones(2, 6)
+    with weightcast.Publisher(name, learner) as publisher, torch.no_grad():
+        for actor in (cut, sharded, both):
+            with weightcast.Subscriber(name, actor) as subscriber:
+                for _ in range(2):
+                    learner[0].weight += 1
+                    assert publisher.publish() == subscriber.pull()
+                    state = {key: value.full_tensor() for key, value in actor.state_dict().items()}
+                    assert_same(state, learner.state_dict())
+                    torch.testing.assert_close(actor(x) + 0, learner(x))
+        with pytest.raises(weightcast.InvalidError, match="copy=False cannot serve DTensors"):
+            weightcast.Subscriber(name, cut, copy=False)
+        wider = {**cut.state_dict(), "0.bias": distribute(mesh["inner"], torch.zeros(16), 0)}
+        with pytest.raises(weightcast.MismatchError, match=r"0.bias.*\[16\] here.*\[8\]"):
+            weightcast.Subscriber(name, wider)
+
+
+def test_a_pull_fills_tensor_parallel_and_fully_sharded_modules(ranks, name):
+    ranks((pull_into_parallel_modules, name))

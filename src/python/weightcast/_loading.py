@@ -17,7 +17,12 @@ from ._modules import Tree, memories, memory_of, paths, walk
 from ._names import is_extra_state
 
 # The load code of PyTorch's own layers only renames keys and upgrades old checkpoints.
-_HARMLESS = ("torch.nn.", "torch.distributed.algorithms._checkpoint.")
+# That of FSDP2 reshards first, which its `state_dict()` has done already.
+_HARMLESS = (
+    "torch.nn.",
+    "torch.distributed.algorithms._checkpoint.",
+    "torch.distributed.fsdp._fully_shard.",
+)
 
 
 def _matters(code: Any) -> bool:

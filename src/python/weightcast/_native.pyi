@@ -27,6 +27,7 @@ class Tensors:
         exact: bytes | None,
         writable: bool,
         wrappers: tuple[Any, ...] = (),
+        shards: bytes = b"",
         /,
     ) -> Tensors: ...
     @property

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import math
 import os
 import secrets
-import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,94 +12,22 @@ from typing import Any
 
 from . import _native
 from ._errors import Error, InvalidError, InvalidTypeError, MismatchError
-from ._frameworks import loaded_torch
+from ._regions import dtensor_types, pack, split
 from ._replicas import Replicas, is_statistic
 from ._weights import Binding
 
-_MAX_RANK = 8
-
 # The shards' places, then a wcast_group.
 Sharding = tuple[bytes, int, int, int]
-
-
-def _pack(whole_shape: tuple[int, ...], offset: tuple[int, ...]) -> bytes:
-    """A wcast_shard."""
-    padding = (0,) * (_MAX_RANK - len(whole_shape))
-    return struct.pack("16q", *whole_shape, *padding, *offset, *padding)
-
-
-def _cuts(placements: tuple[Any, ...], sizes: tuple[int, ...]) -> list[int]:
-    """The mesh dimensions that cut the tensor, in the order in which they do.
-
-    FSDP2 over tensor parallelism cuts last though it comes first, and says so by a split factor.
-    """
-    cuts: list[int] = []
-    deferred: list[int] = []
-    for i, placement in enumerate(placements):
-        if placement.is_replicate():
-            continue
-        if not hasattr(placement, "dim"):
-            raise ValueError(f"is placed as {placement!r}, so no rank has its values")
-        factor = getattr(placement, "split_factor", 1)
-        later = zip(placements[i + 1 :], sizes[i + 1 :], strict=True)
-        if factor == 1:
-            cuts.append(i)
-        elif factor == math.prod(n for p, n in later if getattr(p, "dim", None) == placement.dim):
-            deferred.insert(0, i)
-        else:
-            raise ValueError(f"is placed as {placement!r}, so a rank's shard is not one block")
-    return cuts + deferred
-
-
-@functools.lru_cache(maxsize=4096)
-def _locate(
-    whole_shape: tuple[int, ...],
-    placements: tuple[Any, ...],
-    sizes: tuple[int, ...],
-    coordinate: tuple[int, ...],
-) -> tuple[tuple[int, ...], bytes]:
-    """The shape and place of a rank's shard. DTensor cuts as `torch.chunk` does."""
-    shape, offset = list(whole_shape), [0] * len(whole_shape)
-    for i in _cuts(placements, sizes):
-        axis = placements[i].dim
-        piece = -(-shape[axis] // sizes[i])
-        begin = min(shape[axis], piece * coordinate[i])
-        offset[axis] += begin
-        shape[axis] = min(piece, shape[axis] - begin)
-    return tuple(shape), _pack(whole_shape, tuple(offset))
-
-
-def _split(tensor: Any) -> tuple[Any, bytes]:
-    """A DTensor's local tensor, and where that lies."""
-    mesh = tensor.device_mesh
-    if (coordinate := mesh.get_coordinate()) is None:
-        raise ValueError("is on a mesh without this rank")
-    if tensor.ndim > _MAX_RANK:
-        raise ValueError(f"has more than {_MAX_RANK} dimensions")
-    shape, place = _locate(
-        tuple(tensor.shape), tuple(tensor.placements), tuple(mesh.shape), tuple(coordinate)
-    )
-    local = tensor.to_local()
-    if hasattr(local, "wait"):  # the result of a collective that may be under way
-        local = local.wait()
-    if tuple(local.shape) != shape and (local.numel() or math.prod(shape)):
-        raise ValueError(f"has a shard of {list(local.shape)} where its placement gives {shape}")
-    return local, place
 
 
 def _localise(
     tensors: _native.Tensors, exact: bytes | None = None
 ) -> tuple[_native.Tensors, dict[str, bytes]]:
     """This rank's tensors, and the places of those that are not whole."""
-    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     values, places = list(tensors.values), {}
-    with loaded_torch().no_grad():
-        for i, name in enumerate(tensors.names):
-            if isinstance(values[i], dtensor):
-                try:
-                    values[i], places[name] = _split(values[i])
-                except ValueError as error:
-                    raise InvalidError(f"tensor {name!r} {error}; redistribute() it") from None
+    for i, name in enumerate(tensors.names):
+        if isinstance(values[i], dtensor_types()):
+            values[i], places[name] = split(name, values[i])
     local = _native.Tensors(tensors.names, tuple(values), exact, False)
     local.device()  # looks at each, so that a call which gets this far reaches the library
     return local, places
@@ -156,7 +81,7 @@ class Shards:
             self._meet(str(error))
             raise
         shards = b"".join(
-            self._places.get(name) or _pack(tuple(value.shape), (0,) * len(value.shape))
+            self._places.get(name) or pack(tuple(value.shape), (0,) * len(value.shape))
             for name, value in zip(local.names, local.values, strict=True)
         )
         group_id = self._meet(None)

@@ -10,9 +10,10 @@ from types import NoneType
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from . import _loading, _modules, _native
-from ._errors import InvalidTypeError
+from ._errors import InvalidError, InvalidTypeError
 from ._frameworks import is_module, wraps_tensors
 from ._names import Names, is_extra_state, unwrapped
+from ._regions import WHOLE, dtensor_types, split
 
 T = TypeVar("T")
 
@@ -44,12 +45,14 @@ class _Found:
         keys, values, is_buffer: What travels. `is_buffer` is None if nothing is known to be one.
         wrappers: The tensors of subclasses among the weights.
         attributes: Wrapper, name and inner tensor, over and over.
+        shards: A wcast_shard for each value, or nothing if all are whole.
     """
 
     def __init__(self, keys: Iterable[str], values: Iterable[Any], is_buffer: bytes | None) -> None:
         self.keys, self.values, self.is_buffer = tuple(keys), tuple(values), is_buffer
         self.wrappers: list[Any] = []
         self.attributes: list[Any] = []
+        self.shards = b""
         if any(map(wraps_tensors, set(map(type, self.values)))):
             flat = _modules.Listing()
             for i, (key, value) in enumerate(zip(self.keys, self.values, strict=True)):
@@ -68,18 +71,36 @@ class _Found:
             self.attributes += value, attribute, inner
             self._flatten(f"{key}.{attribute}", inner, True, flat)
 
+    def localised(self) -> _Found:
+        """Puts this rank's shard in the place of each DTensor, which becomes its wrapper."""
+        kinds = dtensor_types()
+        if not kinds or not any(issubclass(kind, kinds) for kind in set(map(type, self.values))):
+            return self
+        values, shards = list(self.values), [WHOLE] * len(self.values)
+        for i, (key, value) in enumerate(zip(self.keys, self.values, strict=True)):
+            if isinstance(value, kinds):
+                values[i], shards[i] = split(key, value)
+                attribute = value.__tensor_flatten__()[0][0]
+                self.wrappers.append(value)
+                self.attributes += value, attribute, getattr(value, attribute)
+        self.values, self.shards = tuple(values), b"".join(shards)
+        return self
+
     @classmethod
     def of(cls, listing: _modules.Listing) -> _Found:
         return cls(listing.names, listing.values, bytes(listing.is_buffer))
 
     def tensors(self, names: Names | None, writable: bool) -> _native.Tensors:
         keys = names.match(self.keys) if names else self.keys
-        return _native.Tensors(keys, self.values, self.is_buffer, writable, tuple(self.wrappers))
+        return _native.Tensors(
+            keys, self.values, self.is_buffer, writable, tuple(self.wrappers), self.shards
+        )
 
     def has_tensors_of(self, other: _Found) -> bool:
         return (
             self.keys == other.keys
             and self.is_buffer == other.is_buffer
+            and self.shards == other.shards
             and all(map(operator.is_, self.values, other.values))
             and list(map(id, self.wrappers)) == list(map(id, other.wrappers))
         )
@@ -114,11 +135,11 @@ def tensors_of(weights: Weights, names: Names | None) -> _native.Tensors:
 def fill(weights: Any, names: Names, write: Callable[[_native.Tensors], T]) -> T:
     """Has `write` fill all of the weights, with the effect of `load_state_dict` on a module."""
     if not is_module(weights):
-        return write(_find_in_mapping(weights, names).tensors(names, True))
+        return write(_find_in_mapping(weights, names).localised().tensors(names, True))
     tree = _modules.walk(weights)
     has_load_code = _loading.has_load_code(tree)
     if tree.is_plain and not has_load_code:
-        return write(_Found.of(tree.own).tensors(names, True))
+        return write(_Found.of(tree.own).localised().tensors(names, True))
     _loading.require_writable(tree)
     state = weights.state_dict(keep_vars=True)
     staged = [key for key in _loading.keys_to_stage(weights, state) if state[key] is not None]
@@ -126,7 +147,7 @@ def fill(weights: Any, names: Names, write: Callable[[_native.Tensors], T]) -> T
     if staged:
         _loading.stage(state, staged)
         listing.values = [v for k, v in state.items() if v is not None or not is_extra_state(k)]
-    result = write(_Found.of(listing).tensors(names, True))
+    result = write(_Found.of(listing).localised().tensors(names, True))
     if staged or has_load_code:
         _loading.load(tree, state)
     return result
@@ -204,7 +225,9 @@ class WritableBinding(Binding):
         return self._own_values
 
     def _adopt(self, found: _Found, tree: _modules.Tree | None) -> None:
-        own, is_direct = found, True
+        own, is_direct = found.localised(), True
+        if found.shards and not self._copies:
+            raise InvalidError("copy=False cannot serve DTensors: their shards must be copied")
         if tree is None:
             owners: tuple[Any, ...] = (
                 (self.weights,) if type(self.weights) in (dict, OrderedDict) else ()
@@ -213,7 +236,7 @@ class WritableBinding(Binding):
             owners = tuple(map(vars, tree.modules))
             is_direct = not _loading.has_load_code(tree)
             if not tree.is_plain:
-                own = _Found.of(tree.own)
+                own = _Found.of(tree.own).localised()
                 is_direct &= set(map(id, own.values)).issuperset(map(id, found.values))
         if (
             self._found is None
