@@ -270,3 +270,57 @@ TEST(no_context_is_made_on_a_gpu_that_is_not_used) {
     CHECK_EQ(gpusim_counter("context_on", 0), 0);
     weights_free(&model);
 }
+
+/* A tensor of this many MiB, which needs no memory of its own to create a channel. */
+static wcast_publisher *create_large(int64_t mebibytes, uint32_t slots) {
+    const int64_t length = mebibytes << 20;
+    const wcast_tensor large = {
+        .name = "w", .dtype = WCAST_UINT8, .device = GPU, .rank = 1, .shape = &length};
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    options.slots = slots;
+    wcast_publisher *publisher;
+    CHECK_OK(wcast_publisher_create(NAME, &large, 1, &options, &publisher));
+    return publisher;
+}
+
+TEST(slots_go_to_the_host_unless_they_leave_half_of_the_gpu_free) {
+    static const struct {
+        int64_t mebibytes;
+        uint32_t slots;
+        wcast_route route;
+    } cases[] = {{16, 0, WCAST_ROUTE_CUDA}, {17, 0, WCAST_ROUTE_HOST}, {17, 1, WCAST_ROUTE_CUDA}};
+    gpusim_set("MEMORY_MIB", 64);
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        wcast_publisher *publisher = create_large(cases[i].mebibytes, cases[i].slots);
+        wcast_subscriber *subscriber = subscribe(GPU);
+        wcast_transport transport = transport_of(subscriber);
+        CHECK_EQ(transport.route, cases[i].route);
+        CHECK_EQ(strstr(transport.reason, "over half") != NULL, cases[i].route == WCAST_ROUTE_HOST);
+        CHECK_OK(wcast_subscriber_close(subscriber));
+        CHECK_OK(wcast_publisher_close(publisher));
+    }
+}
+
+static wcast_status commit_at_once(wcast_publisher *publisher) {
+    wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
+    options.timeout_ns = 0;
+    options.keep = true;
+    const wcast_tensor *slot;
+    size_t count;
+    wcast_status status = wcast_publisher_claim(publisher, &options, &slot, &count);
+    if (status == WCAST_OK)
+        status = wcast_publisher_commit(publisher, NULL);
+    return status == WCAST_OK ? wcast_publisher_flush(publisher, WCAST_FOREVER) : status;
+}
+
+TEST(a_slot_is_added_only_if_half_of_the_gpus_free_memory_stays_free) {
+    gpusim_set("MEMORY_MIB", 64);
+    wcast_publisher *publisher =
+        create_large(11, 0); /* 12 MiB each: 40 are free, then 28, then 16 */
+    for (int i = 0; i < 4; i++)
+        CHECK_OK(commit_at_once(publisher));
+    CHECK_FAILS(commit_at_once(publisher), WCAST_ERR_TIMEOUT, "16777216 that are free on the GPU");
+    CHECK_OK(wcast_publisher_release(publisher, 2, 0));
+    CHECK_OK(commit_at_once(publisher));
+    CHECK_OK(wcast_publisher_close(publisher));
+}
