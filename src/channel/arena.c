@@ -108,7 +108,8 @@ static bool is_outdated(const wc_arena *arena, uint32_t slot) {
     return !is_present || (id != 0 && id != arena->slots[slot].id);
 }
 
-/* Nobody gives back a pinned slot. Only damage makes one with an earlier pin look outdated. */
+/* An outdated mapping is replaced, unless this handle has a pin on the slot besides the caller's.
+ * Pinned slots are never given back, so that means damage, and a snapshot may point into it. */
 wcast_status wc_arena_map_slot(wc_arena *arena, uint32_t slot) {
     wc_memory *memory = &arena->slots[slot];
     if (is_outdated(arena, slot) && wc_channel_own_pins(arena->channel, slot) <= 1)

@@ -57,8 +57,7 @@ static inline bool wc_arena_has_removed(const wc_arena *arena) {
 /* Adding and removing need the turn, except that slots on a GPU are the owner's alone. */
 wcast_status wc_arena_add_slot(wc_arena *arena, uint32_t slot, const char *remedy);
 
-/* Removes a claimed slot. Giving its memory back takes a while, and is left to wc_memory_destroy.
- */
+/* Removes a marked slot. Its memory is left to wc_memory_destroy, which takes a while. */
 wc_memory wc_arena_remove_slot(wc_arena *arena, uint32_t slot);
 
 /* Removes the file that a process left if it died while adding or removing a slot. */
@@ -94,7 +93,7 @@ static inline bool wc_same_version(const wcast_version *a, const wcast_version *
 }
 
 /* Pins and maps the slot of version `number`, or with 0 of the head. Gives WC_NO_SLOT if this arena
- * has no such version to be had. It waits only for a publisher that has claimed that very slot. */
+ * has no such version to be had. It waits only for a publisher that wants that very slot. */
 wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint32_t *slot);
 
 /* Lists the kept versions in rising order, and returns how many there are. */

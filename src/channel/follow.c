@@ -5,15 +5,34 @@
 
 #include <inttypes.h>
 
-/* The newest version on the route, or else the last one read. Without `probe`, only news costs a
- * system call. */
-static wcast_status find_newest(wcast_subscriber *subscriber, bool probe, wc_wait *wait,
+/* A learner that never pauses leaves the head on a single slot for only an instant. A subscriber
+ * that has missed one such instant catches the next as a pull would, with a pin. */
+static wcast_status catch_newest(wcast_subscriber *subscriber, wc_wait *wait,
+                                 wcast_version *version) {
+    wc_arena *arena = &subscriber->route.source->arena;
+    if (arena->shape.slot_count != 1 || version->number != 0 ||
+        wc_channel_version(arena->channel) <= subscriber->last.number)
+        return WCAST_OK;
+    uint32_t slot;
+    WC_TRY(wc_arena_pin(arena, 0, wait, &slot));
+    if (slot != WC_NO_SLOT) {
+        *version = wc_arena_label(arena, slot);
+        wc_channel_unpin(arena->channel, slot);
+    }
+    return WCAST_OK;
+}
+
+/* The newest version on the route, or else the last one read. Unless the caller `sleeps` for
+ * versions, only news costs a system call. */
+static wcast_status find_newest(wcast_subscriber *subscriber, bool sleeps, wc_wait *wait,
                                 wcast_version *version) {
     const wc_route *route = &subscriber->route;
-    for (;; probe = true) {
+    for (bool probe = sleeps;; probe = true) {
         WC_TRY(wc_subscriber_refresh(subscriber, probe, wait));
         const wc_arena *arena = &route->source->arena;
         *version = route->kind == WCAST_ROUTE_NONE ? subscriber->last : wc_arena_newest(arena);
+        if (sleeps && route->kind != WCAST_ROUTE_NONE)
+            WC_TRY(catch_newest(subscriber, wait, version));
         if (!wc_subscriber_accepts(subscriber, version))
             *version = subscriber->last;
         if (wc_arena_is_current(arena) &&
@@ -52,8 +71,7 @@ static wcast_status wait_past(wcast_subscriber *subscriber, const wcast_version 
     WC_RANGE("wait", subscriber->name, held.number + 1);
     bool gone = false;
     for (wc_wait wait = wc_wait_for(timeout_ns);;) {
-        WC_TRY(
-            find_newest(subscriber, true, &wait, version)); /* lets go of a dead owner's memory */
+        WC_TRY(find_newest(subscriber, true, &wait, version));
         if (wc_version_is_after(version, &held))
             break;
         WC_TRY(wc_subscriber_await(subscriber, &wait, "a newer version", &gone));
@@ -75,8 +93,8 @@ static bool has_met_learner(const wcast_subscriber *subscriber) {
     return wc_learner_arrivals(subscriber->home) != subscriber->earlier_arrivals;
 }
 
-/* Sleeps, unless no publisher has lived for `timeout_ns`. That span outlasts an interrupted call.
- */
+/* Sleeps, or fails if there has been no publisher for `timeout_ns`. The start of that span is kept
+ * in the subscriber, so that an interrupted call and its repetition share one timeout. */
 static wcast_status await_successor(wcast_subscriber *subscriber, int64_t timeout_ns,
                                     wc_wait *wait) {
     int64_t now_ns = wc_now_ns();

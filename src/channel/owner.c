@@ -4,6 +4,7 @@
 #include "channel/learner.h"
 #include "channel/meta.h"
 #include "shm/reclaim.h"
+#include "shm/room.h"
 
 #include <string.h>
 
@@ -58,14 +59,14 @@ static bool reuse_arena(wc_writer *writer, const wc_arena_plan *plan) {
 }
 
 /* Puts a new arena in use. In this order, the head never points into an arena that lacks its
- * version. */
+ * version, and readers of the old one never trust a suspect slot. */
 static void announce(const wc_arena *arena) {
     wc_control *control = arena->channel->control;
     atomic_store(&control->full_due, 1);
     atomic_store(&control->head, wc_head(wc_channel_version(arena->channel), WC_NO_SLOT));
     atomic_store(&control->kept, 0);
-    atomic_store(&control->suspect, 0);
     atomic_store(&control->arena, arena->shape.serial);
+    atomic_store(&control->suspect, 0);
 }
 
 /* Removes the files of every arena but the one in use, be it earlier or half made. */
@@ -171,10 +172,8 @@ wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_tenant 
     return arrive(writer, enter_arena(writer));
 }
 
-wcast_status wc_writer_follow(wc_writer *writer) {
+static wcast_status follow_owner(wc_writer *writer) {
     const wc_arena *arena = &writer->arena;
-    if (!writer->tenant.enter)
-        return WCAST_OK;
     if (!arena->channel || !wc_arena_is_current(arena)) {
         WC_TRY(leave_arena(writer));
         WC_TRY(enter_arena(writer));
@@ -184,6 +183,17 @@ wcast_status wc_writer_follow(wc_writer *writer) {
     WC_TRY(leave_arena(writer)); /* a mapping would keep the memory from a successor */
     return wc_fail(WCAST_ERR_PEER_LOST,
                    "the owner of its device memory is gone; create it again to take it over");
+}
+
+wcast_status wc_writer_follow(wc_writer *writer) {
+    if (writer->tenant.enter)
+        WC_TRY(follow_owner(writer));
+    if (wc_arena_has_removed(&writer->arena)) {
+        pthread_mutex_lock(&writer->mutex);
+        wc_arena_drop_removed(&writer->arena);
+        pthread_mutex_unlock(&writer->mutex);
+    }
+    return WCAST_OK;
 }
 
 /* Whether a live reader or relay has yet to read the newest version. */
@@ -206,6 +216,8 @@ static wcast_status move_to_host(wc_arena *arena, wc_arena *refuge, wc_meta *met
     uint32_t slot = wc_head_slot(atomic_load(&channel->control->head));
     if (slot >= WCAST_MAX_SLOTS)
         return WCAST_OK;
+    if (wc_room_for(&channel->segment.path).free_bytes < arena->layout.size_bytes)
+        return WCAST_ERR_NO_MEMORY; /* past a cgroup's limit the kernel would kill the learner */
     wcast_version version = wc_arena_label(arena, slot);
     const wc_memory *from = &arena->slots[slot];
     wc_arena_plan plan = {.layout = &arena->layout,
@@ -221,6 +233,7 @@ static wcast_status move_to_host(wc_arena *arena, wc_arena *refuge, wc_meta *met
     wc_arena_stamp(refuge, version.number, NULL);
     announce(refuge);
     atomic_store(&channel->control->head, wc_head(version.number, 0));
+    atomic_store(&channel->control->full_due, 0);
     return WCAST_OK;
 }
 

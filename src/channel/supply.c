@@ -1,5 +1,4 @@
-/* The slots of a growing arena: one is added when none is free, and a thread gives back the idle.
- */
+/* A growing arena gains a slot when none is free, and a thread gives back those that lie idle. */
 #include "channel/writer.h"
 
 #include "base/clock.h"
@@ -31,7 +30,7 @@ static wcast_status check_room(const wc_arena *arena) {
                    arena->layout.size_bytes, room.free_bytes, room.where);
 }
 
-/* An index with a pin on it is of no use, though the pin is for an earlier arena's slot. */
+/* A snapshot of an earlier arena still pins its slot's index. A slot there could not be claimed. */
 static wcast_status add_slot(wc_writer *writer) {
     wc_arena *arena = &writer->arena;
     uint64_t unused = ~wc_arena_slots(arena) & ~wc_channel_pins(writer->channel);
@@ -54,10 +53,11 @@ wcast_status wc_supply_add(wc_writer *writer) {
                    "only its owner can add device memory, and is stopped or lacks the room");
 }
 
-/* The request is cleared afterwards, since its maker repeats it for as long as it waits. */
+/* Adds a slot for a further publisher, which has the turn and repeats its request while it waits.
+ * On the host any request is an earlier arena's, and adding without the turn would not be safe. */
 static void serve_request(wc_writer *writer) {
     wc_control *control = writer->channel->control;
-    if (!atomic_load(&control->slot_wanted))
+    if (!writer->arena.shape.on_gpu || !atomic_load(&control->slot_wanted))
         return;
     pthread_mutex_lock(&writer->mutex);
     bool added = !wc_writer_free_slots(writer) && add_slot(writer) == WCAST_OK;
@@ -71,7 +71,8 @@ static void serve_request(wc_writer *writer) {
  * A slot that a relay is sending counts as used. */
 static uint32_t find_idle(wc_writer *writer) {
     wc_arena *arena = &writer->arena;
-    uint64_t free = wc_writer_free_slots(writer) & ~wc_channel_soft_pins(writer->channel);
+    uint64_t free = wc_writer_free_slots(writer);
+    free &= ~wc_channel_soft_pins(writer->channel); /* after the pins, which a relay trades in */
     int64_t now_ns = wc_now_ns(), idle_since_ns = now_ns - IDLE_NS;
     uint32_t idlest = WC_NO_SLOT;
     for (uint64_t slots = wc_arena_slots(arena); slots; slots &= slots - 1) {
@@ -88,14 +89,13 @@ static uint32_t find_idle(wc_writer *writer) {
 }
 
 static bool has_extra_slots(const wc_arena *arena) {
-    return wc_bit_count(wc_arena_slots(arena)) > WC_SLOTS_AT_REST;
+    return wc_bit_count(wc_arena_slots(arena)) > WC_SLOTS_AT_REST && wc_arena_is_current(arena);
 }
 
 /* With the turn. The slot is claimed as for a publish, so no reader can have it. */
 static wc_memory remove_idle(wc_writer *writer) {
     wc_arena *arena = &writer->arena;
-    uint32_t slot =
-        wc_arena_is_current(arena) && has_extra_slots(arena) ? find_idle(writer) : WC_NO_SLOT;
+    uint32_t slot = has_extra_slots(arena) ? find_idle(writer) : WC_NO_SLOT;
     if (slot == WC_NO_SLOT || wc_arena_map_slot(arena, slot) != WCAST_OK ||
         !wc_writer_mark(writer, slot))
         return (wc_memory){0};
@@ -106,9 +106,8 @@ static wc_memory remove_idle(wc_writer *writer) {
     return memory;
 }
 
-/* Returns whether it did. The turn is taken only when there is work, and not held for the slow
- * part.
- */
+/* Returns whether it gave a slot back. It takes the turn only once it has seen an idle slot, and
+ * frees the memory, which is slow, after it has let go. */
 static bool give_one_back(wc_writer *writer) {
     if (!has_extra_slots(&writer->arena))
         return false;

@@ -46,9 +46,15 @@ static size_t list_numbers(const wc_arena *arena, uint64_t slots, uint64_t *numb
     return count;
 }
 
+/* A slot that is released meanwhile may already hold a version that was never kept. */
 size_t wc_arena_kept(const wc_arena *arena, uint64_t numbers[WCAST_MAX_SLOTS]) {
-    uint64_t kept = atomic_load(&arena->channel->control->kept);
-    return wc_arena_is_orphaned(arena) ? 0 : list_numbers(arena, kept, numbers);
+    while (!wc_arena_is_orphaned(arena)) {
+        uint64_t kept = atomic_load(&arena->channel->control->kept);
+        size_t count = list_numbers(arena, kept, numbers);
+        if (!(kept & ~atomic_load(&arena->channel->control->kept)))
+            return count;
+    }
+    return 0;
 }
 
 wcast_status wc_arena_fail_missing(const wc_arena *arena, uint64_t number) {
@@ -68,10 +74,12 @@ static bool is_head(const wc_arena *arena, uint32_t slot) {
     return wc_head_slot(atomic_load(&arena->channel->control->head)) == slot;
 }
 
-/* Step c for a slot that need not be the head. Waits while a live publisher has it marked: that one
- * either finds this pin and backs off, or has cleared the label and will write a newer version.
- * Then gives what the slot holds, which is steady from here on, or 0. With `number`, it does not
- * wait for a newer one. */
+/* Step c for a pinned slot that need not be the head. Sets *held to the version in it, which is
+ * steady from here on, or to 0 if there is none to trust.
+ *
+ * A publisher that has marked the slot either finds the pin and backs off, or missed it and writes
+ * a newer version. This waits to see which, unless that publisher is dead or a version is wanted by
+ * `number` and the label has lost it. */
 static wcast_status await_steady(const wc_arena *arena, uint32_t slot, uint64_t number,
                                  wc_wait *wait, uint64_t *held) {
     wc_control *control = arena->channel->control;
@@ -113,19 +121,45 @@ static wcast_status pin_number(wc_arena *arena, uint64_t number, wc_wait *wait, 
     return WCAST_OK;
 }
 
+/* Whether a publisher has taken the head off the single slot, and waits for its readers to leave.
+ */
+static bool is_being_vacated(const wc_arena *arena) {
+    const wc_channel *channel = arena->channel;
+    return atomic_load(&arena->header->labels[0].version) != 0 && wc_arena_is_current(arena) &&
+           wc_roster_alive(&channel->segment, atomic_load(&channel->control->turn));
+}
+
 /* A single slot is pinned while it is still being overwritten. Otherwise a learner that never
- * pauses would have claimed it again before its readers woke. */
-static wcast_status pin_head(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
-    do {
-        *slot = wc_channel_pin(arena->channel);
-        if (*slot != WC_NO_SLOT || arena->shape.slot_count != 1)
+ * pauses would have claimed it again before its readers woke. While it is being vacated a new pin
+ * would hold the publisher up, so only a reader that does so already gets one. */
+static wcast_status pin_single(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
+    wc_channel *channel = arena->channel;
+    for (;;) {
+        uint64_t head = atomic_load(&channel->control->head);
+        *slot = wc_channel_pin(channel);
+        if (*slot != WC_NO_SLOT)
             return WCAST_OK;
-        if (atomic_load(&arena->channel->control->writing) != 0) {
-            wcast_status status = pin_unless_claimed(arena, 0, 0, wait, slot);
-            return status == WCAST_ERR_TIMEOUT ? WCAST_OK : status;
+        bool is_vacated = is_being_vacated(arena);
+        if (atomic_load(&channel->control->writing) != 0 ||
+            (is_vacated && wc_channel_own_pins(channel, 0) != 0)) {
+            WC_TRY(pin_unless_claimed(arena, 0, 0, wait, slot));
+        } else if (is_vacated) {
+            WC_TRY(wc_wait_on(wait, &channel->control->freed, "a publish to end"));
+            continue;
         }
-    } while (is_head(arena, 0));
-    return WCAST_OK;
+        if (*slot != WC_NO_SLOT || atomic_load(&channel->control->head) == head)
+            return WCAST_OK;
+    }
+}
+
+/* Where the time runs out there is no version to be had, which callers know how to report. */
+static wcast_status pin_head(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
+    if (arena->shape.slot_count != 1) {
+        *slot = wc_channel_pin(arena->channel);
+        return WCAST_OK;
+    }
+    wcast_status status = pin_single(arena, wait, slot);
+    return status == WCAST_ERR_TIMEOUT ? WCAST_OK : status;
 }
 
 wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint32_t *slot) {

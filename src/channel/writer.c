@@ -41,6 +41,8 @@ bool wc_writer_hold(wc_writer *writer) {
             void_claims(writer);
         writer->newest = atomic_load(&control->head);
         writer->full_due = atomic_load(&control->full_due);
+    } else if (wc_head_slot(writer->newest) == WC_NO_SLOT) {
+        writer->full_due = true; /* the cancel of a single slot is still queued */
     }
     writer->holds += turn != WC_BATON_BUSY;
     return turn != WC_BATON_BUSY;
@@ -188,6 +190,8 @@ static wcast_status look(wc_writer *writer, search *found) {
         }
         if (wc_writer_reap(writer))
             continue;
+        if (wc_arena_is_orphaned(arena)) /* its successor would wait for the turn meanwhile */
+            return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");
         if (arena->shape.slot_count != WC_GROWING || !may_run_further_ahead(writer, in_flight))
             return WCAST_OK;
         wcast_status status = wc_supply_add(writer);
@@ -270,15 +274,18 @@ static wcast_status await_single_slot(wc_writer *writer, wc_wait *wait, uint32_t
     uint64_t head = atomic_load(&control->head);
     atomic_store(&control->head, wc_head(wc_head_version(head), WC_NO_SLOT));
     wcast_status status = await_slot(writer, wait, slot);
-    if (status != WCAST_OK) {
+    if (status == WCAST_OK) {
+        writer->newest = wc_head(wc_head_version(writer->newest), WC_NO_SLOT);
+    } else {
         atomic_store(&control->head, head);
         atomic_store(&control->full_due, full_due);
         wc_bell_ring(&control->published);
     }
+    wc_bell_ring(&control->freed); /* for readers that came meanwhile */
     return status;
 }
 
-/* Step 5's first half. */
+/* The start of step 5: from here on nobody trusts what the slot holds. */
 static wc_claim *begin_claim(wc_writer *writer, uint32_t slot, wc_memory *previous) {
     wc_control *control = writer->channel->control;
     wc_label *label = &writer->arena.header->labels[slot];
@@ -327,9 +334,12 @@ wcast_status wc_writer_release(wc_writer *writer, uint64_t number) {
     return wc_fail(WCAST_ERR_NOT_FOUND, "version %" PRIu64 " is not kept", number);
 }
 
+/* The claim may have finished already, and then the supply thread may be taking the turn. */
 void wc_writer_advance(wc_writer *writer, const wc_claim *claim) {
+    pthread_mutex_lock(&writer->mutex);
     writer->newest = wc_head(claim->version.number, claim->slot);
     writer->full_due = false;
+    pthread_mutex_unlock(&writer->mutex);
 }
 
 static void count_commit(wc_control *control, int64_t claimed_ns) {

@@ -73,8 +73,8 @@ wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_w
 wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_tenant tenant,
                               wc_wait *wait);
 
-/* Moves to the arena in use, and fails if its slots went with their owner. Only the turn keeps that
- * arena from being replaced again. */
+/* Moves to the arena in use and unmaps the slots that were given back. Fails if its slots went with
+ * their owner. Only the turn keeps that arena from being replaced again. */
 wcast_status wc_writer_follow(wc_writer *writer);
 
 /* No completion may be due. An open claim is left as a death would, and so is the channel unless
@@ -109,8 +109,7 @@ void wc_writer_unhold(wc_writer *writer);
 bool wc_writer_mark(wc_writer *writer, uint32_t slot); /* step 4; false if a reader came first */
 void wc_writer_unmark(wc_writer *writer, uint32_t slot);
 uint64_t wc_writer_free_slots(const wc_writer *writer); /* steps 1 to 3 */
-bool wc_writer_reap(
-    const wc_writer *writer); /* drops dead readers' pins; false if there were none */
+bool wc_writer_reap(const wc_writer *writer); /* drops the pins of the dead; false if none */
 
 /* supply.c */
 
