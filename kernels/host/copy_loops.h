@@ -49,21 +49,13 @@ WC_VECTOR size_t bytes_to_line(const char *address) {
     return -(uintptr_t)address % WC_LINE;
 }
 
-/* Whether loads that go forwards would keep meeting, at their offset in a page, a streaming store
- * that is still on its way. Zen 3, with its 8 lanes, waits for each: up to six times as long. */
-WC_VECTOR bool is_just_ahead(const char *dst, const char *src) {
-    enum { PAGE_BYTES = 4096, REACH_BYTES = 768 };
-    return WC_LANES == 8 && ((uintptr_t)dst - (uintptr_t)src - 1) % PAGE_BYTES < REACH_BYTES;
-}
-
 /* Streams a run's parts side by side, since the prefetcher keeps more lines in flight for several
  * sequences than for one. */
 WC_TARGET static void stream_bytes(char *dst, const char *src, size_t size) {
     size_t head = bytes_to_line(dst), stride = (size - head) / WC_STREAM_PARTS / WC_LINE * WC_LINE;
-    bool backwards = is_just_ahead(dst, src);
-    size_t at = backwards ? head + stride - WC_LINE : head, step = backwards ? -WC_LINE : WC_LINE;
+    size_t at = head;
     copy_under_a_line(dst, src, head);
-    for (size_t end = at + stride / WC_LINE * step; at != end; at += step) {
+    for (; at < head + stride; at += WC_LINE) {
 #pragma GCC unroll 4
         for (size_t part = 0; part < WC_STREAM_PARTS; part++)
             WC_STREAM_LINE(dst + at + part * stride, src + at + part * stride, part);
@@ -120,20 +112,15 @@ WC_VECTOR void cast_pair(char *dst, const char *src, size_t count, bool stream, 
     size_t step = WC_LINE / dst_size > WC_LANES ? WC_LINE / dst_size : WC_LANES;
     if (to == from)
         return;
-    if (dst_size == wc_float_size(from) && is_just_ahead(dst, src))
-        stream = false;
     if (stream && count * dst_size >= MIN_STREAM_BYTES && (uintptr_t)dst % dst_size == 0) {
         at = bytes_to_line(dst) / dst_size;
         cast_cached(dst, src, 0, at, to, from);
-        /* Narrowing mostly reads, and Zen 3, with its 8 lanes, reads four sequences fastest. */
-        size_t parts = WC_LANES == 8 && dst_size < wc_float_size(from) ? 4 : 2;
-        size_t stride = (count - at) / parts / step * step;
-        for (size_t end = at + stride; at < end; at += step) {
-#pragma GCC unroll 4
-            for (size_t part = 0; part < parts; part++)
-                stream_cast_line(dst, src, at + part * stride, to, from);
+        size_t half = (count - at) / 2 / step * step; /* two sequences, as in stream_bytes */
+        for (size_t end = at + half; at < end; at += step) {
+            stream_cast_line(dst, src, at, to, from);
+            stream_cast_line(dst, src, at + half, to, from);
         }
-        at += (parts - 1) * stride;
+        at += half;
     }
     cast_cached(dst, src, at, count, to, from);
 }
