@@ -42,7 +42,7 @@ typedef struct wcast_reducer_options {
     /* How many open handles may have contributed; 0 means 8, or as many as fit in 16 MiB up to 256.
      * Each takes the tensors' size: for a sum twice that, with 16-bit floats counted as 32. */
     uint32_t workers;
-    uint32_t slots;    /* as for a publisher */
+    uint32_t slots;    /* as for a publisher, but not 1 */
     bool load_initial; /* publish the tensors' values, unless the channel has a version to read */
     bool finite_only;  /* drop, and never publish, a fold whose norm is infinite or NaN */
 } wcast_reducer_options;

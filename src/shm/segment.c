@@ -164,7 +164,14 @@ wcast_status wc_segment_check_kind(const wc_segment *segment, const wc_kind *kin
 wcast_status wc_segment_observe(wc_segment *segment, const wc_path *path) {
     *segment = (wc_segment){.path = *path, .observes = true};
     WC_TRY(wc_locks_open(&segment->locks, path, false));
-    wcast_status status = map_checked(segment);
+    bool empty;
+    wcast_status status = check_linked(&segment->locks, path, &empty);
+    /* Its creator opens it empty, and then locks it exclusively until it has its size. */
+    if (status == WCAST_OK &&
+        (empty || wc_lock_probe(&segment->locks, WC_BYTE_LIFETIME) == WC_EXCLUSIVE))
+        status = wc_fail(WCAST_ERR_NOT_FOUND, "%s is being made or removed", path->text);
+    if (status == WCAST_OK)
+        status = map_checked(segment);
     if (status != WCAST_OK)
         wc_segment_close(segment);
     return status;

@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mount.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -184,6 +185,67 @@ static void fill_the_folder(void) {
     }
     CHECK_EQ(errno, ENOSPC);
     close(fd);
+}
+
+/* Both slots are pinned, and no third can be had while `shortage` lasts. */
+static void check_waits_and_says_why(void (*shortage)(void), void (*relief)(void),
+                                     const char *why) {
+    payload weights = payload_create(WCAST_HOST);
+    wcast_publisher *publisher;
+    wcast_subscriber *subscriber;
+    const wcast_snapshot *held;
+    CHECK_OK(payload_own(&weights, 0, &publisher));
+    CHECK_OK(wcast_subscriber_open(CHANNEL, NULL, &subscriber));
+    CHECK_OK(payload_publish(&weights, publisher, 1));
+    CHECK_OK(wcast_subscriber_snapshot(subscriber, 0, &held));
+    CHECK_OK(payload_publish(&weights, publisher, 2));
+    shortage();
+    CHECK_FAILS(payload_publish(&weights, publisher, 3), WCAST_ERR_TIMEOUT, why);
+    CHECK_EQ(payload_pull(&weights, subscriber), 2);
+    relief();
+    CHECK_OK(payload_publish(&weights, publisher, 3));
+    CHECK_EQ(payload_pull(&weights, subscriber), 3);
+    CHECK_OK(wcast_snapshot_release(held, NULL));
+    CHECK_OK(wcast_subscriber_close(subscriber));
+    CHECK_OK(wcast_publisher_close(publisher));
+    payload_free(&weights);
+}
+
+static void empty_the_folder(void) {
+    CHECK_EQ(unlink("/dev/shm/ballast"), 0);
+}
+
+TEST(a_publish_without_room_for_another_slot_waits_and_loses_nothing) {
+    mount_shm("size=2m", 0);
+    check_waits_and_says_why(fill_the_folder, empty_the_folder,
+                             "the 0 that are free in the folder");
+}
+
+/* Writes a file of each of the two cgroup interfaces. */
+static void put_cgroup(const char *unified, const char *legacy, const char *text) {
+    for (const char *const *path = (const char *[]){unified, legacy, NULL}; *path; path++) {
+        FILE *file = fopen(*path, "w");
+        CHECK(file && fputs(text, file) >= 0 && fclose(file) == 0);
+    }
+}
+
+static void near_the_limit(void) {
+    put_cgroup("memory.max", "memory/memory.limit_in_bytes", "900000100\n");
+    put_cgroup("memory.current", "memory/memory.usage_in_bytes", "900000000\n");
+}
+
+static void find_it_is_mostly_cache(void) {
+    put_cgroup("memory.stat", "memory/memory.stat",
+               "anon 5\ninactive_file 800000000\ntotal_inactive_file 800000000\n");
+}
+
+TEST(a_slot_is_not_added_near_the_cgroups_limit) {
+    mount_shm("size=2m", 0);
+    if (mount("cgroups", "/sys/fs/cgroup", "tmpfs", 0, NULL) != 0)
+        skip("there is no /sys/fs/cgroup to mount over");
+    CHECK(chdir("/sys/fs/cgroup") == 0 && mkdir("memory", 0700) == 0);
+    check_waits_and_says_why(near_the_limit, find_it_is_mostly_cache,
+                             "the 100 that are free under the cgroup's limit");
 }
 
 TEST(a_folder_that_fills_up_later_stops_neither_publishes_nor_a_restart) {

@@ -1,6 +1,7 @@
 /* What observers see, through the API and the command, and that they change nothing. */
 #include "channel/weights.h"
 #include "cli/run.h"
+#include "shm/locks.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -148,4 +149,18 @@ TEST(gc_removes_the_dead_and_nothing_else) {
     expect(run.subscriber, &run.actor, publish(run.publisher, &run.learner, 1));
     job_end(&run);
     CHECK_EQ(unlink(path_of("notes")), 0);
+}
+
+TEST(an_object_that_is_being_made_is_not_there_yet) {
+    wc_path path;
+    wc_locks creator;
+    const wcast_stats *stats;
+    CHECK_OK(wc_path_of(NAME, &path));
+    CHECK_OK(wc_locks_open(&creator, &path, true));
+    CHECK_FAILS(wcast_stats_read(NAME, &stats), WCAST_ERR_NOT_FOUND, "being made");
+    CHECK_OK(wc_lock(&creator, WC_BYTE_LIFETIME, WC_EXCLUSIVE));
+    CHECK_EQ(write(creator.fd, "wghtcast", 8), 8);
+    CHECK_FAILS(wcast_stats_read(NAME, &stats), WCAST_ERR_NOT_FOUND, "being made");
+    wc_locks_close(&creator);
+    CHECK_EQ(unlink(path.text), 0);
 }

@@ -5,6 +5,7 @@ import multiprocessing.forkserver
 import os
 import signal
 import threading
+import time
 import traceback
 
 import torch
@@ -77,6 +78,13 @@ class Child:
     def __exit__(self, *_):
         self.kill()
         self._connection.close()
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 @contextlib.contextmanager

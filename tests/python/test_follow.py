@@ -14,7 +14,7 @@ import pytest
 
 import hosts
 import weightcast
-from support import PATIENCE, Child, interrupt_soon, policy
+from support import PATIENCE, Child, interrupt_soon, policy, until
 from weightcast import Publisher, PublisherLostError, Subscriber
 
 NAME = "followed"
@@ -90,15 +90,10 @@ def foresee(story):
     return "lost", held, runs, len(story) - 1
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
 def has_owner():
-    return NAME in weightcast.ls() and weightcast.stat(NAME).owner_alive
+    with contextlib.suppress(weightcast.NotFoundError):
+        return weightcast.stat(NAME).owner_alive
+    return False
 
 
 def play(story, actor, home, wait):
