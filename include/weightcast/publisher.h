@@ -92,6 +92,23 @@ WCAST_API wcast_status wcast_publisher_publish(wcast_publisher *publisher,
                                                const wcast_publish_options *options,
                                                uint64_t *version);
 
+/* Begins a streamed publish, for a caller that has its tensors only a few at a time. Any number of
+ * writes follow, and then a commit or a cancel. options->stream is not used. A channel with an
+ * ema_decay refuses this. */
+WCAST_API wcast_status wcast_publisher_begin(wcast_publisher *publisher,
+                                             const wcast_publish_options *options);
+
+/* Copies tensors into the version that has begun, those on a GPU behind the work on `stream`, and
+ * waits for that: the caller may then free or reuse them.
+ *
+ * `shards` is NULL, or says of each tensor which region it is, so that one can come in parts.
+ * Nothing may come twice. Of tied tensors one is enough, and any other must have the same values.
+ * With `only`, tensors that it does not name are passed over. After a failed write, or if anything
+ * is missing, the commit fails and gives the slot back. */
+WCAST_API wcast_status wcast_publisher_write(wcast_publisher *publisher,
+                                             const wcast_tensor *tensors, const wcast_shard *shards,
+                                             size_t count, void *stream);
+
 /* Claims a slot for the caller to fill in place, and describes it as *count tensors that stay
  * valid until the commit or cancel that must follow. Fill those named by `only`, or all. Fill
  * device memory on options->stream. Where a full publish is due, `only` is an error. */
@@ -99,11 +116,12 @@ WCAST_API wcast_status wcast_publisher_claim(wcast_publisher *publisher,
                                              const wcast_publish_options *options,
                                              const wcast_tensor **tensors, size_t *count);
 
-/* Makes the claimed slot the next version: in device memory, once the claim's stream gets here.
- * If that stream is capturing or a wait is interrupted, this and cancel leave the claim open. */
+/* Makes what was begun or claimed the next version. A claim in device memory appears once its
+ * stream gets here; if that is capturing or a wait is interrupted, this and cancel leave it open.
+ */
 WCAST_API wcast_status wcast_publisher_commit(wcast_publisher *publisher, uint64_t *version);
 
-/* Gives the claimed slot back unpublished. */
+/* Gives the slot of a begin or a claim back unpublished. */
 WCAST_API wcast_status wcast_publisher_cancel(wcast_publisher *publisher);
 
 /* Lets a kept version go; readers that have pinned it keep it until they are done. Fails with

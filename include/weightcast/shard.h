@@ -4,6 +4,7 @@
  * The handle is an ordinary publisher, on which wcast_publisher_publish takes the rank's shards
  * and is collective: the nth call of every rank makes one version, or fails on all of them. A call
  * that fails still counts, so ranks that carry on are in step again at their next one.
+ * A streamed publish, from its begin to its commit, counts as one call.
  *
  * Caveats:
  * - Every publish needs all of the rank's shards, and the same `step` and `only` on every rank.
@@ -39,7 +40,8 @@ WCAST_API wcast_status wcast_publisher_create_sharded(const char *name, const wc
                                                       const wcast_publisher_options *options,
                                                       wcast_publisher **publisher);
 
-/* Stands for a publish that this rank cannot make. The others' fails at once, with `reason`. */
+/* Stands for a publish that this rank cannot make, or cancels a streamed one that it has begun. The
+ * others' fails with `reason`. */
 WCAST_API wcast_status wcast_publisher_withdraw(wcast_publisher *publisher, const char *reason);
 
 #endif

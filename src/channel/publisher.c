@@ -1,8 +1,6 @@
 /* A publisher's life: opening, following a take-over, waiting and closing. */
 #include "channel/publisher.h"
 
-#include "channel/ranks.h"
-
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,9 +8,11 @@
 
 static wcast_status destroy(wcast_publisher *publisher, bool finished) {
     wc_failure failure = {0};
-    if (publisher->ranks)
-        wc_failure_keep(&failure, wc_publisher_report(publisher, wc_ranks_close(publisher)));
-    wc_failure_keep(&failure, wc_publisher_report(publisher, wc_copier_close(&publisher->copier)));
+    wcast_status status = wc_group_outcome(&publisher->group, wc_copier_close(&publisher->copier));
+    wc_failure_keep(&failure, wc_publisher_report(publisher, status));
+    wc_staging_close(&publisher->staging);
+    wc_group_close(&publisher->group);
+    wc_intake_free(&publisher->intake);
     wc_averager_close(&publisher->averager);
     wc_writer_close(&publisher->writer, finished && failure.status == WCAST_OK);
     wc_layout_free(&publisher->layout);
@@ -56,6 +56,7 @@ static wcast_status leave_arena(void *publisher) {
 static wcast_status finish_opening(wcast_publisher *publisher, const wc_path *path,
                                    wcast_status status, wcast_publisher **out) {
     snprintf(publisher->name, sizeof publisher->name, "%s", wc_path_name(path));
+    publisher->group.writer = &publisher->writer;
     if (status == WCAST_OK)
         *out = publisher;
     else
@@ -151,36 +152,9 @@ wcast_status wcast_publisher_attach(const char *name, int64_t timeout_ns, wcast_
     return wc_about(status, "channel", name);
 }
 
-wcast_status wc_publisher_ready(wcast_publisher *publisher) {
-    WC_TRY(wc_publisher_usable(publisher));
-    if (publisher->claim)
-        return wc_fail(WCAST_ERR_INVALID, "a slot is claimed; commit or cancel it first");
-    return wc_copier_check(&publisher->copier);
-}
-
-wcast_status wc_publisher_begin(wcast_publisher *publisher, wc_wait *wait) {
-    /* One that runs ahead of its stream always has a claim in flight, and would keep the turn. */
-    wc_wait own = wc_wait_for(WCAST_FOREVER);
-    if (atomic_load(&publisher->writer.channel->control->turn_wanted))
-        WC_TRY(wc_copier_drain(&publisher->copier, &own));
-    WC_TRY(wc_writer_begin(&publisher->writer, wait));
-    wcast_status status = wc_writer_follow(&publisher->writer);
-    if (status != WCAST_OK)
-        wc_writer_end(&publisher->writer);
-    return status;
-}
-
-static wcast_status flush(wcast_publisher *publisher, wc_wait *wait) {
-    WC_TRY(wc_publisher_usable(publisher));
-    if (publisher->ranks)
-        return wc_ranks_settle(publisher, wait);
-    WC_TRY(wc_publisher_ready(publisher));
-    return wc_copier_drain(&publisher->copier, wait);
-}
-
 wcast_status wcast_publisher_flush(wcast_publisher *publisher, int64_t timeout_ns) {
     wc_wait wait = wc_wait_for(timeout_ns);
-    return wc_publisher_report(publisher, flush(publisher, &wait));
+    return wc_publisher_report(publisher, wc_publisher_flush(publisher, &wait));
 }
 
 /* Whom a publisher waits for. */
@@ -208,7 +182,7 @@ static wcast_status wait_for_readers(wcast_publisher *publisher, const char *rol
                                      wc_wait *wait) {
     audience wanted = {.size = count};
     WC_TRY(wc_role_of(role, &wanted.role));
-    WC_TRY(flush(publisher, wait));
+    WC_TRY(wc_publisher_flush(publisher, wait));
     if (count >= WCAST_MAX_PARTICIPANTS)
         return wc_fail(WCAST_ERR_LIMIT, "%zu readers are past the limit of %d participants", count,
                        WCAST_MAX_PARTICIPANTS);
@@ -237,30 +211,11 @@ wcast_status wcast_publisher_wait_for_readers(wcast_publisher *publisher, size_t
     return wcast_publisher_wait_for_role(publisher, NULL, count, timeout_ns);
 }
 
-static wcast_status release(wcast_publisher *publisher, uint64_t version, wc_wait *wait) {
-    WC_TRY(wc_publisher_usable(publisher));
-    if (version > wc_channel_version(publisher->writer.channel) || publisher->ranks)
-        WC_TRY(flush(publisher, wait));
-    if (publisher->ranks && publisher->ranks->tally.rank != 0)
-        return WCAST_OK;
-    WC_TRY(wc_publisher_ready(publisher));
-    WC_TRY(wc_publisher_begin(publisher, wait));
-    wcast_status status = wc_writer_release(&publisher->writer, version);
-    wc_writer_end(&publisher->writer);
-    return status;
-}
-
-wcast_status wcast_publisher_release(wcast_publisher *publisher, uint64_t version,
-                                     int64_t timeout_ns) {
-    wc_wait wait = wc_wait_for(timeout_ns);
-    return wc_publisher_report(publisher, release(publisher, version, &wait));
-}
-
 static wcast_status list_kept(wcast_publisher *publisher, wcast_kept *kept) {
     WC_TRY(wc_publisher_usable(publisher));
     WC_REQUIRE(kept);
-    if (!publisher->claim && !publisher->ranks) /* else its arena is in use, and is the only one */
-        WC_TRY(wc_writer_follow(&publisher->writer));
+    if (publisher->filling == WC_NOT_FILLING && !wc_group_is_sharded(&publisher->group))
+        WC_TRY(wc_writer_follow(&publisher->writer)); /* else it must stay in its arena */
     kept->count = wc_arena_kept(&publisher->writer.arena, kept->versions);
     return WCAST_OK;
 }
@@ -288,7 +243,7 @@ wcast_status wcast_publisher_version(wcast_publisher *publisher, uint64_t *versi
 static wcast_status leave(wcast_publisher *publisher, bool finished) {
     if (wc_publisher_usable(publisher) != WCAST_OK)
         return WCAST_OK;
-    if (publisher->claim)
+    if (publisher->filling != WC_NOT_FILLING)
         wcast_publisher_cancel(publisher);
     return destroy(publisher, finished);
 }

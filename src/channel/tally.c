@@ -1,8 +1,6 @@
 /* Seats, stages and the fate of a round. */
 #include "channel/tally.h"
 
-#include "channel/writer.h"
-
 #include <stdio.h>
 
 /* A fate is a round, with COMMIT or else the rank that aborted it. */
@@ -20,8 +18,8 @@ static uint64_t serial_for(uint64_t badge) {
     return badge | wc_bit(63);
 }
 
-static uint64_t size_for(uint64_t size, uint64_t words_per_rank) {
-    return sizeof(wc_tally_header) + size * (sizeof(wc_seat) + words_per_rank * sizeof(int64_t));
+static uint64_t size_for(uint64_t size, uint64_t tensor_count) {
+    return sizeof(wc_tally_header) + size * (sizeof(wc_seat) + tensor_count * sizeof(wc_box));
 }
 
 static bool take_seat(wc_tally *tally) {
@@ -35,17 +33,16 @@ static bool take_seat(wc_tally *tally) {
 }
 
 wcast_status wc_tally_create(wc_tally *tally, wc_channel *channel, wcast_group group,
-                             uint64_t words_per_rank) {
+                             uint64_t tensor_count) {
     const wc_segment *segment = &channel->segment;
-    *tally =
-        (wc_tally){.segment = segment, .size = group.rank_count, .words_per_rank = words_per_rank};
+    *tally = (wc_tally){.segment = segment, .size = group.rank_count, .tensor_count = tensor_count};
     wc_path path = wc_path_part(&segment->path, serial_for(segment->badge));
-    WC_TRY(wc_part_create(segment, &path, size_for(group.rank_count, words_per_rank), NULL,
+    WC_TRY(wc_part_create(segment, &path, size_for(group.rank_count, tensor_count), NULL,
                           &tally->mapping));
     wc_tally_header *header = tally->header = (void *)tally->mapping.base;
     header->id = group.id;
     header->size = group.rank_count;
-    header->words_per_rank = words_per_rank;
+    header->tensor_count = tensor_count;
     take_seat(tally);
     atomic_store(&channel->control->tally, segment->badge);
     wc_bell_ring(&channel->control->published);
@@ -60,12 +57,12 @@ static wcast_status try_join(wc_tally *tally, uint64_t maker, uint64_t id, const
     wc_path path = wc_path_part(&tally->segment->path, serial_for(maker));
     WC_TRY(wc_file_map(&path, true, &tally->mapping));
     tally->header = (void *)tally->mapping.base;
-    tally->words_per_rank = tally->header->words_per_rank; /* within the first page */
+    tally->tensor_count = tally->header->tensor_count; /* within the first page */
     *awaited = "its own rank 0; the name belongs to a group of another size or id";
     if (tally->header->id != id || tally->header->size != tally->size)
         return WCAST_ERR_NOT_FOUND;
-    if (tally->words_per_rank > tally->mapping.size_bytes ||
-        size_for(tally->size, tally->words_per_rank) > tally->mapping.size_bytes)
+    if (tally->tensor_count > tally->mapping.size_bytes ||
+        size_for(tally->size, tally->tensor_count) > tally->mapping.size_bytes)
         return wc_fail(WCAST_ERR_REFUSED, "%s is damaged or truncated", path.text);
     *awaited = "a new group; another process has this rank in the present one";
     return take_seat(tally) ? WCAST_OK : WCAST_ERR_NOT_FOUND;
@@ -208,12 +205,9 @@ wcast_status wc_tally_await(wc_tally *tally, wc_stage stage, wc_wait *wait) {
                          wcast_last_error());
 }
 
-wcast_status wc_tally_commit(wc_tally *tally, wc_claim *claim) {
-    if (!decide(tally, COMMIT)) {
-        WC_TRY(check_fate(tally));
-        return wc_fail(WCAST_ERR_REFUSED, "the group's tally is damaged");
-    }
-    wc_claim_finish(claim, true);
-    wc_tally_reach(tally, WC_COMMITTED);
-    return WCAST_OK;
+wcast_status wc_tally_commit(wc_tally *tally) {
+    if (decide(tally, COMMIT))
+        return WCAST_OK;
+    WC_TRY(check_fate(tally));
+    return wc_fail(WCAST_ERR_REFUSED, "the group's tally is damaged");
 }

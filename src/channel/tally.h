@@ -11,6 +11,7 @@
 #define WC_CHANNEL_TALLY_H
 
 #include "channel/channel.h"
+#include "tensor/box.h"
 
 #include <weightcast/shard.h>
 
@@ -34,14 +35,14 @@ typedef struct wc_seat {
 } wc_seat;
 static_assert(sizeof(wc_seat) == 512, "shared layout");
 
-/* The table of shards follows the seats: the same number of words for each rank. */
+/* The table of shards follows the seats: a box of each tensor for each rank. */
 typedef struct wc_tally_header {
-    uint64_t id, size, words_per_rank;
+    uint64_t id, size, tensor_count;
     _Atomic uint64_t fate; /* the last round that has one, and who aborted it */
     wc_bell changed;
     _Atomic uint32_t slot; /* these three are set before rank 0 opens */
     _Atomic uint64_t version;
-    _Atomic uint32_t writes_all; /* in spite of `only` */
+    _Atomic uint32_t is_full; /* the version must set every tensor */
     wc_seat seats[];
 } wc_tally_header;
 static_assert(sizeof(wc_tally_header) == 64, "shared layout");
@@ -52,13 +53,13 @@ typedef struct wc_tally {
     wc_tally_header *header;
     wc_mapping mapping;
     uint32_t rank, size;
-    uint64_t words_per_rank;
+    uint64_t tensor_count;
     uint64_t round;
 } wc_tally;
 
 /* For rank 0, which owns the channel. Both begin round 1, seated. */
 wcast_status wc_tally_create(wc_tally *tally, wc_channel *channel, wcast_group group,
-                             uint64_t words_per_rank);
+                             uint64_t tensor_count);
 
 /* For the others: waits for a live owner's tally that is this group's and has the seat free. */
 wcast_status wc_tally_join(wc_tally *tally, wc_channel *channel, wcast_group group, wc_wait *wait);
@@ -70,8 +71,8 @@ static inline wc_seat *wc_tally_seat(const wc_tally *tally, uint32_t rank) {
 }
 
 /* A rank's row of the table. */
-static inline int64_t *wc_tally_row(const wc_tally *tally, uint32_t rank) {
-    return (int64_t *)(tally->header->seats + tally->size) + rank * tally->words_per_rank;
+static inline wc_box *wc_tally_boxes(const wc_tally *tally, uint32_t rank) {
+    return (wc_box *)(tally->header->seats + tally->size) + rank * tally->tensor_count;
 }
 
 /* Tells the others that this rank has reached the stage. */
@@ -88,8 +89,8 @@ wcast_status wc_tally_check(const wc_tally *tally);
  * get this thread's message. */
 wcast_status wc_tally_abort(wc_tally *tally, wcast_status status);
 
-/* For rank 0: commits the claim if the round has no fate yet, and else fails. */
-struct wc_claim;
-wcast_status wc_tally_commit(wc_tally *tally, struct wc_claim *claim);
+/* For rank 0: decides to commit, or fails if the round has a fate. It must then move the head and
+ * reach WC_COMMITTED. */
+wcast_status wc_tally_commit(wc_tally *tally);
 
 #endif

@@ -34,33 +34,46 @@ static int to_sharding(PyObject *object, void *out) {
     return 1;
 }
 
-static wcast_status create(const char *name, const wcpy_tensors *tensors, const sharding *part,
-                           const wcast_publisher_options *options, wcast_publisher **publisher) {
+static wcast_status create(const char *name, const wcast_tensor *tensors, size_t count,
+                           const sharding *part, const wcast_publisher_options *options,
+                           wcast_publisher **publisher) {
     if (!part->shards)
-        return wcast_publisher_create(name, tensors->items, tensors->count, options, publisher);
-    return wcast_publisher_create_sharded(name, tensors->items,
-                                          part->count == tensors->count ? part->shards : NULL,
-                                          tensors->count, part->group, options, publisher);
+        return wcast_publisher_create(name, tensors, count, options, publisher);
+    return wcast_publisher_create_sharded(name, tensors, part->count == count ? part->shards : NULL,
+                                          count, part->group, options, publisher);
 }
 
+/* The weights are Tensors, or a spec's rows. */
 static PyObject *publisher_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
-    wcpy_tensors *tensors = NULL;
+    PyObject *weights = NULL;
     wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
     size_t slots = 0;
     sharding part = {0};
     int resume = 0;
-    wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "O&O&iO&O&d|O&p", wcpy_to_text, &name, wcpy_to_tensors,
-                          &tensors, &options.memory, wcpy_to_dtype, &options.dtype, wcpy_to_count,
-                          &slots, &options.ema_decay, to_sharding, &part, &resume) ||
-        !wcpy_begin(&call, tensors))
+    if (!PyArg_ParseTuple(arguments, "O&OiO&O&d|O&p", wcpy_to_text, &name, &weights,
+                          &options.memory, wcpy_to_dtype, &options.dtype, wcpy_to_count, &slots,
+                          &options.ema_decay, to_sharding, &part, &resume))
         return NULL;
     options.resume = resume;
     options.slots = slots < UINT32_MAX ? (uint32_t)slots : UINT32_MAX;
-    wcast_publisher *publisher = NULL;
-    wcast_status status = WCPY_BLOCKING(&call, create(name, tensors, &part, &options, &publisher));
-    return wcpy_leave_opened(&call, status, publisher_type, &kind, name, publisher);
+
+    wcpy_tensors *tensors = NULL;
+    wcast_tensor *rows = NULL;
+    size_t count = 0;
+    wcpy_call call;
+    PyObject *opened = NULL;
+    bool ok = PyTuple_Check(weights) ? (rows = wcpy_read_spec(weights, &count)) != NULL
+                                     : wcpy_to_tensors(weights, &tensors);
+    if (ok && wcpy_begin(&call, tensors)) {
+        wcast_publisher *publisher = NULL;
+        wcast_status status = WCPY_BLOCKING(&call, create(name, tensors ? tensors->items : rows,
+                                                          tensors ? tensors->count : count, &part,
+                                                          &options, &publisher));
+        opened = wcpy_leave_opened(&call, status, publisher_type, &kind, name, publisher);
+    }
+    PyMem_Free(rows);
+    return opened;
 }
 
 static PyObject *publisher_attach(PyObject *Py_UNUSED(type), PyObject *arguments) {
@@ -78,6 +91,8 @@ static PyObject *publisher_attach(PyObject *Py_UNUSED(type), PyObject *arguments
 
 static wcast_status publish(wcast_publisher *publisher, const wcpy_tensors *tensors,
                             wcast_publish_options *options, uint64_t *version) {
+    if (!tensors)
+        return wcast_publisher_begin(publisher, options);
     options->stream = tensors->stream;
     wcast_status status =
         wcast_publisher_publish(publisher, tensors->items, tensors->count, options, version);
@@ -104,13 +119,16 @@ static const char **list_names(PyObject *tuple, size_t *count) {
     return names;
 }
 
+/* With None for the tensors, it begins a streamed publish and gives 0. */
 static PyObject *publisher_publish(PyObject *self, PyObject *arguments) {
     wcpy_tensors *tensors = NULL;
+    PyObject *weights = NULL;
     PyObject *only = NULL;
     int keep = 0;
     wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
-    if (!PyArg_ParseTuple(arguments, "O&OO&pO&", wcpy_to_tensors, &tensors, &only, wcpy_to_int64,
-                          &options.step, &keep, wcpy_to_timeout, &options.timeout_ns))
+    if (!PyArg_ParseTuple(arguments, "OOO&pO&", &weights, &only, wcpy_to_int64, &options.step,
+                          &keep, wcpy_to_timeout, &options.timeout_ns) ||
+        (weights != Py_None && !wcpy_to_tensors(weights, &tensors)))
         return NULL;
     const char **names = NULL;
     if (only != Py_None && !(names = list_names(only, &options.only_count)))
@@ -125,6 +143,35 @@ static PyObject *publisher_publish(PyObject *self, PyObject *arguments) {
         wcpy_leave(&call, WCPY_BLOCKING(&call, publish(publisher, tensors, &options, &version)));
     PyMem_Free(names);
     return ok ? PyLong_FromUnsignedLongLong(version) : NULL;
+}
+
+static PyObject *publisher_write(PyObject *self, PyObject *weights) {
+    wcpy_tensors *tensors = NULL;
+    wcpy_call call;
+    wcast_publisher *publisher =
+        wcpy_to_regions(weights, &tensors) ? wcpy_enter(&call, self, tensors) : NULL;
+    if (!publisher)
+        return NULL;
+    wcast_status status = WCPY_BLOCKING(
+        &call, wcast_publisher_write(publisher, tensors->items, tensors->shards, tensors->count, tensors->stream));
+    return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *publisher_commit(PyObject *self, PyObject *Py_UNUSED(none)) {
+    uint64_t version = 0;
+    wcpy_call call;
+    wcast_publisher *publisher = wcpy_enter(&call, self, NULL);
+    bool ok = publisher &&
+              wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_publisher_commit(publisher, &version)));
+    return ok ? PyLong_FromUnsignedLongLong(version) : NULL;
+}
+
+static PyObject *publisher_cancel(PyObject *self, PyObject *Py_UNUSED(none)) {
+    wcpy_call call;
+    wcast_publisher *publisher = wcpy_enter(&call, self, NULL);
+    bool ok =
+        publisher && wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_publisher_cancel(publisher)));
+    return ok ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *publisher_withdraw(PyObject *self, PyObject *text) {
@@ -205,6 +252,9 @@ static PyMethodDef methods[] = {
     {"create", publisher_create, METH_VARARGS | METH_STATIC, NULL},
     {"attach", publisher_attach, METH_VARARGS | METH_STATIC, NULL},
     {"publish", publisher_publish, METH_VARARGS, NULL},
+    {"write", publisher_write, METH_O, NULL},
+    {"commit", publisher_commit, METH_NOARGS, NULL},
+    {"cancel", publisher_cancel, METH_NOARGS, NULL},
     {"withdraw", publisher_withdraw, METH_O, NULL},
     {"flush", publisher_flush, METH_O, NULL},
     {"wait_for_readers", publisher_wait_for_readers, METH_VARARGS, NULL},

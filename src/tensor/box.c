@@ -27,15 +27,15 @@ uint64_t wc_box_view(const wc_box *box, const wcast_tensor *whole, int64_t *stri
     return (uint64_t)before;
 }
 
-static bool is_replica(const wc_box *boxes, uint32_t rank) {
-    for (uint32_t lower = 0; lower < rank; lower++)
-        if (memcmp(&boxes[lower], &boxes[rank], sizeof *boxes) == 0)
+static bool is_replica(const wc_box *boxes, uint32_t own) {
+    for (uint32_t lower = 0; lower < own; lower++)
+        if (memcmp(&boxes[lower], &boxes[own], sizeof *boxes) == 0)
             return true;
     return false;
 }
 
-static bool overlap(const wc_box *a, const wc_box *b, int dimensions) {
-    for (int i = 0; i < dimensions; i++)
+bool wc_boxes_overlap(const wc_box *a, const wc_box *b, const wcast_tensor *whole) {
+    for (int i = 0; i < whole->rank; i++)
         if (a->offset[i] >= b->offset[i] + b->shape[i] ||
             b->offset[i] >= a->offset[i] + a->shape[i])
             return false;
@@ -43,13 +43,13 @@ static bool overlap(const wc_box *a, const wc_box *b, int dimensions) {
 }
 
 wcast_status wc_boxes_tile(const wc_box *boxes, uint32_t count, const wcast_tensor *whole,
-                           uint32_t rank, bool *writes) {
+                           uint32_t own, bool *writes) {
     uint64_t covered = 0;
     for (uint32_t i = 0; i < count; i++) {
         if (is_replica(boxes, i))
             continue;
         for (uint32_t lower = 0; lower < i; lower++)
-            if (overlap(&boxes[lower], &boxes[i], whole->rank))
+            if (wc_boxes_overlap(&boxes[lower], &boxes[i], whole))
                 return wc_fail(WCAST_ERR_MISMATCH,
                                "the shards of ranks %u and %u overlap without being replicas",
                                lower, i);
@@ -61,6 +61,6 @@ wcast_status wc_boxes_tile(const wc_box *boxes, uint32_t count, const wcast_tens
                        "the group's shards hold %" PRIu64 " of the %" PRIu64 " elements of %s; "
                        "a group must hold a whole copy of the model",
                        covered, wc_tensor_elements(whole), wc_tensor_format(whole).text);
-    *writes = !is_replica(boxes, rank);
+    *writes = !is_replica(boxes, own);
     return WCAST_OK;
 }

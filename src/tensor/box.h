@@ -17,9 +17,12 @@ wcast_status wc_box_of(const wcast_tensor *part, const int64_t *offset, const wc
  * Gives the number of elements before its first. */
 uint64_t wc_box_view(const wc_box *box, const wcast_tensor *whole, int64_t *strides);
 
-/* Checks that one box for each rank, replicas aside, tiles `whole`. Sets *writes unless a lower
- * rank than `rank` holds the same box. */
+/* Whether two boxes of `whole` have an element in common. */
+bool wc_boxes_overlap(const wc_box *a, const wc_box *b, const wcast_tensor *whole);
+
+/* Checks that one box for each rank, replicas aside, tiles `whole`. Sets *writes unless a box
+ * before boxes[own] is the same. */
 wcast_status wc_boxes_tile(const wc_box *boxes, uint32_t count, const wcast_tensor *whole,
-                           uint32_t rank, bool *writes);
+                           uint32_t own, bool *writes);
 
 #endif

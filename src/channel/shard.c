@@ -1,5 +1,6 @@
-/* Forming a group: every rank takes its seat, posts its boxes, and checks everyone's. */
-#include "channel/ranks.h"
+/* Creating a sharded publisher: an ordinary one on each rank, which then takes its seat in the
+ * group and finds its shards' boxes. */
+#include "channel/publisher.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -31,33 +32,18 @@ static wcast_status describe_wholes(request *asked) {
     return wc_tensors_check(asked->wholes, asked->count);
 }
 
-/* A row of the tally has each tensor's offset and then its shape. */
-static uint64_t words_for(const wc_layout *layout) {
-    uint64_t words = 0;
-    for (uint32_t i = 0; i < layout->count; i++)
-        words += 2 * (uint64_t)layout->tensors[i].rank;
-    return words;
-}
-
-static wcast_status add_ranks(wcast_publisher *publisher) {
-    publisher->ranks = calloc(1, sizeof *publisher->ranks);
-    return publisher->ranks ? WCAST_OK : wc_fail_memory();
-}
-
 static wcast_status lead(request *asked, wcast_publisher **out) {
     WC_TRY(wc_publisher_create(&asked->path, asked->wholes, asked->count, &asked->options, out));
     wcast_publisher *publisher = *out;
-    WC_TRY(add_ranks(publisher));
-    return wc_tally_create(&publisher->ranks->tally, publisher->writer.channel, asked->group,
-                           words_for(&publisher->layout));
+    return wc_tally_create(&publisher->group.tally, publisher->writer.channel, asked->group,
+                           publisher->layout.count);
 }
 
 /* Until it has a seat, the arena that it has opened may be a predecessor's. */
 static wcast_status follow(request *asked, wcast_publisher **out) {
     WC_TRY(wc_publisher_attach(&asked->path, &asked->wait, out));
     wcast_publisher *publisher = *out;
-    WC_TRY(add_ranks(publisher));
-    wc_tally *tally = &publisher->ranks->tally;
+    wc_tally *tally = &publisher->group.tally;
     WC_TRY(wc_tally_join(tally, publisher->writer.channel, asked->group, &asked->wait));
     return wc_tally_abort(tally, wc_publisher_reopen(publisher));
 }
@@ -77,17 +63,15 @@ static wcast_status place(const request *asked, size_t position, const wc_layout
 }
 
 static wcast_status find_boxes(wcast_publisher *publisher, const request *asked) {
-    wc_ranks *ranks = publisher->ranks;
     const wc_layout *layout = &publisher->layout;
-    wc_binding *source = &publisher->copier.binding;
-    source->boxes = ranks->boxes = calloc(layout->count, sizeof *ranks->boxes);
-    ranks->writes = calloc(layout->count, sizeof *ranks->writes);
-    if (!ranks->boxes || !ranks->writes)
+    wc_box *boxes = publisher->group.boxes = calloc(layout->count, sizeof *boxes);
+    publisher->copier.binding.boxes = boxes;
+    if (!boxes)
         return wc_fail_memory();
     for (size_t i = 0; i < asked->count; i++)
-        WC_TRY(wc_about(place(asked, i, layout, ranks->boxes), "tensor", asked->parts[i].name));
+        WC_TRY(wc_about(place(asked, i, layout, boxes), "tensor", asked->parts[i].name));
     for (uint32_t i = 0; i < layout->count; i++)
-        if (memcmp(&ranks->boxes[i], &ranks->boxes[layout->places[i].root], sizeof(wc_box)) != 0)
+        if (memcmp(&boxes[i], &boxes[layout->places[i].root], sizeof(wc_box)) != 0)
             return wc_fail(WCAST_ERR_MISMATCH,
                            "tensors \"%.200s\" and \"%.200s\" are tied on rank 0, but this rank "
                            "does not hold the same shard of both",
@@ -106,64 +90,15 @@ static wcast_status map_slots(wcast_publisher *publisher) {
     return status;
 }
 
-static wcast_status post_boxes(wcast_publisher *publisher) {
-    wc_tally *tally = &publisher->ranks->tally;
-    const wc_layout *layout = &publisher->layout;
-    if (tally->words_per_rank != words_for(layout))
-        return wc_fail(WCAST_ERR_REFUSED, "the group's tally is damaged");
-    int64_t *word = wc_tally_row(tally, tally->rank);
-    for (uint32_t i = 0; i < layout->count; i++) {
-        for (int axis = 0; axis < layout->tensors[i].rank; axis++) {
-            *word++ = publisher->ranks->boxes[i].offset[axis];
-            *word++ = publisher->ranks->boxes[i].shape[axis];
-        }
-    }
-    wc_tally_reach(tally, WC_ARRIVED);
-    return WCAST_OK;
-}
-
-/* Reads a box that another process has posted, and checks it as if it were a caller's. */
-static wcast_status read_box(const int64_t *word, const wcast_tensor *whole, wc_box *box) {
-    wc_box posted;
-    for (int axis = 0; axis < whole->rank; axis++) {
-        posted.offset[axis] = *word++;
-        posted.shape[axis] = *word++;
-    }
-    wcast_tensor part = *whole;
-    part.shape = posted.shape;
-    WC_TRY(wc_tensor_check(&part));
-    return wc_box_of(&part, posted.offset, whole, box);
-}
-
-/* Every rank sees the same table, and so comes to the same verdict. */
-static wcast_status check_coverage(wcast_publisher *publisher) {
-    const wc_tally *tally = &publisher->ranks->tally;
-    wc_box boxes[WCAST_MAX_GROUP_SIZE];
-    size_t column = 0;
-    for (uint32_t i = 0; i < publisher->layout.count; i++) {
-        const wcast_tensor *whole = &publisher->layout.tensors[i];
-        for (uint32_t rank = 0; rank < tally->size; rank++)
-            WC_TRY(read_box(wc_tally_row(tally, rank) + column, whole, &boxes[rank]));
-        WC_TRY(wc_about(
-            wc_boxes_tile(boxes, tally->size, whole, tally->rank, &publisher->ranks->writes[i]),
-            "tensor", whole->name));
-        column += 2 * (size_t)whole->rank;
-    }
-    return WCAST_OK;
-}
-
 /* All are seated first, so that all hear of one rank's mistake. */
 static wcast_status form(wcast_publisher *publisher, request *asked) {
-    wc_tally *tally = &publisher->ranks->tally;
     wc_binding *source = &publisher->copier.binding;
-    WC_TRY(wc_tally_await(tally, WC_SEATED, &asked->wait));
+    WC_TRY(wc_tally_await(&publisher->group.tally, WC_SEATED, &asked->wait));
     WC_TRY(find_boxes(publisher, asked));
     WC_TRY(wc_bind(source, asked->parts, asked->count));
     WC_TRY(wc_binding_require(source, source->first_absent));
     WC_TRY(map_slots(publisher));
-    WC_TRY(post_boxes(publisher));
-    WC_TRY(wc_tally_await(tally, WC_ARRIVED, &asked->wait));
-    return check_coverage(publisher);
+    return wc_group_form(&publisher->group, &asked->wait);
 }
 
 static wcast_status create(const char *name, request *asked, const wcast_publisher_options *given,
@@ -183,7 +118,7 @@ static wcast_status create(const char *name, request *asked, const wcast_publish
     WC_TRY(describe_wholes(asked));
     asked->wait = wc_wait_for(asked->options.timeout_ns);
     WC_TRY(group.rank == 0 ? lead(asked, out) : follow(asked, out));
-    return wc_tally_abort(&(*out)->ranks->tally, form(*out, asked));
+    return wc_tally_abort(&(*out)->group.tally, form(*out, asked));
 }
 
 wcast_status wcast_publisher_create_sharded(const char *name, const wcast_tensor *tensors,
@@ -205,17 +140,4 @@ wcast_status wcast_publisher_create_sharded(const char *name, const wcast_tensor
         *out = NULL;
     }
     return wc_about(status, "channel", name);
-}
-
-wcast_status wc_ranks_close(wcast_publisher *publisher) {
-    wc_ranks *ranks = publisher->ranks;
-    wc_wait wait = wc_wait_firmly();
-    wcast_status status = wc_ranks_settle(publisher, &wait);
-    wc_staging_close(&ranks->staging);
-    wc_tally_close(&ranks->tally);
-    free(ranks->boxes);
-    free(ranks->writes);
-    free(ranks);
-    publisher->ranks = NULL;
-    return status;
 }
