@@ -56,12 +56,13 @@ static wcast_status add_piece(wc_intake *intake, const wc_binding *source,
     if (source->boxes)
         piece.box = source->boxes[index];
     else
-        WC_TRY(wc_box_of(tensor, shard ? shard->offset : (wcast_shard){0}.offset, stored,
-                         &piece.box));
+        WC_TRY(
+            wc_box_of(tensor, shard ? shard->offset : (wcast_shard){0}.offset, stored, &piece.box));
     for (size_t i = piece.earlier; i != 0; i = intake->pieces.at[i - 1].earlier)
         if (!shard || wc_boxes_overlap(&piece.box, &intake->pieces.at[i - 1].box, stored))
             return wc_fail(shard ? WCAST_ERR_MISMATCH : WCAST_ERR_INVALID,
-                           "%stensor \"%.200s\" is given twice", shard ? "a part of " : "", tensor->name);
+                           "%stensor \"%.200s\" is given twice", shard ? "a part of " : "",
+                           tensor->name);
     intake->pieces.at[intake->piece_count++] = piece;
     receipt->last_piece = intake->piece_count;
     receipt->elements += wc_tensor_elements(tensor);
@@ -100,7 +101,8 @@ static wcast_status after_writing(wc_intake *intake, const wc_binding *source,
     return wc_fail(WCAST_ERR_MISMATCH,
                    "tensors \"%.200s\" and \"%.200s\" were tied at creation and are stored once, "
                    "but now differ; tie them again or create it anew",
-                   layout->tensors[place->first_name - 1].name, layout->tensors[piece->tensor].name);
+                   layout->tensors[place->first_name - 1].name,
+                   layout->tensors[piece->tensor].name);
 }
 
 static wcast_status take_in(wc_intake *intake, wc_copier *copier, const wc_transfer *transfer,
@@ -133,7 +135,8 @@ wcast_status wc_intake_check(wc_intake *intake, const wc_layout *layout, const u
     for (uint32_t i = 0; i < layout->count; i++)
         if (layout->places[i].root == i && is_copied(selection, i) &&
             !intake->receipts.at[i].is_filled)
-            return wc_fail(WCAST_ERR_MISMATCH, "%stensor \"%.200s\" is missing", intake->receipts.at[i].first_name ? "a part of " : "",
+            return wc_fail(WCAST_ERR_MISMATCH, "%stensor \"%.200s\" is missing",
+                           intake->receipts.at[i].first_name ? "a part of " : "",
                            layout->tensors[i].name);
     return WCAST_OK;
 }

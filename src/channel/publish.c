@@ -104,8 +104,8 @@ static wcast_status check_complete(const wcast_publisher *publisher, const reque
 
 /* Rank 0's part: labels and stamps the version, and adds to a selection what the slot must catch up
  * on, which it carries over whole. */
-static wcast_status describe_version(wcast_publisher *publisher, const wcast_publish_options *options,
-                             uint8_t *selection) {
+static wcast_status describe_version(wcast_publisher *publisher,
+                                     const wcast_publish_options *options, uint8_t *selection) {
     wc_arena *arena = &publisher->writer.arena;
     wc_claim *claim = publisher->round.claim;
     claim->version.step = options->step;
@@ -161,7 +161,7 @@ static wcast_status claim_in_turn(wcast_publisher *publisher, request *asked) {
 }
 
 static wcast_status try_claim(wcast_publisher *publisher, request *asked,
-                             const wcast_publish_options *given) {
+                              const wcast_publish_options *given) {
     asked->options = (wcast_publish_options)WCAST_PUBLISH_OPTIONS_INIT;
     WC_TRY(wc_read_options(&asked->options, given));
     asked->wait = wc_wait_for(asked->options.timeout_ns);
@@ -221,7 +221,8 @@ static wcast_status publish(wcast_publisher *publisher, const wcast_tensor *tens
                             const wcast_publish_options *options, uint64_t *version) {
     WC_TRY(wc_publisher_usable(publisher));
     uint64_t visible = wc_channel_version(publisher->writer.channel);
-    WC_RANGE("publish", publisher->name, 1 + (visible > publisher->last ? visible : publisher->last));
+    WC_RANGE("publish", publisher->name,
+             1 + (visible > publisher->last ? visible : publisher->last));
     request asked = {.filling = WC_AT_ONCE, .tensors = tensors, .count = count};
     WC_TRY(open_draft(publisher, asked, options));
     return close_draft(publisher, flatten(publisher), version);
@@ -261,18 +262,19 @@ wcast_status wcast_publisher_begin(wcast_publisher *publisher,
     return wc_publisher_report(publisher, begin(publisher, options));
 }
 
-static wcast_status write_some(wcast_publisher *publisher, const wcast_tensor *tensors, const wcast_shard *shards,
-                               size_t count, void *stream) {
+static wcast_status write_some(wcast_publisher *publisher, const wcast_tensor *tensors,
+                               const wcast_shard *shards, size_t count, void *stream) {
     WC_TRY(wc_publisher_usable(publisher));
     if (publisher->filling != WC_STREAMED)
         return wc_fail(WCAST_ERR_INVALID, "no streamed publish has begun");
     WC_RANGE("flatten", publisher->name, publisher->round.number);
     publisher->transfer.stream = stream;
-    return wc_intake_write(&publisher->intake, &publisher->copier, &publisher->transfer, tensors, shards, count);
+    return wc_intake_write(&publisher->intake, &publisher->copier, &publisher->transfer, tensors,
+                           shards, count);
 }
 
-wcast_status wcast_publisher_write(wcast_publisher *publisher, const wcast_tensor *tensors, const wcast_shard *shards,
-                               size_t count, void *stream) {
+wcast_status wcast_publisher_write(wcast_publisher *publisher, const wcast_tensor *tensors,
+                                   const wcast_shard *shards, size_t count, void *stream) {
     return wc_publisher_report(publisher, write_some(publisher, tensors, shards, count, stream));
 }
 

@@ -152,8 +152,9 @@ static PyObject *publisher_write(PyObject *self, PyObject *weights) {
         wcpy_to_regions(weights, &tensors) ? wcpy_enter(&call, self, tensors) : NULL;
     if (!publisher)
         return NULL;
-    wcast_status status = WCPY_BLOCKING(
-        &call, wcast_publisher_write(publisher, tensors->items, tensors->shards, tensors->count, tensors->stream));
+    wcast_status status =
+        WCPY_BLOCKING(&call, wcast_publisher_write(publisher, tensors->items, tensors->shards,
+                                                   tensors->count, tensors->stream));
     return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
 }
 

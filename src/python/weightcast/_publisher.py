@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
 from . import _native
 from ._attached import Attached
 from ._errors import InvalidError, InvalidTypeError
-from ._frameworks import device_number, dtype_name
-from ._names import Names
-from ._sharded import Shards, withdrawing
+from ._frameworks import HOST, device_number, dtype_name
+from ._names import Names, unwrapped
+from ._sharded import Sharding, Shards
+from ._spec import Rows, rows_of
+from ._streams import Pairs, Source, Terms, are_pairs, one_by_one, send
 from ._waiting import EXISTENCE_TIMEOUT
 from ._weights import Binding, TensorInfo, Weights, describe, tensors_of
+
+
+def _rows_if_described(weights: Any) -> Rows:
+    """Nothing unless the weights are a mapping to `TensorInfo`."""
+    if not isinstance(weights, Mapping) or TensorInfo not in map(type, weights.values()):
+        return ()
+    return rows_of(dict(zip(unwrapped(tuple(weights)), weights.values(), strict=True)))
 
 
 class Publisher(Attached[_native.Publisher]):
@@ -21,7 +30,8 @@ class Publisher(Attached[_native.Publisher]):
 
     Args:
         name: What subscribers find the channel by.
-        weights: A `torch.nn.Module`, or a mapping from names to DLPack tensors.
+        weights: A `torch.nn.Module`, or a mapping from names to DLPack tensors, or to a
+            `TensorInfo` for each where the tensors are not at hand.
         memory: Where versions are kept: "host", "cuda", "cuda:1". By default on the weights' GPU
             if two fit in half of its free memory, and else on the host.
         dtype: Store floats in this type. A module's buffers keep their own.
@@ -54,25 +64,30 @@ class Publisher(Attached[_native.Publisher]):
             raise InvalidError(f"slots must be an integer of at least 1, or None, not {slots!r}")
         if not isinstance(ema_decay, Real | None):
             raise InvalidTypeError(f"ema_decay must be a number or None, not {ema_decay!r}")
-        bound = Binding(weights, None)
-        tensors, sharding = bound.tensors, None
-        if group is not None:
+
+        def create(tensors: _native.Tensors | Rows, sharding: Sharding | None) -> _native.Publisher:
+            return _native.Publisher.create(
+                name,
+                tensors,
+                device_number(memory, HOST if isinstance(tensors, tuple) else tensors.device()),
+                dtype_name(dtype),
+                0 if slots is None else slots,
+                0 if ema_decay is None else ema_decay,
+                sharding,
+                self._resumes,
+            )
+
+        rows = _rows_if_described(weights)
+        self._bound = bound = None if rows else Binding(weights, None)
+        if group is None:
+            handle = create(bound.tensors if bound else rows, None)
+        else:
             self._shards = Shards(group)
-            tensors, sharding = self._shards.open(bound)
-        handle = _native.Publisher.create(
-            name,
-            tensors,
-            device_number(memory, near=tensors.device()),
-            dtype_name(dtype),
-            0 if slots is None else slots,
-            0 if ema_decay is None else ema_decay,
-            sharding,
-            self._resumes,
-        )
+            handle = self._shards.open(bound or rows, create)
         super().__init__(name, handle)
-        self._names = Names(bound.tensors.names)
-        bound.rename(self._names)
-        self._bound: Binding | None = bound
+        self._names = Names(describe(handle.layout()))
+        if bound is not None:
+            bound.rename(self._names)
 
     @classmethod
     def attach(
@@ -88,7 +103,7 @@ class Publisher(Attached[_native.Publisher]):
 
     def publish(
         self,
-        weights: Weights | None = None,
+        weights: Weights | Pairs | None = None,
         *,
         only: Iterable[str] | None = None,
         step: int = 0,
@@ -100,25 +115,25 @@ class Publisher(Attached[_native.Publisher]):
         Tensors on a GPU are read on the current stream, and the version appears once that is done.
 
         Args:
-            weights: By default those that the publisher was made with, as they are now.
+            weights: By default those that the publisher was made with, as they are now. From an
+                iterator of `(name, tensor)`, each is copied before the next is asked for.
             only: The names of the tensors that changed. The others keep their values.
             step: The caller's own int64 tag, which readers get with the version.
             keep: The version holds its slot, and can be read by number, until `release`.
             timeout: Seconds to wait for a slot if none can be added, another publisher or a rank.
         """
-        handle = self._handle
-        if self._shards is None:
-            tensors, names = self._tensors_of(weights), None if only is None else self._match(only)
-            return handle.publish(tensors, names, step, keep, timeout)
-        with self._shards.publishing():
-            with withdrawing(handle):
-                tensors = self._shards.local(self._tensors_of(weights))
-                names = None if only is None else self._match(only)
-            return handle.publish(tensors, names, step, keep, timeout)
 
-    def _tensors_of(self, weights: Weights | None) -> _native.Tensors:
+        def prepare() -> tuple[Source, Terms]:
+            names = None if only is None else self._match(only)
+            return self._source(weights), Terms(names, step, keep, timeout)
+
+        if self._shards is None:
+            return send(self._handle, *prepare())
+        return self._shards.publish(self._handle, prepare)
+
+    def _source(self, weights: Any) -> Source:
         if weights is not None:
-            return tensors_of(weights, self._names)
+            return (one_by_one if are_pairs(weights) else tensors_of)(weights, self._names)
         if (bound := self._bound) is None:
             self._require_open()
             raise InvalidError(f"publisher {self._name!r} has no weights: pass them to publish()")

@@ -35,15 +35,19 @@ class Replicas:
 
     def __init__(self, group: Any, group_id: int, names: Iterable[str]) -> None:
         self._group, self._id, self._names = group, group_id, frozenset(names)
+        self._sums: dict[str, int] = {}
 
     def _key(self, call: int, rank: int) -> str:
         return f"weightcast/{self._id}/{call}/{rank}"
 
-    def post(self, call: int, tensors: Iterable[tuple[str, Any]]) -> None:
-        """Leaves this rank's checksums for its nth call, and compares them with rank 0's."""
+    def note(self, tensors: Iterable[tuple[str, Any]]) -> None:
+        self._sums |= {name: _checksum(value) for name, value in tensors if name in self._names}
+
+    def post(self, call: int) -> None:
+        """Leaves what this rank has noted for its nth call, and compares it with rank 0's."""
         if not self._names:
             return
-        sums = {name: _checksum(value) for name, value in tensors if name in self._names}
+        sums, self._sums = self._sums, {}
         rank = self._group.rank()
         self._group.get_group_store().set(self._key(call, rank), json.dumps(sums))
         self.compare(call, (0, rank) if rank else None)

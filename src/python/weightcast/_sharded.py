@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,8 @@ from . import _native
 from ._errors import Error, InvalidError, InvalidTypeError, MismatchError
 from ._regions import dtensor_types, pack, split
 from ._replicas import Replicas, is_statistic
+from ._spec import Rows
+from ._streams import Source, Terms, send, withdrawing
 from ._weights import Binding
 
 # The shards' places, then a wcast_group.
@@ -72,27 +73,31 @@ class Shards:
             )
         return int(answers[0][2])
 
-    def open(self, bound: Binding) -> tuple[_native.Tensors, Sharding]:
-        """Meets the other ranks, and gives what creates the channel."""
+    def open(
+        self,
+        weights: Binding | Rows,
+        create: Callable[[_native.Tensors | Rows, Sharding | None], _native.Publisher],
+    ) -> _native.Publisher:
+        """Meets the other ranks, and creates the channel with them."""
+        local: _native.Tensors | Rows
         try:
-            local, self._places = _localise(bound.tensors, bound.is_buffer)
+            if isinstance(weights, Binding):
+                local, self._places = _localise(weights.tensors, weights.is_buffer)
+                shapes = {n: tuple(v.shape) for n, v in zip(local.names, local.values, strict=True)}
+            else:
+                local, shapes = weights, {name: shape for name, shape, _ in weights}
             _host()
         except (Error, OSError) as error:
             self._meet(str(error))
             raise
-        shards = b"".join(
-            self._places.get(name) or pack(tuple(value.shape), (0,) * len(value.shape))
-            for name, value in zip(local.names, local.values, strict=True)
-        )
+        shards = b"".join(self._places.get(n) or pack(s, (0,) * len(s)) for n, s in shapes.items())
         group_id = self._meet(None)
-        are_buffers = bound.is_buffer or map(is_statistic, local.names)
-        parameters = {
-            n for n, is_buffer in zip(local.names, are_buffers, strict=True) if not is_buffer
-        }
+        are_buffers = getattr(weights, "is_buffer", None) or map(is_statistic, shapes)
+        parameters = {n for n, is_buffer in zip(shapes, are_buffers, strict=True) if not is_buffer}
         self._replicas = Replicas(self._group, group_id, parameters - self._places.keys())
-        return local, (shards, self._group.rank(), self._group.size(), group_id)
+        return create(local, (shards, self._group.rank(), self._group.size(), group_id))
 
-    def local(self, tensors: _native.Tensors) -> _native.Tensors:
+    def _local(self, tensors: _native.Tensors) -> _native.Tensors:
         """For a publish. The library checks shapes and dtypes, but cannot see a shard move."""
         local, places = _localise(tensors)
         if places != self._places:
@@ -102,28 +107,37 @@ class Shards:
                         f"tensor {name!r} is not sharded as it was when the publisher was made"
                     )
         if self._replicas is not None:
-            self._replicas.post(self._calls, zip(local.names, local.values, strict=True))
+            self._replicas.note(zip(local.names, local.values, strict=True))
         return local
 
-    @contextlib.contextmanager
-    def publishing(self) -> Iterator[None]:
-        """Around each publish, so that every rank raises the mismatch that one of them found."""
+    def _compare_replicas(self) -> None:
+        if self._replicas is not None:
+            self._replicas.post(self._calls)
+
+    def _each_local(self, source: Iterator[_native.Tensors]) -> Iterator[_native.Tensors]:
+        yield from map(self._local, source)
+        self._compare_replicas()
+
+    def _own_part(self, source: Source) -> Source:
+        if not isinstance(source, _native.Tensors):
+            return self._each_local(source)
+        local = self._local(source)
+        self._compare_replicas()
+        return local
+
+    def publish(
+        self, handle: _native.Publisher, prepare: Callable[[], tuple[Source, Terms]]
+    ) -> int:
+        """Every rank raises the mismatch of replicas that one of them has found."""
         self._calls += 1
         try:
-            yield
+            with withdrawing(handle):
+                source, terms = prepare()
+                source = self._own_part(source)
+            version = send(handle, source, terms)
         except (InvalidError, TimeoutError):  # the finder withdrew, and may be calls ahead by now
             if self._replicas is not None:
                 self._replicas.compare(self._calls)
             raise
         self._replicas = None
-
-
-@contextlib.contextmanager
-def withdrawing(handle: _native.Publisher) -> Iterator[None]:
-    """A publish that fails in this block still counts, and fails at once on the other ranks."""
-    try:
-        yield
-    except BaseException as error:
-        with contextlib.suppress(Error):
-            handle.withdraw(ascii(error))
-        raise
+        return version

@@ -1,4 +1,4 @@
-"""What pools and batchers share: specs of shapes and dtypes, and plain mappings of tensors."""
+"""Specs of shapes and dtypes, and the plain mappings of tensors that pools and batchers take."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from ._frameworks import dtype_name
 
 Spec: TypeAlias = Mapping[str, Any]
 """Maps each name to `(shape, dtype)`, or to a tensor that has them."""
+
+
+Rows: TypeAlias = tuple[tuple[str, tuple[int, ...], str | None], ...]
 
 
 def _row(name: str, entry: Any) -> tuple[str, tuple[int, ...], str | None]:
@@ -28,7 +31,7 @@ def require_mapping(value: object) -> None:
         raise InvalidTypeError(f"expected a mapping by name, not a {type(value).__name__}")
 
 
-def rows_of(spec: Spec) -> tuple[tuple[str, tuple[int, ...], str | None], ...]:
+def rows_of(spec: Spec) -> Rows:
     require_mapping(spec)
     return tuple(_row(name, entry) for name, entry in spec.items())
 
