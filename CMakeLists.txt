@@ -27,6 +27,9 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")
 add_compile_definitions(_GNU_SOURCE)
 include_directories(include src .)
 
+if(SKBUILD)
+  set(CMAKE_INSTALL_LIBDIR lib) # in a wheel, wherever it was built
+endif()
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 include(cmake/cuda.cmake)
@@ -54,16 +57,14 @@ endfunction()
 
 weightcast_library(weightcast SHARED "${WEIGHTCAST_CUDART}")
 weightcast_library(weightcast_static STATIC "${WEIGHTCAST_CUDART}")
-set_target_properties(weightcast PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+set_target_properties(weightcast PROPERTIES SOVERSION 0)
 set_target_properties(weightcast_static PROPERTIES OUTPUT_NAME weightcast)
 # Worker threads outlive the calls that start them, so the code must never be unloaded.
 target_link_options(weightcast PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:-z,nodelete)
 
 add_subdirectory(src/cli)
-if(NOT SKBUILD)
-  include(cmake/install.cmake)
-endif()
+include(cmake/install.cmake)
 
 if(WEIGHTCAST_TESTS)
   enable_testing()

@@ -1,13 +1,27 @@
 # What `cmake --install` puts in place. No installed file names the prefix, so the tree can move.
+# In a wheel, the prefix is the Python package's folder.
 
 include(CMakePackageConfigHelpers)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/weightcast)
 
 install(DIRECTORY include/weightcast TYPE INCLUDE)
-install(TARGETS weightcast_cli)
-install(TARGETS weightcast weightcast_static EXPORT weightcast
-        INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(FILES LICENSE TYPE DOC)
+if(SKBUILD)
+  # A wheel cannot hold a symbolic link, so a linker script stands in for the one that -l finds.
+  # It has no static library, which would put a second copy beside the package's.
+  install(TARGETS weightcast EXPORT weightcast LIBRARY NAMELINK_SKIP
+          INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  file(GENERATE OUTPUT wheel/libweightcast.so CONTENT "INPUT($<TARGET_SONAME_FILE_NAME:weightcast>)\n")
+  install(FILES ${PROJECT_BINARY_DIR}/wheel/libweightcast.so TYPE LIB)
+  install(TARGETS weightcast_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  set(static_needs_cuda OFF)
+else()
+  set_target_properties(weightcast PROPERTIES VERSION ${PROJECT_VERSION})
+  install(TARGETS weightcast weightcast_static EXPORT weightcast
+          INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  install(TARGETS weightcast_cli)
+  install(FILES LICENSE TYPE DOC)
+  set(static_needs_cuda ${WEIGHTCAST_HAS_CUDA})
+endif()
 
 install(EXPORT weightcast NAMESPACE weightcast:: FILE weightcast-targets.cmake
         DESTINATION ${package_folder})
@@ -20,7 +34,7 @@ file(RELATIVE_PATH pc_prefix ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INST
 file(RELATIVE_PATH pc_include ${CMAKE_INSTALL_PREFIX} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 file(RELATIVE_PATH pc_lib ${CMAKE_INSTALL_PREFIX} ${CMAKE_INSTALL_FULL_LIBDIR})
 string(REGEX REPLACE "/$" "" pc_prefix ${pc_prefix})
-if(WEIGHTCAST_HAS_CUDA)
+if(static_needs_cuda)
   get_target_property(cudart CUDA::cudart_static IMPORTED_LOCATION)
   cmake_path(GET cudart PARENT_PATH cudart_folder)
   set(pc_cudart "-L${cudart_folder} -lcudart_static -lrt ")

@@ -34,13 +34,19 @@ function(weightcast_python target folder)
   endforeach()
 endfunction()
 
+# Installed, the module uses the shared library beside it, as users' own extensions do.
+if(SKBUILD)
+  weightcast_python(weightcast_python python weightcast)
+  set_target_properties(weightcast_python PROPERTIES INSTALL_RPATH $ORIGIN/${CMAKE_INSTALL_LIBDIR})
+  install(TARGETS weightcast_python DESTINATION .)
+  return()
+endif()
+
 weightcast_python(weightcast_python python weightcast_static)
+add_test(NAME install.python_symbols COMMAND_EXPAND_LISTS
+         COMMAND sh ${PROJECT_SOURCE_DIR}/tests/install/public_only.sh $<TARGET_OBJECTS:python_objects>)
+set_tests_properties(install.python_symbols PROPERTIES LABELS host)
 if(TARGET weightcast_sim)
   weightcast_python(weightcast_python_sim python-sim weightcast_sim gpusim)
   add_dependencies(weightcast_python_sim gpusim_pytorch)
-endif()
-
-if(SKBUILD)
-  install(TARGETS weightcast_python LIBRARY DESTINATION weightcast COMPONENT python)
-  install(TARGETS weightcast_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
 endif()

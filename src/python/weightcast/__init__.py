@@ -24,6 +24,7 @@ from ._errors import (
     UnavailableError,
 )
 from ._inspect import ChannelStats, ReaderStats, Stats, stat
+from ._installed import cmake_prefix_path, get_include
 from ._native import View, gc, host_isa, ls, release, set_threads, threads
 from ._param_server import ParamServer
 from ._pool import BufferSet, Pool
@@ -73,7 +74,9 @@ __all__ = [
     "Version",
     "View",
     "Weights",
+    "cmake_prefix_path",
     "gc",
+    "get_include",
     "host_isa",
     "ls",
     "set_threads",
