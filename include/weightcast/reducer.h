@@ -88,8 +88,10 @@ typedef struct wcast_fold {
 } wcast_fold;
 
 /* Creates the reducer and its channel with these tensors' names, shapes and dtypes, and owns them.
- * Fails with WCAST_ERR_EXISTS if the name has a live owner. A take-over in host memory, with the
- * same tensors and options, keeps the last version and what is pending. */
+ * Fails with WCAST_ERR_EXISTS if the name has a live owner. A take-over of host memory, with the
+ * same tensors in any order and the same reduction, keeps the last version, what is pending and the
+ * first owner's order. It fails with WCAST_ERR_MISMATCH if it asks for more workers, or for other
+ * memory, slots or finite_only. */
 WCAST_API wcast_status wcast_reducer_create(const char *name, const wcast_tensor *tensors,
                                             size_t count, const wcast_reducer_options *options,
                                             wcast_reducer **reducer);

@@ -77,15 +77,29 @@ static void remove_other_arenas(const wc_channel *channel) {
     wc_failure_take(&earlier);
 }
 
+static wcast_status offer_inheritance(wc_channel *channel, const wc_writer_plan *plan,
+                                      wc_arena_plan *wanted) {
+    wc_arena left = {0};
+    if (!plan->inherit || atomic_load(&channel->control->arena) == 0 ||
+        wc_arena_open(&left, channel, true) != WCAST_OK)
+        return WCAST_OK;
+    wcast_status status =
+        left.shape.on_gpu ? WCAST_OK : plan->inherit(&left, wanted, plan->context);
+    wc_arena_close(&left);
+    return status;
+}
+
 static wcast_status make_arena(wc_writer *writer, const wc_writer_plan *plan) {
     wc_control *control = writer->channel->control;
-    if (reuse_arena(writer, &plan->arena)) {
+    wc_arena_plan wanted = plan->arena;
+    WC_TRY(offer_inheritance(writer->channel, plan, &wanted));
+    if (reuse_arena(writer, &wanted)) {
         atomic_store(&control->full_due,
                      !plan->resumes || wc_arena_newest(&writer->arena).number == 0);
         return WCAST_OK;
     }
     remove_other_arenas(writer->channel);
-    WC_TRY(wc_arena_create(&writer->arena, writer->channel, &plan->arena));
+    WC_TRY(wc_arena_create(&writer->arena, writer->channel, &wanted));
     WC_TRY(add_first_slots(&writer->arena));
     if (plan->furnish)
         WC_TRY(plan->furnish(&writer->arena, plan->context));

@@ -55,6 +55,10 @@ typedef struct wc_writer_plan {
     wc_arena_plan arena;
     bool resumes; /* a version that has outlived the last owner counts as this one's own */
 
+    /* NULL, or sees the host arena that the last owner left. It may fail the take-over, or change
+     * the plan so that the arena is used again. */
+    wcast_status (*inherit)(const wc_arena *left, wc_arena_plan *plan, void *context);
+
     /* NULL, or adds the caller's own files to a new arena before anyone else can open it. */
     wcast_status (*furnish)(wc_arena *arena, void *context);
     void *context;

@@ -59,12 +59,16 @@ wcast_status wc_board_plan(const wc_layout *layout, wc_board_settings settings,
     return WCAST_OK;
 }
 
+bool wc_board_settings_of(wc_purpose purpose, wc_board_settings *settings) {
+    uint32_t bits = (uint32_t)purpose.tag;
+    memcpy(settings, &bits, sizeof bits);
+    return purpose.tag - bits == PURPOSE_TAG;
+}
+
 static wcast_status read_settings(wc_board *board, wc_arena *arena) {
-    uint32_t bits = (uint32_t)arena->shape.purpose.tag;
     *board = (wc_board){.arena = arena};
-    if (arena->shape.purpose.tag - bits != PURPOSE_TAG)
+    if (!wc_board_settings_of(arena->shape.purpose, &board->settings))
         return wc_fail(WCAST_ERR_REFUSED, "the name belongs to a channel, not a reducer");
-    memcpy(&board->settings, &bits, sizeof bits);
     if (board->settings.places > WCAST_MAX_WORKERS || board->settings.reduction > WCAST_SUM)
         return wc_fail(WCAST_ERR_REFUSED, "its places are damaged");
     return shape(board, &arena->layout);

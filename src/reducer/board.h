@@ -85,6 +85,9 @@ typedef struct wc_board {
 wcast_status wc_board_plan(const wc_layout *layout, wc_board_settings settings,
                            wc_purpose *purpose);
 
+/* The reverse. False if the purpose is not a reducer's. */
+bool wc_board_settings_of(wc_purpose purpose, wc_board_settings *settings);
+
 /* For the owner of a new arena with that purpose. The arena must outlive the board. */
 wcast_status wc_board_create(wc_board *board, wc_arena *arena);
 

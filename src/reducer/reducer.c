@@ -43,8 +43,40 @@ static wcast_status adopt_layout(wcast_reducer *reducer, const wc_layout *layout
                    "a new owner has other tensors or another reduction; attach again");
 }
 
-static wcast_status furnish(wc_arena *arena, void *board) {
-    return wc_board_create(board, arena);
+static wcast_status furnish(wc_arena *arena, void *context) {
+    wcast_reducer *reducer = context;
+    return wc_board_create(&reducer->board, arena);
+}
+
+static wcast_status refuse_take_over(const char *difference) {
+    return wc_fail(WCAST_ERR_MISMATCH,
+                   "others still hold it from an owner with %s, and starting afresh would lose its "
+                   "value and what is pending; use the same options, or close them first",
+                   difference);
+}
+
+/* A successor that reduces the same tensors in the same way gets the last owner's arena or an
+ * error, and never a new arena. Any other makes the remaining workers' calls fail. */
+static wcast_status inherit(const wc_arena *left, wc_arena_plan *plan, void *context) {
+    wcast_reducer *reducer = context;
+    wc_board_settings had, wanted;
+    wc_board_settings_of(plan->purpose, &wanted);
+    if (!wc_board_settings_of(left->shape.purpose, &had) || had.reduction != wanted.reduction ||
+        wc_layout_match(&left->layout, &reducer->layout) != WCAST_OK)
+        return WCAST_OK;
+    char places[48];
+    snprintf(places, sizeof places, "workers=%u, not %u", had.places, wanted.places);
+    if (had.places < wanted.places)
+        return refuse_take_over(places);
+    if (had.finite_only != wanted.finite_only)
+        return refuse_take_over(had.finite_only ? "finite_only" : "no finite_only");
+    if (left->shape.slot_count != plan->slot_count)
+        return refuse_take_over("another number of slots");
+    if (plan->memory != WCAST_HOST)
+        return refuse_take_over("host memory");
+    plan->purpose = left->shape.purpose;
+    wc_layout_free(&reducer->layout); /* the plan points to it */
+    return wc_layout_decode(&reducer->layout, left->layout.table, left->layout.table_size_bytes);
 }
 
 static wcast_status enter_arena(void *context) {
@@ -93,8 +125,9 @@ static wcast_status own(wcast_reducer *reducer, const wc_path *path, const wcast
                                      .memory = options.memory,
                                      .slot_count = options.slots},
                            .resumes = true,
+                           .inherit = inherit,
                            .furnish = furnish,
-                           .context = &reducer->board};
+                           .context = reducer};
     wc_wait wait = wc_wait_for(options.timeout_ns);
     WC_TRY(lay_out(&reducer->layout, tensors, count));
     WC_TRY(wc_board_plan(&reducer->layout, settings, &plan.arena.purpose));

@@ -117,12 +117,14 @@ def c_reference(program):
 
 
 @runs("docs/reducer.md")
-def reducer(running_state, param_server, moving_average):
+def reducer(running_state, param_server, normaliser, moving_average):
     printed = []
     running_state.run(print=printed.append)
-    assert printed.pop().tolist() == [2, 2, 2]
+    assert printed.pop() == 15
     param_server.run(print=printed.append)
     assert printed.pop().tolist() == pytest.approx([0.95] * 4)
+    normaliser.run(print=lambda *moments: printed.append(moments))
+    assert printed.pop() == ([4], [27.5])
 
     model = nn.Linear(2, 3)
     before = model.bias.detach().clone()

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import statistics
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import manual
 import places
 import weightcast
 from support import Child, assert_same, policy
@@ -188,3 +190,77 @@ def test_a_restarted_owner_keeps_the_value_for_old_and_new_readers(name):
             newcomer.pull()
         assert successor.value().tolist() == seen["__value__"].tolist() == [7, 7]
         assert worker.value_sync().tolist() == [9, 9]
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 2}])
+def test_a_successor_keeps_the_value_with_fewer_workers_and_its_keys_reordered(name, options):
+    with RunningState(name, {"a": full(0), "b": np.zeros(2)}):
+        worker = RunningState.attach(name)
+        worker.load({"a": full(7), "b": np.full(2, 8.0)})
+        worker.update({"a": full(9), "b": np.full(2, 10.0)})
+    with worker, RunningState(name, {"b": np.zeros(2), "a": full(0)}, **options) as successor:
+        for state in (successor, worker):
+            np.testing.assert_equal(state.value(), {"a": full(7), "b": np.full(2, 8.0)})
+        successor.update({"b": np.full(2, 20.0), "a": full(11)})
+        np.testing.assert_equal(worker.value_sync(), {"a": full(10), "b": np.full(2, 15.0)})
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"workers": 5}, "workers=4, not 5"), ({"workers": 4, "finite_only": True}, "no finite_only")],
+)
+def test_a_successor_that_cannot_keep_the_value_is_refused(name, options, cause):
+    with RunningState(name, full(7), workers=4):
+        reader = weightcast.Subscriber(name)
+    with reader:
+        with pytest.raises(weightcast.MismatchError, match=cause):
+            RunningState(name, full(0), **options)
+        with RunningState(name, full(0), workers=4) as successor:
+            assert successor.value().tolist() == [7] * 3
+    with RunningState(name, full(0), **options) as fresh:
+        assert fresh.value().tolist() == [0] * 3
+
+
+@pytest.mark.gpu
+def test_a_successor_on_a_gpu_does_not_drop_a_value_on_the_host(name):
+    places.gpu(0)
+    with RunningState(name, full(7)):
+        worker = RunningState.attach(name)
+    with worker:
+        with pytest.raises(weightcast.MismatchError, match="host memory"):
+            RunningState(name, full(0), memory="cuda")
+        assert worker.value().tolist() == [7] * 3
+
+
+def manuals_normaliser():
+    (block,) = (b for b in manual.blocks("docs/reducer.md", "python") if "def observe" in b.text)
+    names = {}
+    exec(block.text.partition("\nwith ")[0], names)
+    return names
+
+
+def observe_all(name, batches):
+    with weightcast.ParamServer.attach(name) as worker:
+        observe = manuals_normaliser()["observe"]
+        yield
+        for batch in batches:
+            observe(worker, batch)
+    yield
+
+
+@pytest.mark.parametrize("offset", [0, 1e9])
+def test_the_manuals_normaliser_gives_the_moments_of_all_observations(name, offset):
+    random, example = np.random.default_rng(0), manuals_normaliser()
+    ours = [offset + random.normal([0, 5], 1, (size, 2)) for size in (1, 7, 300)]
+    theirs = [offset + random.normal([10, 5], [1, 0.01], (size, 2)) for size in range(40)]
+    with example["create_normaliser"](name, ours[0][0]) as normaliser:
+        with Child(observe_all, name, theirs) as child:
+            child.step()
+            for batch in ours:
+                example["observe"](normaliser, batch)
+                example["mean_and_variance"](normaliser)
+            child.step()
+        mean, variance = example["mean_and_variance"](normaliser)
+    columns = np.concatenate(ours + theirs).T.tolist()  # `statistics` sums them as fractions
+    assert mean.tolist() == pytest.approx([statistics.mean(c) for c in columns], rel=1e-14)
+    assert variance.tolist() == pytest.approx([statistics.pvariance(c) for c in columns], rel=1e-12)
