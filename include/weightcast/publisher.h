@@ -37,11 +37,13 @@ typedef struct wcast_publisher_options {
     uint32_t slots;     /* exactly this many, or with 0 as many as are needed; see above */
     double ema_decay;   /* 0, or below 1 to publish a moving average; see wcast_publisher_create */
     bool resume;        /* adopt a predecessor's last version; see wcast_publisher_create */
+    bool no_spare;      /* with slots 0: begin with one, for a channel that may never get a second
+                           version */
 } wcast_publisher_options;
 #define WCAST_PUBLISHER_OPTIONS_INIT                                                               \
     {                                                                                              \
         sizeof(wcast_publisher_options), WCAST_DEVICE_AUTO, WCAST_DTYPE_NONE, 60 * WCAST_SECOND,   \
-            0, 0, false                                                                            \
+            0, 0, false, false                                                                     \
     }
 
 typedef struct wcast_publish_options {

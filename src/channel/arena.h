@@ -28,6 +28,7 @@ typedef struct wc_arena_plan {
     const wc_layout *layout;
     wcast_device memory;
     uint32_t slot_count; /* or WC_GROWING */
+    bool no_spare;       /* a growing arena begins with one slot */
     bool gpu_was_full;   /* the reason why `memory` is the host */
     wc_purpose purpose;
 } wc_arena_plan;

@@ -24,8 +24,8 @@ static wcast_status check_space(const wc_segment *segment, uint64_t size_bytes,
     return wc_file_check_space(&segment->path, size_bytes, remedy);
 }
 
-static wcast_status add_first_slots(wc_arena *arena) {
-    uint32_t count = arena->shape.slot_count ? arena->shape.slot_count : WC_SLOTS_AT_REST;
+static wcast_status add_first_slots(wc_arena *arena, const wc_arena_plan *plan) {
+    uint32_t count = plan->slot_count ? plan->slot_count : plan->no_spare ? 1 : WC_SLOTS_AT_REST;
     uint32_t had = wc_bit_count(wc_arena_slots(arena));
     const char *remedy = arena->shape.on_gpu ? "use fewer slots, a narrower dtype or host memory"
                                              : "use fewer slots or a narrower dtype";
@@ -52,7 +52,7 @@ static bool reuse_arena(wc_writer *writer, const wc_arena_plan *plan) {
     if (!arena->shape.on_gpu && arena->shape.slot_count == plan->slot_count &&
         arena->shape.purpose.tag == plan->purpose.tag &&
         wc_layout_identical(&arena->layout, plan->layout) &&
-        wc_arena_map(arena, WCAST_HOST) == WCAST_OK && add_first_slots(arena) == WCAST_OK)
+        wc_arena_map(arena, WCAST_HOST) == WCAST_OK && add_first_slots(arena, plan) == WCAST_OK)
         return true;
     wc_arena_close(arena);
     return false;
@@ -100,7 +100,7 @@ static wcast_status make_arena(wc_writer *writer, const wc_writer_plan *plan) {
     }
     remove_other_arenas(writer->channel);
     WC_TRY(wc_arena_create(&writer->arena, writer->channel, &wanted));
-    WC_TRY(add_first_slots(&writer->arena));
+    WC_TRY(add_first_slots(&writer->arena, &wanted));
     if (plan->furnish)
         WC_TRY(plan->furnish(&writer->arena, plan->context));
     announce(&writer->arena);

@@ -71,7 +71,10 @@ static wcast_status place_slots(const wcast_tensor *tensors, size_t count, wc_ar
     WC_TRY(wc_memory_choose(tensors, count, &plan->memory));
     if (is_chosen || plan->memory == WCAST_HOST)
         return WCAST_OK;
-    uint64_t free_bytes, slots = plan->slot_count == 1 ? 1 : WC_SLOTS_AT_REST;
+    uint64_t free_bytes,
+        slots = plan->slot_count == 1 || (plan->slot_count == WC_GROWING && plan->no_spare)
+                    ? 1
+                    : WC_SLOTS_AT_REST;
     WC_TRY(wc_gpu_free_bytes(plan->memory, &free_bytes));
     plan->gpu_was_full = slots * plan->layout->size_bytes > free_bytes / 2;
     if (plan->gpu_was_full)
@@ -89,7 +92,8 @@ static wcast_status own(wcast_publisher *publisher, const wc_path *path,
                        "a moving average ends with its owner, and cannot resume");
     wc_writer_plan plan = {.arena = {.layout = &publisher->layout,
                                      .memory = options.memory,
-                                     .slot_count = options.slots},
+                                     .slot_count = options.slots,
+                                     .no_spare = options.no_spare},
                            .resumes = options.resume};
     if (options.ema_decay != 0)
         plan.arena.purpose =

@@ -141,8 +141,8 @@ static bool run_demo(char **words) {
                          .actor_count = 3};
     bool as_json = false;
     CLI_PARSE(&cli_demo_command, words,
-              cli_text("[FILE]", NULL, &self.path,
-                       "a .safetensors checkpoint; by default a made-up model"),
+              cli_text("[PATH]", NULL, &self.path,
+                       "a .safetensors file or a model's folder; by default a made-up model"),
               cli_number("--actors", &trial->actor_count, 1, MAX_ACTORS, "actor processes (3)"),
               cli_number("--versions", &trial->plan.versions, 1, MAX_VERSIONS,
                          "versions to publish (20)"),

@@ -39,6 +39,23 @@ void cli_json_text(cli_json *json, const char *key, const char *text) {
         fputs("null", begin_value(json, key));
 }
 
+/* A control in JSON is either white space between tokens, or in a string and so can be escaped. */
+void cli_json_value(cli_json *json, const char *key, const char *text) {
+    FILE *out = begin_value(json, key);
+    text = text ? text : "null";
+    for (const char *end = text + strlen(text); text < end;) {
+        uint32_t code = 0;
+        size_t length = wc_utf8_decode(text, (size_t)(end - text), &code);
+        if (code < ' ')
+            fputc(' ', out);
+        else if (wc_is_control(code))
+            fprintf(out, "\\u%04x", code);
+        else
+            fwrite(text, 1, length, out);
+        text += length ? length : 1;
+    }
+}
+
 void cli_json_int(cli_json *json, const char *key, int64_t value) {
     fprintf(begin_value(json, key), "%" PRId64, value);
 }

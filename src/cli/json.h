@@ -19,6 +19,9 @@ void cli_json_close(cli_json *json, char bracket);
 /* NULL is null. JSON cannot hold a byte that is not UTF-8, so each becomes U+FFFD. */
 void cli_json_text(cli_json *json, const char *key, const char *text);
 
+/* `text` is JSON already, or NULL for null. */
+void cli_json_value(cli_json *json, const char *key, const char *text);
+
 void cli_json_int(cli_json *json, const char *key, int64_t value);
 void cli_json_uint(cli_json *json, const char *key, uint64_t value);
 void cli_json_bool(cli_json *json, const char *key, bool value);

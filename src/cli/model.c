@@ -55,16 +55,18 @@ static bool write_made_up(int fd, int64_t width) {
                                     .rank = parts[part].rank,
                                     .shape = shapes[part]};
     }
-    bool ok = cli_safetensors_write(fd, tensors, MADE_UP, &(wcast_version){0});
+    bool ok = cli_safetensors_write(fd, tensors, MADE_UP, &(wcast_version){0}, NULL);
     free(noise);
     return ok;
 }
 
-static bool make_up(cli_safetensors *base, int width) {
+static bool make_up(cli_checkpoint *base, int width) {
     int fd = memfd_create("weightcast-model", MFD_CLOEXEC);
     if (fd < 0)
         return cli_fail_errno("cannot make a model");
-    bool ok = write_made_up(fd, width) && cli_safetensors_map(base, fd);
+    cli_safetensors file;
+    bool ok = write_made_up(fd, width) && cli_safetensors_map(&file, fd) &&
+              cli_checkpoint_add(base, &file);
     close(fd);
     return ok;
 }
@@ -99,12 +101,10 @@ static bool allocate(cli_model *model) {
 
 bool cli_model_open(cli_model *model, const char *path, int width, wcast_device device) {
     *model = (cli_model){.device = device};
-    if (!(*path ? cli_safetensors_open(&model->base, path) : make_up(&model->base, width)))
+    if (!(*path ? cli_checkpoint_open(&model->base, path) : make_up(&model->base, width)))
         return false;
     model->count = model->base.count;
     model->size_bytes = model->base.size_bytes;
-    if (model->count == 0)
-        return cli_fail("%s: it holds no tensors", path);
     return allocate(model) && cli_model_set(model, 0);
 }
 
@@ -177,5 +177,5 @@ void cli_model_close(cli_model *model) {
         model->gpu->free(model->device, model->block);
     free(model->image);
     free(model->tensors);
-    cli_safetensors_close(&model->base);
+    cli_checkpoint_close(&model->base);
 }

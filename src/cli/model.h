@@ -3,7 +3,7 @@
 #ifndef CLI_MODEL_H
 #define CLI_MODEL_H
 
-#include "cli/safetensors.h"
+#include "cli/checkpoint.h"
 
 typedef struct cli_model {
     wcast_tensor *tensors; /* the working copy, on `device`, to publish from or pull into */
@@ -11,10 +11,10 @@ typedef struct cli_model {
     size_t size_bytes;
     wcast_device device;
 
-    cli_safetensors base; /* version 1 */
-    char *image;          /* the working copy, or on a GPU its staging copy */
-    void *block;          /* the working copy on a GPU */
-    size_t block_size;    /* of either */
+    cli_checkpoint base; /* version 1 */
+    char *image;         /* the working copy, or on a GPU its staging copy */
+    void *block;         /* the working copy on a GPU */
+    size_t block_size;   /* of either */
     const struct wc_gpu *gpu;
 } cli_model;
 

@@ -8,6 +8,7 @@ const char *cli_report_state(const wcast_stats *stats) {
 static void put_reader(cli_json *json, const wcast_reader_stats *reader) {
     cli_json_open(json, NULL, '{');
     cli_json_int(json, "pid", reader->pid);
+    cli_json_text(json, "role", reader->role);
     cli_json_text(json, "route", wcast_route_name(reader->route));
     cli_json_uint(json, "version", reader->version);
     cli_json_uint(json, "lag", reader->lag);
@@ -29,6 +30,11 @@ static void put_channel(cli_json *json, const wcast_channel_stats *channel) {
     cli_json_int(json, "slot_wait_ns", channel->slot_wait_ns);
     cli_json_real(json, "publish_rate", channel->publish_rate);
     cli_json_int(json, "age_ns", channel->age_ns);
+    cli_json_open(json, "kept", '[');
+    for (size_t i = 0; i < channel->kept.count; i++)
+        cli_json_uint(json, NULL, channel->kept.versions[i]);
+    cli_json_close(json, ']');
+    cli_json_value(json, "meta", channel->meta);
     cli_json_open(json, "readers", '[');
     for (const wcast_reader_stats *reader = channel->readers; reader; reader = reader->next)
         put_reader(json, reader);

@@ -4,6 +4,9 @@
 
 #include <weightcast/subscriber.h>
 
+#include "cli/mapping.h"
+#include "cli/scanner.h"
+
 #define CLI_SAFETENSORS_METADATA "__metadata__"
 
 enum { CLI_SAFETENSORS_PREFIX = 8, CLI_SAFETENSORS_MAX_HEADER = 100000000 };
@@ -12,11 +15,11 @@ typedef struct cli_safetensors {
     wcast_tensor *tensors; /* in the order of their bytes, which are read-only */
     size_t count;
     size_t size_bytes; /* of all the tensors */
+    cli_span metadata; /* its JSON, or empty */
 
     struct cli_safetensors_entry *entries;
     char *names;
-    void *mapping;
-    size_t mapping_size;
+    cli_mapping mapping;
 } cli_safetensors;
 
 /* Describes the tensors in a file's bytes, where they lie, which may be at any alignment. After a
@@ -29,9 +32,9 @@ bool cli_safetensors_open(cli_safetensors *file, const char *path);
 
 void cli_safetensors_close(cli_safetensors *file);
 
-/* Writes row-major host tensors, with the version's number and step as metadata. */
+/* Writes row-major host tensors, with the version and its meta, or NULL, as metadata. */
 bool cli_safetensors_write(int fd, const wcast_tensor *tensors, size_t count,
-                           const wcast_version *version);
+                           const wcast_version *version, const char *meta);
 
 /* The format's shapes count values, and the library's count elements, which may pack several values
  * along the last dimension. */

@@ -1,12 +1,8 @@
 /* A safetensors file's dtypes, mapping and lifetime. */
 #include "cli/safetensors.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "cli/error.h"
 
@@ -45,43 +41,31 @@ wcast_dtype cli_safetensors_dtype(const char *name) {
     return WCAST_DTYPE_NONE;
 }
 
+/* The file owns the mapping from here on. */
+static bool parse_mapping(cli_safetensors *file, cli_mapping mapping) {
+    bool ok = cli_safetensors_parse(file, mapping.bytes, mapping.size);
+    if (ok)
+        file->mapping = mapping;
+    else
+        cli_unmap(&mapping);
+    return ok;
+}
+
 bool cli_safetensors_map(cli_safetensors *file, int fd) {
     *file = (cli_safetensors){0};
-    struct stat status;
-    if (fstat(fd, &status) != 0)
-        return cli_fail_errno("cannot examine it");
-    if (S_ISDIR(status.st_mode))
-        return cli_fail("it is a folder; name the .safetensors file in it");
-    if (!S_ISREG(status.st_mode))
-        return cli_fail("it is a pipe or a device; save it as a file first");
-    size_t size = (size_t)status.st_size;
-    if (size == 0)
-        return cli_safetensors_parse(file, "", 0);
-    void *mapping = mmap(NULL, size, PROT_READ, MAP_PRIVATE, fd, 0);
-    if (mapping == MAP_FAILED)
-        return cli_fail_errno("cannot map it");
-    if (!cli_safetensors_parse(file, mapping, size)) {
-        munmap(mapping, size);
-        return false;
-    }
-    file->mapping = mapping;
-    file->mapping_size = size;
-    return true;
+    cli_mapping mapping;
+    return cli_map(&mapping, fd) && parse_mapping(file, mapping);
 }
 
 bool cli_safetensors_open(cli_safetensors *file, const char *path) {
     *file = (cli_safetensors){0};
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* or a FIFO would block the open */
-    if (fd < 0)
-        return cli_fail_errno("%s", path);
-    bool ok = cli_safetensors_map(file, fd) || cli_fail("%s: %s", path, cli_error());
-    close(fd);
-    return ok;
+    cli_mapping mapping;
+    return (cli_map_path(&mapping, path) && parse_mapping(file, mapping)) ||
+           cli_fail("%s: %s", path, cli_error());
 }
 
 void cli_safetensors_close(cli_safetensors *file) {
-    if (file->mapping)
-        munmap(file->mapping, file->mapping_size);
+    cli_unmap(&file->mapping);
     free(file->names);
     free(file->entries);
     free(file->tensors);

@@ -45,7 +45,7 @@ static const struct {
     {"\x28\xb5\x2f\xfd", "compressed; unpack it with unzstd"},
     {"<!", "a web page; download the file itself, from a link with /resolve/ and not /blob/"},
     {"<html", "a web page; download the file itself"},
-    {"{", "JSON, such as a config or a sharded model's index; name one .safetensors file"},
+    {"{", "JSON, such as a config; name the model's folder, or a .safetensors file"},
 };
 
 static bool explain_impostor(const char *bytes, size_t size) {
@@ -69,7 +69,7 @@ static bool find_header(const char *bytes, size_t size, cli_scanner *header) {
     memcpy(&length, bytes, sizeof length);
     length = le64toh(length);
     const char *start = bytes + CLI_SAFETENSORS_PREFIX;
-    cli_scanner rest = {start, start, bytes + size};
+    cli_scanner rest = {start, start, bytes + size, "header"};
     if (length > UINT32_MAX || !(cli_scan_try(&rest, '{') || rest.at == rest.end))
         return explain_impostor(bytes, size);
     if (length > CLI_SAFETENSORS_MAX_HEADER)
@@ -78,7 +78,7 @@ static bool find_header(const char *bytes, size_t size, cli_scanner *header) {
     if (length > size - CLI_SAFETENSORS_PREFIX)
         return cli_fail("truncated: the header alone needs %" PRIu64 " bytes, and the file has %zu",
                         length + CLI_SAFETENSORS_PREFIX, size);
-    *header = (cli_scanner){start, start, start + length};
+    *header = cli_scanner_of((cli_span){start, length}, "header");
     return true;
 }
 
@@ -188,7 +188,7 @@ static bool read_entry(cli_scanner *scanner, void *context) {
     if (strlen(name) != length)
         return cli_fail("tensor \"%s...\": its name contains a NUL", name);
     if (strcmp(name, CLI_SAFETENSORS_METADATA) == 0)
-        return cli_scan_skip(scanner);
+        return cli_scan_span(scanner, &state->file->metadata);
     state->next_name += length + 1;
     entry tensor = {.name = name, .shape.length = -1, .end = -1};
     if (!cli_scan_items(scanner, '{', read_field, &tensor) || !finish_entry(&tensor))

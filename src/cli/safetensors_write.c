@@ -4,12 +4,12 @@
 
 #include <endian.h>
 #include <errno.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/json.h"
+#include "cli/metadata.h"
+#include "cli/progress.h"
 #include "cli/stop.h"
 #include "cli/text.h"
 
@@ -22,6 +22,7 @@ static bool write_all(int fd, const char *bytes, size_t size) {
         if (written < 0 && errno != EINTR)
             return cli_fail_errno("cannot write");
         if (written > 0) {
+            cli_progress_add((size_t)written);
             bytes += written;
             size -= (size_t)written;
         }
@@ -43,18 +44,6 @@ static bool check_storable(const wcast_tensor *tensor) {
     return true;
 }
 
-/* The format's metadata holds only strings. Hugging Face's loaders insist on "format". */
-static void put_metadata(cli_json *json, const wcast_version *version) {
-    char number[24], step[24];
-    snprintf(number, sizeof number, "%" PRIu64, version->number);
-    snprintf(step, sizeof step, "%" PRId64, version->step);
-    cli_json_open(json, CLI_SAFETENSORS_METADATA, '{');
-    cli_json_text(json, "format", "pt");
-    cli_json_text(json, "weightcast.version", number);
-    cli_json_text(json, "weightcast.step", step);
-    cli_json_close(json, '}');
-}
-
 static void put_entry(cli_json *json, const wcast_tensor *tensor, uint64_t *offset) {
     cli_json_open(json, tensor->name, '{');
     cli_json_text(json, "dtype", cli_safetensors_dtype_name(tensor->dtype));
@@ -72,29 +61,30 @@ static void put_entry(cli_json *json, const wcast_tensor *tensor, uint64_t *offs
     cli_json_close(json, '}');
 }
 
-static void put_header(FILE *out, const wcast_tensor *tensors, size_t count,
-                       const wcast_version *version) {
+static bool put_header(FILE *out, const wcast_tensor *tensors, size_t count,
+                       const wcast_version *version, const char *meta) {
     cli_json json = {.out = out};
     uint64_t offset = 0;
     cli_json_open(&json, NULL, '{');
-    put_metadata(&json, version);
+    if (!cli_metadata_put(&json, version, meta))
+        return false;
     for (size_t width = WIDEST; width > 0; width /= 2)
         for (size_t i = 0; i < count; i++)
             if (wcast_dtype_size(tensors[i].dtype) == width)
                 put_entry(&json, &tensors[i], &offset);
     fputc('}', out); /* without cli_json_close's newline: the format pads with spaces only */
     fprintf(out, "%*s", (int)(-ftell(out) & (WIDEST - 1)), "");
+    return !ferror(out);
 }
 
 static bool write_header(int fd, const wcast_tensor *tensors, size_t count,
-                         const wcast_version *version) {
+                         const wcast_version *version, const char *meta) {
     char *header = NULL;
     size_t size = 0;
     FILE *out = open_memstream(&header, &size);
     if (!out)
         return cli_fail_memory();
-    put_header(out, tensors, count, version);
-    bool ok = !ferror(out);
+    bool ok = put_header(out, tensors, count, version, meta);
     ok = (fclose(out) == 0 && ok) || cli_fail_memory();
     if (ok && size > CLI_SAFETENSORS_MAX_HEADER)
         ok = cli_fail("the header needs %zu bytes, and the format's limit is %d", size,
@@ -106,11 +96,11 @@ static bool write_header(int fd, const wcast_tensor *tensors, size_t count,
 }
 
 bool cli_safetensors_write(int fd, const wcast_tensor *tensors, size_t count,
-                           const wcast_version *version) {
+                           const wcast_version *version, const char *meta) {
     for (size_t i = 0; i < count; i++)
         if (!check_storable(&tensors[i]))
             return false;
-    if (!write_header(fd, tensors, count, version))
+    if (!write_header(fd, tensors, count, version, meta))
         return false;
     for (size_t width = WIDEST; width > 0; width /= 2)
         for (size_t i = 0; i < count; i++)

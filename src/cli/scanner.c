@@ -4,12 +4,11 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "cli/text.h"
 
-enum { MAX_DEPTH = 64 };
-
 static bool expected(const cli_scanner *scanner, const char *what) {
-    return cli_fail("damaged header: expected %s at byte %td of its JSON", what,
+    return cli_fail("damaged %s: expected %s at byte %td of its JSON", scanner->noun, what,
                     scanner->at - scanner->start);
 }
 
@@ -162,7 +161,7 @@ static bool skip_value(cli_scanner *scanner, void *depth) {
     int inner = *(int *)depth + 1;
     skip_space(scanner);
     char first = (char)peek(scanner);
-    if (inner > MAX_DEPTH)
+    if (inner > WC_JSON_MAX_DEPTH)
         return expected(scanner, "less nesting");
     if (first == '{' || first == '[')
         return cli_scan_items(scanner, first, first == '{' ? skip_member : skip_value, &inner);
@@ -179,4 +178,12 @@ static bool skip_value(cli_scanner *scanner, void *depth) {
 
 bool cli_scan_skip(cli_scanner *scanner) {
     return skip_value(scanner, &(int){0});
+}
+
+bool cli_scan_span(cli_scanner *scanner, cli_span *span) {
+    skip_space(scanner);
+    span->start = scanner->at;
+    bool ok = cli_scan_skip(scanner);
+    span->size = (size_t)(scanner->at - span->start);
+    return ok;
 }

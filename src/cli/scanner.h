@@ -6,7 +6,18 @@
 
 typedef struct cli_scanner {
     const char *start, *at, *end;
+    const char *noun; /* what messages call the text */
 } cli_scanner;
+
+/* A part of a text. */
+typedef struct cli_span {
+    const char *start;
+    size_t size;
+} cli_span;
+
+static inline cli_scanner cli_scanner_of(cli_span text, const char *noun) {
+    return (cli_scanner){text.start, text.start, text.start + text.size, noun};
+}
 
 /* Takes `token` if it is next, white space aside. Sets no message. */
 bool cli_scan_try(cli_scanner *scanner, char token);
@@ -27,6 +38,9 @@ bool cli_scan_count(cli_scanner *scanner, int64_t *count);
 
 /* Reads any value, and forgets it. */
 bool cli_scan_skip(cli_scanner *scanner);
+
+/* Reads any value, and gives its text as it is spelt. */
+bool cli_scan_span(cli_scanner *scanner, cli_span *span);
 
 /* Fails unless only white space is left. */
 bool cli_scan_end(cli_scanner *scanner);

@@ -1,30 +1,62 @@
 /* weightcast serve: owns a channel that holds a checkpoint. */
+#include <stdlib.h>
 #include <weightcast/publisher.h>
 
 #include "cli/arguments.h"
+#include "cli/checkpoint.h"
 #include "cli/error.h"
-#include "cli/safetensors.h"
+#include "cli/metadata.h"
+#include "cli/progress.h"
 #include "cli/stop.h"
 #include "cli/summary.h"
 
-/* Once the version is visible the slot holds it, and the file is let go. */
-static bool publish_file(cli_summary *summary, const wcast_publisher_options *options,
+enum { PAGE_BYTES = 4096 };
+
+/* A publish is one call, and nearly all of its time goes to the disk. So for a watcher the files
+ * are first read into the page cache, where progress can be seen. */
+static bool show_reading(const cli_checkpoint *checkpoint) {
+    if (!cli_progress_begin("reading", checkpoint->size_bytes))
+        return true;
+    for (size_t i = 0; i < checkpoint->file_count; i++) {
+        const cli_mapping *file = &checkpoint->files[i].mapping;
+        for (size_t at = 0; at < file->size && cli_may_go_on(); at += PAGE_BYTES) {
+            (void)*(const volatile char *)(file->bytes + at);
+            cli_progress_add(PAGE_BYTES);
+        }
+    }
+    cli_progress_begin("publishing", 0);
+    return cli_may_go_on();
+}
+
+static bool publish(wcast_publisher *publisher, const cli_checkpoint *checkpoint,
+                    wcast_version *version) {
+    wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
+    cli_metadata found;
+    bool ok = cli_metadata_read(&found, checkpoint->files, checkpoint->file_count, stderr);
+    options.step = version->step = found.step;
+    options.meta = found.meta;
+    ok = ok && show_reading(checkpoint) &&
+         cli_ok(wcast_publisher_publish(publisher, checkpoint->tensors, checkpoint->count, &options,
+                                        &version->number)) &&
+         cli_ok(wcast_publisher_flush(publisher, WCAST_FOREVER));
+    cli_progress_end();
+    free(found.meta);
+    return ok;
+}
+
+/* Once the version is visible the slot holds it, and the files are let go. */
+static bool publish_path(cli_summary *summary, const wcast_publisher_options *options,
                          wcast_publisher **publisher) {
-    cli_safetensors file;
-    if (!cli_safetensors_open(&file, summary->path))
-        return false;
-    bool ok = (file.count > 0 || cli_fail("%s: it holds no tensors", summary->path)) &&
-              cli_ok(wcast_publisher_create(summary->channel, file.tensors, file.count, options,
-                                            publisher)) &&
-              cli_ok(wcast_publisher_publish(*publisher, file.tensors, file.count, NULL,
-                                             &summary->version.number)) &&
-              cli_ok(wcast_publisher_flush(*publisher, WCAST_FOREVER));
-    if (!ok) {
-        wcast_publisher_abandon(
-            *publisher); /* first: a publish in flight may still read the file */
+    cli_checkpoint checkpoint;
+    bool ok = cli_checkpoint_open(&checkpoint, summary->path) &&
+              cli_ok(wcast_publisher_create(summary->channel, checkpoint.tensors, checkpoint.count,
+                                            options, publisher)) &&
+              publish(*publisher, &checkpoint, &summary->version);
+    if (!ok) { /* before the close: a publish in flight may still read the files */
+        wcast_publisher_abandon(*publisher);
         *publisher = NULL;
     }
-    cli_safetensors_close(&file);
+    cli_checkpoint_close(&checkpoint);
     return ok;
 }
 
@@ -40,20 +72,22 @@ static bool announce(cli_summary *summary, wcast_publisher *publisher, bool as_j
 static bool serve(char **words) {
     cli_summary summary = {.verb = "serving"};
     wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
-    long slots = 2;
+    options.no_spare = true;
+    long slots = 0;
     bool as_json = false;
     CLI_PARSE(
         &cli_serve_command, words,
         cli_text("NAME", NULL, &summary.channel, "the channel to create"),
-        cli_text("FILE", NULL, &summary.path, "a .safetensors checkpoint"),
+        cli_text("PATH", NULL, &summary.path, "a .safetensors file, or a model's folder"),
         cli_place("--memory", &options.memory, "host (the default), cuda or cuda:N"),
         cli_float_dtype("--dtype", &options.dtype, "store floats in this type, such as bfloat16"),
-        cli_number("--slots", &slots, 1, WCAST_MAX_SLOTS, "the channel's slots (2)"),
+        cli_number("--slots", &slots, 1, WCAST_MAX_SLOTS,
+                   "exactly this many slots (one, and more when needed)"),
         cli_json_flag(&as_json));
     options.slots = (uint32_t)slots;
     wcast_publisher *publisher = NULL;
     bool ok =
-        publish_file(&summary, &options, &publisher) && announce(&summary, publisher, as_json);
+        publish_path(&summary, &options, &publisher) && announce(&summary, publisher, as_json);
     while (ok && cli_sleep(WCAST_FOREVER))
         continue;
     return cli_still_ok(ok, wcast_publisher_close(publisher));

@@ -1,5 +1,6 @@
 /* weightcast stat: one object's figures, once or again and again. */
 #include <inttypes.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "cli/arguments.h"
@@ -7,14 +8,32 @@
 #include "cli/stop.h"
 #include "cli/text.h"
 
+enum { META_SHOWN_BYTES = 200 };
+
 static void print_readers(const wcast_reader_stats *reader) {
     if (reader)
-        printf("\n%8s  %-12s%10s%8s%6s%15s\n", "reader", "route", "version", "lag", "pins",
-               "oldest pinned");
+        printf("\n%8s  %-12s%10s%8s%6s%15s  %s\n", "reader", "route", "version", "lag", "pins",
+               "oldest pinned", "role");
     for (; reader; reader = reader->next)
-        printf("%8d  %-12s%10" PRIu64 "%8" PRIu64 "%6u%15" PRIu64 "\n", reader->pid,
-               wcast_route_name(reader->route), reader->version, reader->lag, reader->pins,
-               reader->oldest_pinned);
+        cli_print(stdout, "%8d  %-12s%10" PRIu64 "%8" PRIu64 "%6u%15" PRIu64 "  %s\n", reader->pid,
+                  wcast_route_name(reader->route), reader->version, reader->lag, reader->pins,
+                  reader->oldest_pinned, *reader->role ? reader->role : "-");
+}
+
+static void print_meta(const char *meta) {
+    size_t size = strlen(meta), shown = size < META_SHOWN_BYTES ? size : META_SHOWN_BYTES;
+    while (shown > 0 && !cli_is_utf8(meta, shown))
+        shown--;
+    cli_print(stdout, "meta        %.*s", (int)shown, meta);
+    if (shown < size)
+        printf("... (%s; --json has it all)", cli_bytes((double)size).text);
+    putchar('\n');
+}
+
+static void print_kept(const wcast_kept *kept) {
+    for (size_t i = 0; i < kept->count; i++)
+        printf("%s%" PRIu64 "%s", i == 0 ? "kept        " : ", ", kept->versions[i],
+               i + 1 == kept->count ? "\n" : "");
 }
 
 /* The rate and times are those since `before`, an earlier reading, or else over its whole life. */
@@ -29,6 +48,9 @@ static void print_channel(const wcast_channel_stats *now, const wcast_channel_st
               now->tensors, cli_plural(now->tensors));
     printf("version     %" PRIu64 ", step %" PRId64 ", %s old\n", now->version, now->step,
            cli_duration((double)now->age_ns).text);
+    if (now->meta)
+        print_meta(now->meta);
+    print_kept(&now->kept);
     printf("publishes   %.1f a second, %s each\n",
            before == &none ? now->publish_rate : publishes * WCAST_SECOND / (double)interval_ns,
            cli_duration(

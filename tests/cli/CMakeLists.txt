@@ -35,4 +35,7 @@ endfunction()
 
 weightcast_command_test(cli SOURCES test_demo.c test_checkpoints.c ON host sim gpu)
 weightcast_command_test(cli_host SOURCES test_usage.c test_failures.c ON host)
+weightcast_command_test(cli_folders SOURCES test_folders.c test_metadata.c ON host)
+set_property(TEST cli_folders.host APPEND PROPERTY ENVIRONMENT
+             TEST_FIXTURES=${CMAKE_CURRENT_SOURCE_DIR}/fixtures)
 weightcast_command_test(cli_faults SOURCES test_gpu_faults.c ON sim)

@@ -1,6 +1,7 @@
 /* Makes and compares the tests' files. */
 #include "files.h"
 
+#include <ftw.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -68,4 +69,31 @@ void check_same_tensors(const cli_safetensors *got, const wcast_tensor *want, si
             CHECK_EQ(tensor->shape[i], want->shape[i]);
         CHECK(size == 0 || memcmp(tensor->data, want->data, size) == 0);
     }
+}
+
+void write_checkpoint(const char *path, const char *metadata, const char *names) {
+    char *header = NULL;
+    size_t size = 0, count = strlen(names);
+    FILE *out = open_memstream(&header, &size);
+    CHECK(out);
+    fprintf(out, "{\"__metadata__\":%s", metadata);
+    for (size_t i = 0; i < count; i++)
+        fprintf(out, ",\"%c\":{\"dtype\":\"U8\",\"shape\":[],\"data_offsets\":[%zu,%zu]}", names[i],
+                i, i + 1);
+    CHECK(fputc('}', out) == '}' && fclose(out) == 0);
+    char *bytes = make_checkpoint(header, count, &size);
+    memcpy(bytes + size - count, names, count);
+    write_file(path, bytes, size);
+    free(bytes);
+    free(header);
+}
+
+static int remove_entry(const char *path, const struct stat *status __attribute__((unused)),
+                        int kind __attribute__((unused)),
+                        struct FTW *place __attribute__((unused))) {
+    return remove(path);
+}
+
+void remove_tree(const char *path) {
+    CHECK_EQ(nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
 }

@@ -26,6 +26,11 @@ char *make_checkpoint(const char *header, size_t data_size, size_t *size);
 enum { SAMPLE_COUNT = 6 };
 void write_sample(const char *path);
 
+/* Writes one with that JSON as its metadata, and for each letter a byte of that name and value. */
+void write_checkpoint(const char *path, const char *metadata, const char *names);
+
+void remove_tree(const char *path);
+
 /* Both have the same names, dtypes, shapes and bytes, in any order. */
 void check_same_tensors(const cli_safetensors *got, const wcast_tensor *want, size_t count);
 

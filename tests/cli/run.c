@@ -50,7 +50,7 @@ void finish(process *command, int status) {
     close(command->out_fd);
     close(command->err_fd);
     int got = WIFEXITED(raw) ? WEXITSTATUS(raw) : -WTERMSIG(raw);
-    if (got != status || (status == 0 && *command->err))
+    if (got != status || (status == 0 && *command->err && !command->may_warn))
         FAIL("the command ended with %d, wanted %d:\n%s%s", got, status, command->out,
              command->err);
 }
@@ -60,4 +60,14 @@ int occurrences(const char *text, const char *part) {
     for (; (text = strstr(text, part)); text++)
         count++;
     return count;
+}
+
+void start_serving(process *server, const char *path) {
+    START(server, "serve", "policy", path);
+    await_line(server);
+}
+
+void stop_serving(process *server) {
+    CHECK_EQ(kill(server->pid, SIGTERM), 0);
+    finish(server, 0);
 }

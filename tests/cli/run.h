@@ -7,6 +7,7 @@
 typedef struct process {
     pid_t pid;
     int out_fd, err_fd;
+    bool may_warn; /* else a success must leave standard error empty; set it after the start */
     char out[16384], err[16384];
 } process;
 
@@ -22,6 +23,10 @@ void await_line(process *command);
 void finish(process *command, int status);
 
 #define RUN(command, status, ...) (START(command, __VA_ARGS__), finish(command, status))
+
+/* Serves a checkpoint as "policy", and returns once it is visible. */
+void start_serving(process *server, const char *path);
+void stop_serving(process *server);
 
 /* How often `part` is in `text`. */
 int occurrences(const char *text, const char *part);

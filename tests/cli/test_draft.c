@@ -57,7 +57,7 @@ TEST(a_signal_ends_the_writing_and_keeps_the_old_file) {
     for (int i = 0; i < 2; i++, lacks_unnamed_files = true) {
         cli_draft draft;
         begin(&draft, "file");
-        CHECK_CLI_FAILS(cli_safetensors_write(draft.fd, NULL, 0, &(wcast_version){0}),
+        CHECK_CLI_FAILS(cli_safetensors_write(draft.fd, NULL, 0, &(wcast_version){0}, NULL),
                         "interrupted");
         CHECK_CLI_FAILS(cli_draft_commit(&draft), "interrupted");
         end(&draft, "old");

@@ -37,7 +37,8 @@ TEST(asking_for_a_missing_gpu_is_an_error) {
 }
 
 TEST(save_refuses_a_bad_destination_before_it_waits) {
-    static const char *const cases[][2] = {{".", "it is a folder"},
+    static const char *const cases[][2] = {{"/dev/null/", "Not a directory"},
+                                           {"missing/folder/", "cannot open its folder"},
                                            {"/dev/null", "a pipe or a device"},
                                            {"missing/file", "cannot open its folder"},
                                            {"", "name a file"}};

@@ -115,7 +115,7 @@ TEST(names_what_a_file_is_instead) {
         {"\x80\2\x8a\nl\xfc\x9c", "pickle, such as an old PyTorch .bin"},
         {"GGUF\3", "GGUF"},
         {"<!DOCTYPE html>", "web page"},
-        {"{\n  \"metadata\": {", "sharded model's index"},
+        {"{\n  \"metadata\": {", "such as a config"},
         {"hello, world", "not a safetensors file"},
         {"\0\0\0\x10\0\0\0\0{", "the format's limit is 100000000"},
     };
@@ -161,9 +161,9 @@ TEST(a_damaged_header_never_points_outside_the_file) {
 
 static bool write_and_map(const wcast_tensor *tensors, size_t count) {
     int fd = memfd_create("file", 0);
-    bool ok =
-        cli_safetensors_write(fd, tensors, count, &(wcast_version){.number = 7, .step = -3}) &&
-        cli_safetensors_map(&file, fd);
+    bool ok = cli_safetensors_write(fd, tensors, count, &(wcast_version){.number = 7, .step = -3},
+                                    NULL) &&
+              cli_safetensors_map(&file, fd);
     close(fd);
     return ok;
 }
@@ -184,7 +184,7 @@ TEST(every_dtype_is_written_aligned_and_reads_back) {
     for (size_t i = 0; i < file.count; i++)
         CHECK_EQ((uintptr_t)file.tensors[i].data % wcast_dtype_size(file.tensors[i].dtype), 0);
     const char *metadata = "\"weightcast.version\":\"7\",\"weightcast.step\":\"-3\"";
-    CHECK(memmem(file.mapping, file.mapping_size, metadata, strlen(metadata)));
+    CHECK(memmem(file.mapping.bytes, file.mapping.size, metadata, strlen(metadata)));
 }
 
 TEST(microscaled_dtypes_are_read_and_written_as_pytorch_shapes_them) {

@@ -36,7 +36,7 @@ TEST(wrong_usage_exits_with_2_and_names_the_word) {
         {"--json takes no value", "doctor", "--json=1"},
         {"--timeout takes a number of seconds", "save", "--timeout", "nan"},
         {"--dtype takes float64", "serve", "--dtype", "int8"},
-        {"FILE is missing", "save", "policy"},
+        {"PATH is missing", "save", "policy"},
         {"\"b\" is one argument too many", "demo", "a", "b"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {

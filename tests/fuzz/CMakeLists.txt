@@ -20,4 +20,5 @@ function(fuzz_target name runs)
 endfunction()
 
 fuzz_target(safetensors 50000 weightcast_cli_parts)
+fuzz_target(index 30000 weightcast_cli_parts)
 fuzz_target(segment 3000)

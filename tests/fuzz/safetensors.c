@@ -2,12 +2,31 @@
  * newline between them and the right length in front, which an edit would seldom keep. */
 #include "target.h"
 
-#include "cli/error.h"
-#include "cli/safetensors.h"
+#include "base/json.h"
+#include "cli/metadata.h"
 
 #include <string.h>
 
 long fuzz_accepted;
+
+/* Any metadata gives a step and a meta that can be published, saved and read again. */
+static void check_metadata(const cli_safetensors *file) {
+    cli_metadata first, second;
+    REQUIRE(cli_metadata_read(&first, file, 1, NULL));
+    REQUIRE(!first.meta || wc_json_check(first.meta) == WCAST_OK);
+    char *text = NULL;
+    size_t size = 0, key_size = strlen("\"" CLI_SAFETENSORS_METADATA "\":");
+    cli_json header = {.out = open_memstream(&text, &size)};
+    REQUIRE(header.out);
+    REQUIRE(cli_metadata_put(&header, &(wcast_version){.step = first.step}, first.meta));
+    REQUIRE(fclose(header.out) == 0 && wc_json_check(text + key_size) == WCAST_OK);
+    cli_safetensors saved = {.metadata = {text + key_size, size - key_size}};
+    REQUIRE(cli_metadata_read(&second, &saved, 1, NULL));
+    REQUIRE(second.step == first.step && !second.meta == !first.meta);
+    free(second.meta);
+    free(first.meta);
+    free(text);
+}
 
 /* What is accepted lies inside the file, in order and without overlap. */
 static void check_file(const uint8_t *bytes, size_t size) {
@@ -27,6 +46,7 @@ static void check_file(const uint8_t *bytes, size_t size) {
     REQUIRE(next == bytes + size);
     for (size_t i = 0; i < file.count; i++)
         touch_bytes(file.tensors[i].data, wcast_tensor_size(&file.tensors[i]));
+    check_metadata(&file);
     cli_safetensors_close(&file);
     fuzz_accepted++;
 }

@@ -60,7 +60,7 @@ TEST(figures_follow_the_job) {
 
     RUN(&command, 0, "stat", NAME);
     CHECK_HAS(command.out, "version     3, step 30");
-    CHECK_HAS(command.out, "2       1     1              2\n");
+    CHECK_HAS(command.out, "2       1     1              2  actor\n");
     RUN(&command, 0, "stat", NAME, "--json");
     CHECK_HAS(command.out, "\"version\":2,\"lag\":1,\"pins\":1,\"oldest_pinned\":2}");
     RUN(&command, 0, "ls");

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import pty
+import re
 import subprocess
 from pathlib import Path
 
@@ -47,9 +49,9 @@ def run(*words, status=0):
 
 
 @contextlib.contextmanager
-def serving(path, *options):
+def serving(path, *options, stderr=None):
     words = [COMMAND, "serve", "policy", path, "--json", *options]
-    with subprocess.Popen(words, stdout=subprocess.PIPE) as server:
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=stderr) as server:
         try:
             yield json.loads(server.stdout.readline())
         finally:
@@ -91,6 +93,65 @@ def test_serve_then_save_keeps_a_real_checkpoint(torch, st, checkpoint, tmp_path
     saved.unlink()
 
 
+def load_pretrained(folder):
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    return model
+
+
+def test_a_tied_model_in_shards_goes_through_serve_and_save_bit_for_bit(torch, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    import weightcast
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.bfloat16)
+    shards, new = tmp_path / "shards", tmp_path / "new"
+    model.save_pretrained(shards, max_shard_size="50MB")
+    assert len(list(shards.glob("*.safetensors"))) > 2
+    with serving(shards):
+        run("save", "policy", f"{new}/")
+    model.config.save_pretrained(new)
+    assert_same_bits(torch, load_pretrained(new).state_dict(), model.state_dict())
+
+    # A learner's weights, with the tie under both names, replace the shards.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.neg_()
+    with weightcast.Publisher("learner", model, slots=1) as publisher:
+        publisher.publish()
+        run("save", "learner", shards)
+    assert [path.name for path in shards.glob("*safetensors*")] == ["model.safetensors"]
+    assert_same_bits(torch, load_pretrained(shards).state_dict(), model.state_dict())
+    for path in tmp_path.glob("*/*.safetensors"):
+        path.unlink()
+
+
+def test_a_folder_in_the_hubs_cache_is_served(st, checkpoint):
+    with serving(Path(checkpoint).parent) as served, st.safe_open(checkpoint, "pt") as file:
+        assert served["tensors"] == len(file.keys())
+
+
+def test_progress_is_shown_on_a_terminal_and_then_erased(torch, st, tmp_path):
+    st.save_file({name: torch.ones(1 << 18) for name in "abcd"}, tmp_path / "model.safetensors")
+    screen, terminal = pty.openpty()
+    with serving(tmp_path, stderr=terminal):
+        words = [COMMAND, "save", "policy", tmp_path]
+        subprocess.run(words, stdout=subprocess.DEVNULL, stderr=terminal, check=True)
+    os.close(terminal)
+    shown = ""
+    with open(screen, "rb", buffering=0) as file, contextlib.suppress(OSError):  # at its end
+        while text := file.read(4096):
+            shown += text.decode()
+    for verb in ("reading", "writing"):
+        percents = [int(number) for number in re.findall(rf"{verb}: (\d+)% of 4.19 MB", shown)]
+        assert percents == sorted(percents)
+        assert {0, 25, 50, 75, 100} <= set(percents)
+    assert shown.endswith("\r\x1b[K")
+
+
 def test_every_dtype_shape_and_name_that_the_library_writes(torch, st, tmp_path):
     torch.manual_seed(0)
     weights = {}
@@ -112,6 +173,7 @@ def test_every_dtype_shape_and_name_that_the_library_writes(torch, st, tmp_path)
             "format": "pt",
             "weightcast.version": "1",
             "weightcast.step": "0",
+            "note": '{"nested": "]"}\n',
         }
 
 
