@@ -71,16 +71,17 @@ static void end_use(void *context, bool ok) {
         answer(served);
 }
 
-static wcast_status says(const wc_served *served, wcast_status status) {
-    return wc_store_says(&served->batcher->store,
-                         wc_about(status, "label", wc_served_shelf(served)->shape.name));
+static wcast_status report(const wc_served *served, wcast_status status) {
+    return wc_store_report(&served->batcher->store,
+                           wc_about(status, "label", wc_served_shelf(served)->shape.name));
 }
 
 static wcast_status check_open(const wc_served *batch) {
     WC_REQUIRE(batch);
     WC_TRY(wc_batcher_usable(batch->batcher));
-    return batch->is_open ? WCAST_OK
-                          : says(batch, wc_fail(WCAST_ERR_INVALID, "the batch has been answered"));
+    return batch->is_open
+               ? WCAST_OK
+               : report(batch, wc_fail(WCAST_ERR_INVALID, "the batch has been answered"));
 }
 
 static wcast_status start_copy(wc_served *served, wc_direction direction,
@@ -97,7 +98,7 @@ static wcast_status start_copy(wc_served *served, wc_direction direction,
     wcast_status status = wc_store_copy(&served->batcher->store, &copy);
     if (status != WCAST_OK)
         end_use(served, true);
-    return says(served, status);
+    return report(served, status);
 }
 
 static void close_batch(wc_served *served) {
@@ -119,7 +120,7 @@ wcast_status wcast_batch_reply(const wcast_batch *batch, const wcast_tensor *ten
     if (tensors || count > 0) {
         uint8_t fields[WCAST_MAX_FIELDS];
         const wc_shelf *shelf = wc_served_shelf(served);
-        WC_TRY(says(served, wc_label_match(shelf, WC_FIELD_REPLY, true, tensors, count, fields)));
+        WC_TRY(report(served, wc_label_match(shelf, WC_FIELD_REPLY, true, tensors, count, fields)));
         WC_TRY(start_copy(served, WC_INTO_SLOT, tensors, count, stream));
     }
     close_batch(served);

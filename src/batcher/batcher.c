@@ -7,7 +7,9 @@ static size_t control_size(const wc_shelf *shelf) {
     return wc_label_fits(shelf) ? sizeof(wc_lane) + shelf->shape.sets * wc_buffer_size(shelf) : 0;
 }
 
-static const wc_store_kind kind = {{"batcher", sizeof(wc_store_body)}, control_size};
+static_assert(WCAST_MAX_LABELS <= WC_MAX_SHELVES && WCAST_MAX_LABEL_NAME == WC_MAX_SHELF_NAME,
+              "each label is a shelf");
+static const wc_store_kind kind = {{"batcher", sizeof(wc_store_body)}, "label", control_size};
 
 static void destroy(wcast_batcher *batcher) {
     for (uint32_t i = 0; batcher->labels && i < batcher->store.shelf_count; i++)
@@ -119,7 +121,7 @@ wcast_status wcast_batcher_labels(wcast_batcher *batcher, const wcast_label **la
 
 wcast_status wcast_batcher_pin(wcast_batcher *batcher, wcast_device device) {
     WC_TRY(wc_batcher_usable(batcher));
-    return wc_store_says(&batcher->store, wc_store_pin(&batcher->store, device));
+    return wc_store_report(&batcher->store, wc_store_pin(&batcher->store, device));
 }
 
 wcast_status wcast_batcher_buffer(wcast_batcher *batcher, uint32_t label, uint32_t buffer,
@@ -128,7 +130,7 @@ wcast_status wcast_batcher_buffer(wcast_batcher *batcher, uint32_t label, uint32
     WC_REQUIRE(tensors);
     const wc_store *store = &batcher->store;
     if (label >= store->shelf_count || buffer >= batcher->labels[label].buffers)
-        return wc_store_says(
+        return wc_store_report(
             store, wc_fail(WCAST_ERR_INVALID, "it has no buffer %u of label %u", buffer, label));
     const wcast_label *rows = &batcher->labels[label];
     const wc_shelf *shelf = &store->shelves[label];
@@ -143,7 +145,7 @@ wcast_status wcast_batcher_buffer(wcast_batcher *batcher, uint32_t label, uint32
 
 wcast_status wcast_batcher_flush(wcast_batcher *batcher, int64_t timeout_ns) {
     WC_TRY(wc_batcher_usable(batcher));
-    return wc_store_says(&batcher->store, wc_store_drain(&batcher->store, timeout_ns));
+    return wc_store_report(&batcher->store, wc_store_drain(&batcher->store, timeout_ns));
 }
 
 /* Clients see for themselves that the owner is gone, as after a death; this only wakes them. */
@@ -160,8 +162,8 @@ static void stop_serving(wcast_batcher *batcher) {
 wcast_status wcast_batcher_shutdown(wcast_batcher *batcher) {
     WC_TRY(wc_batcher_usable(batcher));
     if (!batcher->served)
-        return wc_store_says(&batcher->store,
-                             wc_fail(WCAST_ERR_INVALID, "only its server can shut it down"));
+        return wc_store_report(&batcher->store,
+                               wc_fail(WCAST_ERR_INVALID, "only its server can shut it down"));
     stop_serving(batcher);
     return WCAST_OK;
 }

@@ -25,7 +25,7 @@ typedef struct exchange {
     side inputs, replies;
     uint64_t server; /* its badge */
     wc_wait wait;
-    wc_claim claim;
+    wc_booking booking;
 } exchange;
 
 static wcast_status check_tensor(const exchange *call, const wcast_tensor *given, uint32_t field,
@@ -76,11 +76,11 @@ static void copy_tensor(const wcast_tensor *tensor, wcast_dtype stored, char *ro
 
 static void copy_side(const exchange *call, const side *part) {
     const wc_shelf *shelf = call->shelf;
-    char *set = wc_store_set(call->store, shelf, call->claim.buffer);
+    char *set = wc_store_set(call->store, shelf, call->booking.buffer);
     for (size_t i = 0; i < part->count; i++) {
         const wc_place *place = &shelf->layout.places[part->fields[i]];
         char *rows =
-            set + place->offset + place->size_bytes / shelf->shape.rows * call->claim.first;
+            set + place->offset + place->size_bytes / shelf->shape.rows * call->booking.first;
         if (place->size_bytes > 0)
             copy_tensor(&part->tensors[i], shelf->layout.tensors[part->fields[i]].dtype, rows,
                         part->direction);
@@ -106,11 +106,11 @@ static wcast_status sleep_on(exchange *call, wc_bell *bell, const char *what) {
     return is_lost ? fail_lost() : status;
 }
 
-/* Waits until the claimed request is out of the server's hands, and gives its state. */
+/* Waits until the booked request is out of the server's hands, and gives its state. */
 static wcast_status await_answer(exchange *call, wc_row_state *state) {
-    wc_bell *bell = &wc_buffer_of(call->shelf, call->claim.buffer)->answered;
+    wc_bell *bell = &wc_buffer_of(call->shelf, call->booking.buffer)->answered;
     for (wcast_status status = WCAST_OK;; status = sleep_on(call, bell, "a reply")) {
-        *state = wc_word_state(atomic_load(&call->claim.row->word));
+        *state = wc_word_state(atomic_load(&call->booking.row->word));
         if (status == WCAST_ERR_INTERRUPTED || *state == WC_READY || *state == WC_TAKEN)
             WC_TRY(status);
         else
@@ -120,7 +120,7 @@ static wcast_status await_answer(exchange *call, wc_row_state *state) {
 
 static wcast_status read_answer(exchange *call, wc_row_state *state) {
     WC_TRY(await_answer(call, state));
-    const wc_buffer *buffer = wc_buffer_of(call->shelf, call->claim.buffer);
+    const wc_buffer *buffer = wc_buffer_of(call->shelf, call->booking.buffer);
     if (*state == WC_ANSWERED)
         copy_side(call, &call->replies);
     else if (*state != WC_RETURNED)
@@ -137,16 +137,16 @@ static wcast_status converse(exchange *call) {
     int64_t arrived_ns = 0; /* a request that is returned keeps its deadline */
     for (wc_row_state writing = WC_WRITING, state = WC_RETURNED; state == WC_RETURNED;) {
         uint64_t word = wc_request_word(writing, call->rows, segment->badge);
-        while (!wc_lane_claim(call->store, call->shelf, word, &call->claim))
+        while (!wc_lane_book(call->store, call->shelf, word, &call->booking))
             WC_TRY(sleep_on(call, &wc_lane_of(call->shelf)->room, "room in a batch"));
-        int64_t claimed_ns = wc_now_ns();
+        int64_t booked_ns = wc_now_ns();
         copy_side(call, &call->inputs);
         int64_t written_ns = wc_now_ns();
         arrived_ns = arrived_ns ? arrived_ns : written_ns;
-        writing = written_ns - claimed_ns > WC_PATIENCE_NS ? WC_WRITING_SLOWLY : WC_WRITING;
-        wc_lane_commit(call->store, call->shelf, &call->claim, arrived_ns);
+        writing = written_ns - booked_ns > WC_PATIENCE_NS ? WC_WRITING_SLOWLY : WC_WRITING;
+        wc_lane_commit(call->store, call->shelf, &call->booking, arrived_ns);
         wcast_status status = read_answer(call, &state);
-        wc_lane_leave(call->shelf, &call->claim);
+        wc_lane_leave(call->shelf, &call->booking);
         WC_TRY(status);
     }
     return WCAST_OK;
@@ -180,5 +180,5 @@ static wcast_status submit(const wc_store *store, const wcast_request *given) {
 
 wcast_status wcast_batcher_submit(wcast_batcher *batcher, const wcast_request *request) {
     WC_TRY(wc_batcher_usable(batcher));
-    return wc_store_says(&batcher->store, submit(&batcher->store, request));
+    return wc_store_report(&batcher->store, submit(&batcher->store, request));
 }

@@ -1,4 +1,4 @@
-/* The clients' half of the protocol: claiming rows, and opening the next buffer. */
+/* The clients' half of the protocol: booking rows, and opening the next buffer. */
 #include "batcher/lane.h"
 
 /* An epoch, with a buffer or a row in the low bits. */
@@ -23,8 +23,8 @@ bool wc_cursor_end(wc_cursor *cursor) {
 }
 
 /* False once the buffer that `open` names is ended. */
-static bool claim_in(const wc_store *store, const wc_shelf *shelf, uint64_t open, uint64_t word,
-                     wc_claim *claim) {
+static bool book_in(const wc_store *store, const wc_shelf *shelf, uint64_t open, uint64_t word,
+                    wc_booking *booking) {
     uint32_t index = low_of(open) % shelf->shape.sets, rows = wc_word_rows(word);
     uint64_t hint = atomic_load(&wc_buffer_of(shelf, index)->hint), epoch = epoch_of(open);
     wc_cursor at = wc_cursor_at(shelf, index, epoch_of(hint) == epoch ? low_of(hint) : 0);
@@ -38,7 +38,7 @@ static bool claim_in(const wc_store *store, const wc_shelf *shelf, uint64_t open
                 wc_bell_ring(&store->body->bell);
         } else if (atomic_compare_exchange_strong(&at.row->word, &at.word, word)) {
             atomic_store(&at.buffer->hint, pair(epoch, at.next + rows));
-            *claim = (wc_claim){index, at.next, at.row};
+            *booking = (wc_booking){index, at.next, at.row};
             return true;
         }
     }
@@ -70,7 +70,7 @@ static void wipe_and_open(const wc_shelf *shelf, uint32_t index, uint64_t ended)
 }
 
 /* Only its wiper opens a buffer. So if the ended one is still the last to have been opened once
- * the baton is taken, no claim can arrive in this one. */
+ * the baton is taken, no booking can arrive in this one. */
 static void try_opening(const wc_store *store, const wc_shelf *shelf, uint32_t index,
                         uint64_t ended, bool probe) {
     wc_lane *lane = wc_lane_of(shelf);
@@ -95,10 +95,11 @@ static bool open_another(const wc_store *store, const wc_shelf *shelf, uint64_t 
     return true;
 }
 
-bool wc_lane_claim(const wc_store *store, const wc_shelf *shelf, uint64_t word, wc_claim *claim) {
+bool wc_lane_book(const wc_store *store, const wc_shelf *shelf, uint64_t word,
+                  wc_booking *booking) {
     for (;;) {
         uint64_t open = atomic_load(&wc_lane_of(shelf)->open);
-        if (claim_in(store, shelf, open, word, claim))
+        if (book_in(store, shelf, open, word, booking))
             return true;
         if (!open_another(store, shelf, open))
             return false;
@@ -107,23 +108,23 @@ bool wc_lane_claim(const wc_store *store, const wc_shelf *shelf, uint64_t word, 
 
 /* The server sleeps through all rows but one that starts a deadline or finishes an ended buffer.
  * Whoever ends a buffer looks at its requests afterwards, or has the server do so. */
-void wc_lane_commit(const wc_store *store, const wc_shelf *shelf, const wc_claim *claim,
+void wc_lane_commit(const wc_store *store, const wc_shelf *shelf, const wc_booking *booking,
                     int64_t arrived_ns) {
-    atomic_store_explicit(&claim->row->arrived_ns, arrived_ns, memory_order_relaxed);
-    wc_row_move(claim->row, atomic_load(&claim->row->word), WC_READY); /* publishes that too */
-    wc_cursor at = wc_cursor_at(shelf, claim->buffer, claim->first);
+    atomic_store_explicit(&booking->row->arrived_ns, arrived_ns, memory_order_relaxed);
+    wc_row_move(booking->row, atomic_load(&booking->row->word), WC_READY); /* publishes that too */
+    wc_cursor at = wc_cursor_at(shelf, booking->buffer, booking->first);
     while (wc_cursor_step(&at)) {
     }
     bool is_first =
-        claim->first == 0 || wc_word_state(atomic_load(&at.buffer->rows[0].word)) != WC_READY;
+        booking->first == 0 || wc_word_state(atomic_load(&at.buffer->rows[0].word)) != WC_READY;
     if (wc_cursor_ended(&at) || (is_first && atomic_load(&wc_lane_of(shelf)->deadline_ns) >= 0))
         wc_bell_ring(&store->body->bell);
 }
 
-void wc_lane_leave(const wc_shelf *shelf, const wc_claim *claim) {
-    while (!wc_row_move(claim->row, atomic_load(&claim->row->word), WC_DONE)) {
+void wc_lane_leave(const wc_shelf *shelf, const wc_booking *booking) {
+    while (!wc_row_move(booking->row, atomic_load(&booking->row->word), WC_DONE)) {
     }
-    wc_lane_offer(shelf, wc_buffer_of(shelf, claim->buffer));
+    wc_lane_offer(shelf, wc_buffer_of(shelf, booking->buffer));
 }
 
 void wc_lane_offer(const wc_shelf *shelf, wc_buffer *buffer) {

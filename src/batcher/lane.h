@@ -1,7 +1,7 @@
 /* One label's buffers and the requests in them: the protocol's shared state, with no lock.
  *
  * A buffer has a word for each row. A request is the word of its first row: a state, a count of
- * rows and its client's badge. The next request begins where it ends, so claiming rows is one
+ * rows and its client's badge. The next request begins where it ends, so booking rows is one
  * compare-and-swap on the first vacant word, and whoever dies leaves a request that names them.
  *
  *     VACANT -> WRITING -> READY -> TAKEN -> ANSWERED or REJECTED -> DONE
@@ -11,14 +11,16 @@
  * gives up, or anyone who finds it dead, moves it straight to DONE. That leaves a hole. A batch
  * must have none, so the server returns the other requests and their clients write them again.
  *
- * One buffer of a label is open at a time, until it is ended: full, or its vacant rows claimed by
+ * One buffer of a label is open at a time, until it is ended: full, or its vacant rows booked by
  * nobody. Then a client wipes one whose requests are all DONE, and opens that. Vacant words carry
- * the epoch of their wipe, so a client that slept through one cannot claim. All accesses are
+ * the epoch of their wipe, so a client that slept through one cannot book rows. All accesses are
  * sequentially consistent unless marked. */
 #ifndef WC_BATCHER_LANE_H
 #define WC_BATCHER_LANE_H
 
 #include "pool/store.h"
+
+#include <weightcast/batcher.h>
 
 /* How long a batch that is due waits for a live client's write before it is returned. */
 #define WC_PATIENCE_NS (WCAST_SECOND / 10)
@@ -130,20 +132,20 @@ static inline bool wc_cursor_step(wc_cursor *cursor) {
 bool wc_cursor_end(wc_cursor *cursor);
 
 /* A client's rows. */
-typedef struct wc_claim {
+typedef struct wc_booking {
     uint32_t buffer, first;
     wc_row *row;
-} wc_claim;
+} wc_booking;
 
 /* Puts `word`, a request, into the open buffer. False if no buffer has room for now. */
-bool wc_lane_claim(const wc_store *store, const wc_shelf *shelf, uint64_t word, wc_claim *claim);
+bool wc_lane_book(const wc_store *store, const wc_shelf *shelf, uint64_t word, wc_booking *booking);
 
-/* Makes the claimed rows READY, and wakes the server if it has reason to look. */
-void wc_lane_commit(const wc_store *store, const wc_shelf *shelf, const wc_claim *claim,
+/* Makes the booked rows READY, and wakes the server if it has reason to look. */
+void wc_lane_commit(const wc_store *store, const wc_shelf *shelf, const wc_booking *booking,
                     int64_t arrived_ns);
 
 /* Makes them DONE, whatever they are now. */
-void wc_lane_leave(const wc_shelf *shelf, const wc_claim *claim);
+void wc_lane_leave(const wc_shelf *shelf, const wc_booking *booking);
 
 /* Adds to a timeout's message the live clients that keep a buffer out of use, as a stopped one
  * does. */

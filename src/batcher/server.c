@@ -97,9 +97,13 @@ static bool end_if_due(const wc_served *served, survey *seen, int64_t now_ns, in
     return seen->ready_rows > 0;
 }
 
-/* Does what a buffer needs by now. Gives the age by which it competes, or NEVER if it is no batch
- * yet. A return, or an end, that strikes a later epoch by mistake costs only time. */
-static int64_t tend(wc_served *served, int64_t now_ns, int64_t *wake_ns) {
+/* Ends the buffer if its deadline has passed, and returns its requests to their clients if it
+ * cannot become a batch. Gives the arrival of its oldest request if it is a batch now, and else
+ * NEVER.
+ *
+ * The buffer may have been wiped and reopened since it was looked through. Ending that newer one
+ * only makes a smaller batch, and returning its requests only makes their clients write again. */
+static int64_t advance_buffer(wc_served *served, int64_t now_ns, int64_t *wake_ns) {
     int64_t stalled_ns = served->stalled_ns ? served->stalled_ns : now_ns;
     served->stalled_ns = 0;
     survey seen = look_through(served);
@@ -137,7 +141,7 @@ static const wcast_batch *take_oldest(wcast_batcher *batcher, int64_t *wake_ns) 
     wc_served *oldest = NULL;
     *wake_ns = NEVER;
     for (wc_served *at = batcher->served; at < batcher->served + batcher->served_count; at++) {
-        int64_t arrived_ns = tend(at, now_ns, wake_ns);
+        int64_t arrived_ns = advance_buffer(at, now_ns, wake_ns);
         if (arrived_ns < oldest_ns) {
             oldest_ns = arrived_ns;
             oldest = at;
@@ -173,5 +177,5 @@ wcast_status wcast_batcher_next(wcast_batcher *batcher, int64_t timeout_ns,
     WC_REQUIRE(batch);
     *batch = NULL;
     WC_TRY(wc_batcher_usable(batcher));
-    return wc_store_says(&batcher->store, next(batcher, timeout_ns, batch));
+    return wc_store_report(&batcher->store, next(batcher, timeout_ns, batch));
 }

@@ -24,7 +24,7 @@ static size_t control_size(const wc_shelf *shelf) {
     return sizeof(wc_pool_control) + shelf->shape.sets * sizeof(wc_set_control);
 }
 
-static const wc_store_kind kind = {{"pool", sizeof(wc_store_body)}, control_size};
+static const wc_store_kind kind = {{"pool", sizeof(wc_store_body)}, "layout", control_size};
 
 static void let_go(wcast_pool *pool) {
     if (atomic_fetch_sub(&pool->references, 1) > 1)
@@ -107,7 +107,7 @@ wcast_status wcast_pool_attach(const char *name, int64_t timeout_ns, wcast_pool 
 
 static wcast_status usable(const wcast_pool *pool) {
     WC_REQUIRE(pool);
-    return wc_store_says(&pool->store, wc_segment_usable(&pool->store.segment));
+    return wc_store_report(&pool->store, wc_segment_usable(&pool->store.segment));
 }
 
 wcast_status wcast_pool_describe(wcast_pool *pool, wcast_pool_info *info) {
@@ -121,7 +121,7 @@ wcast_status wcast_pool_describe(wcast_pool *pool, wcast_pool_info *info) {
 
 wcast_status wcast_pool_pin(wcast_pool *pool, wcast_device device) {
     WC_TRY(usable(pool));
-    return wc_store_says(&pool->store, wc_store_pin(&pool->store, device));
+    return wc_store_report(&pool->store, wc_store_pin(&pool->store, device));
 }
 
 static wcast_status prepare_holding(const wcast_pool *pool, const wcast_buffer_set **set) {
@@ -142,7 +142,7 @@ wcast_status wcast_pool_acquire(wcast_pool *pool, int64_t timeout_ns,
                                 const wcast_buffer_set **set) {
     wc_hold_id id;
     WC_TRY(prepare_holding(pool, set));
-    WC_TRY(wc_store_says(&pool->store, wc_hold_acquire(&pool->store, timeout_ns, &id)));
+    WC_TRY(wc_store_report(&pool->store, wc_hold_acquire(&pool->store, timeout_ns, &id)));
     *set = hand_out(pool, id);
     return WCAST_OK;
 }
@@ -150,7 +150,7 @@ wcast_status wcast_pool_acquire(wcast_pool *pool, int64_t timeout_ns,
 wcast_status wcast_pool_redeem(wcast_pool *pool, uint64_t ticket, const wcast_buffer_set **set) {
     wc_hold_id id;
     WC_TRY(prepare_holding(pool, set));
-    WC_TRY(wc_store_says(&pool->store, wc_hold_redeem(&pool->store, ticket, &id)));
+    WC_TRY(wc_store_report(&pool->store, wc_hold_redeem(&pool->store, ticket, &id)));
     *set = hand_out(pool, id);
     return WCAST_OK;
 }
@@ -166,7 +166,8 @@ wcast_status wcast_pool_close(wcast_pool *pool) {
     if (!pool || !pool->store.segment.locks.open)
         return WCAST_OK;
     wc_segment *segment = &pool->store.segment;
-    wcast_status status = wc_store_says(&pool->store, wc_store_drain(&pool->store, WCAST_FOREVER));
+    wcast_status status =
+        wc_store_report(&pool->store, wc_store_drain(&pool->store, WCAST_FOREVER));
     wc_baton_drop(segment, &segment->header->owner);
     wc_roster_retire(segment);
     let_go(pool);
@@ -177,7 +178,7 @@ wcast_status wcast_buffer_set_send(const wcast_buffer_set *set, uint64_t *ticket
     WC_REQUIRE(set && ticket);
     const wcast_pool *pool = ((const held_set *)set)->pool;
     WC_TRY(usable(pool));
-    return wc_store_says(&pool->store, wc_hold_send(&pool->store, set->index, ticket));
+    return wc_store_report(&pool->store, wc_hold_send(&pool->store, set->index, ticket));
 }
 
 /* Also an upload's completion, which the store's close waits for. */
@@ -205,14 +206,14 @@ wcast_status wcast_buffer_set_upload(const wcast_buffer_set *set, const wcast_te
     wcast_status status = wc_store_copy(store, &copy);
     if (status != WCAST_OK)
         end_use(held, false);
-    return wc_store_says(store, status);
+    return wc_store_report(store, status);
 }
 
 wcast_status wcast_buffer_set_flush(const wcast_buffer_set *set, int64_t timeout_ns) {
     WC_REQUIRE(set);
     wcast_pool *pool = ((const held_set *)set)->pool;
     WC_TRY(usable(pool));
-    return wc_store_says(&pool->store, wc_store_drain(&pool->store, timeout_ns));
+    return wc_store_report(&pool->store, wc_store_drain(&pool->store, timeout_ns));
 }
 
 void wcast_buffer_set_release(const wcast_buffer_set *set) {

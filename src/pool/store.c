@@ -70,7 +70,7 @@ static wcast_status read_catalogue(wc_store *store) {
     const catalogue *list = (const void *)store->mapping.base;
     uint64_t count = list->count, size_bytes = store->mapping.size_bytes;
     uint64_t at = sizeof *list + count * sizeof *list->shapes;
-    if (count == 0 || count > WCAST_MAX_LABELS || at > size_bytes)
+    if (count == 0 || count > WC_MAX_SHELVES || at > size_bytes)
         return fail_damaged(store);
     store->shelves = calloc(count, sizeof *store->shelves);
     if (!store->shelves)
@@ -109,12 +109,13 @@ static wcast_status locate_shelves(wc_store *store) {
 
 static wcast_status match_shelves(const wc_store *store, const wc_shelf *shelves, uint32_t count) {
     if (count != store->shelf_count)
-        return wc_fail(WCAST_ERR_MISMATCH, "it has %u labels", store->shelf_count);
+        return wc_fail(WCAST_ERR_MISMATCH, "it has %u %ss", store->shelf_count,
+                       store->kind->shelf_noun);
     for (const wc_shelf *was = store->shelves, *now = shelves; now < shelves + count;
          was++, now++) {
         if (strcmp(was->shape.name, now->shape.name) != 0)
-            return wc_fail(WCAST_ERR_MISMATCH, "it has label \"%s\" in place of \"%s\"",
-                           was->shape.name, now->shape.name);
+            return wc_fail(WCAST_ERR_MISMATCH, "it has %s \"%s\" in place of \"%s\"",
+                           store->kind->shelf_noun, was->shape.name, now->shape.name);
         WC_TRY(wc_layout_match(&was->layout, &now->layout));
         if (was->shape.sets != now->shape.sets || was->shape.rows != now->shape.rows)
             return wc_fail(WCAST_ERR_MISMATCH, "the number or size of its buffers differs");

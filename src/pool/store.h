@@ -1,5 +1,5 @@
-/* What a pool and a batcher are both made of: a segment, and one part that holds shelves of equal
- * buffer sets. The part is never replaced, so nobody has a successor's memory to follow.
+/* Shared buffers for an object to manage as it likes: a segment, and one part that holds shelves of
+ * equal buffer sets. The part is never replaced, so nobody has a successor's memory to follow.
  *
  *     catalogue | each shelf's control block | each shelf's sets, pinned on demand */
 #ifndef WC_POOL_STORE_H
@@ -9,13 +9,14 @@
 #include "shm/roster.h"
 
 #include <pthread.h>
-#include <weightcast/batcher.h>
 
 enum { WC_ROLE_STORE_OWNER = 1, WC_ROLE_STORE_USER };
 
+enum { WC_MAX_SHELVES = 256, WC_MAX_SHELF_NAME = 127 };
+
 /* A shelf's line in the catalogue. */
 typedef struct wc_shelf_shape {
-    char name[WCAST_MAX_LABEL_NAME + 1];
+    char name[WC_MAX_SHELF_NAME + 1];
     uint32_t sets;
     uint32_t rows; /* the first dimension of every tensor, or 0 if they have none in common */
     uint64_t table_size_bytes;
@@ -41,6 +42,7 @@ static_assert(sizeof(wc_store_body) == 16, "shared layout");
 
 typedef struct wc_store_kind {
     wc_kind segment;
+    const char *shelf_noun; /* what its users call a shelf, for messages */
     /* The size of a shelf's control block; 0 if the shelf cannot be this kind's. */
     size_t (*control_size)(const wc_shelf *shelf);
 } wc_store_kind;
@@ -75,7 +77,7 @@ static inline char *wc_store_set(const wc_store *store, const wc_shelf *shelf, u
 }
 
 /* Names the object in a failure's message. */
-static inline wcast_status wc_store_says(const wc_store *store, wcast_status status) {
+static inline wcast_status wc_store_report(const wc_store *store, wcast_status status) {
     if (status == WCAST_OK)
         return status;
     return wc_about(status, store->kind->segment.name, wc_path_name(&store->segment.path));
