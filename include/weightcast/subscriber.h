@@ -61,6 +61,9 @@ typedef struct wcast_snapshot {
     const wcast_tensor *tensors; /* row-major, aligned to 64 bytes, in the order of creation */
     size_t count;
     const char *meta; /* the JSON that it was published with, or NULL */
+    const void *data; /* the stretch of memory in which the tensors lie */
+    size_t size_bytes;
+    bool is_only_slot; /* so nothing can be published until it is released */
 } wcast_snapshot;
 
 typedef enum wcast_route {

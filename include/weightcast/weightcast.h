@@ -13,5 +13,6 @@
 #include "shard.h"
 #include "subscriber.h"
 #include "tensor.h"
+#include "window.h"
 
 #endif

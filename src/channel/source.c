@@ -34,6 +34,18 @@ void wc_source_release(wc_source *source) {
     free(source);
 }
 
+static void measure(wcast_snapshot *snapshot) {
+    const char *begin = snapshot->tensors[0].data, *end = begin;
+    for (size_t i = 0; i < snapshot->count; i++) {
+        const char *first = snapshot->tensors[i].data;
+        const char *past = first + wcast_tensor_size(&snapshot->tensors[i]);
+        begin = first < begin ? first : begin;
+        end = past > end ? past : end;
+    }
+    snapshot->data = begin;
+    snapshot->size_bytes = (size_t)(end - begin);
+}
+
 /* The slot is new to the source, or has been given back and added again. Nobody holds its view. */
 static wcast_status describe(wc_source *source, const char *prefix, uint32_t slot) {
     const wc_arena *arena = &source->arena;
@@ -44,7 +56,9 @@ static wcast_status describe(wc_source *source, const char *prefix, uint32_t slo
     char *base = arena->slots[slot].base;
     size_t count = wc_layout_describe(&arena->layout, prefix, base, arena->device, tensors);
     free((void *)view->snapshot.tensors);
-    view->snapshot = (wcast_snapshot){.tensors = tensors, .count = count};
+    view->snapshot = (wcast_snapshot){
+        .tensors = tensors, .count = count, .is_only_slot = arena->shape.slot_count == 1};
+    measure(&view->snapshot);
     view->source = source;
     view->base = base;
     return WCAST_OK;
@@ -72,13 +86,19 @@ wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t 
     return WCAST_OK;
 }
 
+void wc_snapshot_retain(const wcast_snapshot *snapshot) {
+    wc_source *source = ((const struct wc_view *)snapshot)->source;
+    wc_channel_pin_slot(source->arena.channel, wc_snapshot_slot(snapshot));
+    atomic_fetch_add(&source->references, 1);
+}
+
 wcast_status wcast_snapshot_release(const wcast_snapshot *snapshot, void *stream) {
     const struct wc_view *view = (const struct wc_view *)snapshot;
     if (!view || wc_segment_usable(&view->source->arena.channel->segment) != WCAST_OK)
         return WCAST_OK;
     wc_source *source = view->source;
     wc_channel *channel = source->arena.channel;
-    uint32_t slot = (uint32_t)(view - source->views);
+    uint32_t slot = wc_snapshot_slot(snapshot);
     if (source->queue)
         WC_TRY(wc_about(source->gpu->submit(source->queue, stream, NULL, NULL,
                                             wc_channel_unpinner(channel, slot)),

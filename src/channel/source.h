@@ -28,4 +28,16 @@ void wc_source_release(wc_source *source);
 wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t slot,
                                 const wcast_snapshot **snapshot);
 
+static inline wc_arena *wc_snapshot_arena(const wcast_snapshot *snapshot) {
+    return &((const struct wc_view *)snapshot)->source->arena;
+}
+
+static inline uint32_t wc_snapshot_slot(const wcast_snapshot *snapshot) {
+    const struct wc_view *view = (const struct wc_view *)snapshot;
+    return (uint32_t)(view - view->source->views);
+}
+
+/* Holds a snapshot once more, so that it takes one more release. */
+void wc_snapshot_retain(const wcast_snapshot *snapshot);
+
 #endif

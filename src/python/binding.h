@@ -39,6 +39,7 @@ bool wcpy_add_inspect(PyObject *module);
 bool wcpy_add_batcher(PyObject *module);
 bool wcpy_add_pool(PyObject *module);
 bool wcpy_add_pin(PyObject *module);
+bool wcpy_add_window(PyObject *module);
 bool wcpy_add_publisher(PyObject *module);
 bool wcpy_add_subscriber(PyObject *module);
 bool wcpy_add_reducer(PyObject *module);
@@ -120,8 +121,29 @@ PyObject *wcpy_pin_new(const wcast_snapshot *snapshot);
 /* If `owner` is a Pin, tells it that the caller of __dlpack__ has named this stream. */
 void wcpy_pin_note_reader(PyObject *owner, void *stream);
 
-/* The first of the tensors that lies in a pinned slot, or NULL. */
+/* The snapshot of a Pin that this process made. */
+const wcast_snapshot *wcpy_pin_snapshot(PyObject *pin);
+
+/* The first of the tensors that lies in a pinned slot or a read-only window, or NULL. */
 const wcast_tensor *wcpy_first_pinned(const wcast_tensor *tensors, size_t count);
+
+/* window.c */
+
+/* The same for windows alone. */
+const wcast_tensor *wcpy_first_shown(const wcast_tensor *tensors, size_t count);
+
+/* The same for one stretch of memory. */
+static inline const wcast_tensor *wcpy_first_within(const wcast_tensor *tensors, size_t count,
+                                                    const void *data, size_t size_bytes) {
+    for (size_t i = 0; i < count; i++)
+        if ((uintptr_t)tensors[i].data - (uintptr_t)data < size_bytes)
+            return &tensors[i];
+    return NULL;
+}
+
+/* subscriber.c */
+
+extern PyTypeObject *wcpy_subscriber_type;
 
 /* handle.c: a library handle that threads, signal handlers and forked children cannot misuse. */
 

@@ -14,7 +14,6 @@
 typedef struct pinned {
     struct pinned *next;
     const wcast_snapshot *snapshot;
-    uintptr_t begin, end; /* its tensors' memory */
     wcpy_standin standin;
     wcast_device device;
     void *stream; /* what the release must follow */
@@ -106,19 +105,6 @@ void wcpy_pin_note_reader(PyObject *owner, void *stream) {
             slot->stream = WCAST_ALL_STREAMS;
 }
 
-static void measure(pinned *slot) {
-    slot->begin = UINTPTR_MAX;
-    for (size_t i = 0; i < slot->snapshot->count; i++) {
-        const wcast_tensor *tensor = &slot->snapshot->tensors[i];
-        uintptr_t begin = (uintptr_t)tensor->data;
-        uintptr_t end = begin + wcast_tensor_size(tensor);
-        if (begin < end && begin < slot->begin)
-            slot->begin = begin;
-        if (begin < end && end > slot->end)
-            slot->end = end;
-    }
-}
-
 PyObject *wcpy_pin_new(const wcast_snapshot *snapshot) {
     pinned *slot = PyMem_Malloc(sizeof *slot);
     pin_object *self = slot ? (pin_object *)PyType_GenericAlloc(pin_type, 0) : NULL;
@@ -131,17 +117,25 @@ PyObject *wcpy_pin_new(const wcast_snapshot *snapshot) {
                      .snapshot = snapshot,
                      .device = snapshot->tensors[0].device,
                      .generation = wcpy_generation()};
-    measure(slot);
     self->slot = all = slot;
     release_abandoned();
     return (PyObject *)self;
 }
 
 const wcast_tensor *wcpy_first_pinned(const wcast_tensor *tensors, size_t count) {
-    for (const pinned *slot = all; slot; slot = slot->next)
-        for (size_t i = 0; i < count; i++)
-            if ((uintptr_t)tensors[i].data >= slot->begin && (uintptr_t)tensors[i].data < slot->end)
-                return &tensors[i];
+    const wcast_tensor *found = wcpy_first_shown(tensors, count);
+    for (const pinned *slot = all; slot && !found; slot = slot->next)
+        found = wcpy_first_within(tensors, count, slot->snapshot->data, slot->snapshot->size_bytes);
+    return found;
+}
+
+const wcast_snapshot *wcpy_pin_snapshot(PyObject *pin) {
+    if (Py_TYPE(pin) != pin_type)
+        wcpy_raise("InvalidTypeError", "expected a Pin, not %R", (PyObject *)Py_TYPE(pin));
+    else if (((pin_object *)pin)->slot->generation != wcpy_generation())
+        wcpy_raise("Error", "the snapshot belongs to the parent of this forked process");
+    else
+        return ((pin_object *)pin)->slot->snapshot;
     return NULL;
 }
 
@@ -152,15 +146,21 @@ static void pin_dealloc(PyObject *self) {
 }
 
 static PyObject *pin_view(PyObject *self, PyObject *argument) {
-    pinned *slot = ((pin_object *)self)->slot;
     size_t index = 0;
-    if (!wcpy_to_count(argument, &index))
+    const wcast_snapshot *snapshot = wcpy_pin_snapshot(self);
+    if (!snapshot || !wcpy_to_count(argument, &index))
         return NULL;
-    if (slot->generation != wcpy_generation())
-        return wcpy_raise("Error", "the snapshot belongs to the parent of this forked process");
-    if (index >= slot->snapshot->count)
+    if (index >= snapshot->count)
         return wcpy_raise("InvalidError", "the snapshot has no tensor %zu", index);
-    return wcpy_view_new(&slot->snapshot->tensors[index], true, self);
+    return wcpy_view_new(&snapshot->tensors[index], true, self);
+}
+
+static PyObject *pin_is_on_host(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(((pin_object *)self)->slot->device == WCAST_HOST);
+}
+
+static PyObject *pin_is_only_slot(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(((pin_object *)self)->slot->snapshot->is_only_slot);
 }
 
 static PyObject *is_pinned(PyObject *Py_UNUSED(module), PyObject *address) {
@@ -180,7 +180,7 @@ static PyObject *expect_fork(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
 static void before_fork(void) {
     for (pinned *slot = is_forking ? all : NULL; slot; slot = slot->next)
         if (slot->device == WCAST_HOST && !slot->is_abandoned)
-            wcpy_standin_make(&slot->standin, slot->begin, slot->end);
+            wcpy_standin_make(&slot->standin, slot->snapshot->data, slot->snapshot->size_bytes);
 }
 
 static void after_fork_in_parent(void) {
@@ -199,7 +199,13 @@ static PyMethodDef functions[] = {
     {0},
 };
 static PyMethodDef methods[] = {{"view", pin_view, METH_O, NULL}, {0}};
-static PyType_Slot slots[] = {{Py_tp_dealloc, pin_dealloc}, {Py_tp_methods, methods}, {0}};
+static PyGetSetDef properties[] = {
+    {.name = "is_on_host", .get = pin_is_on_host},
+    {.name = "is_only_slot", .get = pin_is_only_slot},
+    {0},
+};
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, pin_dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, properties}, {0}};
 static PyType_Spec spec = {"weightcast._native.Pin", sizeof(pin_object), 0, WCPY_TYPE_FLAGS, slots};
 
 bool wcpy_add_pin(PyObject *module) {

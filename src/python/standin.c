@@ -5,12 +5,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-void wcpy_standin_make(wcpy_standin *standin, uintptr_t begin, uintptr_t end) {
-    if (standin->copy || begin >= end)
+void wcpy_standin_make(wcpy_standin *standin, const void *data, size_t size_bytes) {
+    if (standin->copy || size_bytes == 0)
         return;
-    uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    uintptr_t begin = (uintptr_t)data, page = (uintptr_t)sysconf(_SC_PAGESIZE);
     standin->pages = (char *)(begin - begin % page);
-    standin->size_bytes = (begin % page + (end - begin) + page - 1) / page * page;
+    standin->size_bytes = (begin % page + size_bytes + page - 1) / page * page;
     char *copy =
         mmap(NULL, standin->size_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (copy == MAP_FAILED)

@@ -17,7 +17,7 @@ typedef struct wcpy_standin {
 } wcpy_standin;
 
 /* Before a fork: copies the pages under these addresses, unless it has already. */
-void wcpy_standin_make(wcpy_standin *standin, uintptr_t begin, uintptr_t end);
+void wcpy_standin_make(wcpy_standin *standin, const void *data, size_t size_bytes);
 
 /* In the child. Without a copy it makes the pages unreadable: a crash beats a torn version. */
 void wcpy_standin_install(wcpy_standin *standin);

@@ -8,7 +8,7 @@ typedef struct subscriber_object {
     int64_t step;       /* of the last version read, by a pull or a snapshot */
 } subscriber_object;
 
-static PyTypeObject *subscriber_type;
+PyTypeObject *wcpy_subscriber_type;
 
 static wcast_status close_subscriber(void *subscriber) {
     return wcast_subscriber_close(subscriber);
@@ -31,7 +31,8 @@ static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments)
     options.subset = subset;
     wcast_subscriber *subscriber = NULL;
     wcast_status status = WCPY_BLOCKING(&call, wcast_subscriber_open(name, &options, &subscriber));
-    PyObject *self = wcpy_leave_opened(&call, status, subscriber_type, &kind, name, subscriber);
+    PyObject *self =
+        wcpy_leave_opened(&call, status, wcpy_subscriber_type, &kind, name, subscriber);
     if (self)
         ((subscriber_object *)self)->timeout_ns = timeout_ns;
     return self;
@@ -275,5 +276,5 @@ static PyType_Spec spec = {"weightcast._native.Subscriber", sizeof(subscriber_ob
                            WCPY_TYPE_FLAGS, slots};
 
 bool wcpy_add_subscriber(PyObject *module) {
-    return wcpy_add_type(module, &spec, wcpy_handle_type, &subscriber_type);
+    return wcpy_add_type(module, &spec, wcpy_handle_type, &wcpy_subscriber_type);
 }

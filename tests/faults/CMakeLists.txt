@@ -1,3 +1,4 @@
 # Kill, stop and failure sweeps of the channel. sweep.cmake has the harness.
 
 weightcast_sweep(faults SOURCES cast.c channel.c owner.c HOST 400 SIM 20)
+weightcast_sweep(window_faults SOURCES cast.c window.c HOST 150)

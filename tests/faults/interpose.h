@@ -64,6 +64,8 @@
 #define lstat(...) STEP_OR(-1, EIO, lstat, __VA_ARGS__)
 #define madvise(...) STEP_OR(-1, EINVAL, madvise, __VA_ARGS__)
 #define mmap(...) STEP_OR(MAP_FAILED, ENOMEM, mmap, __VA_ARGS__)
+#define mprotect(...) STEP_OR(-1, ENOMEM, mprotect, __VA_ARGS__)
+#define mremap(...) STEP_OR(MAP_FAILED, ENOMEM, mremap, __VA_ARGS__)
 #define munmap(...) STEP(munmap, __VA_ARGS__)
 #define open(...) STEP_OR(-1, EMFILE, open, __VA_ARGS__)
 #define opendir(...) STEP_OR(NULL, EMFILE, opendir, __VA_ARGS__)
