@@ -161,12 +161,24 @@ void wc_arena_drop_removed(wc_arena *arena) {
             wc_memory_close(&arena->slots[slot]);
 }
 
+/* Readers choose their route by the slots that they first meet, so if other processes can map
+ * those, they must be able to map a new one too. */
+static bool is_out_of_reach(const wc_arena *arena, uint32_t slot) {
+    const wc_offer *offers = arena->header->offers;
+    uint64_t others = wc_arena_slots(arena);
+    return others && offers[wc_lowest_bit(others)].has_handle && !offers[slot].has_handle;
+}
+
 wcast_status wc_arena_add_slot(wc_arena *arena, uint32_t slot, const char *remedy) {
     wc_arena_header *header = arena->header;
     wc_memory_site site = site_of(arena, slot);
     wc_memory_close(&arena->slots[slot]);
     atomic_store(&header->changing, slot + 1);
     wcast_status status = wc_memory_create(&arena->slots[slot], &site, remedy);
+    if (status == WCAST_OK && is_out_of_reach(arena, slot)) {
+        status = wc_fail(WCAST_ERR_DEVICE, "it cannot be shared: %s", wcast_last_error());
+        wc_memory_close(&arena->slots[slot]);
+    }
     if (status == WCAST_OK)
         atomic_fetch_or(&header->present, wc_bit(slot));
     atomic_store(&header->changing, 0);

@@ -3,6 +3,12 @@
 
 #include <unistd.h>
 
+#ifdef TEST_CUDA
+#include <gpusim.h>
+#else
+#define gpusim_set(name, value)
+#endif
+
 enum { MAX_VERSIONS = 256 };
 
 /* Only one process runs at a time, so it needs no lock. */
@@ -24,6 +30,10 @@ uint64_t versions_published(void) {
 void forget_versions(void) {
     notes()->published = 0;
     memset(notes()->stamps, 0, sizeof notes()->stamps);
+}
+
+void forbid_orphaned_memory(void) {
+    gpusim_set("ORPHAN_FAULTS", 1);
 }
 
 /* A step is an attempt's number, and says what the version changed in the one before it. */
@@ -53,13 +63,13 @@ wcast_status learner_create(learner *self, wcast_device memory, uint32_t slots) 
     options.memory = memory;
     options.slots = slots;
     options.timeout_ns = 0;
-    self->weights = payload_create(test_device());
+    *self = (learner){.weights = payload_create(test_device())};
     return opened(self, wcast_publisher_create(CHANNEL, self->weights.tensors, PAYLOAD_TENSORS,
                                                &options, &self->publisher));
 }
 
 wcast_status learner_attach(learner *self) {
-    self->weights = payload_create(test_device());
+    *self = (learner){.weights = payload_create(test_device())};
     return opened(self, wcast_publisher_attach(CHANNEL, 0, &self->publisher));
 }
 
@@ -67,9 +77,10 @@ static wcast_publish_options attempt(learner *self, unsigned mask) {
     uint64_t stamp = ++notes()->attempts;
     CHECK(stamp < MAX_VERSIONS);
     notes()->changes[stamp] = mask;
-    wcast_publish_options options = payload_change(&self->weights, mask, stamp);
+    wcast_publish_options options = payload_change(&self->weights, mask & PAYLOAD_ALL, stamp);
     options.step = (int64_t)stamp;
-    options.timeout_ns = 0;
+    options.keep = mask & AND_KEEP;
+    options.timeout_ns = self->timeout_ns;
     return options;
 }
 
@@ -144,8 +155,13 @@ wcast_status actor_open(actor *self, wcast_device device, int64_t timeout_ns) {
 }
 
 wcast_status actor_pull(actor *self) {
+    return actor_pull_number(self, 0);
+}
+
+wcast_status actor_pull_number(actor *self, uint64_t number) {
     wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
     options.timeout_ns = 0;
+    options.version = number;
     uint64_t before = self->held.number;
     wcast_status status = wcast_subscriber_pull(self->subscriber, self->weights.tensors,
                                                 PAYLOAD_TENSORS, &options, &self->held);
@@ -154,7 +170,7 @@ wcast_status actor_pull(actor *self) {
     status = wcast_subscriber_flush(self->subscriber, WCAST_FOREVER);
     if (status != WCAST_OK)
         return status;
-    CHECK(self->held.number >= before);
+    CHECK(number ? self->held.number == number : self->held.number >= before);
     check_version(self->weights.tensors, self->held);
     return WCAST_OK;
 }

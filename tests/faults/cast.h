@@ -9,13 +9,15 @@
 typedef struct learner {
     wcast_publisher *publisher;
     payload weights;
+    int64_t timeout_ns; /* of its publishes and releases; 0 when it is opened */
 } learner;
 
-/* None of a learner's calls waits for another process. */
+/* Neither waits for another process. */
 wcast_status learner_create(learner *self, wcast_device memory, uint32_t slots);
 wcast_status learner_attach(learner *self);
 
-/* Both change the tensors in `mask`, and flush. */
+/* Both change the tensors in `mask`, and flush. With this bit in it, the version is kept. */
+enum { AND_KEEP = PAYLOAD_ALL + 1 };
 wcast_status learner_publish(learner *self, unsigned mask);
 wcast_status learner_publish_in_place(learner *self, unsigned mask);
 
@@ -40,6 +42,9 @@ wcast_status actor_pull(actor *self);
 /* Pulls until it holds the newest version, which a mirror may take a while to bring. */
 wcast_status actor_catch_up(actor *self);
 
+/* Pulls that version, be it older than the one held, without waiting; and checks the result. */
+wcast_status actor_pull_number(actor *self, uint64_t number);
+
 void actor_close(actor *self);
 
 /* Fails unless the tensors hold that version, whole. If nobody has read the version yet, the one
@@ -51,5 +56,8 @@ uint64_t versions_published(void);
 
 /* For a scene whose channel has gone: the next one counts from 1. */
 void forget_versions(void);
+
+/* On the simulator, makes it an error for this process to touch a dead owner's device memory. */
+void forbid_orphaned_memory(void);
 
 #endif

@@ -7,12 +7,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#ifdef TEST_CUDA
-#include <gpusim.h>
-#else
-#define gpusim_set(name, value)
-#endif
-
 enum { OWNER_READY, HAS_READ };
 enum { SLOTS = 3 };
 
@@ -20,7 +14,7 @@ static const wcast_tensor other_tensor = {.name = "other", .dtype = WCAST_FLOAT3
 
 /* Reads what there is, as a process might that starts at any moment. */
 static void watch(actor *reader, wcast_device device) {
-    gpusim_set("ORPHAN_FAULTS", 1);
+    forbid_orphaned_memory();
     wcast_status status = reader->subscriber ? WCAST_OK : actor_open(reader, device, 0);
     if (status == WCAST_OK)
         status = actor_pull(reader);
@@ -282,7 +276,7 @@ static void read_from_the_doomed(void) {
     actor self = {.weights = payload_create(test_device())};
     wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
     options.timeout_ns = 0;
-    gpusim_set("ORPHAN_FAULTS", 1);
+    forbid_orphaned_memory();
     wcast_status status = wcast_subscriber_open(CHANNEL, &options, &self.subscriber);
     if (status == WCAST_OK) {
         status = actor_pull(&self);

@@ -1,5 +1,6 @@
 /* Learners and actors run flat out while one after another is killed and started again. SOAK_SEED
  * decides who dies and after how much work; the instruction at which it does is left to chance. */
+#include "channel/idle.h"
 #include "faults/payload.h"
 #include "faults/usage.h"
 
@@ -16,12 +17,19 @@ enum {
     KILLS_PER_MASSACRE = 200,
     HANG_SECONDS = 120,
     NUMBER_BITS = 40,
-    MAX_FILES = 6 /* of a channel and its mirror: the segment, and two parts during a take-over */
+    MOST_KEPT = 2,
+    /* A slot for each pin, kept version and claim, and the head's; twice in a take-over or with a
+     * mirror; and their segments and arenas. One leaked file in ten kills soon passes it. */
+    MAX_FILES = 2 * (2 * WORKERS + MOST_KEPT + 2) + 6
 };
+
+typedef enum slot_plan { FIXED, GROWING, SINGLE } slot_plan;
 
 static struct board {
     _Atomic bool ending;
+    _Atomic bool finishing; /* the owner is to close, and then to wait for its kill */
     _Atomic uint64_t stamps, publishes, reads;
+    _Atomic uint64_t reads_by_number, slots_given_back;
     _Atomic uint64_t progress[WORKERS];
     _Atomic uint64_t newest; /* read by anyone: part of the channel's id, and the number */
     _Atomic uint64_t buried; /* the same, when the whole job was last killed */
@@ -31,6 +39,7 @@ typedef struct worker {
     int index;
     uint64_t random;
     bool alone; /* the channel's only publisher, which can therefore publish in part */
+    slot_plan slots;
 } worker;
 
 static bool is_ending(void *unused) {
@@ -52,11 +61,43 @@ static bool went_well(wcast_status status) {
     return status == WCAST_OK;
 }
 
+static bool must_close(const worker *self) {
+    return board->ending || (self->index == 0 && board->finishing);
+}
+
+/* Releases the oldest kept versions, be they a predecessor's or the other learner's, which may
+ * release them first. Now and then it lets the free slots go too. */
+static void tidy_up(worker *self, wcast_publisher *publisher) {
+    wcast_kept kept;
+    if (!went_well(wcast_publisher_kept(publisher, &kept)))
+        return;
+    if (next_random(&self->random) % 16 == 0) {
+        backdate_slots(publisher);
+        wake_suppliers(publisher);
+    }
+    for (size_t i = 0; i + MOST_KEPT <= kept.count; i++) {
+        wcast_status status = wcast_publisher_release(publisher, kept.versions[i], WCAST_FOREVER);
+        if (status != WCAST_ERR_NOT_FOUND)
+            went_well(status);
+    }
+}
+
+static void count_removals(const wcast_publisher *publisher, uint64_t *counted) {
+    const wc_arena_header *header = publisher->writer.arena.header;
+    uint64_t removals = atomic_load(&header->removals);
+    board->slots_given_back += removals - *counted;
+    *counted = removals;
+}
+
 static void publish_until_the_end(worker *self, wcast_publisher *publisher, payload *weights) {
-    for (uint64_t last = 0, number; !board->ending;) {
+    uint64_t removals = atomic_load(&publisher->writer.arena.header->removals);
+    for (uint64_t last = 0, number; !must_close(self);) {
         unsigned mask = self->alone && last ? 1 + next_random(&self->random) % 7 : PAYLOAD_ALL;
         wcast_publish_options options = payload_change(weights, mask, ++board->stamps);
         options.timeout_ns = WCAST_FOREVER;
+        options.keep = self->slots == GROWING && next_random(&self->random) % 8 == 0;
+        if (options.keep)
+            tidy_up(self, publisher);
         if (!went_well(wcast_publisher_publish(publisher, weights->tensors, PAYLOAD_TENSORS,
                                                &options, &number)))
             continue;
@@ -64,14 +105,20 @@ static void publish_until_the_end(worker *self, wcast_publisher *publisher, payl
         last = number;
         board->publishes++;
         board->progress[self->index]++;
+        if (self->index == 0)
+            count_removals(publisher, &removals);
     }
     CHECK_OK(wcast_publisher_close(publisher));
+    while (!board->ending)
+        usleep(1000);
 }
 
-/* One restart in four brings another count of slots, and so replaces the arena. */
+/* One restart in four of a fixed count brings another count, and so replaces the arena. */
 static void own(worker *self, payload *weights) {
+    uint32_t fixed = next_random(&self->random) % 4 ? 3 : 5;
     wcast_publisher *publisher;
-    CHECK_OK(payload_own(weights, next_random(&self->random) % 4 ? 3 : 5, &publisher));
+    CHECK_OK(
+        payload_own(weights, self->slots == FIXED ? fixed : self->slots == SINGLE, &publisher));
     publish_until_the_end(self, publisher, weights);
 }
 
@@ -119,6 +166,28 @@ static bool read_once(worker *self, wcast_subscriber *subscriber, payload *weigh
     return true;
 }
 
+/* Reads a kept version, and holds it through a read of the newest, so that slots must be added. It
+ * may have been released since it was listed, and a mirror may not have it. */
+static bool read_beside_kept(worker *self, wcast_subscriber *subscriber, payload *weights,
+                             wcast_version *held, wcast_version *last) {
+    wcast_kept kept;
+    const wcast_snapshot *snapshot;
+    if (!went_well(wcast_subscriber_kept(subscriber, &kept)) || kept.count == 0)
+        return false;
+    uint64_t number = kept.versions[next_random(&self->random) % kept.count];
+    wcast_status status =
+        wcast_subscriber_snapshot_of(subscriber, number, WCAST_FOREVER, &snapshot);
+    if (status == WCAST_ERR_NOT_FOUND || !went_well(status))
+        return false;
+    usleep(next_random(&self->random) % 100);
+    bool has_read = read_once(self, subscriber, weights, held, last);
+    CHECK_EQ(snapshot->version.number, number);
+    CHECK_EQ(payload_read(snapshot->tensors), snapshot->version.step);
+    CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+    board->reads_by_number++;
+    return has_read;
+}
+
 static void act(worker *self, payload *weights) {
     wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
     options.device = weights->tensors[0].device;
@@ -126,8 +195,9 @@ static void act(worker *self, payload *weights) {
     wcast_subscriber *subscriber;
     CHECK_OK(wcast_subscriber_open(CHANNEL, &options, &subscriber));
     for (wcast_version held = {0}, last = {0}; !board->ending;) {
+        bool by_number = self->slots == GROWING && next_random(&self->random) % 2;
         if (went_well(wcast_subscriber_wait(subscriber, NULL, WCAST_FOREVER, NULL)) &&
-            read_once(self, subscriber, weights, &held, &last)) {
+            (by_number ? read_beside_kept : read_once)(self, subscriber, weights, &held, &last)) {
             board->reads++;
             board->progress[self->index]++;
         }
@@ -171,7 +241,7 @@ static void skip_without_the_device(void) {
         skip("the workers would have no GPU");
 }
 
-static void soak(bool alone, long kills) {
+static void soak(bool alone, slot_plan slots, long kills) {
     skip_without_the_device(); /* asked in a child, as this process must not start CUDA */
     uint64_t random = (uint64_t)setting("SOAK_SEED", 1);
     board = mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -179,7 +249,7 @@ static void soak(bool alone, long kills) {
     pid_t pids[WORKERS] = {0};
     for (long done = 0, victim = 0;; done++) {
         for (int i = 0; i < WORKERS; i++)
-            pids[i] = pids[i] ? pids[i] : start((worker){i, next_random(&random), alone});
+            pids[i] = pids[i] ? pids[i] : start((worker){i, next_random(&random), alone, slots});
         if (done % KILLS_PER_ROLL_CALL == 0 || done == kills)
             call_the_roll();
         if (done == kills)
@@ -188,7 +258,9 @@ static void soak(bool alone, long kills) {
             await_count(&board->reads, next_random(&random) % 8);
             victim = (long)(next_random(&random) % WORKERS);
         }
-        usleep(next_random(&random) % 1000);
+        /* An owner that finishes on a GPU leaves its last version in host memory. */
+        board->finishing = victim == 0 && next_random(&random) % 2;
+        usleep(next_random(&random) % (board->finishing ? 5000 : 1000));
         bool everyone = done % KILLS_PER_MASSACRE == KILLS_PER_MASSACRE / 4;
         for (int i = 0; i < WORKERS; i++) {
             if (everyone || i == victim) {
@@ -196,19 +268,28 @@ static void soak(bool alone, long kills) {
                 pids[i] = 0;
             }
         }
+        board->finishing = false;
         board->buried = everyone ? board->newest : board->buried;
     }
     board->ending = true;
     for (int i = 0; i < WORKERS; i++)
         join_child(pids[i]);
-    printf("     %ld kills, %" PRIu64 " publishes, %" PRIu64 " reads checked\n", kills,
-           (uint64_t)board->publishes, (uint64_t)board->reads);
+    printf("     %ld kills, %" PRIu64 " publishes, %" PRIu64 " reads checked, %" PRIu64
+           " by number, %" PRIu64 " slots given back\n",
+           kills, (uint64_t)board->publishes, (uint64_t)board->reads,
+           (uint64_t)board->reads_by_number, (uint64_t)board->slots_given_back);
+    CHECK(slots != GROWING || (board->reads_by_number > 0 && board->slots_given_back > 0));
 }
 
-TEST(a_learner_and_three_actors_are_killed_at_random) {
-    soak(true, setting("SOAK_KILLS", 200) / 2);
-}
+/* The six runs share SOAK_KILLS. */
+#define SOAKS(name, slots, share)                                                                  \
+    TEST(a_learner_and_three_actors_are_killed_##name) {                                           \
+        soak(true, slots, setting("SOAK_KILLS", 400) / (share));                                   \
+    }                                                                                              \
+    TEST(two_learners_and_two_actors_are_killed_##name) {                                          \
+        soak(false, slots, setting("SOAK_KILLS", 400) / (share));                                  \
+    }
 
-TEST(two_learners_and_two_actors_are_killed_at_random) {
-    soak(false, setting("SOAK_KILLS", 200) / 2);
-}
+SOAKS(while_slots_come_and_go, GROWING, 4)
+SOAKS(with_a_fixed_count_of_slots, FIXED, 8)
+SOAKS(with_a_single_slot, SINGLE, 8)
