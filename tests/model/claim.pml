@@ -1,5 +1,6 @@
 /* The protocol of src/channel/control.h: two publishers that take turns and commit from a
  * completion thread, two readers whose unpins come late, and a death at any step.
+ * The count of slots is fixed and nothing is kept; slots.pml has the rest.
  * Each statement is one access to shared memory. The #ifdefs are faults that SPIN must find. */
 
 #define SLOTS 3
@@ -17,6 +18,7 @@ byte holds[2], newest[2];
 chan in_flight[2] = [2] of {byte, byte};
 
 bool dead[4]; /* publishers, then readers */
+byte killed = NOBODY, threads_ended;
 byte claims;
 
 inline drop_hold(me) {
@@ -27,6 +29,12 @@ inline drop_hold(me) {
         :: else
         fi
     }
+}
+
+/* The process counts as dead once both its threads have ended. */
+inline end_thread() {
+    threads_ended++;
+    dead[me] = threads_ended == 2
 }
 
 proctype publisher(byte me) {
@@ -43,10 +51,7 @@ end:    do
                claims++
            }
 look:
-#if defined(PINS_BEFORE_HEAD)
-           taken = writing; taken = taken | pins[0]; taken = taken | pins[1];
-           taken = taken | BIT(head_slot);
-#elif defined(HEAD_BEFORE_MARKS)
+#ifdef HEAD_BEFORE_MARKS
            taken = BIT(head_slot); taken = taken | writing;
            taken = taken | pins[0]; taken = taken | pins[1];
 #else
@@ -66,15 +71,22 @@ look:
                :: taken == 7 && (writing | BIT(head_slot) | pins[0] | pins[1]) != 7 -> goto look
                fi;
                taken = 0;
+               writing = writing | BIT(slot)
+           }
+           atomic { /* these readers do not need step 4's second look, but it may find their pins */
+               if
+               :: (pins[0] | pins[1]) & BIT(slot) ->
+                  writing = writing & ~BIT(slot); slot = 0; goto look
+               :: else
+               fi;
                assert(slot != head_slot);
-               writing = writing | BIT(slot);
                content[slot] = TORN;
                newest[me]++;
                in_flight[me] ! slot, newest[me];
                slot = 0
            }
         od
-    } unless { dead[me] }
+    } unless { d_step { killed == me; end_thread(); taken = 0; slot = 0; newest[me] = 0 } }
 }
 
 proctype completion(byte me) {
@@ -89,7 +101,7 @@ end:    do
            d_step { writing = writing & ~BIT(slot); slot = 0; version = 0 }
            drop_hold(me)
         od
-    } unless { dead[me] }
+    } unless { d_step { killed == me; end_thread(); slot = 0; version = 0 } }
 }
 
 /* Pins up to `reads` versions, holding them together, and reads each just before its unpin. */
@@ -123,7 +135,12 @@ proctype reader(byte me; byte reads) {
            }
         :: reads == 0 && pins[me] == 0 -> break
         od
-    } unless { dead[2 + me] }
+    } unless {
+        d_step {
+            killed == 2 + me; dead[killed] = true;
+            reads = 0; slot = 0; version = 0; held[0] = 0; held[1] = 0; held[2] = 0
+        }
+    }
 }
 
 init {
@@ -132,9 +149,9 @@ init {
         run reader(0, 2); run reader(1, 1)
     }
     if
-    :: dead[0] = true
-    :: dead[2] = true
-    :: dead[3] = true
+    :: killed = 0
+    :: killed = 2
+    :: killed = 3
     :: skip
     fi
 }

@@ -1,6 +1,7 @@
 /* A relay's soft pin, as in src/channel/control.h and send_newest in src/relay/step.c. With two
  * slots the publisher must take back the one that is being sent. The relay may stall for good in
- * mid-send, which must not stop the publisher, and must never vouch for a slot that changed.
+ * mid-send, which must not stop the publisher, and must never vouch for a slot that changed,
+ * or that was given back.
  * Each statement is one access to shared memory. The #ifdefs are faults that SPIN must find. */
 
 #define CLAIMS 4
@@ -35,6 +36,16 @@ active proctype publisher() {
        content[slot] = TORN;
        content[slot] = head_version + 1;
        d_step { head_slot = slot; head_version++; soft = 0 }
+    :: head_version <= CLAIMS -> /* gives the other slot back, unless it is being sent */
+#ifdef GIVE_BACK_SOFT_FIRST
+       soft = soft_pins; soft = soft | pins;
+#else
+       soft = pins; soft = soft | soft_pins;
+#endif
+       if
+       :: !((soft | pins) & BIT(1 - head_slot)) -> content[1 - head_slot] = TORN
+       :: else
+       fi
     :: else -> break
     od
 }
