@@ -29,7 +29,7 @@ struct wcast_batcher {
 /* Fails for NULL, and for a handle that came through fork. */
 static inline wcast_status wc_batcher_usable(const wcast_batcher *batcher) {
     WC_REQUIRE(batcher);
-    return wc_store_says(&batcher->store, wc_segment_usable(&batcher->store.segment));
+    return wc_store_report(&batcher->store, wc_segment_usable(&batcher->store.segment));
 }
 
 static inline wc_shelf *wc_served_shelf(const wc_served *served) {

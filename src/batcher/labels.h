@@ -5,6 +5,8 @@
 
 #include "pool/store.h"
 
+#include <weightcast/batcher.h>
+
 enum { WC_FIELD_INPUT = 1U << 8, WC_FIELD_REPLY = 1U << 9 };
 
 /* Fills in the shape and layout of zeroed shelves. The caller frees the layouts in any case. */
