@@ -24,14 +24,13 @@ static void draw(void) {
                 cli_bytes((double)line.total_bytes).text);
 }
 
-bool cli_progress_begin(const char *verb, size_t total_bytes) {
+void cli_progress_begin(const char *verb, size_t total_bytes) {
     if (!isatty(STDERR_FILENO))
-        return false;
+        return;
     line.verb = verb;
     line.done_bytes = 0;
     line.total_bytes = total_bytes;
     draw();
-    return true;
 }
 
 void cli_progress_add(size_t size_bytes) {

@@ -2,11 +2,10 @@
 #ifndef CLI_PROGRESS_H
 #define CLI_PROGRESS_H
 
-#include <stdbool.h>
 #include <stddef.h>
 
-/* Returns whether the line is shown. With no total it has only the verb. */
-bool cli_progress_begin(const char *verb, size_t total_bytes);
+/* With no total, the line has only the verb. */
+void cli_progress_begin(const char *verb, size_t total_bytes);
 
 /* Does nothing unless a line is shown. */
 void cli_progress_add(size_t size_bytes);

@@ -10,22 +10,19 @@
 #include "cli/stop.h"
 #include "cli/summary.h"
 
-enum { PAGE_BYTES = 4096 };
-
-/* A publish is one call, and nearly all of its time goes to the disk. So for a watcher the files
- * are first read into the page cache, where progress can be seen. */
-static bool show_reading(const cli_checkpoint *checkpoint) {
-    if (!cli_progress_begin("reading", checkpoint->size_bytes))
-        return true;
-    for (size_t i = 0; i < checkpoint->file_count; i++) {
-        const cli_mapping *file = &checkpoint->files[i].mapping;
-        for (size_t at = 0; at < file->size && cli_may_go_on(); at += PAGE_BYTES) {
-            (void)*(const volatile char *)(file->bytes + at);
-            cli_progress_add(PAGE_BYTES);
-        }
+/* About a hundredth at a time, so that progress shows and a signal is answered. */
+static bool write_tensors(wcast_publisher *publisher, const cli_checkpoint *checkpoint) {
+    for (size_t first = 0, end = 0; first < checkpoint->count; first = end) {
+        size_t size_bytes = 0;
+        while (end < checkpoint->count && size_bytes <= checkpoint->size_bytes / 100)
+            size_bytes += wcast_tensor_size(&checkpoint->tensors[end++]);
+        if (!cli_may_go_on() ||
+            !cli_ok(wcast_publisher_write(publisher, &checkpoint->tensors[first], NULL, end - first,
+                                          NULL)))
+            return false;
+        cli_progress_add(size_bytes);
     }
-    cli_progress_begin("publishing", 0);
-    return cli_may_go_on();
+    return true;
 }
 
 static bool publish(wcast_publisher *publisher, const cli_checkpoint *checkpoint,
@@ -35,9 +32,10 @@ static bool publish(wcast_publisher *publisher, const cli_checkpoint *checkpoint
     bool ok = cli_metadata_read(&found, checkpoint->files, checkpoint->file_count, stderr);
     options.step = version->step = found.step;
     options.meta = found.meta;
-    ok = ok && show_reading(checkpoint) &&
-         cli_ok(wcast_publisher_publish(publisher, checkpoint->tensors, checkpoint->count, &options,
-                                        &version->number)) &&
+    cli_progress_begin("reading", checkpoint->size_bytes);
+    ok = ok && cli_ok(wcast_publisher_begin(publisher, &options)) &&
+         write_tensors(publisher, checkpoint) &&
+         cli_ok(wcast_publisher_commit(publisher, &version->number)) &&
          cli_ok(wcast_publisher_flush(publisher, WCAST_FOREVER));
     cli_progress_end();
     free(found.meta);

@@ -82,7 +82,8 @@ void write_checkpoint(const char *path, const char *metadata, const char *names)
                 i, i + 1);
     CHECK(fputc('}', out) == '}' && fclose(out) == 0);
     char *bytes = make_checkpoint(header, count, &size);
-    memcpy(bytes + size - count, names, count);
+    for (size_t i = 0; i < count; i++)
+        bytes[size - count + i] = names[i];
     write_file(path, bytes, size);
     free(bytes);
     free(header);

@@ -221,14 +221,12 @@ def test_a_successor_that_cannot_keep_the_value_is_refused(name, options, cause)
         assert fresh.value().tolist() == [0] * 3
 
 
-@pytest.mark.gpu
-def test_a_successor_on_a_gpu_does_not_drop_a_value_on_the_host(name):
-    places.gpu(0)
+def test_a_successor_on_a_gpu_does_not_drop_a_value_on_the_host(name, gpu_for_slots):
     with RunningState(name, full(7)):
         worker = RunningState.attach(name)
     with worker:
         with pytest.raises(weightcast.MismatchError, match="host memory"):
-            RunningState(name, full(0), memory="cuda")
+            RunningState(name, full(0), memory=gpu_for_slots)
         assert worker.value().tolist() == [7] * 3
 
 
