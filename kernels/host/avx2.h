@@ -78,6 +78,17 @@ WC_VECTOR void wc_copy_line(void *dst, const void *src, bool stream) {
     wc_store_32_bytes((char *)dst + 32, high, stream);
 }
 
+WC_VECTOR __m256i wc_equal_halves(const void *a, const void *b) {
+    return _mm256_cmpeq_epi16(_mm256_loadu_si256(a), _mm256_loadu_si256(b));
+}
+
+/* Packing works within each 128-bit lane, and the permutation undoes that. */
+WC_VECTOR uint32_t wc_line_changes(const void *a, const void *b) {
+    __m256i equal = _mm256_packs_epi16(wc_equal_halves(a, b),
+                                       wc_equal_halves((const char *)a + 32, (const char *)b + 32));
+    return ~(uint32_t)_mm256_movemask_epi8(_mm256_permute4x64_epi64(equal, 0xd8));
+}
+
 WC_VECTOR void wc_stream_fence(void) {
     _mm_sfence();
 }

@@ -79,6 +79,10 @@ WC_VECTOR void wc_copy_line(void *dst, const void *src, bool stream) {
     wc_store_line(dst, _mm512_loadu_si512(src), stream);
 }
 
+WC_VECTOR uint32_t wc_line_changes(const void *a, const void *b) {
+    return _mm512_cmpneq_epi16_mask(_mm512_loadu_si512(a), _mm512_loadu_si512(b));
+}
+
 WC_VECTOR void wc_stream_fence(void) {
     _mm_sfence();
 }

@@ -20,6 +20,11 @@ typedef struct wc_isa {
 
     /* The sum of the squares of scale * x, for dense floats, in an order that all sets share. */
     double (*sum_squares)(const char *floats, uint64_t count, wcast_dtype dtype, double scale);
+
+    /* One piece's share of the patches in patch.h. */
+    size_t (*make_patch)(uint8_t *patch, const char *now, const char *base, size_t size_bytes);
+    bool (*apply_patch)(char *now, const char *base, size_t size_bytes, const uint8_t *patch,
+                        size_t patch_bytes, bool stream);
 } wc_isa;
 
 extern const wc_isa wc_isa_skylake, wc_isa_avx512, wc_isa_avx2, wc_isa_neon, wc_isa_portable;

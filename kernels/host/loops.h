@@ -6,8 +6,10 @@
 #include "kernels/host/average_loops.h"
 #include "kernels/host/copy_loops.h"
 #include "kernels/host/fold_loops.h"
+#include "kernels/host/patch_loops.h"
 
 #define WC_ISA_LOOPS                                                                               \
-    .copy = copy_runs, .fold = fold_runs, .average = average_runs, .sum_squares = sum_squares
+    .copy = copy_runs, .fold = fold_runs, .average = average_runs, .sum_squares = sum_squares,     \
+    .make_patch = make_patch, .apply_patch = apply_patch
 
 #endif

@@ -56,6 +56,17 @@ WC_VECTOR void wc_copy_line(void *dst, const void *src, bool stream) {
     vst1q_u8_x4(dst, vld1q_u8_x4(src));
 }
 
+WC_VECTOR uint32_t wc_line_changes(const void *a, const void *b) {
+    static const uint16_t bits[8] = {1, 2, 4, 8, 16, 32, 64, 128};
+    uint32_t changes = 0;
+    for (size_t i = 0; i < 4; i++) {
+        uint16x8_t equal = vceqq_u16(vld1q_u16((const uint16_t *)a + 8 * i),
+                                     vld1q_u16((const uint16_t *)b + 8 * i));
+        changes |= (uint32_t)vaddvq_u16(vbicq_u16(vld1q_u16(bits), equal)) << 8 * i;
+    }
+    return changes;
+}
+
 WC_VECTOR void wc_stream_fence(void) {
 }
 

@@ -97,11 +97,16 @@ static inline bool wc_same_version(const wcast_version *a, const wcast_version *
  * has no such version to be had. It waits only for a publisher that wants that very slot. */
 wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint32_t *slot);
 
-/* Lists the kept versions in rising order, and returns how many there are. */
+/* List the versions in those slots, or the kept ones, in rising order, and return how many. */
+size_t wc_arena_list(const wc_arena *arena, uint64_t slots, uint64_t numbers[WCAST_MAX_SLOTS]);
 size_t wc_arena_kept(const wc_arena *arena, uint64_t numbers[WCAST_MAX_SLOTS]);
 
 /* Fails with WCAST_ERR_NOT_FOUND, listing the versions that can be had. */
 wcast_status wc_arena_fail_missing(const wc_arena *arena, uint64_t number);
+
+/* A version after which unchanged tensors are the same in these two, or 0. */
+uint64_t wc_arena_common_ancestor(const wc_arena *arena, const wcast_version *held,
+                                  const wcast_version *wanted);
 
 /* Marks with `action` the tensors that changed after version `since`, and the rest WC_SKIP. */
 void wc_arena_select_changed(const wc_arena *arena, uint64_t since, uint8_t action,

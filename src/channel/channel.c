@@ -119,13 +119,18 @@ size_t wc_channel_own_pins(wc_channel *channel, uint32_t slot) {
 
 /* A claim reads the pins and then the soft pins, so it finds the slot in one of them. */
 void wc_channel_soften(wc_channel *channel, uint32_t slot) {
-    atomic_store(&channel->segment.entry->words[WC_WORD_SOFT_PINS], wc_bit(slot));
+    atomic_fetch_or(&channel->segment.entry->words[WC_WORD_SOFT_PINS], wc_bit(slot));
     wc_channel_unpin(channel, slot);
 }
 
-/* Pairs with the clearing in a claim: if this comes first, so did every read of the slot. */
-bool wc_channel_unpin_soft(wc_channel *channel) {
-    return atomic_exchange(&channel->segment.entry->words[WC_WORD_SOFT_PINS], 0) != 0;
+/* It writes, and so pairs with the clearing in a claim: if this comes first, so did every read of
+ * the slot. */
+bool wc_channel_holds_soft(wc_channel *channel, uint32_t slot) {
+    return atomic_fetch_or(&channel->segment.entry->words[WC_WORD_SOFT_PINS], 0) & wc_bit(slot);
+}
+
+void wc_channel_unpin_soft(wc_channel *channel, uint32_t slot) {
+    atomic_fetch_and(&channel->segment.entry->words[WC_WORD_SOFT_PINS], ~wc_bit(slot));
 }
 
 static uint64_t union_of(const wc_channel *channel, int word) {

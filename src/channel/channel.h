@@ -52,11 +52,13 @@ void wc_channel_unpin(wc_channel *channel, uint32_t slot);
 /* How many pins this handle has on the slot. */
 size_t wc_channel_own_pins(wc_channel *channel, uint32_t slot);
 
-/* Trades a pin for a soft one, which never makes a publisher wait. One for each handle. */
+/* Trades a pin for a soft one, which never makes a publisher wait. Soft pins are not counted. */
 void wc_channel_soften(wc_channel *channel, uint32_t slot);
 
-/* Drops the soft pin. False if a publisher has taken the slot, so that what was read is void. */
-bool wc_channel_unpin_soft(wc_channel *channel);
+/* False if a publisher has taken the slot, so that what was read from it is void. */
+bool wc_channel_holds_soft(wc_channel *channel, uint32_t slot);
+
+void wc_channel_unpin_soft(wc_channel *channel, uint32_t slot);
 
 /* The slots that anyone pins, the dead included, and those under a soft pin. */
 uint64_t wc_channel_pins(const wc_channel *channel);

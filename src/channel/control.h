@@ -26,7 +26,8 @@
  * takes the head off it before step 1, and its readers wait while it is marked.
  *
  * A relay reads for as long as a network takes, so after c it trades its pin for a soft one. A
- * publisher with no other slot clears that and writes, and the relay discards what it read. */
+ * publisher that has no other slot, and can add none, clears that and writes, and the relay
+ * discards what it read. */
 #ifndef WC_CHANNEL_CONTROL_H
 #define WC_CHANNEL_CONTROL_H
 

@@ -13,48 +13,26 @@ struct wc_keeper {
     pthread_t thread;
     _Atomic bool stopping;
     uint64_t answered; /* requests */
-
-    wc_writer mirror;
-    wc_queue *queue;
-    WC_ARRAY(uint8_t) selection;
-    const char *from;
-    char *to;
+    wc_mirror mirror;
 };
 
 static wc_path mirror_path(const wc_arena *source) {
     return wc_path_companion(&source->channel->segment.path, WC_HOST_MIRROR);
 }
 
-static bool is_behind(const wc_channel *mirror, const wc_arena *source) {
-    wcast_version newest = wc_arena_newest(source);
-    return newest.number != 0 && (newest.number != wc_channel_version(mirror) ||
-                                  newest.channel_id != atomic_load(&mirror->control->id));
-}
-
 static wcast_status open_mirror(wc_keeper *keeper) {
     const wc_arena *source = keeper->source;
-    wcast_device device = source->device;
-    wc_path path = mirror_path(source);
+    wc_control *control = source->channel->control;
+    wc_mirror_plan plan = {
+        .path = mirror_path(source),
+        .lineage = wc_lineage_of(source->channel),
+        .arena = {.layout = &source->layout, .slot_count = source->shape.slot_count},
+        .copier = source->device};
     wc_wait wait = wc_wait_for(WCAST_SECOND);
-    WC_TRY(keeper->gpu->adopt_thread(device));
-    WC_TRY(wc_reserve(keeper->selection, source->layout.count));
-    WC_TRY(keeper->gpu->queue_create(device, &keeper->queue));
-    wc_writer_plan plan = {.arena = {.layout = &source->layout,
-                                     .slot_count = wc_mirror_slot_count(source->shape.slot_count)}};
-    WC_TRY(wc_writer_create(&keeper->mirror, &path, &plan, &wait));
-    /* A snapshot may have kept this mirror from an earlier channel of the same name. */
-    wc_control *mirror = keeper->mirror.channel->control;
-    if (atomic_load(&mirror->id) != atomic_load(&source->channel->control->id))
-        atomic_store(&mirror->head, wc_head(0, WC_NO_SLOT));
-    atomic_store(&source->channel->control->mirrored, source->shape.serial);
+    WC_TRY(keeper->gpu->adopt_thread(source->device));
+    WC_TRY(wc_mirror_open(&keeper->mirror, &plan, &wait));
+    atomic_store(&control->mirrored, source->shape.serial);
     return WCAST_OK;
-}
-
-static void close_mirror(wc_keeper *keeper) {
-    if (keeper->queue)
-        keeper->gpu->queue_destroy(keeper->queue);
-    keeper->queue = NULL;
-    wc_writer_close(&keeper->mirror, false);
 }
 
 static void give_up(wc_keeper *keeper, wcast_status status) {
@@ -63,74 +41,80 @@ static void give_up(wc_keeper *keeper, wcast_status status) {
     snprintf(control->mirror_message, sizeof control->mirror_message, "%s", wcast_last_error());
     atomic_store(&control->mirror_status, status);
     atomic_fetch_add(&control->mirror_failures, 1);
-    close_mirror(keeper);
+    wc_mirror_close(&keeper->mirror, false);
 }
 
-/* Plain copies run on the GPU's copy engine, and so leave its cores to the learner. */
-static wcast_status enqueue_changed(wc_queue *queue, void *context) {
-    const wc_keeper *keeper = context;
-    for (wc_span span = {0};
-         wc_layout_next_span(&keeper->source->layout, keeper->selection.at, WC_COPY, &span);)
-        WC_TRY(keeper->gpu->enqueue_copy(queue, keeper->to + span.offset,
-                                         keeper->from + span.offset, span.size_bytes));
-    return WCAST_OK;
-}
-
-/* Selects what the source changed after a version that the mirror has, if it came from there. */
-static void select_since(wc_keeper *keeper, wcast_version held, wcast_version wanted) {
-    uint64_t since = held.channel_id == wanted.channel_id ? held.number : 0;
-    wc_arena_select_changed(keeper->source, since, WC_COPY, keeper->selection.at);
-}
-
-static wcast_status fill(wc_keeper *keeper, wc_claim *claim, uint32_t slot) {
-    wc_arena *arena = &keeper->mirror.arena;
-    claim->version = wc_arena_label(keeper->source, slot);
-    WC_RANGE("mirror", arena->channel->name, claim->version.number);
-    select_since(keeper, wc_arena_newest(arena), claim->version);
-    wc_arena_stamp(arena, claim->version.number, keeper->selection.at);
-    select_since(keeper, claim->stale, claim->version);
-    keeper->from = keeper->source->slots[slot].base;
-    keeper->to = claim->memory->base;
-    WC_TRY(keeper->gpu->submit(keeper->queue, WC_OWN_STREAM, enqueue_changed, keeper,
-                               (wc_completion){0}));
-    wc_wait wait = wc_wait_firmly();
-    return keeper->gpu->drain(keeper->queue, &wait);
-}
-
-/* Claims before it pins, so that a slow reader of the mirror never holds up the learner. */
-static wcast_status forward(wc_keeper *keeper) {
-    wc_wait wait = wc_wait_for(WC_WAIT_SLICE_NS);
-    wc_claim *claim;
-    WC_TRY(wc_writer_begin(&keeper->mirror, &wait));
-    wcast_status status = wc_writer_claim(&keeper->mirror, &wait, &claim);
-    wc_writer_end(&keeper->mirror);
-    WC_TRY(status);
-    wc_memory_reach(claim->memory, keeper->source->device); /* pins it, if it can be */
-    uint32_t slot;
-    status = wc_arena_pin(keeper->source, 0, &wait, &slot);
-    if (slot != WC_NO_SLOT) {
-        status = fill(keeper, claim, slot);
-        wc_channel_unpin(keeper->source->channel, slot);
+/* The versions that the source keeps, and those that the mirror's readers pin there. */
+static wcast_kept list_wanted(const wc_arena *source) {
+    const wc_segment *segment = &source->channel->segment;
+    uint64_t slots = atomic_load(&source->channel->control->kept);
+    for (size_t i = 0, count = wc_roster_size(segment); i < count; i++) {
+        const wc_entry *entry = &segment->header->roster[i];
+        if (atomic_load(&entry->words[WC_WORD_ROUTE]) == WCAST_ROUTE_HOST_MIRROR)
+            slots |= atomic_load(&entry->words[WC_WORD_PINS]);
     }
-    wc_claim_finish(claim, slot != WC_NO_SLOT && status == WCAST_OK);
+    wcast_kept wanted;
+    wanted.count = wc_arena_list(source, slots, wanted.versions);
+    return wanted;
+}
+
+/* Copies that very version, or else the newest. After a timeout a slot may stay claimed. */
+static wcast_status forward(wc_keeper *keeper, uint64_t number, bool or_later, wc_wait *wait) {
+    wc_arena *source = keeper->source;
+    wc_mirror *mirror = &keeper->mirror;
+    WC_TRY(wc_mirror_claim(mirror, number, wait));
+    wc_memory_reach(mirror->claim->memory, source->device); /* pins it, if it can be */
+    uint32_t slot;
+    WC_TRY(wc_arena_pin(source, or_later ? 0 : number, wait, &slot));
+    if (slot == WC_NO_SLOT) /* its single slot may take longer to write than the wait allows */
+        return or_later && wc_mirror_upcoming(source) ? WCAST_ERR_TIMEOUT : WCAST_OK;
+    wcast_kept wanted = list_wanted(source);
+    wcast_status status = wc_mirror_copy(mirror, source, slot,
+                                         wc_kept_has(&wanted, wc_arena_label(source, slot).number));
+    wc_channel_unpin(source->channel, slot);
     return status;
 }
 
-/* Does one thing that is due. Returns the bell to sleep on if there was none, and else NULL. */
+/* The list is read after the head, so it lacks whatever was released to make room for that. */
+static wcast_status catch_up(wc_keeper *keeper, bool has_readers) {
+    wc_mirror *mirror = &keeper->mirror;
+    wc_wait wait = wc_wait_for(WC_WAIT_SLICE_NS);
+    uint64_t upcoming = wc_mirror_upcoming(keeper->source);
+    wcast_kept wanted = list_wanted(keeper->source);
+    WC_TRY(wc_mirror_keep_only(mirror, &wanted, &wait));
+    if (!has_readers)
+        return WCAST_OK;
+    if (upcoming > wc_mirror_newest(mirror))
+        WC_TRY(forward(keeper, upcoming, true, &wait));
+    for (size_t i = 0; i < wanted.count; i++)
+        if (!wc_mirror_has(mirror, wanted.versions[i]))
+            WC_TRY(forward(keeper, wanted.versions[i], false, &wait));
+    return WCAST_OK;
+}
+
+/* Does what is due. Returns the bell to sleep on, or NULL if more is due at once. */
 static wc_bell *serve(wc_keeper *keeper) {
     wc_control *control = keeper->source->channel->control;
-    const wc_channel *mirror = keeper->mirror.channel;
+    wc_mirror *mirror = &keeper->mirror;
     uint64_t requests = atomic_load(&control->mirror_requests);
     bool asked = requests != keeper->answered;
     keeper->answered = requests;
-    if (!(mirror ? wc_roster_any(&mirror->segment, WC_ROLE_READER) : asked))
+    if (!wc_mirror_is_open(mirror)) {
+        wcast_status status = asked ? open_mirror(keeper) : WCAST_OK;
+        if (status != WCAST_OK)
+            give_up(keeper, status);
         return &control->mirror_bell;
-    if (mirror && !is_behind(mirror, keeper->source))
-        return &control->published;
-    wcast_status status = mirror ? forward(keeper) : open_mirror(keeper);
-    if (status != WCAST_OK && !(mirror && status == WCAST_ERR_TIMEOUT))
+    }
+    bool has_readers = wc_roster_any(&mirror->writer.channel->segment, WC_ROLE_READER);
+    wcast_status status = catch_up(keeper, has_readers);
+    if (status == WCAST_ERR_TIMEOUT)
+        return NULL;
+    wc_mirror_abandon(mirror);
+    /* The mirror has as many slots as the source, so it is full only by a list that is out of date.
+     */
+    if (status != WCAST_OK && status != WCAST_ERR_LIMIT)
         give_up(keeper, status);
-    return NULL;
+    return has_readers ? &control->published : &control->mirror_bell;
 }
 
 static void *keep(void *argument) {
@@ -141,9 +125,9 @@ static void *keep(void *argument) {
         if (bell)
             wc_wait_on(&wait, bell, "work");
     }
-    if (keeper->mirror.channel)
+    if (wc_mirror_is_open(&keeper->mirror))
         serve(keeper);
-    close_mirror(keeper);
+    wc_mirror_close(&keeper->mirror, false);
     return NULL;
 }
 
@@ -174,7 +158,6 @@ void wc_keeper_stop(wc_keeper *keeper) {
     wc_bell_ring(&control->mirror_bell);
     wc_bell_ring(&control->published);
     pthread_join(keeper->thread, NULL);
-    free(keeper->selection.at);
     free(keeper);
 }
 
@@ -182,7 +165,7 @@ void wc_keeper_stop(wc_keeper *keeper) {
 static wcast_status await_mirror(const wc_arena *source, wc_wait *wait, wc_channel **mirror) {
     wc_control *control = source->channel->control;
     uint64_t failures = atomic_load(&control->mirror_failures);
-    wcast_version wanted = wc_arena_newest(source);
+    uint64_t wanted = wc_mirror_upcoming(source);
     wc_path path = mirror_path(source);
     for (;;) {
         bool orphaned = wc_arena_is_orphaned(source);
@@ -191,9 +174,8 @@ static wcast_status await_mirror(const wc_arena *source, wc_wait *wait, wc_chann
             if (status != WCAST_OK && status != WCAST_ERR_NOT_FOUND)
                 return status;
         }
-        if (*mirror && (orphaned || !is_behind(*mirror, source) ||
-                        (atomic_load(&(*mirror)->control->id) == wanted.channel_id &&
-                         wc_channel_version(*mirror) >= wanted.number)))
+        if (*mirror &&
+            (orphaned || wc_channel_version(*mirror) >= wanted || !wc_mirror_upcoming(source)))
             return WCAST_OK;
         if (orphaned)
             return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");

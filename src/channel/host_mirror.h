@@ -1,17 +1,15 @@
-/* The copy of a GPU channel that its owner keeps in pinned host memory, for subscribers that
- * cannot map the slots. It is a channel of its own, a companion, with the same version numbers.
- * Nothing is allocated until one asks for it, and nothing is copied while none reads it. */
+/* The mirror of a GPU channel that its owner keeps in pinned host memory, for subscribers that
+ * cannot map the slots. Nothing is allocated until one asks for it, and nothing is copied while
+ * none reads it.
+ *
+ * It holds the newest version and the kept ones. One of its readers asks for any other by pinning
+ * that in the channel itself, and the mirror then keeps it for as long as the pin lasts. */
 #ifndef WC_CHANNEL_HOST_MIRROR_H
 #define WC_CHANNEL_HOST_MIRROR_H
 
-#include "channel/writer.h"
+#include "channel/mirror.h"
 
 typedef struct wc_keeper wc_keeper;
-
-/* A mirror claims a slot before it knows that there is a version to copy, so it needs a second. */
-static inline uint32_t wc_mirror_slot_count(uint32_t of_source) {
-    return of_source == 1 ? WC_GROWING : of_source;
-}
 
 /* For the owner of slots on a GPU: starts the thread that answers requests. */
 wcast_status wc_keeper_start(wc_arena *source, wc_keeper **keeper);

@@ -107,6 +107,24 @@ static wcast_status make_arena(wc_writer *writer, const wc_writer_plan *plan) {
     return WCAST_OK;
 }
 
+static bool is_companion(const wc_channel *channel) {
+    return strchr(channel->name, WC_COMPANION_MARK) != NULL;
+}
+
+/* A reader may have kept the mirror from an earlier job of the same name. Where the mirror has the
+ * name itself, that job's last version stays for its actors until there is a new one. */
+void wc_writer_adopt(wc_writer *writer, wc_lineage lineage) {
+    wc_control *control = writer->channel->control;
+    if (atomic_load(&control->id) != lineage.id) {
+        atomic_store(&control->full_due, 1);
+        atomic_store(&control->kept, 0);
+        if (is_companion(writer->channel))
+            atomic_store(&control->head, wc_head(0, WC_NO_SLOT));
+        atomic_store(&control->id, lineage.id);
+    }
+    atomic_store(&control->inherited, lineage.inherited);
+}
+
 /* Newcomers are kept from the last run's version first, since making slots may take seconds. */
 static wcast_status install_arena(wc_writer *writer, const wc_writer_plan *plan) {
     wc_control *control = writer->channel->control;
@@ -120,6 +138,8 @@ static wcast_status install_arena(wc_writer *writer, const wc_writer_plan *plan)
     wcast_status status = make_arena(writer, plan);
     if (status != WCAST_OK)
         atomic_store(&control->inherited, inherited);
+    else if (plan->lineage.id)
+        wc_writer_adopt(writer, plan->lineage);
     remove_other_arenas(writer->channel);
     wc_channel_reroute(writer->channel);
     return status;
@@ -131,7 +151,7 @@ static wcast_status own(wc_writer *writer, const wc_writer_plan *plan, wc_wait *
     wc_writer_end(writer);
     WC_TRY(status);
     WC_TRY(wc_supply_start(writer));
-    if (!writer->arena.shape.on_gpu || strchr(writer->channel->name, WC_COMPANION_MARK))
+    if (!writer->arena.shape.on_gpu || is_companion(writer->channel))
         return WCAST_OK;
     writer->evacuates = !plan->furnish;
     return wc_keeper_start(&writer->arena, &writer->keeper);

@@ -19,12 +19,13 @@ static wcast_status try_pin(wcast_subscriber *subscriber, uint64_t number, wc_wa
         wc_arena *arena = arena_of(subscriber);
         uint64_t head = atomic_load(&arena->channel->control->head);
         if (subscriber->route.kind != WCAST_ROUTE_NONE)
-            WC_TRY(wc_arena_pin(arena, number, wait, slot));
-        if (*slot == WC_NO_SLOT && !wc_arena_is_current(arena))
+            WC_TRY(wc_route_pin(&subscriber->route, number, wait, slot));
+        if (*slot == WC_NO_SLOT && wc_route_is_stale(&subscriber->route, subscriber->home, false))
             continue;
         if (*slot == WC_NO_SLOT || number != 0)
-            return *slot == WC_NO_SLOT && number != 0 ? wc_arena_fail_missing(arena, number)
-                                                      : WCAST_OK;
+            return *slot == WC_NO_SLOT && number != 0
+                       ? wc_arena_fail_missing(wc_route_catalogue(&subscriber->route), number)
+                       : WCAST_OK;
         wcast_version version = wc_arena_label(arena, *slot);
         if (wc_subscriber_accepts(subscriber, &version))
             return WCAST_OK;
@@ -77,15 +78,6 @@ wcast_status wcast_subscriber_check_shards(wcast_subscriber *subscriber,
     return wc_subscriber_report(subscriber, check(subscriber, tensors, shards, count));
 }
 
-/* Tensors that have not changed after this version are the same in both. Stamps say nothing of a
- * version that the arena has yet to see, as a mirror may. */
-static uint64_t common_ancestor(const wc_arena *arena, const wcast_version *held,
-                                const wcast_version *wanted) {
-    if (held->channel_id != wanted->channel_id || held->number > wc_channel_version(arena->channel))
-        return 0;
-    return held->number < wanted->number ? held->number : wanted->number;
-}
-
 /* Copies from a pinned slot what differs from *held, and sees to the unpinning. Unless the version
  * was asked for by number, a newer one that is held stays. */
 static wcast_status copy_from(wcast_subscriber *subscriber, uint32_t slot,
@@ -104,7 +96,7 @@ static wcast_status copy_from(wcast_subscriber *subscriber, uint32_t slot,
     wc_transfer transfer = {.memory = &arena->slots[slot],
                             .stream = options->stream,
                             .completion = wc_channel_unpinner(arena->channel, slot)};
-    uint64_t since = common_ancestor(arena, held, &version);
+    uint64_t since = wc_arena_common_ancestor(arena, held, &version);
     if (!wc_arena_all_changed(arena, since)) {
         wc_arena_select_changed(arena, since, WC_COPY, subscriber->selection.at);
         transfer.selection = subscriber->selection.at;
@@ -234,7 +226,7 @@ static wcast_status list_kept(wcast_subscriber *subscriber, wcast_kept *kept) {
     WC_REQUIRE(kept);
     wc_wait wait = wc_wait_for(subscriber->options.timeout_ns);
     WC_TRY(wc_subscriber_refresh(subscriber, true, &wait));
-    kept->count = wc_arena_kept(arena_of(subscriber), kept->versions);
+    kept->count = wc_arena_kept(wc_route_catalogue(&subscriber->route), kept->versions);
     return WCAST_OK;
 }
 

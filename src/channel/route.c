@@ -30,14 +30,18 @@ static wcast_status switch_to(wc_route *route, wc_channel *mirror, wcast_device 
     status = wc_layout_match(&route->source->arena.layout, &source->arena.layout);
     if (status == WCAST_OK)
         status = wc_arena_map(&source->arena, device);
-    wc_source_release(status == WCAST_OK ? route->source : source);
-    if (status == WCAST_OK)
-        route->source = source;
-    return status;
+    if (status != WCAST_OK) {
+        wc_source_release(source);
+        return status;
+    }
+    route->origin = route->source;
+    route->source = source;
+    return WCAST_OK;
 }
 
-/* A relay never reads a GPU's mirror, since that could be the one that it fills. Nobody reads one
- * whose id is not the channel's: it still holds an earlier job's versions. */
+/* Switches to the mirror that a relay keeps on that GPU, if there is one. A relay itself does not,
+ * since it might then read the very mirror that it fills. A mirror whose id is not the channel's is
+ * left over from an earlier job of the same name, and is passed over. */
 static bool use_gpu_mirror(wc_route *route, const wc_channel *home, wcast_device device,
                            const char *uuid) {
     wc_path path = wc_path_companion(&home->segment.path, uuid);
@@ -119,13 +123,15 @@ wcast_status wc_route_choose(wc_route *route, wc_channel *home, wcast_device dev
 }
 
 static bool lags(const wc_route *route, const wc_channel *home) {
-    const wc_channel *channel = route->source->arena.channel;
-    return channel != home && wc_channel_version(channel) != wc_channel_version(home) &&
-           wc_head_slot(atomic_load(&home->control->head)) != WC_NO_SLOT;
+    return route->origin &&
+           wc_channel_version(route->source->arena.channel) != wc_channel_version(home) &&
+           (wc_head_slot(atomic_load(&home->control->head)) != WC_NO_SLOT ||
+            wc_mirror_upcoming(&route->origin->arena));
 }
 
 bool wc_route_is_stale(const wc_route *route, const wc_channel *home, bool probe) {
-    if (!route->source || route->chosen_at != atomic_load(&home->control->routes) ||
+    if (!route->source || route->has_ended ||
+        route->chosen_at != atomic_load(&home->control->routes) ||
         !wc_arena_is_current(&route->source->arena) ||
         (probe && route->kind != WCAST_ROUTE_NONE && wc_arena_is_orphaned(&route->source->arena)))
         return true;
@@ -133,18 +139,58 @@ bool wc_route_is_stale(const wc_route *route, const wc_channel *home, bool probe
            wc_owner_alive(&home->segment);
 }
 
+/* The host mirror fetches whatever its readers pin. A relay brings only what is kept or newest. */
+static bool is_on_its_way(const wc_route *route, uint64_t number, uint32_t original) {
+    return route->kind == WCAST_ROUTE_HOST_MIRROR ||
+           (atomic_load(&route->origin->arena.channel->control->kept) & wc_bit(original)) ||
+           wc_channel_version(route->source->arena.channel) < number;
+}
+
+/* With the version pinned in the channel itself, in slot `original`. */
+static wcast_status await_arrival(wc_route *route, uint64_t number, uint32_t original,
+                                  wc_wait *wait, uint32_t *slot) {
+    wc_channel *home = route->origin->arena.channel;
+    wc_arena *mirror = &route->source->arena;
+    wc_bell_ring(&home->control->published); /* where the mirror's owner sleeps */
+    for (;;) {
+        bool is_coming = is_on_its_way(route, number, original);
+        WC_TRY(wc_arena_pin(mirror, number, wait, slot));
+        if (*slot != WC_NO_SLOT || !is_coming || wc_route_is_stale(route, home, true))
+            return WCAST_OK;
+        WC_TRY(wc_wait_on(wait, &mirror->channel->control->published, "its mirror to catch up"));
+        route->has_ended = !wc_owner_alive(&mirror->channel->segment);
+    }
+}
+
+wcast_status wc_route_pin(wc_route *route, uint64_t number, wc_wait *wait, uint32_t *slot) {
+    WC_TRY(wc_arena_pin(&route->source->arena, number, wait, slot));
+    if (*slot != WC_NO_SLOT || number == 0 || wc_route_catalogue(route) == &route->source->arena)
+        return WCAST_OK;
+    uint32_t original;
+    WC_TRY(wc_arena_pin(&route->origin->arena, number, wait, &original));
+    if (original == WC_NO_SLOT)
+        return WCAST_OK;
+    wcast_status status = await_arrival(route, number, original, wait, slot);
+    wc_channel_unpin(route->origin->arena.channel, original);
+    return status;
+}
+
+const wc_arena *wc_route_catalogue(const wc_route *route) {
+    bool has_origin = route->origin && !wc_arena_is_orphaned(&route->origin->arena);
+    return has_origin ? &route->origin->arena : &route->source->arena;
+}
+
 wc_learner_state wc_route_learner(const wc_route *route, const wc_channel *home) {
     wc_learner_state state = wc_learner_look(home);
-    bool expects_more = state != WC_LEARNER_RUNNING && route->source && lags(route, home) &&
+    bool expects_more = state != WC_LEARNER_RUNNING && lags(route, home) &&
                         wc_owner_alive(&route->source->arena.channel->segment);
     return expects_more ? WC_LEARNER_RUNNING : state;
 }
 
 void wc_route_close(wc_route *route) {
-    bool mirrored =
-        route->kind == WCAST_ROUTE_HOST_MIRROR || route->kind == WCAST_ROUTE_CUDA_MIRROR;
-    if (mirrored && route->source && route->source->arena.is_mapped)
+    if (route->origin)
         wc_roster_retire(&route->source->arena.channel->segment);
     wc_source_release(route->source);
+    wc_source_release(route->origin);
     *route = (wc_route){0};
 }

@@ -37,7 +37,7 @@ static uint64_t number_in(const wc_arena *arena, uint32_t slot) {
     return counts ? version.number : 0;
 }
 
-static size_t list_numbers(const wc_arena *arena, uint64_t slots, uint64_t *numbers) {
+size_t wc_arena_list(const wc_arena *arena, uint64_t slots, uint64_t numbers[WCAST_MAX_SLOTS]) {
     size_t count = 0;
     for (; slots; slots &= slots - 1)
         if ((numbers[count] = number_in(arena, wc_lowest_bit(slots))) != 0)
@@ -50,7 +50,7 @@ static size_t list_numbers(const wc_arena *arena, uint64_t slots, uint64_t *numb
 size_t wc_arena_kept(const wc_arena *arena, uint64_t numbers[WCAST_MAX_SLOTS]) {
     while (!wc_arena_is_orphaned(arena)) {
         uint64_t kept = atomic_load(&arena->channel->control->kept);
-        size_t count = list_numbers(arena, kept, numbers);
+        size_t count = wc_arena_list(arena, kept, numbers);
         if (!(kept & ~atomic_load(&arena->channel->control->kept)))
             return count;
     }
@@ -60,7 +60,7 @@ size_t wc_arena_kept(const wc_arena *arena, uint64_t numbers[WCAST_MAX_SLOTS]) {
 wcast_status wc_arena_fail_missing(const wc_arena *arena, uint64_t number) {
     uint64_t numbers[WCAST_MAX_SLOTS];
     uint64_t slots = wc_arena_is_orphaned(arena) ? 0 : wc_channel_in_use(arena->channel);
-    size_t count = list_numbers(arena, slots, numbers), used = 0;
+    size_t count = wc_arena_list(arena, slots, numbers), used = 0;
     char list[600] = "none";
     for (size_t i = 0; i < count && used < sizeof list; i++)
         used += (size_t)snprintf(list + used, sizeof list - used, "%s%" PRIu64, i ? ", " : "",
@@ -164,7 +164,7 @@ static wcast_status pin_head(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
 
 wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint32_t *slot) {
     WC_TRY(number ? pin_number(arena, number, wait, slot) : pin_head(arena, wait, slot));
-    if (*slot == WC_NO_SLOT)
+    if (*slot == WC_NO_SLOT || !arena->is_mapped)
         return WCAST_OK;
     wcast_status status =
         wc_arena_is_current(arena) ? wc_arena_map_slot(arena, *slot) : WCAST_ERR_NOT_FOUND;
@@ -175,6 +175,14 @@ wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint3
     wc_channel_unpin(arena->channel, *slot);
     *slot = WC_NO_SLOT;
     return wc_arena_is_current(arena) && status != WCAST_ERR_PEER_LOST ? status : WCAST_OK;
+}
+
+/* Stamps say nothing of a version that the arena has yet to see, as a mirror may. */
+uint64_t wc_arena_common_ancestor(const wc_arena *arena, const wcast_version *held,
+                                  const wcast_version *wanted) {
+    if (held->channel_id != wanted->channel_id || held->number > wc_channel_version(arena->channel))
+        return 0;
+    return held->number < wanted->number ? held->number : wanted->number;
 }
 
 /* Stamps need no order of their own: the head's move, or the turn's, carries them. */

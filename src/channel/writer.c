@@ -129,20 +129,22 @@ bool wc_writer_reap(const wc_writer *writer) {
     return reaped;
 }
 
-/* The slot with the newest contents is likeliest to be in cache, and has least to catch up on. A
- * slot that a relay is sending comes after the others. A dead publisher's GPU work may outlive its
- * locks, so its slots come last of all. */
+/* The slot with the newest contents is likeliest to be in cache, and has least to catch up on.
+ * Slots that a relay reads come after the others, and of those the oldest, which it can do without.
+ * A dead publisher's GPU work may outlive its locks, so its slots come last of all. */
 static uint32_t choose(const wc_writer *writer, uint64_t slots) {
     const wc_label *labels = writer->arena.header->labels;
     uint64_t suspect = atomic_load(&writer->channel->control->suspect);
     if (slots & ~suspect)
         slots &= ~suspect;
     uint64_t soft = slots & (slots - 1) ? wc_channel_soft_pins(writer->channel) : 0;
-    if (slots & ~soft)
+    bool wants_newest = (slots & ~soft) != 0;
+    if (wants_newest)
         slots &= ~soft;
     uint32_t best = wc_lowest_bit(slots);
     while (slots &= slots - 1)
-        if (atomic_load(&labels[wc_lowest_bit(slots)].version) > atomic_load(&labels[best].version))
+        if (wants_newest == (atomic_load(&labels[wc_lowest_bit(slots)].version) >
+                             atomic_load(&labels[best].version)))
             best = wc_lowest_bit(slots);
     return best;
 }
@@ -175,11 +177,12 @@ static wcast_status look(wc_writer *writer, search *found) {
     if (!arena->shape.on_gpu)
         wc_arena_repair(arena);
     wc_arena_drop_removed(arena);
+    bool may_grow = arena->shape.slot_count == WC_GROWING;
     for (found->slot = WC_NO_SLOT;;) {
         uint32_t in_flight = wc_bit_count(atomic_load(&writer->channel->control->writing));
         uint64_t slots = wc_writer_free_slots(writer);
         found->is_in_flight = in_flight > 0;
-        if (slots) {
+        if (slots && (!may_grow || slots & ~wc_channel_soft_pins(writer->channel))) {
             uint32_t slot = choose(writer, slots);
             WC_TRY(wc_arena_map_slot(arena, slot));
             if (!wc_writer_mark(writer, slot))
@@ -192,14 +195,14 @@ static wcast_status look(wc_writer *writer, search *found) {
             continue;
         if (wc_arena_is_orphaned(arena)) /* its successor would wait for the turn meanwhile */
             return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");
-        if (arena->shape.slot_count != WC_GROWING || !may_run_further_ahead(writer, in_flight))
+        if (!may_grow || !may_run_further_ahead(writer, in_flight))
             return WCAST_OK;
         wcast_status status = wc_supply_add(writer);
         if (status == WCAST_OK)
             continue;
         found->shortage.status = WCAST_OK;
         wc_failure_keep(&found->shortage, status);
-        return WCAST_OK;
+        may_grow = false; /* so a relay's slot will have to do, if there is one */
     }
 }
 
@@ -350,12 +353,16 @@ static void count_commit(wc_control *control, int64_t claimed_ns) {
     add(&control->publish_ns, now_ns - claimed_ns);
 }
 
-static void move_head(const wc_claim *claim) {
+static void make_visible(const wc_claim *claim) {
     wc_control *control = claim->writer->channel->control;
     WC_RANGE("commit", claim->writer->channel->name, claim->version.number);
     wc_label_write(&claim->writer->arena.header->labels[claim->slot], claim->version);
     if (claim->keep)
         atomic_fetch_or(&control->kept, wc_bit(claim->slot));
+    if (claim->is_behind) {
+        wc_bell_ring(&control->published);
+        return;
+    }
     atomic_store_explicit(&control->id, claim->version.channel_id, memory_order_release);
     atomic_store(&control->head, wc_head(claim->version.number, claim->slot));
     wc_bell_ring(&control->published);
@@ -366,7 +373,7 @@ static void move_head(const wc_claim *claim) {
 void wc_claim_finish(wc_claim *claim, bool commit) {
     wc_writer *writer = claim->writer;
     if (commit)
-        move_head(claim);
+        make_visible(claim);
     wc_writer_unmark(writer, claim->slot);
     wc_writer_end(writer);
 }

@@ -21,6 +21,7 @@ typedef struct wc_claim {
     wcast_version stale; /* what the slot still holds, or number 0 */
     wcast_version version; /* what it becomes: the next number, unless the filler sets another */
     bool keep;             /* for the filler to set */
+    bool is_behind;        /* for a mirror to set: it is older than the head, which stays */
     int64_t claimed_ns;
 } wc_claim;
 
@@ -51,9 +52,20 @@ typedef struct wc_writer {
     bool evacuates; /* on finishing, it leaves its last version in host memory */
 } wc_writer;
 
+/* Whose versions a channel has. */
+typedef struct wc_lineage {
+    uint64_t id, inherited; /* as in the control block */
+} wc_lineage;
+
+static inline wc_lineage wc_lineage_of(const wc_channel *channel) {
+    return (wc_lineage){atomic_load(&channel->control->id),
+                        atomic_load(&channel->control->inherited)};
+}
+
 typedef struct wc_writer_plan {
     wc_arena_plan arena;
-    bool resumes; /* a version that has outlived the last owner counts as this one's own */
+    bool resumes;       /* a version that has outlived the last owner counts as this one's own */
+    wc_lineage lineage; /* of a mirror's source; else zeros */
 
     /* NULL, or sees the host arena that the last owner left. It may fail the take-over, or change
      * the plan so that the arena is used again. */
@@ -72,6 +84,9 @@ wcast_status wc_writer_check_slots(uint32_t slot_count);
 /* Creates or takes over the channel at `path`. */
 wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_writer_plan *plan,
                               wc_wait *wait);
+
+/* For the owner of a mirror, with no slot claimed: from now on it repeats those versions. */
+void wc_writer_adopt(wc_writer *writer, wc_lineage lineage);
 
 /* Joins as a further publisher. Slots on a GPU are not yet mapped. */
 wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_tenant tenant,

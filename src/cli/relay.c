@@ -83,7 +83,7 @@ static bool relay(char **words) {
                        parse_devices, &crew, 0, 0},
         cli_text("--id-file", "FILE", &id_file,
                  "be one rank of torchrun's, srun's or mpirun's; all hosts must see FILE"),
-        cli_number("--slots", &slots, 2, WCAST_MAX_SLOTS, "of each mirror (as the channel has)"),
+        cli_number("--slots", &slots, 1, WCAST_MAX_SLOTS, "of each mirror (as the channel has)"),
         cli_seconds("--timeout", &rank.options.timeout_ns, "until a silent rank is given up (60)"),
         cli_seconds("--interval", &rank.pause_ns, "between looks, on several hosts (0.01)"),
         cli_json_flag(&rank.as_json));

@@ -23,6 +23,7 @@ static wcast_status refresh(wc_feed *feed, wcast_device device, int64_t timeout_
         wc_arena_drop_removed(wc_feed_arena(feed));
         return WCAST_OK;
     }
+    wc_feed_drop_base(feed);
     wc_route_close(&feed->route);
     wc_wait wait = wc_wait_for(timeout_ns);
     wcast_status status = wc_route_choose(&feed->route, feed->home, device, &wait);
@@ -44,7 +45,34 @@ wcast_status wc_feed_sleep(const wc_feed *feed, wc_wait *wait) {
     return wc_wait_on(wait, &wc_feed_arena(feed)->channel->control->published, "a newer version");
 }
 
+wcast_kept wc_feed_kept(const wc_feed *feed) {
+    wcast_kept kept = {0};
+    kept.count = wc_arena_kept(wc_route_catalogue(&feed->route), kept.versions);
+    return kept;
+}
+
+static uint32_t base_slot(const wc_feed *feed) {
+    return (uint32_t)(feed->base - wc_feed_arena(feed)->slots);
+}
+
+const char *wc_feed_base(const wc_feed *feed, const wcast_version *version) {
+    if (!feed->base)
+        return NULL;
+    const wc_arena *arena = wc_feed_arena(feed);
+    wcast_version held = wc_arena_label(arena, base_slot(feed));
+    return wc_same_version(&held, version) && wc_channel_holds_soft(arena->channel, base_slot(feed))
+               ? feed->base->base
+               : NULL;
+}
+
+void wc_feed_drop_base(wc_feed *feed) {
+    if (feed->base)
+        wc_channel_unpin_soft(wc_feed_arena(feed)->channel, base_slot(feed));
+    feed->base = NULL;
+}
+
 void wc_feed_close(wc_feed *feed) {
+    wc_feed_drop_base(feed);
     wc_route_close(&feed->route);
     wc_channel_release(feed->home);
     *feed = (wc_feed){0};

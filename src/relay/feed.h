@@ -10,6 +10,7 @@ typedef struct wc_feed {
     wc_channel *home;
     wc_route route;
     wc_learner_state learner; /* at the last look; running for as long as more could come */
+    const wc_memory *base;    /* NULL, or a slot of the route's that it holds under a soft pin */
 } wc_feed;
 
 /* Opens the channel if it has a publisher, and follows take-overs. Afterwards the feed is readable,
@@ -32,6 +33,13 @@ static inline wc_arena *wc_feed_arena(const wc_feed *feed) {
 static inline bool wc_feed_is_on(const wc_feed *feed, wcast_device device) {
     return device == WCAST_HOST || feed->route.kind == WCAST_ROUTE_CUDA;
 }
+
+wcast_kept wc_feed_kept(const wc_feed *feed);
+
+/* Where the base lies, if it is that version and no publisher has taken it back; else NULL. What
+ * was read from it before such an answer is sound. */
+const char *wc_feed_base(const wc_feed *feed, const wcast_version *version);
+void wc_feed_drop_base(wc_feed *feed);
 
 void wc_feed_close(wc_feed *feed);
 

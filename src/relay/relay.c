@@ -1,12 +1,12 @@
 /* A relay's life: opening, changing links, and closing. */
-#include "relay/relay.h"
+#include "relay/transfer.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-static wcast_status says(const wcast_relay *relay, wcast_status status) {
+static wcast_status report(const wcast_relay *relay, wcast_status status) {
     return relay ? wc_about(status, "relay", wc_path_name(&relay->path)) : status;
 }
 
@@ -43,9 +43,6 @@ static wcast_status open_named(const char *name, const wcast_relay_options *give
     WC_TRY(wc_read_options(&fresh.options, given));
     WC_TRY(wc_path_of(name, &fresh.path));
     WC_TRY(wc_writer_check_slots(fresh.options.slots));
-    if (fresh.options.slots == 1)
-        return wc_fail(WCAST_ERR_INVALID, "a mirror can have 2 to %d slots, not 1",
-                       WCAST_MAX_SLOTS);
     if (fresh.options.timeout_ns == 0)
         return wc_fail(WCAST_ERR_INVALID, "a timeout of 0 leaves the other ranks no time");
     const wc_gpu *gpu;
@@ -90,10 +87,9 @@ static void disconnect(wcast_relay *relay) {
     const wcast_link *link = &relay->session.link;
     relay->stuck |= link->close && !link->close(link->context);
     if (!relay->stuck) {
-        wc_mirror_finish(&relay->mirror, NULL);
+        wc_mirror_abandon(&relay->mirror);
         wc_feed_close(&relay->feed);
-        wc_buffer_free(&relay->table);
-        wc_buffer_free(&relay->spare);
+        wc_transfer_free(relay);
         /* Its subscribers have slower routes to newer versions. */
         if (relay->session.beside_source)
             wc_mirror_close(&relay->mirror, false);
@@ -115,7 +111,7 @@ static wcast_status connect_to(wcast_relay *relay, const wcast_link *given) {
 }
 
 wcast_status wcast_relay_connect(wcast_relay *relay, const wcast_link *link) {
-    return says(relay, connect_to(relay, link));
+    return report(relay, connect_to(relay, link));
 }
 
 static wcast_status connect_nccl(wcast_relay *relay, const wcast_nccl_options *given) {
@@ -136,7 +132,7 @@ static wcast_status connect_nccl(wcast_relay *relay, const wcast_nccl_options *g
 }
 
 wcast_status wcast_relay_connect_nccl(wcast_relay *relay, const wcast_nccl_options *options) {
-    return says(relay, connect_nccl(relay, options));
+    return report(relay, connect_nccl(relay, options));
 }
 
 static wcast_status step(wcast_relay *relay, bool wait, wcast_version *version) {
@@ -145,7 +141,7 @@ static wcast_status step(wcast_relay *relay, bool wait, wcast_version *version) 
         return wc_fail(WCAST_ERR_INVALID, "it has no link, or its link has failed");
     wcast_status status = wc_relay_step(relay, wait);
     if (status == WCAST_ERR_TIMEOUT)
-        wc_mirror_finish(&relay->mirror, NULL);
+        wc_mirror_abandon(&relay->mirror);
     else if (status != WCAST_OK)
         disconnect(relay);
     if (version)
@@ -154,7 +150,7 @@ static wcast_status step(wcast_relay *relay, bool wait, wcast_version *version) 
 }
 
 wcast_status wcast_relay_step(wcast_relay *relay, bool wait, wcast_version *version) {
-    return says(relay, step(relay, wait, version));
+    return report(relay, step(relay, wait, version));
 }
 
 wcast_status wcast_relay_close(wcast_relay *relay) {
@@ -162,8 +158,12 @@ wcast_status wcast_relay_close(wcast_relay *relay) {
         return WCAST_OK;
     disconnect(relay);
     if (relay->stuck) /* its claim must last, or a successor would publish that slot */
-        return says(relay, usable(relay));
+        return report(relay, usable(relay));
     wc_mirror_close(&relay->mirror, false);
+    wc_meta_free(&relay->meta);
+    free(relay->notes.at);
+    free(relay->changed.at);
+    free(relay->pieces.at);
     free(relay);
     return WCAST_OK;
 }

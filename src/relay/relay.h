@@ -1,25 +1,28 @@
-/* The inside of a relay. */
+/* The inside of a relay. step.c finds out what is new, forward.c gets the ranks ready for one
+ * version, and send.c and receive.c move it. */
 #ifndef WC_RELAY_RELAY_H
 #define WC_RELAY_RELAY_H
 
+#include "channel/mirror.h"
+#include "kernels/host/patch.h"
 #include "relay/feed.h"
-#include "relay/mirror.h"
+#include "relay/scratch.h"
 
 #include <sys/types.h>
 #include <weightcast/relay.h>
 
 /* What a rank knows under one link. */
 typedef struct wc_session {
-    wcast_link link;     /* without functions while there is none */
-    int64_t votes;       /* so far */
-    bool beside_source;  /* the channel itself is in this rank's folder */
-    bool first_on_host;  /* no lower rank has this folder */
-    bool idle;           /* the last step forwarded nothing */
-    uint64_t slot_bytes; /* by the last table */
+    wcast_link link;    /* without functions while there is none */
+    int64_t votes;      /* so far */
+    bool beside_source; /* the channel itself is in this rank's folder */
+    bool first_on_host; /* no lower rank has this folder */
+    bool idle;          /* the last step forwarded nothing */
+    uint64_t announced; /* rank 0's: a digest of what the last table described, or 0 */
 
-    /* Rank 0's. */
-    uint64_t announced; /* a digest of what the last table described; 0 if no mirror is open */
-    wcast_version sent;
+    /* What every rank has got since that table. */
+    wcast_version newest;
+    wcast_kept kept; /* in any order */
 } wc_session;
 
 struct wcast_relay {
@@ -29,19 +32,41 @@ struct wcast_relay {
     uint64_t site; /* equal among ranks whose names are the same file */
     wc_session session;
     wcast_version held;
+    bool stuck;             /* a link may still use this memory, so none is reused or freed */
+    wcast_nccl_id spent_id; /* the last one read from a file */
 
     wc_feed feed;
     wc_mirror mirror;
-    wc_buffer table; /* on its way */
-    wc_buffer spare; /* a slot's worth, for a rank that needs one and has no mirror */
-    bool staging;    /* a publisher has once needed a slot back, so rank 0 now sends copies */
-    bool stuck;      /* a link may still use this memory, so none is reused or freed */
 
-    wcast_nccl_id spent_id; /* the last one read from a file */
+    /* For the version on its way. Nothing here grows with the size of the tensors. */
+    wc_scratch scratch;
+    wc_moves moves;
+    wc_meta meta;
+    WC_ARRAY(char) notes;
+    WC_ARRAY(uint8_t) changed;
+    WC_ARRAY(wc_piece) pieces;
 };
 
-/* One step of the protocol in step.c. It may leave a slot claimed when it fails. */
+static inline bool wc_relay_is_source(const wcast_relay *relay) {
+    return relay->session.link.rank == 0;
+}
+
+static inline bool wc_relay_is_paced(const wcast_relay *relay) {
+    return relay->session.link.pause_ns > 0;
+}
+
+/* The other ranks wait meanwhile, so work of one's own gets half their time. */
+static inline int64_t wc_relay_own_timeout_ns(const wcast_relay *relay) {
+    int64_t timeout_ns = relay->options.timeout_ns;
+    return timeout_ns < 0 ? timeout_ns : timeout_ns / 2;
+}
+
+/* Collective. Both may leave a slot claimed when they fail. */
 wcast_status wc_relay_step(wcast_relay *relay, bool wait);
+
+/* Brings every mirror version `number`, or with `or_later` the newest, if rank 0 can still pin it.
+ */
+wcast_status wc_relay_forward(wcast_relay *relay, uint64_t number, bool or_later);
 
 /* Builds a communicator and describes it as a link, which must be closed even after a failure. */
 wcast_status wc_nccl_connect(wcast_relay *relay, const wcast_nccl_options *options,

@@ -198,7 +198,7 @@ def alone(host, meeting):
     with pytest.raises(weightcast.InvalidError, match="init_process_group"):
         weightcast.Relay(NAME)
     host.join(meeting)
-    for wrong in ({"group": "gloo"}, {"slots": 1}, {"timeout": -1}, {"timeout": 0}):
+    for wrong in ({"group": "gloo"}, {"slots": 0}, {"timeout": -1}, {"timeout": 0}):
         with pytest.raises(weightcast.InvalidError):
             weightcast.Relay(NAME, **wrong)
     with weightcast.Publisher(NAME, policy(0)) as learner, weightcast.Relay(NAME) as relay:

@@ -1,7 +1,7 @@
 # Relays: over a link of the tests' own, over NCCL, and as a command.
 
 set(common wire.c job.c)
-weightcast_test(relay SOURCES ${common} protocol.c usage.c ON host sim gpu)
+weightcast_test(relay SOURCES ${common} pair.c protocol.c versions.c usage.c ON host sim gpu)
 weightcast_sweep(relay_faults SOURCES ${common} faults.c HOST 60 SIM 6)
 
 if(NCCL_HEADER)

@@ -12,14 +12,26 @@ learner learner_start(wcast_device device, uint32_t slots, uint64_t stamp) {
     return self;
 }
 
+wcast_status learner_try_publish(learner *self, const wcast_publish_options *given) {
+    wcast_publish_options options = payload_change(&self->weights, PAYLOAD_ALL, self->stamp + 1);
+    options.timeout_ns = given ? given->timeout_ns : 0;
+    options.keep = given && given->keep;
+    options.meta = given ? given->meta : NULL;
+    wcast_status status = wcast_publisher_publish(self->publisher, self->weights.tensors,
+                                                  PAYLOAD_TENSORS, &options, &self->number);
+    self->stamp += status == WCAST_OK;
+    return status == WCAST_OK ? wcast_publisher_flush(self->publisher, WCAST_FOREVER) : status;
+}
+
 uint64_t learner_publish(learner *self) {
-    wcast_publish_options options = payload_change(&self->weights, PAYLOAD_ALL, ++self->stamp);
-    options.timeout_ns = 0;
-    uint64_t version = 0;
-    CHECK_OK(wcast_publisher_publish(self->publisher, self->weights.tensors, PAYLOAD_TENSORS,
-                                     &options, &version));
-    CHECK_OK(wcast_publisher_flush(self->publisher, WCAST_FOREVER));
-    return version;
+    CHECK_OK(learner_try_publish(self, NULL));
+    return self->number;
+}
+
+uint64_t learner_keep(learner *self, const char *meta) {
+    CHECK_OK(learner_try_publish(
+        self, &(wcast_publish_options){.timeout_ns = WCAST_FOREVER, .keep = true, .meta = meta}));
+    return self->number;
 }
 
 void learner_end(learner *self) {
@@ -35,11 +47,21 @@ actor actor_start(const char *name, wcast_device device) {
     return self;
 }
 
-uint64_t actor_pull(actor *self) {
-    CHECK_OK(wcast_subscriber_pull(self->subscriber, self->weights.tensors, PAYLOAD_TENSORS, NULL,
-                                   &self->held));
+wcast_status actor_pull_number(actor *self, uint64_t number) {
+    wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
+    options.version = number;
+    wcast_status status = wcast_subscriber_pull(self->subscriber, self->weights.tensors,
+                                                PAYLOAD_TENSORS, &options, &self->held);
+    if (status != WCAST_OK)
+        return status;
     CHECK_OK(wcast_subscriber_flush(self->subscriber, WCAST_FOREVER));
     CHECK_EQ(payload_read(self->weights.tensors), self->held.step);
+    CHECK(number == 0 || self->held.number == number);
+    return WCAST_OK;
+}
+
+uint64_t actor_pull(actor *self) {
+    CHECK_OK(actor_pull_number(self, 0));
     return self->held.number;
 }
 
@@ -47,6 +69,16 @@ uint64_t actor_follow(actor *self, uint64_t stamp) {
     while (actor_pull(self) && self->held.step != payload_stamps(PAYLOAD_ALL, stamp, 0))
         usleep(2000);
     return self->held.number;
+}
+
+uint64_t actor_follow_to_end(actor *self) {
+    wcast_follow_options options = WCAST_FOLLOW_OPTIONS_INIT;
+    options.wait = true;
+    for (bool more = true;; actor_pull(self)) {
+        CHECK_OK(wcast_subscriber_follow(self->subscriber, &self->held, &options, &more));
+        if (!more)
+            return self->held.number;
+    }
 }
 
 wcast_route actor_route(const actor *self) {
@@ -69,4 +101,12 @@ bool actor_has_publisher(const actor *self) {
 void actor_end(actor *self) {
     CHECK_OK(wcast_subscriber_close(self->subscriber));
     payload_free(&self->weights);
+}
+
+uint32_t slots_of(const char *name) {
+    const wcast_stats *stats;
+    CHECK_OK(wcast_stats_read(name, &stats));
+    uint32_t count = stats->channel->slots;
+    wcast_stats_free(stats);
+    return count;
 }

@@ -319,6 +319,35 @@ TEST(idle_ranks_on_one_host_call_neither_nccl_nor_cuda) {
     learner_end(&source);
 }
 
+CHILD(late_rank) {
+    int rank = (int)argument;
+    setenv("NCCL_HOSTID", hosts[rank], 1);
+    wcast_relay *relay = open_on(hosts[rank], 0, WCAST_FOREVER);
+    CHECK_OK(connect_as(relay, rank, 2));
+    CHECK_OK(wcast_relay_step(relay, false, NULL));
+    flag_raise(READY);
+    flag_await(RECONNECT, 1);
+    for (int step = 0; step < 2; step++) /* the last version, and the end */
+        CHECK_OK(wcast_relay_step(relay, false, NULL));
+    CHECK_OK(wcast_relay_close(relay));
+}
+
+TEST(the_last_version_of_a_learner_that_has_finished_still_crosses) {
+    learner source = learner_start(WCAST_CUDA(0), 0, 0);
+    learner_publish(&source);
+    pid_t ranks[] = {SPAWN(late_rank, 0), SPAWN(late_rank, 1)};
+    flag_await(READY, 2);
+    actor far = actor_start(hosts[1], WCAST_CUDA(0));
+    CHECK_EQ(actor_pull(&far), 1);
+    learner_publish(&source);
+    learner_end(&source);
+    flag_raise(RECONNECT);
+    join_child(ranks[0]);
+    join_child(ranks[1]);
+    CHECK_EQ(actor_follow_to_end(&far), 2);
+    actor_end(&far);
+}
+
 TEST(an_abort_that_hangs_does_not_hang_the_caller) {
     wcast_relay *relay = connect_to_dead_rank("far");
     ncclsim.abort_hangs = true;

@@ -1,77 +1,7 @@
-/* What two ranks promise, whatever their link. Rank 1 steps on a thread. */
-#include "wire.h"
+/* What two ranks promise, whatever their link. */
+#include "pair.h"
 
 #include "faults/usage.h"
-
-#include <pthread.h>
-#include <stdio.h>
-
-/* Must not move. */
-typedef struct pair {
-    wire wires[2]; /* the second is for connecting again */
-    wire_end ends[2], later_ends[2];
-    wcast_relay *relays[2];
-    wcast_version versions[2];
-    wcast_status far_status;
-    char far_message[1024];
-} pair;
-
-static void pair_connect(pair *ranks, wire *shared, wire_end *ends, const wcast_device *devices) {
-    for (int rank = 0; rank < 2; rank++) {
-        ends[rank] = (wire_end){.shared = shared, .rank = rank, .device = devices[rank]};
-        wcast_link link = wire_link(&ends[rank]);
-        CHECK_OK(wcast_relay_connect(ranks->relays[rank], &link));
-    }
-}
-
-static void pair_open_on(pair *ranks, const char *far_name, wcast_device near, wcast_device far) {
-    *ranks = (pair){0};
-    wcast_relay_options options = WCAST_RELAY_OPTIONS_INIT;
-    options.device = near;
-    CHECK_OK(wcast_relay_open(NAME, &options, &ranks->relays[0]));
-    options.device = far;
-    options.timeout_ns = WCAST_SECOND / 5; /* the wire has none: this is for its readers */
-    CHECK_OK(wcast_relay_open(far_name, &options, &ranks->relays[1]));
-    pair_connect(ranks, &ranks->wires[0], ranks->ends, (wcast_device[]){near, far});
-}
-
-static void pair_open(pair *ranks) {
-    pair_open_on(ranks, FAR, test_device(), test_device());
-}
-
-static void pair_reconnect(pair *ranks) {
-    pair_connect(ranks, &ranks->wires[1], ranks->later_ends,
-                 (wcast_device[]){ranks->ends[0].device, ranks->ends[1].device});
-}
-
-static void pair_close(pair *ranks) {
-    CHECK_OK(wcast_relay_close(ranks->relays[0]));
-    CHECK_OK(wcast_relay_close(ranks->relays[1]));
-}
-
-static void *step_far(void *context) {
-    pair *ranks = context;
-    ranks->far_status = wcast_relay_step(ranks->relays[1], false, &ranks->versions[1]);
-    snprintf(ranks->far_message, sizeof ranks->far_message, "%s", wcast_last_error());
-    return NULL;
-}
-
-/* Gives rank 0's status. */
-static wcast_status try_step(pair *ranks) {
-    pthread_t far;
-    CHECK_EQ(pthread_create(&far, NULL, step_far, ranks), 0);
-    wcast_status status = wcast_relay_step(ranks->relays[0], false, &ranks->versions[0]);
-    CHECK_EQ(pthread_join(far, NULL), 0);
-    return status;
-}
-
-static uint64_t step(pair *ranks) {
-    CHECK_OK(try_step(ranks));
-    if (ranks->far_status != WCAST_OK)
-        FAIL("rank 1: %s", ranks->far_message);
-    CHECK(memcmp(&ranks->versions[0], &ranks->versions[1], sizeof(wcast_version)) == 0);
-    return ranks->versions[1].number;
-}
 
 TEST(each_new_version_crosses_once_and_the_rest_are_skipped) {
     usage before = (test_device(), usage_now());
@@ -89,7 +19,7 @@ TEST(each_new_version_crosses_once_and_the_rest_are_skipped) {
         learner_publish(&source);
     int sums = ranks.ends[1].sums;
     CHECK_EQ(step(&ranks), 5);
-    CHECK_EQ(ranks.ends[1].sums - sums, 2);
+    CHECK_EQ(ranks.ends[1].sums - sums, 4);
     CHECK_EQ(actor_pull(&far), 5);
     CHECK_EQ(far.held.step, source.weights.stamps);
     CHECK_EQ(far.held.channel_id, ranks.versions[0].channel_id);
@@ -126,21 +56,47 @@ TEST(a_learner_with_a_slot_to_spare_leaves_the_one_being_sent_alone) {
     learner_end(&source);
 }
 
-TEST(a_learner_with_none_takes_it_back_and_no_torn_version_arrives) {
+/* Publishes for as long as that needs no wait. */
+static void publish_while_free(void *context) {
+    learner *source = context;
+    for (int i = 0; i < 5; i++)
+        if (learner_try_publish(source, NULL) != WCAST_OK)
+            return;
+}
+
+TEST(a_learner_with_none_takes_it_back_once_and_no_torn_version_arrives) {
     learner source = learner_start(test_device(), 2, 0);
     pair ranks;
     pair_open(&ranks);
-    ranks.ends[0].in_transfer = publish_many;
+    ranks.ends[0].in_transfer = publish_while_free;
     ranks.ends[0].context = &source;
     learner_publish(&source);
     CHECK_EQ(step(&ranks), 6);
     CHECK_EQ(ranks.ends[1].transfers, 2);
     actor far = actor_start(FAR, test_device());
     CHECK_EQ(actor_pull(&far), 6);
-    CHECK_EQ(step(&ranks), 11); /* a copy from now on, so nothing is sent in vain */
-    CHECK_EQ(ranks.ends[1].transfers, 3);
-    CHECK_EQ(actor_pull(&far), 11);
+    CHECK_EQ(learner_publish(&source),
+             8); /* the second attempt let one through, and held no more */
+    publish_many(&source);
     actor_end(&far);
+    pair_close(&ranks);
+    learner_end(&source);
+}
+
+TEST(a_learner_that_may_add_slots_neither_waits_nor_spoils_a_transfer) {
+    learner source = learner_start(test_device(), 0, 0);
+    pair ranks;
+    pair_open(&ranks);
+    ranks.ends[0].in_transfer = publish_many;
+    ranks.ends[0].context = &source;
+    learner_publish(&source);
+    for (int steps = 1; steps <= 4; steps++) {
+        CHECK_EQ(step(&ranks), 5 * steps - 4);
+        CHECK_EQ(ranks.ends[1].transfers, steps);
+    }
+    bool on_host = test_device() == WCAST_HOST;
+    CHECK_EQ(ranks.ends[1].patches, on_host ? 3 : 0);
+    CHECK_EQ(slots_of(NAME), on_host ? 4 : 3); /* two, the one being sent, and a patch's base */
     pair_close(&ranks);
     learner_end(&source);
 }

@@ -11,8 +11,8 @@ TEST(wrong_arguments_are_named) {
     wcast_relay *relay;
     wcast_relay_options options = WCAST_RELAY_OPTIONS_INIT;
     CHECK_FAILS(wcast_relay_open("a/b", NULL, &relay), WCAST_ERR_INVALID, "'/'");
-    options.slots = 1;
-    CHECK_FAILS(wcast_relay_open(NAME, &options, &relay), WCAST_ERR_INVALID, "2 to 64 slots");
+    options.slots = WCAST_MAX_SLOTS + 1;
+    CHECK_FAILS(wcast_relay_open(NAME, &options, &relay), WCAST_ERR_LIMIT, "1 to 64 slots");
     CHECK_FAILS(wcast_relay_step(NULL, false, NULL), WCAST_ERR_INVALID, "NULL");
     CHECK_OK(wcast_relay_close(NULL));
 

@@ -23,29 +23,48 @@ static wcast_status sum(void *context, int64_t *words, size_t count) {
         return WCAST_ERR_PEER_LOST;
     for (size_t i = 0; i < count; i++)
         words[i] = (int64_t)((uint64_t)words[i] + (uint64_t)end->shared->words[!end->rank][i]);
+    end->bytes += count * sizeof *words;
+    if (end->tamper)
+        end->tamper(end->context, words, count * sizeof *words);
+    end->parcel = (wc_parcel){0};
+    if (count * sizeof *words == sizeof end->parcel)
+        memcpy(&end->parcel, words, sizeof end->parcel);
     return meet(end) ? WCAST_OK : WCAST_ERR_PEER_LOST;
 }
 
 static bool carry(const wire_end *end, char *data, size_t size_bytes) {
-    if (end->rank == 0)
-        test_read(end->device, end->shared->bytes, data, size_bytes);
-    if (end->shared->cut || !meet(end))
-        return false;
-    if (end->rank == 1)
-        test_write(end->device, data, end->shared->bytes, size_bytes);
-    return meet(end);
+    char *room = end->room ? end->room : end->shared->bytes;
+    size_t most = end->room ? end->room_bytes : sizeof end->shared->bytes;
+    for (size_t at = 0; at < size_bytes; at += most) {
+        size_t part = size_bytes - at < most ? size_bytes - at : most;
+        if (end->rank == 0)
+            test_read(end->device, room, data + at, part);
+        if (end->shared->cut || !meet(end))
+            return false;
+        if (end->rank == 1)
+            test_write(end->device, data + at, room, part);
+        if (!meet(end))
+            return false;
+    }
+    return true;
 }
 
 static wcast_status broadcast(void *context, void *data, size_t size_bytes) {
     wire_end *end = context;
     size_t half = size_bytes / 2;
-    CHECK(size_bytes <= SLOT_BYTES);
-    end->transfers += size_bytes == SLOT_BYTES;
+    bool has_tensors = end->parcel.covered_bytes != 0;
+    end->transfers += has_tensors;
+    end->patches += size_bytes < end->parcel.covered_bytes;
+    end->bytes += size_bytes;
     if (!carry(end, data, half))
         return WCAST_ERR_PEER_LOST;
-    if (end->in_transfer && size_bytes == SLOT_BYTES)
+    if (end->in_transfer && has_tensors)
         end->in_transfer(end->context);
-    return carry(end, (char *)data + half, size_bytes - half) ? WCAST_OK : WCAST_ERR_PEER_LOST;
+    if (!carry(end, (char *)data + half, size_bytes - half))
+        return WCAST_ERR_PEER_LOST;
+    if (end->tamper)
+        end->tamper(end->context, data, size_bytes);
+    return WCAST_OK;
 }
 
 static bool close_end(void *context) {

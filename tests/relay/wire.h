@@ -4,6 +4,8 @@
 
 #include "job.h"
 
+#include "relay/transfer.h"
+
 /* A rank that opens this name is, to a relay, on another host. */
 #define FAR "far"
 
@@ -11,17 +13,22 @@
 typedef struct wire {
     _Atomic uint64_t arrivals[2];
     _Atomic bool cut; /* every wait then fails; closing either end sets it */
-    int64_t words[2][32];
-    char bytes[SLOT_BYTES / 2];
+    int64_t words[2][80];
+    char bytes[SLOT_BYTES / 4];
 } wire;
 
 typedef struct wire_end {
     wire *shared;
     int rank;
     wcast_device device;
-    void (*in_transfer)(void *context); /* runs half way through each broadcast of a slot */
+    char *room; /* NULL, or shared memory that takes the place of the wire's few bytes */
+    size_t room_bytes;
+    void (*in_transfer)(void *context); /* runs half way through each parcel of tensors */
+    void (*tamper)(void *context, void *data, size_t size_bytes); /* with what has arrived */
     void *context;
-    int transfers, sums;
+    wc_parcel parcel;             /* by the last vote, or zeros */
+    int transfers, patches, sums; /* the first two count parcels of tensors */
+    uint64_t bytes;               /* of all votes and broadcasts */
 } wire_end;
 
 /* The end must outlive the link. */

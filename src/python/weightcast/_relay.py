@@ -143,8 +143,8 @@ class Relay(Attached[_native.Relay]):
     def __init__(
         self, name: str, group: Any = None, *, slots: int | None = None, timeout: float | None = 60
     ) -> None:
-        if slots is not None and not (isinstance(slots, Integral) and slots >= 2):
-            raise InvalidError(f"slots must be an integer of at least 2, or None, not {slots!r}")
+        if slots is not None and not (isinstance(slots, Integral) and slots >= 1):
+            raise InvalidError(f"slots must be a positive integer, or None, not {slots!r}")
         self._link = link = _link_over(group, timeout)
         self._timeout = timeout
         super().__init__(name, _native.Relay.open(name, link.device, slots or 0, link.timeout))

@@ -1,0 +1,91 @@
+/* One version's way to every mirror: the ranks claim slots, and then it is transferred. */
+#include "base/clock.h"
+#include "base/trace.h"
+#include "relay/transfer.h"
+
+#include <inttypes.h>
+
+/* Claims a slot if this rank's mirror lacks the version, and fills in its ballot. */
+static wcast_status get_ready(wcast_relay *relay, uint64_t number, bool or_later,
+                              wc_readiness *ready) {
+    wc_mirror *mirror = &relay->mirror;
+    ready->on_gpu = relay->options.device != WCAST_HOST;
+    if (!wc_mirror_is_open(mirror))
+        return WCAST_OK;
+    ready->holders = or_later ? wc_mirror_newest(mirror) >= number : wc_mirror_has(mirror, number);
+    if (ready->holders)
+        return WCAST_OK;
+    wc_wait wait = wc_wait_for(wc_relay_is_paced(relay) ? 0 : WC_WAIT_SLICE_NS);
+    wcast_status status = wc_mirror_claim(mirror, number, &wait);
+    if (status == WCAST_ERR_LIMIT)
+        return wc_fail(status, "its mirror is too small: %s", wcast_last_error());
+    WC_TRY(status);
+    ready->takers = !wc_relay_is_source(relay);
+    ready->baseless = ready->takers && !(mirror->claim->previous &&
+                                         wc_same_version(&mirror->head, &relay->session.newest));
+    return WCAST_OK;
+}
+
+static wcast_status fail_blocked(const wc_readiness *ranks, wc_failure *blockage) {
+    if (wc_failure_take(blockage) != WCAST_OK)
+        return wc_fail(WCAST_ERR_TIMEOUT, "its mirror holds up every rank: %s", wcast_last_error());
+    if (ranks->blocked > 1)
+        return wc_fail(WCAST_ERR_TIMEOUT, "readers pin every slot of %" PRId64 " mirrors",
+                       ranks->blocked);
+    return wc_fail(WCAST_ERR_TIMEOUT, "readers pin every slot of rank %" PRId64 "'s mirror",
+                   ranks->blocked_rank);
+}
+
+/* Votes as it waits, so that a rank whose readers are slow is not taken for dead. */
+static wcast_status await_readiness(wcast_relay *relay, uint64_t number, bool or_later,
+                                    wc_readiness *ranks) {
+    int64_t started_ns = wc_now_ns(), timeout_ns = relay->options.timeout_ns;
+    for (wcast_status status = WCAST_OK;; status = wc_pause(relay)) {
+        wc_failure blockage = {0};
+        *ranks = (wc_readiness){0};
+        if (status == WCAST_OK)
+            status = get_ready(relay, number, or_later, ranks);
+        if (status == WCAST_ERR_TIMEOUT) {
+            wc_failure_keep(&blockage, status);
+            ranks->blocked = 1;
+            ranks->blocked_rank = relay->session.link.rank;
+            ranks->out_of_time = timeout_ns >= 0 && wc_now_ns() - started_ns >= timeout_ns;
+        }
+        WC_TRY(WC_VOTE(relay, ranks->blocked ? WCAST_OK : status, ranks));
+        if (!ranks->blocked)
+            return WCAST_OK;
+        if (ranks->out_of_time)
+            return fail_blocked(ranks, &blockage);
+    }
+}
+
+static void note_arrival(wcast_relay *relay, const wc_parcel *outcome) {
+    wc_session *session = &relay->session;
+    wcast_kept *kept = &session->kept;
+    uint64_t number = outcome->version.number;
+    if (outcome->is_kept && !wc_kept_has(kept, number) && kept->count < WCAST_MAX_SLOTS)
+        kept->versions[kept->count++] = number;
+    if (number <= session->newest.number)
+        return;
+    relay->held = session->newest = outcome->version;
+    if (wc_relay_is_source(relay))
+        atomic_store(&relay->feed.home->segment.entry->words[WC_WORD_SEEN], number);
+}
+
+/* A later version can go only if every mirror has claimed a slot. A learner that never pauses would
+ * take back the slot of every attempt, so the second one holds on to it like any reader. */
+wcast_status wc_relay_forward(wcast_relay *relay, uint64_t number, bool or_later) {
+    WC_RANGE("relay", wc_path_name(&relay->path), number);
+    wc_parcel outcome = {0};
+    do {
+        wc_readiness ranks;
+        WC_TRY(await_readiness(relay, number, or_later, &ranks));
+        WC_TRY(wc_relay_is_source(relay)
+                   ? wc_transfer_send(relay, &ranks, or_later && !ranks.holders ? 0 : number,
+                                      outcome.was_overwritten != 0, &outcome)
+                   : wc_transfer_receive(relay, &outcome));
+        wc_mirror_abandon(&relay->mirror);
+    } while (outcome.was_overwritten);
+    note_arrival(relay, &outcome);
+    return WCAST_OK;
+}

@@ -1,0 +1,23 @@
+/* A rank's private memory on its link's device, for what cannot go straight from slot to slot. */
+#ifndef WC_RELAY_SCRATCH_H
+#define WC_RELAY_SCRATCH_H
+
+#include "backend/gpu.h"
+
+/* A zeroed one is empty. */
+typedef struct wc_scratch {
+    char *data;
+    size_t size_bytes;
+    wcast_device device;
+    const wc_gpu *gpu;
+} wc_scratch;
+
+/* Does nothing if it already has that size. */
+wcast_status wc_scratch_reserve(wc_scratch *scratch, wcast_device device, size_t size_bytes);
+void wc_scratch_free(wc_scratch *scratch);
+
+/* Copies between the scratch and host memory, either way, and waits for the end. */
+wcast_status wc_scratch_copy(const wc_scratch *scratch, void *to, const void *from,
+                             size_t size_bytes);
+
+#endif

@@ -1,0 +1,58 @@
+/* What both halves of a transfer share: the walk over the changed bytes, and the room they need. */
+#include "relay/transfer.h"
+
+#include <stdlib.h>
+
+static uint64_t least(uint64_t a, uint64_t b) {
+    return a < b ? a : b;
+}
+
+/* A stretch takes in the padding after it. The next tensor starts at such a multiple too. */
+static void next_stretch(wc_cursor *cursor) {
+    if (cursor->changed)
+        wc_layout_next_span(cursor->layout, cursor->changed, WC_COPY, &cursor->span);
+    cursor->span.size_bytes = wc_round_up(cursor->span.size_bytes, WC_PATCH_ALIGNMENT);
+}
+
+wc_cursor wc_cursor_start(const wc_layout *layout, const uint8_t *changed) {
+    wc_cursor cursor = {layout, changed, {.size_bytes = layout->size_bytes}};
+    next_stretch(&cursor);
+    return cursor;
+}
+
+void wc_cursor_advance(wc_cursor *cursor, uint64_t size_bytes) {
+    cursor->span.offset += size_bytes;
+    cursor->span.size_bytes -= size_bytes;
+    if (cursor->span.size_bytes == 0)
+        next_stretch(cursor);
+}
+
+uint64_t wc_cursor_cut(wc_cursor *cursor, uint64_t most_bytes, wc_piece *pieces, uint32_t *count) {
+    uint64_t covered_bytes = 0;
+    for (*count = 0; *count < WC_PARCEL_PIECES; ++*count) {
+        uint64_t size_bytes =
+            least(least(cursor->span.size_bytes, WC_PIECE_BYTES), most_bytes - covered_bytes);
+        if (size_bytes == 0)
+            break;
+        pieces[*count] = (wc_piece){.offset = cursor->span.offset, .size_bytes = size_bytes};
+        covered_bytes += size_bytes;
+        wc_cursor_advance(cursor, size_bytes);
+    }
+    return covered_bytes;
+}
+
+wcast_status wc_transfer_reserve(wcast_relay *relay, const wc_layout *layout) {
+    size_t notes_bytes = WCAST_MAX_META + wc_bits_bytes(layout);
+    size_t room_bytes = wc_patch_room(least(layout->size_bytes, WC_PARCEL_BYTES), WC_PARCEL_PIECES);
+    WC_TRY(wc_reserve(relay->notes, notes_bytes + 1));
+    WC_TRY(wc_reserve(relay->changed, layout->count));
+    WC_TRY(wc_reserve(relay->pieces, WC_PARCEL_PIECES));
+    relay->moves.device = relay->options.device;
+    return wc_scratch_reserve(&relay->scratch, relay->options.device,
+                              room_bytes > notes_bytes ? room_bytes : notes_bytes);
+}
+
+void wc_transfer_free(wcast_relay *relay) {
+    wc_scratch_free(&relay->scratch);
+    wc_moves_close(&relay->moves);
+}
