@@ -2,6 +2,7 @@
 
 set(common wire.c job.c)
 weightcast_test(relay SOURCES ${common} pair.c protocol.c versions.c usage.c ON host sim gpu)
+weightcast_test(relay_changes SOURCES ${common} pair.c model.c changes.c histories.c ON host sim gpu)
 weightcast_sweep(relay_faults SOURCES ${common} faults.c HOST 60 SIM 6)
 
 if(NCCL_HEADER)
@@ -21,7 +22,8 @@ if(WEIGHTCAST_HAS_CUDA)
   weightcast_test(relay_library SOURCES library.c ON host)
 endif()
 
-foreach(program IN ITEMS relay relay_sim relay_nccl_sim relay_command_sim)
+foreach(program IN ITEMS relay relay_sim relay_changes relay_changes_sim
+                         relay_nccl_sim relay_command_sim)
   if(TARGET test_${program})
     target_link_libraries(test_${program} PRIVATE test_witness)
   endif()
