@@ -25,13 +25,18 @@ function(weightcast_python target folder)
   set_target_properties(${target} PROPERTIES PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so
                         LIBRARY_OUTPUT_DIRECTORY ${package} LINKER_LANGUAGE C)
   file(MAKE_DIRECTORY ${package})
-  file(GLOB files CONFIGURE_DEPENDS weightcast/*.py weightcast/compat/*.py)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS weightcast/*.py)
   foreach(file IN LISTS files)
     file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR}/weightcast ${file})
     get_filename_component(parent ${package}/${name} DIRECTORY)
     file(MAKE_DIRECTORY ${parent})
     file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
   endforeach()
+  # vLLM finds its plug-ins in the metadata of installed packages, which this stands in for.
+  file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml plugin REGEX "^weightcast = .*vllm")
+  string(REPLACE "\"" "" plugin "${plugin}")
+  file(WRITE ${package}_build-0.dist-info/METADATA "Name: weightcast-build\nVersion: 0\n")
+  file(WRITE ${package}_build-0.dist-info/entry_points.txt "[vllm.general_plugins]\n${plugin}\n")
 endfunction()
 
 # Installed, the module uses the shared library beside it, as users' own extensions do.

@@ -2,10 +2,12 @@
 #
 # The tests run in $(VENV), which is made on first use and takes its PyTorch from python3 if that
 # has one. PYTHON=path/to/python names an interpreter that has everything already instead.
-# `make test-all` also runs the GPU's tests with PyTorch's CUDA build, from $(CUDA_VENV).
+# `make test-all` also runs the GPU's tests with PyTorch's CUDA build, from $(CUDA_VENV),
+# and those with a real vLLM, from $(VLLM_VENV).
 
 VENV ?= .test-venv
 CUDA_VENV ?= .test-venv-cuda
+VLLM_VENV ?= .test-venv-vllm
 PYTHON_PRESET ?= default
 ALL_MARKS ?= heavy or not heavy
 PYTHON_BUILD = $(abspath build/$(PYTHON_PRESET))
@@ -27,7 +29,11 @@ define pytest
 	fi
 endef
 
+# Without cached bytecode, each of vLLM's processes takes several times as long to start.
+vllm_python = PYTHONDONTWRITEBYTECODE= PYTHONPATH=$(PYTHON_BUILD)/python $(VLLM_VENV)/bin/python
+
 .PHONY: python-environment python-environment-heavy python-build python-bench python-test-cuda
+.PHONY: python-test-vllm python-bench-vllm
 
 python-environment:
 	$(environment)
@@ -47,7 +53,7 @@ python-test: python-build
 
 python-test-all: python-environment-heavy python-build
 	$(call pytest,$(ALL_MARKS))
-	$(MAKE) python-test-cuda --assume-old=python-build
+	$(MAKE) python-test-cuda python-test-vllm --assume-old=python-build
 
 python-test-cuda: python-build
 	if [ -d $(PYTHON_BUILD)/python-sim ]; then \
@@ -57,6 +63,18 @@ python-test-cuda: python-build
 	else \
 	    echo "Skipped the tests with PyTorch's CUDA build: without nvcc there is no simulator."; \
 	fi
+
+python-test-vllm: python-build
+	if [ "$$(uname -m)" = x86_64 ] && command -v micromamba > /dev/null; then \
+	    tests/python/environment.sh $(VLLM_VENV) vllm || exit; \
+	    $(vllm_python) -m pytest tests/python/test_vllm_real.py $(ARGS) || [ $$? = 5 ]; \
+	else \
+	    echo "Skipped the tests with vLLM: its build for the CPU needs x86-64 and micromamba."; \
+	fi
+
+python-bench-vllm: python-build
+	tests/python/environment.sh $(VLLM_VENV) vllm
+	$(vllm_python) bench/vllm_update.py $(ARGS)
 
 python-bench: python-environment-heavy python-build
 	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) bench/weight_sync.py $(ARGS)

@@ -53,13 +53,6 @@ def test_ray_workers_evaluate_what_the_ray_learner_trained():
     assert learner[-1][1] < learner[0][1]
 
 
-@pytest.mark.heavy  # three processes import PyTorch
-def test_an_engine_that_fuses_and_slices_agrees_with_the_learner():
-    versions, losses = zip(*figures(run(example("load_weights.py"))), strict=True)
-    assert versions == (1, 2, 3, 4, 5)
-    assert losses[-1] < losses[0]
-
-
 def check_resnet(route, *arguments):
     pytest.importorskip("timm")
     output = run(example("resnet.py", *arguments))

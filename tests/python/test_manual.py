@@ -82,7 +82,8 @@ def run_c(source):
 
 
 @runs("README.md")
-def quick_start(learner, actor):
+def quick_start(learner, actor, _with_vllm):
+    """test_vllm_real.py runs the last block."""
     learned, acting, has_joined = policy(0), policy(1), threading.Event()
 
     def data():
@@ -109,6 +110,11 @@ def python_reference(learner, actor, snapshot):
     with weightcast.Publisher("viewed", model) as pub, weightcast.Subscriber("viewed") as sub:
         pub.publish()
         assert torch.equal(snapshot.run(sub=sub, torch=torch)["weight"], model.fc.weight)
+
+
+@runs("docs/vllm.md", heavy=True)
+def vllm(offline, server, asynchronous, from_channel):
+    pytest.skip("test_vllm_real.py runs these, in vLLM's environment")
 
 
 @runs("docs/c.md")

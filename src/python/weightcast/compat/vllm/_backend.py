@@ -1,0 +1,123 @@
+"""The weight-transfer back end, which lives in each of vLLM's workers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..._errors import Error, InvalidError
+from ..._snapshot import Snapshot
+from ._rank import METHOD, Rank, Reply, VersionId
+from ._releases import needing_interface, reload_calls
+
+with needing_interface():
+    from vllm.distributed.weight_transfer.base import (
+        WeightTransferEngine,
+        WeightTransferInitInfo,
+        WeightTransferUpdateInfo,
+    )
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    from ._feeder import Feeder
+
+
+@dataclass
+class InitInfo(WeightTransferInitInfo):
+    """Empty: each request names its channel, so a restarted engine needs no introduction."""
+
+
+@dataclass
+class UpdateInfo(WeightTransferUpdateInfo):
+    """The version that every rank has pinned."""
+
+    version: VersionId
+
+
+def _answer(worker: Any, request: str) -> Reply:
+    backend: Backend = worker.weight_transfer_engine
+    return backend.answer(worker, request)
+
+
+class Backend(WeightTransferEngine):
+    """Opens and closes the reload within one call, so that no updater's death leaves it open."""
+
+    init_info_cls, update_info_cls = InitInfo, UpdateInfo
+    supports_draft_weight_update = False
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._open_reload, self._close_reload = reload_calls()
+        self._feeder = Feeder(self.vllm_config)
+        self._rank = Rank(lambda snapshot: self._feeder.check(self.model, snapshot), self.device)
+        self._is_started = self._is_reload_open = self._is_watching = False
+        # vLLM's calls for weight transfer return nothing, and settling needs replies.
+        setattr(WorkerBase, METHOD, _answer)
+
+    def answer(self, worker: Any, request: str) -> Reply:
+        """The rank's reply, after any update that was left unfinished has been ended."""
+        if not self._is_watching:
+            self._is_watching = True
+            for name in ("sleep", "reload_weights"):
+                setattr(worker, name, self._forgetting(getattr(worker, name)))
+        if self._is_started:  # or vLLM would refuse the next
+            worker.finish_weight_update()
+            self._rank.is_loading = True
+        return self._rank.answer(request)
+
+    def _forgetting(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """For a worker's method that may discard or replace the weights."""
+
+        @functools.wraps(method)
+        def call(*arguments: Any, **options: Any) -> Any:
+            self._rank.held = None
+            return method(*arguments, **options)
+
+        return call
+
+    def init_transfer_engine(self, init_info: InitInfo) -> None:
+        """There is no connection to make."""
+
+    def start_weight_update(self) -> None:
+        self._is_started = self._rank.is_loading = True
+
+    def receive_weights(self, update_info: UpdateInfo) -> None:
+        rank = self._rank
+        pinned, rank.pinned, rank.held = rank.pinned, None, None
+        try:
+            if pinned is None or pinned[0] != update_info.version:
+                raise InvalidError("a rank has not pinned that version: use one Updater at a time")
+            with pinned[1] as snapshot:
+                self._reload(snapshot)
+                torch.accelerator.synchronize()
+                rank.confirm(snapshot)
+            rank.held = update_info.version
+        except BaseException as error:
+            # vLLM drops the replies of all data-parallel replicas but the first.
+            if self.parallel_config.data_parallel_index or not isinstance(error, Exception):
+                self._is_started = False  # an exception ends vLLM's update
+                raise
+            logging.getLogger("weightcast").exception("the reload failed")
+            kind = type(error) if isinstance(error, Error) else Error
+            rank.failure = kind(f"the reload failed, and the engine must not run: {error!r}")
+
+    def _reload(self, snapshot: Snapshot) -> None:
+        if self._is_reload_open:  # it failed, and its layers still hold parts of that version
+            with contextlib.suppress(Exception):
+                self._close_reload(self.model, self.model_config, self.device)
+        self._is_reload_open = True
+        self._open_reload(self.model)
+        self._feeder.load(self.model, snapshot)
+        self._close_reload(self.model, self.model_config, self.device)
+        self._is_reload_open = False
+
+    def finish_weight_update(self) -> None:
+        self._is_started, self._rank.is_loading = False, self._rank.held is None
+
+    def shutdown(self) -> None:
+        self._rank.close()

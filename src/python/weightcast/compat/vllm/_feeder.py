@@ -1,0 +1,236 @@
+"""Finds out whether a vLLM model can load a channel's tensors, without touching the model.
+
+vLLM's own loading code is no check. It fails halfway, which ruins the model, or it passes over a
+missing tensor and cuts down one that is too large. Nor does a model list what it takes: its
+`load_weights` renames, fuses and slices. So that code is rehearsed on a twin of the model whose
+parameters have no memory, while its copies are recorded.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from types import MethodType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.dlpack import from_dlpack
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.attention import is_deferred_attention_layer
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS, to_meta_tensor
+from vllm.model_executor.model_loader.reload.sanitize import layer_ref_sentinel
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+
+from ..._errors import MismatchError
+from ..._snapshot import Snapshot
+
+Tensors = dict[str, torch.Tensor]
+
+_CONVERTIBLE = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
+
+
+def _tensors_in(snapshot: Snapshot) -> Tensors:
+    """Views, which keep its slot pinned."""
+    return {name: from_dlpack(view) for name, view in snapshot.items()}
+
+
+def _blank(tensor: torch.Tensor, layer: torch.nn.Module, twin: torch.nn.Module) -> torch.Tensor:
+    """A tensor like this one with no memory, whose loader is the twin's and loads at once."""
+    blank: torch.Tensor = to_meta_tensor(tensor)
+    for key, found in vars(tensor).items():
+        value = found
+        while getattr(value, "__name__", None) == "online_process_loader":
+            value = value.__wrapped__
+        if isinstance(value, MethodType) and value.__self__ in (layer, layer_ref_sentinel):
+            value = MethodType(value.__func__, twin)
+        vars(blank)[key] = value
+    return blank
+
+
+def _twin_of(layer: torch.nn.Module, made: dict[torch.nn.Module, Any]) -> Any:
+    """A shallow copy, with parameters as they were before vLLM repacked or quantised them."""
+    if layer in made:
+        return made[layer]
+    twin = made[layer] = object.__new__(type(layer))
+    parameters, buffers = get_layerwise_info(layer).restore_metadata
+    unrecorded = {k: v for k, v in layer.named_parameters(recurse=False) if k in SKIP_TENSORS}
+    loadable = {k: v for k, v in buffers.items() if k not in layer._non_persistent_buffers_set}
+    vars(twin).update(
+        vars(layer),
+        _parameters={k: None for k, v in layer._parameters.items() if v is None}
+        | {k: _blank(v, layer, twin) for k, v in (parameters | unrecorded).items()},
+        _buffers=layer._buffers | {k: _blank(v, layer, twin) for k, v in loadable.items()},
+        _modules={k: v if v is None else _twin_of(v, made) for k, v in layer._modules.items()},
+    )
+    vars(twin).pop("load_weights", None)  # a wrapper around the model's own
+    return twin
+
+
+class _Rehearsal(TorchDispatchMode):
+    """Runs a twin's `load_weights`, and records its copies instead of making them.
+
+    Attributes:
+        current: The name of the tensor that is being loaded.
+        filled: For each storage, how many elements were written.
+        origins: For each storage, the names of the tensors that went into it.
+        reach: For each tensor that was read, the position after the last element read.
+        edited: The tensors that the loading code writes to.
+    """
+
+    def __init__(self, tensors: Tensors) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._tensors = tensors
+        self._names = {tensor.untyped_storage(): name for name, tensor in tensors.items()}
+        self.current = ""
+        self.filled: dict[object, int] = defaultdict(int)
+        self.origins: dict[object, list[str]] = defaultdict(list)
+        self.reach: dict[str, int] = {}
+        self.edited: set[str] = set()
+
+    def pairs(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in self._tensors.items():
+            self.current = name
+            yield name, tensor
+
+    def _note_read(self, value: object) -> None:
+        if isinstance(value, (list, tuple)):
+            for item in value:
+                self._note_read(item)
+        elif isinstance(value, torch.Tensor) and value.untyped_storage() in self._names:
+            name = self._names[value.untyped_storage()]
+            steps = zip(value.shape, value.stride(), strict=True)
+            last = int(value.storage_offset()) + sum((n - 1) * step for n, step in steps)
+            end = (last + 1) * value.itemsize // self._tensors[name].itemsize
+            if value.numel():
+                self.reach[name] = max(self.reach.get(name, 0), end)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view:
+            self._note_read(args)
+        if torch.Tag.inplace not in func.tags:
+            return func(*args, **(kwargs or {}))
+        target, storage = args[0], args[0].untyped_storage()
+        if storage in self._names:
+            self.edited.add(self._names[storage])
+            return target
+        self.filled[storage] += target.numel()
+        if func is not torch.ops.aten.copy_.default:
+            return func(*args, **(kwargs or {}))
+        given = args[1]
+        dtypes = {given.dtype, target.dtype}
+        if len(dtypes) > 1 and dtypes - _CONVERTIBLE and any(d.is_floating_point for d in dtypes):
+            raise TypeError(f"it is {given.dtype}, and the model has {target.dtype}")
+        if given.numel() != target.numel():
+            raise ValueError(f"{tuple(given.shape)} of it would go into {tuple(target.shape)}")
+        self.origins[storage].append(self.current)
+        return target
+
+
+def _required(twin: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The parameters that a checkpoint must fill. Attention layers' scales have defaults, and
+    those of layers that are quantised as they load are computed."""
+    for prefix, layer in twin.named_modules():
+        computes_scales = getattr(getattr(layer, "quant_method", None), "uses_meta_device", False)
+        for name, parameter in layer.named_parameters(prefix, recurse=False):
+            if not (is_deferred_attention_layer(layer) or (computes_scales and "scale" in name)):
+                yield name, parameter
+
+
+class _Plan:
+    """How a model loads tensors of these names, shapes and dtypes.
+
+    Raises:
+        MismatchError: It cannot.
+    """
+
+    def __init__(self, model: torch.nn.Module, tensors: Tensors, config: Any) -> None:
+        twin, rehearsal = _twin_of(model, {}), _Rehearsal(tensors)
+        try:
+            with torch.no_grad(), rehearsal:
+                twin.load_weights(rehearsal.pairs())
+        except Exception as error:
+            name, cause = rehearsal.current, str(error)[:300] or "its shape is wrong"
+            shape = f" of shape {tuple(tensors[name].shape)}" if name else ""
+            raise MismatchError(
+                f"{type(model).__name__} cannot load {name!r}{shape}: {cause}"
+            ) from error
+        self._edited = rehearsal.edited
+        self._refills: dict[str, str] = {}  # tied parameters that the channel lacks, and from what
+        self._must_agree: list[tuple[str, str]] = []
+        self._check_parameters(model, twin, rehearsal)
+        self._check_tensors(tensors, rehearsal.reach, config)
+
+    def _check_parameters(self, model: torch.nn.Module, twin: Any, rehearsal: _Rehearsal) -> None:
+        """Each must be filled whole, or be tied to one that is."""
+        live = dict(model.named_parameters(remove_duplicate=False))
+        first_origins: dict[int, str] = {}
+        lacking = {}
+        for name, parameter in _required(twin):
+            storage = parameter.untyped_storage()
+            origins = rehearsal.origins[storage]
+            if rehearsal.filled[storage] < getattr(
+                parameter, "weight_loader_numel", parameter.numel()
+            ):
+                lacking[name] = origins
+            elif len(origins) == 1 and name in live:
+                first = first_origins.setdefault(id(live[name]), origins[0])
+                if first != origins[0]:
+                    self._must_agree.append((first, origins[0]))
+        for name, origins in lacking.items():
+            if origins or id(live.get(name)) not in first_origins:
+                got = f", which gets only {', '.join(map(repr, origins[:4]))}" if origins else ""
+                raise MismatchError(f"a tensor is missing for the model's {name!r}{got}")
+            self._refills[name] = first_origins[id(live[name])]
+
+    @staticmethod
+    def _check_tensors(tensors: Tensors, reach: dict[str, int], config: Any) -> None:
+        """None may be used only in part. Of a sliced one, the last rank takes the end."""
+        group, parallel = get_tp_group(), config.parallel_config
+        for name, end in reach.items():
+            is_spread = parallel.enable_expert_parallel and "experts" in name
+            if group.is_last_rank and end < tensors[name].numel() and not is_spread:
+                shape = tuple(tensors[name].shape)
+                raise MismatchError(f"{name!r} of shape {shape} is larger than the model's")
+            bias = name.removesuffix("weight") + "bias"
+            if bias in tensors and bias not in reach:
+                raise MismatchError(f"the model has no place for {bias!r}")
+
+    def check(self, snapshot: Snapshot) -> None:
+        """Raises `MismatchError` if this version has two values for what the model ties."""
+        for names in self._must_agree:
+            a, b = (from_dlpack(snapshot[name]) for name in names)
+            if a.data_ptr() != b.data_ptr() and not torch.equal(a, b):
+                raise MismatchError("the model ties {!r} and {!r}, which differ".format(*names))
+
+    def load(self, model: Any, tensors: Tensors) -> None:
+        with torch.no_grad():
+            model.load_weights(
+                (name, tensor.clone() if name in self._edited else tensor)
+                for name, tensor in tensors.items()
+            )
+            # Sharing memory is not enough: a layer may keep a repacked copy of its weight.
+            for name, origin in self._refills.items():
+                parameter = model.get_parameter(name)
+                loader = getattr(parameter, "weight_loader", default_weight_loader)
+                loader(parameter, tensors[origin])
+
+
+class Feeder:
+    """Checks snapshots and loads them. It rehearses only when their layout changes."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+        self._layout: object = None
+
+    def check(self, model: torch.nn.Module, snapshot: Snapshot) -> None:
+        """Raises `MismatchError` unless the model would be exactly that version."""
+        layout = [(name, view.shape, view.dtype) for name, view in snapshot.items()]
+        if layout != self._layout:
+            self._plan, self._layout = _Plan(model, _tensors_in(snapshot), self._config), layout
+        self._plan.check(snapshot)
+
+    def load(self, model: torch.nn.Module, snapshot: Snapshot) -> None:
+        """The snapshot last checked, into a new model or one whose reload is open."""
+        self._plan.load(model, _tensors_in(snapshot))

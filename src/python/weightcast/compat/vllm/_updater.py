@@ -1,0 +1,224 @@
+"""Decides when an engine takes a version, and leads it through the update."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from numbers import Real
+from typing import Any, TypeVar
+
+from ..._errors import (
+    ClosedError,
+    InvalidError,
+    InvalidTypeError,
+    PeerLostError,
+    PublisherLostError,
+    TimeoutError,
+)
+from ..._waiting import EXISTENCE_TIMEOUT
+from ._engines import Asynchronous, engine_of
+from ._rank import Reply, VersionId, ask, complete, settle
+
+T = TypeVar("T")
+
+
+class Updater:
+    """Keeps a vLLM engine on the versions of the channel `name`. An engine has one at a time.
+
+    With an `AsyncLLM`, `update`, `run` and `close` are awaited, and `with` and `for` are `async`.
+
+    Args:
+        engine: An `LLM`, an `AsyncLLM` or a server's URL, with the weight-transfer back end
+            "weightcast".
+        name: The channel, as the engine's hosts know it.
+        pause: What becomes of requests in flight. They finish on the old version with "wait", go
+            on with the new one with "keep", and end with "abort".
+        timeout: Seconds to wait for the channel to exist, or for a lost learner's successor.
+        poll: Seconds between looks at the channel while it waits.
+    """
+
+    def __init__(
+        self,
+        engine: Any,
+        name: str,
+        *,
+        pause: str = "wait",
+        timeout: float | None = EXISTENCE_TIMEOUT,
+        poll: float = 0.1,
+    ) -> None:
+        if not isinstance(name, str):
+            raise InvalidTypeError(f"name must be a channel's name, not {name!r}")
+        if pause not in ("wait", "keep", "abort"):
+            raise InvalidError(f"pause must be 'wait', 'keep' or 'abort', not {pause!r}")
+        self._timeout = math.inf if timeout is None else timeout
+        for option, seconds in (("timeout", self._timeout), ("poll", poll)):
+            if not (isinstance(seconds, Real) and float(seconds) >= 0):
+                raise InvalidError(f"{option} must be a number of seconds, not {seconds!r}")
+        self._engine, self._name, self._pause, self._poll = engine_of(engine), name, pause, poll
+        self._is_async = isinstance(self._engine, Asynchronous)
+        self._thread_turn, self._task_turn = threading.Lock(), asyncio.Lock()
+        self._has_asked = self._is_closed = False
+
+    def update(self) -> Any:
+        """Brings every rank to the newest version, and returns its number.
+
+        It waits only while there is none. If the engine has that version, it is not disturbed.
+
+        Raises:
+            MismatchError: The channel does not fit the model. The engine keeps its weights.
+            PublisherLostError: There is no version, and no publisher lives.
+        """
+        return self._drive(self._update())
+
+    def follow(self, *, wait: bool = False) -> Any:
+        """Updates, yields the version's number, and repeats, as `Subscriber.follow` does."""
+        return self._follow_async(wait) if self._is_async else self._follow(wait)
+
+    def run(self) -> Any:
+        """Updates for each new version until the learner has finished, and returns the last.
+
+        Raises:
+            PublisherLostError: The learner was lost, and no successor came.
+        """
+        return self._drive(self._run())
+
+    def close(self) -> Any:
+        """Has the ranks let go of the channel. Safe twice; a `run` elsewhere gets `ClosedError`."""
+        return self._drive(self._in_turn(self._close))
+
+    def _drive(self, work: Coroutine[Any, Any, object]) -> Any:
+        return work if self._is_async else complete(work)
+
+    async def _in_turn(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """One at a time, and to its end even if the caller's task is cancelled."""
+        if not self._is_async:
+            with self._thread_turn:
+                return await work()
+
+        async def locked() -> T:
+            async with self._task_turn:
+                return await work()
+
+        return await asyncio.shield(locked())
+
+    async def _ask(self, request: str, **arguments: object) -> list[Reply]:
+        if self._is_closed:
+            raise ClosedError(f"the updater of {self._name!r} is closed")
+        replies = await ask(self._engine.send, request, **arguments)
+        self._has_asked = True
+        return replies
+
+    async def _look(self, last: VersionId | None) -> list[Reply]:
+        return await self._in_turn(lambda: self._ask("look", channel=self._name, last=last))
+
+    async def _update(self) -> int:
+        deadline = time.monotonic() + self._timeout
+        while True:
+            looks = await self._look(None)
+            lacking = {look["learner"] for look in looks if look["newest"] is None}
+            if not lacking and (version := await self._take(looks)):
+                return version[0]
+            if lacking & {"lost", "finished"}:
+                raise PublisherLostError(f"channel {self._name!r} has no version and no publisher")
+            if "absent" in lacking and time.monotonic() >= deadline:
+                raise self._absent()
+            await self._engine.sleep(self._poll)
+
+    async def _next(self, last: VersionId | None, wait: bool) -> VersionId | None:
+        """The version for a loop's next turn, or None at its end."""
+        deadline = math.inf
+        while True:
+            looks = await self._look(last)
+            learners = {look["learner"] for look in looks}
+            newest = [look["newest"] for look in looks]
+            if learners == {"finished"}:
+                return None
+            if "running" in learners and all(newest) and not (wait and max(newest) == last):
+                try:
+                    if version := await self._take(looks):
+                        return version
+                except PublisherLostError:  # the version went with its device memory
+                    learners = {"lost"}
+            now = time.monotonic()
+            is_missing = bool(learners & {"lost", "absent"})
+            deadline = min(deadline, now + self._timeout) if is_missing else math.inf
+            if now >= deadline and "absent" in learners:
+                raise self._absent()
+            if now >= deadline:
+                raise PublisherLostError(
+                    f"channel {self._name!r} lost its learner, and no other came within "
+                    f"{self._timeout:g} s"
+                )
+            await self._engine.sleep(self._poll)
+
+    def _absent(self) -> TimeoutError:
+        return TimeoutError(
+            f"no channel {self._name!r} appeared on the engine's host within {self._timeout:g} s"
+        )
+
+    async def _take(self, looks: list[Reply]) -> VersionId | None:
+        newest: VersionId = looks[0]["newest"]
+        if all(look["held"] == look["newest"] == newest for look in looks):
+            return newest
+        return await self._in_turn(self._load)
+
+    async def _load(self) -> VersionId | None:
+        """The ranks pin after the pause, so that a learner which has seen them read a version in
+        `wait_for_readers` gets no answer from an older one."""
+        engine = self._engine
+        replies = await self._ask("begin", pauses=not await engine.is_paused())
+        resumes = any(reply["owes_resume"] for reply in replies)
+        try:
+            await engine.pause(self._pause if resumes else "keep")  # someone else's pause lasts
+            if version := await settle(engine.send, self._name, engine.sleep):
+                await engine.load(version)
+        finally:
+            replies = await self._ask("unpin")
+            if resumes and not any(reply["is_loading"] for reply in replies):
+                await engine.resume()
+                await self._ask("end")
+        return version
+
+    def _follow(self, wait: bool) -> Iterator[int]:
+        last = None
+        while last := complete(self._next(last, wait)):
+            yield last[0]
+
+    async def _follow_async(self, wait: bool) -> AsyncIterator[int]:
+        last = None
+        while last := await self._next(last, wait):
+            yield last[0]
+
+    async def _run(self) -> int:
+        last = None
+        while version := await self._next(last, wait=True):
+            last = version
+        return last[0] if last else 0
+
+    async def _close(self) -> None:
+        try:
+            if self._has_asked and not self._is_closed:
+                with contextlib.suppress(PeerLostError):  # a server that has gone holds nothing
+                    await self._ask("close")
+        finally:
+            self._is_closed = True
+
+    def __enter__(self) -> Updater:
+        if self._is_async:
+            raise InvalidTypeError("the updater of an AsyncLLM needs `async with`")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Updater:
+        if not self._is_async:
+            raise InvalidTypeError("only the updater of an AsyncLLM takes `async with`")
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,248 @@
+"""The updater and its ranks, around a stand-in for vLLM. test_vllm_real.py has the real one."""
+
+import asyncio
+import importlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import weightcast
+from support import PATIENCE, Child
+from weightcast.compat.vllm import Updater, _rank
+
+
+class LLM:
+    """Real ranks, whose model is one number. `hosts` has the folder of each."""
+
+    def __init__(self, hosts=(None, None), device="cpu"):
+        self.ranks = [_rank.Rank(lambda snapshot: None, device) for _ in hosts]
+        self.hosts, self.values, self.loads = hosts, [None] * len(hosts), 0
+        self.before_request = lambda *_: None
+        self.read = lambda view: torch.from_dlpack(view).item()
+        self.vllm_config = SimpleNamespace(
+            weight_transfer_config=SimpleNamespace(backend="weightcast")
+        )
+        self.llm_engine = self
+
+    def collective_rpc(self, method, args):
+        replies = []
+        for index, (rank, host) in enumerate(zip(self.ranks, self.hosts, strict=True)):
+            self.before_request(index, json.loads(args[0])[0])
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("WEIGHTCAST_DIR", host or os.environ["WEIGHTCAST_DIR"])
+                replies.append(json.loads(json.dumps(rank.answer(*args))))
+        return replies
+
+    def update_weights(self, request):
+        self.loads += 1
+        for index, rank in enumerate(self.ranks):
+            rank.held, snapshot = rank.pinned
+            self.values[index] = self.read(snapshot["w"])
+
+    def get_weight_version(self, *_, **__):
+        return True
+
+    start_weight_update = finish_weight_update = get_weight_version
+    reset_encoder_cache = reset_prefix_cache = get_weight_version
+
+
+def number(value):
+    return {"w": torch.tensor([float(value)])}
+
+
+def test_ranks_settle_though_the_learner_publishes_between_any_two(name):
+    llm = LLM(hosts=[None] * 4)
+    with weightcast.Publisher(name, number(0)) as publisher, Updater(llm, name) as updater:
+        llm.before_request = lambda *_: publisher.publish(number(publisher.version + 1))
+        for _ in range(5):
+            before = publisher.version
+            version = updater.update()
+            assert version > before and llm.values == [version] * 4
+
+
+def test_ranks_wait_for_a_host_that_is_behind(name, monkeypatch):
+    """Two channels of one name stand for a relay's mirrors, which would have one id."""
+    answer = _rank.Rank._pin
+
+    def pin_under_one_id(rank, *arguments):
+        answer(rank, *arguments)
+        rank.pinned[0][1] = 7
+
+    monkeypatch.setattr(_rank.Rank, "_pin", pin_under_one_id)
+    with (
+        tempfile.TemporaryDirectory(dir=os.environ["WEIGHTCAST_DIR"]) as other,
+        weightcast.Publisher(name, number(1)) as ahead,
+    ):
+        llm, requests = LLM(hosts=[None, other]), iter(range(100))
+        with monkeypatch.context() as patch:
+            patch.setenv("WEIGHTCAST_DIR", other)
+            behind = weightcast.Publisher(name, number(1))
+        ahead.publish(), ahead.publish(number(2)), behind.publish()
+        llm.before_request = lambda *_: next(requests) == 12 and behind.publish(number(2))
+        with behind, Updater(llm, name) as updater:
+            assert updater.update() == 2
+    assert llm.values == [2, 2]
+
+
+def test_follow_yields_until_the_learner_has_finished(name):
+    llm, seen = LLM(), []
+    with weightcast.Publisher(name, number(1)) as publisher, Updater(llm, name) as updater:
+        publisher.publish()
+        for version in updater.follow():
+            seen.append(version)
+            if len(seen) == 2:
+                publisher.publish(number(2)), publisher.close()
+    assert (seen, llm.loads, llm.values) == ([1, 1, 2], 2, [2, 2])
+    assert name not in weightcast.ls()
+
+
+def test_run_waits_for_the_channel_its_first_version_and_a_successor(name):
+    def script():
+        yield
+        with pytest.raises(KeyError), weightcast.Publisher(name, number(1)) as publisher:
+            yield
+            publisher.publish()
+            yield from range(2)
+            raise KeyError
+        yield from range(2)
+        with weightcast.Publisher(name, number(2) | {"other": torch.ones(1)}) as publisher:
+            yield from range(2)
+            publisher.publish()
+
+    llm, steps = LLM(), script()
+    llm.before_request = lambda *request: request == (0, "look") and next(steps, None)
+    with Updater(llm, name, poll=0) as updater:
+        assert updater.run() == 2
+    assert (llm.loads, llm.values) == (2, [2, 2])
+
+
+def test_waits_end_with_the_cause(name):
+    with Updater(LLM(), name, timeout=0.05, poll=0.01) as updater:
+        for call in (updater.update, updater.run):
+            with pytest.raises(weightcast.TimeoutError, match=f"no channel '{name}'"):
+                call()
+        with pytest.raises(KeyError), weightcast.Publisher(name, number(1)):
+            other = weightcast.Subscriber(name)
+            raise KeyError
+        with other:
+            for call in (updater.update, updater.run):
+                with pytest.raises(weightcast.PublisherLostError, match=name):
+                    call()
+    with pytest.raises(weightcast.ClosedError):
+        updater.update()
+
+
+def test_a_cancelled_update_still_ends(name):
+    async def main():
+        updater = Updater(LLM(), name)
+        updater._is_async, has_begun, ended = True, asyncio.Event(), []
+
+        async def work():
+            has_begun.set()
+            await asyncio.sleep(0.01)
+            ended.append(True)
+
+        task = asyncio.ensure_future(updater._in_turn(work))
+        await has_begun.wait()
+        task.cancel()
+        await updater.close()
+        assert ended
+
+    asyncio.run(main())
+
+
+def gpu_learner(name, device):
+    with weightcast.Publisher(name, number(1), memory=device) as publisher:
+        publisher.publish(), publisher.flush()
+        yield
+
+
+def test_a_rank_notices_that_the_gpu_memory_it_read_lost_its_owner(name, gpu_for_slots):
+    rank = _rank.Rank(lambda snapshot: None, gpu_for_slots)
+    with Child(gpu_learner, name, gpu_for_slots) as learner:
+        learner.step()
+        assert rank.pin(name, None)["pinned"][0] == 1
+        rank.confirm(rank.pinned[1])
+    with pytest.raises(weightcast.PublisherLostError):
+        rank.confirm(rank.pinned[1])
+    rank.close()
+
+
+def test_an_engine_keeps_what_it_took_from_a_gpu_whose_learner_died(name, gpu_for_slots):
+    llm = LLM(device=gpu_for_slots)
+    llm.read = lambda view: view.device
+    with Updater(llm, name) as updater:
+        with Child(gpu_learner, name, gpu_for_slots) as learner:
+            learner.step()
+            assert updater.update() == 1 and llm.values == [gpu_for_slots] * 2
+        assert (updater.update(), llm.loads) == (1, 1)
+        llm.ranks[0].held = None  # as after a sleep
+        with pytest.raises(weightcast.PublisherLostError):
+            updater.update()
+
+
+def test_bad_arguments_are_named():
+    unconfigured = LLM()
+    unconfigured.vllm_config.weight_transfer_config = None
+    for engine, options, error, text in (
+        (unconfigured, {}, weightcast.InvalidError, "weight_transfer_config"),
+        (SimpleNamespace(collective_rpc=None), {}, weightcast.UnavailableError, "0.32"),
+        (7, {}, weightcast.InvalidTypeError, "LLM"),
+        ("127.0.0.1:8000", {}, weightcast.InvalidError, "http://"),
+        (LLM(), {"pause": "drain"}, weightcast.InvalidError, "drain"),
+        (LLM(), {"timeout": -1}, weightcast.InvalidError, "timeout"),
+        (LLM(), {"poll": None}, weightcast.InvalidError, "poll"),
+    ):
+        with pytest.raises(error, match=text):
+            Updater(engine, "policy", **options)
+    with pytest.raises(weightcast.InvalidError, match=r"\.\./x"):
+        Updater(LLM(), "../x").update()
+
+
+def test_a_server_that_does_not_answer():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(weightcast.PeerLostError, match=url), Updater(url, "policy") as updater:
+            updater.update()
+
+
+def test_the_entry_point_is_light_and_never_fails():
+    program = """
+import importlib.metadata, sys
+(entry,) = importlib.metadata.entry_points(group="vllm.general_plugins", name="weightcast")
+register = entry.load()
+assert not {"torch", "vllm", "numpy"} & set(sys.modules)
+sys.modules["vllm"] = sys  # one with none of the interface
+register(), register()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=PATIENCE)
+
+
+def reload_calls(monkeypatch, release, **functions):
+    """With a vLLM that has nothing but those functions for reloading."""
+    vllm = SimpleNamespace(__version__="{}.{}".format(*release), __version_tuple__=release)
+    loaders = SimpleNamespace(reload=SimpleNamespace(**functions))
+    monkeypatch.setitem(sys.modules, "vllm", vllm)
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.model_loader", loaders)
+    return importlib.import_module("weightcast.compat.vllm._releases").reload_calls()
+
+
+def test_the_newest_interface_is_used_and_others_are_refused(monkeypatch):
+    older = {"initialize_layerwise_reload": id, "finalize_layerwise_reload": id}
+    newer = {"start_reload": lambda model: 1, "finish_reload": lambda model, config, device: 2}
+    assert reload_calls(monkeypatch, (0, 36), **older, **newer) == tuple(newer.values())
+    for release, functions in (
+        ((0, 31), older),
+        ((0, 40), {}),
+        ((0, 40), newer | {"start_reload": lambda model, mode: 1}),
+    ):
+        with pytest.raises(weightcast.UnavailableError, match=r"0\.32 and 0\.36.*0\.(31|40)"):
+            reload_calls(monkeypatch, release, **functions)
