@@ -52,7 +52,7 @@ WC_ANYWHERE uint64_t wc_fold_integers(uint64_t a, uint64_t b, int dtype, unsigne
  *
  * or just x if `restarts`. Where x equals the average, infinities included, that stays as it is.
  * A run's averages lie at `averages` + (dst << spread), which is aligned to 64 bytes, as is its
- * destination. */
+ * destination; in a run with a walk, both need be aligned only alike. */
 typedef struct wc_average {
     wc_copy table;
     uint64_t averages;

@@ -55,9 +55,14 @@ typedef struct wcast_publish_options {
     void *stream;
     bool keep;        /* the version holds its slot until wcast_publisher_release */
     const char *meta; /* NULL, or JSON that readers get with this version alone */
+    wcast_streams streams;
 } wcast_publish_options;
 #define WCAST_PUBLISH_OPTIONS_INIT                                                                 \
-    { sizeof(wcast_publish_options), NULL, 0, 0, 60 * WCAST_SECOND, NULL, false, NULL }
+    {                                                                                              \
+        sizeof(wcast_publish_options), NULL, 0, 0, 60 * WCAST_SECOND, NULL, false, NULL, {         \
+            NULL, 0                                                                                \
+        }                                                                                          \
+    }
 
 /* Creates the channel with these tensors' names, shapes and dtypes, and owns it. Publishes
  * nothing. Tensors that describe the same memory alike are tied and stored once; with NULL data

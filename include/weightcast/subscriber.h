@@ -43,9 +43,14 @@ typedef struct wcast_pull_options {
     void *stream;
     uint64_t version;          /* 0 for the newest; else as in wcast_subscriber_snapshot_of */
     const wcast_shard *shards; /* NULL, or for each tensor the part of the channel's that it gets */
+    wcast_streams streams;
 } wcast_pull_options;
 #define WCAST_PULL_OPTIONS_INIT                                                                    \
-    { sizeof(wcast_pull_options), WCAST_FOREVER, NULL, 0, NULL }
+    {                                                                                              \
+        sizeof(wcast_pull_options), WCAST_FOREVER, NULL, 0, NULL, {                                \
+            NULL, 0                                                                                \
+        }                                                                                          \
+    }
 
 typedef struct wcast_follow_options {
     size_t size;

@@ -42,6 +42,14 @@ typedef int32_t wcast_device;
 #define WCAST_CUDA_ORDINAL(device) ((device)-1)
 #define WCAST_DEVICE_AUTO (-1) /* in options only: let the library choose */
 
+/* A stream for each GPU, for a call whose tensors are on several. The GPU with ordinal i takes
+ * by_ordinal[i]. One past the list takes the call's single `stream`, as may any number of them if
+ * that is NULL, which is each GPU's own default stream. */
+typedef struct wcast_streams {
+    void *const *by_ordinal;
+    size_t count;
+} wcast_streams;
+
 /* A flag: the publisher's storage dtype and moving average leave this tensor as it is. */
 #define WCAST_TENSOR_EXACT 1u
 

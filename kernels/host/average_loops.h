@@ -106,6 +106,7 @@ WC_TARGET static void average_run(const wc_average *average, const wc_copy *tabl
     wcast_dtype kept = to == WCAST_FLOAT64 ? WCAST_FLOAT64 : WCAST_FLOAT32;
     bool is_direct = run->walk == 0 && (from == WCAST_FLOAT64) == (to == WCAST_FLOAT64);
     uint64_t end = wc_run_elements_before(run, table->end);
+    stream = stream && run->dst % WC_LINE == 0;
     _Alignas(WC_LINE) double tile[AVERAGE_TILE];
     for (uint64_t at = wc_run_elements_before(run, table->begin); at < end;) {
         average_part part = {

@@ -7,15 +7,24 @@
 
 #include "backend/gpu.h"
 
+/* The averages on one GPU: those of the stretch of a slot in which its tensors lie. */
+typedef struct wc_averages {
+    wcast_device device;
+    char *memory;
+    uint64_t skipped_bytes; /* of averages before the first that it has room for */
+} wc_averages;
+
 /* A zeroed one is off, and may be closed. */
 typedef struct wc_averager {
     wc_average kernel; /* but for its table and the address of the averages */
     size_t size_bytes;
-    char *on_host, *on_gpu;
+    char *on_host;
+    WC_ARRAY(wc_averages) on_gpus;
+    size_t gpu_count;
     const wc_gpu *gpu;
-    wcast_device device;
-    uint64_t binding_serial; /* for which they were placed */
-    WC_ARRAY(uint8_t) sent;  /* a selection: the tensors whose averages are on the GPU */
+    uint64_t binding_serial;      /* for which they were placed */
+    WC_ARRAY(wcast_device) homes; /* where each tensor's averages are */
+    WC_ARRAY(uint8_t) selection;
 } wc_averager;
 
 /* With a decay of 0 it stays off. Fails for tensors that can be neither averaged nor copied. */
@@ -37,10 +46,12 @@ bool wc_averager_must_move(const wc_averager *averager, const wc_binding *bindin
 /* Puts the averages where the bound tensors are. */
 wcast_status wc_averager_place(wc_averager *averager, const wc_binding *binding);
 
-/* In place of wc_host_copy, and of a GPU's enqueue_plan. */
-void wc_averager_run(const wc_averager *averager, const wc_copy *copy);
-wcast_status wc_averager_enqueue(const wc_averager *averager, wc_queue *queue, const wc_plan *plan,
-                                 const uint64_t *bases);
+/* The kernel's arguments, but for its table, on the host or a GPU for which they are placed. */
+wc_average wc_averager_on(const wc_averager *averager, wcast_device device);
+
+/* For a piece of a run that begins at its element `first`: how many bytes past that element's
+ * average a kernel would look. It is 0 unless the tensor is stored wider than the narrowest. */
+uint64_t wc_averager_skew(const wc_averager *averager, const wc_run *run, uint64_t first);
 
 /* No work on it may be queued. */
 void wc_averager_close(wc_averager *averager);

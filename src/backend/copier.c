@@ -1,189 +1,274 @@
-/* Chooses who copies what, and in which order. */
+/* Shares a transfer out among the devices, and joins their ends into one completion.
+ *
+ * Completions come in the order of their transfers because of one rule: before a transfer starts,
+ * every GPU that will not queue a share of it is drained. So a GPU with earlier work in flight
+ * also has a share of this transfer behind that, and reports the two in order. */
 #include "backend/copier.h"
 
 #include "backend/ties.h"
-#include "kernels/host/copy.h"
 
 #include <stdlib.h>
-#include <string.h>
 
-/* Where the CPU or a GPU finds a transfer's slots. Both are NULL unless it reaches both. */
-typedef struct reach {
-    char *slot, *previous;
-} reach;
+/* What a device does in one transfer. */
+typedef enum role {
+    IDLE,
+    DIRECT, /* it reaches the slot; a GPU only queues its work */
+    BOUNCED
+} role;
 
-/* One transfer, and who reaches its slots. */
-typedef struct route {
-    wc_copier *copier;
-    const wc_transfer *transfer;
-    reach from_host, from_gpu;
-    bool bounces;
-} route;
+/* One device's executor, and its share of the latest transfer. */
+typedef struct wc_share {
+    wc_executor executor;
+    wc_plan plan;
+    role role;
+    wc_bases bases;
+    void *stream;
+} wc_share;
+
+static bool is_queued(const wc_share *share) {
+    return share->role == DIRECT && share->executor.device != WCAST_HOST;
+}
+
+static wc_share *end_of_shares(const wc_copier *copier) {
+    return copier->share_count ? copier->shares.at + copier->share_count : copier->shares.at;
+}
+
+/* Waiting. */
+
+/* Reports a failure that one GPU has told of, once the others have ended too: it is told only once,
+ * and whoever hears of it takes nothing to be in flight any more. */
+static wcast_status drain_after(wc_copier *copier, wcast_status status) {
+    wc_failure failure = {0};
+    wc_failure_keep(&failure, status);
+    wc_wait wait = wc_wait_firmly();
+    for (const wc_share *share = copier->shares.at; share != end_of_shares(copier); share++)
+        wc_executor_drain(&share->executor, &wait);
+    return wc_failure_take(&failure);
+}
+
+static wcast_status drain(wc_copier *copier, bool spares_queued, wc_wait *wait) {
+    for (const wc_share *share = copier->shares.at; share != end_of_shares(copier); share++) {
+        if (spares_queued && is_queued(share))
+            continue;
+        wcast_status status = wc_executor_drain(&share->executor, wait);
+        if (status == WCAST_ERR_TIMEOUT || status == WCAST_ERR_INTERRUPTED)
+            return status;
+        if (status != WCAST_OK)
+            return drain_after(copier, status);
+    }
+    return WCAST_OK;
+}
 
 wcast_status wc_copier_drain(wc_copier *copier, wc_wait *wait) {
-    return copier->queue ? copier->gpu->drain(copier->queue, wait) : WCAST_OK;
+    return drain(copier, false, wait);
 }
 
 static wcast_status settle(wc_copier *copier) {
     wc_wait wait = wc_wait_firmly();
-    return wc_copier_drain(copier, &wait);
+    return drain(copier, false, &wait);
 }
 
 bool wc_copier_has_failed(const wc_copier *copier) {
-    return copier->queue && copier->gpu->failed(copier->queue);
+    for (const wc_share *share = copier->shares.at; share != end_of_shares(copier); share++)
+        if (share->executor.queue && share->executor.gpu->failed(share->executor.queue))
+            return true;
+    return false;
 }
 
 wcast_status wc_copier_check(wc_copier *copier) {
     return wc_copier_has_failed(copier) ? settle(copier) : WCAST_OK;
 }
 
-static wcast_status leave_gpu(wc_copier *copier) {
-    if (!copier->queue)
-        return WCAST_OK;
-    wc_failure failure = {0};
-    wc_failure_keep(&failure, settle(copier));
-    copier->gpu->queue_destroy(copier->queue);
-    if (copier->bounce)
-        copier->gpu->pinned_free(copier->device, copier->bounce);
-    copier->queue = NULL;
-    copier->bounce = copier->bounce_on_gpu = NULL;
-    return wc_failure_take(&failure);
+/* Sharing out. */
+
+static wc_share *find_share(const wc_copier *copier, wcast_device device) {
+    for (wc_share *share = copier->shares.at; share != end_of_shares(copier); share++)
+        if (share->executor.device == device)
+            return share;
+    return NULL;
 }
 
-static wcast_status use_gpu(wc_copier *copier, wcast_device device) {
-    if (copier->queue && copier->device == device)
-        return WCAST_OK;
-    WC_TRY(leave_gpu(copier));
-    WC_TRY(wc_gpu_for(device, &copier->gpu));
-    copier->device = device;
-    return copier->gpu->queue_create(device, &copier->queue);
+static void dismiss_all(wc_copier *copier) {
+    for (wc_share *share = copier->shares.at; share != end_of_shares(copier); share++)
+        share->role = IDLE;
 }
 
-static wcast_status complete_here(wc_completion completion) {
-    if (completion.done)
-        completion.done(completion.context, true);
+/* The result is valid until the next call. */
+static wcast_status share_of(wc_copier *copier, wcast_device device, wc_share **share) {
+    if ((*share = find_share(copier, device)))
+        return WCAST_OK;
+    WC_TRY(wc_reserve(copier->shares, copier->share_count + 1));
+    WC_TRY(wc_reserve(copier->others, copier->share_count + 1));
+    *share = &copier->shares.at[copier->share_count];
+    **share = (wc_share){0};
+    WC_TRY(wc_executor_open(&(*share)->executor, device));
+    copier->share_count++;
     return WCAST_OK;
 }
 
-static reach reach_from(const wc_transfer *transfer, wcast_device device) {
+static wcast_status enlist(wc_copier *copier, const wc_transfer *transfer, wcast_device device,
+                           void *stream) {
+    wc_share *share;
+    WC_TRY(share_of(copier, device, &share));
     char *memory = wc_memory_reach(transfer->memory, device);
     char *previous = transfer->previous ? wc_memory_reach(transfer->previous, device) : NULL;
-    if (!memory || (transfer->previous && !previous))
-        return (reach){0};
-    return (reach){memory + transfer->offset, previous};
-}
-
-static void set_bases(uint64_t *bases, reach slots, const char *bounce) {
-    bases[WC_BASE_ZERO] = 0;
-    bases[WC_BASE_SLOT] = (uintptr_t)(slots.slot ? slots.slot : bounce);
-    bases[WC_BASE_PREVIOUS] = (uintptr_t)slots.previous;
-}
-
-static void copy_on_host(const route *way) {
-    const wc_plan *plan = &way->copier->host_plan;
-    wc_copy copy = {.runs = plan->runs.at, .walks = plan->walks};
-    set_bases(copy.bases, way->from_host, way->copier->bounce);
-    while (wc_plan_next_pass(plan, &copy)) {
-        if (way->transfer->averager)
-            wc_averager_run(way->transfer->averager, &copy);
-        else
-            wc_host_copy(&copy);
-    }
-}
-
-static wcast_status enqueue_spans(wc_copier *copier, uint8_t action, char *to, const char *from) {
-    const wc_layout *layout = copier->binding.layout;
-    for (wc_span span = {0}; wc_layout_next_span(layout, copier->bounced.at, action, &span);)
-        WC_TRY(copier->gpu->enqueue_copy(copier->queue, to + span.offset, from + span.offset,
-                                         span.size_bytes));
+    share->role = memory && (previous || !transfer->previous) ? DIRECT : BOUNCED;
+    share->bases = wc_bases_at((uintptr_t)memory + transfer->offset, (uintptr_t)previous);
+    share->stream = stream;
     return WCAST_OK;
 }
 
-static wcast_status enqueue(wc_queue *queue, void *context) {
-    const route *way = context;
-    wc_copier *copier = way->copier;
-    char *slot = way->transfer->memory->base + way->transfer->offset;
-    bool into_slot = copier->binding.direction == WC_INTO_SLOT;
-    uint64_t bases[WC_BASES];
-    set_bases(bases, way->from_gpu, copier->bounce_on_gpu);
-    if (way->bounces && !into_slot)
-        WC_TRY(enqueue_spans(copier, WC_COPY, copier->bounce, slot));
-    if (way->transfer->averager)
-        WC_TRY(wc_averager_enqueue(way->transfer->averager, queue, &copier->gpu_plan, bases));
-    else
-        WC_TRY(copier->gpu->enqueue_plan(queue, &copier->gpu_plan, bases));
-    if (way->bounces && into_slot) {
-        WC_TRY(enqueue_spans(copier, WC_COPY, slot, copier->bounce));
-        if (way->transfer->previous)
-            WC_TRY(enqueue_spans(copier, WC_CARRY, slot, way->transfer->previous->base));
+/* Refuses what only the second of two GPUs would, when the first had already written. */
+static wcast_status check_streams(const wc_copier *copier, const wc_transfer *transfer) {
+    size_t unlisted = 0;
+    for (size_t i = 0; i < copier->binding.gpu_count; i++) {
+        const wc_share *share = find_share(copier, copier->binding.gpus.at[i]);
+        unlisted += (size_t)WCAST_CUDA_ORDINAL(share->executor.device) >= transfer->streams.count;
+        if (unlisted > 1 && transfer->stream)
+            return wc_fail(WCAST_ERR_INVALID,
+                           "the tensors are on several GPUs, and one stream cannot serve them all; "
+                           "give each its own, or use their default streams");
     }
-    /* Not before the GPU has accepted its share, or a refusal would leave half a version; and not
-     * after the submit, whose completion may give the slot away. */
-    if (!way->bounces && !into_slot)
-        copy_on_host(way);
+    for (size_t i = 0; i < copier->binding.gpu_count; i++) {
+        const wc_share *share = find_share(copier, copier->binding.gpus.at[i]);
+        WC_TRY(share->executor.gpu->check_stream(share->executor.queue, share->stream));
+    }
     return WCAST_OK;
 }
 
-static wcast_status make_bounce(wc_copier *copier) {
-    void *memory;
-    if (!copier->bounce) {
-        WC_TRY(
-            copier->gpu->pinned_alloc(copier->device, copier->binding.layout->size_bytes, &memory));
-        copier->bounce = memory;
+static wcast_status enlist_tensors(wc_copier *copier, const wc_transfer *transfer) {
+    const wc_binding *binding = &copier->binding;
+    wcast_streams streams = transfer->streams;
+    if (streams.count > 0 && !streams.by_ordinal)
+        return wc_fail(WCAST_ERR_INVALID, "the streams are NULL");
+    dismiss_all(copier);
+    for (size_t i = 0; i < binding->gpu_count; i++) {
+        size_t ordinal = (size_t)WCAST_CUDA_ORDINAL(binding->gpus.at[i]);
+        WC_TRY(enlist(copier, transfer, binding->gpus.at[i],
+                      ordinal < streams.count ? streams.by_ordinal[ordinal] : transfer->stream));
     }
-    if (!copier->bounce_on_gpu) {
-        WC_TRY(copier->gpu->pinned_address(copier->device, copier->bounce, &memory));
-        copier->bounce_on_gpu = memory;
-    }
-    return wc_reserve(copier->bounced, copier->binding.layout->count);
+    if (binding->any_on_host)
+        WC_TRY(enlist(copier, transfer, WCAST_HOST, NULL));
+    return binding->gpu_count > 1 ? check_streams(copier, transfer) : WCAST_OK;
 }
 
-/* Marks what plain copies must move: the share of whoever cannot reach the slot. */
-static void select_bounced(const route *way) {
-    const wc_binding *binding = &way->copier->binding;
-    const uint8_t *selection = way->transfer->selection;
-    uint8_t *bounced = way->copier->bounced.at;
-    for (uint32_t i = 0; i < binding->layout->count; i++)
-        bounced[i] =
-            selection && selection[i] == WC_CARRY && !way->from_gpu.slot ? WC_CARRY : WC_SKIP;
-    for (size_t i = 0; i < binding->count; i++) {
-        bool reaches =
-            binding->tensors.at[i].device == WCAST_HOST ? way->from_host.slot : way->from_gpu.slot;
-        if (!reaches && wc_plan_moves(&binding->bound.at[i], selection))
-            bounced[binding->bound.at[i].root] = WC_COPY;
+static wc_share *first_queued(const wc_copier *copier) {
+    for (wc_share *share = copier->shares.at; share != end_of_shares(copier); share++)
+        if (is_queued(share))
+            return share;
+    return NULL;
+}
+
+static bool has_tensors(const wc_binding *binding) {
+    return binding->gpu_count > 0 || binding->any_on_host;
+}
+
+/* Chooses who carries tensors over. The previous slot may still be in flight, so that is a GPU with
+ * a queued share, which can wait for it without the caller. Failing one, it is the slot's device.
+ * Without tensors the caller is about to fill the slot itself, on its stream. */
+static wcast_status enlist_carrier(wc_copier *copier, const wc_transfer *transfer,
+                                   wc_share **carrier) {
+    wcast_device device = transfer->memory->device;
+    if ((*carrier = first_queued(copier)) || !transfer->previous)
+        return WCAST_OK;
+    WC_TRY(enlist(copier, transfer, device,
+                  has_tensors(&copier->binding) ? WC_OWN_STREAM : transfer->stream));
+    *carrier = find_share(copier, device);
+    return WCAST_OK;
+}
+
+static wcast_status make_plans(wc_copier *copier, const wc_transfer *transfer,
+                               const wc_share *carrier) {
+    for (wc_share *share = copier->shares.at; share != end_of_shares(copier); share++) {
+        wc_plan_scope scope = {.device = share->executor.device,
+                               .carries = share == carrier,
+                               .uses_engine = is_queued(share) && !transfer->averager &&
+                                              transfer->memory->device == WCAST_HOST};
+        if (share->role != IDLE)
+            WC_TRY(wc_plan_update(&share->plan, &copier->binding, scope, transfer->selection));
     }
+    return WCAST_OK;
 }
 
-static wcast_status run_bounced(route *way) {
-    wc_copier *copier = way->copier;
-    bool into_slot = copier->binding.direction == WC_INTO_SLOT;
-    WC_TRY(make_bounce(copier));
-    select_bounced(way);
-    if (into_slot)
-        copy_on_host(way);
-    void *stream = copier->binding.gpu == WCAST_HOST ? WC_OWN_STREAM : way->transfer->stream;
-    WC_TRY(copier->gpu->submit(copier->queue, stream, enqueue, way, (wc_completion){0}));
-    WC_TRY(settle(copier));
-    if (!into_slot)
-        copy_on_host(way);
-    return complete_here(way->transfer->completion);
+static wcast_status share_out(wc_copier *copier, const wc_transfer *transfer) {
+    wc_share *carrier;
+    wc_wait wait = wc_wait_firmly();
+    WC_TRY(enlist_tensors(copier, transfer));
+    WC_TRY(enlist_carrier(copier, transfer, &carrier));
+    WC_TRY(make_plans(copier, transfer, carrier));
+    return drain(copier, true, &wait);
 }
 
-static wcast_status run_with_gpu(route *way, wcast_device device) {
-    wc_copier *copier = way->copier;
-    const wc_transfer *transfer = way->transfer;
-    WC_TRY(use_gpu(copier, device));
-    way->from_gpu = reach_from(transfer, device);
-    way->bounces = !way->from_gpu.slot || (copier->binding.any_on_host && !way->from_host.slot);
-    /* The GPU carries over, since the previous slot may still be in flight there. */
-    WC_TRY(wc_plan_update(&copier->gpu_plan, &copier->binding, true, transfer->selection,
-                          way->from_gpu.slot));
-    WC_TRY(wc_plan_update(&copier->host_plan, &copier->binding, false, transfer->selection, false));
-    if (way->bounces)
-        return run_bounced(way);
-    if (copier->binding.direction == WC_INTO_SLOT)
-        copy_on_host(way);
-    return copier->gpu->submit(copier->queue, transfer->stream, enqueue, way, transfer->completion);
+/* Running. */
+
+static void end_part(void *context, bool ok) {
+    wc_join *join = context;
+    if (!ok)
+        atomic_store(&join->failed, true);
+    if (atomic_fetch_sub(&join->parts, 1) > 1 || !join->completion.done)
+        return;
+    bool failed = atomic_load(&join->failed);
+    if (failed && ok) /* the reason is with the thread that met it */
+        wc_set_message("work queued earlier on one of the GPUs failed");
+    join->completion.done(join->completion.context, !failed);
+}
+
+static wc_task task_of(const wc_share *share, const wc_transfer *transfer) {
+    return (wc_task){.plan = &share->plan,
+                     .bases = share->bases,
+                     .engine_bases =
+                         wc_bases_at((uintptr_t)transfer->memory->base + transfer->offset, 0),
+                     .averager = transfer->averager,
+                     .stream = share->stream};
+}
+
+/* The other GPUs that may still be writing the previous slot, and then NULL. */
+static const wc_executor *const *list_others(wc_copier *copier, const wc_share *carrier) {
+    const wc_executor **next = copier->others.at;
+    for (const wc_share *share = copier->shares.at; share != end_of_shares(copier); share++)
+        if (share != carrier && is_queued(share))
+            *next++ = &share->executor;
+    *next = NULL;
+    return copier->others.at;
+}
+
+/* The carrier is the first, so it waits for no part of this transfer. */
+static wcast_status queue_shares(wc_copier *copier, const wc_transfer *transfer, wc_join *join,
+                                 bool *any_queued) {
+    for (const wc_share *share = copier->shares.at; share != end_of_shares(copier); share++) {
+        if (!is_queued(share))
+            continue;
+        wc_task task = task_of(share, transfer);
+        if (share->plan.scope.carries && transfer->previous)
+            task.after = list_others(copier, share);
+        WC_TRY(wc_executor_start(&share->executor, &task, (wc_completion){end_part, join}));
+        *any_queued = true;
+    }
+    return WCAST_OK;
+}
+
+static wcast_status run_here(wc_copier *copier, const wc_transfer *transfer, wcast_device device) {
+    const wc_share *share = find_share(copier, device);
+    if (!share || share->role == IDLE || is_queued(share))
+        return WCAST_OK;
+    wc_task task = task_of(share, transfer);
+    if (share->role == DIRECT)
+        return wc_executor_start(&share->executor, &task, (wc_completion){0});
+    return wc_bounce_run(&copier->bounce, &share->executor, &task, &copier->binding,
+                         transfer->memory, transfer->offset);
+}
+
+/* The CPU's share comes last, so that a GPU's refusal leaves the host's tensors as they were. */
+static wcast_status run_shares(wc_copier *copier, const wc_transfer *transfer, wc_join *join,
+                               bool *any_queued) {
+    WC_TRY(queue_shares(copier, transfer, join, any_queued));
+    for (size_t i = 0; i < copier->binding.gpu_count; i++)
+        WC_TRY(run_here(copier, transfer, copier->binding.gpus.at[i]));
+    WC_TRY(run_here(copier, transfer, WCAST_HOST));
+    /* A caller none of whose own streams has a share would have nothing to wait for the end on. */
+    const wc_share *queued = first_queued(copier);
+    bool is_unseen = queued && queued->stream == WC_OWN_STREAM && has_tensors(&copier->binding);
+    return is_unseen ? settle(copier) : WCAST_OK;
 }
 
 static wcast_status place_averages(wc_copier *copier, wc_averager *averager) {
@@ -192,19 +277,41 @@ static wcast_status place_averages(wc_copier *copier, wc_averager *averager) {
     return wc_averager_place(averager, &copier->binding);
 }
 
+/* A transfer has a part for each queued share, and one for whatever the caller's thread does. */
+static wc_join *begin_join(wc_copier *copier, wc_completion completion, bool *caller_has_part) {
+    unsigned queued = 0;
+    for (const wc_share *share = copier->shares.at; share != end_of_shares(copier); share++) {
+        queued += is_queued(share);
+        *caller_has_part |= share->role != IDLE && !is_queued(share);
+    }
+    *caller_has_part |= queued == 0;
+    wc_join *join = &copier->joins[copier->next_join];
+    join->completion = completion;
+    atomic_init(&join->failed, false);
+    atomic_init(&join->parts, queued + *caller_has_part);
+    return join;
+}
+
 wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer) {
     WC_TRY(
         wc_ties_check(&copier->binding, transfer->memory, transfer->offset, transfer->selection));
     if (transfer->averager && transfer->averager->binding_serial != copier->binding.serial)
         WC_TRY(place_averages(copier, transfer->averager));
-    route way = {copier, transfer, reach_from(transfer, WCAST_HOST), {0}, false};
-    wcast_device device = copier->binding.gpu ? copier->binding.gpu : transfer->memory->device;
-    if (device != WCAST_HOST)
-        return run_with_gpu(&way, device);
-    WC_TRY(settle(copier));
-    WC_TRY(wc_plan_update(&copier->host_plan, &copier->binding, false, transfer->selection, true));
-    copy_on_host(&way);
-    return complete_here(transfer->completion);
+    WC_TRY(share_out(copier, transfer));
+    bool caller_has_part = false, any_queued = false;
+    wc_join *join = begin_join(copier, transfer->completion, &caller_has_part);
+    wcast_status status = run_shares(copier, transfer, join, &any_queued);
+    if (status == WCAST_OK) {
+        copier->next_join = (copier->next_join + 1) % WC_JOIN_COUNT;
+        if (caller_has_part)
+            end_part(join, true);
+    } else if (any_queued) { /* the part that failed never ends, so the completion never runs */
+        wc_failure failure = {0};
+        wc_failure_keep(&failure, status);
+        WC_TRY(settle(copier));
+        return wc_failure_take(&failure);
+    }
+    return status;
 }
 
 wcast_status wc_copier_run_to_end(wc_copier *copier, const wc_transfer *transfer) {
@@ -214,20 +321,28 @@ wcast_status wc_copier_run_to_end(wc_copier *copier, const wc_transfer *transfer
 
 wcast_status wc_copier_after(wc_copier *copier, wcast_device device, void *stream,
                              wc_completion completion) {
-    if (device == WCAST_HOST) {
-        WC_TRY(settle(copier));
-        return complete_here(completion);
-    }
-    WC_TRY(use_gpu(copier, device));
-    return copier->gpu->submit(copier->queue, stream, NULL, NULL, completion);
+    wc_share *share;
+    wc_wait wait = wc_wait_firmly();
+    dismiss_all(copier);
+    WC_TRY(share_of(copier, device, &share));
+    share->role = DIRECT;
+    WC_TRY(drain(copier, true, &wait));
+    static const wc_plan nothing;
+    return wc_executor_start(&share->executor, &(wc_task){.plan = &nothing, .stream = stream},
+                             completion);
 }
 
 wcast_status wc_copier_close(wc_copier *copier) {
-    wcast_status status = leave_gpu(copier);
+    wc_failure failure = {0};
+    wc_failure_keep(&failure, settle(copier));
+    for (wc_share *share = copier->shares.at; share != end_of_shares(copier); share++) {
+        wc_executor_close(&share->executor);
+        wc_plan_free(&share->plan);
+    }
+    wc_bounce_close(&copier->bounce);
     wc_binding_free(&copier->binding);
-    wc_plan_free(&copier->host_plan);
-    wc_plan_free(&copier->gpu_plan);
-    free(copier->bounced.at);
+    free(copier->shares.at);
+    free(copier->others.at);
     *copier = (wc_copier){0};
-    return status;
+    return wc_failure_take(&failure);
 }

@@ -1,24 +1,33 @@
 /* Moves a caller's tensors into or out of a slot, wherever each of them is. The protocol above
  * sees only that a transfer completes, at once or later.
  *
- * The CPU copies tensors on the host and their GPU copies the others, straight to or from the
- * slot. Where one cannot reach the slot, its share goes through a pinned bounce buffer, and the
- * transfer waits for its end. */
+ * Each device that holds some of the tensors has an executor, which copies its own share. GPUs only
+ * queue theirs, each on its own stream, and the transfer completes when the last share ends. The
+ * call waits for the CPU's share, and for any that must go through the bounce. */
 #ifndef WC_BACKEND_COPIER_H
 #define WC_BACKEND_COPIER_H
 
-#include "backend/averager.h"
-#include "backend/memory.h"
+#include "backend/bounce.h"
 
+/* A transfer's completion, and how many parts must end before it runs. */
+typedef struct wc_join {
+    wc_completion completion;
+    _Atomic unsigned parts;
+    _Atomic bool failed;
+} wc_join;
+
+/* One for each transfer that can be in flight, and one for the next. */
+#define WC_JOIN_COUNT (WC_QUEUE_DEPTH + 1)
+
+/* Must not move while a transfer is in flight. */
 typedef struct wc_copier {
-    wc_binding binding; /* bind it before a transfer */
-    wc_plan host_plan, gpu_plan;
-
-    const wc_gpu *gpu;
-    wc_queue *queue; /* NULL until a GPU is needed */
-    wcast_device device;
-    char *bounce, *bounce_on_gpu; /* shaped like a slot */
-    WC_ARRAY(uint8_t) bounced;    /* a selection: what passes through it */
+    wc_binding binding;               /* bind it before a transfer */
+    WC_ARRAY(struct wc_share) shares; /* one for each device that has ever taken part */
+    size_t share_count;
+    WC_ARRAY(const wc_executor *) others; /* room for a list of their executors */
+    wc_bounce bounce;
+    wc_join joins[WC_JOIN_COUNT]; /* used in turn */
+    unsigned next_join;
 } wc_copier;
 
 typedef struct wc_transfer {
@@ -27,7 +36,8 @@ typedef struct wc_transfer {
     wc_memory *previous; /* the slot that tensors marked WC_CARRY come from, on the same device */
     const uint8_t *selection; /* NULL copies every bound tensor */
     wc_averager *averager;    /* NULL, or one that is on; then all tensors are bound and selected */
-    void *stream;
+    void *stream;             /* for a GPU that is not among the `streams` */
+    wcast_streams streams;
     wc_completion completion;
 } wc_transfer;
 

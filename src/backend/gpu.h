@@ -14,6 +14,9 @@
 /* Work in order on one GPU, whichever streams it is put on, and a thread that reports its end. */
 typedef struct wc_queue wc_queue;
 
+/* A submit waits while this many are unfinished. */
+#define WC_QUEUE_DEPTH 64
+
 /* In place of a caller's stream: one that belongs to the queue. */
 extern char wc_own_stream;
 #define WC_OWN_STREAM ((void *)&wc_own_stream)
@@ -73,9 +76,15 @@ typedef struct wc_gpu {
                            wcast_status (*enqueue)(wc_queue *queue, void *context), void *context,
                            wc_completion completion);
 
-    /* For enqueue functions. A queue keeps one plan on its GPU, so it should serve one. */
+    /* Fails if a submit would refuse that stream. */
+    wcast_status (*check_stream)(wc_queue *queue, void *stream);
+
+    /* For enqueue functions. A plan has runs for kernels, and only those are done. It stays on the
+     * GPU until the queue is given another. */
     wcast_status (*enqueue_plan)(wc_queue *queue, const wc_plan *plan, const uint64_t *bases);
     wcast_status (*enqueue_copy)(wc_queue *queue, void *to, const void *from, size_t size_bytes);
+    /* Puts what follows behind the work so far of a queue that nobody is submitting to. */
+    wcast_status (*enqueue_wait)(wc_queue *queue, wc_queue *other);
     /* As enqueue_plan, through a moving average whose table this fills in. */
     wcast_status (*enqueue_average)(wc_queue *queue, const wc_plan *plan, const uint64_t *bases,
                                     const wc_average *average);

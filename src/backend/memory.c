@@ -15,10 +15,17 @@ typedef struct wc_lease {
     enum { EXPORTED, RETIRED, OPENED, BORROWED /* from an export of this process */ } state;
     uint64_t id;
     void *base;
-    wcast_device device; /* in whose context `base` was allocated or opened */
+    wcast_device device;                 /* in whose context `base` was allocated or opened */
+    uint8_t handle[WC_IPC_HANDLE_BYTES]; /* that it was opened by */
     wc_locks locks;
     struct wc_lease *next;
 } wc_lease;
+
+typedef struct wc_access {
+    wcast_device device;
+    char *base; /* NULL if it cannot. Of a lease that was opened, a mapping of its own. */
+    struct wc_access *next;
+} wc_access;
 
 static wc_lease *exports; /* under the process lock */
 
@@ -138,21 +145,34 @@ static void borrow_if_ours(wc_lease *lease) {
     wc_process_unlock();
 }
 
-/* An open that succeeds proves nothing: some platforms then read zeros. */
-static wcast_status open_checked(wc_memory *memory, const wc_offer *offer) {
+/* Maps the lease's handle on a GPU. An open that succeeds proves nothing: some platforms then read
+ * zeros. */
+static wcast_status open_checked(const wc_memory *memory, wcast_device device, void **out) {
+    void *base;
+    uint64_t pattern = 0;
+    WC_TRY(memory->gpu->ipc_open(device, memory->lease->handle, &base));
+    wcast_status status =
+        memory->gpu->copy(device, &pattern, (char *)base + memory->size_bytes, sizeof pattern);
+    if (status == WCAST_OK && pattern != memory->id)
+        status = wc_fail(WCAST_ERR_UNAVAILABLE,
+                         "CUDA IPC opened the owner's memory but read other bytes");
+    if (status == WCAST_OK) {
+        *out = base;
+        return WCAST_OK;
+    }
+    wc_failure failure = {0};
+    wc_failure_keep(&failure, status);
+    memory->gpu->ipc_close(device, base);
+    return wc_failure_take(&failure);
+}
+
+static wcast_status open_lease(wc_memory *memory, const wc_offer *offer) {
     wc_lease *lease = memory->lease;
     if (!offer->has_handle)
         return wc_fail(WCAST_ERR_UNAVAILABLE, "CUDA IPC could not export the owner's memory");
-    void *base;
-    uint64_t pattern = 0;
-    WC_TRY(memory->gpu->ipc_open(lease->device, offer->handle, &base));
-    lease->base = base;
+    memcpy(lease->handle, offer->handle, sizeof lease->handle);
+    WC_TRY(open_checked(memory, lease->device, &lease->base));
     lease->state = OPENED;
-    WC_TRY(memory->gpu->copy(lease->device, &pattern, (char *)base + memory->size_bytes,
-                             sizeof pattern));
-    if (pattern != memory->id)
-        return wc_fail(WCAST_ERR_UNAVAILABLE,
-                       "CUDA IPC opened the owner's memory but read other bytes");
     return WCAST_OK;
 }
 
@@ -179,7 +199,7 @@ static wcast_status import_device(wc_memory *memory, const wc_memory_site *site)
     WC_TRY(check_offer(site, memory->id));
     borrow_if_ours(lease);
     if (!lease->base)
-        WC_TRY(open_checked(memory, &offer));
+        WC_TRY(open_lease(memory, &offer));
     else if (lease->device != memory->device)
         WC_TRY(memory->gpu->enable_peer(memory->device, lease->device));
     memory->base = lease->base;
@@ -248,26 +268,54 @@ static char *reach_host(wc_memory *memory, wcast_device device) {
     return NULL;
 }
 
-/* A mapping opened through IPC belongs to one context alone. */
+/* A mapping opened through IPC belongs to one GPU's context alone, so another opens its own. */
 static char *reach_peer(const wc_memory *memory, wcast_device device) {
     const wc_lease *lease = memory->lease;
-    bool reaches =
-        lease->state != OPENED &&
-        (device == lease->device || memory->gpu->enable_peer(device, lease->device) == WCAST_OK);
-    return reaches ? memory->base : NULL;
+    void *base = NULL;
+    if (lease->state == OPENED)
+        open_checked(memory, device, &base);
+    else if (device == lease->device || memory->gpu->enable_peer(device, lease->device) == WCAST_OK)
+        base = memory->base;
+    return base;
 }
 
-char *wc_memory_reach(wc_memory *memory, wcast_device device) {
+static char *reach(wc_memory *memory, wcast_device device, bool again) {
     if (device == memory->device)
         return memory->base;
     if (device == WCAST_HOST)
         return NULL;
-    if (device != memory->reached_from) {
-        memory->reached_from = device;
-        memory->reached_at =
-            memory->device == WCAST_HOST ? reach_host(memory, device) : reach_peer(memory, device);
+    wc_access *access = memory->accesses;
+    while (access && access->device != device)
+        access = access->next;
+    if (access && (access->base || !again))
+        return access->base;
+    if (!access) {
+        if (!(access = malloc(sizeof *access))) {
+            wc_set_message("out of memory");
+            return NULL;
+        }
+        *access = (wc_access){.device = device, .next = memory->accesses};
+        memory->accesses = access;
     }
-    return memory->reached_at;
+    access->base =
+        memory->device == WCAST_HOST ? reach_host(memory, device) : reach_peer(memory, device);
+    return access->base;
+}
+
+char *wc_memory_reach(wc_memory *memory, wcast_device device) {
+    return reach(memory, device, false);
+}
+
+char *wc_memory_reach_again(wc_memory *memory, wcast_device device) {
+    return reach(memory, device, true);
+}
+
+static void end_accesses(wc_memory *memory) {
+    for (wc_access *access; (access = memory->accesses); free(access)) {
+        memory->accesses = access->next;
+        if (access->base && memory->lease && memory->lease->state == OPENED)
+            memory->gpu->ipc_close(access->device, access->base);
+    }
 }
 
 static void end_lease(const wc_gpu *gpu, wc_lease *lease) {
@@ -298,6 +346,7 @@ void wc_memory_close(wc_memory *memory) {
     if (memory->pinned_by != WCAST_HOST)
         memory->gpu->unpin(memory->pinned_by, memory->base);
     wc_memory_withdraw(memory);
+    end_accesses(memory);
     if (memory->lease)
         end_lease(memory->gpu, memory->lease);
     wc_file_unmap(&memory->mapping);

@@ -45,8 +45,8 @@ typedef struct wc_memory {
     struct wc_lease *lease; /* of device memory */
     wc_offer *offer;        /* of device memory that this process created and has not withdrawn */
     wcast_device pinned_by; /* of host memory: the GPU that registered it, if any */
-    wcast_device reached_from;
-    char *reached_at;
+    struct wc_access
+        *accesses;      /* how each other GPU that has asked reaches it, or that it cannot */
     char fallback[176]; /* of host memory that was not pinned in the plain way: how not, and why */
 } wc_memory;
 
@@ -76,9 +76,12 @@ void wc_memory_destroy(wc_memory *memory);
 /* Frees the device memory that this process has closed and no importer maps any more. */
 void wc_memory_free_unleased(const wc_gpu *gpu);
 
-/* Where kernels on `device` find the base, or NULL if they cannot. Pins host memory at first use.
- */
+/* Where kernels on `device` find the base, or NULL if they cannot. The first call for a GPU pins
+ * host memory, or maps device memory there too, and its outcome is kept. */
 char *wc_memory_reach(wc_memory *memory, wcast_device device);
+
+/* The same, but tries again if it has failed before. */
+char *wc_memory_reach_again(wc_memory *memory, wcast_device device);
 
 /* No work on it may be queued. Keeps the thread's message. */
 void wc_memory_close(wc_memory *memory);

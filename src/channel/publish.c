@@ -136,7 +136,8 @@ static wcast_status prepare_transfer(wcast_publisher *publisher, const request *
     publisher->transfer =
         (wc_transfer){.memory = round->memory,
                       .averager = wc_averager_for(&publisher->averager, round->is_full),
-                      .stream = uses_stream ? asked->options.stream : WC_OWN_STREAM};
+                      .stream = uses_stream ? asked->options.stream : WC_OWN_STREAM,
+.streams = asked->options.streams};
     if (round->claim)
         WC_TRY(describe_version(publisher, &asked->options, selection));
     publisher->transfer.selection = select_share(publisher, selection);
@@ -210,11 +211,8 @@ static wcast_status open_draft(wcast_publisher *publisher, request asked,
 
 static wcast_status flatten(wcast_publisher *publisher) {
     WC_RANGE("flatten", publisher->name, publisher->round.number);
-    wc_copier *copier = &publisher->copier;
     publisher->transfer.completion = publisher->round.end;
-    return publisher->group.boxes && wc_staging_needed(copier, publisher->round.memory)
-               ? wc_staging_run(&publisher->staging, copier, &publisher->transfer)
-               : wc_copier_run(copier, &publisher->transfer);
+    return wc_copier_run(&publisher->copier, &publisher->transfer);
 }
 
 static wcast_status publish(wcast_publisher *publisher, const wcast_tensor *tensors, size_t count,
@@ -269,6 +267,7 @@ static wcast_status write_some(wcast_publisher *publisher, const wcast_tensor *t
         return wc_fail(WCAST_ERR_INVALID, "no streamed publish has begun");
     WC_RANGE("flatten", publisher->name, publisher->round.number);
     publisher->transfer.stream = stream;
+    publisher->transfer.streams.count = 0;
     return wc_intake_write(&publisher->intake, &publisher->copier, &publisher->transfer, tensors,
                            shards, count);
 }

@@ -10,7 +10,6 @@ static wcast_status destroy(wcast_publisher *publisher, bool finished) {
     wc_failure failure = {0};
     wcast_status status = wc_group_outcome(&publisher->group, wc_copier_close(&publisher->copier));
     wc_failure_keep(&failure, wc_publisher_report(publisher, status));
-    wc_staging_close(&publisher->staging);
     wc_group_close(&publisher->group);
     wc_intake_free(&publisher->intake);
     wc_averager_close(&publisher->averager);

@@ -2,7 +2,7 @@
 #ifndef WC_CHANNEL_PUBLISHER_H
 #define WC_CHANNEL_PUBLISHER_H
 
-#include "backend/staging.h"
+#include "backend/copier.h"
 #include "channel/group.h"
 #include "channel/intake.h"
 
@@ -14,7 +14,6 @@ struct wcast_publisher {
     wc_writer writer;
     wc_group group;
     wc_copier copier;
-    wc_staging staging;
     wc_averager averager;
     wc_layout layout; /* as first seen, for callers; a successor's may be in another order */
     WC_ARRAY(uint8_t) selection;

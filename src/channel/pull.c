@@ -95,6 +95,7 @@ static wcast_status copy_from(wcast_subscriber *subscriber, uint32_t slot,
     WC_RANGE("pull", subscriber->name, version.number);
     wc_transfer transfer = {.memory = &arena->slots[slot],
                             .stream = options->stream,
+                            .streams = options->streams,
                             .completion = wc_channel_unpinner(arena->channel, slot)};
     uint64_t since = wc_arena_common_ancestor(arena, held, &version);
     if (!wc_arena_all_changed(arena, since)) {

@@ -5,8 +5,7 @@
 static wcast_status pin(wc_memory *memory, wcast_device device) {
     const wc_gpu *gpu;
     WC_TRY(wc_gpu_for(device, &gpu));
-    memory->reached_from = WCAST_HOST; /* forgets an earlier failure */
-    if (wc_memory_reach(memory, device))
+    if (wc_memory_reach_again(memory, device))
         return WCAST_OK;
     return wc_fail(WCAST_ERR_DEVICE, "cannot pin its %zu bytes: %s", memory->size_bytes,
                    wcast_last_error());

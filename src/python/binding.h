@@ -84,9 +84,10 @@ typedef struct wcpy_tensors {
 
     /* Valid while borrowed. */
     wcast_tensor *items;
-    wcast_device device; /* their GPU, or else the host */
-    void *stream;        /* their framework's current one */
-    bool must_wait;      /* the framework names no stream, so queued work must end with the call */
+    wcast_device device;   /* their first GPU, or else the host */
+    wcast_streams streams; /* their framework's current one on each GPU */
+    void *stream;   /* for calls that take only one: any of those that is not a default stream */
+    bool must_wait; /* the framework names no stream, so queued work must end with the call */
 } wcpy_tensors;
 
 int wcpy_to_tensors(PyObject *object, void *tensors); /* Tensors -> wcpy_tensors * */

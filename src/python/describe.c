@@ -57,14 +57,18 @@ static bool translate(tensors_object *self, const dl_tensor *tensor, bool is_den
 
 static bool use_stream(tensors_object *self, const wcast_tensor *item, void *stream) {
     wcpy_tensors *public = &self->public;
-    if (public->device == WCAST_HOST) {
-        public->device = item->device;
-        public->stream = stream;
-    }
-    if (public->device != item->device)
-        return refuse(item, "is on a second GPU, and the tensors of one call may use only one");
-    return public->stream == stream ||
-           refuse(item, "is from a framework whose current stream is not that of the others");
+    size_t ordinal = (size_t)WCAST_CUDA_ORDINAL(item->device);
+    if (ordinal >= WCPY_MAX_GPUS)
+        return refuse(item, "is on a GPU past the first 64; narrow CUDA_VISIBLE_DEVICES");
+    if (self->gpus >> ordinal & 1)
+        return self->streams[ordinal] == stream ||
+               refuse(item, "is from a framework whose current stream is not that of the others");
+    self->gpus |= UINT64_C(1) << ordinal;
+    self->streams[ordinal] = stream;
+    public->streams.count = ordinal < public->streams.count ? public->streams.count : ordinal + 1;
+    public->device = public->device != WCAST_HOST ? public->device : item->device;
+    public->stream = public->stream ? public->stream : stream;
+    return true;
 }
 
 /* A method's result as a number, or -1 if it raised. */
@@ -146,8 +150,13 @@ static bool fall_back(tensors_object *self, size_t index) {
     return wcpy_forgive() && describe_by_capsule(self, index);
 }
 
-/* `asked` is the producer whose stream has been looked up in this borrow. */
-static bool describe(tensors_object *self, size_t index, const dl_exchange **asked) {
+/* The producer and GPU whose stream was last looked up in this borrow. */
+typedef struct lookup {
+    const dl_exchange *exchange;
+    wcast_device device;
+} lookup;
+
+static bool describe(tensors_object *self, size_t index, lookup *asked) {
     entry *source = &self->entries[index];
     wcast_tensor *item = &self->public.items[index];
     dl_tensor tensor;
@@ -163,10 +172,10 @@ static bool describe(tensors_object *self, size_t index, const dl_exchange **ask
         return fall_back(self, index);
     }
     if (item->device == WCAST_HOST ||
-        (item->device == self->public.device && *asked == source->exchange))
+        (item->device == asked->device && source->exchange == asked->exchange))
         return true;
     void *stream = NULL;
-    *asked = source->exchange;
+    *asked = (lookup){source->exchange, item->device};
     return source->exchange->current_stream(DL_CUDA, tensor.device_id, &stream) == 0 &&
            use_stream(self, item, stream);
 }
@@ -175,9 +184,11 @@ bool wcpy_describe_all(tensors_object *self) {
     wcpy_tensors *public = &self->public;
     public->device = WCAST_HOST;
     public->stream = NULL;
+    public->streams = (wcast_streams){self->streams, 0};
+    self->gpus = 0;
     public->must_wait = false;
     self->next_dimension = self->dimensions;
-    const dl_exchange *asked = NULL;
+    lookup asked = {0};
     for (size_t i = 0; i < public->count; i++)
         if (!describe(self, i, &asked))
             return false;

@@ -94,6 +94,7 @@ static wcast_status publish(wcast_publisher *publisher, const wcpy_tensors *tens
     if (!tensors)
         return wcast_publisher_begin(publisher, options);
     options->stream = tensors->stream;
+    options->streams = tensors->streams;
     wcast_status status =
         wcast_publisher_publish(publisher, tensors->items, tensors->count, options, version);
     if (status == WCAST_OK && tensors->must_wait)

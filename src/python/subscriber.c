@@ -58,6 +58,7 @@ static int to_filled(PyObject *object, void *out) {
 static wcast_status pull(wcast_subscriber *subscriber, const wcpy_tensors *tensors,
                          wcast_pull_options options, wcast_version *since) {
     options.stream = tensors->stream;
+    options.streams = tensors->streams;
     options.shards = tensors->shards;
     wcast_status status =
         wcast_subscriber_pull(subscriber, tensors->items, tensors->count, &options, since);

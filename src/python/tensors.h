@@ -12,6 +12,8 @@ typedef struct entry {
     bool is_torch;
 } entry;
 
+enum { WCPY_MAX_GPUS = 64 };
+
 typedef struct tensors_object {
     wcpy_tensors public;
     PyObject *names, *values; /* tuples */
@@ -23,6 +25,8 @@ typedef struct tensors_object {
     int64_t *dimensions, *next_dimension; /* shapes and strides, packed */
     unsigned borrowed_in;                 /* a generation, or 0 */
     bool writable;
+    uint64_t gpus; /* a bit for each ordinal whose stream is known in this borrow */
+    void *streams[WCPY_MAX_GPUS];
 } tensors_object;
 
 /* Makes an entry for the object. `last`, which may be NULL or `made`, saves looking up its type. */

@@ -76,14 +76,15 @@ static wcast_status find_box(const wc_binding *binding, const wcast_tensor *tens
 }
 
 static wcast_status note_device(wc_binding *binding, wcast_device device) {
-    if (device == WCAST_HOST)
-        binding->any_on_host = true;
-    else if (binding->gpu == WCAST_HOST)
-        binding->gpu = device;
-    else if (binding->gpu != device)
-        return wc_fail(WCAST_ERR_LIMIT,
-                       "it is on cuda:%d and others are on cuda:%d; one call can use one GPU",
-                       WCAST_CUDA_ORDINAL(device), WCAST_CUDA_ORDINAL(binding->gpu));
+    bool is_known = device == WCAST_HOST;
+    binding->any_on_host |= is_known;
+    for (size_t i = 0; i < binding->gpu_count; i++)
+        is_known |= binding->gpus.at[i] == device;
+    if (is_known)
+        return WCAST_OK;
+    WC_TRY(wc_reserve(binding->gpus, binding->gpu_count + 1));
+    binding->gpus.at[binding->gpu_count++] = device;
+    binding->gpu = binding->gpus.at[0];
     return WCAST_OK;
 }
 
@@ -296,7 +297,7 @@ static wcast_status start_over(wc_binding *binding, const wcast_tensor *tensors,
     binding->serial++;
     binding->count = count;
     binding->gpu = WCAST_HOST;
-    binding->walk_count = binding->tie_count = binding->digest = 0;
+    binding->gpu_count = binding->walk_count = binding->tie_count = binding->digest = 0;
     size_t extent_count = 0;
     for (size_t i = 0; i < count; i++)
         extent_count += 2 * (size_t)tensors[i].rank;
@@ -346,6 +347,7 @@ wcast_status wc_binding_require(const wc_binding *binding, uint32_t index) {
 
 void wc_binding_free(wc_binding *binding) {
     free(binding->tensors.at);
+    free(binding->gpus.at);
     free(binding->shards.at);
     free(binding->bound.at);
     free(binding->walks.at);

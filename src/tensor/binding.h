@@ -37,7 +37,9 @@ typedef struct wc_binding {
     bool valid;
     bool has_shards;
     size_t count;
-    wcast_device gpu; /* the GPU that holds some of the tensors, or else WCAST_HOST */
+    WC_ARRAY(wcast_device) gpus; /* those that hold any elements, in the caller's order */
+    size_t gpu_count;
+    wcast_device gpu; /* the first of them, or else WCAST_HOST */
     bool any_on_host;
     uint32_t first_absent; /* the first tensor under the prefix that the caller lacks, if any */
     uint64_t digest;       /* of the names, addresses and geometry; not 0 */

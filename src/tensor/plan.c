@@ -1,71 +1,122 @@
 /* Picks a binding's runs and lays them on the line of work. */
 #include "tensor/plan.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+
+static _Atomic uint64_t last_serial;
 
 static uint64_t end_of(const wc_run *run) {
     return run->start + wc_run_work(run);
 }
 
-static void append(wc_plan *plan, wc_run run) {
+void wc_plan_clear(wc_plan *plan) {
+    plan->run_count = plan->together = plan->walk_count = plan->engine_count = 0;
+    plan->kind = WC_RUN_PLAIN;
+    plan->binding_serial = 0;
+    plan->serial = atomic_fetch_add_explicit(&last_serial, 1, memory_order_relaxed) + 1;
+}
+
+wcast_status wc_plan_add(wc_plan *plan, wc_run run, bool for_engine) {
+    if (for_engine) {
+        WC_TRY(wc_reserve(plan->engine_runs, plan->engine_count + 1));
+        plan->engine_runs.at[plan->engine_count++] = run;
+        return WCAST_OK;
+    }
+    WC_TRY(wc_reserve(plan->runs, plan->run_count + 1));
     run.start = plan->run_count ? end_of(&plan->runs.at[plan->run_count - 1]) : 0;
     plan->runs.at[plan->run_count++] = run;
+    plan->together = plan->run_count;
     plan->kind = wc_run_kind_with(plan->kind, &run);
+    return WCAST_OK;
 }
 
-static void append_bound(wc_plan *plan, const wc_binding *binding, bool on_gpu,
-                         const uint8_t *selection, bool followers) {
+/* A destination that shares memory with another is written whether it has changed or not. */
+static bool is_selected(const wc_bound *bound, const uint8_t *selection) {
+    return bound->run.count > 0 &&
+           (!selection || bound->overlaps || selection[bound->root] == WC_COPY);
+}
+
+static wcast_status add_bound(wc_plan *plan, const wc_binding *binding, const uint8_t *selection,
+                              bool followers) {
+    bool uses_engine = plan->scope.uses_engine && !followers;
     for (size_t i = 0; i < binding->count; i++) {
         const wc_bound *bound = &binding->bound.at[i];
-        if (bound->follows == followers && wc_plan_moves(bound, selection) &&
-            (binding->tensors.at[i].device != WCAST_HOST) == on_gpu)
-            append(plan, bound->run);
+        if (bound->follows == followers && is_selected(bound, selection) &&
+            binding->tensors.at[i].device == plan->scope.device)
+            WC_TRY(wc_plan_add(plan, bound->run, uses_engine && wc_run_suits_engine(&bound->run)));
     }
+    return WCAST_OK;
 }
 
-static void append_carried(wc_plan *plan, const wc_layout *layout, const uint8_t *selection) {
-    for (wc_span span = {0}; wc_layout_next_span(layout, selection, WC_CARRY, &span);)
-        append(plan, (wc_run){.count = span.size_bytes,
-                              .src = span.offset,
-                              .dst = span.offset,
-                              .src_base = WC_BASE_PREVIOUS,
-                              .dst_base = WC_BASE_SLOT,
-                              .src_dtype = WCAST_UINT8,
-                              .dst_dtype = WCAST_UINT8,
-                              .src_size = 1,
-                              .dst_size = 1});
+static int compare_in_slot(const void *left, const void *right) {
+    const wc_run *a = left, *b = right;
+    uint64_t at_a = a->src_base == WC_BASE_SLOT ? a->src : a->dst;
+    uint64_t at_b = b->src_base == WC_BASE_SLOT ? b->src : b->dst;
+    return (at_a > at_b) - (at_a < at_b);
 }
 
-static bool is_current(const wc_plan *plan, const wc_binding *binding, const uint8_t *selection,
-                       bool carries) {
-    if (plan->binding_serial != binding->serial || plan->selects != (selection != NULL))
+/* Callers nearly always list their tensors in the order of the slot already. */
+static void sort_by_slot(wc_plan *plan) {
+    wc_run *runs = plan->runs.at;
+    size_t sorted = 1;
+    while (sorted < plan->run_count && compare_in_slot(&runs[sorted - 1], &runs[sorted]) <= 0)
+        sorted++;
+    if (sorted >= plan->run_count)
+        return;
+    qsort(runs, plan->run_count, sizeof *runs, compare_in_slot);
+    for (size_t i = 0; i < plan->run_count; i++)
+        runs[i].start = i > 0 ? end_of(&runs[i - 1]) : 0;
+}
+
+static wcast_status add_carried(wc_plan *plan, const wc_layout *layout, const uint8_t *selection) {
+    for (wc_span span = {0}; wc_layout_next_span(layout, selection, WC_CARRY, &span);) {
+        wc_run run = {.count = span.size_bytes,
+                      .src = span.offset,
+                      .dst = span.offset,
+                      .src_base = WC_BASE_PREVIOUS,
+                      .dst_base = WC_BASE_SLOT,
+                      .src_dtype = WCAST_UINT8,
+                      .dst_dtype = WCAST_UINT8,
+                      .src_size = 1,
+                      .dst_size = 1};
+        WC_TRY(wc_plan_add(plan, run, false));
+    }
+    return WCAST_OK;
+}
+
+static bool is_current(const wc_plan *plan, const wc_binding *binding, wc_plan_scope scope,
+                       const uint8_t *selection) {
+    if (plan->binding_serial != binding->serial || plan->selects != (selection != NULL) ||
+        plan->scope.device != scope.device || plan->scope.uses_engine != scope.uses_engine)
         return false;
-    return !selection || (plan->carries == carries &&
+    return !selection || (plan->scope.carries == scope.carries &&
                           memcmp(plan->selection.at, selection, binding->layout->count) == 0);
 }
 
-wcast_status wc_plan_update(wc_plan *plan, const wc_binding *binding, bool on_gpu,
-                            const uint8_t *selection, bool carries) {
-    if (is_current(plan, binding, selection, carries))
+wcast_status wc_plan_update(wc_plan *plan, const wc_binding *binding, wc_plan_scope scope,
+                            const uint8_t *selection) {
+    if (is_current(plan, binding, scope, selection))
         return WCAST_OK;
     const wc_layout *layout = binding->layout;
-    WC_TRY(wc_reserve(plan->runs, binding->count + (carries ? layout->count : 0)));
+    wc_plan_clear(plan);
+    plan->scope = scope;
     WC_TRY(wc_reserve(plan->selection, layout->count));
-    plan->run_count = 0;
-    plan->kind = WC_RUN_PLAIN;
-    append_bound(plan, binding, on_gpu, selection, false);
-    if (selection && carries)
-        append_carried(plan, layout, selection);
-    plan->together = plan->run_count;
-    append_bound(plan, binding, on_gpu, selection, true);
+    /* At once, so that another selection later allocates nothing. */
+    WC_TRY(wc_reserve(plan->runs, binding->count > layout->count ? binding->count : layout->count));
+    WC_TRY(add_bound(plan, binding, selection, false));
+    sort_by_slot(plan);
+    if (selection && scope.carries)
+        WC_TRY(add_carried(plan, layout, selection));
+    size_t together = plan->run_count;
+    WC_TRY(add_bound(plan, binding, selection, true));
+    plan->together = together;
 
     plan->walks = binding->walks.at;
     plan->walk_count = binding->walk_count;
-    plan->serial++;
     plan->binding_serial = binding->serial;
     plan->selects = selection != NULL;
-    plan->carries = carries;
     if (selection)
         memcpy(plan->selection.at, selection, layout->count);
     return WCAST_OK;
@@ -83,6 +134,7 @@ bool wc_plan_next_pass(const wc_plan *plan, wc_copy *copy) {
 
 void wc_plan_free(wc_plan *plan) {
     free(plan->runs.at);
+    free(plan->engine_runs.at);
     free(plan->selection.at);
     *plan = (wc_plan){0};
 }

@@ -2,21 +2,20 @@
  * publisher and a reader in another process, which is what goes through CUDA IPC. */
 #include "pairings.h"
 
-/* A place is a device, or this: one tensor on the host and the rest on the first GPU. */
-enum { MIXED = 3, PLACES };
+/* A place is a device; or one tensor on the host and the rest on the first GPU; or like that, but
+ * for one on the second GPU. */
+enum { MIXED = 3, SPREAD, PLACES };
 
 static void place_weights(weights *model, int place) {
-    weights_create(model, place == MIXED ? WCAST_CUDA(0) : place);
-    if (place == MIXED) {
-        wcast_tensor *tensor = &model->tensors[1];
-        test_free(tensor->device, tensor->data);
-        tensor->device = WCAST_HOST;
-        tensor->data = test_alloc(WCAST_HOST, wcast_tensor_size(tensor));
-    }
+    weights_create(model, place >= MIXED ? WCAST_CUDA(0) : place);
+    if (place >= MIXED)
+        tensor_move(&model->tensors[1], WCAST_HOST);
+    if (place == SPREAD)
+        tensor_move(&model->tensors[2], WCAST_CUDA(1));
 }
 
 static bool exists(int place, int gpus) {
-    return place == MIXED || place <= gpus;
+    return place == MIXED || place <= gpus || (place == SPREAD && gpus > 1);
 }
 
 static void publish_and_pull(wcast_publisher *publisher, weights *source, int place) {

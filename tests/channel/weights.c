@@ -34,6 +34,13 @@ void tensor_set(const wcast_tensor *tensor, uint64_t seed) {
     test_write(tensor->device, tensor->data, words, size_bytes);
 }
 
+void tensor_move(wcast_tensor *tensor, wcast_device device) {
+    test_free(tensor->device, tensor->data);
+    tensor->device = device;
+    tensor->data = test_alloc(device, wcast_tensor_size(tensor));
+    tensor_set(tensor, 0);
+}
+
 void tensor_check(const wcast_tensor *tensor, uint64_t seed) {
     uint32_t words[MOST_WORDS];
     size_t size_bytes = wcast_tensor_size(tensor);

@@ -20,6 +20,8 @@ void weights_free(weights *model);
 void weights_set(const wcast_tensor *tensors, uint64_t seed);
 void weights_check(const wcast_tensor *tensors, uint64_t seed);
 
+/* Gives it new memory on that device, set from seed 0. */
+void tensor_move(wcast_tensor *tensor, wcast_device device);
 void tensor_set(const wcast_tensor *tensor, uint64_t seed);
 void tensor_check(const wcast_tensor *tensor, uint64_t seed);
 

@@ -61,8 +61,6 @@ wcast_status wc_queue_upload_plan(wc_queue *queue, const wc_plan *plan, const ui
 }
 
 wcast_status wc_queue_plan(wc_queue *queue, const wc_plan *plan, const uint64_t *bases) {
-    if (plan->run_count == 0)
-        return WCAST_OK;
     wc_copy copy;
     WC_TRY(wc_queue_upload_plan(queue, plan, bases, &copy));
     while (wc_plan_next_pass(plan, &copy))

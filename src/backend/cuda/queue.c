@@ -66,7 +66,7 @@ static void *complete_jobs(void *argument) {
 
 static wcast_status equip(wc_queue *queue) {
     WC_TRY(WC_CUDA(cudaStreamCreateWithFlags, &queue->own_stream, cudaStreamNonBlocking));
-    for (wc_job *job = queue->jobs; job < queue->jobs + WCAST_MAX_SLOTS; job++) {
+    for (wc_job *job = queue->jobs; job < queue->jobs + WC_QUEUE_DEPTH; job++) {
         /* Without BlockingSync the thread would spin. */
         WC_TRY(WC_CUDA(cudaEventCreateWithFlags, &job->event,
                        cudaEventDisableTiming | cudaEventBlockingSync));
@@ -100,7 +100,7 @@ wcast_status wc_queue_create(wcast_device device, wc_queue **out) {
 
 static void release_resources(wc_queue *queue) {
     wc_queue_close_blas(queue);
-    for (wc_job *job = queue->jobs; job < queue->jobs + WCAST_MAX_SLOTS && job->event; job++) {
+    for (wc_job *job = queue->jobs; job < queue->jobs + WC_QUEUE_DEPTH && job->event; job++) {
         wc_cuda_ignore(cudaEventDestroy(job->event));
         if (job->staging)
             wc_cuda_ignore(cudaFreeHost(job->staging));
@@ -140,6 +140,27 @@ static wcast_status refuse_capture(cudaStream_t stream) {
                                       "reuse a slot; make this call outside the capture");
 }
 
+static cudaStream_t stream_for(const wc_queue *queue, void *stream) {
+    if (stream == WC_OWN_STREAM || stream == WCAST_ALL_STREAMS)
+        return queue->own_stream;
+    return stream ? stream : cudaStreamLegacy;
+}
+
+wcast_status wc_queue_check_stream(wc_queue *queue, void *stream) {
+    wc_cuda_scope scope;
+    WC_TRY(wc_cuda_enter(queue->device, &scope));
+    wcast_status status = refuse_capture(stream_for(queue, stream));
+    wc_cuda_leave(&scope);
+    return status;
+}
+
+wcast_status wc_queue_wait(wc_queue *queue, wc_queue *other) {
+    pthread_mutex_lock(&other->mutex);
+    cudaEvent_t last = other->oldest ? other->newest->event : NULL;
+    pthread_mutex_unlock(&other->mutex);
+    return last ? WC_CUDA(cudaStreamWaitEvent, queue->stream, last, 0) : WCAST_OK;
+}
+
 /* Sets queue->job, and gives the event of the last unfinished job, if any. */
 static wcast_status take_job(wc_queue *queue, cudaEvent_t *behind) {
     for (wc_wait wait = wc_wait_for(WCAST_FOREVER);;) {
@@ -168,9 +189,7 @@ static wcast_status submit_here(wc_queue *queue, void *stream,
                                 wcast_status (*enqueue)(wc_queue *, void *), void *context,
                                 wc_completion completion) {
     bool awaits_all = stream == WCAST_ALL_STREAMS;
-    queue->stream = stream == WC_OWN_STREAM || awaits_all ? queue->own_stream
-                    : stream                              ? stream
-                                                          : cudaStreamLegacy;
+    queue->stream = stream_for(queue, stream);
     cudaEvent_t behind;
     /* The legacy stream reports a capture on any blocking stream. No call reports the others. */
     WC_TRY(refuse_capture(awaits_all ? cudaStreamLegacy : queue->stream));

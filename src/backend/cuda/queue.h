@@ -5,7 +5,6 @@
 #include "backend/cuda/kernels.h"
 
 #include <pthread.h>
-#include <weightcast/publisher.h>
 
 /* One submission. Its event and staging memory are used again only after it has ended. */
 typedef struct wc_job {
@@ -37,7 +36,7 @@ struct wc_queue {
     wc_bell submitted, completed;
     bool has_thread;
     pthread_t thread;
-    wc_job jobs[WCAST_MAX_SLOTS];
+    wc_job jobs[WC_QUEUE_DEPTH];
 };
 
 wcast_status wc_queue_create(wcast_device device, wc_queue **queue);
@@ -45,11 +44,13 @@ void wc_queue_destroy(wc_queue *queue);
 wcast_status wc_queue_submit(wc_queue *queue, void *stream,
                              wcast_status (*enqueue)(wc_queue *, void *), void *context,
                              wc_completion completion);
+wcast_status wc_queue_check_stream(wc_queue *queue, void *stream);
 wcast_status wc_queue_drain(wc_queue *queue, wc_wait *wait);
 bool wc_queue_failed(wc_queue *queue);
 
 /* For enqueue functions. */
 wcast_status wc_queue_plan(wc_queue *queue, const wc_plan *plan, const uint64_t *bases);
+wcast_status wc_queue_wait(wc_queue *queue, wc_queue *other);
 wcast_status wc_queue_copy(wc_queue *queue, void *to, const void *from, size_t size_bytes);
 
 /* Makes queue->table hold two arrays end to end, unless it already holds that serial number.
