@@ -4,6 +4,7 @@ Every contender runs on one thread, in turn, round after round. A figure is the 
 rounds, and a ratio the median of the rounds' ratios, so a busy machine slows all alike.
 
 With --against, the contenders are this build and another, both loaded into one process.
+With --regions, they are pulls of the whole model and of one tensor-parallel rank's quarter.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from networks import MODELS, Block, layout_of
 
 SAMPLE_SECONDS = 0.01
 IDLE_SHARE = 0.25  # the target for a pull with nothing new, in state_dict() calls
+QUARTER_SHARE = 0.35  # the target for a pull of a quarter by rows, in pulls of the whole
 LIMITS = {"flat copy": 1, "flat copy, two slots": 2}
 PEERS = {
     "weightcast": peers.Weightcast,
@@ -202,6 +204,64 @@ def run_against(name, package, rounds, clock):
         print(f"  {label:24}{medians}{ratio(*samples.values()):15.3f}")
 
 
+def quarters(wholes, mesh, axis):
+    """Blank DTensors that are cut along that axis, or along their last one if they lack it."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    cut, parts = {}, {}
+    for key, whole in wholes.items():
+        dimension = min(axis, whole.ndim - 1)
+        pieces = whole.chunk(mesh.size(), dimension)
+        parts[key] = pieces[1] if len(pieces) > 1 else whole.narrow(dimension, 0, 0)
+        local = torch.zeros(parts[key].shape, dtype=whole.dtype)
+        cut[key] = DTensor.from_local(
+            local, mesh, [Shard(dimension)], shape=whole.shape, stride=whole.stride()
+        )
+    return cut, parts
+
+
+def run_regions(name, mesh, rounds, clock):
+    learner, actor = make_ends(name)
+    wholes = {key: tensor for key, tensor in learner.state_dict().items() if tensor.ndim}
+    ends = {
+        "the whole": ({key: t for key, t in actor.state_dict().items() if key in wholes}, wholes),
+        "a quarter by rows": quarters(wholes, mesh, 0),
+        "a quarter by columns": quarters(wholes, mesh, 1),
+    }
+    channel, samples = f"bench-regions-{os.getpid()}", {label: [] for label in ends}
+    with contextlib.ExitStack() as stack:
+        publisher = stack.enter_context(weightcast.Publisher(channel, wholes))
+        pulls = {
+            label: stack.enter_context(weightcast.Subscriber(channel, weights)).pull
+            for label, (weights, _) in ends.items()
+        }
+        for _ in range(2 + rounds):  # each slot's pages are touched in one of the first two
+            for label, pull in pulls.items():
+                publisher.publish()  # so that none finds in the cache what another has read
+                samples[label].append(time_calls(pull, 1, clock))
+    print(f"  {'pull':24}{'time':>17}{'of the whole':>15}")
+    for label, (weights, expected) in ends.items():
+        local = (t if label == "the whole" else t.to_local() for t in weights.values())
+        if not all(map(torch.equal, local, expected.values())):
+            raise SystemExit(f"{label} delivered wrong weights")
+        times = samples[label][2:]
+        share = ratio(times, samples["the whole"][2:])
+        verdict = f" (at most {QUARTER_SHARE}: {'MET' if share <= QUARTER_SHARE else 'MISSED'})"
+        print(
+            f"  {label:24}{statistics.median(times) * 1e6:14,.1f} us{share:15.3f}"
+            + (verdict if label == "a quarter by rows" else "")
+        )
+
+
+def second_of_four_ranks():
+    """A mesh whose other ranks do not exist, which is enough since a pull never asks them."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=4)
+    return init_device_mesh("cpu", (4,))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -212,7 +272,9 @@ def main():
     parser.add_argument(
         "--against", type=Path, metavar="FOLDER", help="another build, such as its build/*/python"
     )
+    parser.add_argument("--regions", action="store_true", help="time pulls of a quarter instead")
     options = parser.parse_args()
+    mesh = options.regions and second_of_four_ranks()
     other = options.against and import_build(options.against)
     torch.set_num_threads(1)
     for package in filter(None, (weightcast, other)):
@@ -224,7 +286,9 @@ def main():
     )
     clock = time.process_time if options.cpu_time else time.perf_counter
     for name in options.model or [name for name in MODELS if name != "resnet50x10"]:
-        if other:
+        if options.regions:
+            run_regions(name, mesh, options.rounds, clock)
+        elif other:
             run_against(name, other, options.rounds, clock)
         else:
             run(name, options.rounds, clock)

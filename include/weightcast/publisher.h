@@ -11,9 +11,11 @@
  * next.
  *
  * Caveats:
- * - The tensors of one call may be on the host and on one GPU, not on two GPUs.
- * - With tensors on a GPU, a publish only queues its work on the stream. The version appears
- *   when that is done, and until then only later work on that stream may change or free them.
+ * - The tensors of one call may be on the host and on any GPUs. Each GPU's share is only queued on
+ *   its stream, and until that is done only later work on that stream may change or free them. The
+ *   version appears when the last share is done.
+ * - A publish waits for the share of a device that cannot reach the slots: the host's if they are
+ *   on a GPU, and a GPU's without peer access to that one.
  * - A publish that fails after its call returned makes the next call fail, and its version
  *   number is used again.
  * - Close before main returns. Queued publishes are otherwise lost, and the library's threads may

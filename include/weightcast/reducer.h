@@ -11,7 +11,8 @@
  * sum wraps round, and a mean takes the largest. Bools are or-ed. Float8 is refused.
  *
  * Caveats:
- * - The tensors of one call may be on the host and on one GPU, not on two GPUs.
+ * - The tensors of one call may be on the host and on any GPUs. A create or a load takes only one
+ *   stream, so with several GPUs that must be NULL.
  * - A replace drops first and adds second: one that fails or is killed may have only dropped.
  * - Device memory ends with its owner, and so does what is pending in it.
  * - Tensors are never tied, and are stored in their own dtypes. */
@@ -58,9 +59,14 @@ typedef struct wcast_contribute_options {
     int64_t timeout_ns; /* for a fold, and for this worker's last contribution */
     void *stream;
     bool replace; /* in a sum: drop what any worker has pending of these tensors */
+    wcast_streams streams;
 } wcast_contribute_options;
 #define WCAST_CONTRIBUTE_OPTIONS_INIT                                                              \
-    { sizeof(wcast_contribute_options), 1, 60 * WCAST_SECOND, NULL, false }
+    {                                                                                              \
+        sizeof(wcast_contribute_options), 1, 60 * WCAST_SECOND, NULL, false, {                     \
+            NULL, 0                                                                                \
+        }                                                                                          \
+    }
 
 typedef struct wcast_fold_options {
     size_t size;
@@ -73,9 +79,14 @@ typedef struct wcast_fold_options {
     bool norm;       /* compute it even if nothing else needs it */
     bool if_pending; /* do nothing unless this worker has a contribution pending */
     bool peek;       /* fold only the tensors of `into`; publish and consume nothing */
+    wcast_streams streams;
 } wcast_fold_options;
 #define WCAST_FOLD_OPTIONS_INIT                                                                    \
-    { sizeof(wcast_fold_options), NULL, 0, NULL, 0, 60 * WCAST_SECOND, false, false, false }
+    {                                                                                              \
+        sizeof(wcast_fold_options), NULL, 0, NULL, 0, 60 * WCAST_SECOND, false, false, false, {    \
+            NULL, 0                                                                                \
+        }                                                                                          \
+    }
 
 /* What a fold did. The library allocates it, so it may grow. */
 typedef struct wcast_fold {

@@ -2,9 +2,9 @@
  * publisher writes elsewhere.
  *
  * Caveats:
- * - The tensors of one pull may be on the host and on one GPU, not on two GPUs.
- * - A pull into a GPU only queues its work on the stream. Later work on that stream sees the new
- *   weights; a device error is reported by a later call.
+ * - The tensors of one pull may be on the host and on any GPUs. Each GPU's share is only queued on
+ *   its stream. Later work on that stream sees the new weights; a device error is reported by a
+ *   later call. The pull waits for the share of a device that cannot reach the slots.
  * - Each snapshot held keeps one slot from the publisher.
  * - A write through a snapshot faults on the host, and goes undetected on a GPU. A snapshot of
  *   device memory is undefined once the channel's owner has died.

@@ -70,6 +70,7 @@ static PyObject *reducer_contribute(PyObject *self, PyObject *arguments) {
         return NULL;
     options.replace = replace;
     options.stream = tensors->stream;
+    options.streams = tensors->streams;
     wcast_status status = WCPY_BLOCKING(
         &call, finish(reducer, tensors,
                       wcast_reducer_contribute(reducer, tensors->items, tensors->count, &options)));
@@ -99,6 +100,7 @@ static PyObject *reducer_fold(PyObject *self, PyObject *arguments) {
     options.into = into->items;
     options.into_count = into->count;
     options.stream = into->stream;
+    options.streams = into->streams;
     options.if_pending = if_pending;
     options.peek = peek;
     const wcast_fold *fold = NULL;
@@ -119,6 +121,7 @@ static PyObject *load_or_read(PyObject *self, PyObject *arguments, bool loads) {
     if (!reducer)
         return NULL;
     options.stream = tensors->stream;
+    options.streams = tensors->streams;
     wcast_status status =
         WCPY_BLOCKING(&call, loads ? wcast_reducer_load(reducer, tensors->items, tensors->count,
                                                         options.timeout_ns, options.stream)

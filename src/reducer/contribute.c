@@ -82,6 +82,7 @@ static wcast_status copy_to(const attempt *work, uint32_t buffer, wc_completion 
                             .offset = wc_board_offset(&reducer->board, reducer->place, buffer),
                             .selection = count == binding->count ? NULL : reducer->selection.at,
                             .stream = work->options->stream,
+                            .streams = work->options->streams,
                             .completion = completion};
     return count ? wc_copier_run(&reducer->contributor, &transfer) : WCAST_OK;
 }

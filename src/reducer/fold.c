@@ -70,7 +70,8 @@ static wcast_status fill(wcast_reducer *reducer, const wcast_fold_options *optio
     WC_TRY(compute(reducer, options, claim->memory->base));
     if (fold->dropped || options->into_count == 0)
         return WCAST_OK;
-    wc_transfer transfer = {.memory = claim->memory, .stream = options->stream};
+    wc_transfer transfer = {
+        .memory = claim->memory, .stream = options->stream, .streams = options->streams};
     return wc_copier_run_to_end(&reducer->reader, &transfer);
 }
 

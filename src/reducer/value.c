@@ -40,13 +40,13 @@ wcast_status wcast_reducer_load(wcast_reducer *reducer, const wcast_tensor *tens
 
 /* Binds the destinations and pins the head, once there is one. */
 static wcast_status await_version(wcast_reducer *reducer, const wcast_tensor *tensors, size_t count,
-                                  int64_t timeout_ns, uint32_t *slot) {
-    for (wc_wait wait = wc_wait_for(timeout_ns);;) {
+                                  const wcast_pull_options *options, uint32_t *slot) {
+    for (wc_wait wait = wc_wait_for(options->timeout_ns);;) {
         WC_TRY(wc_reducer_ready(reducer));
         const wc_segment *segment = &reducer->writer.channel->segment;
         bool is_alone = wc_arena_newest(&reducer->writer.arena).number == 0 &&
                         !wc_owner_alive(segment) && !wc_roster_any(segment, WC_ROLE_PUBLISHER);
-        WC_TRY(wc_bind(&reducer->reader.binding, tensors, count));
+        WC_TRY(wc_bind_regions(&reducer->reader.binding, tensors, options->shards, count));
         WC_TRY(wc_board_map(&reducer->board, reducer->reader.binding.gpu));
         WC_TRY(wc_arena_pin(&reducer->writer.arena, 0, &wait, slot));
         if (*slot != WC_NO_SLOT)
@@ -63,12 +63,13 @@ static wcast_status read_newest(wcast_reducer *reducer, const wcast_tensor *tens
     wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
     uint32_t slot;
     WC_TRY(wc_read_options(&options, given));
-    WC_TRY(await_version(reducer, tensors, count, options.timeout_ns, &slot));
+    WC_TRY(await_version(reducer, tensors, count, &options, &slot));
     wc_arena *arena = &reducer->writer.arena;
     if (version)
         *version = wc_arena_label(arena, slot).number;
     wc_transfer transfer = {.memory = &arena->slots[slot],
                             .stream = options.stream,
+                            .streams = options.streams,
                             .completion = wc_channel_unpinner(arena->channel, slot)};
     wcast_status status = wc_copier_run(&reducer->reader, &transfer);
     if (status != WCAST_OK)

@@ -13,18 +13,6 @@ TEST(every_pairing_on_two_gpus) {
     try_every_pairing(2);
 }
 
-TEST(one_call_cannot_span_two_gpus) {
-    require_gpus(2);
-    job run;
-    job_start(&run, WCAST_CUDA(0), 0);
-    run.learner.tensors[2].device = WCAST_CUDA(1);
-    CHECK_FAILS(
-        wcast_publisher_publish(run.publisher, run.learner.tensors, WEIGHT_COUNT, NULL, NULL),
-        WCAST_ERR_LIMIT, "\"c\": it is on cuda:1");
-    run.learner.tensors[2].device = WCAST_CUDA(0);
-    job_end(&run);
-}
-
 CHILD(actor_with_gpus_swapped) {
     setenv("CUDA_VISIBLE_DEVICES", "1,0", 1);
     wcast_subscriber *subscriber = subscribe(WCAST_DEVICE_AUTO);

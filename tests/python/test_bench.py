@@ -65,3 +65,15 @@ def test_the_benchmark_of_weights_runs_against_a_second_build():
         "weightcast, modules",
         "weightcast, copy=False",
     ]
+
+
+@pytest.mark.heavy
+def test_the_benchmark_of_weights_times_quarters():
+    script = COMPARE.with_name("weight_sync.py")
+    options = ["--model", "policy", "--rounds", "1", "--regions"]
+    output = subprocess.check_output([sys.executable, script, *options], text=True)
+    assert [line[2:26].strip() for line in output.splitlines()[-3:]] == [
+        "the whole",
+        "a quarter by rows",
+        "a quarter by columns",
+    ]

@@ -80,8 +80,6 @@ def test_a_second_gpu(name, gpu):
         with Subscriber(name, mine) as sub:
             sub.pull()
             assert (gpu.read(mine["w"]) == 1).all()
-    with pytest.raises(weightcast.InvalidError, match="'far' is on a second GPU"):
-        Publisher(name, {"near": mine["w"], "far": zeros(second)["w"]})
 
 
 def test_zero_copy_refuses_parameters_on_another_device(name, gpu):

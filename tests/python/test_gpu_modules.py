@@ -113,6 +113,70 @@ def test_to_an_actor_on_a_gpu_without_peer_access(name, gpu, simulated, stream):
     teach(name, gpu, stream, "host-mirror", gpu_actor, 1, stream, True, False)
 
 
+def spread(model, *devices):
+    for layer, device in zip((model[0], model[1], model[3]), devices, strict=True):
+        layer.to(device)
+    return model
+
+
+@contextlib.contextmanager
+def both_gpus_busy(streams):
+    """On the simulator a call that waited for either stream in this block would never return."""
+    with contextlib.ExitStack() as stack:
+        for ordinal, stream in enumerate(streams):
+            stack.enter_context(places.gpu(ordinal).busy_stream(stream))
+        yield
+
+
+def two_streams():
+    return [torch.cuda.Stream(places.gpu(ordinal).device) for ordinal in range(2)]
+
+
+def spread_actor(name, route):
+    streams, model = two_streams(), spread(policy(0), "cuda:1", "cpu", "cuda:0")
+    with Subscriber(name, model, device="cuda:0") as sub:
+        while True:
+            if sub.wait() in WARM_VERSIONS:
+                version = sub.pull()
+            else:
+                with both_gpus_busy(streams), costing(launches=2):
+                    version = sub.pull()
+            assert_same(model, policy(version))
+            assert sub.transport.route == route
+            yield version
+
+
+@pytest.mark.parametrize(("memory", "route"), [("auto", "cuda"), ("host", "host")])
+def test_from_two_gpus_and_the_host_to_another_spread(name, gpu, memory, route):
+    streams, model = two_streams(), spread(policy(0), "cuda:0", "cuda:1", "cpu")
+    with (
+        Publisher(name, model, memory=memory, slots=2) as pub,
+        Child(spread_actor, name, route) as child,
+    ):
+        for version in WARM_VERSIONS:
+            queue_step(model, version)
+            assert pub.publish() == child.step() == version
+        for version in STEADY_VERSIONS:
+            with both_gpus_busy(streams):
+                queue_step(model, version)
+                with costing(launches=2):
+                    assert pub.publish() == version
+                queue_step(model, 0)
+            assert child.step() == version
+
+
+def test_a_large_model_on_the_host_passes_through_a_small_buffer(name, simulated, gpu):
+    torch.manual_seed(0)
+    learner = {"near": torch.ones(8).cuda(), "large": torch.randn(3, 7_000_001)}
+    actor = {"near": torch.empty(8).cuda(), "large": torch.zeros(7_000_001, 3).t()}
+    before = simulated.counter("pinned_bytes")
+    with Publisher(name, learner) as pub, Subscriber(name, actor) as sub:
+        pub.publish()
+        assert (sub.wait(), sub.pull(), sub.transport.route) == (1, 1, "cuda")
+    assert_same(actor, learner)
+    assert 0 < simulated.counter("pinned_bytes") - before < 34 << 20  # 16 MiB for each end
+
+
 def test_a_source_freed_at_once_is_safe_after_record_stream(name, gpu):
     """The manual's advice for a tensor that is published on another stream than its own."""
     mine = {"w": torch.zeros(1000)}

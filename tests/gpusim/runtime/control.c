@@ -48,6 +48,7 @@ static const struct {
     COUNTER(allocations),
     COUNTER(device_allocations),
     COUNTER(pinned_allocations),
+    COUNTER(pinned_bytes),
     COUNTER(events),
     COUNTER(streams),
     COUNTER(registrations),

@@ -76,6 +76,7 @@ cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned flags) {
                       .kind = BLOCK_PINNED,
                       .device = current_device});
     counters.pinned_allocations++;
+    counters.pinned_bytes += size;
     counters.live_pinned_allocations++;
     return cudaSuccess;
 }
