@@ -30,6 +30,12 @@
 
 typedef struct wcast_publisher wcast_publisher;
 
+/* Stores the castable floats whose names match a glob pattern, as in fnmatch(3), in one type. */
+typedef struct wcast_dtype_rule {
+    const char *pattern;
+    wcast_dtype dtype; /* WCAST_DTYPE_NONE for each one's own */
+} wcast_dtype_rule;
+
 typedef struct wcast_publisher_options {
     size_t size;
     wcast_device
@@ -41,11 +47,15 @@ typedef struct wcast_publisher_options {
     bool resume;        /* adopt a predecessor's last version; see wcast_publisher_create */
     bool no_spare;      /* with slots 0: begin with one, for a channel that may never get a second
                            version */
+    /* Exceptions to `dtype`. The first that matches a name decides, and one that matches no name is
+     * an error. Tied tensors that get different types are stored apart. */
+    const wcast_dtype_rule *dtype_rules;
+    size_t dtype_rule_count;
 } wcast_publisher_options;
 #define WCAST_PUBLISHER_OPTIONS_INIT                                                               \
     {                                                                                              \
         sizeof(wcast_publisher_options), WCAST_DEVICE_AUTO, WCAST_DTYPE_NONE, 60 * WCAST_SECOND,   \
-            0, 0, false, false                                                                     \
+            0, 0, false, false, NULL, 0                                                            \
     }
 
 typedef struct wcast_publish_options {
@@ -68,7 +78,7 @@ typedef struct wcast_publish_options {
 
 /* Creates the channel with these tensors' names, shapes and dtypes, and owns it. Publishes
  * nothing. Tensors that describe the same memory alike are tied and stored once; with NULL data
- * none are.
+ * none are, nor is one with WCAST_TENSOR_UNTIED.
  *
  * Fails with WCAST_ERR_EXISTS if the name has a live owner. If the owner is gone while others
  * still have the channel open, this takes it over and the count of versions continues. With

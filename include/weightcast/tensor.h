@@ -53,6 +53,10 @@ typedef struct wcast_streams {
 /* A flag: the publisher's storage dtype and moving average leave this tensor as it is. */
 #define WCAST_TENSOR_EXACT 1u
 
+/* A flag: a new channel gives this tensor a place of its own, though it shares another's memory
+ * now. */
+#define WCAST_TENSOR_UNTIED 2u
+
 typedef struct wcast_tensor {
     const char *name;
     void *data; /* element [0, ..., 0], or NULL if there is none; on a GPU, aligned as its dtype */

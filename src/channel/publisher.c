@@ -98,7 +98,8 @@ static wcast_status own(wcast_publisher *publisher, const wc_path *path,
         plan.arena.purpose =
             (wc_purpose){1, "it has an ema_decay, so only its owner can publish to it"};
     wc_wait wait = wc_wait_for(options.timeout_ns);
-    WC_TRY(wc_layout_create(&publisher->layout, tensors, count, options.dtype));
+    WC_TRY(wc_layout_create_by_rules(&publisher->layout, tensors, count, options.dtype,
+                                     options.dtype_rules, options.dtype_rule_count));
     WC_TRY(place_slots(tensors, count, &plan.arena));
     WC_TRY(wc_averager_open(&publisher->averager, &publisher->layout, options.ema_decay));
     WC_TRY(wc_gpu_prepare(tensors, count, plan.arena.memory));

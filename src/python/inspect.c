@@ -34,14 +34,14 @@ static PyObject *from_channel(const wcast_channel_stats *channel) {
     PyObject *readers = PyList_New(0);
     for (const wcast_reader_stats *reader = channel->readers; readers && reader;
          reader = reader->next)
-        append(&readers,
-               Py_BuildValue("isKKIK", reader->pid, wcast_route_name(reader->route),
-                             reader->version, reader->lag, reader->pins, reader->oldest_pinned));
-    return Py_BuildValue("KLKIKNKLLdLN", channel->version, channel->step, channel->tensors,
-                         channel->slots, channel->slot_bytes,
-                         channel->gpu ? wcpy_from_text(channel->gpu) : Py_NewRef(Py_None),
-                         channel->publishes, channel->publish_ns, channel->slot_wait_ns,
-                         channel->publish_rate, channel->age_ns, readers);
+        append(&readers, Py_BuildValue("isKKIKN", reader->pid, wcast_route_name(reader->route),
+                                       reader->version, reader->lag, reader->pins,
+                                       reader->oldest_pinned, wcpy_from_text(reader->role)));
+    return Py_BuildValue(
+        "KLKIKNKLLdLNNz", channel->version, channel->step, channel->tensors, channel->slots,
+        channel->slot_bytes, channel->gpu ? wcpy_from_text(channel->gpu) : Py_NewRef(Py_None),
+        channel->publishes, channel->publish_ns, channel->slot_wait_ns, channel->publish_rate,
+        channel->age_ns, readers, wcpy_from_kept(&channel->kept), channel->meta);
 }
 
 static PyObject *read_stats(PyObject *Py_UNUSED(module), PyObject *argument) {

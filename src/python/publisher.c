@@ -34,6 +34,20 @@ static int to_sharding(PyObject *object, void *out) {
     return 1;
 }
 
+/* ((pattern, dtype name), ...). Whatever comes of it, free the rules with PyMem_Free. */
+static int to_dtype_rules(PyObject *object, void *out) {
+    wcast_publisher_options *options = out;
+    Py_ssize_t count = PyTuple_Size(object);
+    wcast_dtype_rule *rules = count < 0 ? NULL : PyMem_Calloc((size_t)count, sizeof *rules);
+    bool ok = count >= 0 && (rules || PyErr_NoMemory());
+    for (Py_ssize_t i = 0; ok && i < count; i++)
+        ok = PyArg_Parse(PyTuple_GetItem(object, i), "(O&O&)", wcpy_to_text, &rules[i].pattern,
+                         wcpy_to_dtype, &rules[i].dtype);
+    options->dtype_rules = rules;
+    options->dtype_rule_count = (size_t)count;
+    return ok;
+}
+
 static wcast_status create(const char *name, const wcast_tensor *tensors, size_t count,
                            const sharding *part, const wcast_publisher_options *options,
                            wcast_publisher **publisher) {
@@ -52,9 +66,11 @@ static PyObject *publisher_create(PyObject *Py_UNUSED(type), PyObject *arguments
     sharding part = {0};
     int resume = 0;
     if (!PyArg_ParseTuple(arguments, "O&OiO&O&d|O&p", wcpy_to_text, &name, &weights,
-                          &options.memory, wcpy_to_dtype, &options.dtype, wcpy_to_count, &slots,
-                          &options.ema_decay, to_sharding, &part, &resume))
+                          &options.memory, to_dtype_rules, &options, wcpy_to_count, &slots,
+                          &options.ema_decay, to_sharding, &part, &resume)) {
+        PyMem_Free((void *)options.dtype_rules);
         return NULL;
+    }
     options.resume = resume;
     options.slots = slots < UINT32_MAX ? (uint32_t)slots : UINT32_MAX;
 
@@ -73,6 +89,7 @@ static PyObject *publisher_create(PyObject *Py_UNUSED(type), PyObject *arguments
         opened = wcpy_leave_opened(&call, status, publisher_type, &kind, name, publisher);
     }
     PyMem_Free(rows);
+    PyMem_Free((void *)options.dtype_rules);
     return opened;
 }
 
@@ -127,8 +144,8 @@ static PyObject *publisher_publish(PyObject *self, PyObject *arguments) {
     PyObject *only = NULL;
     int keep = 0;
     wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
-    if (!PyArg_ParseTuple(arguments, "OOO&pO&", &weights, &only, wcpy_to_int64, &options.step,
-                          &keep, wcpy_to_timeout, &options.timeout_ns) ||
+    if (!PyArg_ParseTuple(arguments, "OOO&pO&z", &weights, &only, wcpy_to_int64, &options.step,
+                          &keep, wcpy_to_timeout, &options.timeout_ns, &options.meta) ||
         (weights != Py_None && !wcpy_to_tensors(weights, &tensors)))
         return NULL;
     const char **names = NULL;
@@ -195,16 +212,22 @@ static PyObject *publisher_flush(PyObject *self, PyObject *timeout) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
-static wcast_status wait_for_readers(void *publisher, int64_t timeout_ns, void *count) {
-    return wcast_publisher_wait_for_readers(publisher, *(size_t *)count, timeout_ns);
+typedef struct audience {
+    const char *role;
+    size_t count;
+} audience;
+
+static wcast_status wait_for_readers(void *publisher, int64_t timeout_ns, void *context) {
+    const audience *readers = context;
+    return wcast_publisher_wait_for_role(publisher, readers->role, readers->count, timeout_ns);
 }
 
 static PyObject *publisher_wait_for_readers(PyObject *self, PyObject *arguments) {
-    size_t count = 0;
+    audience readers = {0};
     int64_t timeout_ns = 0;
-    bool ok =
-        PyArg_ParseTuple(arguments, "O&O&", wcpy_to_count, &count, wcpy_to_timeout, &timeout_ns) &&
-        wcpy_wait(self, wait_for_readers, timeout_ns, &count);
+    bool ok = PyArg_ParseTuple(arguments, "O&O&O&", wcpy_to_count, &readers.count, wcpy_to_text,
+                               &readers.role, wcpy_to_timeout, &timeout_ns) &&
+              wcpy_wait(self, wait_for_readers, timeout_ns, &readers);
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 

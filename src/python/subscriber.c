@@ -5,6 +5,7 @@ typedef struct subscriber_object {
     wcpy_handle handle;
     int64_t timeout_ns; /* of each read */
     wcast_version held; /* what the last pull brought */
+    PyObject *meta;     /* the JSON that came with that, or NULL */
     int64_t step;       /* of the last version read, by a pull or a snapshot */
 } subscriber_object;
 
@@ -23,9 +24,9 @@ static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments)
     int subset = 0;
     int64_t timeout_ns = 0;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "O&O&piO&O&", wcpy_to_text, &name, wcpy_to_text,
-                          &options.prefix, &subset, &options.device, wcpy_to_timeout,
-                          &options.timeout_ns, wcpy_to_timeout, &timeout_ns) ||
+    if (!PyArg_ParseTuple(arguments, "O&O&O&piO&O&", wcpy_to_text, &name, wcpy_to_text,
+                          &options.prefix, wcpy_to_text, &options.role, &subset, &options.device,
+                          wcpy_to_timeout, &options.timeout_ns, wcpy_to_timeout, &timeout_ns) ||
         !wcpy_begin_joining(&call, name))
         return NULL;
     options.subset = subset;
@@ -48,7 +49,19 @@ static PyObject *from_version(wcast_version version) {
     return Py_BuildValue("KLK", version.number, version.step, version.channel_id);
 }
 
-/* The same, and the digest of the tensors that hold it. */
+/* Steals `meta`, which may be NULL. */
+static void hold(subscriber_object *self, wcast_version version, PyObject *meta) {
+    PyObject *old = self->meta;
+    self->held = version;
+    self->meta = meta;
+    Py_XDECREF(old);
+}
+
+static bool holds(const subscriber_object *self, const wcast_version *version) {
+    return self->held.number == version->number && self->held.channel_id == version->channel_id;
+}
+
+/* A version, and the digest of the tensors that hold it. */
 static int to_filled(PyObject *object, void *out) {
     wcast_version *version = out;
     return PyArg_Parse(object, "(KLKK)", &version->number, &version->step, &version->channel_id,
@@ -83,8 +96,10 @@ static PyObject *subscriber_pull(PyObject *object, PyObject *arguments) {
     wcast_status status = WCPY_BLOCKING(&call, pull(subscriber, tensors, options, &since));
     if (status == WCAST_OK)
         self->step = since.step;
-    if (status == WCAST_OK || status == WCAST_ERR_DEVICE)
-        self->held = since;
+    if ((status == WCAST_OK || status == WCAST_ERR_DEVICE) && !holds(self, &since)) {
+        const char *meta = since.number ? wcast_subscriber_meta(subscriber) : NULL;
+        hold(self, since, meta ? wcpy_from_text(meta) : NULL);
+    }
     if (!wcpy_leave(&call, status))
         return NULL;
     return Py_BuildValue("KLKK", since.number, since.step, since.channel_id, since.destination);
@@ -112,7 +127,7 @@ static PyObject *subscriber_check(PyObject *self, PyObject *argument) {
     return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
 }
 
-/* (Pin, version) */
+/* (Pin, (number, step, channel id, meta)) */
 static PyObject *subscriber_pin(PyObject *object, PyObject *wanted) {
     subscriber_object *self = (subscriber_object *)object;
     uint64_t number = 0;
@@ -127,7 +142,8 @@ static PyObject *subscriber_pin(PyObject *object, PyObject *wanted) {
     if (status != WCAST_OK)
         return wcpy_leave_with(&call, status, NULL);
     self->step = snapshot->version.step;
-    PyObject *version = from_version(snapshot->version);
+    PyObject *version = Py_BuildValue("KLKz", snapshot->version.number, snapshot->version.step,
+                                      snapshot->version.channel_id, snapshot->meta);
     return wcpy_leave_with(&call, status, Py_BuildValue("NN", wcpy_pin_new(snapshot), version));
 }
 
@@ -185,12 +201,14 @@ static PyObject *subscriber_follow(PyObject *self, PyObject *arguments) {
     return wcpy_wait(self, follow, WCAST_FOREVER, &loop) ? PyBool_FromLong(loop.more) : NULL;
 }
 
+/* Whether a pull would change neither the tensors that hold this version, nor `held`. */
 static PyObject *subscriber_is_current(PyObject *self, PyObject *argument) {
     wcast_version version = {0};
     wcpy_call call;
     wcast_subscriber *subscriber =
         to_filled(argument, &version) ? wcpy_enter(&call, self, NULL) : NULL;
-    bool is_current = subscriber && wcast_subscriber_is_current(subscriber, &version);
+    bool is_current = subscriber && holds((subscriber_object *)self, &version) &&
+                      wcast_subscriber_is_current(subscriber, &version);
     return subscriber && wcpy_leave(&call, WCAST_OK) ? PyBool_FromLong(is_current) : NULL;
 }
 
@@ -204,12 +222,28 @@ static PyObject *subscriber_newest(PyObject *self, PyObject *Py_UNUSED(none)) {
     return ok ? from_version(newest) : NULL;
 }
 
-static PyObject *get_held(PyObject *self, void *Py_UNUSED(closure)) {
-    return from_version(((subscriber_object *)self)->held);
+/* (number, step, channel id, meta) */
+static PyObject *get_held(PyObject *object, void *Py_UNUSED(closure)) {
+    const subscriber_object *self = (subscriber_object *)object;
+    return Py_BuildValue("KLKO", self->held.number, self->held.step, self->held.channel_id,
+                         self->meta ? self->meta : Py_None);
 }
 
-static int set_held(PyObject *self, PyObject *version, void *Py_UNUSED(closure)) {
-    return to_version(version, &((subscriber_object *)self)->held) ? 0 : -1;
+static int set_held(PyObject *object, PyObject *held, void *Py_UNUSED(closure)) {
+    subscriber_object *self = (subscriber_object *)object;
+    wcast_version version = {0};
+    PyObject *meta = NULL;
+    if (!PyArg_Parse(held, "(KLKO)", &version.number, &version.step, &version.channel_id, &meta))
+        return -1;
+    hold(self, version, Py_NewRef(meta));
+    self->step = version.step;
+    return 0;
+}
+
+static void subscriber_dealloc(PyObject *self) {
+    Py_CLEAR(((subscriber_object *)self)->meta);
+    destructor base = (destructor)PyType_GetSlot(wcpy_handle_type, Py_tp_dealloc);
+    base(self);
 }
 
 static PyObject *subscriber_step(PyObject *self, PyObject *Py_UNUSED(none)) {
@@ -272,7 +306,12 @@ static PyMethodDef methods[] = {
     {0},
 };
 static PyGetSetDef properties[] = {{.name = "held", .get = get_held, .set = set_held}, {0}};
-static PyType_Slot slots[] = {{Py_tp_methods, methods}, {Py_tp_getset, properties}, {0}};
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, subscriber_dealloc},
+    {Py_tp_methods, methods},
+    {Py_tp_getset, properties},
+    {0},
+};
 static PyType_Spec spec = {"weightcast._native.Subscriber", sizeof(subscriber_object), 0,
                            WCPY_TYPE_FLAGS, slots};
 

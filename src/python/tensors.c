@@ -75,11 +75,11 @@ bool wcpy_classify(PyObject *object, const entry *last, entry *made) {
     return ok;
 }
 
-static bool fill_entries(tensors_object *self, const char *exact) {
+static bool fill_entries(tensors_object *self, const char *flags) {
     for (size_t i = 0; i < self->public.count; i++) {
         entry *source = &self->entries[i];
         wcast_tensor *item = &self->public.items[i];
-        *item = (wcast_tensor){.flags = exact && exact[i] ? WCAST_TENSOR_EXACT : 0};
+        *item = (wcast_tensor){.flags = flags ? (unsigned char)flags[i] : 0};
         if (!wcpy_to_text(PyTuple_GetItem(self->names, (Py_ssize_t)i), &item->name))
             return false;
         PyObject *object = PyTuple_GetItem(self->values, (Py_ssize_t)i);
@@ -115,15 +115,15 @@ static PyObject *tensors_new(PyTypeObject *type, PyObject *arguments, PyObject *
     PyObject *values = NULL;
     PyObject *wrappers = NULL;
     PyObject *shards = NULL;
-    const char *exact = NULL;
-    Py_ssize_t exact_count = 0;
+    const char *flags = NULL;
+    Py_ssize_t flag_count = 0;
     int writable = 0;
     if (!PyArg_ParseTuple(arguments, "O!O!z#p|O!S", &PyTuple_Type, &names, &PyTuple_Type, &values,
-                          &exact, &exact_count, &writable, &PyTuple_Type, &wrappers, &shards))
+                          &flags, &flag_count, &writable, &PyTuple_Type, &wrappers, &shards))
         return NULL;
     Py_ssize_t count = PyTuple_Size(names);
     size_t shard_count = shards ? (size_t)PyBytes_Size(shards) / sizeof(wcast_shard) : 0;
-    if (PyTuple_Size(values) != count || (exact && exact_count != count) ||
+    if (PyTuple_Size(values) != count || (flags && flag_count != count) ||
         (shard_count && shard_count != (size_t)count))
         return wcpy_raise("InvalidError", "the weights changed while they were being listed");
     tensors_object *self = (tensors_object *)PyType_GenericAlloc(type, 0);
@@ -136,7 +136,7 @@ static PyObject *tensors_new(PyTypeObject *type, PyObject *arguments, PyObject *
     self->shard_bytes = Py_XNewRef(shards);
     self->public.shards = shard_count ? (const void *)PyBytes_AsString(shards) : NULL;
     self->wrappers = wrappers ? Py_NewRef(wrappers) : PyTuple_New(0);
-    if (!self->wrappers || !allocate(self) || !fill_entries(self, exact) ||
+    if (!self->wrappers || !allocate(self) || !fill_entries(self, flags) ||
         (writable && !list_announced(self)))
         Py_CLEAR(self);
     return (PyObject *)self;

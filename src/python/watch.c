@@ -1,12 +1,14 @@
-/* Watch: notices that a module's parameters or submodules, a dict's items or an object's attributes
- * were replaced, in a small part of the time that listing them again would take.
+/* Watch: notices that a module's parameters or submodules, the items of a dict or a list, or an
+ * object's attributes were replaced, in a small part of the time that listing them again would
+ * take.
  *
- * A tape has a record for each dict or set, and then NULL:
+ * A tape has a record for each dict, set or list, and then NULL:
  *
  *     owner, key, container, contents..., container
  *
  * The container was owner[key], unless those two are None. A dict's contents are its keys and
- * values in turn. Being unhashable, it is never one of its own keys, so it can end its record. */
+ * values in turn. It can end its record: being unhashable it is never one of its own keys, and a
+ * list that holds itself is refused as weights. */
 #include "binding.h"
 
 /* After a large copy none of the objects is in the cache, so each is prefetched this many words
@@ -44,8 +46,6 @@ static bool append_record(PyObject *list, PyObject *owner, PyObject *key, PyObje
 
 /* False without raising if an owner has something else than a dict or a set under a key. */
 static bool append_records(PyObject *list, PyObject *owner, PyObject *keys) {
-    if (PyTuple_Size(keys) == 0)
-        return PyDict_Check(owner) && append_record(list, Py_None, Py_None, owner);
     for (Py_ssize_t i = 0; i < PyTuple_Size(keys); i++) {
         PyObject *key = PyTuple_GetItem(keys, i);
         PyObject *container = PyDict_GetItemWithError(owner, key);
@@ -69,23 +69,27 @@ static PyObject *const *make_tape(PyObject *list) {
     return tape;
 }
 
-/* Watch(owners, keys, attributes) notes what is in owner[key], a dict or a set, for each owner and
- * key; or, with no keys, in the owners themselves. If there is no such thing it never holds. */
+/* Watch(owners, keys, containers, attributes) notes what is in owner[key], a dict or a set, for
+ * each owner and key, and in the containers, which are dicts and lists. If an owner has no such
+ * thing, or `keys` is None, it never holds. */
 static PyObject *watch_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(named)) {
     PyObject *owners = NULL;
     PyObject *keys = NULL;
+    PyObject *containers = NULL;
     PyObject *attributes = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!O!O!", &PyTuple_Type, &owners, &PyTuple_Type, &keys,
-                          &PyTuple_Type, &attributes))
+    if (!PyArg_ParseTuple(arguments, "O!OO!O!", &PyTuple_Type, &owners, &keys, &PyTuple_Type,
+                          &containers, &PyTuple_Type, &attributes))
         return NULL;
     watch_object *self = (watch_object *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
     self->attributes = Py_NewRef(attributes);
     self->objects = PyList_New(0);
-    bool ok = self->objects && PyTuple_Size(owners) > 0;
+    bool ok = self->objects && PyTuple_Check(keys);
     for (Py_ssize_t i = 0; ok && i < PyTuple_Size(owners); i++)
         ok = append_records(self->objects, PyTuple_GetItem(owners, i), keys);
+    for (Py_ssize_t i = 0; ok && i < PyTuple_Size(containers); i++)
+        ok = append_record(self->objects, Py_None, Py_None, PyTuple_GetItem(containers, i));
     self->tape = ok ? make_tape(self->objects) : NULL;
     if (PyErr_Occurred())
         Py_CLEAR(self);
@@ -111,6 +115,19 @@ static PyObject *const *match_members(PyObject *set, PyObject *const *at) {
     return PySet_Size(set) == count ? at + count : NULL;
 }
 
+static PyObject *const *match_elements(PyObject *list, PyObject *const *at) {
+    for (Py_ssize_t i = 0; i < PyList_Size(list); i++, at++)
+        if (*at == list || *at != PyList_GetItem(list, i))
+            return NULL;
+    return *at == list ? at : NULL;
+}
+
+static PyObject *const *match(PyObject *container, PyObject *const *at) {
+    if (PyDict_CheckExact(container) || PyDict_Check(container))
+        return match_items(container, at);
+    return (PyList_CheckExact(container) ? match_elements : match_members)(container, at);
+}
+
 static bool match_all(PyObject *const *at) {
     for (; *at; at++) {
         PyObject *container = at[2];
@@ -118,8 +135,7 @@ static bool match_all(PyObject *const *at) {
             __builtin_prefetch(at[i]);
         if (at[0] != Py_None && PyDict_GetItemWithError(at[0], at[1]) != container)
             return false;
-        bool is_dict = PyDict_CheckExact(container) || PyDict_Check(container);
-        if (!(at = (is_dict ? match_items : match_members)(container, at + 3)))
+        if (!(at = match(container, at + 3)))
             return false;
     }
     return true;

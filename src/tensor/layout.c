@@ -4,6 +4,7 @@
 #include "base/util.h"
 
 #include <assert.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -126,6 +127,8 @@ static wcast_status find_ties(const wcast_tensor *tensors, size_t count, row *ro
     for (size_t i = 1; i < count; i++) {
         const wcast_tensor *earlier = sorted[i - 1], *later = sorted[i];
         if (later->data && wc_tensor_elements(later) > 0 && earlier->flags == later->flags &&
+            !(later->flags & WCAST_TENSOR_UNTIED) &&
+            rows[earlier - tensors].dtype == rows[later - tensors].dtype &&
             wc_tensor_compare_views(earlier, later) == 0)
             rows[later - tensors].root = rows[earlier - tensors].root;
     }
@@ -133,8 +136,47 @@ static wcast_status find_ties(const wcast_tensor *tensors, size_t count, row *ro
     return WCAST_OK;
 }
 
+/* In which types floats are stored. */
+typedef struct storage {
+    wcast_dtype dtype;
+    const wcast_dtype_rule *rules;
+    size_t rule_count;
+} storage;
+
+static bool matches(const wcast_dtype_rule *rule, const wcast_tensor *tensor) {
+    return fnmatch(rule->pattern, tensor->name, 0) == 0;
+}
+
+static wcast_dtype stored_dtype(const storage *how, const wcast_tensor *tensor) {
+    size_t i = 0;
+    while (i < how->rule_count && !matches(&how->rules[i], tensor))
+        i++;
+    wcast_dtype dtype = i < how->rule_count ? how->rules[i].dtype : how->dtype;
+    return dtype && wc_tensor_is_adjustable(tensor) ? dtype : tensor->dtype;
+}
+
+static wcast_status check_dtype(wcast_dtype dtype) {
+    if (dtype == WCAST_DTYPE_NONE || wc_dtype_casts(dtype))
+        return WCAST_OK;
+    return wc_fail(WCAST_ERR_INVALID,
+                   "floats can be stored only as float64, float32, float16 or bfloat16");
+}
+
+static wcast_status check_rule(const wcast_dtype_rule *rule, const wcast_tensor *tensors,
+                               size_t count) {
+    WC_REQUIRE(rule->pattern);
+    WC_TRY(wc_about(check_dtype(rule->dtype), "dtype pattern", rule->pattern));
+    for (size_t i = 0; i < count; i++)
+        if (matches(rule, &tensors[i]))
+            return WCAST_OK;
+    return wc_fail(WCAST_ERR_INVALID,
+                   "dtype pattern \"%.200s\" matches no tensor; it must match a whole name, such "
+                   "as \"%.200s\"",
+                   rule->pattern, count ? tensors[0].name : "");
+}
+
 static wcast_status encode(wc_layout *layout, const wcast_tensor *tensors, size_t count,
-                           wcast_dtype dtype) {
+                           const storage *how) {
     layout->table_size_bytes = sizeof(table) + count * sizeof(row);
     for (size_t i = 0; i < count; i++)
         layout->table_size_bytes += strlen(tensors[i].name) + 1;
@@ -145,9 +187,11 @@ static wcast_status encode(wc_layout *layout, const wcast_tensor *tensors, size_
     char *names = (char *)(flat->rows + count);
     for (uint32_t i = 0; i < count; i++) {
         const wcast_tensor *tensor = &tensors[i];
-        bool cast = dtype && wc_tensor_is_adjustable(tensor);
-        flat->rows[i] =
-            (row){cast ? dtype : tensor->dtype, (uint32_t)tensor->rank, tensor->flags, i, {0}};
+        flat->rows[i] = (row){stored_dtype(how, tensor),
+                              (uint32_t)tensor->rank,
+                              tensor->flags & ~WCAST_TENSOR_UNTIED,
+                              i,
+                              {0}};
         for (int axis = 0; axis < tensor->rank; axis++)
             flat->rows[i].shape[axis] = tensor->shape[axis];
         names = stpcpy(names, tensor->name) + 1;
@@ -157,12 +201,19 @@ static wcast_status encode(wc_layout *layout, const wcast_tensor *tensors, size_
 
 wcast_status wc_layout_create(wc_layout *layout, const wcast_tensor *tensors, size_t count,
                               wcast_dtype dtype) {
+    return wc_layout_create_by_rules(layout, tensors, count, dtype, NULL, 0);
+}
+
+wcast_status wc_layout_create_by_rules(wc_layout *layout, const wcast_tensor *tensors, size_t count,
+                                       wcast_dtype dtype, const wcast_dtype_rule *rules,
+                                       size_t rule_count) {
     *layout = (wc_layout){0};
+    WC_REQUIRE(rules || rule_count == 0);
     WC_TRY(wc_tensors_check(tensors, count));
-    if (dtype != WCAST_DTYPE_NONE && !wc_dtype_casts(dtype))
-        return wc_fail(WCAST_ERR_INVALID,
-                       "floats can be stored only as float64, float32, float16 or bfloat16");
-    wcast_status status = encode(layout, tensors, count, dtype);
+    WC_TRY(check_dtype(dtype));
+    for (size_t i = 0; i < rule_count; i++)
+        WC_TRY(check_rule(&rules[i], tensors, count));
+    wcast_status status = encode(layout, tensors, count, &(storage){dtype, rules, rule_count});
     if (status == WCAST_OK)
         status = index_table(layout);
     if (status != WCAST_OK)

@@ -5,6 +5,8 @@
 
 #include "tensor/tensor.h"
 
+#include <weightcast/publisher.h>
+
 #define WC_NO_TENSOR UINT32_MAX
 
 typedef struct wc_place {
@@ -28,6 +30,11 @@ typedef struct wc_layout {
  * that is WCAST_DTYPE_NONE. */
 wcast_status wc_layout_create(wc_layout *layout, const wcast_tensor *tensors, size_t count,
                               wcast_dtype dtype);
+
+/* The same with exceptions to `dtype`. */
+wcast_status wc_layout_create_by_rules(wc_layout *layout, const wcast_tensor *tensors, size_t count,
+                                       wcast_dtype dtype, const wcast_dtype_rule *rules,
+                                       size_t rule_count);
 
 /* The same from names, shapes and dtypes alone: tensors that share memory get a place each. */
 wcast_status wc_layout_create_untied(wc_layout *layout, const wcast_tensor *tensors, size_t count);

@@ -244,16 +244,16 @@ def test_an_actor_that_opens_after_a_take_over_waits_for_the_new_owner(name):
 @pytest.mark.parametrize("copy", [True, False])
 def test_held_is_the_last_pull_and_not_the_last_snapshot(name, copy):
     with Publisher(name, policy(0)) as learner, Subscriber(name, policy(1), copy=copy) as actor:
-        assert actor.held == (0, 0)
+        assert actor.held == (0, 0, None)
         learner.publish(step=7)
         actor.pull()
         learner.publish(step=8)
         actor.snapshot().close()
         assert (actor.held, actor.version) == (weightcast.Version(number=1, step=7), 2)
         with Child(held_by, actor, method="fork") as child:
-            assert child.step() == (1, 7)
+            assert child.step() == (1, 7, None)
         assert actor.pull() == 2
-        assert actor.held == (2, 8)
+        assert actor.held == (2, 8, None)
 
 
 def held_by(actor):

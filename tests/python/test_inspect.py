@@ -22,7 +22,9 @@ def test_stat_gives_the_figures(name):
         assert name not in weightcast.gc()
     assert stats[:4] == ("channel", 2, True, os.getpid())
     assert stats.channel[:7] == (2, -7, 1, 4, 256, None, 2)
-    assert stats.channel.readers == [weightcast.ReaderStats(os.getpid(), "host", 1, 1, 1, 1)]
+    assert stats.channel.readers == [
+        weightcast.ReaderStats(os.getpid(), "host", 1, 1, 1, 1, "actor")
+    ]
     assert name not in weightcast.ls()
     with pytest.raises(weightcast.NotFoundError, match=name):
         weightcast.stat(name)

@@ -40,7 +40,7 @@ WRONG = {
     "Publisher('x' * 1000, w)": "160",
     "Publisher('x', None)": "Module or a mapping",
     "Publisher('x', w['a'])": "Module or a mapping",
-    "Publisher('x', {1: w['a']})": "name must be a str",
+    "Publisher('x', {1.5: w['a']})": "name must be a str",
     "Publisher('x', w, memory='tpu')": "'tpu'",
     "Publisher('x', w, memory='cuda:99')": "(?i)cuda|gpu",
     "Publisher('x', w, dtype='float33')": "float33",
@@ -58,7 +58,7 @@ WRONG = {
     "Subscriber(pub.name, device=1)": "device",
     "Subscriber(pub.name).pull()": "no weights",
     "Subscriber(pub.name, timeout=0).pull(w)": "version|publish",
-    "pub.publish({1: w['a']})": "name must be a str",
+    "pub.publish({1.5: w['a']})": "name must be a str",
     "pub.publish(only='a')": "list of tensor names",
     "pub.publish(only=5)": "list of tensor names",
     "pub.publish(only=[5])": "name must be a str",
@@ -69,7 +69,7 @@ WRONG = {
     "pub.wait_for_readers(-1)": "at least 0",
     "sub.wait(-1)": "at least 0",
     "sub.wait(timeout=0)": "version|publish",
-    "sub.pull([w['a']])": "Module or a mapping",
+    "sub.pull(w['a'])": "Module or a mapping",
     "weightcast.set_threads(-1)": "at least 0",
 }
 

@@ -197,9 +197,7 @@ UNUSABLE = {
     "wrapper": (Wrapper, "no memory of its own"),
     "rank 9": (lambda: torch.ones([1] * 9), "more than 8 dimensions"),
     "complex32": (lambda: torch.ones(4).half().view(torch.complex32), "dtype"),
-    "None": (lambda: None, "not a tensor"),
     "number": (lambda: 1.5, "not a tensor"),
-    "nested dict": (lambda: {"w": torch.ones(1)}, "not a tensor"),
     "strings": (lambda: np.array(["a"]), "cannot be used"),
     "big-endian": (lambda: np.ones(3, ">f4"), "byte order"),
 }

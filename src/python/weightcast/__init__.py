@@ -33,7 +33,8 @@ from ._relay import Relay
 from ._running_state import RunningState
 from ._snapshot import Snapshot
 from ._subscriber import Subscriber, Transport, Version
-from ._weights import TensorInfo, Weights
+from ._trees import TensorInfo
+from ._weights import Weights
 
 __version__ = release
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ._errors import UnavailableError
 from ._frameworks import is_torch_tensor
-from ._weights import TensorInfo
+from ._trees import TensorInfo
 
 
 class Blanks(NamedTuple):

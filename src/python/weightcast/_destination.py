@@ -47,6 +47,7 @@ class Destination:
     def __init__(self, bound: WritableBinding, names: Names, zero_copy: ZeroCopy | None) -> None:
         self._bound, self._names, self._zero_copy = bound, names, zero_copy
         self._held = NOTHING
+        self._label: tuple[int, int, int, str | None] = (0, 0, 0, None)  # its `handle.held`
         self._record: _Record | None = None
         self._filled: _native.Tensors | None = None  # by the last pull, if that copied directly
         self._lock = threading.RLock()
@@ -65,20 +66,28 @@ class Destination:
         if version is None and handle.is_current(held) and self._is_intact():
             return held[0]
         with self._lock:
-            if version is None and self._filled is None and self._is_still_newest(handle):
-                return self._held[0]
-            bound, tensors = self._bound, self._bound.current()
-            if bound.is_direct and self._zero_copy is None:
-                return self._copy(handle, tensors, version)
-            self._record = self._filled = None
-            zero_copy = self._zero_copy if bound.is_direct else None
-            if zero_copy and (pinned := zero_copy.pull(handle, tensors, version)):
-                held = (*pinned, 0)
+            number = self._update(handle, version)
+            if self._held[:3] == self._label[:3]:
+                handle.held = self._label  # other weights may have got another version since
             else:
-                self.give_back()
-                held = fill(bound.weights, self._names, lambda t: handle.pull(t, NOTHING, version))
-            self._held, self._record = held, _Record(bound.own())
-            return held[0]
+                self._label = handle.held
+            return number
+
+    def _update(self, handle: _native.Subscriber, version: int | None) -> int:
+        if version is None and self._filled is None and self._is_still_newest(handle):
+            return self._held[0]
+        bound, tensors = self._bound, self._bound.current()
+        if bound.is_direct and self._zero_copy is None:
+            return self._copy(handle, tensors, version)
+        self._record = self._filled = None
+        zero_copy = self._zero_copy if bound.is_direct else None
+        if zero_copy and (pinned := zero_copy.pull(handle, tensors, version)):
+            held = (*pinned, 0)
+        else:
+            self.give_back()
+            held = fill(bound.weights, self._names, lambda t: handle.pull(t, NOTHING, version))
+        self._held, self._record = held, _Record(bound.own())
+        return held[0]
 
     def _is_still_newest(self, handle: _native.Subscriber) -> bool:
         """The version may have gone with its learner's GPU memory, so that no pull could get it."""

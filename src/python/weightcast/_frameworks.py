@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,9 +29,18 @@ def is_torch_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def is_module(value: object) -> bool:
+def is_module_type(kind: type) -> bool:
     torch = loaded_torch()
-    return torch is not None and isinstance(value, torch.nn.Module)
+    return torch is not None and issubclass(kind, torch.nn.Module)
+
+
+def is_module(value: object) -> bool:
+    return is_module_type(type(value))
+
+
+def is_jax_array(value: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Array)
 
 
 @functools.lru_cache(64)
@@ -150,6 +159,16 @@ def dtype_name(dtype: Any) -> str | None:
     if dtype is None:
         return None
     return str(dtype.__name__ if isinstance(dtype, type) else dtype).removeprefix("torch.")
+
+
+def dtype_rules(dtype: Any) -> tuple[tuple[str, str | None], ...]:
+    """A publisher's `dtype` as glob patterns, each with the library's name for a dtype."""
+    if not isinstance(dtype, Mapping):
+        return () if dtype is None else (("*", dtype_name(dtype)),)
+    for pattern in dtype:
+        if not isinstance(pattern, str):
+            raise InvalidTypeError(f"a dtype pattern must be a str, not {pattern!r}")
+    return tuple((pattern, dtype_name(stored)) for pattern, stored in dtype.items())
 
 
 def device_number(device: object, near: int = HOST) -> int:

@@ -1,8 +1,8 @@
 """An object's figures, read from outside it. The fields are those of inspect.h."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from . import _native
+from . import _meta, _native
 
 
 class ReaderStats(NamedTuple):
@@ -14,6 +14,7 @@ class ReaderStats(NamedTuple):
     lag: int
     pins: int
     oldest_pinned: int
+    role: str
 
 
 class ChannelStats(NamedTuple):
@@ -31,6 +32,8 @@ class ChannelStats(NamedTuple):
     publish_rate: float
     age_ns: int
     readers: list[ReaderStats]
+    kept: list[int]
+    meta: Any
 
 
 class Stats(NamedTuple):
@@ -52,4 +55,5 @@ def stat(name: str) -> Stats:
         return stats
     channel = ChannelStats(*stats.channel)
     readers = [ReaderStats(*reader) for reader in channel.readers]
-    return stats._replace(channel=channel._replace(readers=readers))
+    meta = _meta.decode(channel.meta)
+    return stats._replace(channel=channel._replace(readers=readers, meta=meta))

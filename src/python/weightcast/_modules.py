@@ -28,6 +28,11 @@ class Listing:
         self.values.append(value)
         self.is_buffer.append(is_buffer)
 
+    def extend(self, prefix: str, other: Listing) -> None:
+        self.names += [prefix + name for name in other.names]
+        self.values += other.values
+        self.is_buffer += other.is_buffer
+
 
 @dataclass
 class Tree:

@@ -1,12 +1,16 @@
-"""Matches tensor names across the wrappers of torch.compile, DDP, FSDP and checkpointing."""
+"""Finds the channel's name for a tensor: by the caller's `rename`, and across the wrappers of
+torch.compile, DDP, FSDP and checkpointing."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
 
-from ._errors import InvalidTypeError
+from ._errors import InvalidError, InvalidTypeError, MismatchError
+
+Rename: TypeAlias = Callable[[str], "str | None"]
 
 # Children that wrappers leave out of the keys of state_dict(), though not of named_parameters().
 HIDDEN_CHILDREN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -39,14 +43,48 @@ def unwrapped(keys: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class Names:
-    """A channel's tensor names."""
+    """A channel's tensor names, or with None those of a channel that is yet to be made or met.
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._names = frozenset(names)
+    Attributes:
+        is_open: Whether there is a channel.
+        rename: The caller's function. It is asked once about each name.
+    """
+
+    def __init__(self, names: Iterable[str] | None = None, rename: Rename | None = None) -> None:
+        if rename is not None and not callable(rename):
+            raise InvalidTypeError(
+                f"rename must be a function, such as a dict's get, not a {type(rename).__name__}"
+            )
+        self.is_open, self.rename = names is not None, rename
+        self._names = frozenset(names or ())
+        self._renamed: dict[str, str | None] = {}
         self._last: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
 
+    def within(self, names: Iterable[str]) -> Names:
+        """The same `rename`, for a channel that has these names."""
+        opened = Names(names, self.rename)
+        opened._renamed = self._renamed
+        return opened
+
+    def renamed(self, keys: tuple[str, ...]) -> list[str | None]:
+        """What `rename` makes of each key."""
+        if self.rename is None:
+            return list(keys)
+        _require_texts(keys)
+        sources: dict[str, str] = {}
+        for key in keys:
+            if key not in self._renamed:
+                if not isinstance(answer := self.rename(key), str | None):
+                    raise InvalidTypeError(f"rename({key!r}) gave {answer!r}, not a str or None")
+                self._renamed[key] = answer
+            if (name := self._renamed[key]) is not None and sources.setdefault(name, key) != key:
+                raise InvalidError(f"rename gives {name!r} for both {sources[name]!r} and {key!r}")
+        return [self._renamed[key] for key in keys]
+
     def match(self, keys: tuple[str, ...]) -> tuple[str, ...]:
-        """The channel's name for each key. One with none stays, for the library to report."""
+        """The channel's name for each renamed key. One with none stays, for C to report."""
+        if not self.is_open:
+            return keys
         last_keys, names = self._last
         if keys != last_keys:
             names = self._match(keys)
@@ -54,8 +92,8 @@ class Names:
         return names
 
     def select(self, keys: tuple[str, ...]) -> tuple[str, ...]:
-        """As `match`, but the key of a tensor subclass gives the names of its inner tensors."""
-        names = self._match(keys)
+        """The channel's names for `only`. A tensor subclass gives those of its inner tensors."""
+        names = self._match(keys if self.rename is None else self._select_renamed(keys))
         if self._names.issuperset(names):
             return names
         inner = defaultdict(list)
@@ -68,6 +106,22 @@ class Names:
             for name in names
             for found in (name not in self._names and inner[_WRAPPERS.sub("", name)]) or (name,)
         )
+
+    def _select_renamed(self, keys: tuple[str, ...]) -> tuple[str, ...]:
+        """A key that `rename` leaves out is dropped only if some weights have had it."""
+        names = []
+        for key in Names(self._renamed).match(keys):
+            is_known = key in self._renamed
+            if (name := self.renamed((key,))[0]) is not None:
+                names.append(name)
+            elif not is_known:
+                del self._renamed[key]
+                raise MismatchError(
+                    f"only names {key!r}, which is not one of the weights' own names"
+                )
+        if not names:
+            raise InvalidError("only names no tensor but those that rename leaves out")
+        return tuple(names)
 
     def _match(self, keys: tuple[str, ...]) -> tuple[str, ...]:
         _require_texts(keys)

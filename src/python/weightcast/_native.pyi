@@ -5,6 +5,7 @@ from typing import Any, TypeAlias, final
 
 _Version: TypeAlias = tuple[int, int, int]  # number, step, channel id
 _Layout: TypeAlias = list[tuple[str, tuple[int, ...], str]]
+_Held: TypeAlias = tuple[int, int, int, str | None]  # a version and its meta
 _Filled: TypeAlias = tuple[int, int, int, int]  # a version, and a digest of where it went
 
 release: str
@@ -24,7 +25,7 @@ class Tensors:
         cls,
         names: tuple[str, ...],
         values: tuple[Any, ...],
-        exact: bytes | None,
+        flags: bytes | None,
         writable: bool,
         wrappers: tuple[Any, ...] = (),
         shards: bytes = b"",
@@ -41,7 +42,12 @@ class Tensors:
 @final
 class Watch:
     def __new__(
-        cls, owners: tuple[object, ...], keys: tuple[str, ...], attributes: tuple[object, ...], /
+        cls,
+        owners: tuple[object, ...],
+        keys: tuple[str, ...] | None,
+        containers: tuple[object, ...],
+        attributes: tuple[object, ...],
+        /,
     ) -> Watch: ...
     def holds(self) -> bool: ...
 
@@ -100,7 +106,7 @@ class Publisher(Handle):
         name: str,
         tensors: Tensors | tuple[tuple[str, tuple[int, ...], str | None], ...],
         memory: int,
-        dtype: str | None,
+        dtype_rules: tuple[tuple[str, str | None], ...],
         slots: int,
         ema_decay: float,
         sharding: tuple[bytes, int, int, int] | None = None,
@@ -116,6 +122,7 @@ class Publisher(Handle):
         step: int,
         keep: bool,
         timeout: float | None,
+        meta: str | None,
         /,
     ) -> int: ...
     def release(self, version: int, timeout: float | None, /) -> None: ...
@@ -125,17 +132,18 @@ class Publisher(Handle):
     def cancel(self) -> None: ...
     def withdraw(self, reason: str, /) -> None: ...
     def flush(self, timeout: float | None, /) -> None: ...
-    def wait_for_readers(self, count: int, timeout: float | None, /) -> None: ...
+    def wait_for_readers(self, count: int, role: str, timeout: float | None, /) -> None: ...
     def version(self) -> int: ...
     def layout(self) -> _Layout: ...
 
 @final
 class Subscriber(Handle):
-    held: _Version
+    held: _Held
     @staticmethod
     def open(
         name: str,
         prefix: str,
+        role: str,
         subset: bool,
         device: int,
         open_timeout: float | None,
@@ -145,7 +153,7 @@ class Subscriber(Handle):
     def pull(self, tensors: Tensors, since: _Filled, version: int | None, /) -> _Filled: ...
     def flush(self) -> None: ...
     def check(self, tensors: Tensors, /) -> None: ...
-    def pin(self, version: int | None, /) -> tuple[Pin, _Version]: ...
+    def pin(self, version: int | None, /) -> tuple[Pin, _Held]: ...
     def kept(self) -> list[int]: ...
     def wait(self, newer_than: int | None, timeout: float | None, /) -> int: ...
     def follow(self, held: _Version, wait: bool, timeout: float | None, /) -> bool: ...

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-from . import _native
+from . import _meta, _native
 from ._attached import Attached
 from ._errors import InvalidError, InvalidTypeError
-from ._frameworks import HOST, device_number, dtype_name
-from ._names import Names, unwrapped
+from ._frameworks import HOST, device_number, dtype_rules
+from ._names import Names, Rename, unwrapped
 from ._sharded import Sharding, Shards
 from ._spec import Rows, rows_of
 from ._streams import Pairs, Source, Terms, are_pairs, one_by_one, send
@@ -18,11 +19,15 @@ from ._waiting import EXISTENCE_TIMEOUT
 from ._weights import Binding, TensorInfo, Weights, describe, tensors_of
 
 
-def _rows_if_described(weights: Any) -> Rows:
-    """Nothing unless the weights are a mapping to `TensorInfo`."""
+def _rows_if_described(weights: object, names: Names) -> Rows:
+    """Empty unless the weights are a mapping with a `TensorInfo` among its values."""
     if not isinstance(weights, Mapping) or TensorInfo not in map(type, weights.values()):
         return ()
-    return rows_of(dict(zip(unwrapped(tuple(weights)), weights.values(), strict=True)))
+    keys = unwrapped(tuple(weights)) if names.rename is None else names.renamed(tuple(weights))
+    pairs = zip(keys, weights.values(), strict=True)
+    if not (spec := {key: value for key, value in pairs if key is not None}):
+        raise InvalidError("rename leaves no tensors to publish")
+    return rows_of(spec)
 
 
 class Publisher(Attached[_native.Publisher]):
@@ -34,7 +39,10 @@ class Publisher(Attached[_native.Publisher]):
             `TensorInfo` for each where the tensors are not at hand.
         memory: Where versions are kept: "host", "cuda", "cuda:1". By default on the weights' GPU
             if two fit in half of its free memory, and else on the host.
-        dtype: Store floats in this type. A module's buffers keep their own.
+        dtype: Store floats in this type. A module's buffers keep their own. It may be a mapping
+            from glob patterns over the channel's names to types, or to None for a tensor's own;
+            the first that matches decides.
+        rename: Gives the channel's name for each of the weights' own, or None to leave it out.
         slots: How many versions fit at once. By default two, and more while readers hold those.
             With 1, a publish waits for readers to leave and overwrites the only one.
         ema_decay: Publish `ema_decay * the last version + (1 - ema_decay) * weights`, kept in
@@ -56,6 +64,7 @@ class Publisher(Attached[_native.Publisher]):
         *,
         memory: object = "auto",
         dtype: object = None,
+        rename: Rename | None = None,
         slots: int | None = None,
         ema_decay: float | None = None,
         group: object = None,
@@ -70,34 +79,40 @@ class Publisher(Attached[_native.Publisher]):
                 name,
                 tensors,
                 device_number(memory, HOST if isinstance(tensors, tuple) else tensors.device()),
-                dtype_name(dtype),
+                dtype_rules(dtype),
                 0 if slots is None else slots,
                 0 if ema_decay is None else ema_decay,
                 sharding,
                 self._resumes,
             )
 
-        rows = _rows_if_described(weights)
-        self._bound = bound = None if rows else Binding(weights, None)
+        names = Names(None, rename)
+        rows = _rows_if_described(weights, names)
+        self._bound = bound = None if rows else Binding(weights, names)
         if group is None:
             handle = create(bound.tensors if bound else rows, None)
         else:
             self._shards = Shards(group)
             handle = self._shards.open(bound or rows, create)
         super().__init__(name, handle)
-        self._names = Names(describe(handle.layout()))
+        self._names = names.within(describe(handle.layout()))
         if bound is not None:
-            bound.rename(self._names)
+            bound.use(self._names)
 
     @classmethod
     def attach(
-        cls, name: str, weights: Weights | None = None, *, timeout: float | None = EXISTENCE_TIMEOUT
+        cls,
+        name: str,
+        weights: Weights | None = None,
+        *,
+        rename: Rename | None = None,
+        timeout: float | None = EXISTENCE_TIMEOUT,
     ) -> Publisher:
         """Opens a further publisher on a channel, waiting for it to exist. They take turns."""
-        self = cls.__new__(cls)
+        self, names = cls.__new__(cls), Names(None, rename)
         handle = _native.Publisher.attach(name, timeout)
         Attached.__init__(self, name, handle)
-        self._names = Names(describe(handle.layout()))
+        self._names = names.within(describe(handle.layout()))
         self._bound = None if weights is None else Binding(weights, self._names)
         return self
 
@@ -107,6 +122,7 @@ class Publisher(Attached[_native.Publisher]):
         *,
         only: Iterable[str] | None = None,
         step: int = 0,
+        meta: object = None,
         keep: bool = False,
         timeout: float | None = 60,
     ) -> int:
@@ -119,13 +135,14 @@ class Publisher(Attached[_native.Publisher]):
                 iterator of `(name, tensor)`, each is copied before the next is asked for.
             only: The names of the tensors that changed. The others keep their values.
             step: The caller's own int64 tag, which readers get with the version.
+            meta: Up to 64 KiB of JSON, such as a dict of scalars, for this version alone.
             keep: The version holds its slot, and can be read by number, until `release`.
             timeout: Seconds to wait for a slot if none can be added, another publisher or a rank.
         """
 
         def prepare() -> tuple[Source, Terms]:
             names = None if only is None else self._match(only)
-            return self._source(weights), Terms(names, step, keep, timeout)
+            return self._source(weights), Terms(names, step, keep, timeout, _meta.encode(meta))
 
         if self._shards is None:
             return send(self._handle, *prepare())
@@ -163,9 +180,11 @@ class Publisher(Attached[_native.Publisher]):
         """Returns once everything published is visible. With tensors on the CPU it already is."""
         self._handle.flush(timeout)
 
-    def wait_for_readers(self, count: int, timeout: float | None = 60) -> None:
-        """Waits until `count` subscribers on this host have read the newest version."""
-        self._handle.wait_for_readers(count, timeout)
+    def wait_for_readers(
+        self, count: int, timeout: float | None = 60, *, role: str = "actor"
+    ) -> None:
+        """Waits until `count` subscribers of that role on this host have read the newest."""
+        self._handle.wait_for_readers(count, role, timeout)
 
     @property
     def version(self) -> int:
@@ -189,4 +208,4 @@ class Publisher(Attached[_native.Publisher]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._require_open()
-        return type(self).attach, (self._name,)
+        return functools.partial(type(self).attach, rename=self._names.rename), (self._name,)

@@ -50,7 +50,7 @@ class RunningState(Reducing):
         finite_only: bool = False,
         timeout: Timeout = ...,
     ) -> None:
-        tensors = tensors_of(_as_weights(initial), None)
+        tensors = tensors_of(_as_weights(initial), Names())
         self._start(
             Worker.create(
                 name,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from . import _native
+from . import _meta, _native
 from ._errors import ClosedError, InvalidTypeError, MissingKeyError, nearest
 
 
@@ -20,11 +21,19 @@ class Snapshot(Mapping[str, _native.View]):
         step: The tag that it was published with.
     """
 
-    def __init__(self, pin: _native.Pin, indices: dict[str, int], version: int, step: int) -> None:
+    def __init__(
+        self, pin: _native.Pin, indices: dict[str, int], version: int, step: int, meta: str | None
+    ) -> None:
         self._pin: _native.Pin | None = pin
         self._indices = indices
         self.version = version
         self.step = step
+        self._meta = meta
+
+    @functools.cached_property
+    def meta(self) -> Any:
+        """What it was published with, or None."""
+        return _meta.decode(self._meta)
 
     def _open_pin(self) -> _native.Pin:
         if (pin := self._pin) is None:

@@ -22,6 +22,7 @@ class Terms(NamedTuple):
     step: int
     keep: bool
     timeout: float | None
+    meta: str | None
 
 
 def _is_pair(item: object) -> bool:
@@ -39,8 +40,9 @@ def one_by_one(pairs: Pairs, names: Names) -> Iterator[_native.Tensors]:
     for pair in pairs:
         if not _is_pair(pair):
             raise InvalidTypeError(f"expected a pair (name, tensor), not a {type(pair).__name__}")
-        yield tensors_of({pair[0]: pair[1]}, names)
-        del pair
+        if (tensors := tensors_of({pair[0]: pair[1]}, names)).names:  # else it is left out
+            yield tensors
+        del pair, tensors
 
 
 @contextlib.contextmanager

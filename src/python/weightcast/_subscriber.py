@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from types import EllipsisType
 from typing import Any, NamedTuple
 
-from . import _native
+from . import _meta, _native
 from ._attached import Attached
 from ._destination import NOTHING, Destination
-from ._errors import InvalidError, InvalidTypeError, PublisherLostError
-from ._frameworks import AUTO, device_number, is_module
-from ._names import Names
+from ._errors import InvalidError, PublisherLostError
+from ._frameworks import AUTO, device_number
+from ._names import Names, Rename
 from ._snapshot import Snapshot
 from ._waiting import EXISTENCE_TIMEOUT
 from ._weights import TensorInfo, Weights, WritableBinding, describe, fill
@@ -40,10 +40,12 @@ class Version(NamedTuple):
     Attributes:
         number: From 1; 0 stands for none.
         step: The tag that it was published with.
+        meta: The JSON value that it was published with, or None.
     """
 
     number: int
     step: int
+    meta: Any = None
 
 
 class Subscriber(Attached[_native.Subscriber]):
@@ -53,6 +55,8 @@ class Subscriber(Attached[_native.Subscriber]):
         name: The publisher's name.
         weights: What `pull` fills: a `torch.nn.Module`, or a mapping from names to DLPack tensors.
         prefix: See only the tensors whose names begin with this, and see them without it.
+        rename: Gives the channel's name for each of the weights' own, or None to leave it alone.
+        role: What it is to the learner, whose `wait_for_readers` counts one role.
         subset: Let the channel hold tensors that the weights lack.
         copy: With False, a pull points a module's parameters at the channel's memory. Their
             addresses then change, which rules out CUDA graphs, and a write to one crashes the
@@ -71,27 +75,37 @@ class Subscriber(Attached[_native.Subscriber]):
         weights: Weights | None = None,
         *,
         prefix: str = "",
+        rename: Rename | None = None,
+        role: str = "actor",
         subset: bool = False,
         copy: bool = True,
         device: object = None,
         timeout: float | EllipsisType | None = ...,
     ) -> None:
-        if not copy and weights is not None and not is_module(weights):
-            raise InvalidTypeError("copy=False needs a torch.nn.Module; for tensors use snapshot()")
-        bound = None if weights is None else WritableBinding(weights, copies=copy)
+        names = Names(None, rename)
+        bound = None if weights is None else WritableBinding(weights, names, copies=copy)
         near = AUTO if bound is None else bound.tensors.device()
         where = device_number(device, near)
         to_open, to_read = (EXISTENCE_TIMEOUT, None) if timeout is ... else (timeout, timeout)
-        self._arguments = name, prefix, subset, near if where == AUTO else where, to_open, to_read
+        where = near if where == AUTO else where
+        self._arguments = name, prefix, role, subset, where, to_open, to_read
+        self._parsed: tuple[str | None, Any] = None, None  # the last meta, as text and as a value
         self._unpickle = functools.partial(
-            type(self), prefix=prefix, subset=subset, copy=copy, device=device, timeout=timeout
+            type(self),
+            prefix=prefix,
+            rename=rename,
+            role=role,
+            subset=subset,
+            copy=copy,
+            device=device,
+            timeout=timeout,
         )
         handle = _native.Subscriber.open(*self._arguments)
         try:
             self._indices = {name: i for i, name in enumerate(describe(handle.layout()))}
-            self._names = Names(self._indices)
+            self._names = names.within(self._indices)
             if bound is not None:
-                bound.rename(self._names)
+                bound.use(self._names)
                 handle.check(bound.tensors)
             zero_copy = None if copy else ZeroCopy(self._indices, handle.transport()[1])
         except BaseException:
@@ -139,7 +153,7 @@ class Subscriber(Attached[_native.Subscriber]):
             except PublisherLostError:  # its version went with its device memory just now
                 yielded = self._handle.newest()
                 continue
-            before, yielded = yielded, self._handle.held
+            before, yielded = yielded, self._handle.held[:3]
             if not wait or yielded != before:
                 yield number
 
@@ -153,8 +167,8 @@ class Subscriber(Attached[_native.Subscriber]):
 
     def snapshot(self, *, version: int | None = None) -> Snapshot:
         """Pins the newest version, or one named as in `pull`, and gives views of it."""
-        pin, (number, step, _) = self._handle.pin(version)
-        return Snapshot(pin, self._indices, number, step)
+        pin, (number, step, _, meta) = self._handle.pin(version)
+        return Snapshot(pin, self._indices, number, step, meta)
 
     @property
     def kept(self) -> list[int]:
@@ -169,7 +183,11 @@ class Subscriber(Attached[_native.Subscriber]):
     @property
     def held(self) -> Version:
         """The version that the last `pull` brought. Snapshots leave it alone."""
-        return Version(*self._handle.held[:2])
+        number, step, _, text = self._handle.held
+        parsed = self._parsed
+        if text is not parsed[0]:
+            parsed = self._parsed = text, _meta.decode(text)
+        return Version(number, step, parsed[1])
 
     @property
     def step(self) -> int:

@@ -70,7 +70,7 @@ class ZeroCopy:
             return None
         self._adopt(tensors, pin)
         handle.held = version
-        return version
+        return version[:3]
 
     def _stored_names(self, tensors: _native.Tensors) -> Iterable[str]:
         """The library has checked that each name which the channel lacks is tied to another."""

@@ -1,0 +1,86 @@
+"""Turns a version's meta into JSON and back, refusing what would not come back as it went."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ._errors import InvalidError, InvalidTypeError, LimitError
+
+_MAX_BYTES = 65536  # WCAST_MAX_META
+_MAX_DEPTH = 128
+
+_dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+
+
+def _text(text: str, path: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidError(f"{path} has a lone surrogate, which UTF-8 cannot hold") from None
+    return text
+
+
+def _scalar(value: Any, path: str) -> Any:
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
+        value = value.item()  # a scalar of NumPy, PyTorch or JAX
+    if isinstance(value, str):
+        return _text(value, path)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InvalidError(f"{path} is {value}, which JSON cannot hold: pass None or a str")
+    if isinstance(value, int) and value.bit_length() > 2000:  # Python may refuse to read it back
+        raise LimitError(f"{path} is an integer of more than 600 digits")
+    if value is None or isinstance(value, (int, float)):
+        return value
+    advice = ": put it among the weights, or pass its tolist()" if hasattr(value, "tolist") else ""
+    raise InvalidTypeError(f"{path} is of type {type(value).__name__}, which is not JSON{advice}")
+
+
+def _plain(value: Any, path: str, parents: tuple[int, ...]) -> Any:
+    """A copy that has only JSON's own types. `parents` are the ids of the containers around it."""
+    if not isinstance(value, (dict, list, tuple, Mapping)):
+        return _scalar(value, path)
+    if id(value) in parents:
+        raise InvalidError(f"{path} holds itself")
+    if len(parents) == _MAX_DEPTH:
+        raise LimitError(f"{path[:80]}... is nested more than {_MAX_DEPTH} deep")
+    parents = (*parents, id(value))
+    if isinstance(value, (list, tuple)):
+        return [_plain(item, f"{path}[{i}]", parents) for i, item in enumerate(value)]
+    for key in value:
+        if not isinstance(key, str):
+            raise InvalidTypeError(f"{path} has the key {key!r}, and JSON's keys must be str")
+    return {_text(k, path): _plain(v, f"{path}[{k!r}]", parents) for k, v in value.items()}
+
+
+def _size(plain: Any) -> int:
+    return len(_dump(plain).encode())
+
+
+def _largest_part(plain: Any, path: str) -> str:
+    """The path of the innermost entry that is most of its container."""
+    if isinstance(plain, (dict, list)) and plain:
+        keys = plain if isinstance(plain, dict) else range(len(plain))
+        size, key = max((_size(plain[key]), key) for key in keys)
+        if 2 * size > _size(plain):
+            return _largest_part(plain[key], f"{path}[{key!r}]")
+    return path
+
+
+def encode(meta: object) -> str | None:
+    if meta is None:
+        return None
+    plain = _plain(meta, "meta", ())
+    text = _dump(plain)
+    if (size := len(text.encode())) > _MAX_BYTES:
+        raise LimitError(
+            f"{_largest_part(plain, 'meta')} is too large: all of meta takes {size} bytes as JSON, "
+            f"and the limit is {_MAX_BYTES}. Put arrays among the weights"
+        )
+    return text
+
+
+def decode(text: str | None) -> Any:
+    return None if text is None else json.loads(text)
