@@ -16,14 +16,17 @@
  *       7. clear its mark
  *
  * Steps 6 and 7 may run on the completion thread while the next publish is at 1 to 3, so a slot
- * passes from "writing" to "head" to "pinned" in the order in which a claim looks for it, and is
- * always found in one of them. If 3 misses b, then c sees a head that has left the slot.
+ * passes from "writing" to "head" to "kept" or "pinned" in the order in which a claim looks for it,
+ * and is always found in one of them. If 3 misses b, then c sees a head that has left the slot.
  *
  * A reader that wants a version by number pins a slot that need not be the head. At c it reads the
  * slot's mark and then its label: either it sees the mark, or step 4 sees its pin.
  *
- * A slot is given back by steps 1 to 4 too, so never under a reader. An arena with a single slot
- * takes the head off it before step 1, and its readers wait while it is marked.
+ * A slot is given back by steps 1 to 4 too, so never under a reader.
+ *
+ * With a single slot, the publisher takes the head off it before step 1. Readers that come then
+ * wait, with no pin until the slot is marked and with one from then on. tests/model has models of
+ * all this.
  *
  * A relay reads for as long as a network takes, so after c it trades its pin for a soft one. A
  * publisher that has no other slot, and can add none, clears that and writes, and the relay

@@ -102,3 +102,24 @@ TEST(a_further_publisher_builds_on_the_version_that_a_finished_owner_left) {
         tensor_check(&run.actor.tensors[i], i == 0 ? 2 : 1);
     job_end(&run);
 }
+
+TEST(a_slot_that_other_processes_could_not_map_is_not_added_beside_ones_that_they_can) {
+    job run;
+    const wcast_snapshot *snapshot;
+    job_start(&run, GPU, 0);
+    publish(run.publisher, &run.learner, 1);
+    CHECK_OK(wcast_subscriber_snapshot(run.subscriber, 0, &snapshot));
+    publish(run.publisher, &run.learner, 2);
+    uint64_t allocations = gpusim_counter("live_device_allocations", 0);
+    gpusim_set("IPC_REFUSED", 2);
+    wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
+    options.timeout_ns = 0;
+    CHECK_FAILS(
+        wcast_publisher_publish(run.publisher, run.learner.tensors, WEIGHT_COUNT, &options, NULL),
+        WCAST_ERR_TIMEOUT, "cannot be shared");
+    CHECK_EQ(gpusim_counter("live_device_allocations", 0), allocations);
+    gpusim_set("IPC_REFUSED", 0);
+    CHECK_EQ(publish(run.publisher, &run.learner, 3), 3);
+    CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+    job_end(&run);
+}
