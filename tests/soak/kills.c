@@ -271,6 +271,10 @@ static void soak(bool alone, slot_plan slots, long kills) {
         board->finishing = false;
         board->buried = everyone ? board->newest : board->buried;
     }
+    if (slots == GROWING) { /* so that even a short run has had both */
+        await_count(&board->reads_by_number, 1);
+        await_count(&board->slots_given_back, 1);
+    }
     board->ending = true;
     for (int i = 0; i < WORKERS; i++)
         join_child(pids[i]);
@@ -278,7 +282,6 @@ static void soak(bool alone, slot_plan slots, long kills) {
            " by number, %" PRIu64 " slots given back\n",
            kills, (uint64_t)board->publishes, (uint64_t)board->reads,
            (uint64_t)board->reads_by_number, (uint64_t)board->slots_given_back);
-    CHECK(slots != GROWING || (board->reads_by_number > 0 && board->slots_given_back > 0));
 }
 
 /* The six runs share SOAK_KILLS. */
