@@ -21,13 +21,13 @@ typedef struct wc_walk {
     int64_t shape[WCAST_MAX_RANK];
     int64_t src_strides[WCAST_MAX_RANK]; /* in elements, of any sign; 0 only on the source */
     int64_t dst_strides[WCAST_MAX_RANK];
-    int64_t rank;                         /* at least 1 */
+    int64_t dimensions;                   /* at least 1 */
     uint64_t reciprocals[WCAST_MAX_RANK]; /* of `shape`, so that a GPU need not divide */
 } wc_walk;
 
 /* Fills in the reciprocals, once the rest is set. */
 static inline void wc_walk_finish(wc_walk *walk) {
-    for (int64_t d = 0; d < walk->rank; d++)
+    for (int64_t d = 0; d < walk->dimensions; d++)
         walk->reciprocals[d] = UINT64_MAX / (uint64_t)walk->shape[d];
 }
 

@@ -130,7 +130,7 @@ WC_DEVICE void move_dense(const transfer &move, offsets first, unsigned count) {
 
 /* Whether the last dimension is dense on both sides and long, as in most slices of a tensor. */
 WC_DEVICE bool has_rows(const wc_run &run, const wc_walk *walk) {
-    int last = rank_of(walk) - 1;
+    int last = dimensions_of(walk) - 1;
     return __ldg(&walk->src_strides[last]) == 1 && __ldg(&walk->dst_strides[last]) == 1 &&
            __ldg(&walk->shape[last]) << work_shift(run) >= MIN_ROW_BYTES;
 }
@@ -143,7 +143,7 @@ WC_DEVICE void move_rows(const transfer &move, const wc_walk *walk, uint64_t fir
         offsets start = {int64_t(first), int64_t(first)};
         length = count;
         if (walk) {
-            int last = rank_of(walk) - 1;
+            int last = dimensions_of(walk) - 1;
             uint64_t row = first, column = take_index(walk, last, row);
             start = locate(walk, last, row);
             start.src += column, start.dst += column;
@@ -192,7 +192,7 @@ WC_DEVICE void move_elements(const transfer &move, const wc_walk *walk, uint64_t
 #pragma unroll 1
     for (unsigned at = lane(); at < count; at += ELEMENTS_IN_FLIGHT * WARP) {
         offsets found[ELEMENTS_IN_FLIGHT];
-        locate(walk, rank_of(walk), first + at, WARP, found);
+        locate(walk, dimensions_of(walk), first + at, WARP, found);
 #pragma unroll 1
         for (unsigned part = 0; part < move.parts; part++) {
             uint64_t bits[ELEMENTS_IN_FLIGHT] = {};

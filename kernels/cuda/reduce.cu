@@ -272,7 +272,8 @@ WC_DEVICE void average_run(const wc_average &average, const wc_run &run, uint64_
 #pragma unroll 1
     for (unsigned index = packets * AVERAGE_PACKET + lane(); index < count; index += WARP) {
         uint64_t at = first + index;
-        uint64_t src = part.src + run.src_size * (walk ? locate(walk, rank_of(walk), at).src : at);
+        uint64_t src =
+            part.src + run.src_size * (walk ? locate(walk, dimensions_of(walk), at).src : at);
         if (run.averaged)
             average_element(average, run, part, at, load_bits(src, run.src_size));
         else

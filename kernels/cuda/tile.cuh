@@ -175,10 +175,10 @@ template <class Take> WC_DEVICE void take_elements(const tile &part, unsigned si
 /* Tiles cut across the order in which elements are numbered, so the pass must hold the whole run.
  * Complex numbers are left out, since they are aligned to half their size. */
 WC_DEVICE bool has_tiles(const wc_copy &copy, const wc_run &run, const wc_walk *walk) {
-    int rank = rank_of(walk);
-    return rank >= 2 && !is_complex(run) && run.start >= copy.begin &&
+    int dimensions = dimensions_of(walk);
+    return dimensions >= 2 && !is_complex(run) && run.start >= copy.begin &&
            run.start + (run.count << work_shift(run)) <= copy.end &&
-           __ldg(&walk->shape[rank - 2]) * __ldg(&walk->shape[rank - 1]) >= MIN_MATRIX;
+           __ldg(&walk->shape[dimensions - 2]) * __ldg(&walk->shape[dimensions - 1]) >= MIN_MATRIX;
 }
 
 /* How each matrix of a run is cut. */
@@ -204,7 +204,7 @@ WC_DEVICE tiling choose_tiling(uint64_t rows, uint64_t columns, unsigned capacit
 }
 
 WC_DEVICE tile tile_at(const wc_walk *walk, const tiling &cut, uint64_t number, unsigned src_size) {
-    int d = rank_of(walk) - 2;
+    int d = dimensions_of(walk) - 2;
     uint64_t band = number / cut.across, matrix = band / cut.down;
     int64_t row = (band - matrix * cut.down) * cut.rows;
     int64_t column = (number - band * cut.across) * cut.columns;
@@ -227,7 +227,7 @@ WC_DEVICE tile tile_at(const wc_walk *walk, const tiling &cut, uint64_t number, 
 template <class Take>
 WC_DEVICE void for_each_tile(const wc_run &run, const wc_walk *walk, uint64_t src, uint64_t first,
                              unsigned count, Take take) {
-    int d = rank_of(walk) - 2;
+    int d = dimensions_of(walk) - 2;
     tiling cut = choose_tiling(__ldg(&walk->shape[d]), __ldg(&walk->shape[d + 1]),
                                TILE_BYTES >> work_shift(run));
     uint64_t tiles = cut.down * cut.across;

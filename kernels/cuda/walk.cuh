@@ -12,8 +12,8 @@ struct offsets {
     int64_t src, dst;
 };
 
-WC_DEVICE int rank_of(const wc_walk *walk) {
-    return int(__ldg(&walk->rank));
+WC_DEVICE int dimensions_of(const wc_walk *walk) {
+    return int(__ldg(&walk->dimensions));
 }
 
 /* Divides `number` by the extent of dimension d, and gives the remainder. The product with the
@@ -26,16 +26,16 @@ WC_DEVICE uint64_t take_index(const wc_walk *walk, int d, uint64_t &number) {
     return index >= extent ? index - extent : index;
 }
 
-/* Of COUNT positions, `step` apart, in the row-major order of the first `rank` dimensions. */
+/* Of COUNT positions, `step` apart, in the row-major order of the first so many `dimensions`. */
 template <unsigned COUNT>
-WC_DEVICE void locate(const wc_walk *walk, int rank, uint64_t first, unsigned step,
+WC_DEVICE void locate(const wc_walk *walk, int dimensions, uint64_t first, unsigned step,
                       offsets (&found)[COUNT]) {
     uint64_t rest[COUNT];
 #pragma unroll
     for (unsigned i = 0; i < COUNT; i++)
         rest[i] = first + i * step, found[i] = {};
 #pragma unroll 1
-    for (int d = rank - 1; d >= 0; d--) {
+    for (int d = dimensions - 1; d >= 0; d--) {
         int64_t src_stride = __ldg(&walk->src_strides[d]);
         int64_t dst_stride = __ldg(&walk->dst_strides[d]);
 #pragma unroll
@@ -46,9 +46,9 @@ WC_DEVICE void locate(const wc_walk *walk, int rank, uint64_t first, unsigned st
     }
 }
 
-WC_DEVICE offsets locate(const wc_walk *walk, int rank, uint64_t position) {
+WC_DEVICE offsets locate(const wc_walk *walk, int dimensions, uint64_t position) {
     offsets found[1];
-    locate(walk, rank, position, 0, found);
+    locate(walk, dimensions, position, 0, found);
     return found[0];
 }
 

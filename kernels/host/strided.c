@@ -124,13 +124,14 @@ static void move_matrix(const wc_strided *job, grid dst, grid src, int64_t rows,
 }
 
 /* The last two dimensions of one side, from the element with that index. */
-static grid grid_at(const char *origin, const int64_t *strides, const int64_t *index, int64_t rank,
-                    int64_t size) {
+static grid grid_at(const char *origin, const int64_t *strides, const int64_t *index,
+                    int64_t dimensions, int64_t size) {
     int64_t elements = 0;
-    for (int64_t d = 0; d < rank; d++)
+    for (int64_t d = 0; d < dimensions; d++)
         elements += index[d] * strides[d];
-    return (grid){(char *)origin + elements * size, rank > 1 ? strides[rank - 2] * size : 0,
-                  strides[rank - 1] * size};
+    return (grid){(char *)origin + elements * size,
+                  dimensions > 1 ? strides[dimensions - 2] * size : 0,
+                  strides[dimensions - 1] * size};
 }
 
 /* Adds `count` to the index in dimension `d`, and carries. */
@@ -144,16 +145,16 @@ static void advance(int64_t *index, const int64_t *shape, int64_t d, int64_t cou
 
 void wc_strided_move(const wc_strided *strided, uint64_t first, uint64_t end) {
     const wc_walk *walk = strided->walk;
-    int64_t index[WCAST_MAX_RANK] = {0}, last = walk->rank - 1, width = walk->shape[last];
+    int64_t index[WCAST_MAX_RANK] = {0}, last = walk->dimensions - 1, width = walk->shape[last];
     for (int64_t d = last, rest = (int64_t)first; rest != 0; d--) {
         index[d] = rest % walk->shape[d];
         rest /= walk->shape[d];
     }
     for (int64_t left = (int64_t)(end - first); left > 0;) {
-        grid dst =
-            grid_at(strided->dst, walk->dst_strides, index, walk->rank, strided->run->dst_size);
-        grid src =
-            grid_at(strided->src, walk->src_strides, index, walk->rank, strided->run->src_size);
+        grid dst = grid_at(strided->dst, walk->dst_strides, index, walk->dimensions,
+                           strided->run->dst_size);
+        grid src = grid_at(strided->src, walk->src_strides, index, walk->dimensions,
+                           strided->run->src_size);
         int64_t rows = 1, columns = lesser(width - index[last], left);
         if (columns == width && last > 0) {
             rows = lesser(walk->shape[last - 1] - index[last - 1], left / width);

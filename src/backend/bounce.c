@@ -68,7 +68,7 @@ static wcast_status add_slot_leg(const passage *way, const wc_run *piece, const 
     run.src_size = run.dst_size = stored_size(way, piece);
     if (span > piece->count) {
         wc_walk in_slot = *walk;
-        for (int64_t d = 0; d < walk->rank; d++)
+        for (int64_t d = 0; d < walk->dimensions; d++)
             in_slot.src_strides[d] = in_slot.dst_strides[d] =
                 way->into_slot ? walk->dst_strides[d] : walk->src_strides[d];
         return add_to_leg(&bounce->slot_leg, run, &in_slot, false);
@@ -120,7 +120,7 @@ static wcast_status make_room(passage *way, const wc_run *piece, uint64_t *room)
 
 /* Moves a run's addresses on to its element of that number, and gives that element's index. */
 static void seek(wc_run *run, const wc_walk *walk, uint64_t number, int64_t *index) {
-    for (int64_t d = walk->rank; d-- > 0; number /= (uint64_t)walk->shape[d]) {
+    for (int64_t d = walk->dimensions; d-- > 0; number /= (uint64_t)walk->shape[d]) {
         index[d] = (int64_t)(number % (uint64_t)walk->shape[d]);
         run->src += (uint64_t)(index[d] * walk->src_strides[d] * run->src_size);
         run->dst += (uint64_t)(index[d] * walk->dst_strides[d] * run->dst_size);
@@ -131,7 +131,7 @@ static void seek(wc_run *run, const wc_walk *walk, uint64_t number, int64_t *ind
  * `room` elements of the slot, where the strides are as given. Gives how many it does take up. */
 static uint64_t cut_box(const wc_walk *whole, const int64_t *strides, const int64_t *index,
                         int64_t room, wc_walk *box, uint64_t *count) {
-    int64_t d = whole->rank - 1, span = 1;
+    int64_t d = whole->dimensions - 1, span = 1;
     for (; d > 0 && index[d] == 0 && span + (whole->shape[d] - 1) * strides[d] <= room; d--)
         span += (whole->shape[d] - 1) * strides[d];
     int64_t extent = (room - span) / strides[d] + 1;
@@ -139,13 +139,13 @@ static uint64_t cut_box(const wc_walk *whole, const int64_t *strides, const int6
         extent = whole->shape[d] - index[d];
     *box = (wc_walk){0};
     *count = 1;
-    for (int64_t from = d; from < whole->rank; from++) {
+    for (int64_t from = d; from < whole->dimensions; from++) {
         int64_t length = from == d ? extent : whole->shape[from];
-        if (length == 1 && from < whole->rank - 1)
+        if (length == 1 && from < whole->dimensions - 1)
             continue;
-        box->shape[box->rank] = length;
-        box->src_strides[box->rank] = whole->src_strides[from];
-        box->dst_strides[box->rank++] = whole->dst_strides[from];
+        box->shape[box->dimensions] = length;
+        box->src_strides[box->dimensions] = whole->src_strides[from];
+        box->dst_strides[box->dimensions++] = whole->dst_strides[from];
         *count *= (uint64_t)length;
     }
     wc_walk_finish(box);
@@ -162,7 +162,7 @@ static wcast_status set_skew(passage *way, const wc_run *run, uint64_t first) {
 }
 
 static wcast_status add_run(passage *way, const wc_run *run) {
-    wc_walk dense = {.shape = {(int64_t)run->count}, {1}, {1}, .rank = 1}, box;
+    wc_walk dense = {.shape = {(int64_t)run->count}, {1}, {1}, .dimensions = 1}, box;
     const wc_walk *walk = run->walk ? &way->task->plan->walks[run->walk - 1] : &dense;
     const int64_t *strides = way->into_slot ? walk->dst_strides : walk->src_strides;
     bool on_gpu = way->executor->device != WCAST_HOST;

@@ -4,7 +4,7 @@
  * One word, a place's state, says which sheet counts, whether it is pending, and which fold has
  * marked it. All accesses to it are sequentially consistent, and carry the sheets and buffers.
  *
- *     worker                                      folder, holding the channel's turn
+ *     worker                                      whoever folds, holding the turn
  *       a. read the state; wait while marked        1. mark each pending place with the version
  *       b. fill buffers and the sheet that do          that it is about to make
  *          not count                                2. fold them into a slot
@@ -13,7 +13,7 @@
  *          since a, start over                         has reached, and unmark the others
  *
  * So c is a contribution's one commit point and 3 a fold's. Whoever takes the turn settles first,
- * which finishes the work of a folder that died after 3 and undoes that of one that died before. */
+ * which finishes the work of a fold that was killed after 3, and undoes one killed before. */
 #ifndef WC_REDUCER_BOARD_H
 #define WC_REDUCER_BOARD_H
 

@@ -17,12 +17,12 @@ typedef struct attempt {
     wc_line *lines;     /* of the sheet that it fills */
 } attempt;
 
-/* A mark that no live folder stands behind is settled by taking the turn. */
+/* A mark that no live fold stands behind is settled by taking the turn. */
 static wcast_status await_unmarked(wcast_reducer *reducer, wc_wait *wait, uint64_t *state) {
     const wc_channel *channel = reducer->writer.channel;
     while (wc_state_mark(*state = atomic_load(&reducer->place->state)) != 0) {
-        uint64_t folder = atomic_load(&channel->control->turn);
-        if (!wc_roster_alive(&channel->segment, folder)) {
+        uint64_t holder = atomic_load(&channel->control->turn);
+        if (!wc_roster_alive(&channel->segment, holder)) {
             WC_TRY(wc_reducer_begin(reducer, wait));
             wc_reducer_end(reducer);
             continue;
@@ -30,7 +30,7 @@ static wcast_status await_unmarked(wcast_reducer *reducer, wc_wait *wait, uint64
         wcast_status status = wc_wait_on(wait, &channel->control->freed, "a fold to end");
         if (status != WCAST_OK)
             return wc_fail(status, "%s (pid %d)", wcast_last_error(),
-                           wc_roster_pid(&channel->segment, folder));
+                           wc_roster_pid(&channel->segment, holder));
     }
     return WCAST_OK;
 }
@@ -93,7 +93,7 @@ static wcast_status add_pending(const attempt *work) {
     const wc_board *board = &reducer->board;
     const wc_binding *binding = &reducer->contributor.binding;
     const char *memory = board->memory.base;
-    wc_fold_table *table = &reducer->folder.table;
+    wc_fold_table *table = &reducer->runner.table;
     wc_fold_table_clear(table);
     for (size_t i = 0; i < binding->count; i++) {
         uint32_t index = binding->bound.at[i].root;
@@ -109,7 +109,7 @@ static wcast_status add_pending(const attempt *work) {
             wc_fold_table_add_term(table, memory + wc_board_offset(board, reducer->place, now), 1));
         WC_TRY(wc_fold_table_add_run(table, to, from, wc_tensor_elements(tensor)));
     }
-    return wc_folder_run(&reducer->folder, memory, 1, false);
+    return wc_fold_runner_run(&reducer->runner, memory, 1, false);
 }
 
 /* Of two that replace at once, the one that raises the epoch last stays. */

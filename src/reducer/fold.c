@@ -1,4 +1,4 @@
-/* The folder's half of the protocol in board.h. */
+/* A fold's half of the protocol in board.h. */
 #include "reducer/reducer.h"
 
 #include "base/trace.h"
@@ -15,7 +15,7 @@ static bool is_due(const wcast_reducer *reducer, const wcast_fold_options *optio
 /* Adds one tensor's run, over the marked places that hold some of it. */
 static wcast_status add_tensor(wcast_reducer *reducer, uint32_t index) {
     const wc_board *board = &reducer->board;
-    wc_fold_table *table = &reducer->folder.table;
+    wc_fold_table *table = &reducer->runner.table;
     uint64_t epoch = atomic_load(&board->epochs[index]);
     for (size_t i = 0; i < reducer->fold.workers; i++) {
         const wc_marked *marked = &reducer->marked.at[i];
@@ -35,7 +35,7 @@ static wcast_status add_tensor(wcast_reducer *reducer, uint32_t index) {
 }
 
 static wcast_status build_table(wcast_reducer *reducer, const wcast_fold_options *options) {
-    wc_fold_table_clear(&reducer->folder.table);
+    wc_fold_table_clear(&reducer->runner.table);
     for (uint32_t i = 0; i < reducer->layout.count; i++)
         if (!options->peek || reducer->reader.binding.given.at[i] != WC_NO_TENSOR)
             WC_TRY(add_tensor(reducer, i));
@@ -49,13 +49,13 @@ static wcast_status compute(wcast_reducer *reducer, const wcast_fold_options *op
     bool is_mean = reducer->reduction == WCAST_MEAN;
     bool screens = reducer->board.settings.finite_only && !options->peek;
     double divisor = is_mean ? fold->weight : 1;
-    WC_TRY(wc_folder_run(&reducer->folder, slot, divisor, is_mean));
+    WC_TRY(wc_fold_runner_run(&reducer->runner, slot, divisor, is_mean));
     if (options->norm || options->max_norm > 0 || screens)
-        WC_TRY(wc_folder_norm(&reducer->folder, &fold->norm));
+        WC_TRY(wc_fold_runner_norm(&reducer->runner, &fold->norm));
     fold->dropped = screens && !isfinite(fold->norm);
     if (options->max_norm > 0 && isfinite(fold->norm) && fold->norm > options->max_norm)
-        return wc_folder_run(&reducer->folder, slot, divisor * (fold->norm / options->max_norm),
-                             is_mean);
+        return wc_fold_runner_run(&reducer->runner, slot,
+                                  divisor * (fold->norm / options->max_norm), is_mean);
     return WCAST_OK;
 }
 

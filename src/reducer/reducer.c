@@ -11,7 +11,7 @@ static wcast_status leave_arena(void *context) {
     wc_failure_keep(&failure, wc_copier_close(&reducer->contributor));
     wc_failure_keep(&failure, wc_copier_close(&reducer->loader));
     wc_failure_keep(&failure, wc_copier_close(&reducer->reader));
-    wc_folder_close(&reducer->folder);
+    wc_fold_runner_close(&reducer->runner);
     if (reducer->place)
         wc_baton_drop(&reducer->writer.channel->segment, &reducer->place->worker);
     reducer->place = NULL;
@@ -91,7 +91,7 @@ static wcast_status enter_arena(void *context) {
     reducer->contributor = wc_copier_for(&reducer->board.layout, "", WC_INTO_SLOT);
     reducer->loader = wc_copier_for(&arena->layout, "", WC_INTO_SLOT);
     reducer->reader = wc_copier_for(&arena->layout, "", WC_OUT_OF_SLOT);
-    reducer->folder.memory = &reducer->board.memory;
+    reducer->runner.memory = &reducer->board.memory;
     return WCAST_OK;
 }
 

@@ -3,7 +3,7 @@
 #define WC_REDUCER_REDUCER_H
 
 #include "backend/copier.h"
-#include "backend/folder.h"
+#include "backend/fold_runner.h"
 #include "channel/writer.h"
 #include "reducer/board.h"
 
@@ -18,7 +18,7 @@ struct wcast_reducer {
     wc_board board;
     wc_worker_place *place; /* NULL until the first contribution */
     wc_copier contributor, loader, reader;
-    wc_folder folder;
+    wc_fold_runner runner;
 
     wcast_fold fold;
     WC_ARRAY(wc_marked) marked;

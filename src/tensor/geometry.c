@@ -55,7 +55,7 @@ bool wc_geometry_walk_between(const wcast_tensor *source, const wcast_tensor *de
                               wc_walk *walk) {
     if (!source->strides && !destination->strides)
         return false;
-    int64_t from[WCAST_MAX_RANK], to[WCAST_MAX_RANK], rank = 0;
+    int64_t from[WCAST_MAX_RANK], to[WCAST_MAX_RANK], dimensions = 0;
     wc_tensor_strides(source, from);
     wc_tensor_strides(destination, to);
     *walk = (wc_walk){0};
@@ -63,16 +63,17 @@ bool wc_geometry_walk_between(const wcast_tensor *source, const wcast_tensor *de
         int64_t extent = source->shape[i];
         if (extent == 1)
             continue;
-        if (rank > 0 && walk->src_strides[rank - 1] == from[i] * extent &&
-            walk->dst_strides[rank - 1] == to[i] * extent)
-            extent *= walk->shape[--rank];
-        walk->shape[rank] = extent;
-        walk->src_strides[rank] = from[i];
-        walk->dst_strides[rank++] = to[i];
+        if (dimensions > 0 && walk->src_strides[dimensions - 1] == from[i] * extent &&
+            walk->dst_strides[dimensions - 1] == to[i] * extent)
+            extent *= walk->shape[--dimensions];
+        walk->shape[dimensions] = extent;
+        walk->src_strides[dimensions] = from[i];
+        walk->dst_strides[dimensions++] = to[i];
     }
-    walk->rank = rank;
+    walk->dimensions = dimensions;
     wc_walk_finish(walk);
-    return rank > 1 || (rank == 1 && (walk->src_strides[0] != 1 || walk->dst_strides[0] != 1));
+    return dimensions > 1 ||
+           (dimensions == 1 && (walk->src_strides[0] != 1 || walk->dst_strides[0] != 1));
 }
 
 bool wc_geometry_walk(const wcast_tensor *tensor, bool is_source, wc_walk *walk) {

@@ -8,7 +8,7 @@
 /* No tensor or layout is larger, so sums and small multiples of sizes cannot overflow. */
 #define WC_MAX_BYTES (UINT64_C(1) << 46)
 
-/* Checks the name, dtype, rank, shape and device. The other functions need that done. */
+/* Checks the name, dtype, shape and device. The other functions need that done. */
 wcast_status wc_tensor_check(const wcast_tensor *tensor);
 
 /* Checks the list's length and pointer, and each tensor as above. */

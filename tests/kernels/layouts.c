@@ -19,12 +19,12 @@ static placement random_placement(uint64_t *state, wcast_dtype dtype) {
 static void random_strides(uint64_t *state, const wc_walk *walk, int64_t *strides, bool is_source) {
     int64_t order[WCAST_MAX_RANK] = {0}, step = 1;
     uint64_t kind = below(state, 4);
-    for (int64_t d = 0; d < walk->rank; d++) {
+    for (int64_t d = 0; d < walk->dimensions; d++) {
         int64_t other = kind >= 2 ? (int64_t)below(state, d + 1) : d;
         order[d] = order[other];
         order[other] = d;
     }
-    for (int64_t i = walk->rank - 1; i >= 0; i--) {
+    for (int64_t i = walk->dimensions - 1; i >= 0; i--) {
         step += kind % 2 && below(state, 2) ? 1 : 0;
         strides[order[i]] = kind != 0 && below(state, 6) == 0 ? -step : step;
         step *= walk->shape[order[i]];
@@ -36,9 +36,9 @@ static void random_strides(uint64_t *state, const wc_walk *walk, int64_t *stride
 static uint64_t random_walk(uint64_t *state, wc_walk *walk) {
     static const uint64_t longest[WCAST_MAX_RANK] = {1500, 80, 20, 9, 5, 3, 2, 2};
     uint64_t count = 1;
-    walk->rank = 1 + (int64_t)below(state, below(state, 2) ? 3 : WCAST_MAX_RANK);
-    for (int64_t d = 0; d < walk->rank; d++) {
-        walk->shape[d] = 2 + (int64_t)below(state, longest[walk->rank - 1]);
+    walk->dimensions = 1 + (int64_t)below(state, below(state, 2) ? 3 : WCAST_MAX_RANK);
+    for (int64_t d = 0; d < walk->dimensions; d++) {
+        walk->shape[d] = 2 + (int64_t)below(state, longest[walk->dimensions - 1]);
         count *= walk->shape[d];
     }
     random_strides(state, walk, walk->src_strides, true);
@@ -111,18 +111,21 @@ TEST(a_range_touches_only_its_own_elements) {
 
 TEST(transposed_and_channels_last_tensors_are_copied_both_ways) {
     static const wc_walk views[] = {
-        {.rank = 2, .shape = {131, 70}, .src_strides = {1, 131}, .dst_strides = {70, 1}},
-        {.rank = 2, .shape = {128, 64}, .src_strides = {64, 1}, .dst_strides = {1, 128}},
-        {.rank = 3,
+        {.dimensions = 2, .shape = {131, 70}, .src_strides = {1, 131}, .dst_strides = {70, 1}},
+        {.dimensions = 2, .shape = {128, 64}, .src_strides = {64, 1}, .dst_strides = {1, 128}},
+        {.dimensions = 3,
          .shape = {5, 130, 9},
          .src_strides = {1170, 1, 130},
          .dst_strides = {1170, 9, 1}},
-        {.rank = 3,
+        {.dimensions = 3,
          .shape = {5, 130, 9},
          .src_strides = {1170, 9, 1},
          .dst_strides = {1170, 1, 130}},
-        {.rank = 3, .shape = {8, 3, 49}, .src_strides = {147, 1, 3}, .dst_strides = {147, 49, 1}},
-        {.rank = 2, .shape = {7, 1111}, .src_strides = {1200, 1}, .dst_strides = {1111, 1}},
+        {.dimensions = 3,
+         .shape = {8, 3, 49},
+         .src_strides = {147, 1, 3},
+         .dst_strides = {147, 49, 1}},
+        {.dimensions = 2, .shape = {7, 1111}, .src_strides = {1200, 1}, .dst_strides = {1111, 1}},
     };
     static const wcast_dtype pairs[][2] = {
         {WCAST_FLOAT32, WCAST_FLOAT32},  {WCAST_BFLOAT16, WCAST_BFLOAT16},
@@ -130,7 +133,8 @@ TEST(transposed_and_channels_last_tensors_are_copied_both_ways) {
         {WCAST_INT8, WCAST_INT8},        {WCAST_FLOAT64, WCAST_FLOAT64}};
     scene *s = scene_create(2);
     for (const wc_walk *view = views; view < views + sizeof views / sizeof *views; view++) {
-        uint64_t count = view->shape[0] * view->shape[1] * (view->rank == 3 ? view->shape[2] : 1);
+        uint64_t count =
+            view->shape[0] * view->shape[1] * (view->dimensions == 3 ? view->shape[2] : 1);
         for (size_t i = 0; i < sizeof pairs / sizeof *pairs; i++)
             scene_add(s, (placement){pairs[i][0], 0}, (placement){pairs[i][1], 8}, count, view);
     }
@@ -140,7 +144,7 @@ TEST(transposed_and_channels_last_tensors_are_copied_both_ways) {
 /* Sides are often whole vectors and mostly aligned, which random_walk's hardly ever are. */
 static uint64_t random_matrices(uint64_t *state, wc_walk *walk) {
     static const int64_t sides[] = {2, 4, 9, 16, 24, 49, 64, 80, 131, 144, 272};
-    *walk = (wc_walk){.rank = 3, .shape = {2 + (int64_t)below(state, 2)}};
+    *walk = (wc_walk){.dimensions = 3, .shape = {2 + (int64_t)below(state, 2)}};
     for (int d = 1; d < 3; d++)
         walk->shape[d] = sides[below(state, sizeof sides / sizeof *sides)];
     for (int side = 0; side < 2; side++) {

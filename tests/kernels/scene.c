@@ -24,7 +24,7 @@ scene *scene_create(uint64_t seed) {
 static uint64_t place(size_t *used, placement side, uint64_t count, const wc_walk *walk,
                       const int64_t *strides) {
     int64_t below = 0, above = walk ? 0 : (int64_t)count - 1;
-    for (int64_t d = 0; walk && d < walk->rank; d++)
+    for (int64_t d = 0; walk && d < walk->dimensions; d++)
         *(strides[d] < 0 ? &below : &above) += llabs(strides[d]) * (walk->shape[d] - 1);
     size_t size = wcast_dtype_size(side.dtype);
     size_t origin = (*used ? *used / LINE + 2 : 0) * LINE + side.skew_bytes + below * size;
@@ -55,7 +55,7 @@ void scene_add(scene *s, placement src, placement dst, uint64_t count, const wc_
 
 static int64_t element_offset(const wc_walk *walk, const int64_t *strides, int64_t element) {
     int64_t offset = 0;
-    for (int64_t d = walk->rank - 1; d >= 0; element /= walk->shape[d--])
+    for (int64_t d = walk->dimensions - 1; d >= 0; element /= walk->shape[d--])
         offset += element % walk->shape[d] * strides[d];
     return offset;
 }

@@ -82,7 +82,7 @@ static void check_view(const char *what, wc_walk walk) {
     memcpy(back.src_strides, walk.dst_strides, sizeof walk.dst_strides);
     memcpy(back.dst_strides, walk.src_strides, sizeof walk.src_strides);
     uint64_t count = 1;
-    for (int64_t d = 0; d < walk.rank; d++)
+    for (int64_t d = 0; d < walk.dimensions; d++)
         count *= walk.shape[d];
     for (size_t i = 0; i < sizeof pairs / sizeof *pairs; i++) {
         scene *s = scene_create(1);

@@ -1,13 +1,13 @@
 /* Folds within one shared memory, by the CPU or by the GPU for which it is mapped. Every call
  * returns with its work done. A GPU uses a stream of its own, so none waits for the caller's. */
-#ifndef WC_BACKEND_FOLDER_H
-#define WC_BACKEND_FOLDER_H
+#ifndef WC_BACKEND_FOLD_RUNNER_H
+#define WC_BACKEND_FOLD_RUNNER_H
 
 #include "backend/fold_table.h"
 #include "backend/memory.h"
 
 /* Set `memory`, which must outlive it, and zero the rest. */
-typedef struct wc_folder {
+typedef struct wc_fold_runner {
     const wc_memory *memory;
     wc_fold_table table; /* fill it before a run */
     wc_fold last;
@@ -20,15 +20,15 @@ typedef struct wc_folder {
     size_t stretch_count;
     char *scratch;
     size_t scratch_bytes;
-} wc_folder;
+} wc_fold_runner;
 
-wcast_status wc_folder_run(wc_folder *folder, const char *destination, double divisor,
-                           bool is_mean);
+wcast_status wc_fold_runner_run(wc_fold_runner *runner, const char *destination, double divisor,
+                                bool is_mean);
 
 /* The 2-norm of all the floats that the last run wrote. A GPU needs cuBLAS for it. */
-wcast_status wc_folder_norm(wc_folder *folder, double *norm);
+wcast_status wc_fold_runner_norm(wc_fold_runner *runner, double *norm);
 
 /* Harmless on a zeroed one, and leaves one. */
-void wc_folder_close(wc_folder *folder);
+void wc_fold_runner_close(wc_fold_runner *runner);
 
 #endif
