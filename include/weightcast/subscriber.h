@@ -56,9 +56,10 @@ typedef struct wcast_follow_options {
     size_t size;
     int64_t timeout_ns; /* for a successor to a lost learner, or for a first learner */
     bool wait;          /* sleep until there is a version other than the one held */
+    int64_t patience_ns; /* after this long, give WCAST_ERR_TIMEOUT; the next call carries on */
 } wcast_follow_options;
 #define WCAST_FOLLOW_OPTIONS_INIT                                                                  \
-    { sizeof(wcast_follow_options), 600 * WCAST_SECOND, false }
+    { sizeof(wcast_follow_options), 600 * WCAST_SECOND, false, WCAST_FOREVER }
 
 /* A pinned version, read where it lies. The library allocates it, so it may grow. */
 typedef struct wcast_snapshot {

@@ -127,7 +127,7 @@ static wcast_status follow(wcast_subscriber *subscriber, const wcast_version *he
     WC_TRY(wc_subscriber_usable(subscriber));
     WC_TRY(wc_read_options(&options, given));
     WC_REQUIRE(held && more);
-    for (wc_wait wait = wc_wait_for(WCAST_FOREVER);;) {
+    for (wc_wait wait = wc_wait_for(options.patience_ns);;) {
         bool has_met = has_met_learner(subscriber);
         wc_learner_state learner = wc_route_learner(&subscriber->route, subscriber->home);
         bool runs = learner == WC_LEARNER_RUNNING;

@@ -137,7 +137,7 @@ static wcast_status prepare_transfer(wcast_publisher *publisher, const request *
         (wc_transfer){.memory = round->memory,
                       .averager = wc_averager_for(&publisher->averager, round->is_full),
                       .stream = uses_stream ? asked->options.stream : WC_OWN_STREAM,
-.streams = asked->options.streams};
+                      .streams = asked->options.streams};
     if (round->claim)
         WC_TRY(describe_version(publisher, &asked->options, selection));
     publisher->transfer.selection = select_share(publisher, selection);

@@ -79,11 +79,22 @@ static wcast_status find_boxes(wcast_publisher *publisher, const request *asked)
     return WCAST_OK;
 }
 
+/* Shards without any data are only described, and are checked at the first publish. */
+static wcast_status check_shards(wc_binding *source, const request *asked) {
+    bool has_data = false;
+    for (size_t i = 0; i < asked->count; i++)
+        has_data |= asked->parts[i].data != NULL;
+    if (!has_data && asked->count == source->layout->count)
+        return WCAST_OK;
+    WC_TRY(wc_bind(source, asked->parts, asked->count));
+    return wc_binding_require(source, source->first_absent);
+}
+
 /* For the GPU of the shards, even if those are all empty. */
-static wcast_status map_slots(wcast_publisher *publisher) {
-    const wc_binding *source = &publisher->copier.binding;
-    wcast_status status = wc_arena_map_near(
-        &publisher->writer.arena, source->gpu ? source->gpu : source->tensors.at[0].device);
+static wcast_status map_slots(wcast_publisher *publisher, const request *asked) {
+    wcast_device gpu = publisher->copier.binding.gpu;
+    wcast_status status =
+        wc_arena_map_near(&publisher->writer.arena, gpu ? gpu : asked->parts[0].device);
     if (status == WCAST_ERR_UNAVAILABLE || status == WCAST_ERR_DEVICE)
         return wc_fail(status, "%s; every rank must map the slots, so keep them in host memory",
                        wcast_last_error());
@@ -92,12 +103,10 @@ static wcast_status map_slots(wcast_publisher *publisher) {
 
 /* All are seated first, so that all hear of one rank's mistake. */
 static wcast_status form(wcast_publisher *publisher, request *asked) {
-    wc_binding *source = &publisher->copier.binding;
     WC_TRY(wc_tally_await(&publisher->group.tally, WC_SEATED, &asked->wait));
     WC_TRY(find_boxes(publisher, asked));
-    WC_TRY(wc_bind(source, asked->parts, asked->count));
-    WC_TRY(wc_binding_require(source, source->first_absent));
-    WC_TRY(map_slots(publisher));
+    WC_TRY(check_shards(&publisher->copier.binding, asked));
+    WC_TRY(map_slots(publisher, asked));
     return wc_group_form(&publisher->group, &asked->wait);
 }
 

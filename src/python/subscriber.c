@@ -186,19 +186,20 @@ typedef struct followed {
 } followed;
 
 /* Its own timeout runs from the learner's loss, not from the start of the call. */
-static wcast_status follow(void *subscriber, int64_t Py_UNUSED(timeout_ns), void *context) {
+static wcast_status follow(void *subscriber, int64_t patience_ns, void *context) {
     followed *loop = context;
+    loop->options.patience_ns = patience_ns;
     return wcast_subscriber_follow(subscriber, &loop->held, &loop->options, &loop->more);
 }
 
 static PyObject *subscriber_follow(PyObject *self, PyObject *arguments) {
     followed loop = {.options = WCAST_FOLLOW_OPTIONS_INIT};
     int wait = 0;
-    if (!PyArg_ParseTuple(arguments, "O&pO&", to_version, &loop.held, &wait, wcpy_to_timeout,
-                          &loop.options.timeout_ns))
+    if (!PyArg_ParseTuple(arguments, "O&pO&|O&", to_version, &loop.held, &wait, wcpy_to_timeout,
+                          &loop.options.timeout_ns, wcpy_to_timeout, &loop.options.patience_ns))
         return NULL;
     loop.options.wait = wait;
-    return wcpy_wait(self, follow, WCAST_FOREVER, &loop) ? PyBool_FromLong(loop.more) : NULL;
+    return wcpy_wait(self, follow, loop.options.patience_ns, &loop) ? PyBool_FromLong(loop.more) : NULL;
 }
 
 /* Whether a pull would change neither the tensors that hold this version, nor `held`. */

@@ -98,13 +98,23 @@ def quick_start(learner, actor, _with_vllm):
 
 
 @runs("docs/python.md")
-def python_reference(learner, actor, snapshot):
+def python_reference(learner, actor, streamed, snapshot):
     learned, acting, steps = policy(0), policy(1), []
     other = actor.start(model=acting, act=lambda _, step: steps.append(step))
     learner.run(model=learned, data=[1, 2, 3], train=train, actors=1)
     other.result(PATIENCE)
     assert steps == [0, 1, 2]
     assert_same(acting, learned)
+
+    readers = []
+
+    def gather(parameter):
+        readers.append(weightcast.Subscriber("streamed"))
+        return parameter
+
+    streamed.run(weightcast=weightcast, model=nn.Linear(2, 3), gather=gather)
+    with readers[0], readers[1]:
+        assert (readers[0].version, readers[0].tensors["bias"]) == (1, ((3,), "bfloat16"))
 
     model = nn.ModuleDict({"fc": nn.Linear(2, 3)})
     with weightcast.Publisher("viewed", model) as pub, weightcast.Subscriber("viewed") as sub:
@@ -184,8 +194,10 @@ def elf(server, game):
     serve_one_move(server, game, (18, 19, 19), "state", "action")
 
 
-def sharded_rank(rank, store, in_one_host, across_hosts):
+def sharded_rank(rank, store, learner, reader):
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
 
     dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
     model, expected, acting = policy(0), policy(0), policy(1)
@@ -196,17 +208,25 @@ def sharded_rank(rank, store, in_one_host, across_hosts):
         train(model, batch), train(expected, batch)
 
     given = {"weightcast": weightcast, "dist": dist, "model": model}
-    in_one_host.run(**given, fully_shard=fully_shard, data=[1, 2], train=train_and_follow)
+    learner.run(**given, fully_shard=fully_shard, data=[1, 2], train=train_and_follow)
     assert (readers[0].pull(), readers[0].step) == (2, 1)
     assert_same(acting, expected)
+    for subscriber in readers:
+        subscriber.close()
     dist.barrier()
 
-    train(model), train(expected)
-    names = across_hosts.run(**given, pub=None)
-    dist.barrier()
-    assert readers[0].pull() == 3
-    assert_same(acting, expected)
-    yield names["pub"] is not None
+    plan = {"0": parallel.ColwiseParallel(), "3": parallel.RowwiseParallel()}
+    given |= {"model": policy(2), "mesh": init_device_mesh("cpu", (2,)), "plan": plan}
+    seen = []
+    with weightcast.Publisher("policy", expected, group=dist.group.WORLD) as pub:
+
+        def act(model):
+            seen.append(model[3].weight.full_tensor())
+            pub.close()
+
+        pub.publish()
+        reader.run(**given, parallelize_module=parallel.parallelize_module, act=act)
+    yield torch.equal(seen[-1], expected[3].weight)
 
 
 SHARDED_PROGRAM = """
@@ -241,13 +261,13 @@ BLOCK
 
 
 @runs("docs/sharded.md", heavy=True)  # two processes import FSDP
-def sharded(in_one_host, across_hosts, fragment):
+def sharded(learner, reader, fragment):
     run_c(SHARDED_PROGRAM.replace("BLOCK", fragment.text))
     with tempfile.TemporaryDirectory() as folder:
-        arguments = f"{folder}/store", in_one_host, across_hosts
+        arguments = f"{folder}/store", learner, reader
         with Child(sharded_rank, 0, *arguments) as a, Child(sharded_rank, 1, *arguments) as b:
             a.begin(), b.begin()
-            assert (a.result(), b.result()) == (True, False)
+            assert (a.result(), b.result()) == (True, True)
 
 
 def relay_host(rank, relay):

@@ -1,9 +1,11 @@
 """Publishers with a `group`: FSDP2 under torchrun, every DTensor placement, and mistakes."""
 
 import contextlib
+import functools
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch import nn
 import weightcast
 from offline import run_offline
 from support import Child, assert_same
+from weightcast import _buckets
 
 
 def test_fully_shard_under_torchrun_publishes_the_full_tensors(name):
@@ -52,8 +55,10 @@ def ranks(tmp_path_factory):
 
 
 def check_channel(name, expected):
-    with weightcast.Subscriber(name) as subscriber, subscriber.snapshot() as snapshot:
-        assert_same({key: torch.from_dlpack(view) for key, view in snapshot.items()}, expected)
+    """On every rank that has it in its folder."""
+    if dist.get_rank() == 0 or Path(os.environ["WEIGHTCAST_DIR"], f"weightcast.{name}").exists():
+        with weightcast.Subscriber(name) as subscriber, subscriber.snapshot() as snapshot:
+            assert_same({key: torch.from_dlpack(view) for key, view in snapshot.items()}, expected)
     dist.barrier()
 
 
@@ -61,7 +66,7 @@ def distribute(mesh, whole, *placements):
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
     placements = [Replicate() if axis is None else Shard(axis) for axis in placements]
-    return distribute_tensor(whole, mesh, placements)
+    return distribute_tensor(whole, mesh, placements, src_data_rank=None)
 
 
 def publish_every_placement(mesh, name):
@@ -86,8 +91,8 @@ def publish_every_placement(mesh, name):
     return version
 
 
-def test_every_placement_on_a_mesh_of_two_dimensions(ranks, name):
-    assert ranks((publish_every_placement, name)) == [2] * 4
+def test_every_placement_on_a_mesh_of_two_dimensions(anywhere):
+    assert anywhere(publish_every_placement) == [2] * 4
 
 
 def publish_model(model, name, group, **options):
@@ -112,29 +117,106 @@ def publish_fsdp_over_tensor_parallelism(mesh, name):
     return publish_model(model, name, dist.group.WORLD)
 
 
-def test_fsdp_over_tensor_parallelism(ranks, name):
-    assert ranks((publish_fsdp_over_tensor_parallelism, name)) == [1] * 4
+def test_fsdp_over_tensor_parallelism(anywhere):
+    assert anywhere(publish_fsdp_over_tensor_parallelism) == [1] * 4
 
 
-def publish_from_two_hosts(mesh, name):
-    """Each row of the mesh has a shared-memory folder of its own, as a host would."""
-    from torch.distributed.fsdp import fully_shard
-
-    torch.manual_seed(0)
-    model = fully_shard(nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)), mesh=mesh)
+@contextlib.contextmanager
+def own_folder(host):
     shared = os.environ["WEIGHTCAST_DIR"]
-    folder = os.environ["WEIGHTCAST_DIR"] = f"{shared}/host-{mesh.get_local_rank('outer')}"
-    os.makedirs(folder, exist_ok=True)
+    os.makedirs(f"{shared}/host-{host}", exist_ok=True)
+    os.environ["WEIGHTCAST_DIR"] = f"{shared}/host-{host}"
     try:
-        with pytest.raises(weightcast.InvalidError, match=r"ranks \[2, 3\] do not share.*relay"):
-            weightcast.Publisher(name, model, group=dist.group.WORLD)
-        return publish_model(model, name, mesh.get_group("inner"), dtype=torch.float16)
+        yield
     finally:
         os.environ["WEIGHTCAST_DIR"] = shared
 
 
-def test_ranks_on_two_hosts_are_told_what_to_do_and_that_works(ranks, name):
-    assert ranks((publish_from_two_hosts, name)) == [1] * 4
+def publish_on_each_host(mesh, name):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    model = fully_shard(nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)), mesh=mesh)
+    with own_folder(mesh.get_local_rank("outer")):
+        return publish_model(model, name, mesh.get_group("inner"), dtype=torch.float16)
+
+
+def test_hosts_that_each_hold_a_whole_copy_can_each_have_a_channel(ranks, name):
+    assert ranks((publish_on_each_host, name)) == [1] * 4
+
+
+def across_hosts(function, mesh, name):
+    """Each row of the mesh has a shared-memory folder of its own, as a host would. The buckets are
+    so small that shards are cut, and so are their rows."""
+    with own_folder(mesh.get_local_rank("outer")), mock.patch.object(_buckets, "BUCKET_BYTES", 64):
+        return function(mesh, name)
+
+
+@pytest.fixture(params=["one host", "two hosts"])
+def anywhere(request, ranks, name):
+    """Calls a function on every rank."""
+    if request.param == "one host":
+        return lambda function: ranks((function, name))
+    return lambda function: ranks((functools.partial(across_hosts, function), name))
+
+
+def stream_shards(mesh, name):
+    torch.manual_seed(0)
+    wholes = {"rows": torch.randn(9, 70), "columns": torch.randn(3, 2, 90), "plain": torch.ones(2)}
+    cuts = {"rows": (0, 1), "columns": (None, 2)}
+
+    def pairs(scale, **changed):
+        for key, whole in {**wholes, "tied": wholes["rows"], **changed}.items():
+            if whole is None:
+                raise ZeroDivisionError("the generator's own")
+            cut = cuts.get(key.replace("tied", "rows"))
+            yield key, distribute(mesh, whole * scale, *cut) if cut else whole * scale
+
+    weights = dict(pairs(1))
+    weights["tied"] = weights["rows"]
+    rank = dist.get_rank()
+    with weightcast.Publisher(name, weights, group=dist.group.WORLD) as publisher:
+        assert publisher.publish(pairs(2), keep=True) == 1
+        kind = ZeroDivisionError if rank == 3 else weightcast.InvalidError
+        with pytest.raises(kind, match="the generator's own"):
+            publisher.publish(pairs(3, plain=None) if rank == 3 else pairs(3))
+        with pytest.raises(weightcast.Error, match='"columns" is missing'):
+            publisher.publish(pair for pair in pairs(3) if rank != 1 or pair[0] != "columns")
+        other = wholes["rows"].clone()
+        other[-1, -1] += 1
+        with pytest.raises(weightcast.Error, match="were tied at creation"):
+            publisher.publish(pairs(3, tied=other))
+        with pytest.raises(weightcast.Error, match="tied"):
+            publisher.publish(weights | {"tied": weights["rows"].clone()} if rank == 2 else None)
+        with pytest.raises(weightcast.MismatchError, match="step"):
+            publisher.publish(step=rank // 3)
+        assert publisher.publish(pairs(4), only=["tied"]) == 2
+        assert (publisher.version, publisher.kept) == (2, [1])
+        assert publisher.tensors["rows"] == ((9, 70), "float32")
+        expected = {key: whole * 2 for key, whole in wholes.items()}
+        check_channel(name, expected | dict.fromkeys(("rows", "tied"), wholes["rows"] * 4))
+        publisher.release(1)
+        publisher.flush()
+        assert publisher.publish() == 3
+        check_channel(name, wholes | {"tied": wholes["rows"]})
+        return publisher.kept
+
+
+def test_shards_can_be_streamed_and_a_mistake_in_one_stream_fails_all(anywhere):
+    assert anywhere(stream_shards) == [[]] * 4
+
+
+def stream_gathered_tensors(mesh, name):
+    whole = torch.arange(6.0)
+    spec = {"w": weightcast.TensorInfo((6,), "float32")}
+    with weightcast.Publisher(name, spec, group=dist.group.WORLD) as publisher:
+        version = publisher.publish(iter([("w", whole)]))
+        check_channel(name, {"w": whole})
+    return version
+
+
+def test_a_group_can_stream_whole_tensors_to_a_channel_made_from_their_shapes(anywhere):
+    assert anywhere(stream_gathered_tensors) == [1] * 4
 
 
 def create_wrongly(mesh, name):
@@ -205,8 +287,8 @@ def publish_hand_cut_shards(mesh, name):
     return version
 
 
-def test_plain_parameters_that_differ_between_ranks_are_refused_and_buffers_are_not(ranks, name):
-    assert ranks((publish_hand_cut_shards, name)) == [1] * 4
+def test_plain_parameters_that_differ_between_ranks_are_refused_and_buffers_are_not(anywhere):
+    assert anywhere(publish_hand_cut_shards) == [1] * 4
 
 
 def pull_every_placement(mesh, name):

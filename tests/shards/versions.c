@@ -54,6 +54,32 @@ CHILD(publish_versions) {
     rank_end(&self);
 }
 
+/* Both names of each tie come, so a rank must compare its own shard of them and no other. */
+CHILD(stream_versions) {
+    rank self;
+    rank_init(&self, argument, 3, device_of(argument));
+    CHECK_OK(rank_create(&self));
+    for (int seed = 1; seed <= 3; seed++) {
+        bool lacks_one = seed == 2 && argument == 1;
+        rank_fill(&self, seed);
+        self.publishing.step = seed;
+        CHECK_OK(wcast_publisher_begin(self.publisher, &self.publishing));
+        for (int i = TENSOR_COUNT - 1; i >= 0; i--)
+            if (i != COLUMNS || !lacks_one)
+                CHECK_OK(wcast_publisher_write(self.publisher, &self.tensors[i], NULL, 1, NULL));
+        CHECK(wcast_publisher_commit(self.publisher, NULL) ==
+              (seed == 2 ? WCAST_ERR_MISMATCH : WCAST_OK));
+        if (argument == 0)
+            expect(seed < 3 ? 1 : 2, seed < 3 ? 1 : 3);
+    }
+    rank_end(&self);
+}
+
+TEST(streamed_shards_make_whole_versions_or_none) {
+    choose("GPUSIM_PEER_ACCESS");
+    RUN_RANKS(3, stream_versions);
+}
+
 TEST(shards_make_whole_versions) {
     choose("GPUSIM_PEER_ACCESS");
     RUN_RANKS(3, publish_versions);

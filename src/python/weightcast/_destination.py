@@ -89,6 +89,15 @@ class Destination:
         self._held, self._record = held, _Record(bound.own())
         return held[0]
 
+    def is_up_to_date(self, handle: _native.Subscriber) -> bool:
+        """Whether a pull would have nothing to do."""
+        with self._lock:
+            return self._is_still_newest(handle)
+
+    @property
+    def held(self) -> tuple[int, int, int]:
+        return self._held[:3]
+
     def _is_still_newest(self, handle: _native.Subscriber) -> bool:
         """The version may have gone with its learner's GPU memory, so that no pull could get it."""
         if self._record is None or handle.newest() not in (self._held[:3], NOTHING[:3]):

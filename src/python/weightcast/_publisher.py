@@ -47,7 +47,7 @@ class Publisher(Attached[_native.Publisher]):
             With 1, a publish waits for readers to leave and overwrites the only one.
         ema_decay: Publish `ema_decay * the last version + (1 - ema_decay) * weights`, kept in
             float32 at least. The first version, integers and a module's buffers are copied.
-        group: The process group of a sharded learner's ranks on this host, each of which passes
+        group: The process group of a sharded learner's ranks, each of which passes
             its DTensors. Creating and publishing are then collective.
 
     Raises:
@@ -73,6 +73,8 @@ class Publisher(Attached[_native.Publisher]):
             raise InvalidError(f"slots must be an integer of at least 1, or None, not {slots!r}")
         if not isinstance(ema_decay, Real | None):
             raise InvalidTypeError(f"ema_decay must be a number or None, not {ema_decay!r}")
+        if ema_decay and group is not None:
+            raise InvalidError("a group cannot publish with an ema_decay")
 
         def create(tensors: _native.Tensors | Rows, sharding: Sharding | None) -> _native.Publisher:
             return _native.Publisher.create(
@@ -146,7 +148,7 @@ class Publisher(Attached[_native.Publisher]):
 
         if self._shards is None:
             return send(self._handle, *prepare())
-        return self._shards.publish(self._handle, prepare)
+        return self._shards.publish(self._handle, prepare, timeout)
 
     def _source(self, weights: Any) -> Source:
         if weights is not None:
@@ -202,6 +204,8 @@ class Publisher(Attached[_native.Publisher]):
             super().close()
         finally:
             self._bound = None
+            if self._shards is not None:
+                self._shards.close()
 
     def _attach(self) -> _native.Publisher:
         return _native.Publisher.attach(self._name, EXISTENCE_TIMEOUT)

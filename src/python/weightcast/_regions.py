@@ -26,6 +26,12 @@ def pack(whole_shape: tuple[int, ...], offset: tuple[int, ...]) -> bytes:
     return struct.pack("16q", *whole_shape, *padding, *offset, *padding)
 
 
+def unpack(shard: bytes, dimensions: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """What `pack` was given."""
+    words = struct.unpack("16q", shard)
+    return words[:dimensions], words[_MAX_DIMENSIONS:][:dimensions]
+
+
 def _cuts(placements: tuple[Any, ...], sizes: tuple[int, ...]) -> list[int]:
     """The mesh dimensions that cut the tensor, in the order in which they do.
 

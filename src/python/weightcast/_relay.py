@@ -14,6 +14,7 @@ from . import _native
 from ._attached import Attached
 from ._errors import ClosedError, InvalidError, InvalidTypeError, PeerLostError, TimeoutError
 from ._frameworks import HOST, device_number, loaded_torch
+from ._link import store_of
 
 _SIGNAL_CHECK = timedelta(seconds=0.25)
 _ID_POLL_SECONDS = 0.01
@@ -81,10 +82,7 @@ class _NcclLink:
     def __init__(self, torch: Any, group: Any, timeout: float | None) -> None:
         self.device = device_number("cuda")
         self._rank, self._size = group.rank(), group.size()
-        if hasattr(group, "get_group_store"):
-            self._store = group.get_group_store()
-        else:  # an older PyTorch
-            self._store = torch.distributed.distributed_c10d._get_process_group_store(group)
+        self._store = store_of(group)
         self.timeout = self._store.timeout.total_seconds() if timeout is None else timeout
         self._must_meet = False
 

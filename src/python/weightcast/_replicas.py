@@ -15,6 +15,7 @@ from typing import Any
 
 from ._errors import MismatchError
 from ._frameworks import is_torch_tensor, loaded_torch
+from ._link import Link
 
 # A mapping does not say which tensors are buffers. These are, and each rank has its own.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -31,14 +32,12 @@ def _checksum(value: Any) -> int:
 
 
 class Replicas:
-    """`group_id` is a number that only these ranks' publishers have."""
-
-    def __init__(self, group: Any, group_id: int, names: Iterable[str]) -> None:
-        self._group, self._id, self._names = group, group_id, frozenset(names)
+    def __init__(self, link: Link, names: Iterable[str]) -> None:
+        self._link, self._names = link, frozenset(names)
         self._sums: dict[str, int] = {}
 
     def _key(self, call: int, rank: int) -> str:
-        return f"weightcast/{self._id}/{call}/{rank}"
+        return f"checksums {call}/{rank}"
 
     def note(self, tensors: Iterable[tuple[str, Any]]) -> None:
         self._sums |= {name: _checksum(value) for name, value in tensors if name in self._names}
@@ -48,17 +47,17 @@ class Replicas:
         if not self._names:
             return
         sums, self._sums = self._sums, {}
-        rank = self._group.rank()
-        self._group.get_group_store().set(self._key(call, rank), json.dumps(sums))
+        rank = self._link.rank
+        self._link.store.set(self._key(call, rank), json.dumps(sums))
         self.compare(call, (0, rank) if rank else None)
 
     def compare(self, call: int, ranks: Iterable[int] | None = None) -> None:
         """Raises if two of these ranks, by default of all, have posted different checksums."""
         if not self._names:
             return
-        store = self._group.get_group_store()
+        store = self._link.store
         first: dict[str, tuple[int, int]] = {}
-        for rank in ranks or range(self._group.size()):
+        for rank in ranks or range(self._link.size):
             if not store.check([self._key(call, rank)]):
                 continue
             for name, checksum in json.loads(store.get(self._key(call, rank))).items():

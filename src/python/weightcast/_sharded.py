@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import secrets
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from . import _native
-from ._errors import Error, InvalidError, InvalidTypeError, MismatchError
+from ._courier import Courier
+from ._errors import InvalidError, MismatchError
+from ._link import Link
 from ._regions import dtensor_types, pack, split
 from ._replicas import Replicas, is_statistic
 from ._spec import Rows
@@ -44,34 +45,20 @@ class Shards:
     """This rank's place in a process group, and its shards' places in their tensors."""
 
     def __init__(self, group: Any) -> None:
-        distributed = sys.modules.get("torch.distributed")
-        if distributed is None or not isinstance(group, distributed.ProcessGroup):
-            raise InvalidTypeError(
-                "group must be a torch.distributed process group that has this rank, such as "
-                f"torch.distributed.group.WORLD or mesh.get_group(), not {group!r}"
-            )
-        self._distributed, self._group = distributed, group
+        self._link = Link(group)
+        self._courier: Courier | None = None  # for ranks on several hosts
         self._places: dict[str, bytes] = {}
         self._replicas: Replicas | None = None  # until a publish has succeeded
         self._calls = 0
 
-    def _meet(self, complaint: str | None) -> int:
-        """The one collective. Gives a number that only this group has."""
-        answers: list[Any] = [None] * self._group.size()
-        answer = None if complaint else _host(), complaint, secrets.randbits(63)
-        self._distributed.all_gather_object(answers, answer, group=self._group)
-        for rank, (_, theirs, _) in enumerate(answers):
-            if theirs and not complaint:
-                raise InvalidError(f"rank {rank} gave up: {theirs}")
-        strangers = [rank for rank, (host, *_) in enumerate(answers) if host != answers[0][0]]
-        if strangers and not complaint:
-            raise InvalidError(
-                f"ranks {strangers} do not share rank 0's host and shared-memory folder. If each "
-                "host holds a whole copy of the model, pass the group of this host's ranks, such "
-                "as mesh.get_group('shard'). Otherwise gather full tensors on one rank, publish "
-                "them there without a group, and let a relay take them to the other hosts"
-            )
-        return int(answers[0][2])
+    def _describe(
+        self, weights: Binding | Rows
+    ) -> tuple[_native.Tensors | Rows, dict[str, tuple[int, ...]], tuple[str, int, int]]:
+        if not isinstance(weights, Binding):
+            return weights, {name: shape for name, shape, _ in weights}, _host()
+        local, self._places = _localise(weights.tensors, weights.is_buffer)
+        shapes = {n: tuple(v.shape) for n, v in zip(local.names, local.values, strict=True)}
+        return local, shapes, _host()
 
     def open(
         self,
@@ -79,23 +66,17 @@ class Shards:
         create: Callable[[_native.Tensors | Rows, Sharding | None], _native.Publisher],
     ) -> _native.Publisher:
         """Meets the other ranks, and creates the channel with them."""
-        local: _native.Tensors | Rows
-        try:
-            if isinstance(weights, Binding):
-                local, self._places = _localise(weights.tensors, weights.is_buffer)
-                shapes = {n: tuple(v.shape) for n, v in zip(local.names, local.values, strict=True)}
-            else:
-                local, shapes = weights, {name: shape for name, shape, _ in weights}
-            _host()
-        except (Error, OSError) as error:
-            self._meet(str(error))
-            raise
-        shards = b"".join(self._places.get(n) or pack(s, (0,) * len(s)) for n, s in shapes.items())
-        group_id = self._meet(None)
-        are_buffers = getattr(weights, "is_buffer", None) or map(is_statistic, shapes)
+        link, exact = self._link, getattr(weights, "is_buffer", None)
+        local, shapes, host = link.do(lambda: self._describe(weights))
+        hosts, ids = zip(*link.gather((host, secrets.randbits(63))), strict=True)
+        are_buffers = exact or map(is_statistic, shapes)
         parameters = {n for n, is_buffer in zip(shapes, are_buffers, strict=True) if not is_buffer}
-        self._replicas = Replicas(self._group, group_id, parameters - self._places.keys())
-        return create(local, (shards, self._group.rank(), self._group.size(), group_id))
+        self._replicas = Replicas(link, parameters - self._places.keys())
+        if any(other != hosts[0] for other in hosts):
+            self._courier = Courier(link, self._places)
+            return self._courier.open(local, exact, lambda wholes: create(wholes, None))
+        shards = b"".join(self._places.get(n) or pack(s, (0,) * len(s)) for n, s in shapes.items())
+        return create(local, (shards, link.rank, link.size, ids[0]))
 
     def _local(self, tensors: _native.Tensors) -> _native.Tensors:
         """For a publish. The library checks shapes and dtypes, but cannot see a shard move."""
@@ -126,18 +107,36 @@ class Shards:
         return local
 
     def publish(
+        self,
+        handle: _native.Publisher,
+        prepare: Callable[[], tuple[Source, Terms]],
+        timeout: float | None,
+    ) -> int:
+        def prepare_own() -> tuple[Source, Terms]:
+            source, terms = prepare()
+            return self._own_part(source), terms
+
+        self._calls += 1
+        if self._courier is None:
+            version = self._write_directly(handle, prepare_own)
+        else:
+            version = self._courier.publish(handle, prepare_own, timeout)
+        self._replicas = None
+        return version
+
+    def _write_directly(
         self, handle: _native.Publisher, prepare: Callable[[], tuple[Source, Terms]]
     ) -> int:
         """Every rank raises the mismatch of replicas that one of them has found."""
-        self._calls += 1
         try:
             with withdrawing(handle):
                 source, terms = prepare()
-                source = self._own_part(source)
-            version = send(handle, source, terms)
+            return send(handle, source, terms)
         except (InvalidError, TimeoutError):  # the finder withdrew, and may be calls ahead by now
             if self._replicas is not None:
                 self._replicas.compare(self._calls)
             raise
-        self._replicas = None
-        return version
+
+    def close(self) -> None:
+        self._link.close()
+        self._courier = None

@@ -14,6 +14,7 @@ from ._destination import NOTHING, Destination
 from ._errors import InvalidError, PublisherLostError
 from ._frameworks import AUTO, device_number
 from ._names import Names, Rename
+from ._readers import Readers
 from ._snapshot import Snapshot
 from ._waiting import EXISTENCE_TIMEOUT
 from ._weights import TensorInfo, Weights, WritableBinding, describe, fill
@@ -62,12 +63,17 @@ class Subscriber(Attached[_native.Subscriber]):
             addresses then change, which rules out CUDA graphs, and a write to one crashes the
             process on the host and goes undetected on a GPU.
         device: Where it reads. By default where the weights are, or else where the channel is.
+        group: The process group of a reader with several ranks. Opening, `pull`, `snapshot` and
+            `follow` are then collective, and give every rank the same version.
         timeout: Seconds to wait for the channel, and in each read for a first version. By default
-            ten minutes for the former, and for the latter as long as a publisher lives.
+            ten minutes for the former, and for the latter as long as a publisher lives. With a
+            group it also bounds each wait for the other ranks, by default to ten minutes.
 
     Raises:
         MismatchError: The weights are not the channel's.
     """
+
+    _readers: Readers | None = None
 
     def __init__(
         self,
@@ -80,7 +86,29 @@ class Subscriber(Attached[_native.Subscriber]):
         subset: bool = False,
         copy: bool = True,
         device: object = None,
+        group: object = None,
         timeout: float | EllipsisType | None = ...,
+    ) -> None:
+        open_own = functools.partial(
+            self._open, name, weights, prefix, rename, role, subset, copy, device, timeout
+        )
+        if group is None:
+            open_own()
+        else:
+            patience = EXISTENCE_TIMEOUT if timeout is ... else timeout
+            self._readers = Readers(group, patience, open_own, super().close)
+
+    def _open(
+        self,
+        name: str,
+        weights: Weights | None,
+        prefix: str,
+        rename: Rename | None,
+        role: str,
+        subset: bool,
+        copy: bool,
+        device: object,
+        timeout: float | EllipsisType | None,
     ) -> None:
         names = Names(None, rename)
         bound = None if weights is None else WritableBinding(weights, names, copies=copy)
@@ -126,6 +154,12 @@ class Subscriber(Attached[_native.Subscriber]):
             PublisherLostError: There is no version, and no publisher lives.
             NotFoundError: The version named is not the newest, kept, or pinned by anyone.
         """
+        if (readers := self._readers) is None:
+            return self._pull(weights, version)
+        own = self._own if weights is None else None
+        return readers.read(self._handle, version, functools.partial(self._pull, weights), own)
+
+    def _pull(self, weights: Weights | None, version: int | None) -> int:
         handle, own = self._handle, self._own
         if weights is not None:
             if own is not None:
@@ -147,7 +181,7 @@ class Subscriber(Attached[_native.Subscriber]):
             PublisherLostError: None came.
         """
         yielded = 0, 0, 0
-        while self._handle.follow(yielded, wait, timeout):
+        while self._has_more(yielded, wait, timeout):
             try:
                 number = self.pull()
             except PublisherLostError:  # its version went with its device memory just now
@@ -156,6 +190,11 @@ class Subscriber(Attached[_native.Subscriber]):
             before, yielded = yielded, self._handle.held[:3]
             if not wait or yielded != before:
                 yield number
+
+    def _has_more(self, yielded: tuple[int, int, int], wait: bool, timeout: float | None) -> bool:
+        if (readers := self._readers) is None:
+            return self._handle.follow(yielded, wait, timeout)
+        return readers.follow(self._handle, yielded, wait, timeout)
 
     def wait(self, newer_than: int | None = None, timeout: float | None = None) -> int:
         """Sleeps until there is a newer version, by default than the last read, and returns it.
@@ -167,6 +206,11 @@ class Subscriber(Attached[_native.Subscriber]):
 
     def snapshot(self, *, version: int | None = None) -> Snapshot:
         """Pins the newest version, or one named as in `pull`, and gives views of it."""
+        if (readers := self._readers) is None:
+            return self._snapshot(version)
+        return readers.read(self._handle, version, self._snapshot)
+
+    def _snapshot(self, version: int | None) -> Snapshot:
         pin, (number, step, _, meta) = self._handle.pin(version)
         return Snapshot(pin, self._indices, number, step, meta)
 
@@ -219,6 +263,8 @@ class Subscriber(Attached[_native.Subscriber]):
             if own is not None and not sys.is_finalizing():
                 own.give_back()
             self._own = None
+            if self._readers is not None:
+                self._readers.close()
 
     def _attach(self) -> _native.Subscriber:
         handle = _native.Subscriber.open(*self._arguments)
@@ -227,6 +273,7 @@ class Subscriber(Attached[_native.Subscriber]):
 
     def _after_fork(self) -> None:
         super()._after_fork()
+        self._readers = None  # a child is no rank
         if self._own is not None:
             self._own.after_fork()
 
