@@ -222,14 +222,12 @@ static wc_task task_of(const wc_share *share, const wc_transfer *transfer) {
                      .stream = share->stream};
 }
 
-/* The other GPUs that may still be writing the previous slot, and then NULL. */
-static const wc_executor *const *list_others(wc_copier *copier, const wc_share *carrier) {
-    const wc_executor **next = copier->others.at;
+/* Puts the carrier's task behind the other GPUs, which may still be writing the previous slot. */
+static void follow_others(wc_copier *copier, const wc_share *carrier, wc_task *task) {
+    task->after = copier->others.at;
     for (const wc_share *share = copier->shares.at; share != end_of_shares(copier); share++)
         if (share != carrier && is_queued(share))
-            *next++ = &share->executor;
-    *next = NULL;
-    return copier->others.at;
+            copier->others.at[task->after_count++] = share->executor;
 }
 
 /* The carrier is the first, so it waits for no part of this transfer. */
@@ -240,7 +238,7 @@ static wcast_status queue_shares(wc_copier *copier, const wc_transfer *transfer,
             continue;
         wc_task task = task_of(share, transfer);
         if (share->plan.scope.carries && transfer->previous)
-            task.after = list_others(copier, share);
+            follow_others(copier, share, &task);
         WC_TRY(wc_executor_start(&share->executor, &task, (wc_completion){end_part, join}));
         *any_queued = true;
     }
@@ -265,7 +263,7 @@ static wcast_status run_shares(wc_copier *copier, const wc_transfer *transfer, w
     for (size_t i = 0; i < copier->binding.gpu_count; i++)
         WC_TRY(run_here(copier, transfer, copier->binding.gpus.at[i]));
     WC_TRY(run_here(copier, transfer, WCAST_HOST));
-    /* A caller none of whose own streams has a share would have nothing to wait for the end on. */
+    /* With no share on a stream of its own, the caller expects the transfer to end in the call. */
     const wc_share *queued = first_queued(copier);
     bool is_unseen = queued && queued->stream == WC_OWN_STREAM && has_tensors(&copier->binding);
     return is_unseen ? settle(copier) : WCAST_OK;

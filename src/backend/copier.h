@@ -24,7 +24,7 @@ typedef struct wc_copier {
     wc_binding binding;               /* bind it before a transfer */
     WC_ARRAY(struct wc_share) shares; /* one for each device that has ever taken part */
     size_t share_count;
-    WC_ARRAY(const wc_executor *) others; /* room for a list of their executors */
+    WC_ARRAY(wc_executor) others; /* room for a list of their executors */
     wc_bounce bounce;
     wc_join joins[WC_JOIN_COUNT]; /* used in turn */
     unsigned next_join;

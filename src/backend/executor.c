@@ -44,8 +44,8 @@ static wcast_status enqueue(wc_queue *queue, void *context) {
     const wc_task *task = ((submission *)context)->task;
     const wc_plan *plan = task->plan;
     const uint64_t *mapped = task->engine_bases.of;
-    for (const wc_executor *const *other = task->after; other && *other; other++)
-        WC_TRY(executor->gpu->enqueue_wait(queue, (*other)->queue));
+    for (size_t i = 0; i < task->after_count; i++)
+        WC_TRY(executor->gpu->enqueue_wait(queue, task->after[i].queue));
     for (size_t i = 0; i < plan->engine_count; i++) {
         const wc_run *run = &plan->engine_runs.at[i];
         WC_TRY(executor->gpu->enqueue_copy(queue, wc_host_address(mapped[run->dst_base] + run->dst),

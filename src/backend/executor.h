@@ -27,7 +27,8 @@ typedef struct wc_task {
     const wc_averager *averager; /* NULL for a plain copy */
     uint64_t averages_skew;      /* see wc_averager_skew */
     void *stream;
-    const wc_executor *const *after; /* NULL, or GPUs whose work so far it follows, and then NULL */
+    const wc_executor *after; /* GPUs whose work so far it follows */
+    size_t after_count;
 } wc_task;
 
 wcast_status wc_executor_open(wc_executor *executor, wcast_device device);

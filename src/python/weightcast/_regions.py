@@ -14,7 +14,7 @@ from ._frameworks import loaded_torch
 _MAX_DIMENSIONS = 8
 
 
-def dtensor_types() -> tuple[type, ...]:
+def dtensor_types() -> tuple[type[Any], ...]:
     """DTensor, or nothing if this process has not imported it."""
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return (kind,) if kind else ()

@@ -91,7 +91,7 @@ class _Found:
         for i, (key, value) in enumerate(zip(self.keys, self.values, strict=True)):
             if isinstance(value, kinds):
                 values[i], shards[i] = split(key, value)
-                attribute = value.__tensor_flatten__()[0][0]
+                attribute = self.values[i].__tensor_flatten__()[0][0]
                 self.wrappers.append(value)
                 self.attributes += value, attribute, getattr(value, attribute)
         self.values, self.shards = tuple(values), b"".join(shards)
