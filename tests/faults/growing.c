@@ -247,12 +247,13 @@ static wcast_status open_on_the_slots(actor *self) {
 
 static void act_by_number(void) {
     actor self;
-    const wcast_snapshot *snapshot;
+    const wcast_snapshot *snapshot = NULL;
     SURVIVE(open_on_the_slots(&self));
     SURVIVE(actor_catch_up(&self));
     SURVIVE(read_kept(&self, 0, NULL));
     victim_yield();
     SURVIVE(read_kept(&self, 2, &snapshot));
+    CHECK(snapshot);
     victim_yield();
     SURVIVE(read_kept(&self, 1, NULL));
     SURVIVE(actor_pull_number(&self, snapshot->version.number)); /* released, but pinned */
