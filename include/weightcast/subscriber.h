@@ -136,6 +136,11 @@ WCAST_API wcast_status wcast_subscriber_follow(wcast_subscriber *subscriber,
 WCAST_API bool wcast_subscriber_is_current(wcast_subscriber *subscriber,
                                            const wcast_version *since);
 
+/* Whether there is a newer version in which every tensor has changed, so that a pull would gain
+ * nothing from this *since. Like the call above it is quick, and says false when in doubt. */
+WCAST_API bool wcast_subscriber_all_changed(wcast_subscriber *subscriber,
+                                            const wcast_version *since);
+
 /* Checks, without copying, that a pull would accept these tensors. */
 WCAST_API wcast_status wcast_subscriber_check(wcast_subscriber *subscriber,
                                               const wcast_tensor *tensors, size_t count);

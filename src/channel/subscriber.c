@@ -130,6 +130,16 @@ wcast_status wcast_subscriber_tensors(wcast_subscriber *subscriber, const wcast_
     return WCAST_OK;
 }
 
+bool wcast_subscriber_all_changed(wcast_subscriber *subscriber, const wcast_version *since) {
+    if (wc_subscriber_usable(subscriber) != WCAST_OK || !since ||
+        wc_route_is_stale(&subscriber->route, subscriber->home, true))
+        return false;
+    const wc_arena *arena = &subscriber->route.source->arena;
+    wcast_version newest = wc_arena_newest(arena);
+    return subscriber->route.kind != WCAST_ROUTE_NONE && wc_version_is_after(&newest, since) &&
+           wc_arena_all_changed(arena, since->number);
+}
+
 /* Pins host slots as the first pulls to a GPU would, and says how that fell short, if it did. */
 static const char *pin_for_gpu(wcast_subscriber *subscriber) {
     const char *fallback = "";

@@ -65,6 +65,14 @@ static PyObject *ledger_holds(PyObject *object, PyObject *Py_UNUSED(none)) {
     Py_RETURN_TRUE;
 }
 
+static PyObject *ledger_holds_places(PyObject *object, PyObject *Py_UNUSED(none)) {
+    const ledger_object *self = (ledger_object *)object;
+    for (const mark *kept = self->marks; kept < self->marks + self->count; kept++)
+        if (kept->place != 0 && read_place(kept) != kept->place)
+            return wcpy_forgive() ? Py_NewRef(Py_False) : NULL;
+    Py_RETURN_TRUE;
+}
+
 /* Accounts for one pull. Each adds the same, so the counters are read only after the first. */
 static PyObject *ledger_advance(PyObject *object, PyObject *Py_UNUSED(none)) {
     ledger_object *self = (ledger_object *)object;
@@ -133,6 +141,7 @@ static void ledger_dealloc(PyObject *object) {
 
 static PyMethodDef methods[] = {
     {"holds", ledger_holds, METH_NOARGS, NULL},
+    {"holds_places", ledger_holds_places, METH_NOARGS, NULL},
     {"advance", ledger_advance, METH_NOARGS, NULL},
     {0},
 };

@@ -213,6 +213,15 @@ static PyObject *subscriber_is_current(PyObject *self, PyObject *argument) {
     return subscriber && wcpy_leave(&call, WCAST_OK) ? PyBool_FromLong(is_current) : NULL;
 }
 
+static PyObject *subscriber_all_changed(PyObject *self, PyObject *argument) {
+    wcast_version since = {0};
+    wcpy_call call;
+    wcast_subscriber *subscriber =
+        to_filled(argument, &since) ? wcpy_enter(&call, self, NULL) : NULL;
+    bool all = subscriber && wcast_subscriber_all_changed(subscriber, &since);
+    return subscriber && wcpy_leave(&call, WCAST_OK) ? PyBool_FromLong(all) : NULL;
+}
+
 static PyObject *subscriber_newest(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcast_version newest = {0};
     wcpy_call call;
@@ -299,6 +308,7 @@ static PyMethodDef methods[] = {
     {"wait", subscriber_wait, METH_VARARGS, NULL},
     {"follow", subscriber_follow, METH_VARARGS, NULL},
     {"is_current", subscriber_is_current, METH_O, NULL},
+    {"all_changed", subscriber_all_changed, METH_O, NULL},
     {"newest", subscriber_newest, METH_NOARGS, NULL},
     {"step", subscriber_step, METH_NOARGS, NULL},
     {"publisher_alive", subscriber_publisher_alive, METH_NOARGS, NULL},

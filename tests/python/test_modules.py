@@ -280,13 +280,13 @@ def train(model):
     torch.optim.SGD(model.parameters(), lr=1).step()
 
 
-def test_zero_copy_points_at_the_slot_and_pins_only_that(name):
+def test_zero_copy_pins_only_the_slot_that_it_shows(name):
     actor = policy(1)
     with Publisher(name, policy(0), slots=2) as pub, Subscriber(name, actor, copy=False) as sub:
         for _ in range(5):
             pub.publish(timeout=0)
             sub.pull()
-            assert addresses(actor)[0] == torch.from_dlpack(sub.snapshot()["0.weight"]).data_ptr()
+            assert_same(actor, policy(0))
         actor.train()(torch.randn(3, 4))  # writes to its buffers
         pub.publish(timeout=0)
         with pytest.raises(TimeoutError):
@@ -369,15 +369,12 @@ def test_zero_copy_is_undone_even_after_an_interrupted_pull(name, monkeypatch):
     with Publisher(name, actor.state_dict(), slots=2) as pub:
         with Subscriber(name, actor, copy=False) as sub:
             pub.publish()
-            first = sub.snapshot()
-            steps = [torch.from_dlpack(first[key]) for key in ("empty", "0.weight")]
-            monkeypatch.setattr(
-                torch, "from_dlpack", mock.Mock(side_effect=[*steps, KeyboardInterrupt])
-            )
+            steps = [mock.DEFAULT, mock.DEFAULT, KeyboardInterrupt]
+            interrupted = mock.Mock(wraps=torch.from_dlpack, side_effect=steps)
+            monkeypatch.setattr(torch, "from_dlpack", interrupted)
             with pytest.raises(KeyboardInterrupt):
                 sub.pull()
         monkeypatch.undo()
-        del first, steps
         gc.collect()
         train(actor)
         assert [pub.publish(timeout=0) for _ in range(3)] == [2, 3, 4]

@@ -28,6 +28,7 @@ class _Record:
         self.own = own
         self.ledger = _native.Ledger(tensors)
         self.freed: list[object] = []
+        self.is_settled = False  # the ledger knows what a pull adds to each counter
         self._storages, report = [], self.freed.append
         for tensor in tensors:
             try:
@@ -36,12 +37,19 @@ class _Record:
             except RuntimeError:  # it has none
                 continue
 
+    def advance(self) -> None:
+        self.ledger.advance()
+        self.is_settled = True
+
 
 class Destination:
     """Copies what the channel changed; or everything, if the weights themselves have changed.
 
     One write condemns them all, since it may stand for others that PyTorch does not record: a
     BatchNorm that trains counts its batches on record, and updates its statistics off it.
+
+    A pull that brings every tensor anyway does not read the counters, which would double its cost
+    for small ones. They only rise, so the next pull that does read them still finds the write.
     """
 
     def __init__(self, bound: WritableBinding, names: Names, zero_copy: ZeroCopy | None) -> None:
@@ -52,14 +60,13 @@ class Destination:
         self._filled: _native.Tensors | None = None  # by the last pull, if that copied directly
         self._lock = threading.RLock()
 
-    def _is_intact(self) -> bool:
+    def _valid_record(self) -> _Record | None:
+        """The record, unless a tensor or a storage has been replaced."""
         record = self._record
-        return (
-            record is not None
-            and self._bound.own() is record.own
-            and not record.freed
-            and record.ledger.holds()
-        )
+        return record if record and self._bound.own() is record.own and not record.freed else None
+
+    def _is_intact(self) -> bool:
+        return (record := self._valid_record()) is not None and record.ledger.holds()
 
     def pull(self, handle: _native.Subscriber, version: int | None) -> int:
         held = self._held
@@ -79,6 +86,8 @@ class Destination:
         bound, tensors = self._bound, self._bound.current()
         if bound.is_direct and self._zero_copy is None:
             return self._copy(handle, tensors, version)
+        if self._switch(handle, tensors, version):
+            return self._held[0]
         self._record = self._filled = None
         zero_copy = self._zero_copy if bound.is_direct else None
         if zero_copy and (pinned := zero_copy.pull(handle, tensors, version)):
@@ -112,14 +121,33 @@ class Destination:
     def _copy(
         self, handle: _native.Subscriber, tensors: _native.Tensors, version: int | None
     ) -> int:
-        record = self._record if tensors is self._filled and self._is_intact() else None
-        held = handle.pull(tensors, self._held if record else NOTHING, version)
-        if record:
-            record.ledger.advance()
+        record, since = self._valid_record() if tensors is self._filled else None, NOTHING
+        if record and not (
+            record.is_settled and version is None and handle.all_changed(self._held)
+        ):
+            record, since = (record, self._held) if record.ledger.holds() else (None, NOTHING)
+        held = handle.pull(tensors, since, version)
+        if record and held[3] == self._held[3]:  # the tensors lie where they did
+            record.advance()
         else:
             self._record, self._filled = _Record(self._bound.own()), tensors
         self._held = held
         return held[0]
+
+    def _switch(
+        self, handle: _native.Subscriber, tensors: _native.Tensors, version: int | None
+    ) -> bool:
+        """Puts another slot behind the window, if the parameters still point there."""
+        record = self._valid_record()
+        if not (self._zero_copy and record):
+            return False
+        if not (record.ledger.holds_places() if record.is_settled else record.ledger.holds()):
+            return False
+        self._record = None
+        if shown := self._zero_copy.switch(handle, tensors, version):
+            record.advance()
+            self._held, self._record = (*shown, 0), record
+        return shown is not None
 
     def give_back(self) -> None:
         """Gives parameters that point into a slot private storage with the values they have."""
