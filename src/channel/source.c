@@ -81,6 +81,7 @@ wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t 
         snapshot->meta = source->views[slot].meta.text;
         snapshot->version = version;
     }
+    atomic_fetch_add(&source->views[slot].pins, 1);
     atomic_fetch_add(&source->references, 1);
     *out = snapshot;
     return WCAST_OK;
@@ -89,7 +90,28 @@ wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t 
 void wc_snapshot_retain(const wcast_snapshot *snapshot) {
     wc_source *source = ((const struct wc_view *)snapshot)->source;
     wc_channel_pin_slot(source->arena.channel, wc_snapshot_slot(snapshot));
+    atomic_fetch_add(&source->views[wc_snapshot_slot(snapshot)].pins, 1);
     atomic_fetch_add(&source->references, 1);
+}
+
+/* For host slots. Returns whether the slot's snapshot had a pin left. */
+static bool drop_pin(wc_source *source, uint32_t slot) {
+    _Atomic size_t *pins = &source->views[slot].pins;
+    size_t count = atomic_load(pins);
+    while (count && !atomic_compare_exchange_weak(pins, &count, count - 1))
+        continue;
+    if (count)
+        wc_channel_unpin(source->arena.channel, slot);
+    return count != 0;
+}
+
+void wc_source_unpin_if_replaced(wc_source *source) {
+    if (source->queue || atomic_load(&source->references) == 1 ||
+        wc_arena_is_current(&source->arena))
+        return;
+    for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++)
+        while (drop_pin(source, slot))
+            continue;
 }
 
 wcast_status wcast_snapshot_release(const wcast_snapshot *snapshot, void *stream) {
@@ -104,7 +126,7 @@ wcast_status wcast_snapshot_release(const wcast_snapshot *snapshot, void *stream
                                             wc_channel_unpinner(channel, slot)),
                         "channel", channel->name));
     else
-        wc_channel_unpin(channel, slot);
+        drop_pin(source, slot);
     wc_source_release(source);
     return WCAST_OK;
 }

@@ -14,7 +14,8 @@ typedef struct wc_source {
         wcast_snapshot snapshot; /* shared by all who hold the slot */
         struct wc_source *source;
         wc_meta meta;
-        const char *base; /* where the slot was mapped when its tensors were described */
+        _Atomic size_t pins; /* one for each hold, until the arena is replaced */
+        const char *base;    /* where the slot was mapped when its tensors were described */
     } views[WCAST_MAX_SLOTS];
 } wc_source;
 
@@ -23,6 +24,10 @@ wcast_status wc_source_open(wc_channel *channel, wc_source **source);
 
 /* NULL is allowed. Keeps the thread's message. */
 void wc_source_release(wc_source *source);
+
+/* Once host slots have been replaced nobody writes them again, so their snapshots need no pins,
+ * which would keep the successor from its own slots of the same indices. */
+void wc_source_unpin_if_replaced(wc_source *source);
 
 /* Makes a snapshot of a pinned slot. On success it takes over the pin. */
 wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t slot,

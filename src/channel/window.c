@@ -154,10 +154,23 @@ wcast_status wcast_window_open(wcast_subscriber *subscriber, const char *const *
     return wc_subscriber_report(subscriber, open_window(subscriber, names, count, window));
 }
 
+static bool lies_alike(const wc_window *window, const wc_layout *layout) {
+    for (size_t i = 0; i < window->public.count; i++) {
+        const wcast_tensor *own = &window->public.tensors[i];
+        uint32_t index = wc_layout_find(layout, window->prefix, own->name);
+        if (index == WC_NO_TENSOR || own->dtype != layout->tensors[index].dtype ||
+            !wc_tensor_same_shape(own, &layout->tensors[index]) ||
+            own->data != window->pane.base + layout->places[index].offset)
+            return false;
+    }
+    return true;
+}
+
 /* A slot that has a bay passed the comparison when it got that. */
 static bool can_share(const wc_window *window, const wc_arena *arena, uint32_t slot) {
     return arena->shape.slot_count != 1 && (window->pane.bays[slot].id == arena->slots[slot].id ||
-                                            wc_layout_identical(&window->layout, &arena->layout));
+                                            wc_layout_identical(&window->layout, &arena->layout) ||
+                                            lies_alike(window, &arena->layout));
 }
 
 static wcast_status share(wc_window *window, const wcast_snapshot *snapshot) {
