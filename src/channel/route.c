@@ -190,6 +190,8 @@ wc_learner_state wc_route_learner(const wc_route *route, const wc_channel *home)
 void wc_route_close(wc_route *route) {
     if (route->origin)
         wc_roster_retire(&route->source->arena.channel->segment);
+    if (route->source)
+        wc_source_unpin_if_replaced(route->source);
     wc_source_release(route->source);
     wc_source_release(route->origin);
     *route = (wc_route){0};

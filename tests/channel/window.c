@@ -213,6 +213,20 @@ ON_BOTH_KERNELS(a_window_follows_owners_that_move_and_reorder_the_slots) {
     end(&run);
 }
 
+TEST(a_window_on_replaced_slots_does_not_hold_up_their_successor) {
+    stage run;
+    wcast_version newest;
+    start(&run, WCAST_HOST, 2);
+    advance(&run, 1);
+    take_over(&run, WCAST_HOST, 1);
+    CHECK_OK(wcast_subscriber_version(run.subscriber, &newest));
+    weights_set(run.learner.tensors, 2);
+    CHECK_OK(publish_at_once(&run));
+    weights_check(run.window->tensors, 1);
+    advance(&run, 3);
+    end(&run);
+}
+
 TEST(the_slots_of_an_earlier_owner_are_unmapped) {
     stage run;
     start(&run, WCAST_HOST, 2);

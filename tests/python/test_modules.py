@@ -302,9 +302,9 @@ def test_zero_copy_gives_storage_back_before_a_copying_pull(name):
         pub.publish()
         sub.pull()
         in_slot = addresses(actor)
-        with pytest.raises(weightcast.InvalidError, match="read-only"):
-            sub.pull(actor.state_dict())
-        assert sub.pull(actor) == 1
+        with Subscriber(name) as other, pytest.raises(weightcast.InvalidError, match="read-only"):
+            other.pull(actor.state_dict())
+        assert sub.pull(actor.state_dict()) == sub.pull(actor) == 1
         assert_same(actor, policy(0))
         train(actor)
         assert sub.pull() == 1
