@@ -59,9 +59,9 @@ class Subscriber(Attached[_native.Subscriber]):
         rename: Gives the channel's name for each of the weights' own, or None to leave it alone.
         role: What it is to the learner, whose `wait_for_readers` counts one role.
         subset: Let the channel hold tensors that the weights lack.
-        copy: With False, a pull points a module's parameters at the channel's memory. Their
-            addresses then change, which rules out CUDA graphs, and a write to one crashes the
-            process on the host and goes undetected on a GPU.
+        copy: With False, a module's parameters point at the channel's memory. On the host they
+            keep their addresses, and a write to one crashes the process. On a GPU the addresses
+            change, which rules out CUDA graphs, and a write goes undetected.
         device: Where it reads. By default where the weights are, or else where the channel is.
         group: The process group of a reader with several ranks. Opening, `pull`, `snapshot` and
             `follow` are then collective, and give every rank the same version.
