@@ -36,6 +36,16 @@ def resnet50x10():
     return nn.ModuleList(resnet50() for _ in range(10))
 
 
+def one_percent(weights):
+    """The names of the last weight matrices that together fit in a hundredth of the bytes."""
+    names, room = [], sum(tensor.nbytes for tensor in weights.values()) // 100
+    for name, tensor in reversed(weights.items()):
+        if tensor.ndim >= 2 and tensor.nbytes <= room:
+            names.append(name)
+            room -= tensor.nbytes
+    return names
+
+
 MODELS = {model.__name__: model for model in (policy, resnet50, gpt2, tiny, resnet50x10)}
 
 

@@ -5,11 +5,13 @@ rounds, and a ratio the median of the rounds' ratios, so a busy machine slows al
 
 With --against, the contenders are this build and another, both loaded into one process.
 With --regions, they are pulls of the whole model and of one tensor-parallel rank's quarter.
+With --only, they are updates of the whole model and of a hundredth of its bytes.
 """
 
 import argparse
 import contextlib
 import copy
+import functools
 import gc
 import importlib
 import itertools
@@ -25,11 +27,12 @@ import torch
 
 import peers
 import weightcast
-from networks import MODELS, Block, layout_of
+from networks import MODELS, Block, layout_of, one_percent
 
 SAMPLE_SECONDS = 0.01
 IDLE_SHARE = 0.25  # the target for a pull with nothing new, in state_dict() calls
 QUARTER_SHARE = 0.35  # the target for a pull of a quarter by rows, in pulls of the whole
+ONLY_SHARE = 0.02  # the target for an update of a hundredth, in updates of the whole
 LIMITS = {"flat copy": 1, "flat copy, two slots": 2}
 PEERS = {
     "weightcast": peers.Weightcast,
@@ -253,6 +256,27 @@ def run_regions(name, mesh, rounds, clock):
         )
 
 
+def run_only(name, rounds, clock):
+    learner, actor = make_ends(name)
+    state = learner.state_dict()
+    only = one_percent(state)
+    if not only:
+        print("  no weight matrix fits in a hundredth of it")
+        return
+    share = sum(state[key].nbytes for key in only) / sum(t.nbytes for t in state.values())
+    print(f"  {'send + receive':24}{'the whole':>17}{f'{share:.2%} of it':>17}{'ratio':>9}")
+    for label in "weightcast", "weightcast, modules":
+        with contextlib.ExitStack() as stack:
+            way = connect(stack, label, PEERS[label], learner, actor, None)
+            part = functools.partial(way.send, only=only)
+            actions = {"whole": both_ways(way), "part": lambda p=part, w=way: (p(), w.receive())}
+            samples = measure(actions, rounds, clock)
+        medians = "".join(f"{statistics.median(t) * 1e6:14,.1f} us" for t in samples.values())
+        share = ratio(samples["part"], samples["whole"])
+        verdict = "MET" if share < ONLY_SHARE else "MISSED"
+        print(f"  {label:24}{medians}{share:9.2%} (under {ONLY_SHARE:.0%}: {verdict})")
+
+
 def second_of_four_ranks():
     """A mesh whose other ranks do not exist, which is enough since a pull never asks them."""
     from torch.distributed.device_mesh import init_device_mesh
@@ -273,6 +297,7 @@ def main():
         "--against", type=Path, metavar="FOLDER", help="another build, such as its build/*/python"
     )
     parser.add_argument("--regions", action="store_true", help="time pulls of a quarter instead")
+    parser.add_argument("--only", action="store_true", help="time updates of a hundredth instead")
     options = parser.parse_args()
     mesh = options.regions and second_of_four_ranks()
     other = options.against and import_build(options.against)
@@ -288,6 +313,8 @@ def main():
     for name in options.model or [name for name in MODELS if name != "resnet50x10"]:
         if options.regions:
             run_regions(name, mesh, options.rounds, clock)
+        elif options.only:
+            run_only(name, options.rounds, clock)
         elif other:
             run_against(name, other, options.rounds, clock)
         else:

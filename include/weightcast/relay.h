@@ -3,7 +3,8 @@
  *
  * A relay is one of several ranks that a link joins: NCCL, or two collectives of the caller's.
  * Rank 0 reads the channel. Every other rank needs only the name, and keeps a mirror with the same
- * version numbers and steps. On a host without the channel, the lowest rank owns its name.
+ * version numbers, steps, meta and kept versions. On a host without the channel, the lowest rank
+ * owns its name. Only the tensors that changed are sent, and between hosts only the elements.
  *
  *     wcast_relay_open
  *     wcast_relay_connect_nccl or wcast_relay_connect    again after WCAST_ERR_PEER_LOST
@@ -12,7 +13,8 @@
  *
  * Caveats:
  * - The slowest rank sets the pace of all, and versions that come faster are skipped.
- * - Every transfer is a whole version, even after a publish with `only`.
+ * - A learner that has no slot to spare, and can add none, spoils one transfer and then waits for
+ *   the next.
  * - Mirrors close when the channel's last publisher has gone, and open again for the next.
  * - Give an NCCL relay a process of its own: two communicators on one GPU can deadlock.
  * - Leave NCCL_COMM_BLOCKING and NCCL_COMM_ID unset. With the first, NCCL can wait past the
@@ -91,7 +93,7 @@ WCAST_API wcast_status wcast_relay_connect(wcast_relay *relay, const wcast_link 
 WCAST_API wcast_status wcast_relay_connect_nccl(wcast_relay *relay,
                                                 const wcast_nccl_options *options);
 
-/* Collective: forwards the newest version if it is new, and stores the last one that has reached
+/* Collective: forwards the newest and kept versions that are new, and stores the last one that has reached
  * this rank, or all zeros, in *version unless that is NULL. With `wait`, a step that finds nothing
  * new may take a tenth of a second, so that a loop does not spin.
  *

@@ -18,7 +18,11 @@ typedef struct wc_session {
     bool beside_source; /* the channel itself is in this rank's folder */
     bool first_on_host; /* no lower rank has this folder */
     bool idle;          /* the last step forwarded nothing */
-    uint64_t announced; /* rank 0's: a digest of what the last table described, or 0 */
+
+    /* Rank 0's. */
+    uint64_t announced;  /* a digest of what the last table described; 0 if no mirror is open */
+    uint64_t owner;      /* the badge of that arena's maker, while one is */
+    uint32_t slot_count; /* of that owner's first arena */
 
     /* What every rank has got since that table. */
     wcast_version newest;

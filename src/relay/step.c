@@ -46,9 +46,14 @@ static void describe(wcast_relay *relay, offer *news) {
     uint64_t digest = wc_mix(wc_mix(1, news->lineage.id), news->lineage.inherited);
     digest = wc_mix(wc_mix(digest, arena->shape.serial), feed->route.kind) | 1;
     if (digest != session->announced) {
+        /* An owner's move to the host as it finishes is no reason to replace the mirrors. */
+        uint64_t owner = wc_route_catalogue(&feed->route)->shape.owner;
+        if (!session->announced || owner != session->owner)
+            session->slot_count = arena->shape.slot_count;
         session->announced = digest;
+        session->owner = owner;
         news->table_bytes = arena->layout.table_size_bytes;
-        news->slot_count = arena->shape.slot_count;
+        news->slot_count = session->slot_count;
     }
     uint64_t upcoming = wc_mirror_upcoming(arena);
     news->newest = news->table_bytes || upcoming > session->newest.number ? upcoming : 0;

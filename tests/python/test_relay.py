@@ -131,6 +131,57 @@ def test_a_version_crosses_each_link_once_however_many_actors_read_it(cluster, s
         assert 1 < host.received_bytes() / weights["w"].nbytes < 1.5
 
 
+def test_only_what_changed_crosses_and_kept_versions_keep_their_meta(cluster, start, on):
+    bits = torch.randint(-(1 << 15), 1 << 15, (100, 40_000), dtype=torch.int16)  # NaNs included
+    weights = {str(i): row.view(torch.bfloat16) for i, row in enumerate(bits)}
+    ranks = start()
+    learner = on(cluster[0], weightcast.Publisher, weights)
+    first = bits.clone()
+    learner.publish(keep=True, meta={"lr": 0.1})
+    assert collective(ranks) == [1, 1, 1]
+    actors = [on(host, weightcast.Subscriber) for host in cluster[1:]]
+
+    def assert_bits(version, expected):
+        for actor in actors:
+            with actor.snapshot(version=version) as snapshot:
+                rows = [torch.from_dlpack(snapshot[key]).view(torch.int16) for key in weights]
+                assert torch.equal(torch.stack(rows), expected)
+                assert snapshot.meta == ({"lr": 0.1} if version == 1 else None)
+
+    for changed, only in (bits[7], ["7"]), (bits[:, ::200], None):
+        before = cluster[2].holder and cluster[2].received_bytes()
+        changed.bitwise_not_()
+        version = learner.publish(only=only)
+        assert collective(ranks) == [version] * 3
+        assert_bits(version, bits)
+        if before:  # counting needs network namespaces
+            assert cluster[2].received_bytes() - before < 0.02 * bits.nbytes
+    assert_bits(1, first)
+    learner.release(1)
+    assert [actor.kept for actor in actors] == [[1], [1]]
+    collective(ranks)
+    assert [actor.kept for actor in actors] == [[], []]
+
+
+@pytest.mark.gpu
+def test_the_last_version_of_a_learner_on_a_gpu_crosses_after_it_has_finished(
+    stack, start, on, gpu_for_slots
+):
+    cluster = stack.enter_context(hosts.cluster(2, namespaces=False))
+    ranks = start(cluster)
+    learner = on(cluster[0], weightcast.Publisher, policy(1), memory=gpu_for_slots)
+    learner.publish()
+    learner.flush()
+    assert collective(ranks) == [1, 1]
+    model = policy(9)
+    actor = on(cluster[1], weightcast.Subscriber, model)
+    learner.publish(policy(2))
+    learner.close()
+    assert collective(ranks) == collective(ranks) == [2, 2]
+    assert list(actor.follow(wait=True)) == [2]
+    assert_same(model, policy(2))
+
+
 @pytest.mark.parametrize("fault", ["kill", "cut"])
 def test_learner_and_actors_outlive_a_lost_rank_and_a_new_count(cluster, start, on, fault):
     ranks = start()

@@ -6,7 +6,7 @@ weightcast_test(relay_changes SOURCES ${common} pair.c model.c changes.c histori
 weightcast_sweep(relay_faults SOURCES ${common} faults.c HOST 60 SIM 6)
 
 if(NCCL_HEADER)
-  weightcast_test(relay_nccl SOURCES job.c nccl.c ON sim)
+  weightcast_test(relay_nccl SOURCES job.c model.c nccl.c ON sim)
   target_link_libraries(relay_nccl_objects PRIVATE ncclsim)
   target_link_libraries(test_relay_nccl_sim PRIVATE ncclsim)
   target_link_options(test_relay_nccl_sim PRIVATE LINKER:--wrap=syscall)

@@ -72,7 +72,8 @@ static void look_from_afar(actor *far) {
 
 static void scene(int victim_number) {
     notes *shared = sweep_notes();
-    learner source = learner_start(test_device(), 3, 0);
+    learner source = learner_start(test_device(), 4, 0);
+    learner_keep(&source, "{}");
     learner_publish(&source);
     actor far = {0};
 
@@ -96,6 +97,7 @@ static void scene(int victim_number) {
     CHECK_EQ(pthread_join(thread, NULL), 0);
     look_from_afar(&far);
     CHECK_EQ(actor_pull(&far), source.stamp);
+    CHECK_OK(actor_pull_number(&far, 1));
     actor_end(&far);
     CHECK_OK(wcast_relay_close(successor.relay));
     CHECK_OK(wcast_relay_close(other.relay));

@@ -1,5 +1,5 @@
 /* Relays over the stand-in for NCCL, with a process for every rank. */
-#include "job.h"
+#include "model.h"
 
 #include "faults/usage.h"
 #include "ncclsim.h"
@@ -346,6 +346,51 @@ TEST(the_last_version_of_a_learner_that_has_finished_still_crosses) {
     join_child(ranks[1]);
     CHECK_EQ(actor_follow_to_end(&far), 2);
     actor_end(&far);
+}
+
+enum { LARGE_BYTES = 400000, ONE_PERCENT = 0x644 /* of those weights, in three stretches */ };
+
+CHILD(sparing_rank) {
+    int rank = (int)argument;
+    setenv("NCCL_HOSTID", hosts[rank], 1);
+    wcast_relay *relay = open_on(hosts[rank], 0, WCAST_FOREVER);
+    CHECK_OK(connect_as(relay, rank, 2));
+    for (wcast_version version = {0}; version.number < 3;) {
+        uint64_t bytes = ncclsim.broadcast_bytes, before = version.number;
+        CHECK_OK(wcast_relay_step(relay, true, &version));
+        CHECK(before == 0 || ncclsim.broadcast_bytes - bytes < 2 * LARGE_BYTES / 80);
+    }
+    flag_await(STOP, 1);
+    CHECK_OK(wcast_relay_close(relay));
+}
+
+TEST(of_a_version_with_one_percent_named_little_more_crosses) {
+    model weights, copy;
+    model_create(&weights, LARGE_BYTES);
+    model_create(&copy, LARGE_BYTES);
+    wcast_publisher *publisher = model_own(&weights, WCAST_CUDA(0), 3);
+    pid_t ranks[] = {SPAWN(sparing_rank, 0), SPAWN(sparing_rank, 1)};
+    wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
+    options.device = WCAST_HOST;
+    wcast_subscriber *far;
+    CHECK_OK(wcast_subscriber_open(hosts[1], &options, &far));
+    for (uint64_t version = 1, random = 1; version <= 3; version++) {
+        unsigned mask = version == 1 ? MODEL_ALL : ONE_PERCENT;
+        for (int i = 0; i < MODEL_TENSORS; i++)
+            if (mask >> i & 1)
+                model_change(&weights, i, 1, &random);
+        CHECK_OK(model_publish(&weights, publisher, mask, false));
+        CHECK_OK(wcast_subscriber_wait(far, NULL, WCAST_FOREVER, NULL));
+        CHECK_OK(model_pull(&copy, far, version, WCAST_FOREVER));
+        CHECK_EQ(copy.held.step, model_digest(&weights));
+    }
+    CHECK_OK(wcast_subscriber_close(far));
+    flag_raise(STOP);
+    join_child(ranks[0]);
+    join_child(ranks[1]);
+    CHECK_OK(wcast_publisher_close(publisher));
+    model_free(&weights);
+    model_free(&copy);
 }
 
 TEST(an_abort_that_hangs_does_not_hang_the_caller) {

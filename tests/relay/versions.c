@@ -247,9 +247,10 @@ TEST(one_or_two_slots_are_relayed_under_a_learner_that_never_pauses) {
 
 TEST(the_last_version_of_a_learner_on_a_gpu_outlives_it_behind_every_mirror) {
     require_gpus(1);
-    for (int i = 0; i < 4; i++) {
+    static const uint32_t slots[] = {0, 1, 3};
+    for (int i = 0; i < 6; i++) {
         wcast_device link = i % 2 ? WCAST_HOST : WCAST_CUDA(0);
-        learner source = learner_start(WCAST_CUDA(0), (uint32_t)i / 2, 0);
+        learner source = learner_start(WCAST_CUDA(0), slots[i / 2], 0);
         pair ranks;
         pair_open_on(&ranks, FAR, link, link);
         learner_publish(&source);
@@ -260,6 +261,7 @@ TEST(the_last_version_of_a_learner_on_a_gpu_outlives_it_behind_every_mirror) {
             &source, &(wcast_publish_options){.timeout_ns = WCAST_FOREVER, .meta = "2"}));
         learner_end(&source);
         CHECK_EQ(step(&ranks), 2);
+        CHECK_EQ(slots_of(FAR), slots[i / 2] ? slots[i / 2] : 2);
         CHECK_EQ(step(&ranks), 2);
         for (int a = 0; a < 3; a++) {
             CHECK_EQ(actor_follow_to_end(&actors[a]), 2);
