@@ -346,3 +346,41 @@ def test_a_lost_rank_of_the_reader_ends_the_others_sleep(start, victim, how):
         assert publisher.publish(weights_at(2), step=2) == 2
         assert_lost(survivor.step(pull))
         assert survivor.step(check) == 1
+
+
+def shards_on_gpus(own, folder):
+    """Each rank has a GPU of its own where there are two. Only dense copies run on them."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    torch.cuda.set_device(own.rank % torch.cuda.device_count())
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cuda")
+    whole = torch.arange(240.0).view(6, 40)
+
+    def cut(tensor, axis):
+        shard = tensor.chunk(2, axis)[own.rank].contiguous().cuda()
+        return DTensor.from_local(shard, mesh, [Shard(axis)])
+
+    weights = {"w": cut(whole, 1)}
+    with (
+        mock.patch.object(_buckets, "BUCKET_BYTES", 192),
+        weightcast.Publisher(NAME, weights, group=dist.group.WORLD) as publisher,
+    ):
+        publisher.publish()
+        with pytest.raises(weightcast.Error, match='"w"'):
+            publisher.publish({"w": cut(whole.int() if own.rank else whole, 1)})
+        publisher.publish(iter([("w", cut(whole + 1, 1))]))
+        os.environ["WEIGHTCAST_DIR"] = folder
+        pulled = {"w": cut(torch.zeros(6, 40), 0)}
+        with weightcast.Subscriber(NAME, pulled, group=dist.group.WORLD) as subscriber:
+            version = subscriber.pull()
+            assert_same({"w": pulled["w"].to_local()}, {"w": (whole + 1).chunk(2)[own.rank]})
+            route = subscriber.transport.route
+        dist.barrier()
+    return version, route.startswith("cuda")
+
+
+@pytest.mark.parametrize("numbers", [(0, 0), (0, 1)], ids=["one host", "two hosts"])
+def test_shards_on_gpus_are_published_and_pulled_by_a_group(gpu, cluster, start, numbers):
+    job = start(*numbers)
+    assert job.do(shards_on_gpus, folder=cluster[0].folder) == [(2, True)] * 2
