@@ -8,6 +8,9 @@
  * streaming ones included, is ordered before the caller's next. Any thread may call it. */
 void wc_host_copy(const wc_copy *copy);
 
+/* The same for one piece of a larger copy, whose size decides whether stores go past the cache. */
+void wc_host_copy_piece(const wc_copy *copy, uint64_t whole_bytes);
+
 /* The same with those choices made, for a copy that is not empty. */
 void wc_host_copy_with(const wc_copy *copy, const wc_isa *isa, bool stream, unsigned threads);
 

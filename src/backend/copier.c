@@ -219,6 +219,7 @@ static wc_task task_of(const wc_share *share, const wc_transfer *transfer) {
                      .engine_bases =
                          wc_bases_at((uintptr_t)transfer->memory->base + transfer->offset, 0),
                      .averager = transfer->averager,
+                     .whole_bytes = transfer->whole_bytes,
                      .stream = share->stream};
 }
 

@@ -38,6 +38,7 @@ typedef struct wc_transfer {
     wc_averager *averager;    /* NULL, or one that is on; then all tensors are bound and selected */
     void *stream;             /* for a GPU that is not among the `streams` */
     wcast_streams streams;
+    uint64_t whole_bytes; /* 0, or the size of a larger copy of which this is one piece */
     wc_completion completion;
 } wc_transfer;
 

@@ -30,7 +30,7 @@ static void run_on_host(const wc_task *task) {
         if (task->averager)
             wc_host_average(&pass);
         else
-            wc_host_copy(&pass.table);
+            wc_host_copy_piece(&pass.table, task->whole_bytes);
     }
 }
 

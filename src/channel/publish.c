@@ -105,32 +105,34 @@ static wcast_status check_complete(const wcast_publisher *publisher, const reque
 /* Rank 0's part: labels and stamps the version, and adds to a selection what the slot must catch up
  * on, which it carries over whole. */
 static wcast_status describe_version(wcast_publisher *publisher,
-                                     const wcast_publish_options *options, uint8_t *selection) {
+                                     const wcast_publish_options *options, bool is_partial) {
+    uint8_t *selection = publisher->selection.at;
     wc_arena *arena = &publisher->writer.arena;
     wc_claim *claim = publisher->round.claim;
     claim->version.step = options->step;
     claim->keep = options->keep;
-    if (selection) {
+    if (is_partial) {
         publisher->transfer.previous = claim->previous;
         wc_arena_select_changed(arena, claim->stale.number, WC_CARRY, publisher->stale.at);
         for (uint32_t i = 0; i < arena->layout.count; i++)
             selection[i] = selection[i] == WC_COPY ? WC_COPY : publisher->stale.at[i];
     }
-    wc_arena_stamp(arena, claim->version.number, selection);
+    wc_arena_stamp(arena, claim->version.number, is_partial ? selection : NULL);
     return wc_meta_write(arena, claim->slot, options->meta);
 }
 
-/* Leaves out what a lower rank writes. */
-static const uint8_t *select_share(wcast_publisher *publisher, const uint8_t *selection) {
+/* What this rank writes, or NULL for everything: not what a lower rank does. */
+static const uint8_t *select_share(wcast_publisher *publisher, bool is_partial) {
     const bool *writes = publisher->group.writes;
+    uint8_t *selection = publisher->selection.at;
     for (uint32_t i = 0; writes && i < publisher->layout.count; i++)
-        publisher->selection.at[i] = !writes[i] ? WC_SKIP : selection ? selection[i] : WC_COPY;
-    return writes ? publisher->selection.at : selection;
+        selection[i] = !writes[i] ? WC_SKIP : is_partial ? selection[i] : WC_COPY;
+    return writes || is_partial ? selection : NULL;
 }
 
 static wcast_status prepare_transfer(wcast_publisher *publisher, const request *asked) {
     const wc_round *round = &publisher->round;
-    uint8_t *selection = asked->options.only && !round->is_full ? publisher->selection.at : NULL;
+    bool is_partial = asked->options.only && !round->is_full;
     bool uses_stream = publisher->copier.binding.gpu != WCAST_HOST || asked->filling == WC_IN_PLACE;
     publisher->filling = asked->filling;
     publisher->transfer =
@@ -139,8 +141,8 @@ static wcast_status prepare_transfer(wcast_publisher *publisher, const request *
                       .stream = uses_stream ? asked->options.stream : WC_OWN_STREAM,
                       .streams = asked->options.streams};
     if (round->claim)
-        WC_TRY(describe_version(publisher, &asked->options, selection));
-    publisher->transfer.selection = select_share(publisher, selection);
+        WC_TRY(describe_version(publisher, &asked->options, is_partial));
+    publisher->transfer.selection = select_share(publisher, is_partial);
     return WCAST_OK;
 }
 
@@ -239,8 +241,10 @@ static wcast_status start_stream(wcast_publisher *publisher) {
     const wc_layout *layout = &publisher->writer.arena.layout;
     wc_transfer *transfer = &publisher->transfer;
     WC_TRY(wc_intake_reset(&publisher->intake, layout));
-    if (!transfer->previous)
+    if (!transfer->previous) {
+        transfer->whole_bytes = layout->size_bytes;
         return WCAST_OK;
+    }
     WC_TRY(wc_copier_run_to_end(&publisher->copier, transfer));
     transfer->previous = NULL;
     for (uint32_t i = 0; i < layout->count; i++)
