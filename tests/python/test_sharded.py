@@ -186,6 +186,7 @@ def stream_shards(mesh, name):
         other[-1, -1] += 1
         with pytest.raises(weightcast.Error, match="were tied at creation"):
             publisher.publish(pairs(3, tied=other))
+        dist.barrier()  # or rank 2 could give up on the next before all have heard of this one
         with pytest.raises(weightcast.Error, match="tied"):
             publisher.publish(weights | {"tied": weights["rows"].clone()} if rank == 2 else None)
         with pytest.raises(weightcast.MismatchError, match="step"):

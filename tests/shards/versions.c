@@ -54,24 +54,31 @@ CHILD(publish_versions) {
     rank_end(&self);
 }
 
-/* Both names of each tie come, so a rank must compare its own shard of them and no other. */
+/* Both names of each tie come, so a rank must compare its own shard of them and no other. Another
+ * rank's failure may reach this one as early as its begin. */
+static wcast_status stream_all_but(rank *self, int64_t seed, int left_out) {
+    rank_fill(self, seed);
+    self->publishing.step = seed;
+    wcast_status status = wcast_publisher_begin(self->publisher, &self->publishing);
+    if (status != WCAST_OK)
+        return status;
+    for (int i = TENSOR_COUNT - 1; i >= 0; i--)
+        if (i != left_out)
+            CHECK_OK(wcast_publisher_write(self->publisher, &self->tensors[i], NULL, 1, NULL));
+    return wcast_publisher_commit(self->publisher, NULL);
+}
+
 CHILD(stream_versions) {
     rank self;
     rank_init(&self, argument, 3, device_of(argument));
     CHECK_OK(rank_create(&self));
-    for (int seed = 1; seed <= 3; seed++) {
-        bool lacks_one = seed == 2 && argument == 1;
-        rank_fill(&self, seed);
-        self.publishing.step = seed;
-        CHECK_OK(wcast_publisher_begin(self.publisher, &self.publishing));
-        for (int i = TENSOR_COUNT - 1; i >= 0; i--)
-            if (i != COLUMNS || !lacks_one)
-                CHECK_OK(wcast_publisher_write(self.publisher, &self.tensors[i], NULL, 1, NULL));
-        CHECK(wcast_publisher_commit(self.publisher, NULL) ==
-              (seed == 2 ? WCAST_ERR_MISMATCH : WCAST_OK));
-        if (argument == 0)
-            expect(seed < 3 ? 1 : 2, seed < 3 ? 1 : 3);
-    }
+    CHECK_OK(stream_all_but(&self, 1, -1));
+    CHECK(stream_all_but(&self, 2, argument == 1 ? COLUMNS : -1) == WCAST_ERR_MISMATCH);
+    if (argument == 0)
+        expect(1, 1);
+    CHECK_OK(stream_all_but(&self, 3, -1));
+    if (argument == 0)
+        expect(2, 3);
     rank_end(&self);
 }
 
