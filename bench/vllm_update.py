@@ -63,7 +63,7 @@ class Peers:
         self._reload(self._own)
 
     def mark(self) -> float:
-        return float(self.model_runner.get_model().get_parameter(MARKED)[0])
+        return float(self.model_runner.get_model().get_parameter(MARKED).detach()[0])
 
 
 def timed(work: Callable[..., object], *arguments: object) -> float:

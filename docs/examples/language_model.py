@@ -17,8 +17,8 @@ import weightcast
 from weightcast.compat.vllm import Updater
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = [{"role": "user", "content": "Name one color."}]
-SAMPLING = SamplingParams(n=24, max_tokens=8, logprobs=0)
+PROMPT = "My favorite color is"
+SAMPLING = SamplingParams(n=32, max_tokens=3, logprobs=0)
 
 
 def with_lora(model):
@@ -33,9 +33,9 @@ def merged(model):
     for name, weight in model.named_parameters():
         layer, is_adapted, _ = name.partition(".base_layer.weight")
         if is_adapted:
-            yield base_name(name), weight + model.get_submodule(layer).get_delta_weight("default")
+            yield name, weight + model.get_submodule(layer).get_delta_weight("default")
         elif ".lora_" not in name:
-            yield base_name(name), weight
+            yield name, weight
 
 
 def base_name(name):
@@ -79,7 +79,7 @@ def main():
     if arguments.lora:
         model = with_lora(model)
         layout = {k: weightcast.TensorInfo(v.shape, torch.bfloat16) for k, v in merged(model)}
-        publisher = weightcast.Publisher(name, layout)
+        publisher = weightcast.Publisher(name, layout, rename=base_name)
     else:
         publisher = weightcast.Publisher(name, model, dtype=torch.bfloat16)
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -97,7 +97,7 @@ def main():
         for _ in range(arguments.steps):
             publisher.publish(merged(model) if arguments.lora else model)
             version = updater.update()
-            (result,) = llm.chat(PROMPT, SAMPLING, use_tqdm=False)
+            (result,) = llm.generate(PROMPT, SAMPLING, use_tqdm=False)
             reward, gap = learn(model, optimizer, result)
             print(f"version {version}: reward {reward:.2f}, log-probabilities differ by {gap:.3f}")
 
