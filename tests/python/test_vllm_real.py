@@ -269,6 +269,15 @@ class AnyEngine:
 
 
 class ServingEngine(AnyEngine):
+    @pytest.mark.parametrize("pause", ["keep", "abort"])
+    def test_the_other_kinds_of_pause_reset_the_cache_too(self, engine, name, pause):
+        updater = Updater(engine.target, name, pause=pause)
+        with weightcast.Publisher(name, llama(0)) as publisher:
+            for seed in (1, 2):
+                assert publisher.publish(llama(seed)) == engine.finish(updater.update())
+                assert assert_answers_as(engine, seed) == 0
+        engine.finish(updater.close())
+
     def test_run_keeps_step_with_a_learner_and_its_requests(self, engine, name):
         """One client asks all the time, and the learner asks once the ranks have its version."""
         updater, is_over = Updater(engine.target, name, poll=0.01), threading.Event()
@@ -329,11 +338,14 @@ class TestLLM(AnyEngine):
         assert_answers_as(engine, 1)
 
     @pytest.mark.parametrize("family", FAMILIES)
-    def test_other_families_need_every_tensor_and_no_more(self, engine, name, family, tmp_path):
+    def test_other_families_need_every_tensor_and_no_more(
+        self, engine, name, family, tmp_path, monkeypatch
+    ):
         """These models are only checked. They borrow the engine's process group."""
         from safetensors.torch import load_file
         from transformers import AutoConfig, AutoModelForCausalLM
         from vllm import EngineArgs, ModelRegistry
+        from vllm.distributed import parallel_state
         from vllm.model_executor.model_loader.utils import initialize_model
 
         from weightcast.compat.vllm._feeder import Feeder
@@ -343,6 +355,7 @@ class TestLLM(AnyEngine):
                 pub.publish()
                 Feeder(config).check(model, sub.snapshot())
 
+        monkeypatch.setattr(parallel_state, "_EP", parallel_state.get_tp_group())  # for experts
         shape = AutoConfig.for_model(family, **LLAMA | FAMILIES[family], pad_token_id=0)
         learner = AutoModelForCausalLM.from_config(shape)
         learner.save_pretrained(tmp_path)
