@@ -78,17 +78,17 @@ def main():
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     if arguments.lora:
         model = with_lora(model)
-        layout = {k: weightcast.TensorInfo(v.shape, torch.bfloat16) for k, v in merged(model)}
+        layout = {k: weightcast.TensorInfo(v.shape, v.dtype) for k, v in merged(model)}
         publisher = weightcast.Publisher(name, layout, rename=base_name)
     else:
-        publisher = weightcast.Publisher(name, model, dtype=torch.bfloat16)
+        publisher = weightcast.Publisher(name, model)
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam(learning, lr=3e-4 if arguments.lora else 3e-5)
 
     llm = LLM(
         MODEL,
         weight_transfer_config={"backend": "weightcast"},
-        dtype="bfloat16",
+        dtype="float32",  # bfloat16 would round away much of a few small steps
         enforce_eager=True,  # this and the next two make it start quickly on a small machine
         max_model_len=256,
         kv_cache_memory_bytes=128 << 20,
@@ -99,7 +99,7 @@ def main():
             version = updater.update()
             (result,) = llm.generate(PROMPT, SAMPLING, use_tqdm=False)
             reward, gap = learn(model, optimizer, result)
-            print(f"version {version}: reward {reward:.2f}, log-probabilities differ by {gap:.3f}")
+            print(f"version {version}: reward {reward:.2f}, log-probabilities differ by {gap:.4f}")
 
 
 if __name__ == "__main__":

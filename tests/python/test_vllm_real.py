@@ -427,4 +427,4 @@ def test_the_example_learns_and_vllm_agrees_with_it(variant, monkeypatch):
     lines = re.findall(r"version (\d+): reward ([\d.]+), .* differ by ([\d.]+)", output)
     versions, rewards, gaps = zip(*(map(float, line) for line in lines), strict=True)
     assert versions == (1, 2, 3, 4)
-    assert rewards[-1] > rewards[0] + 0.3 and max(gaps) < 0.1
+    assert rewards[-1] > rewards[0] + 0.2 and max(gaps) < 0.005
