@@ -148,7 +148,7 @@ def test_hosts_that_each_hold_a_whole_copy_can_each_have_a_channel(ranks, name):
 def across_hosts(function, mesh, name):
     """Each row of the mesh has a shared-memory folder of its own, as a host would. The buckets are
     so small that shards are cut, and so are their rows."""
-    with own_folder(mesh.get_local_rank("outer")), mock.patch.object(_buckets, "BUCKET_BYTES", 64):
+    with own_folder(mesh.get_local_rank("outer")), mock.patch.object(_buckets, "BUCKET_BYTES", 320):
         return function(mesh, name)
 
 
