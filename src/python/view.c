@@ -230,6 +230,25 @@ static PyType_Slot slots[] = {
 };
 static PyType_Spec spec = {"weightcast.View", sizeof(view_object), 0, WCPY_TYPE_FLAGS, slots};
 
+/* retype(capsule, dtype name) gives the capsule, whose elements then count as that dtype. */
+static PyObject *retype(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule = NULL;
+    wcast_dtype dtype = WCAST_DTYPE_NONE;
+    if (!PyArg_ParseTuple(arguments, "OO&", &capsule, wcpy_to_dtype, &dtype))
+        return NULL;
+    dl_tensor *tensor = NULL;
+    if (PyCapsule_IsValid(capsule, DL_CAPSULE))
+        tensor = &((dl_managed *)PyCapsule_GetPointer(capsule, DL_CAPSULE))->tensor;
+    else if (PyCapsule_IsValid(capsule, DL_VERSIONED_CAPSULE))
+        tensor = &((dl_versioned *)PyCapsule_GetPointer(capsule, DL_VERSIONED_CAPSULE))->tensor;
+    if (!tensor || tensor->dtype.bits != 8 * wcast_dtype_size(dtype))
+        return wcpy_raise("InvalidError", "expected a DLPack capsule with elements of that size");
+    tensor->dtype = wcpy_dtype_to_dlpack(dtype);
+    return Py_NewRef(capsule);
+}
+
 bool wcpy_add_view(PyObject *module) {
-    return wcpy_add_type(module, &spec, NULL, &view_type);
+    static PyMethodDef functions[] = {{"retype", retype, METH_VARARGS, NULL}, {0}};
+    return PyModule_AddFunctions(module, functions) == 0 &&
+           wcpy_add_type(module, &spec, NULL, &view_type);
 }

@@ -5,6 +5,7 @@ A page with Python or C blocks needs a function under `@runs`, which takes the b
 supplies what they assume. Blocks that the manual gives to different processes run on threads.
 """
 
+import asyncio
 import contextlib
 import inspect
 import os
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import types
 from pathlib import Path
 
 import numpy as np
@@ -125,6 +127,38 @@ def python_reference(learner, actor, streamed, snapshot):
 @runs("docs/vllm.md", heavy=True)
 def vllm(offline, server, asynchronous, from_channel):
     pytest.skip("test_vllm_real.py runs these, in vLLM's environment")
+
+
+@runs("docs/agents.md")
+def agents(learner, actor, reading, waiting):
+    def normaliser(value):
+        return types.SimpleNamespace(mean=np.full(2, value), var=np.full(2, value))
+
+    def update(stats):
+        stats.mean, stats.var = stats.mean + 1, stats.var + 2
+
+    learned, acting, stats, seen = policy(0), policy(1), normaliser(0.0), []
+    other = actor.start(
+        weightcast=weightcast,
+        policy=acting,
+        stats=stats,
+        act=lambda _, epsilon: seen.append((stats.mean[0], stats.var[0], epsilon)),
+    )
+    given = {"critic": nn.Linear(2, 1), "stats": normaliser(1.0), "update": update, "actors": 1}
+    learner.run(weightcast=weightcast, policy=learned, schedule=[0.5, 0.25], **given)
+    other.result(PATIENCE)
+    assert seen == [(2, 3, 0.5), (3, 5, 0.25)]
+    assert_same(acting, learned)
+
+    with weightcast.Publisher("tree", [np.ones(2)]) as pub, weightcast.Subscriber("tree") as sub:
+        pub.publish()
+        assert reading.run(sub=sub, params=[np.zeros(2)])["params"][0].tolist() == [1, 1]
+        pub.publish([np.full(2, 5.0)])
+        pub.close()
+        params = [np.zeros(2)]
+        with pytest.raises(weightcast.PublisherLostError):
+            asyncio.run(waiting.run()["keep_current"](sub, params))
+        assert params[0].tolist() == [5, 5]
 
 
 @runs("docs/c.md")

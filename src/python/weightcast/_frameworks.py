@@ -38,6 +38,11 @@ def is_module(value: object) -> bool:
     return is_module_type(type(value))
 
 
+def is_numpy_scalar(value: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.generic)
+
+
 def is_jax_array(value: object) -> bool:
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(value, jax.Array)
@@ -83,6 +88,9 @@ def export(name: str, tensor: Any, writable: bool) -> tuple[object, int | None]:
             return tensor.__dlpack__(), None  # which refuses a read-only array
         except (AttributeError, BufferError, TypeError):
             pass
+    if is_numpy_scalar(tensor):
+        tensor = sys.modules["numpy"].array(tensor)
+        tensor.flags.writeable = not writable  # so that a pull into this copy is refused
     if not hasattr(type(tensor), "__dlpack__"):
         raise InvalidTypeError(
             f"{name!r} is not a tensor but a value of type {type(tensor).__name__}"
@@ -120,10 +128,31 @@ def _export_torch(tensor: Any, writable: bool) -> tuple[object, int]:
     return capsule, torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else 0
 
 
+def _on_one_device(array: Any) -> Any:
+    """A JAX array whole: one of its replicas, or else its shards gathered on the host."""
+    if array.is_fully_replicated:
+        return array.addressable_data(0)
+    if not array.is_fully_addressable:
+        raise BufferError("other processes hold some of its shards; gather it first")
+    numpy = sys.modules["numpy"]
+    whole = numpy.empty(array.shape, array.dtype)  # numpy.asarray would leave a copy in the array
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            whole[shard.index] = shard.data
+    return whole
+
+
 def _export_other(tensor: Any, writable: bool) -> object:
     package = type(tensor).__module__.partition(".")[0]
     if writable and package in ("jax", "jaxlib", "tensorflow"):  # their capsules do not say so
         raise BufferError("it is read-only, so it cannot be filled in place")
+    if package == "numpy" and tensor.dtype.type.__module__ == "ml_dtypes":
+        from ._native import retype  # the extension imports this module
+
+        bits = tensor.view(f"u{tensor.dtype.itemsize}")  # NumPy exports none of JAX's own dtypes
+        return retype(_export_other(bits, writable), tensor.dtype.name)
+    if package in ("jax", "jaxlib") and len(tensor.sharding.device_set) > 1:
+        return _export_other(_on_one_device(tensor), False)
     try:
         return tensor.__dlpack__(max_version=(1, 1))
     except TypeError:  # a producer from before DLPack 1.0

@@ -68,7 +68,7 @@ def keys_to_stage(module: Any, state: dict[str, Any]) -> list[str]:
     return keys
 
 
-def _blank(tensor: Any) -> Any:
+def blank_like(tensor: Any) -> Any:
     """A tensor subclass is cloned, which is the one way to make another that all of them have."""
     tensor = tensor.detach()
     return tensor.clone() if wraps_tensors(type(tensor)) else loaded_torch().empty_like(tensor)
@@ -82,7 +82,7 @@ def stage(state: dict[str, Any], keys: list[str]) -> None:
     for key, view in views.items():
         if view in staged:
             if view not in blanks:
-                blanks[view] = _blank(state[key])
+                blanks[view] = blank_like(state[key])
             state[key] = blanks[view]
 
 

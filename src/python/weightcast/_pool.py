@@ -11,8 +11,9 @@ from ._attached import Attached
 from ._errors import ClosedError, InvalidTypeError, MissingKeyError, TimeoutError, nearest
 from ._frameworks import device_number
 from ._spec import Spec, listed, rows_of
+from ._trees import TensorInfo
 from ._waiting import EXISTENCE_TIMEOUT
-from ._weights import TensorInfo, describe
+from ._weights import describe
 
 PATIENCE = 30.0  # seconds that a wait without a timeout lasts before it warns
 

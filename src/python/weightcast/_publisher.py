@@ -15,8 +15,9 @@ from ._names import Names, Rename, unwrapped
 from ._sharded import Sharding, Shards
 from ._spec import Rows, rows_of
 from ._streams import Pairs, Source, Terms, are_pairs, one_by_one, send
+from ._trees import TensorInfo
 from ._waiting import EXISTENCE_TIMEOUT
-from ._weights import Binding, TensorInfo, Weights, describe, tensors_of
+from ._weights import Binding, Weights, describe, tensors_of
 
 
 def _rows_if_described(weights: object, names: Names) -> Rows:

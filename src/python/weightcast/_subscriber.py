@@ -6,9 +6,9 @@ import functools
 import sys
 from collections.abc import Iterator
 from types import EllipsisType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from . import _meta, _native
+from . import _meta, _native, _reading
 from ._attached import Attached
 from ._destination import NOTHING, Destination
 from ._errors import InvalidError, PublisherLostError
@@ -16,9 +16,12 @@ from ._frameworks import AUTO, device_number
 from ._names import Names, Rename
 from ._readers import Readers
 from ._snapshot import Snapshot
+from ._trees import TensorInfo
 from ._waiting import EXISTENCE_TIMEOUT
-from ._weights import TensorInfo, Weights, WritableBinding, describe, fill
+from ._weights import Weights, WritableBinding, describe, fill
 from ._zero_copy import ZeroCopy
+
+T = TypeVar("T")
 
 
 class Transport(NamedTuple):
@@ -54,7 +57,8 @@ class Subscriber(Attached[_native.Subscriber]):
 
     Args:
         name: The publisher's name.
-        weights: What `pull` fills: a `torch.nn.Module`, or a mapping from names to DLPack tensors.
+        weights: What `pull` fills: modules and DLPack tensors, nested to any depth, or a function
+            that gives them.
         prefix: See only the tensors whose names begin with this, and see them without it.
         rename: Gives the channel's name for each of the weights' own, or None to leave it alone.
         role: What it is to the learner, whose `wait_for_readers` counts one role.
@@ -170,6 +174,16 @@ class Subscriber(Attached[_native.Subscriber]):
             raise InvalidError(f"subscriber {self._name!r} has no weights: pass them to pull()")
         return own.pull(handle, version)
 
+    def read(self, like: T, *, version: int | None = None) -> T:
+        """The newest version or the one named, in new tensors that the caller owns.
+
+        They have the structure, framework, dtypes and devices of `like`, which is left as it is.
+        No slot is held afterwards, and `held` says which version it was.
+        """
+        made: T = _reading.read(like, self._names, functools.partial(self.pull, version=version))
+        self._handle.flush()
+        return made
+
     def follow(self, *, wait: bool = False, timeout: float | None = 600) -> Iterator[int]:
         """Pulls, yields the version's number, and repeats until the learner has finished.
 
@@ -204,6 +218,12 @@ class Subscriber(Attached[_native.Subscriber]):
         """
         return self._handle.wait(newer_than, timeout)
 
+    async def wait_async(self, newer_than: int | None = None, timeout: float | None = None) -> int:
+        """`wait` for asyncio. It uses no thread, and can be cancelled."""
+        from . import _waiters  # asyncio is slow to import, and this caller has done so
+
+        return await _waiters.wait(self._handle, self._name, newer_than, timeout)
+
     def snapshot(self, *, version: int | None = None) -> Snapshot:
         """Pins the newest version, or one named as in `pull`, and gives views of it."""
         if (readers := self._readers) is None:
@@ -226,7 +246,7 @@ class Subscriber(Attached[_native.Subscriber]):
 
     @property
     def held(self) -> Version:
-        """The version that the last `pull` brought. Snapshots leave it alone."""
+        """The version that the last `pull` or `read` brought. Snapshots leave it alone."""
         number, step, _, text = self._handle.held
         parsed = self._parsed
         if text is not parsed[0]:

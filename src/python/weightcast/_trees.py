@@ -9,7 +9,7 @@ import copy
 import functools
 import operator
 import sys
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +38,7 @@ class _Node(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _is_tensor_type(kind: type) -> bool:
+def _is_tensor_type(kind: Any) -> bool:
     return kind is TensorInfo or (hasattr(kind, "__dlpack__") and kind.__name__ != "PRNGKeyArray")
 
 
@@ -124,7 +124,6 @@ class Leaves:
         containers: The dicts and lists on the way; None if others too may get other children.
         computed: The name of a container that makes its tensors anew when asked, if there is one.
         are_rebound: Whether they came from a function.
-        are_distinct: Whether no two of their tensors can have one name.
     """
 
     def __init__(self, weights: Any, *, to_rebuild: bool = False) -> None:
@@ -132,7 +131,7 @@ class Leaves:
         self.values: list[Any] = []
         self.containers: list[Any] | None = []
         self.computed: str | None = None
-        self.are_rebound, self.are_distinct = False, True
+        self.are_rebound = self._may_clash = False
         self._nodes: list[_Node | None] | None = [] if to_rebuild else None
         self._parents: dict[int, None] = {}
         if type(weights) is dict and not to_rebuild and _is_flat(weights):
@@ -148,7 +147,7 @@ class Leaves:
                 "weights must be a torch.nn.Module or a mapping from names to tensors, or those "
                 f"nested in mappings, lists, tuples or pytrees, not {type(weights).__name__}"
             )
-        self.are_distinct = node is None
+        self._may_clash = node is not None
         self._visit(None, weights, node, False)
 
     def _visit(self, name: str | None, value: Any, node: _Node | None, has_settings: bool) -> None:
@@ -173,12 +172,18 @@ class Leaves:
             self.containers = None
             has_settings = has_settings or _is_a(value, "equinox", "Module")
             if _is_a(value, "tensordict", "LazyStackedTensorDict"):
-                self.computed = name or "weights"
+                self.computed = self.computed or name or "weights"
         self._parents[id(value)] = None
         for key, child in zip(node.keys, node.children, strict=True):
             below = None if _is_tensor_type(type(child)) else _node_of(child)
             self._visit(_name_of(name, key), child, below, has_settings)
         self._parents.popitem()
+
+    def require_distinct(self, names: Sequence[str]) -> None:
+        """For the names of these leaves, or of the tensors in them."""
+        if self._may_clash and len(set(names)) < len(names):
+            twice = next(name for name, count in Counter(names).items() if count > 1)
+            raise InvalidError(f"two paths through the weights have the name {twice!r}")
 
     def are(self, other: Leaves) -> bool:
         return self.names == other.names and all(map(operator.is_, self.values, other.values))

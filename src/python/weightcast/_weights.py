@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -152,9 +151,7 @@ class _Survey:
         if self.trees:
             listing = self.listing(list_module)
             keys, values, is_buffer = tuple(listing.names), listing.values, bytes(listing.is_buffer)
-        if not self.leaves.are_distinct and len(set(keys)) < len(keys):
-            twice = next(key for key, count in Counter(keys).items() if count > 1)
-            raise InvalidError(f"two paths through the weights have the name {twice!r}")
+        self.leaves.require_distinct(keys)
         if names.rename is not None:
             renamed = names.renamed(keys)
             travels = [name is not None for name in renamed]

@@ -1,0 +1,93 @@
+"""A program for test_nested.py: JAX's trees, on two CPU devices, arrive bit for bit by `read`."""
+
+import sys
+
+import equinox
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import weightcast
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+MESH = Mesh(jax.devices(), "x")
+
+
+def arrays(tree):
+    leaves = filter(equinox.is_array, jax.tree.leaves(tree))
+    return [jax.random.key_data(a) if "key" in str(a.dtype) else a for a in leaves]
+
+
+def bits(tree):
+    return [(str(a.dtype), a.shape, np.asarray(a).tobytes()) for a in arrays(tree)]
+
+
+def placements(tree):
+    return [(a.sharding, a.committed) for a in arrays(tree) if isinstance(a, jax.Array)]
+
+
+def check(make):
+    sent, like = make(1), make(2)
+    with weightcast.Publisher("jax", like) as pub, weightcast.Subscriber("jax") as sub:
+        pub.publish(sent)
+        got = sub.read(like)
+        assert weightcast.stat("jax").channel.readers[0].pins == 0
+        for _ in range(3):
+            pub.publish()
+    assert bits(got) == bits(sent) != bits(like), make.__name__
+    assert jax.tree.structure(got) == jax.tree.structure(like), make.__name__
+    assert placements(got) == placements(like), make.__name__
+
+
+def with_equinox(seed):
+    return [equinox.nn.MLP(2, 2, 2, 1, key=jax.random.key(seed)), equinox.nn.Dropout(0.1)]
+
+
+def with_nnx(seed):
+    rngs = nnx.Rngs(seed)
+    shared = nnx.Linear(2, 2, rngs=rngs)
+    return nnx.Sequential(shared, nnx.BatchNorm(2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), shared)
+
+
+def with_optax(seed):
+    params, adam = {"w": jnp.full(2, seed / 3)}, optax.adam(0.1)
+    return params, adam.update(params, adam.init(params))[1]
+
+
+def sharded(seed):
+    values = np.arange(8, dtype=np.float32).reshape(2, 4) / 3 + seed
+    return [
+        jax.device_put(values.astype(dtype), NamedSharding(MESH, PartitionSpec(*axes)))
+        for axes in ((), ("x",), (None, "x"))
+        for dtype in (jnp.float32, jnp.bfloat16)
+    ] + [jax.device_put(values, jax.devices()[1]), values.astype(jnp.bfloat16), jnp.zeros((0, 2))]
+
+
+def with_a_target_that_begins_as_the_same_array(seed):
+    online = jnp.full(2, seed / 3)
+    return {"online": online, "target": online if seed == 2 else online + 1}
+
+
+def check_nnx():
+    check(with_nnx)
+    with weightcast.Publisher("jax", with_nnx(1)) as pub, weightcast.Subscriber("jax") as sub:
+        assert "layers.0.kernel" in pub.tensors, pub.tensors
+        pub.publish()
+        model = sub.read(nnx.eval_shape(lambda: with_nnx(2)))
+    assert bits(model) == bits(with_nnx(1)) and model.layers[0] is model.layers[3]
+
+
+if sys.argv[1:] == ["nnx"]:
+    try:
+        from flax import nnx
+    except ImportError as error:
+        print(error)
+        sys.exit(77)
+    check_nnx()
+else:
+    for maker in with_equinox, with_optax, sharded, with_a_target_that_begins_as_the_same_array:
+        check(maker)
+assert "torch" not in sys.modules
