@@ -78,6 +78,7 @@ python-bench-vllm: python-build
 
 python-bench: python-environment-heavy python-build
 	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) bench/weight_sync.py $(ARGS)
+	$(if $(ARGS),,PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) bench/trees.py)
 
 python-lint: python-environment
 	$(PYTHON) -m ruff check

@@ -32,6 +32,35 @@ def test_two_actors_and_a_learner_solve_cartpole():
     assert output.endswith("\nsolved\n")
 
 
+@pytest.mark.heavy
+def test_a_stable_baselines_agent_arrives_as_one_version():
+    lines = run(example("sb3_actors.py")).splitlines()
+    learner = [line.replace("learner", "actor") for line in lines[::3]]
+    assert lines[1::3] == lines[2::3] == learner
+    for column in zip(*(re.findall(r"-?\d+\.\d+", line) for line in learner), strict=True):
+        assert len(set(column)) == 20
+
+
+@pytest.mark.heavy
+def test_flax_actors_learn_without_compiling_again_or_holding_a_slot():
+    output = run(example("flax_cartpole.py"))
+    scores = [score for _, score in figures(output)]
+    assert scores[0] < 50 and scores[-1] >= 150
+    (compiled,) = set(re.findall(r"compiled (\d+)", output))
+    assert int(compiled) >= 2
+    assert output.endswith("\nslot_wait_ns 0\n")
+
+
+@pytest.mark.heavy
+def test_a_league_plays_kept_versions():
+    output = run(example("league.py"))
+    pairs = re.findall(r"played \((\d+), (\d+)\)", output)
+    rivals = {int(rival) for pair in pairs for rival in pair}
+    assert len(pairs) == 60 and {1, 10, 20} <= rivals <= {1, 10, 20, 30, 40, 50, 60}
+    assert "version 60 played" in output and "league [1, 30, 40, 50, 60]" in output
+    assert int(re.search(r"version 61 wins (\d+)%", output)[1]) >= 80
+
+
 def test_the_c_actor_answers_as_the_python_learner_does(name):
     if not C_ACTOR.exists():
         pytest.skip("the package is not from a build with tests")
