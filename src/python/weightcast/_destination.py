@@ -101,7 +101,7 @@ class Destination:
     def is_up_to_date(self, handle: _native.Subscriber) -> bool:
         """Whether a pull would have nothing to do."""
         with self._lock:
-            return self._is_still_newest(handle)
+            return handle.held[:3] == self.held and self._is_still_newest(handle)
 
     @property
     def held(self) -> tuple[int, int, int]:

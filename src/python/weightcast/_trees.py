@@ -68,14 +68,27 @@ def _key_of(entry: Any) -> Any:
     return next((getattr(entry, n) for n in ("key", "name", "idx") if hasattr(entry, n)), entry)
 
 
+def _random_keys_node(value: Any, jax: Any) -> _Node:
+    """An array of keys holds one of integers. An abstract one tells its kind only when traced."""
+    kinds = []
+
+    def unwrap(keys: Any) -> Any:
+        kinds.append(jax.random.key_impl(keys))
+        return jax.random.key_data(keys)
+
+    data = unwrap(value) if isinstance(value, jax.Array) else jax.eval_shape(unwrap, value)
+    wrap = functools.partial(jax.random.wrap_key_data, impl=kinds[0])
+    return _Node((_NO_KEY,), (data,), lambda children: wrap(*children))
+
+
 def _jax_node(value: Any, jax: Any) -> _Node | None:
     if _is_a(value, "flax.nnx", "Module", "Pytree"):  # a graph, whose parts may be shared
         nnx = sys.modules["flax.nnx"]
         graph, state = nnx.split(value)
         return _Node((_NO_KEY,), (state,), lambda children: nnx.merge(graph, *children))
-    if isinstance(value, jax.Array):  # of random keys, since it was not taken for a tensor
-        wrap = functools.partial(jax.random.wrap_key_data, impl=jax.random.key_impl(value))
-        return _Node((_NO_KEY,), (jax.random.key_data(value),), lambda children: wrap(*children))
+    if isinstance(value, (jax.Array, jax.ShapeDtypeStruct)):
+        are_keys = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return _random_keys_node(value, jax) if are_keys else None
     is_leaf = iter((False,))  # the value is asked about first, and then its children
     pairs, shape = jax.tree_util.tree_flatten_with_path(value, lambda _: next(is_leaf, True))
     if pairs and not pairs[0][0]:
