@@ -92,18 +92,25 @@ TEST(a_full_gpu_is_an_error_that_gives_the_ways_out) {
     weights_free(&model);
 }
 
+/* Fails each of the keeper's CUDA calls in turn, up to the first that allocates. */
 TEST(a_mirror_that_cannot_be_kept_says_why_and_can_be_asked_for_again) {
-    job run;
-    job_start(&run, GPU, 0);
-    publish(run.publisher, &run.learner, 1);
     wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
     options.device = WCAST_HOST;
-    wcast_subscriber *subscriber;
-    gpusim_set("FAIL_CALL", 5); /* one that allocates */
-    CHECK_FAILS(wcast_subscriber_open(NAME, &options, &subscriber), WCAST_ERR_NO_MEMORY,
-                "cannot keep a host mirror: cuda");
-    CHECK_OK(wcast_subscriber_close(subscribe(WCAST_HOST)));
-    job_end(&run);
+    wcast_status status = WCAST_OK;
+    for (long call = 1; status != WCAST_ERR_NO_MEMORY; call++) {
+        job run;
+        wcast_subscriber *subscriber;
+        job_start(&run, GPU, 0);
+        publish(run.publisher, &run.learner, 1);
+        gpusim_set("FAIL_CALL", call);
+        status = wcast_subscriber_open(NAME, &options, &subscriber);
+        if (status != WCAST_OK)
+            CHECK_FAILS(status, status, "cannot keep a host mirror: ");
+        CHECK_EQ(gpusim_get("FAIL_CALL"), 0);
+        CHECK_OK(wcast_subscriber_close(subscriber));
+        CHECK_OK(wcast_subscriber_close(subscribe(WCAST_HOST)));
+        job_end(&run);
+    }
 }
 
 CHILD(learner) {
