@@ -109,6 +109,28 @@ TEST(a_base_that_the_learner_took_back_costs_whole_tensors_and_no_wait) {
     scene_end(&run);
 }
 
+static void publish_twice(void *context) {
+    scene *self = context;
+    self->ranks.ends[0].in_transfer = NULL;
+    for (int i = 0; i < 2; i++)
+        change(self, MODEL_ALL, 200, MODEL_ALL);
+}
+
+TEST(a_base_taken_back_between_two_patches_spoils_neither_them_nor_the_version) {
+    if (test_device() != WCAST_HOST)
+        skip("only links between hosts carry patches");
+    scene run;
+    scene_start(&run, WCAST_HOST, 9 << 20, 3);
+    change(&run, MODEL_ALL, 200, MODEL_ALL);
+    run.ranks.ends[0].in_transfer = publish_twice;
+    run.ranks.ends[0].context = &run;
+    CHECK_EQ(step(&run.ranks), 2);
+    CHECK(run.ranks.ends[1].transfers == 3 && run.ranks.ends[1].patches == 1);
+    CHECK_OK(model_pull(&run.actor, run.subscriber, 2, 0));
+    CHECK(relay(&run) < 0.02);
+    scene_end(&run);
+}
+
 typedef struct damage {
     const wire_end *end;
     int kind;
