@@ -19,7 +19,7 @@ import tables
 
 CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
-PARTS = ("delivery", "contention")
+PARTS = ("delivery", "pulls", "contention")
 
 
 def leave_network():
@@ -54,6 +54,7 @@ def parse(models, contenders):
     add("--model", nargs="+", choices=models, default=list(models))
     add("--peer", nargs="+", choices=contenders, default=list(contenders), help="ours included")
     add("--actors", nargs="+", type=positive, default=[1, 4, 16])
+    add("--busy-actors", type=positive, default=16, help="in the contention part (16)")
     add("--part", nargs="+", choices=PARTS, default=PARTS)
     add("--seconds", type=float, default=3, help="for each model and count of actors (3)")
     add("--out", type=Path, default=Path("build/bench"), help="the folder (build/bench)")
@@ -77,8 +78,10 @@ def main():
         run.results["left_out"].append("Ray: it is started only in a network namespace")
     if "delivery" in options.part:
         run.delivery(sorted(set(options.actors)))
+    if "pulls" in options.part:
+        run.pulls()
     if "contention" in options.part:
-        run.contention(max(options.actors))
+        run.contention(options.busy_actors)
     text = tables.markdown(run.results)
     print(text, end="")
     (options.out / "results.md").write_text(text, encoding="utf-8")

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 import peers
+import pulls
 import socket_peers
 import weightcast
 from fleet import Fleet
@@ -35,11 +36,12 @@ CONTENDERS = {
     "ray-views": ("Ray, no copy", socket_peers.RayViews),
 }
 CONTENDED = {
-    "weightcast": peers.WeightcastManySlots,
+    "weightcast": peers.Weightcast,
     "UniLab": peers.UniLab,
     "_foreach_copy_": peers.Foreach,
 }
 CONTENDED_MODELS = ("policy", "resnet50")
+REST_SECONDS = 10  # for idle slots to be given back
 PACKAGES = ("torch", "tensordict", "torchrl", "ray", "unilab-rl")
 
 # What processes take besides weights, and what is left to the rest of the machine.
@@ -107,13 +109,22 @@ def delivery_rows(fleet, model, count, seconds):
         }
 
 
+def rest(name):
+    """The channel's state once it is down to two slots, or has had the time to be."""
+    deadline = time.monotonic() + REST_SECONDS
+    while (state := weightcast.stat(name)).channel.slots > 2 and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return state
+
+
 def contention_rows(fleet, model, count, seconds):
     for label, samples in fleet.measure_contention(count, seconds).items():
         peer = fleet.peers[label]
         row = row_of(model, count, label, peer, samples)
         if isinstance(peer, peers.Weightcast):
-            channel = weightcast.stat(peer.name).channel
-            row.update(slots=channel.slots, slot_wait_ns=channel.slot_wait_ns)
+            idle = rest(peer.name)
+            row.update(slots=samples.slots, slot_wait_ns=idle.channel.slot_wait_ns)
+            row.update(slots_at_rest=idle.channel.slots, bytes_at_rest=idle.host_bytes)
         yield row
 
 
@@ -146,6 +157,7 @@ class Contest:
             "models": {m: {"tensors": len(layouts[m]), "bytes": self.sizes[m]} for m in models},
             "settings": {label: kind.__doc__ for label, kind in self.kinds.items()},
             "delivery": [],
+            "pulls": [],
             "contention": [],
             "left_out": [],
         }
@@ -176,6 +188,13 @@ class Contest:
                 stack.enter_context(socket_peers.private_ray(max(map(self.sizes.get, plan))))
             for model, fitting in plan.items():
                 self.run("delivery", delivery_rows, model, self.kinds, fitting, self.seconds)
+
+    def pulls(self):
+        for model, size in self.sizes.items():
+            if self.fits(f"The pulls of {model}", pulls.FOOTPRINT * size + SPARE_BYTES):
+                print(f"{time.strftime('%X')} pulls: {model}", file=sys.stderr)
+                self.results["pulls"].append(pulls.measure(model, self.seconds))
+                gc.collect()
 
     def contention(self, count):
         kinds = {label: kind for label, kind in CONTENDED.items() if label in self.kinds}

@@ -33,6 +33,7 @@ class Samples:
     latencies: list = field(default_factory=list)
     wrong: int = 0
     checks: int = 0
+    slots: int = 0  # the most at the end of a burst
 
 
 def is_last_round(done, spent, seconds):
@@ -215,6 +216,7 @@ class Fleet(contextlib.ExitStack):
             send()
             returned = time.perf_counter()
             samples.stalls.append(returned - started)
+        samples.slots = max(samples.slots, self.peers[label].slots())
         self.running[0] = False
         for wrong, checks in self.answers(ranks):
             samples.wrong += wrong

@@ -91,6 +91,10 @@ class Peer:
             held = self.actor.module.state_dict()
             torch._foreach_copy_(list(self.actor.block.tensors.values()), list(held.values()))
 
+    def slots(self):
+        """How many buffers it has just now."""
+        return 1
+
     def buffer_bytes(self):
         """What lies between the learner's weights and the actors'."""
         return self.staging.bytes.nbytes
@@ -105,7 +109,7 @@ class Weightcast(Peer):
     package = weightcast  # or another build of it
     binds_modules = False
     warm_up = 2
-    footprint = 3
+    footprint = 2
     subscriber = None
     version = 0
 
@@ -113,12 +117,8 @@ class Weightcast(Peer):
         super().__init__(learner, staging)
         self.name = f"bench-{os.getpid()}-{next(_numbers)}"
         weights = learner.module if self.binds_modules else self.source
-        self.publisher = self.package.Publisher(self.name, weights, slots=self.slots(actors))
+        self.publisher = self.package.Publisher(self.name, weights)
         self.send = self.publish = self.publisher.publish
-
-    @staticmethod
-    def slots(actors):
-        return None
 
     def attach(self, actor):
         super().attach(actor)
@@ -140,6 +140,9 @@ class Weightcast(Peer):
         held, self.version = self.version, self.receive()
         return self.version != held
 
+    def slots(self):
+        return weightcast.stat(self.name).channel.slots
+
     def buffer_bytes(self):
         return weightcast.stat(self.name).host_bytes
 
@@ -157,18 +160,10 @@ class WeightcastModule(Weightcast):
 
 
 class WeightcastZeroCopy(Weightcast):
-    """`copy=False`: a pull points the module's parameters at a slot."""
+    """`copy=False`: a pull puts another slot behind the module's parameters."""
 
     copies = False
     replaces_tensors = True
-
-
-class WeightcastManySlots(Weightcast):
-    """The same, with a slot for each actor to pin, one for the head and one to write."""
-
-    @staticmethod
-    def slots(actors):
-        return actors + 2
 
 
 class UniLab(Peer):

@@ -4,11 +4,16 @@ import itertools
 import math
 
 LIMIT = "flat copy"
+WINDOW_SHARE = 0.02  # the target for a pull of GPT-2 without a copy, in pulls with one
 
 
 def duration(us):
     value, unit = (us / 1e6, "s") if us >= 1e6 else (us / 1e3, "ms") if us >= 1e3 else (us, "µs")
     return f"{value:.{(value < 10) + (value < 100)}f} {unit}"
+
+
+def megabytes(size):
+    return f"{size / 1e6:,.1f}"
 
 
 def table(head, rows, labels=1):
@@ -56,7 +61,7 @@ def delivery_table(rows):
             row["actors"],
             *(duration(row[key]) for key in keys),
             f"{row['latency_over_ours']:.2f}" if row["latency_over_ours"] else "",
-            f"{row['memory_bytes'] / 1e6:,.1f}",
+            megabytes(row["memory_bytes"]),
             row["samples"],
             f"{row['wrong']:,}",
         ]
@@ -65,18 +70,44 @@ def delivery_table(rows):
     return table([*head, "Over ours", "Memory, MB", "Rounds", "Wrong"], lines)
 
 
-def summary_table(rows):
+def summary_table(rows, title, text_of):
     """A line for each contender, at the fewest actors: short enough for a README."""
     models = by_model([row for row in rows if row["actors"] == rows[0]["actors"]])
     lines = [
-        [label_of(cells[0]), *(duration(cell["latency_p50_us"]) for cell in cells)]
-        for cells in zip(*models.values(), strict=True)
+        [label_of(cells[0]), *map(text_of, cells)] for cells in zip(*models.values(), strict=True)
     ]
-    return table([f"Latency p50, actors: {rows[0]['actors']}", *models], lines)
+    return table([f"{title}, actors: {rows[0]['actors']}", *models], lines)
+
+
+def pulls_table(rows):
+    def cells(times):
+        if not times:
+            return ["", "", ""]
+        return [duration(times["copy_us"]), duration(times["window_us"]), f"{times['ratio']:.3f}"]
+
+    head = ["Model", "Pull", "No copy", "Ratio", "Pull and forward pass", "No copy", "Ratio"]
+    lines = [
+        [
+            row["model"],
+            *cells(row["pull"]),
+            *cells(row["with_forward"]),
+            row["samples"],
+            row["wrong"],
+        ]
+        for row in rows
+    ]
+    return table([*head, "Rounds", "Wrong"], lines)
+
+
+def slots_cells(row):
+    if not is_ours(row):
+        return ["", "", ""]
+    at_rest = f"{row['slots_at_rest']} ({megabytes(row['bytes_at_rest'])} MB)"
+    return [f"{row['slot_wait_ns']:,} ns", row["slots"], at_rest]
 
 
 def contention_table(rows):
-    head = ["Model", "Contender", "Actors", "Stall p50", "Stall p99", "Slot wait", "Publishes"]
+    head = ["Model", "Contender", "Actors", "Stall p50", "Stall p99", "Slot wait", "Slots"]
     lines = [
         [
             row["model"],
@@ -84,12 +115,12 @@ def contention_table(rows):
             row["actors"],
             duration(row["stall_p50_us"]),
             duration(row["stall_p99_us"]),
-            f"{row['slot_wait_ns']:,} ns, {row['slots']} slots" if is_ours(row) else "",
+            *slots_cells(row),
             *(f"{row[key]:,}" for key in ("samples", "checks", "wrong")),
         ]
         for row in rows
     ]
-    return table([*head, "Reads", "Wrong"], lines, labels=2)
+    return table([*head, "At rest", "Publishes", "Reads", "Wrong"], lines, labels=2)
 
 
 def speed_verdict(rows, copies):
@@ -114,6 +145,24 @@ def speed_verdict(rows, copies):
     )
 
 
+def pull_verdicts(rows):
+    def verdict(target, ratios, limit):
+        if not ratios:
+            return f"NOT MEASURED: {target}."
+        named = ", ".join(f"{model} {ratio:.3f}" for model, ratio in ratios.items())
+        return f"{'MET' if max(ratios.values()) <= limit else 'MISSED'}: {target}: {named}."
+
+    pulls = {row["model"]: row["pull"]["ratio"] for row in rows}
+    yield verdict("No pull is slower without a copy", pulls, 1)
+    if "gpt2" in pulls:
+        target = f"That of GPT-2 takes at most {WINDOW_SHARE} of the time"
+        yield verdict(target, {"gpt2": pulls["gpt2"]}, WINDOW_SHARE)
+    large = [row for row in rows if row["model"] in ("resnet50", "gpt2")]
+    if large:
+        ratios = {row["model"]: row["with_forward"]["ratio"] for row in large}
+        yield verdict("With the first forward pass it is still faster", ratios, 1)
+
+
 def contention_verdicts(rows):
     pairs = [
         (found["weightcast"], found["UniLab"])
@@ -135,12 +184,13 @@ def contention_verdicts(rows):
 def wrong_elements(results):
     """Those that nothing excuses. Only under contention does a contender get to tear."""
     whole = [row for row in results["contention"] if not row["can_tear"]]
-    return sum(row["wrong"] for row in results["delivery"] + whole)
+    return sum(row["wrong"] for row in results["delivery"] + results["pulls"] + whole)
 
 
 def verdicts(results):
     yield speed_verdict(results["delivery"], copies=True)
     yield speed_verdict(results["delivery"], copies=False)
+    yield from pull_verdicts(results["pulls"])
     yield from contention_verdicts(results["contention"])
     wrong = wrong_elements(results)
     yield f"{'MISSED' if wrong else 'MET'}: No wrong element where none may be: {wrong:,}."
@@ -148,12 +198,15 @@ def verdicts(results):
 
 def markdown(results):
     parts = [preamble(results), settings_table(results)]
-    if results["delivery"]:
-        parts.append(summary_table(results["delivery"]))
+    if rows := results["delivery"]:
+        parts.append(summary_table(rows, "Latency p50", lambda r: duration(r["latency_p50_us"])))
+        parts.append(summary_table(rows, "MB at rest", lambda r: megabytes(r["memory_bytes"])))
     for model, rows in by_model(results["delivery"]).items():
         facts = results["models"][model]
         parts.append(f"### {model}: {facts['tensors']:,} tensors, {facts['bytes'] / 1e6:,.1f} MB")
         parts.append(delivery_table(rows))
+    if results["pulls"]:
+        parts += ["### A pull with and without a copy", pulls_table(results["pulls"])]
     if results["contention"]:
         parts += ["### Actors that never stop pulling", contention_table(results["contention"])]
     for title, lines in (("Left out", results["left_out"]), ("Targets", list(verdicts(results)))):
@@ -162,13 +215,22 @@ def markdown(results):
     return "\n\n".join(parts) + "\n"
 
 
+# The keys of a dot and of the end of its line, and their unit.
+PANELS = {
+    "publish to usable, ms": ("latency_p50_us", "latency_p99_us", 1e3),
+    "learner's stall, ms": ("stall_p50_us", "stall_p99_us", 1e3),
+    "memory at rest, MB": ("memory_bytes", "memory_bytes", 1e6),
+}
+
+
 def draw_panel(axes, rows, measure, labels, colours):
     """A dot at p50 and a line on to p99, for each contender and each count of actors."""
+    *keys, unit = measure
     for place, (count, colour) in enumerate(colours.items()):
         cells = [row for row in rows if row["actors"] == count]
         shift = 0.25 * (place - (len(colours) - 1) / 2) * min(1, 3 / len(colours))
         heights = [labels.index(row["contender"]) + shift for row in cells]
-        p50, p99 = ([row[f"{measure}_p{p}_us"] / 1e3 for row in cells] for p in (50, 99))
+        p50, p99 = ([row[key] / unit for row in cells] for key in keys)
         axes.hlines(heights, p50, p99, color=colour, linewidth=1)
         axes.plot(p50, heights, "o", color=colour, markersize=4, label=str(count))
     for height in {labels.index(row["contender"]) for row in rows if is_ours(row)}:
@@ -190,14 +252,13 @@ def plot(results, path):
     rows = results["delivery"]
     models, labels = by_model(rows), list(dict.fromkeys(row["contender"] for row in rows))
     colours = {count: f"C{i}" for i, count in enumerate(sorted({row["actors"] for row in rows}))}
-    figure = Figure((4 + 2.2 * len(models), 2.5 + 0.5 * len(labels)), layout="constrained")
-    grid = figure.subplots(2, len(models), sharey=True, squeeze=False)
+    figure = Figure((4 + 2.2 * len(models), 3 + 0.75 * len(labels)), layout="constrained")
+    grid = figure.subplots(len(PANELS), len(models), sharey=True, squeeze=False)
     for column, (model, cells) in zip(grid.T, models.items(), strict=True):
         column[0].set_title(f"{model}, {results['models'][model]['bytes'] / 1e6:,.1f} MB")
-        for axes, measure in zip(column, ("latency", "stall"), strict=True):
+        for axes, (name, measure) in zip(column, PANELS.items(), strict=True):
             draw_panel(axes, cells, measure, labels, colours)
-        column[0].set_xlabel("publish to usable, ms")
-        column[1].set_xlabel("learner's stall, ms")
+            axes.set_xlabel(name)
     title = f"Actors, on {results['machine']['cores']} cores. Dots are p50; lines end at p99."
     handles = grid[0, 0].get_legend_handles_labels()
     figure.legend(*handles, title=title, loc="outside lower center", ncols=4, frameon=False)

@@ -16,6 +16,7 @@ COMPARE = Path(__file__).parents[2] / "bench" / "compare.py"
 @pytest.mark.heavy
 def test_every_contender_delivers_every_element(tmp_path):
     options = ["--model", "policy", "--actors", "1", "2", "--seconds", "0.1", "--out", tmp_path]
+    options += ["--busy-actors", "2"]
     run = subprocess.run([sys.executable, COMPARE, *options], stdout=subprocess.PIPE, check=True)
     results = json.loads((tmp_path / "results.json").read_text())
     without_ray = any(line.startswith("Ray") for line in results["left_out"])
@@ -24,7 +25,8 @@ def test_every_contender_delivers_every_element(tmp_path):
         assert row["wrong"] == 0 and row["checks"] >= row["samples"] >= 2
         assert 0 < row["latency_p50_us"] <= row["latency_p99_us"]
     ours = results["contention"][0]
-    assert (ours["slots"], ours["slot_wait_ns"], ours["wrong"]) == (4, 0, 0)
+    assert (ours["slots_at_rest"], ours["slot_wait_ns"], ours["wrong"]) == (2, 0, 0)
+    assert [(row["model"], row["wrong"]) for row in results["pulls"]] == [("policy", 0)]
     assert run.stdout == (tmp_path / "results.md").read_bytes()
     assert b"NOT MEASURED" not in run.stdout
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
@@ -53,6 +55,13 @@ def test_one_faster_peer_misses_the_target_but_the_limit_does_not(ratio, verdict
     line = tables.speed_verdict(rows, copies=True)
     assert line.startswith(verdict) and f"Gloo {ratio}" in line
     assert tables.speed_verdict(rows, copies=False).startswith("NOT MEASURED")
+
+
+@pytest.mark.parametrize(("ratio", "verdict"), [(0.019, "MET"), (0.021, "MISSED")])
+def test_a_pull_of_gpt2_without_a_copy_has_its_own_target(ratio, verdict):
+    row = {"model": "gpt2", "pull": {"ratio": ratio}, "with_forward": {"ratio": 1.01}}
+    lines = [line.partition(":")[0] for line in tables.pull_verdicts([row])]
+    assert lines == ["MET", verdict, "MISSED"]
 
 
 @pytest.mark.heavy

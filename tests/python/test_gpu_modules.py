@@ -204,3 +204,15 @@ def test_the_actor_computes_what_the_learner_trained(name, gpu, copy):
             optimizer.step()
             assert pub.publish() == sub.wait() == sub.pull()
             torch.testing.assert_close(actor(inputs), learner(inputs))
+
+
+def test_zero_copy_on_a_single_slot_copies_so_that_the_learner_goes_on(name, gpu):
+    actor = policy(1).to(gpu.device)
+    with (
+        Publisher(name, policy(0), memory=gpu.device, slots=1) as pub,
+        Subscriber(name, actor, copy=False) as sub,
+    ):
+        for seed in 2, 3, 4:
+            sub.wait(pub.publish(policy(seed), timeout=30) - 1)
+            sub.pull()
+            assert_same(actor, policy(seed))

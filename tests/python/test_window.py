@@ -263,3 +263,18 @@ def test_a_forked_child_pulls_into_the_window_that_it_inherited(name):
                 sub.pull()
                 assert_same(actor, policy(seed))
             assert child.step() == policy(4)[0].bias.tolist()
+
+
+def test_a_window_shows_the_host_mirror(name, gpu_for_slots):
+    actor, seen = policy(1), set()
+    with (
+        Publisher(name, policy(0), memory=gpu_for_slots) as pub,
+        Subscriber(name, actor, copy=False) as sub,
+    ):
+        for seed in range(2, 8):
+            sub.wait(pub.publish(policy(seed)) - 1)
+            sub.pull()
+            assert_same(actor, policy(seed))
+            seen.add(tuple(addresses(actor)))
+        assert sub.transport.route == "host-mirror"
+        assert len(seen) == 1 and is_shared(actor[0].weight)
