@@ -56,21 +56,20 @@ static uint64_t read_place(const mark *kept) {
     return digest;
 }
 
-static PyObject *ledger_holds(PyObject *object, PyObject *Py_UNUSED(none)) {
-    const ledger_object *self = (ledger_object *)object;
+static PyObject *compare(const ledger_object *self, bool reads_counters) {
     for (const mark *kept = self->marks; kept < self->marks + self->count; kept++)
-        if ((kept->version != UNCOUNTED && read_version(kept) != kept->version) ||
+        if ((reads_counters && kept->version != UNCOUNTED && read_version(kept) != kept->version) ||
             (kept->place != 0 && read_place(kept) != kept->place))
             return wcpy_forgive() ? Py_NewRef(Py_False) : NULL;
     Py_RETURN_TRUE;
 }
 
-static PyObject *ledger_holds_places(PyObject *object, PyObject *Py_UNUSED(none)) {
-    const ledger_object *self = (ledger_object *)object;
-    for (const mark *kept = self->marks; kept < self->marks + self->count; kept++)
-        if (kept->place != 0 && read_place(kept) != kept->place)
-            return wcpy_forgive() ? Py_NewRef(Py_False) : NULL;
-    Py_RETURN_TRUE;
+static PyObject *ledger_holds(PyObject *self, PyObject *Py_UNUSED(none)) {
+    return compare((ledger_object *)self, true);
+}
+
+static PyObject *ledger_holds_places(PyObject *self, PyObject *Py_UNUSED(none)) {
+    return compare((ledger_object *)self, false);
 }
 
 /* Accounts for one pull. Each adds the same, so the counters are read only after the first. */

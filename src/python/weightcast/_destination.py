@@ -61,11 +61,14 @@ class Destination:
         self._lock = threading.RLock()
 
     def _valid_record(self) -> _Record | None:
-        """The record, unless a tensor or a storage has been replaced."""
+        """The record, unless a storage has gone or the binding has seen a tensor replaced."""
         record = self._record
-        return record if record and self._bound.own() is record.own and not record.freed else None
+        return (
+            record if record and self._bound.last_own is record.own and not record.freed else None
+        )
 
     def _is_intact(self) -> bool:
+        self._bound.own()
         return (record := self._valid_record()) is not None and record.ledger.holds()
 
     def pull(self, handle: _native.Subscriber, version: int | None) -> int:

@@ -273,6 +273,7 @@ class WritableBinding(Binding):
 
     Attributes:
         is_direct: Whether to write `tensors` is all there is to it. If not, they need `fill`.
+        last_own: What `own` gave last, or would give straight after `current`.
     """
 
     _rules = (*_modules.RULES, "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
@@ -288,7 +289,7 @@ class WritableBinding(Binding):
         The same object for as long as none is replaced."""
         if self._leaves.containers is None or not self._parts.holds():
             self._look_again(self._parts)
-        return self._own_values
+        return self.last_own
 
     def _adopt(self, found: _Found, survey: _Survey) -> None:
         survey.require_writable()
@@ -309,5 +310,5 @@ class WritableBinding(Binding):
             self.tensors = found.tensors(self._names, self._copies and is_direct)
             self._found, self.is_buffer, self.is_direct = found, found.is_buffer, is_direct
         if self._own is None or not own.has_tensors_of(self._own):
-            self._own, self._own_values = own, (*own.values, *own.wrappers)
+            self._own, self.last_own = own, (*own.values, *own.wrappers)
         self._parts = survey.watch(_modules.PARTS, own)
