@@ -86,3 +86,9 @@ def test_the_benchmark_of_weights_times_quarters():
         "a quarter by rows",
         "a quarter by columns",
     ]
+
+
+@pytest.mark.heavy
+def test_the_benchmark_of_trees_gives_three_verdicts():
+    command = [sys.executable, COMPARE.with_name("trees.py"), "--model", "policy", "--rounds", "1"]
+    assert subprocess.check_output(command, text=True).count("(at most ") == 3

@@ -21,7 +21,7 @@ def agent(seed, device="cpu"):
     return {
         "nets": [policy(seed).to(device), (policy(seed + 1).to(device), None)],
         "stats": Moments(np.full(3, seed / 3), torch.tensor(seed)),
-        7: collections.OrderedDict(scale=torch.full((2,), seed / 7, device=device)),
+        7: collections.OrderedDict(scale=torch.full((2,), seed / 7).to(device)),
     }
 
 
@@ -48,7 +48,7 @@ def test_a_tree_arrives_under_dotted_names(name, place):
             lambda: None,
             lambda: learner["nets"].__setitem__(0, policy(8).to(place.device)),
             lambda: actor["nets"].__setitem__(1, (policy(9).to(place.device), None)),
-            lambda: learner[7].update(scale=torch.ones(2, device=place.device)),
+            lambda: learner[7].update(scale=torch.ones(2).to(place.device)),
         ):
             change()
             pub.publish()
@@ -146,6 +146,7 @@ def test_a_function_follows_arrays_that_are_rebound_on_both_ends(name):
             assert (ours.mean.tolist(), ours.var.tolist()) == ([2, 2], [3, 3])
 
 
+@pytest.mark.heavy  # an optimizer imports torch._dynamo, which takes seconds
 def test_an_optimizers_tensors_travel(name):
     def trained(seed):
         model = policy(seed)

@@ -37,9 +37,12 @@ class _Node(NamedTuple):
     build: Callable[[list[Any]], Any]
 
 
-@functools.lru_cache(256)
-def _is_tensor_type(kind: Any) -> bool:
+def _is_leaf_by_type(kind: type) -> bool:
+    """JAX's random keys have a `__dlpack__` that always fails."""
     return kind is TensorInfo or (hasattr(kind, "__dlpack__") and kind.__name__ != "PRNGKeyArray")
+
+
+_is_tensor_type: Callable[[type], bool] = functools.lru_cache(256)(_is_leaf_by_type)
 
 
 def _is_a(value: object, module: str, *kinds: str) -> bool:
@@ -147,7 +150,7 @@ class Leaves:
         self.are_rebound = self._may_clash = False
         self._nodes: list[_Node | None] | None = [] if to_rebuild else None
         self._parents: dict[int, None] = {}
-        if type(weights) is dict and not to_rebuild and _is_flat(weights):
+        if type(weights) in (dict, OrderedDict) and not to_rebuild and _is_flat(weights):
             self.names, self.values = list(weights), list(weights.values())
             self.containers.append(weights)
             return
