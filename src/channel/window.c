@@ -12,7 +12,7 @@
 static_assert(WC_PANE_BAYS == WCAST_MAX_SLOTS, "a bay for each slot");
 
 typedef struct wc_window {
-    wcast_window public;
+    wcast_window face; /* what the caller sees */
     wc_pane pane;
     wc_layout layout;           /* the channel's at the open, which fixes the addresses */
     const wcast_snapshot *held; /* what pins the slot behind the pane, if one is */
@@ -29,13 +29,13 @@ static void hold(wc_window *window, const wcast_snapshot *snapshot) {
         wc_snapshot_retain(snapshot);
     wcast_snapshot_release(window->held, NULL);
     window->held = snapshot;
-    window->public.is_shared = snapshot != NULL;
+    window->face.is_shared = snapshot != NULL;
 }
 
 static void copy_tensors(char *memory, void *context) {
     const wc_window *window = context;
-    for (size_t i = 0; i < window->public.count; i++) {
-        const wcast_tensor *tensor = &window->public.tensors[i];
+    for (size_t i = 0; i < window->face.count; i++) {
+        const wcast_tensor *tensor = &window->face.tensors[i];
         memcpy(memory + ((char *)tensor->data - window->pane.base), tensor->data,
                wcast_tensor_size(tensor));
     }
@@ -82,21 +82,21 @@ static wcast_status describe(wc_window *window, const char *const *names, size_t
     wcast_tensor *tensors = calloc((names ? count : layout->count) + 1, sizeof *tensors);
     if (!tensors)
         return wc_fail_memory();
-    window->public = (wcast_window){
+    window->face = (wcast_window){
         .tensors = tensors, .data = window->pane.base, .size_bytes = layout->size_bytes};
     if (!names)
         count = wc_layout_describe(layout, window->prefix, window->pane.base, WCAST_HOST, tensors);
     for (size_t i = 0; names && i < count; i++) {
         WC_REQUIRE(names[i]);
         uint32_t index = wc_layout_find(layout, window->prefix, names[i]);
-        if (index == WC_NO_TENSOR)
+        if (index >= layout->count)
             return wc_fail(WCAST_ERR_MISMATCH, "nothing is stored under \"%.200s\"%s", names[i],
                            wc_layout_nearest(layout, window->prefix, names[i]).text);
         tensors[i] = layout->tensors[index];
         tensors[i].name += strlen(window->prefix);
         tensors[i].data = window->pane.base + layout->places[index].offset;
     }
-    window->public.count = count;
+    window->face.count = count;
     return WCAST_OK;
 }
 
@@ -107,7 +107,7 @@ static wcast_status build(wc_window *window, const wc_layout *layout, const char
     WC_TRY(describe(window, names, count));
     wc_copier trial = wc_copier_for(layout, window->prefix, WC_OUT_OF_SLOT); /* refuses repeats */
     wcast_status status =
-        wc_bind_regions(&trial.binding, window->public.tensors, NULL, window->public.count);
+        wc_bind_regions(&trial.binding, window->face.tensors, NULL, window->face.count);
     wc_copier_close(&trial);
     return status;
 }
@@ -116,7 +116,7 @@ static void destroy(wc_window *window) {
     wc_pane_close(&window->pane);
     hold(window, NULL);
     wc_layout_free(&window->layout);
-    free((void *)window->public.tensors);
+    free((void *)window->face.tensors);
     free(window);
 }
 
@@ -145,7 +145,7 @@ static wcast_status open_window(wcast_subscriber *subscriber, const char *const 
     window->next = windows;
     windows = window;
     pthread_mutex_unlock(&mutex);
-    *out = &window->public;
+    *out = &window->face;
     return WCAST_OK;
 }
 
@@ -155,8 +155,8 @@ wcast_status wcast_window_open(wcast_subscriber *subscriber, const char *const *
 }
 
 static bool lies_alike(const wc_window *window, const wc_layout *layout) {
-    for (size_t i = 0; i < window->public.count; i++) {
-        const wcast_tensor *own = &window->public.tensors[i];
+    for (size_t i = 0; i < window->face.count; i++) {
+        const wcast_tensor *own = &window->face.tensors[i];
         uint32_t index = wc_layout_find(layout, window->prefix, own->name);
         if (index == WC_NO_TENSOR || own->dtype != layout->tensors[index].dtype ||
             !wc_tensor_same_shape(own, &layout->tensors[index]) ||
@@ -180,8 +180,9 @@ static wcast_status share(wc_window *window, const wcast_snapshot *snapshot) {
     if (snapshot != window->held)
         WC_TRY(wc_pane_show(pane, arena->slots[slot].base, arena->slots[slot].id, slot));
     hold(window, snapshot);
-    window->public.is_writable = false;
-    for (uint32_t bay = 0; bay < WC_PANE_BAYS; bay++) /* of slots given back, or an old arena's */
+    window->face.is_writable = false;
+    /* Bays of slots that have been given back, or of an earlier arena, would keep their memory. */
+    for (uint32_t bay = 0; bay < WC_PANE_BAYS; bay++)
         if (pane->bays[bay].id && pane->bays[bay].id != atomic_load(&arena->header->offers[bay].id))
             wc_pane_close_bay(pane, bay);
     return WCAST_OK;
@@ -189,19 +190,19 @@ static wcast_status share(wc_window *window, const wcast_snapshot *snapshot) {
 
 /* The copier makes its checks before it writes, and after them nothing fails on the host. */
 static wcast_status copy_in(wc_window *window, wc_copier *copier, wc_memory *slot) {
-    wcast_window *public = &window->public;
-    WC_TRY(wc_bind_regions(&copier->binding, public->tensors, NULL, public->count));
+    wcast_window *face = &window->face;
+    WC_TRY(wc_bind_regions(&copier->binding, face->tensors, NULL, face->count));
     WC_TRY(make_private(window));
     WC_TRY(wc_pane_protect(&window->pane, PROT_READ | PROT_WRITE));
     wcast_status status = wc_copier_run(copier, &(wc_transfer){.memory = slot});
-    if (status == WCAST_OK || !public->is_writable)
-    public->is_writable = wc_pane_protect(&window->pane, PROT_READ) != WCAST_OK;
+    if (status == WCAST_OK || !face->is_writable)
+        face->is_writable = wc_pane_protect(&window->pane, PROT_READ) != WCAST_OK;
     return status;
 }
 
 static wcast_status copy(wc_window *window, const wcast_snapshot *snapshot) {
-    if (!window->held && !window->public.is_writable &&
-        wc_same_version(&window->public.version, &snapshot->version))
+    if (!window->held && !window->face.is_writable &&
+        wc_same_version(&window->face.version, &snapshot->version))
         return WCAST_OK;
     wc_arena *arena = wc_snapshot_arena(snapshot);
     WC_TRY(wc_layout_match(&window->layout, &arena->layout));
@@ -221,7 +222,7 @@ static wcast_status show(wc_window *window, const wcast_snapshot *snapshot) {
     bool shares = can_share(window, arena, wc_snapshot_slot(snapshot));
     wcast_status status = (shares ? share : copy)(window, snapshot);
     if (status == WCAST_OK)
-        window->public.version = snapshot->version;
+        window->face.version = snapshot->version;
     pthread_mutex_unlock(&mutex);
     return status;
 }
@@ -233,20 +234,20 @@ wcast_status wcast_window_show(const wcast_window *window, const wcast_snapshot 
     return wc_about(show((wc_window *)window, snapshot), "channel", name);
 }
 
-wcast_status wcast_window_detach(const wcast_window *public) {
-    WC_REQUIRE(public);
-    wc_window *window = (wc_window *)public;
+wcast_status wcast_window_detach(const wcast_window *face) {
+    WC_REQUIRE(face);
+    wc_window *window = (wc_window *)face;
     pthread_mutex_lock(&mutex);
     wcast_status status = make_private(window);
     if (status == WCAST_OK)
         status = wc_pane_protect(&window->pane, PROT_READ | PROT_WRITE);
-    window->public.is_writable |= status == WCAST_OK;
+    window->face.is_writable |= status == WCAST_OK;
     pthread_mutex_unlock(&mutex);
     return status;
 }
 
-void wcast_window_close(const wcast_window *public) {
-    wc_window *window = (wc_window *)public;
+void wcast_window_close(const wcast_window *face) {
+    wc_window *window = (wc_window *)face;
     if (!window)
         return;
     pthread_mutex_lock(&mutex);

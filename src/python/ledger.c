@@ -56,20 +56,36 @@ static uint64_t read_place(const mark *kept) {
     return digest;
 }
 
-static PyObject *compare(const ledger_object *self, bool reads_counters) {
+static bool has_moved(const mark *kept) {
+    return kept->place != 0 && read_place(kept) != kept->place;
+}
+
+static PyObject *ledger_holds(PyObject *object, PyObject *Py_UNUSED(none)) {
+    const ledger_object *self = (ledger_object *)object;
     for (const mark *kept = self->marks; kept < self->marks + self->count; kept++)
-        if ((reads_counters && kept->version != UNCOUNTED && read_version(kept) != kept->version) ||
-            (kept->place != 0 && read_place(kept) != kept->place))
+        if ((kept->version != UNCOUNTED && read_version(kept) != kept->version) || has_moved(kept))
             return wcpy_forgive() ? Py_NewRef(Py_False) : NULL;
     Py_RETURN_TRUE;
 }
 
-static PyObject *ledger_holds(PyObject *self, PyObject *Py_UNUSED(none)) {
-    return compare((ledger_object *)self, true);
-}
-
-static PyObject *ledger_holds_places(PyObject *self, PyObject *Py_UNUSED(none)) {
-    return compare((ledger_object *)self, false);
+/* Compares places alone. After each batch that holds it calls `visit` with a tuple of those
+ * tensors, which are then still in the cache. */
+static PyObject *ledger_holds_places(PyObject *object, PyObject *visit) {
+    enum { BATCH = 256 };
+    const ledger_object *self = (ledger_object *)object;
+    for (size_t first = 0; first < self->count; first += BATCH) {
+        size_t end = self->count - first < BATCH ? self->count : first + BATCH;
+        for (size_t i = first; i < end; i++)
+            if (has_moved(&self->marks[i]))
+                return wcpy_forgive() ? Py_NewRef(Py_False) : NULL;
+        PyObject *batch = PyTuple_GetSlice(self->tensors, (Py_ssize_t)first, (Py_ssize_t)end);
+        PyObject *result = batch ? PyObject_CallFunctionObjArgs(visit, batch, NULL) : NULL;
+        Py_XDECREF(batch);
+        if (!result)
+            return NULL;
+        Py_DECREF(result);
+    }
+    Py_RETURN_TRUE;
 }
 
 /* Accounts for one pull. Each adds the same, so the counters are read only after the first. */
@@ -140,7 +156,7 @@ static void ledger_dealloc(PyObject *object) {
 
 static PyMethodDef methods[] = {
     {"holds", ledger_holds, METH_NOARGS, NULL},
-    {"holds_places", ledger_holds_places, METH_NOARGS, NULL},
+    {"holds_places", ledger_holds_places, METH_O, NULL},
     {"advance", ledger_advance, METH_NOARGS, NULL},
     {0},
 };

@@ -142,12 +142,10 @@ class Destination:
     ) -> bool:
         """Puts another slot behind the window, if the parameters still point there."""
         record = self._valid_record()
-        if not (self._zero_copy and record):
-            return False
-        if not (record.ledger.holds_places() if record.is_settled else record.ledger.holds()):
+        if not (self._zero_copy and record and (record.is_settled or record.ledger.holds())):
             return False
         self._record = None
-        if shown := self._zero_copy.switch(handle, tensors, version):
+        if shown := self._zero_copy.switch(handle, tensors, record.ledger, version):
             record.advance()
             self._held, self._record = (*shown, 0), record
         return shown is not None

@@ -70,7 +70,6 @@ class _Parts(NamedTuple):
     parameters: list[tuple[Any, str]]
     buffers: list[tuple[Any, str]]
     ties: list[tuple[str, str]]  # names that the module has one tensor for
-    written: tuple[Any, ...]  # for `announce_writes`
 
 
 def _sort(tensors: _native.Tensors, pin: _native.Pin, indices: dict[str, int]) -> _Parts:
@@ -91,7 +90,7 @@ def _sort(tensors: _native.Tensors, pin: _native.Pin, indices: dict[str, int]) -
     _require_equal(ties, pin, indices)
     names, values = tuple(name for _, name in buffers), tuple(value for value, _ in buffers)
     _native.Tensors(names, values, None, True).device()  # refuses the unwritable
-    return _Parts(parameters, buffers, ties, (*tensors.values, *tensors.wrappers))
+    return _Parts(parameters, buffers, ties)
 
 
 def _copy(pairs: list[tuple[Any, Any]]) -> None:
@@ -128,29 +127,35 @@ class ZeroCopy:
 
     def __init__(self, indices: dict[str, int], device: str) -> None:
         self._indices, self._device = indices, device
-        self._parts = _Parts([], [], [], ())
+        self._parts = _Parts([], [], [])
         self._window: _Window | None = None
         self._shown: _native.Tensors | None = None  # what has been pointed into the window
         self._buffers: list[tuple[Any, Any]] = []  # each with its source in the window
 
     def switch(
-        self, handle: _native.Subscriber, tensors: _native.Tensors, number: int | None
+        self,
+        handle: _native.Subscriber,
+        tensors: _native.Tensors,
+        ledger: _native.Ledger,
+        number: int | None,
     ) -> tuple[int, int, int] | None:
-        """A pull for tensors that lie where the last one left them. None if it takes `pull`."""
+        """A pull for tensors that lie where the ledger has them. None if it takes `pull`."""
         if tensors is not self._shown or self._window is None:
             return None
         pin, version = handle.pin(number)
         if not pin.is_on_host:
             return None
         _require_equal(self._parts.ties, pin, self._indices)
-        try:
-            self._window.native.show(pin)
-        except MismatchError:
+        torch = loaded_torch()
+        if not ledger.holds_places(torch.autograd.graph.increment_version):
             return None
         try:
+            self._window.native.show(pin)
             _copy(self._buffers)
+        except MismatchError:
+            return None
         finally:
-            announce_writes(self._parts.written)
+            torch.clear_autocast_cache()
         handle.held = version
         return version[:3]
 
@@ -167,7 +172,7 @@ class ZeroCopy:
         if self._device != "cpu" if pin.is_on_host else pin.is_only_slot:
             self.give_back(loaded_torch().empty_like)  # their values may have gone with the learner
             return None
-        parts = self._parts = _sort(tensors, pin, self._indices)
+        self._parts = _sort(tensors, pin, self._indices)
         try:
             if pin.is_on_host:
                 self._point_into_window(handle, pin)
@@ -175,7 +180,7 @@ class ZeroCopy:
             else:
                 self._point_into_slot(pin)
         finally:
-            announce_writes(parts.written)
+            announce_writes((*tensors.values, *tensors.wrappers))
         handle.held = version
         return version[:3]
 
@@ -198,7 +203,7 @@ class ZeroCopy:
         return self._window
 
     def _point_into_window(self, handle: _native.Subscriber, pin: _native.Pin) -> None:
-        parameters, buffers, ties, _ = self._parts
+        parameters, buffers, ties = self._parts
         self._shown = None
         names = {name for _, name in (*parameters, *buffers)}.union(*ties)
         window = self._show(handle, pin, tuple(sorted(names)))
@@ -225,4 +230,4 @@ class ZeroCopy:
             if is_twin or _native.is_pinned(address) or not parameter.numel():
                 lent.append((parameter, parameter.data))
         _set_data(lent, make or loaded_torch().clone)
-        self._parts = _Parts([], [], [], ())
+        self._parts = _Parts([], [], [])
