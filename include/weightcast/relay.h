@@ -93,9 +93,9 @@ WCAST_API wcast_status wcast_relay_connect(wcast_relay *relay, const wcast_link 
 WCAST_API wcast_status wcast_relay_connect_nccl(wcast_relay *relay,
                                                 const wcast_nccl_options *options);
 
-/* Collective: forwards the newest and kept versions that are new, and stores the last one that has reached
- * this rank, or all zeros, in *version unless that is NULL. With `wait`, a step that finds nothing
- * new may take a tenth of a second, so that a loop does not spin.
+/* Collective: forwards the newest and kept versions that are new, and stores the last one that has
+ * reached this rank, or all zeros, in *version unless that is NULL. With `wait`, a step that finds
+ * nothing new may take a tenth of a second, so that a loop does not spin.
  *
  * WCAST_ERR_TIMEOUT means that readers pin every slot of some mirror, and the ranks may step again.
  * Any other failure closes the link, and is WCAST_ERR_PEER_LOST on the ranks that were not its

@@ -54,8 +54,8 @@ typedef struct wcast_pull_options {
 
 typedef struct wcast_follow_options {
     size_t size;
-    int64_t timeout_ns; /* for a successor to a lost learner, or for a first learner */
-    bool wait;          /* sleep until there is a version other than the one held */
+    int64_t timeout_ns;  /* for a successor to a lost learner, or for a first learner */
+    bool wait;           /* sleep until there is a version other than the one held */
     int64_t patience_ns; /* after this long, give WCAST_ERR_TIMEOUT; the next call carries on */
 } wcast_follow_options;
 #define WCAST_FOLLOW_OPTIONS_INIT                                                                  \

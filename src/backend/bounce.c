@@ -1,10 +1,10 @@
-/* Cuts a plan's runs into pieces that each lie in one pane, and moves them pane by pane. */
+/* Cuts a plan's runs into pieces that each lie in one sector, and moves them sector by sector. */
 #include "backend/bounce.h"
 
 #include <stdlib.h>
 
-/* A pane begins at a multiple of this, so that the buffer is aligned as the slot is. */
-enum { PANE_ALIGNMENT = 256 };
+/* A sector begins at a multiple of this, so that the buffer is aligned as the slot is. */
+enum { SECTOR_ALIGNMENT = 256 };
 
 /* Tensors are aligned to at least this in a slot, so a smaller gap between whole ones is unused. */
 enum { TENSOR_ALIGNMENT = 64 };
@@ -18,7 +18,7 @@ typedef struct passage {
     uintptr_t buffer_for_tensors, buffer_for_slot; /* as each side's kernels reach it */
     bool into_slot;
     bool may_bridge_gaps;   /* what lies between neighbouring pieces is nobody else's to write */
-    uint64_t pane;          /* the offset in the slot that the buffer stands for */
+    uint64_t sector;        /* the offset in the slot that the buffer stands for */
     uint64_t averages_skew; /* of the pieces gathered so far */
 } passage;
 
@@ -81,19 +81,19 @@ static wcast_status add_slot_leg(const passage *way, const wc_run *piece, const 
     return add_to_leg(&bounce->slot_leg, run, NULL, bounce->at_slot.device != WCAST_HOST);
 }
 
-/* Moves the pieces gathered so far. The bases lie before the buffer by the pane's offset. */
-static wcast_status move_pane(const passage *way) {
+/* Moves the pieces gathered so far. The bases lie before the buffer by the sector's offset. */
+static wcast_status move_sector(const passage *way) {
     wc_bounce *bounce = way->bounce;
     if (wc_plan_is_empty(&bounce->tensor_leg.plan))
         return WCAST_OK;
-    uintptr_t slot = (uintptr_t)way->slot, buffer = (uintptr_t)bounce->buffer - way->pane;
+    uintptr_t slot = (uintptr_t)way->slot, buffer = (uintptr_t)bounce->buffer - way->sector;
     wc_task for_tensors = *way->task;
     for_tensors.plan = &bounce->tensor_leg.plan;
-    for_tensors.bases = wc_bases_at(way->buffer_for_tensors - way->pane, 0);
+    for_tensors.bases = wc_bases_at(way->buffer_for_tensors - way->sector, 0);
     for_tensors.averages_skew = way->averages_skew;
     for_tensors.engine_bases = wc_bases_at(buffer, 0);
     wc_task for_slot = {.plan = &bounce->slot_leg.plan,
-                        .bases = wc_bases_at(slot, way->buffer_for_slot - way->pane),
+                        .bases = wc_bases_at(slot, way->buffer_for_slot - way->sector),
                         .engine_bases = wc_bases_at(slot, buffer),
                         .stream = WC_OWN_STREAM};
     if (way->into_slot)
@@ -106,15 +106,15 @@ static wcast_status move_pane(const passage *way) {
     return WCAST_OK;
 }
 
-/* Gives how many elements the pane has room for from the piece's first, moving it on if none. */
+/* Gives how many elements the sector has room for from the piece's first, moving it on if none. */
 static wcast_status make_room(passage *way, const wc_run *piece, uint64_t *room) {
     uint64_t offset = slot_offset(way, piece), size_bytes = way->bounce->size_bytes;
-    if (wc_plan_is_empty(&way->bounce->tensor_leg.plan) || offset < way->pane ||
-        offset >= way->pane + size_bytes) {
-        WC_TRY(move_pane(way));
-        way->pane = offset / PANE_ALIGNMENT * PANE_ALIGNMENT;
+    if (wc_plan_is_empty(&way->bounce->tensor_leg.plan) || offset < way->sector ||
+        offset >= way->sector + size_bytes) {
+        WC_TRY(move_sector(way));
+        way->sector = offset / SECTOR_ALIGNMENT * SECTOR_ALIGNMENT;
     }
-    *room = (way->pane + size_bytes - offset) / stored_size(way, piece);
+    *room = (way->sector + size_bytes - offset) / stored_size(way, piece);
     return WCAST_OK;
 }
 
@@ -156,7 +156,7 @@ static uint64_t cut_box(const wc_walk *whole, const int64_t *strides, const int6
 static wcast_status set_skew(passage *way, const wc_run *run, uint64_t first) {
     uint64_t skew = way->task->averager ? wc_averager_skew(way->task->averager, run, first) : 0;
     if (skew != way->averages_skew)
-        WC_TRY(move_pane(way));
+        WC_TRY(move_sector(way));
     way->averages_skew = skew;
     return WCAST_OK;
 }
@@ -226,10 +226,10 @@ wcast_status wc_bounce_run(wc_bounce *bounce, const wc_executor *executor, const
     wc_plan_clear(&bounce->slot_leg.plan);
     for (size_t i = 0; i < plan->run_count; i++) {
         if (i >= plan->together) /* it overwrites some of what comes before it */
-            WC_TRY(move_pane(&way));
+            WC_TRY(move_sector(&way));
         WC_TRY(add_run(&way, &plan->runs.at[i]));
     }
-    return move_pane(&way);
+    return move_sector(&way);
 }
 
 static void free_leg(wc_leg *leg) {

@@ -9,24 +9,24 @@
 
 #include <stdlib.h>
 
-/* What a device does in one transfer. */
-typedef enum role {
+/* How a device gets at the slot in one transfer. */
+typedef enum access_kind {
     IDLE,
     DIRECT, /* it reaches the slot; a GPU only queues its work */
     BOUNCED
-} role;
+} access_kind;
 
 /* One device's executor, and its share of the latest transfer. */
 typedef struct wc_share {
     wc_executor executor;
     wc_plan plan;
-    role role;
+    access_kind access;
     wc_bases bases;
     void *stream;
 } wc_share;
 
 static bool is_queued(const wc_share *share) {
-    return share->role == DIRECT && share->executor.device != WCAST_HOST;
+    return share->access == DIRECT && share->executor.device != WCAST_HOST;
 }
 
 static wc_share *end_of_shares(const wc_copier *copier) {
@@ -90,7 +90,7 @@ static wc_share *find_share(const wc_copier *copier, wcast_device device) {
 
 static void dismiss_all(wc_copier *copier) {
     for (wc_share *share = copier->shares.at; share != end_of_shares(copier); share++)
-        share->role = IDLE;
+        share->access = IDLE;
 }
 
 /* The result is valid until the next call. */
@@ -112,7 +112,7 @@ static wcast_status enlist(wc_copier *copier, const wc_transfer *transfer, wcast
     WC_TRY(share_of(copier, device, &share));
     char *memory = wc_memory_reach(transfer->memory, device);
     char *previous = transfer->previous ? wc_memory_reach(transfer->previous, device) : NULL;
-    share->role = memory && (previous || !transfer->previous) ? DIRECT : BOUNCED;
+    share->access = memory && (previous || !transfer->previous) ? DIRECT : BOUNCED;
     share->bases = wc_bases_at((uintptr_t)memory + transfer->offset, (uintptr_t)previous);
     share->stream = stream;
     return WCAST_OK;
@@ -184,7 +184,7 @@ static wcast_status make_plans(wc_copier *copier, const wc_transfer *transfer,
                                .carries = share == carrier,
                                .uses_engine = is_queued(share) && !transfer->averager &&
                                               transfer->memory->device == WCAST_HOST};
-        if (share->role != IDLE)
+        if (share->access != IDLE)
             WC_TRY(wc_plan_update(&share->plan, &copier->binding, scope, transfer->selection));
     }
     return WCAST_OK;
@@ -248,10 +248,10 @@ static wcast_status queue_shares(wc_copier *copier, const wc_transfer *transfer,
 
 static wcast_status run_here(wc_copier *copier, const wc_transfer *transfer, wcast_device device) {
     const wc_share *share = find_share(copier, device);
-    if (!share || share->role == IDLE || is_queued(share))
+    if (!share || share->access == IDLE || is_queued(share))
         return WCAST_OK;
     wc_task task = task_of(share, transfer);
-    if (share->role == DIRECT)
+    if (share->access == DIRECT)
         return wc_executor_start(&share->executor, &task, (wc_completion){0});
     return wc_bounce_run(&copier->bounce, &share->executor, &task, &copier->binding,
                          transfer->memory, transfer->offset);
@@ -281,7 +281,7 @@ static wc_join *begin_join(wc_copier *copier, wc_completion completion, bool *ca
     unsigned queued = 0;
     for (const wc_share *share = copier->shares.at; share != end_of_shares(copier); share++) {
         queued += is_queued(share);
-        *caller_has_part |= share->role != IDLE && !is_queued(share);
+        *caller_has_part |= share->access != IDLE && !is_queued(share);
     }
     *caller_has_part |= queued == 0;
     wc_join *join = &copier->joins[copier->next_join];
@@ -324,7 +324,7 @@ wcast_status wc_copier_after(wc_copier *copier, wcast_device device, void *strea
     wc_wait wait = wc_wait_firmly();
     dismiss_all(copier);
     WC_TRY(share_of(copier, device, &share));
-    share->role = DIRECT;
+    share->access = DIRECT;
     WC_TRY(drain(copier, true, &wait));
     static const wc_plan nothing;
     return wc_executor_start(&share->executor, &(wc_task){.plan = &nothing, .stream = stream},

@@ -1,17 +1,17 @@
-/* Reads a box row by row, and a GPU's memory through a window on the host. */
+/* Reads a box row by row, and a GPU's memory through a buffer on the host. */
 #include "backend/digest.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { WINDOW_BYTES = 1 << 20, LANES = 8 };
+enum { BUFFER_BYTES = 1 << 20, LANES = 8 };
 
 typedef struct reader {
     const wc_memory *memory;
     const char *tensor;
     uint64_t size_bytes;
-    char *window;          /* NULL for host memory */
-    uint64_t begin, end;   /* the bytes of the tensor that the window shows */
+    char *buffer;          /* NULL for host memory */
+    uint64_t begin, end;   /* the bytes of the tensor that the buffer holds */
     uint64_t lanes[LANES]; /* several, so that one multiplication need not wait for another */
 } reader;
 
@@ -29,19 +29,19 @@ static void mix_bytes(uint64_t *lanes, const char *bytes, size_t length) {
 }
 
 static wcast_status mix_row(reader *from, uint64_t at, uint64_t end) {
-    if (!from->window) {
+    if (!from->buffer) {
         mix_bytes(from->lanes, from->tensor + at, end - at);
         return WCAST_OK;
     }
     for (uint64_t stop; at < end; at = stop) {
         if (at >= from->end) {
             from->begin = at;
-            from->end = at + WINDOW_BYTES < from->size_bytes ? at + WINDOW_BYTES : from->size_bytes;
-            WC_TRY(from->memory->gpu->copy(from->memory->device, from->window, from->tensor + at,
+            from->end = at + BUFFER_BYTES < from->size_bytes ? at + BUFFER_BYTES : from->size_bytes;
+            WC_TRY(from->memory->gpu->copy(from->memory->device, from->buffer, from->tensor + at,
                                            from->end - at));
         }
         stop = end < from->end ? end : from->end;
-        mix_bytes(from->lanes, from->window + (at - from->begin), stop - at);
+        mix_bytes(from->lanes, from->buffer + (at - from->begin), stop - at);
     }
     return WCAST_OK;
 }
@@ -64,10 +64,10 @@ static wcast_status mix_box(reader *from, const wcast_tensor *stored, const wc_b
 wcast_status wc_digest(const wc_memory *memory, uint64_t offset, const wcast_tensor *stored,
                        const wc_box *box, uint64_t *digest) {
     reader from = {memory, memory->base + offset, wcast_tensor_size(stored), NULL, 0, 0, {0}};
-    if (memory->device != WCAST_HOST && !(from.window = malloc(WINDOW_BYTES)))
+    if (memory->device != WCAST_HOST && !(from.buffer = malloc(BUFFER_BYTES)))
         return wc_fail_memory();
     wcast_status status = mix_box(&from, stored, box);
-    free(from.window);
+    free(from.buffer);
     *digest = 0;
     for (int i = 0; i < LANES; i++)
         *digest = wc_mix(*digest, from.lanes[i]);

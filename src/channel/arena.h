@@ -1,5 +1,5 @@
-/* One process's view of a channel's arena: its layout, and its slots with their labels and stamps.
- * arena.c makes and maps it, and versions.c reads what the slots hold. */
+/* One process's view of a channel's arena: its layout, and its slots with their imprints and
+ * stamps. arena.c makes and maps it, and versions.c reads what the slots hold. */
 #ifndef WC_CHANNEL_ARENA_H
 #define WC_CHANNEL_ARENA_H
 
@@ -84,7 +84,7 @@ static inline bool wc_arena_is_orphaned(const wc_arena *arena) {
 }
 
 /* What a slot holds. To be relied on only while it is the head, kept or pinned. */
-wcast_version wc_arena_label(const wc_arena *arena, uint32_t slot);
+wcast_version wc_arena_imprint(const wc_arena *arena, uint32_t slot);
 
 /* What the head holds, or all zeros, without a pin. Check afterwards that the arena is current. */
 wcast_version wc_arena_newest(const wc_arena *arena);

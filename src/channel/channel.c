@@ -1,4 +1,4 @@
-/* Joining a channel, with a role, and pins. */
+/* Joining a channel, with a duty, and pins. */
 #include "channel/channel.h"
 
 #include <stdlib.h>
@@ -6,13 +6,13 @@
 
 const wc_kind wc_channel_kind = {"channel", sizeof(wc_control)};
 
-static wcast_status join(const wc_path *path, uint32_t role, bool create, wc_wait *wait,
+static wcast_status join(const wc_path *path, uint32_t duty, bool create, wc_wait *wait,
                          wc_channel **out) {
     wc_channel *channel = calloc(1, sizeof *channel);
     if (!channel)
         return wc_fail_memory();
     wcast_status status = (create ? wc_segment_create : wc_segment_open)(
-        &channel->segment, path, &wc_channel_kind, role, wait);
+        &channel->segment, path, &wc_channel_kind, duty, wait);
     if (status != WCAST_OK) {
         free(channel);
         return status;
@@ -28,12 +28,12 @@ static wcast_status join(const wc_path *path, uint32_t role, bool create, wc_wai
 }
 
 wcast_status wc_channel_create(const wc_path *path, wc_wait *wait, wc_channel **channel) {
-    return join(path, WC_ROLE_PUBLISHER, true, wait, channel);
+    return join(path, WC_DUTY_PUBLISHER, true, wait, channel);
 }
 
-wcast_status wc_channel_open(const wc_path *path, uint32_t role, wc_wait *wait, wc_channel **out) {
+wcast_status wc_channel_open(const wc_path *path, uint32_t duty, wc_wait *wait, wc_channel **out) {
     wc_channel *channel;
-    WC_TRY(join(path, role, false, wait, &channel));
+    WC_TRY(join(path, duty, false, wait, &channel));
     wcast_status status = WCAST_OK;
     while (status == WCAST_OK && atomic_load(&channel->control->arena) == 0)
         status = wait ? wc_wait_on(wait, &channel->control->published, "it to be created")

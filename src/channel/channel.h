@@ -29,7 +29,7 @@ typedef struct wc_channel {
 wcast_status wc_channel_create(const wc_path *path, wc_wait *wait, wc_channel **channel);
 
 /* Joins a channel that has an arena, waiting for one; with no wait, WCAST_ERR_NOT_FOUND. */
-wcast_status wc_channel_open(const wc_path *path, uint32_t role, wc_wait *wait,
+wcast_status wc_channel_open(const wc_path *path, uint32_t duty, wc_wait *wait,
                              wc_channel **channel);
 
 wc_channel *wc_channel_retain(wc_channel *channel);

@@ -11,8 +11,8 @@
  *       4. mark a slot in none of them; read      d. read the slot
  *          the pins again, and start over if      e. remove the pin
  *          they have it
- *       5. clear its label and fill it
- *       6. label it, and move the head to it
+ *       5. clear its imprint and fill it
+ *       6. imprint it, and move the head to it
  *       7. clear its mark
  *
  * Steps 6 and 7 may run on the completion thread while the next publish is at 1 to 3, so a slot
@@ -20,7 +20,7 @@
  * and is always found in one of them. If 3 misses b, then c sees a head that has left the slot.
  *
  * A reader that wants a version by number pins a slot that need not be the head. At c it reads the
- * slot's mark and then its label: either it sees the mark, or step 4 sees its pin.
+ * slot's mark and then its imprint: either it sees the mark, or step 4 sees its pin.
  *
  * A slot is given back by steps 1 to 4 too, so never under a reader.
  *
@@ -38,7 +38,7 @@
 
 #include <weightcast/subscriber.h>
 
-enum { WC_ROLE_PUBLISHER = 1, WC_ROLE_READER, WC_ROLE_RELAY };
+enum { WC_DUTY_PUBLISHER = 1, WC_DUTY_READER, WC_DUTY_RELAY };
 
 /* A participant's words in the roster. */
 enum {
@@ -118,19 +118,19 @@ typedef struct wc_control {
 static_assert(sizeof(wc_control) == 768 + 32 * WCAST_MAX_PARTICIPANTS, "shared layout");
 
 /* Which version a slot holds. Steady while the slot is the head, kept or pinned. */
-typedef struct wc_label {
+typedef struct wc_imprint {
     _Atomic uint64_t version; /* 0 from its claim on, so that half a write is never trusted */
     _Atomic uint64_t id;
     _Atomic int64_t step;
     _Atomic uint64_t meta_bytes; /* see meta.h */
     _Atomic int64_t used_ns;     /* when it was last claimed or seen in use; in relaxed order */
-} wc_label;
+} wc_imprint;
 
 /* The number comes last, and releases the rest to whoever reads it. */
-static inline void wc_label_write(wc_label *label, wcast_version version) {
-    atomic_store_explicit(&label->step, version.step, memory_order_release);
-    atomic_store_explicit(&label->id, version.channel_id, memory_order_release);
-    atomic_store_explicit(&label->version, version.number, memory_order_release);
+static inline void wc_imprint_write(wc_imprint *imprint, wcast_version version) {
+    atomic_store_explicit(&imprint->step, version.step, memory_order_release);
+    atomic_store_explicit(&imprint->id, version.channel_id, memory_order_release);
+    atomic_store_explicit(&imprint->version, version.number, memory_order_release);
 }
 
 /* What makes an arena's versions, in its owner's own terms. All zeros means plain publishes. */
@@ -166,7 +166,7 @@ typedef struct wc_arena_header {
     _Atomic uint64_t meta_files;               /* one bit for each slot that has one */
     _Atomic uint32_t changing;                 /* 1 + the slot being added or removed, or 0 */
     _Alignas(64) _Atomic uint64_t all_changed; /* a stamp for every tensor at once */
-    wc_label labels[WCAST_MAX_SLOTS];
+    wc_imprint imprints[WCAST_MAX_SLOTS];
     wc_offer offers[WCAST_MAX_SLOTS];
     _Atomic uint64_t stamps[];
 } wc_arena_header;

@@ -16,7 +16,7 @@ static wcast_status catch_newest(wcast_subscriber *subscriber, wc_wait *wait,
     uint32_t slot;
     WC_TRY(wc_arena_pin(arena, 0, wait, &slot));
     if (slot != WC_NO_SLOT) {
-        *version = wc_arena_label(arena, slot);
+        *version = wc_arena_imprint(arena, slot);
         wc_channel_unpin(arena->channel, slot);
     }
     return WCAST_OK;

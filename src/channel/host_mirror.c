@@ -69,8 +69,8 @@ static wcast_status forward(wc_keeper *keeper, uint64_t number, bool or_later, w
     if (slot == WC_NO_SLOT) /* its single slot may take longer to write than the wait allows */
         return or_later && wc_mirror_upcoming(source) ? WCAST_ERR_TIMEOUT : WCAST_OK;
     wcast_kept wanted = list_wanted(source);
-    wcast_status status = wc_mirror_copy(mirror, source, slot,
-                                         wc_kept_has(&wanted, wc_arena_label(source, slot).number));
+    wcast_status status = wc_mirror_copy(
+        mirror, source, slot, wc_kept_has(&wanted, wc_arena_imprint(source, slot).number));
     wc_channel_unpin(source->channel, slot);
     return status;
 }
@@ -105,7 +105,7 @@ static wc_bell *serve(wc_keeper *keeper) {
             give_up(keeper, status);
         return &control->mirror_bell;
     }
-    bool has_readers = wc_roster_any(&mirror->writer.channel->segment, WC_ROLE_READER);
+    bool has_readers = wc_roster_any(&mirror->writer.channel->segment, WC_DUTY_READER);
     wcast_status status = catch_up(keeper, has_readers);
     if (status == WCAST_ERR_TIMEOUT)
         return NULL;
@@ -170,7 +170,7 @@ static wcast_status await_mirror(const wc_arena *source, wc_wait *wait, wc_chann
     for (;;) {
         bool orphaned = wc_arena_is_orphaned(source);
         if (!*mirror && atomic_load(&control->mirrored) == source->shape.serial) {
-            wcast_status status = wc_channel_open(&path, WC_ROLE_READER, NULL, mirror);
+            wcast_status status = wc_channel_open(&path, WC_DUTY_READER, NULL, mirror);
             if (status != WCAST_OK && status != WCAST_ERR_NOT_FOUND)
                 return status;
         }

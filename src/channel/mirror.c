@@ -129,7 +129,7 @@ void wc_mirror_commit(wc_mirror *mirror, wcast_version version, bool keep, const
 
 wcast_status wc_mirror_copy(wc_mirror *mirror, wc_arena *source, uint32_t slot, bool keep) {
     wc_arena *arena = &mirror->writer.arena;
-    wcast_version version = wc_arena_label(source, slot);
+    wcast_version version = wc_arena_imprint(source, slot);
     WC_RANGE("mirror", arena->channel->name, version.number);
     WC_TRY(wc_meta_read(source, slot, &mirror->meta));
     WC_TRY(wc_meta_write(arena, mirror->claim->slot, mirror->meta.text));

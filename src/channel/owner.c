@@ -202,7 +202,7 @@ static wcast_status enter_arena(wc_writer *writer) {
 wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_tenant tenant,
                               wc_wait *wait) {
     *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER, .tenant = tenant};
-    WC_TRY(wc_channel_open(path, WC_ROLE_PUBLISHER, wait, &writer->channel));
+    WC_TRY(wc_channel_open(path, WC_DUTY_PUBLISHER, wait, &writer->channel));
     return arrive(writer, enter_arena(writer));
 }
 
@@ -235,8 +235,8 @@ static bool is_still_needed(const wc_channel *channel) {
     const wc_segment *segment = &channel->segment;
     for (size_t i = 0; i < wc_roster_size(segment); i++) {
         const wc_entry *entry = &segment->header->roster[i];
-        uint32_t role = atomic_load(&entry->role);
-        if ((role == WC_ROLE_READER || role == WC_ROLE_RELAY) &&
+        uint32_t duty = atomic_load(&entry->duty);
+        if ((duty == WC_DUTY_READER || duty == WC_DUTY_RELAY) &&
             atomic_load(&entry->words[WC_WORD_SEEN]) < wc_channel_version(channel) &&
             wc_roster_alive(segment, atomic_load(&entry->badge)))
             return true;
@@ -252,7 +252,7 @@ static wcast_status move_to_host(wc_arena *arena, wc_arena *refuge, wc_meta *met
         return WCAST_OK;
     if (wc_room_for(&channel->segment.path).free_bytes < arena->layout.size_bytes)
         return WCAST_ERR_NO_MEMORY; /* past a cgroup's limit the kernel would kill the learner */
-    wcast_version version = wc_arena_label(arena, slot);
+    wcast_version version = wc_arena_imprint(arena, slot);
     const wc_memory *from = &arena->slots[slot];
     wc_arena_plan plan = {.layout = &arena->layout,
                           .slot_count = arena->shape.slot_count == 1,
@@ -263,7 +263,7 @@ static wcast_status move_to_host(wc_arena *arena, wc_arena *refuge, wc_meta *met
         from->gpu->copy(from->device, refuge->slots[0].base, from->base, arena->layout.size_bytes));
     WC_TRY(wc_meta_read(arena, slot, meta));
     WC_TRY(wc_meta_write(refuge, 0, meta->text));
-    wc_label_write(&refuge->header->labels[0], version);
+    wc_imprint_write(&refuge->header->imprints[0], version);
     wc_arena_stamp(refuge, version.number, NULL);
     announce(refuge);
     atomic_store(&channel->control->head, wc_head(version.number, 0));

@@ -102,8 +102,8 @@ static wcast_status check_complete(const wcast_publisher *publisher, const reque
                    may_be_partial ? "; a new owner's first version needs every tensor" : "");
 }
 
-/* Rank 0's part: labels and stamps the version, and adds to a selection what the slot must catch up
- * on, which it carries over whole. */
+/* Rank 0's part: imprints and stamps the version, and adds to a selection what the slot must catch
+ * up on, which it carries over whole. */
 static wcast_status describe_version(wcast_publisher *publisher,
                                      const wcast_publish_options *options, bool is_partial) {
     uint8_t *selection = publisher->selection.at;

@@ -174,7 +174,7 @@ static size_t count_readers(const wc_channel *channel, const audience *wanted, b
     size_t count = 0;
     for (size_t i = 0; i < wc_roster_size(segment) && count < wanted->size; i++) {
         const wc_entry *entry = &segment->header->roster[i];
-        count += atomic_load(&entry->role) == WC_ROLE_READER &&
+        count += atomic_load(&entry->duty) == WC_DUTY_READER &&
                  atomic_load(&entry->words[WC_WORD_SEEN]) >= wanted->version &&
                  strcmp(wc_channel_role(channel, i).text, wanted->role.text) == 0 &&
                  (!probe || wc_roster_alive(segment, atomic_load(&entry->badge)));

@@ -26,7 +26,7 @@ static wcast_status try_pin(wcast_subscriber *subscriber, uint64_t number, wc_wa
             return *slot == WC_NO_SLOT && number != 0
                        ? wc_arena_fail_missing(wc_route_catalogue(&subscriber->route), number)
                        : WCAST_OK;
-        wcast_version version = wc_arena_label(arena, *slot);
+        wcast_version version = wc_arena_imprint(arena, *slot);
         if (wc_subscriber_accepts(subscriber, &version))
             return WCAST_OK;
         wc_channel_unpin(arena->channel, *slot);
@@ -83,7 +83,7 @@ wcast_status wcast_subscriber_check_shards(wcast_subscriber *subscriber,
 static wcast_status copy_from(wcast_subscriber *subscriber, uint32_t slot,
                               const wcast_pull_options *options, wcast_version *held) {
     wc_arena *arena = arena_of(subscriber);
-    wcast_version version = wc_arena_label(arena, slot);
+    wcast_version version = wc_arena_imprint(arena, slot);
     if (wc_same_version(held, &version) ||
         (!options->version && !wc_version_is_after(&version, held))) {
         wcast_status status = wc_same_version(held, &version)

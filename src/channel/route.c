@@ -46,8 +46,8 @@ static bool use_gpu_mirror(wc_route *route, const wc_channel *home, wcast_device
                            const char *uuid) {
     wc_path path = wc_path_companion(&home->segment.path, uuid);
     wc_channel *mirror;
-    if (atomic_load(&home->segment.entry->role) == WC_ROLE_RELAY ||
-        wc_channel_open(&path, WC_ROLE_READER, NULL, &mirror) != WCAST_OK)
+    if (atomic_load(&home->segment.entry->duty) == WC_DUTY_RELAY ||
+        wc_channel_open(&path, WC_DUTY_READER, NULL, &mirror) != WCAST_OK)
         return false;
     if (atomic_load(&mirror->control->id) == atomic_load(&home->control->id))
         return switch_to(route, mirror, device) == WCAST_OK;

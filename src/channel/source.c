@@ -75,7 +75,7 @@ wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t 
     if (source->views[slot].base != memory->base)
         WC_TRY(describe(source, prefix, slot));
     /* Other threads may be reading it, but then the slot was pinned all along and is unchanged. */
-    wcast_version version = wc_arena_label(&source->arena, slot);
+    wcast_version version = wc_arena_imprint(&source->arena, slot);
     if (memcmp(&snapshot->version, &version, sizeof version) != 0) {
         WC_TRY(wc_meta_read(&source->arena, slot, &source->views[slot].meta));
         snapshot->meta = source->views[slot].meta.text;

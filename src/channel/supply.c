@@ -77,7 +77,7 @@ static uint32_t find_idle(wc_writer *writer) {
     uint32_t idlest = WC_NO_SLOT;
     for (uint64_t slots = wc_arena_slots(arena); slots; slots &= slots - 1) {
         uint32_t slot = wc_lowest_bit(slots);
-        _Atomic int64_t *used_ns = &arena->header->labels[slot].used_ns;
+        _Atomic int64_t *used_ns = &arena->header->imprints[slot].used_ns;
         if (!(free & wc_bit(slot))) {
             atomic_store_explicit(used_ns, now_ns, memory_order_relaxed);
         } else if (atomic_load_explicit(used_ns, memory_order_relaxed) <= idle_since_ns) {
@@ -99,7 +99,7 @@ static wc_memory remove_idle(wc_writer *writer) {
     if (slot == WC_NO_SLOT || wc_arena_map_slot(arena, slot) != WCAST_OK ||
         !wc_writer_mark(writer, slot))
         return (wc_memory){0};
-    atomic_store(&arena->header->labels[slot].version, 0);
+    atomic_store(&arena->header->imprints[slot].version, 0);
     wc_arena_repair(arena);
     wc_memory memory = wc_arena_remove_slot(arena, slot);
     wc_writer_unmark(writer, slot);

@@ -1,15 +1,15 @@
-/* What an arena's slots hold: labels, pins by head and by number, and stamps. */
+/* What an arena's slots hold: imprints, pins by head and by number, and stamps. */
 #include "channel/meta.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-wcast_version wc_arena_label(const wc_arena *arena, uint32_t slot) {
-    const wc_label *label = &arena->header->labels[slot];
-    return (wcast_version){.number = atomic_load(&label->version),
-                           .step = atomic_load(&label->step),
-                           .channel_id = atomic_load(&label->id)};
+wcast_version wc_arena_imprint(const wc_arena *arena, uint32_t slot) {
+    const wc_imprint *imprint = &arena->header->imprints[slot];
+    return (wcast_version){.number = atomic_load(&imprint->version),
+                           .step = atomic_load(&imprint->step),
+                           .channel_id = atomic_load(&imprint->id)};
 }
 
 wcast_version wc_arena_newest(const wc_arena *arena) {
@@ -17,7 +17,7 @@ wcast_version wc_arena_newest(const wc_arena *arena) {
         uint64_t head = atomic_load(&arena->channel->control->head);
         if (wc_head_slot(head) >= WCAST_MAX_SLOTS)
             return (wcast_version){0};
-        wcast_version version = wc_arena_label(arena, wc_head_slot(head));
+        wcast_version version = wc_arena_imprint(arena, wc_head_slot(head));
         if (atomic_load(&arena->channel->control->head) == head)
             return version;
     }
@@ -28,10 +28,10 @@ static int compare_numbers(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* The version that a slot holds, or 0. A label is written before the head moves, and a mirror may
- * have slots from another job, so not every label counts. */
+/* The version that a slot holds, or 0. An imprint is written before the head moves, and a mirror
+ * may have slots from another job, so not every imprint counts. */
 static uint64_t number_in(const wc_arena *arena, uint32_t slot) {
-    wcast_version version = wc_arena_label(arena, slot);
+    wcast_version version = wc_arena_imprint(arena, slot);
     bool counts = version.number <= wc_channel_version(arena->channel) &&
                   version.channel_id == atomic_load(&arena->channel->control->id);
     return counts ? version.number : 0;
@@ -79,7 +79,7 @@ static bool is_head(const wc_arena *arena, uint32_t slot) {
  *
  * A publisher that has marked the slot either finds the pin and backs off, or missed it and writes
  * a newer version. This waits to see which, unless that publisher is dead or a version is wanted by
- * `number` and the label has lost it. */
+ * `number` and the imprint has lost it. */
 static wcast_status await_steady(const wc_arena *arena, uint32_t slot, uint64_t number,
                                  wc_wait *wait, uint64_t *held) {
     wc_control *control = arena->channel->control;
@@ -125,7 +125,7 @@ static wcast_status pin_number(wc_arena *arena, uint64_t number, wc_wait *wait, 
  */
 static bool is_being_vacated(const wc_arena *arena) {
     const wc_channel *channel = arena->channel;
-    return atomic_load(&arena->header->labels[0].version) != 0 && wc_arena_is_current(arena) &&
+    return atomic_load(&arena->header->imprints[0].version) != 0 && wc_arena_is_current(arena) &&
            wc_roster_alive(&channel->segment, atomic_load(&channel->control->turn));
 }
 

@@ -19,7 +19,7 @@ static void add(_Atomic int64_t *counter, int64_t amount) {
                           memory_order_relaxed);
 }
 
-/* A dead holder's claims are void. It may have labelled one just before it could move the head,
+/* A dead holder's claims are void. It may have imprinted one just before it could move the head,
  * and that number will be used again. */
 static void void_claims(wc_writer *writer) {
     wc_control *control = writer->channel->control;
@@ -133,7 +133,7 @@ bool wc_writer_reap(const wc_writer *writer) {
  * Slots that a relay reads come after the others, and of those the oldest, which it can do without.
  * A dead publisher's GPU work may outlive its locks, so its slots come last of all. */
 static uint32_t choose(const wc_writer *writer, uint64_t slots) {
-    const wc_label *labels = writer->arena.header->labels;
+    const wc_imprint *imprints = writer->arena.header->imprints;
     uint64_t suspect = atomic_load(&writer->channel->control->suspect);
     if (slots & ~suspect)
         slots &= ~suspect;
@@ -143,8 +143,8 @@ static uint32_t choose(const wc_writer *writer, uint64_t slots) {
         slots &= ~soft;
     uint32_t best = wc_lowest_bit(slots);
     while (slots &= slots - 1)
-        if (wants_newest == (atomic_load(&labels[wc_lowest_bit(slots)].version) >
-                             atomic_load(&labels[best].version)))
+        if (wants_newest == (atomic_load(&imprints[wc_lowest_bit(slots)].version) >
+                             atomic_load(&imprints[best].version)))
             best = wc_lowest_bit(slots);
     return best;
 }
@@ -221,7 +221,7 @@ static wcast_status explain(const wc_writer *writer, const search *found, wcast_
         for (; pins && used < sizeof list; pins &= pins - 1)
             used += (size_t)snprintf(
                 list + used, sizeof list - used, "%spid %d pins version %" PRIu64, used ? ", " : "",
-                atomic_load(&entry->pid), wc_arena_label(arena, wc_lowest_bit(pins)).number);
+                atomic_load(&entry->pid), wc_arena_imprint(arena, wc_lowest_bit(pins)).number);
     }
     if (arena->shape.slot_count == WC_GROWING)
         return wc_fail(status, "%s: %s; no slot can be added, since %s", wcast_last_error(), list,
@@ -291,20 +291,21 @@ static wcast_status await_single_slot(wc_writer *writer, wc_wait *wait, uint32_t
 /* The start of step 5: from here on nobody trusts what the slot holds. */
 static wc_claim *begin_claim(wc_writer *writer, uint32_t slot, wc_memory *previous) {
     wc_control *control = writer->channel->control;
-    wc_label *label = &writer->arena.header->labels[slot];
+    wc_imprint *imprint = &writer->arena.header->imprints[slot];
     wc_claim *claim = &writer->claims[slot];
     *claim = (wc_claim){.writer = writer,
                         .slot = slot,
                         .memory = &writer->arena.slots[slot],
                         .previous = previous,
-                        .stale = wc_arena_label(&writer->arena, slot),
+                        .stale = wc_arena_imprint(&writer->arena, slot),
                         .version = {.number = wc_head_version(writer->newest) + 1,
                                     .channel_id = atomic_load(&control->id)},
                         .claimed_ns = wc_now_ns()};
     clear_soft_pins(&writer->channel->segment, slot);
-    atomic_store(&label->version, 0);
-    atomic_store_explicit(&label->meta_bytes, 0, memory_order_relaxed); /* the commit releases it */
-    atomic_store_explicit(&label->used_ns, claim->claimed_ns, memory_order_relaxed);
+    atomic_store(&imprint->version, 0);
+    atomic_store_explicit(&imprint->meta_bytes, 0,
+                          memory_order_relaxed); /* the commit releases it */
+    atomic_store_explicit(&imprint->used_ns, claim->claimed_ns, memory_order_relaxed);
     if (atomic_load(&control->suspect) & wc_bit(slot)) {
         claim->stale.number = 0;
         atomic_fetch_and(&control->suspect, ~wc_bit(slot));
@@ -328,7 +329,7 @@ wcast_status wc_writer_claim(wc_writer *writer, wc_wait *wait, wc_claim **out) {
 wcast_status wc_writer_release(wc_writer *writer, uint64_t number) {
     wc_control *control = writer->channel->control;
     for (uint64_t kept = atomic_load(&control->kept); kept; kept &= kept - 1) {
-        if (wc_arena_label(&writer->arena, wc_lowest_bit(kept)).number == number) {
+        if (wc_arena_imprint(&writer->arena, wc_lowest_bit(kept)).number == number) {
             atomic_fetch_and(&control->kept, ~wc_bit(wc_lowest_bit(kept)));
             wc_bell_ring(&control->published); /* mirrors let it go too */
             return WCAST_OK;
@@ -356,7 +357,7 @@ static void count_commit(wc_control *control, int64_t claimed_ns) {
 static void make_visible(const wc_claim *claim) {
     wc_control *control = claim->writer->channel->control;
     WC_RANGE("commit", claim->writer->channel->name, claim->version.number);
-    wc_label_write(&claim->writer->arena.header->labels[claim->slot], claim->version);
+    wc_imprint_write(&claim->writer->arena.header->imprints[claim->slot], claim->version);
     if (claim->keep)
         atomic_fetch_or(&control->kept, wc_bit(claim->slot));
     if (claim->is_behind) {

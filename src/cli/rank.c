@@ -18,7 +18,7 @@
 static void report(const cli_rank *rank, const char *event, const char *trouble) {
     if (rank->on_trial)
         return;
-    cli_label device = cli_device(rank->options.device);
+    cli_phrase device = cli_device(rank->options.device);
     if (rank->as_json) {
         cli_json json = {.out = stdout};
         cli_json_open(&json, NULL, '{');

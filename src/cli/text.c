@@ -59,29 +59,29 @@ bool cli_flush(void) {
 }
 
 /* Three digits of the value, in the largest unit that it fills. Each is 1,000 of the one before. */
-static cli_label scaled(double value, const char *const *unit) {
-    cli_label label;
+static cli_phrase scaled(double value, const char *const *unit) {
+    cli_phrase phrase;
     bool is_whole = value < 999.5;
     for (; value >= 999.5 && unit[1]; unit++)
         value /= 1000;
     int decimals = is_whole || value >= 99.95 ? 0 : value >= 9.995 ? 1 : 2;
-    snprintf(label.text, sizeof label.text, "%.*f %s", decimals, value, *unit);
-    return label;
+    snprintf(phrase.text, sizeof phrase.text, "%.*f %s", decimals, value, *unit);
+    return phrase;
 }
 
-cli_label cli_bytes(double size_bytes) {
+cli_phrase cli_bytes(double size_bytes) {
     return scaled(size_bytes, (const char *const[]){"B", "kB", "MB", "GB", "TB", NULL});
 }
 
-cli_label cli_duration(double time_ns) {
+cli_phrase cli_duration(double time_ns) {
     return scaled(time_ns, (const char *const[]){"ns", "us", "ms", "s", NULL});
 }
 
-cli_label cli_device(int32_t device) {
-    cli_label label = {"host"};
+cli_phrase cli_device(int32_t device) {
+    cli_phrase phrase = {"host"};
     if (device != WCAST_HOST)
-        snprintf(label.text, sizeof label.text, "cuda:%d", WCAST_CUDA_ORDINAL(device));
-    return label;
+        snprintf(phrase.text, sizeof phrase.text, "cuda:%d", WCAST_CUDA_ORDINAL(device));
+    return phrase;
 }
 
 const char *cli_plural(size_t count) {

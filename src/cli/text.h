@@ -20,13 +20,13 @@ void cli_print_error(void);
 bool cli_flush(void);
 
 /* A quantity with its unit. Returned by value, so that `.text` can stand in a call of printf. */
-typedef struct cli_label {
+typedef struct cli_phrase {
     char text[32];
-} cli_label;
+} cli_phrase;
 
-cli_label cli_bytes(double size_bytes); /* "353 MB" */
-cli_label cli_duration(double time_ns); /* "1.25 ms" */
-cli_label cli_device(int32_t device);   /* "host" or "cuda:1" */
+cli_phrase cli_bytes(double size_bytes); /* "353 MB" */
+cli_phrase cli_duration(double time_ns); /* "1.25 ms" */
+cli_phrase cli_device(int32_t device);   /* "host" or "cuda:1" */
 
 /* The ending of a regular plural: "s" unless the count is 1. */
 const char *cli_plural(size_t count);

@@ -28,7 +28,7 @@ static bool lives(const wc_segment *segment, const wc_entry *entry) {
 static void add_pins(wcast_reader_stats *reader, const wc_arena *arena, const wc_entry *entry) {
     uint64_t pins = atomic_load(&entry->words[WC_WORD_PINS]);
     for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++) {
-        uint64_t version = wc_arena_label(arena, slot).number;
+        uint64_t version = wc_arena_imprint(arena, slot).number;
         if (pins & wc_bit(slot) && (reader->pins++ == 0 || version < reader->oldest_pinned))
             reader->oldest_pinned = version;
     }
@@ -39,7 +39,7 @@ static void read_readers(report *out, const wc_arena *arena) {
     const wcast_reader_stats **link = &out->channel.readers;
     for (size_t i = 0; i < wc_roster_size(segment); i++) {
         const wc_entry *entry = &segment->header->roster[i];
-        if ((atomic_load(&entry->role) != WC_ROLE_READER &&
+        if ((atomic_load(&entry->duty) != WC_DUTY_READER &&
              !atomic_load(&entry->words[WC_WORD_PINS])) ||
             !lives(segment, entry))
             continue;
@@ -106,7 +106,7 @@ static void read_meta(report *out, wc_arena *arena) {
         uint32_t slot = wc_head_slot(head);
         if (slot >= WCAST_MAX_SLOTS || wc_meta_read(arena, slot, &out->meta) != WCAST_OK)
             return;
-        if (wc_arena_label(arena, slot).number != wc_head_version(head))
+        if (wc_arena_imprint(arena, slot).number != wc_head_version(head))
             continue;
         if (out->meta.text && wc_json_check(out->meta.text) == WCAST_OK)
             out->channel.meta = out->meta.text;

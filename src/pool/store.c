@@ -165,8 +165,8 @@ static wcast_status join(wc_store *store, const wc_store_kind *kind, const char 
     wc_path path;
     WC_TRY(wc_path_of(name, &path));
     wc_segment *segment = &store->segment;
-    WC_TRY(create ? wc_segment_create(segment, &path, &kind->segment, WC_ROLE_STORE_OWNER, wait)
-                  : wc_segment_open(segment, &path, &kind->segment, WC_ROLE_STORE_USER, wait));
+    WC_TRY(create ? wc_segment_create(segment, &path, &kind->segment, WC_DUTY_STORE_OWNER, wait)
+                  : wc_segment_open(segment, &path, &kind->segment, WC_DUTY_STORE_USER, wait));
     store->body = segment->body;
     wc_process_lock();
     store->next = open_stores;

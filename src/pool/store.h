@@ -10,7 +10,7 @@
 
 #include <pthread.h>
 
-enum { WC_ROLE_STORE_OWNER = 1, WC_ROLE_STORE_USER };
+enum { WC_DUTY_STORE_OWNER = 1, WC_DUTY_STORE_USER };
 
 enum { WC_MAX_SHELVES = 256, WC_MAX_SHELF_NAME = 127 };
 

@@ -199,7 +199,8 @@ static PyObject *subscriber_follow(PyObject *self, PyObject *arguments) {
                           &loop.options.timeout_ns, wcpy_to_timeout, &loop.options.patience_ns))
         return NULL;
     loop.options.wait = wait;
-    return wcpy_wait(self, follow, loop.options.patience_ns, &loop) ? PyBool_FromLong(loop.more) : NULL;
+    return wcpy_wait(self, follow, loop.options.patience_ns, &loop) ? PyBool_FromLong(loop.more)
+                                                                    : NULL;
 }
 
 /* Whether a pull would change neither the tensors that hold this version, nor `held`. */

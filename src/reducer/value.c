@@ -45,7 +45,7 @@ static wcast_status await_version(wcast_reducer *reducer, const wcast_tensor *te
         WC_TRY(wc_reducer_ready(reducer));
         const wc_segment *segment = &reducer->writer.channel->segment;
         bool is_alone = wc_arena_newest(&reducer->writer.arena).number == 0 &&
-                        !wc_owner_alive(segment) && !wc_roster_any(segment, WC_ROLE_PUBLISHER);
+                        !wc_owner_alive(segment) && !wc_roster_any(segment, WC_DUTY_PUBLISHER);
         WC_TRY(wc_bind_regions(&reducer->reader.binding, tensors, options->shards, count));
         WC_TRY(wc_board_map(&reducer->board, reducer->reader.binding.gpu));
         WC_TRY(wc_arena_pin(&reducer->writer.arena, 0, &wait, slot));
@@ -66,7 +66,7 @@ static wcast_status read_newest(wcast_reducer *reducer, const wcast_tensor *tens
     WC_TRY(await_version(reducer, tensors, count, &options, &slot));
     wc_arena *arena = &reducer->writer.arena;
     if (version)
-        *version = wc_arena_label(arena, slot).number;
+        *version = wc_arena_imprint(arena, slot).number;
     wc_transfer transfer = {.memory = &arena->slots[slot],
                             .stream = options.stream,
                             .streams = options.streams,

@@ -4,13 +4,13 @@
 #include <weightcast/relay.h>
 
 static bool has_publisher(const wc_channel *home) {
-    return wc_roster_any(&home->segment, WC_ROLE_PUBLISHER);
+    return wc_roster_any(&home->segment, WC_DUTY_PUBLISHER);
 }
 
 /* Leaves *home NULL if no publisher has the channel open. */
 static wcast_status open_live(const wc_path *path, wc_channel **home) {
     *home = NULL;
-    wcast_status status = wc_channel_open(path, WC_ROLE_RELAY, NULL, home);
+    wcast_status status = wc_channel_open(path, WC_DUTY_RELAY, NULL, home);
     if (status == WCAST_OK && !has_publisher(*home)) {
         wc_channel_release(*home);
         *home = NULL;
@@ -59,7 +59,7 @@ const char *wc_feed_base(const wc_feed *feed, const wcast_version *version) {
     if (!feed->base)
         return NULL;
     const wc_arena *arena = wc_feed_arena(feed);
-    wcast_version held = wc_arena_label(arena, base_slot(feed));
+    wcast_version held = wc_arena_imprint(arena, base_slot(feed));
     return wc_same_version(&held, version) && wc_channel_holds_soft(arena->channel, base_slot(feed))
                ? feed->base->base
                : NULL;

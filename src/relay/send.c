@@ -50,7 +50,7 @@ static wcast_status pin(sending *send, uint64_t number) {
     if (send->slot == WC_NO_SLOT)
         return status == WCAST_ERR_TIMEOUT ? WCAST_OK : status;
     wcast_kept kept = wc_feed_kept(&relay->feed);
-    send->version = wc_arena_label(send->arena, send->slot);
+    send->version = wc_arena_imprint(send->arena, send->slot);
     send->is_kept = wc_kept_has(&kept, send->version.number);
     WC_TRY(wc_meta_read(send->arena, send->slot, &relay->meta));
     return wc_mirror_is_open(&relay->mirror) ? move_to_own_mirror(send, &wait) : WCAST_OK;

@@ -171,7 +171,7 @@ static wcast_status adopt_table(wcast_relay *relay, const offer *news) {
 static void announce_mirror(const wcast_relay *relay) {
     wc_channel *channel;
     if (!wc_mirror_is_open(&relay->mirror) || owns_name(relay) ||
-        wc_channel_open(&relay->path, WC_ROLE_RELAY, NULL, &channel) != WCAST_OK)
+        wc_channel_open(&relay->path, WC_DUTY_RELAY, NULL, &channel) != WCAST_OK)
         return;
     wc_channel_reroute(channel);
     wc_channel_release(channel);

@@ -11,7 +11,7 @@
 
 /* Which byte stands for what. The lifetime byte is the same in every layout version. */
 #define WC_BYTE_LIFETIME 0
-#define WC_BYTE_ROLE(role) (1 + (uint64_t)(role))
+#define WC_BYTE_DUTY(duty) (1 + (uint64_t)(duty))
 #define WC_BYTE_BADGE(serial) ((UINT64_C(1) << 56) + (serial))
 #define WC_BYTE_LEASE(id) ((UINT64_C(1) << 57) + ((id) >> 8))
 

@@ -22,8 +22,8 @@ bool wc_roster_is_here(const wc_segment *segment, uint64_t badge) {
     return wc_lock_is_here(&segment->locks, WC_BYTE_BADGE(serial_of(badge)));
 }
 
-bool wc_roster_any(const wc_segment *segment, uint32_t role) {
-    return wc_lock_probe(&segment->locks, WC_BYTE_ROLE(role)) != WC_UNHELD;
+bool wc_roster_any(const wc_segment *segment, uint32_t duty) {
+    return wc_lock_probe(&segment->locks, WC_BYTE_DUTY(duty)) != WC_UNHELD;
 }
 
 int wc_roster_pid(const wc_segment *segment, uint64_t badge) {
@@ -44,7 +44,7 @@ void wc_baton_drop(const wc_segment *segment, _Atomic uint64_t *baton) {
 }
 
 static void wipe(wc_entry *entry) {
-    atomic_store(&entry->role, WC_ROLE_NONE);
+    atomic_store(&entry->duty, WC_DUTY_NONE);
     for (int i = 0; i < WC_ENTRY_WORDS; i++)
         atomic_store(&entry->words[i], 0);
 }
@@ -75,14 +75,14 @@ static wc_entry *take_entry(wc_segment *segment, uint64_t serial) {
     return NULL;
 }
 
-wcast_status wc_roster_join(wc_segment *segment, uint32_t role) {
+wcast_status wc_roster_join(wc_segment *segment, uint32_t duty) {
     wc_segment_header *header = segment->header;
     uint64_t serial = atomic_fetch_add(&header->badges, 1) + 1;
     wcast_status status = serial == 0 || serial > serial_of(UINT64_MAX)
                               ? WCAST_ERR_EXISTS
                               : wc_lock(&segment->locks, WC_BYTE_BADGE(serial), WC_EXCLUSIVE);
     if (status == WCAST_OK)
-        status = wc_lock(&segment->locks, WC_BYTE_ROLE(role), WC_SHARED);
+        status = wc_lock(&segment->locks, WC_BYTE_DUTY(duty), WC_SHARED);
     if (status == WCAST_ERR_EXISTS)
         return wc_fail(WCAST_ERR_REFUSED, "the roster of %s is damaged", segment->path.text);
     WC_TRY(status);
@@ -96,14 +96,14 @@ wcast_status wc_roster_join(wc_segment *segment, uint32_t role) {
     while (used < needed && !atomic_compare_exchange_weak(&header->entries_used, &used, needed)) {
     }
     atomic_store(&entry->pid, getpid());
-    atomic_store(&entry->role, role);
+    atomic_store(&entry->duty, duty);
     segment->entry = entry;
     return WCAST_OK;
 }
 
 void wc_roster_retire(const wc_segment *segment) {
-    uint32_t role = atomic_exchange(&segment->entry->role, WC_ROLE_NONE);
-    wc_lock(&segment->locks, WC_BYTE_ROLE(role), WC_UNHELD); /* else it goes with the descriptor */
+    uint32_t duty = atomic_exchange(&segment->entry->duty, WC_DUTY_NONE);
+    wc_lock(&segment->locks, WC_BYTE_DUTY(duty), WC_UNHELD); /* else it goes with the descriptor */
 }
 
 void wc_roster_leave(wc_segment *segment) {

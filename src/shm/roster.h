@@ -8,14 +8,14 @@
 
 #include "shm/segment.h"
 
-/* Roles are each kind's own small numbers. This one has left but still holds something. */
-#define WC_ROLE_NONE 0
+/* Duties are each kind's own small numbers. This one has left but still holds something. */
+#define WC_DUTY_NONE 0
 
 /* For segment.c: takes a free or dead entry, and gives it back. */
-wcast_status wc_roster_join(wc_segment *segment, uint32_t role);
+wcast_status wc_roster_join(wc_segment *segment, uint32_t duty);
 void wc_roster_leave(wc_segment *segment);
 
-/* Gives up this handle's role while it keeps its entry. */
+/* Gives up this handle's duty while it keeps its entry. */
 void wc_roster_retire(const wc_segment *segment);
 
 /* How many entries a scan must cover. */
@@ -30,8 +30,8 @@ bool wc_roster_alive(const wc_segment *segment, uint64_t badge);
 /* Whether another handle of this process has the badge. Pids cannot tell, across namespaces. */
 bool wc_roster_is_here(const wc_segment *segment, uint64_t badge);
 
-/* Whether another live handle has that role. One system call. */
-bool wc_roster_any(const wc_segment *segment, uint32_t role);
+/* Whether another live handle has that duty. One system call. */
+bool wc_roster_any(const wc_segment *segment, uint32_t duty);
 
 /* Frees the entry and zeroes its words if its holder is dead, and says whether it did. */
 bool wc_roster_reap(const wc_segment *segment, wc_entry *entry);

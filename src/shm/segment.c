@@ -188,7 +188,7 @@ static wcast_status hold_once(wc_segment *segment, const wc_kind *kind, bool cre
 }
 
 static wcast_status join(wc_segment *segment, const wc_path *path, const wc_kind *kind,
-                         uint32_t role, bool create, wc_wait *wait) {
+                         uint32_t duty, bool create, wc_wait *wait) {
     *segment = (wc_segment){.path = *path};
     WC_TRY(wc_trace_start());
     wcast_status status = hold_once(segment, kind, create);
@@ -204,16 +204,16 @@ static wcast_status join(wc_segment *segment, const wc_path *path, const wc_kind
     if (status == WCAST_OK)
         status = wc_segment_check_kind(segment, kind);
     if (status == WCAST_OK)
-        status = wc_roster_join(segment, role);
+        status = wc_roster_join(segment, duty);
     if (status != WCAST_OK)
         wc_segment_close(segment);
     return status;
 }
 
 wcast_status wc_segment_create(wc_segment *segment, const wc_path *path, const wc_kind *kind,
-                               uint32_t role, wc_wait *wait) {
+                               uint32_t duty, wc_wait *wait) {
     wc_reclaim_if_due(path);
-    WC_TRY(join(segment, path, kind, role, true, wait));
+    WC_TRY(join(segment, path, kind, duty, true, wait));
     if (wc_baton_take(segment, &segment->header->owner) != WC_BATON_BUSY)
         return WCAST_OK;
     uint64_t owner = atomic_load(&segment->header->owner);
@@ -230,8 +230,8 @@ wcast_status wc_segment_create(wc_segment *segment, const wc_path *path, const w
 }
 
 wcast_status wc_segment_open(wc_segment *segment, const wc_path *path, const wc_kind *kind,
-                             uint32_t role, wc_wait *wait) {
-    return join(segment, path, kind, role, false, wait);
+                             uint32_t duty, wc_wait *wait) {
+    return join(segment, path, kind, duty, false, wait);
 }
 
 void wc_segment_close(wc_segment *segment) {

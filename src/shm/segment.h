@@ -26,7 +26,7 @@ typedef struct wc_kind {
 /* One participant's line in the roster; see roster.h. */
 typedef struct wc_entry {
     _Alignas(64) _Atomic uint64_t badge; /* 0 if the entry is free */
-    _Atomic uint32_t role;
+    _Atomic uint32_t duty;
     _Atomic int32_t pid;                    /* for people to read; it may be another namespace's */
     _Atomic uint64_t words[WC_ENTRY_WORDS]; /* the object's own; 0 on joining */
 } wc_entry;
@@ -59,11 +59,11 @@ typedef struct wc_segment {
 /* Makes the segment, or joins a live one whose owner is gone, and becomes its owner.
  * WCAST_ERR_EXISTS if the owner lives. It first removes other dead objects; see reclaim.h. */
 wcast_status wc_segment_create(wc_segment *segment, const wc_path *path, const wc_kind *kind,
-                               uint32_t role, wc_wait *wait);
+                               uint32_t duty, wc_wait *wait);
 
 /* Joins a live segment, waiting for there to be one; with no wait, WCAST_ERR_NOT_FOUND. */
 wcast_status wc_segment_open(wc_segment *segment, const wc_path *path, const wc_kind *kind,
-                             uint32_t role, wc_wait *wait);
+                             uint32_t duty, wc_wait *wait);
 
 /* Maps a segment read-only, live or not, and takes no lock and no entry. */
 wcast_status wc_segment_observe(wc_segment *segment, const wc_path *path);

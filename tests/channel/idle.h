@@ -13,7 +13,7 @@ static inline uint32_t slot_count(const wcast_publisher *publisher) {
 /* Makes every slot look as if it had last been used long ago. */
 static inline void backdate_slots(const wcast_publisher *publisher) {
     for (int slot = 0; slot < WCAST_MAX_SLOTS; slot++)
-        atomic_store_explicit(&publisher->writer.arena.header->labels[slot].used_ns, INT64_MIN,
+        atomic_store_explicit(&publisher->writer.arena.header->imprints[slot].used_ns, INT64_MIN,
                               memory_order_relaxed);
 }
 

@@ -28,7 +28,7 @@ static const struct region {
     {false, sizeof(wc_segment_header), 128},
     {false, sizeof(wc_segment_header), sizeof(wc_control)},
     {true, 0, 32},
-    {true, 0, offsetof(wc_arena_header, labels) + 3 * sizeof(wc_label)},
+    {true, 0, offsetof(wc_arena_header, imprints) + 3 * sizeof(wc_imprint)},
     {true, sizeof(wc_arena_header), 400}, /* the stamps and the table */
     {true, offsetof(wc_arena_header, offers), 3 * sizeof(wc_offer)},
 };

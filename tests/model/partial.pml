@@ -1,4 +1,4 @@
-/* Partial publishes and pulls: stamps, labels, catching up, and publishers that die or cancel at
+/* Partial publishes and pulls: stamps, imprints, catching up, and publishers that die or cancel at
  * any step, after which their version number is used again. claim.pml shows that a pinned slot is
  * left alone, so here claiming and pinning are single steps. */
 
@@ -9,7 +9,7 @@
 #define AT(row, tensor) (2 * (row) + (tensor))
 
 byte head_slot = 0, head_version = 1, writing, suspect, turn = NOBODY, pins[2];
-byte label[SLOTS] = {1, 0, 0};
+byte imprint[SLOTS] = {1, 0, 0};
 byte stamp[2] = 1;
 byte content[2 * SLOTS] = {1, 1, 0, 0, 0, 0};
 
@@ -38,11 +38,11 @@ end:    do
                :: changed = 0
                :: changed = 1
                fi;
-               stale = (suspect & BIT(slot) -> 0 : label[slot]);
+               stale = (suspect & BIT(slot) -> 0 : imprint[slot]);
                writing = BIT(slot)
            }
-#ifndef KEEP_THE_LABEL
-           label[slot] = 0;
+#ifndef KEEP_THE_IMPRINT
+           imprint[slot] = 0;
 #endif
            suspect = suspect & ~BIT(slot);
 #ifndef STAMP_AFTER_HEAD
@@ -55,7 +55,7 @@ end:    do
            :: else
            fi;
            if
-           :: label[slot] = head_version + 1;
+           :: imprint[slot] = head_version + 1;
               d_step {
                   truth[AT(head_version + 1, changed)] = value;
                   truth[AT(head_version + 1, 1 - changed)] = truth[AT(head_version, 1 - changed)];

@@ -9,7 +9,7 @@
 #define TORN 0
 
 /* Shared memory. The head has version 1 and the slot. */
-byte head_version = 1, label = 1, content[2] = 1, turn = NOBODY;
+byte head_version = 1, imprint = 1, content[2] = 1, turn = NOBODY;
 bool head_has_slot = true, writing, suspect, full_due, pinned;
 bool dead[3] = {false, false, true};
 byte killed = NOBODY, threads_ended;
@@ -81,8 +81,8 @@ look:      if
            :: else
            fi;
 #endif
-#ifndef KEEP_THE_LABEL
-           label = 0;
+#ifndef KEEP_THE_IMPRINT
+           imprint = 0;
 #endif
            d_step { suspect = false; holds++; newest_has_slot = false }
            content[0] = TORN;
@@ -110,7 +110,7 @@ proctype completion(byte me) {
 end:    do
         :: if
            :: atomic { in_flight ? true; content[0] = head_version + 1 }
-              label = head_version + 1;
+              imprint = head_version + 1;
               d_step { head_version++; head_has_slot = true }
               full_due = false
            :: in_flight ? false
@@ -122,7 +122,7 @@ end:    do
 }
 
 #define HEAD (2 * head_version + head_has_slot)
-#define IS_VACATED (label != 0 && !dead[turn])
+#define IS_VACATED (imprint != 0 && !dead[turn])
 
 /* Blocking for good would be an invalid end state: a reader that hangs. */
 proctype reader() {
@@ -135,7 +135,7 @@ again:
     :: head % 2 ->
        pinned = true;
        if
-       :: HEAD == head -> version = label; goto read
+       :: HEAD == head -> version = imprint; goto read
        :: else -> goto again
        fi
     :: else
@@ -170,7 +170,7 @@ again:
           fi
        fi
     od;
-    version = (label <= head_version -> label : 0);
+    version = (imprint <= head_version -> imprint : 0);
 read:
     if
     :: atomic {

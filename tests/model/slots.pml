@@ -15,7 +15,7 @@
  * absent. An offer is the id of a slot's memory, and `files` says which have a file. */
 byte head_slot = 0, head_version = 2, writing, kept = 2, suspect, pins;
 byte present = 3, files = 3, changing = NONE;
-byte label[SLOTS] = {2, 1, 0};
+byte imprint[SLOTS] = {2, 1, 0};
 byte content[SLOTS] = {2, 1, TORN};
 byte offer[SLOTS] = {1, 1, 0};
 byte turn;
@@ -79,7 +79,7 @@ inline mark() {
 
 inline publish() {
     mark();
-    d_step { assert(!(promised & BIT(label[slot])) || suspect & BIT(slot)); label[slot] = 0 }
+    d_step { assert(!(promised & BIT(imprint[slot])) || suspect & BIT(slot)); imprint[slot] = 0 }
     suspect = suspect & ~BIT(slot);
     atomic {
         content[slot] = TORN;
@@ -95,7 +95,7 @@ inline give_back() {
 #ifndef GIVE_BACK_UNMARKED
     mark();
 #endif
-    label[slot] = 0;
+    imprint[slot] = 0;
     changing = slot;
     present = present & ~BIT(slot);
     repair();
@@ -116,8 +116,8 @@ inline void_claims() {
 #endif
     assert(files == present);
     d_step { /* the kept slots are those of the promised versions */
-        taken = (kept & 1 -> BIT(label[0]) : 0) | (kept & 2 -> BIT(label[1]) : 0) |
-                (kept & 4 -> BIT(label[2]) : 0);
+        taken = (kept & 1 -> BIT(imprint[0]) : 0) | (kept & 2 -> BIT(imprint[1]) : 0) |
+                (kept & 4 -> BIT(imprint[2]) : 0);
         assert(taken == promised)
     }
 }
@@ -141,7 +141,7 @@ end:    atomic { actions < ACTIONS && nfull(in_flight); actions++ }
         :: atomic { /* release a visible version */
                pick(kept & ~writing);
                kept = kept & ~BIT(slot);
-               promised = promised & ~BIT(label[slot])
+               promised = promised & ~BIT(imprint[slot])
            }
         :: look();
            if
@@ -161,7 +161,7 @@ proctype completion(byte me) {
     {
 end:    do
         :: atomic { in_flight ? slot, version, keep; content[slot] = 10 * me + version }
-           label[slot] = version;
+           imprint[slot] = version;
 #ifndef KEEP_AFTER_HEAD
            kept = kept | (keep -> BIT(slot) : 0);
 #endif
@@ -178,7 +178,7 @@ end:    do
     } unless { d_step { killed == me; end_thread(); slot = 0; version = 0; keep = false } }
 }
 
-#define HOLDS_IT (label[slot] == number && number <= head_version)
+#define HOLDS_IT (imprint[slot] == number && number <= head_version)
 
 /* It mapped the first two slots at the start. */
 proctype reader_by_number(byte number) {

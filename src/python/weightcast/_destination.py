@@ -55,7 +55,7 @@ class Destination:
     def __init__(self, bound: WritableBinding, names: Names, zero_copy: ZeroCopy | None) -> None:
         self._bound, self._names, self._zero_copy = bound, names, zero_copy
         self._held = NOTHING
-        self._label: tuple[int, int, int, str | None] = (0, 0, 0, None)  # its `handle.held`
+        self._native_held: tuple[int, int, int, str | None] = (0, 0, 0, None)  # its `handle.held`
         self._record: _Record | None = None
         self._filled: _native.Tensors | None = None  # by the last pull, if that copied directly
         self._lock = threading.RLock()
@@ -77,10 +77,10 @@ class Destination:
             return held[0]
         with self._lock:
             number = self._update(handle, version)
-            if self._held[:3] == self._label[:3]:
-                handle.held = self._label  # other weights may have got another version since
+            if self._held[:3] == self._native_held[:3]:
+                handle.held = self._native_held  # other weights may have got another version since
             else:
-                self._label = handle.held
+                self._native_held = handle.held
             return number
 
     def _update(self, handle: _native.Subscriber, version: int | None) -> int:
