@@ -108,10 +108,21 @@ void wc_writer_unmark(wc_writer *writer, uint32_t slot) {
     atomic_fetch_and(&writer->channel->control->writing, ~wc_bit(slot));
 }
 
+/* Makes any relay that is sending the slot discard what it read. */
+static void clear_soft_pins(const wc_segment *segment, uint32_t slot) {
+    for (size_t i = 0, count = wc_roster_size(segment); i < count; i++) {
+        _Atomic uint64_t *soft = &segment->header->roster[i].words[WC_WORD_SOFT_PINS];
+        if (atomic_load(soft) & wc_bit(slot))
+            atomic_fetch_and(soft, ~wc_bit(slot));
+    }
+}
+
 bool wc_writer_mark(wc_writer *writer, uint32_t slot) {
     atomic_fetch_or(&writer->channel->control->writing, wc_bit(slot));
-    if (!(wc_channel_pins(writer->channel) & wc_bit(slot)))
+    if (!(wc_channel_pins(writer->channel) & wc_bit(slot))) {
+        clear_soft_pins(&writer->channel->segment, slot);
         return true;
+    }
     wc_writer_unmark(writer, slot);
     wc_bell_ring(&writer->channel->control->freed);
     return false;
@@ -147,15 +158,6 @@ static uint32_t choose(const wc_writer *writer, uint64_t slots) {
                              atomic_load(&imprints[best].version)))
             best = wc_lowest_bit(slots);
     return best;
-}
-
-/* Makes any relay that is sending the slot discard what it read. */
-static void clear_soft_pins(const wc_segment *segment, uint32_t slot) {
-    for (size_t i = 0, count = wc_roster_size(segment); i < count; i++) {
-        _Atomic uint64_t *soft = &segment->header->roster[i].words[WC_WORD_SOFT_PINS];
-        if (atomic_load(soft) & wc_bit(slot))
-            atomic_fetch_and(soft, ~wc_bit(slot));
-    }
 }
 
 static bool may_run_further_ahead(const wc_writer *writer, uint32_t in_flight) {
@@ -301,10 +303,9 @@ static wc_claim *begin_claim(wc_writer *writer, uint32_t slot, wc_memory *previo
                         .version = {.number = wc_head_version(writer->newest) + 1,
                                     .channel_id = atomic_load(&control->id)},
                         .claimed_ns = wc_now_ns()};
-    clear_soft_pins(&writer->channel->segment, slot);
     atomic_store(&imprint->version, 0);
-    atomic_store_explicit(&imprint->meta_bytes, 0,
-                          memory_order_relaxed); /* the commit releases it */
+    /* The commit releases these two. */
+    atomic_store_explicit(&imprint->meta_bytes, 0, memory_order_relaxed);
     atomic_store_explicit(&imprint->used_ns, claim->claimed_ns, memory_order_relaxed);
     if (atomic_load(&control->suspect) & wc_bit(slot)) {
         claim->stale.number = 0;

@@ -1,4 +1,5 @@
 /* Slots that come and go, the single slot, and versions by number. */
+#include "channel/publisher.h"
 #include "weights.h"
 
 #include <unistd.h>
@@ -47,6 +48,19 @@ static void await_no_pins(void) {
             pins += reader->pins;
         wcast_stats_free(stats);
     }
+}
+
+/* A relay may soften its pin after the look for an idle slot, and before the mark. */
+TEST(marking_a_slot_to_give_it_back_voids_a_soft_pin) {
+    job run;
+    job_start(&run, test_device(), 0);
+    wc_writer *writer = &run.publisher->writer;
+    wc_channel_pin_slot(writer->channel, 0);
+    wc_channel_soften(writer->channel, 0);
+    CHECK(wc_writer_mark(writer, 0));
+    CHECK(!wc_channel_holds_soft(writer->channel, 0));
+    wc_writer_unmark(writer, 0);
+    job_end(&run);
 }
 
 TEST(slots_are_added_up_to_the_limit_and_given_back_when_idle) {
