@@ -44,6 +44,8 @@ static void describe(wcast_relay *relay, offer *news) {
     const wc_arena *arena = wc_feed_arena(feed);
     news->lineage = wc_lineage_of(feed->home);
     uint64_t digest = wc_mix(wc_mix(1, news->lineage.id), news->lineage.inherited);
+    if (feed->route.origin) /* a mirror's serial numbers start over with each new segment */
+        digest = wc_mix(digest, feed->route.origin->arena.shape.serial);
     digest = wc_mix(wc_mix(digest, arena->shape.serial), feed->route.kind) | 1;
     if (digest != session->announced) {
         /* An owner's move to the host as it finishes is no reason to replace the mirrors. */

@@ -195,6 +195,27 @@ TEST(a_successor_with_other_tensors_gets_a_new_mirror) {
     learner_end(&source);
 }
 
+/* Nothing but the channel's own arena tells the two apart: a new host mirror counts from 1 too. */
+TEST(so_does_the_successor_of_a_learner_that_never_published) {
+    learner source = learner_start(test_device(), 3, 0);
+    pair ranks;
+    pair_open_on(&ranks, FAR, WCAST_HOST, WCAST_HOST);
+    CHECK_EQ(step(&ranks), 0);
+    CHECK_OK(wcast_publisher_close(source.publisher));
+    source.weights.tensors[0].name = "renamed";
+    CHECK_OK(wcast_publisher_create(NAME, source.weights.tensors, PAYLOAD_TENSORS, NULL,
+                                    &source.publisher));
+    learner_publish(&source);
+    while (step(&ranks) == 0)
+        continue;
+    actor far = actor_start(FAR, WCAST_HOST);
+    far.weights.tensors[0].name = "renamed";
+    CHECK_EQ(actor_pull(&far), 1);
+    actor_end(&far);
+    pair_close(&ranks);
+    learner_end(&source);
+}
+
 TEST(readers_that_pin_a_whole_mirror_time_the_step_out_and_no_more) {
     learner source = learner_start(WCAST_HOST, 2, 0);
     pair ranks;
