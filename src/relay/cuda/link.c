@@ -156,8 +156,13 @@ static bool close_link(void *context) {
         link->gpu->free(link->device, link->words);
     if (link->pinned_words)
         link->gpu->pinned_free(link->device, link->pinned_words);
-    if (link->stream)
+    if (link->stream) {
+        wc_cuda_scope scope;
+        bool entered = wc_cuda_enter(link->device, &scope) == WCAST_OK;
         wc_cuda_ignore(cudaStreamDestroy(link->stream));
+        if (entered)
+            wc_cuda_leave(&scope);
+    }
     free(link);
     return true;
 }
