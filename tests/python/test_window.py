@@ -86,6 +86,20 @@ def test_a_module_that_trains_its_buffers_keeps_its_addresses(name):
     assert len(seen) == 1
 
 
+def test_after_a_written_buffer_is_restored_a_pull_with_nothing_new_does_nothing(name):
+    learner, actor = policy(0), policy(1)
+    with Publisher(name, learner) as pub, Subscriber(name, actor, copy=False) as sub:
+        for _ in range(3):
+            pub.publish()
+            sub.pull()
+        actor.train()(INPUTS)
+        sub.pull()
+        assert_same(actor, learner)
+        loss = actor.eval()(INPUTS).sum()
+        sub.pull()
+        loss.backward()
+
+
 def test_a_switch_fails_a_backward_pass_through_the_old_version(name):
     actor = policy(1).eval()
     with Publisher(name, policy(0)) as pub, Subscriber(name, actor, copy=False) as sub:

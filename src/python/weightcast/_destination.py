@@ -115,6 +115,7 @@ class Destination:
         if self._record is None or handle.newest() not in (self._held[:3], NOTHING[:3]):
             return False
         if not self._is_intact():
+            self._record = None  # a switch would keep it, and with it the trace of that write
             return False
         record, self._record = self._record, None
         handle.flush()  # raises if the copy that brought it has failed since
