@@ -230,14 +230,17 @@ wcast_status wc_writer_follow(wc_writer *writer) {
     return WCAST_OK;
 }
 
-/* Whether a live reader or relay has yet to read the newest version. */
+/* Whether a live reader or relay has yet to read the newest version, or is still reading it. */
 static bool is_still_needed(const wc_channel *channel) {
     const wc_segment *segment = &channel->segment;
+    uint64_t head = atomic_load(&channel->control->head);
+    uint64_t head_bit = wc_head_slot(head) < WCAST_MAX_SLOTS ? wc_bit(wc_head_slot(head)) : 0;
     for (size_t i = 0; i < wc_roster_size(segment); i++) {
         const wc_entry *entry = &segment->header->roster[i];
         uint32_t duty = atomic_load(&entry->duty);
         if ((duty == WC_DUTY_READER || duty == WC_DUTY_RELAY) &&
-            atomic_load(&entry->words[WC_WORD_SEEN]) < wc_channel_version(channel) &&
+            (atomic_load(&entry->words[WC_WORD_SEEN]) < wc_head_version(head) ||
+             atomic_load(&entry->words[WC_WORD_PINS]) & head_bit) &&
             wc_roster_alive(segment, atomic_load(&entry->badge)))
             return true;
     }

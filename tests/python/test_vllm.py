@@ -15,7 +15,7 @@ import torch
 
 import weightcast
 from support import PATIENCE, Child
-from weightcast.compat.vllm import Updater, _rank
+from weightcast.compat.vllm import Updater, _engines, _rank
 
 
 class LLM:
@@ -45,6 +45,10 @@ class LLM:
         for index, rank in enumerate(self.ranks):
             rank.held, snapshot = rank.pinned
             self.values[index] = self.read(snapshot["w"])
+            try:
+                rank.confirm(snapshot)
+            except weightcast.Error as error:
+                rank.held, rank.failure = None, error
 
     def get_weight_version(self, *_, **__):
         return True
@@ -123,6 +127,37 @@ def test_run_waits_for_the_channel_its_first_version_and_a_successor(name):
     assert (llm.loads, llm.values) == (2, [2, 2])
 
 
+def test_run_waits_out_a_sleep_and_then_loads_what_that_discarded(name, monkeypatch):
+    def script():
+        yield
+        for rank in llm.ranks:
+            rank.held, rank.is_asleep = None, True
+        yield from range(3)
+        assert llm.loads == 1
+        for rank in llm.ranks:
+            rank.is_asleep = False
+        yield
+        publisher.close()
+
+    llm, steps = LLM(), script()
+    llm.before_request = lambda *request: request == (0, "look") and next(steps, None)
+    monkeypatch.setattr(_engines.Offline, "is_shared", True)
+    with weightcast.Publisher(name, number(1)) as publisher, Updater(llm, name, poll=0) as updater:
+        publisher.publish()
+        assert (updater.run(), llm.loads) == (1, 2)
+
+
+def test_an_update_of_sleeping_weights_is_refused(name):
+    llm = LLM()
+    llm.ranks[1].is_asleep = True
+    with weightcast.Publisher(name, number(1)) as publisher, Updater(llm, name) as updater:
+        publisher.publish()
+        for call in updater.update, lambda: next(updater.follow()):
+            with pytest.raises(weightcast.InvalidError, match="asleep"):
+                call()
+    assert llm.loads == 0
+
+
 def test_waits_end_with_the_cause(name):
     with Updater(LLM(), name, timeout=0.05, poll=0.01) as updater:
         for call in (updater.update, updater.run):
@@ -162,6 +197,7 @@ def gpu_learner(name, device):
     with weightcast.Publisher(name, number(1), memory=device) as publisher:
         publisher.publish(), publisher.flush()
         yield
+    yield
 
 
 def test_a_rank_notices_that_the_gpu_memory_it_read_lost_its_owner(name, gpu_for_slots):
@@ -173,6 +209,20 @@ def test_a_rank_notices_that_the_gpu_memory_it_read_lost_its_owner(name, gpu_for
     with pytest.raises(weightcast.PublisherLostError):
         rank.confirm(rank.pinned[1])
     rank.close()
+
+
+def test_a_version_whose_gpu_learner_finishes_in_mid_load_comes_from_the_host(name, gpu_for_slots):
+    def read(view):
+        if llm.loads == 1 and llm.values[0]:  # the last rank's turn
+            learner.step()
+        return view.device
+
+    llm = LLM(device=gpu_for_slots)
+    llm.read = read
+    with Updater(llm, name) as updater, Child(gpu_learner, name, gpu_for_slots) as learner:
+        learner.step()
+        assert updater.update() == 1
+    assert (llm.loads, llm.values) == (2, ["cpu"] * 2)
 
 
 def test_an_engine_keeps_what_it_took_from_a_gpu_whose_learner_died(name, gpu_for_slots):

@@ -335,7 +335,22 @@ class TestLLM(AnyEngine):
             assert publisher.publish() == update()
             engine.target.collective_rpc("reload_weights", args=(weights(2).items(),))
             assert update() == 1
+            assert_answers_as(engine, 1)
+            engine.target.collective_rpc("reset_weights")
+            assert update() == 1
         assert_answers_as(engine, 1)
+
+    def test_an_update_needs_the_weights_awake(self, engine, name, update):
+        """On the CPU a sleep does nothing, but the workers are called as on a GPU."""
+        with weightcast.Publisher(name, llama(1)) as publisher:
+            assert publisher.publish() == update()
+            engine.target.collective_rpc("sleep", kwargs={"level": 2})
+            engine.target.collective_rpc("wake_up", kwargs={"tags": ["kv_cache"]})
+            with pytest.raises(weightcast.InvalidError, match="asleep"):
+                update()
+            engine.target.collective_rpc("wake_up", kwargs={"tags": ["weights"]})
+            assert publisher.publish(llama(2)) == update()
+        assert_answers_as(engine, 2)
 
     @pytest.mark.parametrize("family", FAMILIES)
     def test_other_families_need_every_tensor_and_no_more(

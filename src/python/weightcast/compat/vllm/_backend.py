@@ -44,6 +44,10 @@ def _answer(worker: Any, request: str) -> Reply:
     return backend.answer(worker, request)
 
 
+def _wakes_weights(tags: list[str] | None = None) -> bool:
+    return tags is None or "weights" in tags
+
+
 class Backend(WeightTransferEngine):
     """Opens and closes the reload within one call, so that no updater's death leaves it open."""
 
@@ -63,20 +67,27 @@ class Backend(WeightTransferEngine):
         """The rank's reply, after any update that was left unfinished has been ended."""
         if not self._is_watching:
             self._is_watching = True
-            for name in ("sleep", "reload_weights"):
-                setattr(worker, name, self._forgetting(getattr(worker, name)))
+            for name in ("sleep", "wake_up", "reload_weights", "reset_weights"):
+                setattr(worker, name, self._watched(name, getattr(worker, name)))
         if self._is_started:  # or vLLM would refuse the next
             worker.finish_weight_update()
             self._rank.is_loading = True
         return self._rank.answer(request)
 
-    def _forgetting(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """For a worker's method that may discard or replace the weights."""
+    def _watched(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        """For a worker's method that discards, replaces or wakes the weights."""
 
         @functools.wraps(method)
         def call(*arguments: Any, **options: Any) -> Any:
-            self._rank.held = None
-            return method(*arguments, **options)
+            rank = self._rank
+            if name != "wake_up":
+                rank.held = None
+            if name == "sleep":
+                rank.is_asleep, rank.pinned = True, None
+            result = method(*arguments, **options)
+            if name == "wake_up" and _wakes_weights(*arguments, **options):
+                rank.is_asleep = False
+            return result
 
         return call
 

@@ -21,6 +21,8 @@ _NEEDS_BACKEND = 'the engine needs weight_transfer_config={"backend": "weightcas
 class Engine(ABC):
     """What an updater needs of vLLM."""
 
+    is_shared = True  # others can wake it while the updater waits
+
     @abstractmethod
     async def send(self, request: str) -> list[Reply]:
         """Each rank's reply."""
@@ -48,6 +50,8 @@ class Engine(ABC):
 
 class Offline(Engine):
     """An `LLM`. Its caller is not generating while it updates, so there is nothing to pause."""
+
+    is_shared = False
 
     def __init__(self, llm: Any) -> None:
         self._llm = llm

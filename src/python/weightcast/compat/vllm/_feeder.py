@@ -25,6 +25,7 @@ from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from ..._errors import MismatchError
 from ..._snapshot import Snapshot
+from ._releases import mark_loaded
 
 Tensors = dict[str, torch.Tensor]
 
@@ -215,6 +216,7 @@ class _Plan:
                 parameter = model.get_parameter(name)
                 loader = getattr(parameter, "weight_loader", default_weight_loader)
                 loader(parameter, tensors[origin])
+                mark_loaded(model, name)
 
 
 class Feeder:

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from ... import _errors
 from ..._errors import (
     Error,
+    InvalidError,
     MismatchError,
     NotFoundError,
     PublisherLostError,
@@ -48,6 +49,10 @@ def subscribe(channel: str, device: object, timeout: float | EllipsisType | None
     return Subscriber(channel, device="cpu", timeout=timeout)
 
 
+def _is_on_gpu(snapshot: Snapshot) -> bool:
+    return next(iter(snapshot.values())).device != "cpu"
+
+
 class Rank:
     """The methods that return a `Reply` are the requests.
 
@@ -60,6 +65,7 @@ class Rank:
         held: The version that the model holds, if that is known.
         is_loading: A load began and did not finish, so the engine must not run.
         failure: Why, until that has been reported.
+        is_asleep: The model's memory is unmapped, so that a load would crash the engine.
         owes_resume: An updater paused the engine and has not resumed it, perhaps having died.
     """
 
@@ -69,7 +75,7 @@ class Rank:
         self.pinned: tuple[VersionId, Snapshot] | None = None
         self.held: VersionId | None = None
         self.failure: Error | None = None
-        self.is_loading = self.owes_resume = False
+        self.is_loading = self.is_asleep = self.owes_resume = False
 
     def answer(self, request: str) -> Reply:
         """Carries out what `ask` sent."""
@@ -95,7 +101,8 @@ class Rank:
 
     def look(self, channel: str, last: VersionId | None) -> Reply:
         """The newest version, and whether a loop that last had `last` goes on, as in `follow`."""
-        reply = {"held": None if self.is_loading or self.owes_resume else self.held}
+        held = None if self.is_loading or self.owes_resume else self.held
+        reply = {"held": held, "is_asleep": self.is_asleep}
         # With no version behind it `follow` would wait for the first, so it is given a foreign one.
         number, channel_id = last or (1, 0)
         try:
@@ -118,6 +125,8 @@ class Rank:
 
     def pin(self, channel: str, number: int | None) -> Reply:
         """Pins and checks that version or the newest. If it cannot be had, the old pin stays."""
+        if self.is_asleep:
+            raise InvalidError("the engine's weights are asleep: wake them before an update")
         with contextlib.suppress(NotFoundError, TimeoutError):
             if self.pinned is None or self.pinned[0][0] != number:
                 self._pin(self._open(channel), number)
@@ -139,15 +148,16 @@ class Rank:
         self.pinned = [snapshot.version, channel_id], snapshot
 
     def confirm(self, snapshot: Snapshot) -> None:
-        """Raises if the snapshot was in the device memory of a learner that has died since."""
-        if self._subscriber is not None and self._subscriber.transport.device != "cpu":
-            try:
-                self._subscriber.snapshot(version=snapshot.version).close()
-            except Error as error:
-                raise PublisherLostError(
-                    f"channel {self._subscriber.name!r} lost its learner, and with it the GPU "
-                    f"memory of version {snapshot.version}, while that was being loaded"
-                ) from error
+        """Raises if the snapshot was in the device memory of a learner that has ended since."""
+        if self._subscriber is None or not _is_on_gpu(snapshot):
+            return
+        with contextlib.suppress(Error), self._subscriber.snapshot(version=snapshot.version) as now:
+            if _is_on_gpu(now):  # a learner that finishes moves it to the host
+                return
+        raise PublisherLostError(
+            f"channel {self._subscriber.name!r} lost its learner, and with it the GPU memory of "
+            f"version {snapshot.version}, while that was being loaded"
+        )
 
     def unpin(self) -> Reply:
         """Goes before a resume, which an error rules out."""

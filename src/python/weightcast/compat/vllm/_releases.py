@@ -29,6 +29,14 @@ def needing_interface() -> Iterator[None]:
         ) from error
 
 
+def mark_loaded(model: Any, name: str) -> None:
+    """For a parameter that was filled outside `load_weights`, which 0.36 would report missing."""
+    from vllm.model_executor.model_loader import reload
+
+    if hasattr(reload, "direct"):
+        reload.direct.mark_loaded(model, name)
+
+
 def reload_calls() -> tuple[Callable[[Any], None], Callable[[Any, Any, Any], None]]:
     """`open(model)` and `close(model, model_config, device)`."""
     with needing_interface():

@@ -35,8 +35,9 @@ class Updater:
         engine: An `LLM`, an `AsyncLLM` or a server's URL, with the weight-transfer back end
             "weightcast".
         name: The channel, as the engine's hosts know it.
-        pause: What becomes of requests in flight. They finish on the old version with "wait", go
-            on with the new one with "keep", and end with "abort".
+        pause: What becomes of running requests. They finish on the old version with "wait", go
+            on with the new one with "keep", and end with "abort". One that vLLM has put back
+            in its queue, for want of cache, goes on with the new one even with "wait".
         timeout: Seconds to wait for the channel to exist, or for a lost learner's successor.
         poll: Seconds between looks at the channel while it waits.
     """
@@ -137,9 +138,11 @@ class Updater:
             newest = [look["newest"] for look in looks]
             if learners == {"finished"}:
                 return None
-            if "running" in learners and all(newest) and not (wait and max(newest) == last):
+            awaits_waking = self._engine.is_shared and any(look["is_asleep"] for look in looks)
+            if "running" in learners and all(newest) and not awaits_waking:
                 try:
-                    if version := await self._take(looks):
+                    version = await self._take(looks)
+                    if version and not (wait and version == last):
                         return version
                 except PublisherLostError:  # the version went with its device memory
                     learners = {"lost"}
@@ -164,7 +167,12 @@ class Updater:
         newest: VersionId = looks[0]["newest"]
         if all(look["held"] == look["newest"] == newest for look in looks):
             return newest
-        return await self._in_turn(self._load)
+        try:
+            return await self._in_turn(self._load)
+        except PublisherLostError:  # if it has finished, the version is now in host memory
+            with contextlib.suppress(PublisherLostError):
+                return await self._in_turn(self._load)
+            raise
 
     async def _load(self) -> VersionId | None:
         """The ranks pin after the pause, so that a learner which has seen them read a version in
