@@ -76,10 +76,10 @@ static size_t padded_size(const wcast_tensor *tensor) {
 }
 
 static bool allocate(cli_model *model) {
+    model->tensors = calloc(model->count, sizeof *model->tensors);
     model->block_size = ALIGNMENT;
     for (size_t i = 0; i < model->count; i++)
         model->block_size += padded_size(&model->base.tensors[i]);
-    model->tensors = calloc(model->count, sizeof *model->tensors);
     model->image = aligned_alloc(ALIGNMENT, model->block_size);
     if (!model->tensors || !model->image)
         return cli_fail_memory();
