@@ -60,12 +60,21 @@ static bool has_moved(const mark *kept) {
     return kept->place != 0 && read_place(kept) != kept->place;
 }
 
-static PyObject *ledger_holds(PyObject *object, PyObject *Py_UNUSED(none)) {
-    const ledger_object *self = (ledger_object *)object;
+static PyObject *compare(const ledger_object *self, bool with_places) {
     for (const mark *kept = self->marks; kept < self->marks + self->count; kept++)
-        if ((kept->version != UNCOUNTED && read_version(kept) != kept->version) || has_moved(kept))
+        if ((kept->version != UNCOUNTED && read_version(kept) != kept->version) ||
+            (with_places && has_moved(kept)))
             return wcpy_forgive() ? Py_NewRef(Py_False) : NULL;
     Py_RETURN_TRUE;
+}
+
+static PyObject *ledger_holds(PyObject *object, PyObject *Py_UNUSED(none)) {
+    return compare((ledger_object *)object, true);
+}
+
+/* Enough before a copy, since the library itself notices a destination that has moved. */
+static PyObject *ledger_holds_counters(PyObject *object, PyObject *Py_UNUSED(none)) {
+    return compare((ledger_object *)object, false);
 }
 
 /* Compares places alone. After each batch that holds it calls `visit` with a tuple of those
@@ -156,6 +165,7 @@ static void ledger_dealloc(PyObject *object) {
 
 static PyMethodDef methods[] = {
     {"holds", ledger_holds, METH_NOARGS, NULL},
+    {"holds_counters", ledger_holds_counters, METH_NOARGS, NULL},
     {"holds_places", ledger_holds_places, METH_O, NULL},
     {"advance", ledger_advance, METH_NOARGS, NULL},
     {0},

@@ -129,7 +129,8 @@ class Destination:
         if record and not (
             record.is_settled and version is None and handle.all_changed(self._held)
         ):
-            record, since = (record, self._held) if record.ledger.holds() else (None, NOTHING)
+            is_unwritten = record.ledger.holds_counters()
+            record, since = (record, self._held) if is_unwritten else (None, NOTHING)
         held = handle.pull(tensors, since, version)
         if record and held[3] == self._held[3]:  # the tensors lie where they did
             record.advance()
