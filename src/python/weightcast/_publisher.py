@@ -142,14 +142,26 @@ class Publisher(Attached[_native.Publisher]):
             keep: The version holds its slot, and can be read by number, until `release`.
             timeout: Seconds to wait for a slot if none can be added, another publisher or a rank.
         """
-
-        def prepare() -> tuple[Source, Terms]:
-            names = None if only is None else self._match(only)
-            return self._source(weights), Terms(names, step, keep, timeout, _meta.encode(meta))
-
-        if self._shards is None:
+        bound, shards = self._bound, self._shards
+        if bound and shards is None and weights is None and only is None and meta is None:
+            # After a training step each Python call misses the cache, which a small model feels.
+            return self._handle.publish(bound.current(), None, step, keep, timeout, None)
+        prepare = functools.partial(self._prepare, weights, only, step, meta, keep, timeout)
+        if shards is None:
             return send(self._handle, *prepare())
-        return self._shards.publish(self._handle, prepare, timeout)
+        return shards.publish(self._handle, prepare, timeout)
+
+    def _prepare(
+        self,
+        weights: Any,
+        only: Iterable[str] | None,
+        step: int,
+        meta: object,
+        keep: bool,
+        timeout: float | None,
+    ) -> tuple[Source, Terms]:
+        names = None if only is None else self._match(only)
+        return self._source(weights), Terms(names, step, keep, timeout, _meta.encode(meta))
 
     def _source(self, weights: Any) -> Source:
         if weights is not None:
