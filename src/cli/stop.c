@@ -46,6 +46,9 @@ bool cli_catch_stop(bool is_child) {
     wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (wake_fd < 0)
         return cli_fail_errno("cannot make an event descriptor");
+    /* GCC 12's ThreadSanitizer loses a signal that is caught during a thread's first blocking call,
+     * while it sets up its table of pending ones. So make that call before catching any. */
+    poll(NULL, 0, 0);
     catch_signal(SIGINT, false);
     catch_signal(SIGHUP, false);
     catch_signal(SIGTERM, is_child);
