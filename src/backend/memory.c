@@ -115,8 +115,7 @@ static wc_memory memory_for(const wc_memory_site *site, bool writable) {
 }
 
 static wcast_status create_file(wc_memory *memory, const wc_memory_site *site, const char *remedy) {
-    WC_TRY(
-        wc_part_create(site->segment, &site->path, memory->size_bytes, remedy, &memory->mapping));
+    WC_TRY(wc_part_create(&site->path, memory->size_bytes, remedy, &memory->mapping));
     memory->base = memory->mapping.base;
     return WCAST_OK;
 }

@@ -26,8 +26,7 @@ static wcast_status allocate(wc_arena *arena, const wc_layout *layout) {
         WC_TRY(wcast_gpu_describe(arena->device, &gpu));
     memcpy(shape->uuid, gpu.uuid, sizeof shape->uuid);
     WC_TRY(wc_layout_decode(&arena->layout, layout->table, layout->table_size_bytes));
-    WC_TRY(
-        wc_part_create(&arena->channel->segment, &path, file_size(shape), NULL, &arena->mapping));
+    WC_TRY(wc_part_create(&path, file_size(shape), NULL, &arena->mapping));
     arena->header = (void *)arena->mapping.base;
     arena->header->shape = *shape;
     memcpy(arena->mapping.base + table_offset(shape), layout->table, layout->table_size_bytes);

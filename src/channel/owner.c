@@ -3,7 +3,6 @@
 #include "channel/host_mirror.h"
 #include "channel/learner.h"
 #include "channel/meta.h"
-#include "shm/reclaim.h"
 #include "shm/room.h"
 
 #include <string.h>
@@ -15,23 +14,14 @@ wcast_status wc_writer_check_slots(uint32_t slot_count) {
     return WCAST_OK;
 }
 
-/* Refuses at once what would otherwise fill the folder and only then fail. */
-static wcast_status check_space(const wc_segment *segment, uint64_t size_bytes,
-                                const char *remedy) {
-    if (wc_file_check_space(&segment->path, size_bytes, remedy) == WCAST_OK)
-        return WCAST_OK;
-    wc_reclaim(&segment->path);
-    return wc_file_check_space(&segment->path, size_bytes, remedy);
-}
-
 static wcast_status add_first_slots(wc_arena *arena, const wc_arena_plan *plan) {
     uint32_t count = plan->slot_count ? plan->slot_count : plan->no_spare ? 1 : WC_SLOTS_AT_REST;
     uint32_t had = wc_bit_count(wc_arena_slots(arena));
     const char *remedy = arena->shape.on_gpu ? "use fewer slots, a narrower dtype or host memory"
                                              : "use fewer slots or a narrower dtype";
-    if (!arena->shape.on_gpu && had < count)
-        WC_TRY(check_space(&arena->channel->segment, (count - had) * arena->layout.size_bytes,
-                           remedy));
+    if (!arena->shape.on_gpu && had < count) /* or it might fill the memory and only then fail */
+        WC_TRY(wc_room_check(&arena->channel->segment.path,
+                             (count - had) * arena->layout.size_bytes, remedy));
     for (; had < count; had++) {
         wcast_status status =
             wc_arena_add_slot(arena, wc_lowest_bit(~wc_arena_slots(arena)), remedy);
@@ -253,8 +243,6 @@ static wcast_status move_to_host(wc_arena *arena, wc_arena *refuge, wc_meta *met
     uint32_t slot = wc_head_slot(atomic_load(&channel->control->head));
     if (slot >= WCAST_MAX_SLOTS)
         return WCAST_OK;
-    if (wc_room_for(&channel->segment.path).free_bytes < arena->layout.size_bytes)
-        return WCAST_ERR_NO_MEMORY; /* past a cgroup's limit the kernel would kill the learner */
     wcast_version version = wc_arena_imprint(arena, slot);
     const wc_memory *from = &arena->slots[slot];
     wc_arena_plan plan = {.layout = &arena->layout,

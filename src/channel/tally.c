@@ -37,8 +37,7 @@ wcast_status wc_tally_create(wc_tally *tally, wc_channel *channel, wcast_group g
     const wc_segment *segment = &channel->segment;
     *tally = (wc_tally){.segment = segment, .size = group.rank_count, .tensor_count = tensor_count};
     wc_path path = wc_path_part(&segment->path, serial_for(segment->badge));
-    WC_TRY(wc_part_create(segment, &path, size_for(group.rank_count, tensor_count), NULL,
-                          &tally->mapping));
+    WC_TRY(wc_part_create(&path, size_for(group.rank_count, tensor_count), NULL, &tally->mapping));
     wc_tally_header *header = tally->header = (void *)tally->mapping.base;
     header->id = group.id;
     header->size = group.rank_count;

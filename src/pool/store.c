@@ -42,8 +42,7 @@ static wcast_status make_part(wc_store *store, const wc_shelf *shelves, uint32_t
     extents part;
     WC_TRY(measure(store, shelves, count, &part));
     wc_path path = wc_path_part(&store->segment.path, PART);
-    WC_TRY(wc_part_create(&store->segment, &path, part.end, "use fewer or smaller buffers",
-                          &store->mapping));
+    WC_TRY(wc_part_create(&path, part.end, "use fewer or smaller buffers", &store->mapping));
     catalogue *list = (void *)store->mapping.base;
     char *table = (char *)(list->shapes + count);
     list->count = count;

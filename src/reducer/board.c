@@ -93,8 +93,7 @@ static wc_memory_site site_of(const wc_board *board) {
 wcast_status wc_board_create(wc_board *board, wc_arena *arena) {
     wc_path path = wc_arena_path(arena, "board");
     WC_TRY(read_settings(board, arena));
-    WC_TRY(wc_part_create(&arena->channel->segment, &path, file_size(board), "use fewer workers",
-                          &board->mapping));
+    WC_TRY(wc_part_create(&path, file_size(board), "use fewer workers", &board->mapping));
     locate(board);
     wc_memory_site site = site_of(board);
     return wc_memory_create(&board->memory, &site,

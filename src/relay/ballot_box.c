@@ -1,6 +1,8 @@
 /* Each rank posts its words, waits until all have, and adds them up for itself. */
 #include "relay/ballot_box.h"
 
+#include "shm/room.h"
+
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -48,7 +50,7 @@ wcast_status wc_ballot_box_sum(const wc_ballot_box *box, int64_t *words, size_t 
 static wcast_status map_file(wc_ballot_box *box, const wc_path *path) {
     int fd;
     WC_TRY(wc_file_open(path, O_RDWR | O_CREAT, &fd));
-    wcast_status status = wc_file_reserve(fd, path, (size_t)box->rank_count * posting_bytes(box),
+    wcast_status status = wc_room_reserve(fd, path, (size_t)box->rank_count * posting_bytes(box),
                                           "run fewer ranks on this host");
     close(fd);
     return status == WCAST_OK ? wc_file_map(path, true, &box->mapping) : status;

@@ -10,13 +10,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
-
-/* tmpfs undoes a reservation that a signal interrupts, so progress is made in steps. */
-#define RESERVE_STEP_BYTES ((size_t)4 << 20)
 
 static wc_path extend(const wc_path *path, char mark, const char *suffix) {
     wc_path longer = *path;
@@ -133,55 +128,6 @@ wcast_status wc_file_open(const wc_path *path, int flags, int *fd) {
         *fd = -1;
     }
     return status;
-}
-
-static int allocate(int fd, size_t size_bytes) {
-    for (size_t done = 0; done < size_bytes;) {
-        size_t step =
-            size_bytes - done < RESERVE_STEP_BYTES ? size_bytes - done : RESERVE_STEP_BYTES;
-        int error = posix_fallocate(fd, (off_t)done, (off_t)step);
-        if (error == 0)
-            done += step;
-        else if (error != EINTR)
-            return error;
-    }
-    return 0;
-}
-
-static wcast_status fail_full(const wc_path *path, size_t size_bytes, size_t free_bytes,
-                              const char *remedy) {
-    return wc_fail(WCAST_ERR_NO_MEMORY,
-                   "%s needs %zu bytes and %zu are free; enlarge the folder (in Docker, "
-                   "--shm-size) or set WEIGHTCAST_DIR%s%s",
-                   path->text, size_bytes, free_bytes, remedy ? ", or " : "", remedy ? remedy : "");
-}
-
-wcast_status wc_file_check_space(const wc_path *path, size_t size_bytes, const char *remedy) {
-    struct statvfs space;
-    if (statvfs(path->text, &space) != 0)
-        return wc_fail_errno("cannot find the free space for %s", path->text);
-    size_t free_bytes = space.f_bavail * space.f_frsize;
-    bool bounded = space.f_blocks != 0;
-    return bounded && size_bytes > free_bytes ? fail_full(path, size_bytes, free_bytes, remedy)
-                                              : WCAST_OK;
-}
-
-wcast_status wc_file_check_room(const wc_path *path, size_t size_bytes, const char *remedy) {
-    struct rlimit limit; /* past which the kernel would send a fatal signal */
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size_bytes > limit.rlim_cur)
-        return wc_fail(WCAST_ERR_NO_MEMORY,
-                       "%s needs %zu bytes; raise the file size limit (ulimit -f)", path->text,
-                       size_bytes);
-    return wc_file_check_space(path, size_bytes, remedy);
-}
-
-wcast_status wc_file_reserve(int fd, const wc_path *path, size_t size_bytes, const char *remedy) {
-    WC_TRY(wc_file_check_room(path, size_bytes, remedy));
-    errno = allocate(fd, size_bytes);
-    if (errno == ENOSPC) /* another process took the room meanwhile */
-        return fail_full(path, size_bytes, 0, remedy);
-    return errno ? wc_fail_errno("cannot reserve %zu bytes for %s", size_bytes, path->text)
-                 : WCAST_OK;
 }
 
 static wcast_status map_descriptor(int fd, const wc_path *path, bool writable,

@@ -1,4 +1,4 @@
-/* The files behind shared objects: their names, and opening, reserving and mapping them safely.
+/* The files behind shared objects: their names, and opening and mapping them safely.
  *
  *     FOLDER/weightcast.NAME          an object's segment
  *     FOLDER/weightcast.NAME#7        a part of it, which its owner may replace
@@ -38,16 +38,6 @@ wcast_status wc_path_each(const char *start, void (*visit)(const wc_path *, void
 
 /* Opens a regular file of this user's, following no link. WCAST_ERR_NOT_FOUND if there is none. */
 wcast_status wc_file_open(const wc_path *path, int flags, int *fd);
-
-/* Fails unless the folder of a file has that much space free. */
-wcast_status wc_file_check_space(const wc_path *path, size_t size_bytes, const char *remedy);
-
-/* Fails unless an empty file could grow to that size. */
-wcast_status wc_file_check_room(const wc_path *path, size_t size_bytes, const char *remedy);
-
-/* Gives the file its size and its pages, so that no later access can fault for want of space.
- * `remedy` is what the caller could do to need less. */
-wcast_status wc_file_reserve(int fd, const wc_path *path, size_t size_bytes, const char *remedy);
 
 typedef struct wc_mapping {
     char *base;

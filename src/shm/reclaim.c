@@ -30,8 +30,8 @@ static void collect_if_dead(const wc_path *path, void *context) {
 void wc_reclaim(const wc_path *own) {
     wc_failure earlier = {0};
     wc_failure_keep(&earlier, WCAST_ERR_SYSTEM);
-    wc_path start = *own; /* cut before the name, it begins every object's path */
-    start.text[wc_path_name(own) - own->text] = '\0';
+    wc_path start = *own; /* made into how every object's path begins */
+    memcpy(strrchr(start.text, '/') + 1, WC_FILE_PREFIX, sizeof WC_FILE_PREFIX);
     search progress = {own, 0};
     wc_path_each(start.text, collect_if_dead, &progress);
     atomic_store(&creates_to_skip, progress.survivors / SEGMENTS_PER_CREATE);

@@ -1,8 +1,8 @@
 /* Removes what dead jobs left in the folder without being asked, since nobody else would: a job
  * whose processes are all terminated, as daemon actors are, has no last one out.
  *
- * Both calls are given the path of the caller's own segment, which they leave alone. They never
- * wait or fail, and keep the thread's message. */
+ * Both calls are given the path of one of the caller's own files, which they leave alone. They
+ * never wait or fail, and keep the thread's message. */
 #ifndef WC_SHM_RECLAIM_H
 #define WC_SHM_RECLAIM_H
 

@@ -1,4 +1,7 @@
-/* How much more shared memory this process could take. */
+/* How much more shared memory this process could take, and taking it.
+ *
+ * A full folder refuses an allocation, but a full cgroup or machine has the kernel kill a process.
+ * So every shared file gets its size from wc_room_reserve, which looks at all three first. */
 #ifndef WC_SHM_ROOM_H
 #define WC_SHM_ROOM_H
 
@@ -9,8 +12,19 @@ typedef struct wc_room {
     const char *where; /* the tightest bound, for a message: "in the folder", ... */
 } wc_room;
 
-/* The least of what is free in the folder of `path`, on the machine, and in each cgroup that the
- * process is in. A bound that cannot be read does not count. */
+/* The least of what is free in the folder of the file at `path` and, if that folder is in memory,
+ * on the machine and in each cgroup that the process is in. File cache counts as free. A bound that
+ * cannot be read does not count. */
 wc_room wc_room_for(const wc_path *path);
+
+/* Fails unless the files beside `path` could grow by that much, if need be once those of dead jobs
+ * are removed. `remedy`, which may be NULL, is what the caller could do to need less. */
+wcast_status wc_room_check(const wc_path *path, uint64_t size_bytes, const char *remedy);
+
+/* The same for one empty file, which must also stay within the process's limit on a file's size. */
+wcast_status wc_room_check_file(const wc_path *path, uint64_t size_bytes, const char *remedy);
+
+/* Checks, and gives the file its size and its pages, so that no later access can lack them. */
+wcast_status wc_room_reserve(int fd, const wc_path *path, uint64_t size_bytes, const char *remedy);
 
 #endif

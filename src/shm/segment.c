@@ -3,6 +3,7 @@
 
 #include "base/trace.h"
 #include "shm/reclaim.h"
+#include "shm/room.h"
 #include "shm/roster.h"
 
 #include <errno.h>
@@ -110,10 +111,10 @@ static wcast_status initialise(wc_segment *segment, const wc_kind *kind) {
     } start = {WC_SEGMENT_MAGIC, WC_LAYOUT_VERSION, ""};
     memcpy(start.kind, kind->name, sizeof start.kind);
     size_t size_bytes = sizeof(wc_segment_header) + kind->body_size_bytes;
-    WC_TRY(wc_file_check_room(&segment->path, size_bytes, NULL));
+    WC_TRY(wc_room_check_file(&segment->path, size_bytes, NULL));
     if (pwrite(segment->locks.fd, &start, sizeof start, 0) != sizeof start)
         return wc_fail_errno("cannot write %s", segment->path.text);
-    WC_TRY(wc_file_reserve(segment->locks.fd, &segment->path, size_bytes, NULL));
+    WC_TRY(wc_room_reserve(segment->locks.fd, &segment->path, size_bytes, NULL));
     return wc_lock(&segment->locks, WC_BYTE_LIFETIME, WC_SHARED); /* now others may join */
 }
 
@@ -248,15 +249,13 @@ void wc_segment_close(wc_segment *segment) {
         let_go(segment);
 }
 
-wcast_status wc_part_create(const wc_segment *segment, const wc_path *path, size_t size_bytes,
-                            const char *remedy, wc_mapping *mapping) {
+wcast_status wc_part_create(const wc_path *path, size_t size_bytes, const char *remedy,
+                            wc_mapping *mapping) {
     unlink(path->text); /* a predecessor may have died making it */
     int fd;
     wcast_status status = wc_file_open(path, O_RDWR | O_CREAT | O_EXCL, &fd);
     if (status == WCAST_OK) {
-        if (wc_file_check_room(path, size_bytes, remedy) != WCAST_OK)
-            wc_reclaim(&segment->path);
-        status = wc_file_reserve(fd, path, size_bytes, remedy);
+        status = wc_room_reserve(fd, path, size_bytes, remedy);
         close(fd);
     }
     if (status == WCAST_OK)

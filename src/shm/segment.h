@@ -87,8 +87,8 @@ wcast_status wc_segment_collect(const wc_path *path);
 
 /* Makes a part or an attachment, zeroed, reserved and mapped for writing. Only one process at a
  * time may make a given one. */
-wcast_status wc_part_create(const wc_segment *segment, const wc_path *path, size_t size_bytes,
-                            const char *remedy, wc_mapping *mapping);
+wcast_status wc_part_create(const wc_path *path, size_t size_bytes, const char *remedy,
+                            wc_mapping *mapping);
 
 /* Unlinks every part but `serial`, with their attachments. Mappings of them stay good. For the
  * owner alone. */

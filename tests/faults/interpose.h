@@ -15,7 +15,7 @@
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #define STEP_TEXT(line) #line
@@ -74,7 +74,7 @@
 #define pthread_create(...) STEP_OR(EAGAIN, EAGAIN, pthread_create, __VA_ARGS__)
 #define pwrite(...) STEP_OR(-1, ENOSPC, pwrite, __VA_ARGS__)
 #define realpath(...) STEP_OR(NULL, ENOMEM, realpath, __VA_ARGS__)
-#define statvfs(...) STEP_OR(-1, EIO, statvfs, __VA_ARGS__)
+#define statfs(...) STEP_OR(-1, EIO, statfs, __VA_ARGS__)
 #define syscall(...) STEP(syscall, __VA_ARGS__)
 #define unlink(...) STEP_OR(-1, EIO, unlink, __VA_ARGS__)
 

@@ -1,0 +1,99 @@
+/* A memory limit, past which the kernel would kill the learner. The program is linked with a
+ * wrapped fopen, so the library reads the files that a test has made and not the machine's. */
+#include "faults/payload.h"
+#include "faults/usage.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MIB = 1 << 20 };
+
+typedef struct fake_file {
+    const char *path, *text;
+} fake_file;
+
+/* The job's cgroup has no limit, and its parent has one of 1,000 MiB, of which 20 are free. */
+static fake_file unified[] = {
+    {"/proc/self/cgroup", "0::/pod/job\n"},
+    {"/sys/fs/cgroup/pod/memory.stat", "anon 5\nshmem 900000000\n"},
+    {"/sys/fs/cgroup/pod/memory.max", "1048576000\n"},
+    {"/sys/fs/cgroup/pod/memory.current", "1027604480\n"},
+    {"/sys/fs/cgroup/pod/job/memory.max", "max\n"},
+    {"/sys/fs/cgroup/pod/job/memory.current", "1000\n"},
+    {0},
+};
+static fake_file legacy[] = {
+    {"/proc/self/cgroup", "5:devices:/\n4:memory:/pod/job\n0::/\n"},
+    {"/sys/fs/cgroup/memory/pod/memory.stat", "active_file 900000000\ntotal_shmem 900000000\n"},
+    {"/sys/fs/cgroup/memory/pod/memory.limit_in_bytes", "1048576000\n"},
+    {"/sys/fs/cgroup/memory/pod/memory.usage_in_bytes", "1027604480\n"},
+    {0},
+};
+static fake_file small_machine[] = {
+    {"/proc/meminfo", "MemTotal:     9000000 kB\nMemAvailable:   20480 kB\n"},
+    {0},
+};
+static fake_file unlimited[] = {{0}};
+enum { STAT_FILE = 1 };
+
+static fake_file *_Atomic files = unlimited;
+
+FILE *__real_fopen(const char *path, const char *mode);
+FILE *__wrap_fopen(const char *path, const char *mode);
+
+FILE *__wrap_fopen(const char *path, const char *mode) {
+    for (const fake_file *file = files; file->path; file++)
+        if (strcmp(file->path, path) == 0)
+            return fmemopen((void *)file->text, strlen(file->text), "r");
+    bool is_bound = strstr(path, "cgroup") || strstr(path, "meminfo");
+    return is_bound ? NULL : __real_fopen(path, mode);
+}
+
+static wcast_status create(int64_t size_bytes, wcast_device memory, wcast_publisher **publisher) {
+    const wcast_tensor bytes = {.name = "w", .dtype = WCAST_UINT8, .rank = 1, .shape = &size_bytes};
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    options.memory = memory;
+    return wcast_publisher_create(CHANNEL, &bytes, 1, &options, publisher);
+}
+
+static void check_fits(int64_t size_bytes) {
+    wcast_publisher *publisher;
+    CHECK_OK(create(size_bytes, WCAST_HOST, &publisher));
+    CHECK_OK(wcast_publisher_close(publisher));
+}
+
+static void check_refused(int64_t size_bytes, const char *why) {
+    wcast_publisher *publisher;
+    CHECK_FAILS(create(size_bytes, WCAST_HOST, &publisher), WCAST_ERR_NO_MEMORY, why);
+    CHECK_EQ(shared_files(), 0);
+}
+
+TEST(the_first_slots_are_refused_past_a_limit_on_memory) {
+    for (fake_file **each = (fake_file *[]){unified, legacy, NULL}; *each; each++) {
+        files = *each;
+        check_refused(11 * MIB, "23068672 bytes and 20971520 are free under the cgroup's limit");
+        check_refused(10 * MIB, "must stay free");
+        check_fits(9 * MIB);
+    }
+    files = small_machine;
+    check_refused(11 * MIB, "20971520 are free on the machine");
+    check_fits(9 * MIB);
+}
+
+TEST(file_cache_counts_as_free_whether_it_is_active_or_not) {
+    unified[STAT_FILE].text = "inactive_file 1048576\nactive_file 9437184\n";
+    legacy[STAT_FILE].text = "total_inactive_file 1048576\ntotal_active_file 9437184\n";
+    for (fake_file **each = (fake_file *[]){unified, legacy, NULL}; *each; each++) {
+        files = *each;
+        check_refused(16 * MIB, "31457280 are free");
+        check_fits(14 * MIB);
+    }
+}
+
+TEST(a_pool_is_refused_past_the_limit) {
+    const int64_t length = 21 * MIB;
+    const wcast_tensor bytes = {.name = "x", .dtype = WCAST_UINT8, .rank = 1, .shape = &length};
+    wcast_pool *pool;
+    files = unified;
+    CHECK_FAILS(wcast_pool_create("pool", &bytes, 1, NULL, &pool), WCAST_ERR_NO_MEMORY, "cgroup");
+}
