@@ -5,7 +5,7 @@
 #include <string.h>
 
 wcast_status wc_scratch_reserve(wc_scratch *scratch, wcast_device device, size_t size_bytes) {
-    if (scratch->size_bytes == size_bytes)
+    if (scratch->size_bytes == size_bytes || (scratch->gpu && scratch->size_bytes > size_bytes))
         return WCAST_OK;
     wc_scratch_free(scratch);
     const wc_gpu *gpu = NULL;

@@ -12,7 +12,8 @@ typedef struct wc_scratch {
     const wc_gpu *gpu;
 } wc_scratch;
 
-/* Does nothing if it already has that size. */
+/* Does nothing if it already has that size. On a GPU it never shrinks, since freeing memory there
+ * waits for all the work on that GPU. */
 wcast_status wc_scratch_reserve(wc_scratch *scratch, wcast_device device, size_t size_bytes);
 void wc_scratch_free(wc_scratch *scratch);
 

@@ -181,7 +181,10 @@ static void announce_mirror(const wcast_relay *relay) {
 
 static wcast_status share_table(wcast_relay *relay, const offer *news) {
     wc_scratch *scratch = &relay->scratch;
-    wcast_status status = wc_scratch_reserve(scratch, relay->options.device, news->table_bytes);
+    size_t room_bytes = wc_patch_room(WC_PARCEL_BYTES, WC_PARCEL_PIECES); /* so it need not grow */
+    if (relay->options.device == WCAST_HOST || room_bytes < news->table_bytes)
+        room_bytes = news->table_bytes;
+    wcast_status status = wc_scratch_reserve(scratch, relay->options.device, room_bytes);
     if (status == WCAST_OK && wc_relay_is_source(relay))
         status = wc_scratch_copy(scratch, scratch->data, wc_feed_arena(&relay->feed)->layout.table,
                                  news->table_bytes);

@@ -20,8 +20,8 @@ TEST(the_librarys_own_streams_do_not_wait_for_the_default_stream) {
     run.publisher = create(&run.learner, GPU, 0);
     run.subscriber = subscribe(WCAST_HOST);
     expect(run.subscriber, &run.actor, publish(run.publisher, &run.learner, 1));
+    gpusim_resume(NULL); /* a close frees memory, which waits for the whole GPU */
     job_end(&run);
-    gpusim_resume(NULL);
     test_stream_sync(GPU, NULL);
     test_free(GPU, byte);
 }

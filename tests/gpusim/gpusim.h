@@ -53,8 +53,9 @@ typedef struct gpusim_counters {
     uint64_t allocations; /* the sum of the next five */
     uint64_t device_allocations, pinned_allocations, events, streams, registrations;
     uint64_t ipc_opens;
-    uint64_t pinned_bytes; /* of all the pinned allocations */
-    uint64_t live;         /* the sum of the next six: what has not been released */
+    uint64_t orphan_accesses; /* by kernels and copies, to mappings whose exporter has died */
+    uint64_t pinned_bytes;    /* of all the pinned allocations */
+    uint64_t live;            /* the sum of the next six: what has not been released */
     uint64_t live_device_allocations, live_pinned_allocations, live_events, live_streams;
     uint64_t live_registrations, live_ipc_opens;
     uint64_t initialised; /* 1 after any call that needs the driver */

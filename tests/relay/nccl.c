@@ -71,6 +71,7 @@ CHILD(counting_rank) {
     CHECK_EQ(last.launches, 0);
     check_only_context((int)argument);
     flag_await(STOP, 1);
+    gpusim_resume(NULL); /* a close frees memory, which waits for the whole GPU */
     CHECK_OK(wcast_relay_close(relay));
     CHECK_EQ(gpusim_counter("live", 0), 0);
 }

@@ -55,7 +55,7 @@ bool is_on_gpu(const block *memory);
 
 void end_export(block *exported);
 
-/* Raises the device error that ORPHAN_FAULTS asks for, if the block's exporter has died. */
+/* If the block's exporter has died, counts the access and raises what ORPHAN_FAULTS asks for. */
 void check_exporter(const block *memory);
 
 #endif

@@ -53,6 +53,7 @@ static const struct {
     COUNTER(streams),
     COUNTER(registrations),
     COUNTER(ipc_opens),
+    COUNTER(orphan_accesses),
     COUNTER(live),
     COUNTER(live_device_allocations),
     COUNTER(live_pinned_allocations),

@@ -74,7 +74,10 @@ void end_export(block *exported) {
 }
 
 void check_exporter(const block *memory) {
-    if (memory->kind == BLOCK_IMPORTED && settings.orphan_faults && !exporter_lives(memory->fd))
+    if (memory->kind != BLOCK_IMPORTED || exporter_lives(memory->fd))
+        return;
+    counters.orphan_accesses++;
+    if (settings.orphan_faults)
         device_error = cudaErrorIllegalAddress;
 }
 

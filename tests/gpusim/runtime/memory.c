@@ -1,6 +1,8 @@
 /* Allocates device memory, and allocates or registers pinned memory. A release counts as a
- * synchronisation, because it may be one, yet waits for nothing, because it need not be. */
+ * synchronisation, because it may be one, yet takes effect at once, because it need not be. Only
+ * cudaFree then also waits for its GPU's work, as it does on most drivers. */
 #include "block.h"
+#include "queue.h"
 
 #include <stdio.h>
 #include <sys/mman.h>
@@ -55,10 +57,12 @@ cudaError_t cudaFree(void *devPtr) {
         end_export(old);
     else
         free(old->bytes);
-    used_bytes[old->device] -= old->size_bytes;
+    int device = old->device;
+    used_bytes[device] -= old->size_bytes;
     remove_block(old);
     counters.live_device_allocations--;
     count_sync();
+    run_device(device);
     return call_status();
 }
 

@@ -149,8 +149,11 @@ RULE(a_dead_exporters_memory_may_fault, "cudaErrorIllegalAddress") {
 TEST(a_dead_exporters_memory_survives_by_default_but_cannot_be_opened_anew) {
     pid_t exporter = resume(prepare(export_arena));
     void *mapping = open_arena();
+    expect_bytes(mapping, PATTERN, NULL);
+    CHECK_EQ(gpusim_counter("orphan_accesses", 0), 0);
     kill_child(exporter);
     expect_bytes(mapping, PATTERN, NULL);
+    CHECK(gpusim_counter("orphan_accesses", 0) > 0);
     CUDA(cudaIpcCloseMemHandle(mapping));
     CHECK_EQ(try_open(&mapping), cudaErrorInvalidResourceHandle);
 }

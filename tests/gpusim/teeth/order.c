@@ -241,6 +241,27 @@ TEST(a_held_stream_stands_still_while_a_thread_waits_and_others_run) {
     expect_bytes(memory, 2, other);
 }
 
+static void *free_and_raise(void *memory) {
+    CUDA(cudaFree(memory));
+    flag_raise(0);
+    return NULL;
+}
+
+TEST(a_free_waits_for_the_work_of_every_stream) {
+    cudaStream_t held = new_stream();
+    pthread_t freer;
+    char *unrelated = device_memory(SMALL);
+    gpusim_hold(held);
+    filled(1, held);
+    CHECK_EQ(pthread_create(&freer, NULL, free_and_raise, unrelated), 0);
+    while (gpusim_counter("syncs", 0) == 0)
+        usleep(100);
+    CHECK_EQ(flag_value(0), 0);
+    gpusim_resume(held);
+    CHECK_EQ(pthread_join(freer, NULL), 0);
+    CHECK_EQ(gpusim_counter("fills", 0), 1);
+}
+
 static void *exchange_on_own_streams(void *unused) {
     cudaStream_t producer = new_stream(), consumer = new_stream();
     cudaEvent_t produced = new_event();
