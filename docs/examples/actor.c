@@ -33,8 +33,13 @@ static wcast_status follow(wcast_subscriber *subscriber) {
     wcast_status status;
     bool more;
     while ((status = wcast_subscriber_follow(subscriber, &held, &options, &more)) == WCAST_OK &&
-           more && (status = wcast_subscriber_pull(subscriber, policy, 2, NULL, &held)) == WCAST_OK)
-        printf("version %" PRIu64 ": %.4f\n", held.number, act((const float[]){1, 2, 3, 4}));
+           more) {
+        status = wcast_subscriber_pull(subscriber, policy, 2, NULL, &held);
+        if (status == WCAST_OK)
+            printf("version %" PRIu64 ": %.4f\n", held.number, act((const float[]){1, 2, 3, 4}));
+        else if (status != WCAST_ERR_PEER_LOST) /* after a loss, the loop waits for a successor */
+            break;
+    }
     return status;
 }
 

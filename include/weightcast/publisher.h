@@ -5,10 +5,10 @@
  *
  * By default there are two slots at first. A publish that finds none free adds one, up to
  * WCAST_MAX_SLOTS, if that leaves half of the free memory; a thread gives back those that have been
- * idle for three seconds. The slots are on the tensors' GPU if the first two fit in half of its
- * free memory, and else on the host. With a single slot, a publish waits for its readers to leave
- * and overwrites it; if that publish is cancelled, fails or dies, there is no version until the
- * next.
+ * idle for three seconds, or for ten minutes if a GPU uses them. The slots are on the tensors' GPU
+ * if the first two fit in half of its free memory, and else on the host. With a single slot, a
+ * publish waits for its readers to leave and overwrites it; if that publish is cancelled, fails or
+ * dies, there is no version until the next.
  *
  * Caveats:
  * - The tensors of one call may be on the host and on any GPUs. Each GPU's share is only queued on
@@ -22,7 +22,8 @@
  *   still be in CUDA while it shuts down.
  * - Slots in device memory end with their owner: after it dies or closes, nothing more is read
  *   from them or published to them until a successor takes the channel over. If a reader has yet to
- *   read the last version, a close first copies that to host memory. */
+ *   read the last version, a close first copies that to host memory. A close does not wait for
+ *   readers to unmap the slots; a thread frees them once they have. */
 #ifndef WEIGHTCAST_PUBLISHER_H
 #define WEIGHTCAST_PUBLISHER_H
 
@@ -172,8 +173,9 @@ WCAST_API wcast_status wcast_publisher_version(wcast_publisher *publisher, uint6
 
 /* Cancels an open claim, waits for publishes in flight, and frees the handle even if it reports
  * that one of them failed. If none did and it is the last publisher, the learner has finished,
- * which ends wcast_subscriber_follow. The channel lasts while any process has it open. NULL is
- * allowed. */
+ * which ends wcast_subscriber_follow. It also fails, though the learner has finished, if a reader
+ * needs its last version and that cannot be copied to host memory. The channel lasts while any
+ * process has it open. NULL is allowed. */
 WCAST_API wcast_status wcast_publisher_close(wcast_publisher *publisher);
 
 /* The same for a learner that gives up. It counts as lost, as after a kill or an exit with the

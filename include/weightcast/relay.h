@@ -102,7 +102,8 @@ WCAST_API wcast_status wcast_relay_connect_nccl(wcast_relay *relay,
  * cause. Mirrors on other hosts than the channel's then stay, with the last whole version. */
 WCAST_API wcast_status wcast_relay_step(wcast_relay *relay, bool wait, wcast_version *version);
 
-/* Closes the link and the mirror, and frees the handle. NULL is allowed. */
+/* Closes the link and the mirror, and frees the handle even if it reports that a finished learner's
+ * last version could not be moved from the mirror's GPU to host memory. NULL is allowed. */
 WCAST_API wcast_status wcast_relay_close(wcast_relay *relay);
 
 /* Where a channel's slots are, which is the best device for rank 0. Waits for the channel to have

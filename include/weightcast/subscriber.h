@@ -5,6 +5,10 @@
  * - The tensors of one pull may be on the host and on any GPUs. Each GPU's share is only queued on
  *   its stream. Later work on that stream sees the new weights; a device error is reported by a
  *   later call. The pull waits for the share of a device that cannot reach the slots.
+ * - Device memory ends with its owner's process. A pull that was still queued or running then has
+ *   failed, and has left its tensors undefined. The next call reports WCAST_ERR_PEER_LOST, or
+ *   WCAST_ERR_DEVICE if the GPU faulted, and the next pull copies everything. To be sure of a
+ *   version before using it, flush.
  * - Each snapshot held keeps one slot from the publisher.
  * - A write through a snapshot faults on the host, and goes undetected on a GPU. A snapshot of
  *   device memory is undefined once the channel's owner has died.
@@ -120,13 +124,18 @@ WCAST_API const char *wcast_subscriber_meta(const wcast_subscriber *subscriber);
 /* Drives an actor's loop: sets *more to whether it should pull, or take a snapshot, and act again.
  * *held is the version that it last acted on, and all zeros at first.
  *
- *     while ((status = wcast_subscriber_follow(sub, &held, NULL, &more)) == WCAST_OK && more &&
- *            (status = wcast_subscriber_pull(sub, tensors, count, NULL, &held)) == WCAST_OK)
- *         act(tensors);
+ *     while ((status = wcast_subscriber_follow(sub, &held, NULL, &more)) == WCAST_OK && more) {
+ *         if ((status = wcast_subscriber_pull(sub, tensors, count, NULL, &held)) == WCAST_OK &&
+ *             (status = wcast_subscriber_flush(sub, WCAST_FOREVER)) == WCAST_OK)
+ *             act(tensors);
+ *         else if (status != WCAST_ERR_PEER_LOST)
+ *             break;
+ *     }
  *
  * *more is false once the learner has finished and *held is its last version. If the learner was
  * lost, this waits for a successor and then fails with WCAST_ERR_PEER_LOST. A learner that had gone
- * before the subscriber was opened is an earlier run's, and this waits for the next likewise. */
+ * before the subscriber was opened is an earlier run's, and this waits for the next likewise. It
+ * does not report a pull that the learner's death has spoilt, but takes nothing to be held. */
 WCAST_API wcast_status wcast_subscriber_follow(wcast_subscriber *subscriber,
                                                const wcast_version *held,
                                                const wcast_follow_options *options, bool *more);
@@ -188,6 +197,10 @@ WCAST_API wcast_status wcast_snapshot_release(const wcast_snapshot *snapshot, vo
 
 /* Waits until the pulls queued on a GPU are done, and reports a failure of any. */
 WCAST_API wcast_status wcast_subscriber_flush(wcast_subscriber *subscriber, int64_t timeout_ns);
+
+/* How many times pulls have failed so as to leave their tensors undefined, whichever call reported
+ * that or has yet to. Once this has risen, no earlier pull's version is held. It never waits. */
+WCAST_API uint64_t wcast_subscriber_failed_pulls(const wcast_subscriber *subscriber);
 
 /* The tensors that this subscriber sees, as stored, without data. Valid until close. */
 WCAST_API wcast_status wcast_subscriber_tensors(wcast_subscriber *subscriber,

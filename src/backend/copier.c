@@ -39,10 +39,13 @@ static wc_share *end_of_shares(const wc_copier *copier) {
  * and whoever hears of it takes nothing to be in flight any more. */
 static wcast_status drain_after(wc_copier *copier, wcast_status status) {
     wc_failure failure = {0};
+    if (status == WCAST_ERR_DEVICE && atomic_load(&copier->lost_source))
+        wc_set_message("%s; the owner of its device memory had died or exited", wcast_last_error());
     wc_failure_keep(&failure, status);
     wc_wait wait = wc_wait_firmly();
     for (const wc_share *share = copier->shares.at; share != end_of_shares(copier); share++)
         wc_executor_drain(&share->executor, &wait);
+    atomic_store(&copier->lost_source, false);
     return wc_failure_take(&failure);
 }
 
@@ -56,7 +59,8 @@ static wcast_status drain(wc_copier *copier, bool spares_queued, wc_wait *wait) 
         if (status != WCAST_OK)
             return drain_after(copier, status);
     }
-    return WCAST_OK;
+    return atomic_load(&copier->lost_source) ? drain_after(copier, wc_memory_fail_lost())
+                                             : WCAST_OK;
 }
 
 wcast_status wc_copier_drain(wc_copier *copier, wc_wait *wait) {
@@ -72,7 +76,7 @@ bool wc_copier_has_failed(const wc_copier *copier) {
     for (const wc_share *share = copier->shares.at; share != end_of_shares(copier); share++)
         if (share->executor.queue && share->executor.gpu->failed(share->executor.queue))
             return true;
-    return false;
+    return atomic_load(&copier->lost_source);
 }
 
 wcast_status wc_copier_check(wc_copier *copier) {
@@ -213,6 +217,18 @@ static void end_part(void *context, bool ok) {
     join->completion.done(join->completion.context, !failed);
 }
 
+static wcast_status check_source(const wc_join *join) {
+    return join->source ? wc_memory_check(join->source) : WCAST_OK;
+}
+
+static void end_queued_part(void *context, bool ok) {
+    wc_join *join = context;
+    bool is_lost = check_source(join) != WCAST_OK;
+    if (is_lost)
+        atomic_store(&join->copier->lost_source, true);
+    end_part(join, ok && !is_lost);
+}
+
 static wc_task task_of(const wc_share *share, const wc_transfer *transfer) {
     return (wc_task){.plan = &share->plan,
                      .bases = share->bases,
@@ -240,7 +256,7 @@ static wcast_status queue_shares(wc_copier *copier, const wc_transfer *transfer,
         wc_task task = task_of(share, transfer);
         if (share->plan.scope.carries && transfer->previous)
             follow_others(copier, share, &task);
-        WC_TRY(wc_executor_start(&share->executor, &task, (wc_completion){end_part, join}));
+        WC_TRY(wc_executor_start(&share->executor, &task, (wc_completion){end_queued_part, join}));
         *any_queued = true;
     }
     return WCAST_OK;
@@ -277,7 +293,7 @@ static wcast_status place_averages(wc_copier *copier, wc_averager *averager) {
 }
 
 /* A transfer has a part for each queued share, and one for whatever the caller's thread does. */
-static wc_join *begin_join(wc_copier *copier, wc_completion completion, bool *caller_has_part) {
+static wc_join *begin_join(wc_copier *copier, const wc_transfer *transfer, bool *caller_has_part) {
     unsigned queued = 0;
     for (const wc_share *share = copier->shares.at; share != end_of_shares(copier); share++) {
         queued += is_queued(share);
@@ -285,7 +301,9 @@ static wc_join *begin_join(wc_copier *copier, wc_completion completion, bool *ca
     }
     *caller_has_part |= queued == 0;
     wc_join *join = &copier->joins[copier->next_join];
-    join->completion = completion;
+    join->copier = copier;
+    join->source = copier->binding.direction == WC_OUT_OF_SLOT ? transfer->memory : NULL;
+    join->completion = transfer->completion;
     atomic_init(&join->failed, false);
     atomic_init(&join->parts, queued + *caller_has_part);
     return join;
@@ -298,8 +316,10 @@ wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer) {
         WC_TRY(place_averages(copier, transfer->averager));
     WC_TRY(share_out(copier, transfer));
     bool caller_has_part = false, any_queued = false;
-    wc_join *join = begin_join(copier, transfer->completion, &caller_has_part);
+    wc_join *join = begin_join(copier, transfer, &caller_has_part);
     wcast_status status = run_shares(copier, transfer, join, &any_queued);
+    if (status == WCAST_OK && caller_has_part)
+        status = check_source(join);
     if (status == WCAST_OK) {
         copier->next_join = (copier->next_join + 1) % WC_JOIN_COUNT;
         if (caller_has_part)

@@ -11,6 +11,8 @@
 
 /* A transfer's completion, and how many parts must end before it runs. */
 typedef struct wc_join {
+    struct wc_copier *copier;
+    const wc_memory *source; /* the slot, if the transfer reads it; else NULL */
     wc_completion completion;
     _Atomic unsigned parts;
     _Atomic bool failed;
@@ -28,6 +30,7 @@ typedef struct wc_copier {
     wc_bounce bounce;
     wc_join joins[WC_JOIN_COUNT]; /* used in turn */
     unsigned next_join;
+    _Atomic bool lost_source; /* a queued read outlived its slot, and that is not yet reported */
 } wc_copier;
 
 typedef struct wc_transfer {
@@ -49,7 +52,10 @@ static inline wc_copier wc_copier_for(const wc_layout *layout, const char *prefi
 }
 
 /* On success the completion runs once, here or on another thread, after those of all earlier
- * transfers. On failure it never runs, and nothing of this transfer is still queued. */
+ * transfers. On failure it never runs, and nothing of this transfer is still queued.
+ *
+ * A read of device memory whose owner's process ends first fails with WCAST_ERR_PEER_LOST, here or
+ * as a queued transfer does, whatever the GPU made of it. */
 wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer);
 
 /* The same, and waits for its end. */
@@ -64,6 +70,12 @@ wcast_status wc_copier_drain(wc_copier *copier, wc_wait *wait);
 
 /* Whether there is such a failure to report. Never waits. */
 bool wc_copier_has_failed(const wc_copier *copier);
+
+/* Whether a transfer is in flight, or has lost its source and is not yet reported. Two loads. */
+static inline bool wc_copier_is_unsettled(const wc_copier *copier) {
+    const wc_join *last = &copier->joins[(copier->next_join + WC_JOIN_COUNT - 1) % WC_JOIN_COUNT];
+    return atomic_load(&last->parts) != 0 || atomic_load(&copier->lost_source);
+}
 
 /* Reports such a failure without waiting, unless there is one. */
 wcast_status wc_copier_check(wc_copier *copier);

@@ -1,8 +1,10 @@
 /* Offers, the leases on device memory, and pinning. */
 #include "backend/memory.h"
 
+#include "backend/cleanup.h"
 #include "shm/roster.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +16,7 @@
 typedef struct wc_lease {
     enum { EXPORTED, RETIRED, OPENED, BORROWED /* from an export of this process */ } state;
     uint64_t id;
+    const wc_gpu *gpu;
     void *base;
     wcast_device device;                 /* in whose context `base` was allocated or opened */
     uint8_t handle[WC_IPC_HANDLE_BYTES]; /* that it was opened by */
@@ -28,14 +31,19 @@ typedef struct wc_access {
 } wc_access;
 
 static wc_lease *exports; /* under the process lock */
+static wc_cleanup exports_cleanup;
 
-static wcast_status lease_create(const wc_segment *segment, wc_lease **out) {
+/* A close that finds the cleanup thread freeing its memory returns no sooner than that does. */
+static pthread_mutex_t freeing = PTHREAD_MUTEX_INITIALIZER;
+
+static wcast_status lease_create(wc_memory *memory, const wc_segment *segment) {
     wc_lease *lease = calloc(1, sizeof *lease);
     if (!lease)
         return wc_fail_memory();
+    *lease = (wc_lease){.id = memory->id, .gpu = memory->gpu, .device = memory->device};
     wcast_status status = wc_locks_open(&lease->locks, &segment->path, false);
     if (status == WCAST_OK)
-        *out = lease;
+        memory->lease = lease;
     else
         free(lease);
     return status;
@@ -48,12 +56,16 @@ static void lease_free(wc_lease *lease) {
 
 /* Unlists a retired export that nobody has mapped. An importer takes its lease and then sees that
  * the offer stands, and the exporter withdraws it before this looks, so one sees the other. */
-static wc_lease *take_unleased(void) {
+static wc_lease *take_unleased(bool *any_leased) {
     wc_process_lock();
     wc_lease **link = &exports;
-    while (*link && !((*link)->state == RETIRED && (*link)->locks.open &&
-                      wc_lock_probe(&(*link)->locks, WC_BYTE_LEASE((*link)->id)) == WC_UNHELD))
-        link = &(*link)->next;
+    for (; *link; link = &(*link)->next) {
+        if ((*link)->state != RETIRED)
+            continue;
+        if (wc_lock_probe(&(*link)->locks, WC_BYTE_LEASE((*link)->id)) == WC_UNHELD)
+            break;
+        *any_leased = true;
+    }
     wc_lease *lease = *link;
     if (lease)
         *link = lease->next;
@@ -61,12 +73,18 @@ static wc_lease *take_unleased(void) {
     return lease;
 }
 
-void wc_memory_free_unleased(const wc_gpu *gpu) {
-    for (wc_lease *lease; (lease = take_unleased());) {
+/* Frees the device memory that this process has closed, and says whether importers keep any. */
+static bool free_unleased(void *unused) {
+    (void)unused;
+    bool any_leased = false;
+    pthread_mutex_lock(&freeing);
+    for (wc_lease *lease; (lease = take_unleased(&any_leased));) {
         if (lease->base)
-            gpu->free(lease->device, lease->base);
+            lease->gpu->free(lease->device, lease->base);
         lease_free(lease);
     }
+    pthread_mutex_unlock(&freeing);
+    return any_leased;
 }
 
 wcast_status wc_memory_choose(const wcast_tensor *tensors, size_t count, wcast_device *memory) {
@@ -83,15 +101,14 @@ static wcast_status export_device(wc_memory *memory, const wc_memory_site *site,
                                   const char *remedy) {
     WC_TRY(wc_gpu_for(site->device, &memory->gpu));
     const wc_gpu *gpu = memory->gpu;
-    wc_memory_free_unleased(gpu);
-    WC_TRY(lease_create(site->segment, &memory->lease));
+    WC_TRY(lease_create(memory, site->segment));
     wc_lease *lease = memory->lease;
-    lease->id = memory->id;
-    lease->device = site->device;
     wc_process_lock();
     lease->next = exports;
     exports = lease;
     wc_process_unlock();
+    WC_TRY(wc_cleanup_add(&exports_cleanup, free_unleased, NULL));
+    WC_TRY(wc_lock(&lease->locks, WC_BYTE_EXPORT(memory->id), WC_SHARED));
     void *base;
     WC_TRY(gpu->alloc(site->device,
                       wc_round_up(site->size_bytes + sizeof memory->id, IPC_GRANULE_BYTES), remedy,
@@ -111,7 +128,8 @@ static wc_memory memory_for(const wc_memory_site *site, bool writable) {
                                          ? wc_round_up(site->size_bytes, WC_LARGEST_PAGE_BYTES)
                                          : site->size_bytes,
                        .device = site->device,
-                       .writable = writable};
+                       .writable = writable,
+                       .was_pinned = site->was_pinned};
 }
 
 static wcast_status create_file(wc_memory *memory, const wc_memory_site *site, const char *remedy) {
@@ -189,11 +207,9 @@ static wcast_status import_device(wc_memory *memory, const wc_memory_site *site)
     wc_offer offer = {.has_handle = site->offer->has_handle};
     memcpy(offer.handle, site->offer->handle, sizeof offer.handle);
     WC_TRY(wc_gpu_for(site->device, &memory->gpu));
-    WC_TRY(lease_create(site->segment, &memory->lease));
+    WC_TRY(lease_create(memory, site->segment));
     wc_lease *lease = memory->lease;
     lease->state = BORROWED;
-    lease->id = memory->id;
-    lease->device = memory->device;
     WC_TRY(wc_lock(&lease->locks, WC_BYTE_LEASE(memory->id), WC_SHARED));
     WC_TRY(check_offer(site, memory->id));
     borrow_if_ours(lease);
@@ -222,6 +238,14 @@ wcast_status wc_memory_open(wc_memory *memory, const wc_memory_site *site, bool 
     wc_memory_close(memory);
     WC_TRY(check_offer(site, id)); /* its going is then the cause, whatever came of that */
     return status;
+}
+
+wcast_status wc_memory_check(const wc_memory *memory) {
+    const wc_lease *lease = memory->lease;
+    if (!lease || lease->state != OPENED ||
+        wc_lock_probe(&lease->locks, WC_BYTE_EXPORT(lease->id)) != WC_UNHELD)
+        return WCAST_OK;
+    return wc_memory_fail_lost();
 }
 
 void wc_memory_withdraw(wc_memory *memory) {
@@ -253,9 +277,11 @@ static wcast_status pin_host(wc_memory *memory, wcast_device device) {
         memory->gpu->pin(device, memory->base, memory->size_bytes, memory->writable);
     if (status != WCAST_OK && !memory->writable)
         status = pin_as_writable(memory, device);
-    if (status == WCAST_OK)
-        memory->pinned_by = device;
-    return status;
+    WC_TRY(status);
+    memory->pinned_by = device;
+    if (memory->was_pinned)
+        atomic_store(memory->was_pinned, 1);
+    return WCAST_OK;
 }
 
 static char *reach_host(wc_memory *memory, wcast_device device) {
@@ -317,17 +343,21 @@ static void end_accesses(wc_memory *memory) {
     }
 }
 
-static void end_lease(const wc_gpu *gpu, wc_lease *lease) {
-    if (lease->state == EXPORTED) {
+static void end_lease(wc_lease *lease) {
+    if (lease->state == OPENED) {
+        lease->gpu->ipc_close(lease->device, lease->base);
+        lease_free(lease);
+        return;
+    }
+    if (lease->state == BORROWED) {
+        lease_free(lease);
+    } else {
         wc_process_lock();
         lease->state = RETIRED;
         wc_process_unlock();
-    } else {
-        if (lease->state == OPENED)
-            gpu->ipc_close(lease->device, lease->base);
-        lease_free(lease);
     }
-    wc_memory_free_unleased(gpu);
+    if (free_unleased(NULL))
+        wc_cleanup_wake();
 }
 
 void wc_memory_destroy(wc_memory *memory) {
@@ -347,7 +377,7 @@ void wc_memory_close(wc_memory *memory) {
     wc_memory_withdraw(memory);
     end_accesses(memory);
     if (memory->lease)
-        end_lease(memory->gpu, memory->lease);
+        end_lease(memory->lease);
     wc_file_unmap(&memory->mapping);
     *memory = (wc_memory){0};
     wc_failure_take(&earlier);

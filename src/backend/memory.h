@@ -3,7 +3,8 @@
  * Its creator describes it in an offer, which lies in shared memory. On the host it is a file.
  * Freeing device memory that another process has mapped is undefined, so each importer holds a
  * lease, a lock in the object's segment. A creator that closes while any is held leaves the memory
- * to wc_memory_free_unleased, which every create and close of device memory calls. */
+ * to the cleanup thread. Reading the memory after its creator's process has ended is undefined too,
+ * so the creator holds a lock of its own until it frees the memory, and importers look at that. */
 #ifndef WC_BACKEND_MEMORY_H
 #define WC_BACKEND_MEMORY_H
 
@@ -30,6 +31,7 @@ typedef struct wc_memory_site {
     wc_offer *offer;
     wcast_device device;
     size_t size_bytes;
+    _Atomic uint32_t *was_pinned; /* NULL, or a shared flag to raise if host memory gets pinned */
 } wc_memory_site;
 
 /* A zeroed one is closed. It may be moved while no work on it is queued. */
@@ -45,6 +47,7 @@ typedef struct wc_memory {
     struct wc_lease *lease; /* of device memory */
     wc_offer *offer;        /* of device memory that this process created and has not withdrawn */
     wcast_device pinned_by; /* of host memory: the GPU that registered it, if any */
+    _Atomic uint32_t *was_pinned; /* its site's */
     struct wc_access
         *accesses;      /* how each other GPU that has asked reaches it, or that it cannot */
     char fallback[176]; /* of host memory that was not pinned in the plain way: how not, and why */
@@ -73,8 +76,14 @@ void wc_memory_withdraw(wc_memory *memory);
  */
 void wc_memory_destroy(wc_memory *memory);
 
-/* Frees the device memory that this process has closed and no importer maps any more. */
-void wc_memory_free_unleased(const wc_gpu *gpu);
+/* Fails with WCAST_ERR_PEER_LOST if this is device memory of a process that has ended. Whatever was
+ * read from it before a success is sound. One system call for another process's device memory. */
+wcast_status wc_memory_check(const wc_memory *memory);
+
+static inline wcast_status wc_memory_fail_lost(void) {
+    return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory died or exited before a "
+                                        "read was done, so what was read is no version");
+}
 
 /* Where kernels on `device` find the base, or NULL if they cannot. The first call for a GPU pins
  * host memory, or maps device memory there too, and its outcome is kept. */

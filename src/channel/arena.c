@@ -45,7 +45,8 @@ wcast_status wc_arena_create(wc_arena *arena, wc_channel *channel, const wc_aren
                                   .purpose = plan->purpose},
                         .writable = true,
                         .is_mapped = true,
-                        .device = plan->memory};
+                        .device = plan->memory,
+                        .mutex = PTHREAD_MUTEX_INITIALIZER};
     wcast_status status = allocate(arena, plan->layout);
     if (status != WCAST_OK)
         wc_arena_close(arena);
@@ -71,7 +72,8 @@ static wcast_status validate(wc_arena *arena, const wc_path *path, uint64_t seri
 }
 
 wcast_status wc_arena_open(wc_arena *arena, wc_channel *channel, bool writable) {
-    *arena = (wc_arena){.channel = channel, .writable = writable};
+    *arena =
+        (wc_arena){.channel = channel, .writable = writable, .mutex = PTHREAD_MUTEX_INITIALIZER};
     wcast_status status;
     uint64_t serial;
     wc_path path;
@@ -94,7 +96,8 @@ static wc_memory_site site_of(const wc_arena *arena, uint32_t slot) {
                             .path = wc_arena_path(arena, digits),
                             .offer = &arena->header->offers[slot],
                             .device = arena->device,
-                            .size_bytes = arena->layout.size_bytes};
+                            .size_bytes = arena->layout.size_bytes,
+                            .was_pinned = &arena->channel->control->was_pinned};
 }
 
 /* Whether the slot is mapped, but as memory that has since been given back. The offer of a slot
@@ -109,7 +112,7 @@ static bool is_outdated(const wc_arena *arena, uint32_t slot) {
 
 /* An outdated mapping is replaced, unless this handle has a pin on the slot besides the caller's.
  * Pinned slots are never given back, so that means damage, and a snapshot may point into it. */
-wcast_status wc_arena_map_slot(wc_arena *arena, uint32_t slot) {
+static wcast_status map_slot(wc_arena *arena, uint32_t slot) {
     wc_memory *memory = &arena->slots[slot];
     if (is_outdated(arena, slot) && wc_channel_own_pins(arena->channel, slot) <= 1)
         wc_memory_close(memory);
@@ -119,25 +122,61 @@ wcast_status wc_arena_map_slot(wc_arena *arena, uint32_t slot) {
     return wc_memory_open(memory, &site, arena->writable);
 }
 
+wcast_status wc_arena_map_slot(wc_arena *arena, uint32_t slot) {
+    pthread_mutex_lock(&arena->mutex);
+    wcast_status status = map_slot(arena, slot);
+    pthread_mutex_unlock(&arena->mutex);
+    return status;
+}
+
+/* With the mutex: unmaps the slots that have been given back, or all, unless this handle pins them.
+ */
+static void unmap_unpinned(wc_arena *arena, bool all) {
+    for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++)
+        if (arena->slots[slot].id && (all || is_outdated(arena, slot)) &&
+            wc_channel_own_pins(arena->channel, slot) == 0)
+            wc_memory_close(&arena->slots[slot]);
+}
+
+/* Runs on the cleanup thread. */
+static bool unmap_given_up(void *context) {
+    wc_arena *arena = context;
+    pthread_mutex_lock(&arena->mutex);
+    if (!wc_channel_has_turn(arena->channel))
+        unmap_unpinned(arena, wc_arena_is_orphaned(arena));
+    pthread_mutex_unlock(&arena->mutex);
+    return true;
+}
+
 static void unmap_slots(wc_arena *arena) {
+    wc_cleanup_remove(&arena->cleanup);
     for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++)
         if (arena->slots[slot].id)
             wc_memory_close(&arena->slots[slot]);
     arena->is_mapped = false;
 }
 
-/* With no pin, a slot may go at any moment, and one that does is passed over. */
-wcast_status wc_arena_map(wc_arena *arena, wcast_device device) {
-    arena->device = arena->shape.on_gpu ? device : WCAST_HOST;
+/* With no pin, a slot may go at any moment, and one that does is passed over. A relay is never
+ * idle, and reads under soft pins, which the cleanup thread would not see. */
+static wcast_status map_present(wc_arena *arena) {
     for (uint64_t slots = wc_arena_slots(arena); slots; slots &= slots - 1) {
         wcast_status status = wc_arena_map_slot(arena, wc_lowest_bit(slots));
-        if (status != WCAST_OK && status != WCAST_ERR_NOT_FOUND) {
-            unmap_slots(arena);
-            return status;
-        }
+        if (status != WCAST_ERR_NOT_FOUND)
+            WC_TRY(status);
     }
-    arena->is_mapped = true;
-    return WCAST_OK;
+    if (!arena->shape.on_gpu || atomic_load(&arena->channel->segment.entry->duty) == WC_DUTY_RELAY)
+        return WCAST_OK;
+    return wc_cleanup_add(&arena->cleanup, unmap_given_up, arena);
+}
+
+wcast_status wc_arena_map(wc_arena *arena, wcast_device device) {
+    arena->device = arena->shape.on_gpu ? device : WCAST_HOST;
+    wcast_status status = map_present(arena);
+    if (status == WCAST_OK)
+        arena->is_mapped = true;
+    else
+        unmap_slots(arena);
+    return status;
 }
 
 wcast_status wc_arena_map_near(wc_arena *arena, wcast_device device) {
@@ -155,9 +194,9 @@ void wc_arena_drop_removed(wc_arena *arena) {
     if (!wc_arena_has_removed(arena))
         return;
     arena->removals_met = atomic_load(&arena->header->removals);
-    for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++)
-        if (is_outdated(arena, slot) && wc_channel_own_pins(arena->channel, slot) == 0)
-            wc_memory_close(&arena->slots[slot]);
+    pthread_mutex_lock(&arena->mutex);
+    unmap_unpinned(arena, false);
+    pthread_mutex_unlock(&arena->mutex);
 }
 
 /* Readers choose their route by the slots that they first meet, so if other processes can map

@@ -3,6 +3,7 @@
 #ifndef WC_CHANNEL_ARENA_H
 #define WC_CHANNEL_ARENA_H
 
+#include "backend/cleanup.h"
 #include "channel/channel.h"
 
 #include <weightcast/subscriber.h>
@@ -21,6 +22,11 @@ typedef struct wc_arena {
     uint64_t removals_met; /* the header's count, when mappings were last dropped */
     wc_memory slots[WCAST_MAX_SLOTS];
     wc_mapping metas[WCAST_MAX_SLOTS]; /* see meta.h */
+
+    /* The cleanup thread unmaps imported device memory that its owner has given up, unless this
+     * handle pins the slot or has the turn. So take either first, and then map the slot. */
+    wc_cleanup cleanup;
+    pthread_mutex_t mutex; /* guards the mapping and unmapping of slots */
 } wc_arena;
 
 /* What an owner asks of its arena. */
@@ -78,9 +84,19 @@ static inline bool wc_arena_is_current(const wc_arena *arena) {
     return atomic_load(&arena->channel->control->arena) == arena->shape.serial;
 }
 
+/* Whether its slots are device memory that another handle has made. */
+static inline bool wc_arena_is_imported(const wc_arena *arena) {
+    return arena->shape.on_gpu && arena->shape.owner != arena->channel->segment.badge;
+}
+
 /* Whether its slots ended with their owner. One system call if they are on a GPU. */
 static inline bool wc_arena_is_orphaned(const wc_arena *arena) {
     return arena->shape.on_gpu && !wc_owned_by(&arena->channel->segment, arena->shape.owner);
+}
+
+/* Whether a GPU may be using the slots. Making and freeing one can then stall a GPU. */
+static inline bool wc_arena_is_used_by_gpu(const wc_arena *arena) {
+    return arena->shape.on_gpu || atomic_load(&arena->channel->control->was_pinned);
 }
 
 /* What a slot holds. To be relied on only while it is the head, kept or pinned. */

@@ -39,6 +39,10 @@ static inline uint64_t wc_channel_version(const wc_channel *channel) {
     return wc_head_version(atomic_load(&channel->control->head));
 }
 
+static inline bool wc_channel_has_turn(const wc_channel *channel) {
+    return atomic_load(&channel->control->turn) == channel->segment.badge;
+}
+
 /* Pins the head's slot and returns it, or WC_NO_SLOT. The slot is one of whichever arena was
  * current at the time: check afterwards that the own arena still is. */
 uint32_t wc_channel_pin(wc_channel *channel);

@@ -86,10 +86,13 @@ typedef struct wc_control {
     _Alignas(64) _Atomic uint64_t turn; /* a baton, held from a first claim to a last commit */
     _Atomic uint64_t writing;           /* slots claimed and not yet committed or given back */
     _Atomic uint64_t kept;              /* slots whose versions stay until they are released */
-    _Atomic uint64_t suspect;           /* slots that a dead publisher's GPU may still write */
+    _Atomic uint64_t suspect;           /* slots that a dead publisher's GPU may have written */
     _Atomic uint32_t full_due;          /* the owner is new, and the next version must be whole */
     _Atomic uint32_t turn_wanted;       /* another publisher waits for the turn */
     _Atomic uint64_t tally;             /* the badge of the last owner to form a group */
+
+    /* For each suspect slot, the time until which that GPU may still be writing it. */
+    _Alignas(64) _Atomic int64_t unsafe_until_ns[WCAST_MAX_SLOTS];
 
     /* Counters for observers, in relaxed order. */
     _Alignas(64) _Atomic uint64_t publishes;
@@ -103,19 +106,20 @@ typedef struct wc_control {
     /* From a further publisher to the owner of device memory, who alone can add a slot. */
     _Atomic uint32_t slot_wanted;
     wc_bell supply_bell;
+    _Atomic uint32_t was_pinned; /* some process has had CUDA pin one of the arena's host slots */
 
     /* Between subscribers and the owner's keeper of the host mirror. */
     _Alignas(64) _Atomic uint64_t mirror_requests;
     _Atomic uint64_t mirrored;        /* the arena for which the mirror is up, or 0 */
     _Atomic uint64_t mirror_failures; /* raised after the two fields below are written */
     wc_bell mirror_bell;
-    _Atomic uint32_t mirror_status;
+    _Atomic uint32_t mirror_status; /* of the last attempt */
     char mirror_message[480];
 
     /* What each subscriber is to the learner, at the index of its entry in the roster. */
     wc_role roles[WCAST_MAX_PARTICIPANTS];
 } wc_control;
-static_assert(sizeof(wc_control) == 768 + 32 * WCAST_MAX_PARTICIPANTS, "shared layout");
+static_assert(sizeof(wc_control) == 1280 + 32 * WCAST_MAX_PARTICIPANTS, "shared layout");
 
 /* Which version a slot holds. Steady while the slot is the head, kept or pinned. */
 typedef struct wc_imprint {

@@ -11,7 +11,7 @@ static wcast_status catch_newest(wcast_subscriber *subscriber, wc_wait *wait,
                                  wcast_version *version) {
     wc_arena *arena = &subscriber->route.source->arena;
     if (arena->shape.slot_count != 1 || version->number != 0 ||
-        wc_channel_version(arena->channel) <= subscriber->last.number)
+        wc_channel_version(arena->channel) <= wc_subscriber_last(subscriber).number)
         return WCAST_OK;
     uint32_t slot;
     WC_TRY(wc_arena_pin(arena, 0, wait, &slot));
@@ -30,13 +30,14 @@ static wcast_status find_newest(wcast_subscriber *subscriber, bool sleeps, wc_wa
     for (bool probe = sleeps;; probe = true) {
         WC_TRY(wc_subscriber_refresh(subscriber, probe, wait));
         const wc_arena *arena = &route->source->arena;
-        *version = route->kind == WCAST_ROUTE_NONE ? subscriber->last : wc_arena_newest(arena);
+        wcast_version last = wc_subscriber_last(subscriber);
+        *version = route->kind == WCAST_ROUTE_NONE ? last : wc_arena_newest(arena);
         if (sleeps && route->kind != WCAST_ROUTE_NONE)
             WC_TRY(catch_newest(subscriber, wait, version));
         if (!wc_subscriber_accepts(subscriber, version))
-            *version = subscriber->last;
+            *version = last;
         if (wc_arena_is_current(arena) &&
-            (probe || !arena->shape.on_gpu || !wc_version_is_after(version, &subscriber->last)))
+            (probe || !arena->shape.on_gpu || !wc_version_is_after(version, &last)))
             return WCAST_OK;
     }
 }
@@ -66,7 +67,7 @@ wcast_status wc_subscriber_await(wcast_subscriber *subscriber, wc_wait *wait, co
 static wcast_status wait_past(wcast_subscriber *subscriber, const wcast_version *given,
                               int64_t timeout_ns, wcast_version *version) {
     WC_TRY(wc_subscriber_usable(subscriber));
-    wcast_version held = given ? *given : subscriber->last;
+    wcast_version held = given ? *given : wc_subscriber_last(subscriber);
     held.channel_id = held.channel_id ? held.channel_id : subscriber->known_id;
     WC_RANGE("wait", subscriber->name, held.number + 1);
     bool gone = false;
@@ -120,6 +121,15 @@ static wcast_status check_last(const wcast_subscriber *subscriber, const wcast_v
         "its learner has finished, but its last version, %" PRIu64 ", can no longer be read", last);
 }
 
+/* A loop goes on through its learner's death, even if that has spoilt a pull. */
+static wcast_status find_newest_after_loss(wcast_subscriber *subscriber, wc_wait *wait,
+                                           wcast_version *newest) {
+    uint64_t failed_pulls = subscriber->failed_pulls;
+    wcast_status status = find_newest(subscriber, true, wait, newest);
+    bool is_spoilt = status == WCAST_ERR_PEER_LOST && subscriber->failed_pulls != failed_pulls;
+    return is_spoilt ? find_newest(subscriber, true, wait, newest) : status;
+}
+
 /* The learner's state is read before the version, so whoever has gone has published its last. */
 static wcast_status follow(wcast_subscriber *subscriber, const wcast_version *held,
                            const wcast_follow_options *given, bool *more) {
@@ -127,12 +137,15 @@ static wcast_status follow(wcast_subscriber *subscriber, const wcast_version *he
     WC_TRY(wc_subscriber_usable(subscriber));
     WC_TRY(wc_read_options(&options, given));
     WC_REQUIRE(held && more);
+    const wcast_version none = {0};
     for (wc_wait wait = wc_wait_for(options.patience_ns);;) {
         bool has_met = has_met_learner(subscriber);
         wc_learner_state learner = wc_route_learner(&subscriber->route, subscriber->home);
         bool runs = learner == WC_LEARNER_RUNNING;
         wcast_version newest;
-        WC_TRY(find_newest(subscriber, true, &wait, &newest));
+        WC_TRY(find_newest_after_loss(subscriber, &wait, &newest));
+        if (subscriber->last_is_void)
+            held = &none;
         if (runs)
             subscriber->lost_ns = 0;
         *more = has_met &&

@@ -143,7 +143,7 @@ static void end_round(wc_group *group, wcast_status written) {
     wcast_status status = conclude(group, written);
     if (status != WCAST_OK && wc_group_leads(group)) {
         /* A late rank may yet be killed, and its GPU's work outlive its pin. */
-        atomic_fetch_or(&group->writer->channel->control->suspect, wc_bit(group->round.slot));
+        wc_writer_suspect(group->writer, wc_bit(group->round.slot), status == WCAST_ERR_PEER_LOST);
         wc_claim_finish(group->round.claim, false);
     }
     wc_failure_keep(&group->failure, status);

@@ -13,6 +13,7 @@ struct wc_keeper {
     pthread_t thread;
     _Atomic bool stopping;
     uint64_t answered; /* requests */
+    uint64_t last;     /* the mirror's newest version, once the thread has ended */
     wc_mirror mirror;
 };
 
@@ -31,6 +32,7 @@ static wcast_status open_mirror(wc_keeper *keeper) {
     wc_wait wait = wc_wait_for(WCAST_SECOND);
     WC_TRY(keeper->gpu->adopt_thread(source->device));
     WC_TRY(wc_mirror_open(&keeper->mirror, &plan, &wait));
+    atomic_store(&control->mirror_status, WCAST_OK);
     atomic_store(&control->mirrored, source->shape.serial);
     return WCAST_OK;
 }
@@ -76,13 +78,13 @@ static wcast_status forward(wc_keeper *keeper, uint64_t number, bool or_later, w
 }
 
 /* The list is read after the head, so it lacks whatever was released to make room for that. */
-static wcast_status catch_up(wc_keeper *keeper, bool has_readers) {
+static wcast_status catch_up(wc_keeper *keeper, bool is_wanted) {
     wc_mirror *mirror = &keeper->mirror;
     wc_wait wait = wc_wait_for(WC_WAIT_SLICE_NS);
     uint64_t upcoming = wc_mirror_upcoming(keeper->source);
     wcast_kept wanted = list_wanted(keeper->source);
     WC_TRY(wc_mirror_keep_only(mirror, &wanted, &wait));
-    if (!has_readers)
+    if (!is_wanted)
         return WCAST_OK;
     if (upcoming > wc_mirror_newest(mirror))
         WC_TRY(forward(keeper, upcoming, true, &wait));
@@ -98,17 +100,19 @@ static wc_bell *serve(wc_keeper *keeper) {
     wc_mirror *mirror = &keeper->mirror;
     uint64_t requests = atomic_load(&control->mirror_requests);
     bool asked = requests != keeper->answered;
-    keeper->answered = requests;
     if (!wc_mirror_is_open(mirror)) {
         wcast_status status = asked ? open_mirror(keeper) : WCAST_OK;
-        if (status != WCAST_OK)
+        if (status != WCAST_OK) {
+            keeper->answered = requests;
             give_up(keeper, status);
-        return &control->mirror_bell;
+        }
+        return wc_mirror_is_open(mirror) ? NULL : &control->mirror_bell;
     }
     bool has_readers = wc_roster_any(&mirror->writer.channel->segment, WC_DUTY_READER);
-    wcast_status status = catch_up(keeper, has_readers);
+    wcast_status status = catch_up(keeper, has_readers || asked);
     if (status == WCAST_ERR_TIMEOUT)
         return NULL;
+    keeper->answered = requests;
     wc_mirror_abandon(mirror);
     /* The mirror has as many slots as the source, so it is full only by a list that is out of date.
      */
@@ -127,6 +131,8 @@ static void *keep(void *argument) {
     }
     if (wc_mirror_is_open(&keeper->mirror))
         serve(keeper);
+    if (wc_mirror_is_open(&keeper->mirror))
+        keeper->last = wc_mirror_newest(&keeper->mirror);
     wc_mirror_close(&keeper->mirror, false);
     return NULL;
 }
@@ -140,6 +146,7 @@ wcast_status wc_keeper_start(wc_arena *source, wc_keeper **out) {
     keeper->source = source;
     keeper->gpu = gpu;
     keeper->answered = atomic_load(&source->channel->control->mirror_requests);
+    atomic_store(&source->channel->control->mirror_status, WCAST_OK);
     errno = wc_thread_start(&keeper->thread, "wcast-mirror", keep, keeper);
     if (errno != 0) {
         wcast_status status = wc_fail_errno("cannot start the host mirror's thread");
@@ -150,15 +157,17 @@ wcast_status wc_keeper_start(wc_arena *source, wc_keeper **out) {
     return WCAST_OK;
 }
 
-void wc_keeper_stop(wc_keeper *keeper) {
+uint64_t wc_keeper_stop(wc_keeper *keeper) {
     if (!keeper)
-        return;
+        return 0;
     wc_control *control = keeper->source->channel->control;
     atomic_store(&keeper->stopping, true);
     wc_bell_ring(&control->mirror_bell);
     wc_bell_ring(&control->published);
     pthread_join(keeper->thread, NULL);
+    uint64_t last = keeper->last;
     free(keeper);
+    return last;
 }
 
 /* Asks until the mirror is up and holds `wanted` or a later version, or nothing more can come. */
@@ -193,8 +202,12 @@ static wcast_status await_mirror(const wc_arena *source, wc_wait *wait, wc_chann
 
 wcast_status wc_host_mirror_join(const wc_arena *source, wc_wait *wait, wc_channel **mirror) {
     *mirror = NULL;
+    wc_control *control = source->channel->control;
     wcast_status status = await_mirror(source, wait, mirror);
-    wc_bell_ring(&source->channel->control->mirror_bell); /* a keeper without readers sleeps here */
+    wc_bell_ring(&control->mirror_bell); /* a keeper without readers sleeps here */
+    if (status == WCAST_ERR_TIMEOUT && atomic_load(&control->mirror_status) != WCAST_OK)
+        wc_set_message("%s; its last attempt failed: %.*s", wcast_last_error(),
+                       (int)sizeof control->mirror_message, control->mirror_message);
     if (status != WCAST_OK) {
         wc_channel_release(*mirror);
         *mirror = NULL;

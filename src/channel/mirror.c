@@ -26,13 +26,14 @@ wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_plan *plan, wc_wa
                             wait);
 }
 
-void wc_mirror_close(wc_mirror *mirror, bool finished) {
+wcast_status wc_mirror_close(wc_mirror *mirror, bool finished) {
     wc_mirror_abandon(mirror);
     wc_moves_close(&mirror->moves);
-    wc_writer_close(&mirror->writer, finished);
+    wcast_status status = wc_writer_close(&mirror->writer, finished);
     wc_meta_free(&mirror->meta);
     free(mirror->selection.at);
     *mirror = (wc_mirror){0};
+    return status;
 }
 
 /* A mirror may still hold a version of an earlier job, which has another id. */

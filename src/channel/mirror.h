@@ -41,8 +41,9 @@ static inline bool wc_mirror_is_open(const wc_mirror *mirror) {
 /* Keeps an open mirror that fits the plan, and replaces any other. */
 wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_plan *plan, wc_wait *wait);
 
-/* Gives back a claimed slot. Subscribers take the learner for lost unless it has `finished`. */
-void wc_mirror_close(wc_mirror *mirror, bool finished);
+/* Gives back a claimed slot. Subscribers take the learner for lost unless it has `finished`.
+ * Fails as wc_writer_close does. */
+wcast_status wc_mirror_close(wc_mirror *mirror, bool finished);
 
 /* The number of the mirror's newest version, or 0 if that is none of its source's. */
 uint64_t wc_mirror_newest(const wc_mirror *mirror);

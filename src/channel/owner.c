@@ -5,6 +5,7 @@
 #include "channel/meta.h"
 #include "shm/room.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 wcast_status wc_writer_check_slots(uint32_t slot_count) {
@@ -55,6 +56,7 @@ static void announce(const wc_arena *arena) {
     atomic_store(&control->full_due, 1);
     atomic_store(&control->head, wc_head(wc_channel_version(arena->channel), WC_NO_SLOT));
     atomic_store(&control->kept, 0);
+    atomic_store(&control->was_pinned, 0);
     atomic_store(&control->arena, arena->shape.serial);
     atomic_store(&control->suspect, 0);
 }
@@ -220,14 +222,18 @@ wcast_status wc_writer_follow(wc_writer *writer) {
     return WCAST_OK;
 }
 
-/* Whether a live reader or relay has yet to read the newest version, or is still reading it. */
-static bool is_still_needed(const wc_channel *channel) {
+/* Whether a live reader or relay has yet to read the newest version, or is still reading it. Those
+ * of the host mirror do not count if that is the version which it has `mirrored`. */
+static bool is_still_needed(const wc_channel *channel, uint64_t mirrored) {
     const wc_segment *segment = &channel->segment;
     uint64_t head = atomic_load(&channel->control->head);
     uint64_t head_bit = wc_head_slot(head) < WCAST_MAX_SLOTS ? wc_bit(wc_head_slot(head)) : 0;
     for (size_t i = 0; i < wc_roster_size(segment); i++) {
         const wc_entry *entry = &segment->header->roster[i];
         uint32_t duty = atomic_load(&entry->duty);
+        if (mirrored == wc_head_version(head) &&
+            atomic_load(&entry->words[WC_WORD_ROUTE]) == WCAST_ROUTE_HOST_MIRROR)
+            continue;
         if ((duty == WC_DUTY_READER || duty == WC_DUTY_RELAY) &&
             (atomic_load(&entry->words[WC_WORD_SEEN]) < wc_head_version(head) ||
              atomic_load(&entry->words[WC_WORD_PINS]) & head_bit) &&
@@ -262,33 +268,43 @@ static wcast_status move_to_host(wc_arena *arena, wc_arena *refuge, wc_meta *met
     return WCAST_OK;
 }
 
-/* Device memory ends with its owner, who must not wait for actors. So a finishing owner leaves them
- * its last version in host memory, as if a successor had taken over. If it cannot, their loop
- * reports that version lost. */
-static void evacuate(wc_writer *writer) {
-    wc_wait wait = wc_wait_for(WCAST_SECOND);
-    wait.firm = true;
-    if (!is_still_needed(writer->channel) || wc_writer_begin(writer, &wait) != WCAST_OK)
-        return;
+static wcast_status try_evacuating(wc_writer *writer) {
+    wc_wait wait = {.timeout_ns = WCAST_SECOND, .firm = true};
+    WC_TRY(wc_writer_begin(writer, &wait));
     wc_arena refuge = {0};
     wc_meta meta = {0};
-    move_to_host(&writer->arena, &refuge, &meta);
+    wcast_status status = move_to_host(&writer->arena, &refuge, &meta);
     wc_meta_free(&meta);
     wc_arena_close(&refuge);
     remove_other_arenas(writer->channel);
-    wc_channel_reroute(writer->channel);
+    if (status == WCAST_OK) /* else readers must keep the host mirror, which goes with the last */
+        wc_channel_reroute(writer->channel);
     wc_writer_end(writer);
+    return status;
 }
 
-void wc_writer_close(wc_writer *writer, bool finished) {
+/* Device memory ends with its owner, who must not wait for actors. So a finishing owner leaves them
+ * its last version in host memory, as if a successor had taken over. If it cannot, both it and
+ * their loops report that version lost. */
+static wcast_status evacuate(wc_writer *writer, uint64_t mirrored) {
+    const wc_channel *channel = writer->channel;
+    wcast_status status = is_still_needed(channel, 0) ? try_evacuating(writer) : WCAST_OK;
+    if (status == WCAST_OK || !is_still_needed(channel, mirrored))
+        return WCAST_OK;
+    return wc_fail(status,
+                   "version %" PRIu64
+                   ", which a reader still needs, could not be moved to host memory: %s",
+                   wc_channel_version(channel), wcast_last_error());
+}
+
+wcast_status wc_writer_close(wc_writer *writer, bool finished) {
     if (!writer->channel)
-        return;
+        return WCAST_OK;
     wc_segment *segment = &writer->channel->segment;
     wc_supply_stop(writer);
-    wc_keeper_stop(writer->keeper);
+    uint64_t mirrored = wc_keeper_stop(writer->keeper);
     writer->keeper = NULL;
-    if (finished && writer->evacuates)
-        evacuate(writer);
+    wcast_status status = finished && writer->evacuates ? evacuate(writer, mirrored) : WCAST_OK;
     if (finished)
         wc_learner_finish(writer->channel);
     wc_baton_drop(segment, &segment->header->owner); /* before device memory goes */
@@ -297,4 +313,5 @@ void wc_writer_close(wc_writer *writer, bool finished) {
     wc_arena_close(&writer->arena);
     wc_channel_release(writer->channel);
     writer->channel = NULL;
+    return status;
 }

@@ -13,7 +13,8 @@ static wcast_status destroy(wcast_publisher *publisher, bool finished) {
     wc_group_close(&publisher->group);
     wc_intake_free(&publisher->intake);
     wc_averager_close(&publisher->averager);
-    wc_writer_close(&publisher->writer, finished && failure.status == WCAST_OK);
+    status = wc_writer_close(&publisher->writer, finished && failure.status == WCAST_OK);
+    wc_failure_keep(&failure, wc_publisher_report(publisher, status));
     wc_layout_free(&publisher->layout);
     free(publisher->selection.at);
     free(publisher->stale.at);

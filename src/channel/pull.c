@@ -37,11 +37,12 @@ static wcast_status try_pin(wcast_subscriber *subscriber, uint64_t number, wc_wa
 }
 
 static void note_read(wcast_subscriber *subscriber, wcast_version version) {
-    if (!wc_version_is_after(&version, &subscriber->last) ||
-        !wc_subscriber_accepts(subscriber, &version))
+    wcast_version last = wc_subscriber_last(subscriber);
+    if (!wc_version_is_after(&version, &last) || !wc_subscriber_accepts(subscriber, &version))
         return;
     version.destination = 0;
     subscriber->last = version;
+    subscriber->last_is_void = false;
     subscriber->known_id = version.channel_id;
     atomic_store(&subscriber->home->segment.entry->words[WC_WORD_SEEN], version.number);
     wc_bell_ring(&subscriber->home->control->freed);
@@ -136,25 +137,31 @@ static wcast_status try_pull(wcast_subscriber *subscriber, const wcast_tensor *t
     return slot == WC_NO_SLOT ? WCAST_OK : copy_from(subscriber, slot, options, held);
 }
 
-static wcast_status pull(wcast_subscriber *subscriber, const wcast_tensor *tensors, size_t count,
-                         const wcast_pull_options *given, wcast_version *held) {
-    wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
-    WC_TRY(wc_subscriber_usable(subscriber));
-    WC_TRY(wc_read_options(&options, given));
-    wcast_status status = wc_subscriber_count(subscriber, wc_copier_check(&subscriber->copier));
-    if (status != WCAST_OK) {
-        *held = (wcast_version){0};
-        return status;
-    }
+static wcast_status await_pull(wcast_subscriber *subscriber, const wcast_tensor *tensors,
+                               size_t count, const wcast_pull_options *options,
+                               wcast_version *held) {
+    WC_TRY(wc_subscriber_count(subscriber, wc_copier_check(&subscriber->copier)));
     bool gone = false;
-    for (wc_wait wait = wc_wait_for(options.timeout_ns);;) {
-        WC_TRY(try_pull(subscriber, tensors, count, &options, &wait, held));
+    for (wc_wait wait = wc_wait_for(options->timeout_ns);;) {
+        WC_TRY(try_pull(subscriber, tensors, count, options, &wait, held));
         if (held->number != 0)
             break;
         WC_TRY(wc_subscriber_await(subscriber, &wait, "a first version", &gone));
     }
     note_read(subscriber, *held);
     return WCAST_OK;
+}
+
+static wcast_status pull(wcast_subscriber *subscriber, const wcast_tensor *tensors, size_t count,
+                         const wcast_pull_options *given, wcast_version *held) {
+    wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
+    WC_TRY(wc_subscriber_usable(subscriber));
+    WC_TRY(wc_read_options(&options, given));
+    uint64_t failures = subscriber->failures;
+    wcast_status status = await_pull(subscriber, tensors, count, &options, held);
+    if (subscriber->failures != failures)
+        *held = (wcast_version){0};
+    return status;
 }
 
 wcast_status wcast_subscriber_pull(wcast_subscriber *subscriber, const wcast_tensor *tensors,
@@ -168,10 +175,9 @@ wcast_status wcast_subscriber_pull(wcast_subscriber *subscriber, const wcast_ten
 /* A snapshot's version has no destination, and no copy of its own that could have failed. */
 bool wcast_subscriber_is_current(wcast_subscriber *subscriber, const wcast_version *since) {
     if (wc_subscriber_usable(subscriber) != WCAST_OK || !since || since->number == 0 ||
-        !wc_same_version(since, &subscriber->last) ||
+        subscriber->last_is_void || !wc_same_version(since, &subscriber->last) ||
         (since->destination && since->destination != destination(subscriber)) ||
-        wc_copier_has_failed(&subscriber->copier) ||
-        wc_route_is_stale(&subscriber->route, subscriber->home, false) ||
+        wc_subscriber_is_stale(subscriber, false) || wc_copier_has_failed(&subscriber->copier) ||
         wc_arena_has_removed(arena_of(subscriber)))
         return false;
     wcast_version newest = wc_arena_newest(arena_of(subscriber));

@@ -22,6 +22,24 @@ static wcast_status adopt_layout(wcast_subscriber *subscriber, const wc_layout *
     return wc_reserve(subscriber->selection, layout->count);
 }
 
+wcast_status wc_subscriber_count(wcast_subscriber *subscriber, wcast_status status) {
+    subscriber->failures +=
+        status != WCAST_OK && status != WCAST_ERR_TIMEOUT && status != WCAST_ERR_INTERRUPTED;
+    if (status == WCAST_ERR_DEVICE || status == WCAST_ERR_PEER_LOST) {
+        subscriber->failed_pulls++;
+        subscriber->last_is_void = true;
+        atomic_store(&subscriber->home->segment.entry->words[WC_WORD_SEEN], 0);
+    }
+    return status;
+}
+
+uint64_t wcast_subscriber_failed_pulls(const wcast_subscriber *subscriber) {
+    if (!subscriber)
+        return 0;
+    bool is_usable = wc_subscriber_usable(subscriber) == WCAST_OK;
+    return subscriber->failed_pulls + (is_usable && wc_copier_has_failed(&subscriber->copier));
+}
+
 /* The old route goes first: device memory must be closed before its replacement is opened. */
 static wcast_status choose_route(wcast_subscriber *subscriber, wc_wait *wait) {
     wc_route *route = &subscriber->route;
@@ -38,8 +56,13 @@ static wcast_status choose_route(wcast_subscriber *subscriber, wc_wait *wait) {
     return status;
 }
 
+bool wc_subscriber_is_stale(const wcast_subscriber *subscriber, bool probe) {
+    return wc_route_is_stale(&subscriber->route, subscriber->home,
+                             probe || wc_copier_is_unsettled(&subscriber->copier));
+}
+
 wcast_status wc_subscriber_refresh(wcast_subscriber *subscriber, bool probe, wc_wait *wait) {
-    if (wc_route_is_stale(&subscriber->route, subscriber->home, probe))
+    if (wc_subscriber_is_stale(subscriber, probe))
         return choose_route(subscriber, wait);
     wc_arena_drop_removed(&subscriber->route.source->arena);
     return WCAST_OK;
@@ -142,10 +165,11 @@ bool wcast_subscriber_all_changed(wcast_subscriber *subscriber, const wcast_vers
 
 /* Pins host slots as the first pulls to a GPU would, and says how that fell short, if it did. */
 static const char *pin_for_gpu(wcast_subscriber *subscriber) {
+    wc_arena *arena = &subscriber->route.source->arena;
     const char *fallback = "";
-    for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++) {
-        wc_memory *memory = &subscriber->route.source->arena.slots[slot];
-        if (memory->base && memory->device == WCAST_HOST && subscriber->options.device > WCAST_HOST)
+    for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS && !arena->shape.on_gpu; slot++) {
+        wc_memory *memory = &arena->slots[slot];
+        if (memory->base && subscriber->options.device > WCAST_HOST)
             wc_memory_reach(memory, subscriber->options.device);
         fallback = *memory->fallback ? memory->fallback : fallback;
     }

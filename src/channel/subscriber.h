@@ -13,11 +13,13 @@ struct wcast_subscriber {
     wc_channel *home; /* the channel itself, whatever the route */
     wc_route route;
     wc_copier copier;
-    wcast_version last; /* the newest that it has read */
-    wc_meta meta;       /* of the last pull that succeeded */
-    wc_meta next_meta;  /* of the one under way */
-    uint64_t failures;  /* of copies, reported so far */
-    uint64_t known_id;  /* the channel id that the caller's bare numbers belong to */
+    wcast_version last;    /* the newest that it has read */
+    wc_meta meta;          /* of the last pull that succeeded */
+    wc_meta next_meta;     /* of the one under way */
+    uint64_t failures;     /* of copies, reported so far */
+    uint64_t failed_pulls; /* those of them that left the destination undefined */
+    bool last_is_void;     /* one of those came after the last read that succeeded */
+    uint64_t known_id;     /* the channel id that the caller's bare numbers belong to */
 
     uint64_t earlier_arrivals; /* if no learner was there at the open, their count then */
     int64_t lost_ns;           /* when the present wait for a successor began, or 0 */
@@ -45,13 +47,18 @@ static inline wcast_status wc_subscriber_usable(const wcast_subscriber *subscrib
 
 /* A copy may fail after its pull has returned, and any later call may be the one to report it. So
  * every status from the copier passes through here, and a failure voids every earlier `since`. */
-static inline wcast_status wc_subscriber_count(wcast_subscriber *subscriber, wcast_status status) {
-    subscriber->failures +=
-        status != WCAST_OK && status != WCAST_ERR_TIMEOUT && status != WCAST_ERR_INTERRUPTED;
-    return status;
+wcast_status wc_subscriber_count(wcast_subscriber *subscriber, wcast_status status);
+
+/* The newest version that it has read, or all zeros if that read may have failed. */
+static inline wcast_version wc_subscriber_last(const wcast_subscriber *subscriber) {
+    return subscriber->last_is_void ? (wcast_version){0} : subscriber->last;
 }
 
-/* Follows take-overs and mirrors. With `probe`, also gives up device memory whose owner is gone. */
+/* Whether its route must be chosen again. It asks whether device memory has lost its owner only
+ * with `probe`, or while a pull could turn out to have failed for that. */
+bool wc_subscriber_is_stale(const wcast_subscriber *subscriber, bool probe);
+
+/* Chooses again if so, which follows take-overs and mirrors, and reports such a pull. */
 wcast_status wc_subscriber_refresh(wcast_subscriber *subscriber, bool probe, wc_wait *wait);
 
 /* Whether the subscriber may take this version as the newest. */

@@ -12,10 +12,10 @@
 /* Adding a slot costs about as much as two publishes, which is little once in this long. */
 #define IDLE_NS (3 * WCAST_SECOND)
 
-static bool owns_slots(const wc_writer *writer) {
-    const wc_arena_shape *shape = &writer->arena.shape;
-    return !shape->on_gpu || shape->owner == writer->channel->segment.badge;
-}
+/* Where a GPU uses the slots, freeing one may wait for all the work on that GPU, and adding it
+ * again has every process map or pin it anew. So a slot must outlast the longest of training steps.
+ */
+#define IDLE_WITH_GPU_NS (600 * WCAST_SECOND)
 
 static wcast_status check_room(const wc_arena *arena) {
     wc_room room = {.where = "on the GPU"};
@@ -40,15 +40,24 @@ static wcast_status add_slot(wc_writer *writer) {
         wc_reclaim(&writer->channel->segment.path);
         WC_TRY(check_room(arena));
     }
-    return wc_arena_add_slot(arena, wc_lowest_bit(unused), NULL);
+    uint32_t slot = wc_lowest_bit(unused);
+    atomic_fetch_and(&writer->channel->control->suspect, ~wc_bit(slot)); /* that memory is gone */
+    return wc_arena_add_slot(arena, slot, NULL);
 }
 
-wcast_status wc_supply_add(wc_writer *writer) {
+wcast_status wc_supply_add(wc_writer *writer, bool awaits_owner) {
     wc_control *control = writer->channel->control;
-    if (owns_slots(writer))
+    if (!wc_arena_is_imported(&writer->arena))
         return add_slot(writer);
+    uint64_t slots = wc_arena_slots(&writer->arena);
     atomic_store(&control->slot_wanted, 1);
     wc_bell_ring(&control->supply_bell);
+    wc_wait wait = {.timeout_ns = WCAST_SECOND, .firm = true};
+    while (awaits_owner && atomic_load(&control->slot_wanted) &&
+           wc_wait_on(&wait, &control->freed, "its owner") == WCAST_OK) {
+    }
+    if (wc_arena_slots(&writer->arena) & ~slots)
+        return WCAST_OK;
     return wc_fail(WCAST_ERR_NO_MEMORY,
                    "only its owner can add device memory, and is stopped or lacks the room");
 }
@@ -60,10 +69,11 @@ static void serve_request(wc_writer *writer) {
     if (!writer->arena.shape.on_gpu || !atomic_load(&control->slot_wanted))
         return;
     pthread_mutex_lock(&writer->mutex);
-    bool added = !wc_writer_free_slots(writer) && add_slot(writer) == WCAST_OK;
+    uint64_t free = wc_writer_free_slots(writer);
+    bool added = !(free & ~wc_writer_unsafe_slots(writer)) && add_slot(writer) == WCAST_OK;
     atomic_store(&control->slot_wanted, 0);
     pthread_mutex_unlock(&writer->mutex);
-    if (added)
+    if (added || free) /* with neither, a publisher that woke would only ask again */
         wc_bell_ring(&control->freed);
 }
 
@@ -73,7 +83,8 @@ static uint32_t find_idle(wc_writer *writer) {
     wc_arena *arena = &writer->arena;
     uint64_t free = wc_writer_free_slots(writer);
     free &= ~wc_channel_soft_pins(writer->channel); /* after the pins, which a relay trades in */
-    int64_t now_ns = wc_now_ns(), idle_since_ns = now_ns - IDLE_NS;
+    int64_t now_ns = wc_now_ns();
+    int64_t idle_since_ns = now_ns - (wc_arena_is_used_by_gpu(arena) ? IDLE_WITH_GPU_NS : IDLE_NS);
     uint32_t idlest = WC_NO_SLOT;
     for (uint64_t slots = wc_arena_slots(arena); slots; slots &= slots - 1) {
         uint32_t slot = wc_lowest_bit(slots);
@@ -136,8 +147,6 @@ static void *supply(void *argument) {
         gpu->adopt_thread(writer->arena.device); /* each call sets its device in any case */
     for (wc_wait wait = wc_wait_firmly(); !atomic_load(&writer->supply_stops);) {
         serve_request(writer);
-        if (gpu)
-            wc_memory_free_unleased(gpu);
         if (!give_one_back(writer))
             wc_wait_on(&wait, &writer->channel->control->supply_bell, "work");
     }
@@ -146,7 +155,7 @@ static void *supply(void *argument) {
 
 wcast_status wc_supply_start(wc_writer *writer) {
     const wc_arena *arena = &writer->arena;
-    if (writer->supplies || arena->shape.slot_count != WC_GROWING || !owns_slots(writer) ||
+    if (writer->supplies || arena->shape.slot_count != WC_GROWING || wc_arena_is_imported(arena) ||
         !(arena->shape.on_gpu || has_extra_slots(arena)))
         return WCAST_OK;
     atomic_store(&writer->supply_stops, false);

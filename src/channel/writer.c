@@ -13,10 +13,30 @@
 enum { FEWEST_IN_FLIGHT = 2, MOST_IN_FLIGHT = 15 };
 #define IN_FLIGHT_BYTES ((uint64_t)16 << 20)
 
+/* The kernel may drop a dead process's locks before the driver has stopped its work on the GPU. No
+ * bound on that is documented; this is meant to be several times what ending a context takes. */
+#define UNSAFE_NS (10 * WCAST_SECOND)
+
 /* The caller holds the turn, so nobody else writes a counter. */
 static void add(_Atomic int64_t *counter, int64_t amount) {
     atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + amount,
                           memory_order_relaxed);
+}
+
+void wc_writer_suspect(wc_writer *writer, uint64_t slots, bool after_death) {
+    wc_control *control = writer->channel->control;
+    for (uint64_t each = after_death ? slots : 0; each; each &= each - 1)
+        atomic_store(&control->unsafe_until_ns[wc_lowest_bit(each)], wc_now_ns() + UNSAFE_NS);
+    atomic_fetch_or(&control->suspect, slots);
+}
+
+uint64_t wc_writer_unsafe_slots(const wc_writer *writer) {
+    const wc_control *control = writer->channel->control;
+    uint64_t unsafe = 0;
+    for (uint64_t slots = atomic_load(&control->suspect); slots; slots &= slots - 1)
+        if (wc_now_ns() < atomic_load(&control->unsafe_until_ns[wc_lowest_bit(slots)]))
+            unsafe |= wc_bit(wc_lowest_bit(slots));
+    return unsafe && wc_arena_is_used_by_gpu(&writer->arena) ? unsafe : 0;
 }
 
 /* A dead holder's claims are void. It may have imprinted one just before it could move the head,
@@ -27,7 +47,7 @@ static void void_claims(wc_writer *writer) {
     uint32_t head_slot = wc_head_slot(atomic_load(&control->head));
     if (head_slot < WCAST_MAX_SLOTS)
         claimed &= ~wc_bit(head_slot);
-    atomic_fetch_or(&control->suspect, claimed);
+    wc_writer_suspect(writer, claimed, true);
     atomic_fetch_and(&control->kept, ~claimed);
     atomic_store(&control->writing, 0);
 }
@@ -173,7 +193,8 @@ typedef struct search {
     wc_failure shortage; /* why no slot could be added */
 } search;
 
-/* Steps 1 to 4, with the mutex. */
+/* Steps 1 to 4, with the mutex. It would rather add a slot than take one from a relay, or one that
+ * a dead publisher's GPU may be writing. */
 static wcast_status look(wc_writer *writer, search *found) {
     wc_arena *arena = &writer->arena;
     if (!arena->shape.on_gpu)
@@ -184,7 +205,10 @@ static wcast_status look(wc_writer *writer, search *found) {
         uint32_t in_flight = wc_bit_count(atomic_load(&writer->channel->control->writing));
         uint64_t slots = wc_writer_free_slots(writer);
         found->is_in_flight = in_flight > 0;
-        if (slots && (!may_grow || slots & ~wc_channel_soft_pins(writer->channel))) {
+        uint64_t unsafe = slots & wc_writer_unsafe_slots(writer);
+        if (slots && may_grow)
+            slots &= ~unsafe & ~wc_channel_soft_pins(writer->channel);
+        if (slots) {
             uint32_t slot = choose(writer, slots);
             WC_TRY(wc_arena_map_slot(arena, slot));
             if (!wc_writer_mark(writer, slot))
@@ -199,12 +223,12 @@ static wcast_status look(wc_writer *writer, search *found) {
             return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");
         if (!may_grow || !may_run_further_ahead(writer, in_flight))
             return WCAST_OK;
-        wcast_status status = wc_supply_add(writer);
+        wcast_status status = wc_supply_add(writer, unsafe != 0);
         if (status == WCAST_OK)
             continue;
         found->shortage.status = WCAST_OK;
         wc_failure_keep(&found->shortage, status);
-        may_grow = false; /* so a relay's slot will have to do, if there is one */
+        may_grow = false; /* so any free slot will have to do */
     }
 }
 

@@ -97,8 +97,9 @@ wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_tenant 
 wcast_status wc_writer_follow(wc_writer *writer);
 
 /* No completion may be due. An open claim is left as a death would, and so is the channel unless
- * the writer has `finished`. Keeps the thread's message, unless it has. */
-void wc_writer_close(wc_writer *writer, bool finished);
+ * the writer has `finished`. Only then can it fail, or change the thread's message: when its last
+ * version is lost with its device memory. It is closed either way. */
+wcast_status wc_writer_close(wc_writer *writer, bool finished);
 
 /* writer.c */
 
@@ -121,19 +122,25 @@ wc_completion wc_claim_committer(wc_claim *claim);
 /* Between begin and end: lets a kept version go. WCAST_ERR_NOT_FOUND if it is not kept. */
 wcast_status wc_writer_release(wc_writer *writer, uint64_t number);
 
+/* For the holder of the turn: another process's GPU may have written these slots. If that process
+ * has died it may still be doing so, and for a while a claim would rather add a slot. */
+void wc_writer_suspect(wc_writer *writer, uint64_t slots, bool after_death);
+
 /* writer.c, for supply.c. The first four need the mutex. */
 
 bool wc_writer_hold(wc_writer *writer); /* takes the turn unless it has it; false if another does */
 void wc_writer_unhold(wc_writer *writer);
 bool wc_writer_mark(wc_writer *writer, uint32_t slot); /* step 4; false if a reader came first */
 void wc_writer_unmark(wc_writer *writer, uint32_t slot);
-uint64_t wc_writer_free_slots(const wc_writer *writer); /* steps 1 to 3 */
+uint64_t wc_writer_free_slots(const wc_writer *writer);   /* steps 1 to 3 */
+uint64_t wc_writer_unsafe_slots(const wc_writer *writer); /* that a dead one's GPU may be writing */
 bool wc_writer_reap(const wc_writer *writer); /* drops the pins of the dead; false if none */
 
 /* supply.c */
 
-/* With the turn and the mutex: adds a slot, or fails saying why not. */
-wcast_status wc_supply_add(wc_writer *writer);
+/* With the turn and the mutex: adds a slot, or fails saying why not. Only the owner can add device
+ * memory, so another writer asks it to, and waits a moment for the answer if it `awaits_owner`. */
+wcast_status wc_supply_add(wc_writer *writer, bool awaits_owner);
 
 /* Starts the thread if there is work for it. Both are harmless twice. */
 wcast_status wc_supply_start(wc_writer *writer);

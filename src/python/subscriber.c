@@ -3,10 +3,11 @@
 
 typedef struct subscriber_object {
     wcpy_handle handle;
-    int64_t timeout_ns; /* of each read */
-    wcast_version held; /* what the last pull brought */
-    PyObject *meta;     /* the JSON that came with that, or NULL */
-    int64_t step;       /* of the last version read, by a pull or a snapshot */
+    int64_t timeout_ns;    /* of each read */
+    wcast_version held;    /* what the last pull brought */
+    PyObject *meta;        /* the JSON that came with that, or NULL */
+    int64_t step;          /* of the last version read, by a pull or a snapshot */
+    uint64_t failed_pulls; /* the library's count, when it was last asked */
 } subscriber_object;
 
 PyTypeObject *wcpy_subscriber_type;
@@ -61,6 +62,20 @@ static bool holds(const subscriber_object *self, const wcast_version *version) {
     return self->held.number == version->number && self->held.channel_id == version->channel_id;
 }
 
+/* A pull may fail after it has returned, and then nothing is held. */
+static void note_failures(subscriber_object *self, const wcast_subscriber *subscriber) {
+    uint64_t count = wcast_subscriber_failed_pulls(subscriber);
+    if (count != self->failed_pulls)
+        hold(self, (wcast_version){0}, NULL);
+    self->failed_pulls = count;
+}
+
+/* The same outside a call. It must not wait for another thread's, which may last for ever. */
+static void note_failures_if_free(subscriber_object *self) {
+    if (self->handle.object && self->handle.users == 0)
+        note_failures(self, self->handle.object);
+}
+
 /* A version, and the digest of the tensors that hold it. */
 static int to_filled(PyObject *object, void *out) {
     wcast_version *version = out;
@@ -93,11 +108,12 @@ static PyObject *subscriber_pull(PyObject *object, PyObject *arguments) {
     wcast_subscriber *subscriber = wcpy_enter(&call, object, tensors);
     if (!subscriber)
         return NULL;
+    note_failures(self, subscriber);
     wcast_status status = WCPY_BLOCKING(&call, pull(subscriber, tensors, options, &since));
     if (status == WCAST_OK)
         self->step = since.step;
-    if ((status == WCAST_OK || status == WCAST_ERR_DEVICE) && !holds(self, &since)) {
-        const char *meta = since.number ? wcast_subscriber_meta(subscriber) : NULL;
+    if (status == WCAST_OK && !holds(self, &since)) {
+        const char *meta = wcast_subscriber_meta(subscriber);
         hold(self, since, meta ? wcpy_from_text(meta) : NULL);
     }
     if (!wcpy_leave(&call, status))
@@ -235,7 +251,8 @@ static PyObject *subscriber_newest(PyObject *self, PyObject *Py_UNUSED(none)) {
 
 /* (number, step, channel id, meta) */
 static PyObject *get_held(PyObject *object, void *Py_UNUSED(closure)) {
-    const subscriber_object *self = (subscriber_object *)object;
+    subscriber_object *self = (subscriber_object *)object;
+    note_failures_if_free(self);
     return Py_BuildValue("KLKO", self->held.number, self->held.step, self->held.channel_id,
                          self->meta ? self->meta : Py_None);
 }
@@ -249,6 +266,12 @@ static int set_held(PyObject *object, PyObject *held, void *Py_UNUSED(closure)) 
     hold(self, version, Py_NewRef(meta));
     self->step = version.step;
     return 0;
+}
+
+static PyObject *get_failed_pulls(PyObject *object, void *Py_UNUSED(closure)) {
+    subscriber_object *self = (subscriber_object *)object;
+    note_failures_if_free(self);
+    return PyLong_FromUnsignedLongLong(self->failed_pulls);
 }
 
 static void subscriber_dealloc(PyObject *self) {
@@ -317,7 +340,11 @@ static PyMethodDef methods[] = {
     {"transport", subscriber_transport, METH_NOARGS, NULL},
     {0},
 };
-static PyGetSetDef properties[] = {{.name = "held", .get = get_held, .set = set_held}, {0}};
+static PyGetSetDef properties[] = {
+    {.name = "held", .get = get_held, .set = set_held},
+    {.name = "failed_pulls", .get = get_failed_pulls},
+    {0},
+};
 static PyType_Slot slots[] = {
     {Py_tp_dealloc, subscriber_dealloc},
     {Py_tp_methods, methods},

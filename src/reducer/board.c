@@ -66,7 +66,7 @@ bool wc_board_settings_of(wc_purpose purpose, wc_board_settings *settings) {
 }
 
 static wcast_status read_settings(wc_board *board, wc_arena *arena) {
-    *board = (wc_board){.arena = arena};
+    *board = (wc_board){.arena = arena, .mutex = PTHREAD_MUTEX_INITIALIZER};
     if (!wc_board_settings_of(arena->shape.purpose, &board->settings))
         return wc_fail(WCAST_ERR_REFUSED, "the name belongs to a channel, not a reducer");
     if (board->settings.places > WCAST_MAX_WORKERS || board->settings.reduction > WCAST_SUM)
@@ -111,15 +111,50 @@ wcast_status wc_board_open(wc_board *board, wc_arena *arena) {
     return arena->shape.on_gpu ? WCAST_OK : wc_board_map(board, WCAST_HOST);
 }
 
-wcast_status wc_board_map(wc_board *board, wcast_device device) {
-    WC_TRY(wc_arena_map_near(board->arena, device));
+/* Runs on the cleanup thread. Whoever takes the turn later finds the owner gone too, and stops. */
+static bool unmap_if_orphaned(void *context) {
+    wc_board *board = context;
+    pthread_mutex_lock(&board->mutex);
+    if (board->memory.id && board->holds == 0 && wc_arena_is_orphaned(board->arena) &&
+        !wc_channel_has_turn(board->arena->channel))
+        wc_memory_close(&board->memory);
+    pthread_mutex_unlock(&board->mutex);
+    return true;
+}
+
+static wcast_status map_buffers(wc_board *board) {
     if (board->memory.id)
         return WCAST_OK;
     wc_memory_site site = site_of(board);
     return wc_memory_open(&board->memory, &site, true);
 }
 
+wcast_status wc_board_map(wc_board *board, wcast_device device) {
+    WC_TRY(wc_arena_map_near(board->arena, device));
+    if (wc_arena_is_imported(board->arena))
+        WC_TRY(wc_cleanup_add(&board->cleanup, unmap_if_orphaned, board));
+    pthread_mutex_lock(&board->mutex);
+    wcast_status status = map_buffers(board);
+    pthread_mutex_unlock(&board->mutex);
+    return status;
+}
+
+wcast_status wc_board_hold(wc_board *board) {
+    pthread_mutex_lock(&board->mutex);
+    wcast_status status = map_buffers(board);
+    board->holds += status == WCAST_OK;
+    pthread_mutex_unlock(&board->mutex);
+    return status;
+}
+
+void wc_board_release(wc_board *board) {
+    pthread_mutex_lock(&board->mutex);
+    board->holds--;
+    pthread_mutex_unlock(&board->mutex);
+}
+
 void wc_board_close(wc_board *board) {
+    wc_cleanup_remove(&board->cleanup);
     wc_memory_close(&board->memory);
     wc_file_unmap(&board->mapping);
     wc_layout_free(&board->layout);

@@ -64,7 +64,7 @@ typedef struct wc_board_settings {
 } wc_board_settings;
 static_assert(sizeof(wc_board_settings) == sizeof(uint32_t), "shared layout");
 
-/* One process's view. A zeroed one is closed. */
+/* One process's view. Must not move while open. A zeroed one is closed. */
 typedef struct wc_board {
     wc_board_settings settings;
     wc_layout layout; /* of a buffer: in a sum, 16-bit floats are kept as float32 */
@@ -72,6 +72,12 @@ typedef struct wc_board {
     wc_arena *arena;
     wc_memory memory; /* the buffers */
     wc_mapping mapping;
+
+    /* The cleanup thread unmaps imported buffers once their owner has gone, unless they are held or
+     * this handle has the turn. */
+    wc_cleanup cleanup;
+    pthread_mutex_t mutex; /* guards `holds`, and the mapping and unmapping */
+    size_t holds;
 
     /* In the mapping, in this order. */
     wc_offer *offer; /* of the buffers */
@@ -96,6 +102,11 @@ wcast_status wc_board_open(wc_board *board, wc_arena *arena);
 
 /* Maps the slots and the buffers, unless they are: for `device` if it can be done. */
 wcast_status wc_board_map(wc_board *board, wcast_device device);
+
+/* Keeps the buffers mapped until the release, which any thread may make. Fails if they have been
+ * unmapped because their owner has gone. */
+wcast_status wc_board_hold(wc_board *board);
+void wc_board_release(wc_board *board);
 
 void wc_board_close(wc_board *board);
 

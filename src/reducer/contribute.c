@@ -124,9 +124,20 @@ static void drop_pending(const attempt *work) {
 
 /* Step c for an empty place, which no fold touches: it cannot fail, so it can come later. */
 static void commit_when_done(void *context, bool ok) {
-    wc_worker_place *place = context;
+    wcast_reducer *reducer = context;
+    wc_worker_place *place = reducer->place;
     if (ok)
         atomic_store(&place->state, wc_state_next(atomic_load(&place->state)));
+    wc_board_release(&reducer->board);
+}
+
+static wcast_status fill_empty_place(const attempt *work) {
+    wc_board *board = &work->reducer->board;
+    WC_TRY(wc_board_hold(board));
+    wcast_status status = copy_to(work, 0, (wc_completion){commit_when_done, work->reducer});
+    if (status != WCAST_OK)
+        wc_board_release(board);
+    return status;
 }
 
 /* Step c. Leaves *done false if a fold has taken what the attempt built on. */
@@ -146,7 +157,7 @@ static wcast_status fill_and_commit(const attempt *work, wc_wait *wait, bool *do
     fill_sheet(work);
     if (!work->old && !work->options->replace) {
         *done = true;
-        return copy_to(work, 0, (wc_completion){commit_when_done, reducer->place});
+        return fill_empty_place(work);
     }
     for (uint32_t buffer = 0; buffer < reducer->board.buffers; buffer++)
         WC_TRY(copy_to(work, buffer, (wc_completion){0}));
@@ -168,7 +179,10 @@ static wcast_status try_contribute(wcast_reducer *reducer, const wcast_contribut
     if (work.state & WC_PENDING)
         work.old = wc_board_lines(&reducer->board, reducer->place, work.state);
     work.lines = wc_board_lines(&reducer->board, reducer->place, wc_state_next(work.state));
-    return fill_and_commit(&work, wait, done);
+    WC_TRY(wc_board_hold(&reducer->board));
+    wcast_status status = fill_and_commit(&work, wait, done);
+    wc_board_release(&reducer->board);
+    return status;
 }
 
 static wcast_status check_options(wcast_reduction reduction,

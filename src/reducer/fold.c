@@ -68,6 +68,7 @@ static wcast_status fill(wcast_reducer *reducer, const wcast_fold_options *optio
         fold->weight += reducer->marked.at[i].sheet.weight;
     WC_TRY(build_table(reducer, options));
     WC_TRY(compute(reducer, options, claim->memory->base));
+    WC_TRY(wc_memory_check(&reducer->board.memory));
     if (fold->dropped || options->into_count == 0)
         return WCAST_OK;
     wc_transfer transfer = {

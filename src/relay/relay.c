@@ -164,6 +164,7 @@ wcast_status wcast_relay_close(wcast_relay *relay) {
     free(relay->notes.at);
     free(relay->changed.at);
     free(relay->pieces.at);
+    wcast_status status = report(relay, wc_failure_take(&relay->lost_version));
     free(relay);
-    return WCAST_OK;
+    return status;
 }

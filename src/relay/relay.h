@@ -41,6 +41,7 @@ struct wcast_relay {
 
     wc_feed feed;
     wc_mirror mirror;
+    wc_failure lost_version; /* of a finished learner's mirror; the close reports it */
 
     /* For the version on its way. Nothing here grows with the size of the tensors. */
     wc_scratch scratch;

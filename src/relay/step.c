@@ -237,7 +237,7 @@ wcast_status wc_relay_step(wcast_relay *relay, bool wait) {
         session->kept.count = 0;
     }
     if (news.ended) {
-        wc_mirror_close(&relay->mirror, news.finished != 0);
+        wc_failure_keep(&relay->lost_version, wc_mirror_close(&relay->mirror, news.finished != 0));
         wc_transfer_free(relay);
     }
     if (news.table_bytes)

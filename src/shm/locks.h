@@ -14,6 +14,7 @@
 #define WC_BYTE_DUTY(duty) (1 + (uint64_t)(duty))
 #define WC_BYTE_BADGE(serial) ((UINT64_C(1) << 56) + (serial))
 #define WC_BYTE_LEASE(id) ((UINT64_C(1) << 57) + ((id) >> 8))
+#define WC_BYTE_EXPORT(id) ((UINT64_C(1) << 58) + ((id) >> 8))
 
 typedef enum wc_hold { WC_UNHELD, WC_SHARED, WC_EXCLUSIVE } wc_hold;
 

@@ -1,7 +1,9 @@
 /* Slots that come and go, the single slot, and versions by number. */
-#include "channel/publisher.h"
+#include "idle.h"
 #include "weights.h"
 
+#include <signal.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 static wcast_channel_stats channel_stats(void) {
@@ -63,6 +65,47 @@ TEST(marking_a_slot_to_give_it_back_voids_a_soft_pin) {
     job_end(&run);
 }
 
+/* A reader that wants a version by number may pin its slot after a claim has found it free. */
+TEST(marking_a_slot_looks_at_the_pins_again) {
+    job run;
+    job_start(&run, test_device(), 0);
+    wc_writer *writer = &run.publisher->writer;
+    CHECK(wc_writer_free_slots(writer) & wc_bit(0));
+    wc_channel_pin_slot(writer->channel, 0);
+    CHECK(!wc_writer_mark(writer, 0));
+    CHECK_EQ(atomic_load(&writer->channel->control->writing), 0);
+    wc_channel_unpin(writer->channel, 0);
+    job_end(&run);
+}
+
+/* Dies in its commit, between keeping the slot and moving the head. */
+CHILD(publisher_who_dies_keeping) {
+    wcast_publisher *publisher;
+    const wcast_tensor *tensors;
+    size_t count;
+    CHECK_OK(wcast_publisher_attach(NAME, 0, &publisher));
+    CHECK_OK(wcast_publisher_claim(publisher, NULL, &tensors, &count));
+    const wc_claim *claim = publisher->round.claim;
+    wc_imprint_write(&publisher->writer.arena.header->imprints[claim->slot], claim->version);
+    atomic_fetch_or(&publisher->writer.channel->control->kept, wc_bit(claim->slot));
+    raise(SIGKILL);
+}
+
+TEST(a_version_that_never_appeared_is_not_kept) {
+    job run;
+    int status;
+    wcast_kept kept;
+    job_start(&run, test_device(), 3);
+    publish(run.publisher, &run.learner, 1);
+    CHECK(waitpid(SPAWN(publisher_who_dies_keeping, 0), &status, 0) > 0 && status == SIGKILL);
+    CHECK_EQ(publish(run.publisher, &run.learner, 2), 2);
+    CHECK_OK(wcast_publisher_kept(run.publisher, &kept));
+    CHECK_EQ(kept.count, 0);
+    CHECK_OK(pull_number(&run, 2));
+    weights_check(run.actor.tensors, 2);
+    job_end(&run);
+}
+
 TEST(slots_are_added_up_to_the_limit_and_given_back_when_idle) {
     job run;
     const wcast_snapshot *held[WCAST_MAX_SLOTS];
@@ -83,8 +126,11 @@ TEST(slots_are_added_up_to_the_limit_and_given_back_when_idle) {
             weights_check(held[i]->tensors, 100 * round + i);
             CHECK_OK(wcast_snapshot_release(held[i], NULL));
         }
-        while (round == 0 && channel_stats().slots > 2)
+        while (round == 0 && channel_stats().slots > 2) {
+            if (test_device() != WCAST_HOST) /* which would take ten minutes */
+                backdate_slots(run.publisher);
             usleep(20000);
+        }
         pull(run.subscriber, &run.actor);
         weights_check(run.actor.tensors, 100 * round + count - 1);
     }

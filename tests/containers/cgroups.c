@@ -97,3 +97,70 @@ TEST(a_pool_is_refused_past_the_limit) {
     files = unified;
     CHECK_FAILS(wcast_pool_create("pool", &bytes, 1, NULL, &pool), WCAST_ERR_NO_MEMORY, "cgroup");
 }
+
+static void publish_in_place(wcast_publisher *publisher) {
+    const wcast_tensor *slot;
+    size_t count;
+    CHECK_OK(wcast_publisher_claim(publisher, NULL, &slot, &count));
+    CHECK_OK(wcast_publisher_commit(publisher, NULL));
+    CHECK_OK(wcast_publisher_flush(publisher, WCAST_FOREVER));
+}
+
+static wcast_status subscribe(wcast_device device, int64_t timeout_ns, wcast_subscriber **out) {
+    wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
+    options.device = device;
+    options.timeout_ns = timeout_ns;
+    return wcast_subscriber_open(CHANNEL, &options, out);
+}
+
+TEST(an_actor_whose_host_mirror_would_pass_the_limit_gets_the_error) {
+    wcast_publisher *publisher;
+    wcast_subscriber *subscriber;
+    require_gpus(1);
+    files = unified;
+    CHECK_OK(create(11 * MIB, test_device(), &publisher));
+    publish_in_place(publisher);
+    CHECK_FAILS(subscribe(WCAST_HOST, WCAST_FOREVER, &subscriber), WCAST_ERR_NO_MEMORY,
+                "under the cgroup's limit");
+    wcast_status status = subscribe(WCAST_HOST, 0, &subscriber); /* too soon for a new answer */
+    CHECK(status != WCAST_OK && strstr(wcast_last_error(), "under the cgroup's limit"));
+    publish_in_place(publisher);
+    files = unlimited;
+    while ((status = subscribe(WCAST_HOST, WCAST_FOREVER, &subscriber)) != WCAST_OK)
+        CHECK_EQ(status, WCAST_ERR_NO_MEMORY); /* the answer to that last request */
+    CHECK_OK(wcast_subscriber_close(subscriber));
+    CHECK_OK(wcast_publisher_close(publisher));
+}
+
+TEST(a_close_that_cannot_move_the_last_version_to_the_host_says_so) {
+    wcast_publisher *publisher;
+    wcast_subscriber *subscriber;
+    require_gpus(1);
+    files = unified;
+    CHECK_OK(create(21 * MIB, test_device(), &publisher));
+    CHECK_OK(subscribe(test_device(), 0, &subscriber));
+    publish_in_place(publisher);
+    CHECK_FAILS(wcast_publisher_close(publisher), WCAST_ERR_NO_MEMORY,
+                "version 1, which a reader still needs, could not be moved to host memory");
+    CHECK(strstr(wcast_last_error(), "under the cgroup's limit"));
+    bool more;
+    CHECK_FAILS(wcast_subscriber_follow(subscriber, &(wcast_version){0}, NULL, &more),
+                WCAST_ERR_PEER_LOST, "can no longer be read");
+    CHECK_OK(wcast_subscriber_close(subscriber));
+}
+
+TEST(a_close_has_nothing_to_report_if_the_host_mirror_has_the_last_version) {
+    wcast_publisher *publisher;
+    wcast_subscriber *subscriber;
+    const wcast_snapshot *snapshot;
+    require_gpus(1);
+    CHECK_OK(create(21 * MIB, test_device(), &publisher));
+    CHECK_OK(subscribe(WCAST_HOST, WCAST_FOREVER, &subscriber));
+    publish_in_place(publisher);
+    files = unified;
+    CHECK_OK(wcast_publisher_close(publisher));
+    CHECK_OK(wcast_subscriber_snapshot(subscriber, 0, &snapshot));
+    CHECK_EQ(snapshot->version.number, 1);
+    CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+    CHECK_OK(wcast_subscriber_close(subscriber));
+}

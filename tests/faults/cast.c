@@ -15,6 +15,7 @@ enum { MAX_VERSIONS = 256 };
 typedef struct record {
     uint64_t attempts; /* each has its own stamp, so a dead learner's bytes never pass as good */
     uint64_t published;
+    bool lost_last_version;
     int64_t changes[MAX_VERSIONS]; /* by stamp: the mask of tensors that the attempt changed */
     int64_t stamps[MAX_VERSIONS];  /* by version, once someone has read or published it */
 } record;
@@ -25,6 +26,10 @@ static record *notes(void) {
 
 uint64_t versions_published(void) {
     return notes()->published;
+}
+
+bool close_has_failed(void) {
+    return notes()->lost_last_version;
 }
 
 void forget_versions(void) {
@@ -138,7 +143,10 @@ wcast_status learner_cancel(learner *self) {
 }
 
 void learner_close(learner *self) {
-    CHECK_OK(wcast_publisher_close(self->publisher));
+    wcast_status status = wcast_publisher_close(self->publisher);
+    if (status != WCAST_OK && !(fault_struck(FAULT_FAIL) && strstr(wcast_last_error(), "be moved")))
+        FAIL("wcast_publisher_close: %s", wcast_last_error());
+    notes()->lost_last_version = status != WCAST_OK;
     self->publisher = NULL;
     payload_free(&self->weights);
 }

@@ -25,7 +25,9 @@ wcast_status learner_publish_in_place(learner *self, unsigned mask);
 wcast_status learner_scribble(learner *self);
 wcast_status learner_cancel(learner *self);
 
+/* It may fail only for an injected failure in moving its last version to the host. */
 void learner_close(learner *self);
+bool close_has_failed(void);
 
 typedef struct actor {
     wcast_subscriber *subscriber;

@@ -17,7 +17,8 @@ static void finish(void) {
         victim_keeps_resources();
 }
 
-/* Its loop ends well only with the last version, and does so unless the learner was cut short. */
+/* Its loop ends well only with the last version, and does so unless the learner was killed or
+ * was told of the loss. */
 static void follow_to_the_end(actor *reader) {
     wcast_follow_options options = WCAST_FOLLOW_OPTIONS_INIT;
     options.timeout_ns = 0;
@@ -31,9 +32,7 @@ static void follow_to_the_end(actor *reader) {
     if (status == WCAST_OK)
         CHECK_EQ(reader->held.number, LAST_VERSION);
     else
-        CHECK(status == WCAST_ERR_PEER_LOST &&
-              (fault_struck(FAULT_KILL) ||
-               (fault_struck(FAULT_FAIL) && test_device() != WCAST_HOST)));
+        CHECK(status == WCAST_ERR_PEER_LOST && (fault_struck(FAULT_KILL) || close_has_failed()));
 }
 
 /* One actor reads whenever it can. The other reads only the first version until the end. */

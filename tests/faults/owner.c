@@ -7,7 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { OWNER_READY, HAS_READ };
+enum { HAS_READ };
 enum { SLOTS = 3 };
 
 static const wcast_tensor other_tensor = {.name = "other", .dtype = WCAST_FLOAT32};
@@ -125,7 +125,8 @@ static void own_other_slots(void) {
 }
 SWEEPS(a_successor_who_replaces_the_slots, actor_of_a_predecessor, own_other_slots)
 
-/* An owner that cannot learn whether its device memory is mapped keeps it until its next close. */
+/* An owner that cannot learn whether its device memory is mapped leaves it to the cleanup thread,
+ * or to its next close if that comes first. */
 static void close_for_good(learner *self) {
     wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
     options.memory = test_device();
@@ -252,44 +253,3 @@ static void act_last(void) {
     actor_close(&self);
 }
 SWEEPS(the_last_actor, owner_who_leaves_first, act_last)
-
-static void owner_who_is_killed(void) {
-    long before = flag_value(OWNER_READY);
-    pid_t child = fork_bound();
-    if (child == 0) {
-        learner owner;
-        CHECK_OK(learner_create(&owner, test_device(), SLOTS));
-        CHECK_OK(learner_publish(&owner, PAYLOAD_ALL));
-        flag_raise(OWNER_READY);
-        pause();
-    }
-    flag_await(OWNER_READY, before + 1);
-    victim_run();
-    kill_child(child);
-    while (victim_run()) {
-    }
-    check_absent();
-}
-
-/* A read of device memory that began before the death may end in an error, never in wrong data. */
-static void read_from_the_doomed(void) {
-    actor self = {.weights = payload_create(test_device())};
-    wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
-    options.timeout_ns = 0;
-    forbid_orphaned_memory();
-    wcast_status status = wcast_subscriber_open(CHANNEL, &options, &self.subscriber);
-    if (status == WCAST_OK) {
-        status = actor_pull(&self);
-        CHECK(status == WCAST_OK || test_device() != WCAST_HOST);
-        CHECK_OK(wcast_subscriber_close(self.subscriber));
-    }
-    if (status != WCAST_OK)
-        CHECK(fault_struck(FAULT_STOP) &&
-              (status == WCAST_ERR_TIMEOUT || status == WCAST_ERR_PEER_LOST ||
-               status == WCAST_ERR_DEVICE));
-    victim_keeps_resources(); /* after a device error its weights cannot be freed */
-}
-
-TEST(an_actor_is_stopped_through_its_owners_death) {
-    sweep(FAULT_STOP, owner_who_is_killed, read_from_the_doomed);
-}

@@ -2,10 +2,12 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import weightcast
 from support import Child, interrupt_soon, until
@@ -32,6 +34,78 @@ def test_a_queued_pull_that_fails_is_reported_though_nothing_is_new(name, gpu, s
         learner.publish()
         with Child(failing_actor, name) as actor:
             assert actor.step() == "raised"
+
+
+def gpu_owner(name):
+    weights = {"weight": np.ones(1000, np.float32)}
+    with Publisher(name, weights, memory="cuda:0") as learner:
+        yield learner.publish()
+
+
+def module_on(gpu, has_hook):
+    module = torch.nn.Module()
+    module.weight = torch.nn.Parameter(gpu.tensor(np.zeros(1000, np.float32)))
+    if has_hook:
+        module.register_load_state_dict_post_hook(lambda *_: None)
+    return module
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+@pytest.mark.parametrize("call", [Subscriber.pull, Subscriber.version.fget, Subscriber.close])
+def test_a_pull_that_the_learners_death_overtakes_is_no_version(
+    name, gpu, simulated, call, has_hook
+):
+    module = module_on(gpu, has_hook)
+    with Child(gpu_owner, name) as owner:
+        owner.step()
+        with Subscriber(name, module) as actor:
+            with simulated.held(None):
+                assert actor.pull() == actor.held.number == 1
+                owner.kill()
+            with pytest.raises(weightcast.PublisherLostError, match="no version"):
+                call(actor)
+            assert actor.held.number == 0
+            if actor.closed:
+                return
+            with pytest.raises(weightcast.PublisherLostError):
+                actor.pull()
+            with Publisher(name, {"weight": np.full(1000, 2, np.float32)}) as learner:
+                assert learner.publish() == actor.pull() == actor.held.number == 2
+                assert (gpu.read(module.weight) == 2).all()
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_the_same_version_is_pulled_whole_after_its_learner_exited_under_a_pull(
+    name, gpu, simulated, has_hook
+):
+    module = module_on(gpu, has_hook)
+    with Child(gpu_owner, name) as owner:
+        owner.step()
+        with Subscriber(name, module) as actor:
+            with simulated.held(None):
+                actor.pull()
+                owner.finish()
+            until(lambda: actor.held.number == 0)
+            with pytest.raises(weightcast.PublisherLostError):
+                actor.wait(timeout=0)
+            gpu.fill(module.weight.data, 0xFF)  # off the record, as the dead memory might have
+            assert actor.pull() == actor.held.number == 1
+            assert (gpu.read(module.weight) == 1).all()
+
+
+@pytest.mark.parametrize("wait", [False, True])
+def test_a_loop_never_yields_a_version_that_the_learners_end_overtook(name, gpu, simulated, wait):
+    module = module_on(gpu, has_hook=False)
+    with Child(gpu_owner, name) as owner:
+        owner.step()
+        with Subscriber(name, module) as actor, ThreadPoolExecutor() as pool:
+            with simulated.held(None):
+                turns = pool.submit(
+                    lambda: [(v, actor.transport.route) for v in actor.follow(wait=wait)]
+                )
+                until(lambda: weightcast.stat(name).channel.readers[0].version == 1)
+                owner.finish()
+            assert turns.result() == [(1, "host")]
 
 
 def successor(name, memory):

@@ -1,7 +1,7 @@
 /* What only the simulator can count, hold back or break. */
 #include "kit.h"
 
-#include "gpusim/gpusim.h"
+#include "gpusim/await.h"
 
 enum { WORKERS = 8, ELEMENTS = 1 << 18, BYTES = ELEMENTS * sizeof(float) };
 
@@ -168,4 +168,32 @@ TEST(a_device_error_commits_neither_a_contribution_nor_a_fold) {
     CHECK_VALUE(vector_value(&v), 5);
     CHECK_OK(wcast_reducer_close(owner));
     vector_free(&v);
+}
+
+enum { HAS_GIVEN, MAY_CLOSE };
+
+CHILD(idle_worker) {
+    vector v;
+    vector_create(&v, "x", WCAST_FLOAT32, 100, test_device());
+    wcast_reducer *reducer = attach(0);
+    give(reducer, &v, 1);
+    flag_raise(HAS_GIVEN);
+    flag_await(MAY_CLOSE, 1);
+    CHECK_FAILS(wcast_reducer_contribute(reducer, &v.tensor, 1, NULL), WCAST_ERR_PEER_LOST,
+                "owner");
+    CHECK_OK(wcast_reducer_close(reducer));
+    vector_free(&v);
+}
+
+TEST(a_closed_owners_memory_is_freed_though_a_worker_is_idle) {
+    vector v;
+    vector_create(&v, "x", WCAST_FLOAT32, 100, test_device());
+    wcast_reducer *owner = create(&v.tensor, 1, options_for(WCAST_SUM));
+    pid_t worker = SPAWN(idle_worker, 0);
+    flag_await(HAS_GIVEN, 1);
+    CHECK_OK(wcast_reducer_close(owner));
+    vector_free(&v);
+    await_counter("live", 0);
+    flag_raise(MAY_CLOSE);
+    join_child(worker);
 }

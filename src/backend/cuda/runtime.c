@@ -5,8 +5,12 @@
  * be none, is what is saved and put back. */
 #include "backend/cuda/runtime.h"
 
+#include "backend/cleanup.h"
+
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 #define FORK_REMEDY "a process forked after CUDA started cannot use it, so spawn it"
 
@@ -20,6 +24,21 @@ static bool forked; /* after that: CUDA's locks may be held by threads that are 
 
 static void note_fork(void) {
     forked = true;
+}
+
+static void stop_cleanup(void *unused) {
+    (void)unused;
+    wc_cleanup_stop();
+}
+
+int __cxa_thread_atexit_impl(void (*destructor)(void *), void *argument, void *library);
+
+/* CUDA must not be called after main, and the cleanup thread outlives every handle. The earliest
+ * notice is a destructor of the main thread's. Failing that, an atexit handler that is registered
+ * after CUDA has started still runs before CUDA's own. */
+__attribute__((constructor)) static void stop_cleanup_after_main(void) {
+    if (gettid() == getpid())
+        __cxa_thread_atexit_impl(stop_cleanup, NULL, &forked);
 }
 
 void wc_cuda_explain(cudaError_t error, const char *call) {
@@ -65,7 +84,8 @@ wcast_status wc_cuda_start(void) {
     void *get = NULL, *set = NULL;
     WC_TRY(find_in_driver("cuCtxGetCurrent", 12000, &get));
     WC_TRY(find_in_driver("cuCtxSetCurrent", 12000, &set));
-    if (pthread_atfork(NULL, NULL, note_fork) != 0) /* a second one is harmless */
+    /* A second one of either is harmless. */
+    if (pthread_atfork(NULL, NULL, note_fork) != 0 || atexit(wc_cleanup_stop) != 0)
         return wc_fail_memory();
     atomic_store(&context_get, (get_context *)get);
     atomic_store(&context_set, (set_context *)set);

@@ -56,6 +56,7 @@ class Destination:
         self._bound, self._names, self._zero_copy = bound, names, zero_copy
         self._held = NOTHING
         self._native_held: tuple[int, int, int, str | None] = (0, 0, 0, None)  # its `handle.held`
+        self._failed_pulls = 0  # the handle's count before the last pull
         self._record: _Record | None = None
         self._filled: _native.Tensors | None = None  # by the last pull, if that copied directly
         self._lock = threading.RLock()
@@ -76,7 +77,9 @@ class Destination:
         if version is None and handle.is_current(held) and self._is_intact():
             return held[0]
         with self._lock:
+            failed_pulls = handle.failed_pulls
             number = self._update(handle, version)
+            self._failed_pulls = failed_pulls
             if self._held[:3] == self._native_held[:3]:
                 handle.held = self._native_held  # other weights may have got another version since
             else:
@@ -113,6 +116,8 @@ class Destination:
     def _is_still_newest(self, handle: _native.Subscriber) -> bool:
         """The version may have gone with its learner's GPU memory, so that no pull could get it."""
         if self._record is None or handle.newest() not in (self._held[:3], NOTHING[:3]):
+            return False
+        if handle.failed_pulls != self._failed_pulls:
             return False
         if not self._is_intact():
             self._record = None  # a switch would keep it, and with it the trace of that write

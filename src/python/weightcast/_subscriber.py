@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from . import _meta, _native, _reading
 from ._attached import Attached
 from ._destination import NOTHING, Destination
-from ._errors import InvalidError, PublisherLostError
+from ._errors import DeviceError, InvalidError, PublisherLostError
 from ._frameworks import AUTO, device_number
 from ._names import Names, Rename
 from ._readers import Readers
@@ -155,7 +155,8 @@ class Subscriber(Attached[_native.Subscriber]):
         the current stream. It waits only while there is no version at all.
 
         Raises:
-            PublisherLostError: There is no version, and no publisher lives.
+            PublisherLostError: There is no version, and no publisher lives. Or the learner's GPU
+                memory went before the last pull was done, so that no version is held.
             NotFoundError: The version named is not the newest, kept, or pinned by anyone.
         """
         if (readers := self._readers) is None:
@@ -187,6 +188,8 @@ class Subscriber(Attached[_native.Subscriber]):
     def follow(self, *, wait: bool = False, timeout: float | None = 600) -> Iterator[int]:
         """Pulls, yields the version's number, and repeats until the learner has finished.
 
+        On a GPU it waits for each copy, so it never yields a version that failed to arrive.
+
         Args:
             wait: Sleep until there is a newer version, so that none is yielded twice.
             timeout: Seconds to wait for a successor to a learner that was lost.
@@ -194,16 +197,25 @@ class Subscriber(Attached[_native.Subscriber]):
         Raises:
             PublisherLostError: None came.
         """
-        yielded = 0, 0, 0
-        while self._has_more(yielded, wait, timeout):
+        seen = yielded = 0, 0, 0
+        while self._has_more(seen, wait, timeout):
             try:
-                number = self.pull()
+                if (readers := self._readers) is None:
+                    number = self._pull_to_end(None)
+                else:
+                    number = readers.read(self._handle, None, self._pull_to_end, self._own)
             except PublisherLostError:  # its version went with its device memory just now
-                yielded = self._handle.newest()
+                seen = self._handle.newest()
                 continue
-            before, yielded = yielded, self._handle.held[:3]
-            if not wait or yielded != before:
+            seen = self._handle.held[:3]
+            if not wait or seen != yielded:
+                yielded = seen
                 yield number
+
+    def _pull_to_end(self, version: int | None) -> int:
+        number = self._pull(None, version)
+        self._handle.flush()
+        return number
 
     def _has_more(self, yielded: tuple[int, int, int], wait: bool, timeout: float | None) -> bool:
         if (readers := self._readers) is None:
@@ -246,7 +258,10 @@ class Subscriber(Attached[_native.Subscriber]):
 
     @property
     def held(self) -> Version:
-        """The version that the last `pull` or `read` brought. Snapshots leave it alone."""
+        """The version that the last `pull` or `read` brought, or 0 if that has failed since.
+
+        Snapshots leave it alone.
+        """
         number, step, _, text = self._handle.held
         parsed = self._parsed
         if text is not parsed[0]:
@@ -278,6 +293,9 @@ class Subscriber(Attached[_native.Subscriber]):
         own = self._own
         try:
             super().close()
+        except (DeviceError, PublisherLostError):  # of a pull that was still queued
+            self._opened.held = 0, 0, 0, None
+            raise
         finally:
             # At exit, a daemon thread that is in a pull would never let go of the weights.
             if own is not None and not sys.is_finalizing():
