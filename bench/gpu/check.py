@@ -29,7 +29,6 @@ ROOT = HERE.parents[1]
 BUDGET_SECONDS = 570
 CORES = len(os.sched_getaffinity(0))
 
-CHECKPOINT = "timm/resnet18.a1_in1k"
 LONG_C_TESTS = r"^(soak|stress|histories)\."
 PROBES = {  # each test of gpu_probe, with its share of the budget
     "exporter_killed": 6,
@@ -79,7 +78,8 @@ def last_line(step: Step) -> str:
 class Check(Runner):
     def __init__(self, options: argparse.Namespace, logs: Path) -> None:
         self.parts = [part for name, part in PARTS.items() if name in (options.only or PARTS)]
-        plan = {"hardware": PREPARATION["hardware"]} if options.simulator else dict(PREPARATION)
+        preparation = ("hardware", "PyTorch") if options.simulator else PREPARATION
+        plan = {name: PREPARATION[name] for name in preparation}
         for part in self.parts:
             plan |= part.shares
         scale = options.budget / BUDGET_SECONDS
@@ -88,6 +88,7 @@ class Check(Runner):
         self.models = ["policy"] if self.simulated else ["policy", "resnet50", "gpt2"]
         self.bench = self.program("bench/gpu/gpu_bench")
         self.machine = describe_machine()
+        self.package = "python-sim" if self.simulated else "python"  # for steps that use a GPU
         self.torch_has_cuda = True  # until it says otherwise
 
     def report(self) -> Report:
@@ -107,8 +108,7 @@ class Check(Runner):
             return
         if self.run("hardware", [self.bench, "hardware"]).is_bad:
             return
-        if not self.simulated:
-            self.ask_torch()
+        self.ask_torch()
         for part in self.parts:
             part.run(self)
 
@@ -211,7 +211,7 @@ class Check(Runner):
                 return self.add(name, "skipped", f"{sys.executable} has no {module}")
         if not (self.build / package / "weightcast/_native.abi3.so").exists():
             return self.add(name, "skipped", "the Python package was not built: it needs Python.h")
-        if "torch" in needs and not self.torch_has_cuda:
+        if "torch" in needs and not (self.torch_has_cuda or self.simulated):
             return self.add(name, "skipped", "PyTorch cannot use the GPU")
         path = filter(None, [str(self.build / package), os.environ.get("PYTHONPATH")])
         environment = {"PYTHONPATH": os.pathsep.join(path)}
@@ -219,7 +219,7 @@ class Check(Runner):
 
     def ask_torch(self) -> None:
         """This also takes the time of its first import, which may have to read from the disk."""
-        step = self.run_python("PyTorch", ["-c", TORCH_PROBE], ["torch"])
+        step = self.run_python("PyTorch", ["-c", TORCH_PROBE], ["torch"], self.package)
         step.note = step.note or last_line(step)
         self.torch_has_cuda = "without CUDA" not in step.text
 
@@ -228,10 +228,21 @@ class Check(Runner):
         return ["--device", "cpu"] if self.simulated else []
 
     def example(self) -> None:
-        arguments = [ROOT / "docs/examples/resnet.py", *self.device()]
-        absent = f"its checkpoint is not in Hugging Face's cache: run `hf download {CHECKPOINT}`"
-        excuses = {"LocalEntryNotFoundError|OfflineModeIsEnabled": absent}
-        self.run_python("example", arguments, ["torch", "timm"], quoted=True, excuses=excuses)
+        """The main job, without which the check has failed. It needs none of PyTorch's kernels,
+        so PyTorch's CUDA build runs it on the simulated GPU too."""
+        on_gpu = self.torch_has_cuda or not self.simulated
+        device, route = ("cuda", "cuda") if on_gpu else ("cpu", "host")
+        arguments = [ROOT / "docs/examples/resnet.py", "--device", device]
+        step = self.run_python("example", arguments, ["torch", "numpy"], self.package, quoted=True)
+        step.require("weights: ", "every byte arrived")
+        routes = set(re.findall(r"by route (\S+)", step.text))
+        if step.result == "skipped":
+            step.result, step.note = "failed", f"the main job did not run: {step.note}"
+        elif step.result == "ok" and routes != {route}:
+            step.result, step.note = "failed", f"route {', '.join(sorted(routes))}, not {route}"
+        elif step.result == "ok":
+            weights = step.text.partition("weights: ")[2].partition("\n")[0]
+            step.note = f"route {route}; weights: {weights}"
 
     def python_benchmark(self) -> None:
         arguments = [HERE / "ways.py", self.bench, *self.models, *self.device()]
@@ -245,8 +256,8 @@ class Check(Runner):
         arguments = ["-m", "pytest", "-v", "-rfEs", "-p", "no:cacheprovider"]
         arguments += ["--continue-on-collection-errors", "-m", "gpu and not heavy"]
         arguments += [file for file in files if uses_gpu(file.read_text(encoding="utf-8"))]
-        package = "python-sim" if self.simulated else "python"
-        step = self.run_python("Python tests", arguments, ["torch", "numpy", "pytest"], package)
+        needs = ["torch", "numpy", "pytest"]
+        step = self.run_python("Python tests", arguments, needs, self.package)
         step.note = step.note or last_line(step).lstrip("= ").rpartition(" in ")[0]
 
     def frameworks(self) -> None:
@@ -331,11 +342,11 @@ PREPARATION = {
     "PyTorch": 12,
 }
 
-# The most valuable first: the targets, the main job, whether the rest is right, open questions,
+# The most valuable first: the main job, the targets, whether the rest is right, open questions,
 # and last what explains a figure.
 PARTS = {
-    "benchmark": Part(Check.benchmark, {"benchmark": 30}),
     "example": Part(Check.example, {"example": 30}),
+    "benchmark": Part(Check.benchmark, {"benchmark": 30}),
     "python-benchmark": Part(Check.python_benchmark, {"Python benchmark": 35}),
     "doctor": Part(Check.doctor, {"doctor": 15}),
     "python-tests": Part(Check.python_tests, {"Python tests": 50}),

@@ -113,9 +113,7 @@ class Runner:
         *,
         environment: dict[str, str] | None = None,
         quoted: bool = False,
-        excuses: dict[str, str] | None = None,
     ) -> Step:
-        """`excuses` maps a pattern in a failure's output to the reason why it is only a skip."""
         start, limit = time.monotonic(), self.limit(name)
         if limit <= 0:
             return self.add(name, "timed out", "earlier steps used up the time")
@@ -133,8 +131,6 @@ class Runner:
         step.seconds, step.quoted = time.monotonic() - start, quoted
         step.read(path.read_bytes()[heading:].decode(errors="replace"))
         step.result, step.note = judge(step, status, limit)
-        if step.is_bad:
-            step.excuse(excuses or {})
         return step
 
 

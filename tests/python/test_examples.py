@@ -1,11 +1,14 @@
 """The programs in docs/examples do what they say."""
 
+import hashlib
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import weightcast
 from offline import run, run_offline
@@ -83,12 +86,28 @@ def test_ray_workers_evaluate_what_the_ray_learner_trained():
 
 
 def check_resnet(route, *arguments):
-    pytest.importorskip("timm")
+    """The first version must have the bytes that timm loads from the same checkpoint."""
+    import timm
+
+    tensors = timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict().values()
+    checkpoint = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors))
     output = run(example("resnet.py", *arguments))
     reports = re.findall(rf"version (\d): actor (\d) has (\w+) by route {route}\n", output)
+    assert output.startswith("weights: timm/resnet18.a1_in1k\n")
     assert [report[:2] for report in reports] == [(v, actor) for v in "1234" for actor in "01"]
+    assert reports[0][2] == reports[1][2] == checkpoint.hexdigest()[:16]
     assert len({digest for *_, digest in reports}) == 4
     assert output.endswith("\nevery byte arrived\n")
+
+
+@pytest.mark.heavy
+def test_the_examples_resnet_computes_what_timms_does():
+    import timm
+
+    ours = runpy.run_path(str(EXAMPLES / "resnet.py"))["pretrained"]().eval()
+    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    images = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(ours(images), theirs(images), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.heavy

@@ -113,6 +113,18 @@ def simulate(check):
     )
 
 
+@pytest.fixture
+def machine(stub, tmp_path, monkeypatch):
+    """Stubs for a machine with a GPU, on which every command succeeds. Gives the build folder."""
+    stub("nvidia-smi", "echo compute_cap, uuid; echo 9.0, GPU-1")
+    stub("cmake", "")
+    monkeypatch.setenv("CUDACXX", str(stub("nvcc", "echo sm_90")))
+    (tmp_path / "build/bench/gpu").mkdir(parents=True)
+    for name in ("gpu_bench", "gpu_fold", "gpu_probe"):
+        (tmp_path / "build/bench/gpu" / name).symlink_to(stub(name, ""))
+    return tmp_path / "build"
+
+
 def only(*parts):
     return [word for part in parts for word in ("--only", part)]
 
@@ -154,22 +166,72 @@ def test_the_steps_run_on_the_simulator_and_no_time_is_reported(simulate, stub, 
 
 
 @pytest.mark.heavy
-def test_jax_is_checked_and_what_cannot_be_had_is_skipped(simulate, tmp_path):
-    empty = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
-    status, text, steps = simulate(*only("example", "frameworks"), **empty)
+def test_jax_is_checked_and_what_cannot_be_had_is_skipped(simulate):
+    status, text, steps = simulate(*only("frameworks"))
     assert status == 0, text
     assert len(re.findall(r"^\| JAX \|.* \| 0 \|$", text, re.M)) == 3
-    assert steps["CuPy"][0] == steps["example"][0] == "skipped"
-    assert "hf download timm/resnet18.a1_in1k" in steps["example"][1]
+    assert steps["CuPy"][0] == "skipped"
+
+
+@pytest.fixture
+def empty_cache(tmp_path):
+    return {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_CACHE": str(tmp_path / "hub")}
+
+
+@pytest.fixture
+def shadow(tmp_path):
+    """Gives the environment in which the modules named have these texts."""
+
+    def write(**modules):
+        (tmp_path / "modules").mkdir(exist_ok=True)
+        for name, text in modules.items():
+            (tmp_path / "modules" / f"{name}.py").write_text(text)
+        return {"PYTHONPATH": str(tmp_path / "modules")}
+
+    return write
 
 
 @pytest.mark.heavy
-def test_the_example_is_run_once_its_checkpoint_is_there(simulate):
+def test_the_main_job_needs_only_pytorch_and_numpy(simulate, shadow):
+    absent = ("timm", "torchvision", "huggingface_hub", "safetensors")
+    environment = shadow(**dict.fromkeys(absent, "raise ModuleNotFoundError"))
+    status, text, steps = simulate(*only("example"), **environment)
+    assert status == 0, text
+    assert "; weights: seeded random" in steps["example"][1]
+
+
+@pytest.mark.heavy
+def test_without_a_checkpoint_the_main_job_runs_on_the_simulated_gpu(simulate, gpu, empty_cache):
+    status, text, steps = simulate(*only("example"), **empty_cache)
+    assert status == 0, text
+    assert steps["example"][1].startswith("route cuda; weights: seeded random")
+
+
+@pytest.mark.heavy
+def test_a_main_job_that_falls_back_from_cuda_ipc_has_failed(simulate, gpu):
+    status, _, steps = simulate(*only("example"), GPUSIM_IPC_REFUSED="1")
+    assert (status, steps["example"]) == (1, ("failed", "route host-mirror, not cuda"))
+
+
+@pytest.mark.heavy
+def test_the_main_job_takes_the_checkpoint_once_it_is_there(simulate):
     from huggingface_hub import hf_hub_download
 
     hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     status, text, steps = simulate(*only("example"))
-    assert (status, steps["example"]) == (0, ("ok", "")), text
+    assert status == 0, text
+    assert steps["example"][1].endswith("; weights: timm/resnet18.a1_in1k")
+
+
+@pytest.mark.parametrize("lacking", ["Python.h", "cannot use the GPU"])
+def test_a_skipped_main_job_is_a_failure(check, machine, shadow, lacking):
+    if lacking != "Python.h":
+        (machine / "python/weightcast").mkdir(parents=True)
+        (machine / "python/weightcast/_native.abi3.so").touch()
+    environment = shadow(torch="print('PyTorch without CUDA'); raise SystemExit")
+    status, _, steps = check("--build", machine, *only("example"), **environment)
+    assert (status, steps["example"][0]) == (1, "failed")
+    assert lacking in steps["example"][1]
 
 
 def test_the_checks_for_cupy_pass_with_numpy_in_its_place():
