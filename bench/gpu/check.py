@@ -20,13 +20,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import progress
 from report import Report
-from steps import Runner, Step
+from steps import Allowance, OutOfTimeError, Runner, Step
 from tools import REFUSALS, find_tool
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 BUDGET_SECONDS = 570
+MOST_SHARES = 3  # a step that takes this many times its share has hung
 CORES = len(os.sched_getaffinity(0))
 
 LONG_C_TESTS = r"^(soak|stress|histories)\."
@@ -75,27 +77,38 @@ def last_line(step: Step) -> str:
     return step.text.strip().rpartition("\n")[2]
 
 
+def make_plan(parts: list["Part"], options: argparse.Namespace) -> dict[str, Allowance]:
+    """The preparation and the main job may take their whole limits, whatever that leaves."""
+    scale = max(1, options.budget / BUDGET_SECONDS)
+    preparation = list(PREPARATION)
+    if options.simulator:  # its build is finished, and only the main job asks what PyTorch has
+        preparation = ["hardware", "PyTorch"] if PARTS["example"] in parts else ["hardware"]
+    plan = {name: (PREPARATION[name], PREPARATION[name]) for name in preparation}
+    for part in parts:
+        for name, share in part.shares.items():
+            limit = MOST_SHARES * share
+            plan[name] = (limit if name == "example" else share, limit)
+    return {name: Allowance(scale * share, scale * limit) for name, (share, limit) in plan.items()}
+
+
 class Check(Runner):
     def __init__(self, options: argparse.Namespace, logs: Path) -> None:
         self.parts = [part for name, part in PARTS.items() if name in (options.only or PARTS)]
-        preparation = ("hardware", "PyTorch") if options.simulator else PREPARATION
-        plan = {name: PREPARATION[name] for name in preparation}
-        for part in self.parts:
-            plan |= part.shares
-        scale = options.budget / BUDGET_SECONDS
-        super().__init__(logs, {name: scale * plan[name] for name in plan}, options.budget)
+        super().__init__(logs, make_plan(self.parts, options), options.budget)
         self.build, self.output, self.simulated = options.build, options.output, options.simulator
         self.models = ["policy"] if self.simulated else ["policy", "resnet50", "gpt2"]
         self.bench = self.program("bench/gpu/gpu_bench")
         self.machine = describe_machine()
         self.package = "python-sim" if self.simulated else "python"  # for steps that use a GPU
         self.torch_has_cuda = True  # until it says otherwise
+        self.gpus: list[list[str]] = []  # which they are, and their driver
 
     def report(self) -> Report:
-        return Report(self.steps, list(self.plan), self.machine, self.simulated)
+        return Report(list(self.steps.values()), self.to_come(), self.machine, self.simulated)
 
     def changed(self) -> None:
         """Writes both files, so that they tell how far the check came however it ends."""
+        progress.save(self.folder, list(self.steps.values()))
         text = self.report().markdown()
         (self.output / "report.md").write_text(text, encoding="utf-8", errors="backslashreplace")
         packed = io.BytesIO()
@@ -108,9 +121,31 @@ class Check(Runner):
             return
         if self.run("hardware", [self.bench, "hardware"]).is_bad:
             return
-        self.ask_torch()
+        if "PyTorch" in self.plan:
+            self.ask_torch()
+        if any(step.result == "cut short" for step in self.steps.values()):
+            return
+        self.go_on()
         for part in self.parts:
             part.run(self)
+
+    def go_on(self) -> None:
+        """Moves the logs to the folder that calls under the same conditions share, and adopts what
+        an unfinished one left there. Every call prepares anew, and so learns its conditions."""
+        conditions = [
+            list(self.plan),
+            sys.executable,
+            os.environ["CUDA_VISIBLE_DEVICES"],
+            self.gpus,
+        ]
+        conditions += [(step.result, step.note, step.rows) for step in self.steps.values()]
+        folder = self.build / "progress" / progress.fingerprint(ROOT, conditions)
+        if adopted := self.resume(progress.load(folder)):
+            self.machine.append(("From an earlier call", "; ".join(adopted)))
+        folder.mkdir(parents=True, exist_ok=True)
+        for log in self.folder.glob("*.log"):
+            shutil.copy(log, folder)
+        self.folder = folder
 
     def program(self, path: str) -> Path:
         return self.build / (f"{path}_sim" if self.simulated else path)
@@ -121,11 +156,12 @@ class Check(Runner):
 
     def compile(self) -> bool:
         """Says whether there is a GPU and a build to go on with."""
-        fields = "compute_cap,name,driver_version,memory.used,utilization.gpu,compute_mode"
-        query = ["nvidia-smi", f"--query-gpu={fields},persistence_mode", "--format=csv"]
-        gpus = self.run("nvidia-smi", query, quoted=True)
+        identity, state = "compute_cap,name,uuid,driver_version", "memory.used,utilization.gpu"
+        query = f"--query-gpu={identity},{state},compute_mode,persistence_mode"
+        gpus = self.run("nvidia-smi", ["nvidia-smi", query, "--format=csv"], quoted=True)
         if gpus.is_bad:
             return False
+        self.gpus = [line.split(",")[: len(identity.split(","))] for line in gpus.text.splitlines()]
         nvcc = os.environ.get("CUDACXX") or find_tool("nvcc") or "nvcc"
         known = self.run("nvcc", [nvcc, "--list-gpu-code"])
         if known.is_bad:
@@ -177,7 +213,7 @@ class Check(Runner):
     def run_ctest(self, name: str, selection: list[str], environment: dict[str, str]) -> None:
         """ctest's own timeout comes first, so that it can say which test was slow."""
         command = ["ctest", "--test-dir", self.build, "-L", "sim" if self.simulated else "gpu"]
-        command += ["--parallel", CORES, "--timeout", max(1, int(0.9 * self.limit(name)))]
+        command += ["--parallel", CORES, "--timeout", int(0.9 * self.plan[name].limit)]
         command += ["--output-on-failure", "--no-tests=error", *selection]
         self.run(name, command, environment=environment, quoted=True)
 
@@ -330,16 +366,18 @@ class Check(Runner):
 
 class Part(NamedTuple):
     run: Callable[[Check], None]
-    shares: dict[str, int]  # its steps, and the seconds of the budget that each is sure to get
+    shares: dict[str, int]  # its steps, and each one's share of the budget, in seconds
 
 
+# Their limits, in seconds. A machine that has just started loads its driver, and reads every
+# program from a slow disk.
 PREPARATION = {
-    "nvidia-smi": 5,
-    "nvcc": 2,
-    "configure": 15,
-    "build": 60,
-    "hardware": 5,
-    "PyTorch": 12,
+    "nvidia-smi": 120,
+    "nvcc": 120,
+    "configure": 300,
+    "build": 1200,
+    "hardware": 120,
+    "PyTorch": 240,
 }
 
 # The most valuable first: the main job, the targets, whether the rest is right, open questions,
@@ -376,7 +414,7 @@ def parse_options() -> argparse.Namespace:
         "--budget",
         type=float,
         default=BUDGET_SECONDS,
-        help="seconds for the whole check (%(default)s); each step's share changes in proportion",
+        help="seconds for this call (%(default)s); the next call goes on where it ended",
     )
     parser.add_argument(
         "--simulator",
@@ -421,11 +459,15 @@ def main() -> int:
     ):
         set_environment(shared_folder)
         check = Check(options, Path(logs))
-        with contextlib.suppress(KeyboardInterrupt):  # the report lists what was not reached
+        with contextlib.suppress(KeyboardInterrupt, OutOfTimeError):
             check.run_all()
-        check.changed()
+        check.changed()  # the report lists what was not reached
+        if check.is_complete():
+            shutil.rmtree(check.folder)  # so that the next call is a new check
     report = check.report()
     print(f"\n{report.summary()}\n\nThe report is {options.output / 'report.md'}")
+    if not check.is_complete():
+        print("The check is unfinished: call it again to go on.")
     return 1 if report.problems() else 0
 
 

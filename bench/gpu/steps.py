@@ -6,20 +6,29 @@ import json
 import os
 import re
 import shlex
-import signal
-import subprocess
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+from processes import execute
 
 ROW_START = '{"table":'
-MOST_SHARES = 3  # a step that takes this many times its share has hung
+
+
+class OutOfTimeError(Exception):
+    """The budget of this call is spent."""
+
+
+class Allowance(NamedTuple):
+    share: float  # the seconds that a step gets, even at the cost of later steps
+    limit: float  # a step that takes this long has hung
 
 
 @dataclasses.dataclass
 class Step:
     name: str
-    result: str  # "ok", "skipped", "failed" or "timed out"
+    result: str  # "ok", "skipped", "failed", "timed out" at its limit, or "cut short" before that
     note: str = ""
     seconds: float = 0
     text: str = ""  # what it printed, apart from its rows
@@ -52,59 +61,51 @@ class Step:
             self.result, self.note = "failed", f"its output lacks {', '.join(unseen)}"
 
 
-def end_session(leader):
-    """Kills what a step left running, which may include process groups of its own."""
-    for entry in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            if os.getsid(int(entry)) == leader.pid:
-                os.kill(int(entry), signal.SIGKILL)
-    with contextlib.suppress(subprocess.TimeoutExpired):  # one that hangs in a driver cannot die
-        leader.wait(1)
-
-
-def execute(command, limit, log, environment):
-    """The command's exit status, or None if it ran out of time."""
-    process = subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=log,
-        stderr=log,
-        env=os.environ | environment,
-        start_new_session=True,
-    )
-    try:
-        return process.wait(limit)
-    except subprocess.TimeoutExpired:
-        return None
-    finally:
-        end_session(process)
-
-
 class Runner:
-    """Runs the steps of a plan, which gives each name its share of the budget, in seconds.
+    """Runs the steps of a plan within a budget of seconds.
 
-    A step may go on past its share, into time that earlier steps left over, but never into the
-    shares of those still to come. So no hang costs another step its turn.
+    A step may go on past its share, up to its limit, but not into the shares of those still to
+    come. So no hang costs another step its turn. A budget too small for all the shares goes to the
+    first steps.
     """
 
-    def __init__(self, folder: Path, plan: dict[str, float], budget: float) -> None:
+    def __init__(self, folder: Path, plan: dict[str, Allowance], budget: float) -> None:
         self.folder = folder  # for the logs
-        self.plan = dict(plan)  # the steps that have not begun
+        self.plan = plan
         self.deadline = time.monotonic() + budget
-        self.steps: list[Step] = []
+        self.steps: dict[str, Step] = {}
 
     def changed(self) -> None:
         """Called when a step begins or is skipped, by which time the one before has its verdict."""
 
-    def limit(self, name: str) -> float:
-        reserved = sum(self.plan.values()) - self.plan[name]
-        return min(MOST_SHARES * self.plan[name], self.deadline - time.monotonic() - reserved)
+    def to_come(self) -> list[str]:
+        return [name for name in self.plan if name not in self.steps]
+
+    def is_complete(self) -> bool:
+        return not self.to_come() and all(s.result != "cut short" for s in self.steps.values())
+
+    def resume(self, earlier: list[Step]) -> list[str]:
+        """Adopts an earlier call's verdicts, and gives their steps' names. Skips are tried again.
+        A step that was cut short now gets its whole limit, or it might never come to a verdict."""
+        adopted = []
+        for step in earlier:
+            if step.result == "cut short":
+                limit = self.plan[step.name].limit
+                self.plan[step.name] = Allowance(limit, limit)
+            elif step.result != "skipped" and step.name not in self.steps:
+                self.steps[step.name] = step
+                adopted.append(step.name)
+        return adopted
+
+    def seconds_for(self, name: str) -> float:
+        left = self.deadline - time.monotonic()
+        spare = max(0, left - sum(self.plan[each].share for each in self.to_come()))
+        return min(self.plan[name].share + spare, self.plan[name].limit, left)
 
     def add(self, name: str, result: str, note: str = "") -> Step:
-        self.plan.pop(name, None)
-        self.steps.append(Step(name, result, note))
+        self.steps[name] = Step(name, result, note)
         self.changed()
-        return self.steps[-1]
+        return self.steps[name]
 
     def run(
         self,
@@ -114,30 +115,35 @@ class Runner:
         environment: dict[str, str] | None = None,
         quoted: bool = False,
     ) -> Step:
-        start, limit = time.monotonic(), self.limit(name)
-        if limit <= 0:
-            return self.add(name, "timed out", "earlier steps used up the time")
+        """Runs the command, unless an earlier call has."""
+        if name in self.steps:
+            return self.steps[name]
+        start, seconds = time.monotonic(), self.seconds_for(name)
+        if seconds <= 0:
+            raise OutOfTimeError
         words = [str(word) for word in command]
         print(f"{name} ...", flush=True)
-        step = self.add(name, "failed", "interrupted")
+        step = self.add(name, "cut short", "interrupted")
         path = self.folder / f"{re.sub('[ ,]+', '-', name)}.log"
         with path.open("wb", buffering=0) as log:
             heading = log.write(os.fsencode(f"$ {shlex.join(words)}\n"))
             try:
-                status = execute(words, limit, log, environment or {})
+                status = execute(words, seconds, log, environment or {})
             except OSError as error:
-                step.note = f"cannot run {words[0]}: {error.strerror}"
+                step.result, step.note = "failed", f"cannot run {words[0]}: {error.strerror}"
                 return step
         step.seconds, step.quoted = time.monotonic() - start, quoted
         step.read(path.read_bytes()[heading:].decode(errors="replace"))
-        step.result, step.note = judge(step, status, limit)
+        if status is None:
+            step.result = "cut short" if seconds < self.plan[name].limit else "timed out"
+            step.note = f"killed after {seconds:.0f} s"
+        else:
+            step.result, step.note = judge(step, status)
         return step
 
 
-def judge(step, status, limit):
+def judge(step: Step, status: int) -> tuple[str, str]:
     wrong = sum(row.get("wrong", 0) for row in step.rows)
-    if status is None:
-        return "timed out", f"killed after {limit:.0f} s"
     if status == 77:  # the tests' way to skip, after a line that says why
         return "skipped", step.text.partition("skipped: ")[2].partition("\n")[0]
     if status != 0:

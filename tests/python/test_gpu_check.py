@@ -1,6 +1,7 @@
 """`make gpu-check` on the simulator, with stand-ins for NVIDIA's tools."""
 
 import argparse
+import contextlib
 import importlib
 import os
 import re
@@ -8,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 import time
 from pathlib import Path
 
@@ -18,6 +20,8 @@ import weightcast
 
 SOURCE = Path(__file__).parents[2] / "bench/gpu"
 BUILD = Path(weightcast._native.__file__).parents[2]
+
+POLICY = '{"table":"copies","model":"policy","what":"publish","thread_us":12,"wrong":0}'
 
 # Each passes over the options that it knows, refuses any other, and runs the program.
 TOOL = """
@@ -87,29 +91,36 @@ def check(tmp_path, output):
     Its PATH has the stubs and the few programs that they use: no make, and no tool of NVIDIA's.
     """
     (tmp_path / "base").mkdir()
-    for name in ("ctest", "touch"):
+    for name in ("ctest", "sleep", "touch"):
         (tmp_path / "base" / name).symlink_to(shutil.which(name))
 
-    def run(*arguments, **environment):
+    def run(*arguments, output=output, source=SOURCE, **environment):
         environment["PATH"] = f"{tmp_path / 'bin'}:{tmp_path / 'base'}"
-        command = [sys.executable, SOURCE / "check.py", "--output", output, "--budget", "9000"]
+        environment |= {"TMPDIR": str(tmp_path), "WEIGHTCAST_DIR": shared}  # for what a kill leaves
+        command = [sys.executable, source / "check.py", "--output", output, "--budget", "9000"]
         done = subprocess.run([*command, *arguments], env=os.environ | environment, check=False)
         assert sorted(os.listdir(output)) == ["logs.tar.gz", "report.md"]
         text = (output / "report.md").read_text()
         rows = re.findall(
-            r"^\| (.*) \| (ok|skipped|failed|timed out) \| .* \| (.*) \|$", text, re.M
+            r"^\| (.*) \| (ok|skipped|failed|timed out|cut short) \| .* \| (.*) \|$", text, re.M
         )
         return done.returncode, text, {name: (result, note) for name, result, note in rows}
 
-    return run
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as shared:
+        yield run
 
 
 @pytest.fixture
-def simulate(check):
+def simulate(check, tmp_path):
+    """Its build folder is made of links, so that no test goes on from the check of another."""
     if not (BUILD / "bench/gpu/gpu_bench_sim").exists():
         pytest.skip("this build has no simulator")
+    build = tmp_path / "linked"
+    build.mkdir()
+    for name in {*os.listdir(BUILD)} - {"progress", "Testing"}:
+        (build / name).symlink_to(BUILD / name)
     return lambda *arguments, **options: check(
-        "--simulator", "--build", BUILD, *arguments, **options
+        "--simulator", "--build", build, *arguments, **options
     )
 
 
@@ -160,7 +171,7 @@ def test_the_steps_run_on_the_simulator_and_no_time_is_reported(simulate, stub, 
     assert text.count("not judged") == 4
     assert not re.search(r"\d\.\d", text.partition("## Steps")[2])
     logs = archived(output)
-    assert len(logs) == len(steps)
+    assert sum(name.endswith(".log") for name in logs) == len(steps)
     assert b"soak.sim" in logs["soak.log"]
     assert b"soak.sim" not in logs["C-tests.log"]
 
@@ -241,34 +252,126 @@ def test_the_checks_for_cupy_pass_with_numpy_in_its_place():
 
 def test_the_shares_of_all_steps_fit_the_budget(module):
     check = module("check")
-    shares = [*check.PREPARATION.values()]
-    shares += [share for part in check.PARTS.values() for share in part.shares.values()]
+    shares = [share for part in check.PARTS.values() for share in part.shares.values()]
     assert sum(shares) <= check.BUDGET_SECONDS < 600
 
 
-def test_a_step_gets_what_others_left_over_but_no_later_steps_share(module, tmp_path, monkeypatch):
-    steps, now = module("steps"), [0]
+@pytest.fixture
+def clock(module, monkeypatch):
+    """Makes every command take the seconds that are its first word, on a clock of the test's."""
+    now = [0]
 
-    def hang(command, limit, *_):
-        now[0] += limit
+    def execute(command, limit, *_):
+        now[0] += min(float(command[0]), limit)
+        return 0 if float(command[0]) <= limit else None
 
-    monkeypatch.setattr(steps, "execute", hang)
-    monkeypatch.setattr(steps, "time", argparse.Namespace(monotonic=lambda: now[0]))
-    runner = steps.Runner(tmp_path, {"skipped": 50, "a": 10, "b": 40, "c": 20}, budget=120)
-    runner.add("skipped", "skipped")
-    assert [runner.run(name, ["hang"]).seconds for name in "abc"] == [30, 70, 20]
-    assert now == [120]
+    monkeypatch.setattr(module("steps"), "execute", execute)
+    monkeypatch.setattr(module("steps"), "time", argparse.Namespace(monotonic=lambda: now[0]))
+    return now
 
 
-def test_a_killed_check_leaves_its_report_and_logs_so_far(simulate, stub, output):
-    stub("ncu", "kill -KILL $PPID")
-    status, text, steps = simulate(*only("benchmark", "ncu", "soak"), TMPDIR=str(output.parent))
-    assert status == -9
-    assert (steps["benchmark"], steps["ncu"]) == (("ok", ""), ("failed", "interrupted"))
-    assert "- Not reached: soak" in text
+def test_a_step_gets_what_others_left_over_but_no_later_steps_share(module, tmp_path, clock):
+    steps, shares = module("steps"), {"skipped": 50, "a": 10, "b": 40, "c": 20}
+
+    def call(earlier):
+        plan = {name: steps.Allowance(share, 3 * share) for name, share in shares.items()}
+        runner = steps.Runner(tmp_path, plan, budget=120)
+        runner.resume(earlier)
+        runner.add("skipped", "skipped")
+        with contextlib.suppress(steps.OutOfTimeError):
+            for name in "abc":
+                runner.run(name, ["inf"])
+        return list(runner.steps.values())
+
+    def outcomes(found):
+        return [(step.result, step.seconds) for step in found if step.name != "skipped"]
+
+    first = call([])
+    assert outcomes(first) == [("timed out", 30), ("cut short", 70), ("cut short", 20)]
+    assert outcomes(call(first)) == [("timed out", 30), ("timed out", 120)]
+    assert clock == [240]
+
+
+def test_a_cold_machine_costs_the_last_steps_their_turn_and_not_the_first(module, tmp_path, clock):
+    check = module("check")
+    options = argparse.Namespace(simulator=False, budget=check.BUDGET_SECONDS)
+    runner = check.Runner(tmp_path, check.make_plan(check.PARTS.values(), options), options.budget)
+    seconds = {"nvidia-smi": 45, "nvcc": 20, "configure": 90, "build": 240, "hardware": 20}
+    seconds |= {"PyTorch": 60, "example": 70, "benchmark": 25}
+    assert {runner.run(name, [seconds[name]]).result for name in seconds} == {"ok"}
+    with pytest.raises(check.OutOfTimeError):
+        runner.run("Python benchmark", [1])
+
+
+def test_a_smaller_budget_does_not_shorten_the_preparation(check, machine, stub):
+    stub("nvidia-smi", "sleep 1; echo 9.0, GPU-1")
+    _, _, steps = check("--build", machine, *only("fold"), "--budget", "60")
+    assert steps["nvidia-smi"] == ("ok", "")
+
+
+@pytest.fixture
+def interrupted(check, machine, stub, tmp_path):
+    """Runs a benchmark, a fold that is first told how to end the call, and a probe."""
+    stub("gpu_bench", f"""[ $1 = hardware ] || {{ echo >> {tmp_path}/runs; echo '{POLICY}'; }}""")
+
+    def call(ending, *arguments, **options):
+        stub("gpu_fold", ending)
+        parts = only("benchmark", "fold", "ncu")
+        status, text, steps = check("--build", machine, *parts, *arguments, **options)
+        return status, text, steps, (tmp_path / "runs").read_text().count("\n")
+
+    stub("ncu", "echo wc_copy_kernel")
+    return call
+
+
+@pytest.mark.parametrize("ending", ["budget", "TERM", "KILL"])
+def test_a_second_call_goes_on_where_the_first_ended(interrupted, tmp_path, output, ending):
+    sleeper = f"sleep 600 & echo $! > {tmp_path}/pid"
+    if ending == "budget":
+        status, text, steps, _ = interrupted(f"{sleeper}; wait", "--budget", "4")
+    else:
+        status, text, steps, _ = interrupted(f"{sleeper}; kill -{ending} $PPID; wait")
+    assert status == (-9 if ending == "KILL" else 1)
+    assert (steps["benchmark"][0], steps["fold"][0]) == ("ok", "cut short")
+    assert "- Not reached: ncu" in text
     assert b'"what":"publish"' in archived(output)["benchmark.log"]
-    for folder in Path(os.environ["WEIGHTCAST_DIR"]).glob("wcast-check-*"):
-        folder.rmdir()
+    await_end((tmp_path / "pid").read_text().strip())
+
+    shutil.rmtree(output)
+    status, text, steps, runs = interrupted("", output=tmp_path / "second")
+    assert (status, runs) == (0, 1), text
+    assert steps["benchmark"] == steps["fold"] == steps["ncu"] == ("ok", "")
+    assert "| From an earlier call | benchmark |" in text
+    assert "| 12.000 | met |" in text
+    assert {"benchmark.log", "fold.log", "configure.log"} < archived(tmp_path / "second").keys()
+
+    status, text, _, runs = interrupted("")
+    assert (status, runs) == (0, 2)
+    assert "earlier call" not in text
+
+
+def test_a_call_that_cannot_prepare_loses_nothing_of_the_one_before(interrupted, stub):
+    interrupted("kill $PPID; sleep 600")
+    stub("cmake", "kill $PPID; sleep 600")
+    assert interrupted("")[2]["configure"][0] == "cut short"
+    stub("cmake", "")
+    assert interrupted("")[::3] == (0, 1)
+
+
+@pytest.mark.parametrize("change", ["dates", "load", "source", "parts", "GPU", "visible GPUs"])
+def test_results_are_reused_only_for_the_same_sources_options_and_gpu(
+    interrupted, stub, tmp_path, change
+):
+    source = shutil.copytree(SOURCE, tmp_path / "copy/bench/gpu")
+    stub("nvidia-smi", "echo 9.0, H100, GPU-1, 580.1, 0 MiB")
+    interrupted("kill $PPID; sleep 600", source=source, CUDA_VISIBLE_DEVICES="0")
+    (source / "copy.c").write_text((source / "copy.c").read_text() + "\n" * (change == "source"))
+    uuid, used = 2 if change == "GPU" else 1, 7 if change == "load" else 0
+    stub("nvidia-smi", f"echo 9.0, H100, GPU-{uuid}, 580.1, {used} MiB")
+    parts = only("latency") if change == "parts" else []
+    visible = "1" if change == "visible GPUs" else "0"
+    status, _, _, runs = interrupted("", *parts, source=source, CUDA_VISIBLE_DEVICES=visible)
+    assert (status, runs) == (0, 1 if change in ("dates", "load") else 2)
 
 
 def test_a_relay_that_fails_fails_the_check(check, stub, tmp_path):
@@ -334,7 +437,7 @@ def test_a_missing_tool_or_module_is_a_skip_with_the_reason(module, tmp_path, ou
     check = module("check").Check(options, tmp_path / "logs")
     check.run_tool("tool", ["no-such-tool"])
     check.run_python("module", [], ["no_such_module"])
-    assert [(step.result, step.note) for step in check.steps] == [
+    assert [(step.result, step.note) for step in check.steps.values()] == [
         ("skipped", "no-such-tool is not installed"),
         ("skipped", f"{sys.executable} has no no_such_module"),
     ]
@@ -388,18 +491,22 @@ def is_running(pid):
         return False
 
 
+def await_end(pid):
+    deadline = time.monotonic() + 120
+    while is_running(pid):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 def test_a_hang_costs_one_step_and_leaves_no_process(module, tmp_path):
-    runner = module("steps").Runner(tmp_path, {"hang": 0.03, "leave": 120, "late": 1}, budget=600)
+    steps = module("steps")
+    plan = {"hang": steps.Allowance(0.03, 0.09), "leave": steps.Allowance(120, 360)}
+    runner = steps.Runner(tmp_path, plan, budget=600)
     hung = runner.run("hang", ["sleep", 600])
     # Job control gives the sleeper a process group of its own.
     left = runner.run("leave", ["bash", "-mc", """sleep 600 & echo '{"table":'$!'}'"""])
     assert (hung.result, left.result) == ("timed out", "ok")
-    deadline = time.monotonic() + 120
-    while is_running(left.rows[0]["table"]):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    runner.deadline = 0
-    assert runner.run("late", ["true"]).note == "earlier steps used up the time"
+    await_end(left.rows[0]["table"])
 
 
 def test_each_way_carries_mixed_dtypes_and_a_wrong_element_is_counted(module):
