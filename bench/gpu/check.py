@@ -32,6 +32,10 @@ MOST_SHARES = 3  # a step that takes this many times its share has hung
 CORES = len(os.sched_getaffinity(0))
 
 LONG_C_TESTS = r"^(soak|stress|histories)\."
+TILE_TESTS = [  # the tests of the kernels that pass tiles through shared memory
+    "transposed_and_channels_last_tensors_are_copied_both_ways",
+    "matrices_are_transposed_and_sliced_for_every_cast_and_size",
+]
 PROBES = {  # each test of gpu_probe, with its share of the budget
     "exporter_killed": 6,
     "own_handle": 3,
@@ -318,21 +322,19 @@ class Check(Runner):
         step.rows = []  # a program's times mean nothing under a tool
         return step
 
-    def sanitizer(self) -> None:
+    def sanitize(self, tool: str, what: str, program: Sequence[object], *shows: str) -> None:
         # The library tries calls that may fail, and copes; those are not errors.
-        memcheck = ["compute-sanitizer", "--tool", "memcheck", "--target-processes", "all"]
-        memcheck += ["--report-api-errors", "no", "--error-exitcode", 1]
-        programs = {
-            "channel": self.few_rounds("resnet50"),
-            "kernels": [self.program("tests/kernels/test_kernels")],
-        }
-        for name, program in programs.items():
-            self.run_tool(
-                f"memcheck {name}",
-                memcheck + program,
-                shows=["ERROR SUMMARY: 0 errors"],
-                environment={"TEST_ON_GPU": "1"},
-            )
+        command = ["compute-sanitizer", "--tool", tool, "--target-processes", "all"]
+        command += ["--report-api-errors", "no", "--error-exitcode", 1, *program]
+        self.run_tool(f"{tool} {what}", command, shows=shows, environment={"TEST_ON_GPU": "1"})
+
+    def sanitizer(self) -> None:
+        """A race between the lanes of one warp is only a warning to racecheck, and no error."""
+        kernels = self.program("tests/kernels/test_kernels")
+        self.sanitize("memcheck", "channel", self.few_rounds("resnet50"), "ERROR SUMMARY: 0 errors")
+        self.sanitize("memcheck", "kernels", [kernels], "ERROR SUMMARY: 0 errors")
+        shows = "RACECHECK SUMMARY: 0 hazards", f"{len(TILE_TESTS)} passed"
+        self.sanitize("racecheck", "tiles", [kernels, *TILE_TESTS], *shows)
 
     def nsys(self) -> None:
         profile = self.folder / "timeline.nsys-rep"
@@ -388,14 +390,16 @@ PARTS = {
     "python-benchmark": Part(Check.python_benchmark, {"Python benchmark": 35}),
     "doctor": Part(Check.doctor, {"doctor": 15}),
     "python-tests": Part(Check.python_tests, {"Python tests": 50}),
-    "c-tests": Part(Check.c_tests, {"C tests": 55}),
+    "c-tests": Part(Check.c_tests, {"C tests": 65}),
     "frameworks": Part(Check.frameworks, {"JAX": 20, "CuPy": 15}),
     "probes": Part(Check.probes, {f"probe {name}": share for name, share in PROBES.items()}),
     "relays": Part(Check.relays, {"relay, one rank": 12, "relay, two ranks": 30}),
     "latency": Part(Check.latency, {"probe latency": 25}),
     "fold": Part(Check.fold, {"fold": 10}),
     "ncu": Part(Check.ncu, {"ncu": 15}),
-    "sanitizer": Part(Check.sanitizer, {"memcheck channel": 15, "memcheck kernels": 25}),
+    "sanitizer": Part(
+        Check.sanitizer, {"memcheck channel": 15, "memcheck kernels": 25, "racecheck tiles": 25}
+    ),
     "nsys": Part(Check.nsys, {"nsys": 12, "nsys stats": 5}),
     "soak": Part(Check.soak, {"soak": 25}),
 }

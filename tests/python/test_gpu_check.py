@@ -35,6 +35,7 @@ while [ $# -gt 0 ]; do
 done
 case $1 in
 *_bench_sim) "$@" || exit ;;
+*_kernels_sim) [ $# = 1 ] || "$@" || exit ;;
 *.nsys-rep) ;;
 *) test -x "$1" || exit ;;
 esac
@@ -44,7 +45,7 @@ TOOLS = {
     "compute-sanitizer": TOOL.format(
         flags="--",
         options="--tool|--target-processes|--report-api-errors|--error-exitcode",
-        says="========= ERROR SUMMARY: 0 errors",
+        says="ERROR SUMMARY: 0 errors RACECHECK SUMMARY: 0 hazards",
     ),
     "nsys": TOOL.format(
         flags="profile|stats|--trace=*|--sample=*|--cpuctxsw=*|--force-*=true|--output=*|--report=*",
@@ -397,6 +398,22 @@ def test_a_probe_reports_what_it_saw(simulate):
     assert status == 0, text
     assert "| Read it once the exporter is killed | cudaErrorIllegalAddress (700) |" in text
     assert "| Register a read-only mapping with that flag | cudaErrorNotSupported (801) |" in text
+
+
+def test_racecheck_runs_the_tile_tests_and_a_warning_fails_it(simulate, stub, output):
+    warning = "RACECHECK SUMMARY: 1 hazard displayed (0 errors, 1 warning)"
+    stub("compute-sanitizer", f"echo 'ERROR SUMMARY: 0 errors; 2 passed; {warning}'")
+    status, _, steps = simulate(*only("sanitizer"))
+    assert (status, steps["memcheck kernels"]) == (1, ("ok", ""))
+    assert steps["racecheck tiles"] == ("failed", "its output lacks RACECHECK SUMMARY: 0 hazards")
+    assert re.search(rb"--tool racecheck .* transposed_", archived(output)["racecheck-tiles.log"])
+
+
+def test_the_c_tests_on_a_gpu_include_the_suites_of_the_channel_and_of_nccl(simulate, tmp_path):
+    command = ["ctest", "--test-dir", tmp_path / "linked", "--show-only", "-L", "gpu"]
+    assert {"channel_gpu.gpu", "relay_nccl.gpu"} < {
+        *subprocess.check_output(command, text=True).split()
+    }
 
 
 def test_a_barred_tool_is_skipped_and_a_blind_one_fails(simulate, stub):

@@ -5,9 +5,20 @@ weightcast_test(relay SOURCES ${common} pair.c protocol.c versions.c usage.c ON 
 weightcast_test(relay_changes SOURCES ${common} pair.c model.c changes.c histories.c ON host sim gpu)
 weightcast_sweep(relay_faults SOURCES ${common} faults.c HOST 60 SIM 6)
 
+# A GPU has the real NCCL, which needs no header and talks over loopback. The stand-in adds the
+# cases that count or break its calls.
+set(nccl_places gpu)
 if(NCCL_HEADER)
-  weightcast_test(relay_nccl SOURCES job.c model.c nccl.c ON sim)
-  target_link_libraries(relay_nccl_objects PRIVATE ncclsim)
+  list(APPEND nccl_places sim)
+endif()
+weightcast_test(relay_nccl SOURCES job.c ranks.c crossing.c ON ${nccl_places})
+if(TEST relay_nccl.gpu)
+  set_property(TEST relay_nccl.gpu APPEND PROPERTY
+               ENVIRONMENT NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0)
+endif()
+
+if(NCCL_HEADER)
+  target_sources(test_relay_nccl_sim PRIVATE model.c nccl.c)
   target_link_libraries(test_relay_nccl_sim PRIVATE ncclsim)
   target_link_options(test_relay_nccl_sim PRIVATE LINKER:--wrap=syscall)
   weightcast_test(relay_pip SOURCES pip.c ON sim)
@@ -23,7 +34,7 @@ if(WEIGHTCAST_HAS_CUDA)
 endif()
 
 foreach(program IN ITEMS relay relay_sim relay_changes relay_changes_sim
-                         relay_nccl_sim relay_command_sim)
+                         relay_nccl relay_nccl_sim relay_command_sim)
   if(TARGET test_${program})
     target_link_libraries(test_${program} PRIVATE test_witness)
   endif()

@@ -1,5 +1,6 @@
 /* Relays over the stand-in for NCCL, with a process for every rank. */
 #include "model.h"
+#include "ranks.h"
 
 #include "faults/usage.h"
 #include "ncclsim.h"
@@ -7,7 +8,6 @@
 #include <cuda_runtime_api.h>
 #include <linux/futex.h>
 #include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -15,30 +15,6 @@
 
 enum { GPUS = 4, ACTORS = 2 * GPUS, VERSIONS = 5 };
 enum { READY, PULLED, STOP, STALLED, LOST, GIVE_UP, RECONNECT, GOT_GARBAGE };
-
-static wcast_relay *open_on(const char *name, int gpu, int64_t timeout_ns) {
-    wcast_relay_options options = WCAST_RELAY_OPTIONS_INIT;
-    options.device = WCAST_CUDA(gpu);
-    options.timeout_ns = timeout_ns;
-    wcast_relay *relay;
-    CHECK_OK(wcast_relay_open(name, &options, &relay));
-    return relay;
-}
-
-static const char *id_file(void) {
-    static char path[256];
-    snprintf(path, sizeof path, "%s/id", getenv("WEIGHTCAST_DIR"));
-    return path;
-}
-
-static wcast_status connect_as(wcast_relay *relay, int rank, int rank_count) {
-    wcast_nccl_options options = WCAST_NCCL_OPTIONS_INIT;
-    options.rank = rank;
-    options.rank_count = rank_count;
-    options.id_file = id_file();
-    options.pause_ns = WCAST_SECOND / 1000;
-    return wcast_relay_connect_nccl(relay, &options);
-}
 
 static void check_only_context(int gpu) {
     CHECK_EQ(gpusim_counter("context_on", gpu), 1);
@@ -114,10 +90,9 @@ TEST(four_gpus_with_two_actors_each_take_one_transfer_per_gpu_and_version) {
     learner_end(&source);
 }
 
-/* Three ranks on three hosts, each of which has its own name for the channel. */
+/* Three ranks on three hosts. */
 
-static const char *const hosts[] = {NAME, "second", "third"};
-enum { HOSTS = 3, STALLS = 4 /* added to a rank: it stalls in version 2, until told to give up */ };
+enum { STALLS = 4 /* added to a rank: it stalls in version 2, until told to give up */ };
 
 /* Flags end a rank's waits here, since a timeout would strike early on a busy machine. */
 static bool watch_flags(void *turn) {
@@ -131,8 +106,7 @@ static bool watch_flags(void *turn) {
 /* GIVE_UP counts the ranks that are to give up, in the order 1, 2, 0. */
 CHILD(host_rank) {
     int rank = (int)argument % STALLS, turn = (rank + HOSTS - 1) % HOSTS;
-    setenv("NCCL_HOSTID", hosts[rank], 1);
-    wcast_relay *relay = open_on(hosts[rank], 0, WCAST_FOREVER);
+    wcast_relay *relay = open_as_host(rank);
     wcast_status status;
     while ((status = connect_as(relay, rank, HOSTS)) == WCAST_ERR_PEER_LOST)
         continue;
@@ -320,41 +294,11 @@ TEST(idle_ranks_on_one_host_call_neither_nccl_nor_cuda) {
     learner_end(&source);
 }
 
-CHILD(late_rank) {
-    int rank = (int)argument;
-    setenv("NCCL_HOSTID", hosts[rank], 1);
-    wcast_relay *relay = open_on(hosts[rank], 0, WCAST_FOREVER);
-    CHECK_OK(connect_as(relay, rank, 2));
-    CHECK_OK(wcast_relay_step(relay, false, NULL));
-    flag_raise(READY);
-    flag_await(RECONNECT, 1);
-    for (int step = 0; step < 2; step++) /* the last version, and the end */
-        CHECK_OK(wcast_relay_step(relay, false, NULL));
-    CHECK_OK(wcast_relay_close(relay));
-}
-
-TEST(the_last_version_of_a_learner_that_has_finished_still_crosses) {
-    learner source = learner_start(WCAST_CUDA(0), 0, 0);
-    learner_publish(&source);
-    pid_t ranks[] = {SPAWN(late_rank, 0), SPAWN(late_rank, 1)};
-    flag_await(READY, 2);
-    actor far = actor_start(hosts[1], WCAST_CUDA(0));
-    CHECK_EQ(actor_pull(&far), 1);
-    learner_publish(&source);
-    learner_end(&source);
-    flag_raise(RECONNECT);
-    join_child(ranks[0]);
-    join_child(ranks[1]);
-    CHECK_EQ(actor_follow_to_end(&far), 2);
-    actor_end(&far);
-}
-
 enum { LARGE_BYTES = 400000, ONE_PERCENT = 0x644 /* of those weights, in three stretches */ };
 
 CHILD(sparing_rank) {
     int rank = (int)argument;
-    setenv("NCCL_HOSTID", hosts[rank], 1);
-    wcast_relay *relay = open_on(hosts[rank], 0, WCAST_FOREVER);
+    wcast_relay *relay = open_as_host(rank);
     CHECK_OK(connect_as(relay, rank, 2));
     for (wcast_version version = {0}; version.number < 3;) {
         uint64_t bytes = ncclsim.broadcast_bytes, before = version.number;
@@ -415,14 +359,6 @@ TEST(a_dead_rank_0s_id_file_costs_one_attempt) {
     while (access(id_file(), F_OK) == 0)
         usleep(2000);
     kill_child(second);
-    CHECK_OK(wcast_relay_close(relay));
-}
-
-TEST(two_ranks_on_one_gpu_are_refused) {
-    pid_t other = SPAWN(silent_rank, 1);
-    wcast_relay *relay = open_on(NAME, 1, WCAST_FOREVER);
-    CHECK_FAILS(connect_as(relay, 0, 2), WCAST_ERR_DEVICE, "Duplicate GPU");
-    kill_child(other);
     CHECK_OK(wcast_relay_close(relay));
 }
 
