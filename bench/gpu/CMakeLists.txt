@@ -5,7 +5,7 @@ include_directories(SYSTEM ${CUDAToolkit_INCLUDE_DIRS})
 add_library(gpu_rig OBJECT gpu_rig.c ../measure.c ../models.c ../rig.c)
 add_library(gpu_bench_objects OBJECT copy.c)
 add_library(gpu_probe_objects OBJECT probe_ipc.c probe_latency.c probe_pinning.c probe_capture.c
-                                     probe_vmm.c probe_word.cu)
+                                     probe_release.c probe_vmm.c probe_word.cu)
 
 foreach(program gpu_bench gpu_probe)
   set(objects $<TARGET_OBJECTS:${program}_objects> $<TARGET_OBJECTS:gpu_rig>)

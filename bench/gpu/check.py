@@ -43,6 +43,8 @@ PROBES = {  # each test of gpu_probe, with its share of the budget
     "arena_replaced": 4,
     "arena_taken_over": 5,
     "pinning": 3,
+    "slot_released": 7,
+    "slot_registered": 6,
     "capture": 3,
     "capture_contrast": 3,
     "vmm_creator_killed": 6,

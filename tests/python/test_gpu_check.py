@@ -398,6 +398,15 @@ def test_a_probe_reports_what_it_saw(simulate):
     assert status == 0, text
     assert "| Read it once the exporter is killed | cudaErrorIllegalAddress (700) |" in text
     assert "| Register a read-only mapping with that flag | cudaErrorNotSupported (801) |" in text
+    waits = dict(re.findall(r"(\w+) waits for another thread's kernel \| (yes|no) \|", text))
+    assert (waits.pop("function"), waits.pop("cudaDeviceSynchronize")) == ("no", "yes")
+    assert waits.keys() == {
+        "cudaFree",
+        "cudaIpcCloseMemHandle",
+        "cudaHostRegister",
+        "cudaHostUnregister",
+    }
+    assert "| cudaHostRegister of 1 MiB, with the GPU idle | not measured |" in text
 
 
 def test_racecheck_runs_the_tile_tests_and_a_warning_fails_it(simulate, stub, output):
