@@ -389,7 +389,7 @@ PREPARATION = {
 PARTS = {
     "example": Part(Check.example, {"example": 30}),
     "benchmark": Part(Check.benchmark, {"benchmark": 30}),
-    "python-benchmark": Part(Check.python_benchmark, {"Python benchmark": 35}),
+    "python-benchmark": Part(Check.python_benchmark, {"Python benchmark": 45}),
     "doctor": Part(Check.doctor, {"doctor": 15}),
     "python-tests": Part(Check.python_tests, {"Python tests": 50}),
     "c-tests": Part(Check.c_tests, {"C tests": 65}),

@@ -45,6 +45,16 @@ TARGETS = [
             ("Python", {"table": "ways", "way": "weightcast"}),
         )
     ),
+    *(
+        Target(
+            f"{title} from publish to usable: at least twice the speed of the better handle way",
+            {"table": "ways", "model": model, "way": "weightcast"},
+            "speed_over_handles",
+            2,
+            is_floor=True,
+        )
+        for title, model in (("Policy", "policy"), ("ResNet-50", "resnet50"), ("GPT-2", "gpt2"))
+    ),
 ]
 
 WRONG = Column("wrong", "Wrong elements")
@@ -69,10 +79,10 @@ SECTIONS = {
             Column("model", "Model"),
             Column("way", "Way"),
             Column("rounds", "Rounds"),
-            Column("thread_us", "Send returns, µs", 1),
-            Column("send_us", "Send is done, µs", 1),
-            Column("receive_us", "Receive is done, µs", 1),
+            Column("thread_us", "On the learner's thread, µs", 1),
+            Column("usable_us", "From publish to usable, µs", 1),
             Column("speed", "Speed of the copy = 1", 3),
+            Column("speed_over_handles", "Of the better handle way = 1", 3),
             WRONG,
         ],
     ),

@@ -3,13 +3,16 @@
 import argparse
 import contextlib
 import importlib
+import itertools
 import os
+import queue
 import re
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -165,11 +168,11 @@ def test_the_steps_run_on_the_simulator_and_no_time_is_reported(simulate, stub, 
     for title, _ in module("report").SECTIONS.values():
         assert f"## {title}" in text
     right = set(re.findall(r"^\| policy \| (.*?) \|.* \| 0 \|$", text, re.M))
-    assert {"publish", "pull", "pull, host slots", *module("ways").WAYS} < right
+    assert {"publish", "pull", "pull, host slots", *module("contenders").WAYS} < right
     assert sum(what.startswith("kernel alone") for what in right) > 2
     assert "| 1 | cuStreamWriteValue64 | 5 | not measured | not measured |" in text
     assert "| relay, two ranks | The mirror, after rank 0 was killed | 0 |" in text
-    assert text.count("not judged") == 4
+    assert text.count("not judged") == 7
     assert not re.search(r"\d\.\d", text.partition("## Steps")[2])
     logs = archived(output)
     assert sum(name.endswith(".log") for name in logs) == len(steps)
@@ -535,17 +538,81 @@ def test_a_hang_costs_one_step_and_leaves_no_process(module, tmp_path):
     await_end(left.rows[0]["table"])
 
 
+SHAPES = [("float32", [3, 5]), ("int64", []), ("float32", [16]), ("float16", [2, 3])]
+
+
 def test_each_way_carries_mixed_dtypes_and_a_wrong_element_is_counted(module):
     ways = module("ways")
-    shapes = [("float32", [3, 5]), ("int64", []), ("float32", [17])]
-    learner, actor = (ways.Weights.zeros(shapes, torch.device("cpu")) for _ in range(2))
-    for generation, kind in enumerate(ways.WAYS.values(), start=1):
-        sender = kind(learner)
-        receiver = kind(actor, sender.link)
+    with ways.start_actor() as pipe:
+        ends = {label: kind(SHAPES, "cpu", pipe) for label, kind in ways.WAYS.items()}
+        ways.ask(pipe, "open", SHAPES, "cpu", {label: end.link for label, end in ends.items()})
+        for (label, end), generation in itertools.product(ends.items(), (1, 2)):
+            end.fill(generation)
+            assert ways.ask(pipe, "count_wrong", label, generation) == 38
+            ways.update(label, end)
+            assert ways.ask(pipe, "count_wrong", label, generation) == 0
+        ways.ask(pipe, "close")
+        for end in ends.values():
+            end.close()
+
+
+@pytest.mark.parametrize(("kind", "handles"), [("TensorHandles", 4), ("BucketHandle", 1)])
+def test_a_handle_way_exports_anew_and_lets_the_learner_go_only_when_that_is_safe(
+    module, monkeypatch, kind, handles
+):
+    """The actor is late, and the learner overwrites its weights as soon as it may."""
+    contenders, exported = module("contenders"), []
+
+    def export(tensor):
+        exported.append(tensor.untyped_storage().data_ptr())
+        return torch.Tensor.detach, (tensor,)
+
+    def train():
+        learner.send()
+        learner.fill(9)
+
+    monkeypatch.setattr(contenders, "reduce_tensor", export)
+    there, back = queue.Queue(), queue.Queue()
+    near = argparse.Namespace(send=there.put, recv_bytes=back.get)
+    far = argparse.Namespace(recv=there.get, send_bytes=back.put)
+    learner = getattr(contenders, kind)(SHAPES, "cpu", near)
+    actor = getattr(contenders, kind)(SHAPES, "cpu", far, learner.link)
+    for generation in (1, 2):
         learner.fill(generation)
-        assert actor.count_wrong(generation) == 33
-        sender.send()
-        receiver.receive()
+        trainer = threading.Thread(target=train, daemon=True)
+        trainer.start()
+        trainer.join(0.1)
+        actor.receive()
+        actor.release()
+        trainer.join()
         assert actor.count_wrong(generation) == 0
-        receiver.close()
-        sender.close()
+    assert (len(exported), len(set(exported))) == (2 * handles, handles)
+
+
+@pytest.mark.parametrize(("bucket", "verdict"), [(4, "met"), (3.9, "missed"), (100, "met")])
+def test_weightcast_is_judged_against_the_better_handle_way(module, bucket, verdict):
+    ways, report = module("ways"), module("report")
+    seconds = dict.fromkeys(ways.WAYS, 1) | {"weightcast": 2}
+    seconds |= dict(zip(ways.HANDLE_WAYS, (5, bucket), strict=True))
+    samples = {label: [ways.Sample(0, usable)] * 3 for label, usable in seconds.items()}
+    row = {"table": "ways", "way": "weightcast", "wrong": 0} | ways.summarize(samples, "weightcast")
+    rows = [row | {"model": model} for model in ("policy", "resnet50", "gpt2")]
+    text = report.Report([module("steps").Step("ways", "ok", rows=rows)], [], [], False).markdown()
+    assert text.count(f"better handle way | {min(5, bucket) / 2:.3f} | {verdict} |") == 3
+
+
+@pytest.mark.heavy
+def test_offline_the_main_job_and_the_rivals_run_in_two_calls(simulate, stub, module, empty_cache):
+    """The check tells Hugging Face's client to stay off the network."""
+    parts = only("example", "python-benchmark", "ncu", "nsys")
+    stub("nsys", TOOLS["nsys"])
+    stub("ncu", "kill -KILL $PPID")
+    assert simulate(*parts, **empty_cache)[0] == -9
+    stub("ncu", TOOLS["ncu"])
+    status, text, steps = simulate(*parts, **empty_cache)
+    assert status == 0, text
+    assert "| From an earlier call | example; Python benchmark |" in text
+    assert "; weights: seeded random" in steps["example"][1]
+    assert steps["ncu"] == steps["nsys stats"] == ("ok", "")
+    for way in module("contenders").HANDLE_WAYS:
+        assert re.search(rf"^\| policy \| {way} \| 3 \|.* \| 0 \|$", text, re.M)
