@@ -387,7 +387,7 @@ PREPARATION = {
 # The most valuable first: the main job, the targets, whether the rest is right, open questions,
 # and last what explains a figure.
 PARTS = {
-    "example": Part(Check.example, {"example": 30}),
+    "example": Part(Check.example, {"example": 40}),
     "benchmark": Part(Check.benchmark, {"benchmark": 30}),
     "python-benchmark": Part(Check.python_benchmark, {"Python benchmark": 45}),
     "doctor": Part(Check.doctor, {"doctor": 15}),

@@ -308,7 +308,7 @@ def test_a_cold_machine_costs_the_last_steps_their_turn_and_not_the_first(module
 
 
 def test_a_smaller_budget_does_not_shorten_the_preparation(check, machine, stub):
-    stub("nvidia-smi", "sleep 1; echo 9.0, GPU-1")
+    stub("nvidia-smi", "sleep 2; echo 9.0, GPU-1")
     _, _, steps = check("--build", machine, *only("fold"), "--budget", "60")
     assert steps["nvidia-smi"] == ("ok", "")
 
