@@ -149,7 +149,7 @@ bool wcpy_leave(wcpy_call *call, wcast_status status) {
         ok = wcpy_tensors_return(call->tensors, ok && !call->only_looks) && ok;
     if (handle && handle->closing && handle->users == 1) {
         status = close_object(handle);
-        ok = ok && wcpy_ok(status);
+        ok = ok && report(handle, status);
     }
     if (handle)
         handle->users--;
@@ -230,7 +230,7 @@ static PyObject *handle_abandon(PyObject *self, PyObject *Py_UNUSED(none)) {
     handle->users++; /* so that a second close returns no sooner than this one */
     wcast_status status = close_object(handle);
     handle->users--;
-    return wcpy_ok(status) ? Py_NewRef(Py_None) : NULL;
+    return report(handle, status) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *handle_close(PyObject *self, PyObject *none) {
