@@ -81,11 +81,8 @@ def check_nnx():
 
 
 if sys.argv[1:] == ["nnx"]:
-    try:
-        from flax import nnx
-    except ImportError as error:
-        print(error)
-        sys.exit(77)
+    from flax import nnx
+
     check_nnx()
 else:
     for maker in with_equinox, with_optax, sharded, with_a_target_that_begins_as_the_same_array:

@@ -219,9 +219,4 @@ def test_a_tensordict_travels(name):
 def test_jax_trees_travel(kind):
     """In a process of its own, since JAX's devices are set as it starts."""
     script = os.path.join(os.path.dirname(__file__), "jax_trees.py")
-    run = subprocess.run(
-        [sys.executable, script, kind], stdout=subprocess.PIPE, text=True, check=False
-    )
-    if run.returncode == 77:
-        pytest.skip(f"this Flax cannot import NNX with this JAX: {run.stdout}")
-    assert run.returncode == 0
+    subprocess.run([sys.executable, script, kind], check=True)
