@@ -18,6 +18,8 @@
 JOBS ?= $(shell nproc)
 TEST_JOBS ?= 2
 FUZZ_SECONDS ?= 60
+# Each run of CTest or pytest leaves a JUnit report here, named after its target.
+REPORTS = $(CURDIR)/build/reports
 FUZZ_TARGETS := $(notdir $(wildcard tests/fuzz/seeds/*))
 C_FOLDERS := $(wildcard include kernels src tests bench docs)
 C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
@@ -82,7 +84,9 @@ configure-%:
 build-%: configure-%
 	cmake --build build/$* --parallel $(JOBS)
 
+# The report keeps all that a suite printed, since only that tells which of its cases were skipped.
 ctest-%: build-%
-	ctest --test-dir build/$* --parallel $(TEST_JOBS) --output-on-failure --no-tests=error
+	ctest --test-dir build/$* --parallel $(TEST_JOBS) --output-on-failure --no-tests=error \
+	  --output-junit $(REPORTS)/$@.xml --test-output-size-passed 0
 
 -include src/python/python.mk

@@ -9,7 +9,6 @@ VENV ?= .test-venv
 CUDA_VENV ?= .test-venv-cuda
 VLLM_VENV ?= .test-venv-vllm
 PYTHON_PRESET ?= default
-ALL_MARKS ?= heavy or not heavy
 PYTHON_BUILD = $(abspath build/$(PYTHON_PRESET))
 
 ifeq ($(origin PYTHON), undefined)
@@ -19,21 +18,16 @@ else
 environment = @true
 endif
 
-# $(call pytest,MARKS) runs those tests, and then the GPU's among them on the simulator if it exists.
-# Status 5 means that none is among them.
-define pytest
-	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) -m pytest -m "$(1)" $(ARGS)
-	if [ -d $(PYTHON_BUILD)/python-sim ]; then \
-	    PYTHONPATH=$(PYTHON_BUILD)/python-sim $(PYTHON) -m pytest -m "gpu and ($(1))" $(ARGS) \
-	        || [ $$? = 5 ]; \
-	fi
-endef
+# $(call pytest,SELECTION) gives the arguments with which an interpreter runs those tests. Status 5
+# means that none was selected, which is a failure unless ARGS have narrowed the selection.
+pytest = -m pytest --junitxml=$(REPORTS)/$@.xml $(1) $(if $(ARGS),$(ARGS) || [ $$? = 5 ])
 
 # Without cached bytecode, each of vLLM's processes takes several times as long to start.
 vllm_python = PYTHONDONTWRITEBYTECODE= PYTHONPATH=$(PYTHON_BUILD)/python $(VLLM_VENV)/bin/python
 
 .PHONY: python-environment python-environment-heavy python-build python-bench python-test-cuda
 .PHONY: python-test-vllm python-bench-vllm
+.PHONY: python-test-light python-test-light-sim python-test-heavy python-test-heavy-sim
 
 python-environment:
 	$(environment)
@@ -48,18 +42,28 @@ python-build: python-environment
 	    -D Python_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" > /dev/null
 	cmake --build $(PYTHON_BUILD) --parallel $(JOBS)
 
-python-test: python-build
-	$(call pytest,not heavy)
+python-test: python-test-light python-test-light-sim
+python-test-all: python-test python-test-heavy python-test-heavy-sim
+python-test-all: python-test-cuda python-test-vllm
 
-python-test-all: python-environment-heavy python-build
-	$(call pytest,$(ALL_MARKS))
-	$(MAKE) python-test-cuda python-test-vllm --assume-old=python-build
+python-test-light python-test-light-sim: marks = not heavy
+python-test-heavy python-test-heavy-sim: marks = heavy
+python-test-heavy python-test-heavy-sim: python-environment-heavy
+
+python-test-light python-test-heavy: python-build
+	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) $(call pytest,-m "$(marks)")
+
+python-test-light-sim python-test-heavy-sim: python-build
+	if [ -d $(PYTHON_BUILD)/python-sim ]; then \
+	    PYTHONPATH=$(PYTHON_BUILD)/python-sim $(PYTHON) $(call pytest,-m "gpu and $(marks)"); \
+	else \
+	    echo "Skipped the GPU's tests on the simulator: without nvcc there is none."; \
+	fi
 
 python-test-cuda: python-build
 	if [ -d $(PYTHON_BUILD)/python-sim ]; then \
 	    tests/python/environment.sh $(CUDA_VENV) cuda || exit; \
-	    PYTHONPATH=$(PYTHON_BUILD)/python-sim $(CUDA_VENV)/bin/python -m pytest -m gpu $(ARGS) \
-	        || [ $$? = 5 ]; \
+	    PYTHONPATH=$(PYTHON_BUILD)/python-sim $(CUDA_VENV)/bin/python $(call pytest,-m gpu); \
 	else \
 	    echo "Skipped the tests with PyTorch's CUDA build: without nvcc there is no simulator."; \
 	fi
@@ -67,7 +71,7 @@ python-test-cuda: python-build
 python-test-vllm: python-build
 	if [ "$$(uname -m)" = x86_64 ] && command -v micromamba > /dev/null; then \
 	    tests/python/environment.sh $(VLLM_VENV) vllm || exit; \
-	    $(vllm_python) -m pytest tests/python/test_vllm_real.py $(ARGS) || [ $$? = 5 ]; \
+	    $(vllm_python) $(call pytest,tests/python/test_vllm_real.py); \
 	else \
 	    echo "Skipped the tests with vLLM: its build for the CPU needs x86-64 and micromamba."; \
 	fi
