@@ -51,6 +51,8 @@ list(TRANSFORM suites REPLACE "/CMakeLists.txt" "")
 if("gpusim" IN_LIST suites AND WEIGHTCAST_HAS_CUDA)
   weightcast_library(weightcast_sim STATIC gpusim)
   add_subdirectory(gpusim)
+  # Unlike a RUNPATH, an RPATH comes before LD_LIBRARY_PATH, which may have the real cuBLAS or NCCL.
+  target_link_options(gpusim INTERFACE LINKER:--disable-new-dtags)
 endif()
 include(faults/sweep.cmake)
 list(REMOVE_ITEM suites gpusim)
