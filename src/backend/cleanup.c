@@ -9,9 +9,16 @@
 #include <time.h>
 #include <unistd.h>
 
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER; /* held while cleanups run */
+/* How long an exit waits for a run, which may itself be waiting for a GPU that hangs. */
+enum { EXIT_WAIT_SECONDS = 5 };
+
+/* The mutex is not held during a run, since releasing memory may wait for all of a GPU's work. */
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t run_ended = PTHREAD_COND_INITIALIZER;
 static wc_cleanup *cleanups;
+static const wc_cleanup *running;
 static bool has_stopped;
+
 static sem_t wakeups;
 static _Atomic pid_t process; /* that has the thread; a child forked from it cannot use CUDA */
 
@@ -19,8 +26,14 @@ static _Atomic pid_t process; /* that has the thread; a child forked from it can
 static bool run_all(void) {
     bool is_left = false;
     pthread_mutex_lock(&mutex);
-    for (const wc_cleanup *each = cleanups; each && !has_stopped; each = each->next)
+    for (const wc_cleanup *each = cleanups; each && !has_stopped; each = each->next) {
+        running = each;
+        pthread_mutex_unlock(&mutex);
         is_left |= each->run(each->context);
+        pthread_mutex_lock(&mutex);
+        running = NULL;
+        pthread_cond_broadcast(&run_ended);
+    }
     pthread_mutex_unlock(&mutex);
     return is_left;
 }
@@ -47,16 +60,11 @@ static wcast_status start_thread(void) {
 }
 
 wcast_status wc_cleanup_add(wc_cleanup *cleanup, bool (*run)(void *context), void *context) {
-    if (atomic_load(&cleanup->is_added))
-        return WCAST_OK;
     pthread_mutex_lock(&mutex);
     wcast_status status = atomic_load(&process) ? WCAST_OK : start_thread();
-    if (status == WCAST_OK && !atomic_load(&cleanup->is_added)) {
-        cleanup->run = run;
-        cleanup->context = context;
-        cleanup->next = cleanups;
+    if (status == WCAST_OK && !cleanup->run) {
+        *cleanup = (wc_cleanup){run, context, cleanups};
         cleanups = cleanup;
-        atomic_store(&cleanup->is_added, true);
         wc_cleanup_wake();
     }
     pthread_mutex_unlock(&mutex);
@@ -64,14 +72,16 @@ wcast_status wc_cleanup_add(wc_cleanup *cleanup, bool (*run)(void *context), voi
 }
 
 void wc_cleanup_remove(wc_cleanup *cleanup) {
-    if (!atomic_load(&cleanup->is_added))
+    if (!cleanup->run)
         return;
     pthread_mutex_lock(&mutex);
+    while (running == cleanup)
+        pthread_cond_wait(&run_ended, &mutex);
     wc_cleanup **link = &cleanups;
     while (*link != cleanup)
         link = &(*link)->next;
     *link = cleanup->next;
-    atomic_store(&cleanup->is_added, false);
+    *cleanup = (wc_cleanup){0};
     pthread_mutex_unlock(&mutex);
 }
 
@@ -83,7 +93,10 @@ void wc_cleanup_wake(void) {
 void wc_cleanup_stop(void) {
     if (atomic_load(&process) != getpid()) /* in a child the mutex may be locked for good */
         return;
+    struct timespec deadline = {.tv_sec = time(NULL) + EXIT_WAIT_SECONDS};
     pthread_mutex_lock(&mutex);
     has_stopped = true;
+    while (running && pthread_cond_timedwait(&run_ended, &mutex, &deadline) == 0) {
+    }
     pthread_mutex_unlock(&mutex);
 }

@@ -14,14 +14,13 @@ typedef struct wc_cleanup {
     bool (*run)(void *context); /* releases what it can, and says whether anything is left */
     void *context;
     struct wc_cleanup *next;
-    _Atomic bool is_added;
 } wc_cleanup;
 
-/* Has the thread call run(context) from now on, and starts the thread if need be. Adding a cleanup
- * again costs one load. Otherwise this and the removal wait for any run that is under way. */
+/* Has the thread call run(context) from now on, unless it does already. The first call in a process
+ * starts the thread. */
 wcast_status wc_cleanup_add(wc_cleanup *cleanup, bool (*run)(void *context), void *context);
 
-/* For the thread that added it. Harmless if it is not added. */
+/* Waits if that very cleanup is running. Harmless if it is not added. */
 void wc_cleanup_remove(wc_cleanup *cleanup);
 
 /* Tells the thread that there may be something to release again. Never waits. */

@@ -166,14 +166,20 @@ TEST(a_closed_owners_memory_is_freed_though_nobody_makes_another_call) {
     weights_free(&model);
 }
 
+static pid_t start_stopped_importer(void) {
+    long before = flag_value(READY);
+    pid_t importer = SPAWN(idle_importer, SUBSCRIBER);
+    flag_await(READY, before + 1);
+    CHECK(kill(importer, SIGSTOP) == 0 && waitpid(importer, NULL, WUNTRACED) == importer);
+    return importer;
+}
+
 TEST(a_closed_owners_memory_is_freed_once_a_stopped_importer_is_killed) {
     weights model;
     weights_create(&model, WCAST_HOST);
     wcast_publisher *publisher = create(&model, GPU, 0);
     publish(publisher, &model, 1);
-    pid_t importer = SPAWN(idle_importer, SUBSCRIBER);
-    flag_await(READY, 1);
-    CHECK(kill(importer, SIGSTOP) == 0 && waitpid(importer, NULL, WUNTRACED) == importer);
+    pid_t importer = start_stopped_importer();
     CHECK_OK(wcast_publisher_close(publisher));
     CHECK_EQ(gpusim_counter("live_device_allocations", 0), 2);
     kill_child(importer);
@@ -213,5 +219,34 @@ TEST(a_slot_that_is_given_back_is_freed_though_an_actor_is_idle) {
     join_child(importer);
     CHECK_OK(wcast_subscriber_close(subscriber));
     CHECK_OK(wcast_publisher_close(publisher));
+    weights_free(&model);
+}
+
+/* Freeing waits for the whole GPU, whose default stream stands still here. */
+TEST(a_publish_does_not_wait_while_the_cleanup_thread_frees_memory) {
+    weights model;
+    wcast_publisher *other, *partner;
+    weights_create(&model, WCAST_HOST);
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    options.memory = GPU;
+    CHECK_OK(wcast_publisher_create("other", model.tensors, WEIGHT_COUNT, &options, &other));
+    CHECK_OK(wcast_publisher_attach("other", 0, &partner));
+    void *byte = test_alloc(GPU, 1);
+    wcast_publisher *publisher = create(&model, GPU, 0);
+    publish(publisher, &model, 1);
+    pid_t importer = start_stopped_importer();
+    CHECK_OK(wcast_publisher_close(publisher));
+    uint64_t allocations = gpusim_counter("live_device_allocations", 0);
+    gpusim_hold(NULL);
+    test_fill(GPU, byte, 0, 1, NULL);
+    kill_child(importer);
+    await_counter("live_device_allocations", allocations - 1);
+    alarm(60);
+    CHECK_EQ(publish(partner, &model, 1), 1);
+    gpusim_resume(NULL);
+    CHECK_OK(wcast_publisher_close(partner));
+    CHECK_OK(wcast_publisher_close(other));
+    CHECK_OK(wcast_objects_collect(NULL, NULL));
+    test_free(GPU, byte);
     weights_free(&model);
 }
