@@ -94,7 +94,11 @@ wcast_status wc_memory_choose(const wcast_tensor *tensors, size_t count, wcast_d
             *memory = tensors[i].device;
     }
     const wc_gpu *gpu; /* an absent one must fail before anything is taken over */
-    return *memory == WCAST_HOST ? WCAST_OK : wc_gpu_for(*memory, &gpu);
+    if (*memory == WCAST_HOST)
+        return WCAST_OK;
+    WC_TRY(wc_gpu_for(*memory, &gpu));
+    free_unleased(NULL);
+    return WCAST_OK;
 }
 
 static wcast_status export_device(wc_memory *memory, const wc_memory_site *site,

@@ -58,7 +58,8 @@ static inline wc_memory wc_memory_on_host(char *base, size_t size_bytes, bool wr
     return (wc_memory){.base = base, .size_bytes = size_bytes, .writable = writable};
 }
 
-/* Turns WCAST_DEVICE_AUTO into the tensors' GPU or else the host, and checks that a GPU exists. */
+/* For a new object: turns WCAST_DEVICE_AUTO into the tensors' GPU or else the host. It checks that
+ * a GPU exists, and makes room there by freeing what the cleanup thread has not yet come to. */
 wcast_status wc_memory_choose(const wcast_tensor *tensors, size_t count, wcast_device *memory);
 
 /* Allocates memory and offers it. Device memory is for the segment's owner alone, and its offer

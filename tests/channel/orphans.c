@@ -188,6 +188,20 @@ TEST(a_closed_owners_memory_is_freed_once_a_stopped_importer_is_killed) {
     weights_free(&model);
 }
 
+TEST(a_create_has_the_room_that_importers_have_just_let_go_of) {
+    weights model;
+    gpusim_set("MEMORY_MIB", 5); /* for two slots */
+    weights_create(&model, WCAST_HOST);
+    wcast_publisher *publisher = create(&model, GPU, 0);
+    publish(publisher, &model, 1);
+    pid_t importer = start_stopped_importer();
+    CHECK_OK(wcast_publisher_close(publisher));
+    kill_child(importer);
+    CHECK_OK(wcast_publisher_close(create(&model, GPU, 0)));
+    CHECK_EQ(gpusim_counter("live", 0), 0);
+    weights_free(&model);
+}
+
 /* A mapping may keep the memory allocated, which the owner's successor would then lack. */
 TEST(an_idle_actor_lets_go_of_a_dead_owners_memory) {
     pid_t child = SPAWN(owner, 0);
