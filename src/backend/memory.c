@@ -87,6 +87,25 @@ static bool free_unleased(void *unused) {
     return any_leased;
 }
 
+/* CUDA's own exit handler destroys the memory long before the kernel would drop the locks. This one
+ * is registered after CUDA has started, and so runs first. */
+static void end_exports(void) {
+    wc_cleanup_stop();
+    wc_process_lock();
+    for (const wc_lease *lease = exports; lease; lease = lease->next)
+        if (lease->locks.open)
+            wc_lock(&lease->locks, WC_BYTE_EXPORT(lease->id), WC_UNHELD);
+    wc_process_unlock();
+}
+
+static wcast_status prepare_for_exit(void) {
+    static atomic_bool is_prepared; /* a second handler is harmless */
+    if (!atomic_load(&is_prepared) && atexit(end_exports) != 0)
+        return wc_fail_memory();
+    atomic_store(&is_prepared, true);
+    return WCAST_OK;
+}
+
 wcast_status wc_memory_choose(const wcast_tensor *tensors, size_t count, wcast_device *memory) {
     if (*memory == WCAST_DEVICE_AUTO) {
         *memory = WCAST_HOST;
@@ -105,6 +124,7 @@ static wcast_status export_device(wc_memory *memory, const wc_memory_site *site,
                                   const char *remedy) {
     WC_TRY(wc_gpu_for(site->device, &memory->gpu));
     const wc_gpu *gpu = memory->gpu;
+    WC_TRY(prepare_for_exit());
     WC_TRY(lease_create(memory, site->segment));
     wc_lease *lease = memory->lease;
     wc_process_lock();
@@ -211,6 +231,7 @@ static wcast_status import_device(wc_memory *memory, const wc_memory_site *site)
     wc_offer offer = {.has_handle = site->offer->has_handle};
     memcpy(offer.handle, site->offer->handle, sizeof offer.handle);
     WC_TRY(wc_gpu_for(site->device, &memory->gpu));
+    WC_TRY(prepare_for_exit());
     WC_TRY(lease_create(memory, site->segment));
     wc_lease *lease = memory->lease;
     lease->state = BORROWED;

@@ -78,7 +78,9 @@ void wc_memory_withdraw(wc_memory *memory);
 void wc_memory_destroy(wc_memory *memory);
 
 /* Fails with WCAST_ERR_PEER_LOST if this is device memory of a process that has ended. Whatever was
- * read from it before a success is sound. One system call for another process's device memory. */
+ * read from it before a success is sound, provided that a killed process loses its locks before its
+ * driver reuses its memory, which CUDA does not document. One system call for another process's
+ * device memory. */
 wcast_status wc_memory_check(const wc_memory *memory);
 
 static inline wcast_status wc_memory_fail_lost(void) {

@@ -94,6 +94,11 @@ static inline bool wc_arena_is_orphaned(const wc_arena *arena) {
     return arena->shape.on_gpu && !wc_owned_by(&arena->channel->segment, arena->shape.owner);
 }
 
+/* Whether what has been read from a mapped slot may be undefined, because its owner has gone. */
+static inline bool wc_arena_has_lost(const wc_arena *arena, uint32_t slot) {
+    return wc_arena_is_orphaned(arena) || wc_memory_check(&arena->slots[slot]) != WCAST_OK;
+}
+
 /* Whether a GPU may be using the slots. Making and freeing one can then stall a GPU. */
 static inline bool wc_arena_is_used_by_gpu(const wc_arena *arena) {
     return arena->shape.on_gpu || atomic_load(&arena->channel->control->was_pinned);

@@ -136,7 +136,7 @@ wcast_status wc_mirror_copy(wc_mirror *mirror, wc_arena *source, uint32_t slot, 
     WC_TRY(wc_meta_write(arena, mirror->claim->slot, mirror->meta.text));
     select_between(mirror, source, &mirror->claim->stale, &version);
     WC_TRY(copy_selected(mirror, &source->slots[slot]));
-    if (wc_arena_is_orphaned(source)) { /* what was read is then undefined */
+    if (wc_arena_has_lost(source, slot)) {
         wc_mirror_abandon(mirror);
         return WCAST_OK;
     }

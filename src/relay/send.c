@@ -192,7 +192,7 @@ static wcast_status send_pinned(sending *send, const wc_readiness *ranks, bool i
     if (ranks->takers)
         WC_TRY(send_parcels(send, ranks));
     outcome->was_overwritten = is_overwritten(send);
-    if (outcome->was_overwritten || wc_arena_is_orphaned(send->arena))
+    if (outcome->was_overwritten || wc_arena_has_lost(send->arena, send->slot))
         return WCAST_OK;
     outcome->version = send->version;
     outcome->is_kept = send->is_kept;

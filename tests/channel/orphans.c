@@ -4,14 +4,22 @@
 #include "weights.h"
 
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/wait.h>
 
 #define GPU WCAST_CUDA(0)
 
-enum { READY, CLOSE, CLOSED, EXIT, RELEASE };
+enum { READY, CLOSE, CLOSED, EXIT, RELEASE, EXITING, MAY_END };
+
+/* Stands for CUDA's own exit handler, which is registered before the library's. */
+static void end_cuda(void) {
+    flag_raise(EXITING);
+    flag_await(MAY_END, 1);
+}
 
 CHILD(owner) {
     weights model;
+    CHECK(!argument || atexit(end_cuda) == 0);
     weights_create(&model, GPU);
     wcast_publisher *publisher = create(&model, GPU, 0);
     publish(publisher, &model, 1);
@@ -24,9 +32,9 @@ CHILD(owner) {
 }
 
 /* Leaves a pull of the owner's version 1 queued on a stream that stands still. */
-static pid_t start_pull(job *run) {
+static pid_t start_pull(job *run, bool exits_slowly) {
     long before = flag_value(READY);
-    pid_t child = SPAWN(owner, 0);
+    pid_t child = SPAWN(owner, exits_slowly);
     flag_await(READY, before + 1);
     *run = (job){.subscriber = subscribe(GPU)};
     weights_create(&run->learner, GPU);
@@ -69,7 +77,7 @@ static uint64_t version_in_stats(void) {
 
 static void check_overtaken_pull(long which) {
     job run;
-    kill_child(start_pull(&run));
+    kill_child(start_pull(&run, false));
     CHECK(!wcast_subscriber_is_current(run.subscriber, &run.actor.since));
     gpusim_resume(NULL);
     CHECK_FAILS(call(&run, which), WCAST_ERR_PEER_LOST, "no version");
@@ -89,7 +97,7 @@ TEST(a_pull_that_its_owners_death_overtakes_is_reported_by_whichever_call_is_nex
 
 TEST(a_pull_stands_if_its_owner_has_only_closed) {
     job run;
-    pid_t child = start_pull(&run);
+    pid_t child = start_pull(&run, false);
     flag_raise(CLOSE);
     flag_await(CLOSED, 1);
     gpusim_resume(NULL);
@@ -100,10 +108,24 @@ TEST(a_pull_stands_if_its_owner_has_only_closed) {
     job_end(&run);
 }
 
+TEST(a_pull_fails_as_soon_as_its_owner_has_begun_to_exit) {
+    job run;
+    pid_t child = start_pull(&run, true);
+    flag_raise(CLOSE);
+    flag_raise(EXIT);
+    flag_await(EXITING, 1);
+    gpusim_resume(NULL);
+    CHECK_FAILS(wcast_subscriber_flush(run.subscriber, WCAST_FOREVER), WCAST_ERR_PEER_LOST,
+                "no version");
+    flag_raise(MAY_END);
+    join_child(child);
+    job_end(&run);
+}
+
 TEST(a_loop_pulls_the_last_version_again_if_its_learner_exited_under_the_first_try) {
     job run;
     bool more;
-    pid_t child = start_pull(&run);
+    pid_t child = start_pull(&run, false);
     flag_raise(CLOSE);
     flag_raise(EXIT);
     join_child(child);

@@ -170,7 +170,32 @@ TEST(a_device_error_commits_neither_a_contribution_nor_a_fold) {
     vector_free(&v);
 }
 
-enum { HAS_GIVEN, MAY_CLOSE };
+enum { HAS_GIVEN, MAY_CLOSE, OWNER_READY };
+
+CHILD(doomed_owner) {
+    vector v;
+    vector_create(&v, "x", WCAST_FLOAT32, 100, test_device());
+    wcast_reducer *reducer = create(&v.tensor, 1, options_for(WCAST_SUM));
+    give(reducer, &v, 1);
+    take(reducer, &v);
+    flag_raise(OWNER_READY);
+    pause();
+}
+
+TEST(a_read_that_its_owners_death_overtakes_is_reported) {
+    vector v;
+    pid_t owner = SPAWN(doomed_owner, 0);
+    flag_await(OWNER_READY, 1);
+    vector_create(&v, "x", WCAST_FLOAT32, 100, test_device());
+    wcast_reducer *worker = attach(0);
+    gpusim_hold(NULL);
+    CHECK_OK(wcast_reducer_read(worker, &v.tensor, 1, NULL, NULL));
+    kill_child(owner);
+    gpusim_resume(NULL);
+    CHECK_FAILS(wcast_reducer_flush(worker, WCAST_FOREVER), WCAST_ERR_PEER_LOST, "no version");
+    CHECK_OK(wcast_reducer_close(worker));
+    vector_free(&v);
+}
 
 CHILD(idle_worker) {
     vector v;

@@ -9,7 +9,6 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #define FORK_REMEDY "a process forked after CUDA started cannot use it, so spawn it"
@@ -33,9 +32,8 @@ static void stop_cleanup(void *unused) {
 
 int __cxa_thread_atexit_impl(void (*destructor)(void *), void *argument, void *library);
 
-/* CUDA must not be called after main, and the cleanup thread outlives every handle. The earliest
- * notice is a destructor of the main thread's. Failing that, an atexit handler that is registered
- * after CUDA has started still runs before CUDA's own. */
+/* CUDA must not be called after main, and the cleanup thread outlives every handle. memory.c stops
+ * it in an exit handler, but a destructor of the main thread's runs earlier still. */
 __attribute__((constructor)) static void stop_cleanup_after_main(void) {
     if (gettid() == getpid())
         __cxa_thread_atexit_impl(stop_cleanup, NULL, &forked);
@@ -84,8 +82,7 @@ wcast_status wc_cuda_start(void) {
     void *get = NULL, *set = NULL;
     WC_TRY(find_in_driver("cuCtxGetCurrent", 12000, &get));
     WC_TRY(find_in_driver("cuCtxSetCurrent", 12000, &set));
-    /* A second one of either is harmless. */
-    if (pthread_atfork(NULL, NULL, note_fork) != 0 || atexit(wc_cleanup_stop) != 0)
+    if (pthread_atfork(NULL, NULL, note_fork) != 0) /* a second one is harmless */
         return wc_fail_memory();
     atomic_store(&context_get, (get_context *)get);
     atomic_store(&context_set, (set_context *)set);
