@@ -156,14 +156,14 @@ static void unmap_slots(wc_arena *arena) {
     arena->is_mapped = false;
 }
 
-/* With no pin, a slot may go at any moment, and one that does is passed over. A relay is never
- * idle, and reads under soft pins, which the cleanup thread would not see. */
+/* With no pin, a slot may go at any moment, and one that does is passed over. */
 static wcast_status map_present(wc_arena *arena) {
     for (uint64_t slots = wc_arena_slots(arena); slots; slots &= slots - 1) {
         wcast_status status = wc_arena_map_slot(arena, wc_lowest_bit(slots));
         if (status != WCAST_ERR_NOT_FOUND)
             WC_TRY(status);
     }
+    /* A relay is never idle, and reads under soft pins, which the cleanup thread would not see. */
     if (!arena->shape.on_gpu || atomic_load(&arena->channel->segment.entry->duty) == WC_DUTY_RELAY)
         return WCAST_OK;
     return wc_cleanup_add(&arena->cleanup, unmap_given_up, arena);

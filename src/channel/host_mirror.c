@@ -4,8 +4,8 @@
 #include "base/workers.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 struct wc_keeper {
     wc_arena *source;
@@ -40,7 +40,8 @@ static wcast_status open_mirror(wc_keeper *keeper) {
 static void give_up(wc_keeper *keeper, wcast_status status) {
     wc_control *control = keeper->source->channel->control;
     atomic_store(&control->mirrored, 0);
-    snprintf(control->mirror_message, sizeof control->mirror_message, "%s", wcast_last_error());
+    /* Unlike snprintf, this never shows an empty text to one who reads the last failure's. */
+    strncpy(control->mirror_message, wcast_last_error(), sizeof control->mirror_message - 1);
     atomic_store(&control->mirror_status, status);
     atomic_fetch_add(&control->mirror_failures, 1);
     wc_mirror_close(&keeper->mirror, false);

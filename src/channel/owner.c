@@ -223,16 +223,15 @@ wcast_status wc_writer_follow(wc_writer *writer) {
 }
 
 /* Whether a live reader or relay has yet to read the newest version, or is still reading it. Those
- * of the host mirror do not count if that is the version which it has `mirrored`. */
-static bool is_still_needed(const wc_channel *channel, uint64_t mirrored) {
+ * of the host mirror do not count if the version `is_mirrored` there. */
+static bool is_still_needed(const wc_channel *channel, bool is_mirrored) {
     const wc_segment *segment = &channel->segment;
     uint64_t head = atomic_load(&channel->control->head);
     uint64_t head_bit = wc_head_slot(head) < WCAST_MAX_SLOTS ? wc_bit(wc_head_slot(head)) : 0;
     for (size_t i = 0; i < wc_roster_size(segment); i++) {
         const wc_entry *entry = &segment->header->roster[i];
         uint32_t duty = atomic_load(&entry->duty);
-        if (mirrored == wc_head_version(head) &&
-            atomic_load(&entry->words[WC_WORD_ROUTE]) == WCAST_ROUTE_HOST_MIRROR)
+        if (is_mirrored && atomic_load(&entry->words[WC_WORD_ROUTE]) == WCAST_ROUTE_HOST_MIRROR)
             continue;
         if ((duty == WC_DUTY_READER || duty == WC_DUTY_RELAY) &&
             (atomic_load(&entry->words[WC_WORD_SEEN]) < wc_head_version(head) ||
@@ -277,7 +276,8 @@ static wcast_status try_evacuating(wc_writer *writer) {
     wc_meta_free(&meta);
     wc_arena_close(&refuge);
     remove_other_arenas(writer->channel);
-    if (status == WCAST_OK) /* else readers must keep the host mirror, which goes with the last */
+    /* A reader that chooses its route again lets go of the host mirror, and so may remove it. */
+    if (status == WCAST_OK)
         wc_channel_reroute(writer->channel);
     wc_writer_end(writer);
     return status;
@@ -288,8 +288,8 @@ static wcast_status try_evacuating(wc_writer *writer) {
  * their loops report that version lost. */
 static wcast_status evacuate(wc_writer *writer, uint64_t mirrored) {
     const wc_channel *channel = writer->channel;
-    wcast_status status = is_still_needed(channel, 0) ? try_evacuating(writer) : WCAST_OK;
-    if (status == WCAST_OK || !is_still_needed(channel, mirrored))
+    wcast_status status = is_still_needed(channel, false) ? try_evacuating(writer) : WCAST_OK;
+    if (status == WCAST_OK || !is_still_needed(channel, mirrored == wc_channel_version(channel)))
         return WCAST_OK;
     return wc_fail(status,
                    "version %" PRIu64

@@ -58,7 +58,7 @@ static inline wcast_version wc_subscriber_last(const wcast_subscriber *subscribe
  * with `probe`, or while a pull could turn out to have failed for that. */
 bool wc_subscriber_is_stale(const wcast_subscriber *subscriber, bool probe);
 
-/* Chooses again if so, which follows take-overs and mirrors, and reports such a pull. */
+/* Replaces a stale route, which follows take-overs and mirrors and reports a pull that failed. */
 wcast_status wc_subscriber_refresh(wcast_subscriber *subscriber, bool probe, wc_wait *wait);
 
 /* Whether the subscriber may take this version as the newest. */

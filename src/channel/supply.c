@@ -41,19 +41,20 @@ static wcast_status add_slot(wc_writer *writer) {
         WC_TRY(check_room(arena));
     }
     uint32_t slot = wc_lowest_bit(unused);
-    atomic_fetch_and(&writer->channel->control->suspect, ~wc_bit(slot)); /* that memory is gone */
+    /* A slot of that index may have been suspect, but this one gets new memory. */
+    atomic_fetch_and(&writer->channel->control->suspect, ~wc_bit(slot));
     return wc_arena_add_slot(arena, slot, NULL);
 }
 
-wcast_status wc_supply_add(wc_writer *writer, bool awaits_owner) {
+wcast_status wc_supply_add(wc_writer *writer, int64_t timeout_ns) {
     wc_control *control = writer->channel->control;
     if (!wc_arena_is_imported(&writer->arena))
         return add_slot(writer);
     uint64_t slots = wc_arena_slots(&writer->arena);
     atomic_store(&control->slot_wanted, 1);
     wc_bell_ring(&control->supply_bell);
-    wc_wait wait = {.timeout_ns = WCAST_SECOND, .firm = true};
-    while (awaits_owner && atomic_load(&control->slot_wanted) &&
+    wc_wait wait = {.timeout_ns = timeout_ns, .firm = true};
+    while (atomic_load(&control->slot_wanted) &&
            wc_wait_on(&wait, &control->freed, "its owner") == WCAST_OK) {
     }
     if (wc_arena_slots(&writer->arena) & ~slots)

@@ -17,6 +17,9 @@ enum { FEWEST_IN_FLIGHT = 2, MOST_IN_FLIGHT = 15 };
  * bound on that is documented; this is meant to be several times what ending a context takes. */
 #define UNSAFE_NS (10 * WCAST_SECOND)
 
+/* The longest that a further publisher waits for the owner to add a slot in place of such a one. */
+#define OWNER_WAIT_NS WCAST_SECOND
+
 /* The caller holds the turn, so nobody else writes a counter. */
 static void add(_Atomic int64_t *counter, int64_t amount) {
     atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + amount,
@@ -195,7 +198,7 @@ typedef struct search {
 
 /* Steps 1 to 4, with the mutex. It would rather add a slot than take one from a relay, or one that
  * a dead publisher's GPU may be writing. */
-static wcast_status look(wc_writer *writer, search *found) {
+static wcast_status look(wc_writer *writer, int64_t owner_wait_ns, search *found) {
     wc_arena *arena = &writer->arena;
     if (!arena->shape.on_gpu)
         wc_arena_repair(arena);
@@ -223,7 +226,7 @@ static wcast_status look(wc_writer *writer, search *found) {
             return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");
         if (!may_grow || !may_run_further_ahead(writer, in_flight))
             return WCAST_OK;
-        wcast_status status = wc_supply_add(writer, unsafe != 0);
+        wcast_status status = wc_supply_add(writer, unsafe ? owner_wait_ns : 0);
         if (status == WCAST_OK)
             continue;
         found->shortage.status = WCAST_OK;
@@ -270,13 +273,14 @@ static bool is_full_for_good(const wc_writer *writer, const search *found) {
 static wcast_status await_slot(wc_writer *writer, wc_wait *wait, uint32_t *slot) {
     wc_control *control = writer->channel->control;
     wc_wait own = wc_wait_for(WCAST_FOREVER);
+    bool is_hurried = wait->timeout_ns >= 0 && wait->timeout_ns < OWNER_WAIT_NS;
     int64_t started_ns = 0;
     wcast_status status;
     search found;
     found.shortage.message[0] = '\0';
     do {
         pthread_mutex_lock(&writer->mutex);
-        status = look(writer, &found);
+        status = look(writer, is_hurried ? wait->timeout_ns : OWNER_WAIT_NS, &found);
         pthread_mutex_unlock(&writer->mutex);
         if (status != WCAST_OK || found.slot != WC_NO_SLOT)
             break;

@@ -139,8 +139,8 @@ bool wc_writer_reap(const wc_writer *writer); /* drops the pins of the dead; fal
 /* supply.c */
 
 /* With the turn and the mutex: adds a slot, or fails saying why not. Only the owner can add device
- * memory, so another writer asks it to, and waits a moment for the answer if it `awaits_owner`. */
-wcast_status wc_supply_add(wc_writer *writer, bool awaits_owner);
+ * memory, so another writer asks it to, and waits that long for the answer. */
+wcast_status wc_supply_add(wc_writer *writer, int64_t timeout_ns);
 
 /* Starts the thread if there is work for it. Both are harmless twice. */
 wcast_status wc_supply_start(wc_writer *writer);

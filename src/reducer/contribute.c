@@ -131,6 +131,7 @@ static void commit_when_done(void *context, bool ok) {
     wc_board_release(&reducer->board);
 }
 
+/* The copy may outlast the call, so it has a hold of its own on the buffers. */
 static wcast_status fill_empty_place(const attempt *work) {
     wc_board *board = &work->reducer->board;
     WC_TRY(wc_board_hold(board));

@@ -85,10 +85,14 @@ static void bound_by_cgroups(wc_room *room, const cgroup_files *files) {
     snprintf(folder, sizeof folder, "%s%.*s", files->root, (int)strcspn(group.text, "\n"),
              group.text);
     for (; strlen(folder) >= strlen(files->root); *strrchr(folder, '/') = '\0') {
-        uint64_t limit = 0, usage = 0, cached = 0;
+        uint64_t limit = 0, usage = 0, inherited = 0, cached = 0;
         if (!read_number(folder, files->limit, "", &limit) ||
             !read_number(folder, files->usage, "", &usage))
             continue;
+        /* The older interface also tells of limits on levels that are not mounted. */
+        if (read_number(folder, "memory.stat", "hierarchical_memory_limit ", &inherited) &&
+            inherited < limit)
+            limit = inherited;
         for (const char *const *key = files->caches; *key; key++)
             if (read_number(folder, "memory.stat", *key, &cached))
                 usage -= cached < usage ? cached : usage;

@@ -90,6 +90,12 @@ TEST(file_cache_counts_as_free_whether_it_is_active_or_not) {
     }
 }
 
+TEST(a_limit_above_the_levels_that_are_mounted_counts) {
+    legacy[STAT_FILE].text = "hierarchical_memory_limit 1038090240\n";
+    files = legacy;
+    check_refused(6 * MIB, "10485760 are free under the cgroup's limit");
+}
+
 TEST(a_pool_is_refused_past_the_limit) {
     const int64_t length = 21 * MIB;
     const wcast_tensor bytes = {.name = "x", .dtype = WCAST_UINT8, .rank = 1, .shape = &length};
