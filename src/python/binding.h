@@ -155,6 +155,7 @@ typedef struct wcpy_kind {
         void *object); /* for any end but close(); NULL if that is no different */
     const char *lost;  /* the error class for WCAST_ERR_PEER_LOST; NULL means PeerLostError */
     bool concurrent;   /* the library lets several threads use one handle at once */
+    void (*failed)(PyObject *self); /* NULL, or is told of each failed call, a close included */
 } wcpy_kind;
 
 /* The first member of each object's own struct. The GIL guards it. */

@@ -131,7 +131,9 @@ __attribute__((noinline)) void *wcpy_enter(wcpy_call *call, PyObject *self, wcpy
     return handle->object;
 }
 
-static bool report(const wcpy_handle *handle, wcast_status status) {
+static bool report(wcpy_handle *handle, wcast_status status) {
+    if (status != WCAST_OK && handle && handle->kind->failed)
+        handle->kind->failed((PyObject *)handle);
     if (status == WCAST_OK || !handle || PyErr_Occurred())
         return wcpy_ok(status);
     if (status == WCAST_ERR_INTERRUPTED && handle->closing)

@@ -16,8 +16,12 @@ static wcast_status close_subscriber(void *subscriber) {
     return wcast_subscriber_close(subscriber);
 }
 
-static const wcpy_kind kind = {
-    .noun = "subscriber", .close = close_subscriber, .lost = "PublisherLostError"};
+static void note_failed_call(PyObject *object);
+
+static const wcpy_kind kind = {.noun = "subscriber",
+                               .close = close_subscriber,
+                               .lost = "PublisherLostError",
+                               .failed = note_failed_call};
 
 static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
@@ -70,7 +74,16 @@ static void note_failures(subscriber_object *self, const wcast_subscriber *subsc
     self->failed_pulls = count;
 }
 
-/* The same outside a call. It must not wait for another thread's, which may last for ever. */
+/* A close fails only for a pull that did. */
+static void note_failed_call(PyObject *object) {
+    subscriber_object *self = (subscriber_object *)object;
+    if (self->handle.object)
+        note_failures(self, self->handle.object);
+    else
+        hold(self, (wcast_version){0}, NULL);
+}
+
+/* For attributes, which must not wait for another thread's call, since that may last for ever. */
 static void note_failures_if_free(subscriber_object *self) {
     if (self->handle.object && self->handle.users == 0)
         note_failures(self, self->handle.object);

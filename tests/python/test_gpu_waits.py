@@ -1,5 +1,6 @@
 """A subscriber's calls when a queued pull has failed, and when a mirror is slow to come."""
 
+import contextlib
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 import weightcast
 from support import Child, interrupt_soon, until
@@ -106,6 +108,53 @@ def test_a_loop_never_yields_a_version_that_the_learners_end_overtook(name, gpu,
                 until(lambda: weightcast.stat(name).channel.readers[0].version == 1)
                 owner.finish()
             assert turns.result() == [(1, "host")]
+
+
+def test_nothing_is_held_after_a_block_that_ends_with_such_a_pull_queued(name, gpu, simulated):
+    with Child(gpu_owner, name) as owner:
+        owner.step()
+        actor = Subscriber(name, module_on(gpu, has_hook=False))
+        with simulated.held(None):
+            actor.pull()
+            owner.kill()
+        with pytest.raises(weightcast.PublisherLostError), actor:
+            raise KeyError
+        assert actor.held.number == 0
+
+
+def reading_rank(name, rank, store, reads):
+    """Rank 1's copy stays queued until the learner has exited."""
+    import places
+
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    module = module_on(places.gpu(), has_hook=False)
+    with Subscriber(name, module, group=dist.group.WORLD) as sub, ThreadPoolExecutor() as pool:
+        like = {"weight": module.weight.data}
+        with places.simulated.held(None) if rank else contextlib.nullcontext():
+            job = pool.submit(lambda: sub.read(like) if reads else list(sub.follow(wait=True)))
+            until(lambda: sub.held.number == 1)
+            yield
+        yield type(job.exception()) if reads else (job.result(), sub.held.number)
+
+
+@pytest.mark.parametrize(
+    ("reads", "outcome"), [(False, ([1], 1)), (True, weightcast.PublisherLostError)]
+)
+def test_all_ranks_fare_alike_if_the_learners_exit_overtakes_one(
+    name, gpu, simulated, tmp_path, reads, outcome
+):
+    with contextlib.ExitStack() as stack:
+        owner = stack.enter_context(Child(gpu_owner, name))
+        owner.step()
+        ranks = [
+            stack.enter_context(Child(reading_rank, name, rank, tmp_path / "store", reads))
+            for rank in range(2)
+        ]
+        for step in Child.begin, Child.result:
+            list(map(step, ranks))
+        owner.finish()
+        list(map(Child.begin, ranks))
+        assert [rank.result() for rank in ranks] == [outcome, outcome]
 
 
 def successor(name, memory):

@@ -188,7 +188,7 @@ class ParamServer(Reducing):
         """Copies of those parameters, or of all, from one version."""
         keys = tuple(self._texts if keys is None else keys)
         arrays = self._blanks(keys)
-        self._subscriber.pull(arrays)
+        self._subscriber._pull_and_wait(arrays)
         return {key: arrays[self._texts[key]] for key in keys}
 
     def set_param(self, model_id: int, name: str, value: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from . import _meta, _native, _reading
 from ._attached import Attached
 from ._destination import NOTHING, Destination
-from ._errors import DeviceError, InvalidError, PublisherLostError
+from ._errors import InvalidError, PublisherLostError
 from ._frameworks import AUTO, device_number
 from ._names import Names, Rename
 from ._readers import Readers
@@ -175,14 +175,26 @@ class Subscriber(Attached[_native.Subscriber]):
             raise InvalidError(f"subscriber {self._name!r} has no weights: pass them to pull()")
         return own.pull(handle, version)
 
+    def _pull_and_wait(self, weights: Weights | None = None, version: int | None = None) -> int:
+        """As `pull`, but it raises, on every rank, unless the copy has ended well."""
+
+        def take(wanted: int | None) -> int:
+            number = self._pull(weights, wanted)
+            self._handle.flush()
+            return number
+
+        if (readers := self._readers) is None:
+            return take(version)
+        return readers.read(self._handle, version, take, self._own if weights is None else None)
+
     def read(self, like: T, *, version: int | None = None) -> T:
         """The newest version or the one named, in new tensors that the caller owns.
 
         They have the structure, framework, dtypes and devices of `like`, which is left as it is.
         No slot is held afterwards, and `held` says which version it was.
         """
-        made: T = _reading.read(like, self._names, functools.partial(self.pull, version=version))
-        self._handle.flush()
+        fill_copy = functools.partial(self._pull_and_wait, version=version)
+        made: T = _reading.read(like, self._names, fill_copy)
         return made
 
     def follow(self, *, wait: bool = False, timeout: float | None = 600) -> Iterator[int]:
@@ -198,24 +210,21 @@ class Subscriber(Attached[_native.Subscriber]):
             PublisherLostError: None came.
         """
         seen = yielded = 0, 0, 0
+        loss: PublisherLostError | None = None
         while self._has_more(seen, wait, timeout):
             try:
-                if (readers := self._readers) is None:
-                    number = self._pull_to_end(None)
-                else:
-                    number = readers.read(self._handle, None, self._pull_to_end, self._own)
-            except PublisherLostError:  # its version went with its device memory just now
-                seen = self._handle.newest()
+                number = self._pull_and_wait()
+            except PublisherLostError as error:
+                # The version went with its device memory just now. A learner that finished has left
+                # it on the host, so there is one more try before the wait for a newer one.
+                seen, loss = (self._handle.newest() if loss else (0, 0, 0)), error
                 continue
-            seen = self._handle.held[:3]
+            seen, loss = self._handle.held[:3], None
             if not wait or seen != yielded:
                 yielded = seen
                 yield number
-
-    def _pull_to_end(self, version: int | None) -> int:
-        number = self._pull(None, version)
-        self._handle.flush()
-        return number
+        if loss:
+            raise loss
 
     def _has_more(self, yielded: tuple[int, int, int], wait: bool, timeout: float | None) -> bool:
         if (readers := self._readers) is None:
@@ -293,9 +302,6 @@ class Subscriber(Attached[_native.Subscriber]):
         own = self._own
         try:
             super().close()
-        except (DeviceError, PublisherLostError):  # of a pull that was still queued
-            self._opened.held = 0, 0, 0, None
-            raise
         finally:
             # At exit, a daemon thread that is in a pull would never let go of the weights.
             if own is not None and not sys.is_finalizing():

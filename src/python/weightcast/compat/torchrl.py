@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from .._errors import ClosedError, InvalidError, PublisherLostError, TimeoutError
+from .._errors import ClosedError, Error, InvalidError, PublisherLostError, TimeoutError
 from .._frameworks import is_module
 from .._loading import reload
 from .._publisher import Publisher
@@ -86,13 +86,26 @@ class _Receiving:
             return None
         tensors = _flatten(weights)
         _finish_gpu_work(tensors.values())
-        self.subscriber.pull(tensors)
+        self._pull(tensors)
         if (extra := weights.get(_EXTRA_STATE, None)) is not None:
             model.set_extra_state(extra.flatten_keys(".").to_dict())
         if is_module(model):
             reload(model)
         _finish_gpu_work(tensors.values())
         return weights.exclude(_EXTRA_STATE)
+
+    def _pull(self, tensors: dict[str, Any]) -> None:
+        """A learner that finishes during a copy from its GPU leaves that version on the host."""
+        try:
+            self.subscriber._pull_and_wait(tensors)
+        except PublisherLostError:
+            try:
+                self.subscriber._pull_and_wait(tensors)
+            except PublisherLostError as error:  # which a worker would take for a harmless end
+                raise Error(
+                    f"channel {self.subscriber.name!r} lost its learner during a pull, which may "
+                    "have left the policy's weights undefined"
+                ) from error
 
     def close(self) -> None:
         self.subscriber.close()
