@@ -39,7 +39,8 @@ enum { STAT_FILE = 1 };
 static fake_file *_Atomic files = unlimited;
 
 FILE *__real_fopen(const char *path, const char *mode);
-FILE *__wrap_fopen(const char *path, const char *mode);
+/* Under a sanitizer the linker wraps the simulator's calls too, and so needs this exported. */
+__attribute__((visibility("default"))) FILE *__wrap_fopen(const char *path, const char *mode);
 
 FILE *__wrap_fopen(const char *path, const char *mode) {
     for (const fake_file *file = files; file->path; file++)
