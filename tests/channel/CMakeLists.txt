@@ -11,12 +11,13 @@ weightcast_test(channel_gpu SOURCES weights.c placings.c order.c fallbacks.c pin
 # channel_gpu_cases(NAME GPUS CASE...) runs cases of channel_gpu that use none of those controls on
 # real GPUs. NAME.unaided.sim shows without a GPU that each of them exists and needs no control.
 function(channel_gpu_cases name gpus)
-  list(LENGTH ARGN count)
+  set(cases ${gpus} ${ARGN})
+  list(LENGTH cases count)
   add_test(NAME ${name}.gpu COMMAND sh -c "\"$0\" ${gpus} && exec \"$0\" \"$@\""
            $<TARGET_FILE:test_channel_gpu> ${ARGN})
   set_tests_properties(${name}.gpu PROPERTIES LABELS gpu SKIP_RETURN_CODE 77
                        ENVIRONMENT TEST_ON_GPU=1)
-  add_test(NAME ${name}.unaided.sim COMMAND test_channel_gpu_unaided ${ARGN})
+  add_test(NAME ${name}.unaided.sim COMMAND test_channel_gpu_unaided ${cases})
   set_tests_properties(${name}.unaided.sim PROPERTIES LABELS sim ENVIRONMENT TEST_ON_GPU=1
                        PASS_REGULAR_EXPRESSION "\n${count} passed, 0 failed, 0 skipped")
 endfunction()
