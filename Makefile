@@ -84,6 +84,9 @@ configure-%:
 build-%: configure-%
 	cmake --build build/$* --parallel $(JOBS)
 
+# By default TSan sleeps a second at the exit of each process that still has a thread of the library.
+ctest-tsan: export TSAN_OPTIONS ?= atexit_sleep_ms=10
+
 # The report keeps all that a suite printed, since only that tells which of its cases were skipped.
 ctest-%: build-%
 	ctest --test-dir build/$* --parallel $(TEST_JOBS) --output-on-failure --no-tests=error \
