@@ -90,9 +90,12 @@ static void bound_by_cgroups(wc_room *room, const cgroup_files *files) {
             !read_number(folder, files->usage, "", &usage))
             continue;
         /* The older interface also tells of limits on levels that are not mounted. */
-        if (read_number(folder, "memory.stat", "hierarchical_memory_limit ", &inherited) &&
+        if (strcmp(folder, files->root) == 0 &&
+            read_number(folder, "memory.stat", "hierarchical_memory_limit ", &inherited) &&
             inherited < limit)
             limit = inherited;
+        if (limit > usage && limit - usage >= room->free_bytes) /* memory.stat is slow to read */
+            continue;
         for (const char *const *key = files->caches; *key; key++)
             if (read_number(folder, "memory.stat", *key, &cached))
                 usage -= cached < usage ? cached : usage;

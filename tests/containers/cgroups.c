@@ -92,8 +92,14 @@ TEST(file_cache_counts_as_free_whether_it_is_active_or_not) {
 }
 
 TEST(a_limit_above_the_levels_that_are_mounted_counts) {
-    legacy[STAT_FILE].text = "hierarchical_memory_limit 1038090240\n";
-    files = legacy;
+    static fake_file container[] = {
+        {"/proc/self/cgroup", "4:memory:/pod/job\n"},
+        {"/sys/fs/cgroup/memory/memory.stat", "hierarchical_memory_limit 1038090240\n"},
+        {"/sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n"},
+        {"/sys/fs/cgroup/memory/memory.usage_in_bytes", "1027604480\n"},
+        {0},
+    };
+    files = container;
     check_refused(6 * MIB, "10485760 are free under the cgroup's limit");
 }
 
