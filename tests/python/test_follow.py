@@ -96,6 +96,14 @@ def has_owner():
     return False
 
 
+def newest_version():
+    """A channel that is still being made has an owner, and no figures yet."""
+    with contextlib.suppress(weightcast.NotFoundError):
+        if channel := weightcast.stat(NAME).channel:
+            return channel.version
+    return 0
+
+
 def play(story, actor, home, wait):
     """This process is in the actor's folder. A bystander there keeps the channel between runs."""
     ending, held, runs, last = foresee(story)
@@ -160,7 +168,7 @@ def test_behind_a_relay_a_new_run_does_not_start_from_the_last(relayed, monkeypa
         lingering = Subscriber(NAME)
     with lingering, Publisher(NAME, weights(2)) as second:
         monkeypatch.setenv("WEIGHTCAST_DIR", far)
-        until(lambda: has_owner() and weightcast.stat(NAME).channel.version == 1)
+        until(lambda: newest_version() == 1)
         with Subscriber(NAME, model := weights(0)) as actor:
             assert actor.version == 0
             second.publish()

@@ -202,7 +202,12 @@ static void act(worker *self, payload *weights) {
             board->progress[self->index]++;
         }
     }
-    CHECK_OK(wcast_subscriber_close(subscriber));
+    /* It never flushes, so on a GPU the owner's exit may have overtaken its last pull. */
+    wcast_status status = wcast_subscriber_close(subscriber);
+    if (status != WCAST_OK && options.device != WCAST_HOST)
+        CHECK_FAILS(status, WCAST_ERR_PEER_LOST, "no version");
+    else
+        CHECK_OK(status);
 }
 
 /* The last worker reads on the CPU, and so through a mirror if the slots are on a GPU. */
