@@ -10,9 +10,10 @@ if(NOT Python_FOUND)
   return()
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+file(GLOB sources CONFIGURE_DEPENDS ext/*/*.c)
 add_library(python_objects OBJECT ${sources})
 target_compile_definitions(python_objects PRIVATE Py_LIMITED_API=0x030a0000)
+target_include_directories(python_objects PRIVATE ext)
 target_include_directories(python_objects SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
 
 # build/PRESET/FOLDER/weightcast is the package over these libraries, its sources linked in.

@@ -1,5 +1,5 @@
-/* Compares src/python/dlpack.h with DLPack's own header. Most of it is checked by compiling. */
-#include "python/dlpack.h"
+/* Compares the extension's dlpack.h with DLPack's own header. Compiling checks most of it. */
+#include "tensors/dlpack.h"
 
 #include <ATen/dlpack.h>
 #include <assert.h>

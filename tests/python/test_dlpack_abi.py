@@ -24,8 +24,12 @@ def pytorch_headers():
 
 
 def test_structs_constants_and_dtype_codes(tmp_path):
-    folders = [f"-I{ROOT / 'include'}", f"-I{ROOT / 'src'}", f"-idirafter{pytorch_headers()}"]
-    sources = [Path(__file__).with_name("dlpack_abi.c"), ROOT / "src/python/dlpack.c"]
+    folders = [
+        f"-I{ROOT / 'include'}",
+        f"-I{ROOT / 'src/python/ext'}",
+        f"-idirafter{pytorch_headers()}",
+    ]
+    sources = [Path(__file__).with_name("dlpack_abi.c"), ROOT / "src/python/ext/tensors/dlpack.c"]
     compiler = [os.environ.get("CC", "cc"), "-std=c11", "-Wall", "-Wextra", "-Werror"]
     subprocess.run([*compiler, *folders, *sources, "-o", tmp_path / "compare"], check=True)
     subprocess.run([tmp_path / "compare"], check=True)
@@ -33,7 +37,7 @@ def test_structs_constants_and_dtype_codes(tmp_path):
 
 def test_capsule_names():
     """With a wrong name for the table, tensors would only take a slower way, unnoticed."""
-    header = (ROOT / "src/python/dlpack.h").read_text()
+    header = (ROOT / "src/python/ext/tensors/dlpack.h").read_text()
     capsules = {
         "DL_CAPSULE": torch.ones(1).__dlpack__(),
         "DL_VERSIONED_CAPSULE": torch.ones(1).__dlpack__(max_version=(1, 1)),

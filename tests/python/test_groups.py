@@ -22,7 +22,7 @@ from torch import nn
 import hosts
 import weightcast
 from support import PATIENCE, Child, assert_same, interrupt_soon
-from weightcast import _buckets
+from weightcast._ranks import buckets as _buckets
 
 NAME = "policy"
 

@@ -75,7 +75,7 @@ def hold(pool):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_an_exhausted_pool_names_the_holder_and_outlasts_its_death(name, monkeypatch):
-    monkeypatch.setattr(weightcast._pool, "PATIENCE", 0.01)
+    monkeypatch.setattr(weightcast._buffers.pool, "PATIENCE", 0.01)
     with weightcast.Pool(name, SPEC, sets=1) as pool, Child(hold, pool) as child:
         holder = f"pid {child.step()} holds 1"
         with pytest.raises(TimeoutError, match=holder):

@@ -15,7 +15,7 @@ from torch import nn
 import weightcast
 from offline import run_offline
 from support import Child, assert_same
-from weightcast import _buckets
+from weightcast._ranks import buckets as _buckets
 
 
 def test_fully_shard_under_torchrun_publishes_the_full_tensors(name):

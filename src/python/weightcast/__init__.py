@@ -3,7 +3,11 @@
 The learner makes a `Publisher` and each actor a `Subscriber`, under one name.
 """
 
-from ._batcher import Batch, Batcher, Label
+from ._buffers.batcher import Batch, Batcher, Label
+from ._buffers.pool import BufferSet, Pool
+from ._channel.publisher import Publisher
+from ._channel.snapshot import Snapshot
+from ._channel.subscriber import Subscriber, Transport, Version
 from ._errors import (
     ClosedError,
     DeviceError,
@@ -26,15 +30,11 @@ from ._errors import (
 from ._inspect import ChannelStats, ReaderStats, Stats, stat
 from ._installed import cmake_prefix_path, get_include
 from ._native import View, gc, host_isa, ls, release, set_threads, threads
-from ._param_server import ParamServer
-from ._pool import BufferSet, Pool
-from ._publisher import Publisher
-from ._relay import Relay
-from ._running_state import RunningState
-from ._snapshot import Snapshot
-from ._subscriber import Subscriber, Transport, Version
-from ._trees import TensorInfo
-from ._weights import Weights
+from ._ranks.relay import Relay
+from ._reducer.param_server import ParamServer
+from ._reducer.running_state import RunningState
+from ._weights.flatten import Weights
+from ._weights.trees import TensorInfo
 
 __version__ = release
 

@@ -11,8 +11,8 @@ import copy
 from typing import Any
 
 from .._errors import InvalidError, MismatchError
-from .._param_server import Key, ParamServer
-from .._reducer import Timeout
+from .._reducer.param_server import Key, ParamServer
+from .._reducer.reducer import Timeout
 
 __all__ = ["SharedModel", "attach", "share"]
 

@@ -11,11 +11,11 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from .._channel.publisher import Publisher
+from .._channel.subscriber import Subscriber
 from .._errors import ClosedError, Error, InvalidError, PublisherLostError, TimeoutError
 from .._frameworks import is_module
-from .._loading import reload
-from .._publisher import Publisher
-from .._subscriber import Subscriber
+from .._torch.loading import reload
 
 __all__ = ["WeightcastSyncScheme"]
 

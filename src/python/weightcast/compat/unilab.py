@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import weightcast
-from weightcast._names import Names
+from weightcast._weights.names import Names
 
 __all__ = ["SharedWeightSync"]
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from ..._channel.snapshot import Snapshot
 from ..._errors import Error, InvalidError
-from ..._snapshot import Snapshot
 from ._rank import METHOD, Rank, Reply, VersionId
 from ._releases import needing_interface, reload_calls
 

@@ -23,8 +23,8 @@ from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS, to_meta_t
 from vllm.model_executor.model_loader.reload.sanitize import layer_ref_sentinel
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
+from ..._channel.snapshot import Snapshot
 from ..._errors import MismatchError
-from ..._snapshot import Snapshot
 from ._releases import mark_loaded
 
 Tensors = dict[str, torch.Tensor]

@@ -14,6 +14,8 @@ from types import EllipsisType
 from typing import Any, TypeVar
 
 from ... import _errors
+from ..._channel.snapshot import Snapshot
+from ..._channel.subscriber import Subscriber
 from ..._errors import (
     Error,
     InvalidError,
@@ -23,8 +25,6 @@ from ..._errors import (
     TimeoutError,
     UnavailableError,
 )
-from ..._snapshot import Snapshot
-from ..._subscriber import Subscriber
 
 T = TypeVar("T")
 

@@ -1,0 +1,43 @@
+/* Turns statuses into the exceptions that weightcast._errors defines. */
+#include "core/binding.h"
+
+static const char *const classes[] = {
+    [WCAST_ERR_INVALID] = "InvalidError",    [WCAST_ERR_MISMATCH] = "MismatchError",
+    [WCAST_ERR_LIMIT] = "LimitError",        [WCAST_ERR_TIMEOUT] = "TimeoutError",
+    [WCAST_ERR_EXISTS] = "ExistsError",      [WCAST_ERR_NOT_FOUND] = "NotFoundError",
+    [WCAST_ERR_PEER_LOST] = "PeerLostError", [WCAST_ERR_NO_MEMORY] = "OutOfMemoryError",
+    [WCAST_ERR_REFUSED] = "RefusedError",    [WCAST_ERR_UNAVAILABLE] = "UnavailableError",
+    [WCAST_ERR_DEVICE] = "DeviceError",      [WCAST_ERR_REJECTED] = "RejectedError",
+};
+
+PyObject *wcpy_raise(const char *error, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    PyObject *message = PyUnicode_FromFormatV(format, arguments);
+    va_end(arguments);
+    PyObject *module = message ? PyImport_ImportModule("weightcast._errors") : NULL;
+    PyObject *type = module ? PyObject_GetAttrString(module, error) : NULL;
+    if (type)
+        PyErr_SetObject(type, message);
+    Py_XDECREF(type);
+    Py_XDECREF(module);
+    Py_XDECREF(message);
+    return NULL;
+}
+
+bool wcpy_ok(wcast_status status) {
+    if (status == WCAST_OK)
+        return true;
+    if (!PyErr_Occurred()) {
+        bool has_class = (size_t)status < sizeof classes / sizeof *classes && classes[status];
+        wcpy_raise(has_class ? classes[status] : "Error", "%s", wcast_last_error());
+    }
+    return false;
+}
+
+bool wcpy_forgive(void) {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
+        return false;
+    PyErr_Clear();
+    return true;
+}

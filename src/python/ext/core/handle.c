@@ -1,0 +1,307 @@
+/* Guards a library handle, which serves one thread at a time and must not be freed during a call.
+ *
+ * All state is under the GIL and a thread that must wait polls. Threads seldom meet here, and with
+ * no lock there is none for a fork to inherit or for a signal handler to deadlock on. */
+#include "core/binding.h"
+
+#include <pthread.h>
+#include <time.h>
+
+enum { POLL_NS = 100000 };
+
+PyTypeObject *wcpy_handle_type;
+
+static unsigned generation = 1;
+static _Thread_local wcpy_call *innermost;
+
+static void count_fork(void) {
+    generation++;
+}
+
+unsigned wcpy_generation(void) {
+    return generation;
+}
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * WCAST_SECOND + now.tv_nsec;
+}
+
+/* Lets other threads run. False if a signal handler raised. */
+static bool nap(void) {
+    PyThreadState *thread = PyEval_SaveThread();
+    nanosleep(&(struct timespec){.tv_nsec = POLL_NS}, NULL);
+    PyEval_RestoreThread(thread);
+    return PyErr_CheckSignals() == 0;
+}
+
+/* Once Python has begun to shut down, daemon threads never get the GIL again, so a call that one of
+ * them is in never ends. */
+static bool is_stuck(const wcpy_handle *handle) {
+    return handle->users > 0 && !Py_IsInitialized();
+}
+
+static bool is_used_by_this_thread(const wcpy_handle *handle) {
+    for (const wcpy_call *call = innermost; call; call = call->outer)
+        if (call->handle == handle)
+            return true;
+    return false;
+}
+
+static bool refuse(const wcpy_handle *handle, const char *error, const char *reason) {
+    wcpy_raise(error, "%s %R %s", handle->kind->noun, handle->name, reason);
+    return false;
+}
+
+static bool is_usable(const wcpy_handle *handle) {
+    if (handle->closing)
+        return refuse(handle, "ClosedError", "is closed");
+    if (handle->generation != generation)
+        return refuse(handle, "Error", "belongs to the parent of this forked process");
+    return true;
+}
+
+static bool wait_for_turn(wcpy_handle *handle) {
+    if (is_used_by_this_thread(handle))
+        return refuse(handle, "InvalidError",
+                      "is in a call on this thread: a signal handler may only close it");
+    if (is_stuck(handle))
+        return refuse(handle, "ClosedError", "was in a daemon thread's call when Python shut down");
+    bool ok = true;
+    handle->waiters++;
+    do
+        ok = nap() && is_usable(handle);
+    while (ok && handle->users > 0);
+    handle->waiters--;
+    return ok;
+}
+
+static wcast_status end(const wcpy_kind *kind, void *object, bool finished) {
+    return (finished || !kind->abandon ? kind->close : kind->abandon)(object);
+}
+
+static wcast_status close_object(wcpy_handle *handle) {
+    void *object = handle->object;
+    handle->object = NULL;
+    if (!object || handle->generation != generation)
+        return WCAST_OK;
+    /* A close must run to its end, even inside the handler of a signal that interrupted a wait. */
+    wcast_set_interrupt_check(NULL, NULL);
+    PyThreadState *thread = PyEval_SaveThread();
+    wcast_status status = end(handle->kind, object, handle->finished);
+    PyEval_RestoreThread(thread);
+    return status;
+}
+
+bool wcpy_begin(wcpy_call *call, wcpy_tensors *tensors) {
+    *call = (wcpy_call){.tensors = tensors, .outer = innermost};
+    if (tensors && !wcpy_tensors_borrow(tensors))
+        return false;
+    innermost = call;
+    return true;
+}
+
+bool wcpy_begin_joining(wcpy_call *call, const char *name) {
+    bool ok = wcpy_begin(call, NULL);
+    call->awaited = name;
+    call->started_ns = now_ns();
+    return ok;
+}
+
+/* Inlined, it makes gcc 12 warn of the link to `call`, which wcpy_leave always removes. */
+__attribute__((noinline)) void *wcpy_enter(wcpy_call *call, PyObject *self, wcpy_tensors *tensors) {
+    wcpy_handle *handle = (wcpy_handle *)self;
+    if (!is_usable(handle))
+        return NULL;
+    /* A newcomer queues behind waiters too, or a thread in a tight loop would starve them. */
+    bool is_wanted = handle->users > 0 || handle->waiters > 0;
+    if (is_wanted && !handle->kind->concurrent && !wait_for_turn(handle))
+        return NULL;
+    handle->users++;
+    *call = (wcpy_call){.handle = handle, .outer = innermost};
+    innermost = call;
+    if (tensors && !wcpy_tensors_borrow(tensors)) {
+        wcpy_leave(call, WCAST_OK);
+        return NULL;
+    }
+    call->tensors = tensors;
+    if (!handle->object)
+        __builtin_unreachable(); /* it closes only once its last user has left */
+    return handle->object;
+}
+
+static bool report(wcpy_handle *handle, wcast_status status) {
+    if (status != WCAST_OK && handle && handle->kind->failed)
+        handle->kind->failed((PyObject *)handle);
+    if (status == WCAST_OK || !handle || PyErr_Occurred())
+        return wcpy_ok(status);
+    if (status == WCAST_ERR_INTERRUPTED && handle->closing)
+        return refuse(handle, "ClosedError", "was closed during the call");
+    if (status == WCAST_ERR_PEER_LOST && handle->kind->lost)
+        wcpy_raise(handle->kind->lost, "%s", wcast_last_error());
+    return wcpy_ok(status);
+}
+
+bool wcpy_leave(wcpy_call *call, wcast_status status) {
+    wcpy_handle *handle = call->handle;
+    /* A handler may have raised during a wait that then succeeded after all. */
+    bool ok = report(handle, status) && !PyErr_Occurred();
+    if (call->tensors)
+        ok = wcpy_tensors_return(call->tensors, ok && !call->only_looks) && ok;
+    if (handle && handle->closing && handle->users == 1) {
+        status = close_object(handle);
+        ok = ok && report(handle, status);
+    }
+    if (handle)
+        handle->users--;
+    innermost = call->outer;
+    return ok;
+}
+
+PyObject *wcpy_leave_with(wcpy_call *call, wcast_status status, PyObject *result) {
+    if (!wcpy_leave(call, status))
+        Py_CLEAR(result);
+    return result;
+}
+
+/* False if that raised, as when Ctrl-C came meanwhile. */
+static bool warn_if_overdue(wcpy_call *call) {
+    double seconds = (double)(now_ns() - call->started_ns) / WCAST_SECOND;
+    PyObject *module = PyImport_ImportModule("weightcast._waiting");
+    PyObject *warned =
+        module ? PyObject_CallMethod(module, "warn_if_overdue", "sd", call->awaited, seconds)
+               : NULL;
+    if (warned == Py_True)
+        call->awaited = NULL;
+    Py_XDECREF(warned);
+    Py_XDECREF(module);
+    return !PyErr_Occurred();
+}
+
+static bool should_stop(void *context) {
+    wcpy_call *call = context;
+    PyEval_RestoreThread(call->thread);
+    bool stop =
+        PyErr_Occurred() || PyErr_CheckSignals() < 0 || (call->awaited && !warn_if_overdue(call));
+    if (call->handle)
+        stop |= call->handle->closing || (call->yields && call->handle->waiters > 0);
+    wcpy_block(call); /* sets the check anew: a handler's own calls have removed it */
+    return stop;
+}
+
+void wcpy_block(wcpy_call *call) {
+    wcast_set_interrupt_check(should_stop, call);
+    call->thread = PyEval_SaveThread();
+}
+
+wcast_status wcpy_unblock(wcpy_call *call, wcast_status status) {
+    PyEval_RestoreThread(call->thread);
+    wcast_set_interrupt_check(NULL, NULL);
+    return status;
+}
+
+bool wcpy_wait(PyObject *self, wcpy_waiter *wait, int64_t timeout_ns, void *context) {
+    int64_t deadline_ns = now_ns() + timeout_ns;
+    for (;;) {
+        wcpy_call call;
+        void *object = wcpy_enter(&call, self, NULL);
+        if (!object)
+            return false;
+        call.yields = true;
+        wcast_status status = WCPY_BLOCKING(&call, wait(object, timeout_ns, context));
+        if (status != WCAST_ERR_INTERRUPTED || call.handle->closing)
+            return wcpy_leave(&call, status);
+        if (!wcpy_leave(&call, WCAST_OK))
+            return false;
+        int64_t left_ns = deadline_ns - now_ns();
+        if (timeout_ns > 0)
+            timeout_ns = left_ns > 0 ? left_ns : 0;
+    }
+}
+
+/* Calls in progress see `closing` and end, and the last of them closes the object. */
+static PyObject *handle_abandon(PyObject *self, PyObject *Py_UNUSED(none)) {
+    wcpy_handle *handle = (wcpy_handle *)self;
+    handle->closing = true;
+    if (is_used_by_this_thread(handle) || is_stuck(handle))
+        Py_RETURN_NONE;
+    while (handle->users > 0 && handle->generation == generation)
+        if (!nap())
+            return NULL;
+    handle->users++; /* so that a second close returns no sooner than this one */
+    wcast_status status = close_object(handle);
+    handle->users--;
+    return report(handle, status) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *handle_close(PyObject *self, PyObject *none) {
+    wcpy_handle *handle = (wcpy_handle *)self;
+    handle->finished |= !handle->closing;
+    return handle_abandon(self, none);
+}
+
+static PyObject *handle_require_open(PyObject *self, PyObject *Py_UNUSED(none)) {
+    const wcpy_handle *handle = (wcpy_handle *)self;
+    return !handle->closing || is_usable(handle) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *handle_closed(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(((wcpy_handle *)self)->closing);
+}
+
+static void handle_dealloc(PyObject *self) {
+    wcpy_handle *handle = (wcpy_handle *)self;
+    close_object(handle);
+    Py_XDECREF(handle->name);
+    wcpy_free(self);
+}
+
+static PyObject *handle_new(PyTypeObject *type, const wcpy_kind *kind, const char *name,
+                            void *object) {
+    wcpy_handle *handle = (wcpy_handle *)PyType_GenericAlloc(type, 0);
+    if (!handle) {
+        end(kind, object, false);
+        return NULL;
+    }
+    handle->kind = kind;
+    handle->object = object;
+    handle->generation = generation;
+    handle->name = wcpy_from_text(name);
+    if (!handle->name)
+        Py_CLEAR(handle);
+    return (PyObject *)handle;
+}
+
+PyObject *wcpy_leave_opened(wcpy_call *call, wcast_status status, PyTypeObject *type,
+                            const wcpy_kind *kind, const char *name, void *object) {
+    if (wcpy_leave(call, status))
+        return handle_new(type, kind, name, object);
+    if (status == WCAST_OK)
+        end(kind, object, false);
+    return NULL;
+}
+
+static PyMethodDef methods[] = {
+    {"close", handle_close, METH_NOARGS, NULL},
+    {"abandon", handle_abandon, METH_NOARGS, NULL},
+    {"require_open", handle_require_open, METH_NOARGS, NULL},
+    {0},
+};
+static PyGetSetDef properties[] = {{.name = "closed", .get = handle_closed}, {0}};
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, handle_dealloc},
+    {Py_tp_methods, methods},
+    {Py_tp_getset, properties},
+    {0},
+};
+static PyType_Spec spec = {"weightcast._native.Handle", sizeof(wcpy_handle), 0,
+                           WCPY_TYPE_FLAGS | Py_TPFLAGS_BASETYPE, slots};
+
+bool wcpy_add_handle(PyObject *module) {
+    if (pthread_atfork(NULL, NULL, count_fork) != 0) {
+        PyErr_NoMemory();
+        return false;
+    }
+    return wcpy_add_type(module, &spec, NULL, &wcpy_handle_type);
+}

@@ -1,0 +1,242 @@
+/* The handle behind weightcast.Batcher. */
+#include "objects/batcher.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static PyTypeObject *batcher_type;
+
+void wcpy_batcher_release(wcpy_batcher *shared) {
+    if (atomic_fetch_sub(&shared->references, 1) > 1)
+        return;
+    wcast_batcher_close(shared->batcher);
+    free(shared);
+}
+
+static wcast_status close_batcher(void *object) {
+    wcpy_batcher *shared = object;
+    wcast_status status = wcast_batcher_flush(shared->batcher, WCAST_FOREVER);
+    if (shared->is_server)
+        wcast_batcher_shutdown(shared->batcher);
+    wcpy_batcher_release(shared);
+    return status;
+}
+
+static const wcpy_kind kind = {.noun = "batcher", .close = close_batcher, .concurrent = true};
+
+/* Creates the batcher, or with NULL labels attaches. */
+static PyObject *open_batcher(const char *name, const wcast_label *labels, size_t count,
+                              int64_t timeout_ns) {
+    wcpy_batcher *shared = calloc(1, sizeof *shared);
+    if (!shared)
+        return PyErr_NoMemory();
+    wcpy_call call;
+    wcpy_begin_joining(&call, labels ? NULL : name);
+    wcast_status status = WCPY_BLOCKING(
+        &call, labels ? wcast_batcher_create(name, labels, count, NULL, &shared->batcher)
+                      : wcast_batcher_attach(name, timeout_ns, &shared->batcher));
+    if (status != WCAST_OK) {
+        free(shared);
+        return wcpy_leave_with(&call, status, NULL);
+    }
+    atomic_init(&shared->references, 1);
+    shared->is_server = labels != NULL;
+    wcast_batcher_labels(shared->batcher, &shared->labels, &shared->label_count);
+    return wcpy_leave_opened(&call, status, batcher_type, &kind, name, shared);
+}
+
+static bool read_label(PyObject *tuple, wcast_label *label) {
+    PyObject *inputs = NULL;
+    PyObject *replies = NULL;
+    return PyArg_ParseTuple(tuple, "O&OOO&O&O&", wcpy_to_text, &label->name, &inputs, &replies,
+                            wcpy_to_uint32, &label->batch_size, wcpy_to_timeout,
+                            &label->deadline_ns, wcpy_to_uint32, &label->buffers) &&
+           (label->inputs = wcpy_read_spec(inputs, &label->input_count)) &&
+           (label->replies = wcpy_read_spec(replies, &label->reply_count));
+}
+
+static PyObject *batcher_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
+    const char *name = NULL;
+    PyObject *tuples = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O!", wcpy_to_text, &name, &PyTuple_Type, &tuples))
+        return NULL;
+    size_t count = (size_t)PyTuple_Size(tuples);
+    wcast_label *labels = PyMem_Calloc(count, sizeof *labels);
+    if (!labels)
+        return PyErr_NoMemory();
+    bool ok = true;
+    for (size_t i = 0; ok && i < count; i++)
+        ok = read_label(PyTuple_GetItem(tuples, (Py_ssize_t)i), &labels[i]);
+    PyObject *opened = ok ? open_batcher(name, labels, count, 0) : NULL;
+    for (size_t i = 0; i < count; i++) {
+        PyMem_Free((void *)labels[i].inputs);
+        PyMem_Free((void *)labels[i].replies);
+    }
+    PyMem_Free(labels);
+    return opened;
+}
+
+static PyObject *batcher_attach(PyObject *Py_UNUSED(type), PyObject *arguments) {
+    const char *name = NULL;
+    int64_t timeout_ns = 0;
+    bool ok =
+        PyArg_ParseTuple(arguments, "O&O&", wcpy_to_text, &name, wcpy_to_timeout, &timeout_ns);
+    return ok ? open_batcher(name, NULL, 0, timeout_ns) : NULL;
+}
+
+static PyObject *from_label(const wcast_label *label) {
+    PyObject *deadline = label->deadline_ns < 0
+                             ? Py_NewRef(Py_None)
+                             : PyFloat_FromDouble((double)label->deadline_ns / WCAST_SECOND);
+    return Py_BuildValue("NNNINI", wcpy_from_text(label->name),
+                         wcpy_from_layout(label->inputs, label->input_count),
+                         wcpy_from_layout(label->replies, label->reply_count), label->batch_size,
+                         deadline, label->buffers);
+}
+
+static PyObject *batcher_labels(PyObject *self, PyObject *Py_UNUSED(none)) {
+    wcpy_call call;
+    const wcpy_batcher *shared = wcpy_enter(&call, self, NULL);
+    if (!shared)
+        return NULL;
+    PyObject *labels = PyList_New((Py_ssize_t)shared->label_count);
+    for (size_t i = 0; labels && i < shared->label_count; i++) {
+        PyObject *label = from_label(&shared->labels[i]);
+        if (!label || PyList_SetItem(labels, (Py_ssize_t)i, label) < 0)
+            Py_CLEAR(labels);
+    }
+    return wcpy_leave_with(&call, WCAST_OK, labels);
+}
+
+/* Private memory for one request's replies. */
+typedef struct fresh_replies {
+    wcast_tensor tensors[WCAST_MAX_FIELDS];
+    int64_t shapes[WCAST_MAX_FIELDS][WCAST_MAX_RANK];
+} fresh_replies;
+
+static size_t room_for(const wcast_tensor *tensor) {
+    return (wcast_tensor_size(tensor) + 15) / 16 * 16;
+}
+
+/* Gives the views of new memory for the label's replies, and aims the request at it. */
+static PyObject *make_replies(const wcast_label *label, wcast_request *request,
+                              fresh_replies *fresh) {
+    size_t size_bytes = 0;
+    for (size_t i = 0; i < label->reply_count; i++) {
+        wcast_tensor *tensor = &fresh->tensors[i];
+        *tensor = label->replies[i];
+        if (request->rows > 0) {
+            fresh->shapes[i][0] = request->rows;
+            memcpy(fresh->shapes[i] + 1, tensor->shape, sizeof(int64_t) * (size_t)tensor->rank++);
+            tensor->shape = fresh->shapes[i];
+        }
+        size_bytes += room_for(tensor);
+    }
+    PyObject *bytes = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)size_bytes);
+    if (!bytes)
+        return NULL;
+    char *next = PyByteArray_AsString(bytes);
+    for (size_t i = 0; i < label->reply_count; next += room_for(&fresh->tensors[i++]))
+        fresh->tensors[i].data = next;
+    request->replies = fresh->tensors;
+    request->reply_count = label->reply_count;
+    PyObject *views = wcpy_views_new(fresh->tensors, label->reply_count, bytes);
+    Py_DECREF(bytes);
+    return views;
+}
+
+/* One without fields if the request cannot be any label's, which the library will then explain. */
+static const wcast_label *label_for(const wcpy_batcher *shared, const wcast_request *request) {
+    static const wcast_label none;
+    for (const wcast_label *at = shared->labels; at < shared->labels + shared->label_count; at++)
+        if (strcmp(at->name, request->label) == 0 && request->rows <= at->batch_size)
+            return at;
+    return &none;
+}
+
+static PyObject *batcher_submit(PyObject *self, PyObject *arguments) {
+    wcast_request request = WCAST_REQUEST_INIT;
+    wcpy_tensors *inputs = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&O&", wcpy_to_text, &request.label, wcpy_to_tensors,
+                          &inputs, wcpy_to_uint32, &request.rows, wcpy_to_timeout,
+                          &request.timeout_ns))
+        return NULL;
+    wcpy_call call;
+    const wcpy_batcher *shared = wcpy_enter(&call, self, inputs);
+    if (!shared)
+        return NULL;
+    request.inputs = inputs->items;
+    request.input_count = inputs->count;
+    fresh_replies fresh;
+    PyObject *views = make_replies(label_for(shared, &request), &request, &fresh);
+    wcast_status status =
+        views ? WCPY_BLOCKING(&call, wcast_batcher_submit(shared->batcher, &request)) : WCAST_OK;
+    return wcpy_leave_with(&call, status, views);
+}
+
+static PyObject *batcher_next(PyObject *self, PyObject *timeout) {
+    int64_t timeout_ns = 0;
+    wcpy_call call;
+    wcpy_batcher *shared =
+        wcpy_to_timeout(timeout, &timeout_ns) ? wcpy_enter(&call, self, NULL) : NULL;
+    if (!shared)
+        return NULL;
+    const wcast_batch *batch = NULL;
+    wcast_status status =
+        WCPY_BLOCKING(&call, wcast_batcher_next(shared->batcher, timeout_ns, &batch));
+    if (!batch)
+        return wcpy_leave_with(&call, status, NULL);
+    wcast_batch seen = *batch;
+    return wcpy_leave_with(
+        &call, status,
+        Py_BuildValue("NIII", wcpy_batch_new(shared, batch), seen.label, seen.buffer, seen.rows));
+}
+
+static PyObject *batcher_buffer(PyObject *self, PyObject *arguments) {
+    uint32_t label = 0;
+    uint32_t buffer = 0;
+    wcpy_call call;
+    if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_uint32, &label, wcpy_to_uint32, &buffer))
+        return NULL;
+    wcpy_batcher *shared = wcpy_enter(&call, self, NULL);
+    if (!shared)
+        return NULL;
+    wcast_tensor tensors[2 * WCAST_MAX_FIELDS];
+    wcast_status status = wcast_batcher_buffer(shared->batcher, label, buffer, tensors);
+    PyObject *owner = status == WCAST_OK ? wcpy_batch_new(shared, NULL) : NULL;
+    PyObject *views = NULL;
+    if (owner) {
+        const wcast_label *fields = &shared->labels[label];
+        views = wcpy_views_new(tensors, fields->input_count + fields->reply_count, owner);
+        Py_DECREF(owner);
+    }
+    return wcpy_leave_with(&call, status, views);
+}
+
+static PyObject *batcher_pin(PyObject *self, PyObject *arguments) {
+    wcast_device device = WCAST_HOST;
+    wcpy_call call;
+    const wcpy_batcher *shared =
+        PyArg_ParseTuple(arguments, "i", &device) ? wcpy_enter(&call, self, NULL) : NULL;
+    bool ok = shared &&
+              wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_batcher_pin(shared->batcher, device)));
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyMethodDef methods[] = {
+    {"create", batcher_create, METH_VARARGS | METH_STATIC, NULL},
+    {"attach", batcher_attach, METH_VARARGS | METH_STATIC, NULL},
+    {"labels", batcher_labels, METH_NOARGS, NULL},
+    {"submit", batcher_submit, METH_VARARGS, NULL},
+    {"next", batcher_next, METH_O, NULL},
+    {"buffer", batcher_buffer, METH_VARARGS, NULL},
+    {"pin", batcher_pin, METH_VARARGS, NULL},
+    {0},
+};
+static PyType_Slot slots[] = {{Py_tp_methods, methods}, {0}};
+static PyType_Spec spec = {"weightcast._native.Batcher", sizeof(wcpy_handle), 0, WCPY_TYPE_FLAGS,
+                           slots};
+
+bool wcpy_add_batcher(PyObject *module) {
+    return wcpy_add_batch(module) && wcpy_add_type(module, &spec, wcpy_handle_type, &batcher_type);
+}

@@ -1,0 +1,69 @@
+/* ls, gc and stat, as plain tuples in the order of weightcast._inspect's fields. */
+#include "core/binding.h"
+
+/* Steals `item`. On failure *list is cleared. */
+static void append(PyObject **list, PyObject *item) {
+    if (!item || PyList_Append(*list, item) != 0)
+        Py_CLEAR(*list);
+    Py_XDECREF(item);
+}
+
+static void append_name(const char *name, void *list) {
+    if (*(PyObject **)list)
+        append(list, wcpy_from_text(name));
+}
+
+static PyObject *names_from(wcast_status (*each)(wcast_visitor *, void *)) {
+    PyObject *names = PyList_New(0);
+    if (names && !wcpy_ok(each(append_name, &names)))
+        Py_CLEAR(names);
+    return names;
+}
+
+static PyObject *list_objects(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    return names_from(wcast_objects_list);
+}
+
+static PyObject *collect_objects(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    return names_from(wcast_objects_collect);
+}
+
+static PyObject *from_channel(const wcast_channel_stats *channel) {
+    if (!channel)
+        Py_RETURN_NONE;
+    PyObject *readers = PyList_New(0);
+    for (const wcast_reader_stats *reader = channel->readers; readers && reader;
+         reader = reader->next)
+        append(&readers, Py_BuildValue("isKKIKN", reader->pid, wcast_route_name(reader->route),
+                                       reader->version, reader->lag, reader->pins,
+                                       reader->oldest_pinned, wcpy_from_text(reader->role)));
+    return Py_BuildValue(
+        "KLKIKNKLLdLNNz", channel->version, channel->step, channel->tensors, channel->slots,
+        channel->slot_bytes, channel->gpu ? wcpy_from_text(channel->gpu) : Py_NewRef(Py_None),
+        channel->publishes, channel->publish_ns, channel->slot_wait_ns, channel->publish_rate,
+        channel->age_ns, readers, wcpy_from_kept(&channel->kept), channel->meta);
+}
+
+static PyObject *read_stats(PyObject *Py_UNUSED(module), PyObject *argument) {
+    const char *name = NULL;
+    const wcast_stats *stats = NULL;
+    if (!wcpy_to_text(argument, &name) || !wcpy_ok(wcast_stats_read(name, &stats)))
+        return NULL;
+    PyObject *fields =
+        Py_BuildValue("NINiKKN", wcpy_from_text(stats->kind), stats->participants,
+                      PyBool_FromLong(stats->owner_alive), stats->owner_pid, stats->host_bytes,
+                      stats->device_bytes, from_channel(stats->channel));
+    wcast_stats_free(stats);
+    return fields;
+}
+
+bool wcpy_add_inspect(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"ls", list_objects, METH_NOARGS, "The names of this user's objects, live or not."},
+        {"gc", collect_objects, METH_NOARGS,
+         "Removes what killed jobs left, and returns the names."},
+        {"stat", read_stats, METH_O, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions) == 0;
+}

@@ -1,0 +1,218 @@
+/* Pin: the owner of a library snapshot, which it releases when the last of its views is gone.
+ *
+ * On a GPU, kernels that read a view may still be queued by then. PyTorch's rule is that a tensor
+ * belongs to the stream on which it was made, and it never destroys its streams, so the release
+ * follows that stream. JAX reads on another stream than the one it names, and CuPy destroys
+ * streams, so for any consumer but PyTorch the release follows all of them. That is not the rule
+ * for PyTorch too because it would ruin a graph capture on another thread. */
+#include "core/binding.h"
+#include "core/standin.h"
+
+#include <pthread.h>
+
+/* Outlives its Pin if the release is refused, as during a graph capture, and is tried again. */
+typedef struct pinned {
+    struct pinned *next;
+    const wcast_snapshot *snapshot;
+    wcpy_standin standin;
+    wcast_device device;
+    void *stream; /* what the release must follow */
+    unsigned generation;
+    bool has_reader, is_abandoned;
+} pinned;
+
+typedef struct pin_object {
+    PyObject ob_base;
+    pinned *slot;
+} pin_object;
+
+static PyTypeObject *pin_type;
+static pinned *all; /* under the GIL */
+
+/* The last release on a GPU waits for the queued work, whose callbacks may need the GIL. */
+static bool release(const pinned *slot) {
+    if (slot->generation != wcpy_generation())
+        return true;
+    wcast_set_interrupt_check(NULL, NULL);
+    PyThreadState *thread = slot->device == WCAST_HOST ? NULL : PyEval_SaveThread();
+    wcast_status status = wcast_snapshot_release(slot->snapshot, slot->stream);
+    if (thread)
+        PyEval_RestoreThread(thread);
+    return status == WCAST_OK;
+}
+
+/* In a child, another inherited pin may cover the same pages; then it frees them in its turn. */
+static void drop_standin(pinned *slot) {
+    const wcpy_standin *own = &slot->standin;
+    for (const pinned *other = all; other && own->copy == own->pages; other = other->next)
+        if (other->standin.pages < own->pages + own->size_bytes &&
+            own->pages < other->standin.pages + other->standin.size_bytes)
+            return;
+    wcpy_standin_free(&slot->standin);
+}
+
+static void move_first(pinned **from, pinned **to) {
+    pinned *slot = *from;
+    *from = slot->next;
+    slot->next = *to;
+    *to = slot;
+}
+
+/* Takes them off the list first, since other threads may change it during a release. */
+static void release_abandoned(void) {
+    pinned *abandoned = NULL;
+    for (pinned **link = &all; *link;) {
+        if ((*link)->is_abandoned)
+            move_first(link, &abandoned);
+        else
+            link = &(*link)->next;
+    }
+    while (abandoned) {
+        pinned *slot = abandoned;
+        if (release(slot)) {
+            abandoned = slot->next;
+            drop_standin(slot);
+            PyMem_Free(slot);
+        } else {
+            move_first(&abandoned, &all);
+        }
+    }
+}
+
+/* Whether the running Python function is PyTorch's from_dlpack. A wrong "no" is safe. */
+static bool is_called_by_pytorch(void) {
+    PyObject *globals = PyEval_GetGlobals();
+    PyObject *module = globals ? PyDict_GetItemString(globals, "__name__") : NULL;
+    return module && PyUnicode_Check(module) &&
+           PyUnicode_CompareWithASCIIString(module, "torch.utils.dlpack") == 0;
+}
+
+void wcpy_pin_note_reader(PyObject *owner, void *stream) {
+    if (Py_TYPE(owner) != pin_type)
+        return;
+    pinned *own = ((pin_object *)owner)->slot;
+    if (!is_called_by_pytorch() || stream == WCAST_ALL_STREAMS) {
+        own->has_reader = true;
+        own->stream = WCAST_ALL_STREAMS;
+        return;
+    }
+    if (!own->has_reader)
+        own->stream = stream;
+    own->has_reader = true;
+    /* A program that has moved to another stream may be reading its older views there as well. */
+    for (pinned *slot = all; slot; slot = slot->next)
+        if (slot->has_reader && slot->device == own->device && slot->stream != stream)
+            slot->stream = WCAST_ALL_STREAMS;
+}
+
+PyObject *wcpy_pin_new(const wcast_snapshot *snapshot) {
+    pinned *slot = PyMem_Malloc(sizeof *slot);
+    pin_object *self = slot ? (pin_object *)PyType_GenericAlloc(pin_type, 0) : NULL;
+    if (!self) {
+        PyMem_Free(slot);
+        wcast_snapshot_release(snapshot, NULL);
+        return PyErr_NoMemory();
+    }
+    *slot = (pinned){.next = all,
+                     .snapshot = snapshot,
+                     .device = snapshot->tensors[0].device,
+                     .generation = wcpy_generation()};
+    self->slot = all = slot;
+    release_abandoned();
+    return (PyObject *)self;
+}
+
+const wcast_tensor *wcpy_first_pinned(const wcast_tensor *tensors, size_t count) {
+    const wcast_tensor *found = wcpy_first_shown(tensors, count);
+    for (const pinned *slot = all; slot && !found; slot = slot->next)
+        found = wcpy_first_within(tensors, count, slot->snapshot->data, slot->snapshot->size_bytes);
+    return found;
+}
+
+const wcast_snapshot *wcpy_pin_snapshot(PyObject *pin) {
+    if (Py_TYPE(pin) != pin_type)
+        wcpy_raise("InvalidTypeError", "expected a Pin, not %R", (PyObject *)Py_TYPE(pin));
+    else if (((pin_object *)pin)->slot->generation != wcpy_generation())
+        wcpy_raise("Error", "the snapshot belongs to the parent of this forked process");
+    else
+        return ((pin_object *)pin)->slot->snapshot;
+    return NULL;
+}
+
+static void pin_dealloc(PyObject *self) {
+    ((pin_object *)self)->slot->is_abandoned = true;
+    release_abandoned();
+    wcpy_free(self);
+}
+
+static PyObject *pin_view(PyObject *self, PyObject *argument) {
+    size_t index = 0;
+    const wcast_snapshot *snapshot = wcpy_pin_snapshot(self);
+    if (!snapshot || !wcpy_to_count(argument, &index))
+        return NULL;
+    if (index >= snapshot->count)
+        return wcpy_raise("InvalidError", "the snapshot has no tensor %zu", index);
+    return wcpy_view_new(&snapshot->tensors[index], true, self);
+}
+
+static PyObject *pin_is_on_host(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(((pin_object *)self)->slot->device == WCAST_HOST);
+}
+
+static PyObject *pin_is_only_slot(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(((pin_object *)self)->slot->snapshot->is_only_slot);
+}
+
+static PyObject *is_pinned(PyObject *Py_UNUSED(module), PyObject *address) {
+    wcast_tensor tensor = {.data = PyLong_AsVoidPtr(address)};
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(wcpy_first_pinned(&tensor, 1) != NULL);
+}
+
+/* Python's own hooks run too early, with other threads still free to pin. So they only mark the
+ * forks that hold the GIL, and these handlers, which run for every fork, do the work. */
+static _Thread_local bool is_forking;
+
+static PyObject *expect_fork(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    is_forking = true;
+    Py_RETURN_NONE;
+}
+
+static void before_fork(void) {
+    for (pinned *slot = is_forking ? all : NULL; slot; slot = slot->next)
+        if (slot->device == WCAST_HOST && !slot->is_abandoned)
+            wcpy_standin_make(&slot->standin, slot->snapshot->data, slot->snapshot->size_bytes);
+}
+
+static void after_fork_in_parent(void) {
+    is_forking = false;
+}
+
+static void after_fork_in_child(void) {
+    for (pinned *slot = is_forking ? all : NULL; slot; slot = slot->next)
+        wcpy_standin_install(&slot->standin);
+    is_forking = false;
+}
+
+static PyMethodDef functions[] = {
+    {"is_pinned", is_pinned, METH_O, NULL},
+    {"expect_fork", expect_fork, METH_NOARGS, NULL},
+    {0},
+};
+static PyMethodDef methods[] = {{"view", pin_view, METH_O, NULL}, {0}};
+static PyGetSetDef properties[] = {
+    {.name = "is_on_host", .get = pin_is_on_host},
+    {.name = "is_only_slot", .get = pin_is_only_slot},
+    {0},
+};
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, pin_dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, properties}, {0}};
+static PyType_Spec spec = {"weightcast._native.Pin", sizeof(pin_object), 0, WCPY_TYPE_FLAGS, slots};
+
+bool wcpy_add_pin(PyObject *module) {
+    if (pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child) != 0) {
+        PyErr_NoMemory();
+        return false;
+    }
+    return PyModule_AddFunctions(module, functions) == 0 &&
+           wcpy_add_type(module, &spec, NULL, &pin_type);
+}

@@ -1,0 +1,190 @@
+/* The handle behind weightcast.Pool, and Hold, which releases its set when its views are gone. */
+#include "core/binding.h"
+
+typedef struct hold_object {
+    PyObject ob_base;
+    const wcast_buffer_set *set;
+    unsigned generation;
+} hold_object;
+
+static PyTypeObject *pool_type, *hold_type;
+
+static PyObject *hold_new(const wcast_buffer_set *set) {
+    hold_object *self = (hold_object *)PyType_GenericAlloc(hold_type, 0);
+    if (!self) {
+        wcast_buffer_set_release(set);
+        return NULL;
+    }
+    self->set = set;
+    self->generation = wcpy_generation();
+    return (PyObject *)self;
+}
+
+static const wcast_buffer_set *set_of(PyObject *hold) {
+    return ((hold_object *)hold)->set;
+}
+
+static void hold_dealloc(PyObject *self) {
+    wcast_buffer_set_release(set_of(self));
+    wcpy_free(self);
+}
+
+static PyObject *hold_views(PyObject *self, PyObject *Py_UNUSED(none)) {
+    if (((hold_object *)self)->generation != wcpy_generation())
+        return wcpy_raise("Error", "the set belongs to the parent of this forked process");
+    return wcpy_views_new(set_of(self)->tensors, set_of(self)->count, self);
+}
+
+static PyObject *hold_send(PyObject *self, PyObject *Py_UNUSED(none)) {
+    uint64_t ticket = 0;
+    bool ok = wcpy_ok(wcast_buffer_set_send(set_of(self), &ticket));
+    return ok ? PyLong_FromUnsignedLongLong(ticket) : NULL;
+}
+
+static wcast_status upload(const wcast_buffer_set *set, const wcpy_tensors *tensors) {
+    wcast_status status =
+        wcast_buffer_set_upload(set, tensors->items, tensors->count, tensors->stream);
+    return status == WCAST_OK && tensors->must_wait ? wcast_buffer_set_flush(set, WCAST_FOREVER)
+                                                    : status;
+}
+
+static PyObject *hold_upload(PyObject *self, PyObject *argument) {
+    wcpy_tensors *tensors = NULL;
+    wcpy_call call;
+    bool ok = wcpy_to_tensors(argument, &tensors) && wcpy_begin(&call, tensors) &&
+              wcpy_leave(&call, WCPY_BLOCKING(&call, upload(set_of(self), tensors)));
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *hold_index(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyLong_FromUnsignedLong(set_of(self)->index);
+}
+
+static wcast_status close_pool(void *pool) {
+    return wcast_pool_close(pool);
+}
+
+static const wcpy_kind kind = {.noun = "pool", .close = close_pool, .concurrent = true};
+
+static PyObject *pool_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
+    const char *name = NULL;
+    PyObject *rows = NULL;
+    wcast_pool_options options = WCAST_POOL_OPTIONS_INIT;
+    size_t count = 0;
+    if (!PyArg_ParseTuple(arguments, "O&OO&O&", wcpy_to_text, &name, &rows, wcpy_to_uint32,
+                          &options.sets, wcpy_to_timeout, &options.expiry_ns))
+        return NULL;
+    wcast_tensor *tensors = wcpy_read_spec(rows, &count);
+    PyObject *opened = NULL;
+    wcpy_call call;
+    if (tensors && wcpy_begin(&call, NULL)) {
+        wcast_pool *pool = NULL;
+        wcast_status status =
+            WCPY_BLOCKING(&call, wcast_pool_create(name, tensors, count, &options, &pool));
+        opened = wcpy_leave_opened(&call, status, pool_type, &kind, name, pool);
+    }
+    PyMem_Free(tensors);
+    return opened;
+}
+
+static PyObject *pool_attach(PyObject *Py_UNUSED(type), PyObject *arguments) {
+    const char *name = NULL;
+    int64_t timeout_ns = 0;
+    wcpy_call call;
+    if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_text, &name, wcpy_to_timeout, &timeout_ns) ||
+        !wcpy_begin_joining(&call, name))
+        return NULL;
+    wcast_pool *pool = NULL;
+    wcast_status status = WCPY_BLOCKING(&call, wcast_pool_attach(name, timeout_ns, &pool));
+    return wcpy_leave_opened(&call, status, pool_type, &kind, name, pool);
+}
+
+static PyObject *pool_acquire(PyObject *self, PyObject *timeout) {
+    int64_t timeout_ns = 0;
+    wcpy_call call;
+    wcast_pool *pool = wcpy_to_timeout(timeout, &timeout_ns) ? wcpy_enter(&call, self, NULL) : NULL;
+    if (!pool)
+        return NULL;
+    const wcast_buffer_set *set = NULL;
+    wcast_status status = WCPY_BLOCKING(&call, wcast_pool_acquire(pool, timeout_ns, &set));
+    return wcpy_leave_with(&call, status, set ? hold_new(set) : NULL);
+}
+
+static PyObject *pool_redeem(PyObject *self, PyObject *argument) {
+    PyObject *number = PyNumber_Index(argument);
+    uint64_t ticket = number ? PyLong_AsUnsignedLongLong(number) : 0;
+    Py_XDECREF(number);
+    if (PyErr_Occurred()) {
+        PyErr_Clear();
+        return wcpy_raise("InvalidError", "a ticket is the int that send() gave, not %R", argument);
+    }
+    wcpy_call call;
+    wcast_pool *pool = wcpy_enter(&call, self, NULL);
+    if (!pool)
+        return NULL;
+    const wcast_buffer_set *set = NULL;
+    wcast_status status = wcast_pool_redeem(pool, ticket, &set);
+    return wcpy_leave_with(&call, status, set ? hold_new(set) : NULL);
+}
+
+static PyObject *pool_pin(PyObject *self, PyObject *arguments) {
+    wcast_device device = WCAST_HOST;
+    wcpy_call call;
+    wcast_pool *pool =
+        PyArg_ParseTuple(arguments, "i", &device) ? wcpy_enter(&call, self, NULL) : NULL;
+    bool ok = pool && wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_pool_pin(pool, device)));
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *pool_shutdown(PyObject *self, PyObject *Py_UNUSED(none)) {
+    wcpy_call call;
+    wcast_pool *pool = wcpy_enter(&call, self, NULL);
+    return pool && wcpy_leave(&call, wcast_pool_shutdown(pool)) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *pool_describe(PyObject *self, PyObject *Py_UNUSED(none)) {
+    wcpy_call call;
+    wcast_pool *pool = wcpy_enter(&call, self, NULL);
+    if (!pool)
+        return NULL;
+    wcast_pool_info info = {0};
+    wcast_status status = wcast_pool_describe(pool, &info);
+    return wcpy_leave_with(&call, status,
+                           Py_BuildValue("KIN", (unsigned long long)info.id, info.sets,
+                                         wcpy_from_layout(info.tensors, info.count)));
+}
+
+static PyMethodDef hold_methods[] = {
+    {"views", hold_views, METH_NOARGS, NULL},
+    {"send", hold_send, METH_NOARGS, NULL},
+    {"upload", hold_upload, METH_O, NULL},
+    {0},
+};
+static PyGetSetDef hold_properties[] = {{.name = "index", .get = hold_index}, {0}};
+static PyType_Slot hold_slots[] = {
+    {Py_tp_dealloc, hold_dealloc},
+    {Py_tp_methods, hold_methods},
+    {Py_tp_getset, hold_properties},
+    {0},
+};
+static PyType_Spec hold_spec = {"weightcast._native.Hold", sizeof(hold_object), 0, WCPY_TYPE_FLAGS,
+                                hold_slots};
+
+static PyMethodDef methods[] = {
+    {"create", pool_create, METH_VARARGS | METH_STATIC, NULL},
+    {"attach", pool_attach, METH_VARARGS | METH_STATIC, NULL},
+    {"acquire", pool_acquire, METH_O, NULL},
+    {"redeem", pool_redeem, METH_O, NULL},
+    {"pin", pool_pin, METH_VARARGS, NULL},
+    {"shutdown", pool_shutdown, METH_NOARGS, NULL},
+    {"describe", pool_describe, METH_NOARGS, NULL},
+    {0},
+};
+static PyType_Slot slots[] = {{Py_tp_methods, methods}, {0}};
+static PyType_Spec spec = {"weightcast._native.Pool", sizeof(wcpy_handle), 0, WCPY_TYPE_FLAGS,
+                           slots};
+
+bool wcpy_add_pool(PyObject *module) {
+    return wcpy_add_type(module, &hold_spec, NULL, &hold_type) &&
+           wcpy_add_type(module, &spec, wcpy_handle_type, &pool_type);
+}

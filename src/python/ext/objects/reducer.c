@@ -1,0 +1,202 @@
+/* The handle behind weightcast.RunningState and weightcast.ParamServer. */
+#include "core/binding.h"
+
+static PyTypeObject *reducer_type;
+
+static wcast_status close_reducer(void *reducer) {
+    return wcast_reducer_close(reducer);
+}
+
+static wcast_status abandon_reducer(void *reducer) {
+    return wcast_reducer_abandon(reducer);
+}
+
+static const wcpy_kind kind = {
+    .abandon = abandon_reducer, .noun = "reducer", .close = close_reducer};
+
+static PyObject *reducer_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
+    const char *name = NULL;
+    wcpy_tensors *tensors = NULL;
+    wcast_reducer_options options = WCAST_REDUCER_OPTIONS_INIT;
+    size_t workers = 0;
+    int is_sum = 0, finite_only = 0;
+    wcpy_call call;
+    if (!PyArg_ParseTuple(arguments, "O&O&piO&O&p", wcpy_to_text, &name, wcpy_to_tensors, &tensors,
+                          &is_sum, &options.memory, wcpy_to_int64, &options.rank, wcpy_to_count,
+                          &workers, &finite_only) ||
+        !wcpy_begin(&call, tensors))
+        return NULL;
+    options.reduction = is_sum ? WCAST_SUM : WCAST_MEAN;
+    options.load_initial = !is_sum;
+    options.finite_only = finite_only;
+    options.workers = workers < UINT32_MAX ? (uint32_t)workers : UINT32_MAX;
+    options.stream = tensors->stream;
+    wcast_reducer *reducer = NULL;
+    wcast_status status = WCPY_BLOCKING(
+        &call, wcast_reducer_create(name, tensors->items, tensors->count, &options, &reducer));
+    return wcpy_leave_opened(&call, status, reducer_type, &kind, name, reducer);
+}
+
+static PyObject *reducer_attach(PyObject *Py_UNUSED(type), PyObject *arguments) {
+    const char *name = NULL;
+    int64_t rank = 0, timeout_ns = 0;
+    wcpy_call call;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", wcpy_to_text, &name, wcpy_to_int64, &rank,
+                          wcpy_to_timeout, &timeout_ns) ||
+        !wcpy_begin_joining(&call, name))
+        return NULL;
+    wcast_reducer *reducer = NULL;
+    wcast_status status =
+        WCPY_BLOCKING(&call, wcast_reducer_attach(name, rank, timeout_ns, &reducer));
+    return wcpy_leave_opened(&call, status, reducer_type, &kind, name, reducer);
+}
+
+/* Ends queued work if the tensors' framework could not order its own after it. */
+static wcast_status finish(wcast_reducer *reducer, const wcpy_tensors *tensors,
+                           wcast_status status) {
+    return status == WCAST_OK && tensors->must_wait ? wcast_reducer_flush(reducer, WCAST_FOREVER)
+                                                    : status;
+}
+
+static PyObject *reducer_contribute(PyObject *self, PyObject *arguments) {
+    wcpy_tensors *tensors = NULL;
+    wcast_contribute_options options = WCAST_CONTRIBUTE_OPTIONS_INIT;
+    int replace = 0;
+    wcpy_call call;
+    bool parsed = PyArg_ParseTuple(arguments, "O&dpO&", wcpy_to_tensors, &tensors, &options.weight,
+                                   &replace, wcpy_to_timeout, &options.timeout_ns);
+    wcast_reducer *reducer = parsed ? wcpy_enter(&call, self, tensors) : NULL;
+    if (!reducer)
+        return NULL;
+    options.replace = replace;
+    options.stream = tensors->stream;
+    options.streams = tensors->streams;
+    wcast_status status = WCPY_BLOCKING(
+        &call, finish(reducer, tensors,
+                      wcast_reducer_contribute(reducer, tensors->items, tensors->count, &options)));
+    return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
+}
+
+/* One byte for each of the reducer's tensors. */
+static PyObject *from_flags(wcast_reducer *reducer, const bool *flags) {
+    const wcast_tensor *tensors = NULL;
+    size_t count = 0;
+    if (!wcpy_ok(wcast_reducer_tensors(reducer, &tensors, &count)))
+        return NULL;
+    return PyBytes_FromStringAndSize((const char *)flags, (Py_ssize_t)count);
+}
+
+/* (version, norm, which tensors were contributed) */
+static PyObject *reducer_fold(PyObject *self, PyObject *arguments) {
+    wcpy_tensors *into = NULL;
+    wcast_fold_options options = WCAST_FOLD_OPTIONS_INIT;
+    int if_pending = 0, peek = 0;
+    wcpy_call call;
+    bool parsed = PyArg_ParseTuple(arguments, "O&ppdO&", wcpy_to_tensors, &into, &if_pending, &peek,
+                                   &options.max_norm, wcpy_to_timeout, &options.timeout_ns);
+    wcast_reducer *reducer = parsed ? wcpy_enter(&call, self, into) : NULL;
+    if (!reducer)
+        return NULL;
+    options.into = into->items;
+    options.into_count = into->count;
+    options.stream = into->stream;
+    options.streams = into->streams;
+    options.if_pending = if_pending;
+    options.peek = peek;
+    const wcast_fold *fold = NULL;
+    wcast_status status = WCPY_BLOCKING(&call, wcast_reducer_fold(reducer, &options, &fold));
+    return wcpy_leave_with(&call, status,
+                           fold ? Py_BuildValue("KdN", (unsigned long long)fold->version,
+                                                fold->norm, from_flags(reducer, fold->contributed))
+                                : NULL);
+}
+
+static PyObject *load_or_read(PyObject *self, PyObject *arguments, bool loads) {
+    wcpy_tensors *tensors = NULL;
+    wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
+    wcpy_call call;
+    bool parsed = PyArg_ParseTuple(arguments, "O&O&", wcpy_to_tensors, &tensors, wcpy_to_timeout,
+                                   &options.timeout_ns);
+    wcast_reducer *reducer = parsed ? wcpy_enter(&call, self, tensors) : NULL;
+    if (!reducer)
+        return NULL;
+    options.stream = tensors->stream;
+    options.streams = tensors->streams;
+    wcast_status status =
+        WCPY_BLOCKING(&call, loads ? wcast_reducer_load(reducer, tensors->items, tensors->count,
+                                                        options.timeout_ns, options.stream)
+                                   : finish(reducer, tensors,
+                                            wcast_reducer_read(reducer, tensors->items,
+                                                               tensors->count, &options, NULL)));
+    return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *reducer_load(PyObject *self, PyObject *arguments) {
+    return load_or_read(self, arguments, true);
+}
+
+static PyObject *reducer_read(PyObject *self, PyObject *arguments) {
+    return load_or_read(self, arguments, false);
+}
+
+static PyObject *reducer_pending(PyObject *self, PyObject *timeout) {
+    int64_t timeout_ns = 0;
+    wcpy_call call;
+    wcast_reducer *reducer =
+        wcpy_to_timeout(timeout, &timeout_ns) ? wcpy_enter(&call, self, NULL) : NULL;
+    if (!reducer)
+        return NULL;
+    const bool *pending = NULL;
+    wcast_status status =
+        WCPY_BLOCKING(&call, wcast_reducer_pending(reducer, timeout_ns, &pending));
+    return wcpy_leave_with(&call, status, status == WCAST_OK ? from_flags(reducer, pending) : NULL);
+}
+
+static wcast_status flush(void *reducer, int64_t timeout_ns, void *Py_UNUSED(context)) {
+    return wcast_reducer_flush(reducer, timeout_ns);
+}
+
+static PyObject *reducer_flush(PyObject *self, PyObject *timeout) {
+    int64_t timeout_ns = 0;
+    bool ok = wcpy_to_timeout(timeout, &timeout_ns) && wcpy_wait(self, flush, timeout_ns, NULL);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+/* (whether it sums, its tensors) */
+static PyObject *reducer_describe(PyObject *self, PyObject *Py_UNUSED(none)) {
+    wcpy_call call;
+    wcast_reducer *reducer = wcpy_enter(&call, self, NULL);
+    if (!reducer)
+        return NULL;
+    const wcast_tensor *tensors = NULL;
+    size_t count = 0;
+    wcast_reduction reduction = WCAST_MEAN;
+    wcast_status status = wcast_reducer_reduction(reducer, &reduction);
+    if (status == WCAST_OK)
+        status = wcast_reducer_tensors(reducer, &tensors, &count);
+    return wcpy_leave_with(&call, status,
+                           status == WCAST_OK
+                               ? Py_BuildValue("ON", reduction == WCAST_SUM ? Py_True : Py_False,
+                                               wcpy_from_layout(tensors, count))
+                               : NULL);
+}
+
+static PyMethodDef methods[] = {
+    {"create", reducer_create, METH_VARARGS | METH_STATIC, NULL},
+    {"attach", reducer_attach, METH_VARARGS | METH_STATIC, NULL},
+    {"contribute", reducer_contribute, METH_VARARGS, NULL},
+    {"fold", reducer_fold, METH_VARARGS, NULL},
+    {"load", reducer_load, METH_VARARGS, NULL},
+    {"read", reducer_read, METH_VARARGS, NULL},
+    {"pending", reducer_pending, METH_O, NULL},
+    {"flush", reducer_flush, METH_O, NULL},
+    {"describe", reducer_describe, METH_NOARGS, NULL},
+    {0},
+};
+static PyType_Slot slots[] = {{Py_tp_methods, methods}, {0}};
+static PyType_Spec spec = {"weightcast._native.Reducer", sizeof(wcpy_handle), 0, WCPY_TYPE_FLAGS,
+                           slots};
+
+bool wcpy_add_reducer(PyObject *module) {
+    return wcpy_add_type(module, &spec, wcpy_handle_type, &reducer_type);
+}

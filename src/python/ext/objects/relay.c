@@ -1,0 +1,133 @@
+/* The handle behind weightcast.Relay. Its link is the library's own over NCCL, or on the host two
+ * Python functions, lent for each step. */
+#include "core/binding.h"
+
+typedef struct relay_object {
+    wcpy_handle handle;
+
+    /* During a step. */
+    wcpy_call *call;
+    PyObject *broadcast, *sum;
+} relay_object;
+
+static PyTypeObject *relay_type;
+
+static wcast_status close_relay(void *relay) {
+    return wcast_relay_close(relay);
+}
+
+static const wcpy_kind kind = {.noun = "relay", .close = close_relay};
+
+/* Calls function(view) with the GIL. What it raises is what the step will raise. */
+static wcast_status call_back(relay_object *self, PyObject *function, wcast_tensor tensor,
+                              int64_t length) {
+    tensor.rank = 1;
+    tensor.shape = &length;
+    wcpy_unblock(self->call, WCAST_OK);
+    PyObject *view = PyErr_Occurred() ? NULL : wcpy_view_new(&tensor, false, Py_None);
+    PyObject *result = view ? PyObject_CallFunctionObjArgs(function, view, NULL) : NULL;
+    wcast_status status = result ? WCAST_OK : WCAST_ERR_PEER_LOST;
+    Py_XDECREF(result);
+    Py_XDECREF(view);
+    wcpy_block(self->call);
+    return status;
+}
+
+static wcast_status broadcast(void *context, void *data, size_t size_bytes) {
+    relay_object *self = context;
+    return call_back(self, self->broadcast, (wcast_tensor){.data = data, .dtype = WCAST_UINT8},
+                     (int64_t)size_bytes);
+}
+
+static wcast_status sum(void *context, int64_t *words, size_t count) {
+    relay_object *self = context;
+    return call_back(self, self->sum, (wcast_tensor){.data = words, .dtype = WCAST_INT64},
+                     (int64_t)count);
+}
+
+static PyObject *relay_open(PyObject *Py_UNUSED(type), PyObject *arguments) {
+    const char *name = NULL;
+    wcast_relay_options options = WCAST_RELAY_OPTIONS_INIT;
+    size_t slots = 0;
+    wcpy_call call;
+    if (!PyArg_ParseTuple(arguments, "O&iO&O&", wcpy_to_text, &name, &options.device, wcpy_to_count,
+                          &slots, wcpy_to_timeout, &options.timeout_ns) ||
+        !wcpy_begin(&call, NULL))
+        return NULL;
+    options.slots = slots < UINT32_MAX ? (uint32_t)slots : UINT32_MAX;
+    wcast_relay *relay = NULL;
+    wcast_status status = WCPY_BLOCKING(&call, wcast_relay_open(name, &options, &relay));
+    return wcpy_leave_opened(&call, status, relay_type, &kind, name, relay);
+}
+
+static PyObject *relay_connect(PyObject *self, PyObject *arguments) {
+    wcast_link link = WCAST_LINK_INIT;
+    link.context = self;
+    link.broadcast = broadcast;
+    link.sum = sum;
+    wcpy_call call;
+    if (!PyArg_ParseTuple(arguments, "ii", &link.rank, &link.rank_count))
+        return NULL;
+    wcast_relay *relay = wcpy_enter(&call, self, NULL);
+    bool ok = relay && wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_relay_connect(relay, &link)));
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *relay_nccl_id(PyObject *Py_UNUSED(type), PyObject *Py_UNUSED(arguments)) {
+    wcast_nccl_id id;
+    wcpy_call call;
+    bool ok = wcpy_begin(&call, NULL) &&
+              wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_nccl_id_create(&id)));
+    return ok ? PyBytes_FromStringAndSize(id.bytes, sizeof id.bytes) : NULL;
+}
+
+static PyObject *relay_connect_nccl(PyObject *self, PyObject *arguments) {
+    wcast_nccl_options nccl = WCAST_NCCL_OPTIONS_INIT;
+    const char *id = NULL;
+    Py_ssize_t id_bytes = 0;
+    wcpy_call call;
+    if (!PyArg_ParseTuple(arguments, "iiy#", &nccl.rank, &nccl.rank_count, &id, &id_bytes))
+        return NULL;
+    if (id_bytes != sizeof *nccl.id)
+        return wcpy_raise("InvalidError", "an NCCL id cannot have %zd bytes", id_bytes);
+    nccl.id = (const wcast_nccl_id *)id;
+    wcast_relay *relay = wcpy_enter(&call, self, NULL);
+    bool ok =
+        relay && wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_relay_connect_nccl(relay, &nccl)));
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *relay_step(PyObject *object, PyObject *arguments) {
+    relay_object *self = (relay_object *)object;
+    PyObject *broadcaster = NULL, *summer = NULL;
+    int wait = 0;
+    wcpy_call call;
+    if (!PyArg_ParseTuple(arguments, "p|OO", &wait, &broadcaster, &summer))
+        return NULL;
+    wcast_relay *relay = wcpy_enter(&call, object, NULL);
+    if (!relay)
+        return NULL;
+    self->call = &call;
+    self->broadcast = broadcaster;
+    self->sum = summer;
+    wcast_version version = {0};
+    wcast_status status = WCPY_BLOCKING(&call, wcast_relay_step(relay, wait, &version));
+    self->call = NULL;
+    return wcpy_leave(&call, status) ? PyLong_FromUnsignedLongLong(version.number) : NULL;
+}
+
+static PyMethodDef methods[] = {
+    {"open", relay_open, METH_VARARGS | METH_STATIC, NULL},
+    {"connect", relay_connect, METH_VARARGS, NULL},
+    {"nccl_id", relay_nccl_id, METH_NOARGS | METH_STATIC, NULL},
+    {"connect_nccl", relay_connect_nccl, METH_VARARGS, NULL},
+    {"step", relay_step, METH_VARARGS, NULL},
+    {0},
+};
+static PyType_Slot slots[] = {{Py_tp_methods, methods}, {0}};
+static PyType_Spec spec = {"weightcast._native.Relay", sizeof(relay_object), 0, WCPY_TYPE_FLAGS,
+                           slots};
+
+bool wcpy_add_relay(PyObject *module) {
+    return wcpy_add_type(module, &spec, wcpy_handle_type, &relay_type);
+}

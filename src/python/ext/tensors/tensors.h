@@ -1,0 +1,41 @@
+/* The inside of a Tensors object, which tensors.c makes and describe.c fills. */
+#ifndef WCPY_TENSORS_H
+#define WCPY_TENSORS_H
+
+#include "core/binding.h"
+#include "tensors/dlpack.h"
+
+typedef struct entry {
+    PyObject *object;            /* owned by `values` */
+    const dl_exchange *exchange; /* NULL if its type has none */
+    const void *vetted;          /* its data when PyTorch last said that it is ordinary */
+    bool is_torch;
+} entry;
+
+enum { WCPY_MAX_GPUS = 64 };
+
+typedef struct tensors_object {
+    wcpy_tensors public;
+    PyObject *names, *values; /* tuples */
+    PyObject *wrappers;       /* a tuple: the tensors of subclasses that some values belong to */
+    PyObject *shard_bytes;    /* what holds the shards, or NULL */
+    PyObject *announced;      /* a tuple of all that PyTorch must hear of after a write, or NULL */
+    PyObject *capsules;       /* what export gave during this borrow, or NULL */
+    entry *entries;
+    int64_t *dimensions, *next_dimension; /* shapes and strides, packed */
+    unsigned borrowed_in;                 /* a generation, or 0 */
+    bool writable;
+    uint64_t gpus; /* a bit for each ordinal whose stream is known in this borrow */
+    void *streams[WCPY_MAX_GPUS];
+} tensors_object;
+
+/* Makes an entry for the object. `last`, which may be NULL or `made`, saves looking up its type. */
+bool wcpy_classify(PyObject *object, const entry *last, entry *made);
+
+/* Takes what it needs from the module weightcast._frameworks. */
+bool wcpy_describe_init(PyObject *frameworks);
+
+/* Fills in the public part that is valid while borrowed. */
+bool wcpy_describe_all(tensors_object *self);
+
+#endif

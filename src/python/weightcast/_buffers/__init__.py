@@ -1,0 +1,1 @@
+"""Shared buffers that processes pass to each other: pools and batchers."""

@@ -1,0 +1,203 @@
+"""Many clients' rows as one batch for a server, and its replies back to each."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from .. import _native
+from .._attached import Attached
+from .._errors import InvalidError, InvalidTypeError, MismatchError, nearest
+from .._frameworks import classify, device_number, loaded_torch, to_numpy
+from .._waiting import EXISTENCE_TIMEOUT
+from .._weights.flatten import describe
+from .._weights.spec import Spec, listed, require_mapping, rows_of
+
+
+@dataclass(frozen=True)
+class Label:
+    """A kind of request.
+
+    Attributes:
+        inputs: Maps each field's name to the `(shape, dtype)` of one row, or to a tensor like it.
+        replies: The same. A name in both is one field, which the reply overwrites.
+        batch_size: How many rows make a batch full.
+        deadline: Seconds from its first row until a batch goes out anyway; None for never.
+        buffers: How many batches can be filling, waiting or being served at once.
+    """
+
+    inputs: Spec
+    replies: Spec
+    batch_size: int
+    deadline: float | None = 0.001
+    buffers: int = 3
+
+
+def _flatten(name: str, label: Label) -> tuple[Any, ...]:
+    if not isinstance(label, Label):
+        raise InvalidTypeError(f"label {name!r} must be a weightcast.Label, not {label!r}")
+    if label.buffers == 0:  # which to the library means the default
+        raise InvalidError(f"label {name!r} needs at least one buffer")
+    fields = rows_of(label.inputs), rows_of(label.replies)
+    return name, *fields, label.batch_size, label.deadline, label.buffers
+
+
+@functools.lru_cache(64)
+def _converter(kind: type) -> Callable[[Any], Any] | None:
+    """What turns a view into a tensor of that type's framework."""
+    if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.ndarray):
+        return to_numpy
+    return loaded_torch().from_dlpack if classify(kind)[1] else None
+
+
+class Batch:
+    """Rows for the server to answer, with `reply` or `reject`.
+
+    It is rejected if it is left unanswered: at the end of its `with` block, or when it and its
+    views are dropped. After the answer its views stay mapped, but other requests overwrite them.
+
+    Attributes:
+        label: The label's name.
+        buffer: Which of the label's buffers it is in.
+        rows: How many rows it has: the first dimension of each view.
+    """
+
+    __slots__ = ("_batch", "buffer", "label", "rows")
+
+    def __init__(self, batch: _native.Batch, label: str, buffer: int, rows: int) -> None:
+        self._batch = batch
+        self.label = label
+        self.buffer = buffer
+        self.rows = rows
+
+    @property
+    def inputs(self) -> dict[str, _native.View]:
+        """Contiguous views of what the clients wrote, for `torch.from_dlpack` and its like."""
+        return self._batch.inputs()
+
+    @property
+    def replies(self) -> dict[str, _native.View]:
+        """Views to fill before a `reply()` with no tensors."""
+        return self._batch.replies()
+
+    def upload(self, tensors: Mapping[str, Any]) -> None:
+        """Copies fields into the tensors of the same names; to a GPU, on the current stream."""
+        self._batch.upload(listed(tensors, writable=True))
+
+    def reply(self, tensors: Mapping[str, Any] | None = None) -> None:
+        """Answers with a tensor for each reply field, or else with what is in `replies`.
+
+        A copy from a GPU is queued on the current stream, and the clients wake when it ends.
+        If this raises, the batch is still open.
+        """
+        self._batch.reply(None if tensors is None else listed(tensors, writable=False))
+
+    def reject(self, reason: object) -> None:
+        """Makes each of its clients raise `RejectedError`, with the start of the reason."""
+        text = str(reason).replace("\0", r"\0").encode(errors="backslashreplace")
+        self._batch.reject(text)
+
+    def __enter__(self) -> Batch:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if self._batch.is_open:
+            self.reject("it was left unanswered" if error is None else repr(error))
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError("a batch cannot be pickled: only its server can answer it")
+
+    def __repr__(self) -> str:
+        return f"<weightcast.Batch of {self.rows} rows for {self.label!r}>"
+
+
+class Batcher(Attached[_native.Batcher]):
+    """Creates the batcher `name` and is its server. Any thread may also submit through it.
+
+    Args:
+        name: What clients attach to.
+        labels: The kinds of request, by name.
+
+    Raises:
+        ExistsError: A live server owns the name.
+    """
+
+    def __init__(self, name: str, labels: Mapping[str, Label]) -> None:
+        require_mapping(labels)
+        flat = tuple(_flatten(*item) for item in labels.items())
+        super().__init__(name, _native.Batcher.create(name, flat))
+        self._names = list(labels)
+
+    @classmethod
+    def attach(cls, name: str, *, timeout: float | None = EXISTENCE_TIMEOUT) -> Batcher:
+        """Opens a batcher as a client, waiting for it to exist."""
+        self = cls.__new__(cls)
+        Attached.__init__(self, name, _native.Batcher.attach(name, timeout))
+        self._names = list(self.labels)
+        return self
+
+    def submit(
+        self,
+        label: str,
+        inputs: Mapping[str, Any],
+        *,
+        rows: int | None = None,
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
+        """Sends one row, waits, and returns its replies in new memory.
+
+        They are NumPy arrays or PyTorch tensors if the first input is one, and else DLPack objects.
+
+        Args:
+            label: The kind of request.
+            inputs: A tensor on the CPU for each input field; floats are cast.
+            rows: Send this many rows, as every tensor's first dimension. They share one batch.
+            timeout: Seconds after which the request is withdrawn.
+
+        Raises:
+            RejectedError: The server rejected the batch.
+            PeerLostError: The server has died or closed. A later one will serve this client.
+        """
+        if rows == 0:  # which to the library means one
+            raise InvalidError("a request needs at least one row")
+        tensors = listed(inputs, writable=False)
+        replies: dict[str, Any] = self._handle.submit(label, tensors, rows or 0, timeout)
+        kind: type = type(tensors.values[0]) if inputs else object
+        if convert := _converter(kind):
+            for name, view in replies.items():
+                replies[name] = convert(view)
+        return replies
+
+    def next(self, timeout: float | None = None) -> Batch:
+        """For the server: waits for a batch that is full or due, the oldest of any label."""
+        batch, label, buffer, rows = self._handle.next(timeout)
+        return Batch(batch, self._names[label], buffer, rows)
+
+    def buffer(self, label: str, index: int) -> dict[str, _native.View]:
+        """Views of a whole buffer, for making tensors once. A batch is their first rows."""
+        if label not in self._names:
+            hint = nearest(label, self._names)
+            raise MismatchError(f"batcher {self._name!r} has no label {label!r}{hint}")
+        return self._handle.buffer(self._names.index(label), index)
+
+    def pin(self, device: object = "cuda") -> None:
+        """Pins this process's mapping for every GPU, as the first copy to or from one would."""
+        self._handle.pin(device_number(device))
+
+    @property
+    def labels(self) -> dict[str, Label]:
+        """The kinds of request, with a `TensorInfo` for each field."""
+        return {
+            name: Label(describe(inputs), describe(replies), size, deadline, buffers)
+            for name, inputs, replies, size, deadline, buffers in self._handle.labels()
+        }
+
+    def _attach(self) -> _native.Batcher:
+        return _native.Batcher.attach(self._name, EXISTENCE_TIMEOUT)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._require_open()
+        return type(self).attach, (self._name,)

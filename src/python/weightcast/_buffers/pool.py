@@ -1,0 +1,160 @@
+"""Buffer sets that processes share and pass around by ticket."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+from .. import _native
+from .._attached import Attached
+from .._errors import ClosedError, InvalidTypeError, MissingKeyError, TimeoutError, nearest
+from .._frameworks import device_number
+from .._waiting import EXISTENCE_TIMEOUT
+from .._weights.flatten import describe
+from .._weights.spec import Spec, listed, rows_of
+from .._weights.trees import TensorInfo
+
+PATIENCE = 30.0  # seconds that a wait without a timeout lasts before it warns
+
+
+def acquire_patiently(handle: _native.Pool) -> _native.Hold:
+    """For a public function to call, whose caller the warning then names."""
+    try:
+        return handle.acquire(PATIENCE)
+    except TimeoutError as error:
+        warnings.warn(f"{error}; still waiting", RuntimeWarning, stacklevel=3)
+    return handle.acquire(None)
+
+
+class BufferSet(Mapping[str, _native.View]):
+    """Maps names to writable views, for `torch.from_dlpack` and its like.
+
+    The set is held until this is released or dropped, and every view, tensor and slice is gone.
+
+    Attributes:
+        index: Which of the pool's sets it is.
+    """
+
+    __slots__ = ("_hold", "_views", "index")
+
+    def __init__(self, hold: _native.Hold) -> None:
+        self._hold: _native.Hold | None = hold
+        self._views = hold.views()
+        self.index = hold.index
+
+    def _held(self) -> _native.Hold:
+        if (hold := self._hold) is None:
+            raise ClosedError(f"set {self.index} has been released")
+        return hold
+
+    def __getitem__(self, name: str) -> _native.View:
+        try:
+            return self._views[name]
+        except KeyError:
+            self._held()
+            hint = nearest(name, self._views)
+            raise MissingKeyError(f"the set has no buffer {name!r}{hint}") from None
+
+    def __iter__(self) -> Iterator[str]:
+        self._held()
+        return iter(self._views)
+
+    def __len__(self) -> int:
+        self._held()
+        return len(self._views)
+
+    def send(self) -> int:
+        """A ticket for one `Pool.redeem` in any process, good even after this one has ended."""
+        return self._held().send()
+
+    def upload(self, tensors: Mapping[str, Any]) -> None:
+        """Copies some or all buffers into the tensors of the same names; floats are cast.
+
+        A copy to a GPU is queued on the current stream, and the set is not reused before it ends.
+        """
+        self._held().upload(listed(tensors, writable=True))
+
+    def release(self) -> None:
+        """Safe twice. Views already taken stay valid, and go on holding the set."""
+        self._hold, self._views = None, {}
+
+    def __enter__(self) -> BufferSet:
+        self._held()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError("a set cannot be pickled: pass the ticket that send() gives")
+
+    def __repr__(self) -> str:
+        return f"<{'' if self._hold else 'released '}weightcast.BufferSet {self.index}>"
+
+
+class Pool(Attached[_native.Pool]):
+    """Creates the pool `name`: equal sets of buffers in host memory that processes share.
+
+    Args:
+        name: What other processes attach to.
+        spec: Maps each buffer's name to `(shape, dtype)`, or to a tensor like it.
+        sets: How many sets there are.
+        expiry: Seconds after which an exhausted pool voids an unredeemed ticket; None for never.
+
+    Raises:
+        ExistsError: A live pool owns the name.
+    """
+
+    def __init__(self, name: str, spec: Spec, *, sets: int = 4, expiry: float | None = 600) -> None:
+        super().__init__(name, _native.Pool.create(name, rows_of(spec), sets, expiry))
+
+    @classmethod
+    def attach(cls, name: str, *, timeout: float | None = EXISTENCE_TIMEOUT) -> Pool:
+        """Opens a pool, waiting for it to exist."""
+        self = cls.__new__(cls)
+        Attached.__init__(self, name, _native.Pool.attach(name, timeout))
+        return self
+
+    def acquire(self, timeout: float | None = 60) -> BufferSet:
+        """Waits for a free set, which holds whatever was left in it.
+
+        Raises:
+            TimeoutError: Names who holds the sets. With no timeout, a warning does after 30 s.
+            PeerLostError: The pool has been shut down.
+        """
+        handle = self._handle
+        return BufferSet(acquire_patiently(handle) if timeout is None else handle.acquire(timeout))
+
+    def redeem(self, ticket: int) -> BufferSet:
+        """The set that `BufferSet.send` gave the ticket for.
+
+        Raises:
+            InvalidError: The ticket was redeemed before, has expired or is another pool's.
+        """
+        return BufferSet(self._handle.redeem(ticket))
+
+    def pin(self, device: object = "cuda") -> None:
+        """Pins this process's mapping for every GPU, as the first upload would."""
+        self._handle.pin(device_number(device))
+
+    def shutdown(self) -> None:
+        """Makes `acquire` raise in every process. Sets and tickets stay good."""
+        self._handle.shutdown()
+
+    @property
+    def sets(self) -> int:
+        """How many sets there are."""
+        return self._handle.describe()[1]
+
+    @property
+    def tensors(self) -> dict[str, TensorInfo]:
+        """The buffers of each set."""
+        return describe(self._handle.describe()[2])
+
+    def _attach(self) -> _native.Pool:
+        return _native.Pool.attach(self._name, EXISTENCE_TIMEOUT)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._require_open()
+        return type(self).attach, (self._name,)

@@ -1,0 +1,1 @@
+"""The two ends of a channel, and what a subscriber hands to its caller."""

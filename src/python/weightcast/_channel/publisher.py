@@ -1,0 +1,228 @@
+"""The learner's end of a channel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from .. import _meta, _native
+from .._attached import Attached
+from .._errors import InvalidError, InvalidTypeError
+from .._frameworks import HOST, device_number, dtype_rules
+from .._ranks.sharded import Sharding, Shards
+from .._waiting import EXISTENCE_TIMEOUT
+from .._weights.flatten import Binding, Weights, describe, tensors_of
+from .._weights.names import Names, Rename, unwrapped
+from .._weights.spec import Rows, rows_of
+from .._weights.streams import Pairs, Source, Terms, are_pairs, one_by_one, send
+from .._weights.trees import TensorInfo
+
+
+def _rows_if_described(weights: object, names: Names) -> Rows:
+    """Empty unless the weights are a mapping with a `TensorInfo` among its values."""
+    if not isinstance(weights, Mapping) or TensorInfo not in map(type, weights.values()):
+        return ()
+    keys = unwrapped(tuple(weights)) if names.rename is None else names.renamed(tuple(weights))
+    pairs = zip(keys, weights.values(), strict=True)
+    if not (spec := {key: value for key, value in pairs if key is not None}):
+        raise InvalidError("rename leaves no tensors to publish")
+    return rows_of(spec)
+
+
+class Publisher(Attached[_native.Publisher]):
+    """Creates the channel `name` for tensors like `weights`, and owns it. Publishes nothing yet.
+
+    Args:
+        name: What subscribers find the channel by.
+        weights: A `torch.nn.Module`, or a mapping from names to DLPack tensors, or to a
+            `TensorInfo` for each where the tensors are not at hand.
+        memory: Where versions are kept: "host", "cuda", "cuda:1". By default on the weights' GPU
+            if two fit in half of its free memory, and else on the host.
+        dtype: Store floats in this type. A module's buffers keep their own. It may be a mapping
+            from glob patterns over the channel's names to types, or to None for a tensor's own;
+            the first that matches decides.
+        rename: Gives the channel's name for each of the weights' own, or None to leave it out.
+        slots: How many versions fit at once. By default two, and more while readers hold those.
+            With 1, a publish waits for readers to leave and overwrites the only one.
+        ema_decay: Publish `ema_decay * the last version + (1 - ema_decay) * weights`, kept in
+            float32 at least. The first version, integers and a module's buffers are copied.
+        group: The process group of a sharded learner's ranks, each of which passes
+            its DTensors. Creating and publishing are then collective.
+
+    Raises:
+        ExistsError: A live publisher owns the name.
+    """
+
+    _shards: Shards | None = None
+    _resumes = False  # whether a version that outlived the last owner counts as this one's own
+
+    def __init__(
+        self,
+        name: str,
+        weights: Weights,
+        *,
+        memory: object = "auto",
+        dtype: object = None,
+        rename: Rename | None = None,
+        slots: int | None = None,
+        ema_decay: float | None = None,
+        group: object = None,
+    ) -> None:
+        if slots is not None and not (isinstance(slots, Integral) and slots >= 1):
+            raise InvalidError(f"slots must be an integer of at least 1, or None, not {slots!r}")
+        if not isinstance(ema_decay, Real | None):
+            raise InvalidTypeError(f"ema_decay must be a number or None, not {ema_decay!r}")
+        if ema_decay and group is not None:
+            raise InvalidError("a group cannot publish with an ema_decay")
+
+        def create(tensors: _native.Tensors | Rows, sharding: Sharding | None) -> _native.Publisher:
+            return _native.Publisher.create(
+                name,
+                tensors,
+                device_number(memory, HOST if isinstance(tensors, tuple) else tensors.device()),
+                dtype_rules(dtype),
+                0 if slots is None else slots,
+                0 if ema_decay is None else ema_decay,
+                sharding,
+                self._resumes,
+            )
+
+        names = Names(None, rename)
+        rows = _rows_if_described(weights, names)
+        self._bound = bound = None if rows else Binding(weights, names)
+        if group is None:
+            handle = create(bound.tensors if bound else rows, None)
+        else:
+            self._shards = Shards(group)
+            handle = self._shards.open(bound or rows, create)
+        super().__init__(name, handle)
+        self._names = names.within(describe(handle.layout()))
+        if bound is not None:
+            bound.use(self._names)
+
+    @classmethod
+    def attach(
+        cls,
+        name: str,
+        weights: Weights | None = None,
+        *,
+        rename: Rename | None = None,
+        timeout: float | None = EXISTENCE_TIMEOUT,
+    ) -> Publisher:
+        """Opens a further publisher on a channel, waiting for it to exist. They take turns."""
+        self, names = cls.__new__(cls), Names(None, rename)
+        handle = _native.Publisher.attach(name, timeout)
+        Attached.__init__(self, name, handle)
+        self._names = names.within(describe(handle.layout()))
+        self._bound = None if weights is None else Binding(weights, self._names)
+        return self
+
+    def publish(
+        self,
+        weights: Weights | Pairs | None = None,
+        *,
+        only: Iterable[str] | None = None,
+        step: int = 0,
+        meta: object = None,
+        keep: bool = False,
+        timeout: float | None = 60,
+    ) -> int:
+        """Publishes the next version and returns its number.
+
+        Tensors on a GPU are read on the current stream, and the version appears once that is done.
+
+        Args:
+            weights: By default those that the publisher was made with, as they are now. From an
+                iterator of `(name, tensor)`, each is copied before the next is asked for.
+            only: The names of the tensors that changed. The others keep their values.
+            step: The caller's own int64 tag, which readers get with the version.
+            meta: Up to 64 KiB of JSON, such as a dict of scalars, for this version alone.
+            keep: The version holds its slot, and can be read by number, until `release`.
+            timeout: Seconds to wait for a slot if none can be added, another publisher or a rank.
+        """
+        bound, shards = self._bound, self._shards
+        if bound and shards is None and weights is None and only is None and meta is None:
+            # After a training step each Python call misses the cache, which a small model feels.
+            return self._handle.publish(bound.current(), None, step, keep, timeout, None)
+        prepare = functools.partial(self._prepare, weights, only, step, meta, keep, timeout)
+        if shards is None:
+            return send(self._handle, *prepare())
+        return shards.publish(self._handle, prepare, timeout)
+
+    def _prepare(
+        self,
+        weights: Any,
+        only: Iterable[str] | None,
+        step: int,
+        meta: object,
+        keep: bool,
+        timeout: float | None,
+    ) -> tuple[Source, Terms]:
+        names = None if only is None else self._match(only)
+        return self._source(weights), Terms(names, step, keep, timeout, _meta.encode(meta))
+
+    def _source(self, weights: Any) -> Source:
+        if weights is not None:
+            return (one_by_one if are_pairs(weights) else tensors_of)(weights, self._names)
+        if (bound := self._bound) is None:
+            self._require_open()
+            raise InvalidError(f"publisher {self._name!r} has no weights: pass them to publish()")
+        return bound.current()
+
+    def _match(self, only: Iterable[str]) -> tuple[str, ...]:
+        if isinstance(only, (str, bytes)) or not isinstance(only, Iterable):
+            raise InvalidTypeError(f"only must be a list of tensor names, not {only!r}")
+        if not (keys := tuple(only)):
+            raise InvalidError("only names no tensor, as a used-up generator would; None means all")
+        return self._names.select(keys)
+
+    def release(self, version: int, timeout: float | None = 60) -> None:
+        """Lets a kept version go. Readers that have pinned it keep it until they are done.
+
+        Raises:
+            NotFoundError: It is not kept.
+        """
+        self._handle.release(version, timeout)
+
+    @property
+    def kept(self) -> list[int]:
+        """The visible versions that any publisher has kept, in rising order."""
+        return self._handle.kept()
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Returns once everything published is visible. With tensors on the CPU it already is."""
+        self._handle.flush(timeout)
+
+    def wait_for_readers(
+        self, count: int, timeout: float | None = 60, *, role: str = "actor"
+    ) -> None:
+        """Waits until `count` subscribers of that role on this host have read the newest."""
+        self._handle.wait_for_readers(count, role, timeout)
+
+    @property
+    def version(self) -> int:
+        """The newest visible version, by any publisher; 0 if there is none."""
+        return self._handle.version()
+
+    @property
+    def tensors(self) -> dict[str, TensorInfo]:
+        """The channel's tensors as they are stored."""
+        return describe(self._handle.layout())
+
+    def close(self) -> None:
+        """Waits for publishes in flight and lets go. Safe twice, and from any thread."""
+        try:
+            super().close()
+        finally:
+            self._bound = None
+            if self._shards is not None:
+                self._shards.close()
+
+    def _attach(self) -> _native.Publisher:
+        return _native.Publisher.attach(self._name, EXISTENCE_TIMEOUT)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._require_open()
+        return functools.partial(type(self).attach, rename=self._names.rename), (self._name,)

@@ -1,0 +1,81 @@
+"""One version of a channel, read where it lies."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+from .. import _meta, _native
+from .._errors import ClosedError, InvalidTypeError, MissingKeyError, nearest
+
+
+class Snapshot(Mapping[str, _native.View]):
+    """Maps names to read-only views, for `torch.from_dlpack` and its like.
+
+    Its slot is kept from the publisher until it is closed and every tensor made from it is gone.
+    A write through such a tensor crashes the process on the host, and goes undetected on a GPU.
+
+    Attributes:
+        version: The version's number.
+        step: The tag that it was published with.
+    """
+
+    def __init__(
+        self, pin: _native.Pin, indices: dict[str, int], version: int, step: int, meta: str | None
+    ) -> None:
+        self._pin: _native.Pin | None = pin
+        self._indices = indices
+        self.version = version
+        self.step = step
+        self._meta = meta
+
+    @functools.cached_property
+    def meta(self) -> Any:
+        """What it was published with, or None."""
+        return _meta.decode(self._meta)
+
+    def _open_pin(self) -> _native.Pin:
+        if (pin := self._pin) is None:
+            raise ClosedError(f"the snapshot of version {self.version} is closed")
+        return pin
+
+    def __getitem__(self, name: str) -> _native.View:
+        pin = self._open_pin()
+        if name not in self._indices:
+            raise MissingKeyError(f"the snapshot has no tensor {name!r}{nearest(name, self)}")
+        return pin.view(self._indices[name])
+
+    def __contains__(self, name: object) -> bool:
+        """Unlike the inherited one, and like `get`, it spends no time on an error's message."""
+        self._open_pin()
+        return name in self._indices
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """The view of that name, or the default."""
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def __iter__(self) -> Iterator[str]:
+        self._open_pin()
+        return iter(self._indices)
+
+    def __len__(self) -> int:
+        self._open_pin()
+        return len(self._indices)
+
+    def close(self) -> None:
+        """Safe twice. Views already taken stay valid."""
+        self._pin = None
+
+    def __enter__(self) -> Snapshot:
+        self._open_pin()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError("a snapshot cannot be pickled: send its subscriber instead")
+
+    def __repr__(self) -> str:
+        return f"<{'' if self._pin else 'closed '}weightcast.Snapshot of version {self.version}>"

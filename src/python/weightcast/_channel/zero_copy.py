@@ -1,0 +1,233 @@
+"""Points a module's parameters at a pinned slot, so that many actors share one copy.
+
+On the host they point into a window for good, and a pull puts another slot behind that. On a GPU
+each pull makes new tensors.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
+
+from .. import _native
+from .._errors import MismatchError
+from .._frameworks import announce_writes, loaded_torch, view_of
+
+
+def _set_data(pairs: Iterable[tuple[Any, Any]], convert: Callable[[Any], Any]) -> None:
+    """Points each parameter at what `convert` makes of its source.
+
+    An inference tensor accepts only another as its data, and a normal one only a normal one.
+    """
+    for is_inference, alike in itertools.groupby(pairs, lambda pair: pair[0].is_inference()):
+        with loaded_torch().inference_mode(is_inference):
+            for parameter, source in alike:
+                parameter.data = convert(source)
+
+
+@functools.cache
+def _kind(dtype: object, device: object) -> str:
+    return f"{str(dtype).removeprefix('torch.')} on {device}"
+
+
+def _require_alike(name: str, parameter: Any, view: _native.View) -> None:
+    here = _kind(parameter.dtype, parameter.device)
+    there = f"{view.dtype} on {view.device}"
+    if here != there:
+        raise MismatchError(
+            f"with copy=False, parameter {name!r} must be {there} as the channel's is, not {here}"
+        )
+
+
+def _require_equal(ties: list[tuple[str, str]], pin: _native.Pin, indices: dict[str, int]) -> None:
+    for names in ties:
+        torch, views = loaded_torch(), [pin.view(indices[name]) for name in names]
+        a, b = (torch.from_dlpack(view).reshape(-1).view(torch.uint8) for view in views)
+        if views[0].dtype != views[1].dtype or not (
+            a.data_ptr() == b.data_ptr() or torch.equal(a, b)
+        ):
+            raise MismatchError(
+                f'tensors "{names[0]}" and "{names[1]}" are tied in the destination, but are '
+                "stored with different values or dtypes; untie them, or tie them at the source"
+            )
+
+
+def _stored_names(tensors: _native.Tensors, indices: dict[str, int]) -> Iterable[str]:
+    """The library has checked that each name which the channel lacks is tied to another."""
+    if all(map(indices.__contains__, tensors.names)):
+        return tensors.names
+    pairs = list(zip(tensors.names, map(view_of, tensors.values), strict=True))
+    twins = {view: name for name, view in pairs if name in indices}
+    return [name if name in indices else twins[view] for name, view in pairs]
+
+
+class _Parts(NamedTuple):
+    """A module's tensors, each once, with the names that they are stored under."""
+
+    parameters: list[tuple[Any, str]]
+    buffers: list[tuple[Any, str]]
+    ties: list[tuple[str, str]]  # names that the module has one tensor for
+
+
+def _sort(tensors: _native.Tensors, pin: _native.Pin, indices: dict[str, int]) -> _Parts:
+    """Refuses tensors that cannot take the pinned version."""
+    parameter, first_names = loaded_torch().nn.Parameter, dict[Hashable, str]()
+    parameters, buffers, ties = [], [], []
+    for name, value in zip(_stored_names(tensors, indices), tensors.values, strict=True):
+        # Parameters that only share memory can be given an address each.
+        tie = id(value) if isinstance(value, parameter) else view_of(value)
+        if tie in first_names:
+            ties.append((first_names[tie], name))
+        elif isinstance(value, parameter):
+            _require_alike(name, value, pin.view(indices[name]))
+            parameters.append((value, name))
+        else:
+            buffers.append((value, name))
+        first_names.setdefault(tie, name)
+    _require_equal(ties, pin, indices)
+    names, values = tuple(name for _, name in buffers), tuple(value for value, _ in buffers)
+    _native.Tensors(names, values, None, True).device()  # refuses the unwritable
+    return _Parts(parameters, buffers, ties)
+
+
+def _copy(pairs: list[tuple[Any, Any]]) -> None:
+    if pairs:
+        with loaded_torch().inference_mode():  # in which both kinds of tensor can be written
+            for buffer, source in pairs:
+                buffer.copy_(source)
+
+
+def _from_host(view: _native.View) -> Any:
+    """With no stream to agree on, a capsule is several times quicker than the whole protocol."""
+    return loaded_torch().from_dlpack(view.__dlpack__())
+
+
+class _Window:
+    """The library's window for some names. It lasts as long as any tensor points into it."""
+
+    def __init__(self, handle: _native.Subscriber, names: tuple[str, ...]) -> None:
+        self.names, self.native = names, _native.Window(handle, names)
+        self._positions = {name: i for i, name in enumerate(names)}
+
+    def address(self, name: str) -> int:
+        return self.native.address(self._positions[name])
+
+    def tensor(self, name: str) -> Any:
+        return _from_host(self.native.view(self._positions[name]))
+
+    def has(self, parameter: Any, name: str) -> bool:
+        return bool(parameter.data_ptr() == self.address(name) and parameter.is_contiguous())
+
+
+class ZeroCopy:
+    """No pin has an owner here: it lasts as long as any parameter points into its slot."""
+
+    def __init__(self, indices: dict[str, int], device: str) -> None:
+        self._indices, self._device = indices, device
+        self._parts = _Parts([], [], [])
+        self._window: _Window | None = None
+        self._shown: _native.Tensors | None = None  # what has been pointed into the window
+        self._buffers: list[tuple[Any, Any]] = []  # each with its source in the window
+
+    def switch(
+        self,
+        handle: _native.Subscriber,
+        tensors: _native.Tensors,
+        ledger: _native.Ledger,
+        number: int | None,
+    ) -> tuple[int, int, int] | None:
+        """A pull for tensors that lie where the ledger has them. None if it takes `pull`."""
+        if tensors is not self._shown or self._window is None:
+            return None
+        pin, version = handle.pin(number)
+        if not pin.is_on_host:
+            return None
+        _require_equal(self._parts.ties, pin, self._indices)
+        torch = loaded_torch()
+        if not ledger.holds_places(torch.autograd.graph.increment_version):
+            return None
+        try:
+            self._window.native.show(pin)
+            _copy(self._buffers)
+        except MismatchError:
+            return None
+        finally:
+            torch.clear_autocast_cache()
+        handle.held = version
+        return version[:3]
+
+    def pull(
+        self, handle: _native.Subscriber, tensors: _native.Tensors, number: int | None
+    ) -> tuple[int, int, int] | None:
+        """Checks everything before it changes anything.
+
+        None if the version must be copied: a learner that finishes moves it off its GPU, and one
+        with a single slot cannot spare that.
+        """
+        handle.check(tensors)
+        pin, version = handle.pin(number)
+        if self._device != "cpu" if pin.is_on_host else pin.is_only_slot:
+            self.give_back(loaded_torch().empty_like)  # their values may have gone with the learner
+            return None
+        self._parts = _sort(tensors, pin, self._indices)
+        try:
+            if pin.is_on_host:
+                self._point_into_window(handle, pin)
+                self._shown = tensors
+            else:
+                self._point_into_slot(pin)
+        finally:
+            announce_writes((*tensors.values, *tensors.wrappers))
+        handle.held = version
+        return version[:3]
+
+    def _point_into_slot(self, pin: _native.Pin) -> None:
+        def tensor(name: str) -> Any:
+            return loaded_torch().from_dlpack(pin.view(self._indices[name]))
+
+        _set_data(self._parts.parameters, tensor)
+        _copy([(buffer, tensor(name)) for buffer, name in self._parts.buffers])
+
+    def _show(
+        self, handle: _native.Subscriber, pin: _native.Pin, names: tuple[str, ...]
+    ) -> _Window:
+        if self._window is not None and self._window.names == names:
+            with contextlib.suppress(MismatchError):  # a new owner has parted what was tied
+                self._window.native.show(pin)
+                return self._window
+        self._window = _Window(handle, names)
+        self._window.native.show(pin)
+        return self._window
+
+    def _point_into_window(self, handle: _native.Subscriber, pin: _native.Pin) -> None:
+        parameters, buffers, ties = self._parts
+        self._shown = None
+        names = {name for _, name in (*parameters, *buffers)}.union(*ties)
+        window = self._show(handle, pin, tuple(sorted(names)))
+        strays = [(p, name) for p, name in parameters if p.numel() and not window.has(p, name)]
+        _set_data(strays, window.tensor)
+        self._buffers = [(buffer, window.tensor(name)) for buffer, name in buffers]
+        _copy(self._buffers)
+        # Whatever shares an address there, the window itself checks.
+        ties[:] = [tie for tie in ties if window.address(tie[0]) != window.address(tie[1])]
+
+    def give_back(self, make: Callable[[Any], Any] | None = None) -> None:
+        """Gives the parameters private, writable storage, by default with the values they have.
+
+        Those in the window keep their addresses, unless only the channel ties them to another.
+        """
+        self._shown, lent, first_names = None, [], dict[int, str]()
+        window = self._window
+        if window is not None:
+            window.native.detach()
+        for parameter, name in self._parts.parameters:
+            address = parameter.data_ptr()
+            is_twin = window is not None and first_names.setdefault(address, name) != name
+            # An empty one has no address, but on a GPU holds the pin all the same.
+            if is_twin or _native.is_pinned(address) or not parameter.numel():
+                lent.append((parameter, parameter.data))
+        _set_data(lent, make or loaded_torch().clone)
+        self._parts = _Parts([], [], [])

@@ -1,0 +1,1 @@
+"""Everything that spans the ranks of a `torch.distributed` group."""

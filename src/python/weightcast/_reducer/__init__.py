@@ -1,0 +1,1 @@
+"""Objects that average what many workers contribute."""

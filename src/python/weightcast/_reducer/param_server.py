@@ -1,0 +1,259 @@
+"""Parameters, and the sums of their gradients, shared between processes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from typing import Any, TypeAlias
+
+from .. import _native
+from .._channel.publisher import Publisher
+from .._channel.subscriber import Subscriber
+from .._errors import InvalidTypeError, MismatchError, MissingKeyError, RefusedError, nearest
+from .._frameworks import AUTO, HOST, device_number, dtype_name
+from .._weights.blanks import NUMPY
+from .reducer import Reducing, Timeout, Worker, positive, to_exist
+
+Key: TypeAlias = tuple[int, str]
+
+_GRADIENTS = ".grads"  # ends the name of the reducer; the parameters' channel has the bare name
+
+
+def _encode(key: object) -> str:
+    if (
+        isinstance(key, tuple)
+        and len(key) == 2
+        and isinstance(key[0], Integral)
+        and isinstance(key[1], str)
+    ):
+        return f"{int(key[0])}/{key[1]}"
+    raise InvalidTypeError(f"a key must be (model_id, name), an int and a str, not {key!r}")
+
+
+def _decode(text: str) -> Key:
+    model_id, _, name = text.partition("/")
+    try:
+        return int(model_id), name
+    except ValueError:
+        raise RefusedError(f"tensor {text!r} is not a parameter server's") from None
+
+
+def _tensors(values: Mapping[str, Any], *, writable: bool = False) -> _native.Tensors:
+    return _native.Tensors(tuple(values), tuple(values.values()), None, writable)
+
+
+class _ResumingPublisher(Publisher):
+    """Adopts the parameters that workers have kept alive since the last owner went."""
+
+    _resumes = True
+
+
+class ParamServer(Reducing):
+    """Creates the server `name` with these parameters, and owns it.
+
+    Arrays that go in are copied. Those that come out are the caller's own, new and writable: of
+    the framework and on the device of its last gradient or else of `params`; failing both, NumPy's.
+    Any `Subscriber` can follow the parameters under the same name, as "MODEL_ID/NAME".
+
+    An owner that restarts while workers hold the server in host memory finds the parameters and
+    gradients as they left them, and `params` only describes them.
+
+    Args:
+        name: What workers find it by. It also takes the name `name + ".grads"`.
+        params: Arrays by `(model_id, name)`. The keys, shapes and dtypes are fixed from here on.
+        rank: Gradients are summed in order of their workers' ranks, and else of arrival.
+        memory: Where they are all kept: "host", "cuda", "cuda:1", or where `params` are.
+        workers: How many open objects may add gradients. By default 8, and more for small models.
+        finite_only: Drop sums that hold an infinity or a NaN; `take_grads` then gives none.
+        timeout: Seconds that any call may wait for another process; by default 60.
+
+    Attributes:
+        grad_norm: The norm before clipping, after a `take_grads` that computed one; else 0.
+
+    Raises:
+        ExistsError: A live process owns the name.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        params: Mapping[Key, Any],
+        *,
+        rank: int | None = None,
+        memory: object = "auto",
+        workers: int | None = None,
+        finite_only: bool = False,
+        timeout: Timeout = ...,
+    ) -> None:
+        if not isinstance(name, str) or not isinstance(params, Mapping):
+            raise InvalidTypeError("a server takes a str and a mapping from keys to arrays")
+        values = {_encode(key): value for key, value in params.items()}
+        tensors = _tensors(values)
+        where = device_number(memory, near=tensors.device())
+        where = tensors.device() if where == AUTO else where
+        with contextlib.ExitStack() as undo:
+            worker = undo.enter_context(
+                Worker.create(
+                    name + _GRADIENTS,
+                    tensors,
+                    is_sum=True,
+                    memory=memory,
+                    rank=rank,
+                    workers=workers,
+                    finite_only=finite_only,
+                    timeout=timeout,
+                )
+            )
+            # From stand-ins, since a channel would tie two keys that came with the same array.
+            # Sorted, so that a successor resumes whatever the order of its keys.
+            stand_ins = {text: NUMPY.make(worker.tensors[text]) for text in sorted(values)}
+            publisher = undo.enter_context(
+                _ResumingPublisher(
+                    name, stand_ins, memory="host" if where == HOST else f"cuda:{where - 1}"
+                )
+            )
+            self._start(worker, publisher, undo)
+            if self.version == 0:
+                publisher.publish(values, timeout=worker.timeout)
+                publisher.flush()
+            undo.pop_all()
+
+    @classmethod
+    def attach(cls, name: str, rank: int | None = None, *, timeout: Timeout = ...) -> ParamServer:
+        """Opens the server as a further worker, waiting for it to exist and to have parameters."""
+        self = cls.__new__(cls)
+        with contextlib.ExitStack() as undo:
+            publisher = undo.enter_context(Publisher.attach(name, timeout=to_exist(timeout)))
+            worker = undo.enter_context(
+                Worker.attach(name + _GRADIENTS, is_sum=True, rank=rank, timeout=timeout)
+            )
+            self._start(worker, publisher, undo)
+            self._await_params()  # or the owner's first version would undo what this one sets
+            undo.pop_all()
+        return self
+
+    def _start(self, worker: Worker, publisher: Publisher, undo: contextlib.ExitStack) -> None:
+        self._name, self._worker, self._publisher = publisher.name, worker, publisher
+        self._texts = {_decode(text): text for text in worker.tensors}
+        self._subscriber = Subscriber(publisher.name, subset=True, timeout=worker.timeout)
+        undo.callback(self._subscriber.close)
+        self.grad_norm = 0.0
+
+    def _await_params(self) -> None:
+        self._subscriber.pull({})
+
+    def _text(self, key: Key) -> str:
+        self._worker.require_open()
+        if key not in self._texts:
+            hint = nearest(key, self._texts)
+            raise MissingKeyError(f"server {self._name!r} has no parameter {key!r}{hint}")
+        return self._texts[key]
+
+    def _blanks(self, keys: Iterable[Key]) -> dict[str, Any]:
+        worker = self._worker
+        return {text: worker.blanks.make(worker.tensors[text]) for text in map(self._text, keys)}
+
+    @property
+    def version(self) -> int:
+        """Rises whenever parameters are set."""
+        return self._subscriber.version
+
+    @property
+    def param_keys(self) -> tuple[Key, ...]:
+        """Every `(model_id, name)`."""
+        self._worker.require_open()
+        return tuple(self._texts)
+
+    @property
+    def grad_keys(self) -> tuple[Key, ...]:
+        """Those for which any worker has a gradient that is not yet taken."""
+        return tuple(itertools.compress(self._texts, self._worker.pending()))
+
+    def has_param(self, model_id: int, name: str) -> bool:
+        """Whether the key is among `param_keys`."""
+        self._worker.require_open()
+        return (model_id, name) in self._texts
+
+    def has_grad(self, model_id: int, name: str) -> bool:
+        """Whether the key is among `grad_keys`."""
+        return (model_id, name) in self.grad_keys
+
+    def get_param(self, model_id: int, name: str) -> Any:
+        """A copy of one parameter."""
+        return self.get_params([(model_id, name)])[model_id, name]
+
+    def get_params(self, keys: Iterable[Key] | None = None) -> dict[Key, Any]:
+        """Copies of those parameters, or of all, from one version."""
+        keys = tuple(self._texts if keys is None else keys)
+        arrays = self._blanks(keys)
+        self._subscriber._pull_and_wait(arrays)
+        return {key: arrays[self._texts[key]] for key in keys}
+
+    def set_param(self, model_id: int, name: str, value: Any) -> None:
+        """Sets one parameter for every process."""
+        self.set_params({(model_id, name): value})
+
+    def set_params(self, params: Mapping[Key, Any]) -> None:
+        """Sets several as one version, which is visible when this returns."""
+        values = {self._text(key): value for key, value in params.items()}
+        for text, value in values.items():
+            stored = self._worker.tensors[text].dtype
+            if (dtype := dtype_name(getattr(value, "dtype", stored))) != stored:
+                raise MismatchError(f"parameter {text!r} is {dtype} here, but stored as {stored}")
+        if not values:
+            return
+        try:
+            self._publisher.publish(values, only=values, timeout=self._worker.timeout)
+        except MismatchError:  # perhaps only because a new owner has yet to set the others
+            self._await_params()
+            self._publisher.publish(values, only=values, timeout=self._worker.timeout)
+        self._publisher.flush()
+
+    def get_grad(self, model_id: int, name: str) -> Any:
+        """A copy of one parameter's sum so far, over all workers. It stays there to be taken."""
+        key = model_id, name
+        arrays = self._blanks([key])
+        _, _, contributed = self._worker.fold(_tensors(arrays, writable=True), peek=True)
+        if not any(contributed):
+            raise MissingKeyError(f"server {self._name!r} has no gradient for {key!r}")
+        return arrays[self._texts[key]]
+
+    def set_grad(self, model_id: int, name: str, value: Any) -> None:
+        """Replaces one parameter's sum, whoever added to it."""
+        self._worker.contribute(_tensors({self._text((model_id, name)): value}), replace=True)
+
+    def inc_grad(self, model_id: int, name: str, value: Any) -> None:
+        """Adds to one parameter's sum."""
+        self._worker.contribute(_tensors({self._text((model_id, name)): value}))
+
+    def take_grads(self, max_norm: float | None = None) -> dict[Key, Any]:
+        """Returns the sums since the last call by any process, and clears them in the same step.
+
+        Args:
+            max_norm: Scale them down together to at most this norm. `math.inf` only measures it.
+        """
+        limit = 0 if max_norm is None else positive(max_norm, "max_norm")
+        if not any(self._worker.pending()):
+            self.grad_norm = 0.0
+            return {}
+        arrays = self._blanks(self._texts)
+        version, self.grad_norm, contributed = self._worker.fold(
+            _tensors(arrays, writable=True), max_norm=limit
+        )
+        sums = zip(self._texts, arrays.values(), strict=True)
+        return dict(itertools.compress(sums, contributed)) if version else {}
+
+    def flush(self) -> None:
+        """Returns once this object's gradients can be taken. With CPU arrays they already can."""
+        self._worker.flush()
+
+    def _abandon(self) -> None:
+        self._publisher._abandon()
+        super()._abandon()
+
+    def close(self) -> None:
+        """Safe twice and from any thread. Its gradients stay to be taken."""
+        with contextlib.closing(self._publisher), contextlib.closing(self._subscriber):
+            super().close()

@@ -1,0 +1,1 @@
+"""What weightcast knows about PyTorch. Its private names are used nowhere else."""

@@ -1,0 +1,1 @@
+"""Turns nested weights into flat lists of named tensors, and back."""

@@ -1,0 +1,137 @@
+"""Finds the channel's name for a tensor: by the caller's `rename`, and across the wrappers of
+torch.compile, DDP, FSDP and checkpointing."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
+from .._errors import InvalidError, InvalidTypeError, MismatchError
+
+Rename: TypeAlias = Callable[[str], "str | None"]
+
+# Children that wrappers leave out of the keys of state_dict(), though not of named_parameters().
+HIDDEN_CHILDREN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+_CERTAIN = "|".join(("_orig_mod", *HIDDEN_CHILDREN))
+_CERTAIN_WRAPPERS = re.compile(rf"(?<![^.])(?:{_CERTAIN})\.")
+_WRAPPERS = re.compile(rf"(?<![^.])(?:{_CERTAIN}|module)\.")
+
+
+def is_extra_state(key: object) -> bool:
+    return isinstance(key, str) and key.rpartition(".")[2] == "_extra_state"
+
+
+def _require_texts(keys: tuple[object, ...]) -> None:
+    for key in keys:
+        if not isinstance(key, str):
+            raise InvalidTypeError(f"a tensor's name must be a str, not {key!r}")
+
+
+def unwrapped(keys: tuple[str, ...]) -> tuple[str, ...]:
+    """The names to store for a mapping's keys.
+
+    Models have submodules called `module` of their own, so that goes only where it leads them all.
+    """
+    _require_texts(keys)
+    names = tuple(_CERTAIN_WRAPPERS.sub("", key) for key in keys)
+    while names and all(name.startswith("module.") for name in names):
+        names = tuple(name.removeprefix("module.") for name in names)
+    return names if len(set(names)) == len(names) else keys
+
+
+class Names:
+    """A channel's tensor names, or with None those of a channel that is yet to be made or met.
+
+    Attributes:
+        is_open: Whether there is a channel.
+        rename: The caller's function. It is asked once about each name.
+    """
+
+    def __init__(self, names: Iterable[str] | None = None, rename: Rename | None = None) -> None:
+        if rename is not None and not callable(rename):
+            raise InvalidTypeError(
+                f"rename must be a function, such as a dict's get, not a {type(rename).__name__}"
+            )
+        self.is_open, self.rename = names is not None, rename
+        self._names = frozenset(names or ())
+        self._renamed: dict[str, str | None] = {}
+        self._last: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
+
+    def within(self, names: Iterable[str]) -> Names:
+        """The same `rename`, for a channel that has these names."""
+        opened = Names(names, self.rename)
+        opened._renamed = self._renamed
+        return opened
+
+    def renamed(self, keys: tuple[str, ...]) -> list[str | None]:
+        """What `rename` makes of each key."""
+        if self.rename is None:
+            return list(keys)
+        _require_texts(keys)
+        sources: dict[str, str] = {}
+        for key in keys:
+            if key not in self._renamed:
+                if not isinstance(answer := self.rename(key), str | None):
+                    raise InvalidTypeError(f"rename({key!r}) gave {answer!r}, not a str or None")
+                self._renamed[key] = answer
+            if (name := self._renamed[key]) is not None and sources.setdefault(name, key) != key:
+                raise InvalidError(f"rename gives {name!r} for both {sources[name]!r} and {key!r}")
+        return [self._renamed[key] for key in keys]
+
+    def match(self, keys: tuple[str, ...]) -> tuple[str, ...]:
+        """The channel's name for each renamed key. One with none stays, for C to report."""
+        if not self.is_open:
+            return keys
+        last_keys, names = self._last
+        if keys != last_keys:
+            names = self._match(keys)
+            self._last = keys, names
+        return names
+
+    def select(self, keys: tuple[str, ...]) -> tuple[str, ...]:
+        """The channel's names for `only`. A tensor subclass gives those of its inner tensors."""
+        names = self._match(keys if self.rename is None else self._select_renamed(keys))
+        if self._names.issuperset(names):
+            return names
+        inner = defaultdict(list)
+        for name in self._names:
+            parts = _WRAPPERS.sub("", name).split(".")
+            for length in range(1, len(parts)):
+                inner[".".join(parts[:length])].append(name)
+        return tuple(
+            found
+            for name in names
+            for found in (name not in self._names and inner[_WRAPPERS.sub("", name)]) or (name,)
+        )
+
+    def _select_renamed(self, keys: tuple[str, ...]) -> tuple[str, ...]:
+        """A key that `rename` leaves out is dropped only if some weights have had it."""
+        names = []
+        for key in Names(self._renamed).match(keys):
+            is_known = key in self._renamed
+            if (name := self.renamed((key,))[0]) is not None:
+                names.append(name)
+            elif not is_known:
+                del self._renamed[key]
+                raise MismatchError(
+                    f"only names {key!r}, which is not one of the weights' own names"
+                )
+        if not names:
+            raise InvalidError("only names no tensor but those that rename leaves out")
+        return tuple(names)
+
+    def _match(self, keys: tuple[str, ...]) -> tuple[str, ...]:
+        _require_texts(keys)
+        if self._names.issuperset(keys):
+            return keys
+        if self._names.issuperset(names := unwrapped(keys)):
+            return names
+        free = [(_WRAPPERS.sub("", name), name) for name in self._names.difference(keys)]
+        counts = Counter(bare for bare, _ in free)
+        unique = {bare: name for bare, name in free if counts[bare] == 1}
+        return tuple(
+            key if key in self._names else unique.pop(_WRAPPERS.sub("", key), key) for key in keys
+        )

@@ -1,0 +1,43 @@
+"""Specs of shapes and dtypes, and the plain mappings of tensors that pools and batchers take."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from .. import _native
+from .._errors import InvalidTypeError
+from .._frameworks import dtype_name
+
+Spec: TypeAlias = Mapping[str, Any]
+"""Maps each name to `(shape, dtype)`, or to a tensor that has them."""
+
+
+Rows: TypeAlias = tuple[tuple[str, tuple[int, ...], str | None], ...]
+
+
+def _row(name: str, entry: Any) -> tuple[str, tuple[int, ...], str | None]:
+    try:
+        shape, dtype = (entry.shape, entry.dtype) if hasattr(entry, "dtype") else entry
+        return name, (shape,) if isinstance(shape, int) else tuple(shape), dtype_name(dtype)
+    except (AttributeError, TypeError, ValueError):
+        raise InvalidTypeError(
+            f"{name!r} must be described by (shape, dtype) or by a tensor, not by {entry!r}"
+        ) from None
+
+
+def require_mapping(value: object) -> None:
+    if not isinstance(value, (dict, Mapping)):
+        raise InvalidTypeError(f"expected a mapping by name, not a {type(value).__name__}")
+
+
+def rows_of(spec: Spec) -> Rows:
+    require_mapping(spec)
+    return tuple(_row(name, entry) for name, entry in spec.items())
+
+
+def listed(tensors: Mapping[str, Any], *, writable: bool) -> _native.Tensors:
+    """For one call. The names are taken as they are."""
+    if type(tensors) is not dict:
+        require_mapping(tensors)
+    return _native.Tensors(tuple(tensors), tuple(tensors.values()), None, writable)

@@ -1,0 +1,80 @@
+"""Publishes tensors that are all at hand, or that come one at a time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import ItemsView, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from .. import _native
+from .._errors import Error, InvalidTypeError
+from .flatten import tensors_of
+from .names import Names
+
+Pairs: TypeAlias = Iterable[tuple[str, Any]]
+Source: TypeAlias = _native.Tensors | Iterator[_native.Tensors]
+
+
+class Terms(NamedTuple):
+    """The arguments of the extension's `publish` that follow the tensors."""
+
+    only: tuple[str, ...] | None
+    step: int
+    keep: bool
+    timeout: float | None
+    meta: str | None
+
+
+def _is_pair(item: object) -> bool:
+    return isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], str)
+
+
+def are_pairs(weights: object) -> bool:
+    if isinstance(weights, (list, tuple)):
+        return bool(weights) and _is_pair(weights[0])
+    return isinstance(weights, (Iterator, ItemsView))
+
+
+def one_by_one(pairs: Pairs, names: Names) -> Iterator[_native.Tensors]:
+    """Holds no tensor while the next is being made."""
+    for pair in pairs:
+        if not _is_pair(pair):
+            raise InvalidTypeError(f"expected a pair (name, tensor), not a {type(pair).__name__}")
+        if (tensors := tensors_of({pair[0]: pair[1]}, names)).names:  # else it is left out
+            yield tensors
+        del pair, tensors
+
+
+@contextlib.contextmanager
+def withdrawing(handle: _native.Publisher) -> Iterator[None]:
+    """An error in this block ends the publish, and reaches the other ranks if there are any."""
+    try:
+        yield
+    except BaseException as error:
+        with contextlib.suppress(Error):
+            handle.withdraw(ascii(error))
+        raise
+
+
+@contextlib.contextmanager
+def streaming(handle: _native.Publisher) -> Iterator[None]:
+    """Around a streamed publish, so that Ctrl-C between two of its calls leaves no slot claimed."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Error):  # else it has ended, or another thread's was in the way
+            with contextlib.suppress(Error):
+                handle.cancel()
+        raise
+
+
+def send(handle: _native.Publisher, source: Source, terms: Terms) -> int:
+    if isinstance(source, _native.Tensors):
+        return handle.publish(source, *terms)
+    with streaming(handle):
+        handle.publish(None, *terms)
+        with withdrawing(handle):
+            for tensors in source:
+                handle.write(tensors)
+                del tensors
+        return handle.commit()
