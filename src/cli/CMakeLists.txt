@@ -1,7 +1,7 @@
-# The weightcast command. All but main() is a library, which the tests link too.
+# The weightcast command. All but main() is a library, which the tests link too. Only the command
+# reads and writes checkpoints, so that code is built here and is not part of libweightcast.
 
-file(GLOB parts CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.c)
-list(REMOVE_ITEM parts main.c)
+file(GLOB parts CONFIGURE_DEPENDS */*.c ../checkpoint/*.c)
 add_library(weightcast_cli_parts STATIC ${parts})
 
 add_executable(weightcast_cli main.c)

@@ -2,10 +2,10 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "cli/arguments.h"
-#include "cli/child.h"
-#include "cli/stop.h"
-#include "cli/text.h"
+#include "cli/support/arguments.h"
+#include "cli/support/child.h"
+#include "cli/support/stop.h"
+#include "cli/support/text.h"
 
 #define ADDRESS(name) &cli_##name##_command,
 static const cli_command *const commands[] = {CLI_COMMANDS(ADDRESS) NULL};

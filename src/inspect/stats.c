@@ -1,7 +1,7 @@
 /* Reads an object's figures through a read-only mapping. */
 #include "base/clock.h"
 #include "base/json.h"
-#include "channel/meta.h"
+#include "channel/protocol/meta.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -5,7 +5,7 @@
 #ifndef WC_POOL_STORE_H
 #define WC_POOL_STORE_H
 
-#include "backend/copier.h"
+#include "copy/copier.h"
 #include "shm/roster.h"
 
 #include <pthread.h>

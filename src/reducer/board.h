@@ -17,7 +17,7 @@
 #ifndef WC_REDUCER_BOARD_H
 #define WC_REDUCER_BOARD_H
 
-#include "channel/arena.h"
+#include "channel/protocol/arena.h"
 
 #include <weightcast/reducer.h>
 

@@ -2,9 +2,9 @@
 #ifndef WC_REDUCER_REDUCER_H
 #define WC_REDUCER_REDUCER_H
 
-#include "backend/copier.h"
-#include "backend/fold_runner.h"
-#include "channel/writer.h"
+#include "channel/writer/writer.h"
+#include "copy/copier.h"
+#include "copy/fold_runner.h"
 #include "reducer/board.h"
 
 struct wcast_reducer {

@@ -3,7 +3,7 @@
 #ifndef WC_RELAY_FEED_H
 #define WC_RELAY_FEED_H
 
-#include "channel/route.h"
+#include "channel/subscriber/route.h"
 
 /* A zeroed one is closed. */
 typedef struct wc_feed {

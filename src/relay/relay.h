@@ -3,7 +3,7 @@
 #ifndef WC_RELAY_RELAY_H
 #define WC_RELAY_RELAY_H
 
-#include "channel/mirror.h"
+#include "channel/mirror/mirror.h"
 #include "kernels/host/patch.h"
 #include "relay/feed.h"
 #include "relay/scratch.h"

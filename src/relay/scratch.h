@@ -2,7 +2,7 @@
 #ifndef WC_RELAY_SCRATCH_H
 #define WC_RELAY_SCRATCH_H
 
-#include "backend/gpu.h"
+#include "device/gpu.h"
 
 /* A zeroed one is empty. */
 typedef struct wc_scratch {

@@ -1,5 +1,5 @@
 /* Machines on which the nearest route is closed, and owners that leave device memory behind. */
-#include "channel/channel.h"
+#include "channel/protocol/channel.h"
 #include "gpusim/gpusim.h"
 #include "pairings.h"
 

@@ -2,7 +2,7 @@
 #ifndef TESTS_CHANNEL_IDLE_H
 #define TESTS_CHANNEL_IDLE_H
 
-#include "channel/publisher.h"
+#include "channel/publisher/publisher.h"
 
 #include <unistd.h>
 

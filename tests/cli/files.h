@@ -3,8 +3,8 @@
 #ifndef TESTS_CLI_FILES_H
 #define TESTS_CLI_FILES_H
 
-#include "cli/error.h"
-#include "cli/safetensors.h"
+#include "checkpoint/safetensors.h"
+#include "cli/support/error.h"
 #include "support/check.h"
 
 #define CHECK_CLI(call) ((call) ? (void)0 : FAIL("%s: %s", #call, cli_error()))

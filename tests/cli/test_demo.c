@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "cli/model.h"
+#include "cli/support/model.h"
 #include "run.h"
 #include "support/memory.h"
 

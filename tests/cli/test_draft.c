@@ -5,8 +5,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "cli/draft.h"
-#include "cli/stop.h"
+#include "cli/support/draft.h"
+#include "cli/support/stop.h"
 #include "files.h"
 
 static bool lacks_unnamed_files; /* as NFS does */

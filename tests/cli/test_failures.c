@@ -9,9 +9,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli/child.h"
-#include "cli/model.h"
-#include "cli/trial.h"
+#include "cli/support/child.h"
+#include "cli/support/model.h"
+#include "cli/support/trial.h"
 #include "run.h"
 
 static process command;

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "cli/checkpoint.h"
+#include "checkpoint/checkpoint.h"
 #include "run.h"
 
 #define INDEX "m/model.safetensors.index.json"

@@ -1,5 +1,5 @@
 /* The versions of a trial's model. */
-#include "cli/model.h"
+#include "cli/support/model.h"
 #include "files.h"
 
 TEST(each_version_changes_every_byte) {

@@ -1,8 +1,8 @@
 /* Users' text stays text, in a terminal and in JSON. */
 #include <math.h>
 
-#include "cli/json.h"
-#include "cli/text.h"
+#include "cli/support/json.h"
+#include "cli/support/text.h"
 #include "files.h"
 
 static char printed[512];

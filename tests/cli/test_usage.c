@@ -1,5 +1,5 @@
 /* Help, wrong usage and exit statuses. */
-#include "cli/command.h"
+#include "cli/support/command.h"
 #include "run.h"
 
 static process command;

@@ -1,8 +1,8 @@
 /* Fuzzes the reader of a sharded checkpoint's index. */
 #include "target.h"
 
-#include "cli/error.h"
-#include "cli/index.h"
+#include "checkpoint/index.h"
+#include "cli/support/error.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
 #include "faults/payload.h"
 #include "faults/usage.h"
 
-#include "channel/control.h"
+#include "channel/protocol/control.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

@@ -3,7 +3,7 @@
 #include "target.h"
 
 #include "base/json.h"
-#include "cli/metadata.h"
+#include "checkpoint/metadata.h"
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
  * that may fail with a message, but none may crash or hang. */
 #include "target.h"
 
-#include "channel/control.h"
+#include "channel/protocol/control.h"
 
 #include <fcntl.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-/* The protocol of src/channel/control.h: two publishers that take turns and commit from a
+/* The protocol of src/channel/protocol/control.h: two publishers that take turns and commit from a
  * completion thread, two readers whose unpins come late, and a death at any step.
  * The count of slots is fixed and nothing is kept; slots.pml has the rest.
  * Each statement is one access to shared memory. The #ifdefs are faults that SPIN must find. */

@@ -1,4 +1,4 @@
-/* The single slot, as in await_single_slot in src/channel/writer.c and pin_single in versions.c. A
+/* The single slot, as in await_single_slot in src/channel/writer/writer.c and pin_single in versions.c. A
  * publisher overwrites one tensor or both, commits or cancels from a completion thread, may give up
  * waiting for readers, and may die at any step; a successor may then go on. One reader is enough,
  * since readers change nothing but their own pins. It never times out.

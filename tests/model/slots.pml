@@ -1,4 +1,4 @@
-/* Slots that are added, kept and given back, and reads by number, as in src/channel/writer.c,
+/* Slots that are added, kept and given back, and reads by number, as in src/channel/writer/writer.c,
  * supply.c, arena.c and versions.c. A publisher commits from a completion thread and may die at any
  * step; a successor then goes on. The model adds and gives back slots whenever the protocol allows,
  * which includes every moment at which the code wants to.

@@ -1,4 +1,4 @@
-/* A relay's soft pin, as in src/channel/control.h and send_pinned in src/relay/send.c. With two
+/* A relay's soft pin, as in src/channel/protocol/control.h and send_pinned in src/relay/send.c. With two
  * slots the publisher must take back the one that is being sent. The relay may stall for good in
  * mid-send, which must not stop the publisher, and must never vouch for a slot that changed,
  * or that was given back.

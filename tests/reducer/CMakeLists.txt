@@ -16,9 +16,10 @@ endif()
 # The same arithmetic with NEON, under qemu. It builds its own code, which no sanitizer would see.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND NOT WEIGHTCAST_SANITIZE)
   set(root ${PROJECT_SOURCE_DIR})
-  set(library ${sources} src/backend/no_cuda.c)
+  set(library ${sources} src/device/no_cuda.c)
   list(REMOVE_DUPLICATES library)
-  list(FILTER library INCLUDE REGEX "^(kernels/host|src/(base|shm|tensor|backend|channel|reducer))/[^/]*$")
+  list(FILTER library INCLUDE REGEX
+    "^(kernels/host|src/(base|shm|tensor|device|copy|channel/[a-z]+|reducer))/[^/]*$")
   list(TRANSFORM library PREPEND ${root}/)
   add_test(NAME reducer.neon WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
     COMMAND sh ../kernels/emulated.sh ${CMAKE_CURRENT_BINARY_DIR}/test_reducer_aarch64

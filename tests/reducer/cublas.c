@@ -1,5 +1,5 @@
 /* The real cuBLAS, which needs no GPU to be opened. */
-#include "backend/cuda/reduce.h"
+#include "device/cuda/reduce.h"
 #include "support/check.h"
 
 #include <dlfcn.h>

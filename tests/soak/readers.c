@@ -2,7 +2,7 @@
 #include "faults/payload.h"
 
 #include "base/clock.h"
-#include "channel/publisher.h"
+#include "channel/publisher/publisher.h"
 
 #include <signal.h>
 #include <stdio.h>

@@ -3,7 +3,7 @@
 #ifndef WC_RELAY_CUDA_NCCL_API_H
 #define WC_RELAY_CUDA_NCCL_API_H
 
-#include "backend/cuda/runtime.h"
+#include "device/cuda/runtime.h"
 
 #include <limits.h>
 #include <weightcast/relay.h>

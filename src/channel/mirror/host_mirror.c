@@ -1,0 +1,217 @@
+/* Both ends of the host mirror: the owner's keeper thread, and a subscriber's request. */
+#include "channel/mirror/host_mirror.h"
+
+#include "base/workers.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct wc_keeper {
+    wc_arena *source;
+    const wc_gpu *gpu;
+    pthread_t thread;
+    _Atomic bool stopping;
+    uint64_t answered; /* requests */
+    uint64_t last;     /* the mirror's newest version, once the thread has ended */
+    wc_mirror mirror;
+};
+
+static wc_path mirror_path(const wc_arena *source) {
+    return wc_path_companion(&source->channel->segment.path, WC_HOST_MIRROR);
+}
+
+static wcast_status open_mirror(wc_keeper *keeper) {
+    const wc_arena *source = keeper->source;
+    wc_control *control = source->channel->control;
+    wc_mirror_plan plan = {
+        .path = mirror_path(source),
+        .lineage = wc_lineage_of(source->channel),
+        .arena = {.layout = &source->layout, .slot_count = source->shape.slot_count},
+        .copier = source->device};
+    wc_wait wait = wc_wait_for(WCAST_SECOND);
+    WC_TRY(keeper->gpu->adopt_thread(source->device));
+    WC_TRY(wc_mirror_open(&keeper->mirror, &plan, &wait));
+    atomic_store(&control->mirror_status, WCAST_OK);
+    atomic_store(&control->mirrored, source->shape.serial);
+    return WCAST_OK;
+}
+
+static void give_up(wc_keeper *keeper, wcast_status status) {
+    wc_control *control = keeper->source->channel->control;
+    atomic_store(&control->mirrored, 0);
+    /* Unlike snprintf, this never shows an empty text to one who reads the last failure's. */
+    strncpy(control->mirror_message, wcast_last_error(), sizeof control->mirror_message - 1);
+    atomic_store(&control->mirror_status, status);
+    atomic_fetch_add(&control->mirror_failures, 1);
+    wc_mirror_close(&keeper->mirror, false);
+}
+
+/* The versions that the source keeps, and those that the mirror's readers pin there. */
+static wcast_kept list_wanted(const wc_arena *source) {
+    const wc_segment *segment = &source->channel->segment;
+    uint64_t slots = atomic_load(&source->channel->control->kept);
+    for (size_t i = 0, count = wc_roster_size(segment); i < count; i++) {
+        const wc_entry *entry = &segment->header->roster[i];
+        if (atomic_load(&entry->words[WC_WORD_ROUTE]) == WCAST_ROUTE_HOST_MIRROR)
+            slots |= atomic_load(&entry->words[WC_WORD_PINS]);
+    }
+    wcast_kept wanted;
+    wanted.count = wc_arena_list(source, slots, wanted.versions);
+    return wanted;
+}
+
+/* Copies that very version, or else the newest. After a timeout a slot may stay claimed. */
+static wcast_status forward(wc_keeper *keeper, uint64_t number, bool or_later, wc_wait *wait) {
+    wc_arena *source = keeper->source;
+    wc_mirror *mirror = &keeper->mirror;
+    WC_TRY(wc_mirror_claim(mirror, number, wait));
+    wc_memory_reach(mirror->claim->memory, source->device); /* pins it, if it can be */
+    uint32_t slot;
+    WC_TRY(wc_arena_pin(source, or_later ? 0 : number, wait, &slot));
+    if (slot == WC_NO_SLOT) /* its single slot may take longer to write than the wait allows */
+        return or_later && wc_mirror_upcoming(source) ? WCAST_ERR_TIMEOUT : WCAST_OK;
+    wcast_kept wanted = list_wanted(source);
+    wcast_status status = wc_mirror_copy(
+        mirror, source, slot, wc_kept_has(&wanted, wc_arena_imprint(source, slot).number));
+    wc_channel_unpin(source->channel, slot);
+    return status;
+}
+
+/* The list is read after the head, so it lacks whatever was released to make room for that. */
+static wcast_status catch_up(wc_keeper *keeper, bool is_wanted) {
+    wc_mirror *mirror = &keeper->mirror;
+    wc_wait wait = wc_wait_for(WC_WAIT_SLICE_NS);
+    uint64_t upcoming = wc_mirror_upcoming(keeper->source);
+    wcast_kept wanted = list_wanted(keeper->source);
+    WC_TRY(wc_mirror_keep_only(mirror, &wanted, &wait));
+    if (!is_wanted)
+        return WCAST_OK;
+    if (upcoming > wc_mirror_newest(mirror))
+        WC_TRY(forward(keeper, upcoming, true, &wait));
+    for (size_t i = 0; i < wanted.count; i++)
+        if (!wc_mirror_has(mirror, wanted.versions[i]))
+            WC_TRY(forward(keeper, wanted.versions[i], false, &wait));
+    return WCAST_OK;
+}
+
+/* Does what is due. Returns the bell to sleep on, or NULL if more is due at once. */
+static wc_bell *serve(wc_keeper *keeper) {
+    wc_control *control = keeper->source->channel->control;
+    wc_mirror *mirror = &keeper->mirror;
+    uint64_t requests = atomic_load(&control->mirror_requests);
+    bool asked = requests != keeper->answered;
+    if (!wc_mirror_is_open(mirror)) {
+        wcast_status status = asked ? open_mirror(keeper) : WCAST_OK;
+        if (status != WCAST_OK) {
+            keeper->answered = requests;
+            give_up(keeper, status);
+        }
+        return wc_mirror_is_open(mirror) ? NULL : &control->mirror_bell;
+    }
+    bool has_readers = wc_roster_any(&mirror->writer.channel->segment, WC_DUTY_READER);
+    wcast_status status = catch_up(keeper, has_readers || asked);
+    if (status == WCAST_ERR_TIMEOUT)
+        return NULL;
+    keeper->answered = requests;
+    wc_mirror_abandon(mirror);
+    /* The mirror has as many slots as the source, so it is full only by a list that is out of date.
+     */
+    if (status != WCAST_OK && status != WCAST_ERR_LIMIT)
+        give_up(keeper, status);
+    return has_readers ? &control->published : &control->mirror_bell;
+}
+
+static void *keep(void *argument) {
+    wc_keeper *keeper = argument;
+    wc_wait wait = wc_wait_firmly();
+    while (!atomic_load(&keeper->stopping)) {
+        wc_bell *bell = serve(keeper);
+        if (bell)
+            wc_wait_on(&wait, bell, "work");
+    }
+    if (wc_mirror_is_open(&keeper->mirror))
+        serve(keeper);
+    if (wc_mirror_is_open(&keeper->mirror))
+        keeper->last = wc_mirror_newest(&keeper->mirror);
+    wc_mirror_close(&keeper->mirror, false);
+    return NULL;
+}
+
+wcast_status wc_keeper_start(wc_arena *source, wc_keeper **out) {
+    const wc_gpu *gpu;
+    WC_TRY(wc_gpu_for(source->device, &gpu));
+    wc_keeper *keeper = calloc(1, sizeof *keeper);
+    if (!keeper)
+        return wc_fail_memory();
+    keeper->source = source;
+    keeper->gpu = gpu;
+    keeper->answered = atomic_load(&source->channel->control->mirror_requests);
+    atomic_store(&source->channel->control->mirror_status, WCAST_OK);
+    errno = wc_thread_start(&keeper->thread, "wcast-mirror", keep, keeper);
+    if (errno != 0) {
+        wcast_status status = wc_fail_errno("cannot start the host mirror's thread");
+        free(keeper);
+        return status;
+    }
+    *out = keeper;
+    return WCAST_OK;
+}
+
+uint64_t wc_keeper_stop(wc_keeper *keeper) {
+    if (!keeper)
+        return 0;
+    wc_control *control = keeper->source->channel->control;
+    atomic_store(&keeper->stopping, true);
+    wc_bell_ring(&control->mirror_bell);
+    wc_bell_ring(&control->published);
+    pthread_join(keeper->thread, NULL);
+    uint64_t last = keeper->last;
+    free(keeper);
+    return last;
+}
+
+/* Asks until the mirror is up and holds `wanted` or a later version, or nothing more can come. */
+static wcast_status await_mirror(const wc_arena *source, wc_wait *wait, wc_channel **mirror) {
+    wc_control *control = source->channel->control;
+    uint64_t failures = atomic_load(&control->mirror_failures);
+    uint64_t wanted = wc_mirror_upcoming(source);
+    wc_path path = mirror_path(source);
+    for (;;) {
+        bool orphaned = wc_arena_is_orphaned(source);
+        if (!*mirror && atomic_load(&control->mirrored) == source->shape.serial) {
+            wcast_status status = wc_channel_open(&path, WC_DUTY_READER, NULL, mirror);
+            if (status != WCAST_OK && status != WCAST_ERR_NOT_FOUND)
+                return status;
+        }
+        if (*mirror &&
+            (orphaned || wc_channel_version(*mirror) >= wanted || !wc_mirror_upcoming(source)))
+            return WCAST_OK;
+        if (orphaned)
+            return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");
+        if (atomic_load(&control->mirror_failures) != failures)
+            return wc_fail(atomic_load(&control->mirror_status) == WCAST_ERR_NO_MEMORY
+                               ? WCAST_ERR_NO_MEMORY
+                               : WCAST_ERR_UNAVAILABLE,
+                           "its owner cannot keep a host mirror: %.*s",
+                           (int)sizeof control->mirror_message, control->mirror_message);
+        atomic_fetch_add(&control->mirror_requests, 1);
+        wc_bell_ring(&control->mirror_bell);
+        WC_TRY(wc_wait_poll(wait, "its owner to start a host mirror"));
+    }
+}
+
+wcast_status wc_host_mirror_join(const wc_arena *source, wc_wait *wait, wc_channel **mirror) {
+    *mirror = NULL;
+    wc_control *control = source->channel->control;
+    wcast_status status = await_mirror(source, wait, mirror);
+    wc_bell_ring(&control->mirror_bell); /* a keeper without readers sleeps here */
+    if (status == WCAST_ERR_TIMEOUT && atomic_load(&control->mirror_status) != WCAST_OK)
+        wc_set_message("%s; its last attempt failed: %.*s", wcast_last_error(),
+                       (int)sizeof control->mirror_message, control->mirror_message);
+    if (status != WCAST_OK) {
+        wc_channel_release(*mirror);
+        *mirror = NULL;
+    }
+    return status;
+}

@@ -1,0 +1,258 @@
+/* Making, validating and mapping an arena and its slots. */
+#include "channel/protocol/arena.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+static uint64_t table_offset(const wc_arena_shape *shape) {
+    return offsetof(wc_arena_header, stamps) + shape->tensor_count * sizeof(uint64_t);
+}
+
+static uint64_t file_size(const wc_arena_shape *shape) {
+    return table_offset(shape) + shape->table_size_bytes;
+}
+
+wc_path wc_arena_path(const wc_arena *arena, const char *suffix) {
+    wc_path part = wc_path_part(&arena->channel->segment.path, arena->shape.serial);
+    return wc_path_attachment(&part, suffix);
+}
+
+static wcast_status allocate(wc_arena *arena, const wc_layout *layout) {
+    wc_arena_shape *shape = &arena->shape;
+    wc_path path = wc_path_part(&arena->channel->segment.path, shape->serial);
+    wcast_gpu_info gpu = {0};
+    if (shape->on_gpu)
+        WC_TRY(wcast_gpu_describe(arena->device, &gpu));
+    memcpy(shape->uuid, gpu.uuid, sizeof shape->uuid);
+    WC_TRY(wc_layout_decode(&arena->layout, layout->table, layout->table_size_bytes));
+    WC_TRY(wc_part_create(&path, file_size(shape), NULL, &arena->mapping));
+    arena->header = (void *)arena->mapping.base;
+    arena->header->shape = *shape;
+    memcpy(arena->mapping.base + table_offset(shape), layout->table, layout->table_size_bytes);
+    return WCAST_OK;
+}
+
+wcast_status wc_arena_create(wc_arena *arena, wc_channel *channel, const wc_arena_plan *plan) {
+    *arena = (wc_arena){.channel = channel,
+                        .shape = {.serial = atomic_load(&channel->control->arena) + 1,
+                                  .owner = channel->segment.badge,
+                                  .tensor_count = plan->layout->count,
+                                  .table_size_bytes = plan->layout->table_size_bytes,
+                                  .slot_count = plan->slot_count,
+                                  .on_gpu = plan->memory != WCAST_HOST,
+                                  .gpu_was_full = plan->gpu_was_full,
+                                  .purpose = plan->purpose},
+                        .writable = true,
+                        .is_mapped = true,
+                        .device = plan->memory,
+                        .mutex = PTHREAD_MUTEX_INITIALIZER};
+    wcast_status status = allocate(arena, plan->layout);
+    if (status != WCAST_OK)
+        wc_arena_close(arena);
+    return status;
+}
+
+static wcast_status validate(wc_arena *arena, const wc_path *path, uint64_t serial) {
+    wc_arena_shape *shape = &arena->shape;
+    size_t size_bytes = arena->mapping.size_bytes;
+    arena->header = (void *)arena->mapping.base;
+    *shape = arena->header->shape; /* within the first page */
+    shape->uuid[sizeof shape->uuid - 1] = '\0';
+    shape->purpose.refusal[sizeof shape->purpose.refusal - 1] = '\0';
+    bool is_sound = shape->serial == serial && shape->slot_count <= WCAST_MAX_SLOTS &&
+                    shape->tensor_count <= WCAST_MAX_TENSORS &&
+                    shape->table_size_bytes <= size_bytes && file_size(shape) <= size_bytes;
+    if (is_sound)
+        WC_TRY(wc_layout_decode(&arena->layout, arena->mapping.base + table_offset(shape),
+                                shape->table_size_bytes));
+    if (!is_sound || arena->layout.count != shape->tensor_count)
+        return wc_fail(WCAST_ERR_REFUSED, "%s is damaged or truncated", path->text);
+    return WCAST_OK;
+}
+
+wcast_status wc_arena_open(wc_arena *arena, wc_channel *channel, bool writable) {
+    *arena =
+        (wc_arena){.channel = channel, .writable = writable, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    wcast_status status;
+    uint64_t serial;
+    wc_path path;
+    do { /* a successor unlinks the old part only after it has announced the new one */
+        serial = atomic_load(&channel->control->arena);
+        path = wc_path_part(&channel->segment.path, serial);
+        status = wc_file_map(&path, writable, &arena->mapping);
+    } while (status == WCAST_ERR_NOT_FOUND && atomic_load(&channel->control->arena) != serial);
+    if (status == WCAST_OK)
+        status = validate(arena, &path, serial);
+    if (status != WCAST_OK)
+        wc_arena_close(arena);
+    return status;
+}
+
+static wc_memory_site site_of(const wc_arena *arena, uint32_t slot) {
+    char digits[12];
+    snprintf(digits, sizeof digits, "%u", slot);
+    return (wc_memory_site){.segment = &arena->channel->segment,
+                            .path = wc_arena_path(arena, digits),
+                            .offer = &arena->header->offers[slot],
+                            .device = arena->device,
+                            .size_bytes = arena->layout.size_bytes,
+                            .was_pinned = &arena->channel->control->was_pinned};
+}
+
+/* Whether the slot is mapped, but as memory that has since been given back. The offer of a slot
+ * whose owner has closed is 0 too, and a snapshot may still point into that. */
+static bool is_outdated(const wc_arena *arena, uint32_t slot) {
+    if (!arena->slots[slot].id)
+        return false;
+    bool is_present = wc_arena_slots(arena) & wc_bit(slot);
+    uint64_t id = atomic_load(&arena->header->offers[slot].id);
+    return !is_present || (id != 0 && id != arena->slots[slot].id);
+}
+
+/* An outdated mapping is replaced, unless this handle has a pin on the slot besides the caller's.
+ * Pinned slots are never given back, so that means damage, and a snapshot may point into it. */
+static wcast_status map_slot(wc_arena *arena, uint32_t slot) {
+    wc_memory *memory = &arena->slots[slot];
+    if (is_outdated(arena, slot) && wc_channel_own_pins(arena->channel, slot) <= 1)
+        wc_memory_close(memory);
+    if (memory->id)
+        return WCAST_OK;
+    wc_memory_site site = site_of(arena, slot);
+    return wc_memory_open(memory, &site, arena->writable);
+}
+
+wcast_status wc_arena_map_slot(wc_arena *arena, uint32_t slot) {
+    pthread_mutex_lock(&arena->mutex);
+    wcast_status status = map_slot(arena, slot);
+    pthread_mutex_unlock(&arena->mutex);
+    return status;
+}
+
+/* With the mutex: unmaps the slots that have been given back, or all, unless this handle pins them.
+ */
+static void unmap_unpinned(wc_arena *arena, bool all) {
+    for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++)
+        if (arena->slots[slot].id && (all || is_outdated(arena, slot)) &&
+            wc_channel_own_pins(arena->channel, slot) == 0)
+            wc_memory_close(&arena->slots[slot]);
+}
+
+/* Runs on the cleanup thread. */
+static bool unmap_given_up(void *context) {
+    wc_arena *arena = context;
+    pthread_mutex_lock(&arena->mutex);
+    if (!wc_channel_has_turn(arena->channel))
+        unmap_unpinned(arena, wc_arena_is_orphaned(arena));
+    pthread_mutex_unlock(&arena->mutex);
+    return true;
+}
+
+static void unmap_slots(wc_arena *arena) {
+    wc_cleanup_remove(&arena->cleanup);
+    for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++)
+        if (arena->slots[slot].id)
+            wc_memory_close(&arena->slots[slot]);
+    arena->is_mapped = false;
+}
+
+/* With no pin, a slot may go at any moment, and one that does is passed over. */
+static wcast_status map_present(wc_arena *arena) {
+    for (uint64_t slots = wc_arena_slots(arena); slots; slots &= slots - 1) {
+        wcast_status status = wc_arena_map_slot(arena, wc_lowest_bit(slots));
+        if (status != WCAST_ERR_NOT_FOUND)
+            WC_TRY(status);
+    }
+    /* A relay is never idle, and reads under soft pins, which the cleanup thread would not see. */
+    if (!arena->shape.on_gpu || atomic_load(&arena->channel->segment.entry->duty) == WC_DUTY_RELAY)
+        return WCAST_OK;
+    return wc_cleanup_add(&arena->cleanup, unmap_given_up, arena);
+}
+
+wcast_status wc_arena_map(wc_arena *arena, wcast_device device) {
+    arena->device = arena->shape.on_gpu ? device : WCAST_HOST;
+    wcast_status status = map_present(arena);
+    if (status == WCAST_OK)
+        arena->is_mapped = true;
+    else
+        unmap_slots(arena);
+    return status;
+}
+
+wcast_status wc_arena_map_near(wc_arena *arena, wcast_device device) {
+    if (arena->is_mapped)
+        return WCAST_OK;
+    if (!arena->shape.on_gpu)
+        return wc_arena_map(arena, WCAST_HOST);
+    if (device != WCAST_HOST && wc_arena_map(arena, device) == WCAST_OK)
+        return WCAST_OK;
+    WC_TRY(wc_gpu_find(arena->shape.uuid, &device));
+    return wc_arena_map(arena, device);
+}
+
+void wc_arena_drop_removed(wc_arena *arena) {
+    if (!wc_arena_has_removed(arena))
+        return;
+    arena->removals_met = atomic_load(&arena->header->removals);
+    pthread_mutex_lock(&arena->mutex);
+    unmap_unpinned(arena, false);
+    pthread_mutex_unlock(&arena->mutex);
+}
+
+/* Readers choose their route by the slots that they first meet, so if other processes can map
+ * those, they must be able to map a new one too. */
+static bool is_out_of_reach(const wc_arena *arena, uint32_t slot) {
+    const wc_offer *offers = arena->header->offers;
+    uint64_t others = wc_arena_slots(arena);
+    return others && offers[wc_lowest_bit(others)].has_handle && !offers[slot].has_handle;
+}
+
+wcast_status wc_arena_add_slot(wc_arena *arena, uint32_t slot, const char *remedy) {
+    wc_arena_header *header = arena->header;
+    wc_memory_site site = site_of(arena, slot);
+    wc_memory_close(&arena->slots[slot]);
+    atomic_store(&header->changing, slot + 1);
+    wcast_status status = wc_memory_create(&arena->slots[slot], &site, remedy);
+    if (status == WCAST_OK && is_out_of_reach(arena, slot)) {
+        status = wc_fail(WCAST_ERR_DEVICE, "it cannot be shared: %s", wcast_last_error());
+        wc_memory_close(&arena->slots[slot]);
+    }
+    if (status == WCAST_OK)
+        atomic_fetch_or(&header->present, wc_bit(slot));
+    atomic_store(&header->changing, 0);
+    return status;
+}
+
+wc_memory wc_arena_remove_slot(wc_arena *arena, uint32_t slot) {
+    wc_arena_header *header = arena->header;
+    wc_memory memory = arena->slots[slot];
+    arena->slots[slot] = (wc_memory){0};
+    atomic_store(&header->changing, slot + 1);
+    atomic_fetch_and(&header->present, ~wc_bit(slot));
+    wc_memory_withdraw(&memory);
+    wc_arena_repair(arena);
+    return memory;
+}
+
+void wc_arena_repair(wc_arena *arena) {
+    wc_arena_header *header = arena->header;
+    uint32_t slot = atomic_load(&header->changing) - 1;
+    if (slot >= WCAST_MAX_SLOTS)
+        return;
+    if (!(wc_arena_slots(arena) & wc_bit(slot))) {
+        atomic_store(&header->offers[slot].id, 0);
+        atomic_fetch_add(&header->removals, 1);
+        if (!arena->shape.on_gpu)
+            unlink(site_of(arena, slot).path.text); /* or else it goes with the arena */
+    }
+    atomic_store(&header->changing, 0);
+}
+
+void wc_arena_close(wc_arena *arena) {
+    unmap_slots(arena);
+    for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++)
+        wc_file_unmap(&arena->metas[slot]);
+    wc_file_unmap(&arena->mapping);
+    wc_layout_free(&arena->layout);
+    *arena = (wc_arena){0};
+}

@@ -1,0 +1,144 @@
+/* One process's view of a channel's arena: its layout, and its slots with their imprints and
+ * stamps. arena.c makes and maps it, and versions.c reads what the slots hold. */
+#ifndef WC_CHANNEL_ARENA_H
+#define WC_CHANNEL_ARENA_H
+
+#include "channel/protocol/channel.h"
+#include "device/cleanup.h"
+
+#include <weightcast/subscriber.h>
+
+/* Must not move while open. A zeroed one is closed. */
+typedef struct wc_arena {
+    wc_channel *channel;  /* borrowed */
+    wc_arena_shape shape; /* a private copy, validated */
+    wc_arena_header *header;
+    wc_layout layout;
+    wc_mapping mapping;
+    bool writable;
+
+    bool is_mapped;        /* `device` is settled, so slots can be mapped as they are met */
+    wcast_device device;   /* the host, or the GPU in whose context the slots are mapped */
+    uint64_t removals_met; /* the header's count, when mappings were last dropped */
+    wc_memory slots[WCAST_MAX_SLOTS];
+    wc_mapping metas[WCAST_MAX_SLOTS]; /* see meta.h */
+
+    /* The cleanup thread unmaps imported device memory that its owner has given up, unless this
+     * handle pins the slot or has the turn. So take either first, and then map the slot. */
+    wc_cleanup cleanup;
+    pthread_mutex_t mutex; /* guards the mapping and unmapping of slots */
+} wc_arena;
+
+/* What an owner asks of its arena. */
+typedef struct wc_arena_plan {
+    const wc_layout *layout;
+    wcast_device memory;
+    uint32_t slot_count; /* or WC_GROWING */
+    bool no_spare;       /* a growing arena begins with one slot */
+    bool gpu_was_full;   /* the reason why `memory` is the host */
+    wc_purpose purpose;
+} wc_arena_plan;
+
+/* For the owner: makes the channel's next arena, without slots and not yet in use. */
+wcast_status wc_arena_create(wc_arena *arena, wc_channel *channel, const wc_arena_plan *plan);
+
+/* Maps the header of the arena in use, and no slot. Makes no CUDA call. */
+wcast_status wc_arena_open(wc_arena *arena, wc_channel *channel, bool writable);
+
+/* Maps the slots that are present, in device memory for that GPU. On failure none is mapped. */
+wcast_status wc_arena_map(wc_arena *arena, wcast_device device);
+
+/* The same unless they are mapped: for `device` if it can be done, and else where they are. */
+wcast_status wc_arena_map_near(wc_arena *arena, wcast_device device);
+
+/* Maps a slot that is pinned or claimed, if it has come since the arena was mapped. */
+wcast_status wc_arena_map_slot(wc_arena *arena, uint32_t slot);
+
+/* Unmaps the slots that have been given back. One load if there are none. */
+void wc_arena_drop_removed(wc_arena *arena);
+
+static inline bool wc_arena_has_removed(const wc_arena *arena) {
+    return atomic_load(&arena->header->removals) != arena->removals_met;
+}
+
+/* Adding and removing need the turn, except that slots on a GPU are the owner's alone. */
+wcast_status wc_arena_add_slot(wc_arena *arena, uint32_t slot, const char *remedy);
+
+/* Removes a marked slot. Its memory is left to wc_memory_destroy, which takes a while. */
+wc_memory wc_arena_remove_slot(wc_arena *arena, uint32_t slot);
+
+/* Removes the file that a process left if it died while adding or removing a slot. */
+void wc_arena_repair(wc_arena *arena);
+
+/* Keeps the thread's message. */
+void wc_arena_close(wc_arena *arena);
+
+/* The path of a file that lasts as long as the arena does. */
+wc_path wc_arena_path(const wc_arena *arena, const char *suffix);
+
+static inline uint64_t wc_arena_slots(const wc_arena *arena) {
+    return atomic_load(&arena->header->present);
+}
+
+static inline bool wc_arena_is_current(const wc_arena *arena) {
+    return atomic_load(&arena->channel->control->arena) == arena->shape.serial;
+}
+
+/* Whether its slots are device memory that another handle has made. */
+static inline bool wc_arena_is_imported(const wc_arena *arena) {
+    return arena->shape.on_gpu && arena->shape.owner != arena->channel->segment.badge;
+}
+
+/* Whether its slots ended with their owner. One system call if they are on a GPU. */
+static inline bool wc_arena_is_orphaned(const wc_arena *arena) {
+    return arena->shape.on_gpu && !wc_owned_by(&arena->channel->segment, arena->shape.owner);
+}
+
+/* Whether what has been read from a mapped slot may be undefined, because its owner has gone. */
+static inline bool wc_arena_has_lost(const wc_arena *arena, uint32_t slot) {
+    return wc_arena_is_orphaned(arena) || wc_memory_check(&arena->slots[slot]) != WCAST_OK;
+}
+
+/* Whether a GPU may be using the slots. Making and freeing one can then stall a GPU. */
+static inline bool wc_arena_is_used_by_gpu(const wc_arena *arena) {
+    return arena->shape.on_gpu || atomic_load(&arena->channel->control->was_pinned);
+}
+
+/* What a slot holds. To be relied on only while it is the head, kept or pinned. */
+wcast_version wc_arena_imprint(const wc_arena *arena, uint32_t slot);
+
+/* What the head holds, or all zeros, without a pin. Check afterwards that the arena is current. */
+wcast_version wc_arena_newest(const wc_arena *arena);
+
+static inline bool wc_same_version(const wcast_version *a, const wcast_version *b) {
+    return a->number == b->number && a->channel_id == b->channel_id;
+}
+
+/* Pins and maps the slot of version `number`, or with 0 of the head. Gives WC_NO_SLOT if this arena
+ * has no such version to be had. It waits only for a publisher that wants that very slot. */
+wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint32_t *slot);
+
+/* List the versions in those slots, or the kept ones, in rising order, and return how many. */
+size_t wc_arena_list(const wc_arena *arena, uint64_t slots, uint64_t numbers[WCAST_MAX_SLOTS]);
+size_t wc_arena_kept(const wc_arena *arena, uint64_t numbers[WCAST_MAX_SLOTS]);
+
+/* Fails with WCAST_ERR_NOT_FOUND, listing the versions that can be had. */
+wcast_status wc_arena_fail_missing(const wc_arena *arena, uint64_t number);
+
+/* A version after which unchanged tensors are the same in these two, or 0. */
+uint64_t wc_arena_common_ancestor(const wc_arena *arena, const wcast_version *held,
+                                  const wcast_version *wanted);
+
+/* Marks with `action` the tensors that changed after version `since`, and the rest WC_SKIP. */
+void wc_arena_select_changed(const wc_arena *arena, uint64_t since, uint8_t action,
+                             uint8_t *selection);
+
+/* Whether all did, which is quicker to know. */
+static inline bool wc_arena_all_changed(const wc_arena *arena, uint64_t since) {
+    return since == 0 || atomic_load(&arena->header->all_changed) > since;
+}
+
+/* For the holder of the turn: the tensors marked WC_COPY, or all for NULL, change in `version`. */
+void wc_arena_stamp(wc_arena *arena, uint64_t version, const uint8_t *selection);
+
+#endif

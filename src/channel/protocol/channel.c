@@ -1,0 +1,172 @@
+/* Joining a channel, with a duty, and pins. */
+#include "channel/protocol/channel.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+const wc_kind wc_channel_kind = {"channel", sizeof(wc_control)};
+
+static wcast_status join(const wc_path *path, uint32_t duty, bool create, wc_wait *wait,
+                         wc_channel **out) {
+    wc_channel *channel = calloc(1, sizeof *channel);
+    if (!channel)
+        return wc_fail_memory();
+    wcast_status status = (create ? wc_segment_create : wc_segment_open)(
+        &channel->segment, path, &wc_channel_kind, duty, wait);
+    if (status != WCAST_OK) {
+        free(channel);
+        return status;
+    }
+    channel->control = channel->segment.body;
+    channel->name = wc_path_name(&channel->segment.path);
+    atomic_init(&channel->references, 1);
+    pthread_mutex_init(&channel->mutex, NULL);
+    for (int slot = 0; slot < WCAST_MAX_SLOTS; slot++)
+        channel->pins[slot].channel = channel;
+    *out = channel;
+    return WCAST_OK;
+}
+
+wcast_status wc_channel_create(const wc_path *path, wc_wait *wait, wc_channel **channel) {
+    return join(path, WC_DUTY_PUBLISHER, true, wait, channel);
+}
+
+wcast_status wc_channel_open(const wc_path *path, uint32_t duty, wc_wait *wait, wc_channel **out) {
+    wc_channel *channel;
+    WC_TRY(join(path, duty, false, wait, &channel));
+    wcast_status status = WCAST_OK;
+    while (status == WCAST_OK && atomic_load(&channel->control->arena) == 0)
+        status = wait ? wc_wait_on(wait, &channel->control->published, "it to be created")
+                      : wc_fail(WCAST_ERR_NOT_FOUND, "it is still being created");
+    if (status == WCAST_OK)
+        *out = channel;
+    else
+        wc_channel_release(channel);
+    return status;
+}
+
+wc_channel *wc_channel_retain(wc_channel *channel) {
+    atomic_fetch_add(&channel->references, 1);
+    return channel;
+}
+
+void wc_channel_release(wc_channel *channel) {
+    if (!channel || atomic_fetch_sub(&channel->references, 1) > 1)
+        return;
+    wc_segment_close(&channel->segment);
+    pthread_mutex_destroy(&channel->mutex);
+    free(channel);
+}
+
+wcast_status wc_role_of(const char *text, wc_role *role) {
+    text = text ? text : "actor";
+    size_t length = strnlen(text, WCAST_MAX_ROLE + 1);
+    if (length == 0 || length > WCAST_MAX_ROLE)
+        return wc_fail(length ? WCAST_ERR_LIMIT : WCAST_ERR_INVALID,
+                       "a role must have 1 to %d bytes, not \"%.200s\"", WCAST_MAX_ROLE, text);
+    *role = (wc_role){0};
+    memcpy(role->text, text, length);
+    return WCAST_OK;
+}
+
+void wc_channel_take_role(wc_channel *channel, const wc_role *role) {
+    const wc_segment *segment = &channel->segment;
+    channel->control->roles[segment->entry - segment->header->roster] = *role;
+    atomic_store(&segment->entry->words[WC_WORD_HAS_ROLE], 1);
+}
+
+wc_role wc_channel_role(const wc_channel *channel, size_t entry) {
+    wc_role role = {0};
+    if (atomic_load(&channel->segment.header->roster[entry].words[WC_WORD_HAS_ROLE]))
+        memcpy(role.text, channel->control->roles[entry].text, WCAST_MAX_ROLE);
+    return role;
+}
+
+void wc_channel_pin_slot(wc_channel *channel, uint32_t slot) {
+    pthread_mutex_lock(&channel->mutex);
+    if (channel->pins[slot].count++ == 0)
+        atomic_fetch_or(&channel->segment.entry->words[WC_WORD_PINS], wc_bit(slot));
+    pthread_mutex_unlock(&channel->mutex);
+}
+
+uint32_t wc_channel_pin(wc_channel *channel) {
+    for (;;) {
+        uint64_t head = atomic_load(&channel->control->head);
+        uint32_t slot = wc_head_slot(head);
+        if (slot >= WCAST_MAX_SLOTS)
+            return WC_NO_SLOT;
+        wc_channel_pin_slot(channel, slot);
+        if (atomic_load(&channel->control->head) == head)
+            return slot;
+        wc_channel_unpin(channel, slot);
+    }
+}
+
+void wc_channel_unpin(wc_channel *channel, uint32_t slot) {
+    pthread_mutex_lock(&channel->mutex);
+    if (--channel->pins[slot].count == 0)
+        atomic_fetch_and(&channel->segment.entry->words[WC_WORD_PINS], ~wc_bit(slot));
+    pthread_mutex_unlock(&channel->mutex);
+    wc_bell_ring(&channel->control->freed);
+}
+
+size_t wc_channel_own_pins(wc_channel *channel, uint32_t slot) {
+    pthread_mutex_lock(&channel->mutex);
+    size_t count = channel->pins[slot].count;
+    pthread_mutex_unlock(&channel->mutex);
+    return count;
+}
+
+/* A claim reads the pins and then the soft pins, so it finds the slot in one of them. */
+void wc_channel_soften(wc_channel *channel, uint32_t slot) {
+    atomic_fetch_or(&channel->segment.entry->words[WC_WORD_SOFT_PINS], wc_bit(slot));
+    wc_channel_unpin(channel, slot);
+}
+
+/* It writes, and so pairs with the clearing in a claim: if this comes first, so did every read of
+ * the slot. */
+bool wc_channel_holds_soft(wc_channel *channel, uint32_t slot) {
+    return atomic_fetch_or(&channel->segment.entry->words[WC_WORD_SOFT_PINS], 0) & wc_bit(slot);
+}
+
+void wc_channel_unpin_soft(wc_channel *channel, uint32_t slot) {
+    atomic_fetch_and(&channel->segment.entry->words[WC_WORD_SOFT_PINS], ~wc_bit(slot));
+}
+
+static uint64_t union_of(const wc_channel *channel, int word) {
+    const wc_segment *segment = &channel->segment;
+    uint64_t slots = 0;
+    for (size_t i = 0, count = wc_roster_size(segment); i < count; i++)
+        slots |= atomic_load(&segment->header->roster[i].words[word]);
+    return slots;
+}
+
+uint64_t wc_channel_pins(const wc_channel *channel) {
+    return union_of(channel, WC_WORD_PINS);
+}
+
+uint64_t wc_channel_soft_pins(const wc_channel *channel) {
+    return union_of(channel, WC_WORD_SOFT_PINS);
+}
+
+uint64_t wc_channel_in_use(const wc_channel *channel) {
+    uint32_t head_slot = wc_head_slot(atomic_load(&channel->control->head));
+    uint64_t slots = head_slot < WCAST_MAX_SLOTS ? wc_bit(head_slot) : 0;
+    slots |= atomic_load(&channel->control->kept);
+    return slots | wc_channel_pins(channel);
+}
+
+static void unpin_when_done(void *context, bool ok) {
+    (void)ok;
+    struct wc_pin *pin = context;
+    wc_channel_unpin(pin->channel, (uint32_t)(pin - pin->channel->pins));
+}
+
+wc_completion wc_channel_unpinner(wc_channel *channel, uint32_t slot) {
+    return (wc_completion){unpin_when_done, &channel->pins[slot]};
+}
+
+void wc_channel_reroute(wc_channel *channel) {
+    atomic_fetch_add(&channel->control->routes, 1);
+    wc_bell_ring(&channel->control->published);
+}

@@ -1,0 +1,88 @@
+/* One participant's place in a channel, and the reader's half of the protocol in control.h. */
+#ifndef WC_CHANNEL_CHANNEL_H
+#define WC_CHANNEL_CHANNEL_H
+
+#include "base/trace.h"
+#include "channel/protocol/control.h"
+#include "shm/roster.h"
+
+#include <pthread.h>
+
+#define WC_HOST_MIRROR "host" /* the companion's suffix; a GPU's mirror has that GPU's UUID */
+
+extern const wc_kind wc_channel_kind;
+
+/* Counted, because a snapshot may outlive its subscriber. */
+typedef struct wc_channel {
+    wc_segment segment;
+    wc_control *control;
+    const char *name; /* within the segment's path */
+    _Atomic size_t references;
+    pthread_mutex_t mutex; /* guards the counts and the pins that follow from them */
+    struct wc_pin {
+        struct wc_channel *channel;
+        size_t count;
+    } pins[WCAST_MAX_SLOTS];
+} wc_channel;
+
+/* Becomes the owner of a new or ownerless channel, which may have no arena yet. */
+wcast_status wc_channel_create(const wc_path *path, wc_wait *wait, wc_channel **channel);
+
+/* Joins a channel that has an arena, waiting for one; with no wait, WCAST_ERR_NOT_FOUND. */
+wcast_status wc_channel_open(const wc_path *path, uint32_t duty, wc_wait *wait,
+                             wc_channel **channel);
+
+wc_channel *wc_channel_retain(wc_channel *channel);
+void wc_channel_release(wc_channel *channel); /* NULL is allowed */
+
+static inline uint64_t wc_channel_version(const wc_channel *channel) {
+    return wc_head_version(atomic_load(&channel->control->head));
+}
+
+static inline bool wc_channel_has_turn(const wc_channel *channel) {
+    return atomic_load(&channel->control->turn) == channel->segment.badge;
+}
+
+/* Pins the head's slot and returns it, or WC_NO_SLOT. The slot is one of whichever arena was
+ * current at the time: check afterwards that the own arena still is. */
+uint32_t wc_channel_pin(wc_channel *channel);
+
+/* Pins any slot, which proves nothing until the caller has seen that it is still what it wants. */
+void wc_channel_pin_slot(wc_channel *channel, uint32_t slot);
+
+/* Any thread may unpin. */
+void wc_channel_unpin(wc_channel *channel, uint32_t slot);
+
+/* How many pins this handle has on the slot. */
+size_t wc_channel_own_pins(wc_channel *channel, uint32_t slot);
+
+/* Trades a pin for a soft one, which never makes a publisher wait. Soft pins are not counted. */
+void wc_channel_soften(wc_channel *channel, uint32_t slot);
+
+/* False if a publisher has taken the slot, so that what was read from it is void. */
+bool wc_channel_holds_soft(wc_channel *channel, uint32_t slot);
+
+void wc_channel_unpin_soft(wc_channel *channel, uint32_t slot);
+
+/* The slots that anyone pins, the dead included, and those under a soft pin. */
+uint64_t wc_channel_pins(const wc_channel *channel);
+uint64_t wc_channel_soft_pins(const wc_channel *channel);
+
+/* Steps 2 and 3: the head's slot, the kept and the pinned. */
+uint64_t wc_channel_in_use(const wc_channel *channel);
+
+/* A completion that unpins. */
+wc_completion wc_channel_unpinner(wc_channel *channel, uint32_t slot);
+
+/* Validates a caller's role. NULL is "actor". */
+wcast_status wc_role_of(const char *text, wc_role *role);
+
+void wc_channel_take_role(wc_channel *channel, const wc_role *role);
+
+/* The role of the subscriber with that entry in the roster; empty if it has none yet. */
+wc_role wc_channel_role(const wc_channel *channel, size_t entry);
+
+/* Makes subscribers choose their route again. */
+void wc_channel_reroute(wc_channel *channel);
+
+#endif

@@ -1,0 +1,179 @@
+/* What a channel keeps in shared memory: the control block in its segment, which lasts as long as
+ * the channel, and an arena in a part, which a new owner may replace. Each of an arena's slots is
+ * an allocation of its own, a file or device memory.
+ *
+ * The protocol, all of whose accesses are sequentially consistent:
+ *
+ *     publisher, holding the turn               reader
+ *       1. read the slots marked as writing       a. read the head
+ *       2. read the head, then the kept slots     b. add its slot to the own pins
+ *       3. read every reader's pins               c. read the head again; if it moved, start over
+ *       4. mark a slot in none of them; read      d. read the slot
+ *          the pins again, and start over if      e. remove the pin
+ *          they have it
+ *       5. clear its imprint and fill it
+ *       6. imprint it, and move the head to it
+ *       7. clear its mark
+ *
+ * Steps 6 and 7 may run on the completion thread while the next publish is at 1 to 3, so a slot
+ * passes from "writing" to "head" to "kept" or "pinned" in the order in which a claim looks for it,
+ * and is always found in one of them. If 3 misses b, then c sees a head that has left the slot.
+ *
+ * A reader that wants a version by number pins a slot that need not be the head. At c it reads the
+ * slot's mark and then its imprint: either it sees the mark, or step 4 sees its pin.
+ *
+ * A slot is given back by steps 1 to 4 too, so never under a reader.
+ *
+ * With a single slot, the publisher takes the head off it before step 1. Readers that come then
+ * wait, with no pin until the slot is marked and with one from then on. tests/model has models of
+ * all this.
+ *
+ * A relay reads for as long as a network takes, so after c it trades its pin for a soft one. A
+ * publisher that has no other slot, and can add none, clears that and writes, and the relay
+ * discards what it read. */
+#ifndef WC_CHANNEL_CONTROL_H
+#define WC_CHANNEL_CONTROL_H
+
+#include "device/memory.h"
+
+#include <weightcast/subscriber.h>
+
+enum { WC_DUTY_PUBLISHER = 1, WC_DUTY_READER, WC_DUTY_RELAY };
+
+/* A participant's words in the roster. */
+enum {
+    WC_WORD_PINS,       /* one bit for each slot */
+    WC_WORD_SEEN,       /* the number of the last version that it read */
+    WC_WORD_HOME_BADGE, /* in a mirror: its badge in the channel itself, for observers */
+    WC_WORD_ROUTE,      /* a wcast_route */
+    WC_WORD_SOFT_PINS,  /* one bit for each slot; a publisher may clear one */
+    WC_WORD_HAS_ROLE    /* its text in the control block's `roles` is written */
+};
+enum { WC_WORD_ARRIVED = WC_WORD_SEEN }; /* a publisher's, in place of that one; see learner.h */
+
+/* The head is a version's number and its slot in one word. After a take-over that replaced the
+ * arena, and while a single slot is overwritten, it has a number but no slot. */
+#define WC_NO_SLOT UINT32_MAX
+#define WC_MAX_VERSION (UINT64_MAX >> 8)
+
+static inline uint64_t wc_head(uint64_t version, uint32_t slot) {
+    return version << 8 | (uint8_t)(slot + 1);
+}
+
+static inline uint64_t wc_head_version(uint64_t head) {
+    return head >> 8;
+}
+
+static inline uint32_t wc_head_slot(uint64_t head) {
+    return (uint32_t)(head & 0xff) - 1;
+}
+
+typedef struct wc_role {
+    char text[WCAST_MAX_ROLE + 1];
+} wc_role;
+
+typedef struct wc_control {
+    /* What readers poll. Written by the holder of the turn. */
+    _Alignas(64) _Atomic uint64_t head;
+    _Atomic uint64_t id;        /* random; a mirror takes its source's */
+    _Atomic uint64_t arena;     /* the serial number of the part in use; 0 before the first */
+    _Atomic uint64_t routes;    /* rises when subscribers should choose their route again */
+    _Atomic uint64_t learner;   /* see learner.h */
+    _Atomic uint64_t inherited; /* the newest version when the owner took over, an earlier run's */
+    wc_bell published;
+
+    /* The publishers' own. */
+    _Alignas(64) _Atomic uint64_t turn; /* a baton, held from a first claim to a last commit */
+    _Atomic uint64_t writing;           /* slots claimed and not yet committed or given back */
+    _Atomic uint64_t kept;              /* slots whose versions stay until they are released */
+    _Atomic uint64_t suspect;           /* slots that a dead publisher's GPU may have written */
+    _Atomic uint32_t full_due;          /* the owner is new, and the next version must be whole */
+    _Atomic uint32_t turn_wanted;       /* another publisher waits for the turn */
+    _Atomic uint64_t tally;             /* the badge of the last owner to form a group */
+
+    /* For each suspect slot, the time until which that GPU may still be writing it. */
+    _Alignas(64) _Atomic int64_t unsafe_until_ns[WCAST_MAX_SLOTS];
+
+    /* Counters for observers, in relaxed order. */
+    _Alignas(64) _Atomic uint64_t publishes;
+    _Atomic int64_t publish_ns;   /* in all, from claim to commit */
+    _Atomic int64_t slot_wait_ns; /* in all */
+    _Atomic int64_t first_commit_ns, last_commit_ns;
+
+    /* Rung when a slot or the turn may have come free, and when a reader has read. */
+    _Alignas(64) wc_bell freed;
+
+    /* From a further publisher to the owner of device memory, who alone can add a slot. */
+    _Atomic uint32_t slot_wanted;
+    wc_bell supply_bell;
+    _Atomic uint32_t was_pinned; /* some process has had CUDA pin one of the arena's host slots */
+
+    /* Between subscribers and the owner's keeper of the host mirror. */
+    _Alignas(64) _Atomic uint64_t mirror_requests;
+    _Atomic uint64_t mirrored;        /* the arena for which the mirror is up, or 0 */
+    _Atomic uint64_t mirror_failures; /* raised after the two fields below are written */
+    wc_bell mirror_bell;
+    _Atomic uint32_t mirror_status; /* of the last attempt */
+    char mirror_message[480];
+
+    /* What each subscriber is to the learner, at the index of its entry in the roster. */
+    wc_role roles[WCAST_MAX_PARTICIPANTS];
+} wc_control;
+static_assert(sizeof(wc_control) == 1280 + 32 * WCAST_MAX_PARTICIPANTS, "shared layout");
+
+/* Which version a slot holds. Steady while the slot is the head, kept or pinned. */
+typedef struct wc_imprint {
+    _Atomic uint64_t version; /* 0 from its claim on, so that half a write is never trusted */
+    _Atomic uint64_t id;
+    _Atomic int64_t step;
+    _Atomic uint64_t meta_bytes; /* see meta.h */
+    _Atomic int64_t used_ns;     /* when it was last claimed or seen in use; in relaxed order */
+} wc_imprint;
+
+/* The number comes last, and releases the rest to whoever reads it. */
+static inline void wc_imprint_write(wc_imprint *imprint, wcast_version version) {
+    atomic_store_explicit(&imprint->step, version.step, memory_order_release);
+    atomic_store_explicit(&imprint->id, version.channel_id, memory_order_release);
+    atomic_store_explicit(&imprint->version, version.number, memory_order_release);
+}
+
+/* What makes an arena's versions, in its owner's own terms. All zeros means plain publishes. */
+typedef struct wc_purpose {
+    uint64_t tag;     /* a successor uses the arena again only under the same one */
+    char refusal[96]; /* unless the tag is 0: why a plain publisher cannot attach */
+} wc_purpose;
+
+/* The count of slots of an arena that adds them as needed, and how many it has when none is. */
+enum { WC_GROWING = 0, WC_SLOTS_AT_REST = 2 };
+
+/* The fields of an arena that never change. */
+typedef struct wc_arena_shape {
+    uint64_t serial;
+    uint64_t owner; /* the badge of the one who made it */
+    uint64_t tensor_count;
+    uint64_t table_size_bytes;
+    uint32_t slot_count; /* or WC_GROWING */
+    uint16_t on_gpu;
+    uint16_t gpu_was_full; /* why it is on the host */
+    char uuid[48];         /* of its GPU */
+    wc_purpose purpose;
+} wc_arena_shape;
+
+/* The start of an arena's file. The layout's table follows the stamps.
+ *
+ * A stamp is the version in which a tensor last changed. Stamps are written before the head moves
+ * and never fall, so one that is too high, as from a publish that died, only costs a copy. */
+typedef struct wc_arena_header {
+    wc_arena_shape shape;
+    _Alignas(64) _Atomic uint64_t present;     /* one bit for each slot that exists */
+    _Atomic uint64_t removals;                 /* of slots, so far */
+    _Atomic uint64_t meta_files;               /* one bit for each slot that has one */
+    _Atomic uint32_t changing;                 /* 1 + the slot being added or removed, or 0 */
+    _Alignas(64) _Atomic uint64_t all_changed; /* a stamp for every tensor at once */
+    wc_imprint imprints[WCAST_MAX_SLOTS];
+    wc_offer offers[WCAST_MAX_SLOTS];
+    _Atomic uint64_t stamps[];
+} wc_arena_header;
+static_assert(sizeof(wc_arena_header) == 8512, "shared layout");
+
+#endif

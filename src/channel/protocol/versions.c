@@ -1,0 +1,209 @@
+/* What an arena's slots hold: imprints, pins by head and by number, and stamps. */
+#include "channel/protocol/meta.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+wcast_version wc_arena_imprint(const wc_arena *arena, uint32_t slot) {
+    const wc_imprint *imprint = &arena->header->imprints[slot];
+    return (wcast_version){.number = atomic_load(&imprint->version),
+                           .step = atomic_load(&imprint->step),
+                           .channel_id = atomic_load(&imprint->id)};
+}
+
+wcast_version wc_arena_newest(const wc_arena *arena) {
+    for (;;) {
+        uint64_t head = atomic_load(&arena->channel->control->head);
+        if (wc_head_slot(head) >= WCAST_MAX_SLOTS)
+            return (wcast_version){0};
+        wcast_version version = wc_arena_imprint(arena, wc_head_slot(head));
+        if (atomic_load(&arena->channel->control->head) == head)
+            return version;
+    }
+}
+
+static int compare_numbers(const void *left, const void *right) {
+    uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}
+
+/* The version that a slot holds, or 0. An imprint is written before the head moves, and a mirror
+ * may have slots from another job, so not every imprint counts. */
+static uint64_t number_in(const wc_arena *arena, uint32_t slot) {
+    wcast_version version = wc_arena_imprint(arena, slot);
+    bool counts = version.number <= wc_channel_version(arena->channel) &&
+                  version.channel_id == atomic_load(&arena->channel->control->id);
+    return counts ? version.number : 0;
+}
+
+size_t wc_arena_list(const wc_arena *arena, uint64_t slots, uint64_t numbers[WCAST_MAX_SLOTS]) {
+    size_t count = 0;
+    for (; slots; slots &= slots - 1)
+        if ((numbers[count] = number_in(arena, wc_lowest_bit(slots))) != 0)
+            count++;
+    qsort(numbers, count, sizeof *numbers, compare_numbers);
+    return count;
+}
+
+/* A slot that is released meanwhile may already hold a version that was never kept. */
+size_t wc_arena_kept(const wc_arena *arena, uint64_t numbers[WCAST_MAX_SLOTS]) {
+    while (!wc_arena_is_orphaned(arena)) {
+        uint64_t kept = atomic_load(&arena->channel->control->kept);
+        size_t count = wc_arena_list(arena, kept, numbers);
+        if (!(kept & ~atomic_load(&arena->channel->control->kept)))
+            return count;
+    }
+    return 0;
+}
+
+wcast_status wc_arena_fail_missing(const wc_arena *arena, uint64_t number) {
+    uint64_t numbers[WCAST_MAX_SLOTS];
+    uint64_t slots = wc_arena_is_orphaned(arena) ? 0 : wc_channel_in_use(arena->channel);
+    size_t count = wc_arena_list(arena, slots, numbers), used = 0;
+    char list[600] = "none";
+    for (size_t i = 0; i < count && used < sizeof list; i++)
+        used += (size_t)snprintf(list + used, sizeof list - used, "%s%" PRIu64, i ? ", " : "",
+                                 numbers[i]);
+    return wc_fail(WCAST_ERR_NOT_FOUND,
+                   "version %" PRIu64 " is not the newest, kept or pinned; those that are: %s",
+                   number, list);
+}
+
+static bool is_head(const wc_arena *arena, uint32_t slot) {
+    return wc_head_slot(atomic_load(&arena->channel->control->head)) == slot;
+}
+
+/* Step c for a pinned slot that need not be the head. Sets *held to the version in it, which is
+ * steady from here on, or to 0 if there is none to trust.
+ *
+ * A publisher that has marked the slot either finds the pin and backs off, or missed it and writes
+ * a newer version. This waits to see which, unless that publisher is dead or a version is wanted by
+ * `number` and the imprint has lost it. */
+static wcast_status await_steady(const wc_arena *arena, uint32_t slot, uint64_t number,
+                                 wc_wait *wait, uint64_t *held) {
+    wc_control *control = arena->channel->control;
+    *held = 0;
+    while (!is_head(arena, slot)) {
+        uint64_t turn = atomic_load(&control->turn);
+        if (!(atomic_load(&control->writing) & wc_bit(slot))) {
+            if (atomic_load(&control->suspect) & wc_bit(slot))
+                return WCAST_OK;
+            break;
+        }
+        if ((number && number_in(arena, slot) != number) ||
+            (!wc_roster_alive(&arena->channel->segment, turn) &&
+             atomic_load(&control->turn) == turn))
+            return WCAST_OK;
+        WC_TRY(wc_wait_on(wait, &control->freed, "a publish to end"));
+    }
+    *held = number_in(arena, slot);
+    return WCAST_OK;
+}
+
+static wcast_status pin_unless_claimed(wc_arena *arena, uint32_t candidate, uint64_t number,
+                                       wc_wait *wait, uint32_t *slot) {
+    uint64_t held;
+    wc_channel_pin_slot(arena->channel, candidate);
+    wcast_status status = await_steady(arena, candidate, number, wait, &held);
+    if (held != 0 && (number == 0 || held == number))
+        *slot = candidate;
+    else
+        wc_channel_unpin(arena->channel, candidate);
+    return status;
+}
+
+static wcast_status pin_number(wc_arena *arena, uint64_t number, wc_wait *wait, uint32_t *slot) {
+    *slot = WC_NO_SLOT;
+    for (uint64_t slots = wc_channel_in_use(arena->channel); slots; slots &= slots - 1)
+        if (*slot == WC_NO_SLOT && number_in(arena, wc_lowest_bit(slots)) == number)
+            WC_TRY(pin_unless_claimed(arena, wc_lowest_bit(slots), number, wait, slot));
+    return WCAST_OK;
+}
+
+/* Whether a publisher has taken the head off the single slot, and waits for its readers to leave.
+ */
+static bool is_being_vacated(const wc_arena *arena) {
+    const wc_channel *channel = arena->channel;
+    return atomic_load(&arena->header->imprints[0].version) != 0 && wc_arena_is_current(arena) &&
+           wc_roster_alive(&channel->segment, atomic_load(&channel->control->turn));
+}
+
+/* A single slot is pinned while it is still being overwritten. Otherwise a learner that never
+ * pauses would have claimed it again before its readers woke. While it is being vacated a new pin
+ * would hold the publisher up, so only a reader that does so already gets one. */
+static wcast_status pin_single(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
+    wc_channel *channel = arena->channel;
+    for (;;) {
+        uint64_t head = atomic_load(&channel->control->head);
+        *slot = wc_channel_pin(channel);
+        if (*slot != WC_NO_SLOT)
+            return WCAST_OK;
+        bool is_vacated = is_being_vacated(arena);
+        if (atomic_load(&channel->control->writing) != 0 ||
+            (is_vacated && wc_channel_own_pins(channel, 0) != 0)) {
+            WC_TRY(pin_unless_claimed(arena, 0, 0, wait, slot));
+        } else if (is_vacated) {
+            WC_TRY(wc_wait_on(wait, &channel->control->freed, "a publish to end"));
+            continue;
+        }
+        if (*slot != WC_NO_SLOT || atomic_load(&channel->control->head) == head)
+            return WCAST_OK;
+    }
+}
+
+/* Where the time runs out there is no version to be had, which callers know how to report. */
+static wcast_status pin_head(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
+    if (arena->shape.slot_count != 1) {
+        *slot = wc_channel_pin(arena->channel);
+        return WCAST_OK;
+    }
+    wcast_status status = pin_single(arena, wait, slot);
+    return status == WCAST_ERR_TIMEOUT ? WCAST_OK : status;
+}
+
+wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint32_t *slot) {
+    WC_TRY(number ? pin_number(arena, number, wait, slot) : pin_head(arena, wait, slot));
+    if (*slot == WC_NO_SLOT || !arena->is_mapped)
+        return WCAST_OK;
+    wcast_status status =
+        wc_arena_is_current(arena) ? wc_arena_map_slot(arena, *slot) : WCAST_ERR_NOT_FOUND;
+    if (status == WCAST_OK)
+        status = wc_meta_map(arena, *slot);
+    if (status == WCAST_OK)
+        return WCAST_OK;
+    wc_channel_unpin(arena->channel, *slot);
+    *slot = WC_NO_SLOT;
+    return wc_arena_is_current(arena) && status != WCAST_ERR_PEER_LOST ? status : WCAST_OK;
+}
+
+/* Stamps say nothing of a version that the arena has yet to see, as a mirror may. */
+uint64_t wc_arena_common_ancestor(const wc_arena *arena, const wcast_version *held,
+                                  const wcast_version *wanted) {
+    if (held->channel_id != wanted->channel_id || held->number > wc_channel_version(arena->channel))
+        return 0;
+    return held->number < wanted->number ? held->number : wanted->number;
+}
+
+/* Stamps need no order of their own: the head's move, or the turn's, carries them. */
+void wc_arena_select_changed(const wc_arena *arena, uint64_t since, uint8_t action,
+                             uint8_t *selection) {
+    bool all = wc_arena_all_changed(arena, since);
+    for (uint32_t i = 0; i < arena->layout.count; i++) {
+        uint64_t stamp = atomic_load_explicit(&arena->header->stamps[i], memory_order_relaxed);
+        selection[i] = all || stamp > since ? action : WC_SKIP;
+    }
+}
+
+static void raise_stamp(_Atomic uint64_t *stamp, uint64_t version) {
+    if (atomic_load_explicit(stamp, memory_order_relaxed) < version)
+        atomic_store_explicit(stamp, version, memory_order_relaxed);
+}
+
+void wc_arena_stamp(wc_arena *arena, uint64_t version, const uint8_t *selection) {
+    if (!selection)
+        raise_stamp(&arena->header->all_changed, version);
+    for (uint32_t i = 0; selection && i < arena->layout.count; i++)
+        if (selection[i] == WC_COPY)
+            raise_stamp(&arena->header->stamps[i], version);
+}

@@ -1,0 +1,147 @@
+/* Keeps the books of a streamed publish. */
+#include "channel/publisher/intake.h"
+
+#include "copy/digest.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Indices here count from 1, so that 0 means none. */
+typedef struct wc_receipt {
+    uint64_t elements;   /* that have come under this name */
+    size_t last_piece;   /* of those */
+    uint32_t first_name; /* for a root: the tensor under whose name its place is being filled */
+    bool is_filled;      /* for a root: an earlier write has completed that */
+} wc_receipt;
+
+typedef struct wc_piece {
+    wc_box box;
+    uint32_t tensor;
+    size_t earlier;  /* the piece of the same name that came before */
+    uint64_t digest; /* of what it overwrites, or 0 if it is the first there */
+} wc_piece;
+
+wcast_status wc_intake_reset(wc_intake *intake, const wc_layout *layout) {
+    WC_TRY(wc_reserve(intake->receipts, layout->count));
+    memset(intake->receipts.at, 0, layout->count * sizeof(wc_receipt));
+    intake->piece_count = 0;
+    intake->failure.status = WCAST_OK;
+    return WCAST_OK;
+}
+
+static bool is_copied(const uint8_t *selection, uint32_t root) {
+    return !selection || selection[root] == WC_COPY;
+}
+
+/* Whether all that this process writes of the tensor has come under its name. */
+static bool is_whole(const wc_intake *intake, const wc_binding *source, uint32_t index) {
+    wcast_tensor share = source->layout->tensors[index];
+    share.shape = source->boxes ? source->boxes[index].shape : share.shape;
+    return intake->receipts.at[index].elements == wc_tensor_elements(&share);
+}
+
+static wcast_status digest_piece(const wc_layout *layout, const wc_transfer *transfer,
+                                 const wc_piece *piece, uint64_t *digest) {
+    return wc_digest(transfer->memory, layout->places[piece->tensor].offset,
+                     &layout->tensors[piece->tensor], &piece->box, digest);
+}
+
+/* Enters a bound tensor as the next piece, unless some of it has come before. */
+static wcast_status add_piece(wc_intake *intake, const wc_binding *source,
+                              const wcast_tensor *tensor, const wcast_shard *shard) {
+    uint32_t index = wc_layout_find(source->layout, "", tensor->name);
+    const wcast_tensor *stored = &source->layout->tensors[index];
+    wc_receipt *receipt = &intake->receipts.at[index];
+    wc_piece piece = {.tensor = index, .earlier = receipt->last_piece};
+    if (source->boxes)
+        piece.box = source->boxes[index];
+    else
+        WC_TRY(
+            wc_box_of(tensor, shard ? shard->offset : (wcast_shard){0}.offset, stored, &piece.box));
+    for (size_t i = piece.earlier; i != 0; i = intake->pieces.at[i - 1].earlier)
+        if (!shard || wc_boxes_overlap(&piece.box, &intake->pieces.at[i - 1].box, stored))
+            return wc_fail(shard ? WCAST_ERR_MISMATCH : WCAST_ERR_INVALID,
+                           "%stensor \"%.200s\" is given twice", shard ? "a part of " : "",
+                           tensor->name);
+    intake->pieces.at[intake->piece_count++] = piece;
+    receipt->last_piece = intake->piece_count;
+    receipt->elements += wc_tensor_elements(tensor);
+    return WCAST_OK;
+}
+
+/* Addresses cannot show that two names are still one tensor, since the caller may reuse memory. So
+ * the second is written over the first, between two digests. */
+static wcast_status before_writing(wc_intake *intake, const wc_binding *source,
+                                   const wc_transfer *transfer, wc_piece *piece) {
+    const wc_layout *layout = source->layout;
+    uint32_t root = layout->places[piece->tensor].root;
+    wc_receipt *place = &intake->receipts.at[root];
+    if (place->first_name == 0)
+        place->first_name = 1 + piece->tensor;
+    if (place->first_name == 1 + piece->tensor || !is_copied(transfer->selection, root))
+        return WCAST_OK;
+    if (!is_whole(intake, source, place->first_name - 1))
+        return wc_fail(WCAST_ERR_INVALID,
+                       "tensor \"%.200s\" is tied to \"%.200s\", which must come whole first",
+                       layout->tensors[piece->tensor].name,
+                       layout->tensors[place->first_name - 1].name);
+    return place->is_filled ? digest_piece(layout, transfer, piece, &piece->digest) : WCAST_OK;
+}
+
+static wcast_status after_writing(wc_intake *intake, const wc_binding *source,
+                                  const wc_transfer *transfer, const wc_piece *piece) {
+    const wc_layout *layout = source->layout;
+    wc_receipt *place = &intake->receipts.at[layout->places[piece->tensor].root];
+    uint64_t digest = 0;
+    place->is_filled |= is_whole(intake, source, piece->tensor);
+    if (piece->digest)
+        WC_TRY(digest_piece(layout, transfer, piece, &digest));
+    if (digest == piece->digest)
+        return WCAST_OK;
+    return wc_fail(WCAST_ERR_MISMATCH,
+                   "tensors \"%.200s\" and \"%.200s\" were tied at creation and are stored once, "
+                   "but now differ; tie them again or create it anew",
+                   layout->tensors[place->first_name - 1].name,
+                   layout->tensors[piece->tensor].name);
+}
+
+static wcast_status take_in(wc_intake *intake, wc_copier *copier, const wc_transfer *transfer,
+                            const wcast_tensor *tensors, const wcast_shard *shards, size_t count) {
+    wc_binding *source = &copier->binding;
+    if (shards && source->boxes)
+        return wc_fail(WCAST_ERR_INVALID, "a rank writes the shards that it was created with");
+    WC_TRY(wc_bind_regions(source, tensors, shards, count));
+    WC_TRY(wc_reserve(intake->pieces, intake->piece_count + count));
+    wc_piece *pieces = intake->pieces.at + intake->piece_count;
+    for (size_t i = 0; i < count; i++) {
+        WC_TRY(add_piece(intake, source, &tensors[i], shards ? &shards[i] : NULL));
+        WC_TRY(before_writing(intake, source, transfer, &pieces[i]));
+    }
+    WC_TRY(wc_copier_run_to_end(copier, transfer));
+    for (size_t i = 0; i < count; i++)
+        WC_TRY(after_writing(intake, source, transfer, &pieces[i]));
+    return WCAST_OK;
+}
+
+wcast_status wc_intake_write(wc_intake *intake, wc_copier *copier, const wc_transfer *transfer,
+                             const wcast_tensor *tensors, const wcast_shard *shards, size_t count) {
+    wcast_status status = take_in(intake, copier, transfer, tensors, shards, count);
+    wc_failure_keep(&intake->failure, status);
+    return status;
+}
+
+wcast_status wc_intake_check(wc_intake *intake, const wc_layout *layout, const uint8_t *selection) {
+    WC_TRY(wc_failure_take(&intake->failure));
+    for (uint32_t i = 0; i < layout->count; i++)
+        if (layout->places[i].root == i && is_copied(selection, i) &&
+            !intake->receipts.at[i].is_filled)
+            return wc_fail(WCAST_ERR_MISMATCH, "%stensor \"%.200s\" is missing",
+                           intake->receipts.at[i].first_name ? "a part of " : "",
+                           layout->tensors[i].name);
+    return WCAST_OK;
+}
+
+void wc_intake_free(wc_intake *intake) {
+    free(intake->receipts.at);
+    free(intake->pieces.at);
+}

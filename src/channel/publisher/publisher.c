@@ -1,0 +1,262 @@
+/* A publisher's life: opening, following a take-over, waiting and closing. */
+#include "channel/publisher/publisher.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static wcast_status destroy(wcast_publisher *publisher, bool finished) {
+    wc_failure failure = {0};
+    wcast_status status = wc_group_outcome(&publisher->group, wc_copier_close(&publisher->copier));
+    wc_failure_keep(&failure, wc_publisher_report(publisher, status));
+    wc_group_close(&publisher->group);
+    wc_intake_free(&publisher->intake);
+    wc_averager_close(&publisher->averager);
+    status = wc_writer_close(&publisher->writer, finished && failure.status == WCAST_OK);
+    wc_failure_keep(&failure, wc_publisher_report(publisher, status));
+    wc_layout_free(&publisher->layout);
+    free(publisher->selection.at);
+    free(publisher->stale.at);
+    free(publisher->claimed.at);
+    free(publisher);
+    return wc_failure_take(&failure);
+}
+
+static wcast_status adopt_layout(wcast_publisher *publisher, const wc_layout *layout) {
+    if (!publisher->layout.table)
+        return wc_layout_decode(&publisher->layout, layout->table, layout->table_size_bytes);
+    if (wc_layout_match(&publisher->layout, layout) == WCAST_OK)
+        return WCAST_OK;
+    return wc_fail(WCAST_ERR_MISMATCH, "a new owner has other tensors (%s); attach again",
+                   wcast_last_error());
+}
+
+static wcast_status use_arena(wcast_publisher *publisher) {
+    const wc_layout *layout = &publisher->writer.arena.layout;
+    publisher->copier = wc_copier_for(layout, "", WC_INTO_SLOT);
+    WC_TRY(wc_reserve(publisher->selection, layout->count));
+    return wc_reserve(publisher->stale, layout->count);
+}
+
+static wcast_status enter_arena(void *context) {
+    wcast_publisher *publisher = context;
+    const wc_arena *arena = &publisher->writer.arena;
+    if (arena->shape.purpose.tag != 0)
+        return wc_fail(WCAST_ERR_INVALID, "%s", arena->shape.purpose.refusal);
+    WC_TRY(adopt_layout(publisher, &arena->layout));
+    return use_arena(publisher);
+}
+
+static wcast_status leave_arena(void *publisher) {
+    return wc_copier_close(&((wcast_publisher *)publisher)->copier);
+}
+
+/* Ends a create or attach whose outcome is `status`. */
+static wcast_status finish_opening(wcast_publisher *publisher, const wc_path *path,
+                                   wcast_status status, wcast_publisher **out) {
+    snprintf(publisher->name, sizeof publisher->name, "%s", wc_path_name(path));
+    publisher->group.writer = &publisher->writer;
+    if (status == WCAST_OK)
+        *out = publisher;
+    else
+        destroy(publisher, false);
+    return status;
+}
+
+/* Left to choose, it takes the tensors' GPU only if the first slots leave half of its free memory.
+ */
+static wcast_status place_slots(const wcast_tensor *tensors, size_t count, wc_arena_plan *plan) {
+    bool is_chosen = plan->memory != WCAST_DEVICE_AUTO;
+    WC_TRY(wc_memory_choose(tensors, count, &plan->memory));
+    if (is_chosen || plan->memory == WCAST_HOST)
+        return WCAST_OK;
+    uint64_t free_bytes,
+        slots = plan->slot_count == 1 || (plan->slot_count == WC_GROWING && plan->no_spare)
+                    ? 1
+                    : WC_SLOTS_AT_REST;
+    WC_TRY(wc_gpu_free_bytes(plan->memory, &free_bytes));
+    plan->gpu_was_full = slots * plan->layout->size_bytes > free_bytes / 2;
+    if (plan->gpu_was_full)
+        plan->memory = WCAST_HOST;
+    return WCAST_OK;
+}
+
+static wcast_status own(wcast_publisher *publisher, const wc_path *path,
+                        const wcast_tensor *tensors, size_t count,
+                        wcast_publisher_options options) {
+    if (count == 0)
+        return wc_fail(WCAST_ERR_INVALID, "there are no tensors to publish");
+    if (options.resume && options.ema_decay != 0)
+        return wc_fail(WCAST_ERR_INVALID,
+                       "a moving average ends with its owner, and cannot resume");
+    wc_writer_plan plan = {.arena = {.layout = &publisher->layout,
+                                     .memory = options.memory,
+                                     .slot_count = options.slots,
+                                     .no_spare = options.no_spare},
+                           .resumes = options.resume};
+    if (options.ema_decay != 0)
+        plan.arena.purpose =
+            (wc_purpose){1, "it has an ema_decay, so only its owner can publish to it"};
+    wc_wait wait = wc_wait_for(options.timeout_ns);
+    WC_TRY(wc_layout_create_by_rules(&publisher->layout, tensors, count, options.dtype,
+                                     options.dtype_rules, options.dtype_rule_count));
+    WC_TRY(place_slots(tensors, count, &plan.arena));
+    WC_TRY(wc_averager_open(&publisher->averager, &publisher->layout, options.ema_decay));
+    WC_TRY(wc_gpu_prepare(tensors, count, plan.arena.memory));
+    WC_TRY(wc_writer_create(&publisher->writer, path, &plan, &wait));
+    return use_arena(publisher);
+}
+
+wcast_status wc_publisher_create(const wc_path *path, const wcast_tensor *tensors, size_t count,
+                                 const wcast_publisher_options *given, wcast_publisher **out) {
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    WC_TRY(wc_read_options(&options, given));
+    wcast_publisher *publisher = calloc(1, sizeof *publisher);
+    if (!publisher)
+        return wc_fail_memory();
+    return finish_opening(publisher, path, own(publisher, path, tensors, count, options), out);
+}
+
+static wcast_status prepare_opening(const char *name, wc_path *path, wcast_publisher **out) {
+    WC_REQUIRE(out);
+    *out = NULL;
+    return wc_path_of(name, path);
+}
+
+wcast_status wcast_publisher_create(const char *name, const wcast_tensor *tensors, size_t count,
+                                    const wcast_publisher_options *options, wcast_publisher **out) {
+    wc_path path;
+    wcast_status status = prepare_opening(name, &path, out);
+    if (status == WCAST_OK)
+        status = wc_publisher_create(&path, tensors, count, options, out);
+    return wc_about(status, "channel", name);
+}
+
+wcast_status wc_publisher_attach(const wc_path *path, wc_wait *wait, wcast_publisher **out) {
+    wcast_publisher *publisher = calloc(1, sizeof *publisher);
+    if (!publisher)
+        return wc_fail_memory();
+    wc_tenant tenant = {enter_arena, leave_arena, publisher};
+    return finish_opening(publisher, path, wc_writer_attach(&publisher->writer, path, tenant, wait),
+                          out);
+}
+
+wcast_status wc_publisher_reopen(wcast_publisher *publisher) {
+    if (!wc_arena_is_current(&publisher->writer.arena))
+        wc_layout_free(&publisher->layout);
+    return wc_writer_follow(&publisher->writer);
+}
+
+wcast_status wcast_publisher_attach(const char *name, int64_t timeout_ns, wcast_publisher **out) {
+    wc_path path;
+    wc_wait wait = wc_wait_for(timeout_ns);
+    wcast_status status = prepare_opening(name, &path, out);
+    if (status == WCAST_OK)
+        status = wc_publisher_attach(&path, &wait, out);
+    return wc_about(status, "channel", name);
+}
+
+wcast_status wcast_publisher_flush(wcast_publisher *publisher, int64_t timeout_ns) {
+    wc_wait wait = wc_wait_for(timeout_ns);
+    return wc_publisher_report(publisher, wc_publisher_flush(publisher, &wait));
+}
+
+/* Whom a publisher waits for. */
+typedef struct audience {
+    wc_role role;
+    uint64_t version;
+    size_t size;
+} audience;
+
+/* Counts up to the audience's size. Only with `probe` does it ask the kernel who lives. */
+static size_t count_readers(const wc_channel *channel, const audience *wanted, bool probe) {
+    const wc_segment *segment = &channel->segment;
+    size_t count = 0;
+    for (size_t i = 0; i < wc_roster_size(segment) && count < wanted->size; i++) {
+        const wc_entry *entry = &segment->header->roster[i];
+        count += atomic_load(&entry->duty) == WC_DUTY_READER &&
+                 atomic_load(&entry->words[WC_WORD_SEEN]) >= wanted->version &&
+                 strcmp(wc_channel_role(channel, i).text, wanted->role.text) == 0 &&
+                 (!probe || wc_roster_alive(segment, atomic_load(&entry->badge)));
+    }
+    return count;
+}
+
+static wcast_status wait_for_readers(wcast_publisher *publisher, const char *role, size_t count,
+                                     wc_wait *wait) {
+    audience wanted = {.size = count};
+    WC_TRY(wc_role_of(role, &wanted.role));
+    WC_TRY(wc_publisher_flush(publisher, wait));
+    if (count >= WCAST_MAX_PARTICIPANTS)
+        return wc_fail(WCAST_ERR_LIMIT, "%zu readers are past the limit of %d participants", count,
+                       WCAST_MAX_PARTICIPANTS);
+    wc_channel *channel = publisher->writer.channel;
+    wanted.version = wc_channel_version(channel);
+    while (count_readers(channel, &wanted, false) < count ||
+           count_readers(channel, &wanted, true) < count) {
+        wcast_status status = wc_wait_on(wait, &channel->control->freed, "readers");
+        if (status != WCAST_OK)
+            return wc_fail(status,
+                           "%s: %zu of %zu have read version %" PRIu64 " in the role \"%s\"",
+                           wcast_last_error(), count_readers(channel, &wanted, true), count,
+                           wanted.version, wanted.role.text);
+    }
+    return WCAST_OK;
+}
+
+wcast_status wcast_publisher_wait_for_role(wcast_publisher *publisher, const char *role,
+                                           size_t count, int64_t timeout_ns) {
+    wc_wait wait = wc_wait_for(timeout_ns);
+    return wc_publisher_report(publisher, wait_for_readers(publisher, role, count, &wait));
+}
+
+wcast_status wcast_publisher_wait_for_readers(wcast_publisher *publisher, size_t count,
+                                              int64_t timeout_ns) {
+    return wcast_publisher_wait_for_role(publisher, NULL, count, timeout_ns);
+}
+
+static wcast_status list_kept(wcast_publisher *publisher, wcast_kept *kept) {
+    WC_TRY(wc_publisher_usable(publisher));
+    WC_REQUIRE(kept);
+    if (publisher->filling == WC_NOT_FILLING && !wc_group_is_sharded(&publisher->group))
+        WC_TRY(wc_writer_follow(&publisher->writer)); /* else it must stay in its arena */
+    kept->count = wc_arena_kept(&publisher->writer.arena, kept->versions);
+    return WCAST_OK;
+}
+
+wcast_status wcast_publisher_kept(wcast_publisher *publisher, wcast_kept *kept) {
+    return wc_publisher_report(publisher, list_kept(publisher, kept));
+}
+
+wcast_status wcast_publisher_tensors(wcast_publisher *publisher, const wcast_tensor **tensors,
+                                     size_t *count) {
+    WC_TRY(wc_publisher_report(publisher, wc_publisher_usable(publisher)));
+    WC_REQUIRE(tensors && count);
+    *tensors = publisher->layout.tensors;
+    *count = publisher->layout.count;
+    return WCAST_OK;
+}
+
+wcast_status wcast_publisher_version(wcast_publisher *publisher, uint64_t *version) {
+    WC_TRY(wc_publisher_report(publisher, wc_publisher_usable(publisher)));
+    WC_REQUIRE(version);
+    *version = wc_channel_version(publisher->writer.channel);
+    return WCAST_OK;
+}
+
+static wcast_status leave(wcast_publisher *publisher, bool finished) {
+    if (wc_publisher_usable(publisher) != WCAST_OK)
+        return WCAST_OK;
+    if (publisher->filling != WC_NOT_FILLING)
+        wcast_publisher_cancel(publisher);
+    return destroy(publisher, finished);
+}
+
+wcast_status wcast_publisher_close(wcast_publisher *publisher) {
+    return leave(publisher, true);
+}
+
+wcast_status wcast_publisher_abandon(wcast_publisher *publisher) {
+    return leave(publisher, false);
+}

@@ -1,0 +1,132 @@
+/* Sources and their snapshots. */
+#include "channel/subscriber/source.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+wcast_status wc_source_open(wc_channel *channel, wc_source **out) {
+    wc_source *source = calloc(1, sizeof *source);
+    if (!source)
+        return wc_fail_memory();
+    wcast_status status = wc_arena_open(&source->arena, channel, false);
+    if (status != WCAST_OK) {
+        free(source);
+        return status;
+    }
+    wc_channel_retain(channel);
+    atomic_init(&source->references, 1);
+    *out = source;
+    return WCAST_OK;
+}
+
+void wc_source_release(wc_source *source) {
+    if (!source || atomic_fetch_sub(&source->references, 1) > 1)
+        return;
+    wc_channel *channel = source->arena.channel;
+    if (source->queue)
+        source->gpu->queue_destroy(source->queue);
+    for (int slot = 0; slot < WCAST_MAX_SLOTS; slot++) {
+        free((void *)source->views[slot].snapshot.tensors);
+        wc_meta_free(&source->views[slot].meta);
+    }
+    wc_arena_close(&source->arena);
+    wc_channel_release(channel);
+    free(source);
+}
+
+static void measure(wcast_snapshot *snapshot) {
+    const char *begin = snapshot->tensors[0].data, *end = begin;
+    for (size_t i = 0; i < snapshot->count; i++) {
+        const char *first = snapshot->tensors[i].data;
+        const char *past = first + wcast_tensor_size(&snapshot->tensors[i]);
+        begin = first < begin ? first : begin;
+        end = past > end ? past : end;
+    }
+    snapshot->data = begin;
+    snapshot->size_bytes = (size_t)(end - begin);
+}
+
+/* The slot is new to the source, or has been given back and added again. Nobody holds its view. */
+static wcast_status describe(wc_source *source, const char *prefix, uint32_t slot) {
+    const wc_arena *arena = &source->arena;
+    struct wc_view *view = &source->views[slot];
+    wcast_tensor *tensors = calloc(arena->layout.count + 1, sizeof *tensors);
+    if (!tensors)
+        return wc_fail_memory();
+    char *base = arena->slots[slot].base;
+    size_t count = wc_layout_describe(&arena->layout, prefix, base, arena->device, tensors);
+    free((void *)view->snapshot.tensors);
+    view->snapshot = (wcast_snapshot){
+        .tensors = tensors, .count = count, .is_only_slot = arena->shape.slot_count == 1};
+    measure(&view->snapshot);
+    view->source = source;
+    view->base = base;
+    return WCAST_OK;
+}
+
+wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t slot,
+                                const wcast_snapshot **out) {
+    const wc_memory *memory = &source->arena.slots[slot];
+    wcast_snapshot *snapshot = &source->views[slot].snapshot;
+    if (memory->device != WCAST_HOST && !source->queue) {
+        source->gpu = memory->gpu;
+        WC_TRY(memory->gpu->queue_create(memory->device, &source->queue));
+    }
+    if (source->views[slot].base != memory->base)
+        WC_TRY(describe(source, prefix, slot));
+    /* Other threads may be reading it, but then the slot was pinned all along and is unchanged. */
+    wcast_version version = wc_arena_imprint(&source->arena, slot);
+    if (memcmp(&snapshot->version, &version, sizeof version) != 0) {
+        WC_TRY(wc_meta_read(&source->arena, slot, &source->views[slot].meta));
+        snapshot->meta = source->views[slot].meta.text;
+        snapshot->version = version;
+    }
+    atomic_fetch_add(&source->views[slot].pins, 1);
+    atomic_fetch_add(&source->references, 1);
+    *out = snapshot;
+    return WCAST_OK;
+}
+
+void wc_snapshot_retain(const wcast_snapshot *snapshot) {
+    wc_source *source = ((const struct wc_view *)snapshot)->source;
+    wc_channel_pin_slot(source->arena.channel, wc_snapshot_slot(snapshot));
+    atomic_fetch_add(&source->views[wc_snapshot_slot(snapshot)].pins, 1);
+    atomic_fetch_add(&source->references, 1);
+}
+
+/* For host slots. Returns whether the slot's snapshot had a pin left. */
+static bool drop_pin(wc_source *source, uint32_t slot) {
+    _Atomic size_t *pins = &source->views[slot].pins;
+    size_t count = atomic_load(pins);
+    while (count && !atomic_compare_exchange_weak(pins, &count, count - 1))
+        continue;
+    if (count)
+        wc_channel_unpin(source->arena.channel, slot);
+    return count != 0;
+}
+
+void wc_source_unpin_if_replaced(wc_source *source) {
+    if (source->queue || atomic_load(&source->references) == 1 ||
+        wc_arena_is_current(&source->arena))
+        return;
+    for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++)
+        while (drop_pin(source, slot))
+            continue;
+}
+
+wcast_status wcast_snapshot_release(const wcast_snapshot *snapshot, void *stream) {
+    const struct wc_view *view = (const struct wc_view *)snapshot;
+    if (!view || wc_segment_usable(&view->source->arena.channel->segment) != WCAST_OK)
+        return WCAST_OK;
+    wc_source *source = view->source;
+    wc_channel *channel = source->arena.channel;
+    uint32_t slot = wc_snapshot_slot(snapshot);
+    if (source->queue)
+        WC_TRY(wc_about(source->gpu->submit(source->queue, stream, NULL, NULL,
+                                            wc_channel_unpinner(channel, slot)),
+                        "channel", channel->name));
+    else
+        drop_pin(source, slot);
+    wc_source_release(source);
+    return WCAST_OK;
+}

@@ -1,0 +1,48 @@
+/* The slots that a subscriber reads, of the channel itself or of a mirror, and the snapshots that
+ * point into them. Counted: it stays mapped until the subscriber and every snapshot have let go. */
+#ifndef WC_CHANNEL_SOURCE_H
+#define WC_CHANNEL_SOURCE_H
+
+#include "channel/protocol/meta.h"
+
+typedef struct wc_source {
+    wc_arena arena; /* this holds a reference to its channel */
+    _Atomic size_t references;
+    const wc_gpu *gpu;
+    wc_queue *queue; /* for unpinning device memory in stream order; made by the first snapshot */
+    struct wc_view {
+        wcast_snapshot snapshot; /* shared by all who hold the slot */
+        struct wc_source *source;
+        wc_meta meta;
+        _Atomic size_t pins; /* one for each hold, until the arena is replaced */
+        const char *base;    /* where the slot was mapped when its tensors were described */
+    } views[WCAST_MAX_SLOTS];
+} wc_source;
+
+/* Opens the channel's current arena for reading. Its slots are not yet mapped. */
+wcast_status wc_source_open(wc_channel *channel, wc_source **source);
+
+/* NULL is allowed. Keeps the thread's message. */
+void wc_source_release(wc_source *source);
+
+/* Once host slots have been replaced nobody writes them again, so their snapshots need no pins,
+ * which would keep the successor from its own slots of the same indices. */
+void wc_source_unpin_if_replaced(wc_source *source);
+
+/* Makes a snapshot of a pinned slot. On success it takes over the pin. */
+wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t slot,
+                                const wcast_snapshot **snapshot);
+
+static inline wc_arena *wc_snapshot_arena(const wcast_snapshot *snapshot) {
+    return &((const struct wc_view *)snapshot)->source->arena;
+}
+
+static inline uint32_t wc_snapshot_slot(const wcast_snapshot *snapshot) {
+    const struct wc_view *view = (const struct wc_view *)snapshot;
+    return (uint32_t)(view - view->source->views);
+}
+
+/* Holds a snapshot once more, so that it takes one more release. */
+void wc_snapshot_retain(const wcast_snapshot *snapshot);
+
+#endif

@@ -1,0 +1,80 @@
+/* The inside of a subscriber. subscriber.c keeps its route fresh, pull.c reads along that route,
+ * and follow.c waits on it. */
+#ifndef WC_CHANNEL_SUBSCRIBER_H
+#define WC_CHANNEL_SUBSCRIBER_H
+
+#include "channel/protocol/meta.h"
+#include "channel/subscriber/route.h"
+#include "copy/copier.h"
+
+struct wcast_subscriber {
+    char name[WCAST_MAX_NAME + 1];
+    wcast_subscriber_options options;
+    wc_channel *home; /* the channel itself, whatever the route */
+    wc_route route;
+    wc_copier copier;
+    wcast_version last;    /* the newest that it has read */
+    wc_meta meta;          /* of the last pull that succeeded */
+    wc_meta next_meta;     /* of the one under way */
+    uint64_t failures;     /* of copies, reported so far */
+    uint64_t failed_pulls; /* those of them that left the destination undefined */
+    bool last_is_void;     /* one of those came after the last read that succeeded */
+    uint64_t known_id;     /* the channel id that the caller's bare numbers belong to */
+
+    uint64_t earlier_arrivals; /* if no learner was there at the open, their count then */
+    int64_t lost_ns;           /* when the present wait for a successor began, or 0 */
+
+    wc_layout layout; /* as first seen, for callers; a successor's may be in another order */
+    WC_ARRAY(wcast_tensor) tensors;
+    size_t tensor_count;
+    WC_ARRAY(uint8_t) selection;
+    char reason[WC_MESSAGE_SIZE]; /* of the last transport reported */
+    char prefix[];
+};
+
+/* Puts the channel's name before the message of a failed status. */
+static inline wcast_status wc_subscriber_report(const wcast_subscriber *subscriber,
+                                                wcast_status status) {
+    return subscriber ? wc_about(status, "channel", subscriber->name) : status;
+}
+
+/* Fails for NULL, and for a handle that came through fork. */
+static inline wcast_status wc_subscriber_usable(const wcast_subscriber *subscriber) {
+    if (!subscriber)
+        return wc_fail(WCAST_ERR_INVALID, "the subscriber is NULL");
+    return wc_segment_usable(&subscriber->home->segment);
+}
+
+/* A copy may fail after its pull has returned, and any later call may be the one to report it. So
+ * every status from the copier passes through here, and a failure voids every earlier `since`. */
+wcast_status wc_subscriber_count(wcast_subscriber *subscriber, wcast_status status);
+
+/* The newest version that it has read, or all zeros if that read may have failed. */
+static inline wcast_version wc_subscriber_last(const wcast_subscriber *subscriber) {
+    return subscriber->last_is_void ? (wcast_version){0} : subscriber->last;
+}
+
+/* Whether its route must be chosen again. It asks whether device memory has lost its owner only
+ * with `probe`, or while a pull could turn out to have failed for that. */
+bool wc_subscriber_is_stale(const wcast_subscriber *subscriber, bool probe);
+
+/* Replaces a stale route, which follows take-overs and mirrors and reports a pull that failed. */
+wcast_status wc_subscriber_refresh(wcast_subscriber *subscriber, bool probe, wc_wait *wait);
+
+/* Whether the subscriber may take this version as the newest. */
+bool wc_subscriber_accepts(const wcast_subscriber *subscriber, const wcast_version *version);
+
+/* Goes between two looks for a version, and sleeps while a publisher lives. It fails only in the
+ * call after the one that set *gone, since the last publisher may have published just before it
+ * went. */
+wcast_status wc_subscriber_await(wcast_subscriber *subscriber, wc_wait *wait, const char *what,
+                                 bool *gone);
+
+/* Under another channel id, unless the other's is 0, any version is the later one. */
+static inline bool wc_version_is_after(const wcast_version *version, const wcast_version *other) {
+    return version->number != 0 &&
+           (version->number > other->number ||
+            (other->channel_id != 0 && version->channel_id != other->channel_id));
+}
+
+#endif

@@ -1,0 +1,260 @@
+/* Windows: a pane that shows a pinned slot, or a private copy where a slot will not do. */
+#include "channel/subscriber/subscriber.h"
+#include "shm/pane.h"
+
+#include <weightcast/window.h>
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+static_assert(WC_PANE_BAYS == WCAST_MAX_SLOTS, "a bay for each slot");
+
+typedef struct wc_window {
+    wcast_window face; /* what the caller sees */
+    wc_pane pane;
+    wc_layout layout;           /* the channel's at the open, which fixes the addresses */
+    const wcast_snapshot *held; /* what pins the slot behind the pane, if one is */
+    struct wc_window *next;
+    char prefix[];
+} wc_window;
+
+/* Guards the list, and keeps a fork from meeting a window between two versions. */
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static wc_window *windows;
+
+static void hold(wc_window *window, const wcast_snapshot *snapshot) {
+    if (snapshot)
+        wc_snapshot_retain(snapshot);
+    wcast_snapshot_release(window->held, NULL);
+    window->held = snapshot;
+    window->face.is_shared = snapshot != NULL;
+}
+
+static void copy_tensors(char *memory, void *context) {
+    const wc_window *window = context;
+    for (size_t i = 0; i < window->face.count; i++) {
+        const wcast_tensor *tensor = &window->face.tensors[i];
+        memcpy(memory + ((char *)tensor->data - window->pane.base), tensor->data,
+               wcast_tensor_size(tensor));
+    }
+}
+
+static wcast_status make_private(wc_window *window) {
+    if (window->held)
+        WC_TRY(wc_pane_show_private(&window->pane, copy_tensors, window));
+    hold(window, NULL);
+    return WCAST_OK;
+}
+
+/* A child inherits no pin, and could not take one before the publisher came round to the slot. */
+static void before_fork(void) {
+    pthread_mutex_lock(&mutex);
+    for (wc_window *window = windows; window; window = window->next)
+        make_private(window);
+}
+
+static void after_fork_in_parent(void) {
+    pthread_mutex_unlock(&mutex);
+}
+
+/* Where there was no memory for a copy, a crash is better than a torn version. */
+static void after_fork_in_child(void) {
+    for (wc_window *window = windows; window; window = window->next) {
+        if (window->held) {
+            wc_pane_protect(&window->pane, PROT_NONE);
+            window->pane.shown = NULL;
+        }
+    }
+    pthread_mutex_unlock(&mutex);
+}
+
+static int handlers_error;
+
+/* After those of shm/locks.c, so that the process lock is still free in before_fork. */
+static void install_handlers(void) {
+    handlers_error = pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}
+
+static wcast_status describe(wc_window *window, const char *const *names, size_t count) {
+    const wc_layout *layout = &window->layout;
+    wcast_tensor *tensors = calloc((names ? count : layout->count) + 1, sizeof *tensors);
+    if (!tensors)
+        return wc_fail_memory();
+    window->face = (wcast_window){
+        .tensors = tensors, .data = window->pane.base, .size_bytes = layout->size_bytes};
+    if (!names)
+        count = wc_layout_describe(layout, window->prefix, window->pane.base, WCAST_HOST, tensors);
+    for (size_t i = 0; names && i < count; i++) {
+        WC_REQUIRE(names[i]);
+        uint32_t index = wc_layout_find(layout, window->prefix, names[i]);
+        if (index >= layout->count)
+            return wc_fail(WCAST_ERR_MISMATCH, "nothing is stored under \"%.200s\"%s", names[i],
+                           wc_layout_nearest(layout, window->prefix, names[i]).text);
+        tensors[i] = layout->tensors[index];
+        tensors[i].name += strlen(window->prefix);
+        tensors[i].data = window->pane.base + layout->places[index].offset;
+    }
+    window->face.count = count;
+    return WCAST_OK;
+}
+
+static wcast_status build(wc_window *window, const wc_layout *layout, const char *const *names,
+                          size_t count) {
+    WC_TRY(wc_layout_decode(&window->layout, layout->table, layout->table_size_bytes));
+    WC_TRY(wc_pane_open(&window->pane, layout->size_bytes));
+    WC_TRY(describe(window, names, count));
+    wc_copier trial = wc_copier_for(layout, window->prefix, WC_OUT_OF_SLOT); /* refuses repeats */
+    wcast_status status =
+        wc_bind_regions(&trial.binding, window->face.tensors, NULL, window->face.count);
+    wc_copier_close(&trial);
+    return status;
+}
+
+static void destroy(wc_window *window) {
+    wc_pane_close(&window->pane);
+    hold(window, NULL);
+    wc_layout_free(&window->layout);
+    free((void *)window->face.tensors);
+    free(window);
+}
+
+static wcast_status open_window(wcast_subscriber *subscriber, const char *const *names,
+                                size_t count, const wcast_window **out) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    WC_REQUIRE(out);
+    *out = NULL;
+    WC_TRY(wc_subscriber_usable(subscriber));
+    pthread_once(&once, install_handlers);
+    if ((errno = handlers_error) != 0)
+        return wc_fail_errno("cannot install the fork handlers of windows");
+    wc_wait wait = wc_wait_for(subscriber->options.timeout_ns);
+    WC_TRY(wc_subscriber_refresh(subscriber, false, &wait));
+    size_t prefix_bytes = strlen(subscriber->prefix) + 1;
+    wc_window *window = calloc(1, sizeof *window + prefix_bytes);
+    if (!window)
+        return wc_fail_memory();
+    memcpy(window->prefix, subscriber->prefix, prefix_bytes);
+    wcast_status status = build(window, &subscriber->route.source->arena.layout, names, count);
+    if (status != WCAST_OK) {
+        destroy(window);
+        return status;
+    }
+    pthread_mutex_lock(&mutex);
+    window->next = windows;
+    windows = window;
+    pthread_mutex_unlock(&mutex);
+    *out = &window->face;
+    return WCAST_OK;
+}
+
+wcast_status wcast_window_open(wcast_subscriber *subscriber, const char *const *names, size_t count,
+                               const wcast_window **window) {
+    return wc_subscriber_report(subscriber, open_window(subscriber, names, count, window));
+}
+
+static bool lies_alike(const wc_window *window, const wc_layout *layout) {
+    for (size_t i = 0; i < window->face.count; i++) {
+        const wcast_tensor *own = &window->face.tensors[i];
+        uint32_t index = wc_layout_find(layout, window->prefix, own->name);
+        if (index == WC_NO_TENSOR || own->dtype != layout->tensors[index].dtype ||
+            !wc_tensor_same_shape(own, &layout->tensors[index]) ||
+            own->data != window->pane.base + layout->places[index].offset)
+            return false;
+    }
+    return true;
+}
+
+/* A slot that has a bay passed the comparison when it got that. */
+static bool can_share(const wc_window *window, const wc_arena *arena, uint32_t slot) {
+    return arena->shape.slot_count != 1 && (window->pane.bays[slot].id == arena->slots[slot].id ||
+                                            wc_layout_identical(&window->layout, &arena->layout) ||
+                                            lies_alike(window, &arena->layout));
+}
+
+static wcast_status share(wc_window *window, const wcast_snapshot *snapshot) {
+    const wc_arena *arena = wc_snapshot_arena(snapshot);
+    uint32_t slot = wc_snapshot_slot(snapshot);
+    wc_pane *pane = &window->pane;
+    if (snapshot != window->held)
+        WC_TRY(wc_pane_show(pane, arena->slots[slot].base, arena->slots[slot].id, slot));
+    hold(window, snapshot);
+    window->face.is_writable = false;
+    /* Bays of slots that have been given back, or of an earlier arena, would keep their memory. */
+    for (uint32_t bay = 0; bay < WC_PANE_BAYS; bay++)
+        if (pane->bays[bay].id && pane->bays[bay].id != atomic_load(&arena->header->offers[bay].id))
+            wc_pane_close_bay(pane, bay);
+    return WCAST_OK;
+}
+
+/* The copier makes its checks before it writes, and after them nothing fails on the host. */
+static wcast_status copy_in(wc_window *window, wc_copier *copier, wc_memory *slot) {
+    wcast_window *face = &window->face;
+    WC_TRY(wc_bind_regions(&copier->binding, face->tensors, NULL, face->count));
+    WC_TRY(make_private(window));
+    WC_TRY(wc_pane_protect(&window->pane, PROT_READ | PROT_WRITE));
+    wcast_status status = wc_copier_run(copier, &(wc_transfer){.memory = slot});
+    if (status == WCAST_OK || !face->is_writable)
+        face->is_writable = wc_pane_protect(&window->pane, PROT_READ) != WCAST_OK;
+    return status;
+}
+
+static wcast_status copy(wc_window *window, const wcast_snapshot *snapshot) {
+    if (!window->held && !window->face.is_writable &&
+        wc_same_version(&window->face.version, &snapshot->version))
+        return WCAST_OK;
+    wc_arena *arena = wc_snapshot_arena(snapshot);
+    WC_TRY(wc_layout_match(&window->layout, &arena->layout));
+    wc_copier copier = wc_copier_for(&arena->layout, window->prefix, WC_OUT_OF_SLOT);
+    wcast_status status = copy_in(window, &copier, &arena->slots[wc_snapshot_slot(snapshot)]);
+    wc_copier_close(&copier);
+    return status;
+}
+
+static wcast_status show(wc_window *window, const wcast_snapshot *snapshot) {
+    const wc_arena *arena = wc_snapshot_arena(snapshot);
+    WC_TRY(wc_segment_usable(&arena->channel->segment));
+    if (arena->device != WCAST_HOST)
+        return wc_fail(WCAST_ERR_INVALID,
+                       "a window cannot show a GPU's memory; subscribe with device WCAST_HOST");
+    pthread_mutex_lock(&mutex);
+    bool shares = can_share(window, arena, wc_snapshot_slot(snapshot));
+    wcast_status status = (shares ? share : copy)(window, snapshot);
+    if (status == WCAST_OK)
+        window->face.version = snapshot->version;
+    pthread_mutex_unlock(&mutex);
+    return status;
+}
+
+wcast_status wcast_window_show(const wcast_window *window, const wcast_snapshot *snapshot) {
+    WC_REQUIRE(window && snapshot);
+    const char *name = wc_snapshot_arena(snapshot)->channel->name;
+    WC_RANGE("show", name, snapshot->version.number);
+    return wc_about(show((wc_window *)window, snapshot), "channel", name);
+}
+
+wcast_status wcast_window_detach(const wcast_window *face) {
+    WC_REQUIRE(face);
+    wc_window *window = (wc_window *)face;
+    pthread_mutex_lock(&mutex);
+    wcast_status status = make_private(window);
+    if (status == WCAST_OK)
+        status = wc_pane_protect(&window->pane, PROT_READ | PROT_WRITE);
+    window->face.is_writable |= status == WCAST_OK;
+    pthread_mutex_unlock(&mutex);
+    return status;
+}
+
+void wcast_window_close(const wcast_window *face) {
+    wc_window *window = (wc_window *)face;
+    if (!window)
+        return;
+    pthread_mutex_lock(&mutex);
+    wc_window **link = &windows;
+    while (*link != window)
+        link = &(*link)->next;
+    *link = window->next;
+    pthread_mutex_unlock(&mutex);
+    destroy(window);
+}

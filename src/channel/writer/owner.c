@@ -1,0 +1,317 @@
+/* Opening and closing a writer. To create a channel is to take over one that has no arena yet, so
+ * a creator may die at any step and the next simply does them all again. */
+#include "channel/mirror/host_mirror.h"
+#include "channel/protocol/learner.h"
+#include "channel/protocol/meta.h"
+#include "shm/room.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+wcast_status wc_writer_check_slots(uint32_t slot_count) {
+    if (slot_count > WCAST_MAX_SLOTS)
+        return wc_fail(WCAST_ERR_LIMIT, "it can have 1 to %d slots, not %u", WCAST_MAX_SLOTS,
+                       slot_count);
+    return WCAST_OK;
+}
+
+static wcast_status add_first_slots(wc_arena *arena, const wc_arena_plan *plan) {
+    uint32_t count = plan->slot_count ? plan->slot_count : plan->no_spare ? 1 : WC_SLOTS_AT_REST;
+    uint32_t had = wc_bit_count(wc_arena_slots(arena));
+    const char *remedy = arena->shape.on_gpu ? "use fewer slots, a narrower dtype or host memory"
+                                             : "use fewer slots or a narrower dtype";
+    if (!arena->shape.on_gpu && had < count) /* or it might fill the memory and only then fail */
+        WC_TRY(wc_room_check(&arena->channel->segment.path,
+                             (count - had) * arena->layout.size_bytes, remedy));
+    for (; had < count; had++) {
+        wcast_status status =
+            wc_arena_add_slot(arena, wc_lowest_bit(~wc_arena_slots(arena)), remedy);
+        if (status != WCAST_OK)
+            return wc_fail(status, "slot %u of %u: %s", had + 1, count, wcast_last_error());
+    }
+    return WCAST_OK;
+}
+
+/* Host slots outlive their owner. Using them again keeps their versions readable, and a restart
+ * from needing the space twice. */
+static bool reuse_arena(wc_writer *writer, const wc_arena_plan *plan) {
+    wc_arena *arena = &writer->arena;
+    if (plan->memory != WCAST_HOST || atomic_load(&writer->channel->control->arena) == 0 ||
+        wc_arena_open(arena, writer->channel, true) != WCAST_OK)
+        return false;
+    wc_arena_repair(arena);
+    if (!arena->shape.on_gpu && arena->shape.slot_count == plan->slot_count &&
+        arena->shape.purpose.tag == plan->purpose.tag &&
+        wc_layout_identical(&arena->layout, plan->layout) &&
+        wc_arena_map(arena, WCAST_HOST) == WCAST_OK && add_first_slots(arena, plan) == WCAST_OK)
+        return true;
+    wc_arena_close(arena);
+    return false;
+}
+
+/* Puts a new arena in use. In this order, the head never points into an arena that lacks its
+ * version, and readers of the old one never trust a suspect slot. */
+static void announce(const wc_arena *arena) {
+    wc_control *control = arena->channel->control;
+    atomic_store(&control->full_due, 1);
+    atomic_store(&control->head, wc_head(wc_channel_version(arena->channel), WC_NO_SLOT));
+    atomic_store(&control->kept, 0);
+    atomic_store(&control->was_pinned, 0);
+    atomic_store(&control->arena, arena->shape.serial);
+    atomic_store(&control->suspect, 0);
+}
+
+/* Removes the files of every arena but the one in use, be it earlier or half made. */
+static void remove_other_arenas(const wc_channel *channel) {
+    wc_failure earlier = {0};
+    wc_failure_keep(&earlier, WCAST_ERR_SYSTEM);
+    wc_part_keep_only(&channel->segment, atomic_load(&channel->control->arena));
+    wc_failure_take(&earlier);
+}
+
+static wcast_status offer_inheritance(wc_channel *channel, const wc_writer_plan *plan,
+                                      wc_arena_plan *wanted) {
+    wc_arena left = {0};
+    if (!plan->inherit || atomic_load(&channel->control->arena) == 0 ||
+        wc_arena_open(&left, channel, true) != WCAST_OK)
+        return WCAST_OK;
+    wcast_status status =
+        left.shape.on_gpu ? WCAST_OK : plan->inherit(&left, wanted, plan->context);
+    wc_arena_close(&left);
+    return status;
+}
+
+static wcast_status make_arena(wc_writer *writer, const wc_writer_plan *plan) {
+    wc_control *control = writer->channel->control;
+    wc_arena_plan wanted = plan->arena;
+    WC_TRY(offer_inheritance(writer->channel, plan, &wanted));
+    if (reuse_arena(writer, &wanted)) {
+        atomic_store(&control->full_due,
+                     !plan->resumes || wc_arena_newest(&writer->arena).number == 0);
+        return WCAST_OK;
+    }
+    remove_other_arenas(writer->channel);
+    WC_TRY(wc_arena_create(&writer->arena, writer->channel, &wanted));
+    WC_TRY(add_first_slots(&writer->arena, &wanted));
+    if (plan->furnish)
+        WC_TRY(plan->furnish(&writer->arena, plan->context));
+    announce(&writer->arena);
+    return WCAST_OK;
+}
+
+static bool is_companion(const wc_channel *channel) {
+    return strchr(channel->name, WC_COMPANION_MARK) != NULL;
+}
+
+/* A reader may have kept the mirror from an earlier job of the same name. Where the mirror has the
+ * name itself, that job's last version stays for its actors until there is a new one. */
+void wc_writer_adopt(wc_writer *writer, wc_lineage lineage) {
+    wc_control *control = writer->channel->control;
+    if (atomic_load(&control->id) != lineage.id) {
+        atomic_store(&control->full_due, 1);
+        atomic_store(&control->kept, 0);
+        if (is_companion(writer->channel))
+            atomic_store(&control->head, wc_head(0, WC_NO_SLOT));
+        atomic_store(&control->id, lineage.id);
+    }
+    atomic_store(&control->inherited, lineage.inherited);
+}
+
+/* Newcomers are kept from the last run's version first, since making slots may take seconds. */
+static wcast_status install_arena(wc_writer *writer, const wc_writer_plan *plan) {
+    wc_control *control = writer->channel->control;
+    if (atomic_load(&control->id) == 0) {
+        uint64_t id;
+        WC_TRY(wc_random_id(&id));
+        atomic_store(&control->id, id);
+    }
+    uint64_t inherited = atomic_exchange(&control->inherited,
+                                         plan->resumes ? 0 : wc_channel_version(writer->channel));
+    wcast_status status = make_arena(writer, plan);
+    if (status != WCAST_OK)
+        atomic_store(&control->inherited, inherited);
+    else if (plan->lineage.id)
+        wc_writer_adopt(writer, plan->lineage);
+    remove_other_arenas(writer->channel);
+    wc_channel_reroute(writer->channel);
+    return status;
+}
+
+static wcast_status own(wc_writer *writer, const wc_writer_plan *plan, wc_wait *wait) {
+    WC_TRY(wc_writer_begin(writer, wait));
+    wcast_status status = install_arena(writer, plan);
+    wc_writer_end(writer);
+    WC_TRY(status);
+    WC_TRY(wc_supply_start(writer));
+    if (!writer->arena.shape.on_gpu || is_companion(writer->channel))
+        return WCAST_OK;
+    writer->evacuates = !plan->furnish;
+    return wc_keeper_start(&writer->arena, &writer->keeper);
+}
+
+/* Ends an opening whose outcome so far is `status`. */
+static wcast_status arrive(wc_writer *writer, wcast_status status) {
+    if (status == WCAST_OK)
+        wc_learner_arrive(writer->channel);
+    else
+        wc_writer_close(writer, false);
+    return status;
+}
+
+wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_writer_plan *plan,
+                              wc_wait *wait) {
+    *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER};
+    WC_TRY(wc_writer_check_slots(plan->arena.slot_count));
+    WC_TRY(wc_channel_create(path, wait, &writer->channel));
+    return arrive(writer, own(writer, plan, wait));
+}
+
+/* Closes the arena, after its tenant has let go of it. */
+static wcast_status leave_arena(wc_writer *writer) {
+    wc_supply_stop(writer);
+    wcast_status status = writer->tenant.leave(writer->tenant.context);
+    wc_arena_close(&writer->arena);
+    return status;
+}
+
+/* After a failure the arena is closed, so that the next call tries again. */
+static wcast_status enter_arena(wc_writer *writer) {
+    wc_arena *arena = &writer->arena;
+    wcast_status status;
+    bool was_replaced;
+    do {
+        WC_TRY(wc_arena_open(arena, writer->channel, true));
+        status = writer->tenant.enter(writer->tenant.context);
+        if (status == WCAST_OK && !arena->shape.on_gpu)
+            status = wc_arena_map_near(arena, WCAST_HOST);
+        was_replaced = status != WCAST_OK && !wc_arena_is_current(arena);
+        if (status != WCAST_OK)
+            leave_arena(writer); /* nothing is queued, so it keeps the message */
+    } while (was_replaced);
+    return status;
+}
+
+wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_tenant tenant,
+                              wc_wait *wait) {
+    *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER, .tenant = tenant};
+    WC_TRY(wc_channel_open(path, WC_DUTY_PUBLISHER, wait, &writer->channel));
+    return arrive(writer, enter_arena(writer));
+}
+
+static wcast_status follow_owner(wc_writer *writer) {
+    const wc_arena *arena = &writer->arena;
+    if (!arena->channel || !wc_arena_is_current(arena)) {
+        WC_TRY(leave_arena(writer));
+        WC_TRY(enter_arena(writer));
+    }
+    if (!wc_arena_is_orphaned(arena))
+        return WCAST_OK;
+    WC_TRY(leave_arena(writer)); /* a mapping would keep the memory from a successor */
+    return wc_fail(WCAST_ERR_PEER_LOST,
+                   "the owner of its device memory is gone; create it again to take it over");
+}
+
+wcast_status wc_writer_follow(wc_writer *writer) {
+    if (writer->tenant.enter)
+        WC_TRY(follow_owner(writer));
+    if (wc_arena_has_removed(&writer->arena)) {
+        pthread_mutex_lock(&writer->mutex);
+        wc_arena_drop_removed(&writer->arena);
+        pthread_mutex_unlock(&writer->mutex);
+    }
+    return WCAST_OK;
+}
+
+/* Whether a live reader or relay has yet to read the newest version, or is still reading it. Those
+ * of the host mirror do not count if the version `is_mirrored` there. */
+static bool is_still_needed(const wc_channel *channel, bool is_mirrored) {
+    const wc_segment *segment = &channel->segment;
+    uint64_t head = atomic_load(&channel->control->head);
+    uint64_t head_bit = wc_head_slot(head) < WCAST_MAX_SLOTS ? wc_bit(wc_head_slot(head)) : 0;
+    for (size_t i = 0; i < wc_roster_size(segment); i++) {
+        const wc_entry *entry = &segment->header->roster[i];
+        uint32_t duty = atomic_load(&entry->duty);
+        if (is_mirrored && atomic_load(&entry->words[WC_WORD_ROUTE]) == WCAST_ROUTE_HOST_MIRROR)
+            continue;
+        if ((duty == WC_DUTY_READER || duty == WC_DUTY_RELAY) &&
+            (atomic_load(&entry->words[WC_WORD_SEEN]) < wc_head_version(head) ||
+             atomic_load(&entry->words[WC_WORD_PINS]) & head_bit) &&
+            wc_roster_alive(segment, atomic_load(&entry->badge)))
+            return true;
+    }
+    return false;
+}
+
+/* With the turn: makes `refuge` an arena on the host with the head's version alone. */
+static wcast_status move_to_host(wc_arena *arena, wc_arena *refuge, wc_meta *meta) {
+    wc_channel *channel = arena->channel;
+    uint32_t slot = wc_head_slot(atomic_load(&channel->control->head));
+    if (slot >= WCAST_MAX_SLOTS)
+        return WCAST_OK;
+    wcast_version version = wc_arena_imprint(arena, slot);
+    const wc_memory *from = &arena->slots[slot];
+    wc_arena_plan plan = {.layout = &arena->layout,
+                          .slot_count = arena->shape.slot_count == 1,
+                          .purpose = arena->shape.purpose};
+    WC_TRY(wc_arena_create(refuge, channel, &plan));
+    WC_TRY(wc_arena_add_slot(refuge, 0, NULL));
+    WC_TRY(
+        from->gpu->copy(from->device, refuge->slots[0].base, from->base, arena->layout.size_bytes));
+    WC_TRY(wc_meta_read(arena, slot, meta));
+    WC_TRY(wc_meta_write(refuge, 0, meta->text));
+    wc_imprint_write(&refuge->header->imprints[0], version);
+    wc_arena_stamp(refuge, version.number, NULL);
+    announce(refuge);
+    atomic_store(&channel->control->head, wc_head(version.number, 0));
+    atomic_store(&channel->control->full_due, 0);
+    return WCAST_OK;
+}
+
+static wcast_status try_evacuating(wc_writer *writer) {
+    wc_wait wait = {.timeout_ns = WCAST_SECOND, .firm = true};
+    WC_TRY(wc_writer_begin(writer, &wait));
+    wc_arena refuge = {0};
+    wc_meta meta = {0};
+    wcast_status status = move_to_host(&writer->arena, &refuge, &meta);
+    wc_meta_free(&meta);
+    wc_arena_close(&refuge);
+    remove_other_arenas(writer->channel);
+    /* A reader that chooses its route again lets go of the host mirror, and so may remove it. */
+    if (status == WCAST_OK)
+        wc_channel_reroute(writer->channel);
+    wc_writer_end(writer);
+    return status;
+}
+
+/* Device memory ends with its owner, who must not wait for actors. So a finishing owner leaves them
+ * its last version in host memory, as if a successor had taken over. If it cannot, both it and
+ * their loops report that version lost. */
+static wcast_status evacuate(wc_writer *writer, uint64_t mirrored) {
+    const wc_channel *channel = writer->channel;
+    wcast_status status = is_still_needed(channel, false) ? try_evacuating(writer) : WCAST_OK;
+    if (status == WCAST_OK || !is_still_needed(channel, mirrored == wc_channel_version(channel)))
+        return WCAST_OK;
+    return wc_fail(status,
+                   "version %" PRIu64
+                   ", which a reader still needs, could not be moved to host memory: %s",
+                   wc_channel_version(channel), wcast_last_error());
+}
+
+wcast_status wc_writer_close(wc_writer *writer, bool finished) {
+    if (!writer->channel)
+        return WCAST_OK;
+    wc_segment *segment = &writer->channel->segment;
+    wc_supply_stop(writer);
+    uint64_t mirrored = wc_keeper_stop(writer->keeper);
+    writer->keeper = NULL;
+    wcast_status status = finished && writer->evacuates ? evacuate(writer, mirrored) : WCAST_OK;
+    if (finished)
+        wc_learner_finish(writer->channel);
+    wc_baton_drop(segment, &segment->header->owner); /* before device memory goes */
+    wc_roster_retire(segment);
+    wc_bell_ring(&writer->channel->control->published);
+    wc_arena_close(&writer->arena);
+    wc_channel_release(writer->channel);
+    writer->channel = NULL;
+    return status;
+}

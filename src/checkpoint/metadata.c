@@ -1,0 +1,277 @@
+/* Moves members between JSON objects as they are spelt, so that their text arrives unchanged. */
+#include "checkpoint/metadata.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/json.h"
+#include "checkpoint/scanner.h"
+#include "cli/support/text.h"
+
+/* Keys, with their quotes. */
+#define FORMAT "\"format\""
+#define VERSION "\"weightcast.version\""
+#define STEP "\"weightcast.step\""
+#define META "\"weightcast.meta\""
+#define CARRIED "\"" CLI_SAFETENSORS_METADATA "\""
+
+typedef struct member {
+    cli_span key, value;
+    size_t place; /* in the order of reading */
+} member;
+
+typedef struct members {
+    member *at;
+    size_t count, capacity;
+} members;
+
+static bool is(cli_span span, const char *text) {
+    return span.size == strlen(text) && memcmp(span.start, text, span.size) == 0;
+}
+
+/* Whether a save would write it anew. */
+static bool is_implied(const member *entry) {
+    return is(entry->key, VERSION) || is(entry->key, STEP) || is(entry->key, META) ||
+           (is(entry->key, FORMAT) && is(entry->value, "\"pt\""));
+}
+
+static bool read_member(cli_scanner *scanner, void *context) {
+    members *list = context;
+    member next = {.place = list->count};
+    if (!cli_scan_span(scanner, &next.key) || !cli_scan_expect(scanner, ':') ||
+        !cli_scan_span(scanner, &next.value))
+        return false;
+    if (list->count == list->capacity) {
+        list->capacity = list->capacity ? 2 * list->capacity : 16;
+        member *grown = reallocarray(list->at, list->capacity, sizeof *grown);
+        if (!grown)
+            return cli_fail_memory();
+        list->at = grown;
+    }
+    list->at[list->count++] = next;
+    return true;
+}
+
+/* Adds the members of a JSON value to the list. Fails unless it is an object. */
+static bool read_members(cli_span object, members *list) {
+    cli_scanner scanner = cli_scanner_of(object, "metadata");
+    return cli_scan_items(&scanner, '{', read_member, list);
+}
+
+static bool read_meta(const char *meta, members *list) {
+    return read_members((cli_span){meta, strlen(meta)}, list);
+}
+
+static const member *find(const members *list, const char *key) {
+    for (size_t i = 0; i < list->count; i++)
+        if (is(list->at[i].key, key))
+            return &list->at[i];
+    return NULL;
+}
+
+/* Writes each member but `except`, with commas between them. */
+static void put_members(FILE *out, const members *list, const member *except) {
+    const char *comma = "";
+    for (size_t i = 0; i < list->count; i++) {
+        const member *each = &list->at[i];
+        if (each == except)
+            continue;
+        fprintf(out, "%s%.*s:%.*s", comma, (int)each->key.size, each->key.start,
+                (int)each->value.size, each->value.start);
+        comma = ",";
+    }
+}
+
+/* A JSON object, to be freed: `own` but for `except`, and then any `carried` under its key. */
+static bool make_object(const members *own, const member *except, const members *carried,
+                        char **text) {
+    size_t size = 0;
+    FILE *out = open_memstream(text, &size);
+    if (!out)
+        return cli_fail_memory();
+    fputc('{', out);
+    put_members(out, own, except);
+    if (carried) {
+        fprintf(out, "%s" CARRIED ":{", own->count ? "," : "");
+        put_members(out, carried, NULL);
+        fputc('}', out);
+    }
+    fputc('}', out);
+    bool ok = !ferror(out);
+    return (fclose(out) == 0 && ok) || cli_fail_memory();
+}
+
+/* From a file to a version. */
+
+static void leave_out(FILE *warnings, const member *entry, const char *reason) {
+    int shown = entry->key.size < 200 ? (int)entry->key.size : 200;
+    if (warnings)
+        cli_print(warnings, "weightcast: warning: leaving out the metadata %.*s: %s\n", shown,
+                  entry->key.start, reason);
+}
+
+/* The text of a string that has no NUL and fits. */
+static bool unquote(cli_span value, char *text, size_t capacity) {
+    cli_scanner scanner = cli_scanner_of(value, "metadata");
+    size_t length = 0;
+    return cli_scan_string(&scanner, text, capacity, &length) && strlen(text) == length;
+}
+
+static int64_t read_step(const member *entry, FILE *warnings) {
+    char text[24], *end = text;
+    errno = 0;
+    int64_t step = unquote(entry->value, text, sizeof text) ? strtoll(text, &end, 10) : 0;
+    if (end > text && !*end && errno == 0)
+        return step;
+    leave_out(warnings, entry, "it is not a whole number of 64 bits");
+    return 0;
+}
+
+static bool read_own_meta(const member *entry, char **meta, FILE *warnings) {
+    *meta = malloc(WCAST_MAX_META + 1);
+    if (!*meta)
+        return cli_fail_memory();
+    if (!unquote(entry->value, *meta, WCAST_MAX_META + 1) || wc_json_check(*meta) != WCAST_OK) {
+        leave_out(warnings, entry, "it is not JSON of at most 64 KiB");
+        free(*meta);
+        *meta = NULL;
+    }
+    return true;
+}
+
+static int compare(size_t a, size_t b) {
+    return (a > b) - (a < b);
+}
+
+static int by_place(const void *a, const void *b) {
+    return compare(((const member *)a)->place, ((const member *)b)->place);
+}
+
+static int compare_keys(const member *a, const member *b) {
+    int order = compare(a->key.size, b->key.size);
+    return order ? order : memcmp(a->key.start, b->key.start, a->key.size);
+}
+
+static int by_key(const void *a, const void *b) {
+    int order = compare_keys(a, b);
+    return order ? order : by_place(a, b);
+}
+
+/* With its colon and a comma. */
+static size_t size_of(const member *entry) {
+    return entry->key.size + entry->value.size + 2;
+}
+
+static int by_size(const void *a, const void *b) {
+    int order = compare(size_of(a), size_of(b));
+    return order ? order : by_place(a, b);
+}
+
+/* Drops repeated keys and implied entries. */
+static void keep_foreign(members *list, FILE *warnings) {
+    qsort(list->at, list->count, sizeof *list->at, by_key);
+    size_t kept = 0;
+    member last = {0};
+    for (size_t i = 0; i < list->count; i++) {
+        member entry = list->at[i];
+        bool is_repeat = i > 0 && compare_keys(&last, &entry) == 0;
+        last = entry;
+        if (is_repeat || is_implied(&entry))
+            continue;
+        if (*entry.value.start == '"')
+            list->at[kept++] = entry;
+        else
+            leave_out(warnings, &entry, "the format allows only strings");
+    }
+    list->count = kept;
+}
+
+/* Keeps as many as fit, the smallest first. */
+static void keep_fitting(members *list, size_t room, const char *reason, FILE *warnings) {
+    qsort(list->at, list->count, sizeof *list->at, by_size);
+    size_t kept = 0;
+    for (; kept < list->count && size_of(&list->at[kept]) <= room; kept++)
+        room -= size_of(&list->at[kept]);
+    for (size_t i = kept; i < list->count; i++)
+        leave_out(warnings, &list->at[i], reason);
+    list->count = kept;
+    qsort(list->at, list->count, sizeof *list->at, by_place);
+}
+
+/* Adds the list's foreign entries to *meta, or makes one of them. */
+static bool carry(members *list, char **meta, FILE *warnings) {
+    members own = {0};
+    /* Less one, since no comma follows the last entry. */
+    size_t used = (*meta ? strlen(*meta) + strlen(",") : strlen("{}")) + strlen(CARRIED ":{}") - 1;
+    keep_foreign(list, warnings);
+    if (*meta && (!read_meta(*meta, &own) || find(&own, CARRIED)))
+        keep_fitting(list, 0, "the file's " META " has no place for it", warnings);
+    else
+        keep_fitting(list, used < WCAST_MAX_META ? WCAST_MAX_META - used : 0,
+                     "a version carries at most 64 KiB", warnings);
+    char *joined = NULL;
+    bool ok = list->count == 0 || make_object(&own, NULL, list, &joined);
+    if (joined) {
+        free(*meta);
+        *meta = joined;
+    }
+    free(own.at);
+    return ok;
+}
+
+bool cli_metadata_read(cli_metadata *found, const cli_safetensors *files, size_t count,
+                       FILE *warnings) {
+    members list = {0};
+    bool ok = true;
+    *found = (cli_metadata){0};
+    for (size_t i = 0; ok && i < count; i++)
+        if (files[i].metadata.size > 0 && *files[i].metadata.start == '{')
+            ok = read_members(files[i].metadata, &list);
+    const member *saved_step = find(&list, STEP), *saved_meta = find(&list, META);
+    found->step = saved_step ? read_step(saved_step, warnings) : 0;
+    ok = ok && (!saved_meta || read_own_meta(saved_meta, &found->meta, warnings)) &&
+         (list.count == 0 || carry(&list, &found->meta, warnings));
+    free(list.at);
+    return ok;
+}
+
+/* From a version to a file. */
+
+/* Whether `carry` could have made these. Anything else under that key is the learner's own. */
+static bool are_foreign(const members *list) {
+    for (size_t i = 0; i < list->count; i++)
+        if (is_implied(&list->at[i]) || *list->at[i].value.start != '"')
+            return false;
+    return list->count > 0;
+}
+
+bool cli_metadata_put(cli_json *header, const wcast_version *version, const char *meta) {
+    members own = {0}, foreign = {0};
+    const member *carried = meta && read_meta(meta, &own) ? find(&own, CARRIED) : NULL;
+    char *rest = NULL, number[24], step[24];
+    bool ok = true;
+    if (carried && read_members(carried->value, &foreign) && are_foreign(&foreign)) {
+        ok = own.count == 1 || make_object(&own, carried, NULL, &rest);
+        meta = ok ? rest : NULL;
+    } else {
+        foreign.count = 0;
+    }
+    snprintf(number, sizeof number, "%" PRIu64, version->number);
+    snprintf(step, sizeof step, "%" PRId64, version->step);
+    cli_json_open(header, CLI_SAFETENSORS_METADATA, '{');
+    if (!find(&foreign, FORMAT)) /* Hugging Face's loaders insist on one */
+        cli_json_text(header, "format", "pt");
+    cli_json_text(header, "weightcast.version", number);
+    cli_json_text(header, "weightcast.step", step);
+    if (meta)
+        cli_json_text(header, "weightcast.meta", meta);
+    fputs(foreign.count ? "," : "", header->out);
+    put_members(header->out, &foreign, NULL);
+    cli_json_close(header, '}');
+    free(rest);
+    free(foreign.at);
+    free(own.at);
+    return ok;
+}

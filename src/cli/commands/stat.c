@@ -1,0 +1,104 @@
+/* weightcast stat: one object's figures, once or again and again. */
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/support/arguments.h"
+#include "cli/support/report.h"
+#include "cli/support/stop.h"
+#include "cli/support/text.h"
+
+enum { META_SHOWN_BYTES = 200 };
+
+static void print_readers(const wcast_reader_stats *reader) {
+    if (reader)
+        printf("\n%8s  %-12s%10s%8s%6s%15s  %s\n", "reader", "route", "version", "lag", "pins",
+               "oldest pinned", "role");
+    for (; reader; reader = reader->next)
+        cli_print(stdout, "%8d  %-12s%10" PRIu64 "%8" PRIu64 "%6u%15" PRIu64 "  %s\n", reader->pid,
+                  wcast_route_name(reader->route), reader->version, reader->lag, reader->pins,
+                  reader->oldest_pinned, *reader->role ? reader->role : "-");
+}
+
+static void print_meta(const char *meta) {
+    size_t size = strlen(meta), shown = size < META_SHOWN_BYTES ? size : META_SHOWN_BYTES;
+    while (shown > 0 && !cli_is_utf8(meta, shown))
+        shown--;
+    cli_print(stdout, "meta        %.*s", (int)shown, meta);
+    if (shown < size)
+        printf("... (%s; --json has it all)", cli_bytes((double)size).text);
+    putchar('\n');
+}
+
+static void print_kept(const wcast_kept *kept) {
+    for (size_t i = 0; i < kept->count; i++)
+        printf("%s%" PRIu64 "%s", i == 0 ? "kept        " : ", ", kept->versions[i],
+               i + 1 == kept->count ? "\n" : "");
+}
+
+/* The rate and times are those since `before`, an earlier reading, or else over its whole life. */
+static void print_channel(const wcast_channel_stats *now, const wcast_channel_stats *before,
+                          int64_t interval_ns) {
+    const wcast_channel_stats none = {0};
+    if (!before || before->publishes > now->publishes)
+        before = &none;
+    double publishes = (double)(now->publishes - before->publishes);
+    cli_print(stdout, "slots       %u of %s on %s, %zu tensor%s\n", now->slots,
+              cli_bytes((double)now->slot_bytes).text, now->gpu ? now->gpu : "the host",
+              now->tensors, cli_plural(now->tensors));
+    printf("version     %" PRIu64 ", step %" PRId64 ", %s old\n", now->version, now->step,
+           cli_duration((double)now->age_ns).text);
+    if (now->meta)
+        print_meta(now->meta);
+    print_kept(&now->kept);
+    printf("publishes   %.1f a second, %s each\n",
+           before == &none ? now->publish_rate : publishes * WCAST_SECOND / (double)interval_ns,
+           cli_duration(
+               publishes ? ((double)now->publish_ns - (double)before->publish_ns) / publishes : 0)
+               .text);
+    printf("slot waits  %s\n",
+           cli_duration((double)now->slot_wait_ns - (double)before->slot_wait_ns).text);
+    print_readers(now->readers);
+}
+
+static void print_stats(const char *name, const wcast_stats *now, const wcast_stats *before,
+                        int64_t interval_ns) {
+    if (before)
+        fputs(isatty(STDOUT_FILENO) ? "\033[H\033[J" : "\n", stdout);
+    cli_print(stdout, "%-12s%s\n", now->kind, name);
+    printf("state       %s, %u handle%s", cli_report_state(now), now->participants,
+           cli_plural(now->participants));
+    if (now->owner_alive)
+        printf(", owner pid %d", now->owner_pid);
+    printf("\nmemory      %s on the host, %s on a GPU\n", cli_bytes((double)now->host_bytes).text,
+           cli_bytes((double)now->device_bytes).text);
+    if (now->channel)
+        print_channel(now->channel, before ? before->channel : NULL, interval_ns);
+}
+
+static bool show_stats(char **words) {
+    const char *name = NULL;
+    bool watch = false, as_json = false, ok = true;
+    CLI_PARSE(&cli_stat_command, words, cli_text("NAME", NULL, &name, "an object, as ls lists it"),
+              cli_flag("--watch", &watch, "report every second, until stopped"),
+              cli_json_flag(&as_json));
+    const wcast_stats *before = NULL, *now;
+    int64_t before_ns = 0;
+    do {
+        ok = cli_ok(wcast_stats_read(name, &now));
+        int64_t now_ns = cli_now_ns();
+        if (ok && as_json)
+            cli_report_json(&(cli_json){.out = stdout}, name, now);
+        else if (ok)
+            print_stats(name, now, before, now_ns - before_ns);
+        wcast_stats_free(before);
+        before = now;
+        before_ns = now_ns;
+        ok = ok && cli_flush() && (!watch || cli_sleep(WCAST_SECOND));
+    } while (ok && watch);
+    wcast_stats_free(before);
+    return ok;
+}
+
+const cli_command cli_stat_command = {"stat", "Show an object's versions, speed and readers",
+                                      show_stats};

@@ -1,0 +1,15 @@
+/* An object's figures as `ls` and `stat` both give them. */
+#ifndef CLI_REPORT_H
+#define CLI_REPORT_H
+
+#include <weightcast/inspect.h>
+
+#include "cli/support/json.h"
+
+/* "live", "ownerless", or "dead" for what a killed job left. */
+const char *cli_report_state(const wcast_stats *stats);
+
+/* One JSON object, with the fields of inspect.h under their names. */
+void cli_report_json(cli_json *json, const char *name, const wcast_stats *stats);
+
+#endif

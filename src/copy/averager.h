@@ -1,0 +1,59 @@
+/* The state of a moving average that a copier applies on the way into a slot.
+ *
+ * The averages are private, in float32 or float64 whatever the slots store, and each tensor's lie
+ * where that tensor does. So whoever would copy a tensor can average it in the same pass. */
+#ifndef WC_BACKEND_AVERAGER_H
+#define WC_BACKEND_AVERAGER_H
+
+#include "device/gpu.h"
+
+/* The averages on one GPU: those of the stretch of a slot in which its tensors lie. */
+typedef struct wc_averages {
+    wcast_device device;
+    char *memory;
+    uint64_t skipped_bytes; /* of averages before the first that it has room for */
+} wc_averages;
+
+/* A zeroed one is off, and may be closed. */
+typedef struct wc_averager {
+    wc_average kernel; /* but for its table and the address of the averages */
+    size_t size_bytes;
+    char *on_host;
+    WC_ARRAY(wc_averages) on_gpus;
+    size_t gpu_count;
+    const wc_gpu *gpu;
+    uint64_t binding_serial;      /* for which they were placed */
+    WC_ARRAY(wcast_device) homes; /* where each tensor's averages are */
+    WC_ARRAY(uint8_t) selection;
+} wc_averager;
+
+/* With a decay of 0 it stays off. Fails for tensors that can be neither averaged nor copied. */
+wcast_status wc_averager_open(wc_averager *averager, const wc_layout *layout, double decay);
+
+static inline bool wc_averager_is_on(const wc_averager *averager) {
+    return averager->size_bytes > 0;
+}
+
+/* What the next transfer takes: NULL if it is off. One that `restarts` forgets the averages. */
+static inline wc_averager *wc_averager_for(wc_averager *averager, bool restarts) {
+    averager->kernel.restarts = restarts;
+    return wc_averager_is_on(averager) ? averager : NULL;
+}
+
+/* Whether placing the averages would move any, for which no work on them may be queued. */
+bool wc_averager_must_move(const wc_averager *averager, const wc_binding *binding);
+
+/* Puts the averages where the bound tensors are. */
+wcast_status wc_averager_place(wc_averager *averager, const wc_binding *binding);
+
+/* The kernel's arguments, but for its table, on the host or a GPU for which they are placed. */
+wc_average wc_averager_on(const wc_averager *averager, wcast_device device);
+
+/* For a piece of a run that begins at its element `first`: how many bytes past that element's
+ * average a kernel would look. It is 0 unless the tensor is stored wider than the narrowest. */
+uint64_t wc_averager_skew(const wc_averager *averager, const wc_run *run, uint64_t first);
+
+/* No work on it may be queued. */
+void wc_averager_close(wc_averager *averager);
+
+#endif
