@@ -6,12 +6,13 @@ import functools
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from .. import _native
-from .._attached import Attached
 from .._errors import InvalidError, InvalidTypeError, MismatchError, nearest
 from .._frameworks import classify, device_number, loaded_torch, to_numpy
+from .._lifetime import Attached, Closable
+from .._types import Device
 from .._waiting import EXISTENCE_TIMEOUT
 from .._weights.flatten import describe
 from .._weights.spec import Spec, listed, require_mapping, rows_of
@@ -53,7 +54,7 @@ def _converter(kind: type) -> Callable[[Any], Any] | None:
     return loaded_torch().from_dlpack if classify(kind)[1] else None
 
 
-class Batch:
+class Batch(Closable):
     """Rows for the server to answer, with `reply` or `reject`.
 
     It is rejected if it is left unanswered: at the end of its `with` block, or when it and its
@@ -66,6 +67,8 @@ class Batch:
     """
 
     __slots__ = ("_batch", "buffer", "label", "rows")
+
+    _instead_of_pickling = "only its server can answer it"
 
     def __init__(self, batch: _native.Batch, label: str, buffer: int, rows: int) -> None:
         self._batch = batch
@@ -100,18 +103,22 @@ class Batch:
         text = str(reason).replace("\0", r"\0").encode(errors="backslashreplace")
         self._batch.reject(text)
 
-    def __enter__(self) -> Batch:
-        return self
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+    def close(self) -> None:
+        """Rejects it unless it has been answered."""
         if self._batch.is_open:
-            self.reject("it was left unanswered" if error is None else repr(error))
+            self.reject("it was left unanswered")
 
-    def __reduce__(self) -> NoReturn:
-        raise InvalidTypeError("a batch cannot be pickled: only its server can answer it")
+    @property
+    def closed(self) -> bool:
+        """Whether it has been answered."""
+        return not self._batch.is_open
 
-    def __repr__(self) -> str:
-        return f"<weightcast.Batch of {self.rows} rows for {self.label!r}>"
+    def _abandon(self, error: BaseException) -> None:
+        if self._batch.is_open:
+            self.reject(repr(error))
+
+    def _detail(self) -> str:
+        return f"of {self.rows} rows for {self.label!r}"
 
 
 class Batcher(Attached[_native.Batcher]):
@@ -183,7 +190,7 @@ class Batcher(Attached[_native.Batcher]):
             raise MismatchError(f"batcher {self._name!r} has no label {label!r}{hint}")
         return self._handle.buffer(self._names.index(label), index)
 
-    def pin(self, device: object = "cuda") -> None:
+    def pin(self, device: Device = "cuda") -> None:
         """Pins this process's mapping for every GPU, as the first copy to or from one would."""
         self._handle.pin(device_number(device))
 
@@ -194,10 +201,3 @@ class Batcher(Attached[_native.Batcher]):
             name: Label(describe(inputs), describe(replies), size, deadline, buffers)
             for name, inputs, replies, size, deadline, buffers in self._handle.labels()
         }
-
-    def _attach(self) -> _native.Batcher:
-        return _native.Batcher.attach(self._name, EXISTENCE_TIMEOUT)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._require_open()
-        return type(self).attach, (self._name,)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from .. import _native
-from .._attached import Attached
-from .._errors import ClosedError, InvalidTypeError, MissingKeyError, TimeoutError, nearest
+from .._errors import ClosedError, MissingKeyError, TimeoutError, nearest
 from .._frameworks import device_number
+from .._lifetime import Attached, Closable
+from .._types import Device
 from .._waiting import EXISTENCE_TIMEOUT
 from .._weights.flatten import describe
 from .._weights.spec import Spec, listed, rows_of
@@ -27,7 +28,7 @@ def acquire_patiently(handle: _native.Pool) -> _native.Hold:
     return handle.acquire(None)
 
 
-class BufferSet(Mapping[str, _native.View]):
+class BufferSet(Closable, Mapping[str, _native.View]):
     """Maps names to writable views, for `torch.from_dlpack` and its like.
 
     The set is held until this is released or dropped, and every view, tensor and slice is gone.
@@ -37,6 +38,8 @@ class BufferSet(Mapping[str, _native.View]):
     """
 
     __slots__ = ("_hold", "_views", "index")
+
+    _instead_of_pickling = "pass the ticket that send() gives"
 
     def __init__(self, hold: _native.Hold) -> None:
         self._hold: _native.Hold | None = hold
@@ -79,18 +82,17 @@ class BufferSet(Mapping[str, _native.View]):
         """Safe twice. Views already taken stay valid, and go on holding the set."""
         self._hold, self._views = None, {}
 
-    def __enter__(self) -> BufferSet:
-        self._held()
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        """The same as `release`."""
         self.release()
 
-    def __reduce__(self) -> NoReturn:
-        raise InvalidTypeError("a set cannot be pickled: pass the ticket that send() gives")
+    @property
+    def closed(self) -> bool:
+        """Whether it has been released."""
+        return self._hold is None
 
-    def __repr__(self) -> str:
-        return f"<{'' if self._hold else 'released '}weightcast.BufferSet {self.index}>"
+    def _detail(self) -> str:
+        return str(self.index)
 
 
 class Pool(Attached[_native.Pool]):
@@ -134,7 +136,7 @@ class Pool(Attached[_native.Pool]):
         """
         return BufferSet(self._handle.redeem(ticket))
 
-    def pin(self, device: object = "cuda") -> None:
+    def pin(self, device: Device = "cuda") -> None:
         """Pins this process's mapping for every GPU, as the first upload would."""
         self._handle.pin(device_number(device))
 
@@ -151,10 +153,3 @@ class Pool(Attached[_native.Pool]):
     def tensors(self) -> dict[str, TensorInfo]:
         """The buffers of each set."""
         return describe(self._handle.describe()[2])
-
-    def _attach(self) -> _native.Pool:
-        return _native.Pool.attach(self._name, EXISTENCE_TIMEOUT)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._require_open()
-        return type(self).attach, (self._name,)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
 from .. import _meta, _native
-from .._attached import Attached
 from .._errors import InvalidError, InvalidTypeError
 from .._frameworks import HOST, device_number, dtype_rules
+from .._lifetime import Attached
 from .._ranks.sharded import Sharding, Shards
+from .._types import Device, DTypeRules
 from .._waiting import EXISTENCE_TIMEOUT
 from .._weights.flatten import Binding, Weights, describe, tensors_of
 from .._weights.names import Names, Rename, unwrapped
@@ -63,8 +64,8 @@ class Publisher(Attached[_native.Publisher]):
         name: str,
         weights: Weights,
         *,
-        memory: object = "auto",
-        dtype: object = None,
+        memory: Device = "auto",
+        dtype: DTypeRules | None = None,
         rename: Rename | None = None,
         slots: int | None = None,
         ema_decay: float | None = None,
@@ -220,9 +221,5 @@ class Publisher(Attached[_native.Publisher]):
             if self._shards is not None:
                 self._shards.close()
 
-    def _attach(self) -> _native.Publisher:
-        return _native.Publisher.attach(self._name, EXISTENCE_TIMEOUT)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._require_open()
-        return functools.partial(type(self).attach, rename=self._names.rename), (self._name,)
+    def _unpickler(self) -> Callable[..., object]:
+        return functools.partial(type(self).attach, rename=self._names.rename)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from .. import _meta, _native
-from .._errors import ClosedError, InvalidTypeError, MissingKeyError, nearest
+from .._errors import ClosedError, MissingKeyError, nearest
+from .._lifetime import Closable
 
 
-class Snapshot(Mapping[str, _native.View]):
+class Snapshot(Closable, Mapping[str, _native.View]):
     """Maps names to read-only views, for `torch.from_dlpack` and its like.
 
     Its slot is kept from the publisher until it is closed and every tensor made from it is gone.
@@ -20,6 +21,8 @@ class Snapshot(Mapping[str, _native.View]):
         version: The version's number.
         step: The tag that it was published with.
     """
+
+    _instead_of_pickling = "send its subscriber instead"
 
     def __init__(
         self, pin: _native.Pin, indices: dict[str, int], version: int, step: int, meta: str | None
@@ -67,15 +70,10 @@ class Snapshot(Mapping[str, _native.View]):
         """Safe twice. Views already taken stay valid."""
         self._pin = None
 
-    def __enter__(self) -> Snapshot:
-        self._open_pin()
-        return self
+    @property
+    def closed(self) -> bool:
+        """Whether `close` was called."""
+        return self._pin is None
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise InvalidTypeError("a snapshot cannot be pickled: send its subscriber instead")
-
-    def __repr__(self) -> str:
-        return f"<{'' if self._pin else 'closed '}weightcast.Snapshot of version {self.version}>"
+    def _detail(self) -> str:
+        return f"of version {self.version}"

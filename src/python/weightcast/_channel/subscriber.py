@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import EllipsisType
 from typing import Any, NamedTuple, TypeVar
 
 from .. import _meta, _native
-from .._attached import Attached
 from .._errors import InvalidError, PublisherLostError
 from .._frameworks import AUTO, device_number
+from .._lifetime import Attached
 from .._ranks.readers import Readers
+from .._types import Device
 from .._waiting import EXISTENCE_TIMEOUT
 from .._weights import rebuild as _reading
 from .._weights.flatten import Weights, WritableBinding, describe, fill
@@ -90,7 +91,7 @@ class Subscriber(Attached[_native.Subscriber]):
         role: str = "actor",
         subset: bool = False,
         copy: bool = True,
-        device: object = None,
+        device: Device | None = None,
         group: object = None,
         timeout: float | EllipsisType | None = ...,
     ) -> None:
@@ -112,7 +113,7 @@ class Subscriber(Attached[_native.Subscriber]):
         role: str,
         subset: bool,
         copy: bool,
-        device: object,
+        device: Device | None,
         timeout: float | EllipsisType | None,
     ) -> None:
         names = Names(None, rename)
@@ -322,6 +323,5 @@ class Subscriber(Attached[_native.Subscriber]):
         if self._own is not None:
             self._own.after_fork()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._require_open()
-        return self._unpickle, (self._name,)
+    def _unpickler(self) -> Callable[..., object]:
+        return self._unpickle

@@ -11,9 +11,9 @@ from numbers import Integral
 from typing import Any, NoReturn
 
 from .. import _native
-from .._attached import Attached
 from .._errors import ClosedError, InvalidError, InvalidTypeError, PeerLostError, TimeoutError
 from .._frameworks import HOST, device_number, loaded_torch
+from .._lifetime import Attached
 from .link import store_of
 
 _SIGNAL_CHECK = timedelta(seconds=0.25)
@@ -182,5 +182,5 @@ class Relay(Attached[_native.Relay]):
     def _attach(self) -> NoReturn:
         raise InvalidError(f"relay {self._name!r} cannot leave its process, as its group cannot")
 
-    def __reduce__(self) -> NoReturn:
+    def _unpickler(self) -> NoReturn:
         self._attach()

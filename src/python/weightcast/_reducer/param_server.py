@@ -13,12 +13,11 @@ from .._channel.publisher import Publisher
 from .._channel.subscriber import Subscriber
 from .._errors import InvalidTypeError, MismatchError, MissingKeyError, RefusedError, nearest
 from .._frameworks import AUTO, HOST, device_number, dtype_name
+from .._types import Device
 from .._weights.blanks import NUMPY
-from .reducer import Reducing, Timeout, Worker, positive, to_exist
+from .reducer import Timeout, Worker, existence_timeout, positive
 
 Key: TypeAlias = tuple[int, str]
-
-_GRADIENTS = ".grads"  # ends the name of the reducer; the parameters' channel has the bare name
 
 
 def _encode(key: object) -> str:
@@ -50,7 +49,7 @@ class _ResumingPublisher(Publisher):
     _resumes = True
 
 
-class ParamServer(Reducing):
+class ParamServer(Worker):
     """Creates the server `name` with these parameters, and owns it.
 
     Arrays that go in are copied. Those that come out are the caller's own, new and writable: of
@@ -76,13 +75,16 @@ class ParamServer(Reducing):
         ExistsError: A live process owns the name.
     """
 
+    _is_sum = True
+    _suffix = ".grads"  # the bare name is that of the parameters' channel
+
     def __init__(
         self,
         name: str,
         params: Mapping[Key, Any],
         *,
         rank: int | None = None,
-        memory: object = "auto",
+        memory: Device = "auto",
         workers: int | None = None,
         finite_only: bool = False,
         timeout: Timeout = ...,
@@ -93,30 +95,20 @@ class ParamServer(Reducing):
         tensors = _tensors(values)
         where = device_number(memory, near=tensors.device())
         where = tensors.device() if where == AUTO else where
+        super().__init__(name, rank, timeout, tensors, memory, workers, finite_only)
         with contextlib.ExitStack() as undo:
-            worker = undo.enter_context(
-                Worker.create(
-                    name + _GRADIENTS,
-                    tensors,
-                    is_sum=True,
-                    memory=memory,
-                    rank=rank,
-                    workers=workers,
-                    finite_only=finite_only,
-                    timeout=timeout,
-                )
-            )
+            undo.callback(self._handle.abandon)
             # From stand-ins, since a channel would tie two keys that came with the same array.
             # Sorted, so that a successor resumes whatever the order of its keys.
-            stand_ins = {text: NUMPY.make(worker.tensors[text]) for text in sorted(values)}
+            stand_ins = {text: NUMPY.make(self._layout[text]) for text in sorted(values)}
             publisher = undo.enter_context(
                 _ResumingPublisher(
                     name, stand_ins, memory="host" if where == HOST else f"cuda:{where - 1}"
                 )
             )
-            self._start(worker, publisher, undo)
+            self._start(publisher, undo)
             if self.version == 0:
-                publisher.publish(values, timeout=worker.timeout)
+                publisher.publish(values, timeout=self._timeout)
                 publisher.flush()
             undo.pop_all()
 
@@ -125,19 +117,20 @@ class ParamServer(Reducing):
         """Opens the server as a further worker, waiting for it to exist and to have parameters."""
         self = cls.__new__(cls)
         with contextlib.ExitStack() as undo:
-            publisher = undo.enter_context(Publisher.attach(name, timeout=to_exist(timeout)))
-            worker = undo.enter_context(
-                Worker.attach(name + _GRADIENTS, is_sum=True, rank=rank, timeout=timeout)
+            publisher = undo.enter_context(
+                Publisher.attach(name, timeout=existence_timeout(timeout))
             )
-            self._start(worker, publisher, undo)
+            Worker.__init__(self, name, rank, timeout)
+            undo.callback(self._handle.abandon)
+            self._start(publisher, undo)
             self._await_params()  # or the owner's first version would undo what this one sets
             undo.pop_all()
         return self
 
-    def _start(self, worker: Worker, publisher: Publisher, undo: contextlib.ExitStack) -> None:
-        self._name, self._worker, self._publisher = publisher.name, worker, publisher
-        self._texts = {_decode(text): text for text in worker.tensors}
-        self._subscriber = Subscriber(publisher.name, subset=True, timeout=worker.timeout)
+    def _start(self, publisher: Publisher, undo: contextlib.ExitStack) -> None:
+        self._publisher = publisher
+        self._texts = {_decode(text): text for text in self._layout}
+        self._subscriber = Subscriber(publisher.name, subset=True, timeout=self._timeout)
         undo.callback(self._subscriber.close)
         self.grad_norm = 0.0
 
@@ -145,15 +138,14 @@ class ParamServer(Reducing):
         self._subscriber.pull({})
 
     def _text(self, key: Key) -> str:
-        self._worker.require_open()
+        self._require_open()
         if key not in self._texts:
             hint = nearest(key, self._texts)
             raise MissingKeyError(f"server {self._name!r} has no parameter {key!r}{hint}")
         return self._texts[key]
 
-    def _blanks(self, keys: Iterable[Key]) -> dict[str, Any]:
-        worker = self._worker
-        return {text: worker.blanks.make(worker.tensors[text]) for text in map(self._text, keys)}
+    def _new_arrays(self, keys: Iterable[Key]) -> dict[str, Any]:
+        return {text: self._blanks.make(self._layout[text]) for text in map(self._text, keys)}
 
     @property
     def version(self) -> int:
@@ -163,17 +155,17 @@ class ParamServer(Reducing):
     @property
     def param_keys(self) -> tuple[Key, ...]:
         """Every `(model_id, name)`."""
-        self._worker.require_open()
+        self._require_open()
         return tuple(self._texts)
 
     @property
     def grad_keys(self) -> tuple[Key, ...]:
         """Those for which any worker has a gradient that is not yet taken."""
-        return tuple(itertools.compress(self._texts, self._worker.pending()))
+        return tuple(itertools.compress(self._texts, self._handle.pending(self._timeout)))
 
     def has_param(self, model_id: int, name: str) -> bool:
         """Whether the key is among `param_keys`."""
-        self._worker.require_open()
+        self._require_open()
         return (model_id, name) in self._texts
 
     def has_grad(self, model_id: int, name: str) -> bool:
@@ -187,7 +179,7 @@ class ParamServer(Reducing):
     def get_params(self, keys: Iterable[Key] | None = None) -> dict[Key, Any]:
         """Copies of those parameters, or of all, from one version."""
         keys = tuple(self._texts if keys is None else keys)
-        arrays = self._blanks(keys)
+        arrays = self._new_arrays(keys)
         self._subscriber._pull_and_wait(arrays)
         return {key: arrays[self._texts[key]] for key in keys}
 
@@ -199,34 +191,34 @@ class ParamServer(Reducing):
         """Sets several as one version, which is visible when this returns."""
         values = {self._text(key): value for key, value in params.items()}
         for text, value in values.items():
-            stored = self._worker.tensors[text].dtype
+            stored = self._layout[text].dtype
             if (dtype := dtype_name(getattr(value, "dtype", stored))) != stored:
                 raise MismatchError(f"parameter {text!r} is {dtype} here, but stored as {stored}")
         if not values:
             return
         try:
-            self._publisher.publish(values, only=values, timeout=self._worker.timeout)
+            self._publisher.publish(values, only=values, timeout=self._timeout)
         except MismatchError:  # perhaps only because a new owner has yet to set the others
             self._await_params()
-            self._publisher.publish(values, only=values, timeout=self._worker.timeout)
+            self._publisher.publish(values, only=values, timeout=self._timeout)
         self._publisher.flush()
 
     def get_grad(self, model_id: int, name: str) -> Any:
         """A copy of one parameter's sum so far, over all workers. It stays there to be taken."""
         key = model_id, name
-        arrays = self._blanks([key])
-        _, _, contributed = self._worker.fold(_tensors(arrays, writable=True), peek=True)
+        arrays = self._new_arrays([key])
+        _, _, contributed = self._fold(_tensors(arrays, writable=True), peek=True)
         if not any(contributed):
             raise MissingKeyError(f"server {self._name!r} has no gradient for {key!r}")
         return arrays[self._texts[key]]
 
     def set_grad(self, model_id: int, name: str, value: Any) -> None:
         """Replaces one parameter's sum, whoever added to it."""
-        self._worker.contribute(_tensors({self._text((model_id, name)): value}), replace=True)
+        self._contribute(_tensors({self._text((model_id, name)): value}), 1, replace=True)
 
     def inc_grad(self, model_id: int, name: str, value: Any) -> None:
         """Adds to one parameter's sum."""
-        self._worker.contribute(_tensors({self._text((model_id, name)): value}))
+        self._contribute(_tensors({self._text((model_id, name)): value}), 1, replace=False)
 
     def take_grads(self, max_norm: float | None = None) -> dict[Key, Any]:
         """Returns the sums since the last call by any process, and clears them in the same step.
@@ -235,11 +227,11 @@ class ParamServer(Reducing):
             max_norm: Scale them down together to at most this norm. `math.inf` only measures it.
         """
         limit = 0 if max_norm is None else positive(max_norm, "max_norm")
-        if not any(self._worker.pending()):
+        if not any(self._handle.pending(self._timeout)):
             self.grad_norm = 0.0
             return {}
-        arrays = self._blanks(self._texts)
-        version, self.grad_norm, contributed = self._worker.fold(
+        arrays = self._new_arrays(self._texts)
+        version, self.grad_norm, contributed = self._fold(
             _tensors(arrays, writable=True), max_norm=limit
         )
         sums = zip(self._texts, arrays.values(), strict=True)
@@ -247,11 +239,11 @@ class ParamServer(Reducing):
 
     def flush(self) -> None:
         """Returns once this object's gradients can be taken. With CPU arrays they already can."""
-        self._worker.flush()
+        self._handle.flush(self._timeout)
 
-    def _abandon(self) -> None:
-        self._publisher._abandon()
-        super()._abandon()
+    def _abandon(self, error: BaseException) -> None:
+        self._publisher._abandon(error)
+        super()._abandon(error)
 
     def close(self) -> None:
         """Safe twice and from any thread. Its gradients stay to be taken."""

@@ -7,10 +7,10 @@ import threading
 import weakref
 from typing import Any
 
-from .. import _native
+from .._types import Device
 from .._weights.flatten import fill, tensors_of
 from .._weights.names import Names
-from .reducer import Reducing, Timeout, Worker, positive
+from .reducer import Timeout, Worker, positive
 
 _SINGLE = "__value__"  # the name that a bare tensor is stored under
 
@@ -19,7 +19,7 @@ def _as_weights(value: Any) -> Any:
     return {_SINGLE: value} if hasattr(type(value), "__dlpack__") else value
 
 
-class RunningState(Reducing):
+class RunningState(Worker):
     """Creates the state `name` with the value `initial`, and owns it.
 
     Each worker has at most one update pending, and a fold replaces the value with the mean of
@@ -45,58 +45,41 @@ class RunningState(Reducing):
         initial: Any,
         *,
         rank: int | None = None,
-        memory: object = "auto",
+        memory: Device = "auto",
         workers: int | None = None,
         finite_only: bool = False,
         timeout: Timeout = ...,
     ) -> None:
         tensors = tensors_of(_as_weights(initial), Names())
-        self._start(
-            Worker.create(
-                name,
-                tensors,
-                is_sum=False,
-                memory=memory,
-                rank=rank,
-                workers=workers,
-                finite_only=finite_only,
-                timeout=timeout,
-            )
-        )
+        super().__init__(name, rank, timeout, tensors, memory, workers, finite_only)
+        self._start()
 
     @classmethod
     def attach(cls, name: str, rank: int | None = None, *, timeout: Timeout = ...) -> RunningState:
         """Opens a further worker, waiting for the state to exist."""
         self = cls.__new__(cls)
-        self._start(Worker.attach(name, is_sum=False, rank=rank, timeout=timeout))
+        Worker.__init__(self, name, rank, timeout)
+        self._start()
         return self
 
-    def _start(self, worker: Worker) -> None:
-        self._name, self._worker = worker.name, worker
-        self._names = Names(worker.tensors)
+    def _start(self) -> None:
+        self._names = Names(self._layout)
         self._others: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary()
         self._thread = threading.local()  # lets go of a thread's worker when the thread ends
-        self._thread.worker = worker
+        self._thread.worker = weakref.proxy(self)  # a cycle would keep a dropped object open
 
-    def _own(self) -> Worker | None:
-        """This thread's worker, if it has one."""
+    def _thread_worker(self) -> Worker | None:
+        """This object on the thread that made it. Other threads get one at their first update."""
         return getattr(self._thread, "worker", None)
 
-    def _any(self) -> Worker:
-        return self._own() or self._worker
-
-    def _hire(self) -> Worker:
-        first = self._worker
-        first.require_open()
-        worker = Worker.attach(self._name, is_sum=False, rank=first.rank, timeout=first.timeout)
-        worker.blanks = first.blanks
+    def _add_thread_worker(self) -> Worker:
+        self._require_open()
+        worker = Worker(self._name, self._rank, self._timeout)
+        worker._blanks = self._blanks
         self._thread.worker = self._others[id(worker)] = worker
-        if first.closed:  # meanwhile, by another thread
+        if self.closed:  # meanwhile, by another thread
             worker.close()
         return worker
-
-    def _tensors(self, value: Any) -> _native.Tensors:
-        return tensors_of(_as_weights(value), self._names)
 
     def update(self, value: Any, weight: float = 1) -> None:
         """Makes a copy of `value` this worker's pending update, after a fold if it has one.
@@ -104,8 +87,9 @@ class RunningState(Reducing):
         Raises:
             MismatchError: A name, shape or dtype is not the state's. Nothing has changed.
         """
-        tensors, weight = self._tensors(value), positive(weight, "weight")
-        (self._own() or self._hire()).contribute(tensors, weight=weight)
+        tensors, weight = tensors_of(_as_weights(value), self._names), positive(weight, "weight")
+        worker = self._thread_worker() or self._add_thread_worker()
+        worker._contribute(tensors, weight, replace=False)
 
     def value(self, out: Any = None) -> Any:
         """The last fold, which may be one update old.
@@ -114,41 +98,44 @@ class RunningState(Reducing):
             out: Tensors to fill and return. By default they are new, of the framework and on the
                 device of this worker's last update or else of `initial`; failing both, NumPy's.
         """
-        worker = self._any()
+        worker = self._thread_worker() or self
         if out is None:
-            blanks = {name: worker.blanks.make(info) for name, info in worker.tensors.items()}
+            blanks = {name: worker._blanks.make(info) for name, info in self._layout.items()}
             out = blanks.get(_SINGLE, blanks)
-        fill(_as_weights(out), self._names, worker.read)
+        fill(_as_weights(out), self._names, lambda into: worker._handle.read(into, self._timeout))
         return out
 
     def value_sync(self, out: Any = None) -> Any:
         """As `value`, after a fold if this worker has an update pending."""
-        if (worker := self._own()) is not None:
-            worker.fold(if_pending=True)
+        if (worker := self._thread_worker()) is not None:
+            worker._fold(if_pending=True)
         return self.value(out)
 
     def sync(self) -> bool:
         """Folds if any worker has an update pending, and says whether that made a new value."""
-        return self._any().fold()[0] != 0
+        return (self._thread_worker() or self)._fold()[0] != 0
 
     def load(self, value: Any) -> None:
         """Sets the value, as from a checkpoint, and drops every pending update."""
-        self._any().load(self._tensors(value))
+        tensors = tensors_of(_as_weights(value), self._names)
+        (self._thread_worker() or self)._handle.load(tensors, self._timeout)
 
     def flush(self) -> None:
         """Returns once this worker's last update is pending. With CPU tensors it already is."""
-        self._any().flush()
+        (self._thread_worker() or self)._handle.flush(self._timeout)
 
-    def _workers(self) -> list[Worker]:
-        others = (reference() for reference in self._others.valuerefs())
-        return [self._worker, *(worker for worker in others if worker is not None)]
+    def _other_workers(self) -> list[Worker]:
+        workers = (reference() for reference in self._others.valuerefs())
+        return [worker for worker in workers if worker is not None]
 
-    def _abandon(self) -> None:
-        for worker in self._workers():
-            worker._abandon()
+    def _abandon(self, error: BaseException) -> None:
+        super()._abandon(error)
+        for worker in self._other_workers():
+            worker._abandon(error)
 
     def close(self) -> None:
         """Safe twice and from any thread. Pending updates stay for the next fold."""
         with contextlib.ExitStack() as stack:
-            for worker in self._workers():
+            stack.callback(super().close)
+            for worker in self._other_workers():
                 stack.callback(worker.close)

@@ -16,6 +16,7 @@ from .._channel.subscriber import Subscriber
 from .._errors import ClosedError, Error, InvalidError, PublisherLostError, TimeoutError
 from .._frameworks import is_module
 from .._torch.loading import reload
+from .._types import Device
 
 __all__ = ["WeightcastSyncScheme"]
 
@@ -128,7 +129,7 @@ class WeightcastSyncScheme(_schemes.WeightSyncScheme):  # type: ignore[misc]
         *,
         sync: bool = True,
         name: str | None = None,
-        memory: object = "auto",
+        memory: Device = "auto",
         timeout: float | None = 60,
     ) -> None:
         super().__init__()

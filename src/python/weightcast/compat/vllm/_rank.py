@@ -41,7 +41,7 @@ _SETTLE_TRIES, _TRIES_PER_VERSION = 3000, 50
 _SETTLE_PAUSE = 0.02  # seconds
 
 
-def subscribe(channel: str, device: object, timeout: float | EllipsisType | None) -> Subscriber:
+def subscribe(channel: str, device: Any, timeout: float | EllipsisType | None) -> Subscriber:
     """On the model's GPU if weightcast can use it. vLLM loads from the host's memory too."""
     if str(device).startswith("cuda"):
         with contextlib.suppress(UnavailableError):
@@ -69,7 +69,7 @@ class Rank:
         owes_resume: An updater paused the engine and has not resumed it, perhaps having died.
     """
 
-    def __init__(self, check: Callable[[Snapshot], object], device: object) -> None:
+    def __init__(self, check: Callable[[Snapshot], object], device: Any) -> None:
         self._check, self._device = check, device
         self._subscriber: Subscriber | None = None
         self.pinned: tuple[VersionId, Snapshot] | None = None

@@ -1,0 +1,36 @@
+"""The types of the arguments `memory`, `device` and `dtype`.
+
+The frameworks' classes are described by their attributes, so that no framework need be installed.
+"""
+
+from collections.abc import Mapping
+from typing import Protocol, TypeAlias
+
+
+class _TorchDevice(Protocol):
+    @property
+    def type(self) -> str: ...
+    @property
+    def index(self) -> int | None: ...
+
+
+class _TorchDType(Protocol):
+    @property
+    def is_floating_point(self) -> bool: ...
+
+
+class _NumPyDType(Protocol):
+    @property
+    def kind(self) -> str: ...
+    @property
+    def itemsize(self) -> int: ...
+
+
+Device: TypeAlias = str | _TorchDevice
+"""One of "auto", "host", "cpu", "cuda" and "cuda:N", or a `torch.device`."""
+
+DType: TypeAlias = str | type | _TorchDType | _NumPyDType
+"""A name such as "bf16", a scalar type such as `np.float32`, or a dtype of PyTorch or NumPy."""
+
+DTypeRules: TypeAlias = DType | Mapping[str, DType | None]
+"""One dtype for all tensors, or one for each glob pattern over their names."""
