@@ -1,0 +1,39 @@
+"""Calls that mypy must accept or reject. It is only checked, and never run.
+
+In strict mode an ignore that is not needed is an error, so each one asserts a rejection.
+"""
+
+import numpy as np
+import torch
+
+from weightcast import Batcher, ParamServer, Pool, Publisher, RunningState, Subscriber
+
+
+def accepted(model: torch.nn.Module, pool: Pool, batcher: Batcher) -> None:
+    Publisher("a", model, memory="cuda:1", dtype="bf16")
+    Publisher("a", model, memory=torch.device("cuda", 1), dtype=torch.bfloat16)
+    Publisher("a", model, dtype=np.float32)
+    Publisher("a", model, dtype=np.dtype("float16"))
+    Publisher("a", model, dtype={"*norm*": None, "*.bias": "float32", "*": torch.bfloat16})
+    Subscriber("a", model, device=torch.device("cpu"))
+    Subscriber("a", model, device=None)
+    RunningState("a", model, memory="host")
+    ParamServer("a", {}, memory=torch.device("cuda"))
+    pool.pin(torch.device("cuda"))
+    batcher.pin("cuda:1")
+
+
+def rejected(model: torch.nn.Module, pool: Pool, batcher: Batcher) -> None:
+    Publisher("a", model, memory=1)  # type: ignore[arg-type]
+    Publisher("a", model, memory=torch.bfloat16)  # type: ignore[arg-type]
+    Publisher("a", model, dtype=16)  # type: ignore[arg-type]
+    Publisher("a", model, dtype=[torch.bfloat16])  # type: ignore[arg-type]
+    Publisher("a", model, dtype=torch.zeros(1))  # type: ignore[arg-type]
+    Publisher("a", model, dtype=np.zeros(1))  # type: ignore[arg-type]
+    Publisher("a", model, dtype={"*": 16})  # type: ignore[dict-item]
+    Subscriber("a", model, device=0)  # type: ignore[arg-type]
+    Subscriber("a", model, device=["cuda:0"])  # type: ignore[arg-type]
+    RunningState("a", model, memory=0)  # type: ignore[arg-type]
+    ParamServer("a", {}, memory=0)  # type: ignore[arg-type]
+    pool.pin(0)  # type: ignore[arg-type]
+    batcher.pin(0)  # type: ignore[arg-type]
