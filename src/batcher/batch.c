@@ -45,22 +45,22 @@ const wcast_batch *wc_served_open(wc_served *served, uint32_t rows) {
 }
 
 static void set_reason(const wc_served *served, const char *reason) {
-    wc_buffer *buffer = wc_buffer_of(wc_served_shelf(served), served->public.buffer);
+    wc_buffer *buffer = wc_buffer_of(wc_served_group(served), served->public.buffer);
     snprintf(buffer->reason, sizeof buffer->reason, "%s", reason);
 }
 
 static void answer(const wc_served *served) {
-    const wc_shelf *shelf = wc_served_shelf(served);
+    const wc_buffer_group *group = wc_served_group(served);
     if (served->copy_failed && !served->is_rejected)
         set_reason(served, "a copy to or from its GPU failed");
     wc_row_state state = served->is_rejected || served->copy_failed ? WC_REJECTED : WC_ANSWERED;
-    wc_cursor at = wc_cursor_at(shelf, served->public.buffer, 0);
+    wc_cursor at = wc_cursor_at(group, served->public.buffer, 0);
     while (wc_cursor_step(&at))
         if (wc_word_state(at.word) == WC_TAKEN)
             wc_row_move(at.row, at.word, state);
-    wc_baton_drop(&served->batcher->store.segment, &at.buffer->server);
+    wc_baton_drop(&served->batcher->storage.segment, &at.buffer->server);
     wc_bell_ring(&at.buffer->answered);
-    wc_lane_offer(shelf, at.buffer);
+    wc_buffer_wake_if_done(group, at.buffer);
 }
 
 static void end_use(void *context, bool ok) {
@@ -72,8 +72,8 @@ static void end_use(void *context, bool ok) {
 }
 
 static wcast_status report(const wc_served *served, wcast_status status) {
-    return wc_store_report(&served->batcher->store,
-                           wc_about(status, "label", wc_served_shelf(served)->shape.name));
+    return wc_storage_report(&served->batcher->storage,
+                             wc_about(status, "label", wc_served_group(served)->shape.name));
 }
 
 static wcast_status check_open(const wc_served *batch) {
@@ -86,7 +86,7 @@ static wcast_status check_open(const wc_served *batch) {
 
 static wcast_status start_copy(wc_served *served, wc_direction direction,
                                const wcast_tensor *tensors, size_t count, void *stream) {
-    wc_set_copy copy = {.shelf = wc_served_shelf(served),
+    wc_set_copy copy = {.group = wc_served_group(served),
                         .set = served->public.buffer,
                         .rows = served->public.rows,
                         .direction = direction,
@@ -95,7 +95,7 @@ static wcast_status start_copy(wc_served *served, wc_direction direction,
                         .stream = stream,
                         .completion = {end_use, served}};
     atomic_fetch_add(&served->uses, 1);
-    wcast_status status = wc_store_copy(&served->batcher->store, &copy);
+    wcast_status status = wc_storage_copy(&served->batcher->storage, &copy);
     if (status != WCAST_OK)
         end_use(served, true);
     return report(served, status);
@@ -119,8 +119,8 @@ wcast_status wcast_batch_reply(const wcast_batch *batch, const wcast_tensor *ten
     WC_TRY(check_open(served));
     if (tensors || count > 0) {
         uint8_t fields[WCAST_MAX_FIELDS];
-        const wc_shelf *shelf = wc_served_shelf(served);
-        WC_TRY(report(served, wc_label_match(shelf, WC_FIELD_REPLY, true, tensors, count, fields)));
+        const wc_buffer_group *group = wc_served_group(served);
+        WC_TRY(report(served, wc_label_match(group, WC_FIELD_REPLY, true, tensors, count, fields)));
         WC_TRY(start_copy(served, WC_INTO_SLOT, tensors, count, stream));
     }
     close_batch(served);

@@ -3,18 +3,21 @@
 
 #include <stdlib.h>
 
-static size_t control_size(const wc_shelf *shelf) {
-    return wc_label_fits(shelf) ? sizeof(wc_lane) + shelf->shape.sets * wc_buffer_size(shelf) : 0;
+static size_t control_size(const wc_buffer_group *group) {
+    return wc_label_fits(group)
+               ? sizeof(wc_request_queue) + group->shape.sets * wc_buffer_size(group)
+               : 0;
 }
 
-static_assert(WCAST_MAX_LABELS <= WC_MAX_SHELVES && WCAST_MAX_LABEL_NAME == WC_MAX_SHELF_NAME,
-              "each label is a shelf");
-static const wc_store_kind kind = {{"batcher", sizeof(wc_store_body)}, "label", control_size};
+static_assert(WCAST_MAX_LABELS <= WC_MAX_BUFFER_GROUPS &&
+                  WCAST_MAX_LABEL_NAME == WC_MAX_BUFFER_GROUP_NAME,
+              "each label is a group");
+static const wc_storage_kind kind = {{"batcher", sizeof(wc_storage_body)}, "label", control_size};
 
 static void destroy(wcast_batcher *batcher) {
-    for (uint32_t i = 0; batcher->labels && i < batcher->store.shelf_count; i++)
+    for (uint32_t i = 0; batcher->labels && i < batcher->storage.group_count; i++)
         free((void *)batcher->labels[i].inputs);
-    wc_store_close(&batcher->store);
+    wc_storage_close(&batcher->storage);
     for (size_t i = 0; i < batcher->served_count; i++)
         wc_served_free(&batcher->served[i]);
     free(batcher->served);
@@ -23,41 +26,42 @@ static void destroy(wcast_batcher *batcher) {
 }
 
 static wcast_status describe_labels(wcast_batcher *batcher) {
-    const wc_store *store = &batcher->store;
-    batcher->labels = calloc(store->shelf_count, sizeof *batcher->labels);
+    const wc_storage *storage = &batcher->storage;
+    batcher->labels = calloc(storage->group_count, sizeof *batcher->labels);
     if (!batcher->labels)
         return wc_fail_memory();
-    for (uint32_t i = 0; i < store->shelf_count; i++) {
-        WC_TRY(wc_label_describe(&store->shelves[i], &batcher->labels[i]));
-        batcher->labels[i].deadline_ns = atomic_load(&wc_lane_of(&store->shelves[i])->deadline_ns);
+    for (uint32_t i = 0; i < storage->group_count; i++) {
+        WC_TRY(wc_label_describe(&storage->groups[i], &batcher->labels[i]));
+        batcher->labels[i].deadline_ns =
+            atomic_load(&wc_request_queue_of(&storage->groups[i])->deadline_ns);
     }
     return WCAST_OK;
 }
 
 static wcast_status prepare_buffers(wcast_batcher *batcher) {
     size_t count = 0;
-    for (uint32_t label = 0; label < batcher->store.shelf_count; label++)
+    for (uint32_t label = 0; label < batcher->storage.group_count; label++)
         count += batcher->labels[label].buffers;
     batcher->served = calloc(count + 1, sizeof *batcher->served);
     if (!batcher->served)
         return wc_fail_memory();
-    for (uint32_t label = 0; label < batcher->store.shelf_count; label++)
+    for (uint32_t label = 0; label < batcher->storage.group_count; label++)
         for (uint32_t i = 0; i < batcher->labels[label].buffers; i++)
             WC_TRY(wc_served_init(&batcher->served[batcher->served_count++], batcher, label, i));
     return WCAST_OK;
 }
 
-static wcast_status create_store(wc_store *store, const char *name, const wcast_label *labels,
-                                 size_t count, int64_t timeout_ns) {
-    wc_shelf *shelves = calloc(count, sizeof *shelves);
-    if (!shelves)
+static wcast_status create_storage(wc_storage *storage, const char *name, const wcast_label *labels,
+                                   size_t count, int64_t timeout_ns) {
+    wc_buffer_group *groups = calloc(count, sizeof *groups);
+    if (!groups)
         return wc_fail_memory();
-    wcast_status status = wc_labels_lay_out(labels, count, shelves);
+    wcast_status status = wc_labels_lay_out(labels, count, groups);
     if (status == WCAST_OK)
-        status = wc_store_create(store, &kind, name, shelves, (uint32_t)count, timeout_ns);
+        status = wc_storage_create(storage, &kind, name, groups, (uint32_t)count, timeout_ns);
     for (size_t i = 0; i < count; i++)
-        wc_layout_free(&shelves[i].layout);
-    free(shelves);
+        wc_layout_free(&groups[i].layout);
+    free(groups);
     return status;
 }
 
@@ -69,16 +73,17 @@ static wcast_status own(wcast_batcher *batcher, const char *name, const wcast_la
         return wc_fail(count ? WCAST_ERR_LIMIT : WCAST_ERR_INVALID,
                        "it can have 1 to %d labels, not %zu", WCAST_MAX_LABELS, count);
     WC_REQUIRE(labels);
-    WC_TRY(create_store(&batcher->store, name, labels, count, options.timeout_ns));
+    WC_TRY(create_storage(&batcher->storage, name, labels, count, options.timeout_ns));
     for (size_t i = 0; i < count; i++)
-        atomic_store(&wc_lane_of(&batcher->store.shelves[i])->deadline_ns, labels[i].deadline_ns);
+        atomic_store(&wc_request_queue_of(&batcher->storage.groups[i])->deadline_ns,
+                     labels[i].deadline_ns);
     WC_TRY(describe_labels(batcher));
     WC_TRY(prepare_buffers(batcher));
-    return wc_store_announce(&batcher->store);
+    return wc_storage_announce(&batcher->storage);
 }
 
 static wcast_status attach(wcast_batcher *batcher, const char *name, int64_t timeout_ns) {
-    WC_TRY(wc_store_open(&batcher->store, &kind, name, timeout_ns));
+    WC_TRY(wc_storage_open(&batcher->storage, &kind, name, timeout_ns));
     return describe_labels(batcher);
 }
 
@@ -115,61 +120,62 @@ wcast_status wcast_batcher_labels(wcast_batcher *batcher, const wcast_label **la
     WC_TRY(wc_batcher_usable(batcher));
     WC_REQUIRE(labels && count);
     *labels = batcher->labels;
-    *count = batcher->store.shelf_count;
+    *count = batcher->storage.group_count;
     return WCAST_OK;
 }
 
 wcast_status wcast_batcher_pin(wcast_batcher *batcher, wcast_device device) {
     WC_TRY(wc_batcher_usable(batcher));
-    return wc_store_report(&batcher->store, wc_store_pin(&batcher->store, device));
+    return wc_storage_report(&batcher->storage, wc_storage_pin(&batcher->storage, device));
 }
 
 wcast_status wcast_batcher_buffer(wcast_batcher *batcher, uint32_t label, uint32_t buffer,
                                   wcast_tensor *tensors) {
     WC_TRY(wc_batcher_usable(batcher));
     WC_REQUIRE(tensors);
-    const wc_store *store = &batcher->store;
-    if (label >= store->shelf_count || buffer >= batcher->labels[label].buffers)
-        return wc_store_report(
-            store, wc_fail(WCAST_ERR_INVALID, "it has no buffer %u of label %u", buffer, label));
+    const wc_storage *storage = &batcher->storage;
+    if (label >= storage->group_count || buffer >= batcher->labels[label].buffers)
+        return wc_storage_report(
+            storage, wc_fail(WCAST_ERR_INVALID, "it has no buffer %u of label %u", buffer, label));
     const wcast_label *rows = &batcher->labels[label];
-    const wc_shelf *shelf = &store->shelves[label];
+    const wc_buffer_group *group = &storage->groups[label];
     for (size_t i = 0; i < rows->input_count + rows->reply_count; i++) {
-        uint32_t field = wc_layout_find(&shelf->layout, "", rows->inputs[i].name);
-        tensors[i] = shelf->layout.tensors[field];
+        uint32_t field = wc_layout_find(&group->layout, "", rows->inputs[i].name);
+        tensors[i] = group->layout.tensors[field];
         tensors[i].flags = 0;
-        tensors[i].data = wc_store_set(store, shelf, buffer) + shelf->layout.places[field].offset;
+        tensors[i].data =
+            wc_storage_set(storage, group, buffer) + group->layout.places[field].offset;
     }
     return WCAST_OK;
 }
 
 wcast_status wcast_batcher_flush(wcast_batcher *batcher, int64_t timeout_ns) {
     WC_TRY(wc_batcher_usable(batcher));
-    return wc_store_report(&batcher->store, wc_store_drain(&batcher->store, timeout_ns));
+    return wc_storage_report(&batcher->storage, wc_storage_drain(&batcher->storage, timeout_ns));
 }
 
 /* Clients see for themselves that the owner is gone, as after a death; this only wakes them. */
 static void stop_serving(wcast_batcher *batcher) {
-    wc_store *store = &batcher->store;
-    wc_baton_drop(&store->segment, &store->segment.header->owner);
-    wc_bell_ring(&store->body->bell);
+    wc_storage *storage = &batcher->storage;
+    wc_baton_drop(&storage->segment, &storage->segment.header->owner);
+    wc_bell_ring(&storage->body->bell);
     for (wc_served *at = batcher->served; at < batcher->served + batcher->served_count; at++) {
-        wc_bell_ring(&wc_buffer_of(wc_served_shelf(at), at->public.buffer)->answered);
-        wc_bell_ring(&wc_lane_of(wc_served_shelf(at))->room);
+        wc_bell_ring(&wc_buffer_of(wc_served_group(at), at->public.buffer)->answered);
+        wc_bell_ring(&wc_request_queue_of(wc_served_group(at))->room);
     }
 }
 
 wcast_status wcast_batcher_shutdown(wcast_batcher *batcher) {
     WC_TRY(wc_batcher_usable(batcher));
     if (!batcher->served)
-        return wc_store_report(&batcher->store,
-                               wc_fail(WCAST_ERR_INVALID, "only its server can shut it down"));
+        return wc_storage_report(&batcher->storage,
+                                 wc_fail(WCAST_ERR_INVALID, "only its server can shut it down"));
     stop_serving(batcher);
     return WCAST_OK;
 }
 
 wcast_status wcast_batcher_close(wcast_batcher *batcher) {
-    if (!batcher || !batcher->store.segment.locks.open)
+    if (!batcher || !batcher->storage.segment.locks.open)
         return WCAST_OK;
     wcast_status status = wcast_batcher_flush(batcher, WCAST_FOREVER);
     if (batcher->served)

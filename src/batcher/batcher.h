@@ -1,9 +1,9 @@
-/* A batcher's handle. Each label is a shelf of its store, and each buffer a set on that shelf. */
+/* A batcher's handle. Each label is a group of its storage, and each buffer a set on that group. */
 #ifndef WC_BATCHER_BATCHER_H
 #define WC_BATCHER_BATCHER_H
 
 #include "batcher/labels.h"
-#include "batcher/lane.h"
+#include "batcher/queue.h"
 
 /* The server's own record of one buffer. */
 typedef struct wc_served {
@@ -19,7 +19,7 @@ typedef struct wc_served {
 } wc_served;
 
 struct wcast_batcher {
-    wc_store store;
+    wc_storage storage;
     wcast_label *labels;
     pthread_mutex_t mutex; /* for choosing the next batch */
     size_t served_count;
@@ -29,11 +29,11 @@ struct wcast_batcher {
 /* Fails for NULL, and for a handle that came through fork. */
 static inline wcast_status wc_batcher_usable(const wcast_batcher *batcher) {
     WC_REQUIRE(batcher);
-    return wc_store_report(&batcher->store, wc_segment_usable(&batcher->store.segment));
+    return wc_storage_report(&batcher->storage, wc_segment_usable(&batcher->storage.segment));
 }
 
-static inline wc_shelf *wc_served_shelf(const wc_served *served) {
-    return &served->batcher->store.shelves[served->public.label];
+static inline wc_buffer_group *wc_served_group(const wc_served *served) {
+    return &served->batcher->storage.groups[served->public.label];
 }
 
 /* In batch.c. */

@@ -18,19 +18,19 @@ typedef struct side {
 } side;
 
 typedef struct exchange {
-    const wc_store *store;
-    const wc_shelf *shelf;
+    const wc_storage *storage;
+    const wc_buffer_group *group;
     uint32_t rows;
     bool has_row_axis;
     side inputs, replies;
     uint64_t server; /* its badge */
     wc_wait wait;
-    wc_booking booking;
+    wc_reservation reservation;
 } exchange;
 
 static wcast_status check_tensor(const exchange *call, const wcast_tensor *given, uint32_t field,
                                  wc_direction direction) {
-    wcast_tensor wanted = call->shelf->layout.tensors[field];
+    wcast_tensor wanted = call->group->layout.tensors[field];
     int64_t shape[WCAST_MAX_RANK];
     memcpy(shape, wanted.shape, sizeof shape); /* a layout's shapes all have this room */
     shape[0] = call->rows;
@@ -49,7 +49,7 @@ static wcast_status check_side(const exchange *call, side *part, const wcast_ten
     part->tensors = tensors;
     part->count = count;
     part->direction = direction;
-    WC_TRY(wc_label_match(call->shelf, is_input ? WC_FIELD_INPUT : WC_FIELD_REPLY, is_input,
+    WC_TRY(wc_label_match(call->group, is_input ? WC_FIELD_INPUT : WC_FIELD_REPLY, is_input,
                           tensors, count, part->fields));
     for (size_t i = 0; i < count; i++)
         WC_TRY(wc_about(check_tensor(call, &tensors[i], part->fields[i], direction), "tensor",
@@ -75,14 +75,14 @@ static void copy_tensor(const wcast_tensor *tensor, wcast_dtype stored, char *ro
 }
 
 static void copy_side(const exchange *call, const side *part) {
-    const wc_shelf *shelf = call->shelf;
-    char *set = wc_store_set(call->store, shelf, call->booking.buffer);
+    const wc_buffer_group *group = call->group;
+    char *set = wc_storage_set(call->storage, group, call->reservation.buffer);
     for (size_t i = 0; i < part->count; i++) {
-        const wc_place *place = &shelf->layout.places[part->fields[i]];
+        const wc_place *place = &group->layout.places[part->fields[i]];
         char *rows =
-            set + place->offset + place->size_bytes / shelf->shape.rows * call->booking.first;
+            set + place->offset + place->size_bytes / group->shape.rows * call->reservation.first;
         if (place->size_bytes > 0)
-            copy_tensor(&part->tensors[i], shelf->layout.tensors[part->fields[i]].dtype, rows,
+            copy_tensor(&part->tensors[i], group->layout.tensors[part->fields[i]].dtype, rows,
                         part->direction);
     }
 }
@@ -92,7 +92,7 @@ static wcast_status fail_lost(void) {
 }
 
 static wcast_status sleep_on(exchange *call, wc_bell *bell, const char *what) {
-    const wc_segment *segment = &call->store->segment;
+    const wc_segment *segment = &call->storage->segment;
     if (atomic_load(&segment->header->owner) != call->server)
         return fail_lost();
     int64_t started_ns = call->wait.started_ns;
@@ -102,15 +102,15 @@ static wcast_status sleep_on(exchange *call, wc_bell *bell, const char *what) {
     wcast_status status = wc_wait_on(&call->wait, bell, what);
     bool is_lost = status == WCAST_ERR_TIMEOUT && !wc_roster_alive(segment, call->server);
     if (status == WCAST_ERR_TIMEOUT && !is_lost)
-        wc_lane_name_clients(call->store, call->shelf);
+        wc_request_queue_name_blockers(call->storage, call->group);
     return is_lost ? fail_lost() : status;
 }
 
-/* Waits until the booked request is out of the server's hands, and gives its state. */
+/* Waits until the reserved request is out of the server's hands, and gives its state. */
 static wcast_status await_answer(exchange *call, wc_row_state *state) {
-    wc_bell *bell = &wc_buffer_of(call->shelf, call->booking.buffer)->answered;
+    wc_bell *bell = &wc_buffer_of(call->group, call->reservation.buffer)->answered;
     for (wcast_status status = WCAST_OK;; status = sleep_on(call, bell, "a reply")) {
-        *state = wc_word_state(atomic_load(&call->booking.row->word));
+        *state = wc_word_state(atomic_load(&call->reservation.row->word));
         if (status == WCAST_ERR_INTERRUPTED || *state == WC_READY || *state == WC_TAKEN)
             WC_TRY(status);
         else
@@ -120,7 +120,7 @@ static wcast_status await_answer(exchange *call, wc_row_state *state) {
 
 static wcast_status read_answer(exchange *call, wc_row_state *state) {
     WC_TRY(await_answer(call, state));
-    const wc_buffer *buffer = wc_buffer_of(call->shelf, call->booking.buffer);
+    const wc_buffer *buffer = wc_buffer_of(call->group, call->reservation.buffer);
     if (*state == WC_ANSWERED)
         copy_side(call, &call->replies);
     else if (*state != WC_RETURNED)
@@ -130,35 +130,35 @@ static wcast_status read_answer(exchange *call, wc_row_state *state) {
 }
 
 static wcast_status converse(exchange *call) {
-    const wc_segment *segment = &call->store->segment;
+    const wc_segment *segment = &call->storage->segment;
     call->server = atomic_load(&segment->header->owner);
     if (call->server == 0)
         return fail_lost();
     int64_t arrived_ns = 0; /* a request that is returned keeps its deadline */
     for (wc_row_state writing = WC_WRITING, state = WC_RETURNED; state == WC_RETURNED;) {
         uint64_t word = wc_request_word(writing, call->rows, segment->badge);
-        while (!wc_lane_book(call->store, call->shelf, word, &call->booking))
-            WC_TRY(sleep_on(call, &wc_lane_of(call->shelf)->room, "room in a batch"));
-        int64_t booked_ns = wc_now_ns();
+        while (!wc_request_reserve(call->storage, call->group, word, &call->reservation))
+            WC_TRY(sleep_on(call, &wc_request_queue_of(call->group)->room, "room in a batch"));
+        int64_t reserved_ns = wc_now_ns();
         copy_side(call, &call->inputs);
         int64_t written_ns = wc_now_ns();
         arrived_ns = arrived_ns ? arrived_ns : written_ns;
-        writing = written_ns - booked_ns > WC_PATIENCE_NS ? WC_WRITING_SLOWLY : WC_WRITING;
-        wc_lane_commit(call->store, call->shelf, &call->booking, arrived_ns);
+        writing = written_ns - reserved_ns > WC_PATIENCE_NS ? WC_WRITING_SLOWLY : WC_WRITING;
+        wc_request_commit(call->storage, call->group, &call->reservation, arrived_ns);
         wcast_status status = read_answer(call, &state);
-        wc_lane_leave(call->shelf, &call->booking);
+        wc_request_finish(call->group, &call->reservation);
         WC_TRY(status);
     }
     return WCAST_OK;
 }
 
-static wcast_status submit_to(const wc_store *store, const wc_shelf *shelf,
+static wcast_status submit_to(const wc_storage *storage, const wc_buffer_group *group,
                               const wcast_request *request) {
-    if (request->rows > shelf->shape.rows)
+    if (request->rows > group->shape.rows)
         return wc_fail(WCAST_ERR_LIMIT, "%u rows do not fit in a batch of %u", request->rows,
-                       shelf->shape.rows);
-    exchange call = {.store = store,
-                     .shelf = shelf,
+                       group->shape.rows);
+    exchange call = {.storage = storage,
+                     .group = group,
                      .rows = request->rows ? request->rows : 1,
                      .has_row_axis = request->rows > 0,
                      .wait = wc_wait_for(request->timeout_ns)};
@@ -168,17 +168,18 @@ static wcast_status submit_to(const wc_store *store, const wc_shelf *shelf,
     return converse(&call);
 }
 
-static wcast_status submit(const wc_store *store, const wcast_request *given) {
+static wcast_status submit(const wc_storage *storage, const wcast_request *given) {
     wcast_request request = WCAST_REQUEST_INIT;
     WC_TRY(wc_read_options(&request, given));
     WC_REQUIRE(request.label);
-    for (uint32_t i = 0; i < store->shelf_count; i++)
-        if (strcmp(store->shelves[i].shape.name, request.label) == 0)
-            return wc_about(submit_to(store, &store->shelves[i], &request), "label", request.label);
+    for (uint32_t i = 0; i < storage->group_count; i++)
+        if (strcmp(storage->groups[i].shape.name, request.label) == 0)
+            return wc_about(submit_to(storage, &storage->groups[i], &request), "label",
+                            request.label);
     return wc_fail(WCAST_ERR_MISMATCH, "it has no label \"%.200s\"", request.label);
 }
 
 wcast_status wcast_batcher_submit(wcast_batcher *batcher, const wcast_request *request) {
     WC_TRY(wc_batcher_usable(batcher));
-    return wc_store_report(&batcher->store, submit(&batcher->store, request));
+    return wc_storage_report(&batcher->storage, submit(&batcher->storage, request));
 }

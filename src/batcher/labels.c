@@ -1,4 +1,4 @@
-/* Checking labels, and translating between them and shelves. */
+/* Checking labels, and translating between them and groups. */
 #include "batcher/labels.h"
 
 #include <stdlib.h>
@@ -59,9 +59,9 @@ static wcast_status add_fields(field_list *list, const wcast_tensor *rows, size_
     return WCAST_OK;
 }
 
-static wcast_status lay_out(const wcast_label *label, field_list *list, wc_shelf *shelf) {
+static wcast_status lay_out(const wcast_label *label, field_list *list, wc_buffer_group *group) {
     uint32_t rows = label->batch_size;
-    if (strnlen(label->name, sizeof shelf->shape.name) > WCAST_MAX_LABEL_NAME)
+    if (strnlen(label->name, sizeof group->shape.name) > WCAST_MAX_LABEL_NAME)
         return wc_fail(WCAST_ERR_LIMIT, "its name is longer than %d bytes", WCAST_MAX_LABEL_NAME);
     if (rows == 0 || rows > WCAST_MAX_BATCH_SIZE)
         return wc_fail(rows ? WCAST_ERR_LIMIT : WCAST_ERR_INVALID,
@@ -69,13 +69,13 @@ static wcast_status lay_out(const wcast_label *label, field_list *list, wc_shelf
     if (label->buffers > WCAST_MAX_BUFFERS)
         return wc_fail(WCAST_ERR_LIMIT, "it can have %d buffers at most, not %u", WCAST_MAX_BUFFERS,
                        label->buffers);
-    memcpy(shelf->shape.name, label->name, strlen(label->name));
-    shelf->shape.rows = rows;
-    shelf->shape.sets = label->buffers ? label->buffers : DEFAULT_BUFFERS;
+    memcpy(group->shape.name, label->name, strlen(label->name));
+    group->shape.rows = rows;
+    group->shape.sets = label->buffers ? label->buffers : DEFAULT_BUFFERS;
     list->count = 0;
     WC_TRY(add_fields(list, label->inputs, label->input_count, WC_FIELD_INPUT, rows));
     WC_TRY(add_fields(list, label->replies, label->reply_count, WC_FIELD_REPLY, rows));
-    return wc_layout_create(&shelf->layout, list->tensors, list->count, WCAST_DTYPE_NONE);
+    return wc_layout_create(&group->layout, list->tensors, list->count, WCAST_DTYPE_NONE);
 }
 
 static wcast_status check_names(const wcast_label *labels, size_t count) {
@@ -90,21 +90,21 @@ static wcast_status check_names(const wcast_label *labels, size_t count) {
     return WCAST_OK;
 }
 
-wcast_status wc_labels_lay_out(const wcast_label *labels, size_t count, wc_shelf *shelves) {
+wcast_status wc_labels_lay_out(const wcast_label *labels, size_t count, wc_buffer_group *groups) {
     WC_TRY(check_names(labels, count));
     field_list *list = malloc(sizeof *list);
     wcast_status status = list ? WCAST_OK : wc_fail_memory();
     for (size_t i = 0; status == WCAST_OK && i < count; i++)
-        status = wc_about(lay_out(&labels[i], list, &shelves[i]), "label", labels[i].name);
+        status = wc_about(lay_out(&labels[i], list, &groups[i]), "label", labels[i].name);
     free(list);
     return status;
 }
 
-bool wc_label_fits(const wc_shelf *shelf) {
-    const wc_layout *layout = &shelf->layout;
-    uint32_t rows = shelf->shape.rows;
+bool wc_label_fits(const wc_buffer_group *group) {
+    const wc_layout *layout = &group->layout;
+    uint32_t rows = group->shape.rows;
     bool fits = rows > 0 && rows <= WCAST_MAX_BATCH_SIZE &&
-                shelf->shape.sets <= WCAST_MAX_BUFFERS && layout->count <= WCAST_MAX_FIELDS;
+                group->shape.sets <= WCAST_MAX_BUFFERS && layout->count <= WCAST_MAX_FIELDS;
     for (uint32_t i = 0; fits && i < layout->count; i++)
         fits = layout->tensors[i].rank > 0 && layout->tensors[i].shape[0] == rows;
     return fits;
@@ -118,25 +118,25 @@ static size_t list_rows(const wc_layout *layout, uint32_t use, wcast_tensor *row
     return count;
 }
 
-wcast_status wc_label_describe(const wc_shelf *shelf, wcast_label *label) {
-    wcast_tensor *rows = calloc(2 * shelf->layout.count + 1, sizeof *rows);
+wcast_status wc_label_describe(const wc_buffer_group *group, wcast_label *label) {
+    wcast_tensor *rows = calloc(2 * group->layout.count + 1, sizeof *rows);
     if (!rows)
         return wc_fail_memory();
-    size_t inputs = list_rows(&shelf->layout, WC_FIELD_INPUT, rows);
-    *label = (wcast_label){.name = shelf->shape.name,
+    size_t inputs = list_rows(&group->layout, WC_FIELD_INPUT, rows);
+    *label = (wcast_label){.name = group->shape.name,
                            .inputs = rows,
                            .input_count = inputs,
                            .replies = rows + inputs,
-                           .reply_count = list_rows(&shelf->layout, WC_FIELD_REPLY, rows + inputs),
-                           .batch_size = shelf->shape.rows,
-                           .buffers = shelf->shape.sets};
+                           .reply_count = list_rows(&group->layout, WC_FIELD_REPLY, rows + inputs),
+                           .batch_size = group->shape.rows,
+                           .buffers = group->shape.sets};
     return WCAST_OK;
 }
 
-wcast_status wc_label_match(const wc_shelf *shelf, uint32_t use, bool all,
+wcast_status wc_label_match(const wc_buffer_group *group, uint32_t use, bool all,
                             const wcast_tensor *tensors, size_t count,
                             uint8_t fields[WCAST_MAX_FIELDS]) {
-    const wc_layout *layout = &shelf->layout;
+    const wc_layout *layout = &group->layout;
     const char *noun = use == WC_FIELD_INPUT ? "input" : "reply";
     bool given[WCAST_MAX_FIELDS] = {0};
     WC_TRY(wc_tensors_check(tensors, count));

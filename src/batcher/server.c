@@ -14,7 +14,7 @@ typedef struct survey {
 } survey;
 
 static wc_cursor first_of(const wc_served *served) {
-    return wc_cursor_at(wc_served_shelf(served), served->public.buffer, 0);
+    return wc_cursor_at(wc_served_group(served), served->public.buffer, 0);
 }
 
 static survey look_through(const wc_served *served) {
@@ -47,13 +47,13 @@ static void move_ready(const wc_served *served, wc_row_state state) {
 }
 
 static bool hold(const wc_served *served) {
-    const wc_segment *segment = &served->batcher->store.segment;
+    const wc_segment *segment = &served->batcher->storage.segment;
     return wc_baton_take(segment, &first_of(served).buffer->server) != WC_BATON_BUSY;
 }
 
 static void let_go(const wc_served *served) {
-    wc_baton_drop(&served->batcher->store.segment, &first_of(served).buffer->server);
-    wc_bell_ring(&wc_lane_of(wc_served_shelf(served))->room);
+    wc_baton_drop(&served->batcher->storage.segment, &first_of(served).buffer->server);
+    wc_bell_ring(&wc_request_queue_of(wc_served_group(served))->room);
 }
 
 /* A server that has been shut down may get here late, while its successor is taking these rows.
@@ -70,7 +70,7 @@ static bool has_dead_writer(const wc_served *served) {
     for (wc_cursor at = first_of(served); wc_cursor_step(&at);) {
         wc_row_state state = wc_word_state(at.word);
         if ((state == WC_WRITING || state == WC_WRITING_SLOWLY) &&
-            !wc_roster_alive(&served->batcher->store.segment, wc_word_client(at.word)))
+            !wc_roster_alive(&served->batcher->storage.segment, wc_word_client(at.word)))
             return true;
     }
     return false;
@@ -124,7 +124,7 @@ static int64_t advance_buffer(wc_served *served, int64_t now_ns, int64_t *wake_n
 /* A request that is withdrawn from here on is whole, and stays in the batch unanswered. One made
  * after a shutdown may be waiting on a successor, and would never learn that this server went. */
 static const wcast_batch *take(wc_served *served) {
-    const wc_segment *segment = &served->batcher->store.segment;
+    const wc_segment *segment = &served->batcher->storage.segment;
     if (!hold(served))
         return NULL;
     survey seen = look_through(served);
@@ -153,7 +153,7 @@ static const wcast_batch *take_oldest(wcast_batcher *batcher, int64_t *wake_ns) 
 }
 
 static wcast_status next(wcast_batcher *batcher, int64_t timeout_ns, const wcast_batch **batch) {
-    const wc_segment *segment = &batcher->store.segment;
+    const wc_segment *segment = &batcher->storage.segment;
     if (!batcher->served)
         return wc_fail(WCAST_ERR_INVALID, "only its server, who created it, gets batches");
     for (wc_wait wait = wc_wait_for(timeout_ns);;) {
@@ -164,10 +164,10 @@ static wcast_status next(wcast_batcher *batcher, int64_t timeout_ns, const wcast
         pthread_mutex_unlock(&batcher->mutex);
         if (*batch)
             return WCAST_OK;
-        wcast_status status = wc_wait_on(&wait, &batcher->store.body->bell, "a batch");
+        wcast_status status = wc_wait_on(&wait, &batcher->storage.body->bell, "a batch");
         if (status == WCAST_ERR_TIMEOUT && timeout_ns >= WC_PATIENCE_NS) /* not for one who polls */
-            for (uint32_t label = 0; label < batcher->store.shelf_count; label++)
-                wc_lane_name_clients(&batcher->store, &batcher->store.shelves[label]);
+            for (uint32_t label = 0; label < batcher->storage.group_count; label++)
+                wc_request_queue_name_blockers(&batcher->storage, &batcher->storage.groups[label]);
         WC_TRY(status);
     }
 }
@@ -177,5 +177,5 @@ wcast_status wcast_batcher_next(wcast_batcher *batcher, int64_t timeout_ns,
     WC_REQUIRE(batch);
     *batch = NULL;
     WC_TRY(wc_batcher_usable(batcher));
-    return wc_store_report(&batcher->store, next(batcher, timeout_ns, batch));
+    return wc_storage_report(&batcher->storage, next(batcher, timeout_ns, batch));
 }

@@ -8,44 +8,44 @@
 /* A ticket from before a restart is safe for this fraction of the expiry: 30 s by default. */
 enum { RESTART_GRACE_DIVISOR = 20 };
 
-static uint32_t set_count(const wc_store *store) {
-    return store->shelves->shape.sets;
+static uint32_t set_count(const wc_storage *storage) {
+    return storage->groups->shape.sets;
 }
 
-static wc_set_control *set_at(const wc_store *store, uint32_t index) {
-    return &wc_pool_control_of(store)->sets[index];
+static wc_set_control *set_at(const wc_storage *storage, uint32_t index) {
+    return &wc_pool_control_of(storage)->sets[index];
 }
 
 static bool replace(_Atomic uint64_t *word, uint64_t expected, uint64_t value) {
     return atomic_compare_exchange_strong(word, &expected, value);
 }
 
-void wc_hold_drop(const wc_store *store, wc_hold_id id) {
-    atomic_store(&set_at(store, id.set)->holds[id.hold], 0);
-    wc_bell_ring(&store->body->bell);
+void wc_hold_drop(const wc_storage *storage, wc_hold_id id) {
+    atomic_store(&set_at(storage, id.set)->holds[id.hold], 0);
+    wc_bell_ring(&storage->body->bell);
 }
 
 /* The scan can find every hold empty in a set that is held: a holder may add a ticket in a hold
  * that the scan has passed, and drop its own before the scan gets there. Each ticket is counted
  * before its sender lets go, so an unchanged count rules that out. */
-static bool take_if_free(const wc_store *store, uint32_t index) {
-    wc_set_control *set = set_at(store, index);
+static bool take_if_free(const wc_storage *storage, uint32_t index) {
+    wc_set_control *set = set_at(storage, index);
     uint64_t sends = atomic_load(&set->sends);
     for (int hold = 0; hold < WCAST_MAX_HOLDS; hold++)
         if (atomic_load(&set->holds[hold]) != 0)
             return false;
-    if (!replace(&set->holds[0], 0, store->segment.badge))
+    if (!replace(&set->holds[0], 0, storage->segment.badge))
         return false;
     if (atomic_load(&set->sends) == sends)
         return true;
-    wc_hold_drop(store, (wc_hold_id){index, 0});
+    wc_hold_drop(storage, (wc_hold_id){index, 0});
     return false;
 }
 
-static void drop_dead(const wc_store *store, wc_set_control *set) {
+static void drop_dead(const wc_storage *storage, wc_set_control *set) {
     for (_Atomic uint64_t *hold = set->holds; hold < set->holds + WCAST_MAX_HOLDS; hold++) {
         uint64_t word = atomic_load(hold);
-        if (word && !(word & WC_HOLD_SENT) && !wc_roster_alive(&store->segment, word))
+        if (word && !(word & WC_HOLD_SENT) && !wc_roster_alive(&storage->segment, word))
             replace(hold, word, 0);
     }
 }
@@ -65,41 +65,41 @@ static void drop_tickets(wc_set_control *set, int64_t sent_by_ns) {
             atomic_store(&set->expired, words[hold]);
 }
 
-static void drop_expired(const wc_store *store, wc_set_control *set) {
-    int64_t expiry_ns = atomic_load(&wc_pool_control_of(store)->expiry_ns);
+static void drop_expired(const wc_storage *storage, wc_set_control *set) {
+    int64_t expiry_ns = atomic_load(&wc_pool_control_of(storage)->expiry_ns);
     if (expiry_ns >= 0)
         drop_tickets(set, wc_now_ns() - expiry_ns);
 }
 
 /* Nobody can tell whether a consumer's queue survived its restart. So the tickets from before one
  * are voided early only by an acquire that would otherwise time out. False with no restart. */
-static bool drop_stranded(const wc_store *store) {
-    int64_t expiry_ns = atomic_load(&wc_pool_control_of(store)->expiry_ns);
-    int64_t restarted_ns = atomic_load(&wc_pool_control_of(store)->restarted_ns);
+static bool drop_stranded(const wc_storage *storage) {
+    int64_t expiry_ns = atomic_load(&wc_pool_control_of(storage)->expiry_ns);
+    int64_t restarted_ns = atomic_load(&wc_pool_control_of(storage)->restarted_ns);
     if (expiry_ns < 0 || restarted_ns == 0)
         return false;
     int64_t old_ns = wc_now_ns() - expiry_ns / RESTART_GRACE_DIVISOR;
-    for (uint32_t index = 0; index < set_count(store); index++)
-        drop_tickets(set_at(store, index), old_ns < restarted_ns ? old_ns : restarted_ns);
+    for (uint32_t index = 0; index < set_count(storage); index++)
+        drop_tickets(set_at(storage, index), old_ns < restarted_ns ? old_ns : restarted_ns);
     return true;
 }
 
-void wc_holds_note_arrival(const wc_store *store) {
-    wc_pool_control *control = wc_pool_control_of(store);
-    if (!replace(&control->consumer, 0, store->segment.badge) &&
-        !wc_roster_alive(&store->segment, atomic_load(&control->consumer)))
+void wc_holds_note_arrival(const wc_storage *storage) {
+    wc_pool_control *control = wc_pool_control_of(storage);
+    if (!replace(&control->consumer, 0, storage->segment.badge) &&
+        !wc_roster_alive(&storage->segment, atomic_load(&control->consumer)))
         atomic_store(&control->restarted_ns, wc_now_ns());
 }
 
 /* The cheapest way first, and the one that costs somebody a ticket last. */
-static bool take_any(const wc_store *store, uint32_t *index) {
-    static void (*const remedies[])(const wc_store *, wc_set_control *) = {NULL, drop_dead,
-                                                                           drop_expired};
+static bool take_any(const wc_storage *storage, uint32_t *index) {
+    static void (*const remedies[])(const wc_storage *, wc_set_control *) = {NULL, drop_dead,
+                                                                             drop_expired};
     for (size_t pass = 0; pass < sizeof remedies / sizeof *remedies; pass++) {
-        for (*index = 0; *index < set_count(store); ++*index) {
+        for (*index = 0; *index < set_count(storage); ++*index) {
             if (remedies[pass])
-                remedies[pass](store, set_at(store, *index));
-            if (take_if_free(store, *index))
+                remedies[pass](storage, set_at(storage, *index));
+            if (take_if_free(storage, *index))
                 return true;
         }
     }
@@ -107,12 +107,12 @@ static bool take_any(const wc_store *store, uint32_t *index) {
 }
 
 /* Adds to a timeout's message who has the sets: each handle's count, and the tickets' count. */
-static wcast_status name_holders(const wc_store *store) {
+static wcast_status name_holders(const wc_storage *storage) {
     uint16_t held[WCAST_MAX_PARTICIPANTS] = {0};
     unsigned tickets = 0;
     int64_t now_ns = wc_now_ns(), oldest_ns = now_ns;
-    for (uint32_t i = 0; i < set_count(store) * WCAST_MAX_HOLDS; i++) {
-        const wc_set_control *set = set_at(store, i / WCAST_MAX_HOLDS);
+    for (uint32_t i = 0; i < set_count(storage) * WCAST_MAX_HOLDS; i++) {
+        const wc_set_control *set = set_at(storage, i / WCAST_MAX_HOLDS);
         uint64_t word = atomic_load(&set->holds[i % WCAST_MAX_HOLDS]);
         int64_t sent_ns = atomic_load(&set->sent_ns[i % WCAST_MAX_HOLDS]);
         if (word & WC_HOLD_SENT) {
@@ -130,62 +130,62 @@ static wcast_status name_holders(const wc_store *store) {
     for (uint32_t entry = 0; entry < WCAST_MAX_PARTICIPANTS && used < sizeof text - 32; entry++)
         if (held[entry])
             used += (size_t)snprintf(text + used, sizeof text - used, "; pid %d holds %u",
-                                     wc_roster_pid(&store->segment, entry), held[entry]);
+                                     wc_roster_pid(&storage->segment, entry), held[entry]);
     return wc_fail(WCAST_ERR_TIMEOUT, "%s, of which it has %u%s", wcast_last_error(),
-                   set_count(store), text);
+                   set_count(storage), text);
 }
 
-wcast_status wc_hold_acquire(const wc_store *store, int64_t timeout_ns, wc_hold_id *id) {
+wcast_status wc_hold_acquire(const wc_storage *storage, int64_t timeout_ns, wc_hold_id *id) {
     id->hold = 0;
     for (wc_wait wait = wc_wait_for(timeout_ns);;) {
-        if (atomic_load(&wc_pool_control_of(store)->is_shut))
+        if (atomic_load(&wc_pool_control_of(storage)->is_shut))
             return wc_fail(WCAST_ERR_PEER_LOST, "it has been shut down");
-        if (take_any(store, &id->set))
+        if (take_any(storage, &id->set))
             return WCAST_OK;
-        wcast_status status = wc_wait_on(&wait, &store->body->bell, "a free set");
+        wcast_status status = wc_wait_on(&wait, &storage->body->bell, "a free set");
         if (status == WCAST_ERR_TIMEOUT)
-            return drop_stranded(store) && take_any(store, &id->set) ? WCAST_OK
-                                                                     : name_holders(store);
+            return drop_stranded(storage) && take_any(storage, &id->set) ? WCAST_OK
+                                                                         : name_holders(storage);
         WC_TRY(status);
     }
 }
 
-static int add_hold(const wc_store *store, wc_set_control *set) {
+static int add_hold(const wc_storage *storage, wc_set_control *set) {
     for (int hold = 1; hold < WCAST_MAX_HOLDS; hold++)
-        if (replace(&set->holds[hold], 0, store->segment.badge))
+        if (replace(&set->holds[hold], 0, storage->segment.badge))
             return hold;
     return 0;
 }
 
-wcast_status wc_hold_send(const wc_store *store, uint32_t index, uint64_t *ticket) {
-    wc_set_control *set = set_at(store, index);
-    int hold = add_hold(store, set);
+wcast_status wc_hold_send(const wc_storage *storage, uint32_t index, uint64_t *ticket) {
+    wc_set_control *set = set_at(storage, index);
+    int hold = add_hold(storage, set);
     if (hold == 0) {
-        drop_dead(store, set);
-        hold = add_hold(store, set);
+        drop_dead(storage, set);
+        hold = add_hold(storage, set);
     }
     if (hold == 0)
         return wc_fail(WCAST_ERR_LIMIT, "set %u already has the limit of %d tickets or redeemers",
                        index, WCAST_MAX_HOLDS - 1);
     uint64_t generation = atomic_fetch_add(&set->sends, 1);
-    *ticket = atomic_load(&store->body->id) + index + generation * set_count(store);
+    *ticket = atomic_load(&storage->body->id) + index + generation * set_count(storage);
     atomic_store(&set->sent_ns[hold], wc_now_ns());
     atomic_store(&set->holds[hold], WC_HOLD_SENT | generation);
     return WCAST_OK;
 }
 
-wcast_status wc_hold_redeem(const wc_store *store, uint64_t ticket, wc_hold_id *id) {
-    uint64_t number = ticket - atomic_load(&store->body->id);
-    uint64_t generation = number / set_count(store), word = WC_HOLD_SENT | generation;
-    id->set = (uint32_t)(number % set_count(store));
-    wc_set_control *set = set_at(store, id->set);
+wcast_status wc_hold_redeem(const wc_storage *storage, uint64_t ticket, wc_hold_id *id) {
+    uint64_t number = ticket - atomic_load(&storage->body->id);
+    uint64_t generation = number / set_count(storage), word = WC_HOLD_SENT | generation;
+    id->set = (uint32_t)(number % set_count(storage));
+    wc_set_control *set = set_at(storage, id->set);
     if (generation >= atomic_load(&set->sends))
         return wc_fail(WCAST_ERR_INVALID, "the ticket is not one of this pool's");
-    _Atomic uint64_t *consumer = &wc_pool_control_of(store)->consumer;
-    if (atomic_load(consumer) != store->segment.badge) /* every acquire reads this cache line */
-        atomic_store(consumer, store->segment.badge);
+    _Atomic uint64_t *consumer = &wc_pool_control_of(storage)->consumer;
+    if (atomic_load(consumer) != storage->segment.badge) /* every acquire reads this cache line */
+        atomic_store(consumer, storage->segment.badge);
     for (id->hold = 1; id->hold < WCAST_MAX_HOLDS; id->hold++)
-        if (replace(&set->holds[id->hold], word, store->segment.badge))
+        if (replace(&set->holds[id->hold], word, storage->segment.badge))
             return WCAST_OK;
     if (atomic_load(&set->expired) == word)
         return wc_fail(WCAST_ERR_INVALID,

@@ -6,7 +6,7 @@
 #ifndef WC_POOL_HOLDS_H
 #define WC_POOL_HOLDS_H
 
-#include "pool/store.h"
+#include "pool/storage.h"
 
 #include <weightcast/pool.h>
 
@@ -34,21 +34,21 @@ typedef struct wc_hold_id {
     uint32_t set, hold;
 } wc_hold_id;
 
-static inline wc_pool_control *wc_pool_control_of(const wc_store *store) {
-    return store->shelves->control;
+static inline wc_pool_control *wc_pool_control_of(const wc_storage *storage) {
+    return storage->groups->control;
 }
 
 /* For each new handle. If the consumer has gone, this may be its successor, and the tickets sent
  * so far may have been lost with its queue. */
-void wc_holds_note_arrival(const wc_store *store);
+void wc_holds_note_arrival(const wc_storage *storage);
 
-wcast_status wc_hold_acquire(const wc_store *store, int64_t timeout_ns, wc_hold_id *id);
+wcast_status wc_hold_acquire(const wc_storage *storage, int64_t timeout_ns, wc_hold_id *id);
 
 /* For a holder of the set. */
-wcast_status wc_hold_send(const wc_store *store, uint32_t set, uint64_t *ticket);
+wcast_status wc_hold_send(const wc_storage *storage, uint32_t set, uint64_t *ticket);
 
-wcast_status wc_hold_redeem(const wc_store *store, uint64_t ticket, wc_hold_id *id);
+wcast_status wc_hold_redeem(const wc_storage *storage, uint64_t ticket, wc_hold_id *id);
 
-void wc_hold_drop(const wc_store *store, wc_hold_id id);
+void wc_hold_drop(const wc_storage *storage, wc_hold_id id);
 
 #endif

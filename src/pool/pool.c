@@ -12,39 +12,39 @@ typedef struct held_set {
 } held_set;
 
 struct wcast_pool {
-    wc_store store;
+    wc_storage storage;
     atomic_size_t references; /* the handle, and each set not yet released */
     wcast_tensor *tensors;    /* of all sets */
     held_set (*held)[WCAST_MAX_HOLDS];
 };
 
-static size_t control_size(const wc_shelf *shelf) {
-    if (shelf->shape.sets > WCAST_MAX_SETS || shelf->shape.rows != 0)
+static size_t control_size(const wc_buffer_group *group) {
+    if (group->shape.sets > WCAST_MAX_SETS || group->shape.rows != 0)
         return 0;
-    return sizeof(wc_pool_control) + shelf->shape.sets * sizeof(wc_set_control);
+    return sizeof(wc_pool_control) + group->shape.sets * sizeof(wc_set_control);
 }
 
-static const wc_store_kind kind = {{"pool", sizeof(wc_store_body)}, "layout", control_size};
+static const wc_storage_kind kind = {{"pool", sizeof(wc_storage_body)}, "layout", control_size};
 
 static void let_go(wcast_pool *pool) {
     if (atomic_fetch_sub(&pool->references, 1) > 1)
         return;
-    wc_store_close(&pool->store);
+    wc_storage_close(&pool->storage);
     free(pool->tensors);
     free(pool->held);
     free(pool);
 }
 
 static wcast_status describe_sets(wcast_pool *pool) {
-    const wc_shelf *shelf = pool->store.shelves;
-    size_t count = shelf->layout.count;
-    pool->tensors = calloc(shelf->shape.sets * count + 1, sizeof *pool->tensors);
-    pool->held = calloc(shelf->shape.sets, sizeof *pool->held);
+    const wc_buffer_group *group = pool->storage.groups;
+    size_t count = group->layout.count;
+    pool->tensors = calloc(group->shape.sets * count + 1, sizeof *pool->tensors);
+    pool->held = calloc(group->shape.sets, sizeof *pool->held);
     if (!pool->tensors || !pool->held)
         return wc_fail_memory();
-    for (uint32_t set = 0; set < shelf->shape.sets; set++)
-        wc_layout_describe(&shelf->layout, "", wc_store_set(&pool->store, shelf, set), WCAST_HOST,
-                           pool->tensors + set * count);
+    for (uint32_t set = 0; set < group->shape.sets; set++)
+        wc_layout_describe(&group->layout, "", wc_storage_set(&pool->storage, group, set),
+                           WCAST_HOST, pool->tensors + set * count);
     return WCAST_OK;
 }
 
@@ -68,60 +68,60 @@ static wcast_status finish_opening(const char *name, wcast_status status, wcast_
     return wc_about(status, "pool", name);
 }
 
-static wcast_status own(wc_store *store, const char *name, const wcast_tensor *tensors,
+static wcast_status own(wc_storage *storage, const char *name, const wcast_tensor *tensors,
                         size_t count, const wcast_pool_options *given) {
     wcast_pool_options options = WCAST_POOL_OPTIONS_INIT;
     WC_TRY(wc_read_options(&options, given));
     if (options.sets == 0 || options.sets > WCAST_MAX_SETS)
         return wc_fail(options.sets ? WCAST_ERR_LIMIT : WCAST_ERR_INVALID,
                        "it can have 1 to %d sets, not %u", WCAST_MAX_SETS, options.sets);
-    wc_shelf shelf = {.shape.sets = options.sets};
+    wc_buffer_group group = {.shape.sets = options.sets};
     if (count == 0)
         return wc_fail(WCAST_ERR_INVALID, "a set needs at least one tensor");
-    WC_TRY(wc_layout_create_untied(&shelf.layout, tensors, count));
-    wcast_status status = wc_store_create(store, &kind, name, &shelf, 1, options.timeout_ns);
-    wc_layout_free(&shelf.layout);
+    WC_TRY(wc_layout_create_untied(&group.layout, tensors, count));
+    wcast_status status = wc_storage_create(storage, &kind, name, &group, 1, options.timeout_ns);
+    wc_layout_free(&group.layout);
     WC_TRY(status);
-    atomic_store(&wc_pool_control_of(store)->expiry_ns, options.expiry_ns);
-    atomic_store(&wc_pool_control_of(store)->is_shut, false);
-    wc_holds_note_arrival(store);
-    return wc_store_announce(store);
+    atomic_store(&wc_pool_control_of(storage)->expiry_ns, options.expiry_ns);
+    atomic_store(&wc_pool_control_of(storage)->is_shut, false);
+    wc_holds_note_arrival(storage);
+    return wc_storage_announce(storage);
 }
 
-static wcast_status attach(wc_store *store, const char *name, int64_t timeout_ns) {
-    WC_TRY(wc_store_open(store, &kind, name, timeout_ns));
-    wc_holds_note_arrival(store);
+static wcast_status attach(wc_storage *storage, const char *name, int64_t timeout_ns) {
+    WC_TRY(wc_storage_open(storage, &kind, name, timeout_ns));
+    wc_holds_note_arrival(storage);
     return WCAST_OK;
 }
 
 wcast_status wcast_pool_create(const char *name, const wcast_tensor *tensors, size_t count,
                                const wcast_pool_options *options, wcast_pool **pool) {
     WC_TRY(start_opening(pool));
-    return finish_opening(name, own(&(*pool)->store, name, tensors, count, options), pool);
+    return finish_opening(name, own(&(*pool)->storage, name, tensors, count, options), pool);
 }
 
 wcast_status wcast_pool_attach(const char *name, int64_t timeout_ns, wcast_pool **pool) {
     WC_TRY(start_opening(pool));
-    return finish_opening(name, attach(&(*pool)->store, name, timeout_ns), pool);
+    return finish_opening(name, attach(&(*pool)->storage, name, timeout_ns), pool);
 }
 
 static wcast_status usable(const wcast_pool *pool) {
     WC_REQUIRE(pool);
-    return wc_store_report(&pool->store, wc_segment_usable(&pool->store.segment));
+    return wc_storage_report(&pool->storage, wc_segment_usable(&pool->storage.segment));
 }
 
 wcast_status wcast_pool_describe(wcast_pool *pool, wcast_pool_info *info) {
     WC_TRY(usable(pool));
     WC_REQUIRE(info);
-    const wc_shelf *shelf = pool->store.shelves;
-    *info = (wcast_pool_info){atomic_load(&pool->store.body->id), shelf->shape.sets,
-                              shelf->layout.count, shelf->layout.tensors};
+    const wc_buffer_group *group = pool->storage.groups;
+    *info = (wcast_pool_info){atomic_load(&pool->storage.body->id), group->shape.sets,
+                              group->layout.count, group->layout.tensors};
     return WCAST_OK;
 }
 
 wcast_status wcast_pool_pin(wcast_pool *pool, wcast_device device) {
     WC_TRY(usable(pool));
-    return wc_store_report(&pool->store, wc_store_pin(&pool->store, device));
+    return wc_storage_report(&pool->storage, wc_storage_pin(&pool->storage, device));
 }
 
 static wcast_status prepare_holding(const wcast_pool *pool, const wcast_buffer_set **set) {
@@ -131,7 +131,7 @@ static wcast_status prepare_holding(const wcast_pool *pool, const wcast_buffer_s
 }
 
 static const wcast_buffer_set *hand_out(wcast_pool *pool, wc_hold_id id) {
-    size_t count = pool->store.shelves->layout.count;
+    size_t count = pool->storage.groups->layout.count;
     held_set *held = &pool->held[id.set][id.hold];
     *held = (held_set){{id.set, count, pool->tensors + id.set * count}, pool, id, 1};
     atomic_fetch_add(&pool->references, 1);
@@ -142,7 +142,7 @@ wcast_status wcast_pool_acquire(wcast_pool *pool, int64_t timeout_ns,
                                 const wcast_buffer_set **set) {
     wc_hold_id id;
     WC_TRY(prepare_holding(pool, set));
-    WC_TRY(wc_store_report(&pool->store, wc_hold_acquire(&pool->store, timeout_ns, &id)));
+    WC_TRY(wc_storage_report(&pool->storage, wc_hold_acquire(&pool->storage, timeout_ns, &id)));
     *set = hand_out(pool, id);
     return WCAST_OK;
 }
@@ -150,24 +150,24 @@ wcast_status wcast_pool_acquire(wcast_pool *pool, int64_t timeout_ns,
 wcast_status wcast_pool_redeem(wcast_pool *pool, uint64_t ticket, const wcast_buffer_set **set) {
     wc_hold_id id;
     WC_TRY(prepare_holding(pool, set));
-    WC_TRY(wc_store_report(&pool->store, wc_hold_redeem(&pool->store, ticket, &id)));
+    WC_TRY(wc_storage_report(&pool->storage, wc_hold_redeem(&pool->storage, ticket, &id)));
     *set = hand_out(pool, id);
     return WCAST_OK;
 }
 
 wcast_status wcast_pool_shutdown(wcast_pool *pool) {
     WC_TRY(usable(pool));
-    atomic_store(&wc_pool_control_of(&pool->store)->is_shut, true);
-    wc_bell_ring(&pool->store.body->bell);
+    atomic_store(&wc_pool_control_of(&pool->storage)->is_shut, true);
+    wc_bell_ring(&pool->storage.body->bell);
     return WCAST_OK;
 }
 
 wcast_status wcast_pool_close(wcast_pool *pool) {
-    if (!pool || !pool->store.segment.locks.open)
+    if (!pool || !pool->storage.segment.locks.open)
         return WCAST_OK;
-    wc_segment *segment = &pool->store.segment;
+    wc_segment *segment = &pool->storage.segment;
     wcast_status status =
-        wc_store_report(&pool->store, wc_store_drain(&pool->store, WCAST_FOREVER));
+        wc_storage_report(&pool->storage, wc_storage_drain(&pool->storage, WCAST_FOREVER));
     wc_baton_drop(segment, &segment->header->owner);
     wc_roster_retire(segment);
     let_go(pool);
@@ -178,24 +178,24 @@ wcast_status wcast_buffer_set_send(const wcast_buffer_set *set, uint64_t *ticket
     WC_REQUIRE(set && ticket);
     const wcast_pool *pool = ((const held_set *)set)->pool;
     WC_TRY(usable(pool));
-    return wc_store_report(&pool->store, wc_hold_send(&pool->store, set->index, ticket));
+    return wc_storage_report(&pool->storage, wc_hold_send(&pool->storage, set->index, ticket));
 }
 
-/* Also an upload's completion, which the store's close waits for. */
+/* Also an upload's completion, which the storage's close waits for. */
 static void end_use(void *context, bool ok) {
     (void)ok;
     held_set *held = context;
     if (atomic_fetch_sub(&held->uses, 1) == 1)
-        wc_hold_drop(&held->pool->store, held->id);
+        wc_hold_drop(&held->pool->storage, held->id);
 }
 
 wcast_status wcast_buffer_set_upload(const wcast_buffer_set *set, const wcast_tensor *tensors,
                                      size_t count, void *stream) {
     WC_REQUIRE(set);
     held_set *held = (held_set *)set;
-    wc_store *store = &held->pool->store;
+    wc_storage *storage = &held->pool->storage;
     WC_TRY(usable(held->pool));
-    wc_set_copy copy = {.shelf = store->shelves,
+    wc_set_copy copy = {.group = storage->groups,
                         .set = set->index,
                         .direction = WC_OUT_OF_SLOT,
                         .tensors = tensors,
@@ -203,22 +203,22 @@ wcast_status wcast_buffer_set_upload(const wcast_buffer_set *set, const wcast_te
                         .stream = stream,
                         .completion = {end_use, held}};
     atomic_fetch_add(&held->uses, 1);
-    wcast_status status = wc_store_copy(store, &copy);
+    wcast_status status = wc_storage_copy(storage, &copy);
     if (status != WCAST_OK)
         end_use(held, false);
-    return wc_store_report(store, status);
+    return wc_storage_report(storage, status);
 }
 
 wcast_status wcast_buffer_set_flush(const wcast_buffer_set *set, int64_t timeout_ns) {
     WC_REQUIRE(set);
     wcast_pool *pool = ((const held_set *)set)->pool;
     WC_TRY(usable(pool));
-    return wc_store_report(&pool->store, wc_store_drain(&pool->store, timeout_ns));
+    return wc_storage_report(&pool->storage, wc_storage_drain(&pool->storage, timeout_ns));
 }
 
 void wcast_buffer_set_release(const wcast_buffer_set *set) {
     held_set *held = (held_set *)set;
-    if (!held || !held->pool->store.segment.locks.open)
+    if (!held || !held->pool->storage.segment.locks.open)
         return;
     wcast_pool *pool = held->pool;
     end_use(held, true);

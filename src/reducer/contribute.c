@@ -1,4 +1,4 @@
-/* The worker's half of the protocol in board.h. */
+/* The worker's half of the protocol in table.h. */
 #include "reducer/reducer.h"
 
 #include "base/trace.h"
@@ -12,15 +12,15 @@
 typedef struct attempt {
     wcast_reducer *reducer;
     const wcast_contribute_options *options;
-    uint64_t state;     /* of the place, at step a */
-    const wc_line *old; /* NULL if nothing was pending */
-    wc_line *lines;     /* of the sheet that it fills */
+    uint64_t state;           /* of the entry, at step a */
+    const wc_buffer_ref *old; /* NULL if nothing was pending */
+    wc_buffer_ref *refs;      /* of the record that it fills */
 } attempt;
 
 /* A mark that no live fold stands behind is settled by taking the turn. */
 static wcast_status await_unmarked(wcast_reducer *reducer, wc_wait *wait, uint64_t *state) {
     const wc_channel *channel = reducer->writer.channel;
-    while (wc_state_mark(*state = atomic_load(&reducer->place->state)) != 0) {
+    while (wc_state_mark(*state = atomic_load(&reducer->entry->state)) != 0) {
         uint64_t holder = atomic_load(&channel->control->turn);
         if (!wc_roster_alive(&channel->segment, holder)) {
             WC_TRY(wc_reducer_begin(reducer, wait));
@@ -35,33 +35,33 @@ static wcast_status await_unmarked(wcast_reducer *reducer, wc_wait *wait, uint64
     return WCAST_OK;
 }
 
-/* The state's next change carries the lines, so they need no order of their own. */
-static uint64_t get_line(const wc_line *lines, uint32_t index) {
-    return lines ? atomic_load_explicit(&lines[index], memory_order_relaxed) : 0;
+/* The state's next change carries the refs, so they need no order of their own. */
+static uint64_t get_ref(const wc_buffer_ref *refs, uint32_t index) {
+    return refs ? atomic_load_explicit(&refs[index], memory_order_relaxed) : 0;
 }
 
-static void set_line(wc_line *lines, uint32_t index, uint64_t line) {
-    atomic_store_explicit(&lines[index], line, memory_order_relaxed);
+static void set_ref(wc_buffer_ref *refs, uint32_t index, uint64_t ref) {
+    atomic_store_explicit(&refs[index], ref, memory_order_relaxed);
 }
 
 static uint32_t spare_buffer(const attempt *work, uint32_t index) {
-    uint64_t line = get_line(work->old, index);
-    return line != 0 && line % 2 == 0;
+    uint64_t ref = get_ref(work->old, index);
+    return ref != 0 && ref % 2 == 0;
 }
 
-static void fill_sheet(const attempt *work) {
+static void fill_record(const attempt *work) {
     wcast_reducer *reducer = work->reducer;
-    const wc_board *board = &reducer->board;
-    *wc_board_sheet(reducer->place, wc_state_next(work->state)) =
-        (wc_sheet){.rank = (uint64_t)reducer->rank,
-                   .arrival = work->old ? wc_board_sheet(reducer->place, work->state)->arrival
-                                        : atomic_fetch_add(board->arrivals, 1),
-                   .weight = work->options->weight};
-    for (uint32_t i = 0; i < board->layout.count; i++) {
+    const wc_contributions *table = &reducer->table;
+    *wc_entry_record(reducer->entry, wc_state_next(work->state)) =
+        (wc_record){.rank = (uint64_t)reducer->rank,
+                    .arrival = work->old ? wc_entry_record(reducer->entry, work->state)->arrival
+                                         : atomic_fetch_add(table->arrivals, 1),
+                    .weight = work->options->weight};
+    for (uint32_t i = 0; i < table->layout.count; i++) {
         bool is_given = reducer->contributor.binding.given.at[i] != WC_NO_TENSOR;
-        set_line(work->lines, i,
-                 is_given ? wc_line_of(atomic_load(&board->epochs[i]), spare_buffer(work, i))
-                          : get_line(work->old, i));
+        set_ref(work->refs, i,
+                is_given ? wc_ref_of(atomic_load(&table->epochs[i]), spare_buffer(work, i))
+                         : get_ref(work->old, i));
     }
 }
 
@@ -78,8 +78,9 @@ static wcast_status copy_to(const attempt *work, uint32_t buffer, wc_completion 
             count++;
         }
     }
-    wc_transfer transfer = {.memory = &reducer->board.memory,
-                            .offset = wc_board_offset(&reducer->board, reducer->place, buffer),
+    wc_transfer transfer = {.memory = &reducer->table.memory,
+                            .offset =
+                                wc_contributions_offset(&reducer->table, reducer->entry, buffer),
                             .selection = count == binding->count ? NULL : reducer->selection.at,
                             .stream = work->options->stream,
                             .streams = work->options->streams,
@@ -90,24 +91,24 @@ static wcast_status copy_to(const attempt *work, uint32_t buffer, wc_completion 
 /* Adds what was pending to the copies, where they lie. */
 static wcast_status add_pending(const attempt *work) {
     wcast_reducer *reducer = work->reducer;
-    const wc_board *board = &reducer->board;
+    const wc_contributions *table = &reducer->table;
     const wc_binding *binding = &reducer->contributor.binding;
-    const char *memory = board->memory.base;
-    wc_fold_table *table = &reducer->runner.table;
-    wc_fold_table_clear(table);
+    const char *memory = table->memory.base;
+    wc_fold_table *terms = &reducer->runner.table;
+    wc_fold_table_clear(terms);
     for (size_t i = 0; i < binding->count; i++) {
         uint32_t index = binding->bound.at[i].root;
-        uint64_t before = get_line(work->old, index), now = get_line(work->lines, index);
+        uint64_t before = get_ref(work->old, index), now = get_ref(work->refs, index);
         if (before != (now ^ 1)) /* none of it was pending in this epoch */
             continue;
-        const wcast_tensor *tensor = &board->layout.tensors[index];
-        wc_fold_side from = {board->layout.places[index].offset, tensor->dtype}, to = from;
-        to.offset += wc_board_offset(board, reducer->place, now);
-        WC_TRY(wc_fold_table_add_term(table,
-                                      memory + wc_board_offset(board, reducer->place, before), 1));
-        WC_TRY(
-            wc_fold_table_add_term(table, memory + wc_board_offset(board, reducer->place, now), 1));
-        WC_TRY(wc_fold_table_add_run(table, to, from, wc_tensor_elements(tensor)));
+        const wcast_tensor *tensor = &table->layout.tensors[index];
+        wc_fold_side from = {table->layout.places[index].offset, tensor->dtype}, to = from;
+        to.offset += wc_contributions_offset(table, reducer->entry, now);
+        WC_TRY(wc_fold_table_add_term(
+            terms, memory + wc_contributions_offset(table, reducer->entry, before), 1));
+        WC_TRY(wc_fold_table_add_term(
+            terms, memory + wc_contributions_offset(table, reducer->entry, now), 1));
+        WC_TRY(wc_fold_table_add_run(terms, to, from, wc_tensor_elements(tensor)));
     }
     return wc_fold_runner_run(&reducer->runner, memory, 1, false);
 }
@@ -117,34 +118,34 @@ static void drop_pending(const attempt *work) {
     const wc_binding *binding = &work->reducer->contributor.binding;
     for (size_t i = 0; i < binding->count; i++) {
         uint32_t index = binding->bound.at[i].root;
-        uint64_t epoch = atomic_fetch_add(&work->reducer->board.epochs[index], 1) + 1;
-        set_line(work->lines, index, wc_line_of(epoch, spare_buffer(work, index)));
+        uint64_t epoch = atomic_fetch_add(&work->reducer->table.epochs[index], 1) + 1;
+        set_ref(work->refs, index, wc_ref_of(epoch, spare_buffer(work, index)));
     }
 }
 
-/* Step c for an empty place, which no fold touches: it cannot fail, so it can come later. */
+/* Step c for an empty entry, which no fold touches: it cannot fail, so it can come later. */
 static void commit_when_done(void *context, bool ok) {
     wcast_reducer *reducer = context;
-    wc_worker_place *place = reducer->place;
+    wc_worker_entry *entry = reducer->entry;
     if (ok)
-        atomic_store(&place->state, wc_state_next(atomic_load(&place->state)));
-    wc_board_release(&reducer->board);
+        atomic_store(&entry->state, wc_state_next(atomic_load(&entry->state)));
+    wc_contributions_release(&reducer->table);
 }
 
 /* The copy may outlast the call, so it has a hold of its own on the buffers. */
-static wcast_status fill_empty_place(const attempt *work) {
-    wc_board *board = &work->reducer->board;
-    WC_TRY(wc_board_hold(board));
+static wcast_status fill_empty_entry(const attempt *work) {
+    wc_contributions *table = &work->reducer->table;
+    WC_TRY(wc_contributions_hold(table));
     wcast_status status = copy_to(work, 0, (wc_completion){commit_when_done, work->reducer});
     if (status != WCAST_OK)
-        wc_board_release(board);
+        wc_contributions_release(table);
     return status;
 }
 
 /* Step c. Leaves *done false if a fold has taken what the attempt built on. */
 static wcast_status commit(const attempt *work, wc_wait *wait, bool *done) {
     for (uint64_t state = work->state; state == work->state;) {
-        *done = atomic_compare_exchange_strong(&work->reducer->place->state, &state,
+        *done = atomic_compare_exchange_strong(&work->reducer->entry->state, &state,
                                                wc_state_next(state));
         if (*done)
             break;
@@ -155,12 +156,12 @@ static wcast_status commit(const attempt *work, wc_wait *wait, bool *done) {
 
 static wcast_status fill_and_commit(const attempt *work, wc_wait *wait, bool *done) {
     wcast_reducer *reducer = work->reducer;
-    fill_sheet(work);
+    fill_record(work);
     if (!work->old && !work->options->replace) {
         *done = true;
-        return fill_empty_place(work);
+        return fill_empty_entry(work);
     }
-    for (uint32_t buffer = 0; buffer < reducer->board.buffers; buffer++)
+    for (uint32_t buffer = 0; buffer < reducer->table.buffers; buffer++)
         WC_TRY(copy_to(work, buffer, (wc_completion){0}));
     wc_wait firm = wc_wait_firmly();
     WC_TRY(wc_copier_drain(&reducer->contributor, &firm));
@@ -178,11 +179,11 @@ static wcast_status try_contribute(wcast_reducer *reducer, const wcast_contribut
     if (work.state & WC_PENDING && reducer->reduction == WCAST_MEAN)
         return wc_reducer_fold(reducer, &(wcast_fold_options){.if_pending = true}, wait);
     if (work.state & WC_PENDING)
-        work.old = wc_board_lines(&reducer->board, reducer->place, work.state);
-    work.lines = wc_board_lines(&reducer->board, reducer->place, wc_state_next(work.state));
-    WC_TRY(wc_board_hold(&reducer->board));
+        work.old = wc_contributions_refs(&reducer->table, reducer->entry, work.state);
+    work.refs = wc_contributions_refs(&reducer->table, reducer->entry, wc_state_next(work.state));
+    WC_TRY(wc_contributions_hold(&reducer->table));
     wcast_status status = fill_and_commit(&work, wait, done);
-    wc_board_release(&reducer->board);
+    wc_contributions_release(&reducer->table);
     return status;
 }
 
@@ -209,9 +210,9 @@ static wcast_status contribute(wcast_reducer *reducer, const wcast_tensor *tenso
     WC_TRY(check_options(reducer->reduction, &options));
     WC_TRY(wc_reducer_bind(reducer, &reducer->contributor, tensors, count,
                            reducer->reduction == WCAST_MEAN));
-    if (count > 0 && !reducer->place)
-        WC_TRY(wc_board_take_place(&reducer->board, &reducer->place));
-    /* At most twice: only its worker fills a place, so once emptied it stays empty. */
+    if (count > 0 && !reducer->entry)
+        WC_TRY(wc_contributions_take_entry(&reducer->table, &reducer->entry));
+    /* At most twice: only its worker fills an entry, so once emptied it stays empty. */
     for (bool done = count == 0; !done;)
         WC_TRY(try_contribute(reducer, &options, &wait, &done));
     return WCAST_OK;

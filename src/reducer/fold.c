@@ -1,4 +1,4 @@
-/* A fold's half of the protocol in board.h. */
+/* A fold's half of the protocol in table.h. */
 #include "reducer/reducer.h"
 
 #include "base/trace.h"
@@ -8,28 +8,28 @@
 
 static bool is_due(const wcast_reducer *reducer, const wcast_fold_options *options) {
     if (options->if_pending)
-        return reducer->place && atomic_load(&reducer->place->state) & WC_PENDING;
-    return wc_board_any_pending(&reducer->board);
+        return reducer->entry && atomic_load(&reducer->entry->state) & WC_PENDING;
+    return wc_contributions_any_pending(&reducer->table);
 }
 
-/* Adds one tensor's run, over the marked places that hold some of it. */
+/* Adds one tensor's run, over the marked entries that hold some of it. */
 static wcast_status add_tensor(wcast_reducer *reducer, uint32_t index) {
-    const wc_board *board = &reducer->board;
-    wc_fold_table *table = &reducer->runner.table;
-    uint64_t epoch = atomic_load(&board->epochs[index]);
+    const wc_contributions *table = &reducer->table;
+    wc_fold_table *terms = &reducer->runner.table;
+    uint64_t epoch = atomic_load(&table->epochs[index]);
     for (size_t i = 0; i < reducer->fold.workers; i++) {
         const wc_marked *marked = &reducer->marked.at[i];
-        uint64_t line = atomic_load_explicit(&marked->lines[index], memory_order_relaxed);
-        if (!wc_line_counts(line, epoch))
+        uint64_t ref = atomic_load_explicit(&marked->refs[index], memory_order_relaxed);
+        if (!wc_ref_counts(ref, epoch))
             continue;
         reducer->flags.at[index] = true;
         WC_TRY(wc_fold_table_add_term(
-            table, board->memory.base + wc_board_offset(board, marked->place, line),
-            marked->sheet.weight));
+            terms, table->memory.base + wc_contributions_offset(table, marked->entry, ref),
+            marked->record.weight));
     }
-    const wc_layout *to = &reducer->layout, *from = &board->layout;
+    const wc_layout *to = &reducer->layout, *from = &table->layout;
     return wc_fold_table_add_run(
-        table, (wc_fold_side){to->places[index].offset, to->tensors[index].dtype},
+        terms, (wc_fold_side){to->places[index].offset, to->tensors[index].dtype},
         (wc_fold_side){from->places[index].offset, from->tensors[index].dtype},
         wc_tensor_elements(&to->tensors[index]));
 }
@@ -47,7 +47,7 @@ static wcast_status compute(wcast_reducer *reducer, const wcast_fold_options *op
                             const char *slot) {
     wcast_fold *fold = &reducer->fold;
     bool is_mean = reducer->reduction == WCAST_MEAN;
-    bool screens = reducer->board.settings.finite_only && !options->peek;
+    bool screens = reducer->table.settings.finite_only && !options->peek;
     double divisor = is_mean ? fold->weight : 1;
     WC_TRY(wc_fold_runner_run(&reducer->runner, slot, divisor, is_mean));
     if (options->norm || options->max_norm > 0 || screens)
@@ -63,12 +63,13 @@ static wcast_status compute(wcast_reducer *reducer, const wcast_fold_options *op
 static wcast_status fill(wcast_reducer *reducer, const wcast_fold_options *options,
                          const wc_claim *claim) {
     wcast_fold *fold = &reducer->fold;
-    fold->workers = wc_board_mark(&reducer->board, claim->version.number, reducer->marked.at);
+    fold->workers =
+        wc_contributions_mark(&reducer->table, claim->version.number, reducer->marked.at);
     for (size_t i = 0; i < fold->workers; i++)
-        fold->weight += reducer->marked.at[i].sheet.weight;
+        fold->weight += reducer->marked.at[i].record.weight;
     WC_TRY(build_table(reducer, options));
     WC_TRY(compute(reducer, options, claim->memory->base));
-    WC_TRY(wc_memory_check(&reducer->board.memory));
+    WC_TRY(wc_memory_check(&reducer->table.memory));
     if (fold->dropped || options->into_count == 0)
         return WCAST_OK;
     wc_transfer transfer = {
@@ -87,7 +88,7 @@ static wcast_status fold_in_turn(wcast_reducer *reducer, const wcast_fold_option
     WC_RANGE("fold", reducer->name, version);
     wcast_status status = fill(reducer, options, claim);
     if (status == WCAST_OK && reducer->fold.dropped) {
-        wc_board_settle(&reducer->board, version);
+        wc_contributions_settle(&reducer->table, version);
     } else if (status == WCAST_OK && !options->peek) {
         wc_arena_stamp(&reducer->writer.arena, version, NULL);
         reducer->fold.version = version;
@@ -102,8 +103,8 @@ wcast_status wc_reducer_fold(wcast_reducer *reducer, const wcast_fold_options *o
     memset(reducer->flags.at, 0, reducer->layout.count);
     if (!is_due(reducer, options))
         return WCAST_OK;
-    WC_TRY(wc_board_map(&reducer->board,
-                        options->into_count ? reducer->reader.binding.gpu : WCAST_HOST));
+    WC_TRY(wc_contributions_map(&reducer->table,
+                                options->into_count ? reducer->reader.binding.gpu : WCAST_HOST));
     WC_TRY(wc_reducer_begin(reducer, wait));
     wcast_status status = fold_in_turn(reducer, options, wait);
     wc_reducer_end(reducer);

@@ -12,10 +12,10 @@ static wcast_status leave_arena(void *context) {
     wc_failure_keep(&failure, wc_copier_close(&reducer->loader));
     wc_failure_keep(&failure, wc_copier_close(&reducer->reader));
     wc_fold_runner_close(&reducer->runner);
-    if (reducer->place)
-        wc_baton_drop(&reducer->writer.channel->segment, &reducer->place->worker);
-    reducer->place = NULL;
-    wc_board_close(&reducer->board);
+    if (reducer->entry)
+        wc_baton_drop(&reducer->writer.channel->segment, &reducer->entry->worker);
+    reducer->entry = NULL;
+    wc_contributions_close(&reducer->table);
     return wc_failure_take(&failure);
 }
 
@@ -32,7 +32,7 @@ static wcast_status destroy(wcast_reducer *reducer, bool finished) {
 }
 
 static wcast_status adopt_layout(wcast_reducer *reducer, const wc_layout *layout) {
-    wcast_reduction reduction = reducer->board.settings.reduction;
+    wcast_reduction reduction = reducer->table.settings.reduction;
     if (!reducer->layout.table) {
         reducer->reduction = reduction;
         return wc_layout_decode(&reducer->layout, layout->table, layout->table_size_bytes);
@@ -45,7 +45,7 @@ static wcast_status adopt_layout(wcast_reducer *reducer, const wc_layout *layout
 
 static wcast_status furnish(wc_arena *arena, void *context) {
     wcast_reducer *reducer = context;
-    return wc_board_create(&reducer->board, arena);
+    return wc_contributions_create(&reducer->table, arena);
 }
 
 static wcast_status refuse_take_over(const char *difference) {
@@ -59,15 +59,16 @@ static wcast_status refuse_take_over(const char *difference) {
  * error, and never a new arena. Any other makes the remaining workers' calls fail. */
 static wcast_status inherit(const wc_arena *left, wc_arena_plan *plan, void *context) {
     wcast_reducer *reducer = context;
-    wc_board_settings had, wanted;
-    wc_board_settings_of(plan->purpose, &wanted);
-    if (!wc_board_settings_of(left->shape.purpose, &had) || had.reduction != wanted.reduction ||
+    wc_contributions_settings had, wanted;
+    wc_contributions_settings_of(plan->purpose, &wanted);
+    if (!wc_contributions_settings_of(left->shape.purpose, &had) ||
+        had.reduction != wanted.reduction ||
         wc_layout_match(&left->layout, &reducer->layout) != WCAST_OK)
         return WCAST_OK;
-    char places[48];
-    snprintf(places, sizeof places, "workers=%u, not %u", had.places, wanted.places);
-    if (had.places < wanted.places)
-        return refuse_take_over(places);
+    char workers[48];
+    snprintf(workers, sizeof workers, "workers=%u, not %u", had.workers, wanted.workers);
+    if (had.workers < wanted.workers)
+        return refuse_take_over(workers);
     if (had.finite_only != wanted.finite_only)
         return refuse_take_over(had.finite_only ? "finite_only" : "no finite_only");
     if (left->shape.slot_count != plan->slot_count)
@@ -82,16 +83,16 @@ static wcast_status inherit(const wc_arena *left, wc_arena_plan *plan, void *con
 static wcast_status enter_arena(void *context) {
     wcast_reducer *reducer = context;
     wc_arena *arena = &reducer->writer.arena;
-    if (!reducer->board.arena) /* else it has just made it */
-        WC_TRY(wc_board_open(&reducer->board, arena));
+    if (!reducer->table.arena) /* else it has just made it */
+        WC_TRY(wc_contributions_open(&reducer->table, arena));
     WC_TRY(adopt_layout(reducer, &arena->layout));
-    WC_TRY(wc_reserve(reducer->marked, reducer->board.settings.places));
+    WC_TRY(wc_reserve(reducer->marked, reducer->table.settings.workers));
     WC_TRY(wc_reserve(reducer->flags, arena->layout.count));
     WC_TRY(wc_reserve(reducer->selection, arena->layout.count));
-    reducer->contributor = wc_copier_for(&reducer->board.layout, "", WC_INTO_SLOT);
+    reducer->contributor = wc_copier_for(&reducer->table.layout, "", WC_INTO_SLOT);
     reducer->loader = wc_copier_for(&arena->layout, "", WC_INTO_SLOT);
     reducer->reader = wc_copier_for(&arena->layout, "", WC_OUT_OF_SLOT);
-    reducer->runner.memory = &reducer->board.memory;
+    reducer->runner.memory = &reducer->table.memory;
     return WCAST_OK;
 }
 
@@ -119,8 +120,8 @@ static wcast_status own(wcast_reducer *reducer, const wc_path *path, const wcast
         return wc_fail(WCAST_ERR_INVALID,
                        "it needs 2 slots or more, since a fold may make no version");
     reducer->reduction = options.reduction;
-    wc_board_settings settings = {(uint16_t)options.workers, (uint8_t)options.reduction,
-                                  options.finite_only};
+    wc_contributions_settings settings = {(uint16_t)options.workers, (uint8_t)options.reduction,
+                                          options.finite_only};
     wc_writer_plan plan = {.arena = {.layout = &reducer->layout,
                                      .memory = options.memory,
                                      .slot_count = options.slots},
@@ -130,7 +131,7 @@ static wcast_status own(wcast_reducer *reducer, const wc_path *path, const wcast
                            .context = reducer};
     wc_wait wait = wc_wait_for(options.timeout_ns);
     WC_TRY(lay_out(&reducer->layout, tensors, count));
-    WC_TRY(wc_board_plan(&reducer->layout, settings, &plan.arena.purpose));
+    WC_TRY(wc_contributions_plan(&reducer->layout, settings, &plan.arena.purpose));
     WC_TRY(wc_memory_choose(tensors, count, &plan.arena.memory));
     WC_TRY(wc_gpu_prepare(tensors, count, plan.arena.memory));
     WC_TRY(wc_writer_create(&reducer->writer, path, &plan, &wait));
@@ -221,7 +222,7 @@ wcast_status wc_reducer_bind(wcast_reducer *reducer, wc_copier *copier, const wc
     }
     if (all)
         WC_TRY(wc_binding_require(binding, binding->first_absent));
-    return wc_board_map(&reducer->board, binding->gpu);
+    return wc_contributions_map(&reducer->table, binding->gpu);
 }
 
 wcast_status wc_reducer_begin(wcast_reducer *reducer, wc_wait *wait) {
@@ -231,12 +232,12 @@ wcast_status wc_reducer_begin(wcast_reducer *reducer, wc_wait *wait) {
         wc_writer_end(writer);
         return wc_fail(WCAST_ERR_PEER_LOST, "its owner went during the call, and its memory too");
     }
-    wc_board_settle(&reducer->board, wc_channel_version(writer->channel));
+    wc_contributions_settle(&reducer->table, wc_channel_version(writer->channel));
     return WCAST_OK;
 }
 
 void wc_reducer_end(wcast_reducer *reducer) {
-    wc_board_settle(&reducer->board, wc_channel_version(reducer->writer.channel));
+    wc_contributions_settle(&reducer->table, wc_channel_version(reducer->writer.channel));
     wc_writer_end(&reducer->writer);
 }
 
@@ -255,7 +256,7 @@ wcast_status wcast_reducer_pending(wcast_reducer *reducer, int64_t timeout_ns,
     WC_REQUIRE(pending);
     wc_wait wait = wc_wait_for(timeout_ns);
     WC_TRY(wc_reducer_report(reducer, wc_reducer_catch_up(reducer, &wait)));
-    wc_board_find_pending(&reducer->board, reducer->flags.at);
+    wc_contributions_find_pending(&reducer->table, reducer->flags.at);
     *pending = reducer->flags.at;
     return WCAST_OK;
 }

@@ -5,7 +5,7 @@
 #include "channel/writer/writer.h"
 #include "copy/copier.h"
 #include "copy/fold_runner.h"
-#include "reducer/board.h"
+#include "reducer/table.h"
 
 struct wcast_reducer {
     char name[WCAST_MAX_NAME + 1];
@@ -15,8 +15,8 @@ struct wcast_reducer {
     wc_writer writer;
 
     /* These go with the arena. */
-    wc_board board;
-    wc_worker_place *place; /* NULL until the first contribution */
+    wc_contributions table;
+    wc_worker_entry *entry; /* NULL until the first contribution */
     wc_copier contributor, loader, reader;
     wc_fold_runner runner;
 

@@ -11,7 +11,7 @@ static wcast_status load_in_turn(wcast_reducer *reducer, void *stream, bool is_i
     wc_transfer transfer = {.memory = claim->memory, .stream = stream};
     wcast_status status = wc_copier_run_to_end(&reducer->loader, &transfer);
     if (!is_initial) /* so that the head's move drops them */
-        wc_board_mark(&reducer->board, claim->version.number, reducer->marked.at);
+        wc_contributions_mark(&reducer->table, claim->version.number, reducer->marked.at);
     wc_arena_stamp(arena, claim->version.number, NULL);
     wc_claim_finish(claim, status == WCAST_OK);
     return status;
@@ -47,7 +47,7 @@ static wcast_status await_version(wcast_reducer *reducer, const wcast_tensor *te
         bool is_alone = wc_arena_newest(&reducer->writer.arena).number == 0 &&
                         !wc_owner_alive(segment) && !wc_roster_any(segment, WC_DUTY_PUBLISHER);
         WC_TRY(wc_bind_regions(&reducer->reader.binding, tensors, options->shards, count));
-        WC_TRY(wc_board_map(&reducer->board, reducer->reader.binding.gpu));
+        WC_TRY(wc_contributions_map(&reducer->table, reducer->reader.binding.gpu));
         WC_TRY(wc_arena_pin(&reducer->writer.arena, 0, &wait, slot));
         if (*slot != WC_NO_SLOT)
             return WCAST_OK;

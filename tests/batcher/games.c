@@ -85,11 +85,11 @@ wcast_status game_join(game *self) {
 }
 
 void await_ready_rows(wcast_batcher *batcher, uint32_t rows) {
-    const wc_shelf *shelf = batcher->store.shelves;
+    const wc_buffer_group *group = batcher->storage.groups;
     for (uint32_t ready = 0; ready < rows; usleep(200)) {
         ready = 0;
-        for (uint32_t buffer = 0; buffer < shelf->shape.sets; buffer++)
-            for (wc_cursor at = wc_cursor_at(shelf, buffer, 0); wc_cursor_step(&at);)
+        for (uint32_t buffer = 0; buffer < group->shape.sets; buffer++)
+            for (wc_cursor at = wc_cursor_at(group, buffer, 0); wc_cursor_step(&at);)
                 ready += wc_word_state(at.word) == WC_READY ? wc_word_rows(at.word) : 0;
     }
 }

@@ -132,7 +132,7 @@ TEST(a_writer_that_was_too_slow_once_is_waited_for) {
 /* An attached handle stands in for the other server, which may be counting on those rows. */
 TEST(rows_are_not_returned_from_a_buffer_that_another_server_holds) {
     wcast_batcher *batcher = create_batcher(2, 1, WCAST_FOREVER), *other = attach_batcher();
-    wc_buffer *buffer = wc_buffer_of(other->store.shelves, 0);
+    wc_buffer *buffer = wc_buffer_of(other->storage.groups, 0);
     game games[2];
     game_start(&games[0], batcher, 1, 1);
     await_ready_rows(batcher, 1);
@@ -141,10 +141,10 @@ TEST(rows_are_not_returned_from_a_buffer_that_another_server_holds) {
     CHECK_FAILS(game_play(&games[1]), WCAST_ERR_TIMEOUT, "waiting");
 
     const wcast_batch *batch;
-    CHECK_EQ(wc_baton_take(&other->store.segment, &buffer->server), WC_BATON_TAKEN);
+    CHECK_EQ(wc_baton_take(&other->storage.segment, &buffer->server), WC_BATON_TAKEN);
     CHECK_FAILS(wcast_batcher_next(batcher, 0, &batch), WCAST_ERR_TIMEOUT, "batch");
     CHECK_EQ(wc_word_state(buffer->rows[0].word), WC_READY);
-    wc_baton_drop(&other->store.segment, &buffer->server);
+    wc_baton_drop(&other->storage.segment, &buffer->server);
 
     game_start(&games[1], batcher, 2, 1);
     batch = next_batch(batcher);

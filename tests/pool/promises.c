@@ -264,7 +264,7 @@ TEST(a_damaged_catalogue_is_refused) {
     snprintf(path, sizeof path, "%s/weightcast." POOL "#1", getenv("WEIGHTCAST_DIR"));
     FILE *part = fopen(path, "r+");
     CHECK(part);
-    /* The count of shelves; a shelf's sets, rows and table size; and the table's count. */
+    /* The count of groups; a group's sets, rows and table size; and the table's count. */
     static const long fields[] = {0, 136, 140, 144, 152};
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) {
         uint32_t sound, damaged = 4000;

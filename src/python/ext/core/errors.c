@@ -1,5 +1,5 @@
 /* Turns statuses into the exceptions that weightcast._errors defines. */
-#include "core/binding.h"
+#include "core/extension.h"
 
 static const char *const classes[] = {
     [WCAST_ERR_INVALID] = "InvalidError",    [WCAST_ERR_MISMATCH] = "MismatchError",

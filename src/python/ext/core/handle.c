@@ -2,7 +2,7 @@
  *
  * All state is under the GIL and a thread that must wait polls. Threads seldom meet here, and with
  * no lock there is none for a fork to inherit or for a signal handler to deadlock on. */
-#include "core/binding.h"
+#include "core/extension.h"
 
 #include <pthread.h>
 #include <time.h>

@@ -1,5 +1,5 @@
 /* The extension module weightcast._native: its table of contents and process-wide settings. */
-#include "core/binding.h"
+#include "core/extension.h"
 
 static bool (*const parts[])(PyObject *module) = {
     wcpy_add_handle, /* first: the base of other types */

@@ -1,5 +1,5 @@
 /* Converts plain values between Python and the library. */
-#include "core/binding.h"
+#include "core/extension.h"
 
 #include <math.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef WCPY_BATCHER_H
 #define WCPY_BATCHER_H
 
-#include "core/binding.h"
+#include "core/extension.h"
 
 #include <stdatomic.h>
 

@@ -1,5 +1,5 @@
 /* ls, gc and stat, as plain tuples in the order of weightcast._inspect's fields. */
-#include "core/binding.h"
+#include "core/extension.h"
 
 /* Steals `item`. On failure *list is cleared. */
 static void append(PyObject **list, PyObject *item) {

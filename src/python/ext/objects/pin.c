@@ -5,7 +5,7 @@
  * follows that stream. JAX reads on another stream than the one it names, and CuPy destroys
  * streams, so for any consumer but PyTorch the release follows all of them. That is not the rule
  * for PyTorch too because it would ruin a graph capture on another thread. */
-#include "core/binding.h"
+#include "core/extension.h"
 #include "core/standin.h"
 
 #include <pthread.h>

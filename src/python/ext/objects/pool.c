@@ -1,5 +1,5 @@
 /* The handle behind weightcast.Pool, and Hold, which releases its set when its views are gone. */
-#include "core/binding.h"
+#include "core/extension.h"
 
 typedef struct hold_object {
     PyObject ob_base;

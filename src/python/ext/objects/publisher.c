@@ -1,5 +1,5 @@
 /* The handle behind weightcast.Publisher. */
-#include "core/binding.h"
+#include "core/extension.h"
 
 static PyTypeObject *publisher_type;
 

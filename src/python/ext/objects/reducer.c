@@ -1,5 +1,5 @@
 /* The handle behind weightcast.RunningState and weightcast.ParamServer. */
-#include "core/binding.h"
+#include "core/extension.h"
 
 static PyTypeObject *reducer_type;
 

@@ -1,6 +1,6 @@
 /* The handle behind weightcast.Relay. Its link is the library's own over NCCL, or on the host two
  * Python functions, lent for each step. */
-#include "core/binding.h"
+#include "core/extension.h"
 
 typedef struct relay_object {
     wcpy_handle handle;

@@ -1,5 +1,5 @@
 /* The handle behind weightcast.Subscriber. */
-#include "core/binding.h"
+#include "core/extension.h"
 
 typedef struct subscriber_object {
     wcpy_handle handle;

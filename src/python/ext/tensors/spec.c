@@ -1,5 +1,5 @@
 /* What pools and batchers share: tensors that are only described, and dicts of views. */
-#include "core/binding.h"
+#include "core/extension.h"
 
 static bool read_shape(PyObject *shape, wcast_tensor *tensor, int64_t *extents) {
     Py_ssize_t rank = PyTuple_Size(shape);

@@ -2,7 +2,7 @@
 #ifndef WCPY_TENSORS_H
 #define WCPY_TENSORS_H
 
-#include "core/binding.h"
+#include "core/extension.h"
 #include "tensors/dlpack.h"
 
 typedef struct entry {

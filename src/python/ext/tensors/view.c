@@ -1,6 +1,6 @@
 /* View: memory of the library's as a DLPack object. Each capsule holds its view, and the view its
  * owner, so a tensor made from one outlives every close. */
-#include "core/binding.h"
+#include "core/extension.h"
 #include "tensors/dlpack.h"
 
 #include <stdlib.h>

@@ -9,7 +9,7 @@
  * The container was owner[key], unless those two are None. A dict's contents are its keys and
  * values in turn. It can end its record: being unhashable it is never one of its own keys, and a
  * list that holds itself is refused as weights. */
-#include "core/binding.h"
+#include "core/extension.h"
 
 /* After a large copy none of the objects is in the cache, so each is prefetched this many words
  * before its turn. As many NULLs end the tape. */

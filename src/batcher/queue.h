@@ -1,7 +1,7 @@
 /* One label's buffers and the requests in them: the protocol's shared state, with no lock.
  *
  * A buffer has a word for each row. A request is the word of its first row: a state, a count of
- * rows and its client's badge. The next request begins where it ends, so booking rows is one
+ * rows and its client's badge. The next request begins where it ends, so reserving rows is one
  * compare-and-swap on the first vacant word, and whoever dies leaves a request that names them.
  *
  *     VACANT -> WRITING -> READY -> TAKEN -> ANSWERED or REJECTED -> DONE
@@ -11,14 +11,14 @@
  * gives up, or anyone who finds it dead, moves it straight to DONE. That leaves a hole. A batch
  * must have none, so the server returns the other requests and their clients write them again.
  *
- * One buffer of a label is open at a time, until it is ended: full, or its vacant rows booked by
+ * One buffer of a label is open at a time, until it is ended: full, or its vacant rows reserved by
  * nobody. Then a client wipes one whose requests are all DONE, and opens that. Vacant words carry
- * the epoch of their wipe, so a client that slept through one cannot book rows. All accesses are
+ * the epoch of their wipe, so a client that slept through one cannot reserve rows. All accesses are
  * sequentially consistent unless marked. */
-#ifndef WC_BATCHER_LANE_H
-#define WC_BATCHER_LANE_H
+#ifndef WC_BATCHER_QUEUE_H
+#define WC_BATCHER_QUEUE_H
 
-#include "pool/store.h"
+#include "pool/storage.h"
 
 #include <weightcast/batcher.h>
 
@@ -78,25 +78,25 @@ typedef struct wc_buffer {
 } wc_buffer;
 static_assert(sizeof(wc_buffer) == 320, "shared layout");
 
-/* A shelf's control block. Its buffers follow. */
-typedef struct wc_lane {
+/* A group's control block. Its buffers follow. */
+typedef struct wc_request_queue {
     _Alignas(64) _Atomic uint64_t open; /* an epoch and a buffer */
     _Atomic uint64_t epochs;            /* how many were ever drawn */
     _Atomic int64_t deadline_ns;
     wc_bell room;
-} wc_lane;
-static_assert(sizeof(wc_lane) == 64, "shared layout");
+} wc_request_queue;
+static_assert(sizeof(wc_request_queue) == 64, "shared layout");
 
-static inline size_t wc_buffer_size(const wc_shelf *shelf) {
-    return wc_round_up(sizeof(wc_buffer) + shelf->shape.rows * sizeof(wc_row), 64);
+static inline size_t wc_buffer_size(const wc_buffer_group *group) {
+    return wc_round_up(sizeof(wc_buffer) + group->shape.rows * sizeof(wc_row), 64);
 }
 
-static inline wc_lane *wc_lane_of(const wc_shelf *shelf) {
-    return shelf->control;
+static inline wc_request_queue *wc_request_queue_of(const wc_buffer_group *group) {
+    return group->control;
 }
 
-static inline wc_buffer *wc_buffer_of(const wc_shelf *shelf, uint32_t index) {
-    return (wc_buffer *)((char *)(wc_lane_of(shelf) + 1) + index * wc_buffer_size(shelf));
+static inline wc_buffer *wc_buffer_of(const wc_buffer_group *group, uint32_t index) {
+    return (wc_buffer *)((char *)(wc_request_queue_of(group) + 1) + index * wc_buffer_size(group));
 }
 
 /* A place in a buffer's requests. */
@@ -107,8 +107,8 @@ typedef struct wc_cursor {
     uint64_t word; /* as the row had it */
 } wc_cursor;
 
-static inline wc_cursor wc_cursor_at(const wc_shelf *shelf, uint32_t buffer, uint32_t row) {
-    return (wc_cursor){wc_buffer_of(shelf, buffer), shelf->shape.rows, row, NULL, 0};
+static inline wc_cursor wc_cursor_at(const wc_buffer_group *group, uint32_t buffer, uint32_t row) {
+    return (wc_cursor){wc_buffer_of(group, buffer), group->shape.rows, row, NULL, 0};
 }
 
 static inline bool wc_cursor_ended(const wc_cursor *cursor) {
@@ -132,26 +132,27 @@ static inline bool wc_cursor_step(wc_cursor *cursor) {
 bool wc_cursor_end(wc_cursor *cursor);
 
 /* A client's rows. */
-typedef struct wc_booking {
+typedef struct wc_reservation {
     uint32_t buffer, first;
     wc_row *row;
-} wc_booking;
+} wc_reservation;
 
 /* Puts `word`, a request, into the open buffer. False if no buffer has room for now. */
-bool wc_lane_book(const wc_store *store, const wc_shelf *shelf, uint64_t word, wc_booking *booking);
+bool wc_request_reserve(const wc_storage *storage, const wc_buffer_group *group, uint64_t word,
+                        wc_reservation *reservation);
 
-/* Makes the booked rows READY, and wakes the server if it has reason to look. */
-void wc_lane_commit(const wc_store *store, const wc_shelf *shelf, const wc_booking *booking,
-                    int64_t arrived_ns);
+/* Makes the reserved rows READY, and wakes the server if it has reason to look. */
+void wc_request_commit(const wc_storage *storage, const wc_buffer_group *group,
+                       const wc_reservation *reservation, int64_t arrived_ns);
 
 /* Makes them DONE, whatever they are now. */
-void wc_lane_leave(const wc_shelf *shelf, const wc_booking *booking);
+void wc_request_finish(const wc_buffer_group *group, const wc_reservation *reservation);
 
 /* Adds to a timeout's message the live clients that keep a buffer out of use, as a stopped one
  * does. */
-void wc_lane_name_clients(const wc_store *store, const wc_shelf *shelf);
+void wc_request_queue_name_blockers(const wc_storage *storage, const wc_buffer_group *group);
 
 /* Wakes those who wait for room, if the buffer's requests are all DONE. */
-void wc_lane_offer(const wc_shelf *shelf, wc_buffer *buffer);
+void wc_buffer_wake_if_done(const wc_buffer_group *group, wc_buffer *buffer);
 
 #endif

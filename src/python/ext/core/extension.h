@@ -10,8 +10,8 @@
  *     wcast_status status = WCPY_BLOCKING(&call, wcast_thing_verb(thing, tensors->items, ...));
  *     return wcpy_leave(&call, status) ? result : NULL;
  */
-#ifndef WCPY_BINDING_H
-#define WCPY_BINDING_H
+#ifndef WCPY_EXTENSION_H
+#define WCPY_EXTENSION_H
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>

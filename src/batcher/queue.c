@@ -1,0 +1,161 @@
+/* The clients' half of the protocol: reserving rows, and opening the next buffer. */
+#include "batcher/queue.h"
+
+/* An epoch, with a buffer or a row in the low bits. */
+enum { LOW_BITS = 17 };
+static_assert(WCAST_MAX_BATCH_SIZE < 1 << LOW_BITS, "a hint may point past the last row");
+
+static uint64_t pair(uint64_t epoch, uint32_t low) {
+    return epoch << LOW_BITS | low;
+}
+
+static uint64_t epoch_of(uint64_t paired) {
+    return paired >> LOW_BITS;
+}
+
+static uint32_t low_of(uint64_t paired) {
+    return (uint32_t)(paired & ((1U << LOW_BITS) - 1));
+}
+
+bool wc_cursor_end(wc_cursor *cursor) {
+    uint64_t rest = wc_request_word(WC_DONE, cursor->capacity - cursor->next, 0);
+    return atomic_compare_exchange_strong(&cursor->row->word, &cursor->word, rest);
+}
+
+/* False once the buffer that `open` names is ended. */
+static bool reserve_in(const wc_storage *storage, const wc_buffer_group *group, uint64_t open,
+                       uint64_t word, wc_reservation *reservation) {
+    uint32_t index = low_of(open) % group->shape.sets, rows = wc_word_rows(word);
+    uint64_t hint = atomic_load(&wc_buffer_of(group, index)->hint), epoch = epoch_of(open);
+    wc_cursor at = wc_cursor_at(group, index, epoch_of(hint) == epoch ? low_of(hint) : 0);
+    for (;;) {
+        if (wc_cursor_step(&at))
+            continue;
+        if (wc_cursor_ended(&at) || at.word != wc_vacant_word(epoch))
+            return false;
+        if (rows > at.capacity - at.next) {
+            if (wc_cursor_end(&at))
+                wc_bell_ring(&storage->body->bell);
+        } else if (atomic_compare_exchange_strong(&at.row->word, &at.word, word)) {
+            atomic_store(&at.buffer->hint, pair(epoch, at.next + rows));
+            *reservation = (wc_reservation){index, at.next, at.row};
+            return true;
+        }
+    }
+}
+
+/* Whether nobody has a use for a buffer that is not open. The server takes its baton and then
+ * looks for READY requests; this sees that there are none and then looks at the baton. */
+static bool is_spent(const wc_storage *storage, const wc_buffer_group *group, uint32_t index,
+                     bool probe) {
+    wc_cursor at = wc_cursor_at(group, index, 0);
+    while (wc_cursor_step(&at)) {
+        if (wc_word_state(at.word) == WC_DONE)
+            continue;
+        if (!probe || wc_roster_alive(&storage->segment, wc_word_client(at.word)) ||
+            !wc_row_move(at.row, at.word, WC_DONE))
+            return false;
+    }
+    return !wc_roster_alive(&storage->segment, atomic_load(&at.buffer->server));
+}
+
+/* Of two who wipe at once, one opens its buffer and the other's stays spent. */
+static void wipe_and_open(const wc_buffer_group *group, uint32_t index, uint64_t ended) {
+    wc_request_queue *queue = wc_request_queue_of(group);
+    wc_row *rows = wc_buffer_of(group, index)->rows;
+    uint64_t epoch = atomic_fetch_add(&queue->epochs, 1) + 1;
+    /* Release, for a late reader of this word alone; the opening publishes them all. */
+    for (uint32_t row = 0; row < group->shape.rows; row++)
+        atomic_store_explicit(&rows[row].word, wc_vacant_word(epoch), memory_order_release);
+    atomic_compare_exchange_strong(&queue->open, &ended, pair(epoch, index));
+}
+
+/* Only its wiper opens a buffer. So if the ended one is still the last to have been opened once
+ * the baton is taken, no reservation can arrive in this one. */
+static void try_opening(const wc_storage *storage, const wc_buffer_group *group, uint32_t index,
+                        uint64_t ended, bool probe) {
+    wc_request_queue *queue = wc_request_queue_of(group);
+    _Atomic uint64_t *wiper = &wc_buffer_of(group, index)->wiper;
+    if (!is_spent(storage, group, index, probe) ||
+        wc_baton_take(&storage->segment, wiper) == WC_BATON_BUSY)
+        return;
+    if (atomic_load(&queue->open) == ended && is_spent(storage, group, index, false))
+        wipe_and_open(group, index, ended);
+    wc_baton_drop(&storage->segment, wiper);
+    wc_bell_ring(&queue->room);
+}
+
+/* Looks for the dead, at a system call each, only when no buffer is spent without that. */
+static bool open_another(const wc_storage *storage, const wc_buffer_group *group, uint64_t ended) {
+    uint32_t buffers = group->shape.sets;
+    for (uint32_t step = 0; atomic_load(&wc_request_queue_of(group)->open) == ended; step++) {
+        if (step == 2 * buffers)
+            return false;
+        try_opening(storage, group, step % buffers, ended, step >= buffers);
+    }
+    return true;
+}
+
+bool wc_request_reserve(const wc_storage *storage, const wc_buffer_group *group, uint64_t word,
+                        wc_reservation *reservation) {
+    for (;;) {
+        uint64_t open = atomic_load(&wc_request_queue_of(group)->open);
+        if (reserve_in(storage, group, open, word, reservation))
+            return true;
+        if (!open_another(storage, group, open))
+            return false;
+    }
+}
+
+/* The server sleeps through all rows but one that starts a deadline or finishes an ended buffer.
+ * Whoever ends a buffer looks at its requests afterwards, or has the server do so. */
+void wc_request_commit(const wc_storage *storage, const wc_buffer_group *group,
+                       const wc_reservation *reservation, int64_t arrived_ns) {
+    atomic_store_explicit(&reservation->row->arrived_ns, arrived_ns, memory_order_relaxed);
+    wc_row_move(reservation->row, atomic_load(&reservation->row->word),
+                WC_READY); /* publishes that too */
+    wc_cursor at = wc_cursor_at(group, reservation->buffer, reservation->first);
+    while (wc_cursor_step(&at)) {
+    }
+    bool is_first =
+        reservation->first == 0 || wc_word_state(atomic_load(&at.buffer->rows[0].word)) != WC_READY;
+    if (wc_cursor_ended(&at) ||
+        (is_first && atomic_load(&wc_request_queue_of(group)->deadline_ns) >= 0))
+        wc_bell_ring(&storage->body->bell);
+}
+
+void wc_request_finish(const wc_buffer_group *group, const wc_reservation *reservation) {
+    while (!wc_row_move(reservation->row, atomic_load(&reservation->row->word), WC_DONE)) {
+    }
+    wc_buffer_wake_if_done(group, wc_buffer_of(group, reservation->buffer));
+}
+
+void wc_buffer_wake_if_done(const wc_buffer_group *group, wc_buffer *buffer) {
+    for (wc_cursor at = {.buffer = buffer, .capacity = group->shape.rows}; wc_cursor_step(&at);)
+        if (wc_word_state(at.word) != WC_DONE)
+            return;
+    wc_bell_ring(&wc_request_queue_of(group)->room);
+}
+
+static void name_client(const wc_storage *storage, uint64_t badge,
+                        bool named[WCAST_MAX_PARTICIPANTS]) {
+    bool *is_named = &named[badge % WCAST_MAX_PARTICIPANTS];
+    if (*is_named || !wc_roster_alive(&storage->segment, badge))
+        return;
+    *is_named = true;
+    wc_set_message("%s; pid %d keeps a buffer out of use, and may be stopped", wcast_last_error(),
+                   wc_roster_pid(&storage->segment, badge));
+}
+
+void wc_request_queue_name_blockers(const wc_storage *storage, const wc_buffer_group *group) {
+    bool named[WCAST_MAX_PARTICIPANTS] = {0};
+    for (uint32_t index = 0; index < group->shape.sets; index++) {
+        wc_cursor at = wc_cursor_at(group, index, 0);
+        name_client(storage, atomic_load(&at.buffer->wiper), named);
+        while (wc_cursor_step(&at)) {
+            wc_row_state state = wc_word_state(at.word);
+            if (state != WC_READY && state != WC_TAKEN && state != WC_DONE)
+                name_client(storage, wc_word_client(at.word), named);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+/* What a reducer attaches to its channel's arena: an entry for each worker, with buffers that lie
+ * where the slots do, and two records that say what those hold.
+ *
+ * One word, an entry's state, says which record counts, whether it is pending, and which fold has
+ * marked it. All accesses to it are sequentially consistent, and carry the records and buffers.
+ *
+ *     worker                                      whoever folds, holding the turn
+ *       a. read the state; wait while marked        1. mark each pending entry with the version
+ *       b. fill buffers and the record that do          that it is about to make
+ *          not count                                2. fold them into a slot
+ *       c. swap the state for one in which they     3. move the head
+ *          do; if a fold has emptied the entry      4. settle: empty the entries whose mark the
+ * head since a, start over                         has reached, and unmark the others
+ *
+ * So c is a contribution's one commit point and 3 a fold's. Whoever takes the turn settles first,
+ * which finishes the work of a fold that was killed after 3, and undoes one killed before. */
+#ifndef WC_REDUCER_TABLE_H
+#define WC_REDUCER_TABLE_H
+
+#include "channel/protocol/arena.h"
+
+#include <weightcast/reducer.h>
+
+/* A state is these two bits, and above them the mark or 0. */
+enum { WC_PENDING = 1, WC_SECOND_RECORD = 2, WC_MARK_SHIFT = 2 };
+
+static inline uint64_t wc_state_mark(uint64_t state) {
+    return state >> WC_MARK_SHIFT;
+}
+
+/* The state after step c. */
+static inline uint64_t wc_state_next(uint64_t state) {
+    return (state ^ WC_SECOND_RECORD) | WC_PENDING;
+}
+
+typedef struct wc_record {
+    uint64_t rank, arrival;
+    double weight;
+} wc_record;
+
+typedef struct wc_worker_entry {
+    _Alignas(64) _Atomic uint64_t worker; /* a baton */
+    _Atomic uint64_t state;
+    wc_record records[2];
+} wc_worker_entry;
+static_assert(sizeof(wc_worker_entry) == 64, "shared layout");
+
+/* A record also has a ref for each tensor: 0, or the buffer that holds it and the tensor's epoch at
+ * the time. Raising an epoch drops that tensor from every entry at once. */
+typedef _Atomic uint64_t wc_buffer_ref;
+
+static inline uint64_t wc_ref_of(uint64_t epoch, uint32_t buffer) {
+    return (epoch + 1) << 1 | buffer;
+}
+
+static inline bool wc_ref_counts(uint64_t ref, uint64_t epoch) {
+    return ref >> 1 == epoch + 1;
+}
+
+/* They travel in the tag of the arena's purpose. */
+typedef struct wc_contributions_settings {
+    uint16_t workers;
+    uint8_t reduction, finite_only;
+} wc_contributions_settings;
+static_assert(sizeof(wc_contributions_settings) == sizeof(uint32_t), "shared layout");
+
+/* One process's view. Must not move while open. A zeroed one is closed. */
+typedef struct wc_contributions {
+    wc_contributions_settings settings;
+    wc_layout layout; /* of a buffer: in a sum, 16-bit floats are kept as float32 */
+    uint32_t buffers; /* in each entry: a sum adds into a second, so a death leaves the first */
+    wc_arena *arena;
+    wc_memory memory; /* the buffers */
+    wc_mapping mapping;
+
+    /* The cleanup thread unmaps imported buffers once their owner has gone, unless they are held or
+     * this handle has the turn. */
+    wc_cleanup cleanup;
+    pthread_mutex_t mutex; /* guards `holds`, and the mapping and unmapping */
+    size_t holds;
+
+    /* In the mapping, in this order. */
+    wc_offer *offer; /* of the buffers */
+    wc_worker_entry *entries;
+    _Atomic uint64_t *arrivals, *epochs;
+    wc_buffer_ref *refs;
+} wc_contributions;
+
+/* Gives the purpose of a reducer's arena. With no entries in the settings, it chooses their number.
+ */
+wcast_status wc_contributions_plan(const wc_layout *layout, wc_contributions_settings settings,
+                                   wc_purpose *purpose);
+
+/* The reverse. False if the purpose is not a reducer's. */
+bool wc_contributions_settings_of(wc_purpose purpose, wc_contributions_settings *settings);
+
+/* For the owner of a new arena with that purpose. The arena must outlive the table. */
+wcast_status wc_contributions_create(wc_contributions *table, wc_arena *arena);
+
+/* Fails unless the arena is a sound reducer's. The buffers are not yet mapped. */
+wcast_status wc_contributions_open(wc_contributions *table, wc_arena *arena);
+
+/* Maps the slots and the buffers, unless they are: for `device` if it can be done. */
+wcast_status wc_contributions_map(wc_contributions *table, wcast_device device);
+
+/* Keeps the buffers mapped until the release, which any thread may make. Fails if they have been
+ * unmapped because their owner has gone. */
+wcast_status wc_contributions_hold(wc_contributions *table);
+void wc_contributions_release(wc_contributions *table);
+
+void wc_contributions_close(wc_contributions *table);
+
+/* The record that counts in that state, and its refs. */
+static inline wc_record *wc_entry_record(wc_worker_entry *entry, uint64_t state) {
+    return &entry->records[!!(state & WC_SECOND_RECORD)];
+}
+
+static inline wc_buffer_ref *wc_contributions_refs(const wc_contributions *table,
+                                                   const wc_worker_entry *entry, uint64_t state) {
+    size_t record = 2 * (size_t)(entry - table->entries) + !!(state & WC_SECOND_RECORD);
+    return table->refs + record * table->layout.count;
+}
+
+/* Large buffers start at different entries within a page. A fold reads them side by side, and would
+ * otherwise wait for all their next pages at once. */
+static inline uint64_t wc_contributions_stride(const wc_contributions *table) {
+    uint64_t size_bytes = table->layout.size_bytes;
+    return size_bytes < 1 << 20 ? size_bytes : wc_round_up(size_bytes, 4096) + 512;
+}
+
+/* Where in the table's memory the buffer is that a ref names. */
+static inline uint64_t wc_contributions_offset(const wc_contributions *table,
+                                               const wc_worker_entry *entry, uint64_t ref) {
+    uint64_t buffer = (uint64_t)(entry - table->entries) * table->buffers + ref % table->buffers;
+    return buffer * wc_contributions_stride(table);
+}
+
+/* Takes an entry for this handle: an empty one, or else that of a worker that has gone. */
+wcast_status wc_contributions_take_entry(const wc_contributions *table, wc_worker_entry **entry);
+
+bool wc_contributions_any_pending(const wc_contributions *table);
+
+/* Sets a flag for each tensor. It needs no turn. */
+void wc_contributions_find_pending(const wc_contributions *table, bool *pending);
+
+/* An entry that a fold has marked. */
+typedef struct wc_marked {
+    const wc_worker_entry *entry;
+    const wc_buffer_ref *refs;
+    wc_record record;
+} wc_marked;
+
+/* Step 1. Lists the entries in the order of summing, and returns their number. */
+size_t wc_contributions_mark(const wc_contributions *table, uint64_t version, wc_marked *marked);
+
+/* Step 4, as if the head were at `version`. */
+void wc_contributions_settle(const wc_contributions *table, uint64_t version);
+
+#endif
