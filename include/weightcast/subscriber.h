@@ -9,7 +9,7 @@
  *   failed, and has left its tensors undefined. The next call reports WCAST_ERR_PEER_LOST, or
  *   WCAST_ERR_DEVICE if the GPU faulted, and the next pull copies everything. To be sure of a
  *   version before using it, flush.
- * - Each snapshot held keeps one slot from the publisher.
+ * - Each snapshot held keeps one slot from the publisher. See wcast_snapshot_can_be_kept.
  * - A write through a snapshot faults on the host, and goes undetected on a GPU. A snapshot of
  *   device memory is undefined once the channel's owner has died.
  * - A subscriber follows a take-over by itself. If the successor's tensors differ, its calls fail
@@ -182,6 +182,15 @@ WCAST_API wcast_status wcast_subscriber_snapshot(wcast_subscriber *subscriber, i
 WCAST_API wcast_status wcast_subscriber_snapshot_of(wcast_subscriber *subscriber, uint64_t version,
                                                     int64_t timeout_ns,
                                                     const wcast_snapshot **snapshot);
+
+/* Whether the learner can spare the snapshot's slot for as long as the caller likes. If it cannot,
+ * copy the tensors and release the snapshot. A window does that by itself.
+ *
+ * The answer is false for a channel's only slot, and once more than three quarters of the slots
+ * that the channel may have are pinned or kept. Readers that heed it never make the learner wait,
+ * however many they are. With a fixed count of 2 to 7 slots it is always true, and the learner
+ * waits when readers hold them all. */
+WCAST_API bool wcast_snapshot_can_be_kept(const wcast_snapshot *snapshot);
 
 /* The kept versions that this subscriber can read. */
 WCAST_API wcast_status wcast_subscriber_kept(wcast_subscriber *subscriber, wcast_kept *kept);

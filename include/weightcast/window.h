@@ -11,7 +11,8 @@
  * - Like a snapshot, it keeps the slot that it shows from the publisher.
  * - A thread that reads during a show does not fault, but may see parts of both versions.
  * - It copies the version into private memory, at the same addresses, where it cannot share the
- *   slot: if that is the channel's only one, or a new owner stores the tensors in another order.
+ *   slot: if wcast_snapshot_can_be_kept says no, or a new owner stores the tensors in another
+ *   order.
  * - fork() makes such a copy too, which parent and child share until each shows another version.
  *   Unlike other handles a window lives on in the child, for snapshots of the child's own. */
 #ifndef WEIGHTCAST_WINDOW_H

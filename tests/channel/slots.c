@@ -348,3 +348,33 @@ TEST(an_actor_that_lags_gets_the_last_version_of_a_learner_that_has_exited) {
         weights_free(&model);
     }
 }
+
+/* Whether a reader may keep a snapshot of the newest version after so many kept ones. */
+static bool can_keep_beside(uint32_t slots, int kept_count) {
+    job run;
+    const wcast_snapshot *snapshot;
+    wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
+    options.keep = true;
+    job_start(&run, test_device(), slots);
+    for (int i = 0; i < kept_count; i++)
+        CHECK_OK(wcast_publisher_publish(run.publisher, run.learner.tensors, WEIGHT_COUNT, &options,
+                                         NULL));
+    publish(run.publisher, &run.learner, 1);
+    CHECK_OK(wcast_subscriber_snapshot(run.subscriber, 0, &snapshot));
+    CHECK_EQ(snapshot->is_only_slot, slots == 1);
+    bool answer = wcast_snapshot_can_be_kept(snapshot);
+    CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+    job_end(&run);
+    return answer;
+}
+
+TEST(a_snapshot_says_whether_the_learner_can_spare_its_slot) {
+    CHECK(!can_keep_beside(1, 0));
+    CHECK(can_keep_beside(2, 1));
+    CHECK(can_keep_beside(7, 6));
+    CHECK(can_keep_beside(8, 5));
+    CHECK(!can_keep_beside(8, 6));
+    CHECK(can_keep_beside(0, 47));
+    CHECK(!can_keep_beside(0, 48));
+    CHECK(!wcast_snapshot_can_be_kept(NULL));
+}

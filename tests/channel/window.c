@@ -181,6 +181,35 @@ ON_BOTH_KERNELS(a_single_slot_is_copied_and_the_learner_goes_on) {
     end(&run);
 }
 
+static void hold_a_hundred_versions(uint32_t slots, int expected_shared) {
+    enum { COUNT = 100 };
+    stage run;
+    const wcast_window *windows[COUNT];
+    int shared = 0;
+    start(&run, test_device(), slots);
+    for (int i = 0; i < COUNT; i++) {
+        advance(&run, 1 + i);
+        shared += run.window->is_shared;
+        windows[i] = run.window;
+        CHECK_OK(wcast_window_open(run.subscriber, NULL, 0, &run.window));
+    }
+    CHECK_EQ(shared, expected_shared);
+    advance(&run, 1 + COUNT);
+    CHECK(!run.window->is_shared);
+    for (int i = 0; i < COUNT; i++) {
+        weights_check(windows[i]->tensors, 1 + i);
+        wcast_window_close(windows[i]);
+    }
+    advance(&run, 2 + COUNT);
+    CHECK(run.window->is_shared);
+    end(&run);
+}
+
+TEST(windows_copy_before_they_hold_every_slot) {
+    hold_a_hundred_versions(0, 48);
+    hold_a_hundred_versions(8, 6);
+}
+
 static void take_over(stage *run, wcast_device memory, uint32_t slots) {
     CHECK_OK(wcast_publisher_close(run->publisher));
     run->publisher = create(&run->learner, memory, slots);

@@ -98,6 +98,26 @@ def test_actors_that_hold_different_versions(name, network, count, stopped):
         assert_rests_at(name, 2)
 
 
+def hold_more_versions_than_slots(name, device):
+    actors = {version: policy(0).to(device) for version in range(1, 71)}
+    with Publisher(name, policy(0).to(device)) as learner, contextlib.ExitStack() as stack:
+        for version, actor in actors.items():
+            learner.publish(policy(version % 3).to(device), timeout=0)
+            learner.flush()
+            assert stack.enter_context(Subscriber(name, actor, copy=False)).pull() == version
+        for version, actor in actors.items():
+            assert_same(actor, policy(version % 3))
+        assert 48 < channel_of(name).slots < 64
+
+
+def test_actors_copy_when_slots_run_short(name):
+    hold_more_versions_than_slots(name, "cpu")
+
+
+def test_actors_copy_when_slots_on_a_gpu_run_short(name, gpu):
+    hold_more_versions_than_slots(name, gpu.device)
+
+
 def test_a_single_slot_is_one_copy(name, network):
     with (
         Publisher(name, model := blank(network), slots=1) as learner,

@@ -94,6 +94,27 @@ void wc_snapshot_retain(const wcast_snapshot *snapshot) {
     atomic_fetch_add(&source->references, 1);
 }
 
+/* A quarter of the slots is set aside for the learner, and for readers that pin only while they
+ * copy. The learner needs two of them, the head and one to write. Of fewer than eight slots a
+ * quarter is too little to promise anything, so nothing is set aside.
+ *
+ * Each reader pins before it counts. So of the readers that keep their slots, the last to count
+ * has seen the pins of all the others, and together they never pass the allowance. */
+bool wcast_snapshot_can_be_kept(const wcast_snapshot *snapshot) {
+    if (!snapshot || snapshot->is_only_slot)
+        return false;
+    const wc_arena *arena = wc_snapshot_arena(snapshot);
+    if (wc_segment_usable(&arena->channel->segment) != WCAST_OK)
+        return false;
+    uint32_t limit =
+        arena->shape.slot_count == WC_GROWING ? WCAST_MAX_SLOTS : arena->shape.slot_count;
+    uint32_t set_aside = limit / 4, allowance = limit - set_aside;
+    if (set_aside < WC_SLOTS_AT_REST || wc_bit_count(wc_arena_slots(arena)) <= allowance)
+        return true;
+    uint64_t held = atomic_load(&arena->channel->control->kept) | wc_channel_pins(arena->channel);
+    return wc_bit_count(held) <= allowance;
+}
+
 /* For host slots. Returns whether the slot's snapshot had a pin left. */
 static bool drop_pin(wc_source *source, uint32_t slot) {
     _Atomic size_t *pins = &source->views[slot].pins;

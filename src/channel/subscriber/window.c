@@ -167,10 +167,15 @@ static bool lies_alike(const wc_window *window, const wc_layout *layout) {
 }
 
 /* A slot that has a bay passed the comparison when it got that. */
-static bool can_share(const wc_window *window, const wc_arena *arena, uint32_t slot) {
-    return arena->shape.slot_count != 1 && (window->pane.bays[slot].id == arena->slots[slot].id ||
-                                            wc_layout_identical(&window->layout, &arena->layout) ||
-                                            lies_alike(window, &arena->layout));
+static bool can_share(const wc_window *window, const wcast_snapshot *snapshot) {
+    const wc_arena *arena = wc_snapshot_arena(snapshot);
+    uint32_t slot = wc_snapshot_slot(snapshot);
+    if (snapshot == window->held)
+        return true;
+    return wcast_snapshot_can_be_kept(snapshot) &&
+           (window->pane.bays[slot].id == arena->slots[slot].id ||
+            wc_layout_identical(&window->layout, &arena->layout) ||
+            lies_alike(window, &arena->layout));
 }
 
 static wcast_status share(wc_window *window, const wcast_snapshot *snapshot) {
@@ -219,8 +224,7 @@ static wcast_status show(wc_window *window, const wcast_snapshot *snapshot) {
         return wc_fail(WCAST_ERR_INVALID,
                        "a window cannot show a GPU's memory; subscribe with device WCAST_HOST");
     pthread_mutex_lock(&mutex);
-    bool shares = can_share(window, arena, wc_snapshot_slot(snapshot));
-    wcast_status status = (shares ? share : copy)(window, snapshot);
+    wcast_status status = (can_share(window, snapshot) ? share : copy)(window, snapshot);
     if (status == WCAST_OK)
         window->face.version = snapshot->version;
     pthread_mutex_unlock(&mutex);

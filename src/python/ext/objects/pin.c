@@ -159,8 +159,8 @@ static PyObject *pin_is_on_host(PyObject *self, void *Py_UNUSED(closure)) {
     return PyBool_FromLong(((pin_object *)self)->slot->device == WCAST_HOST);
 }
 
-static PyObject *pin_is_only_slot(PyObject *self, void *Py_UNUSED(closure)) {
-    return PyBool_FromLong(((pin_object *)self)->slot->snapshot->is_only_slot);
+static PyObject *pin_can_be_kept(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(wcast_snapshot_can_be_kept(((pin_object *)self)->slot->snapshot));
 }
 
 static PyObject *is_pinned(PyObject *Py_UNUSED(module), PyObject *address) {
@@ -201,7 +201,7 @@ static PyMethodDef functions[] = {
 static PyMethodDef methods[] = {{"view", pin_view, METH_O, NULL}, {0}};
 static PyGetSetDef properties[] = {
     {.name = "is_on_host", .get = pin_is_on_host},
-    {.name = "is_only_slot", .get = pin_is_only_slot},
+    {.name = "can_be_kept", .get = pin_can_be_kept},
     {0},
 };
 static PyType_Slot slots[] = {

@@ -165,11 +165,11 @@ class ZeroCopy:
         """Checks everything before it changes anything.
 
         None if the version must be copied: a learner that finishes moves it off its GPU, and one
-        with a single slot cannot spare that.
+        that is short of slots cannot spare this one.
         """
         handle.check(tensors)
         pin, version = handle.pin(number)
-        if self._device != "cpu" if pin.is_on_host else pin.is_only_slot:
+        if self._device != "cpu" if pin.is_on_host else not pin.can_be_kept:
             self.give_back(loaded_torch().empty_like)  # their values may have gone with the learner
             return None
         self._parts = _sort(tensors, pin, self._indices)
