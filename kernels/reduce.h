@@ -6,7 +6,7 @@
 #ifndef WC_KERNELS_REDUCE_H
 #define WC_KERNELS_REDUCE_H
 
-#include "kernels/run.h"
+#include "kernels/op.h"
 
 #ifdef __CUDACC__
 #define WC_ANYWHERE static __host__ __device__ __forceinline__
@@ -16,17 +16,17 @@
 
 /* One contribution to a fold. */
 typedef struct __attribute__((aligned(16))) wc_term {
-    uint64_t base; /* the address that a run's `src` is an offset from */
+    uint64_t base; /* the address that an op's `src` is an offset from */
     double weight;
 } wc_term;
 
-/* Each run's destination, at bases[WC_BASE_SLOT] + dst, becomes
+/* Each op's destination, at bases[WC_BASE_SLOT] + dst, becomes
  *
  *     (x[0] * weight[0] + x[1] * weight[1] + ...) / divisor
  *
  * over its terms, summed from the left; with no term, 0. Integers go through wc_fold_integers.
  *
- * A run's dtypes are equal, or one is float32 and the other a 16-bit float. Complex numbers come as
+ * An op's dtypes are equal, or one is float32 and the other a 16-bit float. Complex numbers come as
  * floats. Every side is aligned to 64 bytes, and the rest of its last 64 may be read or written
  * too. The destination may be one of the sources. */
 typedef struct wc_fold {
@@ -46,13 +46,13 @@ WC_ANYWHERE uint64_t wc_fold_integers(uint64_t a, uint64_t b, int dtype, unsigne
     return (a ^ sign) < (b ^ sign) ? b : a;
 }
 
-/* A copy into a slot that, for the runs marked `averaged`, stores in place of each source x
+/* A copy into a slot that, for the ops marked `averaged`, stores in place of each source x
  *
  *     average = average + (x - average) * rate
  *
  * or just x if `restarts`. Where x equals the average, infinities included, that stays as it is.
- * A run's averages lie at `averages` + (dst << spread), which is aligned to 64 bytes, as is its
- * destination; in a run with a walk, both need be aligned only alike. */
+ * An op's averages lie at `averages` + (dst << spread), which is aligned to 64 bytes, as is its
+ * destination; in an op with a walk, both need be aligned only alike. */
 typedef struct wc_average {
     wc_copy table;
     uint64_t averages;

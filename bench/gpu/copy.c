@@ -177,27 +177,27 @@ static void race_host_slots(bench *b) {
     must_cuda(cudaFreeHost(b->pinned));
 }
 
-/* Returns the runs, which are in the GPU's memory. */
+/* Returns the ops, which are in the GPU's memory. */
 static void *upload_table(const rig *r, wc_copy *table) {
-    wc_run *runs = calloc(r->model.count, sizeof *runs);
-    must_system(runs, "calloc");
-    *table = (wc_copy){.run_count = r->model.count, .kind = WC_RUN_PLAIN};
+    wc_op *ops = calloc(r->model.count, sizeof *ops);
+    must_system(ops, "calloc");
+    *table = (wc_copy){.op_count = r->model.count, .kind = WC_OP_PLAIN};
     for (size_t i = 0; i < r->model.count; i++) {
-        runs[i] = (wc_run){.start = table->end,
-                           .count = wcast_tensor_size(&r->learner[i]),
-                           .src = (uintptr_t)r->learner[i].data,
-                           .dst = (uintptr_t)r->actor[i].data,
-                           .src_dtype = WCAST_UINT8,
-                           .dst_dtype = WCAST_UINT8,
-                           .src_size = 1,
-                           .dst_size = 1};
-        table->end += wc_run_work(&runs[i]);
+        ops[i] = (wc_op){.start = table->end,
+                         .count = wcast_tensor_size(&r->learner[i]),
+                         .src = (uintptr_t)r->learner[i].data,
+                         .dst = (uintptr_t)r->actor[i].data,
+                         .src_dtype = WCAST_UINT8,
+                         .dst_dtype = WCAST_UINT8,
+                         .src_size = 1,
+                         .dst_size = 1};
+        table->end += wc_op_work(&ops[i]);
     }
     void *uploaded;
-    must_cuda(cudaMalloc(&uploaded, r->model.count * sizeof *runs));
-    must_cuda(cudaMemcpy(uploaded, runs, r->model.count * sizeof *runs, cudaMemcpyHostToDevice));
-    free(runs);
-    table->runs = uploaded;
+    must_cuda(cudaMalloc(&uploaded, r->model.count * sizeof *ops));
+    must_cuda(cudaMemcpy(uploaded, ops, r->model.count * sizeof *ops, cudaMemcpyHostToDevice));
+    free(ops);
+    table->ops = uploaded;
     return uploaded;
 }
 
@@ -211,7 +211,7 @@ static void race_launch_shapes(bench *b) {
     for (int i = 1; i < COUNT; i++) {
         all[i] = (contender){.action = launch, .first = i, .last = i};
         wc_launch_shape *shape = &all[i].shape;
-        must_cuda((cudaError_t)wc_cuda_copy_load(WC_RUN_PLAIN, shape));
+        must_cuda((cudaError_t)wc_cuda_copy_load(WC_OP_PLAIN, shape));
         if (changes[i - 1].block_warps)
             shape->block_warps = changes[i - 1].block_warps;
         if (changes[i - 1].chunk_kib)
@@ -220,9 +220,9 @@ static void race_launch_shapes(bench *b) {
                  "kernel alone, %u warps a block, up to %u KiB a warp%s", shape->block_warps,
                  shape->chunk_bytes >> 10, i == 1 ? " (the library's)" : "");
     }
-    void *runs = upload_table(&b->rig.gpu, &b->table);
+    void *ops = upload_table(&b->rig.gpu, &b->table);
     race(b, all, COUNT, 1, b->rounds);
-    must_cuda(cudaFree(runs));
+    must_cuda(cudaFree(ops));
 }
 
 static void race_in(bench *b, wcast_device memory, void (*contest)(bench *)) {

@@ -41,14 +41,14 @@ typedef struct wcast_stats {
     uint32_t participants; /* live handles; 0 for what a killed job left */
     bool owner_alive;
     int32_t owner_pid;                  /* 0 unless it lives */
-    size_t host_bytes;                  /* of its files, its companions' not counted */
+    size_t host_bytes;                  /* of its files, its child segments' not counted */
     size_t device_bytes;                /* of a channel's slots */
     const wcast_channel_stats *channel; /* NULL for other kinds, and while it is being created */
 } wcast_stats;
 
 typedef void wcast_visitor(const char *name, void *context);
 
-/* Calls visit with each object's name, in order, live or not. A companion, such as a mirror, is
+/* Calls visit with each object's name, in order, live or not. A child segment, such as a mirror, is
  * called NAME@WHICH. Other users' files are passed over. */
 WCAST_API wcast_status wcast_objects_list(wcast_visitor *visit, void *context);
 
@@ -56,7 +56,7 @@ WCAST_API wcast_status wcast_objects_list(wcast_visitor *visit, void *context);
  * a live object or a foreign file. */
 WCAST_API wcast_status wcast_objects_collect(wcast_visitor *visit, void *context);
 
-/* Reads the figures of an object or companion. */
+/* Reads the figures of an object or child segment. */
 WCAST_API wcast_status wcast_stats_read(const char *name, const wcast_stats **stats);
 
 /* NULL is allowed. */

@@ -1,4 +1,4 @@
-/* The copy kernels: flatten, unflatten and cast in one launch. There is one for each kind of run,
+/* The copy kernels: flatten, unflatten and cast in one launch. There is one for each kind of op,
  * and each can do all that the simpler ones can. */
 #include "kernels/cuda/copy.h"
 
@@ -10,7 +10,7 @@ namespace {
 constexpr unsigned ELEMENTS_IN_FLIGHT = 4;
 constexpr unsigned MIN_ROW_BYTES = WARP * VECTOR; /* that give every lane a vector to move */
 
-/* A run with its bases added. A complex element is two parts, since that is how it is aligned. */
+/* An op with its bases added. A complex element is two parts, since that is how it is aligned. */
 struct transfer {
     uint64_t src, dst;
     unsigned src_size, dst_size; /* of a part */
@@ -18,15 +18,15 @@ struct transfer {
     int src_dtype, dst_dtype;
 };
 
-WC_DEVICE transfer transfer_of(const wc_copy &copy, const wc_run &run) {
-    unsigned halves = is_complex(run);
-    return {base_of(copy, run.src_base) + run.src,
-            base_of(copy, run.dst_base) + run.dst,
-            unsigned(run.src_size) >> halves,
-            unsigned(run.dst_size) >> halves,
+WC_DEVICE transfer transfer_of(const wc_copy &copy, const wc_op &op) {
+    unsigned halves = is_complex(op);
+    return {base_of(copy, op.src_base) + op.src,
+            base_of(copy, op.dst_base) + op.dst,
+            unsigned(op.src_size) >> halves,
+            unsigned(op.dst_size) >> halves,
             1 + halves,
-            run.src_dtype,
-            run.dst_dtype};
+            op.src_dtype,
+            op.dst_dtype};
 }
 
 WC_DEVICE void store_part(const transfer &move, uint64_t dst, uint64_t src_bits) {
@@ -76,7 +76,7 @@ WC_DEVICE void move_packets(uint64_t dst, uint64_t src, unsigned count, Convert 
 }
 
 /* The destination is aligned. A source that is not is read in narrower accesses, since a wide one
- * would reach outside the run or fetch its bytes twice. */
+ * would reach outside the op or fetch its bytes twice. */
 WC_DEVICE void copy_packets(uint64_t dst, uint64_t src, unsigned count) {
     auto same = [](const packet<VECTOR> &bits) { return bits; };
     if (src % VECTOR == 0)
@@ -129,13 +129,13 @@ WC_DEVICE void move_dense(const transfer &move, offsets first, unsigned count) {
 }
 
 /* Whether the last dimension is dense on both sides and long, as in most slices of a tensor. */
-WC_DEVICE bool has_rows(const wc_run &run, const wc_walk *walk) {
+WC_DEVICE bool has_rows(const wc_op &op, const wc_walk *walk) {
     int last = dimensions_of(walk) - 1;
     return __ldg(&walk->src_strides[last]) == 1 && __ldg(&walk->dst_strides[last]) == 1 &&
-           __ldg(&walk->shape[last]) << work_shift(run) >= MIN_ROW_BYTES;
+           __ldg(&walk->shape[last]) << work_shift(op) >= MIN_ROW_BYTES;
 }
 
-/* Without a walk, the run is one row. */
+/* Without a walk, the op is one row. */
 WC_DEVICE void move_rows(const transfer &move, const wc_walk *walk, uint64_t first,
                          unsigned count) {
 #pragma unroll 1
@@ -212,29 +212,29 @@ WC_DEVICE void move_elements(const transfer &move, const wc_walk *walk, uint64_t
 }
 
 /* As bytes, which leaves the compiler nothing to do for sizes and dtypes. */
-WC_DEVICE void move_plain(const wc_copy &copy, const wc_run &run, uint64_t first, unsigned count) {
-    transfer bytes = {base_of(copy, run.src_base) + run.src,
-                      base_of(copy, run.dst_base) + run.dst,
+WC_DEVICE void move_plain(const wc_copy &copy, const wc_op &op, uint64_t first, unsigned count) {
+    transfer bytes = {base_of(copy, op.src_base) + op.src,
+                      base_of(copy, op.dst_base) + op.dst,
                       1,
                       1,
                       1,
                       WCAST_UINT8,
                       WCAST_UINT8};
-    int64_t offset = first * run.src_size;
-    move_dense(bytes, {offset, offset}, count * run.src_size);
+    int64_t offset = first * op.src_size;
+    move_dense(bytes, {offset, offset}, count * op.src_size);
 }
 
-WC_DEVICE void move_cast(const wc_copy &copy, const wc_run &run, uint64_t first, unsigned count) {
-    move_dense(transfer_of(copy, run), {int64_t(first), int64_t(first)}, count);
+WC_DEVICE void move_cast(const wc_copy &copy, const wc_op &op, uint64_t first, unsigned count) {
+    move_dense(transfer_of(copy, op), {int64_t(first), int64_t(first)}, count);
 }
 
-WC_DEVICE void move_any(const wc_copy &copy, const wc_run &run, uint64_t first, unsigned count) {
-    const transfer move = transfer_of(copy, run);
-    const wc_walk *walk = run.walk ? copy.walks + (run.walk - 1) : nullptr;
-    if (!walk || has_rows(run, walk))
+WC_DEVICE void move_any(const wc_copy &copy, const wc_op &op, uint64_t first, unsigned count) {
+    const transfer move = transfer_of(copy, op);
+    const wc_walk *walk = op.walk ? copy.walks + (op.walk - 1) : nullptr;
+    if (!walk || has_rows(op, walk))
         move_rows(move, walk, first, count);
-    else if (has_tiles(copy, run, walk))
-        for_each_tile(run, walk, move.src, first, count,
+    else if (has_tiles(copy, op, walk))
+        for_each_tile(op, walk, move.src, first, count,
                       [&](const tile &part) { store_tile(move, part); });
     else
         move_elements(move, walk, first, count);
@@ -245,30 +245,30 @@ WC_DEVICE void move_any(const wc_copy &copy, const wc_run &run, uint64_t first, 
 
 /* Outside the namespaces, so that profilers show these names. */
 WC_KERNEL wc_copy_kernel(const wc_copy copy, const unsigned chunk) {
-    wc::for_each_run(copy, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
-        wc::move_plain(copy, run, first, count);
+    wc::for_each_op(copy, chunk, [&](const wc_op &op, uint64_t first, unsigned count) {
+        wc::move_plain(copy, op, first, count);
     });
 }
 
 WC_KERNEL wc_cast_kernel(const wc_copy copy, const unsigned chunk) {
-    wc::for_each_run(copy, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
-        wc::move_cast(copy, run, first, count);
+    wc::for_each_op(copy, chunk, [&](const wc_op &op, uint64_t first, unsigned count) {
+        wc::move_cast(copy, op, first, count);
     });
 }
 
 WC_KERNEL wc_strided_kernel(const wc_copy copy, const unsigned chunk) {
-    wc::for_each_run(copy, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
-        wc::move_any(copy, run, first, count);
+    wc::for_each_op(copy, chunk, [&](const wc_op &op, uint64_t first, unsigned count) {
+        wc::move_any(copy, op, first, count);
     });
 }
 
-static auto kernel_for(wc_run_kind kind) {
-    return kind == WC_RUN_PLAIN  ? wc_copy_kernel
-           : kind == WC_RUN_CAST ? wc_cast_kernel
-                                 : wc_strided_kernel;
+static auto kernel_for(wc_op_kind kind) {
+    return kind == WC_OP_PLAIN  ? wc_copy_kernel
+           : kind == WC_OP_CAST ? wc_cast_kernel
+                                : wc_strided_kernel;
 }
 
-int wc_cuda_copy_load(wc_run_kind kind, wc_launch_shape *shape) {
+int wc_cuda_copy_load(wc_op_kind kind, wc_launch_shape *shape) {
     return wc::load_kernel(kernel_for(kind), wc::longest_chunk(kind), shape);
 }
 

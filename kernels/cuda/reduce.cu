@@ -58,7 +58,7 @@ WC_DEVICE wc_term load_term(const wc_term *term) {
     return {bits.get<8>(0), __longlong_as_double(bits.get<8>(1))};
 }
 
-/* What one warp folds of one run. */
+/* What one warp folds of one op. */
 struct fold_part {
     const wc_term *terms;
     unsigned term_count;
@@ -109,10 +109,10 @@ template <int TO, int FROM> WC_DEVICE void fold_floats(const fold_part &part) {
     }
 }
 
-template <int HALF> WC_DEVICE void fold_halves(const fold_part &part, const wc_run &run) {
-    if (run.src_dtype == WCAST_FLOAT32)
+template <int HALF> WC_DEVICE void fold_halves(const fold_part &part, const wc_op &op) {
+    if (op.src_dtype == WCAST_FLOAT32)
         fold_floats<HALF, WCAST_FLOAT32>(part);
-    else if (run.dst_dtype == WCAST_FLOAT32)
+    else if (op.dst_dtype == WCAST_FLOAT32)
         fold_floats<WCAST_FLOAT32, HALF>(part);
     else
         fold_floats<HALF, HALF>(part);
@@ -132,26 +132,26 @@ WC_DEVICE void fold_integers(const fold_part &part, int dtype, unsigned size, bo
     }
 }
 
-WC_DEVICE void fold_run(const wc_fold &fold, const wc_run &run, uint64_t first, unsigned count) {
-    fold_part part = {fold.terms + run.first_term,
-                      run.term_count,
-                      run.src + first * run.src_size,
-                      fold.table.bases[WC_BASE_SLOT] + run.dst + first * run.dst_size,
+WC_DEVICE void fold_op(const wc_fold &fold, const wc_op &op, uint64_t first, unsigned count) {
+    fold_part part = {fold.terms + op.first_term,
+                      op.term_count,
+                      op.src + first * op.src_size,
+                      fold.table.bases[WC_BASE_SLOT] + op.dst + first * op.dst_size,
                       count,
                       fold.divisor};
-    if (run.src_dtype == WCAST_FLOAT16 || run.dst_dtype == WCAST_FLOAT16)
-        fold_halves<WCAST_FLOAT16>(part, run);
-    else if (run.src_dtype == WCAST_BFLOAT16 || run.dst_dtype == WCAST_BFLOAT16)
-        fold_halves<WCAST_BFLOAT16>(part, run);
-    else if (run.src_dtype == WCAST_FLOAT32)
+    if (op.src_dtype == WCAST_FLOAT16 || op.dst_dtype == WCAST_FLOAT16)
+        fold_halves<WCAST_FLOAT16>(part, op);
+    else if (op.src_dtype == WCAST_BFLOAT16 || op.dst_dtype == WCAST_BFLOAT16)
+        fold_halves<WCAST_BFLOAT16>(part, op);
+    else if (op.src_dtype == WCAST_FLOAT32)
         fold_floats<WCAST_FLOAT32, WCAST_FLOAT32>(part);
-    else if (run.src_dtype == WCAST_FLOAT64)
+    else if (op.src_dtype == WCAST_FLOAT64)
         fold_floats<WCAST_FLOAT64, WCAST_FLOAT64>(part);
     else
-        fold_integers(part, run.src_dtype, run.src_size, fold.is_mean);
+        fold_integers(part, op.src_dtype, op.src_size, fold.is_mean);
 }
 
-/* Element 0 of a run on each side. */
+/* Element 0 of an op on each side. */
 struct average_part {
     uint64_t src, dst, averages;
 };
@@ -167,10 +167,10 @@ WC_DEVICE uint64_t next_average(const wc_average &average, uint64_t old_bits, ui
 
 constexpr unsigned AVERAGE_PACKET = 8; /* elements */
 
-/* Calls use(to, from) with the constants of a run that can go in packets. */
-template <class Use> WC_DEVICE void with_averaged_dtypes(const wc_run &run, Use use) {
-    with_float_dtype(run.src_dtype, [&](auto from) {
-        with_float_dtype(run.dst_dtype, [&](auto to) {
+/* Calls use(to, from) with the constants of an op that can go in packets. */
+template <class Use> WC_DEVICE void with_averaged_dtypes(const wc_op &op, Use use) {
+    with_float_dtype(op.src_dtype, [&](auto from) {
+        with_float_dtype(op.dst_dtype, [&](auto to) {
             if constexpr (decltype(to)::value != WCAST_FLOAT64 &&
                           decltype(from)::value != WCAST_FLOAT64)
                 use(to, decltype(from)());
@@ -178,8 +178,8 @@ template <class Use> WC_DEVICE void with_averaged_dtypes(const wc_run &run, Use 
     });
 }
 
-WC_DEVICE bool averages_in_packets(const wc_run &run) {
-    return run.averaged && run.src_size < 8 && run.dst_size < 8;
+WC_DEVICE bool averages_in_packets(const wc_op &op) {
+    return op.averaged && op.src_size < 8 && op.dst_size < 8;
 }
 
 template <int TO, int FROM>
@@ -195,9 +195,9 @@ WC_DEVICE void average_packet(const wc_average &average, const average_part &par
     store_packet(part.dst + at * float_size(TO), cast_packet<TO, WCAST_FLOAT32>(averages));
 }
 
-WC_DEVICE void average_packets(const wc_average &average, const wc_run &run,
-                               const average_part &part, uint64_t first, unsigned packets) {
-    with_averaged_dtypes(run, [&](auto to, auto from) {
+WC_DEVICE void average_packets(const wc_average &average, const wc_op &op, const average_part &part,
+                               uint64_t first, unsigned packets) {
+    with_averaged_dtypes(op, [&](auto to, auto from) {
         constexpr int TO = decltype(to)::value, FROM = decltype(from)::value;
         constexpr unsigned SIZE = float_size(FROM);
 #pragma unroll 1
@@ -209,28 +209,28 @@ WC_DEVICE void average_packets(const wc_average &average, const wc_run &run,
     });
 }
 
-WC_DEVICE void average_element(const wc_average &average, const wc_run &run,
-                               const average_part &part, uint64_t at, uint64_t src_bits) {
-    bool is_double = run.dst_dtype == WCAST_FLOAT64;
+WC_DEVICE void average_element(const wc_average &average, const wc_op &op, const average_part &part,
+                               uint64_t at, uint64_t src_bits) {
+    bool is_double = op.dst_dtype == WCAST_FLOAT64;
     unsigned size = is_double ? 8 : 4;
     uint64_t old = load_bits<true>(part.averages + at * size, size);
-    uint64_t bits = convert(src_bits, is_double ? WCAST_FLOAT64 : WCAST_FLOAT32, run.src_dtype);
+    uint64_t bits = convert(src_bits, is_double ? WCAST_FLOAT64 : WCAST_FLOAT32, op.src_dtype);
     bits = is_double ? next_average<WCAST_FLOAT64>(average, old, bits)
                      : next_average<WCAST_FLOAT32>(average, old, bits);
     store_bits(part.averages + at * size, bits, size);
-    store_bits(part.dst + at * run.dst_size, narrow(bits, run.dst_dtype), run.dst_size);
+    store_bits(part.dst + at * op.dst_size, narrow(bits, op.dst_dtype), op.dst_size);
 }
 
-WC_DEVICE void average_tile(const wc_average &average, const wc_run &run, const average_part &part,
+WC_DEVICE void average_tile(const wc_average &average, const wc_op &op, const average_part &part,
                             const tile &staged) {
-    if (!averages_in_packets(run) ||
-        !has_packets(staged.dst, staged.count, part.dst, run.dst_size, AVERAGE_PACKET)) {
-        take_elements(staged, run.src_size, [&](int64_t at, uint64_t bits) {
-            average_element(average, run, part, at, bits);
+    if (!averages_in_packets(op) ||
+        !has_packets(staged.dst, staged.count, part.dst, op.dst_size, AVERAGE_PACKET)) {
+        take_elements(staged, op.src_size, [&](int64_t at, uint64_t bits) {
+            average_element(average, op, part, at, bits);
         });
         return;
     }
-    with_averaged_dtypes(run, [&](auto to, auto from) {
+    with_averaged_dtypes(op, [&](auto to, auto from) {
         constexpr int TO = decltype(to)::value, FROM = decltype(from)::value;
         take_packets<float_size(FROM), AVERAGE_PACKET>(staged, [&](int64_t at, const auto &values) {
             average_packet<TO, FROM>(average, part, at, values);
@@ -239,45 +239,43 @@ WC_DEVICE void average_tile(const wc_average &average, const wc_run &run, const 
 }
 
 /* A complex number is aligned only as its halves are. */
-WC_DEVICE void copy_element(const wc_run &run, uint64_t dst, uint64_t src) {
-    unsigned halves = is_complex(run);
-    unsigned src_size = run.src_size >> halves, dst_size = run.dst_size >> halves;
+WC_DEVICE void copy_element(const wc_op &op, uint64_t dst, uint64_t src) {
+    unsigned halves = is_complex(op);
+    unsigned src_size = op.src_size >> halves, dst_size = op.dst_size >> halves;
 #pragma unroll 1
     for (unsigned half = 0; half <= halves; half++)
-        store_bits(
-            dst + half * dst_size,
-            convert(load_bits(src + half * src_size, src_size), run.dst_dtype, run.src_dtype),
-            dst_size);
+        store_bits(dst + half * dst_size,
+                   convert(load_bits(src + half * src_size, src_size), op.dst_dtype, op.src_dtype),
+                   dst_size);
 }
 
 /* Parameters as frameworks make them go in packets, and everything else an element at a time. */
 template <bool STRIDED>
-WC_DEVICE void average_run(const wc_average &average, const wc_run &run, uint64_t first,
-                           unsigned count) {
+WC_DEVICE void average_op(const wc_average &average, const wc_op &op, uint64_t first,
+                          unsigned count) {
     const wc_copy &table = average.table;
-    const wc_walk *walk = STRIDED && run.walk ? table.walks + (run.walk - 1) : nullptr;
-    average_part part = {base_of(table, run.src_base) + run.src,
-                         base_of(table, run.dst_base) + run.dst,
-                         average.averages + (run.dst << average.spread)};
-    if (run.averaged && walk && has_tiles(table, run, walk)) {
-        for_each_tile(run, walk, part.src, first, count,
-                      [&](const tile &staged) { average_tile(average, run, part, staged); });
+    const wc_walk *walk = STRIDED && op.walk ? table.walks + (op.walk - 1) : nullptr;
+    average_part part = {base_of(table, op.src_base) + op.src, base_of(table, op.dst_base) + op.dst,
+                         average.averages + (op.dst << average.spread)};
+    if (op.averaged && walk && has_tiles(table, op, walk)) {
+        for_each_tile(op, walk, part.src, first, count,
+                      [&](const tile &staged) { average_tile(average, op, part, staged); });
         return;
     }
     unsigned packets = 0;
-    if (averages_in_packets(run) && !walk && part.src % VECTOR == 0) {
+    if (averages_in_packets(op) && !walk && part.src % VECTOR == 0) {
         packets = count / AVERAGE_PACKET;
-        average_packets(average, run, part, first, packets);
+        average_packets(average, op, part, first, packets);
     }
 #pragma unroll 1
     for (unsigned index = packets * AVERAGE_PACKET + lane(); index < count; index += WARP) {
         uint64_t at = first + index;
         uint64_t src =
-            part.src + run.src_size * (walk ? locate(walk, dimensions_of(walk), at).src : at);
-        if (run.averaged)
-            average_element(average, run, part, at, load_bits(src, run.src_size));
+            part.src + op.src_size * (walk ? locate(walk, dimensions_of(walk), at).src : at);
+        if (op.averaged)
+            average_element(average, op, part, at, load_bits(src, op.src_size));
         else
-            copy_element(run, part.dst + at * run.dst_size, src);
+            copy_element(op, part.dst + at * op.dst_size, src);
     }
 }
 
@@ -286,32 +284,32 @@ WC_DEVICE void average_run(const wc_average &average, const wc_run &run, uint64_
 
 /* Outside the namespaces, so that profilers show these names. */
 WC_KERNEL wc_fold_kernel(const wc_fold fold, const unsigned chunk) {
-    wc::for_each_run(fold.table, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
-        wc::fold_run(fold, run, first, count);
+    wc::for_each_op(fold.table, chunk, [&](const wc_op &op, uint64_t first, unsigned count) {
+        wc::fold_op(fold, op, first, count);
     });
 }
 
 WC_KERNEL wc_average_kernel(const wc_average average, const unsigned chunk) {
-    wc::for_each_run(average.table, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
-        wc::average_run<false>(average, run, first, count);
+    wc::for_each_op(average.table, chunk, [&](const wc_op &op, uint64_t first, unsigned count) {
+        wc::average_op<false>(average, op, first, count);
     });
 }
 
 WC_KERNEL wc_strided_average_kernel(const wc_average average, const unsigned chunk) {
-    wc::for_each_run(average.table, chunk, [&](const wc_run &run, uint64_t first, unsigned count) {
-        wc::average_run<true>(average, run, first, count);
+    wc::for_each_op(average.table, chunk, [&](const wc_op &op, uint64_t first, unsigned count) {
+        wc::average_op<true>(average, op, first, count);
     });
 }
 
-static auto average_kernel_for(wc_run_kind kind) {
-    return kind == WC_RUN_STRIDED ? wc_strided_average_kernel : wc_average_kernel;
+static auto average_kernel_for(wc_op_kind kind) {
+    return kind == WC_OP_STRIDED ? wc_strided_average_kernel : wc_average_kernel;
 }
 
 int wc_cuda_fold_load(wc_launch_shape *shape) {
     return wc::load_kernel(wc_fold_kernel, wc::MAX_CHUNK, shape);
 }
 
-int wc_cuda_average_load(wc_run_kind kind, wc_launch_shape *shape) {
+int wc_cuda_average_load(wc_op_kind kind, wc_launch_shape *shape) {
     return wc::load_kernel(average_kernel_for(kind), wc::longest_chunk(kind), shape);
 }
 

@@ -11,7 +11,7 @@ extern "C" {
 
 /* Each loads its kernel, which the first launch would otherwise stop to do. */
 int wc_cuda_fold_load(wc_launch_shape *shape);
-int wc_cuda_average_load(wc_run_kind kind, wc_launch_shape *shape);
+int wc_cuda_average_load(wc_op_kind kind, wc_launch_shape *shape);
 
 /* Each queues one launch on `stream`. */
 int wc_cuda_fold(const wc_fold *fold, const wc_launch_shape *shape, void *stream);

@@ -1,14 +1,14 @@
-/* How every kernel works through a table of runs, and is launched.
+/* How every kernel works through a table of ops, and is launched.
  *
  * Each warp takes one chunk of the line of work, searches the table once, and walks on from there.
- * All its lanes are always in the same run, so they branch together and share each read of the
+ * All its lanes are always in the same op, so they branch together and share each read of the
  * table. Warps never communicate. */
 #ifndef WC_KERNELS_CUDA_TABLE_CUH
 #define WC_KERNELS_CUDA_TABLE_CUH
 
 #include "kernels/cuda/access.cuh"
 #include "kernels/cuda/launch.h"
-#include "kernels/run.h"
+#include "kernels/op.h"
 
 #include <cuda_runtime.h>
 
@@ -21,7 +21,7 @@ constexpr unsigned BYTES_IN_FLIGHT = 64; /* for each thread, loaded before any i
 
 /* A search costs about 128 bytes of table, which is under 1% of what the least chunk moves. */
 constexpr uint64_t MIN_CHUNK = 8 << 10, MAX_CHUNK = 32 << 10;
-constexpr uint64_t RUNS_PER_CHUNK = 4; /* on average at most, since a warp takes them in turn */
+constexpr uint64_t OPS_PER_CHUNK = 4; /* on average at most, since a warp takes them in turn */
 
 WC_DEVICE unsigned lane() {
     return threadIdx.x % WARP;
@@ -32,20 +32,20 @@ WC_DEVICE unsigned log2_of(unsigned size) {
     return 31 - __clz(size);
 }
 
-/* From elements of a run to its bytes on the line of work. */
-WC_DEVICE unsigned work_shift(const wc_run &run) {
-    return log2_of(max(unsigned(run.src_size), unsigned(run.dst_size)));
+/* From elements of an op to its bytes on the line of work. */
+WC_DEVICE unsigned work_shift(const wc_op &op) {
+    return log2_of(max(unsigned(op.src_size), unsigned(op.dst_size)));
 }
 
-WC_DEVICE bool is_complex(const wc_run &run) {
-    return run.src_dtype == WCAST_COMPLEX64 || run.src_dtype == WCAST_COMPLEX128;
+WC_DEVICE bool is_complex(const wc_op &op) {
+    return op.src_dtype == WCAST_COMPLEX64 || op.src_dtype == WCAST_COMPLEX128;
 }
 
-WC_DEVICE wc_run load_run(const wc_run *address) {
-    packet<sizeof(wc_run)> bits = load_packet<sizeof(wc_run)>(uint64_t(address));
-    wc_run run;
-    memcpy(&run, &bits, sizeof run);
-    return run;
+WC_DEVICE wc_op load_op(const wc_op *address) {
+    packet<sizeof(wc_op)> bits = load_packet<sizeof(wc_op)>(uint64_t(address));
+    wc_op op;
+    memcpy(&op, &bits, sizeof op);
+    return op;
 }
 
 /* By comparisons, since indexing a parameter would copy it to local memory. */
@@ -56,32 +56,32 @@ WC_DEVICE uint64_t base_of(const wc_copy &copy, unsigned base) {
                                       : 0;
 }
 
-/* The last run that starts at or before `work`, or else the first. */
-WC_DEVICE unsigned find_run(const wc_copy &copy, uint64_t work) {
+/* The last op that starts at or before `work`, or else the first. */
+WC_DEVICE unsigned find_op(const wc_copy &copy, uint64_t work) {
     unsigned index = 0;
-    for (unsigned count = unsigned(copy.run_count); count > 1; count -= count / 2)
-        if (__ldg(&copy.runs[index + count / 2].start) <= work)
+    for (unsigned count = unsigned(copy.op_count); count > 1; count -= count / 2)
+        if (__ldg(&copy.ops[index + count / 2].start) <= work)
             index += count / 2;
     return index;
 }
 
-/* Calls visit(run, first, count) for the elements of each run that lie in this warp's chunk. */
+/* Calls visit(op, first, count) for the elements of each op that lie in this warp's chunk. */
 template <class Visit>
-WC_DEVICE void for_each_run(const wc_copy &copy, unsigned chunk, Visit visit) {
+WC_DEVICE void for_each_op(const wc_copy &copy, unsigned chunk, Visit visit) {
     uint64_t warp = uint64_t(blockIdx.x) * (blockDim.x / WARP) + threadIdx.x / WARP;
     uint64_t begin = copy.begin + warp * chunk, end = min(begin + chunk, copy.end);
     if (begin >= end)
         return;
-    for (unsigned index = find_run(copy, begin); index < copy.run_count; index++) {
-        wc_run run = load_run(copy.runs + index);
-        if (run.start >= end)
+    for (unsigned index = find_op(copy, begin); index < copy.op_count; index++) {
+        wc_op op = load_op(copy.ops + index);
+        if (op.start >= end)
             return;
-        unsigned shift = work_shift(run);
-        uint64_t first = begin > run.start ? (begin - run.start) >> shift : 0;
-        uint64_t reach = (end - run.start) >> shift;
-        if (first < run.count)
-            visit(run, first, unsigned(min(reach, run.count) - first));
-        if (reach < run.count + (WC_WORK_GRAIN >> shift)) /* the next run starts after the chunk */
+        unsigned shift = work_shift(op);
+        uint64_t first = begin > op.start ? (begin - op.start) >> shift : 0;
+        uint64_t reach = (end - op.start) >> shift;
+        if (first < op.count)
+            visit(op, first, unsigned(min(reach, op.count) - first));
+        if (reach < op.count + (WC_WORK_GRAIN >> shift)) /* the next op starts after the chunk */
             return;
     }
 }
@@ -119,13 +119,13 @@ static inline uint64_t chunk_that_fills_waves(uint64_t work, const wc_launch_sha
 
 static inline unsigned choose_chunk(const wc_copy *copy, const wc_launch_shape *shape) {
     /* Measured from the table's start, which errs low for a pass over its early part. */
-    uint64_t few_runs = whole_steps(RUNS_PER_CHUNK * divide_up(copy->end, copy->run_count));
-    return unsigned(clamp(chunk_that_fills_waves(copy->end - copy->begin, shape), 0, few_runs));
+    uint64_t few_ops = whole_steps(OPS_PER_CHUNK * divide_up(copy->end, copy->op_count));
+    return unsigned(clamp(chunk_that_fills_waves(copy->end - copy->begin, shape), 0, few_ops));
 }
 
-/* Strided runs take longer than the dense ones among them, and smaller chunks even that out. */
-static inline unsigned longest_chunk(wc_run_kind kind) {
-    return kind == WC_RUN_STRIDED ? MAX_CHUNK / 2 : MAX_CHUNK;
+/* Strided ops take longer than the dense ones among them, and smaller chunks even that out. */
+static inline unsigned longest_chunk(wc_op_kind kind) {
+    return kind == WC_OP_STRIDED ? MAX_CHUNK / 2 : MAX_CHUNK;
 }
 
 /* Loads a kernel on the current GPU, and finds its shape there. */
@@ -152,7 +152,7 @@ static int load_kernel(void (*kernel)(Arguments, unsigned), unsigned chunk_bytes
 template <class Arguments>
 static int launch(void (*kernel)(Arguments, unsigned), Arguments arguments, const wc_copy &table,
                   const wc_launch_shape *shape, void *stream) {
-    if (table.run_count == 0 || table.begin >= table.end)
+    if (table.op_count == 0 || table.begin >= table.end)
         return cudaSuccess;
     unsigned chunk = choose_chunk(&table, shape);
     uint64_t warps = divide_up(table.end - table.begin, chunk);

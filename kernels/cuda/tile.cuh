@@ -1,4 +1,4 @@
-/* Strided runs in tiles, so that both sides of a transposed or channels_last tensor move in whole
+/* Strided ops in tiles, so that both sides of a transposed or channels_last tensor move in whole
  * vectors.
  *
  * The last two dimensions of a walk form matrices, which are cut into tiles. A warp reads a tile
@@ -172,16 +172,16 @@ template <class Take> WC_DEVICE void take_elements(const tile &part, unsigned si
     }
 }
 
-/* Tiles cut across the order in which elements are numbered, so the pass must hold the whole run.
+/* Tiles cut across the order in which elements are numbered, so the pass must hold the whole op.
  * Complex numbers are left out, since they are aligned to half their size. */
-WC_DEVICE bool has_tiles(const wc_copy &copy, const wc_run &run, const wc_walk *walk) {
+WC_DEVICE bool has_tiles(const wc_copy &copy, const wc_op &op, const wc_walk *walk) {
     int dimensions = dimensions_of(walk);
-    return dimensions >= 2 && !is_complex(run) && run.start >= copy.begin &&
-           run.start + (run.count << work_shift(run)) <= copy.end &&
+    return dimensions >= 2 && !is_complex(op) && op.start >= copy.begin &&
+           op.start + (op.count << work_shift(op)) <= copy.end &&
            __ldg(&walk->shape[dimensions - 2]) * __ldg(&walk->shape[dimensions - 1]) >= MIN_MATRIX;
 }
 
-/* How each matrix of a run is cut. */
+/* How each matrix of an op is cut. */
 struct tiling {
     unsigned rows, columns; /* of a whole tile */
     uint64_t down, across;  /* tiles in a matrix */
@@ -222,23 +222,23 @@ WC_DEVICE tile tile_at(const wc_walk *walk, const tiling &cut, uint64_t number, 
     return part;
 }
 
-/* Stages each tile that falls to the warp with these elements of the run, and calls take(tile).
- * Every tile stands for an equal share of the run's elements, and goes with the first of them. */
+/* Stages each tile that falls to the warp with these elements of the op, and calls take(tile).
+ * Every tile stands for an equal share of the op's elements, and goes with the first of them. */
 template <class Take>
-WC_DEVICE void for_each_tile(const wc_run &run, const wc_walk *walk, uint64_t src, uint64_t first,
+WC_DEVICE void for_each_tile(const wc_op &op, const wc_walk *walk, uint64_t src, uint64_t first,
                              unsigned count, Take take) {
     int d = dimensions_of(walk) - 2;
     tiling cut = choose_tiling(__ldg(&walk->shape[d]), __ldg(&walk->shape[d + 1]),
-                               TILE_BYTES >> work_shift(run));
+                               TILE_BYTES >> work_shift(op));
     uint64_t tiles = cut.down * cut.across;
 #pragma unroll 1
     while (d-- > 0)
         tiles *= __ldg(&walk->shape[d]);
-    uint64_t share = run.count / tiles, end = min(first + count, tiles * share);
+    uint64_t share = op.count / tiles, end = min(first + count, tiles * share);
 #pragma unroll 1
     for (uint64_t number = (first + share - 1) / share; number * share < end; number++) {
-        tile part = tile_at(walk, cut, number, run.src_size);
-        stage_tile(part, src, run.src_size);
+        tile part = tile_at(walk, cut, number, op.src_size);
+        stage_tile(part, src, op.src_size);
         __syncwarp();
         take(part);
         __syncwarp();

@@ -1,9 +1,9 @@
-/* Where the elements of a strided run lie, found without dividing. */
+/* Where the elements of a strided op lie, found without dividing. */
 #ifndef WC_KERNELS_CUDA_WALK_CUH
 #define WC_KERNELS_CUDA_WALK_CUH
 
 #include "kernels/cuda/access.cuh"
-#include "kernels/run.h"
+#include "kernels/op.h"
 
 namespace wc {
 

@@ -7,7 +7,7 @@
 
 enum { AVERAGE_TILE = 2048 }; /* elements gathered or converted at a time, on the stack */
 
-/* A stretch of one run, dense on every side. */
+/* A stretch of one op, dense on every side. */
 typedef struct average_part {
     const wc_average *average;
     char *dst, *averages;
@@ -85,52 +85,52 @@ WC_TARGET static void average_dense(const average_part *part, wcast_dtype to, wc
         average_from(part, to, WCAST_BFLOAT16, stream);
 }
 
-/* Copies elements [first, end) of a run's source into a tile, as `dtype`. */
-WC_TARGET static void gather(const wc_copy *table, wc_run run, uint64_t first, uint64_t end,
+/* Copies elements [first, end) of an op's source into a tile, as `dtype`. */
+WC_TARGET static void gather(const wc_copy *table, wc_op op, uint64_t first, uint64_t end,
                              void *tile, wcast_dtype dtype) {
-    const char *src = wc_host_address(table->bases[run.src_base] + run.src);
-    run.dst_dtype = (uint8_t)dtype;
-    run.dst_size = (uint8_t)wc_float_size(dtype);
-    if (run.walk == 0) {
-        move_row(tile, src + first * run.src_size, end - first, &run, false);
+    const char *src = wc_host_address(table->bases[op.src_base] + op.src);
+    op.dst_dtype = (uint8_t)dtype;
+    op.dst_size = (uint8_t)wc_float_size(dtype);
+    if (op.walk == 0) {
+        move_row(tile, src + first * op.src_size, end - first, &op, false);
         return;
     }
-    char *origin = wc_host_address((uintptr_t)tile - first * run.dst_size);
-    wc_strided_move(&(wc_strided){&run, &table->walks[run.walk - 1], origin, src, move_row, false},
+    char *origin = wc_host_address((uintptr_t)tile - first * op.dst_size);
+    wc_strided_move(&(wc_strided){&op, &table->walks[op.walk - 1], origin, src, move_row, false},
                     first, end);
 }
 
-WC_TARGET static void average_run(const wc_average *average, const wc_copy *table,
-                                  const wc_run *run, bool stream) {
-    wcast_dtype to = run->dst_dtype, from = run->src_dtype;
+WC_TARGET static void average_op(const wc_average *average, const wc_copy *table, const wc_op *op,
+                                 bool stream) {
+    wcast_dtype to = op->dst_dtype, from = op->src_dtype;
     wcast_dtype kept = to == WCAST_FLOAT64 ? WCAST_FLOAT64 : WCAST_FLOAT32;
-    bool is_direct = run->walk == 0 && (from == WCAST_FLOAT64) == (to == WCAST_FLOAT64);
-    uint64_t end = wc_run_elements_before(run, table->end);
-    stream = stream && run->dst % WC_LINE == 0;
+    bool is_direct = op->walk == 0 && (from == WCAST_FLOAT64) == (to == WCAST_FLOAT64);
+    uint64_t end = wc_op_elements_before(op, table->end);
+    stream = stream && op->dst % WC_LINE == 0;
     _Alignas(WC_LINE) double tile[AVERAGE_TILE];
-    for (uint64_t at = wc_run_elements_before(run, table->begin); at < end;) {
+    for (uint64_t at = wc_op_elements_before(op, table->begin); at < end;) {
         average_part part = {
-            average, wc_host_address(table->bases[run->dst_base] + run->dst + at * run->dst_size),
-            wc_host_address(average->averages + (run->dst << average->spread) +
+            average, wc_host_address(table->bases[op->dst_base] + op->dst + at * op->dst_size),
+            wc_host_address(average->averages + (op->dst << average->spread) +
                             at * wc_float_size(kept)),
             (const char *)tile, is_direct || end - at < AVERAGE_TILE ? end - at : AVERAGE_TILE};
         if (is_direct)
-            part.src = wc_host_address(table->bases[run->src_base] + run->src + at * run->src_size);
+            part.src = wc_host_address(table->bases[op->src_base] + op->src + at * op->src_size);
         else
-            gather(table, *run, at, at + part.count, tile, kept);
+            gather(table, *op, at, at + part.count, tile, kept);
         average_dense(&part, to, is_direct ? from : kept, stream);
         at += part.count;
     }
 }
 
-WC_TARGET static void average_runs(const wc_copy *table, const void *average, bool stream) {
-    const wc_run *last = wc_find_run(table->runs, table->run_count, table->end - 1);
-    for (const wc_run *run = wc_find_run(table->runs, table->run_count, table->begin); run <= last;
-         run++) {
-        if (run->averaged)
-            average_run(average, table, run, stream);
+WC_TARGET static void average_ops(const wc_copy *table, const void *average, bool stream) {
+    const wc_op *last = wc_find_op(table->ops, table->op_count, table->end - 1);
+    for (const wc_op *op = wc_find_op(table->ops, table->op_count, table->begin); op <= last;
+         op++) {
+        if (op->averaged)
+            average_op(average, table, op, stream);
         else
-            move_part(table, run, stream);
+            move_part(table, op, stream);
     }
     if (stream)
         wc_stream_fence();

@@ -9,8 +9,8 @@ void wc_host_copy_with(const wc_copy *copy, const wc_isa *isa, bool stream, unsi
     wc_host_pass(&(wc_pass){copy, copy_part, isa, stream}, threads);
 }
 
-void wc_host_copy_piece(const wc_copy *copy, uint64_t whole_bytes) {
-    if (copy->run_count == 0 || copy->begin >= copy->end)
+void wc_host_copy_portion(const wc_copy *copy, uint64_t whole_bytes) {
+    if (copy->op_count == 0 || copy->begin >= copy->end)
         return;
     uint64_t bytes = wc_host_pass_bytes(copy);
     bool stream = wc_host_should_stream(2 * (bytes > whole_bytes ? bytes : whole_bytes));
@@ -18,12 +18,12 @@ void wc_host_copy_piece(const wc_copy *copy, uint64_t whole_bytes) {
     unsigned threads = wc_host_threads_for(bytes);
     /* An optimizer leaves the last of the weights in the cache. Copying the first ones first would
      * push those out just before their turn. */
-    if (threads < 2 && !pass.stream && copy->runs[0].dst_base == WC_BASE_SLOT)
+    if (threads < 2 && !pass.stream && copy->ops[0].dst_base == WC_BASE_SLOT)
         wc_host_pass_backwards(&pass);
     else
         wc_host_pass(&pass, threads);
 }
 
 void wc_host_copy(const wc_copy *copy) {
-    wc_host_copy_piece(copy, 0);
+    wc_host_copy_portion(copy, 0);
 }

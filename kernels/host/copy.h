@@ -1,4 +1,4 @@
-/* Executes a table of runs on the CPU. */
+/* Executes a table of ops on the CPU. */
 #ifndef WC_KERNELS_HOST_COPY_H
 #define WC_KERNELS_HOST_COPY_H
 
@@ -9,7 +9,7 @@
 void wc_host_copy(const wc_copy *copy);
 
 /* The same for one piece of a larger copy, whose size decides whether stores go past the cache. */
-void wc_host_copy_piece(const wc_copy *copy, uint64_t whole_bytes);
+void wc_host_copy_portion(const wc_copy *copy, uint64_t whole_bytes);
 
 /* The same with those choices made, for a copy that is not empty. */
 void wc_host_copy_with(const wc_copy *copy, const wc_isa *isa, bool stream, unsigned threads);

@@ -8,7 +8,7 @@
 #endif
 #include "kernels/host/strided.h"
 
-/* Into how many parts a long, uncached run is cut, and how a line of each goes to an aligned `dst`.
+/* Into how many parts a long, uncached op is cut, and how a line of each goes to an aligned `dst`.
  */
 #ifndef WC_STREAM_PARTS
 #define WC_STREAM_PARTS 2
@@ -16,7 +16,7 @@
 #endif
 
 enum {
-    /* In shorter runs the lines shared with a neighbour cost more than streaming saves. */
+    /* In shorter ops the lines shared with a neighbour cost more than streaming saves. */
     MIN_STREAM_BYTES = 1024,
     /* From here the C library is as fast, and knows where `rep movsb` beats vectors. */
     MIN_MEMCPY_BYTES = 2048,
@@ -49,7 +49,7 @@ WC_VECTOR size_t bytes_to_line(const char *address) {
     return -(uintptr_t)address % WC_LINE;
 }
 
-/* Streams a run's parts side by side, since the prefetcher keeps more lines in flight for several
+/* Streams an op's parts side by side, since the prefetcher keeps more lines in flight for several
  * sequences than for one. */
 WC_TARGET static void stream_bytes(char *dst, const char *src, size_t size) {
     size_t head = bytes_to_line(dst), stride = (size - head) / WC_STREAM_PARTS / WC_LINE * WC_LINE;
@@ -142,65 +142,61 @@ WC_VECTOR void cast_from(char *dst, const char *src, size_t count, bool stream, 
     }
 }
 
-WC_TARGET static void cast(char *dst, const char *src, size_t count, const wc_run *run,
-                           bool stream) {
-    switch (run->src_dtype) {
+WC_TARGET static void cast(char *dst, const char *src, size_t count, const wc_op *op, bool stream) {
+    switch (op->src_dtype) {
     case WCAST_FLOAT64:
-        cast_from(dst, src, count, stream, run->dst_dtype, WCAST_FLOAT64);
+        cast_from(dst, src, count, stream, op->dst_dtype, WCAST_FLOAT64);
         break;
     case WCAST_FLOAT32:
-        cast_from(dst, src, count, stream, run->dst_dtype, WCAST_FLOAT32);
+        cast_from(dst, src, count, stream, op->dst_dtype, WCAST_FLOAT32);
         break;
     case WCAST_FLOAT16:
-        cast_from(dst, src, count, stream, run->dst_dtype, WCAST_FLOAT16);
+        cast_from(dst, src, count, stream, op->dst_dtype, WCAST_FLOAT16);
         break;
     default:
-        cast_from(dst, src, count, stream, run->dst_dtype, WCAST_BFLOAT16);
+        cast_from(dst, src, count, stream, op->dst_dtype, WCAST_BFLOAT16);
     }
 }
 
-WC_VECTOR void move_dense(char *dst, const char *src, size_t count, const wc_run *run,
-                          bool stream) {
-    if (run->src_dtype == run->dst_dtype)
-        copy_bytes(dst, src, count * run->src_size, stream);
+WC_VECTOR void move_dense(char *dst, const char *src, size_t count, const wc_op *op, bool stream) {
+    if (op->src_dtype == op->dst_dtype)
+        copy_bytes(dst, src, count * op->src_size, stream);
     else
-        cast(dst, src, count, run, stream);
+        cast(dst, src, count, op, stream);
 }
 
-WC_TARGET static void move_row(char *dst, const char *src, size_t count, const wc_run *run,
+WC_TARGET static void move_row(char *dst, const char *src, size_t count, const wc_op *op,
                                bool stream) {
-    move_dense(dst, src, count, run, stream);
+    move_dense(dst, src, count, op, stream);
 }
 
-/* Moves what the copy covers of any run. */
-WC_TARGET static void move_part(const wc_copy *copy, const wc_run *run, bool stream) {
-    uint64_t first = wc_run_elements_before(run, copy->begin);
-    uint64_t end = wc_run_elements_before(run, copy->end);
-    char *dst = wc_host_address(copy->bases[run->dst_base] + run->dst);
-    const char *src = wc_host_address(copy->bases[run->src_base] + run->src);
+/* Moves what the copy covers of any op. */
+WC_TARGET static void move_part(const wc_copy *copy, const wc_op *op, bool stream) {
+    uint64_t first = wc_op_elements_before(op, copy->begin);
+    uint64_t end = wc_op_elements_before(op, copy->end);
+    char *dst = wc_host_address(copy->bases[op->dst_base] + op->dst);
+    const char *src = wc_host_address(copy->bases[op->src_base] + op->src);
     if (first >= end)
         return;
-    if (run->walk == 0) {
-        move_row(dst + first * run->dst_size, src + first * run->src_size, end - first, run,
-                 stream);
+    if (op->walk == 0) {
+        move_row(dst + first * op->dst_size, src + first * op->src_size, end - first, op, stream);
     } else {
-        wc_strided strided = {run, &copy->walks[run->walk - 1], dst, src, move_row, stream};
+        wc_strided strided = {op, &copy->walks[op->walk - 1], dst, src, move_row, stream};
         wc_strided_move(&strided, first, end);
     }
 }
 
-/* Only the first and last run can be cut, so the loop between them is as short as can be. */
-WC_TARGET static void copy_runs(const wc_copy *copy, bool stream) {
-    const wc_run *first = wc_find_run(copy->runs, copy->run_count, copy->begin);
-    const wc_run *last = wc_find_run(copy->runs, copy->run_count, copy->end - 1);
+/* Only the first and last op can be cut, so the loop between them is as short as can be. */
+WC_TARGET static void copy_ops(const wc_copy *copy, bool stream) {
+    const wc_op *first = wc_find_op(copy->ops, copy->op_count, copy->begin);
+    const wc_op *last = wc_find_op(copy->ops, copy->op_count, copy->end - 1);
     move_part(copy, first, stream);
-    for (const wc_run *run = first + 1; run < last; run++) {
-        if (__builtin_expect(run->walk != 0, 0))
-            move_part(copy, run, stream);
+    for (const wc_op *op = first + 1; op < last; op++) {
+        if (__builtin_expect(op->walk != 0, 0))
+            move_part(copy, op, stream);
         else
-            move_dense(wc_host_address(copy->bases[run->dst_base] + run->dst),
-                       wc_host_address(copy->bases[run->src_base] + run->src), run->count, run,
-                       stream);
+            move_dense(wc_host_address(copy->bases[op->dst_base] + op->dst),
+                       wc_host_address(copy->bases[op->src_base] + op->src), op->count, op, stream);
     }
     if (last != first)
         move_part(copy, last, stream);

@@ -18,10 +18,10 @@ enum {
     NORM_LANES = 16,
 };
 
-/* What one thread folds of one run. */
+/* What one thread folds of one op. */
 typedef struct fold_part {
     const wc_fold *fold;
-    const wc_run *run;
+    const wc_op *op;
     const wc_term *terms;
     char *dst;
     uint64_t first, end;
@@ -29,7 +29,7 @@ typedef struct fold_part {
 
 WC_INLINE const char *term_element(const fold_part *part, uint32_t term, uint64_t index,
                                    size_t size) {
-    return wc_host_address(part->terms[term].base + part->run->src + index * size);
+    return wc_host_address(part->terms[term].base + part->op->src + index * size);
 }
 
 /* Adds the group that begins at `term`. The sums wait in `kept` until the last group. */
@@ -40,8 +40,8 @@ WC_VECTOR void fold_vectors(const fold_part *part, uint32_t term, uint64_t at, s
 #pragma GCC unroll 4
     for (size_t i = 0; i < depth; i++) /* adding to -0 changes nothing, not even a zero's sign */
         sums[i] = term == 0 ? -(wc_floats){0} : kept[i];
-    bool is_last = part->run->term_count - term <= FOLD_GROUP;
-    uint32_t end = is_last ? part->run->term_count : term + FOLD_GROUP;
+    bool is_last = part->op->term_count - term <= FOLD_GROUP;
+    uint32_t end = is_last ? part->op->term_count : term + FOLD_GROUP;
     /* Unrolled, each term has loads of its own, whose steady stride the CPU notices. */
 #pragma GCC unroll 8
     for (; term < end; term++) {
@@ -72,7 +72,7 @@ WC_VECTOR void fold_floats(const fold_part *part, wcast_dtype to, wcast_dtype fr
     wc_floats block[FOLD_BLOCK / WC_LANES];
     for (uint64_t first = part->first; first < part->end; first += FOLD_BLOCK) {
         uint64_t end = part->end - first < FOLD_BLOCK ? part->end : first + FOLD_BLOCK;
-        for (uint32_t term = 0; term < part->run->term_count; term += FOLD_GROUP) {
+        for (uint32_t term = 0; term < part->op->term_count; term += FOLD_GROUP) {
             wc_floats *kept = block;
             uint64_t at = first;
             for (; at + step <= end; at += step, kept += FOLD_DEPTH)
@@ -84,9 +84,9 @@ WC_VECTOR void fold_floats(const fold_part *part, wcast_dtype to, wcast_dtype fr
 }
 
 WC_VECTOR void fold_halves(const fold_part *part, wcast_dtype half, bool stream) {
-    if (part->run->src_dtype == WCAST_FLOAT32)
+    if (part->op->src_dtype == WCAST_FLOAT32)
         fold_floats(part, half, WCAST_FLOAT32, stream);
-    else if (part->run->dst_dtype == WCAST_FLOAT32)
+    else if (part->op->dst_dtype == WCAST_FLOAT32)
         fold_floats(part, WCAST_FLOAT32, half, stream);
     else
         fold_floats(part, half, half, stream);
@@ -100,7 +100,7 @@ WC_TARGET static void fold_doubles(const fold_part *part) {
         const double *src = (const void *)term_element(part, 0, at, sizeof(double));
         for (size_t i = 0; i < LINE; i++)
             sums[i] = src[i] * part->terms[0].weight;
-        for (uint32_t term = 1; term < part->run->term_count; term++) {
+        for (uint32_t term = 1; term < part->op->term_count; term++) {
             src = (const void *)term_element(part, term, at, sizeof(double));
             for (size_t i = 0; i < LINE; i++)
                 sums[i] += src[i] * part->terms[term].weight;
@@ -116,46 +116,44 @@ WC_VECTOR void fold_integers(const fold_part *part, unsigned size) {
     for (uint64_t at = part->first; at < part->end; at++) {
         uint64_t result = 0, next = 0;
         memcpy(&result, term_element(part, 0, at, size), size);
-        for (uint32_t term = 1; term < part->run->term_count; term++) {
+        for (uint32_t term = 1; term < part->op->term_count; term++) {
             memcpy(&next, term_element(part, term, at, size), size);
-            result =
-                wc_fold_integers(result, next, part->run->src_dtype, size, part->fold->is_mean);
+            result = wc_fold_integers(result, next, part->op->src_dtype, size, part->fold->is_mean);
         }
         memcpy(part->dst + at * size, &result, size);
     }
 }
 
 WC_TARGET static void fold_any(fold_part part, bool stream) {
-    const wc_run *run = part.run;
-    if (run->term_count == 0)
-        memset(part.dst + part.first * run->dst_size, 0, (part.end - part.first) * run->dst_size);
-    else if (run->src_dtype == WCAST_FLOAT16 || run->dst_dtype == WCAST_FLOAT16)
+    const wc_op *op = part.op;
+    if (op->term_count == 0)
+        memset(part.dst + part.first * op->dst_size, 0, (part.end - part.first) * op->dst_size);
+    else if (op->src_dtype == WCAST_FLOAT16 || op->dst_dtype == WCAST_FLOAT16)
         fold_halves(&part, WCAST_FLOAT16, stream);
-    else if (run->src_dtype == WCAST_BFLOAT16 || run->dst_dtype == WCAST_BFLOAT16)
+    else if (op->src_dtype == WCAST_BFLOAT16 || op->dst_dtype == WCAST_BFLOAT16)
         fold_halves(&part, WCAST_BFLOAT16, stream);
-    else if (run->src_dtype == WCAST_FLOAT32)
+    else if (op->src_dtype == WCAST_FLOAT32)
         fold_floats(&part, WCAST_FLOAT32, WCAST_FLOAT32, stream);
-    else if (run->src_dtype == WCAST_FLOAT64)
+    else if (op->src_dtype == WCAST_FLOAT64)
         fold_doubles(&part);
-    else if (run->src_size == 8)
+    else if (op->src_size == 8)
         fold_integers(&part, 8);
-    else if (run->src_size == 4)
+    else if (op->src_size == 4)
         fold_integers(&part, 4);
-    else if (run->src_size == 2)
+    else if (op->src_size == 2)
         fold_integers(&part, 2);
     else
         fold_integers(&part, 1);
 }
 
-WC_TARGET static void fold_runs(const wc_copy *table, const void *arguments, bool stream) {
+WC_TARGET static void fold_ops(const wc_copy *table, const void *arguments, bool stream) {
     const wc_fold *fold = arguments;
-    const wc_run *last = wc_find_run(table->runs, table->run_count, table->end - 1);
-    for (const wc_run *run = wc_find_run(table->runs, table->run_count, table->begin); run <= last;
-         run++)
-        fold_any((fold_part){fold, run, fold->terms + run->first_term,
-                             wc_host_address(table->bases[WC_BASE_SLOT] + run->dst),
-                             wc_run_elements_before(run, table->begin),
-                             wc_run_elements_before(run, table->end)},
+    const wc_op *last = wc_find_op(table->ops, table->op_count, table->end - 1);
+    for (const wc_op *op = wc_find_op(table->ops, table->op_count, table->begin); op <= last; op++)
+        fold_any((fold_part){fold, op, fold->terms + op->first_term,
+                             wc_host_address(table->bases[WC_BASE_SLOT] + op->dst),
+                             wc_op_elements_before(op, table->begin),
+                             wc_op_elements_before(op, table->end)},
                  stream);
     if (stream)
         wc_stream_fence();

@@ -11,7 +11,7 @@ typedef struct wc_isa {
     bool (*is_suited)(void); /* whether to choose it unasked; NULL means yes */
     uint64_t cache_bytes;    /* what a pass must overflow to stream; 0 means the largest cache */
 
-    /* Executes the copy on this thread, under wc_float_mode_enter(). With `stream`, long runs
+    /* Executes the copy on this thread, under wc_float_mode_enter(). With `stream`, long ops
      * bypass the cache, and are fenced before the return. */
     void (*copy)(const wc_copy *copy, bool stream);
 

@@ -9,7 +9,7 @@
 #include "kernels/host/patch_loops.h"
 
 #define WC_ISA_LOOPS                                                                               \
-    .copy = copy_runs, .fold = fold_runs, .average = average_runs, .sum_squares = sum_squares,     \
+    .copy = copy_ops, .fold = fold_ops, .average = average_ops, .sum_squares = sum_squares,        \
     .make_patch = make_patch, .apply_patch = apply_patch
 
 #endif

@@ -1,5 +1,5 @@
-/* The operations of vectors.h for NEON. `stream` changes nothing: Arm cores notice a run of whole
- * lines being written, and bypass the cache by themselves. */
+/* The operations of vectors.h for NEON. `stream` changes nothing: Arm cores notice a series of
+ * whole lines being written, and bypass the cache by themselves. */
 #ifndef WC_KERNELS_HOST_NEON_H
 #define WC_KERNELS_HOST_NEON_H
 

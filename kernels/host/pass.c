@@ -10,7 +10,7 @@ enum {
     CHUNKS_PER_THREAD = 16,     /* so that a late or slow thread holds up little */
     MAX_CHUNK_BYTES = 4 << 20,
     BACKWARD_CHUNK_BYTES = 64 << 10,
-    RUN_OVERHEAD_BYTES = 128, /* as many can be copied in the time it takes to begin a run */
+    OP_OVERHEAD_BYTES = 128, /* as many can be copied in the time it takes to begin an op */
 };
 
 typedef struct job {
@@ -54,9 +54,9 @@ void wc_host_pass_backwards(const wc_pass *pass) {
 
 /* The work without its padding, which is most of it when the tensors are tiny. */
 uint64_t wc_host_pass_bytes(const wc_copy *copy) {
-    const wc_run *first = wc_find_run(copy->runs, copy->run_count, copy->begin);
-    const wc_run *last = wc_find_run(copy->runs, copy->run_count, copy->end - 1);
-    uint64_t padding = (uint64_t)(last - first) * (WC_WORK_GRAIN - RUN_OVERHEAD_BYTES);
+    const wc_op *first = wc_find_op(copy->ops, copy->op_count, copy->begin);
+    const wc_op *last = wc_find_op(copy->ops, copy->op_count, copy->end - 1);
+    uint64_t padding = (uint64_t)(last - first) * (WC_WORK_GRAIN - OP_OVERHEAD_BYTES);
     return copy->end - copy->begin - padding;
 }
 

@@ -1,8 +1,8 @@
-/* Runs any host kernel over a table of runs, on several threads and in the default float mode. */
+/* Runs any host kernel over a table of ops, on several threads and in the default float mode. */
 #ifndef WC_KERNELS_HOST_PASS_H
 #define WC_KERNELS_HOST_PASS_H
 
-#include "kernels/run.h"
+#include "kernels/op.h"
 
 /* Works through [part->begin, part->end) on this thread. */
 typedef void wc_host_kernel(const wc_copy *part, const void *arguments, bool stream);

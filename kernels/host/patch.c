@@ -29,7 +29,7 @@ static void for_each_piece(const wc_patch *patch, wc_task *task, void *context) 
 
 static void make_piece(void *context, uint32_t index) {
     const wc_patch *patch = context;
-    wc_piece *piece = &patch->pieces[index];
+    wc_patch_piece *piece = &patch->pieces[index];
     piece->patch_bytes =
         patch->isa->make_patch(patch->bytes + piece->patch_offset, patch->now + piece->offset,
                                patch->base + piece->offset, piece->size_bytes);
@@ -61,7 +61,7 @@ typedef struct application {
 static void apply_piece(void *context, uint32_t index) {
     application *shared = context;
     const wc_patch *patch = shared->patch;
-    const wc_piece *piece = &patch->pieces[index];
+    const wc_patch_piece *piece = &patch->pieces[index];
     if (!patch->isa->apply_patch(patch->now + piece->offset, patch->base + piece->offset,
                                  piece->size_bytes, patch->bytes + piece->patch_offset,
                                  piece->patch_bytes, patch->stream))

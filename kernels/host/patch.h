@@ -22,13 +22,13 @@ enum {
 
 /* Its offset and size are multiples of WC_PATCH_ALIGNMENT, as are the addresses of both versions.
  */
-typedef struct wc_piece {
+typedef struct wc_patch_piece {
     uint64_t offset, size_bytes;
     uint64_t patch_offset, patch_bytes; /* for the kernels' own use */
-} wc_piece;
+} wc_patch_piece;
 
 typedef struct wc_patch {
-    wc_piece *pieces;
+    wc_patch_piece *pieces;
     uint32_t piece_count;
     const char *base; /* the version that both ends have */
     char *now;        /* the other, which applying writes; it may then be the base itself */

@@ -16,24 +16,23 @@ static void execute(const wc_copy *table, wc_host_kernel *kernel, const void *ar
 
 void wc_host_fold(const wc_fold *fold) {
     const wc_copy *table = &fold->table;
-    if (table->run_count == 0)
+    if (table->op_count == 0)
         return;
-    const wc_run *typical = wc_find_run(table->runs, table->run_count, table->end / 2);
+    const wc_op *typical = wc_find_op(table->ops, table->op_count, table->end / 2);
     execute(table, wc_host_isa()->fold, fold, 1 + (uint64_t)typical->term_count);
 }
 
 void wc_host_average(const wc_average *average) {
-    if (average->table.run_count > 0)
+    if (average->table.op_count > 0)
         execute(&average->table, wc_host_isa()->average, average, 3);
 }
 
 static double scaled_norm(const wc_copy *table, double scale) {
     double sum = 0;
-    for (const wc_run *run = table->runs; run < table->runs + table->run_count; run++)
-        if (run->term_count > 0 && run->dst_dtype <= WCAST_BFLOAT16)
-            sum +=
-                wc_host_isa()->sum_squares(wc_host_address(table->bases[WC_BASE_SLOT] + run->dst),
-                                           run->count, run->dst_dtype, scale);
+    for (const wc_op *op = table->ops; op < table->ops + table->op_count; op++)
+        if (op->term_count > 0 && op->dst_dtype <= WCAST_BFLOAT16)
+            sum += wc_host_isa()->sum_squares(wc_host_address(table->bases[WC_BASE_SLOT] + op->dst),
+                                              op->count, op->dst_dtype, scale);
     return sqrt(sum) / scale;
 }
 

@@ -1,7 +1,7 @@
 /* The AVX-512 kernels, with long copies tuned for Skylake, Cascade Lake and Cooper Lake servers.
  *
  * On those CPUs streaming stores alone are no faster than memcpy: a core is limited by how many
- * lines it has in flight. It keeps the most when a third of a run is streamed and the rest is
+ * lines it has in flight. It keeps the most when a third of an op is streamed and the rest is
  * stored as usual behind a prefetch, all in 32-byte moves. */
 #include "kernels/host/isa.h"
 

@@ -1,4 +1,4 @@
-/* Strided runs. The last two dimensions are moved in tiles, so that transposed and channels_last
+/* Strided ops. The last two dimensions are moved in tiles, so that transposed and channels_last
  * tensors use every cache line that they fetch. A cast packs each tile, and uses the dense loop. */
 #include "kernels/host/strided.h"
 
@@ -86,28 +86,28 @@ static bool is_packed(grid side, int64_t rows, int64_t columns, int64_t size) {
 
 static void cast_tile(const wc_strided *job, grid dst, grid src, int64_t rows, int64_t columns) {
     _Alignas(WC_LINE) char before[TILE_BYTES], after[TILE_BYTES];
-    const wc_run *run = job->run;
+    const wc_op *op = job->op;
     grid from = src, to = dst;
-    if (!is_packed(src, rows, columns, run->src_size)) {
-        from = (grid){before, columns * run->src_size, run->src_size};
-        copy_tile(from, src, rows, columns, run->src_size);
+    if (!is_packed(src, rows, columns, op->src_size)) {
+        from = (grid){before, columns * op->src_size, op->src_size};
+        copy_tile(from, src, rows, columns, op->src_size);
     }
-    if (!is_packed(dst, rows, columns, run->dst_size))
-        to = (grid){after, columns * run->dst_size, run->dst_size};
-    job->move_row(to.at, from.at, (size_t)(rows * columns), run, false);
+    if (!is_packed(dst, rows, columns, op->dst_size))
+        to = (grid){after, columns * op->dst_size, op->dst_size};
+    job->move_row(to.at, from.at, (size_t)(rows * columns), op, false);
     if (to.at == after)
-        copy_tile(dst, to, rows, columns, run->dst_size);
+        copy_tile(dst, to, rows, columns, op->dst_size);
 }
 
 static void move_matrix(const wc_strided *job, grid dst, grid src, int64_t rows, int64_t columns) {
-    const wc_run *run = job->run;
-    if (dst.column == run->dst_size && src.column == run->src_size && columns >= MIN_ROW_ELEMENTS) {
+    const wc_op *op = job->op;
+    if (dst.column == op->dst_size && src.column == op->src_size && columns >= MIN_ROW_ELEMENTS) {
         for (int64_t row = 0; row < rows; row++)
-            job->move_row(dst.at + row * dst.row, src.at + row * src.row, (size_t)columns, run,
+            job->move_row(dst.at + row * dst.row, src.at + row * src.row, (size_t)columns, op,
                           job->stream);
         return;
     }
-    int64_t tile_elements = lesser(TILE_BYTES / run->src_size, TILE_BYTES / run->dst_size);
+    int64_t tile_elements = lesser(TILE_BYTES / op->src_size, TILE_BYTES / op->dst_size);
     int64_t tile_columns = lesser(columns, tile_elements / lesser(rows, TILE_SIDE));
     int64_t tile_rows = tile_elements / tile_columns;
     for (int64_t row = 0; row < rows; row += tile_rows) {
@@ -115,8 +115,8 @@ static void move_matrix(const wc_strided *job, grid dst, grid src, int64_t rows,
             grid to = offset(dst, row, column), from = offset(src, row, column);
             int64_t height = lesser(tile_rows, rows - row);
             int64_t width = lesser(tile_columns, columns - column);
-            if (run->src_dtype == run->dst_dtype)
-                copy_tile(to, from, height, width, run->src_size);
+            if (op->src_dtype == op->dst_dtype)
+                copy_tile(to, from, height, width, op->src_size);
             else
                 cast_tile(job, to, from, height, width);
         }
@@ -152,9 +152,9 @@ void wc_strided_move(const wc_strided *strided, uint64_t first, uint64_t end) {
     }
     for (int64_t left = (int64_t)(end - first); left > 0;) {
         grid dst = grid_at(strided->dst, walk->dst_strides, index, walk->dimensions,
-                           strided->run->dst_size);
+                           strided->op->dst_size);
         grid src = grid_at(strided->src, walk->src_strides, index, walk->dimensions,
-                           strided->run->src_size);
+                           strided->op->src_size);
         int64_t rows = 1, columns = lesser(width - index[last], left);
         if (columns == width && last > 0) {
             rows = lesser(walk->shape[last - 1] - index[last - 1], left / width);

@@ -1,17 +1,17 @@
-/* Moves a run that has a strided side, for any instruction set. */
+/* Moves an op that has a strided side, for any instruction set. */
 #ifndef WC_KERNELS_HOST_STRIDED_H
 #define WC_KERNELS_HOST_STRIDED_H
 
 #include "kernels/host/table.h"
 
 typedef struct wc_strided {
-    const wc_run *run;
+    const wc_op *op;
     const wc_walk *walk;
     char *dst; /* element [0, ..., 0] of each side */
     const char *src;
 
     /* The instruction set's loop for elements that are dense on both sides. */
-    void (*move_row)(char *dst, const char *src, size_t count, const wc_run *run, bool stream);
+    void (*move_row)(char *dst, const char *src, size_t count, const wc_op *op, bool stream);
     bool stream;
 } wc_strided;
 

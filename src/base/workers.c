@@ -30,7 +30,7 @@ static struct {
 
     /* The workers invited, above the number of tasks not yet taken. In one word, so that a worker
      * that wakes late cannot join a later job that did not invite it. */
-    _Alignas(64) _Atomic uint64_t offer;
+    _Alignas(64) _Atomic uint64_t available;
     _Atomic uint64_t unfinished;             /* tasks, and CALLER_SLEEPS */
     _Atomic uint32_t jobs_begun, jobs_ended; /* futex words */
 } pool;
@@ -97,14 +97,14 @@ static void advance_and_wake(_Atomic uint32_t *word, uint32_t bits) {
 
 /* Runs tasks until none is on offer to this rank. The caller's is 0, and workers count from 1. */
 static void take_tasks(unsigned rank) {
-    uint64_t offer = atomic_load(&pool.offer);
-    while ((uint32_t)offer != 0 && rank <= offer >> 32) {
-        if (!atomic_compare_exchange_weak(&pool.offer, &offer, offer - 1))
+    uint64_t available = atomic_load(&pool.available);
+    while ((uint32_t)available != 0 && rank <= available >> 32) {
+        if (!atomic_compare_exchange_weak(&pool.available, &available, available - 1))
             continue;
-        pool.task(pool.context, pool.count - (uint32_t)offer);
+        pool.task(pool.context, pool.count - (uint32_t)available);
         if (atomic_fetch_sub(&pool.unfinished, 1) == (CALLER_SLEEPS | 1))
             advance_and_wake(&pool.jobs_ended, FUTEX_BITSET_MATCH_ANY);
-        offer = atomic_load(&pool.offer);
+        available = atomic_load(&pool.available);
     }
 }
 
@@ -121,7 +121,7 @@ static void *work(void *own_entry) {
 /* A forked child has none of the workers, nor the thread that may have been using them. */
 static void forget_workers(void) {
     pool.started = 0;
-    atomic_store(&pool.offer, 0);
+    atomic_store(&pool.available, 0);
     atomic_store(&pool.busy, false);
 }
 
@@ -193,7 +193,7 @@ void wc_parallel_for(uint32_t count, unsigned threads, wc_task *task, void *cont
     pool.context = context;
     pool.count = count;
     atomic_store(&pool.unfinished, count);
-    atomic_store(&pool.offer, (uint64_t)workers << 32 | count);
+    atomic_store(&pool.available, (uint64_t)workers << 32 | count);
     if (workers != 0)
         advance_and_wake(&pool.jobs_begun, (uint32_t)((UINT64_C(1) << workers) - 1));
     take_tasks(0);

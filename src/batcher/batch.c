@@ -58,8 +58,8 @@ static void answer(const wc_served *served) {
     while (wc_cursor_step(&at))
         if (wc_word_state(at.word) == WC_TAKEN)
             wc_row_move(at.row, at.word, state);
-    wc_baton_drop(&served->batcher->storage.segment, &at.buffer->server);
-    wc_bell_ring(&at.buffer->answered);
+    wc_robust_unlock(&served->batcher->storage.segment, &at.buffer->server);
+    wc_futex_wake(&at.buffer->answered);
     wc_buffer_wake_if_done(group, at.buffer);
 }
 

@@ -144,7 +144,7 @@ wcast_status wcast_batcher_buffer(wcast_batcher *batcher, uint32_t label, uint32
         tensors[i] = group->layout.tensors[field];
         tensors[i].flags = 0;
         tensors[i].data =
-            wc_storage_set(storage, group, buffer) + group->layout.places[field].offset;
+            wc_storage_set(storage, group, buffer) + group->layout.locations[field].offset;
     }
     return WCAST_OK;
 }
@@ -157,11 +157,11 @@ wcast_status wcast_batcher_flush(wcast_batcher *batcher, int64_t timeout_ns) {
 /* Clients see for themselves that the owner is gone, as after a death; this only wakes them. */
 static void stop_serving(wcast_batcher *batcher) {
     wc_storage *storage = &batcher->storage;
-    wc_baton_drop(&storage->segment, &storage->segment.header->owner);
-    wc_bell_ring(&storage->body->bell);
+    wc_robust_unlock(&storage->segment, &storage->segment.header->owner);
+    wc_futex_wake(&storage->body->futex);
     for (wc_served *at = batcher->served; at < batcher->served + batcher->served_count; at++) {
-        wc_bell_ring(&wc_buffer_of(wc_served_group(at), at->public.buffer)->answered);
-        wc_bell_ring(&wc_request_queue_of(wc_served_group(at))->room);
+        wc_futex_wake(&wc_buffer_of(wc_served_group(at), at->public.buffer)->answered);
+        wc_futex_wake(&wc_request_queue_of(wc_served_group(at))->room);
     }
 }
 

@@ -10,7 +10,7 @@ typedef struct wc_served {
     wcast_batch public;
     wcast_batcher *batcher;
     int64_t stalled_ns; /* since when it has been due but for a writer, or 0; under the mutex */
-    /* Under the buffer's server baton. */
+    /* Under the buffer's `server` lock. */
     atomic_bool is_open;
     atomic_uint uses; /* 1 while it is open, and one for each copy in flight */
     atomic_bool is_rejected, copy_failed;

@@ -23,7 +23,7 @@ typedef struct exchange {
     uint32_t rows;
     bool has_row_axis;
     side inputs, replies;
-    uint64_t server; /* its badge */
+    uint64_t server; /* its participant id */
     wc_wait wait;
     wc_reservation reservation;
 } exchange;
@@ -67,9 +67,9 @@ static void copy_tensor(const wcast_tensor *tensor, wcast_dtype stored, char *ro
                wcast_tensor_size(tensor));
         return;
     }
-    wc_run run = wc_run_between(tensor, stored, 0, direction);
-    run.walk = is_strided;
-    wc_copy copy = {.runs = &run, .walks = &walk, .run_count = 1, .end = wc_run_work(&run)};
+    wc_op op = wc_op_between(tensor, stored, 0, direction);
+    op.walk = is_strided;
+    wc_copy copy = {.ops = &op, .walks = &walk, .op_count = 1, .end = wc_op_work(&op)};
     copy.bases[WC_BASE_SLOT] = (uintptr_t)rows;
     wc_host_copy(&copy);
 }
@@ -78,10 +78,10 @@ static void copy_side(const exchange *call, const side *part) {
     const wc_buffer_group *group = call->group;
     char *set = wc_storage_set(call->storage, group, call->reservation.buffer);
     for (size_t i = 0; i < part->count; i++) {
-        const wc_place *place = &group->layout.places[part->fields[i]];
-        char *rows =
-            set + place->offset + place->size_bytes / group->shape.rows * call->reservation.first;
-        if (place->size_bytes > 0)
+        const wc_location *location = &group->layout.locations[part->fields[i]];
+        char *rows = set + location->offset +
+                     location->size_bytes / group->shape.rows * call->reservation.first;
+        if (location->size_bytes > 0)
             copy_tensor(&part->tensors[i], group->layout.tensors[part->fields[i]].dtype, rows,
                         part->direction);
     }
@@ -91,7 +91,7 @@ static wcast_status fail_lost(void) {
     return wc_fail(WCAST_ERR_PEER_LOST, "its server has died or shut down");
 }
 
-static wcast_status sleep_on(exchange *call, wc_bell *bell, const char *what) {
+static wcast_status sleep_on(exchange *call, wc_futex *futex, const char *what) {
     const wc_segment *segment = &call->storage->segment;
     if (atomic_load(&segment->header->owner) != call->server)
         return fail_lost();
@@ -99,7 +99,7 @@ static wcast_status sleep_on(exchange *call, wc_bell *bell, const char *what) {
     bool doubts = started_ns != 0 && wc_now_ns() - started_ns > TRUST_NS;
     if (doubts && !wc_roster_alive(segment, call->server))
         return fail_lost();
-    wcast_status status = wc_wait_on(&call->wait, bell, what);
+    wcast_status status = wc_wait_on(&call->wait, futex, what);
     bool is_lost = status == WCAST_ERR_TIMEOUT && !wc_roster_alive(segment, call->server);
     if (status == WCAST_ERR_TIMEOUT && !is_lost)
         wc_request_queue_name_blockers(call->storage, call->group);
@@ -108,8 +108,8 @@ static wcast_status sleep_on(exchange *call, wc_bell *bell, const char *what) {
 
 /* Waits until the reserved request is out of the server's hands, and gives its state. */
 static wcast_status await_answer(exchange *call, wc_row_state *state) {
-    wc_bell *bell = &wc_buffer_of(call->group, call->reservation.buffer)->answered;
-    for (wcast_status status = WCAST_OK;; status = sleep_on(call, bell, "a reply")) {
+    wc_futex *futex = &wc_buffer_of(call->group, call->reservation.buffer)->answered;
+    for (wcast_status status = WCAST_OK;; status = sleep_on(call, futex, "a reply")) {
         *state = wc_word_state(atomic_load(&call->reservation.row->word));
         if (status == WCAST_ERR_INTERRUPTED || *state == WC_READY || *state == WC_TAKEN)
             WC_TRY(status);
@@ -136,7 +136,7 @@ static wcast_status converse(exchange *call) {
         return fail_lost();
     int64_t arrived_ns = 0; /* a request that is returned keeps its deadline */
     for (wc_row_state writing = WC_WRITING, state = WC_RETURNED; state == WC_RETURNED;) {
-        uint64_t word = wc_request_word(writing, call->rows, segment->badge);
+        uint64_t word = wc_request_word(writing, call->rows, segment->participant_id);
         while (!wc_request_reserve(call->storage, call->group, word, &call->reservation))
             WC_TRY(sleep_on(call, &wc_request_queue_of(call->group)->room, "room in a batch"));
         int64_t reserved_ns = wc_now_ns();

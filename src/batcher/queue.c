@@ -35,7 +35,7 @@ static bool reserve_in(const wc_storage *storage, const wc_buffer_group *group, 
             return false;
         if (rows > at.capacity - at.next) {
             if (wc_cursor_end(&at))
-                wc_bell_ring(&storage->body->bell);
+                wc_futex_wake(&storage->body->futex);
         } else if (atomic_compare_exchange_strong(&at.row->word, &at.word, word)) {
             atomic_store(&at.buffer->hint, pair(epoch, at.next + rows));
             *reservation = (wc_reservation){index, at.next, at.row};
@@ -44,8 +44,8 @@ static bool reserve_in(const wc_storage *storage, const wc_buffer_group *group, 
     }
 }
 
-/* Whether nobody has a use for a buffer that is not open. The server takes its baton and then
- * looks for READY requests; this sees that there are none and then looks at the baton. */
+/* Whether nobody has a use for a buffer that is not open. The server takes its lock and then
+ * looks for READY requests; this sees that there are none and then looks at the lock. */
 static bool is_spent(const wc_storage *storage, const wc_buffer_group *group, uint32_t index,
                      bool probe) {
     wc_cursor at = wc_cursor_at(group, index, 0);
@@ -71,18 +71,18 @@ static void wipe_and_open(const wc_buffer_group *group, uint32_t index, uint64_t
 }
 
 /* Only its wiper opens a buffer. So if the ended one is still the last to have been opened once
- * the baton is taken, no reservation can arrive in this one. */
+ * the lock is taken, no reservation can arrive in this one. */
 static void try_opening(const wc_storage *storage, const wc_buffer_group *group, uint32_t index,
                         uint64_t ended, bool probe) {
     wc_request_queue *queue = wc_request_queue_of(group);
     _Atomic uint64_t *wiper = &wc_buffer_of(group, index)->wiper;
     if (!is_spent(storage, group, index, probe) ||
-        wc_baton_take(&storage->segment, wiper) == WC_BATON_BUSY)
+        wc_robust_trylock(&storage->segment, wiper) == WC_ROBUST_BUSY)
         return;
     if (atomic_load(&queue->open) == ended && is_spent(storage, group, index, false))
         wipe_and_open(group, index, ended);
-    wc_baton_drop(&storage->segment, wiper);
-    wc_bell_ring(&queue->room);
+    wc_robust_unlock(&storage->segment, wiper);
+    wc_futex_wake(&queue->room);
 }
 
 /* Looks for the dead, at a system call each, only when no buffer is spent without that. */
@@ -121,7 +121,7 @@ void wc_request_commit(const wc_storage *storage, const wc_buffer_group *group,
         reservation->first == 0 || wc_word_state(atomic_load(&at.buffer->rows[0].word)) != WC_READY;
     if (wc_cursor_ended(&at) ||
         (is_first && atomic_load(&wc_request_queue_of(group)->deadline_ns) >= 0))
-        wc_bell_ring(&storage->body->bell);
+        wc_futex_wake(&storage->body->futex);
 }
 
 void wc_request_finish(const wc_buffer_group *group, const wc_reservation *reservation) {
@@ -134,17 +134,17 @@ void wc_buffer_wake_if_done(const wc_buffer_group *group, wc_buffer *buffer) {
     for (wc_cursor at = {.buffer = buffer, .capacity = group->shape.rows}; wc_cursor_step(&at);)
         if (wc_word_state(at.word) != WC_DONE)
             return;
-    wc_bell_ring(&wc_request_queue_of(group)->room);
+    wc_futex_wake(&wc_request_queue_of(group)->room);
 }
 
-static void name_client(const wc_storage *storage, uint64_t badge,
+static void name_client(const wc_storage *storage, uint64_t participant_id,
                         bool named[WCAST_MAX_PARTICIPANTS]) {
-    bool *is_named = &named[badge % WCAST_MAX_PARTICIPANTS];
-    if (*is_named || !wc_roster_alive(&storage->segment, badge))
+    bool *is_named = &named[participant_id % WCAST_MAX_PARTICIPANTS];
+    if (*is_named || !wc_roster_alive(&storage->segment, participant_id))
         return;
     *is_named = true;
     wc_set_message("%s; pid %d keeps a buffer out of use, and may be stopped", wcast_last_error(),
-                   wc_roster_pid(&storage->segment, badge));
+                   wc_roster_pid(&storage->segment, participant_id));
 }
 
 void wc_request_queue_name_blockers(const wc_storage *storage, const wc_buffer_group *group) {

@@ -1,8 +1,8 @@
 /* One label's buffers and the requests in them: the protocol's shared state, with no lock.
  *
  * A buffer has a word for each row. A request is the word of its first row: a state, a count of
- * rows and its client's badge. The next request begins where it ends, so reserving rows is one
- * compare-and-swap on the first vacant word, and whoever dies leaves a request that names them.
+ * rows and its client's participant id. The next request begins where it ends, so reserving rows is
+ * one compare-and-swap on the first vacant word, and whoever dies leaves a request that names them.
  *
  *     VACANT -> WRITING -> READY -> TAKEN -> ANSWERED or REJECTED -> DONE
  *                            `----> RETURNED ----------------------> DONE
@@ -37,13 +37,14 @@ typedef enum wc_row_state {
     WC_DONE
 } wc_row_state;
 
-/* From the lowest bit: 4 of state, then either the epoch, or 16 of rows - 1 and the badge. */
+/* From the lowest bit: 4 of state, then either the epoch, or 16 of rows - 1 and the participant
+ * id. */
 static inline uint64_t wc_vacant_word(uint64_t epoch) {
     return epoch << 4;
 }
 
-static inline uint64_t wc_request_word(wc_row_state state, uint32_t rows, uint64_t badge) {
-    return badge << 20 | (uint64_t)(rows - 1) << 4 | state;
+static inline uint64_t wc_request_word(wc_row_state state, uint32_t rows, uint64_t participant_id) {
+    return participant_id << 20 | (uint64_t)(rows - 1) << 4 | state;
 }
 
 static inline wc_row_state wc_word_state(uint64_t word) {
@@ -69,10 +70,10 @@ static inline bool wc_row_move(wc_row *row, uint64_t word, wc_row_state state) {
 }
 
 typedef struct wc_buffer {
-    _Atomic uint64_t wiper;  /* a baton, which the server never needs */
-    _Atomic uint64_t server; /* a baton, for a batch or a return; it is not wiped meanwhile */
+    _Atomic uint64_t wiper;  /* a robust lock, which the server never needs */
+    _Atomic uint64_t server; /* a robust lock, for a batch or a return; it is not wiped meanwhile */
     _Atomic uint64_t hint;   /* an epoch and a row at which a request of that epoch may begin */
-    wc_bell answered;
+    wc_futex answered;
     _Alignas(64) char reason[256]; /* of a rejection */
     wc_row rows[];
 } wc_buffer;
@@ -83,7 +84,7 @@ typedef struct wc_request_queue {
     _Alignas(64) _Atomic uint64_t open; /* an epoch and a buffer */
     _Atomic uint64_t epochs;            /* how many were ever drawn */
     _Atomic int64_t deadline_ns;
-    wc_bell room;
+    wc_futex room;
 } wc_request_queue;
 static_assert(sizeof(wc_request_queue) == 64, "shared layout");
 

@@ -48,12 +48,12 @@ static void move_ready(const wc_served *served, wc_row_state state) {
 
 static bool hold(const wc_served *served) {
     const wc_segment *segment = &served->batcher->storage.segment;
-    return wc_baton_take(segment, &first_of(served).buffer->server) != WC_BATON_BUSY;
+    return wc_robust_trylock(segment, &first_of(served).buffer->server) != WC_ROBUST_BUSY;
 }
 
 static void let_go(const wc_served *served) {
-    wc_baton_drop(&served->batcher->storage.segment, &first_of(served).buffer->server);
-    wc_bell_ring(&wc_request_queue_of(wc_served_group(served))->room);
+    wc_robust_unlock(&served->batcher->storage.segment, &first_of(served).buffer->server);
+    wc_futex_wake(&wc_request_queue_of(wc_served_group(served))->room);
 }
 
 /* A server that has been shut down may get here late, while its successor is taking these rows.
@@ -63,7 +63,7 @@ static void return_ready(const wc_served *served) {
         return;
     move_ready(served, WC_RETURNED);
     let_go(served);
-    wc_bell_ring(&first_of(served).buffer->answered);
+    wc_futex_wake(&first_of(served).buffer->answered);
 }
 
 static bool has_dead_writer(const wc_served *served) {
@@ -128,7 +128,7 @@ static const wcast_batch *take(wc_served *served) {
     if (!hold(served))
         return NULL;
     survey seen = look_through(served);
-    if (is_whole(&seen) && wc_owned_by(segment, segment->badge)) {
+    if (is_whole(&seen) && wc_owned_by(segment, segment->participant_id)) {
         move_ready(served, WC_TAKEN);
         return wc_served_open(served, seen.ready_rows);
     }
@@ -157,14 +157,14 @@ static wcast_status next(wcast_batcher *batcher, int64_t timeout_ns, const wcast
     if (!batcher->served)
         return wc_fail(WCAST_ERR_INVALID, "only its server, who created it, gets batches");
     for (wc_wait wait = wc_wait_for(timeout_ns);;) {
-        if (!wc_owned_by(segment, segment->badge))
+        if (!wc_owned_by(segment, segment->participant_id))
             return wc_fail(WCAST_ERR_PEER_LOST, "it has been shut down");
         pthread_mutex_lock(&batcher->mutex);
         *batch = take_oldest(batcher, &wait.wake_ns);
         pthread_mutex_unlock(&batcher->mutex);
         if (*batch)
             return WCAST_OK;
-        wcast_status status = wc_wait_on(&wait, &batcher->storage.body->bell, "a batch");
+        wcast_status status = wc_wait_on(&wait, &batcher->storage.body->futex, "a batch");
         if (status == WCAST_ERR_TIMEOUT && timeout_ns >= WC_PATIENCE_NS) /* not for one who polls */
             for (uint32_t label = 0; label < batcher->storage.group_count; label++)
                 wc_request_queue_name_blockers(&batcher->storage, &batcher->storage.groups[label]);

@@ -42,8 +42,7 @@ wcast_status wc_averager_open(wc_averager *averager, const wc_layout *layout, do
 bool wc_averager_must_move(const wc_averager *averager, const wc_binding *binding) {
     for (size_t i = 0; i < binding->count; i++) {
         const wc_bound *bound = &binding->bound.at[i];
-        if (bound->run.count > 0 &&
-            averager->homes.at[bound->root] != binding->tensors.at[i].device)
+        if (bound->op.count > 0 && averager->homes.at[bound->root] != binding->tensors.at[i].device)
             return true;
     }
     return false;
@@ -73,12 +72,14 @@ static wcast_status enter_gpu(wc_averager *averager, const wc_binding *binding,
                               wcast_device device) {
     uint64_t begin = UINT64_MAX, end = 0;
     for (size_t i = 0; i < binding->count; i++) {
-        if (binding->bound.at[i].run.count == 0 || binding->tensors.at[i].device != device)
+        if (binding->bound.at[i].op.count == 0 || binding->tensors.at[i].device != device)
             continue;
-        const wc_place *place = &binding->layout->places[binding->bound.at[i].root];
-        averager->homes.at[place->root] = device;
-        begin = place->offset < begin ? place->offset : begin;
-        end = place->offset + place->size_bytes > end ? place->offset + place->size_bytes : end;
+        const wc_location *location = &binding->layout->locations[binding->bound.at[i].root];
+        averager->homes.at[location->root] = device;
+        begin = location->offset < begin ? location->offset : begin;
+        end = location->offset + location->size_bytes > end
+                  ? location->offset + location->size_bytes
+                  : end;
     }
     void *memory;
     unsigned spread = averager->kernel.spread;
@@ -127,11 +128,10 @@ wc_average wc_averager_on(const wc_averager *averager, wcast_device device) {
     return average;
 }
 
-uint64_t wc_averager_skew(const wc_averager *averager, const wc_run *run, uint64_t first) {
-    uint64_t kept_size = run->dst_size < sizeof(float) ? sizeof(float) : run->dst_size;
-    return run->averaged
-               ? first * (((uint64_t)run->dst_size << averager->kernel.spread) - kept_size)
-               : 0;
+uint64_t wc_averager_skew(const wc_averager *averager, const wc_op *op, uint64_t first) {
+    uint64_t kept_size = op->dst_size < sizeof(float) ? sizeof(float) : op->dst_size;
+    return op->averaged ? first * (((uint64_t)op->dst_size << averager->kernel.spread) - kept_size)
+                        : 0;
 }
 
 void wc_averager_close(wc_averager *averager) {

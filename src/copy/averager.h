@@ -49,9 +49,9 @@ wcast_status wc_averager_place(wc_averager *averager, const wc_binding *binding)
 /* The kernel's arguments, but for its table, on the host or a GPU for which they are placed. */
 wc_average wc_averager_on(const wc_averager *averager, wcast_device device);
 
-/* For a piece of a run that begins at its element `first`: how many bytes past that element's
+/* For a piece of an op that begins at its element `first`: how many bytes past that element's
  * average a kernel would look. It is 0 unless the tensor is stored wider than the narrowest. */
-uint64_t wc_averager_skew(const wc_averager *averager, const wc_run *run, uint64_t first);
+uint64_t wc_averager_skew(const wc_averager *averager, const wc_op *op, uint64_t first);
 
 /* No work on it may be queued. */
 void wc_averager_close(wc_averager *averager);

@@ -1,10 +1,10 @@
-/* Cuts a plan's runs into pieces that each lie in one sector, and moves them sector by sector. */
+/* Cuts a plan's ops into pieces that each lie in one chunk, and moves them chunk by chunk. */
 #include "copy/bounce.h"
 
 #include <stdlib.h>
 
-/* A sector begins at a multiple of this, so that the buffer is aligned as the slot is. */
-enum { SECTOR_ALIGNMENT = 256 };
+/* A chunk begins at a multiple of this, so that the buffer is aligned as the slot is. */
+enum { CHUNK_ALIGNMENT = 256 };
 
 /* Tensors are aligned to at least this in a slot, so a smaller gap between whole ones is unused. */
 enum { TENSOR_ALIGNMENT = 64 };
@@ -18,26 +18,26 @@ typedef struct passage {
     uintptr_t buffer_for_tensors, buffer_for_slot; /* as each side's kernels reach it */
     bool into_slot;
     bool may_bridge_gaps;   /* what lies between neighbouring pieces is nobody else's to write */
-    uint64_t sector;        /* the offset in the slot that the buffer stands for */
+    uint64_t chunk;         /* the offset in the slot that the buffer stands for */
     uint64_t averages_skew; /* of the pieces gathered so far */
 } passage;
 
-static uint64_t slot_offset(const passage *way, const wc_run *run) {
-    return way->into_slot ? run->dst : run->src;
+static uint64_t slot_offset(const passage *way, const wc_op *op) {
+    return way->into_slot ? op->dst : op->src;
 }
 
-static uint8_t stored_size(const passage *way, const wc_run *run) {
-    return way->into_slot ? run->dst_size : run->src_size;
+static uint8_t stored_size(const passage *way, const wc_op *op) {
+    return way->into_slot ? op->dst_size : op->src_size;
 }
 
-static wcast_status add_to_leg(wc_leg *leg, wc_run run, const wc_walk *walk, bool for_engine) {
+static wcast_status add_to_leg(wc_leg *leg, wc_op op, const wc_walk *walk, bool for_engine) {
     if (walk) {
         WC_TRY(wc_reserve(leg->walks, leg->plan.walk_count + 1));
         leg->walks.at[leg->plan.walk_count++] = *walk;
         leg->plan.walks = leg->walks.at;
-        run.walk = (uint32_t)leg->plan.walk_count;
+        op.walk = (uint32_t)leg->plan.walk_count;
     }
-    return wc_plan_add(&leg->plan, run, for_engine);
+    return wc_plan_add(&leg->plan, op, for_engine);
 }
 
 /* Lengthens the last stretch for the copy engine if the bytes at `offset` go on from it. */
@@ -45,7 +45,7 @@ static bool extend_stretch(const passage *way, uint64_t offset, uint64_t size_by
     wc_plan *plan = &way->bounce->slot_leg.plan;
     if (plan->engine_count == 0)
         return false;
-    wc_run *last = &plan->engine_runs.at[plan->engine_count - 1];
+    wc_op *last = &plan->engine_ops.at[plan->engine_count - 1];
     uint64_t end = last->src + last->count;
     if (offset < end || offset - end >= (way->may_bridge_gaps ? TENSOR_ALIGNMENT : 1))
         return false;
@@ -55,45 +55,45 @@ static bool extend_stretch(const passage *way, uint64_t offset, uint64_t size_by
 
 /* Adds the copy of a piece's elements between the slot and the same place in the buffer, for which
  * WC_BASE_PREVIOUS stands. The piece takes up `span` elements of the slot, gaps included. */
-static wcast_status add_slot_leg(const passage *way, const wc_run *piece, const wc_walk *walk,
+static wcast_status add_slot_leg(const passage *way, const wc_op *piece, const wc_walk *walk,
                                  uint64_t span) {
     wc_bounce *bounce = way->bounce;
     uint64_t offset = slot_offset(way, piece);
-    wc_run run = {.count = piece->count,
-                  .src = offset,
-                  .dst = offset,
-                  .src_base = way->into_slot ? WC_BASE_PREVIOUS : WC_BASE_SLOT,
-                  .dst_base = way->into_slot ? WC_BASE_SLOT : WC_BASE_PREVIOUS};
-    run.src_dtype = run.dst_dtype = way->into_slot ? piece->dst_dtype : piece->src_dtype;
-    run.src_size = run.dst_size = stored_size(way, piece);
+    wc_op op = {.count = piece->count,
+                .src = offset,
+                .dst = offset,
+                .src_base = way->into_slot ? WC_BASE_PREVIOUS : WC_BASE_SLOT,
+                .dst_base = way->into_slot ? WC_BASE_SLOT : WC_BASE_PREVIOUS};
+    op.src_dtype = op.dst_dtype = way->into_slot ? piece->dst_dtype : piece->src_dtype;
+    op.src_size = op.dst_size = stored_size(way, piece);
     if (span > piece->count) {
         wc_walk in_slot = *walk;
         for (int64_t d = 0; d < walk->dimensions; d++)
             in_slot.src_strides[d] = in_slot.dst_strides[d] =
                 way->into_slot ? walk->dst_strides[d] : walk->src_strides[d];
-        return add_to_leg(&bounce->slot_leg, run, &in_slot, false);
+        return add_to_leg(&bounce->slot_leg, op, &in_slot, false);
     }
-    run.count *= run.src_size;
-    run.src_dtype = run.dst_dtype = WCAST_UINT8;
-    run.src_size = run.dst_size = 1;
-    if (extend_stretch(way, offset, run.count))
+    op.count *= op.src_size;
+    op.src_dtype = op.dst_dtype = WCAST_UINT8;
+    op.src_size = op.dst_size = 1;
+    if (extend_stretch(way, offset, op.count))
         return WCAST_OK;
-    return add_to_leg(&bounce->slot_leg, run, NULL, bounce->at_slot.device != WCAST_HOST);
+    return add_to_leg(&bounce->slot_leg, op, NULL, bounce->at_slot.device != WCAST_HOST);
 }
 
-/* Moves the pieces gathered so far. The bases lie before the buffer by the sector's offset. */
-static wcast_status move_sector(const passage *way) {
+/* Moves the pieces gathered so far. The bases lie before the buffer by the chunk's offset. */
+static wcast_status move_chunk(const passage *way) {
     wc_bounce *bounce = way->bounce;
     if (wc_plan_is_empty(&bounce->tensor_leg.plan))
         return WCAST_OK;
-    uintptr_t slot = (uintptr_t)way->slot, buffer = (uintptr_t)bounce->buffer - way->sector;
+    uintptr_t slot = (uintptr_t)way->slot, buffer = (uintptr_t)bounce->buffer - way->chunk;
     wc_task for_tensors = *way->task;
     for_tensors.plan = &bounce->tensor_leg.plan;
-    for_tensors.bases = wc_bases_at(way->buffer_for_tensors - way->sector, 0);
+    for_tensors.bases = wc_bases_at(way->buffer_for_tensors - way->chunk, 0);
     for_tensors.averages_skew = way->averages_skew;
     for_tensors.engine_bases = wc_bases_at(buffer, 0);
     wc_task for_slot = {.plan = &bounce->slot_leg.plan,
-                        .bases = wc_bases_at(slot, way->buffer_for_slot - way->sector),
+                        .bases = wc_bases_at(slot, way->buffer_for_slot - way->chunk),
                         .engine_bases = wc_bases_at(slot, buffer),
                         .stream = WC_OWN_STREAM};
     if (way->into_slot)
@@ -106,24 +106,24 @@ static wcast_status move_sector(const passage *way) {
     return WCAST_OK;
 }
 
-/* Gives how many elements the sector has room for from the piece's first, moving it on if none. */
-static wcast_status make_room(passage *way, const wc_run *piece, uint64_t *room) {
+/* Gives how many elements the chunk has room for from the piece's first, moving it on if none. */
+static wcast_status make_room(passage *way, const wc_op *piece, uint64_t *room) {
     uint64_t offset = slot_offset(way, piece), size_bytes = way->bounce->size_bytes;
-    if (wc_plan_is_empty(&way->bounce->tensor_leg.plan) || offset < way->sector ||
-        offset >= way->sector + size_bytes) {
-        WC_TRY(move_sector(way));
-        way->sector = offset / SECTOR_ALIGNMENT * SECTOR_ALIGNMENT;
+    if (wc_plan_is_empty(&way->bounce->tensor_leg.plan) || offset < way->chunk ||
+        offset >= way->chunk + size_bytes) {
+        WC_TRY(move_chunk(way));
+        way->chunk = offset / CHUNK_ALIGNMENT * CHUNK_ALIGNMENT;
     }
-    *room = (way->sector + size_bytes - offset) / stored_size(way, piece);
+    *room = (way->chunk + size_bytes - offset) / stored_size(way, piece);
     return WCAST_OK;
 }
 
-/* Moves a run's addresses on to its element of that number, and gives that element's index. */
-static void seek(wc_run *run, const wc_walk *walk, uint64_t number, int64_t *index) {
+/* Moves an op's addresses on to its element of that number, and gives that element's index. */
+static void seek(wc_op *op, const wc_walk *walk, uint64_t number, int64_t *index) {
     for (int64_t d = walk->dimensions; d-- > 0; number /= (uint64_t)walk->shape[d]) {
         index[d] = (int64_t)(number % (uint64_t)walk->shape[d]);
-        run->src += (uint64_t)(index[d] * walk->src_strides[d] * run->src_size);
-        run->dst += (uint64_t)(index[d] * walk->dst_strides[d] * run->dst_size);
+        op->src += (uint64_t)(index[d] * walk->src_strides[d] * op->src_size);
+        op->dst += (uint64_t)(index[d] * walk->dst_strides[d] * op->dst_size);
     }
 }
 
@@ -153,28 +153,28 @@ static uint64_t cut_box(const wc_walk *whole, const int64_t *strides, const int6
 }
 
 /* One pass has one skew, so pieces that differ in it go separately. */
-static wcast_status set_skew(passage *way, const wc_run *run, uint64_t first) {
-    uint64_t skew = way->task->averager ? wc_averager_skew(way->task->averager, run, first) : 0;
+static wcast_status set_skew(passage *way, const wc_op *op, uint64_t first) {
+    uint64_t skew = way->task->averager ? wc_averager_skew(way->task->averager, op, first) : 0;
     if (skew != way->averages_skew)
-        WC_TRY(move_sector(way));
+        WC_TRY(move_chunk(way));
     way->averages_skew = skew;
     return WCAST_OK;
 }
 
-static wcast_status add_run(passage *way, const wc_run *run) {
-    wc_walk dense = {.shape = {(int64_t)run->count}, {1}, {1}, .dimensions = 1}, box;
-    const wc_walk *walk = run->walk ? &way->task->plan->walks[run->walk - 1] : &dense;
+static wcast_status add_op(passage *way, const wc_op *op) {
+    wc_walk dense = {.shape = {(int64_t)op->count}, {1}, {1}, .dimensions = 1}, box;
+    const wc_walk *walk = op->walk ? &way->task->plan->walks[op->walk - 1] : &dense;
     const int64_t *strides = way->into_slot ? walk->dst_strides : walk->src_strides;
     bool on_gpu = way->executor->device != WCAST_HOST;
-    for (uint64_t done = 0, room; done < run->count;) {
-        wc_run piece = *run;
+    for (uint64_t done = 0, room; done < op->count;) {
+        wc_op piece = *op;
         int64_t index[WCAST_MAX_RANK] = {0};
         seek(&piece, walk, done, index);
-        WC_TRY(set_skew(way, run, done));
+        WC_TRY(set_skew(way, op, done));
         WC_TRY(make_room(way, &piece, &room));
         uint64_t span = cut_box(walk, strides, index, (int64_t)room, &box, &piece.count);
-        WC_TRY(add_to_leg(&way->bounce->tensor_leg, piece, run->walk ? &box : NULL,
-                          on_gpu && !way->task->averager && wc_run_suits_engine(&piece)));
+        WC_TRY(add_to_leg(&way->bounce->tensor_leg, piece, op->walk ? &box : NULL,
+                          on_gpu && !way->task->averager && wc_op_suits_engine(&piece)));
         WC_TRY(add_slot_leg(way, &piece, &box, span));
         done += piece.count;
     }
@@ -224,12 +224,12 @@ wcast_status wc_bounce_run(wc_bounce *bounce, const wc_executor *executor, const
     WC_TRY(reach_buffer(bounce, memory->device, &way.buffer_for_slot));
     wc_plan_clear(&bounce->tensor_leg.plan); /* a failure may have left pieces behind */
     wc_plan_clear(&bounce->slot_leg.plan);
-    for (size_t i = 0; i < plan->run_count; i++) {
+    for (size_t i = 0; i < plan->op_count; i++) {
         if (i >= plan->together) /* it overwrites some of what comes before it */
-            WC_TRY(move_sector(&way));
-        WC_TRY(add_run(&way, &plan->runs.at[i]));
+            WC_TRY(move_chunk(&way));
+        WC_TRY(add_op(&way, &plan->ops.at[i]));
     }
-    return move_sector(&way);
+    return move_chunk(&way);
 }
 
 static void free_leg(wc_leg *leg) {

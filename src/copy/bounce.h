@@ -1,9 +1,9 @@
 /* The way to and from a slot for a device that cannot reach it: the CPU if the slot is on a GPU, a
  * GPU without peer access to that one, or any GPU if host memory could not be pinned.
  *
- * A pinned buffer stands in for one sector of the slot after another. The tensors' own executor
+ * A pinned buffer stands in for one chunk of the slot after another. The tensors' own executor
  * copies between them and the buffer, and one on the slot's device between the buffer and the slot.
- * Only the plan's elements move, so other ranks may write the rest of the sector meanwhile. */
+ * Only the plan's elements move, so other ranks may write the rest of the chunk meanwhile. */
 #ifndef WC_BACKEND_BOUNCE_H
 #define WC_BACKEND_BOUNCE_H
 
@@ -12,7 +12,7 @@
 
 #define WC_BOUNCE_BYTES ((size_t)16 << 20)
 
-/* The runs that one side does in one sector. */
+/* The ops that one side does in one chunk. */
 typedef struct wc_leg {
     wc_plan plan;
     WC_ARRAY(wc_walk) walks;

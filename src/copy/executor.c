@@ -23,14 +23,14 @@ static wc_average average_of(const wc_task *task, wcast_device device) {
 
 static void run_on_host(const wc_task *task) {
     wc_average pass = task->averager ? average_of(task, WCAST_HOST) : (wc_average){0};
-    pass.table = (wc_copy){.runs = task->plan->runs.at, .walks = task->plan->walks};
+    pass.table = (wc_copy){.ops = task->plan->ops.at, .walks = task->plan->walks};
     for (int base = 0; base < WC_BASES; base++)
         pass.table.bases[base] = task->bases.of[base];
     while (wc_plan_next_pass(task->plan, &pass.table)) {
         if (task->averager)
             wc_host_average(&pass);
         else
-            wc_host_copy_piece(&pass.table, task->whole_bytes);
+            wc_host_copy_portion(&pass.table, task->whole_bytes);
     }
 }
 
@@ -47,12 +47,12 @@ static wcast_status enqueue(wc_queue *queue, void *context) {
     for (size_t i = 0; i < task->after_count; i++)
         WC_TRY(executor->gpu->enqueue_wait(queue, task->after[i].queue));
     for (size_t i = 0; i < plan->engine_count; i++) {
-        const wc_run *run = &plan->engine_runs.at[i];
-        WC_TRY(executor->gpu->enqueue_copy(queue, wc_host_address(mapped[run->dst_base] + run->dst),
-                                           wc_host_address(mapped[run->src_base] + run->src),
-                                           run->count * run->src_size));
+        const wc_op *op = &plan->engine_ops.at[i];
+        WC_TRY(executor->gpu->enqueue_copy(queue, wc_host_address(mapped[op->dst_base] + op->dst),
+                                           wc_host_address(mapped[op->src_base] + op->src),
+                                           op->count * op->src_size));
     }
-    if (plan->run_count == 0)
+    if (plan->op_count == 0)
         return WCAST_OK;
     if (!task->averager)
         return executor->gpu->enqueue_plan(queue, plan, task->bases.of);

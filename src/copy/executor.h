@@ -29,7 +29,7 @@ typedef struct wc_task {
     void *stream;
     const wc_executor *after; /* GPUs whose work so far it follows */
     size_t after_count;
-    uint64_t whole_bytes; /* as in wc_host_copy_piece */
+    uint64_t whole_bytes; /* as in wc_host_copy_portion */
 } wc_task;
 
 wcast_status wc_executor_open(wc_executor *executor, wcast_device device);

@@ -40,7 +40,7 @@ wcast_status wc_fold_runner_run(wc_fold_runner *runner, const char *destination,
     runner->last = wc_fold_table_sum(&runner->table, destination);
     runner->last.divisor = divisor;
     runner->last.is_mean = is_mean;
-    if (runner->memory->device != WCAST_HOST && runner->table.run_count > 0)
+    if (runner->memory->device != WCAST_HOST && runner->table.op_count > 0)
         return run_on_gpu(runner, enqueue_fold);
     wc_host_fold(&runner->last);
     return WCAST_OK;
@@ -69,23 +69,23 @@ static void add_stretch(wc_fold_runner *runner, wc_stretch next) {
  * into the scratch memory, behind the room for the norms. Gives how much of it is needed. */
 static wcast_status plan_norm(wc_fold_runner *runner, size_t *scratch_bytes) {
     const wc_fold_table *table = &runner->table;
-    WC_TRY(wc_reserve(runner->stretches, table->run_count));
-    WC_TRY(wc_reserve(runner->norms, table->run_count));
+    WC_TRY(wc_reserve(runner->stretches, table->op_count));
+    WC_TRY(wc_reserve(runner->norms, table->op_count));
     wc_fold_table_clear(&runner->widening);
     runner->stretch_count = 0;
-    *scratch_bytes = wc_round_up(table->run_count * sizeof(wc_norm), 64);
-    for (size_t i = 0; i < table->run_count; i++) {
-        const wc_run *run = &table->runs.at[i];
-        if (run->term_count == 0 || !wc_dtype_casts(run->dst_dtype))
+    *scratch_bytes = wc_round_up(table->op_count * sizeof(wc_norm), 64);
+    for (size_t i = 0; i < table->op_count; i++) {
+        const wc_op *op = &table->ops.at[i];
+        if (op->term_count == 0 || !wc_dtype_casts(op->dst_dtype))
             continue;
-        wc_stretch stretch = {false, run->dst_dtype, run->dst, run->count};
-        if (run->dst_size < sizeof(float)) {
-            stretch = (wc_stretch){true, WCAST_FLOAT32, *scratch_bytes, run->count};
-            *scratch_bytes += wc_round_up(run->count * sizeof(float), 64);
+        wc_stretch stretch = {false, op->dst_dtype, op->dst, op->count};
+        if (op->dst_size < sizeof(float)) {
+            stretch = (wc_stretch){true, WCAST_FLOAT32, *scratch_bytes, op->count};
+            *scratch_bytes += wc_round_up(op->count * sizeof(float), 64);
             WC_TRY(wc_fold_table_add_term(&runner->widening, result_of(runner), 1));
-            WC_TRY(wc_fold_table_add_run(&runner->widening,
-                                         (wc_fold_side){stretch.offset, WCAST_FLOAT32},
-                                         (wc_fold_side){run->dst, run->dst_dtype}, run->count));
+            WC_TRY(wc_fold_table_add_op(&runner->widening,
+                                        (wc_fold_side){stretch.offset, WCAST_FLOAT32},
+                                        (wc_fold_side){op->dst, op->dst_dtype}, op->count));
         }
         add_stretch(runner, stretch);
     }
@@ -113,7 +113,7 @@ static wcast_status enqueue_norms(wc_queue *queue, void *context) {
     const wc_fold_runner *runner = context;
     const wc_gpu *gpu = runner->memory->gpu;
     wc_fold widening = wc_fold_table_sum(&runner->widening, runner->scratch);
-    if (widening.table.run_count > 0)
+    if (widening.table.op_count > 0)
         WC_TRY(gpu->enqueue_fold(queue, &widening, runner->widening.term_count));
     for (size_t i = 0; i < runner->stretch_count; i++) {
         const wc_stretch *stretch = &runner->stretches.at[i];

@@ -1,4 +1,4 @@
-/* Lays a fold's runs on the line of work. */
+/* Lays a fold's ops on the line of work. */
 #include "copy/fold_table.h"
 
 #include <stdlib.h>
@@ -12,8 +12,8 @@ wcast_status wc_fold_table_add_term(wc_fold_table *table, const char *base, doub
 }
 
 static uint64_t end_of(const wc_fold_table *table) {
-    const wc_run *last = table->run_count ? &table->runs.at[table->run_count - 1] : NULL;
-    return last ? last->start + wc_run_work(last) : 0;
+    const wc_op *last = table->op_count ? &table->ops.at[table->op_count - 1] : NULL;
+    return last ? last->start + wc_op_work(last) : 0;
 }
 
 /* Neighbours mostly have the same terms, and then share one list. */
@@ -30,32 +30,32 @@ static wcast_dtype real_part(wcast_dtype dtype) {
                                        : dtype;
 }
 
-wcast_status wc_fold_table_add_run(wc_fold_table *table, wc_fold_side to, wc_fold_side from,
-                                   uint64_t count) {
+wcast_status wc_fold_table_add_op(wc_fold_table *table, wc_fold_side to, wc_fold_side from,
+                                  uint64_t count) {
     size_t terms = table->open_terms;
     table->open_terms = 0;
     if (count == 0)
         return WCAST_OK;
-    WC_TRY(wc_reserve(table->runs, table->run_count + 1));
+    WC_TRY(wc_reserve(table->ops, table->op_count + 1));
     WC_TRY(wc_reserve(table->terms, table->term_count + 1));
     wcast_dtype src_dtype = real_part(from.dtype), dst_dtype = real_part(to.dtype);
-    wc_run run = {.start = end_of(table),
-                  .count = src_dtype == from.dtype ? count : 2 * count,
-                  .src = from.offset,
-                  .dst = to.offset,
-                  .first_term = (uint32_t)close_terms(table, terms),
-                  .term_count = (uint32_t)terms,
-                  .src_dtype = (uint8_t)src_dtype,
-                  .dst_dtype = (uint8_t)dst_dtype,
-                  .src_size = (uint8_t)wcast_dtype_size(src_dtype),
-                  .dst_size = (uint8_t)wcast_dtype_size(dst_dtype)};
-    table->runs.at[table->run_count++] = run;
+    wc_op op = {.start = end_of(table),
+                .count = src_dtype == from.dtype ? count : 2 * count,
+                .src = from.offset,
+                .dst = to.offset,
+                .first_term = (uint32_t)close_terms(table, terms),
+                .term_count = (uint32_t)terms,
+                .src_dtype = (uint8_t)src_dtype,
+                .dst_dtype = (uint8_t)dst_dtype,
+                .src_size = (uint8_t)wcast_dtype_size(src_dtype),
+                .dst_size = (uint8_t)wcast_dtype_size(dst_dtype)};
+    table->ops.at[table->op_count++] = op;
     return WCAST_OK;
 }
 
 wc_fold wc_fold_table_sum(const wc_fold_table *table, const char *destination) {
-    return (wc_fold){.table = {.runs = table->runs.at,
-                               .run_count = table->run_count,
+    return (wc_fold){.table = {.ops = table->ops.at,
+                               .op_count = table->op_count,
                                .end = end_of(table),
                                .bases[WC_BASE_SLOT] = (uintptr_t)destination},
                      .terms = table->terms.at,
@@ -63,7 +63,7 @@ wc_fold wc_fold_table_sum(const wc_fold_table *table, const char *destination) {
 }
 
 void wc_fold_table_free(wc_fold_table *table) {
-    free(table->runs.at);
+    free(table->ops.at);
     free(table->terms.at);
     *table = (wc_fold_table){0};
 }

@@ -1,4 +1,4 @@
-/* Builds the table of a fold: for each tensor, add its terms and then its run. */
+/* Builds the table of a fold: for each tensor, add its terms and then its op. */
 #ifndef WC_BACKEND_FOLD_TABLE_H
 #define WC_BACKEND_FOLD_TABLE_H
 
@@ -7,13 +7,13 @@
 
 /* Start from a zeroed one. */
 typedef struct wc_fold_table {
-    WC_ARRAY(wc_run) runs;
+    WC_ARRAY(wc_op) ops;
     WC_ARRAY(wc_term) terms;
-    size_t run_count, term_count;
-    size_t open_terms; /* after those, for the next run */
+    size_t op_count, term_count;
+    size_t open_terms; /* after those, for the next op */
 } wc_fold_table;
 
-/* One side of a run. */
+/* One side of an op. */
 typedef struct wc_fold_side {
     uint64_t offset;
     wcast_dtype dtype;
@@ -21,14 +21,14 @@ typedef struct wc_fold_side {
 
 /* Empties it, and keeps its room. */
 static inline void wc_fold_table_clear(wc_fold_table *table) {
-    table->run_count = table->term_count = table->open_terms = 0;
+    table->op_count = table->term_count = table->open_terms = 0;
 }
 
 wcast_status wc_fold_table_add_term(wc_fold_table *table, const char *base, double weight);
 
-/* Folds `count` elements, which may be none, over the terms added since the last run. */
-wcast_status wc_fold_table_add_run(wc_fold_table *table, wc_fold_side to, wc_fold_side from,
-                                   uint64_t count);
+/* Folds `count` elements, which may be none, over the terms added since the last op. */
+wcast_status wc_fold_table_add_op(wc_fold_table *table, wc_fold_side to, wc_fold_side from,
+                                  uint64_t count);
 
 /* A sum of the table into `destination`. It is valid until the table changes. */
 wc_fold wc_fold_table_sum(const wc_fold_table *table, const char *destination);

@@ -7,30 +7,30 @@
 #include <stdlib.h>
 
 static uint64_t work_of(const wc_moves *moves, size_t count) {
-    return count ? moves->runs.at[count - 1].start + wc_run_work(&moves->runs.at[count - 1]) : 0;
+    return count ? moves->ops.at[count - 1].start + wc_op_work(&moves->ops.at[count - 1]) : 0;
 }
 
 wcast_status wc_moves_add(wc_moves *moves, void *to, const void *from, size_t size_bytes) {
     size_t count = moves->count;
     moves->count = 0;
-    WC_TRY(wc_reserve(moves->runs, count + 1));
-    moves->runs.at[count] = (wc_run){.start = work_of(moves, count),
-                                     .count = size_bytes,
-                                     .src = (uintptr_t)from,
-                                     .dst = (uintptr_t)to,
-                                     .src_dtype = WCAST_UINT8,
-                                     .dst_dtype = WCAST_UINT8,
-                                     .src_size = 1,
-                                     .dst_size = 1};
+    WC_TRY(wc_reserve(moves->ops, count + 1));
+    moves->ops.at[count] = (wc_op){.start = work_of(moves, count),
+                                   .count = size_bytes,
+                                   .src = (uintptr_t)from,
+                                   .dst = (uintptr_t)to,
+                                   .src_dtype = WCAST_UINT8,
+                                   .dst_dtype = WCAST_UINT8,
+                                   .src_size = 1,
+                                   .dst_size = 1};
     moves->count = count + 1;
     return WCAST_OK;
 }
 
 static wcast_status enqueue(wc_queue *queue, void *context) {
     const wc_moves *moves = context;
-    for (const wc_run *run = moves->runs.at; run < moves->runs.at + moves->count; run++)
-        WC_TRY(moves->gpu->enqueue_copy(queue, wc_host_address(run->dst), wc_host_address(run->src),
-                                        run->count));
+    for (const wc_op *op = moves->ops.at; op < moves->ops.at + moves->count; op++)
+        WC_TRY(moves->gpu->enqueue_copy(queue, wc_host_address(op->dst), wc_host_address(op->src),
+                                        op->count));
     return WCAST_OK;
 }
 
@@ -45,10 +45,10 @@ static wcast_status run_on_gpu(wc_moves *moves) {
 }
 
 wcast_status wc_moves_run(wc_moves *moves) {
-    wc_copy copy = {.runs = moves->runs.at,
-                    .run_count = moves->count,
+    wc_copy copy = {.ops = moves->ops.at,
+                    .op_count = moves->count,
                     .end = work_of(moves, moves->count),
-                    .kind = WC_RUN_PLAIN};
+                    .kind = WC_OP_PLAIN};
     wcast_status status = WCAST_OK;
     if (moves->device == WCAST_HOST)
         wc_host_copy(&copy);
@@ -61,6 +61,6 @@ wcast_status wc_moves_run(wc_moves *moves) {
 void wc_moves_close(wc_moves *moves) {
     if (moves->queue)
         moves->gpu->queue_destroy(moves->queue);
-    free(moves->runs.at);
+    free(moves->ops.at);
     *moves = (wc_moves){.device = moves->device};
 }

@@ -10,7 +10,7 @@ typedef struct wc_moves {
     wcast_device device;
     const wc_gpu *gpu;
     wc_queue *queue; /* made when first needed */
-    WC_ARRAY(wc_run) runs;
+    WC_ARRAY(wc_op) ops;
     size_t count;
 } wc_moves;
 

@@ -28,8 +28,9 @@ static wcast_status check_tie(const wc_binding *binding, const wc_memory *memory
                               wc_tie tie) {
     const wc_layout *layout = binding->layout;
     uint32_t first = binding->bound.at[tie.first].root, second = binding->bound.at[tie.second].root;
-    const char *a = slot + layout->places[first].offset, *b = slot + layout->places[second].offset;
-    size_t size_bytes = layout->places[first].size_bytes;
+    const char *a = slot + layout->locations[first].offset,
+               *b = slot + layout->locations[second].offset;
+    size_t size_bytes = layout->locations[first].size_bytes;
     bool equal = layout->tensors[first].dtype == layout->tensors[second].dtype;
     if (equal && memory->device == WCAST_HOST)
         equal = memcmp(a, b, size_bytes) == 0;

@@ -79,7 +79,7 @@ typedef struct wc_gpu {
     /* Fails if a submit would refuse that stream. */
     wcast_status (*check_stream)(wc_queue *queue, void *stream);
 
-    /* For enqueue functions. A plan has runs for kernels, and only those are done. It stays on the
+    /* For enqueue functions. A plan has ops for kernels, and only those are done. It stays on the
      * GPU until the queue is given another. */
     wcast_status (*enqueue_plan)(wc_queue *queue, const wc_plan *plan, const uint64_t *bases);
     wcast_status (*enqueue_copy)(wc_queue *queue, void *to, const void *from, size_t size_bytes);

@@ -1,4 +1,4 @@
-/* Offers, the leases on device memory, and pinning. */
+/* Export descriptors, the leases on device memory, and pinning. */
 #include "device/memory.h"
 
 #include "device/cleanup.h"
@@ -55,7 +55,8 @@ static void lease_free(wc_lease *lease) {
 }
 
 /* Unlists a retired export that nobody has mapped. An importer takes its lease and then sees that
- * the offer stands, and the exporter withdraws it before this looks, so one sees the other. */
+ * the export descriptor stands, and the exporter withdraws it before this looks, so one sees the
+ * other. */
 static wc_lease *take_unleased(bool *any_leased) {
     wc_process_lock();
     wc_lease **link = &exports;
@@ -140,9 +141,10 @@ static wcast_status export_device(wc_memory *memory, const wc_memory_site *site,
     memory->base = lease->base = base;
     WC_TRY(
         gpu->copy(site->device, memory->base + site->size_bytes, &memory->id, sizeof memory->id));
-    memory->offer = site->offer;
-    site->offer->owner = site->segment->badge;
-    site->offer->has_handle = gpu->ipc_export(site->device, base, site->offer->handle) == WCAST_OK;
+    memory->descriptor = site->descriptor;
+    site->descriptor->owner = site->segment->participant_id;
+    site->descriptor->has_handle =
+        gpu->ipc_export(site->device, base, site->descriptor->handle) == WCAST_OK;
     return WCAST_OK;
 }
 
@@ -157,7 +159,7 @@ static wc_memory memory_for(const wc_memory_site *site, bool writable) {
 }
 
 static wcast_status create_file(wc_memory *memory, const wc_memory_site *site, const char *remedy) {
-    WC_TRY(wc_part_create(&site->path, memory->size_bytes, remedy, &memory->mapping));
+    WC_TRY(wc_file_create(&site->path, memory->size_bytes, remedy, &memory->mapping));
     memory->base = memory->mapping.base;
     return WCAST_OK;
 }
@@ -168,7 +170,7 @@ wcast_status wc_memory_create(wc_memory *memory, const wc_memory_site *site, con
     if (status == WCAST_OK)
         status = (site->device == WCAST_HOST ? create_file : export_device)(memory, site, remedy);
     if (status == WCAST_OK)
-        atomic_store(&site->offer->id, memory->id);
+        atomic_store(&site->descriptor->id, memory->id);
     else
         wc_memory_close(memory);
     return status;
@@ -207,39 +209,40 @@ static wcast_status open_checked(const wc_memory *memory, wcast_device device, v
     return wc_failure_take(&failure);
 }
 
-static wcast_status open_lease(wc_memory *memory, const wc_offer *offer) {
+static wcast_status open_lease(wc_memory *memory, const wc_export_descriptor *descriptor) {
     wc_lease *lease = memory->lease;
-    if (!offer->has_handle)
+    if (!descriptor->has_handle)
         return wc_fail(WCAST_ERR_UNAVAILABLE, "CUDA IPC could not export the owner's memory");
-    memcpy(lease->handle, offer->handle, sizeof lease->handle);
+    memcpy(lease->handle, descriptor->handle, sizeof lease->handle);
     WC_TRY(open_checked(memory, lease->device, &lease->base));
     lease->state = OPENED;
     return WCAST_OK;
 }
 
-/* Fails unless the memory with that id is still on offer. */
-static wcast_status check_offer(const wc_memory_site *site, uint64_t id) {
-    bool stands = id != 0 && atomic_load(&site->offer->id) == id;
-    if (site->device != WCAST_HOST && !wc_owned_by(site->segment, site->offer->owner))
+/* Fails unless the memory with that id is still exported. */
+static wcast_status check_descriptor(const wc_memory_site *site, uint64_t id) {
+    bool stands = id != 0 && atomic_load(&site->descriptor->id) == id;
+    if (site->device != WCAST_HOST && !wc_owned_by(site->segment, site->descriptor->owner))
         return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");
     return stands ? WCAST_OK
                   : wc_fail(WCAST_ERR_NOT_FOUND, "%s has been given back", site->path.text);
 }
 
-/* The offer is copied before the check, since the next allocation may write over it afterwards. */
+/* The export descriptor is copied before the check, since the next allocation may write over it
+ * afterwards. */
 static wcast_status import_device(wc_memory *memory, const wc_memory_site *site) {
-    wc_offer offer = {.has_handle = site->offer->has_handle};
-    memcpy(offer.handle, site->offer->handle, sizeof offer.handle);
+    wc_export_descriptor descriptor = {.has_handle = site->descriptor->has_handle};
+    memcpy(descriptor.handle, site->descriptor->handle, sizeof descriptor.handle);
     WC_TRY(wc_gpu_for(site->device, &memory->gpu));
     WC_TRY(prepare_for_exit());
     WC_TRY(lease_create(memory, site->segment));
     wc_lease *lease = memory->lease;
     lease->state = BORROWED;
     WC_TRY(wc_lock(&lease->locks, WC_BYTE_LEASE(memory->id), WC_SHARED));
-    WC_TRY(check_offer(site, memory->id));
+    WC_TRY(check_descriptor(site, memory->id));
     borrow_if_ours(lease);
     if (!lease->base)
-        WC_TRY(open_lease(memory, &offer));
+        WC_TRY(open_lease(memory, &descriptor));
     else if (lease->device != memory->device)
         WC_TRY(memory->gpu->enable_peer(memory->device, lease->device));
     memory->base = lease->base;
@@ -251,17 +254,17 @@ static wcast_status open_file(wc_memory *memory, const wc_memory_site *site) {
     if (memory->mapping.size_bytes < memory->size_bytes)
         return wc_fail(WCAST_ERR_REFUSED, "%s is truncated", site->path.text);
     memory->base = memory->mapping.base;
-    return check_offer(site, memory->id);
+    return check_descriptor(site, memory->id);
 }
 
 wcast_status wc_memory_open(wc_memory *memory, const wc_memory_site *site, bool writable) {
     *memory = memory_for(site, writable || site->device != WCAST_HOST);
-    uint64_t id = memory->id = atomic_load(&site->offer->id);
+    uint64_t id = memory->id = atomic_load(&site->descriptor->id);
     wcast_status status = (site->device == WCAST_HOST ? open_file : import_device)(memory, site);
     if (status == WCAST_OK)
         return WCAST_OK;
     wc_memory_close(memory);
-    WC_TRY(check_offer(site, id)); /* its going is then the cause, whatever came of that */
+    WC_TRY(check_descriptor(site, id)); /* its going is then the cause, whatever came of that */
     return status;
 }
 
@@ -274,9 +277,9 @@ wcast_status wc_memory_check(const wc_memory *memory) {
 }
 
 void wc_memory_withdraw(wc_memory *memory) {
-    if (memory->offer)
-        atomic_store(&memory->offer->id, 0);
-    memory->offer = NULL;
+    if (memory->descriptor)
+        atomic_store(&memory->descriptor->id, 0);
+    memory->descriptor = NULL;
 }
 
 /* Keeps the thread's message as the cause of a fallback. */

@@ -1,10 +1,11 @@
 /* Memory that processes share, on the host or on a GPU, and how a GPU's kernels reach it.
  *
- * Its creator describes it in an offer, which lies in shared memory. On the host it is a file.
- * Freeing device memory that another process has mapped is undefined, so each importer holds a
- * lease, a lock in the object's segment. A creator that closes while any is held leaves the memory
- * to the cleanup thread. Reading the memory after its creator's process has ended is undefined too,
- * so the creator holds a lock of its own until it frees the memory, and importers look at that. */
+ * Its creator describes it in an export descriptor, which lies in shared memory. On the host it is
+ * a file. Freeing device memory that another process has mapped is undefined, so each importer
+ * holds a lease, a lock in the object's segment. A creator that closes while any is held leaves the
+ * memory to the cleanup thread. Reading the memory after its creator's process has ended is
+ * undefined too, so the creator holds a lock of its own until it frees the memory, and importers
+ * look at that. */
 #ifndef WC_BACKEND_MEMORY_H
 #define WC_BACKEND_MEMORY_H
 
@@ -14,21 +15,21 @@
 /* Host memory is pinned for a GPU in whole pages, on machines with pages of any size. */
 #define WC_LARGEST_PAGE_BYTES ((uint64_t)64 << 10)
 
-typedef struct wc_offer {
+typedef struct wc_export_descriptor {
     /* Random, and written last; 0 while there is no memory to be had. In device memory it is also
      * the pattern, stored after the data, that importers check. */
     _Atomic uint64_t id;
-    uint64_t owner;      /* the creator's badge */
+    uint64_t owner;      /* the creator's participant id */
     uint64_t has_handle; /* 0 where the platform has no IPC */
     uint8_t handle[WC_IPC_HANDLE_BYTES];
-} wc_offer;
-static_assert(sizeof(wc_offer) == 88, "shared layout");
+} wc_export_descriptor;
+static_assert(sizeof(wc_export_descriptor) == 88, "shared layout");
 
 /* Where one allocation is to be made or found. */
 typedef struct wc_memory_site {
     const wc_segment *segment;
     wc_path path; /* of its file, on the host */
-    wc_offer *offer;
+    wc_export_descriptor *descriptor;
     wcast_device device;
     size_t size_bytes;
     _Atomic uint32_t *was_pinned; /* NULL, or a shared flag to raise if host memory gets pinned */
@@ -36,7 +37,7 @@ typedef struct wc_memory_site {
 
 /* A zeroed one is closed. It may be moved while no work on it is queued. */
 typedef struct wc_memory {
-    uint64_t id; /* its offer's; 0 for a view of someone else's mapping */
+    uint64_t id; /* its export descriptor's; 0 for a view of someone else's mapping */
     char *base;
     size_t size_bytes;
     wcast_device device; /* the host, or the GPU in whose context it is mapped */
@@ -45,7 +46,8 @@ typedef struct wc_memory {
     const wc_gpu *gpu;
     wc_mapping mapping;     /* of host memory */
     struct wc_lease *lease; /* of device memory */
-    wc_offer *offer;        /* of device memory that this process created and has not withdrawn */
+    wc_export_descriptor
+        *descriptor;        /* of device memory that this process created and has not withdrawn */
     wcast_device pinned_by; /* of host memory: the GPU that registered it, if any */
     _Atomic uint32_t *was_pinned; /* its site's */
     struct wc_access
@@ -62,15 +64,16 @@ static inline wc_memory wc_memory_on_host(char *base, size_t size_bytes, bool wr
  * a GPU exists, and makes room there by freeing what the cleanup thread has not yet come to. */
 wcast_status wc_memory_choose(const wcast_tensor *tensors, size_t count, wcast_device *memory);
 
-/* Allocates memory and offers it. Device memory is for the segment's owner alone, and its offer
- * must stay mapped until the memory is withdrawn or closed. */
+/* Allocates memory and exports it. Device memory is for the segment's owner alone, and its export
+ * descriptor must stay mapped until the memory is withdrawn or closed. */
 wcast_status wc_memory_create(wc_memory *memory, const wc_memory_site *site, const char *remedy);
 
 /* Maps offered memory, in its creator's own process too. Fails with WCAST_ERR_PEER_LOST if device
- * memory has gone with its owner, and with WCAST_ERR_NOT_FOUND if the offer is withdrawn. */
+ * memory has gone with its owner, and with WCAST_ERR_NOT_FOUND if the export descriptor is
+ * withdrawn. */
 wcast_status wc_memory_open(wc_memory *memory, const wc_memory_site *site, bool writable);
 
-/* Ends the offer of device memory that this process created. Closing does so too. */
+/* Clears the export descriptor of device memory that this process created. Closing does so too. */
 void wc_memory_withdraw(wc_memory *memory);
 
 /* Closes memory that nobody will use again. Host pages are freed even where others still map them.

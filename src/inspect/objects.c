@@ -18,7 +18,7 @@ typedef struct listing {
 static void note(const wc_path *path, void *context) {
     listing *found = context;
     struct stat file;
-    if (found->status != WCAST_OK || strchr(wc_path_name(path), WC_PART_MARK) ||
+    if (found->status != WCAST_OK || strchr(wc_path_name(path), WC_DATA_FILE_MARK) ||
         lstat(path->text, &file) != 0 || file.st_uid != geteuid())
         return;
     found->status = wc_reserve(found->paths, found->count + 1);
@@ -56,7 +56,8 @@ wcast_status wcast_objects_collect(wcast_visitor *visit, void *context) {
     listing found = {0};
     wc_failure failure = {0};
     wc_failure_keep(&failure, list(&found));
-    /* Backwards, so that a companion is reported before it would go silently with its object. */
+    /* Backwards, so that a child segment is reported before it would go silently with its
+     * object. */
     for (size_t i = found.count; i-- > 0;) {
         wcast_status status = wc_segment_collect(&found.paths.at[i]);
         if (status == WCAST_OK && visit)

@@ -18,11 +18,11 @@ typedef struct report {
     wc_meta meta;
     size_t reader_count;
     wcast_reader_stats readers[WCAST_MAX_PARTICIPANTS];
-    uint64_t badges[WCAST_MAX_PARTICIPANTS]; /* the readers' */
+    uint64_t participant_ids[WCAST_MAX_PARTICIPANTS]; /* the readers' */
 } report;
 
 static bool lives(const wc_segment *segment, const wc_entry *entry) {
-    return wc_roster_alive(segment, atomic_load(&entry->badge));
+    return wc_roster_alive(segment, atomic_load(&entry->participant_id));
 }
 
 static void add_pins(wcast_reader_stats *reader, const wc_arena *arena, const wc_entry *entry) {
@@ -39,13 +39,13 @@ static void read_readers(report *out, const wc_arena *arena) {
     const wcast_reader_stats **link = &out->channel.readers;
     for (size_t i = 0; i < wc_roster_size(segment); i++) {
         const wc_entry *entry = &segment->header->roster[i];
-        if ((atomic_load(&entry->duty) != WC_DUTY_READER &&
+        if ((atomic_load(&entry->participant_kind) != WC_PARTICIPANT_READER &&
              !atomic_load(&entry->words[WC_WORD_PINS])) ||
             !lives(segment, entry))
             continue;
         uint64_t seen = atomic_load(&entry->words[WC_WORD_SEEN]);
         uint64_t route = atomic_load(&entry->words[WC_WORD_ROUTE]);
-        out->badges[out->reader_count] = atomic_load(&entry->badge);
+        out->participant_ids[out->reader_count] = atomic_load(&entry->participant_id);
         wcast_reader_stats *reader = &out->readers[out->reader_count++];
         *reader = (wcast_reader_stats){
             .pid = atomic_load(&entry->pid),
@@ -72,13 +72,13 @@ static void add_mirror_pins(const wc_path *path, void *context) {
     report *out = context;
     wc_channel mirror = {0};
     wc_arena arena = {0};
-    if (!strchr(wc_path_name(path), WC_PART_MARK) &&
+    if (!strchr(wc_path_name(path), WC_DATA_FILE_MARK) &&
         wc_segment_observe(&mirror.segment, path) == WCAST_OK &&
         open_arena(&mirror, &arena) == WCAST_OK) {
         for (size_t i = 0; i < wc_roster_size(&mirror.segment); i++) {
             const wc_entry *entry = &mirror.segment.header->roster[i];
             for (size_t reader = 0; reader < out->reader_count; reader++)
-                if (out->badges[reader] == atomic_load(&entry->words[WC_WORD_HOME_BADGE]))
+                if (out->participant_ids[reader] == atomic_load(&entry->words[WC_WORD_HOME_ID]))
                     add_pins(&out->readers[reader], &arena, entry);
         }
     }
@@ -134,7 +134,8 @@ static wcast_status read_channel(report *out, wc_channel *channel) {
     read_meta(out, &arena);
     out->channel.kept.count = wc_arena_kept(&arena, out->channel.kept.versions);
     wc_arena_close(&arena);
-    return wc_path_each(wc_path_companion(&channel->segment.path, "").text, add_mirror_pins, out);
+    return wc_path_each(wc_path_child_segment(&channel->segment.path, "").text, add_mirror_pins,
+                        out);
 }
 
 static void add_size(const wc_path *path, void *total) {
@@ -154,13 +155,13 @@ static wcast_status read_object(report *out, wc_channel *channel) {
         out->stats.owner_pid = wc_roster_pid(segment, owner);
     for (size_t i = 0; i < wc_roster_size(segment); i++)
         out->stats.participants += lives(segment, &segment->header->roster[i]);
-    WC_TRY(wc_path_each(wc_path_parts(&segment->path).text, add_size, &out->stats.host_bytes));
+    WC_TRY(wc_path_each(wc_path_data_files(&segment->path).text, add_size, &out->stats.host_bytes));
     return strcmp(out->kind, wc_channel_kind.name) == 0 ? read_channel(out, channel) : WCAST_OK;
 }
 
 /* As wc_path_of, for NAME or NAME@WHICH. */
 static wcast_status find(const char *name, wc_path *path) {
-    const char *mark = name ? strchr(name, WC_COMPANION_MARK) : NULL;
+    const char *mark = name ? strchr(name, WC_CHILD_SEGMENT_MARK) : NULL;
     if (!mark)
         return wc_path_of(name, path);
     char object[WCAST_MAX_NAME + 2];
@@ -168,7 +169,7 @@ static wcast_status find(const char *name, wc_path *path) {
     WC_TRY(wc_path_of(object, path));
     if (strpbrk(mark, "/#"))
         return wc_fail(WCAST_ERR_INVALID, "a name may not contain '/' or '#'");
-    *path = wc_path_companion(path, mark + 1);
+    *path = wc_path_child_segment(path, mark + 1);
     return WCAST_OK;
 }
 

@@ -22,7 +22,7 @@ static bool replace(_Atomic uint64_t *word, uint64_t expected, uint64_t value) {
 
 void wc_hold_drop(const wc_storage *storage, wc_hold_id id) {
     atomic_store(&set_at(storage, id.set)->holds[id.hold], 0);
-    wc_bell_ring(&storage->body->bell);
+    wc_futex_wake(&storage->body->futex);
 }
 
 /* The scan can find every hold empty in a set that is held: a holder may add a ticket in a hold
@@ -34,7 +34,7 @@ static bool take_if_free(const wc_storage *storage, uint32_t index) {
     for (int hold = 0; hold < WCAST_MAX_HOLDS; hold++)
         if (atomic_load(&set->holds[hold]) != 0)
             return false;
-    if (!replace(&set->holds[0], 0, storage->segment.badge))
+    if (!replace(&set->holds[0], 0, storage->segment.participant_id))
         return false;
     if (atomic_load(&set->sends) == sends)
         return true;
@@ -86,7 +86,7 @@ static bool drop_stranded(const wc_storage *storage) {
 
 void wc_holds_note_arrival(const wc_storage *storage) {
     wc_pool_control *control = wc_pool_control_of(storage);
-    if (!replace(&control->consumer, 0, storage->segment.badge) &&
+    if (!replace(&control->consumer, 0, storage->segment.participant_id) &&
         !wc_roster_alive(&storage->segment, atomic_load(&control->consumer)))
         atomic_store(&control->restarted_ns, wc_now_ns());
 }
@@ -142,7 +142,7 @@ wcast_status wc_hold_acquire(const wc_storage *storage, int64_t timeout_ns, wc_h
             return wc_fail(WCAST_ERR_PEER_LOST, "it has been shut down");
         if (take_any(storage, &id->set))
             return WCAST_OK;
-        wcast_status status = wc_wait_on(&wait, &storage->body->bell, "a free set");
+        wcast_status status = wc_wait_on(&wait, &storage->body->futex, "a free set");
         if (status == WCAST_ERR_TIMEOUT)
             return drop_stranded(storage) && take_any(storage, &id->set) ? WCAST_OK
                                                                          : name_holders(storage);
@@ -152,7 +152,7 @@ wcast_status wc_hold_acquire(const wc_storage *storage, int64_t timeout_ns, wc_h
 
 static int add_hold(const wc_storage *storage, wc_set_control *set) {
     for (int hold = 1; hold < WCAST_MAX_HOLDS; hold++)
-        if (replace(&set->holds[hold], 0, storage->segment.badge))
+        if (replace(&set->holds[hold], 0, storage->segment.participant_id))
             return hold;
     return 0;
 }
@@ -182,10 +182,11 @@ wcast_status wc_hold_redeem(const wc_storage *storage, uint64_t ticket, wc_hold_
     if (generation >= atomic_load(&set->sends))
         return wc_fail(WCAST_ERR_INVALID, "the ticket is not one of this pool's");
     _Atomic uint64_t *consumer = &wc_pool_control_of(storage)->consumer;
-    if (atomic_load(consumer) != storage->segment.badge) /* every acquire reads this cache line */
-        atomic_store(consumer, storage->segment.badge);
+    if (atomic_load(consumer) !=
+        storage->segment.participant_id) /* every acquire reads this cache line */
+        atomic_store(consumer, storage->segment.participant_id);
     for (id->hold = 1; id->hold < WCAST_MAX_HOLDS; id->hold++)
-        if (replace(&set->holds[id->hold], word, storage->segment.badge))
+        if (replace(&set->holds[id->hold], word, storage->segment.participant_id))
             return WCAST_OK;
     if (atomic_load(&set->expired) == word)
         return wc_fail(WCAST_ERR_INVALID,

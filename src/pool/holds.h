@@ -1,6 +1,6 @@
 /* Who holds each of a pool's sets: the whole protocol, with no lock.
  *
- * A set has a few holds, each one word: 0, its holder's badge, or WC_HOLD_SENT and the
+ * A set has a few holds, each one word: 0, its holder's participant id, or WC_HOLD_SENT and the
  * generation of a ticket on its way. Hold 0 is the acquirer's, and only a holder adds another. A
  * set is free when all are 0. All accesses here are sequentially consistent. */
 #ifndef WC_POOL_HOLDS_H
@@ -23,7 +23,8 @@ static_assert(sizeof(wc_set_control) == 128, "shared layout");
 typedef struct wc_pool_control {
     _Atomic int64_t expiry_ns;
     _Atomic uint64_t is_shut;
-    _Atomic uint64_t consumer;    /* the badge of the last redeemer, and before any the creator's */
+    _Atomic uint64_t
+        consumer; /* the participant id of the last redeemer, and before any the creator's */
     _Atomic int64_t restarted_ns; /* when a handle last came and found the consumer gone */
     wc_set_control sets[];
 } wc_pool_control;

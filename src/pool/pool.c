@@ -158,7 +158,7 @@ wcast_status wcast_pool_redeem(wcast_pool *pool, uint64_t ticket, const wcast_bu
 wcast_status wcast_pool_shutdown(wcast_pool *pool) {
     WC_TRY(usable(pool));
     atomic_store(&wc_pool_control_of(&pool->storage)->is_shut, true);
-    wc_bell_ring(&pool->storage.body->bell);
+    wc_futex_wake(&pool->storage.body->futex);
     return WCAST_OK;
 }
 
@@ -168,7 +168,7 @@ wcast_status wcast_pool_close(wcast_pool *pool) {
     wc_segment *segment = &pool->storage.segment;
     wcast_status status =
         wc_storage_report(&pool->storage, wc_storage_drain(&pool->storage, WCAST_FOREVER));
-    wc_baton_drop(segment, &segment->header->owner);
+    wc_robust_unlock(segment, &segment->header->owner);
     wc_roster_retire(segment);
     let_go(pool);
     return status;

@@ -41,8 +41,8 @@ static wcast_status measure(const wc_storage *storage, const wc_buffer_group *gr
 static wcast_status make_part(wc_storage *storage, const wc_buffer_group *groups, uint32_t count) {
     extents part;
     WC_TRY(measure(storage, groups, count, &part));
-    wc_path path = wc_path_part(&storage->segment.path, PART);
-    WC_TRY(wc_part_create(&path, part.end, "use fewer or smaller buffers", &storage->mapping));
+    wc_path path = wc_path_data_file(&storage->segment.path, PART);
+    WC_TRY(wc_file_create(&path, part.end, "use fewer or smaller buffers", &storage->mapping));
     catalogue *list = (void *)storage->mapping.base;
     char *table = (char *)(list->shapes + count);
     list->count = count;
@@ -56,13 +56,13 @@ static wcast_status make_part(wc_storage *storage, const wc_buffer_group *groups
 }
 
 static wcast_status map_part(wc_storage *storage) {
-    wc_path path = wc_path_part(&storage->segment.path, PART);
+    wc_path path = wc_path_data_file(&storage->segment.path, PART);
     return wc_file_map(&path, true, &storage->mapping);
 }
 
 static wcast_status fail_damaged(const wc_storage *storage) {
     return wc_fail(WCAST_ERR_REFUSED, "%s is damaged or truncated",
-                   wc_path_part(&storage->segment.path, PART).text);
+                   wc_path_data_file(&storage->segment.path, PART).text);
 }
 
 static wcast_status read_catalogue(wc_storage *storage) {
@@ -168,8 +168,10 @@ static wcast_status join(wc_storage *storage, const wc_storage_kind *kind, const
     wc_path path;
     WC_TRY(wc_path_of(name, &path));
     wc_segment *segment = &storage->segment;
-    WC_TRY(create ? wc_segment_create(segment, &path, &kind->segment, WC_DUTY_STORAGE_OWNER, wait)
-                  : wc_segment_open(segment, &path, &kind->segment, WC_DUTY_STORAGE_USER, wait));
+    WC_TRY(
+        create
+            ? wc_segment_create(segment, &path, &kind->segment, WC_PARTICIPANT_STORAGE_OWNER, wait)
+            : wc_segment_open(segment, &path, &kind->segment, WC_PARTICIPANT_STORAGE_USER, wait));
     storage->body = segment->body;
     wc_process_lock();
     storage->next = open_storages;
@@ -196,7 +198,7 @@ wcast_status wc_storage_announce(wc_storage *storage) {
     if (id == 0)
         WC_TRY(wc_random_id(&id));
     atomic_store(&storage->body->id, id);
-    wc_bell_ring(&storage->body->bell);
+    wc_futex_wake(&storage->body->futex);
     return WCAST_OK;
 }
 
@@ -205,7 +207,7 @@ wcast_status wc_storage_open(wc_storage *storage, const wc_storage_kind *kind, c
     wc_wait wait = wc_wait_for(timeout_ns);
     WC_TRY(join(storage, kind, name, false, &wait));
     while (atomic_load(&storage->body->id) == 0)
-        WC_TRY(wc_wait_on(&wait, &storage->body->bell, "it to be created"));
+        WC_TRY(wc_wait_on(&wait, &storage->body->futex, "it to be created"));
     WC_TRY(map_part(storage));
     return locate_groups(storage);
 }

@@ -10,7 +10,7 @@
 
 #include <pthread.h>
 
-enum { WC_DUTY_STORAGE_OWNER = 1, WC_DUTY_STORAGE_USER };
+enum { WC_PARTICIPANT_STORAGE_OWNER = 1, WC_PARTICIPANT_STORAGE_USER };
 
 enum { WC_MAX_BUFFER_GROUPS = 256, WC_MAX_BUFFER_GROUP_NAME = 127 };
 
@@ -36,7 +36,7 @@ typedef struct wc_buffer_group {
 /* The segment's body. */
 typedef struct wc_storage_body {
     _Atomic uint64_t id; /* random; 0 until the part is complete */
-    wc_bell bell;        /* rung when it is, and then the object's own */
+    wc_futex futex;      /* woken when it is, and then the object's own */
 } wc_storage_body;
 static_assert(sizeof(wc_storage_body) == 16, "shared layout");
 

@@ -25,7 +25,7 @@ static void cut_to(wc_buffer_group *group, uint32_t rows) {
         return;
     for (uint32_t i = 0; i < cut->count; i++) {
         *(int64_t *)cut->tensors[i].shape = rows; /* in its private table */
-        cut->places[i].size_bytes = wcast_tensor_size(&cut->tensors[i]);
+        cut->locations[i].size_bytes = wcast_tensor_size(&cut->tensors[i]);
     }
     group->copiers[WC_INTO_SLOT].binding.valid = false;
     group->copiers[WC_OUT_OF_SLOT].binding.valid = false;

@@ -102,13 +102,13 @@ static wcast_status add_pending(const attempt *work) {
         if (before != (now ^ 1)) /* none of it was pending in this epoch */
             continue;
         const wcast_tensor *tensor = &table->layout.tensors[index];
-        wc_fold_side from = {table->layout.places[index].offset, tensor->dtype}, to = from;
+        wc_fold_side from = {table->layout.locations[index].offset, tensor->dtype}, to = from;
         to.offset += wc_contributions_offset(table, reducer->entry, now);
         WC_TRY(wc_fold_table_add_term(
             terms, memory + wc_contributions_offset(table, reducer->entry, before), 1));
         WC_TRY(wc_fold_table_add_term(
             terms, memory + wc_contributions_offset(table, reducer->entry, now), 1));
-        WC_TRY(wc_fold_table_add_run(terms, to, from, wc_tensor_elements(tensor)));
+        WC_TRY(wc_fold_table_add_op(terms, to, from, wc_tensor_elements(tensor)));
     }
     return wc_fold_runner_run(&reducer->runner, memory, 1, false);
 }

@@ -12,7 +12,7 @@ static bool is_due(const wcast_reducer *reducer, const wcast_fold_options *optio
     return wc_contributions_any_pending(&reducer->table);
 }
 
-/* Adds one tensor's run, over the marked entries that hold some of it. */
+/* Adds one tensor's op, over the marked entries that hold some of it. */
 static wcast_status add_tensor(wcast_reducer *reducer, uint32_t index) {
     const wc_contributions *table = &reducer->table;
     wc_fold_table *terms = &reducer->runner.table;
@@ -28,9 +28,9 @@ static wcast_status add_tensor(wcast_reducer *reducer, uint32_t index) {
             marked->record.weight));
     }
     const wc_layout *to = &reducer->layout, *from = &table->layout;
-    return wc_fold_table_add_run(
-        terms, (wc_fold_side){to->places[index].offset, to->tensors[index].dtype},
-        (wc_fold_side){from->places[index].offset, from->tensors[index].dtype},
+    return wc_fold_table_add_op(
+        terms, (wc_fold_side){to->locations[index].offset, to->tensors[index].dtype},
+        (wc_fold_side){from->locations[index].offset, from->tensors[index].dtype},
         wc_tensor_elements(&to->tensors[index]));
 }
 

@@ -13,7 +13,7 @@ static wcast_status leave_arena(void *context) {
     wc_failure_keep(&failure, wc_copier_close(&reducer->reader));
     wc_fold_runner_close(&reducer->runner);
     if (reducer->entry)
-        wc_baton_drop(&reducer->writer.channel->segment, &reducer->entry->worker);
+        wc_robust_unlock(&reducer->writer.channel->segment, &reducer->entry->worker);
     reducer->entry = NULL;
     wc_contributions_close(&reducer->table);
     return wc_failure_take(&failure);
@@ -43,7 +43,7 @@ static wcast_status adopt_layout(wcast_reducer *reducer, const wc_layout *layout
                    "a new owner has other tensors or another reduction; attach again");
 }
 
-static wcast_status furnish(wc_arena *arena, void *context) {
+static wcast_status add_files(wc_arena *arena, void *context) {
     wcast_reducer *reducer = context;
     return wc_contributions_create(&reducer->table, arena);
 }
@@ -57,10 +57,10 @@ static wcast_status refuse_take_over(const char *difference) {
 
 /* A successor that reduces the same tensors in the same way gets the last owner's arena or an
  * error, and never a new arena. Any other makes the remaining workers' calls fail. */
-static wcast_status inherit(const wc_arena *left, wc_arena_plan *plan, void *context) {
+static wcast_status inherit(const wc_arena *left, wc_arena_config *config, void *context) {
     wcast_reducer *reducer = context;
     wc_contributions_settings had, wanted;
-    wc_contributions_settings_of(plan->purpose, &wanted);
+    wc_contributions_settings_of(config->purpose, &wanted);
     if (!wc_contributions_settings_of(left->shape.purpose, &had) ||
         had.reduction != wanted.reduction ||
         wc_layout_match(&left->layout, &reducer->layout) != WCAST_OK)
@@ -71,12 +71,12 @@ static wcast_status inherit(const wc_arena *left, wc_arena_plan *plan, void *con
         return refuse_take_over(workers);
     if (had.finite_only != wanted.finite_only)
         return refuse_take_over(had.finite_only ? "finite_only" : "no finite_only");
-    if (left->shape.slot_count != plan->slot_count)
+    if (left->shape.slot_count != config->slot_count)
         return refuse_take_over("another number of slots");
-    if (plan->memory != WCAST_HOST)
+    if (config->memory != WCAST_HOST)
         return refuse_take_over("host memory");
-    plan->purpose = left->shape.purpose;
-    wc_layout_free(&reducer->layout); /* the plan points to it */
+    config->purpose = left->shape.purpose;
+    wc_layout_free(&reducer->layout); /* the config points to it */
     return wc_layout_decode(&reducer->layout, left->layout.table, left->layout.table_size_bytes);
 }
 
@@ -122,19 +122,19 @@ static wcast_status own(wcast_reducer *reducer, const wc_path *path, const wcast
     reducer->reduction = options.reduction;
     wc_contributions_settings settings = {(uint16_t)options.workers, (uint8_t)options.reduction,
                                           options.finite_only};
-    wc_writer_plan plan = {.arena = {.layout = &reducer->layout,
-                                     .memory = options.memory,
-                                     .slot_count = options.slots},
-                           .resumes = true,
-                           .inherit = inherit,
-                           .furnish = furnish,
-                           .context = reducer};
+    wc_writer_config config = {.arena = {.layout = &reducer->layout,
+                                         .memory = options.memory,
+                                         .slot_count = options.slots},
+                               .resumes = true,
+                               .inherit = inherit,
+                               .add_files = add_files,
+                               .context = reducer};
     wc_wait wait = wc_wait_for(options.timeout_ns);
     WC_TRY(lay_out(&reducer->layout, tensors, count));
-    WC_TRY(wc_contributions_plan(&reducer->layout, settings, &plan.arena.purpose));
-    WC_TRY(wc_memory_choose(tensors, count, &plan.arena.memory));
-    WC_TRY(wc_gpu_prepare(tensors, count, plan.arena.memory));
-    WC_TRY(wc_writer_create(&reducer->writer, path, &plan, &wait));
+    WC_TRY(wc_contributions_plan(&reducer->layout, settings, &config.arena.purpose));
+    WC_TRY(wc_memory_choose(tensors, count, &config.arena.memory));
+    WC_TRY(wc_gpu_prepare(tensors, count, config.arena.memory));
+    WC_TRY(wc_writer_create(&reducer->writer, path, &config, &wait));
     WC_TRY(enter_arena(reducer));
     return options.load_initial
                ? wc_reducer_load_initial(reducer, tensors, count, options.stream, &wait)

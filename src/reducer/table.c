@@ -31,7 +31,7 @@ static uint64_t buffers_size(const wc_contributions *table) {
 }
 
 static uint64_t entries_offset(void) {
-    return wc_round_up(sizeof(wc_offer), _Alignof(wc_worker_entry));
+    return wc_round_up(sizeof(wc_export_descriptor), _Alignof(wc_worker_entry));
 }
 
 static uint64_t file_size(const wc_contributions *table) {
@@ -75,7 +75,7 @@ static wcast_status read_settings(wc_contributions *table, wc_arena *arena) {
 }
 
 static void locate(wc_contributions *table) {
-    table->offer = (void *)table->mapping.base;
+    table->descriptor = (void *)table->mapping.base;
     table->entries = (void *)(table->mapping.base + entries_offset());
     table->arrivals = (void *)(table->entries + table->settings.workers);
     table->epochs = table->arrivals + 1;
@@ -85,7 +85,7 @@ static void locate(wc_contributions *table) {
 static wc_memory_site site_of(const wc_contributions *table) {
     return (wc_memory_site){.segment = &table->arena->channel->segment,
                             .path = wc_arena_path(table->arena, "buffers"),
-                            .offer = table->offer,
+                            .descriptor = table->descriptor,
                             .device = table->arena->device,
                             .size_bytes = buffers_size(table)};
 }
@@ -93,7 +93,7 @@ static wc_memory_site site_of(const wc_contributions *table) {
 wcast_status wc_contributions_create(wc_contributions *table, wc_arena *arena) {
     wc_path path = wc_arena_path(arena, "contributions");
     WC_TRY(read_settings(table, arena));
-    WC_TRY(wc_part_create(&path, file_size(table), "use fewer workers", &table->mapping));
+    WC_TRY(wc_file_create(&path, file_size(table), "use fewer workers", &table->mapping));
     locate(table);
     wc_memory_site site = site_of(table);
     return wc_memory_create(&table->memory, &site,
@@ -171,13 +171,13 @@ wcast_status wc_contributions_take_entry(const wc_contributions *table, wc_worke
              entry < table->entries + table->settings.workers; entry++) {
             if ((wanted == UNHELD && atomic_load(&entry->worker) != 0) ||
                 (wanted != ANY && atomic_load(&entry->state) & WC_PENDING) ||
-                wc_baton_take(segment, &entry->worker) == WC_BATON_BUSY)
+                wc_robust_trylock(segment, &entry->worker) == WC_ROBUST_BUSY)
                 continue;
             if (wanted == ANY || !(atomic_load(&entry->state) & WC_PENDING)) {
                 *out = entry;
                 return WCAST_OK;
             }
-            wc_baton_drop(segment, &entry->worker); /* another came, contributed and went */
+            wc_robust_unlock(segment, &entry->worker); /* another came, contributed and went */
         }
     }
     return wc_fail(WCAST_ERR_LIMIT,

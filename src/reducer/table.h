@@ -39,7 +39,7 @@ typedef struct wc_record {
 } wc_record;
 
 typedef struct wc_worker_entry {
-    _Alignas(64) _Atomic uint64_t worker; /* a baton */
+    _Alignas(64) _Atomic uint64_t worker; /* a robust lock */
     _Atomic uint64_t state;
     wc_record records[2];
 } wc_worker_entry;
@@ -80,7 +80,7 @@ typedef struct wc_contributions {
     size_t holds;
 
     /* In the mapping, in this order. */
-    wc_offer *offer; /* of the buffers */
+    wc_export_descriptor *descriptor; /* of the buffers */
     wc_worker_entry *entries;
     _Atomic uint64_t *arrivals, *epochs;
     wc_buffer_ref *refs;

@@ -45,7 +45,8 @@ static wcast_status await_version(wcast_reducer *reducer, const wcast_tensor *te
         WC_TRY(wc_reducer_ready(reducer));
         const wc_segment *segment = &reducer->writer.channel->segment;
         bool is_alone = wc_arena_newest(&reducer->writer.arena).number == 0 &&
-                        !wc_owner_alive(segment) && !wc_roster_any(segment, WC_DUTY_PUBLISHER);
+                        !wc_owner_alive(segment) &&
+                        !wc_roster_any(segment, WC_PARTICIPANT_PUBLISHER);
         WC_TRY(wc_bind_regions(&reducer->reader.binding, tensors, options->shards, count));
         WC_TRY(wc_contributions_map(&reducer->table, reducer->reader.binding.gpu));
         WC_TRY(wc_arena_pin(&reducer->writer.arena, 0, &wait, slot));

@@ -13,7 +13,7 @@
  * none is more than one sum ahead of another, and two sets of words in turn are enough. */
 typedef struct posting {
     _Atomic uint64_t sums; /* posted so far */
-    wc_bell bell;          /* all ranks use rank 0's */
+    wc_futex futex;        /* all ranks use rank 0's */
     int64_t words[];       /* the even sums' and then the odd sums' */
 } posting;
 
@@ -28,18 +28,18 @@ static posting *posting_of(const wc_ballot_box *box, int32_t rank) {
 wcast_status wc_ballot_box_sum(const wc_ballot_box *box, int64_t *words, size_t count,
                                wc_wait *wait) {
     posting *own = posting_of(box, box->rank);
-    wc_bell *bell = &posting_of(box, 0)->bell;
+    wc_futex *futex = &posting_of(box, 0)->futex;
     uint64_t serial = atomic_load(&own->sums) + 1;
     size_t first = serial % 2 * box->most_words;
     memcpy(own->words + first, words, count * sizeof *words);
     atomic_store(&own->sums, serial); /* hands the words to the other ranks' loads below */
-    wc_bell_ring(bell);
+    wc_futex_wake(futex);
     for (int32_t rank = 0; rank < box->rank_count; rank++) {
         const posting *theirs = posting_of(box, rank);
         if (theirs == own)
             continue;
         while (atomic_load(&theirs->sums) < serial)
-            WC_TRY(wc_wait_on(wait, bell, "the other ranks"));
+            WC_TRY(wc_wait_on(wait, futex, "the other ranks"));
         for (size_t i = 0; i < count; i++)
             words[i] = (int64_t)((uint64_t)words[i] + (uint64_t)theirs->words[first + i]);
     }

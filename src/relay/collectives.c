@@ -50,7 +50,7 @@ wcast_status wc_pause(const wcast_relay *relay) {
     if (!wc_relay_is_paced(relay))
         return WCAST_OK;
     wc_wait wait = wc_wait_for(relay->session.link.pause_ns);
-    wc_bell silent = 0;
+    wc_futex silent = 0;
     wcast_status status = WCAST_OK;
     while (status == WCAST_OK)
         status = wc_wait_on(&wait, &silent, "the next step");

@@ -4,13 +4,13 @@
 #include <weightcast/relay.h>
 
 static bool has_publisher(const wc_channel *home) {
-    return wc_roster_any(&home->segment, WC_DUTY_PUBLISHER);
+    return wc_roster_any(&home->segment, WC_PARTICIPANT_PUBLISHER);
 }
 
 /* Leaves *home NULL if no publisher has the channel open. */
 static wcast_status open_live(const wc_path *path, wc_channel **home) {
     *home = NULL;
-    wcast_status status = wc_channel_open(path, WC_DUTY_RELAY, NULL, home);
+    wcast_status status = wc_channel_open(path, WC_PARTICIPANT_RELAY, NULL, home);
     if (status == WCAST_OK && !has_publisher(*home)) {
         wc_channel_release(*home);
         *home = NULL;

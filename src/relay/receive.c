@@ -51,7 +51,8 @@ static wcast_status apply_patch(const receiving *receive, uint32_t piece_count, 
 
 static wcast_status scatter(wcast_relay *relay, char *slot, uint32_t piece_count) {
     const char *from = relay->scratch.data;
-    for (const wc_piece *piece = relay->pieces.at; piece_count-- > 0; from += piece++->size_bytes)
+    for (const wc_patch_piece *piece = relay->pieces.at; piece_count-- > 0;
+         from += piece++->size_bytes)
         WC_TRY(wc_moves_add(&relay->moves, slot + piece->offset, from, piece->size_bytes));
     return wc_moves_run(&relay->moves);
 }

@@ -21,7 +21,7 @@ typedef struct wc_session {
 
     /* Rank 0's. */
     uint64_t announced;  /* a digest of what the last table described; 0 if no mirror is open */
-    uint64_t owner;      /* the badge of that arena's maker, while one is */
+    uint64_t owner;      /* the participant id of that arena's maker, while one is */
     uint32_t slot_count; /* of that owner's first arena */
 
     /* What every rank has got since that table. */
@@ -49,7 +49,7 @@ struct wcast_relay {
     wc_meta meta;
     WC_ARRAY(char) notes;
     WC_ARRAY(uint8_t) changed;
-    WC_ARRAY(wc_piece) pieces;
+    WC_ARRAY(wc_patch_piece) pieces;
 };
 
 static inline bool wc_relay_is_source(const wcast_relay *relay) {

@@ -134,7 +134,8 @@ static size_t make_patch(sending *send, char *slot, uint32_t piece_count) {
 
 static wcast_status gather(wcast_relay *relay, const char *slot, uint32_t piece_count) {
     char *to = relay->scratch.data;
-    for (const wc_piece *piece = relay->pieces.at; piece_count-- > 0; to += piece++->size_bytes)
+    for (const wc_patch_piece *piece = relay->pieces.at; piece_count-- > 0;
+         to += piece++->size_bytes)
         WC_TRY(wc_moves_add(&relay->moves, to, slot + piece->offset, piece->size_bytes));
     return wc_moves_run(&relay->moves);
 }

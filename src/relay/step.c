@@ -121,7 +121,7 @@ static bool keeps_mirror(const wcast_relay *relay) {
     return relay->session.first_on_host || relay->options.device != WCAST_HOST;
 }
 
-/* Otherwise its mirror is a companion of the channel on its host, named after its GPU. */
+/* Otherwise its mirror is a child segment of the channel on its host, named after its GPU. */
 static bool owns_name(const wcast_relay *relay) {
     return relay->session.first_on_host && !wc_relay_is_source(relay);
 }
@@ -129,17 +129,18 @@ static bool owns_name(const wcast_relay *relay) {
 static wcast_status open_mirror(wcast_relay *relay, const offer *news, const wc_layout *layout) {
     wcast_device device = relay->options.device;
     uint32_t slot_count = relay->options.slots ? relay->options.slots : (uint32_t)news->slot_count;
-    wc_mirror_plan plan = {.path = relay->path,
-                           .lineage = news->lineage,
-                           .arena = {.layout = layout, .memory = device, .slot_count = slot_count},
-                           .copier = device};
+    wc_mirror_config config = {
+        .path = relay->path,
+        .lineage = news->lineage,
+        .arena = {.layout = layout, .memory = device, .slot_count = slot_count},
+        .copier = device};
     if (!owns_name(relay)) {
         wcast_gpu_info gpu;
         WC_TRY(wcast_gpu_describe(device, &gpu));
-        plan.path = wc_path_companion(&relay->path, gpu.uuid);
+        config.path = wc_path_child_segment(&relay->path, gpu.uuid);
     }
     wc_wait wait = wc_wait_for(wc_relay_own_timeout_ns(relay));
-    wcast_status status = wc_mirror_open(&relay->mirror, &plan, &wait);
+    wcast_status status = wc_mirror_open(&relay->mirror, &config, &wait);
     if (status == WCAST_ERR_EXISTS)
         return wc_fail(status, "a learner or another relay already has its mirror's place; stop "
                                "that one, or make this rank 0 if the learner is here");
@@ -169,11 +170,12 @@ static wcast_status adopt_table(wcast_relay *relay, const offer *news) {
     return status;
 }
 
-/* Makes the subscribers on this host choose their route again, so that they find a companion. */
+/* Makes the subscribers on this host choose their route again, so that they find a child
+ * segment. */
 static void announce_mirror(const wcast_relay *relay) {
     wc_channel *channel;
     if (!wc_mirror_is_open(&relay->mirror) || owns_name(relay) ||
-        wc_channel_open(&relay->path, WC_DUTY_RELAY, NULL, &channel) != WCAST_OK)
+        wc_channel_open(&relay->path, WC_PARTICIPANT_RELAY, NULL, &channel) != WCAST_OK)
         return;
     wc_channel_reroute(channel);
     wc_channel_release(channel);

@@ -27,14 +27,15 @@ void wc_cursor_advance(wc_cursor *cursor, uint64_t size_bytes) {
         next_stretch(cursor);
 }
 
-uint64_t wc_cursor_cut(wc_cursor *cursor, uint64_t most_bytes, wc_piece *pieces, uint32_t *count) {
+uint64_t wc_cursor_cut(wc_cursor *cursor, uint64_t most_bytes, wc_patch_piece *pieces,
+                       uint32_t *count) {
     uint64_t covered_bytes = 0;
     for (*count = 0; *count < WC_PARCEL_PIECES; ++*count) {
         uint64_t size_bytes =
             least(least(cursor->span.size_bytes, WC_PIECE_BYTES), most_bytes - covered_bytes);
         if (size_bytes == 0)
             break;
-        pieces[*count] = (wc_piece){.offset = cursor->span.offset, .size_bytes = size_bytes};
+        pieces[*count] = (wc_patch_piece){.offset = cursor->span.offset, .size_bytes = size_bytes};
         covered_bytes += size_bytes;
         wc_cursor_advance(cursor, size_bytes);
     }

@@ -56,7 +56,8 @@ wc_cursor wc_cursor_start(const wc_layout *layout, const uint8_t *changed);
 void wc_cursor_advance(wc_cursor *cursor, uint64_t size_bytes);
 
 /* Moves on by up to `most_bytes` and lists them, in at most WC_PARCEL_PIECES. Returns how far. */
-uint64_t wc_cursor_cut(wc_cursor *cursor, uint64_t most_bytes, wc_piece *pieces, uint32_t *count);
+uint64_t wc_cursor_cut(wc_cursor *cursor, uint64_t most_bytes, wc_patch_piece *pieces,
+                       uint32_t *count);
 
 static inline size_t wc_bits_bytes(const wc_layout *layout) {
     return ((size_t)layout->count + 7) / 8;

@@ -40,8 +40,8 @@ static wcast_status check_name(const char *name) {
     if (strnlen(name, WCAST_MAX_NAME + 1) > WCAST_MAX_NAME)
         return wc_fail(WCAST_ERR_LIMIT, "the name is longer than %d bytes", WCAST_MAX_NAME);
     for (const char *at = name; *at; at++)
-        if ((unsigned char)*at < 0x20 || *at == 0x7f || *at == '/' || *at == WC_PART_MARK ||
-            *at == WC_COMPANION_MARK)
+        if ((unsigned char)*at < 0x20 || *at == 0x7f || *at == '/' || *at == WC_DATA_FILE_MARK ||
+            *at == WC_CHILD_SEGMENT_MARK)
             return wc_fail(WCAST_ERR_INVALID, "a name may not contain '%c'", *at);
     return WCAST_OK;
 }
@@ -55,22 +55,22 @@ wcast_status wc_path_of(const char *name, wc_path *path) {
     return WCAST_OK;
 }
 
-wc_path wc_path_companion(const wc_path *segment, const char *suffix) {
-    return extend(segment, WC_COMPANION_MARK, suffix);
+wc_path wc_path_child_segment(const wc_path *segment, const char *suffix) {
+    return extend(segment, WC_CHILD_SEGMENT_MARK, suffix);
 }
 
-wc_path wc_path_part(const wc_path *segment, uint64_t serial) {
+wc_path wc_path_data_file(const wc_path *segment, uint64_t serial) {
     char digits[24];
     snprintf(digits, sizeof digits, "%" PRIu64, serial);
-    return extend(segment, WC_PART_MARK, digits);
+    return extend(segment, WC_DATA_FILE_MARK, digits);
 }
 
-wc_path wc_path_attachment(const wc_path *part, const char *suffix) {
-    return extend(part, WC_ATTACHMENT_MARK, suffix);
+wc_path wc_path_side_file(const wc_path *data_file, const char *suffix) {
+    return extend(data_file, WC_SIDE_FILE_MARK, suffix);
 }
 
-wc_path wc_path_parts(const wc_path *segment) {
-    return extend(segment, WC_PART_MARK, "");
+wc_path wc_path_data_files(const wc_path *segment) {
+    return extend(segment, WC_DATA_FILE_MARK, "");
 }
 
 const char *wc_path_name(const wc_path *path) {

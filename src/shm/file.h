@@ -1,18 +1,18 @@
 /* The files behind shared objects: their names, and opening and mapping them safely.
  *
  *     FOLDER/weightcast.NAME          an object's segment
- *     FOLDER/weightcast.NAME#7        a part of it, which its owner may replace
- *     FOLDER/weightcast.NAME#7.2      an attachment, such as a slot, which goes with its part
- *     FOLDER/weightcast.NAME@host     a companion: a segment of its own, such as a mirror */
+ *     FOLDER/weightcast.NAME#7        a data file of it, which its owner may replace
+ *     FOLDER/weightcast.NAME#7.2      a side file, such as a slot, which goes with its data file
+ *     FOLDER/weightcast.NAME@host     a child segment: a segment of its own, such as a mirror */
 #ifndef WC_SHM_FILE_H
 #define WC_SHM_FILE_H
 
 #include "base/status.h"
 
 #define WC_FILE_PREFIX "weightcast."
-#define WC_PART_MARK '#'
-#define WC_ATTACHMENT_MARK '.'
-#define WC_COMPANION_MARK '@'
+#define WC_DATA_FILE_MARK '#'
+#define WC_SIDE_FILE_MARK '.'
+#define WC_CHILD_SEGMENT_MARK '@'
 
 /* An absolute path. A folder leaves room for any file name. */
 typedef struct wc_path {
@@ -25,10 +25,10 @@ wcast_status wc_path_folder(wc_path *folder);
 /* Validates an object's name and gives its segment's path. */
 wcast_status wc_path_of(const char *name, wc_path *path);
 
-wc_path wc_path_companion(const wc_path *segment, const char *suffix);
-wc_path wc_path_part(const wc_path *segment, uint64_t serial);
-wc_path wc_path_attachment(const wc_path *part, const char *suffix);
-wc_path wc_path_parts(const wc_path *segment); /* how every part's path begins */
+wc_path wc_path_child_segment(const wc_path *segment, const char *suffix);
+wc_path wc_path_data_file(const wc_path *segment, uint64_t serial);
+wc_path wc_path_side_file(const wc_path *data_file, const char *suffix);
+wc_path wc_path_data_files(const wc_path *segment); /* how every data file's path begins */
 
 /* The object's name within a segment's path. */
 const char *wc_path_name(const wc_path *path);

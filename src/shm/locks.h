@@ -11,8 +11,8 @@
 
 /* Which byte stands for what. The lifetime byte is the same in every layout version. */
 #define WC_BYTE_LIFETIME 0
-#define WC_BYTE_DUTY(duty) (1 + (uint64_t)(duty))
-#define WC_BYTE_BADGE(serial) ((UINT64_C(1) << 56) + (serial))
+#define WC_BYTE_PARTICIPANT_KIND(participant_kind) (1 + (uint64_t)(participant_kind))
+#define WC_BYTE_PARTICIPANT_ID(serial) ((UINT64_C(1) << 56) + (serial))
 #define WC_BYTE_LEASE(id) ((UINT64_C(1) << 57) + ((id) >> 8))
 #define WC_BYTE_EXPORT(id) ((UINT64_C(1) << 58) + ((id) >> 8))
 

@@ -20,7 +20,8 @@ typedef struct search {
 static void collect_if_dead(const wc_path *path, void *context) {
     search *progress = context;
     struct stat file;
-    if (strchr(wc_path_name(path), WC_PART_MARK) || strcmp(path->text, progress->own->text) == 0)
+    if (strchr(wc_path_name(path), WC_DATA_FILE_MARK) ||
+        strcmp(path->text, progress->own->text) == 0)
         return;
     if (lstat(path->text, &file) != 0 || !S_ISREG(file.st_mode) || file.st_uid != geteuid() ||
         file.st_size == 0 || wc_segment_collect(path) != WCAST_OK)

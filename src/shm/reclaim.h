@@ -8,7 +8,8 @@
 
 #include "shm/file.h"
 
-/* Costs one listing of the folder, and a few system calls for each segment but none for a part. */
+/* Costs one listing of the folder, and a few system calls for each segment but none for a data
+ * file. */
 void wc_reclaim(const wc_path *own);
 
 /* For every create. In a folder of many live objects only some of a process's calls look, so that

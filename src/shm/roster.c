@@ -1,61 +1,63 @@
-/* Badges, entries and batons. An entry is itself a baton, so reaping needs no other lock. */
+/* Participant ids, entries and robust locks. An entry is itself a robust lock, so reaping needs no
+ * other lock. */
 #include "shm/roster.h"
 
 #include <unistd.h>
 
-/* A badge is a serial number and the index of its holder's entry. */
-static uint64_t serial_of(uint64_t badge) {
-    return badge / WCAST_MAX_PARTICIPANTS;
+/* A participant id is a serial number and the index of its holder's entry. */
+static uint64_t serial_of(uint64_t participant_id) {
+    return participant_id / WCAST_MAX_PARTICIPANTS;
 }
 
-static wc_entry *entry_of(const wc_segment *segment, uint64_t badge) {
-    return &segment->header->roster[badge % WCAST_MAX_PARTICIPANTS];
+static wc_entry *entry_of(const wc_segment *segment, uint64_t participant_id) {
+    return &segment->header->roster[participant_id % WCAST_MAX_PARTICIPANTS];
 }
 
-bool wc_roster_alive(const wc_segment *segment, uint64_t badge) {
-    if (badge == 0 || badge == segment->badge)
-        return badge != 0;
-    return wc_lock_probe(&segment->locks, WC_BYTE_BADGE(serial_of(badge))) != WC_UNHELD;
+bool wc_roster_alive(const wc_segment *segment, uint64_t participant_id) {
+    if (participant_id == 0 || participant_id == segment->participant_id)
+        return participant_id != 0;
+    return wc_lock_probe(&segment->locks, WC_BYTE_PARTICIPANT_ID(serial_of(participant_id))) !=
+           WC_UNHELD;
 }
 
-bool wc_roster_is_here(const wc_segment *segment, uint64_t badge) {
-    return wc_lock_is_here(&segment->locks, WC_BYTE_BADGE(serial_of(badge)));
+bool wc_roster_is_here(const wc_segment *segment, uint64_t participant_id) {
+    return wc_lock_is_here(&segment->locks, WC_BYTE_PARTICIPANT_ID(serial_of(participant_id)));
 }
 
-bool wc_roster_any(const wc_segment *segment, uint32_t duty) {
-    return wc_lock_probe(&segment->locks, WC_BYTE_DUTY(duty)) != WC_UNHELD;
+bool wc_roster_any(const wc_segment *segment, uint32_t participant_kind) {
+    return wc_lock_probe(&segment->locks, WC_BYTE_PARTICIPANT_KIND(participant_kind)) != WC_UNHELD;
 }
 
-int wc_roster_pid(const wc_segment *segment, uint64_t badge) {
-    return atomic_load(&entry_of(segment, badge)->pid);
+int wc_roster_pid(const wc_segment *segment, uint64_t participant_id) {
+    return atomic_load(&entry_of(segment, participant_id)->pid);
 }
 
-wc_baton_result wc_baton_take(const wc_segment *segment, _Atomic uint64_t *baton) {
+wc_robust_result wc_robust_trylock(const wc_segment *segment, _Atomic uint64_t *lock) {
     uint64_t holder = 0;
-    while (!atomic_compare_exchange_strong(baton, &holder, segment->badge))
+    while (!atomic_compare_exchange_strong(lock, &holder, segment->participant_id))
         if (wc_roster_alive(segment, holder))
-            return WC_BATON_BUSY;
-    return holder ? WC_BATON_RECOVERED : WC_BATON_TAKEN;
+            return WC_ROBUST_BUSY;
+    return holder ? WC_ROBUST_RECOVERED : WC_ROBUST_TAKEN;
 }
 
-void wc_baton_drop(const wc_segment *segment, _Atomic uint64_t *baton) {
-    uint64_t holder = segment->badge;
-    atomic_compare_exchange_strong(baton, &holder, 0);
+void wc_robust_unlock(const wc_segment *segment, _Atomic uint64_t *lock) {
+    uint64_t holder = segment->participant_id;
+    atomic_compare_exchange_strong(lock, &holder, 0);
 }
 
 static void wipe(wc_entry *entry) {
-    atomic_store(&entry->duty, WC_DUTY_NONE);
+    atomic_store(&entry->participant_kind, WC_PARTICIPANT_NONE);
     for (int i = 0; i < WC_ENTRY_WORDS; i++)
         atomic_store(&entry->words[i], 0);
 }
 
 bool wc_roster_reap(const wc_segment *segment, wc_entry *entry) {
-    uint64_t holder = atomic_load(&entry->badge);
+    uint64_t holder = atomic_load(&entry->participant_id);
     if (holder == 0 || wc_roster_alive(segment, holder) ||
-        !atomic_compare_exchange_strong(&entry->badge, &holder, segment->badge))
+        !atomic_compare_exchange_strong(&entry->participant_id, &holder, segment->participant_id))
         return false;
     wipe(entry);
-    atomic_store(&entry->badge, 0);
+    atomic_store(&entry->participant_id, 0);
     return true;
 }
 
@@ -66,23 +68,24 @@ static wc_entry *take_entry(wc_segment *segment, uint64_t serial) {
     for (size_t step = 0; step < used + WCAST_MAX_PARTICIPANTS; step++) {
         size_t index = step < used ? step : step - used;
         wc_entry *entry = &segment->header->roster[index];
-        if (step < used && atomic_load(&entry->badge) != 0)
+        if (step < used && atomic_load(&entry->participant_id) != 0)
             continue;
-        segment->badge = serial * WCAST_MAX_PARTICIPANTS + index;
-        if (wc_baton_take(segment, &entry->badge) != WC_BATON_BUSY)
+        segment->participant_id = serial * WCAST_MAX_PARTICIPANTS + index;
+        if (wc_robust_trylock(segment, &entry->participant_id) != WC_ROBUST_BUSY)
             return entry;
     }
     return NULL;
 }
 
-wcast_status wc_roster_join(wc_segment *segment, uint32_t duty) {
+wcast_status wc_roster_join(wc_segment *segment, uint32_t participant_kind) {
     wc_segment_header *header = segment->header;
-    uint64_t serial = atomic_fetch_add(&header->badges, 1) + 1;
-    wcast_status status = serial == 0 || serial > serial_of(UINT64_MAX)
-                              ? WCAST_ERR_EXISTS
-                              : wc_lock(&segment->locks, WC_BYTE_BADGE(serial), WC_EXCLUSIVE);
+    uint64_t serial = atomic_fetch_add(&header->ids_issued, 1) + 1;
+    wcast_status status =
+        serial == 0 || serial > serial_of(UINT64_MAX)
+            ? WCAST_ERR_EXISTS
+            : wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_ID(serial), WC_EXCLUSIVE);
     if (status == WCAST_OK)
-        status = wc_lock(&segment->locks, WC_BYTE_DUTY(duty), WC_SHARED);
+        status = wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_KIND(participant_kind), WC_SHARED);
     if (status == WCAST_ERR_EXISTS)
         return wc_fail(WCAST_ERR_REFUSED, "the roster of %s is damaged", segment->path.text);
     WC_TRY(status);
@@ -96,18 +99,20 @@ wcast_status wc_roster_join(wc_segment *segment, uint32_t duty) {
     while (used < needed && !atomic_compare_exchange_weak(&header->entries_used, &used, needed)) {
     }
     atomic_store(&entry->pid, getpid());
-    atomic_store(&entry->duty, duty);
+    atomic_store(&entry->participant_kind, participant_kind);
     segment->entry = entry;
     return WCAST_OK;
 }
 
 void wc_roster_retire(const wc_segment *segment) {
-    uint32_t duty = atomic_exchange(&segment->entry->duty, WC_DUTY_NONE);
-    wc_lock(&segment->locks, WC_BYTE_DUTY(duty), WC_UNHELD); /* else it goes with the descriptor */
+    uint32_t participant_kind =
+        atomic_exchange(&segment->entry->participant_kind, WC_PARTICIPANT_NONE);
+    wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_KIND(participant_kind),
+            WC_UNHELD); /* else it goes with the descriptor */
 }
 
 void wc_roster_leave(wc_segment *segment) {
     wipe(segment->entry);
-    atomic_store(&segment->entry->badge, 0);
+    atomic_store(&segment->entry->participant_id, 0);
     segment->entry = NULL;
 }

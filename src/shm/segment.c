@@ -45,9 +45,9 @@ typedef struct removal {
 static void remove_dependent(const wc_path *path, void *context) {
     removal *progress = context;
     const char *rest = path->text + progress->segment_length;
-    if (*rest == WC_PART_MARK && unlink(path->text) != 0 && errno != ENOENT)
+    if (*rest == WC_DATA_FILE_MARK && unlink(path->text) != 0 && errno != ENOENT)
         progress->status = wc_fail_errno("cannot remove %s", path->text);
-    else if (*rest == WC_COMPANION_MARK && !strchr(rest, WC_PART_MARK) &&
+    else if (*rest == WC_CHILD_SEGMENT_MARK && !strchr(rest, WC_DATA_FILE_MARK) &&
              progress->status == WCAST_OK)
         wc_segment_collect(path);
 }
@@ -189,7 +189,7 @@ static wcast_status hold_once(wc_segment *segment, const wc_kind *kind, bool cre
 }
 
 static wcast_status join(wc_segment *segment, const wc_path *path, const wc_kind *kind,
-                         uint32_t duty, bool create, wc_wait *wait) {
+                         uint32_t participant_kind, bool create, wc_wait *wait) {
     *segment = (wc_segment){.path = *path};
     WC_TRY(wc_trace_start());
     wcast_status status = hold_once(segment, kind, create);
@@ -205,17 +205,17 @@ static wcast_status join(wc_segment *segment, const wc_path *path, const wc_kind
     if (status == WCAST_OK)
         status = wc_segment_check_kind(segment, kind);
     if (status == WCAST_OK)
-        status = wc_roster_join(segment, duty);
+        status = wc_roster_join(segment, participant_kind);
     if (status != WCAST_OK)
         wc_segment_close(segment);
     return status;
 }
 
 wcast_status wc_segment_create(wc_segment *segment, const wc_path *path, const wc_kind *kind,
-                               uint32_t duty, wc_wait *wait) {
+                               uint32_t participant_kind, wc_wait *wait) {
     wc_reclaim_if_due(path);
-    WC_TRY(join(segment, path, kind, duty, true, wait));
-    if (wc_baton_take(segment, &segment->header->owner) != WC_BATON_BUSY)
+    WC_TRY(join(segment, path, kind, participant_kind, true, wait));
+    if (wc_robust_trylock(segment, &segment->header->owner) != WC_ROBUST_BUSY)
         return WCAST_OK;
     uint64_t owner = atomic_load(&segment->header->owner);
     int pid = wc_roster_pid(segment, owner);
@@ -231,15 +231,15 @@ wcast_status wc_segment_create(wc_segment *segment, const wc_path *path, const w
 }
 
 wcast_status wc_segment_open(wc_segment *segment, const wc_path *path, const wc_kind *kind,
-                             uint32_t duty, wc_wait *wait) {
-    return join(segment, path, kind, duty, false, wait);
+                             uint32_t participant_kind, wc_wait *wait) {
+    return join(segment, path, kind, participant_kind, false, wait);
 }
 
 void wc_segment_close(wc_segment *segment) {
     if (!segment->locks.open)
         return;
     if (segment->entry) {
-        wc_baton_drop(segment, &segment->header->owner);
+        wc_robust_unlock(segment, &segment->header->owner);
         wc_roster_leave(segment);
     }
     wc_file_unmap(&segment->mapping);
@@ -249,7 +249,7 @@ void wc_segment_close(wc_segment *segment) {
         let_go(segment);
 }
 
-wcast_status wc_part_create(const wc_path *path, size_t size_bytes, const char *remedy,
+wcast_status wc_file_create(const wc_path *path, size_t size_bytes, const char *remedy,
                             wc_mapping *mapping) {
     unlink(path->text); /* a predecessor may have died making it */
     int fd;
@@ -268,12 +268,12 @@ wcast_status wc_part_create(const wc_path *path, size_t size_bytes, const char *
 static void remove_unless(const wc_path *path, void *kept) {
     size_t length = strlen(kept);
     if (strncmp(path->text, kept, length) != 0 ||
-        (path->text[length] != '\0' && path->text[length] != WC_ATTACHMENT_MARK))
+        (path->text[length] != '\0' && path->text[length] != WC_SIDE_FILE_MARK))
         unlink(path->text);
 }
 
-void wc_part_keep_only(const wc_segment *segment, uint64_t serial) {
-    wc_path kept = wc_path_part(&segment->path, serial);
+void wc_segment_keep_data_file(const wc_segment *segment, uint64_t serial) {
+    wc_path kept = wc_path_data_file(&segment->path, serial);
     /* What cannot be removed now goes with the segment. */
-    wc_path_each(wc_path_parts(&segment->path).text, remove_unless, kept.text);
+    wc_path_each(wc_path_data_files(&segment->path).text, remove_unless, kept.text);
 }

@@ -2,8 +2,8 @@
  *
  * A segment lives while any process holds its lifetime byte shared. Making and removing one need
  * that byte exclusively. A file that nobody holds is what a killed job left, and counts as absent.
- * Whatever depends on the owner's tensors lies in parts, so that a successor can replace it while
- * the segment, and everyone's place in it, stays. */
+ * Whatever depends on the owner's tensors lies in data files, so that a successor can replace it
+ * while the segment, and everyone's place in it, stays. */
 #ifndef WC_SHM_SEGMENT_H
 #define WC_SHM_SEGMENT_H
 
@@ -25,8 +25,8 @@ typedef struct wc_kind {
 
 /* One participant's line in the roster; see roster.h. */
 typedef struct wc_entry {
-    _Alignas(64) _Atomic uint64_t badge; /* 0 if the entry is free */
-    _Atomic uint32_t duty;
+    _Alignas(64) _Atomic uint64_t participant_id; /* 0 if the entry is free */
+    _Atomic uint32_t participant_kind;
     _Atomic int32_t pid;                    /* for people to read; it may be another namespace's */
     _Atomic uint64_t words[WC_ENTRY_WORDS]; /* the object's own; 0 on joining */
 } wc_entry;
@@ -37,8 +37,8 @@ typedef struct wc_segment_header {
     uint64_t magic;
     uint64_t layout_version;
     char kind[16];
-    _Atomic uint64_t owner;        /* a baton */
-    _Atomic uint64_t badges;       /* how many were ever given out */
+    _Atomic uint64_t owner;        /* a robust lock */
+    _Atomic uint64_t ids_issued;   /* how many were ever given out */
     _Atomic uint64_t entries_used; /* no entry from here on has been taken */
     wc_entry roster[WCAST_MAX_PARTICIPANTS];
 } wc_segment_header;
@@ -49,7 +49,7 @@ typedef struct wc_segment {
     wc_segment_header *header;
     void *body;
     wc_entry *entry; /* this handle's own */
-    uint64_t badge;
+    uint64_t participant_id;
     bool observes;
     wc_locks locks;
     wc_mapping mapping;
@@ -59,11 +59,11 @@ typedef struct wc_segment {
 /* Makes the segment, or joins a live one whose owner is gone, and becomes its owner.
  * WCAST_ERR_EXISTS if the owner lives. It first removes other dead objects; see reclaim.h. */
 wcast_status wc_segment_create(wc_segment *segment, const wc_path *path, const wc_kind *kind,
-                               uint32_t duty, wc_wait *wait);
+                               uint32_t participant_kind, wc_wait *wait);
 
 /* Joins a live segment, waiting for there to be one; with no wait, WCAST_ERR_NOT_FOUND. */
 wcast_status wc_segment_open(wc_segment *segment, const wc_path *path, const wc_kind *kind,
-                             uint32_t duty, wc_wait *wait);
+                             uint32_t participant_kind, wc_wait *wait);
 
 /* Maps a segment read-only, live or not, and takes no lock and no entry. */
 wcast_status wc_segment_observe(wc_segment *segment, const wc_path *path);
@@ -81,17 +81,17 @@ static inline wcast_status wc_segment_usable(const wc_segment *segment) {
     return wc_fail(WCAST_ERR_FORKED, "the handle was opened before a fork; open a new one");
 }
 
-/* Removes the segment at `path` with its parts and dead companions if nobody holds it.
+/* Removes the segment at `path` with its data files and dead child segments if nobody holds it.
  * WCAST_ERR_EXISTS, with no message, if somebody does. */
 wcast_status wc_segment_collect(const wc_path *path);
 
-/* Makes a part or an attachment, zeroed, reserved and mapped for writing. Only one process at a
+/* Makes a data file or a side file, zeroed, reserved and mapped for writing. Only one process at a
  * time may make a given one. */
-wcast_status wc_part_create(const wc_path *path, size_t size_bytes, const char *remedy,
+wcast_status wc_file_create(const wc_path *path, size_t size_bytes, const char *remedy,
                             wc_mapping *mapping);
 
-/* Unlinks every part but `serial`, with their attachments. Mappings of them stay good. For the
+/* Unlinks every data file but `serial`, with their side files. Mappings of them stay good. For the
  * owner alone. */
-void wc_part_keep_only(const wc_segment *segment, uint64_t serial);
+void wc_segment_keep_data_file(const wc_segment *segment, uint64_t serial);
 
 #endif

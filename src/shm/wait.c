@@ -20,12 +20,12 @@ void wcast_set_interrupt_check(bool (*check)(void *context), void *context) {
     interrupt_context = context;
 }
 
-void wc_bell_ring(wc_bell *bell) {
+void wc_futex_wake(wc_futex *futex) {
     /* Pairs with the arming in wc_wait_on: either this sees the odd value, or the sleeper's next
      * test sees the new condition. Whoever makes the word even does the waking. */
-    uint32_t value = atomic_load(bell);
-    if (value & 1 && atomic_compare_exchange_strong(bell, &value, value + 1))
-        syscall(SYS_futex, bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    uint32_t value = atomic_load(futex);
+    if (value & 1 && atomic_compare_exchange_strong(futex, &value, value + 1))
+        syscall(SYS_futex, futex, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
 /* Fails if the wait is over, and else gives the longest sleep that it allows. */
@@ -52,22 +52,22 @@ static wcast_status next_sleep(wc_wait *wait, const char *what, int64_t *sleep_n
     return WCAST_OK;
 }
 
-static void sleep_on(wc_wait *wait, wc_bell *bell, uint32_t value, int64_t sleep_ns) {
+static void sleep_on(wc_wait *wait, wc_futex *futex, uint32_t value, int64_t sleep_ns) {
     struct timespec span = {.tv_nsec = sleep_ns};
-    if (syscall(SYS_futex, bell, FUTEX_WAIT, value, &span, NULL, 0) != 0 && errno == EINTR)
+    if (syscall(SYS_futex, futex, FUTEX_WAIT, value, &span, NULL, 0) != 0 && errno == EINTR)
         wait->checked_ns -= WC_WAIT_SLICE_NS; /* a signal makes the interrupt check due */
 }
 
-/* Calls alternate: one arms the bell and returns for a last test, and the next one sleeps. */
-wcast_status wc_wait_on(wc_wait *wait, wc_bell *bell, const char *what) {
+/* Calls alternate: one arms the futex and returns for a last test, and the next one sleeps. */
+wcast_status wc_wait_on(wc_wait *wait, wc_futex *futex, const char *what) {
     int64_t sleep_ns;
     WC_TRY(next_sleep(wait, what, &sleep_ns));
-    if (wait->armed == bell) {
-        sleep_on(wait, bell, wait->armed_value, sleep_ns);
+    if (wait->armed == futex) {
+        sleep_on(wait, futex, wait->armed_value, sleep_ns);
         wait->armed = NULL;
     } else {
-        wait->armed_value = atomic_fetch_or(bell, 1) | 1;
-        wait->armed = bell;
+        wait->armed_value = atomic_fetch_or(futex, 1) | 1;
+        wait->armed = futex;
     }
     return WCAST_OK;
 }
@@ -77,7 +77,7 @@ wcast_status wc_wait_poll(wc_wait *wait, const char *what) {
     WC_TRY(next_sleep(wait, what, &sleep_ns));
     if (wait->pause_ns < LONGEST_POLL_NS / 2)
         wait->pause_ns = 2 * wait->pause_ns + FIRST_POLL_NS;
-    wc_bell silent = 0;
+    wc_futex silent = 0;
     sleep_on(wait, &silent, 0, wait->pause_ns < sleep_ns ? wait->pause_ns : sleep_ns);
     return WCAST_OK;
 }

@@ -2,7 +2,7 @@
  *
  *     wc_wait wait = wc_wait_for(timeout_ns);
  *     while (!ready())
- *         WC_TRY(wc_wait_on(&wait, &bell, "readiness"));
+ *         WC_TRY(wc_wait_on(&wait, &futex, "readiness"));
  *
  * No sleep lasts more than a tenth of a second, so a condition may also be one that nobody
  * announces, such as a death, and a ringer that is killed in mid-ring costs only that long. */
@@ -17,11 +17,11 @@
 
 /* A futex word, in shared or private memory; 0 at first. It is odd while someone may be asleep.
  * There is no count of sleepers, which a killed one would leave wrong for ever. */
-typedef _Atomic uint32_t wc_bell;
+typedef _Atomic uint32_t wc_futex;
 
 /* Wakes all sleepers, with no system call if there are none. Change the condition first, with a
  * sequentially consistent store or under a mutex that its test takes too. */
-void wc_bell_ring(wc_bell *bell);
+void wc_futex_wake(wc_futex *futex);
 
 /* One timeout, which may span several loops. It runs from the first time it is needed. */
 typedef struct wc_wait {
@@ -29,7 +29,7 @@ typedef struct wc_wait {
     bool firm;       /* ignores the thread's interrupt check */
     int64_t wake_ns; /* unless 0, a time on the clock that no sleep outlasts */
     int64_t started_ns, checked_ns, pause_ns;
-    wc_bell *armed;
+    wc_futex *armed;
     uint32_t armed_value;
 } wc_wait;
 
@@ -44,9 +44,9 @@ static inline wc_wait wc_wait_firmly(void) {
 
 /* Returns when the condition is worth testing again, or fails with WCAST_ERR_TIMEOUT or
  * WCAST_ERR_INTERRUPTED and a message that ends in "waiting for <what>". */
-wcast_status wc_wait_on(wc_wait *wait, wc_bell *bell, const char *what);
+wcast_status wc_wait_on(wc_wait *wait, wc_futex *futex, const char *what);
 
-/* The same where there is no bell: sleeps a little longer each time. */
+/* The same where there is no futex: sleeps a little longer each time. */
 wcast_status wc_wait_poll(wc_wait *wait, const char *what);
 
 #endif

@@ -88,46 +88,46 @@ static wcast_status note_device(wc_binding *binding, wcast_device device) {
     return WCAST_OK;
 }
 
-/* Moves the slot's end of a run to the box, and says whether the run needs the walk. */
+/* Moves the slot's end of an op to the box, and says whether the op needs the walk. */
 static bool aim_at_box(const wc_binding *binding, const wcast_tensor *tensor, uint32_t index,
-                       const wc_box *box, wc_run *run, wc_walk *walk) {
+                       const wc_box *box, wc_op *op, wc_walk *walk) {
     int64_t strides[WCAST_MAX_RANK];
     uint64_t before = wc_box_view(box, &binding->layout->tensors[index], strides);
     wcast_tensor in_slot = {.rank = tensor->rank, .shape = tensor->shape, .strides = strides};
     if (binding->direction == WC_INTO_SLOT) {
-        run->dst += before * run->dst_size;
+        op->dst += before * op->dst_size;
         return wc_geometry_walk_between(tensor, &in_slot, walk);
     }
-    run->src += before * run->src_size;
+    op->src += before * op->src_size;
     return wc_geometry_walk_between(&in_slot, tensor, walk);
 }
 
-wc_run wc_run_between(const wcast_tensor *tensor, wcast_dtype stored, uint64_t offset,
-                      wc_direction direction) {
+wc_op wc_op_between(const wcast_tensor *tensor, wcast_dtype stored, uint64_t offset,
+                    wc_direction direction) {
     bool into_slot = direction == WC_INTO_SLOT;
-    wc_run run = {.count = wc_tensor_elements(tensor),
-                  .src = into_slot ? (uintptr_t)tensor->data : offset,
-                  .dst = into_slot ? offset : (uintptr_t)tensor->data,
-                  .src_base = into_slot ? WC_BASE_ZERO : WC_BASE_SLOT,
-                  .dst_base = into_slot ? WC_BASE_SLOT : WC_BASE_ZERO,
-                  .src_dtype = (uint8_t)(into_slot ? tensor->dtype : stored),
-                  .dst_dtype = (uint8_t)(into_slot ? stored : tensor->dtype)};
-    run.src_size = (uint8_t)wcast_dtype_size(run.src_dtype);
-    run.dst_size = (uint8_t)wcast_dtype_size(run.dst_dtype);
-    return run;
+    wc_op op = {.count = wc_tensor_elements(tensor),
+                .src = into_slot ? (uintptr_t)tensor->data : offset,
+                .dst = into_slot ? offset : (uintptr_t)tensor->data,
+                .src_base = into_slot ? WC_BASE_ZERO : WC_BASE_SLOT,
+                .dst_base = into_slot ? WC_BASE_SLOT : WC_BASE_ZERO,
+                .src_dtype = (uint8_t)(into_slot ? tensor->dtype : stored),
+                .dst_dtype = (uint8_t)(into_slot ? stored : tensor->dtype)};
+    op.src_size = (uint8_t)wcast_dtype_size(op.src_dtype);
+    op.dst_size = (uint8_t)wcast_dtype_size(op.dst_dtype);
+    return op;
 }
 
-static wcast_status make_run(wc_binding *binding, const wcast_tensor *tensor, uint32_t index,
-                             const wc_box *box, wc_run *run) {
+static wcast_status make_op(wc_binding *binding, const wcast_tensor *tensor, uint32_t index,
+                            const wc_box *box, wc_op *op) {
     WC_TRY(wc_geometry_check(tensor, binding->direction == WC_OUT_OF_SLOT));
     WC_TRY(note_device(binding, tensor->device));
     WC_TRY(wc_reserve(binding->walks, binding->walk_count + 1));
-    *run = wc_run_between(tensor, binding->layout->tensors[index].dtype,
-                          binding->layout->places[index].offset, binding->direction);
-    run->averaged = wc_tensor_is_adjustable(&binding->layout->tensors[index]);
+    *op = wc_op_between(tensor, binding->layout->tensors[index].dtype,
+                        binding->layout->locations[index].offset, binding->direction);
+    op->averaged = wc_tensor_is_adjustable(&binding->layout->tensors[index]);
     wc_walk *walk = &binding->walks.at[binding->walk_count];
-    if (aim_at_box(binding, tensor, index, box, run, walk))
-        run->walk = (uint32_t)++binding->walk_count;
+    if (aim_at_box(binding, tensor, index, box, op, walk))
+        op->walk = (uint32_t)++binding->walk_count;
     return WCAST_OK;
 }
 
@@ -152,7 +152,7 @@ static void keep(wc_binding *binding, size_t position, const wcast_tensor *tenso
     binding->digest = wc_mix(digest, tensor->dtype);
 }
 
-/* Binds a destination that needs no run, if another name for the same tensor is stored. */
+/* Binds a destination that needs no op, if another name for the same tensor is stored. */
 static bool bind_to_twin(wc_binding *binding, size_t position, const wcast_tensor *tensors,
                          int64_t *extents) {
     for (size_t i = 0; binding->direction == WC_OUT_OF_SLOT && i < binding->count; i++) {
@@ -162,7 +162,7 @@ static bool bind_to_twin(wc_binding *binding, size_t position, const wcast_tenso
         uint32_t index = wc_layout_find(binding->layout, binding->prefix, tensors[i].name);
         keep(binding, position, &tensors[position], index, extents);
         binding->tensors.at[position].name = NULL;
-        binding->bound.at[position] = (wc_bound){.root = binding->layout->places[index].root};
+        binding->bound.at[position] = (wc_bound){.root = binding->layout->locations[index].root};
         return true;
     }
     return false;
@@ -186,12 +186,12 @@ static wcast_status bind_one(wc_binding *binding, size_t position, const wcast_t
     binding->given.at[index] = (uint32_t)position;
     keep(binding, position, tensor, index, extents);
     wc_bound *bound = &binding->bound.at[position];
-    *bound = (wc_bound){.root = binding->layout->places[index].root};
-    return wc_tensor_elements(tensor) ? make_run(binding, tensor, index, &box, &bound->run)
+    *bound = (wc_bound){.root = binding->layout->locations[index].root};
+    return wc_tensor_elements(tensor) ? make_op(binding, tensor, index, &box, &bound->op)
                                       : WCAST_OK;
 }
 
-/* Names that share a place must still be one tensor, and one run serves them all. */
+/* Names that share a place must still be one tensor, and one op serves them all. */
 static wcast_status merge_tied_sources(wc_binding *binding) {
     uint32_t *given = binding->given.at;
     for (size_t i = 0; i < binding->count; i++) {
@@ -206,7 +206,7 @@ static wcast_status merge_tied_sources(wc_binding *binding) {
                            "tensors \"%.200s\" and \"%.200s\" were tied at creation and are stored "
                            "once, but now differ; tie them again or create it anew",
                            twin->name, tensor->name);
-        binding->bound.at[i].run.count = 0;
+        binding->bound.at[i].op.count = 0;
     }
     return WCAST_OK;
 }
@@ -234,7 +234,7 @@ static wcast_status merge_tied_destinations(wc_binding *binding, const wcast_ten
                        "tensors \"%.200s\" and \"%.200s\" are tied in the destination, but their "
                        "shards differ",
                        first->name, second->name);
-    binding->bound.at[tie.first].run.count = 0;
+    binding->bound.at[tie.first].op.count = 0;
     if (binding->bound.at[tie.first].root != binding->bound.at[tie.second].root)
         binding->ties.at[binding->tie_count++] = tie;
     return WCAST_OK;
@@ -246,7 +246,7 @@ static wcast_status sort_destinations(wc_binding *binding, size_t *distinct) {
     size_t count = 0;
     for (size_t i = 0; i < binding->count; i++) {
         const wcast_tensor *tensor = &binding->tensors.at[i];
-        if (binding->bound.at[i].run.count > 0)
+        if (binding->bound.at[i].op.count > 0)
             reaches[count++] = (wc_reach){wc_geometry_bounds(tensor), tensor};
     }
     qsort(reaches, count, sizeof *reaches, compare_reaches);

@@ -1,22 +1,22 @@
-/* A caller's tensors matched to a layout, with a run ready for each. Matching is the slow part of
+/* A caller's tensors matched to a layout, with an op ready for each. Matching is the slow part of
  * a transfer, so a binding is kept and only compared with the caller's tensors on each call. */
 #ifndef WC_TENSOR_BINDING_H
 #define WC_TENSOR_BINDING_H
 
 #include "base/util.h"
-#include "kernels/run.h"
+#include "kernels/op.h"
 #include "tensor/box.h"
 #include "tensor/layout.h"
 
 typedef enum wc_direction { WC_INTO_SLOT, WC_OUT_OF_SLOT } wc_direction;
 
-/* The run between a tensor and its place in a slot, as yet without a walk. */
-wc_run wc_run_between(const wcast_tensor *tensor, wcast_dtype stored, uint64_t offset,
-                      wc_direction direction);
+/* The op between a tensor and its place in a slot, as yet without a walk. */
+wc_op wc_op_between(const wcast_tensor *tensor, wcast_dtype stored, uint64_t offset,
+                    wc_direction direction);
 
 /* One of the caller's tensors. */
 typedef struct wc_bound {
-    wc_run run;    /* a count of 0 means nothing to do: it is empty, or another stands for it */
+    wc_op op;      /* a count of 0 means nothing to do: it is empty, or another stands for it */
     uint32_t root; /* its place in the layout */
     bool overlaps; /* a destination that shares memory with another, so neither may be skipped */
     bool follows;  /* ...and it must be written after the others, in the caller's order */

@@ -2,7 +2,7 @@
 #ifndef WC_TENSOR_GEOMETRY_H
 #define WC_TENSOR_GEOMETRY_H
 
-#include "kernels/run.h"
+#include "kernels/op.h"
 #include "tensor/tensor.h"
 
 /* Checks the address and the strides, which the other two need done. A destination's elements

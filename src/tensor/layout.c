@@ -69,12 +69,12 @@ static wcast_status add_tensor(wc_layout *layout, uint32_t index, const row *fro
     if (from->root != index) {
         if (from->root > index || !alike(tensor, &layout->tensors[from->root]))
             return wc_fail(WCAST_ERR_INVALID, "tensor \"%.200s\" is tied to an unlike one", name);
-        layout->places[index] = layout->places[from->root];
+        layout->locations[index] = layout->locations[from->root];
         return WCAST_OK;
     }
     uint64_t size_bytes = wcast_tensor_size(tensor);
     uint64_t offset = wc_round_up(layout->size_bytes, alignment_for(size_bytes));
-    layout->places[index] = (wc_place){offset, size_bytes, index};
+    layout->locations[index] = (wc_location){offset, size_bytes, index};
     layout->size_bytes = offset + size_bytes;
     if (layout->size_bytes > WC_MAX_BYTES)
         return wc_fail(WCAST_ERR_LIMIT, "the tensors together are past the limit of 64 TiB");
@@ -92,9 +92,9 @@ static wcast_status index_table(wc_layout *layout) {
     while (layout->bucket_mask < 2 * layout->count)
         layout->bucket_mask = 2 * layout->bucket_mask + 1;
     layout->tensors = calloc(layout->count + 1, sizeof *layout->tensors);
-    layout->places = calloc(layout->count + 1, sizeof *layout->places);
+    layout->locations = calloc(layout->count + 1, sizeof *layout->locations);
     layout->buckets = calloc(layout->bucket_mask + 1, sizeof *layout->buckets);
-    if (!layout->tensors || !layout->places || !layout->buckets)
+    if (!layout->tensors || !layout->locations || !layout->buckets)
         return wc_fail_memory();
 
     const char *name = (const char *)(flat->rows + flat->count);
@@ -251,7 +251,7 @@ wcast_status wc_layout_decode(wc_layout *layout, const void *flat, size_t size_b
 
 void wc_layout_free(wc_layout *layout) {
     free(layout->tensors);
-    free(layout->places);
+    free(layout->locations);
     free(layout->buckets);
     free(layout->table);
     *layout = (wc_layout){0};
@@ -287,7 +287,7 @@ size_t wc_layout_describe(const wc_layout *layout, const char *prefix, char *slo
         wcast_tensor *tensor = &tensors[count++];
         *tensor = layout->tensors[i];
         tensor->name += prefix_length;
-        tensor->data = slot ? slot + layout->places[i].offset : NULL;
+        tensor->data = slot ? slot + layout->locations[i].offset : NULL;
         tensor->device = device;
     }
     return count;
@@ -297,13 +297,13 @@ bool wc_layout_next_span(const wc_layout *layout, const uint8_t *selection, uint
                          wc_span *span) {
     span->size_bytes = 0;
     for (; span->next < layout->count; span->next++) {
-        const wc_place *place = &layout->places[span->next];
-        if (place->root != span->next || place->size_bytes == 0)
+        const wc_location *location = &layout->locations[span->next];
+        if (location->root != span->next || location->size_bytes == 0)
             continue;
         if (selection[span->next] == action) {
             if (span->size_bytes == 0)
-                span->offset = place->offset;
-            span->size_bytes = place->offset + place->size_bytes - span->offset;
+                span->offset = location->offset;
+            span->size_bytes = location->offset + location->size_bytes - span->offset;
         } else if (span->size_bytes > 0) {
             break;
         }

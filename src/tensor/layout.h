@@ -9,17 +9,17 @@
 
 #define WC_NO_TENSOR UINT32_MAX
 
-typedef struct wc_place {
+typedef struct wc_location {
     uint64_t offset, size_bytes;
     uint32_t root; /* the first of the tensors tied to this one: itself, if none is earlier */
-} wc_place;
+} wc_location;
 
 /* A zeroed layout may be freed. */
 typedef struct wc_layout {
     uint32_t count;
     uint64_t size_bytes;   /* of a slot; a multiple of 256, and not 0 */
     wcast_tensor *tensors; /* as stored, without data */
-    wc_place *places;
+    wc_location *locations;
     void *table; /* flat and free of pointers */
     size_t table_size_bytes;
     uint32_t *buckets; /* by hash of the name: 1 + an index, or 0 */

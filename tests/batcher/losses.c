@@ -141,10 +141,10 @@ TEST(rows_are_not_returned_from_a_buffer_that_another_server_holds) {
     CHECK_FAILS(game_play(&games[1]), WCAST_ERR_TIMEOUT, "waiting");
 
     const wcast_batch *batch;
-    CHECK_EQ(wc_baton_take(&other->storage.segment, &buffer->server), WC_BATON_TAKEN);
+    CHECK_EQ(wc_robust_trylock(&other->storage.segment, &buffer->server), WC_ROBUST_TAKEN);
     CHECK_FAILS(wcast_batcher_next(batcher, 0, &batch), WCAST_ERR_TIMEOUT, "batch");
     CHECK_EQ(wc_word_state(buffer->rows[0].word), WC_READY);
-    wc_baton_drop(&other->storage.segment, &buffer->server);
+    wc_robust_unlock(&other->storage.segment, &buffer->server);
 
     game_start(&games[1], batcher, 2, 1);
     batch = next_batch(batcher);

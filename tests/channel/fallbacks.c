@@ -116,7 +116,7 @@ TEST(a_mirror_that_cannot_be_kept_says_why_and_can_be_asked_for_again) {
 
 static uint64_t mirrored_version(const wc_path *path) {
     wc_channel *mirror;
-    if (wc_channel_open(path, WC_DUTY_RELAY, NULL, &mirror) != WCAST_OK) /* as no reader */
+    if (wc_channel_open(path, WC_PARTICIPANT_RELAY, NULL, &mirror) != WCAST_OK) /* as no reader */
         return 0;
     uint64_t version = wc_channel_version(mirror);
     wc_channel_release(mirror);
@@ -131,7 +131,7 @@ CHILD(impatient_actor) {
     wcast_subscriber *subscriber;
     wc_path home, path;
     CHECK_OK(wc_path_of(NAME, &home));
-    path = wc_path_companion(&home, WC_HOST_MIRROR);
+    path = wc_path_child_segment(&home, WC_HOST_MIRROR);
     if (wcast_subscriber_open(NAME, &options, &subscriber) == WCAST_OK) /* it was quick enough */
         CHECK_OK(wcast_subscriber_close(subscriber));
     for (int tries = 0; mirrored_version(&path) != (uint64_t)argument; usleep(1000))

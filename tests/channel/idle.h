@@ -18,7 +18,7 @@ static inline void backdate_slots(const wcast_publisher *publisher) {
 }
 
 static inline void wake_suppliers(const wcast_publisher *publisher) {
-    wc_bell_ring(&publisher->writer.channel->control->supply_bell);
+    wc_futex_wake(&publisher->writer.channel->control->supply_futex);
 }
 
 /* Waits until all but `remaining` have been given back, and the last giver has left the turn. */

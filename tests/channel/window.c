@@ -89,7 +89,7 @@ static wcast_status publish_at_once(const stage *run) {
                                    NULL);
 }
 
-/* Slots are the files whose names end in #PART.SLOT. */
+/* Slots are the files whose names end in #SERIAL.SLOT. */
 static int count_slot_mappings(void) {
     FILE *maps = fopen("/proc/self/maps", "r");
     CHECK(maps);

@@ -95,10 +95,10 @@ TEST(a_save_that_runs_out_of_room_keeps_the_old_file) {
 }
 
 TEST(an_actor_reports_bytes_of_another_version) {
-    cli_actor_job job = {.plan = {.width = 4, .versions = 1, .timeout_ns = WCAST_FOREVER},
+    cli_actor_job job = {.config = {.width = 4, .versions = 1, .timeout_ns = WCAST_FOREVER},
                          .channel = "policy"};
     cli_model model;
-    wcast_publisher *publisher = publish_model(&model, job.channel, job.plan.width, 2);
+    wcast_publisher *publisher = publish_model(&model, job.channel, job.config.width, 2);
     int ends[2];
     CHECK_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends), 0);
     CHECK_EQ(dup2(ends[1], CLI_PARENT), CLI_PARENT);

@@ -73,12 +73,12 @@ TEST(a_file_size_limit_is_an_error_and_no_signal) {
 TEST(files_are_private_whatever_the_umask) {
     payload weights = payload_create(WCAST_HOST);
     wcast_publisher *publisher;
-    struct stat segment, part;
+    struct stat segment, data_file;
     umask(0);
     CHECK_OK(payload_own(&weights, 0, &publisher));
     CHECK_EQ(stat(shared_path("weightcast.policy"), &segment), 0);
-    CHECK_EQ(stat(shared_path("weightcast.policy#1"), &part), 0);
-    CHECK_EQ((segment.st_mode | part.st_mode) & 07777, 0600);
+    CHECK_EQ(stat(shared_path("weightcast.policy#1"), &data_file), 0);
+    CHECK_EQ((segment.st_mode | data_file.st_mode) & 07777, 0600);
     CHECK_OK(wcast_publisher_close(publisher));
     payload_free(&weights);
 }

@@ -11,9 +11,9 @@ enum { TOTAL_BYTES = 2048, PIECES = 3, GUARD = 0x5a };
 long fuzz_accepted;
 
 static _Alignas(64) char base[TOTAL_BYTES], first[TOTAL_BYTES], other[TOTAL_BYTES];
-static wc_piece pieces[PIECES] = {{.offset = 64, .size_bytes = 64},
-                                  {.offset = 192, .size_bytes = 1152},
-                                  {.offset = 1408, .size_bytes = 128}};
+static wc_patch_piece pieces[PIECES] = {{.offset = 64, .size_bytes = 64},
+                                        {.offset = 192, .size_bytes = 1152},
+                                        {.offset = 1408, .size_bytes = 128}};
 
 static bool apply(wc_patch patch, char *now) {
     patch.now = memset(now, GUARD, TOTAL_BYTES);

@@ -30,7 +30,7 @@ static const struct region {
     {true, 0, 32},
     {true, 0, offsetof(wc_arena_header, imprints) + 3 * sizeof(wc_imprint)},
     {true, sizeof(wc_arena_header), 400}, /* the stamps and the table */
-    {true, offsetof(wc_arena_header, offers), 3 * sizeof(wc_offer)},
+    {true, offsetof(wc_arena_header, descriptors), 3 * sizeof(wc_export_descriptor)},
 };
 
 long fuzz_accepted;
@@ -68,7 +68,7 @@ static uint32_t wounded(uint32_t word, wound harm) {
 static void inflict(const wc_path *segment, wound harm) {
     const struct region *region = &regions[harm.region % (sizeof regions / sizeof *regions)];
     off_t offset = (off_t)(region->offset + 4 * (size_t)harm.word % region->size_bytes);
-    wc_path path = region->in_arena ? wc_path_part(segment, 1) : *segment;
+    wc_path path = region->in_arena ? wc_path_data_file(segment, 1) : *segment;
     int fd = open(path.text, O_RDWR);
     uint32_t word;
     REQUIRE(fd >= 0);

@@ -46,9 +46,9 @@ static uint64_t random_walk(uint64_t *state, wc_walk *walk) {
     return count;
 }
 
-static scene *random_scene(uint64_t seed, int runs) {
+static scene *random_scene(uint64_t seed, int ops) {
     scene *s = scene_create(seed);
-    for (int i = 0; i < runs; i++) {
+    for (int i = 0; i < ops; i++) {
         bool casts = below(&seed, 2), is_strided = below(&seed, 2);
         wcast_dtype from = 1 + below(&seed, casts ? WCAST_BFLOAT16 : WCAST_COMPLEX128);
         wcast_dtype to = casts ? 1 + below(&seed, WCAST_BFLOAT16) : from;
@@ -78,7 +78,7 @@ TEST(every_pair_of_alignments_works_for_every_cast_and_for_bytes) {
         for (size_t src = 0; src < 16; src += wcast_dtype_size(from))
             for (size_t dst = 0; dst < 16; dst += wcast_dtype_size(to))
                 scene_add(s, (placement){from, src}, (placement){to, dst + src % 4 * 16},
-                          1100 + s->run_count, NULL);
+                          1100 + s->op_count, NULL);
         for (size_t count = 1; count <= 40; count++)
             scene_add(s, (placement){from, count % 2 * 8}, (placement){to, count % 3 * 8}, count,
                       NULL);
@@ -86,7 +86,7 @@ TEST(every_pair_of_alignments_works_for_every_cast_and_for_bytes) {
     }
 }
 
-/* That distance decides which way a long copy goes. Each run moves its destination a line on. */
+/* That distance decides which way a long copy goes. Each op moves its destination a line on. */
 TEST(every_distance_within_a_page_from_source_to_destination_works) {
     scene *s = scene_create(2);
     for (size_t line = 0; line < 4096 / 64; line++)
@@ -163,7 +163,7 @@ TEST(matrices_are_transposed_and_sliced_for_every_cast_and_size) {
     for (uint64_t pair = 0; pair <= 16; pair++) {
         wcast_dtype from = dtypes[pair / 4], to = pair < 16 ? dtypes[pair % 4] : from;
         scene *s = scene_create(pair);
-        for (uint64_t state = pair; s->run_count < 16;) {
+        for (uint64_t state = pair; s->op_count < 16;) {
             wc_walk walk;
             uint64_t count = random_matrices(&state, &walk);
             scene_add(s, (placement){from, below(&state, 6) ? 0 : 8},
@@ -173,7 +173,7 @@ TEST(matrices_are_transposed_and_sliced_for_every_cast_and_size) {
     }
 }
 
-TEST(one_large_run_and_thousands_of_tiny_ones_share_a_table) {
+TEST(one_large_op_and_thousands_of_tiny_ones_share_a_table) {
     placement floats = {WCAST_FLOAT32, 0};
     scene *s = scene_create(4);
     for (int i = 0; i < 3001; i++)
@@ -181,12 +181,12 @@ TEST(one_large_run_and_thousands_of_tiny_ones_share_a_table) {
     scene_finish(s);
 }
 
-/* Only the range's own elements exist: the run's addresses lie far before the buffers. */
-static void check_far_into_a_run(const wc_walk *walk, uint64_t row_length) {
+/* Only the range's own elements exist: the op's addresses lie far before the buffers. */
+static void check_far_into_an_op(const wc_walk *walk, uint64_t row_length) {
     enum { COUNT = WC_WORK_GRAIN / sizeof(float) };
     wcast_device device = test_device();
     struct {
-        wc_run run;
+        wc_op op;
         wc_walk walk;
         float src[COUNT];
         uint16_t dst[COUNT];
@@ -195,21 +195,21 @@ static void check_far_into_a_run(const wc_walk *walk, uint64_t row_length) {
         here.walk = *walk;
     wc_walk_finish(&here.walk);
     uint64_t first = 4 * row_length;
-    here.run = (wc_run){.count = 5 * row_length,
-                        .src = (uintptr_t)there->src - first * sizeof(float),
-                        .dst = (uintptr_t)there->dst - first * sizeof(uint16_t),
-                        .walk = walk != NULL,
-                        .src_dtype = WCAST_FLOAT32,
-                        .dst_dtype = WCAST_BFLOAT16,
-                        .src_size = sizeof(float),
-                        .dst_size = sizeof(uint16_t)};
+    here.op = (wc_op){.count = 5 * row_length,
+                      .src = (uintptr_t)there->src - first * sizeof(float),
+                      .dst = (uintptr_t)there->dst - first * sizeof(uint16_t),
+                      .walk = walk != NULL,
+                      .src_dtype = WCAST_FLOAT32,
+                      .dst_dtype = WCAST_BFLOAT16,
+                      .src_size = sizeof(float),
+                      .dst_size = sizeof(uint16_t)};
     for (int i = 0; i < COUNT; i++)
         here.src[i] = 128.0F + (float)i;
     test_write(device, there, &here, sizeof here);
     uint64_t begin = first * sizeof(float);
     copy_on(
         device,
-        &(wc_copy){&there->run, &there->walk, 1, begin, begin + WC_WORK_GRAIN, {0}, WC_RUN_STRIDED},
+        &(wc_copy){&there->op, &there->walk, 1, begin, begin + WC_WORK_GRAIN, {0}, WC_OP_STRIDED},
         1);
     test_read(device, &here, there, sizeof here);
     for (int i = 0; i < COUNT; i++)
@@ -219,14 +219,14 @@ static void check_far_into_a_run(const wc_walk *walk, uint64_t row_length) {
 
 TEST(elements_are_numbered_past_32_bits) {
     int64_t row = (INT64_C(1) << 32) + 1024;
-    check_far_into_a_run(NULL, row);
-    check_far_into_a_run(&(wc_walk){{5, row}, {row, 1}, {row, 1}, 2, {0}}, row);
-    check_far_into_a_run(&(wc_walk){{5, row / 2, 2}, {row, 2, 1}, {row, 2, 1}, 3, {0}}, row);
+    check_far_into_an_op(NULL, row);
+    check_far_into_an_op(&(wc_walk){{5, row}, {row, 1}, {row, 1}, 2, {0}}, row);
+    check_far_into_an_op(&(wc_walk){{5, row / 2, 2}, {row, 2, 1}, {row, 2, 1}, 3, {0}}, row);
 }
 
 TEST(an_empty_copy_reads_no_table) {
     wcast_device device = test_device();
-    copy_on(device, &(wc_copy){.run_count = 0, .end = WC_WORK_GRAIN}, 1);
-    copy_on(device, &(wc_copy){.run_count = 1, .begin = WC_WORK_GRAIN, .end = WC_WORK_GRAIN}, 1);
+    copy_on(device, &(wc_copy){.op_count = 0, .end = WC_WORK_GRAIN}, 1);
+    copy_on(device, &(wc_copy){.op_count = 1, .begin = WC_WORK_GRAIN, .end = WC_WORK_GRAIN}, 1);
     test_stream_sync(device, NULL);
 }

@@ -6,14 +6,14 @@
 
 enum { TOTAL_BYTES = 5 << 20, MOST_PIECES = 64, GAP = 0x5a };
 
-static uint32_t choose_pieces(wc_piece *pieces, size_t total_bytes, uint64_t *random) {
+static uint32_t choose_pieces(wc_patch_piece *pieces, size_t total_bytes, uint64_t *random) {
     uint32_t count = 0;
     for (uint64_t at = 0; count < MOST_PIECES; count++) {
         uint64_t size_bytes = count % 2 ? WC_PIECE_BYTES : 64 * (1 + next_random(random) % 20);
         at += 64 * (next_random(random) % 2);
         if (at + size_bytes > total_bytes)
             break;
-        pieces[count] = (wc_piece){.offset = at, .size_bytes = size_bytes};
+        pieces[count] = (wc_patch_piece){.offset = at, .size_bytes = size_bytes};
         at += size_bytes;
     }
     return count;
@@ -38,7 +38,7 @@ static size_t expected_size(const wc_patch *patch) {
 
 static void check_round_trip(const wc_isa *isa, size_t total_bytes, uint64_t one_in,
                              uint64_t *random) {
-    wc_piece pieces[MOST_PIECES];
+    wc_patch_piece pieces[MOST_PIECES];
     char *base = aligned_alloc(64, 3 * total_bytes), *now = base + total_bytes,
          *got = now + total_bytes;
     uint8_t *bytes = malloc(wc_patch_room(total_bytes, MOST_PIECES));

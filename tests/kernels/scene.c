@@ -33,9 +33,9 @@ static uint64_t place(size_t *used, placement side, uint64_t count, const wc_wal
 }
 
 void scene_add(scene *s, placement src, placement dst, uint64_t count, const wc_walk *walk) {
-    CHECK(s->run_count < SCENE_MAX_RUNS);
-    wc_run *run = &s->runs[s->run_count++];
-    *run = (wc_run){
+    CHECK(s->op_count < SCENE_MAX_OPS);
+    wc_op *op = &s->ops[s->op_count++];
+    *op = (wc_op){
         .start = s->work,
         .count = count,
         .src = place(&s->src_bytes, src, count, walk, walk ? walk->src_strides : NULL),
@@ -48,9 +48,9 @@ void scene_add(scene *s, placement src, placement dst, uint64_t count, const wc_
     if (walk) {
         s->walks[s->walk_count] = *walk;
         wc_walk_finish(&s->walks[s->walk_count++]);
-        run->walk = s->walk_count;
+        op->walk = s->walk_count;
     }
-    s->work += wc_run_work(run);
+    s->work += wc_op_work(op);
 }
 
 static int64_t element_offset(const wc_walk *walk, const int64_t *strides, int64_t element) {
@@ -60,29 +60,29 @@ static int64_t element_offset(const wc_walk *walk, const int64_t *strides, int64
     return offset;
 }
 
-static void expect_element(const scene *s, const wc_run *run, int64_t element, char *dst,
+static void expect_element(const scene *s, const wc_op *op, int64_t element, char *dst,
                            const char *src) {
-    const wc_walk *walk = run->walk ? &s->walks[run->walk - 1] : NULL;
-    src += run->src;
-    dst += run->dst;
-    src += (walk ? element_offset(walk, walk->src_strides, element) : element) * run->src_size;
-    dst += (walk ? element_offset(walk, walk->dst_strides, element) : element) * run->dst_size;
-    if (run->src_dtype == run->dst_dtype) {
-        memcpy(dst, src, run->src_size);
+    const wc_walk *walk = op->walk ? &s->walks[op->walk - 1] : NULL;
+    src += op->src;
+    dst += op->dst;
+    src += (walk ? element_offset(walk, walk->src_strides, element) : element) * op->src_size;
+    dst += (walk ? element_offset(walk, walk->dst_strides, element) : element) * op->dst_size;
+    if (op->src_dtype == op->dst_dtype) {
+        memcpy(dst, src, op->src_size);
         return;
     }
     uint64_t bits = 0;
-    memcpy(&bits, src, run->src_size);
-    bits = reference_cast(bits, run->src_dtype, run->dst_dtype);
-    memcpy(dst, &bits, run->dst_size);
+    memcpy(&bits, src, op->src_size);
+    bits = reference_cast(bits, op->src_dtype, op->dst_dtype);
+    memcpy(dst, &bits, op->dst_size);
 }
 
 static void expect(const scene *s, uint64_t begin, uint64_t end, char *dst, const char *src) {
-    for (const wc_run *run = s->runs; run < s->runs + s->run_count; run++) {
-        uint64_t wider = run->src_size > run->dst_size ? run->src_size : run->dst_size;
-        for (uint64_t i = 0; i < run->count; i++)
-            if (run->start + i * wider >= begin && run->start + i * wider < end)
-                expect_element(s, run, (int64_t)i, dst, src);
+    for (const wc_op *op = s->ops; op < s->ops + s->op_count; op++) {
+        uint64_t wider = op->src_size > op->dst_size ? op->src_size : op->dst_size;
+        for (uint64_t i = 0; i < op->count; i++)
+            if (op->start + i * wider >= begin && op->start + i * wider < end)
+                expect_element(s, op, (int64_t)i, dst, src);
     }
 }
 
@@ -93,8 +93,8 @@ static char *make_source(const scene *s) {
         uint64_t bits = next_random(&state);
         memcpy(src + at, &bits, sizeof bits);
     }
-    for (const wc_run *run = s->runs; s->values && run < s->runs + s->run_count; run++)
-        memcpy(src + run->src, s->values, run->count * run->src_size);
+    for (const wc_op *op = s->ops; s->values && op < s->ops + s->op_count; op++)
+        memcpy(src + op->src, s->values, op->count * op->src_size);
     return src;
 }
 
@@ -113,18 +113,18 @@ static void *upload(wcast_device device, const void *bytes, size_t size_bytes) {
     return memory;
 }
 
-/* Spreads the runs over all three bases. */
-static wc_run *upload_runs(const stage *on) {
-    size_t count = on->scene->run_count;
-    wc_run *runs = upload(WCAST_HOST, on->scene->runs, count * sizeof *runs);
+/* Spreads the ops over all three bases. */
+static wc_op *upload_ops(const stage *on) {
+    size_t count = on->scene->op_count;
+    wc_op *ops = upload(WCAST_HOST, on->scene->ops, count * sizeof *ops);
     for (size_t i = 0; i < count; i++) {
-        runs[i].src_base = i % WC_BASES;
-        runs[i].dst_base = (i / WC_BASES + 1) % WC_BASES;
-        runs[i].src += (uintptr_t)on->src - on->copy.bases[runs[i].src_base];
-        runs[i].dst += (uintptr_t)on->dst - on->copy.bases[runs[i].dst_base];
+        ops[i].src_base = i % WC_BASES;
+        ops[i].dst_base = (i / WC_BASES + 1) % WC_BASES;
+        ops[i].src += (uintptr_t)on->src - on->copy.bases[ops[i].src_base];
+        ops[i].dst += (uintptr_t)on->dst - on->copy.bases[ops[i].dst_base];
     }
-    wc_run *uploaded = upload(on->device, runs, count * sizeof *runs);
-    test_free(WCAST_HOST, runs);
+    wc_op *uploaded = upload(on->device, ops, count * sizeof *ops);
+    test_free(WCAST_HOST, ops);
     return uploaded;
 }
 
@@ -144,15 +144,15 @@ static void after_copy(const stage *on, const char *how, bool stream, unsigned t
     size_t at = 0;
     while (on->got[at] == on->wanted[at])
         at++;
-    const wc_run *run = s->runs;
-    while (run + 1 < s->runs + s->run_count && run[1].dst <= at)
-        run++;
+    const wc_op *op = s->ops;
+    while (op + 1 < s->ops + s->op_count && op[1].dst <= at)
+        op++;
     FAIL(
         "%s (stream %d, %u threads), seed %llu: byte %td of run %td (%s to %s, %llu elements, walk "
         "%u) is %02x, not %02x",
-        how, stream, threads, (unsigned long long)s->seed, (ptrdiff_t)(at - run->dst),
-        run - s->runs, wcast_dtype_name(run->src_dtype), wcast_dtype_name(run->dst_dtype),
-        (unsigned long long)run->count, run->walk, on->got[at] & 0xff, on->wanted[at] & 0xff);
+        how, stream, threads, (unsigned long long)s->seed, (ptrdiff_t)(at - op->dst), op - s->ops,
+        wcast_dtype_name(op->src_dtype), wcast_dtype_name(op->dst_dtype),
+        (unsigned long long)op->count, op->walk, on->got[at] & 0xff, on->wanted[at] & 0xff);
 }
 
 static void check_every_isa(const stage *on) {
@@ -203,16 +203,16 @@ void scene_check_range(const scene *s, uint64_t begin, uint64_t end) {
     expect(s, begin, end, on.wanted, source);
     on.src = upload(on.device, source, s->src_bytes);
     on.dst = test_alloc(on.device, on.dst_bytes);
-    on.copy = (wc_copy){.run_count = s->run_count, .begin = begin, .end = end};
-    on.copy.kind = WC_RUN_PLAIN;
-    for (uint32_t i = 0; i < s->run_count; i++)
-        on.copy.kind = wc_run_kind_with(on.copy.kind, &s->runs[i]);
+    on.copy = (wc_copy){.op_count = s->op_count, .begin = begin, .end = end};
+    on.copy.kind = WC_OP_PLAIN;
+    for (uint32_t i = 0; i < s->op_count; i++)
+        on.copy.kind = wc_op_kind_with(on.copy.kind, &s->ops[i]);
     on.copy.bases[WC_BASE_SLOT] = (uintptr_t)on.dst;
     on.copy.bases[WC_BASE_PREVIOUS] = (uintptr_t)on.src;
-    wc_run *runs = upload_runs(&on);
+    wc_op *ops = upload_ops(&on);
     wc_walk *walks =
         s->walk_count ? upload(on.device, s->walks, s->walk_count * sizeof *walks) : NULL;
-    on.copy.runs = runs;
+    on.copy.ops = ops;
     on.copy.walks = walks;
 
     if (on.device == WCAST_HOST)
@@ -222,7 +222,7 @@ void scene_check_range(const scene *s, uint64_t begin, uint64_t end) {
     check_as_the_library_would(&on, on.device == WCAST_HOST ? "the host's choice" : "cuda");
 
     test_free(on.device, walks);
-    test_free(on.device, runs);
+    test_free(on.device, ops);
     test_free(on.device, on.dst);
     test_free(on.device, on.src);
     test_free(WCAST_HOST, on.wanted);

@@ -11,12 +11,12 @@
  * that in 16-byte accesses, and fewer divisions than one for every 32 elements. */
 static void check_scene(scene *s, const char *what, uint64_t most_waste_percent) {
     uint64_t necessary = 0, elements = 0;
-    for (const wc_run *run = s->runs; run < s->runs + s->run_count; run++) {
-        necessary += run->count * (run->src_size + run->dst_size);
-        elements += run->count;
+    for (const wc_op *op = s->ops; op < s->ops + s->op_count; op++) {
+        necessary += op->count * (op->src_size + op->dst_size);
+        elements += op->count;
     }
-    printf("%s, %s to %s: ", what, wcast_dtype_name(s->runs->src_dtype),
-           wcast_dtype_name(s->runs->dst_dtype));
+    printf("%s, %s to %s: ", what, wcast_dtype_name(s->ops->src_dtype),
+           wcast_dtype_name(s->ops->dst_dtype));
     gpusim_counters before, after;
     gpusim_read_counters(&before);
     s->executes_once = true;
@@ -50,7 +50,7 @@ static void check_traffic(uint64_t divisor, wcast_dtype from, wcast_dtype to, si
         dst.skew_bytes = skew * wcast_dtype_size(dst.dtype);
         scene_add(s, src, dst, count, NULL);
     }
-    CHECK_EQ(s->run_count, 320);
+    CHECK_EQ(s->op_count, 320);
     model_free(&resnet);
     check_scene(s, "ResNet-50's tensors", 2);
 }
@@ -106,24 +106,24 @@ TEST(slices_of_a_tensor_go_both_ways_in_wide_accesses) {
 }
 
 /* The warps of a launch over that much work, on an H100 that runs that many on a multiprocessor.
- * The table's one run is a single byte, so they have nothing to do. */
+ * The table's one op is a single byte, so they have nothing to do. */
 static uint64_t count_warps(uint64_t work, uint32_t resident_warps) {
     wcast_device device = test_device();
     char *bytes = test_alloc(device, 2);
-    wc_run run = {.count = 1,
-                  .src = (uintptr_t)bytes,
-                  .dst = (uintptr_t)bytes + 1,
-                  .src_size = 1,
-                  .dst_size = 1};
-    wc_run *table = test_alloc(device, sizeof run);
-    test_write(device, table, &run, sizeof run);
+    wc_op op = {.count = 1,
+                .src = (uintptr_t)bytes,
+                .dst = (uintptr_t)bytes + 1,
+                .src_size = 1,
+                .dst_size = 1};
+    wc_op *table = test_alloc(device, sizeof op);
+    test_write(device, table, &op, sizeof op);
     wc_launch_shape shape;
-    CHECK_EQ(wc_cuda_copy_load(WC_RUN_PLAIN, &shape), 0);
+    CHECK_EQ(wc_cuda_copy_load(WC_OP_PLAIN, &shape), 0);
     CHECK_EQ(shape.multiprocessors * shape.resident_warps, 64); /* as the simulated GPU has */
     shape.multiprocessors = 132;
     shape.resident_warps = resident_warps;
     uint64_t before = gpusim_counter("warps", 0);
-    wc_copy copy = {.runs = table, .run_count = 1, .end = work, .kind = WC_RUN_PLAIN};
+    wc_copy copy = {.ops = table, .op_count = 1, .end = work, .kind = WC_OP_PLAIN};
     CHECK_EQ(wc_cuda_copy(&copy, &shape, NULL), 0);
     test_stream_sync(device, NULL);
     test_free(device, table);

@@ -12,12 +12,12 @@
 #define BIT(index) (1 << (index))
 
 /* Shared memory. Version 1 is kept in slot 1, version 2 is the head in slot 0, and slot 2 is
- * absent. An offer is the id of a slot's memory, and `files` says which have a file. */
+ * absent. An export descriptor is the id of a slot's memory, and `files` says which have a file. */
 byte head_slot = 0, head_version = 2, writing, kept = 2, suspect, pins;
 byte present = 3, files = 3, changing = NONE;
 byte imprint[SLOTS] = {2, 1, 0};
 byte content[SLOTS] = {2, 1, TORN};
-byte offer[SLOTS] = {1, 1, 0};
+byte descriptor[SLOTS] = {1, 1, 0};
 byte turn;
 bool dead[2];
 byte killed = NONE, threads_ended;
@@ -41,7 +41,7 @@ inline pick(slots) {
 inline repair() {
     if
     :: changing != NONE && !(present & BIT(changing)) ->
-       offer[changing] = 0;
+       descriptor[changing] = 0;
        files = files & ~BIT(changing)
     :: else
     fi;
@@ -51,7 +51,7 @@ inline repair() {
 inline add() {
     changing = slot;
     d_step { files = files | BIT(slot); content[slot] = TORN }
-    offer[slot] = 1 + actions;
+    descriptor[slot] = 1 + actions;
     present = present | BIT(slot);
     changing = NONE
 }
@@ -221,12 +221,12 @@ next:
     :: else -> goto next
     fi;
 #ifdef KEEP_THE_MAPPING
-    mapped[slot] = (mapped[slot] -> mapped[slot] : offer[slot]);
+    mapped[slot] = (mapped[slot] -> mapped[slot] : descriptor[slot]);
 #else
-    mapped[slot] = offer[slot];
+    mapped[slot] = descriptor[slot];
 #endif
     d_step {
-        assert(mapped[slot] != 0 && mapped[slot] == offer[slot] && content[slot] == truth[number]);
+        assert(mapped[slot] != 0 && mapped[slot] == descriptor[slot] && content[slot] == truth[number]);
         pins = 0
     }
 done:
@@ -239,7 +239,7 @@ proctype reader_of_the_head() {
     pins = BIT(slot);
     if
     :: head_version == version ->
-       d_step { assert(offer[slot] != 0 && content[slot] == truth[version]); pins = 0 }
+       d_step { assert(descriptor[slot] != 0 && content[slot] == truth[version]); pins = 0 }
     :: else -> pins = 0
     fi
 }

@@ -262,19 +262,19 @@ TEST(a_damaged_catalogue_is_refused) {
     wcast_pool *pool = create_pool(2, WCAST_FOREVER), *other;
     char path[1100];
     snprintf(path, sizeof path, "%s/weightcast." POOL "#1", getenv("WEIGHTCAST_DIR"));
-    FILE *part = fopen(path, "r+");
-    CHECK(part);
+    FILE *data_file = fopen(path, "r+");
+    CHECK(data_file);
     /* The count of groups; a group's sets, rows and table size; and the table's count. */
     static const long fields[] = {0, 136, 140, 144, 152};
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) {
         uint32_t sound, damaged = 4000;
-        CHECK_EQ(pread(fileno(part), &sound, sizeof sound, fields[i]), sizeof sound);
+        CHECK_EQ(pread(fileno(data_file), &sound, sizeof sound, fields[i]), sizeof sound);
         damaged <<= fields[i] == 144 ? 16 : 0;
-        CHECK_EQ(pwrite(fileno(part), &damaged, sizeof sound, fields[i]), sizeof sound);
+        CHECK_EQ(pwrite(fileno(data_file), &damaged, sizeof sound, fields[i]), sizeof sound);
         CHECK_FAILS(wcast_pool_attach(POOL, 0, &other), WCAST_ERR_REFUSED, "damaged");
-        CHECK_EQ(pwrite(fileno(part), &sound, sizeof sound, fields[i]), sizeof sound);
+        CHECK_EQ(pwrite(fileno(data_file), &sound, sizeof sound, fields[i]), sizeof sound);
     }
-    fclose(part);
+    fclose(data_file);
     CHECK_OK(wcast_pool_close(pool));
 }
 

@@ -23,7 +23,7 @@ enum {
     MAX_FILES = 2 * (2 * WORKERS + MOST_KEPT + 2) + 6
 };
 
-typedef enum slot_plan { FIXED, GROWING, SINGLE } slot_plan;
+typedef enum slot_mode { FIXED, GROWING, SINGLE } slot_mode;
 
 static struct board {
     _Atomic bool ending;
@@ -39,7 +39,7 @@ typedef struct worker {
     int index;
     uint64_t random;
     bool alone; /* the channel's only publisher, which can therefore publish in part */
-    slot_plan slots;
+    slot_mode slots;
 } worker;
 
 static bool is_ending(void *unused) {
@@ -246,7 +246,7 @@ static void skip_without_the_device(void) {
         skip("the workers would have no GPU");
 }
 
-static void soak(bool alone, slot_plan slots, long kills) {
+static void soak(bool alone, slot_mode slots, long kills) {
     skip_without_the_device(); /* asked in a child, as this process must not start CUDA */
     uint64_t random = (uint64_t)setting("SOAK_SEED", 1);
     board = mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);

@@ -13,9 +13,9 @@ static uint64_t fate_of(const wc_tally *tally, uint32_t outcome) {
     return tally->round * OUTCOMES + outcome;
 }
 
-/* Named after its maker's badge, in a range that no arena's serial number reaches. */
-static uint64_t serial_for(uint64_t badge) {
-    return badge | wc_bit(63);
+/* Named after its maker's participant id, in a range that no arena's serial number reaches. */
+static uint64_t serial_for(uint64_t participant_id) {
+    return participant_id | wc_bit(63);
 }
 
 static uint64_t size_for(uint64_t size, uint64_t tensor_count) {
@@ -24,8 +24,8 @@ static uint64_t size_for(uint64_t size, uint64_t tensor_count) {
 
 static bool take_seat(wc_tally *tally) {
     uint64_t nobody = 0;
-    if (!atomic_compare_exchange_strong(&wc_tally_seat(tally, tally->rank)->badge, &nobody,
-                                        tally->segment->badge))
+    if (!atomic_compare_exchange_strong(&wc_tally_seat(tally, tally->rank)->participant_id, &nobody,
+                                        tally->segment->participant_id))
         return false;
     tally->round = 1;
     wc_tally_reach(tally, WC_SEATED);
@@ -36,15 +36,15 @@ wcast_status wc_tally_create(wc_tally *tally, wc_channel *channel, wcast_group g
                              uint64_t tensor_count) {
     const wc_segment *segment = &channel->segment;
     *tally = (wc_tally){.segment = segment, .size = group.rank_count, .tensor_count = tensor_count};
-    wc_path path = wc_path_part(&segment->path, serial_for(segment->badge));
-    WC_TRY(wc_part_create(&path, size_for(group.rank_count, tensor_count), NULL, &tally->mapping));
+    wc_path path = wc_path_data_file(&segment->path, serial_for(segment->participant_id));
+    WC_TRY(wc_file_create(&path, size_for(group.rank_count, tensor_count), NULL, &tally->mapping));
     wc_tally_header *header = tally->header = (void *)tally->mapping.base;
     header->id = group.id;
     header->size = group.rank_count;
     header->tensor_count = tensor_count;
     take_seat(tally);
-    atomic_store(&channel->control->tally, segment->badge);
-    wc_bell_ring(&channel->control->published);
+    atomic_store(&channel->control->tally, segment->participant_id);
+    wc_futex_wake(&channel->control->published);
     return WCAST_OK;
 }
 
@@ -53,7 +53,7 @@ static wcast_status try_join(wc_tally *tally, uint64_t maker, uint64_t id, const
     *awaited = "rank 0 to create it; all ranks must share a host and its shared-memory folder";
     if (!wc_owned_by(tally->segment, maker))
         return WCAST_ERR_NOT_FOUND;
-    wc_path path = wc_path_part(&tally->segment->path, serial_for(maker));
+    wc_path path = wc_path_data_file(&tally->segment->path, serial_for(maker));
     WC_TRY(wc_file_map(&path, true, &tally->mapping));
     tally->header = (void *)tally->mapping.base;
     tally->tensor_count = tally->header->tensor_count; /* within the first page */
@@ -89,7 +89,7 @@ void wc_tally_close(wc_tally *tally) {
 
 void wc_tally_reach(wc_tally *tally, wc_stage stage) {
     atomic_store(&wc_tally_seat(tally, tally->rank)->reached[stage], tally->round);
-    wc_bell_ring(&tally->header->changed);
+    wc_futex_wake(&tally->header->changed);
 }
 
 /* Whether rank 0 has decided to commit and has yet to do it. */
@@ -114,7 +114,7 @@ wcast_status wc_tally_abort(wc_tally *tally, wcast_status status) {
     snprintf(seat->message, sizeof seat->message, "%s", wcast_last_error());
     atomic_store(&seat->status, status == WCAST_ERR_INTERRUPTED ? WCAST_ERR_TIMEOUT : status);
     decide(tally, tally->rank);
-    wc_bell_ring(&tally->header->changed);
+    wc_futex_wake(&tally->header->changed);
     return status;
 }
 
@@ -138,8 +138,9 @@ static wcast_status check_fate(const wc_tally *tally) {
 
 /* An empty seat passes. */
 static wcast_status check_alive(const wc_tally *tally, uint32_t rank) {
-    uint64_t badge = atomic_load(&wc_tally_seat(tally, rank)->badge);
-    if (badge == 0 || (rank ? wc_roster_alive : wc_owned_by)(tally->segment, badge))
+    uint64_t participant_id = atomic_load(&wc_tally_seat(tally, rank)->participant_id);
+    if (participant_id == 0 ||
+        (rank ? wc_roster_alive : wc_owned_by)(tally->segment, participant_id))
         return WCAST_OK;
     return wc_fail(WCAST_ERR_PEER_LOST,
                    "rank %u has died or closed; create the publisher again on every rank", rank);

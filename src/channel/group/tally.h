@@ -1,5 +1,5 @@
-/* Where the ranks of a sharded learner agree on each version. The tally is a part of the channel
- * that rank 0 makes, with a seat for every rank and a table of their shards.
+/* Where the ranks of a sharded learner agree on each version. The tally is a data file of the
+ * channel that rank 0 makes, with a seat for every rank and a table of their shards.
  *
  * A rank's nth call is its round n; round 1 forms the group. Each round passes the stages below in
  * order, and has one fate, set by compare-and-swap: any rank may abort it, and rank 0 may commit it
@@ -26,7 +26,7 @@ typedef enum wc_stage {
 
 /* Written by its rank alone. */
 typedef struct wc_seat {
-    _Alignas(64) _Atomic uint64_t badge;
+    _Alignas(64) _Atomic uint64_t participant_id;
     _Atomic uint64_t reached[WC_STAGES]; /* the last round in which it did */
     _Atomic int64_t step;                /* these two are set before it arrives */
     _Atomic uint64_t selection_digest;
@@ -39,7 +39,7 @@ static_assert(sizeof(wc_seat) == 512, "shared layout");
 typedef struct wc_tally_header {
     uint64_t id, size, tensor_count;
     _Atomic uint64_t fate; /* the last round that has one, and who aborted it */
-    wc_bell changed;
+    wc_futex changed;
     _Atomic uint32_t slot; /* these three are set before rank 0 opens */
     _Atomic uint64_t version;
     _Atomic uint32_t is_full; /* the version must set every tensor */

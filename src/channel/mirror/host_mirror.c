@@ -18,20 +18,20 @@ struct wc_keeper {
 };
 
 static wc_path mirror_path(const wc_arena *source) {
-    return wc_path_companion(&source->channel->segment.path, WC_HOST_MIRROR);
+    return wc_path_child_segment(&source->channel->segment.path, WC_HOST_MIRROR);
 }
 
 static wcast_status open_mirror(wc_keeper *keeper) {
     const wc_arena *source = keeper->source;
     wc_control *control = source->channel->control;
-    wc_mirror_plan plan = {
+    wc_mirror_config config = {
         .path = mirror_path(source),
         .lineage = wc_lineage_of(source->channel),
         .arena = {.layout = &source->layout, .slot_count = source->shape.slot_count},
         .copier = source->device};
     wc_wait wait = wc_wait_for(WCAST_SECOND);
     WC_TRY(keeper->gpu->adopt_thread(source->device));
-    WC_TRY(wc_mirror_open(&keeper->mirror, &plan, &wait));
+    WC_TRY(wc_mirror_open(&keeper->mirror, &config, &wait));
     atomic_store(&control->mirror_status, WCAST_OK);
     atomic_store(&control->mirrored, source->shape.serial);
     return WCAST_OK;
@@ -95,8 +95,8 @@ static wcast_status catch_up(wc_keeper *keeper, bool is_wanted) {
     return WCAST_OK;
 }
 
-/* Does what is due. Returns the bell to sleep on, or NULL if more is due at once. */
-static wc_bell *serve(wc_keeper *keeper) {
+/* Does what is due. Returns the futex to sleep on, or NULL if more is due at once. */
+static wc_futex *serve(wc_keeper *keeper) {
     wc_control *control = keeper->source->channel->control;
     wc_mirror *mirror = &keeper->mirror;
     uint64_t requests = atomic_load(&control->mirror_requests);
@@ -107,9 +107,9 @@ static wc_bell *serve(wc_keeper *keeper) {
             keeper->answered = requests;
             give_up(keeper, status);
         }
-        return wc_mirror_is_open(mirror) ? NULL : &control->mirror_bell;
+        return wc_mirror_is_open(mirror) ? NULL : &control->mirror_futex;
     }
-    bool has_readers = wc_roster_any(&mirror->writer.channel->segment, WC_DUTY_READER);
+    bool has_readers = wc_roster_any(&mirror->writer.channel->segment, WC_PARTICIPANT_READER);
     wcast_status status = catch_up(keeper, has_readers || asked);
     if (status == WCAST_ERR_TIMEOUT)
         return NULL;
@@ -119,16 +119,16 @@ static wc_bell *serve(wc_keeper *keeper) {
      */
     if (status != WCAST_OK && status != WCAST_ERR_LIMIT)
         give_up(keeper, status);
-    return has_readers ? &control->published : &control->mirror_bell;
+    return has_readers ? &control->published : &control->mirror_futex;
 }
 
 static void *keep(void *argument) {
     wc_keeper *keeper = argument;
     wc_wait wait = wc_wait_firmly();
     while (!atomic_load(&keeper->stopping)) {
-        wc_bell *bell = serve(keeper);
-        if (bell)
-            wc_wait_on(&wait, bell, "work");
+        wc_futex *futex = serve(keeper);
+        if (futex)
+            wc_wait_on(&wait, futex, "work");
     }
     if (wc_mirror_is_open(&keeper->mirror))
         serve(keeper);
@@ -163,8 +163,8 @@ uint64_t wc_keeper_stop(wc_keeper *keeper) {
         return 0;
     wc_control *control = keeper->source->channel->control;
     atomic_store(&keeper->stopping, true);
-    wc_bell_ring(&control->mirror_bell);
-    wc_bell_ring(&control->published);
+    wc_futex_wake(&control->mirror_futex);
+    wc_futex_wake(&control->published);
     pthread_join(keeper->thread, NULL);
     uint64_t last = keeper->last;
     free(keeper);
@@ -180,7 +180,7 @@ static wcast_status await_mirror(const wc_arena *source, wc_wait *wait, wc_chann
     for (;;) {
         bool orphaned = wc_arena_is_orphaned(source);
         if (!*mirror && atomic_load(&control->mirrored) == source->shape.serial) {
-            wcast_status status = wc_channel_open(&path, WC_DUTY_READER, NULL, mirror);
+            wcast_status status = wc_channel_open(&path, WC_PARTICIPANT_READER, NULL, mirror);
             if (status != WCAST_OK && status != WCAST_ERR_NOT_FOUND)
                 return status;
         }
@@ -196,7 +196,7 @@ static wcast_status await_mirror(const wc_arena *source, wc_wait *wait, wc_chann
                            "its owner cannot keep a host mirror: %.*s",
                            (int)sizeof control->mirror_message, control->mirror_message);
         atomic_fetch_add(&control->mirror_requests, 1);
-        wc_bell_ring(&control->mirror_bell);
+        wc_futex_wake(&control->mirror_futex);
         WC_TRY(wc_wait_poll(wait, "its owner to start a host mirror"));
     }
 }
@@ -205,7 +205,7 @@ wcast_status wc_host_mirror_join(const wc_arena *source, wc_wait *wait, wc_chann
     *mirror = NULL;
     wc_control *control = source->channel->control;
     wcast_status status = await_mirror(source, wait, mirror);
-    wc_bell_ring(&control->mirror_bell); /* a keeper without readers sleeps here */
+    wc_futex_wake(&control->mirror_futex); /* a keeper without readers sleeps here */
     if (status == WCAST_ERR_TIMEOUT && atomic_load(&control->mirror_status) != WCAST_OK)
         wc_set_message("%s; its last attempt failed: %.*s", wcast_last_error(),
                        (int)sizeof control->mirror_message, control->mirror_message);

@@ -4,25 +4,25 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool fits(const wc_mirror *mirror, const wc_mirror_plan *plan) {
+static bool fits(const wc_mirror *mirror, const wc_mirror_config *config) {
     const wc_writer *writer = &mirror->writer;
     return wc_mirror_is_open(mirror) &&
-           strcmp(writer->channel->segment.path.text, plan->path.text) == 0 &&
-           atomic_load(&writer->channel->control->id) == plan->lineage.id &&
-           writer->arena.shape.slot_count == plan->arena.slot_count &&
-           wc_layout_identical(&writer->arena.layout, plan->arena.layout);
+           strcmp(writer->channel->segment.path.text, config->path.text) == 0 &&
+           atomic_load(&writer->channel->control->id) == config->lineage.id &&
+           writer->arena.shape.slot_count == config->arena.slot_count &&
+           wc_layout_identical(&writer->arena.layout, config->arena.layout);
 }
 
-wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_plan *plan, wc_wait *wait) {
-    if (fits(mirror, plan)) {
-        wc_writer_adopt(&mirror->writer, plan->lineage);
+wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_config *config, wc_wait *wait) {
+    if (fits(mirror, config)) {
+        wc_writer_adopt(&mirror->writer, config->lineage);
         return WCAST_OK;
     }
     wc_mirror_close(mirror, false);
-    mirror->moves.device = plan->copier;
-    WC_TRY(wc_reserve(mirror->selection, plan->arena.layout->count));
-    return wc_writer_create(&mirror->writer, &plan->path,
-                            &(wc_writer_plan){.arena = plan->arena, .lineage = plan->lineage},
+    mirror->moves.device = config->copier;
+    WC_TRY(wc_reserve(mirror->selection, config->arena.layout->count));
+    return wc_writer_create(&mirror->writer, &config->path,
+                            &(wc_writer_config){.arena = config->arena, .lineage = config->lineage},
                             wait);
 }
 

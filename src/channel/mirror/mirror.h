@@ -26,20 +26,20 @@ typedef struct wc_mirror {
     wc_meta meta;
 } wc_mirror;
 
-typedef struct wc_mirror_plan {
+typedef struct wc_mirror_config {
     wc_path path;
     wc_lineage lineage;
-    wc_arena_plan arena;
+    wc_arena_config arena;
     wcast_device
         copier; /* the GPU of the mirror or of its source, or the host if neither has one */
-} wc_mirror_plan;
+} wc_mirror_config;
 
 static inline bool wc_mirror_is_open(const wc_mirror *mirror) {
     return mirror->writer.channel != NULL;
 }
 
-/* Keeps an open mirror that fits the plan, and replaces any other. */
-wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_plan *plan, wc_wait *wait);
+/* Keeps an open mirror that fits the config, and replaces any other. */
+wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_config *config, wc_wait *wait);
 
 /* Gives back a claimed slot. Subscribers take the learner for lost unless it has `finished`.
  * Fails as wc_writer_close does. */

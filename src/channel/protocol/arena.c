@@ -14,40 +14,40 @@ static uint64_t file_size(const wc_arena_shape *shape) {
 }
 
 wc_path wc_arena_path(const wc_arena *arena, const char *suffix) {
-    wc_path part = wc_path_part(&arena->channel->segment.path, arena->shape.serial);
-    return wc_path_attachment(&part, suffix);
+    wc_path data_file = wc_path_data_file(&arena->channel->segment.path, arena->shape.serial);
+    return wc_path_side_file(&data_file, suffix);
 }
 
 static wcast_status allocate(wc_arena *arena, const wc_layout *layout) {
     wc_arena_shape *shape = &arena->shape;
-    wc_path path = wc_path_part(&arena->channel->segment.path, shape->serial);
+    wc_path path = wc_path_data_file(&arena->channel->segment.path, shape->serial);
     wcast_gpu_info gpu = {0};
     if (shape->on_gpu)
         WC_TRY(wcast_gpu_describe(arena->device, &gpu));
     memcpy(shape->uuid, gpu.uuid, sizeof shape->uuid);
     WC_TRY(wc_layout_decode(&arena->layout, layout->table, layout->table_size_bytes));
-    WC_TRY(wc_part_create(&path, file_size(shape), NULL, &arena->mapping));
+    WC_TRY(wc_file_create(&path, file_size(shape), NULL, &arena->mapping));
     arena->header = (void *)arena->mapping.base;
     arena->header->shape = *shape;
     memcpy(arena->mapping.base + table_offset(shape), layout->table, layout->table_size_bytes);
     return WCAST_OK;
 }
 
-wcast_status wc_arena_create(wc_arena *arena, wc_channel *channel, const wc_arena_plan *plan) {
+wcast_status wc_arena_create(wc_arena *arena, wc_channel *channel, const wc_arena_config *config) {
     *arena = (wc_arena){.channel = channel,
                         .shape = {.serial = atomic_load(&channel->control->arena) + 1,
-                                  .owner = channel->segment.badge,
-                                  .tensor_count = plan->layout->count,
-                                  .table_size_bytes = plan->layout->table_size_bytes,
-                                  .slot_count = plan->slot_count,
-                                  .on_gpu = plan->memory != WCAST_HOST,
-                                  .gpu_was_full = plan->gpu_was_full,
-                                  .purpose = plan->purpose},
+                                  .owner = channel->segment.participant_id,
+                                  .tensor_count = config->layout->count,
+                                  .table_size_bytes = config->layout->table_size_bytes,
+                                  .slot_count = config->slot_count,
+                                  .on_gpu = config->memory != WCAST_HOST,
+                                  .gpu_was_full = config->gpu_was_full,
+                                  .purpose = config->purpose},
                         .writable = true,
                         .is_mapped = true,
-                        .device = plan->memory,
+                        .device = config->memory,
                         .mutex = PTHREAD_MUTEX_INITIALIZER};
-    wcast_status status = allocate(arena, plan->layout);
+    wcast_status status = allocate(arena, config->layout);
     if (status != WCAST_OK)
         wc_arena_close(arena);
     return status;
@@ -77,9 +77,9 @@ wcast_status wc_arena_open(wc_arena *arena, wc_channel *channel, bool writable) 
     wcast_status status;
     uint64_t serial;
     wc_path path;
-    do { /* a successor unlinks the old part only after it has announced the new one */
+    do { /* a successor unlinks the old data file only after it has announced the new one */
         serial = atomic_load(&channel->control->arena);
-        path = wc_path_part(&channel->segment.path, serial);
+        path = wc_path_data_file(&channel->segment.path, serial);
         status = wc_file_map(&path, writable, &arena->mapping);
     } while (status == WCAST_ERR_NOT_FOUND && atomic_load(&channel->control->arena) != serial);
     if (status == WCAST_OK)
@@ -94,19 +94,19 @@ static wc_memory_site site_of(const wc_arena *arena, uint32_t slot) {
     snprintf(digits, sizeof digits, "%u", slot);
     return (wc_memory_site){.segment = &arena->channel->segment,
                             .path = wc_arena_path(arena, digits),
-                            .offer = &arena->header->offers[slot],
+                            .descriptor = &arena->header->descriptors[slot],
                             .device = arena->device,
                             .size_bytes = arena->layout.size_bytes,
                             .was_pinned = &arena->channel->control->was_pinned};
 }
 
-/* Whether the slot is mapped, but as memory that has since been given back. The offer of a slot
- * whose owner has closed is 0 too, and a snapshot may still point into that. */
+/* Whether the slot is mapped, but as memory that has since been given back. The export descriptor
+ * of a slot whose owner has closed is 0 too, and a snapshot may still point into that. */
 static bool is_outdated(const wc_arena *arena, uint32_t slot) {
     if (!arena->slots[slot].id)
         return false;
     bool is_present = wc_arena_slots(arena) & wc_bit(slot);
-    uint64_t id = atomic_load(&arena->header->offers[slot].id);
+    uint64_t id = atomic_load(&arena->header->descriptors[slot].id);
     return !is_present || (id != 0 && id != arena->slots[slot].id);
 }
 
@@ -164,7 +164,8 @@ static wcast_status map_present(wc_arena *arena) {
             WC_TRY(status);
     }
     /* A relay is never idle, and reads under soft pins, which the cleanup thread would not see. */
-    if (!arena->shape.on_gpu || atomic_load(&arena->channel->segment.entry->duty) == WC_DUTY_RELAY)
+    if (!arena->shape.on_gpu ||
+        atomic_load(&arena->channel->segment.entry->participant_kind) == WC_PARTICIPANT_RELAY)
         return WCAST_OK;
     return wc_cleanup_add(&arena->cleanup, unmap_given_up, arena);
 }
@@ -202,9 +203,9 @@ void wc_arena_drop_removed(wc_arena *arena) {
 /* Readers choose their route by the slots that they first meet, so if other processes can map
  * those, they must be able to map a new one too. */
 static bool is_out_of_reach(const wc_arena *arena, uint32_t slot) {
-    const wc_offer *offers = arena->header->offers;
+    const wc_export_descriptor *descriptors = arena->header->descriptors;
     uint64_t others = wc_arena_slots(arena);
-    return others && offers[wc_lowest_bit(others)].has_handle && !offers[slot].has_handle;
+    return others && descriptors[wc_lowest_bit(others)].has_handle && !descriptors[slot].has_handle;
 }
 
 wcast_status wc_arena_add_slot(wc_arena *arena, uint32_t slot, const char *remedy) {
@@ -240,7 +241,7 @@ void wc_arena_repair(wc_arena *arena) {
     if (slot >= WCAST_MAX_SLOTS)
         return;
     if (!(wc_arena_slots(arena) & wc_bit(slot))) {
-        atomic_store(&header->offers[slot].id, 0);
+        atomic_store(&header->descriptors[slot].id, 0);
         atomic_fetch_add(&header->removals, 1);
         if (!arena->shape.on_gpu)
             unlink(site_of(arena, slot).path.text); /* or else it goes with the arena */

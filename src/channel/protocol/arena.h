@@ -30,17 +30,17 @@ typedef struct wc_arena {
 } wc_arena;
 
 /* What an owner asks of its arena. */
-typedef struct wc_arena_plan {
+typedef struct wc_arena_config {
     const wc_layout *layout;
     wcast_device memory;
     uint32_t slot_count; /* or WC_GROWING */
     bool no_spare;       /* a growing arena begins with one slot */
     bool gpu_was_full;   /* the reason why `memory` is the host */
     wc_purpose purpose;
-} wc_arena_plan;
+} wc_arena_config;
 
 /* For the owner: makes the channel's next arena, without slots and not yet in use. */
-wcast_status wc_arena_create(wc_arena *arena, wc_channel *channel, const wc_arena_plan *plan);
+wcast_status wc_arena_create(wc_arena *arena, wc_channel *channel, const wc_arena_config *config);
 
 /* Maps the header of the arena in use, and no slot. Makes no CUDA call. */
 wcast_status wc_arena_open(wc_arena *arena, wc_channel *channel, bool writable);
@@ -86,7 +86,7 @@ static inline bool wc_arena_is_current(const wc_arena *arena) {
 
 /* Whether its slots are device memory that another handle has made. */
 static inline bool wc_arena_is_imported(const wc_arena *arena) {
-    return arena->shape.on_gpu && arena->shape.owner != arena->channel->segment.badge;
+    return arena->shape.on_gpu && arena->shape.owner != arena->channel->segment.participant_id;
 }
 
 /* Whether its slots ended with their owner. One system call if they are on a GPU. */

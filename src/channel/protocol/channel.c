@@ -1,4 +1,4 @@
-/* Joining a channel, with a duty, and pins. */
+/* Joining a channel, with a participant kind, and pins. */
 #include "channel/protocol/channel.h"
 
 #include <stdlib.h>
@@ -6,13 +6,13 @@
 
 const wc_kind wc_channel_kind = {"channel", sizeof(wc_control)};
 
-static wcast_status join(const wc_path *path, uint32_t duty, bool create, wc_wait *wait,
+static wcast_status join(const wc_path *path, uint32_t participant_kind, bool create, wc_wait *wait,
                          wc_channel **out) {
     wc_channel *channel = calloc(1, sizeof *channel);
     if (!channel)
         return wc_fail_memory();
     wcast_status status = (create ? wc_segment_create : wc_segment_open)(
-        &channel->segment, path, &wc_channel_kind, duty, wait);
+        &channel->segment, path, &wc_channel_kind, participant_kind, wait);
     if (status != WCAST_OK) {
         free(channel);
         return status;
@@ -28,12 +28,13 @@ static wcast_status join(const wc_path *path, uint32_t duty, bool create, wc_wai
 }
 
 wcast_status wc_channel_create(const wc_path *path, wc_wait *wait, wc_channel **channel) {
-    return join(path, WC_DUTY_PUBLISHER, true, wait, channel);
+    return join(path, WC_PARTICIPANT_PUBLISHER, true, wait, channel);
 }
 
-wcast_status wc_channel_open(const wc_path *path, uint32_t duty, wc_wait *wait, wc_channel **out) {
+wcast_status wc_channel_open(const wc_path *path, uint32_t participant_kind, wc_wait *wait,
+                             wc_channel **out) {
     wc_channel *channel;
-    WC_TRY(join(path, duty, false, wait, &channel));
+    WC_TRY(join(path, participant_kind, false, wait, &channel));
     wcast_status status = WCAST_OK;
     while (status == WCAST_OK && atomic_load(&channel->control->arena) == 0)
         status = wait ? wc_wait_on(wait, &channel->control->published, "it to be created")
@@ -107,7 +108,7 @@ void wc_channel_unpin(wc_channel *channel, uint32_t slot) {
     if (--channel->pins[slot].count == 0)
         atomic_fetch_and(&channel->segment.entry->words[WC_WORD_PINS], ~wc_bit(slot));
     pthread_mutex_unlock(&channel->mutex);
-    wc_bell_ring(&channel->control->freed);
+    wc_futex_wake(&channel->control->freed);
 }
 
 size_t wc_channel_own_pins(wc_channel *channel, uint32_t slot) {
@@ -168,5 +169,5 @@ wc_completion wc_channel_unpinner(wc_channel *channel, uint32_t slot) {
 
 void wc_channel_reroute(wc_channel *channel) {
     atomic_fetch_add(&channel->control->routes, 1);
-    wc_bell_ring(&channel->control->published);
+    wc_futex_wake(&channel->control->published);
 }

@@ -8,7 +8,7 @@
 
 #include <pthread.h>
 
-#define WC_HOST_MIRROR "host" /* the companion's suffix; a GPU's mirror has that GPU's UUID */
+#define WC_HOST_MIRROR "host" /* the child segment's suffix; a GPU's mirror has that GPU's UUID */
 
 extern const wc_kind wc_channel_kind;
 
@@ -29,7 +29,7 @@ typedef struct wc_channel {
 wcast_status wc_channel_create(const wc_path *path, wc_wait *wait, wc_channel **channel);
 
 /* Joins a channel that has an arena, waiting for one; with no wait, WCAST_ERR_NOT_FOUND. */
-wcast_status wc_channel_open(const wc_path *path, uint32_t duty, wc_wait *wait,
+wcast_status wc_channel_open(const wc_path *path, uint32_t participant_kind, wc_wait *wait,
                              wc_channel **channel);
 
 wc_channel *wc_channel_retain(wc_channel *channel);
@@ -40,7 +40,7 @@ static inline uint64_t wc_channel_version(const wc_channel *channel) {
 }
 
 static inline bool wc_channel_has_turn(const wc_channel *channel) {
-    return atomic_load(&channel->control->turn) == channel->segment.badge;
+    return atomic_load(&channel->control->turn) == channel->segment.participant_id;
 }
 
 /* Pins the head's slot and returns it, or WC_NO_SLOT. The slot is one of whichever arena was

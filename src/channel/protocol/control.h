@@ -1,6 +1,6 @@
 /* What a channel keeps in shared memory: the control block in its segment, which lasts as long as
- * the channel, and an arena in a part, which a new owner may replace. Each of an arena's slots is
- * an allocation of its own, a file or device memory.
+ * the channel, and an arena in a data file, which a new owner may replace. Each of an arena's slots
+ * is an allocation of its own, a file or device memory.
  *
  * The protocol, all of whose accesses are sequentially consistent:
  *
@@ -38,16 +38,16 @@
 
 #include <weightcast/subscriber.h>
 
-enum { WC_DUTY_PUBLISHER = 1, WC_DUTY_READER, WC_DUTY_RELAY };
+enum { WC_PARTICIPANT_PUBLISHER = 1, WC_PARTICIPANT_READER, WC_PARTICIPANT_RELAY };
 
 /* A participant's words in the roster. */
 enum {
-    WC_WORD_PINS,       /* one bit for each slot */
-    WC_WORD_SEEN,       /* the number of the last version that it read */
-    WC_WORD_HOME_BADGE, /* in a mirror: its badge in the channel itself, for observers */
-    WC_WORD_ROUTE,      /* a wcast_route */
-    WC_WORD_SOFT_PINS,  /* one bit for each slot; a publisher may clear one */
-    WC_WORD_HAS_ROLE    /* its text in the control block's `roles` is written */
+    WC_WORD_PINS,      /* one bit for each slot */
+    WC_WORD_SEEN,      /* the number of the last version that it read */
+    WC_WORD_HOME_ID,   /* in a mirror: its participant id in the channel itself, for observers */
+    WC_WORD_ROUTE,     /* a wcast_route */
+    WC_WORD_SOFT_PINS, /* one bit for each slot; a publisher may clear one */
+    WC_WORD_HAS_ROLE   /* its text in the control block's `roles` is written */
 };
 enum { WC_WORD_ARRIVED = WC_WORD_SEEN }; /* a publisher's, in place of that one; see learner.h */
 
@@ -76,20 +76,21 @@ typedef struct wc_control {
     /* What readers poll. Written by the holder of the turn. */
     _Alignas(64) _Atomic uint64_t head;
     _Atomic uint64_t id;        /* random; a mirror takes its source's */
-    _Atomic uint64_t arena;     /* the serial number of the part in use; 0 before the first */
+    _Atomic uint64_t arena;     /* the serial number of the data file in use; 0 before the first */
     _Atomic uint64_t routes;    /* rises when subscribers should choose their route again */
     _Atomic uint64_t learner;   /* see learner.h */
     _Atomic uint64_t inherited; /* the newest version when the owner took over, an earlier run's */
-    wc_bell published;
+    wc_futex published;
 
     /* The publishers' own. */
-    _Alignas(64) _Atomic uint64_t turn; /* a baton, held from a first claim to a last commit */
-    _Atomic uint64_t writing;           /* slots claimed and not yet committed or given back */
-    _Atomic uint64_t kept;              /* slots whose versions stay until they are released */
-    _Atomic uint64_t suspect;           /* slots that a dead publisher's GPU may have written */
-    _Atomic uint32_t full_due;          /* the owner is new, and the next version must be whole */
-    _Atomic uint32_t turn_wanted;       /* another publisher waits for the turn */
-    _Atomic uint64_t tally;             /* the badge of the last owner to form a group */
+    _Alignas(
+        64) _Atomic uint64_t turn; /* a robust lock, held from a first claim to a last commit */
+    _Atomic uint64_t writing;      /* slots claimed and not yet committed or given back */
+    _Atomic uint64_t kept;         /* slots whose versions stay until they are released */
+    _Atomic uint64_t suspect;      /* slots that a dead publisher's GPU may have written */
+    _Atomic uint32_t full_due;     /* the owner is new, and the next version must be whole */
+    _Atomic uint32_t turn_wanted;  /* another publisher waits for the turn */
+    _Atomic uint64_t tally;        /* the participant id of the last owner to form a group */
 
     /* For each suspect slot, the time until which that GPU may still be writing it. */
     _Alignas(64) _Atomic int64_t unsafe_until_ns[WCAST_MAX_SLOTS];
@@ -100,19 +101,19 @@ typedef struct wc_control {
     _Atomic int64_t slot_wait_ns; /* in all */
     _Atomic int64_t first_commit_ns, last_commit_ns;
 
-    /* Rung when a slot or the turn may have come free, and when a reader has read. */
-    _Alignas(64) wc_bell freed;
+    /* Woken when a slot or the turn may have come free, and when a reader has read. */
+    _Alignas(64) wc_futex freed;
 
     /* From a further publisher to the owner of device memory, who alone can add a slot. */
     _Atomic uint32_t slot_wanted;
-    wc_bell supply_bell;
+    wc_futex supply_futex;
     _Atomic uint32_t was_pinned; /* some process has had CUDA pin one of the arena's host slots */
 
     /* Between subscribers and the owner's keeper of the host mirror. */
     _Alignas(64) _Atomic uint64_t mirror_requests;
     _Atomic uint64_t mirrored;        /* the arena for which the mirror is up, or 0 */
     _Atomic uint64_t mirror_failures; /* raised after the two fields below are written */
-    wc_bell mirror_bell;
+    wc_futex mirror_futex;
     _Atomic uint32_t mirror_status; /* of the last attempt */
     char mirror_message[480];
 
@@ -149,7 +150,7 @@ enum { WC_GROWING = 0, WC_SLOTS_AT_REST = 2 };
 /* The fields of an arena that never change. */
 typedef struct wc_arena_shape {
     uint64_t serial;
-    uint64_t owner; /* the badge of the one who made it */
+    uint64_t owner; /* the participant id of the one who made it */
     uint64_t tensor_count;
     uint64_t table_size_bytes;
     uint32_t slot_count; /* or WC_GROWING */
@@ -171,7 +172,7 @@ typedef struct wc_arena_header {
     _Atomic uint32_t changing;                 /* 1 + the slot being added or removed, or 0 */
     _Alignas(64) _Atomic uint64_t all_changed; /* a stamp for every tensor at once */
     wc_imprint imprints[WCAST_MAX_SLOTS];
-    wc_offer offers[WCAST_MAX_SLOTS];
+    wc_export_descriptor descriptors[WCAST_MAX_SLOTS];
     _Atomic uint64_t stamps[];
 } wc_arena_header;
 static_assert(sizeof(wc_arena_header) == 8512, "shared layout");

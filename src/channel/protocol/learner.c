@@ -9,16 +9,16 @@ void wc_learner_arrive(wc_channel *channel) {
     while (
         !atomic_compare_exchange_weak(&channel->control->learner, &word, (word | FINISHED) + 1)) {
     }
-    wc_bell_ring(&channel->control->published);
+    wc_futex_wake(&channel->control->published);
 }
 
 bool wc_learner_is_present(const wc_channel *channel) {
     const wc_segment *segment = &channel->segment;
     for (size_t i = 0; i < wc_roster_size(segment); i++) {
         const wc_entry *entry = &segment->header->roster[i];
-        if (atomic_load(&entry->duty) == WC_DUTY_PUBLISHER &&
+        if (atomic_load(&entry->participant_kind) == WC_PARTICIPANT_PUBLISHER &&
             atomic_load(&entry->words[WC_WORD_ARRIVED]) &&
-            wc_roster_alive(segment, atomic_load(&entry->badge)))
+            wc_roster_alive(segment, atomic_load(&entry->participant_id)))
             return true;
     }
     return false;
@@ -37,7 +37,7 @@ void wc_learner_finish(wc_channel *channel) {
  * loss of the learner before it. */
 wc_learner_state wc_learner_look(const wc_channel *channel) {
     uint64_t arrivals = wc_learner_arrivals(channel);
-    if (wc_roster_any(&channel->segment, WC_DUTY_PUBLISHER))
+    if (wc_roster_any(&channel->segment, WC_PARTICIPANT_PUBLISHER))
         return WC_LEARNER_RUNNING;
     uint64_t word = atomic_load(&channel->control->learner);
     if (word >> 1 != arrivals)

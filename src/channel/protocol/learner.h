@@ -17,7 +17,7 @@ typedef enum wc_learner_state {
 /* For a publisher, as the last step of opening. */
 void wc_learner_arrive(wc_channel *channel);
 
-/* For a publisher whose last version is visible, before it gives up its duty. */
+/* For a publisher whose last version is visible, before it gives up its participant kind. */
 void wc_learner_finish(wc_channel *channel);
 
 /* One system call. */

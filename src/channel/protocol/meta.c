@@ -24,7 +24,7 @@ static wcast_status map(wc_arena *arena, uint32_t slot, bool may_create) {
     snprintf(suffix, sizeof suffix, "%u.meta", slot);
     wc_path path = wc_arena_path(arena, suffix);
     if (may_create && !(atomic_load(&arena->header->meta_files) & wc_bit(slot))) {
-        WC_TRY(wc_part_create(&path, WCAST_MAX_META, NULL, mapping));
+        WC_TRY(wc_file_create(&path, WCAST_MAX_META, NULL, mapping));
         atomic_fetch_or(&arena->header->meta_files, wc_bit(slot));
         return WCAST_OK;
     }

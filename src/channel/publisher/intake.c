@@ -14,12 +14,12 @@ typedef struct wc_receipt {
     bool is_filled;      /* for a root: an earlier write has completed that */
 } wc_receipt;
 
-typedef struct wc_piece {
+typedef struct wc_written_region {
     wc_box box;
     uint32_t tensor;
     size_t earlier;  /* the piece of the same name that came before */
     uint64_t digest; /* of what it overwrites, or 0 if it is the first there */
-} wc_piece;
+} wc_written_region;
 
 wcast_status wc_intake_reset(wc_intake *intake, const wc_layout *layout) {
     WC_TRY(wc_reserve(intake->receipts, layout->count));
@@ -41,8 +41,8 @@ static bool is_whole(const wc_intake *intake, const wc_binding *source, uint32_t
 }
 
 static wcast_status digest_piece(const wc_layout *layout, const wc_transfer *transfer,
-                                 const wc_piece *piece, uint64_t *digest) {
-    return wc_digest(transfer->memory, layout->places[piece->tensor].offset,
+                                 const wc_written_region *piece, uint64_t *digest) {
+    return wc_digest(transfer->memory, layout->locations[piece->tensor].offset,
                      &layout->tensors[piece->tensor], &piece->box, digest);
 }
 
@@ -52,7 +52,7 @@ static wcast_status add_piece(wc_intake *intake, const wc_binding *source,
     uint32_t index = wc_layout_find(source->layout, "", tensor->name);
     const wcast_tensor *stored = &source->layout->tensors[index];
     wc_receipt *receipt = &intake->receipts.at[index];
-    wc_piece piece = {.tensor = index, .earlier = receipt->last_piece};
+    wc_written_region piece = {.tensor = index, .earlier = receipt->last_piece};
     if (source->boxes)
         piece.box = source->boxes[index];
     else
@@ -72,9 +72,9 @@ static wcast_status add_piece(wc_intake *intake, const wc_binding *source,
 /* Addresses cannot show that two names are still one tensor, since the caller may reuse memory. So
  * the second is written over the first, between two digests. */
 static wcast_status before_writing(wc_intake *intake, const wc_binding *source,
-                                   const wc_transfer *transfer, wc_piece *piece) {
+                                   const wc_transfer *transfer, wc_written_region *piece) {
     const wc_layout *layout = source->layout;
-    uint32_t root = layout->places[piece->tensor].root;
+    uint32_t root = layout->locations[piece->tensor].root;
     wc_receipt *place = &intake->receipts.at[root];
     if (place->first_name == 0)
         place->first_name = 1 + piece->tensor;
@@ -89,9 +89,9 @@ static wcast_status before_writing(wc_intake *intake, const wc_binding *source,
 }
 
 static wcast_status after_writing(wc_intake *intake, const wc_binding *source,
-                                  const wc_transfer *transfer, const wc_piece *piece) {
+                                  const wc_transfer *transfer, const wc_written_region *piece) {
     const wc_layout *layout = source->layout;
-    wc_receipt *place = &intake->receipts.at[layout->places[piece->tensor].root];
+    wc_receipt *place = &intake->receipts.at[layout->locations[piece->tensor].root];
     uint64_t digest = 0;
     place->is_filled |= is_whole(intake, source, piece->tensor);
     if (piece->digest)
@@ -112,7 +112,7 @@ static wcast_status take_in(wc_intake *intake, wc_copier *copier, const wc_trans
         return wc_fail(WCAST_ERR_INVALID, "a rank writes the shards that it was created with");
     WC_TRY(wc_bind_regions(source, tensors, shards, count));
     WC_TRY(wc_reserve(intake->pieces, intake->piece_count + count));
-    wc_piece *pieces = intake->pieces.at + intake->piece_count;
+    wc_written_region *pieces = intake->pieces.at + intake->piece_count;
     for (size_t i = 0; i < count; i++) {
         WC_TRY(add_piece(intake, source, &tensors[i], shards ? &shards[i] : NULL));
         WC_TRY(before_writing(intake, source, transfer, &pieces[i]));
@@ -133,7 +133,7 @@ wcast_status wc_intake_write(wc_intake *intake, wc_copier *copier, const wc_tran
 wcast_status wc_intake_check(wc_intake *intake, const wc_layout *layout, const uint8_t *selection) {
     WC_TRY(wc_failure_take(&intake->failure));
     for (uint32_t i = 0; i < layout->count; i++)
-        if (layout->places[i].root == i && is_copied(selection, i) &&
+        if (layout->locations[i].root == i && is_copied(selection, i) &&
             !intake->receipts.at[i].is_filled)
             return wc_fail(WCAST_ERR_MISMATCH, "%stensor \"%.200s\" is missing",
                            intake->receipts.at[i].first_name ? "a part of " : "",

@@ -7,8 +7,8 @@
 
 /* Start from a zeroed one. */
 typedef struct wc_intake {
-    WC_ARRAY(struct wc_receipt) receipts; /* for each tensor of the layout */
-    WC_ARRAY(struct wc_piece) pieces;     /* each region that has come, in order */
+    WC_ARRAY(struct wc_receipt) receipts;      /* for each tensor of the layout */
+    WC_ARRAY(struct wc_written_region) pieces; /* each region that has come, in order */
     size_t piece_count;
     wc_failure failure; /* of a write, after which there can be no version */
 } wc_intake;

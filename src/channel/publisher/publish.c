@@ -86,7 +86,7 @@ static wcast_status select_named(wcast_publisher *publisher, const request *aske
                            wc_layout_nearest(layout, "", name).text);
         if (asked->filling == WC_AT_ONCE)
             WC_TRY(wc_binding_require(&publisher->copier.binding, index));
-        publisher->selection.at[layout->places[index].root] = WC_COPY;
+        publisher->selection.at[layout->locations[index].root] = WC_COPY;
     }
     return WCAST_OK;
 }

@@ -66,19 +66,20 @@ static wcast_status finish_opening(wcast_publisher *publisher, const wc_path *pa
 
 /* Left to choose, it takes the tensors' GPU only if the first slots leave half of its free memory.
  */
-static wcast_status place_slots(const wcast_tensor *tensors, size_t count, wc_arena_plan *plan) {
-    bool is_chosen = plan->memory != WCAST_DEVICE_AUTO;
-    WC_TRY(wc_memory_choose(tensors, count, &plan->memory));
-    if (is_chosen || plan->memory == WCAST_HOST)
+static wcast_status place_slots(const wcast_tensor *tensors, size_t count,
+                                wc_arena_config *config) {
+    bool is_chosen = config->memory != WCAST_DEVICE_AUTO;
+    WC_TRY(wc_memory_choose(tensors, count, &config->memory));
+    if (is_chosen || config->memory == WCAST_HOST)
         return WCAST_OK;
     uint64_t free_bytes,
-        slots = plan->slot_count == 1 || (plan->slot_count == WC_GROWING && plan->no_spare)
+        slots = config->slot_count == 1 || (config->slot_count == WC_GROWING && config->no_spare)
                     ? 1
                     : WC_SLOTS_AT_REST;
-    WC_TRY(wc_gpu_free_bytes(plan->memory, &free_bytes));
-    plan->gpu_was_full = slots * plan->layout->size_bytes > free_bytes / 2;
-    if (plan->gpu_was_full)
-        plan->memory = WCAST_HOST;
+    WC_TRY(wc_gpu_free_bytes(config->memory, &free_bytes));
+    config->gpu_was_full = slots * config->layout->size_bytes > free_bytes / 2;
+    if (config->gpu_was_full)
+        config->memory = WCAST_HOST;
     return WCAST_OK;
 }
 
@@ -90,21 +91,21 @@ static wcast_status own(wcast_publisher *publisher, const wc_path *path,
     if (options.resume && options.ema_decay != 0)
         return wc_fail(WCAST_ERR_INVALID,
                        "a moving average ends with its owner, and cannot resume");
-    wc_writer_plan plan = {.arena = {.layout = &publisher->layout,
-                                     .memory = options.memory,
-                                     .slot_count = options.slots,
-                                     .no_spare = options.no_spare},
-                           .resumes = options.resume};
+    wc_writer_config config = {.arena = {.layout = &publisher->layout,
+                                         .memory = options.memory,
+                                         .slot_count = options.slots,
+                                         .no_spare = options.no_spare},
+                               .resumes = options.resume};
     if (options.ema_decay != 0)
-        plan.arena.purpose =
+        config.arena.purpose =
             (wc_purpose){1, "it has an ema_decay, so only its owner can publish to it"};
     wc_wait wait = wc_wait_for(options.timeout_ns);
     WC_TRY(wc_layout_create_by_rules(&publisher->layout, tensors, count, options.dtype,
                                      options.dtype_rules, options.dtype_rule_count));
-    WC_TRY(place_slots(tensors, count, &plan.arena));
+    WC_TRY(place_slots(tensors, count, &config.arena));
     WC_TRY(wc_averager_open(&publisher->averager, &publisher->layout, options.ema_decay));
-    WC_TRY(wc_gpu_prepare(tensors, count, plan.arena.memory));
-    WC_TRY(wc_writer_create(&publisher->writer, path, &plan, &wait));
+    WC_TRY(wc_gpu_prepare(tensors, count, config.arena.memory));
+    WC_TRY(wc_writer_create(&publisher->writer, path, &config, &wait));
     return use_arena(publisher);
 }
 
@@ -175,10 +176,10 @@ static size_t count_readers(const wc_channel *channel, const audience *wanted, b
     size_t count = 0;
     for (size_t i = 0; i < wc_roster_size(segment) && count < wanted->size; i++) {
         const wc_entry *entry = &segment->header->roster[i];
-        count += atomic_load(&entry->duty) == WC_DUTY_READER &&
+        count += atomic_load(&entry->participant_kind) == WC_PARTICIPANT_READER &&
                  atomic_load(&entry->words[WC_WORD_SEEN]) >= wanted->version &&
                  strcmp(wc_channel_role(channel, i).text, wanted->role.text) == 0 &&
-                 (!probe || wc_roster_alive(segment, atomic_load(&entry->badge)));
+                 (!probe || wc_roster_alive(segment, atomic_load(&entry->participant_id)));
     }
     return count;
 }

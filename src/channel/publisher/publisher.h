@@ -43,7 +43,7 @@ static inline wcast_status wc_publisher_report(const wcast_publisher *publisher,
 
 /* publisher.c */
 
-/* Creates a publisher on the channel at `path`, which may be a companion. */
+/* Creates a publisher on the channel at `path`, which may be a child segment. */
 wcast_status wc_publisher_create(const wc_path *path, const wcast_tensor *tensors, size_t count,
                                  const wcast_publisher_options *options,
                                  wcast_publisher **publisher);

@@ -71,11 +71,12 @@ static wcast_status find_boxes(wcast_publisher *publisher, const request *asked)
     for (size_t i = 0; i < asked->count; i++)
         WC_TRY(wc_about(place(asked, i, layout, boxes), "tensor", asked->parts[i].name));
     for (uint32_t i = 0; i < layout->count; i++)
-        if (memcmp(&boxes[i], &boxes[layout->places[i].root], sizeof(wc_box)) != 0)
+        if (memcmp(&boxes[i], &boxes[layout->locations[i].root], sizeof(wc_box)) != 0)
             return wc_fail(WCAST_ERR_MISMATCH,
                            "tensors \"%.200s\" and \"%.200s\" are tied on rank 0, but this rank "
                            "does not hold the same shard of both",
-                           layout->tensors[layout->places[i].root].name, layout->tensors[i].name);
+                           layout->tensors[layout->locations[i].root].name,
+                           layout->tensors[i].name);
     return WCAST_OK;
 }
 

@@ -45,7 +45,7 @@ static void note_read(wcast_subscriber *subscriber, wcast_version version) {
     subscriber->last_is_void = false;
     subscriber->known_id = version.channel_id;
     atomic_store(&subscriber->home->segment.entry->words[WC_WORD_SEEN], version.number);
-    wc_bell_ring(&subscriber->home->control->freed);
+    wc_futex_wake(&subscriber->home->control->freed);
 }
 
 static wcast_status bind(wcast_subscriber *subscriber, const wcast_tensor *tensors,

@@ -22,8 +22,8 @@ static wcast_status settle_on(wc_route *route, wcast_route kind, const char *rea
 /* Replaces the channel's own source by a mirror's, for `device`. Uses up the reference. */
 static wcast_status switch_to(wc_route *route, wc_channel *mirror, wcast_device device) {
     wc_source *source = NULL;
-    atomic_store(&mirror->segment.entry->words[WC_WORD_HOME_BADGE],
-                 route->source->arena.channel->segment.badge);
+    atomic_store(&mirror->segment.entry->words[WC_WORD_HOME_ID],
+                 route->source->arena.channel->segment.participant_id);
     wcast_status status = wc_source_open(mirror, &source);
     wc_channel_release(mirror);
     WC_TRY(status);
@@ -44,10 +44,10 @@ static wcast_status switch_to(wc_route *route, wc_channel *mirror, wcast_device 
  * left over from an earlier job of the same name, and is passed over. */
 static bool use_gpu_mirror(wc_route *route, const wc_channel *home, wcast_device device,
                            const char *uuid) {
-    wc_path path = wc_path_companion(&home->segment.path, uuid);
+    wc_path path = wc_path_child_segment(&home->segment.path, uuid);
     wc_channel *mirror;
-    if (atomic_load(&home->segment.entry->duty) == WC_DUTY_RELAY ||
-        wc_channel_open(&path, WC_DUTY_READER, NULL, &mirror) != WCAST_OK)
+    if (atomic_load(&home->segment.entry->participant_kind) == WC_PARTICIPANT_RELAY ||
+        wc_channel_open(&path, WC_PARTICIPANT_READER, NULL, &mirror) != WCAST_OK)
         return false;
     if (atomic_load(&mirror->control->id) == atomic_load(&home->control->id))
         return switch_to(route, mirror, device) == WCAST_OK;
@@ -151,7 +151,7 @@ static wcast_status await_arrival(wc_route *route, uint64_t number, uint32_t ori
                                   wc_wait *wait, uint32_t *slot) {
     wc_channel *home = route->origin->arena.channel;
     wc_arena *mirror = &route->source->arena;
-    wc_bell_ring(&home->control->published); /* where the mirror's owner sleeps */
+    wc_futex_wake(&home->control->published); /* where the mirror's owner sleeps */
     for (;;) {
         bool is_coming = is_on_its_way(route, number, original);
         WC_TRY(wc_arena_pin(mirror, number, wait, slot));

@@ -104,7 +104,7 @@ static wcast_status join(wcast_subscriber *subscriber, const wc_path *path) {
     wc_wait wait = wc_wait_for(subscriber->options.timeout_ns);
     wc_role role;
     WC_TRY(wc_role_of(subscriber->options.role, &role));
-    WC_TRY(wc_channel_open(path, WC_DUTY_READER, &wait, &subscriber->home));
+    WC_TRY(wc_channel_open(path, WC_PARTICIPANT_READER, &wait, &subscriber->home));
     wc_channel_take_role(subscriber->home, &role);
     uint64_t arrivals = wc_learner_arrivals(subscriber->home);
     bool saw_creation = wait.started_ns != 0;
@@ -112,7 +112,7 @@ static wcast_status join(wcast_subscriber *subscriber, const wc_path *path) {
         subscriber->earlier_arrivals = arrivals;
     subscriber->known_id = atomic_load(&subscriber->home->control->id);
     WC_TRY(choose_route(subscriber, &wait));
-    wc_bell_ring(&subscriber->home->control->freed); /* a publisher may be counting readers */
+    wc_futex_wake(&subscriber->home->control->freed); /* a publisher may be counting readers */
     return WCAST_OK;
 }
 
@@ -192,7 +192,7 @@ wcast_status wcast_subscriber_transport(wcast_subscriber *subscriber, wcast_tran
 wcast_status wcast_subscriber_publisher_alive(wcast_subscriber *subscriber, bool *alive) {
     WC_TRY(wc_subscriber_report(subscriber, wc_subscriber_usable(subscriber)));
     WC_REQUIRE(alive);
-    *alive = wc_roster_any(&subscriber->home->segment, WC_DUTY_PUBLISHER);
+    *alive = wc_roster_any(&subscriber->home->segment, WC_PARTICIPANT_PUBLISHER);
     return WCAST_OK;
 }
 

@@ -1,6 +1,6 @@
-/* Windows: a pane that shows a pinned slot, or a private copy where a slot will not do. */
+/* Windows: a view mapping that shows a pinned slot, or a private copy where a slot will not do. */
 #include "channel/subscriber/subscriber.h"
-#include "shm/pane.h"
+#include "shm/view_mapping.h"
 
 #include <weightcast/window.h>
 
@@ -9,13 +9,13 @@
 #include <string.h>
 #include <sys/mman.h>
 
-static_assert(WC_PANE_BAYS == WCAST_MAX_SLOTS, "a bay for each slot");
+static_assert(WC_MAX_PARKED == WCAST_MAX_SLOTS, "a parked mapping for each slot");
 
 typedef struct wc_window {
     wcast_window face; /* what the caller sees */
-    wc_pane pane;
+    wc_view_mapping view;
     wc_layout layout;           /* the channel's at the open, which fixes the addresses */
-    const wcast_snapshot *held; /* what pins the slot behind the pane, if one is */
+    const wcast_snapshot *held; /* what pins the slot behind the view mapping, if one is */
     struct wc_window *next;
     char prefix[];
 } wc_window;
@@ -36,14 +36,14 @@ static void copy_tensors(char *memory, void *context) {
     const wc_window *window = context;
     for (size_t i = 0; i < window->face.count; i++) {
         const wcast_tensor *tensor = &window->face.tensors[i];
-        memcpy(memory + ((char *)tensor->data - window->pane.base), tensor->data,
+        memcpy(memory + ((char *)tensor->data - window->view.base), tensor->data,
                wcast_tensor_size(tensor));
     }
 }
 
 static wcast_status make_private(wc_window *window) {
     if (window->held)
-        WC_TRY(wc_pane_show_private(&window->pane, copy_tensors, window));
+        WC_TRY(wc_view_mapping_show_private(&window->view, copy_tensors, window));
     hold(window, NULL);
     return WCAST_OK;
 }
@@ -63,8 +63,8 @@ static void after_fork_in_parent(void) {
 static void after_fork_in_child(void) {
     for (wc_window *window = windows; window; window = window->next) {
         if (window->held) {
-            wc_pane_protect(&window->pane, PROT_NONE);
-            window->pane.shown = NULL;
+            wc_view_mapping_protect(&window->view, PROT_NONE);
+            window->view.shown = NULL;
         }
     }
     pthread_mutex_unlock(&mutex);
@@ -83,9 +83,9 @@ static wcast_status describe(wc_window *window, const char *const *names, size_t
     if (!tensors)
         return wc_fail_memory();
     window->face = (wcast_window){
-        .tensors = tensors, .data = window->pane.base, .size_bytes = layout->size_bytes};
+        .tensors = tensors, .data = window->view.base, .size_bytes = layout->size_bytes};
     if (!names)
-        count = wc_layout_describe(layout, window->prefix, window->pane.base, WCAST_HOST, tensors);
+        count = wc_layout_describe(layout, window->prefix, window->view.base, WCAST_HOST, tensors);
     for (size_t i = 0; names && i < count; i++) {
         WC_REQUIRE(names[i]);
         uint32_t index = wc_layout_find(layout, window->prefix, names[i]);
@@ -94,7 +94,7 @@ static wcast_status describe(wc_window *window, const char *const *names, size_t
                            wc_layout_nearest(layout, window->prefix, names[i]).text);
         tensors[i] = layout->tensors[index];
         tensors[i].name += strlen(window->prefix);
-        tensors[i].data = window->pane.base + layout->places[index].offset;
+        tensors[i].data = window->view.base + layout->locations[index].offset;
     }
     window->face.count = count;
     return WCAST_OK;
@@ -103,7 +103,7 @@ static wcast_status describe(wc_window *window, const char *const *names, size_t
 static wcast_status build(wc_window *window, const wc_layout *layout, const char *const *names,
                           size_t count) {
     WC_TRY(wc_layout_decode(&window->layout, layout->table, layout->table_size_bytes));
-    WC_TRY(wc_pane_open(&window->pane, layout->size_bytes));
+    WC_TRY(wc_view_mapping_open(&window->view, layout->size_bytes));
     WC_TRY(describe(window, names, count));
     wc_copier trial = wc_copier_for(layout, window->prefix, WC_OUT_OF_SLOT); /* refuses repeats */
     wcast_status status =
@@ -113,7 +113,7 @@ static wcast_status build(wc_window *window, const wc_layout *layout, const char
 }
 
 static void destroy(wc_window *window) {
-    wc_pane_close(&window->pane);
+    wc_view_mapping_close(&window->view);
     hold(window, NULL);
     wc_layout_free(&window->layout);
     free((void *)window->face.tensors);
@@ -160,20 +160,20 @@ static bool lies_alike(const wc_window *window, const wc_layout *layout) {
         uint32_t index = wc_layout_find(layout, window->prefix, own->name);
         if (index == WC_NO_TENSOR || own->dtype != layout->tensors[index].dtype ||
             !wc_tensor_same_shape(own, &layout->tensors[index]) ||
-            own->data != window->pane.base + layout->places[index].offset)
+            own->data != window->view.base + layout->locations[index].offset)
             return false;
     }
     return true;
 }
 
-/* A slot that has a bay passed the comparison when it got that. */
+/* A slot that has a parked mapping passed the comparison when it got that. */
 static bool can_share(const wc_window *window, const wcast_snapshot *snapshot) {
     const wc_arena *arena = wc_snapshot_arena(snapshot);
     uint32_t slot = wc_snapshot_slot(snapshot);
     if (snapshot == window->held)
         return true;
     return wcast_snapshot_can_be_kept(snapshot) &&
-           (window->pane.bays[slot].id == arena->slots[slot].id ||
+           (window->view.parked[slot].id == arena->slots[slot].id ||
             wc_layout_identical(&window->layout, &arena->layout) ||
             lies_alike(window, &arena->layout));
 }
@@ -181,15 +181,17 @@ static bool can_share(const wc_window *window, const wcast_snapshot *snapshot) {
 static wcast_status share(wc_window *window, const wcast_snapshot *snapshot) {
     const wc_arena *arena = wc_snapshot_arena(snapshot);
     uint32_t slot = wc_snapshot_slot(snapshot);
-    wc_pane *pane = &window->pane;
+    wc_view_mapping *view = &window->view;
     if (snapshot != window->held)
-        WC_TRY(wc_pane_show(pane, arena->slots[slot].base, arena->slots[slot].id, slot));
+        WC_TRY(wc_view_mapping_show(view, arena->slots[slot].base, arena->slots[slot].id, slot));
     hold(window, snapshot);
     window->face.is_writable = false;
-    /* Bays of slots that have been given back, or of an earlier arena, would keep their memory. */
-    for (uint32_t bay = 0; bay < WC_PANE_BAYS; bay++)
-        if (pane->bays[bay].id && pane->bays[bay].id != atomic_load(&arena->header->offers[bay].id))
-            wc_pane_close_bay(pane, bay);
+    /* Parked mappings of slots that have been given back, or of an earlier arena, would keep their
+     * memory. */
+    for (uint32_t index = 0; index < WC_MAX_PARKED; index++)
+        if (view->parked[index].id &&
+            view->parked[index].id != atomic_load(&arena->header->descriptors[index].id))
+            wc_view_mapping_drop_parked(view, index);
     return WCAST_OK;
 }
 
@@ -198,10 +200,10 @@ static wcast_status copy_in(wc_window *window, wc_copier *copier, wc_memory *slo
     wcast_window *face = &window->face;
     WC_TRY(wc_bind_regions(&copier->binding, face->tensors, NULL, face->count));
     WC_TRY(make_private(window));
-    WC_TRY(wc_pane_protect(&window->pane, PROT_READ | PROT_WRITE));
+    WC_TRY(wc_view_mapping_protect(&window->view, PROT_READ | PROT_WRITE));
     wcast_status status = wc_copier_run(copier, &(wc_transfer){.memory = slot});
     if (status == WCAST_OK || !face->is_writable)
-        face->is_writable = wc_pane_protect(&window->pane, PROT_READ) != WCAST_OK;
+        face->is_writable = wc_view_mapping_protect(&window->view, PROT_READ) != WCAST_OK;
     return status;
 }
 
@@ -244,7 +246,7 @@ wcast_status wcast_window_detach(const wcast_window *face) {
     pthread_mutex_lock(&mutex);
     wcast_status status = make_private(window);
     if (status == WCAST_OK)
-        status = wc_pane_protect(&window->pane, PROT_READ | PROT_WRITE);
+        status = wc_view_mapping_protect(&window->view, PROT_READ | PROT_WRITE);
     window->face.is_writable |= status == WCAST_OK;
     pthread_mutex_unlock(&mutex);
     return status;

@@ -15,8 +15,10 @@ wcast_status wc_writer_check_slots(uint32_t slot_count) {
     return WCAST_OK;
 }
 
-static wcast_status add_first_slots(wc_arena *arena, const wc_arena_plan *plan) {
-    uint32_t count = plan->slot_count ? plan->slot_count : plan->no_spare ? 1 : WC_SLOTS_AT_REST;
+static wcast_status add_first_slots(wc_arena *arena, const wc_arena_config *config) {
+    uint32_t count = config->slot_count ? config->slot_count
+                     : config->no_spare ? 1
+                                        : WC_SLOTS_AT_REST;
     uint32_t had = wc_bit_count(wc_arena_slots(arena));
     const char *remedy = arena->shape.on_gpu ? "use fewer slots, a narrower dtype or host memory"
                                              : "use fewer slots or a narrower dtype";
@@ -34,16 +36,16 @@ static wcast_status add_first_slots(wc_arena *arena, const wc_arena_plan *plan) 
 
 /* Host slots outlive their owner. Using them again keeps their versions readable, and a restart
  * from needing the space twice. */
-static bool reuse_arena(wc_writer *writer, const wc_arena_plan *plan) {
+static bool reuse_arena(wc_writer *writer, const wc_arena_config *config) {
     wc_arena *arena = &writer->arena;
-    if (plan->memory != WCAST_HOST || atomic_load(&writer->channel->control->arena) == 0 ||
+    if (config->memory != WCAST_HOST || atomic_load(&writer->channel->control->arena) == 0 ||
         wc_arena_open(arena, writer->channel, true) != WCAST_OK)
         return false;
     wc_arena_repair(arena);
-    if (!arena->shape.on_gpu && arena->shape.slot_count == plan->slot_count &&
-        arena->shape.purpose.tag == plan->purpose.tag &&
-        wc_layout_identical(&arena->layout, plan->layout) &&
-        wc_arena_map(arena, WCAST_HOST) == WCAST_OK && add_first_slots(arena, plan) == WCAST_OK)
+    if (!arena->shape.on_gpu && arena->shape.slot_count == config->slot_count &&
+        arena->shape.purpose.tag == config->purpose.tag &&
+        wc_layout_identical(&arena->layout, config->layout) &&
+        wc_arena_map(arena, WCAST_HOST) == WCAST_OK && add_first_slots(arena, config) == WCAST_OK)
         return true;
     wc_arena_close(arena);
     return false;
@@ -65,42 +67,42 @@ static void announce(const wc_arena *arena) {
 static void remove_other_arenas(const wc_channel *channel) {
     wc_failure earlier = {0};
     wc_failure_keep(&earlier, WCAST_ERR_SYSTEM);
-    wc_part_keep_only(&channel->segment, atomic_load(&channel->control->arena));
+    wc_segment_keep_data_file(&channel->segment, atomic_load(&channel->control->arena));
     wc_failure_take(&earlier);
 }
 
-static wcast_status offer_inheritance(wc_channel *channel, const wc_writer_plan *plan,
-                                      wc_arena_plan *wanted) {
+static wcast_status call_inherit(wc_channel *channel, const wc_writer_config *config,
+                                 wc_arena_config *wanted) {
     wc_arena left = {0};
-    if (!plan->inherit || atomic_load(&channel->control->arena) == 0 ||
+    if (!config->inherit || atomic_load(&channel->control->arena) == 0 ||
         wc_arena_open(&left, channel, true) != WCAST_OK)
         return WCAST_OK;
     wcast_status status =
-        left.shape.on_gpu ? WCAST_OK : plan->inherit(&left, wanted, plan->context);
+        left.shape.on_gpu ? WCAST_OK : config->inherit(&left, wanted, config->context);
     wc_arena_close(&left);
     return status;
 }
 
-static wcast_status make_arena(wc_writer *writer, const wc_writer_plan *plan) {
+static wcast_status make_arena(wc_writer *writer, const wc_writer_config *config) {
     wc_control *control = writer->channel->control;
-    wc_arena_plan wanted = plan->arena;
-    WC_TRY(offer_inheritance(writer->channel, plan, &wanted));
+    wc_arena_config wanted = config->arena;
+    WC_TRY(call_inherit(writer->channel, config, &wanted));
     if (reuse_arena(writer, &wanted)) {
         atomic_store(&control->full_due,
-                     !plan->resumes || wc_arena_newest(&writer->arena).number == 0);
+                     !config->resumes || wc_arena_newest(&writer->arena).number == 0);
         return WCAST_OK;
     }
     remove_other_arenas(writer->channel);
     WC_TRY(wc_arena_create(&writer->arena, writer->channel, &wanted));
     WC_TRY(add_first_slots(&writer->arena, &wanted));
-    if (plan->furnish)
-        WC_TRY(plan->furnish(&writer->arena, plan->context));
+    if (config->add_files)
+        WC_TRY(config->add_files(&writer->arena, config->context));
     announce(&writer->arena);
     return WCAST_OK;
 }
 
-static bool is_companion(const wc_channel *channel) {
-    return strchr(channel->name, WC_COMPANION_MARK) != NULL;
+static bool is_child_segment(const wc_channel *channel) {
+    return strchr(channel->name, WC_CHILD_SEGMENT_MARK) != NULL;
 }
 
 /* A reader may have kept the mirror from an earlier job of the same name. Where the mirror has the
@@ -110,7 +112,7 @@ void wc_writer_adopt(wc_writer *writer, wc_lineage lineage) {
     if (atomic_load(&control->id) != lineage.id) {
         atomic_store(&control->full_due, 1);
         atomic_store(&control->kept, 0);
-        if (is_companion(writer->channel))
+        if (is_child_segment(writer->channel))
             atomic_store(&control->head, wc_head(0, WC_NO_SLOT));
         atomic_store(&control->id, lineage.id);
     }
@@ -118,7 +120,7 @@ void wc_writer_adopt(wc_writer *writer, wc_lineage lineage) {
 }
 
 /* Newcomers are kept from the last run's version first, since making slots may take seconds. */
-static wcast_status install_arena(wc_writer *writer, const wc_writer_plan *plan) {
+static wcast_status install_arena(wc_writer *writer, const wc_writer_config *config) {
     wc_control *control = writer->channel->control;
     if (atomic_load(&control->id) == 0) {
         uint64_t id;
@@ -126,26 +128,26 @@ static wcast_status install_arena(wc_writer *writer, const wc_writer_plan *plan)
         atomic_store(&control->id, id);
     }
     uint64_t inherited = atomic_exchange(&control->inherited,
-                                         plan->resumes ? 0 : wc_channel_version(writer->channel));
-    wcast_status status = make_arena(writer, plan);
+                                         config->resumes ? 0 : wc_channel_version(writer->channel));
+    wcast_status status = make_arena(writer, config);
     if (status != WCAST_OK)
         atomic_store(&control->inherited, inherited);
-    else if (plan->lineage.id)
-        wc_writer_adopt(writer, plan->lineage);
+    else if (config->lineage.id)
+        wc_writer_adopt(writer, config->lineage);
     remove_other_arenas(writer->channel);
     wc_channel_reroute(writer->channel);
     return status;
 }
 
-static wcast_status own(wc_writer *writer, const wc_writer_plan *plan, wc_wait *wait) {
+static wcast_status own(wc_writer *writer, const wc_writer_config *config, wc_wait *wait) {
     WC_TRY(wc_writer_begin(writer, wait));
-    wcast_status status = install_arena(writer, plan);
+    wcast_status status = install_arena(writer, config);
     wc_writer_end(writer);
     WC_TRY(status);
     WC_TRY(wc_supply_start(writer));
-    if (!writer->arena.shape.on_gpu || is_companion(writer->channel))
+    if (!writer->arena.shape.on_gpu || is_child_segment(writer->channel))
         return WCAST_OK;
-    writer->evacuates = !plan->furnish;
+    writer->evacuates = !config->add_files;
     return wc_keeper_start(&writer->arena, &writer->keeper);
 }
 
@@ -158,12 +160,12 @@ static wcast_status arrive(wc_writer *writer, wcast_status status) {
     return status;
 }
 
-wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_writer_plan *plan,
-                              wc_wait *wait) {
+wcast_status wc_writer_create(wc_writer *writer, const wc_path *path,
+                              const wc_writer_config *config, wc_wait *wait) {
     *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER};
-    WC_TRY(wc_writer_check_slots(plan->arena.slot_count));
+    WC_TRY(wc_writer_check_slots(config->arena.slot_count));
     WC_TRY(wc_channel_create(path, wait, &writer->channel));
-    return arrive(writer, own(writer, plan, wait));
+    return arrive(writer, own(writer, config, wait));
 }
 
 /* Closes the arena, after its tenant has let go of it. */
@@ -194,7 +196,7 @@ static wcast_status enter_arena(wc_writer *writer) {
 wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_tenant tenant,
                               wc_wait *wait) {
     *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER, .tenant = tenant};
-    WC_TRY(wc_channel_open(path, WC_DUTY_PUBLISHER, wait, &writer->channel));
+    WC_TRY(wc_channel_open(path, WC_PARTICIPANT_PUBLISHER, wait, &writer->channel));
     return arrive(writer, enter_arena(writer));
 }
 
@@ -230,13 +232,14 @@ static bool is_still_needed(const wc_channel *channel, bool is_mirrored) {
     uint64_t head_bit = wc_head_slot(head) < WCAST_MAX_SLOTS ? wc_bit(wc_head_slot(head)) : 0;
     for (size_t i = 0; i < wc_roster_size(segment); i++) {
         const wc_entry *entry = &segment->header->roster[i];
-        uint32_t duty = atomic_load(&entry->duty);
+        uint32_t participant_kind = atomic_load(&entry->participant_kind);
         if (is_mirrored && atomic_load(&entry->words[WC_WORD_ROUTE]) == WCAST_ROUTE_HOST_MIRROR)
             continue;
-        if ((duty == WC_DUTY_READER || duty == WC_DUTY_RELAY) &&
+        if ((participant_kind == WC_PARTICIPANT_READER ||
+             participant_kind == WC_PARTICIPANT_RELAY) &&
             (atomic_load(&entry->words[WC_WORD_SEEN]) < wc_head_version(head) ||
              atomic_load(&entry->words[WC_WORD_PINS]) & head_bit) &&
-            wc_roster_alive(segment, atomic_load(&entry->badge)))
+            wc_roster_alive(segment, atomic_load(&entry->participant_id)))
             return true;
     }
     return false;
@@ -250,10 +253,10 @@ static wcast_status move_to_host(wc_arena *arena, wc_arena *refuge, wc_meta *met
         return WCAST_OK;
     wcast_version version = wc_arena_imprint(arena, slot);
     const wc_memory *from = &arena->slots[slot];
-    wc_arena_plan plan = {.layout = &arena->layout,
-                          .slot_count = arena->shape.slot_count == 1,
-                          .purpose = arena->shape.purpose};
-    WC_TRY(wc_arena_create(refuge, channel, &plan));
+    wc_arena_config config = {.layout = &arena->layout,
+                              .slot_count = arena->shape.slot_count == 1,
+                              .purpose = arena->shape.purpose};
+    WC_TRY(wc_arena_create(refuge, channel, &config));
     WC_TRY(wc_arena_add_slot(refuge, 0, NULL));
     WC_TRY(
         from->gpu->copy(from->device, refuge->slots[0].base, from->base, arena->layout.size_bytes));
@@ -307,9 +310,9 @@ wcast_status wc_writer_close(wc_writer *writer, bool finished) {
     wcast_status status = finished && writer->evacuates ? evacuate(writer, mirrored) : WCAST_OK;
     if (finished)
         wc_learner_finish(writer->channel);
-    wc_baton_drop(segment, &segment->header->owner); /* before device memory goes */
+    wc_robust_unlock(segment, &segment->header->owner); /* before device memory goes */
     wc_roster_retire(segment);
-    wc_bell_ring(&writer->channel->control->published);
+    wc_futex_wake(&writer->channel->control->published);
     wc_arena_close(&writer->arena);
     wc_channel_release(writer->channel);
     writer->channel = NULL;

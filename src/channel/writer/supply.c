@@ -52,7 +52,7 @@ wcast_status wc_supply_add(wc_writer *writer, int64_t timeout_ns) {
         return add_slot(writer);
     uint64_t slots = wc_arena_slots(&writer->arena);
     atomic_store(&control->slot_wanted, 1);
-    wc_bell_ring(&control->supply_bell);
+    wc_futex_wake(&control->supply_futex);
     wc_wait wait = {.timeout_ns = timeout_ns, .firm = true};
     while (atomic_load(&control->slot_wanted) &&
            wc_wait_on(&wait, &control->freed, "its owner") == WCAST_OK) {
@@ -75,7 +75,7 @@ static void serve_request(wc_writer *writer) {
     atomic_store(&control->slot_wanted, 0);
     pthread_mutex_unlock(&writer->mutex);
     if (added || free) /* with neither, a publisher that woke would only ask again */
-        wc_bell_ring(&control->freed);
+        wc_futex_wake(&control->freed);
 }
 
 /* A free slot that has long been unused, or WC_NO_SLOT. One free slot stays, for the next publish.
@@ -133,10 +133,10 @@ static bool give_one_back(wc_writer *writer) {
         wc_writer_unhold(writer);
     }
     pthread_mutex_unlock(&writer->mutex);
-    wc_bell_ring(&writer->channel->control->freed);
+    wc_futex_wake(&writer->channel->control->freed);
     if (!memory.id)
         return false;
-    wc_bell_ring(&writer->channel->control->published); /* sleeping readers unmap it */
+    wc_futex_wake(&writer->channel->control->published); /* sleeping readers unmap it */
     wc_memory_destroy(&memory);
     return true;
 }
@@ -149,7 +149,7 @@ static void *supply(void *argument) {
     for (wc_wait wait = wc_wait_firmly(); !atomic_load(&writer->supply_stops);) {
         serve_request(writer);
         if (!give_one_back(writer))
-            wc_wait_on(&wait, &writer->channel->control->supply_bell, "work");
+            wc_wait_on(&wait, &writer->channel->control->supply_futex, "work");
     }
     return NULL;
 }
@@ -169,7 +169,7 @@ void wc_supply_stop(wc_writer *writer) {
     if (!writer->supplies)
         return;
     atomic_store(&writer->supply_stops, true);
-    wc_bell_ring(&writer->channel->control->supply_bell);
+    wc_futex_wake(&writer->channel->control->supply_futex);
     pthread_join(writer->supplier, NULL);
     writer->supplies = false;
 }

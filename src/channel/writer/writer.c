@@ -57,23 +57,23 @@ static void void_claims(wc_writer *writer) {
 
 bool wc_writer_hold(wc_writer *writer) {
     wc_control *control = writer->channel->control;
-    wc_baton_result turn = WC_BATON_TAKEN;
+    wc_robust_result turn = WC_ROBUST_TAKEN;
     if (writer->holds == 0) {
-        turn = wc_baton_take(&writer->channel->segment, &control->turn);
-        if (turn != WC_BATON_BUSY && atomic_load(&control->writing) != 0)
+        turn = wc_robust_trylock(&writer->channel->segment, &control->turn);
+        if (turn != WC_ROBUST_BUSY && atomic_load(&control->writing) != 0)
             void_claims(writer);
         writer->newest = atomic_load(&control->head);
         writer->full_due = atomic_load(&control->full_due);
     } else if (wc_head_slot(writer->newest) == WC_NO_SLOT) {
         writer->full_due = true; /* the cancel of a single slot is still queued */
     }
-    writer->holds += turn != WC_BATON_BUSY;
-    return turn != WC_BATON_BUSY;
+    writer->holds += turn != WC_ROBUST_BUSY;
+    return turn != WC_ROBUST_BUSY;
 }
 
 void wc_writer_unhold(wc_writer *writer) {
     if (--writer->holds == 0)
-        wc_baton_drop(&writer->channel->segment, &writer->channel->control->turn);
+        wc_robust_unlock(&writer->channel->segment, &writer->channel->control->turn);
 }
 
 static bool try_hold(wc_writer *writer) {
@@ -118,7 +118,7 @@ void wc_writer_end(wc_writer *writer) {
     pthread_mutex_lock(&writer->mutex);
     wc_writer_unhold(writer);
     pthread_mutex_unlock(&writer->mutex);
-    wc_bell_ring(&writer->channel->control->freed);
+    wc_futex_wake(&writer->channel->control->freed);
 }
 
 uint64_t wc_writer_free_slots(const wc_writer *writer) {
@@ -147,7 +147,7 @@ bool wc_writer_mark(wc_writer *writer, uint32_t slot) {
         return true;
     }
     wc_writer_unmark(writer, slot);
-    wc_bell_ring(&writer->channel->control->freed);
+    wc_futex_wake(&writer->channel->control->freed);
     return false;
 }
 
@@ -312,9 +312,9 @@ static wcast_status await_single_slot(wc_writer *writer, wc_wait *wait, uint32_t
     } else {
         atomic_store(&control->head, head);
         atomic_store(&control->full_due, full_due);
-        wc_bell_ring(&control->published);
+        wc_futex_wake(&control->published);
     }
-    wc_bell_ring(&control->freed); /* for readers that came meanwhile */
+    wc_futex_wake(&control->freed); /* for readers that came meanwhile */
     return status;
 }
 
@@ -360,7 +360,7 @@ wcast_status wc_writer_release(wc_writer *writer, uint64_t number) {
     for (uint64_t kept = atomic_load(&control->kept); kept; kept &= kept - 1) {
         if (wc_arena_imprint(&writer->arena, wc_lowest_bit(kept)).number == number) {
             atomic_fetch_and(&control->kept, ~wc_bit(wc_lowest_bit(kept)));
-            wc_bell_ring(&control->published); /* mirrors let it go too */
+            wc_futex_wake(&control->published); /* mirrors let it go too */
             return WCAST_OK;
         }
     }
@@ -390,12 +390,12 @@ static void make_visible(const wc_claim *claim) {
     if (claim->keep)
         atomic_fetch_or(&control->kept, wc_bit(claim->slot));
     if (claim->is_behind) {
-        wc_bell_ring(&control->published);
+        wc_futex_wake(&control->published);
         return;
     }
     atomic_store_explicit(&control->id, claim->version.channel_id, memory_order_release);
     atomic_store(&control->head, wc_head(claim->version.number, claim->slot));
-    wc_bell_ring(&control->published);
+    wc_futex_wake(&control->published);
     atomic_store_explicit(&control->full_due, 0, memory_order_release);
     count_commit(control, claim->claimed_ns);
 }

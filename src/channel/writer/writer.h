@@ -62,19 +62,19 @@ static inline wc_lineage wc_lineage_of(const wc_channel *channel) {
                         atomic_load(&channel->control->inherited)};
 }
 
-typedef struct wc_writer_plan {
-    wc_arena_plan arena;
+typedef struct wc_writer_config {
+    wc_arena_config arena;
     bool resumes;       /* a version that has outlived the last owner counts as this one's own */
     wc_lineage lineage; /* of a mirror's source; else zeros */
 
     /* NULL, or sees the host arena that the last owner left. It may fail the take-over, or change
-     * the plan so that the arena is used again. */
-    wcast_status (*inherit)(const wc_arena *left, wc_arena_plan *plan, void *context);
+     * the config so that the arena is used again. */
+    wcast_status (*inherit)(const wc_arena *left, wc_arena_config *config, void *context);
 
     /* NULL, or adds the caller's own files to a new arena before anyone else can open it. */
-    wcast_status (*furnish)(wc_arena *arena, void *context);
+    wcast_status (*add_files)(wc_arena *arena, void *context);
     void *context;
-} wc_writer_plan;
+} wc_writer_config;
 
 /* owner.c */
 
@@ -82,8 +82,8 @@ typedef struct wc_writer_plan {
 wcast_status wc_writer_check_slots(uint32_t slot_count);
 
 /* Creates or takes over the channel at `path`. */
-wcast_status wc_writer_create(wc_writer *writer, const wc_path *path, const wc_writer_plan *plan,
-                              wc_wait *wait);
+wcast_status wc_writer_create(wc_writer *writer, const wc_path *path,
+                              const wc_writer_config *config, wc_wait *wait);
 
 /* For the owner of a mirror, with no slot claimed: from now on it repeats those versions. */
 void wc_writer_adopt(wc_writer *writer, wc_lineage lineage);

@@ -84,8 +84,8 @@ static void print_text(const demo *self) {
         if (trial->actors[i].transport.route == WCAST_ROUTE_HOST_MIRROR)
             cli_print(stdout, "Actor %ld reads a mirror: %s\n", i,
                       trial->actors[i].transport.reason);
-    printf("Every byte of %ld version%s was right in %ld actor%s.\n", trial->plan.versions,
-           cli_plural((size_t)trial->plan.versions), trial->actor_count,
+    printf("Every byte of %ld version%s was right in %ld actor%s.\n", trial->config.versions,
+           cli_plural((size_t)trial->config.versions), trial->actor_count,
            cli_plural((size_t)trial->actor_count));
 }
 
@@ -109,7 +109,7 @@ static void print_json(const demo *self) {
     cli_json_text(&json, "file", self->path);
     cli_json_uint(&json, "tensors", trial->count);
     cli_json_uint(&json, "size_bytes", trial->size_bytes);
-    cli_json_int(&json, "versions", trial->plan.versions);
+    cli_json_int(&json, "versions", trial->config.versions);
     cli_json_text(&json, "back_end", back_end(trial));
     cli_json_text(&json, "reason", self->why);
     cli_json_text(&json, "host_isa", wcast_host_isa());
@@ -135,23 +135,24 @@ static bool run_demo(char **words) {
     static cli_trial_actor actors[MAX_ACTORS];
     demo self = {.why = "as asked"};
     cli_trial *trial = &self.trial;
-    *trial = (cli_trial){.plan = {.width = WIDTH, .versions = 20, .timeout_ns = 600 * WCAST_SECOND},
-                         .device = WCAST_DEVICE_AUTO,
-                         .actors = actors,
-                         .actor_count = 3};
+    *trial =
+        (cli_trial){.config = {.width = WIDTH, .versions = 20, .timeout_ns = 600 * WCAST_SECOND},
+                    .device = WCAST_DEVICE_AUTO,
+                    .actors = actors,
+                    .actor_count = 3};
     bool as_json = false;
     CLI_PARSE(&cli_demo_command, words,
               cli_text("[PATH]", NULL, &self.path,
                        "a .safetensors file or a model's folder; by default a made-up model"),
               cli_number("--actors", &trial->actor_count, 1, MAX_ACTORS, "actor processes (3)"),
-              cli_number("--versions", &trial->plan.versions, 1, MAX_VERSIONS,
+              cli_number("--versions", &trial->config.versions, 1, MAX_VERSIONS,
                          "versions to publish (20)"),
-              cli_place("--memory", &trial->device,
-                        "host, cuda, cuda:N, or auto: a GPU if there is one (auto)"),
+              cli_device_option("--memory", &trial->device,
+                                "host, cuda, cuda:N, or auto: a GPU if there is one (auto)"),
               cli_json_flag(&as_json));
-    if (self.path && (!*self.path || strlen(self.path) >= sizeof trial->plan.path))
+    if (self.path && (!*self.path || strlen(self.path) >= sizeof trial->config.path))
         return cli_fail("the file's path is %s", *self.path ? "too long" : "empty");
-    snprintf(trial->plan.path, sizeof trial->plan.path, "%s", self.path ? self.path : "");
+    snprintf(trial->config.path, sizeof trial->config.path, "%s", self.path ? self.path : "");
     if (!place(&self) || !cli_trial_run(trial))
         return false;
     (as_json ? print_json : print_text)(&self);

@@ -77,7 +77,7 @@ static bool serve(char **words) {
         &cli_serve_command, words,
         cli_text("NAME", NULL, &summary.channel, "the channel to create"),
         cli_text("PATH", NULL, &summary.path, "a .safetensors file, or a model's folder"),
-        cli_place("--memory", &options.memory, "host (the default), cuda or cuda:N"),
+        cli_device_option("--memory", &options.memory, "host (the default), cuda or cuda:N"),
         cli_float_dtype("--dtype", &options.dtype, "store floats in this type, such as bfloat16"),
         cli_number("--slots", &slots, 1, WCAST_MAX_SLOTS,
                    "exactly this many slots (one, and more when needed)"),

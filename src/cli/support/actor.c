@@ -17,7 +17,7 @@ typedef struct actor {
 static bool subscribe(actor *self) {
     wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
     options.device = self->job.device;
-    options.timeout_ns = self->job.plan.timeout_ns;
+    options.timeout_ns = self->job.config.timeout_ns;
     wcast_transport transport;
     if (!cli_ok(wcast_subscriber_open(self->job.channel, &options, &self->subscriber)) ||
         !cli_ok(wcast_subscriber_transport(self->subscriber, &transport)))
@@ -52,11 +52,11 @@ static bool check(actor *self) {
 
 static bool act(char **words __attribute__((unused))) {
     actor self = {0};
-    const cli_trial_plan *plan = &self.job.plan;
+    const cli_trial_config *config = &self.job.config;
     bool ok = cli_receive(&self.job, sizeof self.job) &&
-              cli_model_open(&self.model, plan->path, plan->width, self.job.device) &&
+              cli_model_open(&self.model, config->path, config->width, self.job.device) &&
               subscribe(&self);
-    for (long i = 0; ok && i < plan->versions; i++)
+    for (long i = 0; ok && i < config->versions; i++)
         ok = pull_next(&self) && check(&self);
     ok = cli_still_ok(ok, wcast_subscriber_close(self.subscriber));
     cli_model_close(&self.model);

@@ -39,7 +39,7 @@ static bool parse_seconds(const cli_argument *argument, const char *text) {
     return true;
 }
 
-static bool parse_place(const cli_argument *argument, const char *text) {
+static bool parse_device(const cli_argument *argument, const char *text) {
     wcast_device *device = argument->target;
     long ordinal = 0;
     if (strcasecmp(text, "host") == 0 || strcasecmp(text, "cpu") == 0)
@@ -76,8 +76,8 @@ cli_argument cli_seconds(const char *name, int64_t *target_ns, const char *help)
     return (cli_argument){name, "SECONDS", help, parse_seconds, target_ns, 0, 0};
 }
 
-cli_argument cli_place(const char *name, wcast_device *target, const char *help) {
-    return (cli_argument){name, "WHERE", help, parse_place, target, 0, 0};
+cli_argument cli_device_option(const char *name, wcast_device *target, const char *help) {
+    return (cli_argument){name, "WHERE", help, parse_device, target, 0, 0};
 }
 
 cli_argument cli_float_dtype(const char *name, wcast_dtype *target, const char *help) {

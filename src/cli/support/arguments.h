@@ -22,7 +22,7 @@ cli_argument cli_flag(const char *name, bool *target, const char *help);
 cli_argument cli_text(const char *name, const char *value, const char **target, const char *help);
 cli_argument cli_number(const char *name, long *target, long min, long max, const char *help);
 cli_argument cli_seconds(const char *name, int64_t *target_ns, const char *help);
-cli_argument cli_place(const char *name, wcast_device *target, const char *help);
+cli_argument cli_device_option(const char *name, wcast_device *target, const char *help);
 cli_argument cli_float_dtype(const char *name, wcast_dtype *target, const char *help);
 cli_argument cli_json_flag(bool *target);
 

@@ -31,11 +31,11 @@ static int64_t *publish_times(const learner *self) {
 }
 
 static int64_t *pull_times(const learner *self, long actor) {
-    return self->times_ns + (1 + 2 * actor) * self->job.plan.versions;
+    return self->times_ns + (1 + 2 * actor) * self->job.config.versions;
 }
 
 static int64_t *latencies(const learner *self, long actor) {
-    return pull_times(self, actor) + self->job.plan.versions;
+    return pull_times(self, actor) + self->job.config.versions;
 }
 
 static int ascending(const void *a, const void *b) {
@@ -49,7 +49,7 @@ static cli_timing summarise(int64_t *times_ns, long count) {
 }
 
 static bool receive(learner *self, long actor, void *message, size_t size) {
-    return cli_child_receive(&self->children[actor], message, size, self->job.plan.timeout_ns);
+    return cli_child_receive(&self->children[actor], message, size, self->job.config.timeout_ns);
 }
 
 static bool start(learner *self, long actor) {
@@ -81,9 +81,9 @@ static bool await_check(learner *self, long actor) {
 
 static bool finish(learner *self, long actor) {
     cli_trial_actor *result = &self->trial->actors[actor];
-    result->pull = summarise(pull_times(self, actor), self->job.plan.versions);
-    result->latency = summarise(latencies(self, actor), self->job.plan.versions);
-    return cli_child_join(&self->children[actor], self->job.plan.timeout_ns);
+    result->pull = summarise(pull_times(self, actor), self->job.config.versions);
+    result->latency = summarise(latencies(self, actor), self->job.config.versions);
+    return cli_child_join(&self->children[actor], self->job.config.timeout_ns);
 }
 
 static bool for_each_actor(learner *self, bool (*step)(learner *, long actor)) {
@@ -97,7 +97,7 @@ static bool for_each_actor(learner *self, bool (*step)(learner *, long actor)) {
 static bool publish(learner *self) {
     wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
     options.step = (int64_t)self->version;
-    options.timeout_ns = self->job.plan.timeout_ns;
+    options.timeout_ns = self->job.config.timeout_ns;
     self->started_ns = cli_now_ns();
     bool ok = cli_ok(wcast_publisher_publish(self->publisher, self->model.tensors,
                                              self->model.count, &options, NULL)) &&
@@ -107,12 +107,12 @@ static bool publish(learner *self) {
 }
 
 static bool run_versions(learner *self) {
-    for (self->version = 1; self->version <= (uint64_t)self->job.plan.versions; self->version++)
+    for (self->version = 1; self->version <= (uint64_t)self->job.config.versions; self->version++)
         if (!cli_model_set(&self->model, self->version) || !publish(self) ||
             !for_each_actor(self, await_pull) || !for_each_actor(self, order_check) ||
             !for_each_actor(self, await_check))
             return false;
-    self->trial->publish = summarise(publish_times(self), self->job.plan.versions);
+    self->trial->publish = summarise(publish_times(self), self->job.config.versions);
     return true;
 }
 
@@ -120,10 +120,10 @@ static bool set_up(learner *self) {
     cli_trial *trial = self->trial;
     size_t actors = (size_t)trial->actor_count;
     self->children = calloc(actors, sizeof *self->children);
-    self->times_ns = calloc((1 + 2 * actors) * (size_t)trial->plan.versions, sizeof(int64_t));
+    self->times_ns = calloc((1 + 2 * actors) * (size_t)trial->config.versions, sizeof(int64_t));
     if (!self->children || !self->times_ns)
         return cli_fail_memory();
-    if (!cli_model_open(&self->model, trial->plan.path, trial->plan.width, trial->device))
+    if (!cli_model_open(&self->model, trial->config.path, trial->config.width, trial->device))
         return false;
     trial->count = self->model.count;
     trial->size_bytes = self->model.size_bytes;
@@ -133,7 +133,7 @@ static bool set_up(learner *self) {
 }
 
 bool cli_trial_run(cli_trial *trial) {
-    learner self = {.trial = trial, .job.plan = trial->plan};
+    learner self = {.trial = trial, .job.config = trial->config};
     bool ok = set_up(&self) && for_each_actor(&self, start) && for_each_actor(&self, await_route) &&
               run_versions(&self) && for_each_actor(&self, finish);
     /* The last to close a channel removes it, and an actor that had to be killed would not. */

@@ -7,12 +7,12 @@
 #include <weightcast/weightcast.h>
 
 /* What a learner and its actors agree on. */
-typedef struct cli_trial_plan {
+typedef struct cli_trial_config {
     char path[PATH_MAX]; /* with `width`, as cli_model_open takes them */
     int width;
     long versions;
     int64_t timeout_ns; /* for any one step */
-} cli_trial_plan;
+} cli_trial_config;
 
 typedef struct cli_timing {
     int64_t median_ns, worst_ns;
@@ -31,7 +31,7 @@ typedef struct cli_trial_actor {
 } cli_trial_actor;
 
 typedef struct cli_trial {
-    cli_trial_plan plan;
+    cli_trial_config config;
     wcast_device device; /* of the learner's tensors and of the slots */
     cli_trial_actor *actors;
     long actor_count;
@@ -49,7 +49,7 @@ void cli_trial_name(char name[CLI_TRIAL_NAME_SIZE]);
 /* The messages. An actor gets a job and answers with its cli_route. For each version it sends its
  * times, is told the version's number, and sends that back once every byte has proved right. */
 typedef struct cli_actor_job {
-    cli_trial_plan plan;
+    cli_trial_config config;
     char channel[CLI_TRIAL_NAME_SIZE];
     wcast_device device;
 } cli_actor_job;

@@ -52,10 +52,10 @@ wcast_status wc_queue_upload(wc_queue *queue, uint64_t serial, const void *first
 
 wcast_status wc_queue_upload_plan(wc_queue *queue, const wc_plan *plan, const uint64_t *bases,
                                   wc_copy *copy) {
-    WC_TRY(wc_queue_upload(queue, plan->serial, plan->runs.at, plan->run_count * sizeof(wc_run),
+    WC_TRY(wc_queue_upload(queue, plan->serial, plan->ops.at, plan->op_count * sizeof(wc_op),
                            plan->walks, plan->walk_count * sizeof(wc_walk)));
-    *copy = (wc_copy){.runs = queue->table};
-    copy->walks = (const void *)(copy->runs + plan->run_count);
+    *copy = (wc_copy){.ops = queue->table};
+    copy->walks = (const void *)(copy->ops + plan->op_count);
     memcpy(copy->bases, bases, sizeof copy->bases);
     return WCAST_OK;
 }

@@ -10,7 +10,7 @@ static wcast_status loaded(int error) {
 }
 
 wcast_status wc_cuda_load_kernels(wc_launch_shapes *shapes) {
-    for (wc_run_kind kind = 0; kind < WC_RUN_KINDS; kind++) {
+    for (wc_op_kind kind = 0; kind < WC_OP_KINDS; kind++) {
         WC_TRY(loaded(wc_cuda_copy_load(kind, &shapes->copy[kind])));
         WC_TRY(loaded(wc_cuda_average_load(kind, &shapes->average[kind])));
     }

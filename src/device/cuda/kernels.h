@@ -6,7 +6,7 @@
 #include "kernels/cuda/launch.h"
 
 typedef struct wc_launch_shapes {
-    wc_launch_shape copy[WC_RUN_KINDS], average[WC_RUN_KINDS], fold;
+    wc_launch_shape copy[WC_OP_KINDS], average[WC_OP_KINDS], fold;
 } wc_launch_shapes;
 
 /* Loads every kernel on the current GPU, unless it is there already, and finds their shapes. */

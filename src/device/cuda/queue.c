@@ -42,7 +42,7 @@ static void make_idle(wc_queue *queue, wc_job *job) {
     job->next = queue->idle;
     queue->idle = job;
     pthread_mutex_unlock(&queue->mutex);
-    wc_bell_ring(&queue->completed);
+    wc_futex_wake(&queue->completed);
 }
 
 static void *complete_jobs(void *argument) {
@@ -115,7 +115,7 @@ void wc_queue_destroy(wc_queue *queue) {
         pthread_mutex_lock(&queue->mutex);
         queue->stopping = true;
         pthread_mutex_unlock(&queue->mutex);
-        wc_bell_ring(&queue->submitted);
+        wc_futex_wake(&queue->submitted);
         pthread_join(queue->thread, NULL);
     }
     if (queue->own_stream) {
@@ -182,7 +182,7 @@ static void append_job(wc_queue *queue, wc_job *job) {
     *(queue->oldest ? &queue->newest->next : &queue->oldest) = job;
     queue->newest = job;
     pthread_mutex_unlock(&queue->mutex);
-    wc_bell_ring(&queue->submitted);
+    wc_futex_wake(&queue->submitted);
 }
 
 static wcast_status submit_here(wc_queue *queue, void *stream,

@@ -33,7 +33,7 @@ struct wc_queue {
     bool stopping;
     wc_failure failure;
 
-    wc_bell submitted, completed;
+    wc_futex submitted, completed;
     bool has_thread;
     pthread_t thread;
     wc_job jobs[WC_QUEUE_DEPTH];

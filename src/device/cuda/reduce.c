@@ -16,12 +16,12 @@ wcast_status wc_queue_average(wc_queue *queue, const wc_plan *plan, const uint64
 
 wcast_status wc_queue_fold(wc_queue *queue, const wc_fold *fold, size_t term_count) {
     const wc_copy *table = &fold->table;
-    WC_TRY(wc_queue_upload(queue, queue->table_serial + 1, table->runs,
-                           table->run_count * sizeof(wc_run), fold->terms,
+    WC_TRY(wc_queue_upload(queue, queue->table_serial + 1, table->ops,
+                           table->op_count * sizeof(wc_op), fold->terms,
                            term_count * sizeof(wc_term)));
     wc_fold launch = *fold;
-    launch.table.runs = queue->table;
-    launch.terms = (const void *)(launch.table.runs + table->run_count);
+    launch.table.ops = queue->table;
+    launch.terms = (const void *)(launch.table.ops + table->op_count);
     return wc_cuda_status((cudaError_t)wc_cuda_fold(&launch, &queue->shapes.fold, queue->stream),
                           "launching the fold kernel");
 }
