@@ -1,11 +1,11 @@
-/* Making, validating and mapping a storage's part. Its creator derives the groups from the
+/* Making, validating and mapping a storage's data file. Its creator derives the groups from the
  * catalogue just as everyone else does. */
 #include "pool/storage.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#define PART 1
+#define DATA_FILE 1
 
 /* The groups' tables follow, one after another. */
 typedef struct catalogue {
@@ -13,7 +13,7 @@ typedef struct catalogue {
     wc_buffer_group_shape shapes[];
 } catalogue;
 
-/* Where the control blocks and the sets begin in the part, and where it ends. */
+/* Where the control blocks and the sets begin in the data file, and where it ends. */
 typedef struct extents {
     uint64_t controls, sets, end;
 } extents;
@@ -23,7 +23,7 @@ static uint64_t control_room(const wc_storage *storage, const wc_buffer_group *g
 }
 
 static wcast_status measure(const wc_storage *storage, const wc_buffer_group *groups,
-                            uint32_t count, extents *part) {
+                            uint32_t count, extents *file) {
     uint64_t catalogue_bytes = sizeof(catalogue), control_bytes = 0, set_bytes = 0;
     for (const wc_buffer_group *group = groups; group < groups + count; group++) {
         catalogue_bytes += sizeof group->shape + group->layout.table_size_bytes;
@@ -32,17 +32,17 @@ static wcast_status measure(const wc_storage *storage, const wc_buffer_group *gr
         if (set_bytes > WC_MAX_BYTES)
             return wc_fail(WCAST_ERR_LIMIT, "the buffers together are past the limit of 64 TiB");
     }
-    part->controls = wc_round_up(catalogue_bytes, 64);
-    part->sets = wc_round_up(part->controls + control_bytes, WC_LARGEST_PAGE_BYTES);
-    part->end = wc_round_up(part->sets + set_bytes, WC_LARGEST_PAGE_BYTES);
+    file->controls = wc_round_up(catalogue_bytes, 64);
+    file->sets = wc_round_up(file->controls + control_bytes, WC_LARGEST_PAGE_BYTES);
+    file->end = wc_round_up(file->sets + set_bytes, WC_LARGEST_PAGE_BYTES);
     return WCAST_OK;
 }
 
 static wcast_status make_part(wc_storage *storage, const wc_buffer_group *groups, uint32_t count) {
-    extents part;
-    WC_TRY(measure(storage, groups, count, &part));
-    wc_path path = wc_path_data_file(&storage->segment.path, PART);
-    WC_TRY(wc_file_create(&path, part.end, "use fewer or smaller buffers", &storage->mapping));
+    extents file;
+    WC_TRY(measure(storage, groups, count, &file));
+    wc_path path = wc_path_data_file(&storage->segment.path, DATA_FILE);
+    WC_TRY(wc_file_create(&path, file.end, "use fewer or smaller buffers", &storage->mapping));
     catalogue *list = (void *)storage->mapping.base;
     char *table = (char *)(list->shapes + count);
     list->count = count;
@@ -56,13 +56,13 @@ static wcast_status make_part(wc_storage *storage, const wc_buffer_group *groups
 }
 
 static wcast_status map_part(wc_storage *storage) {
-    wc_path path = wc_path_data_file(&storage->segment.path, PART);
+    wc_path path = wc_path_data_file(&storage->segment.path, DATA_FILE);
     return wc_file_map(&path, true, &storage->mapping);
 }
 
 static wcast_status fail_damaged(const wc_storage *storage) {
     return wc_fail(WCAST_ERR_REFUSED, "%s is damaged or truncated",
-                   wc_path_data_file(&storage->segment.path, PART).text);
+                   wc_path_data_file(&storage->segment.path, DATA_FILE).text);
 }
 
 static wcast_status read_catalogue(wc_storage *storage) {
@@ -91,14 +91,14 @@ static wcast_status read_catalogue(wc_storage *storage) {
 }
 
 static wcast_status locate_groups(wc_storage *storage) {
-    extents part;
+    extents file;
     WC_TRY(read_catalogue(storage));
-    if (measure(storage, storage->groups, storage->group_count, &part) != WCAST_OK ||
-        part.end > storage->mapping.size_bytes)
+    if (measure(storage, storage->groups, storage->group_count, &file) != WCAST_OK ||
+        file.end > storage->mapping.size_bytes)
         return fail_damaged(storage);
     storage->memory =
-        wc_memory_on_host(storage->mapping.base + part.sets, part.end - part.sets, true);
-    uint64_t control = part.controls, offset = 0;
+        wc_memory_on_host(storage->mapping.base + file.sets, file.end - file.sets, true);
+    uint64_t control = file.controls, offset = 0;
     for (wc_buffer_group *group = storage->groups; group < storage->groups + storage->group_count;
          group++) {
         group->control = storage->mapping.base + control;

@@ -1,5 +1,6 @@
-/* Shared buffers for an object to manage as it likes: a segment, and one part that holds groups of
- * equal buffer sets. The part is never replaced, so nobody has a successor's memory to follow.
+/* Shared buffers for an object to manage as it likes: a segment, and one data file that holds
+ * groups of equal buffer sets. The data file is never replaced, so nobody has a successor's memory
+ * to follow.
  *
  *     catalogue | each group's control block | each group's sets, pinned on demand */
 #ifndef WC_POOL_STORAGE_H
@@ -35,7 +36,7 @@ typedef struct wc_buffer_group {
 
 /* The segment's body. */
 typedef struct wc_storage_body {
-    _Atomic uint64_t id; /* random; 0 until the part is complete */
+    _Atomic uint64_t id; /* random; 0 until the data file is complete */
     wc_futex futex;      /* woken when it is, and then the object's own */
 } wc_storage_body;
 static_assert(sizeof(wc_storage_body) == 16, "shared layout");
@@ -60,8 +61,8 @@ typedef struct wc_storage {
     struct wc_storage *next; /* among those open in this process */
 } wc_storage;
 
-/* Becomes the owner, and makes the part from the groups' shapes and layouts, or checks that the
- * one left by a predecessor is the same. Then nobody can open it until wc_storage_announce. */
+/* Becomes the owner, and makes the data file from the groups' shapes and layouts, or checks that
+ * the one left by a predecessor is the same. Then nobody can open it until wc_storage_announce. */
 wcast_status wc_storage_create(wc_storage *storage, const wc_storage_kind *kind, const char *name,
                                const wc_buffer_group *groups, uint32_t count, int64_t timeout_ns);
 wcast_status wc_storage_announce(wc_storage *storage);
