@@ -14,7 +14,7 @@ typedef struct report {
     wcast_stats stats;
     wcast_channel_stats channel;
     char kind[sizeof(wc_kind){0}.name + 1];
-    char uuid[sizeof(wc_arena_shape){0}.uuid];
+    char uuid[sizeof(wc_arena_info){0}.uuid];
     wc_meta meta;
     size_t reader_count;
     wcast_reader_stats readers[WCAST_MAX_PARTICIPANTS];
@@ -28,7 +28,7 @@ static bool lives(const wc_segment *segment, const wc_entry *entry) {
 static void add_pins(wcast_reader_stats *reader, const wc_arena *arena, const wc_entry *entry) {
     uint64_t pins = atomic_load(&entry->words[WC_WORD_PINS]);
     for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++) {
-        uint64_t version = wc_arena_imprint(arena, slot).number;
+        uint64_t version = wc_arena_version_in(arena, slot).number;
         if (pins & wc_bit(slot) && (reader->pins++ == 0 || version < reader->oldest_pinned))
             reader->oldest_pinned = version;
     }
@@ -106,7 +106,7 @@ static void read_meta(report *out, wc_arena *arena) {
         uint32_t slot = wc_head_slot(head);
         if (slot >= WCAST_MAX_SLOTS || wc_meta_read(arena, slot, &out->meta) != WCAST_OK)
             return;
-        if (wc_arena_imprint(arena, slot).number != wc_head_version(head))
+        if (wc_arena_version_in(arena, slot).number != wc_head_version(head))
             continue;
         if (out->meta.text && wc_json_check(out->meta.text) == WCAST_OK)
             out->channel.meta = out->meta.text;
@@ -119,15 +119,15 @@ static wcast_status read_channel(report *out, wc_channel *channel) {
     wcast_status status = open_arena(channel, &arena);
     if (status != WCAST_OK) /* without an arena it is being made or removed */
         return status == WCAST_ERR_NOT_FOUND ? WCAST_OK : status;
-    memcpy(out->uuid, arena.shape.uuid, sizeof out->uuid);
+    memcpy(out->uuid, arena.info.uuid, sizeof out->uuid);
     out->channel = (wcast_channel_stats){.version = wc_channel_version(channel),
                                          .step = wc_arena_newest(&arena).step,
                                          .tensors = arena.layout.count,
                                          .slots = wc_bit_count(wc_arena_slots(&arena)),
                                          .slot_bytes = arena.layout.size_bytes,
-                                         .gpu = arena.shape.on_gpu ? out->uuid : NULL};
+                                         .gpu = arena.info.on_gpu ? out->uuid : NULL};
     out->stats.channel = &out->channel;
-    if (arena.shape.on_gpu && !wc_arena_is_orphaned(&arena))
+    if (arena.info.on_gpu && !wc_arena_is_orphaned(&arena))
         out->stats.device_bytes = out->channel.slots * out->channel.slot_bytes;
     read_counters(&out->channel, channel->control);
     read_readers(out, &arena);

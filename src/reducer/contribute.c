@@ -17,11 +17,11 @@ typedef struct attempt {
     wc_buffer_ref *refs;      /* of the record that it fills */
 } attempt;
 
-/* A mark that no live fold stands behind is settled by taking the turn. */
+/* A mark that no live fold stands behind is settled by taking the writer lock. */
 static wcast_status await_unmarked(wcast_reducer *reducer, wc_wait *wait, uint64_t *state) {
     const wc_channel *channel = reducer->writer.channel;
     while (wc_state_mark(*state = atomic_load(&reducer->entry->state)) != 0) {
-        uint64_t holder = atomic_load(&channel->control->turn);
+        uint64_t holder = atomic_load(&channel->control->writer_lock);
         if (!wc_roster_alive(&channel->segment, holder)) {
             WC_TRY(wc_reducer_begin(reducer, wait));
             wc_reducer_end(reducer);

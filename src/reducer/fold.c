@@ -78,8 +78,8 @@ static wcast_status fill(wcast_reducer *reducer, const wcast_fold_options *optio
 }
 
 /* It claims before it marks, so that no worker waits while readers free a slot. */
-static wcast_status fold_in_turn(wcast_reducer *reducer, const wcast_fold_options *options,
-                                 wc_wait *wait) {
+static wcast_status fold_with_lock(wcast_reducer *reducer, const wcast_fold_options *options,
+                                   wc_wait *wait) {
     if (!is_due(reducer, options))
         return WCAST_OK;
     wc_claim *claim;
@@ -90,7 +90,7 @@ static wcast_status fold_in_turn(wcast_reducer *reducer, const wcast_fold_option
     if (status == WCAST_OK && reducer->fold.dropped) {
         wc_contributions_settle(&reducer->table, version);
     } else if (status == WCAST_OK && !options->peek) {
-        wc_arena_stamp(&reducer->writer.arena, version, NULL);
+        wc_arena_note_modified(&reducer->writer.arena, version, NULL);
         reducer->fold.version = version;
     }
     wc_claim_finish(claim, reducer->fold.version != 0);
@@ -106,7 +106,7 @@ wcast_status wc_reducer_fold(wcast_reducer *reducer, const wcast_fold_options *o
     WC_TRY(wc_contributions_map(&reducer->table,
                                 options->into_count ? reducer->reader.binding.gpu : WCAST_HOST));
     WC_TRY(wc_reducer_begin(reducer, wait));
-    wcast_status status = fold_in_turn(reducer, options, wait);
+    wcast_status status = fold_with_lock(reducer, options, wait);
     wc_reducer_end(reducer);
     return status;
 }

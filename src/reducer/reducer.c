@@ -1,4 +1,4 @@
-/* A reducer's life: opening, following a take-over, the turn, and closing. */
+/* A reducer's life: opening, following a take-over, the writer lock, and closing. */
 #include "reducer/reducer.h"
 
 #include <stdio.h>
@@ -57,11 +57,11 @@ static wcast_status refuse_take_over(const char *difference) {
 
 /* A successor that reduces the same tensors in the same way gets the last owner's arena or an
  * error, and never a new arena. Any other makes the remaining workers' calls fail. */
-static wcast_status inherit(const wc_arena *left, wc_arena_config *config, void *context) {
+static wcast_status see_previous(const wc_arena *left, wc_arena_config *config, void *context) {
     wcast_reducer *reducer = context;
     wc_contributions_settings had, wanted;
     wc_contributions_settings_of(config->purpose, &wanted);
-    if (!wc_contributions_settings_of(left->shape.purpose, &had) ||
+    if (!wc_contributions_settings_of(left->info.purpose, &had) ||
         had.reduction != wanted.reduction ||
         wc_layout_match(&left->layout, &reducer->layout) != WCAST_OK)
         return WCAST_OK;
@@ -71,11 +71,11 @@ static wcast_status inherit(const wc_arena *left, wc_arena_config *config, void 
         return refuse_take_over(workers);
     if (had.finite_only != wanted.finite_only)
         return refuse_take_over(had.finite_only ? "finite_only" : "no finite_only");
-    if (left->shape.slot_count != config->slot_count)
+    if (left->info.slot_count != config->slot_count)
         return refuse_take_over("another number of slots");
     if (config->memory != WCAST_HOST)
         return refuse_take_over("host memory");
-    config->purpose = left->shape.purpose;
+    config->purpose = left->info.purpose;
     wc_layout_free(&reducer->layout); /* the config points to it */
     return wc_layout_decode(&reducer->layout, left->layout.table, left->layout.table_size_bytes);
 }
@@ -126,7 +126,7 @@ static wcast_status own(wcast_reducer *reducer, const wc_path *path, const wcast
                                          .memory = options.memory,
                                          .slot_count = options.slots},
                                .resumes = true,
-                               .inherit = inherit,
+                               .see_previous = see_previous,
                                .add_files = add_files,
                                .context = reducer};
     wc_wait wait = wc_wait_for(options.timeout_ns);
@@ -187,7 +187,7 @@ wcast_status wcast_reducer_attach(const char *name, int64_t rank, int64_t timeou
     wcast_status status = start_opening(name, rank, &path, reducer);
     if (status == WCAST_OK)
         status = wc_writer_attach(&(*reducer)->writer, &path,
-                                  (wc_tenant){enter_arena, leave_arena, *reducer}, &wait);
+                                  (wc_client_hooks){enter_arena, leave_arena, *reducer}, &wait);
     return finish_opening(name, status, reducer);
 }
 
@@ -227,9 +227,9 @@ wcast_status wc_reducer_bind(wcast_reducer *reducer, wc_copier *copier, const wc
 
 wcast_status wc_reducer_begin(wcast_reducer *reducer, wc_wait *wait) {
     wc_writer *writer = &reducer->writer;
-    WC_TRY(wc_writer_begin(writer, wait));
+    WC_TRY(wc_writer_lock(writer, wait));
     if (!wc_arena_is_current(&writer->arena) || wc_arena_is_orphaned(&writer->arena)) {
-        wc_writer_end(writer);
+        wc_writer_unlock(writer);
         return wc_fail(WCAST_ERR_PEER_LOST, "its owner went during the call, and its memory too");
     }
     wc_contributions_settle(&reducer->table, wc_channel_version(writer->channel));
@@ -238,7 +238,7 @@ wcast_status wc_reducer_begin(wcast_reducer *reducer, wc_wait *wait) {
 
 void wc_reducer_end(wcast_reducer *reducer) {
     wc_contributions_settle(&reducer->table, wc_channel_version(reducer->writer.channel));
-    wc_writer_end(&reducer->writer);
+    wc_writer_unlock(&reducer->writer);
 }
 
 static wcast_status flush(wcast_reducer *reducer, wc_wait *wait) {

@@ -43,10 +43,11 @@ wcast_status wc_reducer_catch_up(wcast_reducer *reducer, wc_wait *wait);
 wcast_status wc_reducer_bind(wcast_reducer *reducer, wc_copier *copier, const wcast_tensor *tensors,
                              size_t count, bool all);
 
-/* Takes the turn and settles what a dead holder left. On success wc_reducer_end must follow. */
+/* Takes the writer lock and settles what a dead holder left. On success wc_reducer_end must follow.
+ */
 wcast_status wc_reducer_begin(wcast_reducer *reducer, wc_wait *wait);
 
-/* Settles and lets go of the turn. */
+/* Settles and lets go of the writer lock. */
 void wc_reducer_end(wcast_reducer *reducer);
 
 /* The fold of wcast_reducer_fold, for a handle that has caught up. */

@@ -67,7 +67,7 @@ bool wc_contributions_settings_of(wc_purpose purpose, wc_contributions_settings 
 
 static wcast_status read_settings(wc_contributions *table, wc_arena *arena) {
     *table = (wc_contributions){.arena = arena, .mutex = PTHREAD_MUTEX_INITIALIZER};
-    if (!wc_contributions_settings_of(arena->shape.purpose, &table->settings))
+    if (!wc_contributions_settings_of(arena->info.purpose, &table->settings))
         return wc_fail(WCAST_ERR_REFUSED, "the name belongs to a channel, not a reducer");
     if (table->settings.workers > WCAST_MAX_WORKERS || table->settings.reduction > WCAST_SUM)
         return wc_fail(WCAST_ERR_REFUSED, "its places are damaged");
@@ -97,8 +97,8 @@ wcast_status wc_contributions_create(wc_contributions *table, wc_arena *arena) {
     locate(table);
     wc_memory_site site = site_of(table);
     return wc_memory_create(&table->memory, &site,
-                            arena->shape.on_gpu ? "use fewer workers or slots, or host memory"
-                                                : "use fewer workers or slots");
+                            arena->info.on_gpu ? "use fewer workers or slots, or host memory"
+                                               : "use fewer workers or slots");
 }
 
 wcast_status wc_contributions_open(wc_contributions *table, wc_arena *arena) {
@@ -108,15 +108,16 @@ wcast_status wc_contributions_open(wc_contributions *table, wc_arena *arena) {
     if (table->mapping.size_bytes != file_size(table))
         return wc_fail(WCAST_ERR_REFUSED, "its places are damaged");
     locate(table);
-    return arena->shape.on_gpu ? WCAST_OK : wc_contributions_map(table, WCAST_HOST);
+    return arena->info.on_gpu ? WCAST_OK : wc_contributions_map(table, WCAST_HOST);
 }
 
-/* Runs on the cleanup thread. Whoever takes the turn later finds the owner gone too, and stops. */
+/* Runs on the cleanup thread. Whoever takes the writer lock later finds the owner gone too, and
+ * stops. */
 static bool unmap_if_orphaned(void *context) {
     wc_contributions *table = context;
     pthread_mutex_lock(&table->mutex);
     if (table->memory.id && table->holds == 0 && wc_arena_is_orphaned(table->arena) &&
-        !wc_channel_has_turn(table->arena->channel))
+        !wc_channel_has_writer_lock(table->arena->channel))
         wc_memory_close(&table->memory);
     pthread_mutex_unlock(&table->mutex);
     return true;
@@ -216,7 +217,7 @@ static int compare_marked(const void *left, const void *right) {
     return (a->arrival > b->arrival) - (a->arrival < b->arrival);
 }
 
-/* Only the holder of the turn empties an entry, so one seen pending stays so. */
+/* Only the holder of the writer lock empties an entry, so one seen pending stays so. */
 size_t wc_contributions_mark(const wc_contributions *table, uint64_t version, wc_marked *marked) {
     size_t count = 0;
     for (wc_worker_entry *entry = table->entries; entry < table->entries + table->settings.workers;

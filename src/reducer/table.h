@@ -4,7 +4,7 @@
  * One word, an entry's state, says which record counts, whether it is pending, and which fold has
  * marked it. All accesses to it are sequentially consistent, and carry the records and buffers.
  *
- *     worker                                      whoever folds, holding the turn
+ *     worker                                      whoever folds, holding the writer lock
  *       a. read the state; wait while marked        1. mark each pending entry with the version
  *       b. fill buffers and the record that do          that it is about to make
  *          not count                                2. fold them into a slot
@@ -12,8 +12,9 @@
  *          do; if a fold has emptied the entry      4. settle: empty the entries whose mark the
  * head since a, start over                         has reached, and unmark the others
  *
- * So c is a contribution's one commit point and 3 a fold's. Whoever takes the turn settles first,
- * which finishes the work of a fold that was killed after 3, and undoes one killed before. */
+ * So c is a contribution's one commit point and 3 a fold's. Whoever takes the writer lock settles
+ * first, which finishes the work of a fold that was killed after 3, and undoes one killed before.
+ */
 #ifndef WC_REDUCER_TABLE_H
 #define WC_REDUCER_TABLE_H
 
@@ -74,7 +75,7 @@ typedef struct wc_contributions {
     wc_mapping mapping;
 
     /* The cleanup thread unmaps imported buffers once their owner has gone, unless they are held or
-     * this handle has the turn. */
+     * this handle has the writer lock. */
     wc_cleanup cleanup;
     pthread_mutex_t mutex; /* guards `holds`, and the mapping and unmapping */
     size_t holds;

@@ -1,8 +1,8 @@
 /* Setting and reading a reducer's newest version. */
 #include "reducer/reducer.h"
 
-static wcast_status load_in_turn(wcast_reducer *reducer, void *stream, bool is_initial,
-                                 wc_wait *wait) {
+static wcast_status load_with_lock(wcast_reducer *reducer, void *stream, bool is_initial,
+                                   wc_wait *wait) {
     wc_arena *arena = &reducer->writer.arena;
     if (is_initial && wc_arena_newest(arena).number != 0)
         return WCAST_OK;
@@ -12,7 +12,7 @@ static wcast_status load_in_turn(wcast_reducer *reducer, void *stream, bool is_i
     wcast_status status = wc_copier_run_to_end(&reducer->loader, &transfer);
     if (!is_initial) /* so that the head's move drops them */
         wc_contributions_mark(&reducer->table, claim->version.number, reducer->marked.at);
-    wc_arena_stamp(arena, claim->version.number, NULL);
+    wc_arena_note_modified(arena, claim->version.number, NULL);
     wc_claim_finish(claim, status == WCAST_OK);
     return status;
 }
@@ -22,7 +22,7 @@ static wcast_status load_tensors(wcast_reducer *reducer, const wcast_tensor *ten
     WC_TRY(wc_reducer_catch_up(reducer, wait));
     WC_TRY(wc_reducer_bind(reducer, &reducer->loader, tensors, count, true));
     WC_TRY(wc_reducer_begin(reducer, wait));
-    wcast_status status = load_in_turn(reducer, stream, is_initial, wait);
+    wcast_status status = load_with_lock(reducer, stream, is_initial, wait);
     wc_reducer_end(reducer);
     return status;
 }
@@ -67,7 +67,7 @@ static wcast_status read_newest(wcast_reducer *reducer, const wcast_tensor *tens
     WC_TRY(await_version(reducer, tensors, count, &options, &slot));
     wc_arena *arena = &reducer->writer.arena;
     if (version)
-        *version = wc_arena_imprint(arena, slot).number;
+        *version = wc_arena_version_in(arena, slot).number;
     wc_transfer transfer = {.memory = &arena->slots[slot],
                             .stream = options.stream,
                             .streams = options.streams,

@@ -47,7 +47,7 @@ wcast_status wc_feed_sleep(const wc_feed *feed, wc_wait *wait) {
 
 wcast_kept wc_feed_kept(const wc_feed *feed) {
     wcast_kept kept = {0};
-    kept.count = wc_arena_kept(wc_route_catalogue(&feed->route), kept.versions);
+    kept.count = wc_arena_kept(wc_route_listing_arena(&feed->route), kept.versions);
     return kept;
 }
 
@@ -59,15 +59,16 @@ const char *wc_feed_base(const wc_feed *feed, const wcast_version *version) {
     if (!feed->base)
         return NULL;
     const wc_arena *arena = wc_feed_arena(feed);
-    wcast_version held = wc_arena_imprint(arena, base_slot(feed));
-    return wc_same_version(&held, version) && wc_channel_holds_soft(arena->channel, base_slot(feed))
+    wcast_version held = wc_arena_version_in(arena, base_slot(feed));
+    return wc_same_version(&held, version) &&
+                   wc_channel_holds_revocable(arena->channel, base_slot(feed))
                ? feed->base->base
                : NULL;
 }
 
 void wc_feed_drop_base(wc_feed *feed) {
     if (feed->base)
-        wc_channel_unpin_soft(wc_feed_arena(feed)->channel, base_slot(feed));
+        wc_channel_unpin_revocable(wc_feed_arena(feed)->channel, base_slot(feed));
     feed->base = NULL;
 }
 
@@ -92,8 +93,8 @@ static wcast_status locate(const char *name, int64_t timeout_ns, wcast_device *d
     *device = WCAST_HOST;
     wc_arena arena;
     wcast_status status = wc_arena_open(&arena, home, false);
-    if (status == WCAST_OK && arena.shape.on_gpu)
-        status = wc_gpu_find(arena.shape.uuid, device);
+    if (status == WCAST_OK && arena.info.on_gpu)
+        status = wc_gpu_find(arena.info.uuid, device);
     wc_arena_close(&arena);
     wc_channel_release(home);
     return status;

@@ -10,7 +10,7 @@ typedef struct wc_feed {
     wc_channel *home;
     wc_route route;
     wc_learner_state learner; /* at the last look; running for as long as more could come */
-    const wc_memory *base;    /* NULL, or a slot of the route's that it holds under a soft pin */
+    const wc_memory *base; /* NULL, or a slot of the route's that it holds under a revocable pin */
 } wc_feed;
 
 /* Opens the channel if it has a publisher, and follows take-overs. Afterwards the feed is readable,

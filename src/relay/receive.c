@@ -104,7 +104,7 @@ static wcast_status commit(const receiving *receive, const wc_parcel *outcome) {
     wc_mirror *mirror = &receive->relay->mirror;
     wcast_version version = outcome->version;
     if (receive->cursor.span.size_bytes != 0 || version.number > WC_MAX_VERSION ||
-        version.channel_id != wc_lineage_of(mirror->writer.channel).id)
+        version.channel_id != wc_numbering_of(mirror->writer.channel).id)
         return wc_fail_damaged("a version");
     wc_mirror_commit(mirror, version, outcome->is_kept != 0, receive->cursor.changed);
     return WCAST_OK;

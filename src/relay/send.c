@@ -9,9 +9,9 @@ enum { DIRECT_BYTES = 4 << 20 };
 
 typedef struct sending {
     wcast_relay *relay;
-    wc_arena *arena; /* the feed's, or that of rank 0's own mirror */
-    uint32_t slot;   /* pinned, or WC_NO_SLOT */
-    bool is_soft;    /* its pin */
+    wc_arena *arena;   /* the feed's, or that of rank 0's own mirror */
+    uint32_t slot;     /* pinned, or WC_NO_SLOT */
+    bool is_revocable; /* its pin */
     bool is_kept;
     wcast_version version;
     const char *base;           /* where the base lies, while patches can be made */
@@ -20,8 +20,8 @@ typedef struct sending {
 } sending;
 
 static void unpin(sending *send) {
-    if (send->slot != WC_NO_SLOT && send->is_soft)
-        wc_channel_unpin_soft(send->arena->channel, send->slot);
+    if (send->slot != WC_NO_SLOT && send->is_revocable)
+        wc_channel_unpin_revocable(send->arena->channel, send->slot);
     else if (send->slot != WC_NO_SLOT)
         wc_channel_unpin(send->arena->channel, send->slot);
     send->slot = WC_NO_SLOT;
@@ -50,14 +50,14 @@ static wcast_status pin(sending *send, uint64_t number) {
     if (send->slot == WC_NO_SLOT)
         return status == WCAST_ERR_TIMEOUT ? WCAST_OK : status;
     wcast_kept kept = wc_feed_kept(&relay->feed);
-    send->version = wc_arena_imprint(send->arena, send->slot);
+    send->version = wc_arena_version_in(send->arena, send->slot);
     send->is_kept = wc_kept_has(&kept, send->version.number);
     WC_TRY(wc_meta_read(send->arena, send->slot, &relay->meta));
     return wc_mirror_is_open(&relay->mirror) ? move_to_own_mirror(send, &wait) : WCAST_OK;
 }
 
 static bool is_overwritten(const sending *send) {
-    return send->is_soft && !wc_channel_holds_soft(send->arena->channel, send->slot);
+    return send->is_revocable && !wc_channel_holds_revocable(send->arena->channel, send->slot);
 }
 
 /* Settles what is to be sent, and against what. */
@@ -168,17 +168,18 @@ static wcast_status send_parcels(sending *send, const wc_readiness *ranks) {
     return WCAST_OK;
 }
 
-static void soften(sending *send) {
-    wc_channel_soften(send->arena->channel, send->slot);
-    send->is_soft = true;
+static void make_revocable(sending *send) {
+    wc_channel_make_revocable(send->arena->channel, send->slot);
+    send->is_revocable = true;
 }
 
-/* The slot of the mirrors' newest version stays under a soft pin, as the base of the next patch. */
+/* The slot of the mirrors' newest version stays under a revocable pin, as the base of the next
+ * patch. */
 static void keep_as_base(sending *send) {
     wc_feed *feed = &send->relay->feed;
     wc_feed_drop_base(feed);
-    if (!send->is_soft)
-        soften(send);
+    if (!send->is_revocable)
+        make_revocable(send);
     feed->base = &send->arena->slots[send->slot];
     send->slot = WC_NO_SLOT;
 }
@@ -186,10 +187,11 @@ static void keep_as_base(sending *send) {
 static wcast_status send_pinned(sending *send, const wc_readiness *ranks, bool insists,
                                 wc_parcel *outcome) {
     wcast_relay *relay = send->relay;
-    if (relay->feed.base == &send->arena->slots[send->slot]) /* they would share one soft pin */
+    if (relay->feed.base ==
+        &send->arena->slots[send->slot]) /* they would share one revocable pin */
         wc_feed_drop_base(&relay->feed);
     if (!insists)
-        soften(send);
+        make_revocable(send);
     if (ranks->takers)
         WC_TRY(send_parcels(send, ranks));
     outcome->was_overwritten = is_overwritten(send);

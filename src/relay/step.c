@@ -12,7 +12,7 @@ typedef struct offer {
     wc_turnout turnout;
     uint64_t ended, finished;
     uint64_t table_bytes, slot_count; /* with a table */
-    wc_lineage lineage;
+    wc_numbering numbering;
     uint64_t newest; /* a number that the mirrors have yet to reach, or 0 */
     wcast_kept kept;
 } offer;
@@ -42,16 +42,16 @@ static void describe(wcast_relay *relay, offer *news) {
     wc_session *session = &relay->session;
     const wc_feed *feed = &relay->feed;
     const wc_arena *arena = wc_feed_arena(feed);
-    news->lineage = wc_lineage_of(feed->home);
-    uint64_t digest = wc_mix(wc_mix(1, news->lineage.id), news->lineage.inherited);
+    news->numbering = wc_numbering_of(feed->home);
+    uint64_t digest = wc_mix(wc_mix(1, news->numbering.id), news->numbering.inherited);
     if (feed->route.origin) /* a mirror's serial numbers start over with each new segment */
-        digest = wc_mix(digest, feed->route.origin->arena.shape.serial);
-    digest = wc_mix(wc_mix(digest, arena->shape.serial), feed->route.kind) | 1;
+        digest = wc_mix(digest, feed->route.origin->arena.info.serial);
+    digest = wc_mix(wc_mix(digest, arena->info.serial), feed->route.kind) | 1;
     if (digest != session->announced) {
         /* An owner's move to the host as it finishes is no reason to replace the mirrors. */
-        uint64_t owner = wc_route_catalogue(&feed->route)->shape.owner;
+        uint64_t owner = wc_route_listing_arena(&feed->route)->info.owner;
         if (!session->announced || owner != session->owner)
-            session->slot_count = arena->shape.slot_count;
+            session->slot_count = arena->info.slot_count;
         session->announced = digest;
         session->owner = owner;
         news->table_bytes = arena->layout.table_size_bytes;
@@ -131,7 +131,7 @@ static wcast_status open_mirror(wcast_relay *relay, const offer *news, const wc_
     uint32_t slot_count = relay->options.slots ? relay->options.slots : (uint32_t)news->slot_count;
     wc_mirror_config config = {
         .path = relay->path,
-        .lineage = news->lineage,
+        .numbering = news->numbering,
         .arena = {.layout = layout, .memory = device, .slot_count = slot_count},
         .copier = device};
     if (!owns_name(relay)) {
@@ -148,7 +148,7 @@ static wcast_status open_mirror(wcast_relay *relay, const offer *news, const wc_
 }
 
 static wcast_status adopt_layout(wcast_relay *relay, const offer *news, const wc_layout *layout) {
-    if (relay->held.channel_id != news->lineage.id)
+    if (relay->held.channel_id != news->numbering.id)
         relay->held = (wcast_version){0};
     WC_TRY(wc_transfer_reserve(relay, layout));
     if (keeps_mirror(relay))
@@ -198,7 +198,8 @@ static wcast_status share_table(wcast_relay *relay, const offer *news) {
     return WCAST_OK;
 }
 
-/* If it fails now, it is tried again at the next step. Only a stray publisher can have the turn. */
+/* If it fails now, it is tried again at the next step. Only a stray publisher can have the writer
+ * lock. */
 static void release_unkept(wcast_relay *relay, const offer *news) {
     wc_wait wait = wc_wait_for(0);
     relay->session.kept = still_kept(&relay->session, news);

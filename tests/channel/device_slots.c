@@ -132,14 +132,15 @@ TEST(a_slot_that_other_processes_could_not_map_is_not_added_beside_ones_that_the
 
 /* Has the supply thread look twice at slots that were last used that long ago. */
 static void let_slots_idle(const wcast_publisher *publisher, int64_t idle_ns) {
-    wc_imprint *imprints = publisher->writer.arena.header->imprints;
+    wc_slot_header *slot_headers = publisher->writer.arena.header->slot_headers;
     uint32_t head = wc_head_slot(atomic_load(&publisher->writer.channel->control->head));
     for (int look = 0; look < 2 && slot_count(publisher) > 2; look++) {
         int64_t used_ns = wc_now_ns() - idle_ns;
         for (int slot = 0; slot < WCAST_MAX_SLOTS; slot++)
-            atomic_store(&imprints[slot].used_ns, used_ns);
-        wake_suppliers(publisher);
-        while (atomic_load(&imprints[head].used_ns) == used_ns) /* a look renews that of the head */
+            atomic_store(&slot_headers[slot].used_ns, used_ns);
+        wake_slot_threads(publisher);
+        while (atomic_load(&slot_headers[head].used_ns) ==
+               used_ns) /* a look renews that of the head */
             usleep(200);
     }
 }

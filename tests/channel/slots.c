@@ -53,14 +53,14 @@ static void await_no_pins(void) {
 }
 
 /* A relay may soften its pin after the look for an idle slot, and before the mark. */
-TEST(marking_a_slot_to_give_it_back_voids_a_soft_pin) {
+TEST(marking_a_slot_to_give_it_back_revokes_a_relays_pin) {
     job run;
     job_start(&run, test_device(), 0);
     wc_writer *writer = &run.publisher->writer;
     wc_channel_pin_slot(writer->channel, 0);
-    wc_channel_soften(writer->channel, 0);
+    wc_channel_make_revocable(writer->channel, 0);
     CHECK(wc_writer_mark(writer, 0));
-    CHECK(!wc_channel_holds_soft(writer->channel, 0));
+    CHECK(!wc_channel_holds_revocable(writer->channel, 0));
     wc_writer_unmark(writer, 0);
     job_end(&run);
 }
@@ -85,8 +85,9 @@ CHILD(publisher_who_dies_keeping) {
     size_t count;
     CHECK_OK(wcast_publisher_attach(NAME, 0, &publisher));
     CHECK_OK(wcast_publisher_claim(publisher, NULL, &tensors, &count));
-    const wc_claim *claim = publisher->round.claim;
-    wc_imprint_write(&publisher->writer.arena.header->imprints[claim->slot], claim->version);
+    const wc_claim *claim = publisher->epoch.claim;
+    wc_slot_header_write(&publisher->writer.arena.header->slot_headers[claim->slot],
+                         claim->version);
     atomic_fetch_or(&publisher->writer.channel->control->kept, wc_bit(claim->slot));
     raise(SIGKILL);
 }

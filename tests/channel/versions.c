@@ -277,7 +277,7 @@ TEST(attached_publishers_take_turns) {
     size_t count;
     CHECK_OK(wcast_publisher_attach(NAME, 0, &other));
     CHECK_OK(wcast_publisher_claim(other, NULL, &slot, &count));
-    CHECK_FAILS(publish_now(&run), WCAST_ERR_TIMEOUT, "another publisher's turn");
+    CHECK_FAILS(publish_now(&run), WCAST_ERR_TIMEOUT, "another publisher to finish");
     CHECK_OK(wcast_publisher_close(other));
     CHECK_OK(publish_now(&run));
     job_end(&run);

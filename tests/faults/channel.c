@@ -76,7 +76,7 @@ static void owner_with_a_partner(void) {
             CHECK_OK(actor_catch_up(&reader));
             wcast_status status = learner_publish(&owner, 1 + versions_published() % 6);
             if (status != WCAST_OK && victim_is_stopped())
-                CHECK_FAILS(status, WCAST_ERR_TIMEOUT, "another publisher's turn");
+                CHECK_FAILS(status, WCAST_ERR_TIMEOUT, "another publisher to finish");
             else
                 CHECK_OK(status);
         }
@@ -99,12 +99,12 @@ static void publish_attached(void) {
 }
 SWEEPS(an_attached_publisher, owner_with_a_partner, publish_attached)
 
-/* A successor cannot replace the slots under a publisher that has the turn. */
+/* A successor cannot replace the slots under a publisher that has the writer lock. */
 static void replace_owner(learner *owner, wcast_device memory) {
     learner_close(owner);
     wcast_status status = learner_create(owner, memory, SLOTS + 1);
     if (status != WCAST_OK) {
-        CHECK_FAILS(status, WCAST_ERR_TIMEOUT, "another publisher's turn");
+        CHECK_FAILS(status, WCAST_ERR_TIMEOUT, "another publisher to finish");
         return;
     }
     uint64_t version;

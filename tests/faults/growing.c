@@ -193,7 +193,7 @@ static void renew_slots(learner *owner) {
     const wc_writer *writer = &owner->publisher->writer;
     for (; wc_bit_count(wc_writer_free_slots(writer)) > 1; usleep(200)) {
         backdate_slots(owner->publisher);
-        wake_suppliers(owner->publisher);
+        wake_slot_threads(owner->publisher);
     }
     for (unsigned mask = 2; mask < 5; mask++)
         CHECK_OK(learner_publish(owner, mask | AND_KEEP));

@@ -159,7 +159,7 @@ static void own_with_a_mirror(void) {
 static void actor_on_the_cpu(void) {
     outlive(&(actor){0}, WCAST_HOST, test_device());
 }
-SWEEPS(a_keeper_of_a_mirror, actor_on_the_cpu, own_with_a_mirror)
+SWEEPS(an_owner_of_a_host_mirror, actor_on_the_cpu, own_with_a_mirror)
 
 /* Leaves every kind of file. No record has its step, so an actor that reads it fails. */
 CHILD(killed_job) {

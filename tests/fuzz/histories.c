@@ -14,7 +14,7 @@ static struct history {
     int64_t shapes[MAX_TENSORS][WCAST_MAX_RANK];
     wcast_publisher_options options;
     wcast_publisher *publisher;
-    bool full_due;
+    bool needs_full_version;
     strided sources[MAX_TENSORS];
     wcast_tensor stored[MAX_TENSORS]; /* with the newest version as its data, on the host */
     struct reader {
@@ -77,12 +77,12 @@ static void take_over(void) {
         run.options.slots = 2 * READERS + 2 + (uint32_t)below(2);
     CHECK_OK(wcast_publisher_create("history", tensors, list(run.sources, ~0U, tensors),
                                     &run.options, &run.publisher));
-    run.full_due = true;
+    run.needs_full_version = true;
 }
 
 /* Every source changes, and only those in the mask may reach the channel. */
 static unsigned choose_changes(wcast_publish_options *options, const char **only) {
-    unsigned mask = run.full_due || below(4) == 0 ? ~0U : (unsigned)below(1 << run.count);
+    unsigned mask = run.needs_full_version || below(4) == 0 ? ~0U : (unsigned)below(1 << run.count);
     *options = (wcast_publish_options)WCAST_PUBLISH_OPTIONS_INIT;
     options->only = mask == ~0U ? NULL : only;
     options->step = -(int64_t)run.version;
@@ -129,7 +129,7 @@ static void publish(void) {
     }
     CHECK_OK(wcast_publisher_flush(run.publisher, WCAST_FOREVER));
     EXPECT(version == ++run.version);
-    run.full_due = false;
+    run.needs_full_version = false;
 }
 
 static void open_reader(struct reader *reader) {
@@ -175,7 +175,7 @@ static void live(void) {
         uint64_t dice = below(16);
         if (dice == 0)
             take_over();
-        if (dice < 8 || run.full_due) {
+        if (dice < 8 || run.needs_full_version) {
             publish();
             continue;
         }

@@ -28,7 +28,7 @@ static const struct region {
     {false, sizeof(wc_segment_header), 128},
     {false, sizeof(wc_segment_header), sizeof(wc_control)},
     {true, 0, 32},
-    {true, 0, offsetof(wc_arena_header, imprints) + 3 * sizeof(wc_imprint)},
+    {true, 0, offsetof(wc_arena_header, slot_headers) + 3 * sizeof(wc_slot_header)},
     {true, sizeof(wc_arena_header), 400}, /* the stamps and the table */
     {true, offsetof(wc_arena_header, descriptors), 3 * sizeof(wc_export_descriptor)},
 };

@@ -10,7 +10,7 @@
 #define BIT(slot) (1 << (slot))
 
 /* Shared memory. Version 1 is in slot 0. */
-byte head_slot = 0, head_version = 1, writing, turn = NOBODY, pins[2];
+byte head_slot = 0, head_version = 1, writing, writer_lock = NOBODY, pins[2];
 byte content[SLOTS] = {1, TORN, TORN};
 
 /* Each publisher's own. */
@@ -25,7 +25,7 @@ inline drop_hold(me) {
     d_step {
         holds[me]--;
         if
-        :: holds[me] == 0 -> turn = NOBODY; newest[me] = 0
+        :: holds[me] == 0 -> writer_lock = NOBODY; newest[me] = 0
         :: else
         fi
     }
@@ -42,9 +42,9 @@ proctype publisher(byte me) {
     {
 end:    do
         :: d_step {
-               claims < CLAIMS && (turn == me || turn == NOBODY || dead[turn]);
+               claims < CLAIMS && (writer_lock == me || writer_lock == NOBODY || dead[writer_lock]);
                if
-               :: turn != me -> turn = me; writing = 0; newest[me] = head_version
+               :: writer_lock != me -> writer_lock = me; writing = 0; newest[me] = head_version
                :: else
                fi;
                holds[me]++;

@@ -1,4 +1,4 @@
-/* Partial publishes and pulls: stamps, imprints, catching up, and publishers that die or cancel at
+/* Partial publishes and pulls: stamps, slot headers, catching up, and publishers that die or cancel at
  * any step, after which their version number is used again. claim.pml shows that a pinned slot is
  * left alone, so here claiming and pinning are single steps. */
 
@@ -8,9 +8,9 @@
 #define BIT(slot) (1 << (slot))
 #define AT(row, tensor) (2 * (row) + (tensor))
 
-byte head_slot = 0, head_version = 1, writing, suspect, turn = NOBODY, pins[2];
-byte imprint[SLOTS] = {1, 0, 0};
-byte stamp[2] = 1;
+byte head_slot = 0, head_version = 1, writing, suspect, writer_lock = NOBODY, pins[2];
+byte slot_version[SLOTS] = {1, 0, 0};
+byte modified[2] = 1;
 byte content[2 * SLOTS] = {1, 1, 0, 0, 0, 0};
 
 /* What each version must hold. Every attempt writes a value of its own. */
@@ -23,12 +23,12 @@ proctype publisher(byte me) {
     {
 end:    do
         :: atomic {
-               attempts <= ATTEMPTS && (turn == NOBODY || dead[turn]) &&
+               attempts <= ATTEMPTS && (writer_lock == NOBODY || dead[writer_lock]) &&
                    (BIT(head_slot) | pins[0] | pins[1]) != 7;
 #ifndef TRUST_THE_DEAD
                suspect = suspect | writing & ~BIT(head_slot);
 #endif
-               turn = me; attempts++; value = attempts;
+               writer_lock = me; attempts++; value = attempts;
                if
                :: !((BIT(head_slot) | pins[0] | pins[1]) & BIT(0)) -> slot = 0
                :: !((BIT(head_slot) | pins[0] | pins[1]) & BIT(1)) -> slot = 1
@@ -38,35 +38,35 @@ end:    do
                :: changed = 0
                :: changed = 1
                fi;
-               stale = (suspect & BIT(slot) -> 0 : imprint[slot]);
+               stale = (suspect & BIT(slot) -> 0 : slot_version[slot]);
                writing = BIT(slot)
            }
-#ifndef KEEP_THE_IMPRINT
-           imprint[slot] = 0;
+#ifndef KEEP_THE_SLOT_VERSION
+           slot_version[slot] = 0;
 #endif
            suspect = suspect & ~BIT(slot);
-#ifndef STAMP_AFTER_HEAD
-           stamp[changed] = head_version + 1;
+#ifndef MODIFIED_AFTER_HEAD
+           modified[changed] = head_version + 1;
 #endif
            content[AT(slot, changed)] = value;
            if
-           :: stamp[1 - changed] > stale ->
+           :: modified[1 - changed] > stale ->
               content[AT(slot, 1 - changed)] = content[AT(head_slot, 1 - changed)]
            :: else
            fi;
            if
-           :: imprint[slot] = head_version + 1;
+           :: slot_version[slot] = head_version + 1;
               d_step {
                   truth[AT(head_version + 1, changed)] = value;
                   truth[AT(head_version + 1, 1 - changed)] = truth[AT(head_version, 1 - changed)];
                   head_slot = slot; head_version++
               }
-#ifdef STAMP_AFTER_HEAD
-              stamp[changed] = head_version
+#ifdef MODIFIED_AFTER_HEAD
+              modified[changed] = head_version
 #endif
            :: skip /* cancelled */
            fi;
-           d_step { writing = 0; turn = NOBODY; slot = 0; stale = 0; changed = 0; value = 0 }
+           d_step { writing = 0; writer_lock = NOBODY; slot = 0; stale = 0; changed = 0; value = 0 }
         od
     } unless { dead[me] }
 }
@@ -74,7 +74,7 @@ end:    do
 inline copy_if_changed(tensor) {
     d_step {
         if
-        :: stamp[tensor] > since -> mine[tensor] = content[AT(slot, tensor)]
+        :: modified[tensor] > since -> mine[tensor] = content[AT(slot, tensor)]
         :: else
         fi
     }

@@ -9,8 +9,8 @@
 #define TORN 0
 
 /* Shared memory. The head has version 1 and the slot. */
-byte head_version = 1, imprint = 1, content[2] = 1, turn = NOBODY;
-bool head_has_slot = true, writing, suspect, full_due, pinned;
+byte head_version = 1, slot_version = 1, content[2] = 1, writer_lock = NOBODY;
+bool head_has_slot = true, writing, suspect, needs_full_version, pinned;
 bool dead[3] = {false, false, true};
 byte killed = NOBODY, threads_ended;
 
@@ -27,15 +27,15 @@ byte attempts = 1;
 bool was_emptied, met_a_timeout;
 
 inline unhold() {
-    d_step { holds--; turn = (holds -> turn : NOBODY) }
+    d_step { holds--; writer_lock = (holds -> writer_lock : NOBODY) }
 }
 
 inline hold() {
     if
-    :: d_step { holds == 0; holds++; turn = me }
+    :: d_step { holds == 0; holds++; writer_lock = me }
        suspect = suspect || (writing && !head_has_slot);
        writing = false;
-       d_step { newest_has_slot = head_has_slot; own_full_due = full_due }
+       d_step { newest_has_slot = head_has_slot; own_full_due = needs_full_version }
     :: d_step {
            holds > 0; holds++;
 #ifndef BUILD_ON_A_CANCEL
@@ -59,7 +59,7 @@ end:    do
            hold();
            !writing;
 #ifndef NO_FULL_VERSION
-           d_step { was_due = full_due; full_due = true }
+           d_step { was_due = needs_full_version; needs_full_version = true }
 #endif
            had_slot = head_has_slot;
 #ifndef LEAVE_THE_HEAD
@@ -71,7 +71,7 @@ look:      if
 #ifndef FORGET_THE_HEAD
               head_has_slot = had_slot;
 #endif
-              d_step { full_due = was_due; met_a_timeout = true }
+              d_step { needs_full_version = was_due; met_a_timeout = true }
               goto over
            fi;
            writing = true;
@@ -81,8 +81,8 @@ look:      if
            :: else
            fi;
 #endif
-#ifndef KEEP_THE_IMPRINT
-           imprint = 0;
+#ifndef KEEP_THE_SLOT_VERSION
+           slot_version = 0;
 #endif
            d_step { suspect = false; holds++; newest_has_slot = false }
            content[0] = TORN;
@@ -110,9 +110,9 @@ proctype completion(byte me) {
 end:    do
         :: if
            :: atomic { in_flight ? true; content[0] = head_version + 1 }
-              imprint = head_version + 1;
+              slot_version = head_version + 1;
               d_step { head_version++; head_has_slot = true }
-              full_due = false
+              needs_full_version = false
            :: in_flight ? false
            fi;
            writing = false;
@@ -122,7 +122,7 @@ end:    do
 }
 
 #define HEAD (2 * head_version + head_has_slot)
-#define IS_VACATED (imprint != 0 && !dead[turn])
+#define IS_VACATED (slot_version != 0 && !dead[writer_lock])
 
 /* Blocking for good would be an invalid end state: a reader that hangs. */
 proctype reader() {
@@ -135,7 +135,7 @@ again:
     :: head % 2 ->
        pinned = true;
        if
-       :: HEAD == head -> version = imprint; goto read
+       :: HEAD == head -> version = slot_version; goto read
        :: else -> goto again
        fi
     :: else
@@ -164,13 +164,13 @@ again:
        :: else ->
           if
 #ifndef WAIT_FOR_THE_DEAD
-          :: dead[turn] -> goto missed
+          :: dead[writer_lock] -> goto missed
 #endif
           :: head_has_slot || !writing
           fi
        fi
     od;
-    version = (imprint <= head_version -> imprint : 0);
+    version = (slot_version <= head_version -> slot_version : 0);
 read:
     if
     :: atomic {

@@ -1,5 +1,5 @@
 /* Slots that are added, kept and given back, and reads by number, as in src/channel/writer/writer.c,
- * supply.c, arena.c and versions.c. A publisher commits from a completion thread and may die at any
+ * growth.c, arena.c and versions.c. A publisher commits from a completion thread and may die at any
  * step; a successor then goes on. The model adds and gives back slots whenever the protocol allows,
  * which includes every moment at which the code wants to.
  * One reader is enough, since readers change nothing but their own pins.
@@ -15,10 +15,10 @@
  * absent. An export descriptor is the id of a slot's memory, and `files` says which have a file. */
 byte head_slot = 0, head_version = 2, writing, kept = 2, suspect, pins;
 byte present = 3, files = 3, changing = NONE;
-byte imprint[SLOTS] = {2, 1, 0};
+byte slot_version[SLOTS] = {2, 1, 0};
 byte content[SLOTS] = {2, 1, TORN};
 byte descriptor[SLOTS] = {1, 1, 0};
-byte turn;
+byte writer_lock;
 bool dead[2];
 byte killed = NONE, threads_ended;
 
@@ -79,7 +79,7 @@ inline mark() {
 
 inline publish() {
     mark();
-    d_step { assert(!(promised & BIT(imprint[slot])) || suspect & BIT(slot)); imprint[slot] = 0 }
+    d_step { assert(!(promised & BIT(slot_version[slot])) || suspect & BIT(slot)); slot_version[slot] = 0 }
     suspect = suspect & ~BIT(slot);
     atomic {
         content[slot] = TORN;
@@ -95,14 +95,14 @@ inline give_back() {
 #ifndef GIVE_BACK_UNMARKED
     mark();
 #endif
-    imprint[slot] = 0;
+    slot_version[slot] = 0;
     changing = slot;
     present = present & ~BIT(slot);
     repair();
     d_step { writing = writing & ~BIT(slot); content[slot] = TORN }
 }
 
-inline void_claims() {
+inline discard_dead_claims() {
     taken = writing & ~BIT(head_slot);
 #ifndef TRUST_THE_DEAD
     suspect = suspect | taken;
@@ -116,8 +116,8 @@ inline void_claims() {
 #endif
     assert(files == present);
     d_step { /* the kept slots are those of the promised versions */
-        taken = (kept & 1 -> BIT(imprint[0]) : 0) | (kept & 2 -> BIT(imprint[1]) : 0) |
-                (kept & 4 -> BIT(imprint[2]) : 0);
+        taken = (kept & 1 -> BIT(slot_version[0]) : 0) | (kept & 2 -> BIT(slot_version[1]) : 0) |
+                (kept & 4 -> BIT(slot_version[2]) : 0);
         assert(taken == promised)
     }
 }
@@ -133,7 +133,7 @@ proctype publisher(byte me) {
     {
         if
         :: me == 0
-        :: me == 1 -> turn = 1; void_claims()
+        :: me == 1 -> writer_lock = 1; discard_dead_claims()
         fi;
 next:   atomic { taken = 0; slot = 0 }
 end:    atomic { actions < ACTIONS && nfull(in_flight); actions++ }
@@ -141,7 +141,7 @@ end:    atomic { actions < ACTIONS && nfull(in_flight); actions++ }
         :: atomic { /* release a visible version */
                pick(kept & ~writing);
                kept = kept & ~BIT(slot);
-               promised = promised & ~BIT(imprint[slot])
+               promised = promised & ~BIT(slot_version[slot])
            }
         :: look();
            if
@@ -161,7 +161,7 @@ proctype completion(byte me) {
     {
 end:    do
         :: atomic { in_flight ? slot, version, keep; content[slot] = 10 * me + version }
-           imprint[slot] = version;
+           slot_version[slot] = version;
 #ifndef KEEP_AFTER_HEAD
            kept = kept | (keep -> BIT(slot) : 0);
 #endif
@@ -178,7 +178,7 @@ end:    do
     } unless { d_step { killed == me; end_thread(); slot = 0; version = 0; keep = false } }
 }
 
-#define HOLDS_IT (imprint[slot] == number && number <= head_version)
+#define HOLDS_IT (slot_version[slot] == number && number <= head_version)
 
 /* It mapped the first two slots at the start. */
 proctype reader_by_number(byte number) {
@@ -210,7 +210,7 @@ next:
           fi
        :: else -> /* Blocking here for good would be an invalid end state: a reader that hangs. */
           if
-          :: !HOLDS_IT || dead[turn] -> goto next
+          :: !HOLDS_IT || dead[writer_lock] -> goto next
           :: head_slot == slot || !(writing & BIT(slot))
           fi
        fi

@@ -48,7 +48,7 @@ static wcast_status fold(wcast_reducer *reducer, bool norm) {
     return wcast_reducer_fold(reducer, &options, NULL);
 }
 
-/* A stopped victim may hold the turn; nothing else keeps the owner waiting. */
+/* A stopped victim may hold the writer lock; nothing else keeps the owner waiting. */
 static bool succeeded(wcast_status status) {
     if (status == WCAST_ERR_TIMEOUT && victim_is_stopped())
         return false;

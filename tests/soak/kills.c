@@ -73,7 +73,7 @@ static void tidy_up(worker *self, wcast_publisher *publisher) {
         return;
     if (next_random(&self->random) % 16 == 0) {
         backdate_slots(publisher);
-        wake_suppliers(publisher);
+        wake_slot_threads(publisher);
     }
     for (size_t i = 0; i + MOST_KEPT <= kept.count; i++) {
         wcast_status status = wcast_publisher_release(publisher, kept.versions[i], WCAST_FOREVER);

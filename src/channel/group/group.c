@@ -1,4 +1,4 @@
-/* One rank's part in forming a group, and in each round. */
+/* One rank's part in forming a group, and in each epoch. */
 #include "channel/group/group.h"
 
 #include <inttypes.h>
@@ -15,22 +15,22 @@ static wcast_status read_box(wc_box posted, const wcast_tensor *whole, wc_box *b
 
 /* Every rank sees the same table, and so comes to the same verdict. */
 wcast_status wc_group_form(wc_group *group, wc_wait *wait) {
-    wc_tally *tally = &group->tally;
+    wc_commit_state *state = &group->state;
     const wc_layout *layout = &group->writer->arena.layout;
-    if (tally->tensor_count != layout->count)
-        return wc_fail(WCAST_ERR_REFUSED, "the group's tally is damaged");
+    if (state->tensor_count != layout->count)
+        return wc_fail(WCAST_ERR_REFUSED, "the group's commit state is damaged");
     if (!(group->writes = calloc(layout->count, sizeof *group->writes)))
         return wc_fail_memory();
-    memcpy(wc_tally_boxes(tally, tally->rank), group->boxes, layout->count * sizeof(wc_box));
-    wc_tally_reach(tally, WC_ARRIVED);
-    WC_TRY(wc_tally_await(tally, WC_ARRIVED, wait));
+    memcpy(wc_commit_boxes(state, state->rank), group->boxes, layout->count * sizeof(wc_box));
+    wc_commit_reach(state, WC_ARRIVED);
+    WC_TRY(wc_commit_await(state, WC_ARRIVED, wait));
 
     wc_box boxes[WCAST_MAX_GROUP_SIZE];
     for (uint32_t i = 0; i < layout->count; i++) {
         const wcast_tensor *whole = &layout->tensors[i];
-        for (uint32_t rank = 0; rank < tally->size; rank++)
-            WC_TRY(read_box(wc_tally_boxes(tally, rank)[i], whole, &boxes[rank]));
-        WC_TRY(wc_about(wc_boxes_tile(boxes, tally->size, whole, tally->rank, &group->writes[i]),
+        for (uint32_t rank = 0; rank < state->size; rank++)
+            WC_TRY(read_box(wc_commit_boxes(state, rank)[i], whole, &boxes[rank]));
+        WC_TRY(wc_about(wc_boxes_tile(boxes, state->size, whole, state->rank, &group->writes[i]),
                         "tensor", whole->name));
     }
     return WCAST_OK;
@@ -38,113 +38,113 @@ wcast_status wc_group_form(wc_group *group, wc_wait *wait) {
 
 wcast_status wc_group_begin(wc_group *group, wcast_status before) {
     group->calls++;
-    /* A round is still in flight only if the wait for it was interrupted. The tally is not this
-     * thread's then, and the others learn of the failure from this rank's next call. */
+    /* An epoch is still in flight only if the wait for it was interrupted. The commit state is not
+     * this thread's then, and the others learn of the failure from this rank's next call. */
     if (!wc_group_is_sharded(group) || atomic_load(&group->in_flight))
         return before;
-    group->tally.round = 1 + group->calls;
+    group->state.epoch = 1 + group->calls;
     if (before != WCAST_OK)
         wc_set_message("the publish before this one failed: %s", wcast_last_error());
     return wc_group_abort(group, before);
 }
 
 wcast_status wc_group_abort(wc_group *group, wcast_status status) {
-    return wc_group_is_sharded(group) ? wc_tally_abort(&group->tally, status) : status;
+    return wc_group_is_sharded(group) ? wc_commit_abort(&group->state, status) : status;
 }
 
-static wcast_status claim(wc_writer *writer, wc_wait *wait, wc_round *round) {
+static wcast_status claim(wc_writer *writer, wc_wait *wait, wc_epoch *epoch) {
     wc_claim *made;
     WC_TRY(wc_writer_claim(writer, wait, &made));
-    *round = (wc_round){.claim = made,
+    *epoch = (wc_epoch){.claim = made,
                         .slot = made->slot,
                         .memory = made->memory,
                         .number = made->version.number,
-                        .is_full = writer->full_due,
+                        .is_full = writer->needs_full_version,
                         .end = wc_claim_committer(made)};
     return WCAST_OK;
 }
 
-static void arrive(wc_tally *tally, const wcast_publish_options *options,
+static void arrive(wc_commit_state *state, const wcast_publish_options *options,
                    const uint8_t *selection) {
     uint64_t digest = (options->only != NULL) + 2 * (uint64_t)options->keep;
-    for (uint64_t i = 0; options->only && i < tally->tensor_count; i++)
+    for (uint64_t i = 0; options->only && i < state->tensor_count; i++)
         digest = wc_mix(digest, 1 + selection[i]);
-    wc_seat *seat = wc_tally_seat(tally, tally->rank);
-    atomic_store(&seat->step, options->step);
-    atomic_store(&seat->selection_digest, digest);
-    wc_tally_reach(tally, WC_ARRIVED);
+    wc_rank_entry *entry = wc_commit_entry(state, state->rank);
+    atomic_store(&entry->step, options->step);
+    atomic_store(&entry->selection_digest, digest);
+    wc_commit_reach(state, WC_ARRIVED);
 }
 
-static wcast_status check_agreement(const wc_tally *tally) {
-    const wc_seat *own = wc_tally_seat(tally, 0);
-    for (uint32_t rank = 1; rank < tally->size; rank++) {
-        const wc_seat *seat = wc_tally_seat(tally, rank);
-        if (atomic_load(&seat->step) != atomic_load(&own->step))
+static wcast_status check_agreement(const wc_commit_state *state) {
+    const wc_rank_entry *own = wc_commit_entry(state, 0);
+    for (uint32_t rank = 1; rank < state->size; rank++) {
+        const wc_rank_entry *entry = wc_commit_entry(state, rank);
+        if (atomic_load(&entry->step) != atomic_load(&own->step))
             return wc_fail(WCAST_ERR_MISMATCH,
                            "rank 0 publishes step %" PRId64 " and rank %u step %" PRId64,
-                           atomic_load(&own->step), rank, atomic_load(&seat->step));
-        if (atomic_load(&seat->selection_digest) != atomic_load(&own->selection_digest))
+                           atomic_load(&own->step), rank, atomic_load(&entry->step));
+        if (atomic_load(&entry->selection_digest) != atomic_load(&own->selection_digest))
             return wc_fail(WCAST_ERR_MISMATCH, "ranks 0 and %u differ in `only` or `keep`", rank);
     }
     return WCAST_OK;
 }
 
-static wcast_status open_slot(wc_group *group, wc_wait *wait, wc_round *round) {
-    wc_tally_header *header = group->tally.header;
-    WC_TRY(wc_tally_check(&group->tally));
-    WC_TRY(check_agreement(&group->tally));
-    WC_TRY(claim(group->writer, wait, round));
-    atomic_store(&header->slot, round->slot);
-    atomic_store(&header->version, round->number);
-    atomic_store(&header->is_full, round->is_full);
-    wc_tally_reach(&group->tally, WC_OPENED);
+static wcast_status open_slot(wc_group *group, wc_wait *wait, wc_epoch *epoch) {
+    wc_commit_header *header = group->state.header;
+    WC_TRY(wc_commit_check(&group->state));
+    WC_TRY(check_agreement(&group->state));
+    WC_TRY(claim(group->writer, wait, epoch));
+    atomic_store(&header->slot, epoch->slot);
+    atomic_store(&header->version, epoch->number);
+    atomic_store(&header->is_full, epoch->is_full);
+    wc_commit_reach(&group->state, WC_OPENED);
     return WCAST_OK;
 }
 
-/* What rank 0 has posted may be a later round's, but then the check after the pin fails. */
-static wcast_status enter_slot(wc_group *group, wc_wait *wait, wc_round *round) {
-    wc_tally_header *header = group->tally.header;
+/* What rank 0 has posted may be a later epoch's, but then the check after the pin fails. */
+static wcast_status enter_slot(wc_group *group, wc_wait *wait, wc_epoch *epoch) {
+    wc_commit_header *header = group->state.header;
     wc_arena *arena = &group->writer->arena;
     wc_arena_drop_removed(arena);
-    WC_TRY(wc_tally_await(&group->tally, WC_OPENED, wait));
-    *round = (wc_round){.slot = atomic_load(&header->slot),
+    WC_TRY(wc_commit_await(&group->state, WC_OPENED, wait));
+    *epoch = (wc_epoch){.slot = atomic_load(&header->slot),
                         .number = atomic_load(&header->version),
                         .is_full = atomic_load(&header->is_full)};
-    if (round->slot >= WCAST_MAX_SLOTS)
-        return wc_fail(WCAST_ERR_REFUSED, "the group's tally is damaged");
-    round->memory = &arena->slots[round->slot];
-    wc_channel_pin_slot(arena->channel, round->slot);
-    wcast_status status = wc_tally_check(&group->tally);
+    if (epoch->slot >= WCAST_MAX_SLOTS)
+        return wc_fail(WCAST_ERR_REFUSED, "the group's commit state is damaged");
+    epoch->memory = &arena->slots[epoch->slot];
+    wc_channel_pin_slot(arena->channel, epoch->slot);
+    wcast_status status = wc_commit_check(&group->state);
     if (status == WCAST_OK)
-        status = wc_arena_map_slot(arena, round->slot);
+        status = wc_arena_map_slot(arena, epoch->slot);
     if (status != WCAST_OK)
-        wc_channel_unpin(arena->channel, round->slot);
+        wc_channel_unpin(arena->channel, epoch->slot);
     return status;
 }
 
 static wcast_status conclude(wc_group *group, wcast_status written) {
-    wc_tally *tally = &group->tally;
+    wc_commit_state *state = &group->state;
     wc_wait wait = wc_wait_for(group->timeout_ns);
     if (!wc_group_leads(group))
-        wc_channel_unpin(group->writer->channel, group->round.slot);
-    WC_TRY(wc_tally_abort(tally, written));
-    wc_tally_reach(tally, WC_WRITTEN);
-    WC_TRY(wc_tally_await(tally, WC_WRITTEN, &wait));
+        wc_channel_unpin(group->writer->channel, group->epoch.slot);
+    WC_TRY(wc_commit_abort(state, written));
+    wc_commit_reach(state, WC_WRITTEN);
+    WC_TRY(wc_commit_await(state, WC_WRITTEN, &wait));
     if (!wc_group_leads(group))
-        return wc_tally_await(tally, WC_COMMITTED, &wait);
-    WC_TRY(wc_tally_commit(tally));
-    wc_claim_finish(group->round.claim, true);
-    wc_tally_reach(tally, WC_COMMITTED);
+        return wc_commit_await(state, WC_COMMITTED, &wait);
+    WC_TRY(wc_commit_decide(state));
+    wc_claim_finish(group->epoch.claim, true);
+    wc_commit_reach(state, WC_COMMITTED);
     return WCAST_OK;
 }
 
-/* Runs once this rank has stopped writing, and sees the round to its end. */
-static void end_round(wc_group *group, wcast_status written) {
+/* Runs once this rank has stopped writing, and sees the epoch to its end. */
+static void end_epoch(wc_group *group, wcast_status written) {
     wcast_status status = conclude(group, written);
     if (status != WCAST_OK && wc_group_leads(group)) {
         /* A late rank may yet be killed, and its GPU's work outlive its pin. */
-        wc_writer_suspect(group->writer, wc_bit(group->round.slot), status == WCAST_ERR_PEER_LOST);
-        wc_claim_finish(group->round.claim, false);
+        wc_writer_suspect(group->writer, wc_bit(group->epoch.slot), status == WCAST_ERR_PEER_LOST);
+        wc_claim_finish(group->epoch.claim, false);
     }
     wc_failure_keep(&group->failure, status);
     atomic_store(&group->in_flight, false);
@@ -152,28 +152,28 @@ static void end_round(wc_group *group, wcast_status written) {
 
 /* After a failure the queue has left its message on this thread. */
 static void end_when_done(void *group, bool ok) {
-    end_round(group, ok ? WCAST_OK : WCAST_ERR_DEVICE);
+    end_epoch(group, ok ? WCAST_OK : WCAST_ERR_DEVICE);
 }
 
 wcast_status wc_group_claim(wc_group *group, const wcast_publish_options *options,
-                            const uint8_t *selection, wc_wait *wait, wc_round *round) {
+                            const uint8_t *selection, wc_wait *wait, wc_epoch *epoch) {
     if (!wc_group_is_sharded(group))
-        return claim(group->writer, wait, round);
-    arrive(&group->tally, options, selection);
-    WC_TRY(wc_tally_await(&group->tally, WC_ARRIVED, wait));
-    WC_TRY((wc_group_leads(group) ? open_slot : enter_slot)(group, wait, round));
-    round->end = (wc_completion){end_when_done, group};
-    group->round = *round;
+        return claim(group->writer, wait, epoch);
+    arrive(&group->state, options, selection);
+    WC_TRY(wc_commit_await(&group->state, WC_ARRIVED, wait));
+    WC_TRY((wc_group_leads(group) ? open_slot : enter_slot)(group, wait, epoch));
+    epoch->end = (wc_completion){end_when_done, group};
+    group->epoch = *epoch;
     group->timeout_ns = options->timeout_ns;
     atomic_store(&group->in_flight, true);
     return WCAST_OK;
 }
 
-wcast_status wc_group_give_up(wc_group *group, const wc_round *round, wcast_status status) {
+wcast_status wc_group_give_up(wc_group *group, const wc_epoch *epoch, wcast_status status) {
     if (wc_group_is_sharded(group))
-        end_round(group, status);
+        end_epoch(group, status);
     else
-        wc_claim_finish(round->claim, false);
+        wc_claim_finish(epoch->claim, false);
     return wc_group_outcome(group, status);
 }
 
@@ -186,7 +186,7 @@ wcast_status wc_group_outcome(wc_group *group, wcast_status waited) {
 }
 
 void wc_group_close(wc_group *group) {
-    wc_tally_close(&group->tally);
+    wc_commit_state_close(&group->state);
     free(group->boxes);
     free(group->writes);
 }

@@ -1,82 +1,84 @@
 /* The processes that write each version together: the ranks of a sharded learner, or one publisher
- * alone, which is rank 0 of a group of one and needs no tally. A round is one publish by all.
+ * alone, which is rank 0 of a group of one and needs no commit state. An epoch is one publish by
+ * all.
  *
  *     wc_group_begin      counts the call
  *     wc_group_claim      gives every rank the same slot
  *     ...                 each writes its share
- *     round.end           the version appears once every rank has got here; or wc_group_give_up
+ *     epoch.end           the version appears once every rank has got here; or wc_group_give_up
  *
  * Rank 0 claims and commits as any writer does. Each other rank pins the claimed slot as a reader
- * would, then sees that the round has no fate and rank 0 lives, and only then writes. Rank 0 gives
- * a slot back only after its round's fate is set, and a successor comes only after its death, so
- * whoever claims that slot next sees the pin: it is never used again while a late rank could write
- * to it, and comes back when that rank has finished or died. */
+ * would, then sees that the epoch has no outcome and rank 0 lives, and only then writes. Rank 0
+ * gives a slot back only after its epoch's outcome is set, and a successor comes only after its
+ * death, so whoever claims that slot next sees the pin: it is never used again while a late rank
+ * could write to it, and comes back when that rank has finished or died. */
 #ifndef WC_CHANNEL_GROUP_H
 #define WC_CHANNEL_GROUP_H
 
-#include "channel/group/tally.h"
+#include "channel/group/commit_state.h"
 #include "channel/writer/writer.h"
 
 /* One rank's hold on the slot that becomes the next version. */
-typedef struct wc_round {
+typedef struct wc_epoch {
     wc_claim *claim; /* NULL except on rank 0 */
     uint32_t slot;
     wc_memory *memory;
     uint64_t number;
     bool is_full;      /* the version must set every tensor */
     wc_completion end; /* to run once this rank has stopped writing */
-} wc_round;
+} wc_epoch;
 
 /* One rank's view of its group. With `writer` set and the rest zeroed, it is a group of one. */
 typedef struct wc_group {
     wc_writer *writer;
-    wc_tally tally;
+    wc_commit_state state;
     wc_box *boxes; /* this rank's shard of each tensor; NULL in a group of one */
     bool *writes;  /* false where a lower rank has a replica; the same */
     uint64_t calls;
 
-    /* With a tally one round at most is in flight. Its end has all of this, and the tally, until
-     * it clears `in_flight`. */
+    /* With a commit state one epoch at most is in flight. Its end has all of this, and the commit
+     * state, until it clears `in_flight`. */
     _Atomic bool in_flight;
-    wc_round round;
+    wc_epoch epoch;
     int64_t timeout_ns;
     wc_failure failure;
 } wc_group;
 
 static inline bool wc_group_is_sharded(const wc_group *group) {
-    return group->tally.header != NULL;
+    return group->state.header != NULL;
 }
 
 static inline bool wc_group_leads(const wc_group *group) {
-    return group->tally.rank == 0;
+    return group->state.rank == 0;
 }
 
 /* With every rank seated and `boxes` filled: waits for the others' boxes, checks that together they
  * tile each tensor, and fills `writes`. */
 wcast_status wc_group_form(wc_group *group, wc_wait *wait);
 
-/* Begins a round, whatever becomes of it. `before` is the outcome of the publishes before, which a
- * sharded rank must have waited for. A failure there is this round's too. */
+/* Begins an epoch, whatever becomes of it. `before` is the outcome of the publishes before, which a
+ * sharded rank must have waited for. A failure there is this epoch's too. */
 wcast_status wc_group_begin(wc_group *group, wcast_status before);
 
-/* Between begin and claim: fails the round on every rank, unless `status` is WCAST_OK. */
+/* Between begin and claim: fails the epoch on every rank, unless `status` is WCAST_OK. */
 wcast_status wc_group_abort(wc_group *group, wcast_status status);
 
 /* Waits for the others to call with the same options, and for a slot. `selection` is what `only`
- * names. Rank 0 needs the turn. On success the round's end, or wc_group_give_up, must follow. */
+ * names. Rank 0 needs the writer lock. On success the epoch's end, or wc_group_give_up, must
+ * follow. */
 wcast_status wc_group_claim(wc_group *group, const wcast_publish_options *options,
-                            const uint8_t *selection, wc_wait *wait, wc_round *round);
+                            const uint8_t *selection, wc_wait *wait, wc_epoch *epoch);
 
-/* Ends the round without a version, because of `status`, and yields that. */
-wcast_status wc_group_give_up(wc_group *group, const wc_round *round, wcast_status status);
+/* Ends the epoch without a version, because of `status`, and yields that. */
+wcast_status wc_group_give_up(wc_group *group, const wc_epoch *epoch, wcast_status status);
 
-/* Whether a round has ended badly and wc_group_outcome has yet to say so. Never waits. */
+/* Whether an epoch has ended badly and wc_group_outcome has yet to say so. Never waits. */
 bool wc_group_has_failed(const wc_group *group);
 
 /* After a wait for completions that gave `waited`: reports, and forgets, the first failure. */
 wcast_status wc_group_outcome(wc_group *group, wcast_status waited);
 
-/* No round may be in flight. */
+/* No epoch may be in flight. */
 void wc_group_close(wc_group *group);
 
 #endif

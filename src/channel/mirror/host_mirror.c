@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct wc_keeper {
+struct wc_mirror_thread {
     wc_arena *source;
     const wc_gpu *gpu;
     pthread_t thread;
@@ -21,30 +21,30 @@ static wc_path mirror_path(const wc_arena *source) {
     return wc_path_child_segment(&source->channel->segment.path, WC_HOST_MIRROR);
 }
 
-static wcast_status open_mirror(wc_keeper *keeper) {
-    const wc_arena *source = keeper->source;
+static wcast_status open_mirror(wc_mirror_thread *self) {
+    const wc_arena *source = self->source;
     wc_control *control = source->channel->control;
     wc_mirror_config config = {
         .path = mirror_path(source),
-        .lineage = wc_lineage_of(source->channel),
-        .arena = {.layout = &source->layout, .slot_count = source->shape.slot_count},
+        .numbering = wc_numbering_of(source->channel),
+        .arena = {.layout = &source->layout, .slot_count = source->info.slot_count},
         .copier = source->device};
     wc_wait wait = wc_wait_for(WCAST_SECOND);
-    WC_TRY(keeper->gpu->adopt_thread(source->device));
-    WC_TRY(wc_mirror_open(&keeper->mirror, &config, &wait));
+    WC_TRY(self->gpu->adopt_thread(source->device));
+    WC_TRY(wc_mirror_open(&self->mirror, &config, &wait));
     atomic_store(&control->mirror_status, WCAST_OK);
-    atomic_store(&control->mirrored, source->shape.serial);
+    atomic_store(&control->mirrored, source->info.serial);
     return WCAST_OK;
 }
 
-static void give_up(wc_keeper *keeper, wcast_status status) {
-    wc_control *control = keeper->source->channel->control;
+static void give_up(wc_mirror_thread *self, wcast_status status) {
+    wc_control *control = self->source->channel->control;
     atomic_store(&control->mirrored, 0);
     /* Unlike snprintf, this never shows an empty text to one who reads the last failure's. */
     strncpy(control->mirror_message, wcast_last_error(), sizeof control->mirror_message - 1);
     atomic_store(&control->mirror_status, status);
     atomic_fetch_add(&control->mirror_failures, 1);
-    wc_mirror_close(&keeper->mirror, false);
+    wc_mirror_close(&self->mirror, false);
 }
 
 /* The versions that the source keeps, and those that the mirror's readers pin there. */
@@ -62,9 +62,9 @@ static wcast_kept list_wanted(const wc_arena *source) {
 }
 
 /* Copies that very version, or else the newest. After a timeout a slot may stay claimed. */
-static wcast_status forward(wc_keeper *keeper, uint64_t number, bool or_later, wc_wait *wait) {
-    wc_arena *source = keeper->source;
-    wc_mirror *mirror = &keeper->mirror;
+static wcast_status forward(wc_mirror_thread *self, uint64_t number, bool or_later, wc_wait *wait) {
+    wc_arena *source = self->source;
+    wc_mirror *mirror = &self->mirror;
     WC_TRY(wc_mirror_claim(mirror, number, wait));
     wc_memory_reach(mirror->claim->memory, source->device); /* pins it, if it can be */
     uint32_t slot;
@@ -73,101 +73,101 @@ static wcast_status forward(wc_keeper *keeper, uint64_t number, bool or_later, w
         return or_later && wc_mirror_upcoming(source) ? WCAST_ERR_TIMEOUT : WCAST_OK;
     wcast_kept wanted = list_wanted(source);
     wcast_status status = wc_mirror_copy(
-        mirror, source, slot, wc_kept_has(&wanted, wc_arena_imprint(source, slot).number));
+        mirror, source, slot, wc_kept_has(&wanted, wc_arena_version_in(source, slot).number));
     wc_channel_unpin(source->channel, slot);
     return status;
 }
 
 /* The list is read after the head, so it lacks whatever was released to make room for that. */
-static wcast_status catch_up(wc_keeper *keeper, bool is_wanted) {
-    wc_mirror *mirror = &keeper->mirror;
+static wcast_status catch_up(wc_mirror_thread *self, bool is_wanted) {
+    wc_mirror *mirror = &self->mirror;
     wc_wait wait = wc_wait_for(WC_WAIT_SLICE_NS);
-    uint64_t upcoming = wc_mirror_upcoming(keeper->source);
-    wcast_kept wanted = list_wanted(keeper->source);
+    uint64_t upcoming = wc_mirror_upcoming(self->source);
+    wcast_kept wanted = list_wanted(self->source);
     WC_TRY(wc_mirror_keep_only(mirror, &wanted, &wait));
     if (!is_wanted)
         return WCAST_OK;
     if (upcoming > wc_mirror_newest(mirror))
-        WC_TRY(forward(keeper, upcoming, true, &wait));
+        WC_TRY(forward(self, upcoming, true, &wait));
     for (size_t i = 0; i < wanted.count; i++)
         if (!wc_mirror_has(mirror, wanted.versions[i]))
-            WC_TRY(forward(keeper, wanted.versions[i], false, &wait));
+            WC_TRY(forward(self, wanted.versions[i], false, &wait));
     return WCAST_OK;
 }
 
 /* Does what is due. Returns the futex to sleep on, or NULL if more is due at once. */
-static wc_futex *serve(wc_keeper *keeper) {
-    wc_control *control = keeper->source->channel->control;
-    wc_mirror *mirror = &keeper->mirror;
+static wc_futex *serve(wc_mirror_thread *self) {
+    wc_control *control = self->source->channel->control;
+    wc_mirror *mirror = &self->mirror;
     uint64_t requests = atomic_load(&control->mirror_requests);
-    bool asked = requests != keeper->answered;
+    bool asked = requests != self->answered;
     if (!wc_mirror_is_open(mirror)) {
-        wcast_status status = asked ? open_mirror(keeper) : WCAST_OK;
+        wcast_status status = asked ? open_mirror(self) : WCAST_OK;
         if (status != WCAST_OK) {
-            keeper->answered = requests;
-            give_up(keeper, status);
+            self->answered = requests;
+            give_up(self, status);
         }
         return wc_mirror_is_open(mirror) ? NULL : &control->mirror_futex;
     }
     bool has_readers = wc_roster_any(&mirror->writer.channel->segment, WC_PARTICIPANT_READER);
-    wcast_status status = catch_up(keeper, has_readers || asked);
+    wcast_status status = catch_up(self, has_readers || asked);
     if (status == WCAST_ERR_TIMEOUT)
         return NULL;
-    keeper->answered = requests;
+    self->answered = requests;
     wc_mirror_abandon(mirror);
     /* The mirror has as many slots as the source, so it is full only by a list that is out of date.
      */
     if (status != WCAST_OK && status != WCAST_ERR_LIMIT)
-        give_up(keeper, status);
+        give_up(self, status);
     return has_readers ? &control->published : &control->mirror_futex;
 }
 
-static void *keep(void *argument) {
-    wc_keeper *keeper = argument;
+static void *run_thread(void *argument) {
+    wc_mirror_thread *self = argument;
     wc_wait wait = wc_wait_firmly();
-    while (!atomic_load(&keeper->stopping)) {
-        wc_futex *futex = serve(keeper);
+    while (!atomic_load(&self->stopping)) {
+        wc_futex *futex = serve(self);
         if (futex)
             wc_wait_on(&wait, futex, "work");
     }
-    if (wc_mirror_is_open(&keeper->mirror))
-        serve(keeper);
-    if (wc_mirror_is_open(&keeper->mirror))
-        keeper->last = wc_mirror_newest(&keeper->mirror);
-    wc_mirror_close(&keeper->mirror, false);
+    if (wc_mirror_is_open(&self->mirror))
+        serve(self);
+    if (wc_mirror_is_open(&self->mirror))
+        self->last = wc_mirror_newest(&self->mirror);
+    wc_mirror_close(&self->mirror, false);
     return NULL;
 }
 
-wcast_status wc_keeper_start(wc_arena *source, wc_keeper **out) {
+wcast_status wc_mirror_thread_start(wc_arena *source, wc_mirror_thread **out) {
     const wc_gpu *gpu;
     WC_TRY(wc_gpu_for(source->device, &gpu));
-    wc_keeper *keeper = calloc(1, sizeof *keeper);
-    if (!keeper)
+    wc_mirror_thread *self = calloc(1, sizeof *self);
+    if (!self)
         return wc_fail_memory();
-    keeper->source = source;
-    keeper->gpu = gpu;
-    keeper->answered = atomic_load(&source->channel->control->mirror_requests);
+    self->source = source;
+    self->gpu = gpu;
+    self->answered = atomic_load(&source->channel->control->mirror_requests);
     atomic_store(&source->channel->control->mirror_status, WCAST_OK);
-    errno = wc_thread_start(&keeper->thread, "wcast-mirror", keep, keeper);
+    errno = wc_thread_start(&self->thread, "wcast-mirror", run_thread, self);
     if (errno != 0) {
         wcast_status status = wc_fail_errno("cannot start the host mirror's thread");
-        free(keeper);
+        free(self);
         return status;
     }
-    *out = keeper;
+    *out = self;
     return WCAST_OK;
 }
 
-uint64_t wc_keeper_stop(wc_keeper *keeper) {
-    if (!keeper)
+uint64_t wc_mirror_thread_stop(wc_mirror_thread *self) {
+    if (!self)
         return 0;
-    wc_control *control = keeper->source->channel->control;
-    atomic_store(&keeper->stopping, true);
+    wc_control *control = self->source->channel->control;
+    atomic_store(&self->stopping, true);
     wc_futex_wake(&control->mirror_futex);
     wc_futex_wake(&control->published);
-    pthread_join(keeper->thread, NULL);
-    uint64_t last = keeper->last;
-    free(keeper);
+    pthread_join(self->thread, NULL);
+    uint64_t last = self->last;
+    free(self);
     return last;
 }
 
@@ -179,7 +179,7 @@ static wcast_status await_mirror(const wc_arena *source, wc_wait *wait, wc_chann
     wc_path path = mirror_path(source);
     for (;;) {
         bool orphaned = wc_arena_is_orphaned(source);
-        if (!*mirror && atomic_load(&control->mirrored) == source->shape.serial) {
+        if (!*mirror && atomic_load(&control->mirrored) == source->info.serial) {
             wcast_status status = wc_channel_open(&path, WC_PARTICIPANT_READER, NULL, mirror);
             if (status != WCAST_OK && status != WCAST_ERR_NOT_FOUND)
                 return status;

@@ -9,14 +9,14 @@
 
 #include "channel/mirror/mirror.h"
 
-typedef struct wc_keeper wc_keeper;
+typedef struct wc_mirror_thread wc_mirror_thread;
 
 /* For the owner of slots on a GPU: starts the thread that answers requests. */
-wcast_status wc_keeper_start(wc_arena *source, wc_keeper **keeper);
+wcast_status wc_mirror_thread_start(wc_arena *source, wc_mirror_thread **self);
 
 /* Forwards the last version, and stops. Returns the number of the mirror's newest version, or 0.
  * NULL is allowed. */
-uint64_t wc_keeper_stop(wc_keeper *keeper);
+uint64_t wc_mirror_thread_stop(wc_mirror_thread *self);
 
 /* For a subscriber: joins the mirror of that arena, and waits until it has caught up. Fails with
  * WCAST_ERR_PEER_LOST if there is none and the owner is gone. */

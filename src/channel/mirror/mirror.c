@@ -8,22 +8,22 @@ static bool fits(const wc_mirror *mirror, const wc_mirror_config *config) {
     const wc_writer *writer = &mirror->writer;
     return wc_mirror_is_open(mirror) &&
            strcmp(writer->channel->segment.path.text, config->path.text) == 0 &&
-           atomic_load(&writer->channel->control->id) == config->lineage.id &&
-           writer->arena.shape.slot_count == config->arena.slot_count &&
+           atomic_load(&writer->channel->control->id) == config->numbering.id &&
+           writer->arena.info.slot_count == config->arena.slot_count &&
            wc_layout_identical(&writer->arena.layout, config->arena.layout);
 }
 
 wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_config *config, wc_wait *wait) {
     if (fits(mirror, config)) {
-        wc_writer_adopt(&mirror->writer, config->lineage);
+        wc_writer_set_numbering(&mirror->writer, config->numbering);
         return WCAST_OK;
     }
     wc_mirror_close(mirror, false);
     mirror->moves.device = config->copier;
     WC_TRY(wc_reserve(mirror->selection, config->arena.layout->count));
-    return wc_writer_create(&mirror->writer, &config->path,
-                            &(wc_writer_config){.arena = config->arena, .lineage = config->lineage},
-                            wait);
+    return wc_writer_create(
+        &mirror->writer, &config->path,
+        &(wc_writer_config){.arena = config->arena, .numbering = config->numbering}, wait);
 }
 
 wcast_status wc_mirror_close(wc_mirror *mirror, bool finished) {
@@ -63,9 +63,9 @@ wcast_status wc_mirror_keep_only(wc_mirror *mirror, const wcast_kept *kept, wc_w
     for (size_t i = 0; i < own.count; i++) {
         if (wc_kept_has(kept, own.versions[i]))
             continue;
-        WC_TRY(wc_writer_begin(&mirror->writer, wait));
+        WC_TRY(wc_writer_lock(&mirror->writer, wait));
         wc_writer_release(&mirror->writer, own.versions[i]); /* or it is released already */
-        wc_writer_end(&mirror->writer);
+        wc_writer_unlock(&mirror->writer);
     }
     return WCAST_OK;
 }
@@ -75,11 +75,11 @@ wcast_status wc_mirror_claim(wc_mirror *mirror, uint64_t number, wc_wait *wait) 
     if (mirror->claim)
         return WCAST_OK;
     mirror->head = own_newest(&writer->arena);
-    if (writer->arena.shape.slot_count == 1 && number < mirror->head.number)
+    if (writer->arena.info.slot_count == 1 && number < mirror->head.number)
         return wc_fail(WCAST_ERR_LIMIT, "one slot cannot hold a kept version beside the newest");
-    WC_TRY(wc_writer_begin(writer, wait));
+    WC_TRY(wc_writer_lock(writer, wait));
     wcast_status status = wc_writer_claim(writer, wait, &mirror->claim);
-    wc_writer_end(writer);
+    wc_writer_unlock(writer);
     return status;
 }
 
@@ -123,14 +123,14 @@ void wc_mirror_commit(wc_mirror *mirror, wcast_version version, bool keep, const
     claim->keep = keep;
     claim->is_behind = version.number < mirror->head.number;
     if (!claim->is_behind)
-        wc_arena_stamp(&mirror->writer.arena, version.number, changed);
+        wc_arena_note_modified(&mirror->writer.arena, version.number, changed);
     wc_claim_finish(claim, true);
     mirror->claim = NULL;
 }
 
 wcast_status wc_mirror_copy(wc_mirror *mirror, wc_arena *source, uint32_t slot, bool keep) {
     wc_arena *arena = &mirror->writer.arena;
-    wcast_version version = wc_arena_imprint(source, slot);
+    wcast_version version = wc_arena_version_in(source, slot);
     WC_RANGE("mirror", arena->channel->name, version.number);
     WC_TRY(wc_meta_read(source, slot, &mirror->meta));
     WC_TRY(wc_meta_write(arena, mirror->claim->slot, mirror->meta.text));
@@ -149,10 +149,11 @@ uint64_t wc_mirror_upcoming(const wc_arena *source) {
     const wc_channel *channel = source->channel;
     for (;;) {
         uint64_t head = atomic_load(&channel->control->head);
-        uint64_t turn = atomic_load(&channel->control->turn), number = 0;
+        uint64_t writer_lock = atomic_load(&channel->control->writer_lock), number = 0;
         if (wc_head_slot(head) != WC_NO_SLOT)
             number = own_newest(source).number;
-        else if (source->shape.slot_count == 1 && turn && wc_roster_alive(&channel->segment, turn))
+        else if (source->info.slot_count == 1 && writer_lock &&
+                 wc_roster_alive(&channel->segment, writer_lock))
             number = wc_head_version(head);
         if (atomic_load(&channel->control->head) == head)
             return number;

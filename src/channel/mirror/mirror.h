@@ -28,7 +28,7 @@ typedef struct wc_mirror {
 
 typedef struct wc_mirror_config {
     wc_path path;
-    wc_lineage lineage;
+    wc_numbering numbering;
     wc_arena_config arena;
     wcast_device
         copier; /* the GPU of the mirror or of its source, or the host if neither has one */

@@ -5,44 +5,44 @@
 #include <string.h>
 #include <unistd.h>
 
-static uint64_t table_offset(const wc_arena_shape *shape) {
-    return offsetof(wc_arena_header, stamps) + shape->tensor_count * sizeof(uint64_t);
+static uint64_t table_offset(const wc_arena_info *info) {
+    return offsetof(wc_arena_header, modified_versions) + info->tensor_count * sizeof(uint64_t);
 }
 
-static uint64_t file_size(const wc_arena_shape *shape) {
-    return table_offset(shape) + shape->table_size_bytes;
+static uint64_t file_size(const wc_arena_info *info) {
+    return table_offset(info) + info->table_size_bytes;
 }
 
 wc_path wc_arena_path(const wc_arena *arena, const char *suffix) {
-    wc_path data_file = wc_path_data_file(&arena->channel->segment.path, arena->shape.serial);
+    wc_path data_file = wc_path_data_file(&arena->channel->segment.path, arena->info.serial);
     return wc_path_side_file(&data_file, suffix);
 }
 
 static wcast_status allocate(wc_arena *arena, const wc_layout *layout) {
-    wc_arena_shape *shape = &arena->shape;
-    wc_path path = wc_path_data_file(&arena->channel->segment.path, shape->serial);
+    wc_arena_info *info = &arena->info;
+    wc_path path = wc_path_data_file(&arena->channel->segment.path, info->serial);
     wcast_gpu_info gpu = {0};
-    if (shape->on_gpu)
+    if (info->on_gpu)
         WC_TRY(wcast_gpu_describe(arena->device, &gpu));
-    memcpy(shape->uuid, gpu.uuid, sizeof shape->uuid);
+    memcpy(info->uuid, gpu.uuid, sizeof info->uuid);
     WC_TRY(wc_layout_decode(&arena->layout, layout->table, layout->table_size_bytes));
-    WC_TRY(wc_file_create(&path, file_size(shape), NULL, &arena->mapping));
+    WC_TRY(wc_file_create(&path, file_size(info), NULL, &arena->mapping));
     arena->header = (void *)arena->mapping.base;
-    arena->header->shape = *shape;
-    memcpy(arena->mapping.base + table_offset(shape), layout->table, layout->table_size_bytes);
+    arena->header->info = *info;
+    memcpy(arena->mapping.base + table_offset(info), layout->table, layout->table_size_bytes);
     return WCAST_OK;
 }
 
 wcast_status wc_arena_create(wc_arena *arena, wc_channel *channel, const wc_arena_config *config) {
     *arena = (wc_arena){.channel = channel,
-                        .shape = {.serial = atomic_load(&channel->control->arena) + 1,
-                                  .owner = channel->segment.participant_id,
-                                  .tensor_count = config->layout->count,
-                                  .table_size_bytes = config->layout->table_size_bytes,
-                                  .slot_count = config->slot_count,
-                                  .on_gpu = config->memory != WCAST_HOST,
-                                  .gpu_was_full = config->gpu_was_full,
-                                  .purpose = config->purpose},
+                        .info = {.serial = atomic_load(&channel->control->arena) + 1,
+                                 .owner = channel->segment.participant_id,
+                                 .tensor_count = config->layout->count,
+                                 .table_size_bytes = config->layout->table_size_bytes,
+                                 .slot_count = config->slot_count,
+                                 .on_gpu = config->memory != WCAST_HOST,
+                                 .gpu_was_full = config->gpu_was_full,
+                                 .purpose = config->purpose},
                         .writable = true,
                         .is_mapped = true,
                         .device = config->memory,
@@ -54,19 +54,19 @@ wcast_status wc_arena_create(wc_arena *arena, wc_channel *channel, const wc_aren
 }
 
 static wcast_status validate(wc_arena *arena, const wc_path *path, uint64_t serial) {
-    wc_arena_shape *shape = &arena->shape;
+    wc_arena_info *info = &arena->info;
     size_t size_bytes = arena->mapping.size_bytes;
     arena->header = (void *)arena->mapping.base;
-    *shape = arena->header->shape; /* within the first page */
-    shape->uuid[sizeof shape->uuid - 1] = '\0';
-    shape->purpose.refusal[sizeof shape->purpose.refusal - 1] = '\0';
-    bool is_sound = shape->serial == serial && shape->slot_count <= WCAST_MAX_SLOTS &&
-                    shape->tensor_count <= WCAST_MAX_TENSORS &&
-                    shape->table_size_bytes <= size_bytes && file_size(shape) <= size_bytes;
+    *info = arena->header->info; /* within the first page */
+    info->uuid[sizeof info->uuid - 1] = '\0';
+    info->purpose.refusal[sizeof info->purpose.refusal - 1] = '\0';
+    bool is_sound = info->serial == serial && info->slot_count <= WCAST_MAX_SLOTS &&
+                    info->tensor_count <= WCAST_MAX_TENSORS &&
+                    info->table_size_bytes <= size_bytes && file_size(info) <= size_bytes;
     if (is_sound)
-        WC_TRY(wc_layout_decode(&arena->layout, arena->mapping.base + table_offset(shape),
-                                shape->table_size_bytes));
-    if (!is_sound || arena->layout.count != shape->tensor_count)
+        WC_TRY(wc_layout_decode(&arena->layout, arena->mapping.base + table_offset(info),
+                                info->table_size_bytes));
+    if (!is_sound || arena->layout.count != info->tensor_count)
         return wc_fail(WCAST_ERR_REFUSED, "%s is damaged or truncated", path->text);
     return WCAST_OK;
 }
@@ -142,7 +142,7 @@ static void unmap_unpinned(wc_arena *arena, bool all) {
 static bool unmap_given_up(void *context) {
     wc_arena *arena = context;
     pthread_mutex_lock(&arena->mutex);
-    if (!wc_channel_has_turn(arena->channel))
+    if (!wc_channel_has_writer_lock(arena->channel))
         unmap_unpinned(arena, wc_arena_is_orphaned(arena));
     pthread_mutex_unlock(&arena->mutex);
     return true;
@@ -163,15 +163,16 @@ static wcast_status map_present(wc_arena *arena) {
         if (status != WCAST_ERR_NOT_FOUND)
             WC_TRY(status);
     }
-    /* A relay is never idle, and reads under soft pins, which the cleanup thread would not see. */
-    if (!arena->shape.on_gpu ||
+    /* A relay is never idle, and reads under revocable pins, which the cleanup thread would not
+     * see. */
+    if (!arena->info.on_gpu ||
         atomic_load(&arena->channel->segment.entry->participant_kind) == WC_PARTICIPANT_RELAY)
         return WCAST_OK;
     return wc_cleanup_add(&arena->cleanup, unmap_given_up, arena);
 }
 
 wcast_status wc_arena_map(wc_arena *arena, wcast_device device) {
-    arena->device = arena->shape.on_gpu ? device : WCAST_HOST;
+    arena->device = arena->info.on_gpu ? device : WCAST_HOST;
     wcast_status status = map_present(arena);
     if (status == WCAST_OK)
         arena->is_mapped = true;
@@ -183,18 +184,18 @@ wcast_status wc_arena_map(wc_arena *arena, wcast_device device) {
 wcast_status wc_arena_map_near(wc_arena *arena, wcast_device device) {
     if (arena->is_mapped)
         return WCAST_OK;
-    if (!arena->shape.on_gpu)
+    if (!arena->info.on_gpu)
         return wc_arena_map(arena, WCAST_HOST);
     if (device != WCAST_HOST && wc_arena_map(arena, device) == WCAST_OK)
         return WCAST_OK;
-    WC_TRY(wc_gpu_find(arena->shape.uuid, &device));
+    WC_TRY(wc_gpu_find(arena->info.uuid, &device));
     return wc_arena_map(arena, device);
 }
 
 void wc_arena_drop_removed(wc_arena *arena) {
     if (!wc_arena_has_removed(arena))
         return;
-    arena->removals_met = atomic_load(&arena->header->removals);
+    arena->removals_seen = atomic_load(&arena->header->removals);
     pthread_mutex_lock(&arena->mutex);
     unmap_unpinned(arena, false);
     pthread_mutex_unlock(&arena->mutex);
@@ -243,7 +244,7 @@ void wc_arena_repair(wc_arena *arena) {
     if (!(wc_arena_slots(arena) & wc_bit(slot))) {
         atomic_store(&header->descriptors[slot].id, 0);
         atomic_fetch_add(&header->removals, 1);
-        if (!arena->shape.on_gpu)
+        if (!arena->info.on_gpu)
             unlink(site_of(arena, slot).path.text); /* or else it goes with the arena */
     }
     atomic_store(&header->changing, 0);

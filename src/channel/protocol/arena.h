@@ -1,4 +1,4 @@
-/* One process's view of a channel's arena: its layout, and its slots with their imprints and
+/* One process's view of a channel's arena: its layout, and its slots with their slot headers and
  * stamps. arena.c makes and maps it, and versions.c reads what the slots hold. */
 #ifndef WC_CHANNEL_ARENA_H
 #define WC_CHANNEL_ARENA_H
@@ -10,21 +10,21 @@
 
 /* Must not move while open. A zeroed one is closed. */
 typedef struct wc_arena {
-    wc_channel *channel;  /* borrowed */
-    wc_arena_shape shape; /* a private copy, validated */
+    wc_channel *channel; /* borrowed */
+    wc_arena_info info;  /* a private copy, validated */
     wc_arena_header *header;
     wc_layout layout;
     wc_mapping mapping;
     bool writable;
 
-    bool is_mapped;        /* `device` is settled, so slots can be mapped as they are met */
-    wcast_device device;   /* the host, or the GPU in whose context the slots are mapped */
-    uint64_t removals_met; /* the header's count, when mappings were last dropped */
+    bool is_mapped;         /* `device` is settled, so slots can be mapped as they are met */
+    wcast_device device;    /* the host, or the GPU in whose context the slots are mapped */
+    uint64_t removals_seen; /* the header's count, when mappings were last dropped */
     wc_memory slots[WCAST_MAX_SLOTS];
     wc_mapping metas[WCAST_MAX_SLOTS]; /* see meta.h */
 
     /* The cleanup thread unmaps imported device memory that its owner has given up, unless this
-     * handle pins the slot or has the turn. So take either first, and then map the slot. */
+     * handle pins the slot or has the writer lock. So take either first, and then map the slot. */
     wc_cleanup cleanup;
     pthread_mutex_t mutex; /* guards the mapping and unmapping of slots */
 } wc_arena;
@@ -58,10 +58,10 @@ wcast_status wc_arena_map_slot(wc_arena *arena, uint32_t slot);
 void wc_arena_drop_removed(wc_arena *arena);
 
 static inline bool wc_arena_has_removed(const wc_arena *arena) {
-    return atomic_load(&arena->header->removals) != arena->removals_met;
+    return atomic_load(&arena->header->removals) != arena->removals_seen;
 }
 
-/* Adding and removing need the turn, except that slots on a GPU are the owner's alone. */
+/* Adding and removing need the writer lock, except that slots on a GPU are the owner's alone. */
 wcast_status wc_arena_add_slot(wc_arena *arena, uint32_t slot, const char *remedy);
 
 /* Removes a marked slot. Its memory is left to wc_memory_destroy, which takes a while. */
@@ -81,17 +81,17 @@ static inline uint64_t wc_arena_slots(const wc_arena *arena) {
 }
 
 static inline bool wc_arena_is_current(const wc_arena *arena) {
-    return atomic_load(&arena->channel->control->arena) == arena->shape.serial;
+    return atomic_load(&arena->channel->control->arena) == arena->info.serial;
 }
 
 /* Whether its slots are device memory that another handle has made. */
 static inline bool wc_arena_is_imported(const wc_arena *arena) {
-    return arena->shape.on_gpu && arena->shape.owner != arena->channel->segment.participant_id;
+    return arena->info.on_gpu && arena->info.owner != arena->channel->segment.participant_id;
 }
 
 /* Whether its slots ended with their owner. One system call if they are on a GPU. */
 static inline bool wc_arena_is_orphaned(const wc_arena *arena) {
-    return arena->shape.on_gpu && !wc_owned_by(&arena->channel->segment, arena->shape.owner);
+    return arena->info.on_gpu && !wc_owned_by(&arena->channel->segment, arena->info.owner);
 }
 
 /* Whether what has been read from a mapped slot may be undefined, because its owner has gone. */
@@ -101,11 +101,11 @@ static inline bool wc_arena_has_lost(const wc_arena *arena, uint32_t slot) {
 
 /* Whether a GPU may be using the slots. Making and freeing one can then stall a GPU. */
 static inline bool wc_arena_is_used_by_gpu(const wc_arena *arena) {
-    return arena->shape.on_gpu || atomic_load(&arena->channel->control->was_pinned);
+    return arena->info.on_gpu || atomic_load(&arena->channel->control->was_pinned);
 }
 
 /* What a slot holds. To be relied on only while it is the head, kept or pinned. */
-wcast_version wc_arena_imprint(const wc_arena *arena, uint32_t slot);
+wcast_version wc_arena_version_in(const wc_arena *arena, uint32_t slot);
 
 /* What the head holds, or all zeros, without a pin. Check afterwards that the arena is current. */
 wcast_version wc_arena_newest(const wc_arena *arena);
@@ -138,7 +138,8 @@ static inline bool wc_arena_all_changed(const wc_arena *arena, uint64_t since) {
     return since == 0 || atomic_load(&arena->header->all_changed) > since;
 }
 
-/* For the holder of the turn: the tensors marked WC_COPY, or all for NULL, change in `version`. */
-void wc_arena_stamp(wc_arena *arena, uint64_t version, const uint8_t *selection);
+/* For the holder of the writer lock: the tensors marked WC_COPY, or all for NULL, change in
+ * `version`. */
+void wc_arena_note_modified(wc_arena *arena, uint64_t version, const uint8_t *selection);
 
 #endif

@@ -118,20 +118,21 @@ size_t wc_channel_own_pins(wc_channel *channel, uint32_t slot) {
     return count;
 }
 
-/* A claim reads the pins and then the soft pins, so it finds the slot in one of them. */
-void wc_channel_soften(wc_channel *channel, uint32_t slot) {
-    atomic_fetch_or(&channel->segment.entry->words[WC_WORD_SOFT_PINS], wc_bit(slot));
+/* A claim reads the pins and then the revocable pins, so it finds the slot in one of them. */
+void wc_channel_make_revocable(wc_channel *channel, uint32_t slot) {
+    atomic_fetch_or(&channel->segment.entry->words[WC_WORD_REVOCABLE_PINS], wc_bit(slot));
     wc_channel_unpin(channel, slot);
 }
 
 /* It writes, and so pairs with the clearing in a claim: if this comes first, so did every read of
  * the slot. */
-bool wc_channel_holds_soft(wc_channel *channel, uint32_t slot) {
-    return atomic_fetch_or(&channel->segment.entry->words[WC_WORD_SOFT_PINS], 0) & wc_bit(slot);
+bool wc_channel_holds_revocable(wc_channel *channel, uint32_t slot) {
+    return atomic_fetch_or(&channel->segment.entry->words[WC_WORD_REVOCABLE_PINS], 0) &
+           wc_bit(slot);
 }
 
-void wc_channel_unpin_soft(wc_channel *channel, uint32_t slot) {
-    atomic_fetch_and(&channel->segment.entry->words[WC_WORD_SOFT_PINS], ~wc_bit(slot));
+void wc_channel_unpin_revocable(wc_channel *channel, uint32_t slot) {
+    atomic_fetch_and(&channel->segment.entry->words[WC_WORD_REVOCABLE_PINS], ~wc_bit(slot));
 }
 
 static uint64_t union_of(const wc_channel *channel, int word) {
@@ -146,8 +147,8 @@ uint64_t wc_channel_pins(const wc_channel *channel) {
     return union_of(channel, WC_WORD_PINS);
 }
 
-uint64_t wc_channel_soft_pins(const wc_channel *channel) {
-    return union_of(channel, WC_WORD_SOFT_PINS);
+uint64_t wc_channel_revocable_pins(const wc_channel *channel) {
+    return union_of(channel, WC_WORD_REVOCABLE_PINS);
 }
 
 uint64_t wc_channel_in_use(const wc_channel *channel) {

@@ -39,8 +39,8 @@ static inline uint64_t wc_channel_version(const wc_channel *channel) {
     return wc_head_version(atomic_load(&channel->control->head));
 }
 
-static inline bool wc_channel_has_turn(const wc_channel *channel) {
-    return atomic_load(&channel->control->turn) == channel->segment.participant_id;
+static inline bool wc_channel_has_writer_lock(const wc_channel *channel) {
+    return atomic_load(&channel->control->writer_lock) == channel->segment.participant_id;
 }
 
 /* Pins the head's slot and returns it, or WC_NO_SLOT. The slot is one of whichever arena was
@@ -56,17 +56,18 @@ void wc_channel_unpin(wc_channel *channel, uint32_t slot);
 /* How many pins this handle has on the slot. */
 size_t wc_channel_own_pins(wc_channel *channel, uint32_t slot);
 
-/* Trades a pin for a soft one, which never makes a publisher wait. Soft pins are not counted. */
-void wc_channel_soften(wc_channel *channel, uint32_t slot);
+/* Trades a pin for a revocable one, which never makes a publisher wait. Revocable pins are not
+ * counted. */
+void wc_channel_make_revocable(wc_channel *channel, uint32_t slot);
 
 /* False if a publisher has taken the slot, so that what was read from it is void. */
-bool wc_channel_holds_soft(wc_channel *channel, uint32_t slot);
+bool wc_channel_holds_revocable(wc_channel *channel, uint32_t slot);
 
-void wc_channel_unpin_soft(wc_channel *channel, uint32_t slot);
+void wc_channel_unpin_revocable(wc_channel *channel, uint32_t slot);
 
-/* The slots that anyone pins, the dead included, and those under a soft pin. */
+/* The slots that anyone pins, the dead included, and those under a revocable pin. */
 uint64_t wc_channel_pins(const wc_channel *channel);
-uint64_t wc_channel_soft_pins(const wc_channel *channel);
+uint64_t wc_channel_revocable_pins(const wc_channel *channel);
 
 /* Steps 2 and 3: the head's slot, the kept and the pinned. */
 uint64_t wc_channel_in_use(const wc_channel *channel);

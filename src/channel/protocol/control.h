@@ -4,14 +4,14 @@
  *
  * The protocol, all of whose accesses are sequentially consistent:
  *
- *     publisher, holding the turn               reader
+ *     publisher, holding the writer lock               reader
  *       1. read the slots marked as writing       a. read the head
  *       2. read the head, then the kept slots     b. add its slot to the own pins
  *       3. read every reader's pins               c. read the head again; if it moved, start over
  *       4. mark a slot in none of them; read      d. read the slot
  *          the pins again, and start over if      e. remove the pin
  *          they have it
- *       5. clear its imprint and fill it
+ *       5. clear its header and fill it
  *       6. imprint it, and move the head to it
  *       7. clear its mark
  *
@@ -20,7 +20,7 @@
  * and is always found in one of them. If 3 misses b, then c sees a head that has left the slot.
  *
  * A reader that wants a version by number pins a slot that need not be the head. At c it reads the
- * slot's mark and then its imprint: either it sees the mark, or step 4 sees its pin.
+ * slot's mark and then its header: either it sees the mark, or step 4 sees its pin.
  *
  * A slot is given back by steps 1 to 4 too, so never under a reader.
  *
@@ -28,7 +28,7 @@
  * wait, with no pin until the slot is marked and with one from then on. tests/model has models of
  * all this.
  *
- * A relay reads for as long as a network takes, so after c it trades its pin for a soft one. A
+ * A relay reads for as long as a network takes, so after c it trades its pin for a revocable one. A
  * publisher that has no other slot, and can add none, clears that and writes, and the relay
  * discards what it read. */
 #ifndef WC_CHANNEL_CONTROL_H
@@ -42,12 +42,12 @@ enum { WC_PARTICIPANT_PUBLISHER = 1, WC_PARTICIPANT_READER, WC_PARTICIPANT_RELAY
 
 /* A participant's words in the roster. */
 enum {
-    WC_WORD_PINS,      /* one bit for each slot */
-    WC_WORD_SEEN,      /* the number of the last version that it read */
-    WC_WORD_HOME_ID,   /* in a mirror: its participant id in the channel itself, for observers */
-    WC_WORD_ROUTE,     /* a wcast_route */
-    WC_WORD_SOFT_PINS, /* one bit for each slot; a publisher may clear one */
-    WC_WORD_HAS_ROLE   /* its text in the control block's `roles` is written */
+    WC_WORD_PINS,    /* one bit for each slot */
+    WC_WORD_SEEN,    /* the number of the last version that it read */
+    WC_WORD_HOME_ID, /* in a mirror: its participant id in the channel itself, for observers */
+    WC_WORD_ROUTE,   /* a wcast_route */
+    WC_WORD_REVOCABLE_PINS, /* one bit for each slot; a publisher may clear one */
+    WC_WORD_HAS_ROLE        /* its text in the control block's `roles` is written */
 };
 enum { WC_WORD_ARRIVED = WC_WORD_SEEN }; /* a publisher's, in place of that one; see learner.h */
 
@@ -73,7 +73,7 @@ typedef struct wc_role {
 } wc_role;
 
 typedef struct wc_control {
-    /* What readers poll. Written by the holder of the turn. */
+    /* What readers poll. Written by the holder of the writer lock. */
     _Alignas(64) _Atomic uint64_t head;
     _Atomic uint64_t id;        /* random; a mirror takes its source's */
     _Atomic uint64_t arena;     /* the serial number of the data file in use; 0 before the first */
@@ -83,14 +83,14 @@ typedef struct wc_control {
     wc_futex published;
 
     /* The publishers' own. */
-    _Alignas(
-        64) _Atomic uint64_t turn; /* a robust lock, held from a first claim to a last commit */
-    _Atomic uint64_t writing;      /* slots claimed and not yet committed or given back */
-    _Atomic uint64_t kept;         /* slots whose versions stay until they are released */
-    _Atomic uint64_t suspect;      /* slots that a dead publisher's GPU may have written */
-    _Atomic uint32_t full_due;     /* the owner is new, and the next version must be whole */
-    _Atomic uint32_t turn_wanted;  /* another publisher waits for the turn */
-    _Atomic uint64_t tally;        /* the participant id of the last owner to form a group */
+    _Alignas(64) _Atomic uint64_t
+        writer_lock;          /* a robust lock, held from a first claim to a last commit */
+    _Atomic uint64_t writing; /* slots claimed and not yet committed or given back */
+    _Atomic uint64_t kept;    /* slots whose versions stay until they are released */
+    _Atomic uint64_t suspect; /* slots that a dead publisher's GPU may have written */
+    _Atomic uint32_t needs_full_version; /* the owner is new, and the next version must be whole */
+    _Atomic uint32_t lock_wanted;        /* another publisher waits for the writer lock */
+    _Atomic uint64_t group_owner;        /* the participant id of the last owner to form a group */
 
     /* For each suspect slot, the time until which that GPU may still be writing it. */
     _Alignas(64) _Atomic int64_t unsafe_until_ns[WCAST_MAX_SLOTS];
@@ -101,12 +101,12 @@ typedef struct wc_control {
     _Atomic int64_t slot_wait_ns; /* in all */
     _Atomic int64_t first_commit_ns, last_commit_ns;
 
-    /* Woken when a slot or the turn may have come free, and when a reader has read. */
+    /* Woken when a slot or the writer lock may have come free, and when a reader has read. */
     _Alignas(64) wc_futex freed;
 
     /* From a further publisher to the owner of device memory, who alone can add a slot. */
     _Atomic uint32_t slot_wanted;
-    wc_futex supply_futex;
+    wc_futex slot_thread_futex;
     _Atomic uint32_t was_pinned; /* some process has had CUDA pin one of the arena's host slots */
 
     /* Between subscribers and the owner's keeper of the host mirror. */
@@ -123,19 +123,19 @@ typedef struct wc_control {
 static_assert(sizeof(wc_control) == 1280 + 32 * WCAST_MAX_PARTICIPANTS, "shared layout");
 
 /* Which version a slot holds. Steady while the slot is the head, kept or pinned. */
-typedef struct wc_imprint {
+typedef struct wc_slot_header {
     _Atomic uint64_t version; /* 0 from its claim on, so that half a write is never trusted */
     _Atomic uint64_t id;
     _Atomic int64_t step;
     _Atomic uint64_t meta_bytes; /* see meta.h */
     _Atomic int64_t used_ns;     /* when it was last claimed or seen in use; in relaxed order */
-} wc_imprint;
+} wc_slot_header;
 
 /* The number comes last, and releases the rest to whoever reads it. */
-static inline void wc_imprint_write(wc_imprint *imprint, wcast_version version) {
-    atomic_store_explicit(&imprint->step, version.step, memory_order_release);
-    atomic_store_explicit(&imprint->id, version.channel_id, memory_order_release);
-    atomic_store_explicit(&imprint->version, version.number, memory_order_release);
+static inline void wc_slot_header_write(wc_slot_header *slot_header, wcast_version version) {
+    atomic_store_explicit(&slot_header->step, version.step, memory_order_release);
+    atomic_store_explicit(&slot_header->id, version.channel_id, memory_order_release);
+    atomic_store_explicit(&slot_header->version, version.number, memory_order_release);
 }
 
 /* What makes an arena's versions, in its owner's own terms. All zeros means plain publishes. */
@@ -148,7 +148,7 @@ typedef struct wc_purpose {
 enum { WC_GROWING = 0, WC_SLOTS_AT_REST = 2 };
 
 /* The fields of an arena that never change. */
-typedef struct wc_arena_shape {
+typedef struct wc_arena_info {
     uint64_t serial;
     uint64_t owner; /* the participant id of the one who made it */
     uint64_t tensor_count;
@@ -158,22 +158,22 @@ typedef struct wc_arena_shape {
     uint16_t gpu_was_full; /* why it is on the host */
     char uuid[48];         /* of its GPU */
     wc_purpose purpose;
-} wc_arena_shape;
+} wc_arena_info;
 
 /* The start of an arena's file. The layout's table follows the stamps.
  *
  * A stamp is the version in which a tensor last changed. Stamps are written before the head moves
  * and never fall, so one that is too high, as from a publish that died, only costs a copy. */
 typedef struct wc_arena_header {
-    wc_arena_shape shape;
+    wc_arena_info info;
     _Alignas(64) _Atomic uint64_t present;     /* one bit for each slot that exists */
     _Atomic uint64_t removals;                 /* of slots, so far */
     _Atomic uint64_t meta_files;               /* one bit for each slot that has one */
     _Atomic uint32_t changing;                 /* 1 + the slot being added or removed, or 0 */
     _Alignas(64) _Atomic uint64_t all_changed; /* a stamp for every tensor at once */
-    wc_imprint imprints[WCAST_MAX_SLOTS];
+    wc_slot_header slot_headers[WCAST_MAX_SLOTS];
     wc_export_descriptor descriptors[WCAST_MAX_SLOTS];
-    _Atomic uint64_t stamps[];
+    _Atomic uint64_t modified_versions[];
 } wc_arena_header;
 static_assert(sizeof(wc_arena_header) == 8512, "shared layout");
 

@@ -35,7 +35,7 @@ void wc_learner_finish(wc_channel *channel) {
 
 /* The word is read on both sides of the look, so that an arrival in between is not taken for the
  * loss of the learner before it. */
-wc_learner_state wc_learner_look(const wc_channel *channel) {
+wc_learner_state wc_learner_state_of(const wc_channel *channel) {
     uint64_t arrivals = wc_learner_arrivals(channel);
     if (wc_roster_any(&channel->segment, WC_PARTICIPANT_PUBLISHER))
         return WC_LEARNER_RUNNING;

@@ -21,7 +21,7 @@ void wc_learner_arrive(wc_channel *channel);
 void wc_learner_finish(wc_channel *channel);
 
 /* One system call. */
-wc_learner_state wc_learner_look(const wc_channel *channel);
+wc_learner_state wc_learner_state_of(const wc_channel *channel);
 
 /* Whether a live publisher has arrived and not finished. */
 bool wc_learner_is_present(const wc_channel *channel);

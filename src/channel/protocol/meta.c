@@ -41,17 +41,17 @@ wcast_status wc_meta_write(wc_arena *arena, uint32_t slot, const char *text) {
     size_t size_bytes = strnlen(text, WCAST_MAX_META);
     WC_TRY(map(arena, slot, true));
     memcpy(arena->metas[slot].base, text, size_bytes);
-    atomic_store(&arena->header->imprints[slot].meta_bytes, size_bytes);
+    atomic_store(&arena->header->slot_headers[slot].meta_bytes, size_bytes);
     return WCAST_OK;
 }
 
 wcast_status wc_meta_map(wc_arena *arena, uint32_t slot) {
-    return atomic_load(&arena->header->imprints[slot].meta_bytes) ? map(arena, slot, false)
-                                                                  : WCAST_OK;
+    return atomic_load(&arena->header->slot_headers[slot].meta_bytes) ? map(arena, slot, false)
+                                                                      : WCAST_OK;
 }
 
 wcast_status wc_meta_read(wc_arena *arena, uint32_t slot, wc_meta *meta) {
-    uint64_t size_bytes = atomic_load(&arena->header->imprints[slot].meta_bytes);
+    uint64_t size_bytes = atomic_load(&arena->header->slot_headers[slot].meta_bytes);
     if (size_bytes > WCAST_MAX_META)
         return wc_fail(WCAST_ERR_REFUSED, "a version's meta is damaged");
     if (size_bytes == 0) {

@@ -1,5 +1,5 @@
 /* The JSON that travels with a version. Each slot has a small file for it in host memory, wherever
- * the slot is, which is made when first needed and lasts as long as the arena. The slot's imprint
+ * the slot is, which is made when first needed and lasts as long as the arena. The slot's header
  * has its length, and the slot's claim or pin covers it. */
 #ifndef WC_CHANNEL_META_H
 #define WC_CHANNEL_META_H

@@ -1,15 +1,15 @@
-/* What an arena's slots hold: imprints, pins by head and by number, and stamps. */
+/* What an arena's slots hold: slot headers, pins by head and by number, and stamps. */
 #include "channel/protocol/meta.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-wcast_version wc_arena_imprint(const wc_arena *arena, uint32_t slot) {
-    const wc_imprint *imprint = &arena->header->imprints[slot];
-    return (wcast_version){.number = atomic_load(&imprint->version),
-                           .step = atomic_load(&imprint->step),
-                           .channel_id = atomic_load(&imprint->id)};
+wcast_version wc_arena_version_in(const wc_arena *arena, uint32_t slot) {
+    const wc_slot_header *slot_header = &arena->header->slot_headers[slot];
+    return (wcast_version){.number = atomic_load(&slot_header->version),
+                           .step = atomic_load(&slot_header->step),
+                           .channel_id = atomic_load(&slot_header->id)};
 }
 
 wcast_version wc_arena_newest(const wc_arena *arena) {
@@ -17,7 +17,7 @@ wcast_version wc_arena_newest(const wc_arena *arena) {
         uint64_t head = atomic_load(&arena->channel->control->head);
         if (wc_head_slot(head) >= WCAST_MAX_SLOTS)
             return (wcast_version){0};
-        wcast_version version = wc_arena_imprint(arena, wc_head_slot(head));
+        wcast_version version = wc_arena_version_in(arena, wc_head_slot(head));
         if (atomic_load(&arena->channel->control->head) == head)
             return version;
     }
@@ -28,10 +28,10 @@ static int compare_numbers(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* The version that a slot holds, or 0. An imprint is written before the head moves, and a mirror
- * may have slots from another job, so not every imprint counts. */
+/* The version that a slot holds, or 0. A slot header is written before the head moves, and a mirror
+ * may have slots from another job, so not every header counts. */
 static uint64_t number_in(const wc_arena *arena, uint32_t slot) {
-    wcast_version version = wc_arena_imprint(arena, slot);
+    wcast_version version = wc_arena_version_in(arena, slot);
     bool counts = version.number <= wc_channel_version(arena->channel) &&
                   version.channel_id == atomic_load(&arena->channel->control->id);
     return counts ? version.number : 0;
@@ -79,21 +79,21 @@ static bool is_head(const wc_arena *arena, uint32_t slot) {
  *
  * A publisher that has marked the slot either finds the pin and backs off, or missed it and writes
  * a newer version. This waits to see which, unless that publisher is dead or a version is wanted by
- * `number` and the imprint has lost it. */
+ * `number` and the header has lost it. */
 static wcast_status await_steady(const wc_arena *arena, uint32_t slot, uint64_t number,
                                  wc_wait *wait, uint64_t *held) {
     wc_control *control = arena->channel->control;
     *held = 0;
     while (!is_head(arena, slot)) {
-        uint64_t turn = atomic_load(&control->turn);
+        uint64_t writer_lock = atomic_load(&control->writer_lock);
         if (!(atomic_load(&control->writing) & wc_bit(slot))) {
             if (atomic_load(&control->suspect) & wc_bit(slot))
                 return WCAST_OK;
             break;
         }
         if ((number && number_in(arena, slot) != number) ||
-            (!wc_roster_alive(&arena->channel->segment, turn) &&
-             atomic_load(&control->turn) == turn))
+            (!wc_roster_alive(&arena->channel->segment, writer_lock) &&
+             atomic_load(&control->writer_lock) == writer_lock))
             return WCAST_OK;
         WC_TRY(wc_wait_on(wait, &control->freed, "a publish to end"));
     }
@@ -125,8 +125,9 @@ static wcast_status pin_number(wc_arena *arena, uint64_t number, wc_wait *wait, 
  */
 static bool is_being_vacated(const wc_arena *arena) {
     const wc_channel *channel = arena->channel;
-    return atomic_load(&arena->header->imprints[0].version) != 0 && wc_arena_is_current(arena) &&
-           wc_roster_alive(&channel->segment, atomic_load(&channel->control->turn));
+    return atomic_load(&arena->header->slot_headers[0].version) != 0 &&
+           wc_arena_is_current(arena) &&
+           wc_roster_alive(&channel->segment, atomic_load(&channel->control->writer_lock));
 }
 
 /* A single slot is pinned while it is still being overwritten. Otherwise a learner that never
@@ -154,7 +155,7 @@ static wcast_status pin_single(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
 
 /* Where the time runs out there is no version to be had, which callers know how to report. */
 static wcast_status pin_head(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
-    if (arena->shape.slot_count != 1) {
+    if (arena->info.slot_count != 1) {
         *slot = wc_channel_pin(arena->channel);
         return WCAST_OK;
     }
@@ -185,25 +186,26 @@ uint64_t wc_arena_common_ancestor(const wc_arena *arena, const wcast_version *he
     return held->number < wanted->number ? held->number : wanted->number;
 }
 
-/* Stamps need no order of their own: the head's move, or the turn's, carries them. */
+/* Stamps need no order of their own: the head's move, or the writer lock's, carries them. */
 void wc_arena_select_changed(const wc_arena *arena, uint64_t since, uint8_t action,
                              uint8_t *selection) {
     bool all = wc_arena_all_changed(arena, since);
     for (uint32_t i = 0; i < arena->layout.count; i++) {
-        uint64_t stamp = atomic_load_explicit(&arena->header->stamps[i], memory_order_relaxed);
-        selection[i] = all || stamp > since ? action : WC_SKIP;
+        uint64_t modified =
+            atomic_load_explicit(&arena->header->modified_versions[i], memory_order_relaxed);
+        selection[i] = all || modified > since ? action : WC_SKIP;
     }
 }
 
-static void raise_stamp(_Atomic uint64_t *stamp, uint64_t version) {
-    if (atomic_load_explicit(stamp, memory_order_relaxed) < version)
-        atomic_store_explicit(stamp, version, memory_order_relaxed);
+static void raise_modified(_Atomic uint64_t *modified, uint64_t version) {
+    if (atomic_load_explicit(modified, memory_order_relaxed) < version)
+        atomic_store_explicit(modified, version, memory_order_relaxed);
 }
 
-void wc_arena_stamp(wc_arena *arena, uint64_t version, const uint8_t *selection) {
+void wc_arena_note_modified(wc_arena *arena, uint64_t version, const uint8_t *selection) {
     if (!selection)
-        raise_stamp(&arena->header->all_changed, version);
+        raise_modified(&arena->header->all_changed, version);
     for (uint32_t i = 0; selection && i < arena->layout.count; i++)
         if (selection[i] == WC_COPY)
-            raise_stamp(&arena->header->stamps[i], version);
+            raise_modified(&arena->header->modified_versions[i], version);
 }

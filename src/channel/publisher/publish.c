@@ -13,40 +13,41 @@ static wcast_status check_idle(const wcast_publisher *publisher) {
     return WCAST_OK;
 }
 
-static wcast_status settle(wcast_publisher *publisher, wc_wait *wait) {
+static wcast_status await_publishes(wcast_publisher *publisher, wc_wait *wait) {
     return wc_group_outcome(&publisher->group, wc_copier_drain(&publisher->copier, wait));
 }
 
 wcast_status wc_publisher_flush(wcast_publisher *publisher, wc_wait *wait) {
     WC_TRY(check_idle(publisher));
-    return settle(publisher, wait);
+    return await_publishes(publisher, wait);
 }
 
 /* Reports a publish that failed after its call returned. Two publishers wait for those in flight
- * first: a sharded one, whose ranks settle one round at a time, and one whose turn is wanted, since
- * a publisher that runs ahead of its stream always has a claim and would keep the turn. */
+ * first: a sharded one, whose ranks settle one epoch at a time, and one whose turn is wanted, since
+ * a publisher that runs ahead of its stream always has a claim and would keep the writer lock. */
 static wcast_status check_earlier(wcast_publisher *publisher) {
     wc_wait own = wc_wait_for(WCAST_FOREVER);
     if (wc_group_is_sharded(&publisher->group) ||
-        atomic_load(&publisher->writer.channel->control->turn_wanted))
-        return settle(publisher, &own);
+        atomic_load(&publisher->writer.channel->control->lock_wanted))
+        return await_publishes(publisher, &own);
     return wc_copier_check(&publisher->copier);
 }
 
-/* Rank 0 takes it for the group, with the current arena open. On success end_turn must follow. */
-static wcast_status take_turn(wcast_publisher *publisher, wc_wait *wait) {
+/* Rank 0 takes it for the group, with the current arena open. On success unlock_for_group must
+ * follow. */
+static wcast_status lock_for_group(wcast_publisher *publisher, wc_wait *wait) {
     if (!wc_group_leads(&publisher->group))
         return WCAST_OK;
-    WC_TRY(wc_writer_begin(&publisher->writer, wait));
+    WC_TRY(wc_writer_lock(&publisher->writer, wait));
     wcast_status status = wc_writer_follow(&publisher->writer);
     if (status != WCAST_OK)
-        wc_writer_end(&publisher->writer);
+        wc_writer_unlock(&publisher->writer);
     return status;
 }
 
-static void end_turn(wcast_publisher *publisher) {
+static void unlock_for_group(wcast_publisher *publisher) {
     if (wc_group_leads(&publisher->group))
-        wc_writer_end(&publisher->writer);
+        wc_writer_unlock(&publisher->writer);
 }
 
 /* Drafts. */
@@ -67,7 +68,8 @@ static wcast_status check_filling(const wcast_publisher *publisher, const reques
     if (wc_averager_is_on(&publisher->averager) && asked->options.only)
         return wc_fail(WCAST_ERR_INVALID,
                        "with an ema_decay every tensor changes; leave out `only`");
-    if (asked->filling == WC_IN_PLACE && asked->options.only && publisher->writer.full_due)
+    if (asked->filling == WC_IN_PLACE && asked->options.only &&
+        publisher->writer.needs_full_version)
         return wc_fail(WCAST_ERR_INVALID,
                        "a new owner's first version needs every tensor, not `only` some");
     return WCAST_OK;
@@ -95,20 +97,20 @@ static wcast_status select_named(wcast_publisher *publisher, const request *aske
 static wcast_status check_complete(const wcast_publisher *publisher, const request *asked) {
     const wc_binding *source = &publisher->copier.binding;
     bool may_be_partial = asked->options.only && !wc_group_is_sharded(&publisher->group);
-    if ((may_be_partial && !publisher->writer.full_due) ||
+    if ((may_be_partial && !publisher->writer.needs_full_version) ||
         wc_binding_require(source, source->first_absent) == WCAST_OK)
         return WCAST_OK;
     return wc_fail(WCAST_ERR_MISMATCH, "%s%s", wcast_last_error(),
                    may_be_partial ? "; a new owner's first version needs every tensor" : "");
 }
 
-/* Rank 0's part: imprints and stamps the version, and adds to a selection what the slot must catch
- * up on, which it carries over whole. */
+/* Rank 0's part: slot headers and stamps the version, and adds to a selection what the slot must
+ * catch up on, which it carries over whole. */
 static wcast_status describe_version(wcast_publisher *publisher,
                                      const wcast_publish_options *options, bool is_partial) {
     uint8_t *selection = publisher->selection.at;
     wc_arena *arena = &publisher->writer.arena;
-    wc_claim *claim = publisher->round.claim;
+    wc_claim *claim = publisher->epoch.claim;
     claim->version.step = options->step;
     claim->keep = options->keep;
     if (is_partial) {
@@ -117,7 +119,7 @@ static wcast_status describe_version(wcast_publisher *publisher,
         for (uint32_t i = 0; i < arena->layout.count; i++)
             selection[i] = selection[i] == WC_COPY ? WC_COPY : publisher->stale.at[i];
     }
-    wc_arena_stamp(arena, claim->version.number, is_partial ? selection : NULL);
+    wc_arena_note_modified(arena, claim->version.number, is_partial ? selection : NULL);
     return wc_meta_write(arena, claim->slot, options->meta);
 }
 
@@ -131,23 +133,23 @@ static const uint8_t *select_share(wcast_publisher *publisher, bool is_partial) 
 }
 
 static wcast_status prepare_transfer(wcast_publisher *publisher, const request *asked) {
-    const wc_round *round = &publisher->round;
-    bool is_partial = asked->options.only && !round->is_full;
+    const wc_epoch *epoch = &publisher->epoch;
+    bool is_partial = asked->options.only && !epoch->is_full;
     bool uses_stream = publisher->copier.binding.gpu != WCAST_HOST || asked->filling == WC_IN_PLACE;
     publisher->filling = asked->filling;
     publisher->transfer =
-        (wc_transfer){.memory = round->memory,
-                      .averager = wc_averager_for(&publisher->averager, round->is_full),
+        (wc_transfer){.memory = epoch->memory,
+                      .averager = wc_averager_for(&publisher->averager, epoch->is_full),
                       .stream = uses_stream ? asked->options.stream : WC_OWN_STREAM,
                       .streams = asked->options.streams};
-    if (round->claim)
+    if (epoch->claim)
         WC_TRY(describe_version(publisher, &asked->options, is_partial));
     publisher->transfer.selection = select_share(publisher, is_partial);
     return WCAST_OK;
 }
 
 /* Whatever the caller can have got wrong is checked before a slot is touched. */
-static wcast_status claim_in_turn(wcast_publisher *publisher, request *asked) {
+static wcast_status claim_with_lock(wcast_publisher *publisher, request *asked) {
     const wcast_publish_options *options = &asked->options;
     wc_binding *source = &publisher->copier.binding;
     wc_arena *arena = &publisher->writer.arena;
@@ -160,7 +162,7 @@ static wcast_status claim_in_turn(wcast_publisher *publisher, request *asked) {
         WC_TRY(check_complete(publisher, asked));
     WC_TRY(wc_arena_map_near(arena, source->gpu));
     return wc_group_claim(&publisher->group, options, publisher->selection.at, &asked->wait,
-                          &publisher->round);
+                          &publisher->epoch);
 }
 
 static wcast_status try_claim(wcast_publisher *publisher, request *asked,
@@ -168,52 +170,52 @@ static wcast_status try_claim(wcast_publisher *publisher, request *asked,
     asked->options = (wcast_publish_options)WCAST_PUBLISH_OPTIONS_INIT;
     WC_TRY(wc_read_options(&asked->options, given));
     asked->wait = wc_wait_for(asked->options.timeout_ns);
-    WC_TRY(take_turn(publisher, &asked->wait));
-    wcast_status status = claim_in_turn(publisher, asked);
+    WC_TRY(lock_for_group(publisher, &asked->wait));
+    wcast_status status = claim_with_lock(publisher, asked);
     if (status != WCAST_OK)
-        end_turn(publisher);
+        unlock_for_group(publisher);
     return status;
 }
 
-/* With WCAST_OK the round's end has run or is queued. With a failure nothing is, and there will be
+/* With WCAST_OK the epoch's end has run or is queued. With a failure nothing is, and there will be
  * no version. */
-static wcast_status close_draft(wcast_publisher *publisher, wcast_status status,
-                                uint64_t *version) {
-    const wc_round *round = &publisher->round;
+static wcast_status finish_version(wcast_publisher *publisher, wcast_status status,
+                                   uint64_t *version) {
+    const wc_epoch *epoch = &publisher->epoch;
     if (status != WCAST_OK)
-        status = wc_group_give_up(&publisher->group, round, status);
-    else if (round->claim)
-        wc_writer_advance(&publisher->writer, round->claim);
+        status = wc_group_give_up(&publisher->group, epoch, status);
+    else if (epoch->claim)
+        wc_writer_advance(&publisher->writer, epoch->claim);
     publisher->filling = WC_NOT_FILLING;
-    end_turn(publisher);
+    unlock_for_group(publisher);
     WC_TRY(status);
     if (wc_group_has_failed(&publisher->group)) {
         wc_wait wait = wc_wait_firmly();
-        return settle(publisher, &wait);
+        return await_publishes(publisher, &wait);
     }
-    publisher->last = round->number;
+    publisher->last = epoch->number;
     if (version)
-        *version = round->number;
+        *version = epoch->number;
     return WCAST_OK;
 }
 
-/* On success close_draft must follow. */
-static wcast_status open_draft(wcast_publisher *publisher, request asked,
-                               const wcast_publish_options *given) {
+/* On success finish_version must follow. */
+static wcast_status start_version(wcast_publisher *publisher, request asked,
+                                  const wcast_publish_options *given) {
     WC_TRY(check_idle(publisher));
     if (asked.filling == WC_IN_PLACE && wc_group_is_sharded(&publisher->group))
         return wc_fail(WCAST_ERR_INVALID, "a sharded publisher cannot fill a slot in place");
     WC_TRY(wc_group_begin(&publisher->group, check_earlier(publisher)));
     WC_TRY(wc_group_abort(&publisher->group, try_claim(publisher, &asked, given)));
     wcast_status status = prepare_transfer(publisher, &asked);
-    return status == WCAST_OK ? status : close_draft(publisher, status, NULL);
+    return status == WCAST_OK ? status : finish_version(publisher, status, NULL);
 }
 
 /* All tensors at once. */
 
 static wcast_status flatten(wcast_publisher *publisher) {
-    WC_RANGE("flatten", publisher->name, publisher->round.number);
-    publisher->transfer.completion = publisher->round.end;
+    WC_RANGE("flatten", publisher->name, publisher->epoch.number);
+    publisher->transfer.completion = publisher->epoch.end;
     return wc_copier_run(&publisher->copier, &publisher->transfer);
 }
 
@@ -224,8 +226,8 @@ static wcast_status publish(wcast_publisher *publisher, const wcast_tensor *tens
     WC_RANGE("publish", publisher->name,
              1 + (visible > publisher->last ? visible : publisher->last));
     request asked = {.filling = WC_AT_ONCE, .tensors = tensors, .count = count};
-    WC_TRY(open_draft(publisher, asked, options));
-    return close_draft(publisher, flatten(publisher), version);
+    WC_TRY(start_version(publisher, asked, options));
+    return finish_version(publisher, flatten(publisher), version);
 }
 
 wcast_status wcast_publisher_publish(wcast_publisher *publisher, const wcast_tensor *tensors,
@@ -240,7 +242,7 @@ wcast_status wcast_publisher_publish(wcast_publisher *publisher, const wcast_ten
 static wcast_status start_stream(wcast_publisher *publisher) {
     const wc_layout *layout = &publisher->writer.arena.layout;
     wc_transfer *transfer = &publisher->transfer;
-    WC_TRY(wc_intake_reset(&publisher->intake, layout));
+    WC_TRY(wc_stream_state_reset(&publisher->stream_state, layout));
     if (!transfer->previous) {
         transfer->whole_bytes = layout->size_bytes;
         return WCAST_OK;
@@ -254,9 +256,9 @@ static wcast_status start_stream(wcast_publisher *publisher) {
 }
 
 static wcast_status begin(wcast_publisher *publisher, const wcast_publish_options *options) {
-    WC_TRY(open_draft(publisher, (request){.filling = WC_STREAMED}, options));
+    WC_TRY(start_version(publisher, (request){.filling = WC_STREAMED}, options));
     wcast_status status = start_stream(publisher);
-    return status == WCAST_OK ? status : close_draft(publisher, status, NULL);
+    return status == WCAST_OK ? status : finish_version(publisher, status, NULL);
 }
 
 wcast_status wcast_publisher_begin(wcast_publisher *publisher,
@@ -269,11 +271,11 @@ static wcast_status write_some(wcast_publisher *publisher, const wcast_tensor *t
     WC_TRY(wc_publisher_usable(publisher));
     if (publisher->filling != WC_STREAMED)
         return wc_fail(WCAST_ERR_INVALID, "no streamed publish has begun");
-    WC_RANGE("flatten", publisher->name, publisher->round.number);
+    WC_RANGE("flatten", publisher->name, publisher->epoch.number);
     publisher->transfer.stream = stream;
     publisher->transfer.streams.count = 0;
-    return wc_intake_write(&publisher->intake, &publisher->copier, &publisher->transfer, tensors,
-                           shards, count);
+    return wc_stream_state_write(&publisher->stream_state, &publisher->copier, &publisher->transfer,
+                                 tensors, shards, count);
 }
 
 wcast_status wcast_publisher_write(wcast_publisher *publisher, const wcast_tensor *tensors,
@@ -282,9 +284,9 @@ wcast_status wcast_publisher_write(wcast_publisher *publisher, const wcast_tenso
 }
 
 static wcast_status end_stream(wcast_publisher *publisher) {
-    WC_TRY(wc_intake_check(&publisher->intake, &publisher->writer.arena.layout,
-                           publisher->transfer.selection));
-    return wc_copier_after(&publisher->copier, WCAST_HOST, NULL, publisher->round.end);
+    WC_TRY(wc_stream_state_check(&publisher->stream_state, &publisher->writer.arena.layout,
+                                 publisher->transfer.selection));
+    return wc_copier_after(&publisher->copier, WCAST_HOST, NULL, publisher->epoch.end);
 }
 
 /* In place. */
@@ -292,7 +294,7 @@ static wcast_status end_stream(wcast_publisher *publisher) {
 static wcast_status start_in_place(wcast_publisher *publisher) {
     const wc_arena *arena = &publisher->writer.arena;
     WC_TRY(wc_reserve(publisher->claimed, arena->layout.count));
-    wc_layout_describe(&arena->layout, "", publisher->round.memory->base, arena->device,
+    wc_layout_describe(&arena->layout, "", publisher->epoch.memory->base, arena->device,
                        publisher->claimed.at);
     return publisher->transfer.previous ? wc_copier_run(&publisher->copier, &publisher->transfer)
                                         : WCAST_OK;
@@ -302,10 +304,10 @@ static wcast_status claim(wcast_publisher *publisher, const wcast_publish_option
                           const wcast_tensor **tensors, size_t *count) {
     WC_REQUIRE(tensors && count);
     *count = 0;
-    WC_TRY(open_draft(publisher, (request){.filling = WC_IN_PLACE}, options));
+    WC_TRY(start_version(publisher, (request){.filling = WC_IN_PLACE}, options));
     wcast_status status = start_in_place(publisher);
     if (status != WCAST_OK)
-        return close_draft(publisher, status, NULL);
+        return finish_version(publisher, status, NULL);
     *tensors = publisher->claimed.at;
     *count = publisher->layout.count;
     return WCAST_OK;
@@ -323,15 +325,15 @@ static void give_back(void *claim, bool ok) {
 
 /* Even a cancelled slot is kept until the caller's stream has stopped writing it. */
 static wcast_status end_in_place(wcast_publisher *publisher, bool commit, uint64_t *version) {
-    const wc_round *round = &publisher->round;
+    const wc_epoch *epoch = &publisher->epoch;
     wcast_status status =
-        wc_copier_after(&publisher->copier, round->memory->device, publisher->transfer.stream,
-                        commit ? round->end : (wc_completion){give_back, round->claim});
+        wc_copier_after(&publisher->copier, epoch->memory->device, publisher->transfer.stream,
+                        commit ? epoch->end : (wc_completion){give_back, epoch->claim});
     if (status == WCAST_ERR_INVALID || status == WCAST_ERR_INTERRUPTED)
         return status; /* nothing has waited for that stream */
     if (status == WCAST_OK && !commit)
-        publisher->round.claim = NULL; /* so that the next version does not build on it */
-    return close_draft(publisher, status, version);
+        publisher->epoch.claim = NULL; /* so that the next version does not build on it */
+    return finish_version(publisher, status, version);
 }
 
 /* The ends of a draft that outlives the call which began it. */
@@ -342,7 +344,7 @@ static wcast_status commit(wcast_publisher *publisher, uint64_t *version) {
         return wc_fail(WCAST_ERR_INVALID, "no slot is claimed");
     return publisher->filling == WC_IN_PLACE
                ? end_in_place(publisher, true, version)
-               : close_draft(publisher, end_stream(publisher), version);
+               : finish_version(publisher, end_stream(publisher), version);
 }
 
 wcast_status wcast_publisher_commit(wcast_publisher *publisher, uint64_t *version) {
@@ -356,7 +358,7 @@ static wcast_status cancel(wcast_publisher *publisher, const char *reason) {
         return wc_fail(WCAST_ERR_INVALID, "no slot is claimed");
     if (publisher->filling == WC_IN_PLACE)
         return end_in_place(publisher, false, NULL);
-    close_draft(publisher, wc_fail(WCAST_ERR_INVALID, "%s", reason), NULL);
+    finish_version(publisher, wc_fail(WCAST_ERR_INVALID, "%s", reason), NULL);
     return WCAST_OK;
 }
 
@@ -379,18 +381,18 @@ wcast_status wcast_publisher_withdraw(wcast_publisher *publisher, const char *re
     return wc_publisher_report(publisher, withdraw(publisher, reason ? reason : "it withdrew"));
 }
 
-/* Letting a kept version go, which also takes the turn. */
+/* Letting a kept version go, which also takes the writer lock. */
 
 static wcast_status release(wcast_publisher *publisher, uint64_t version, wc_wait *wait) {
     WC_TRY(check_idle(publisher));
     if (version > wc_channel_version(publisher->writer.channel))
-        WC_TRY(settle(publisher, wait));
+        WC_TRY(await_publishes(publisher, wait));
     WC_TRY(check_earlier(publisher));
-    WC_TRY(take_turn(publisher, wait));
+    WC_TRY(lock_for_group(publisher, wait));
     wcast_status status = wc_group_leads(&publisher->group)
                               ? wc_writer_release(&publisher->writer, version)
                               : WCAST_OK;
-    end_turn(publisher);
+    unlock_for_group(publisher);
     return status;
 }
 

@@ -11,7 +11,7 @@ static wcast_status destroy(wcast_publisher *publisher, bool finished) {
     wcast_status status = wc_group_outcome(&publisher->group, wc_copier_close(&publisher->copier));
     wc_failure_keep(&failure, wc_publisher_report(publisher, status));
     wc_group_close(&publisher->group);
-    wc_intake_free(&publisher->intake);
+    wc_stream_state_free(&publisher->stream_state);
     wc_averager_close(&publisher->averager);
     status = wc_writer_close(&publisher->writer, finished && failure.status == WCAST_OK);
     wc_failure_keep(&failure, wc_publisher_report(publisher, status));
@@ -42,8 +42,8 @@ static wcast_status use_arena(wcast_publisher *publisher) {
 static wcast_status enter_arena(void *context) {
     wcast_publisher *publisher = context;
     const wc_arena *arena = &publisher->writer.arena;
-    if (arena->shape.purpose.tag != 0)
-        return wc_fail(WCAST_ERR_INVALID, "%s", arena->shape.purpose.refusal);
+    if (arena->info.purpose.tag != 0)
+        return wc_fail(WCAST_ERR_INVALID, "%s", arena->info.purpose.refusal);
     WC_TRY(adopt_layout(publisher, &arena->layout));
     return use_arena(publisher);
 }
@@ -138,8 +138,8 @@ wcast_status wc_publisher_attach(const wc_path *path, wc_wait *wait, wcast_publi
     wcast_publisher *publisher = calloc(1, sizeof *publisher);
     if (!publisher)
         return wc_fail_memory();
-    wc_tenant tenant = {enter_arena, leave_arena, publisher};
-    return finish_opening(publisher, path, wc_writer_attach(&publisher->writer, path, tenant, wait),
+    wc_client_hooks hooks = {enter_arena, leave_arena, publisher};
+    return finish_opening(publisher, path, wc_writer_attach(&publisher->writer, path, hooks, wait),
                           out);
 }
 
@@ -164,14 +164,14 @@ wcast_status wcast_publisher_flush(wcast_publisher *publisher, int64_t timeout_n
 }
 
 /* Whom a publisher waits for. */
-typedef struct audience {
+typedef struct wanted_readers {
     wc_role role;
     uint64_t version;
     size_t size;
-} audience;
+} wanted_readers;
 
 /* Counts up to the audience's size. Only with `probe` does it ask the kernel who lives. */
-static size_t count_readers(const wc_channel *channel, const audience *wanted, bool probe) {
+static size_t count_readers(const wc_channel *channel, const wanted_readers *wanted, bool probe) {
     const wc_segment *segment = &channel->segment;
     size_t count = 0;
     for (size_t i = 0; i < wc_roster_size(segment) && count < wanted->size; i++) {
@@ -186,7 +186,7 @@ static size_t count_readers(const wc_channel *channel, const audience *wanted, b
 
 static wcast_status wait_for_readers(wcast_publisher *publisher, const char *role, size_t count,
                                      wc_wait *wait) {
-    audience wanted = {.size = count};
+    wanted_readers wanted = {.size = count};
     WC_TRY(wc_role_of(role, &wanted.role));
     WC_TRY(wc_publisher_flush(publisher, wait));
     if (count >= WCAST_MAX_PARTICIPANTS)

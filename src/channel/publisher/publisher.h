@@ -3,7 +3,7 @@
 #define WC_CHANNEL_PUBLISHER_H
 
 #include "channel/group/group.h"
-#include "channel/publisher/intake.h"
+#include "channel/publisher/stream_state.h"
 #include "copy/copier.h"
 
 /* How the caller fills a slot. */
@@ -20,11 +20,12 @@ struct wcast_publisher {
     WC_ARRAY(uint8_t) stale;
     uint64_t last; /* the number of its last version, which may not be visible yet */
 
-    /* The draft: the version that is being filled. Rank 0 has the turn for as long as it lasts. */
+    /* The draft: the version that is being filled. Rank 0 has the writer lock for as long as it
+     * lasts. */
     wc_filling filling;
-    wc_round round;
+    wc_epoch epoch;
     wc_transfer transfer; /* this rank's share of it */
-    wc_intake intake;
+    wc_stream_state stream_state;
     WC_ARRAY(wcast_tensor) claimed;
 };
 

@@ -1,4 +1,4 @@
-/* Creating a sharded publisher: an ordinary one on each rank, which then takes its seat in the
+/* Creating a sharded publisher: an ordinary one on each rank, which then takes its entry in the
  * group and finds its shards' boxes. */
 #include "channel/publisher/publisher.h"
 
@@ -32,24 +32,24 @@ static wcast_status describe_wholes(request *asked) {
     return wc_tensors_check(asked->wholes, asked->count);
 }
 
-static wcast_status lead(request *asked, wcast_publisher **out) {
+static wcast_status create_as_owner(request *asked, wcast_publisher **out) {
     WC_TRY(wc_publisher_create(&asked->path, asked->wholes, asked->count, &asked->options, out));
     wcast_publisher *publisher = *out;
-    return wc_tally_create(&publisher->group.tally, publisher->writer.channel, asked->group,
-                           publisher->layout.count);
+    return wc_commit_state_create(&publisher->group.state, publisher->writer.channel, asked->group,
+                                  publisher->layout.count);
 }
 
-/* Until it has a seat, the arena that it has opened may be a predecessor's. */
-static wcast_status follow(request *asked, wcast_publisher **out) {
+/* Until it has an entry, the arena that it has opened may be a predecessor's. */
+static wcast_status join_as_member(request *asked, wcast_publisher **out) {
     WC_TRY(wc_publisher_attach(&asked->path, &asked->wait, out));
     wcast_publisher *publisher = *out;
-    wc_tally *tally = &publisher->group.tally;
-    WC_TRY(wc_tally_join(tally, publisher->writer.channel, asked->group, &asked->wait));
-    return wc_tally_abort(tally, wc_publisher_reopen(publisher));
+    wc_commit_state *state = &publisher->group.state;
+    WC_TRY(wc_commit_state_join(state, publisher->writer.channel, asked->group, &asked->wait));
+    return wc_commit_abort(state, wc_publisher_reopen(publisher));
 }
 
-static wcast_status place(const request *asked, size_t position, const wc_layout *layout,
-                          wc_box *boxes) {
+static wcast_status find_box(const request *asked, size_t position, const wc_layout *layout,
+                             wc_box *boxes) {
     const wcast_tensor *whole = &asked->wholes[position];
     uint32_t index = wc_layout_find(layout, "", whole->name);
     if (index == WC_NO_TENSOR)
@@ -69,7 +69,7 @@ static wcast_status find_boxes(wcast_publisher *publisher, const request *asked)
     if (!boxes)
         return wc_fail_memory();
     for (size_t i = 0; i < asked->count; i++)
-        WC_TRY(wc_about(place(asked, i, layout, boxes), "tensor", asked->parts[i].name));
+        WC_TRY(wc_about(find_box(asked, i, layout, boxes), "tensor", asked->parts[i].name));
     for (uint32_t i = 0; i < layout->count; i++)
         if (memcmp(&boxes[i], &boxes[layout->locations[i].root], sizeof(wc_box)) != 0)
             return wc_fail(WCAST_ERR_MISMATCH,
@@ -104,7 +104,7 @@ static wcast_status map_slots(wcast_publisher *publisher, const request *asked) 
 
 /* All are seated first, so that all hear of one rank's mistake. */
 static wcast_status form(wcast_publisher *publisher, request *asked) {
-    WC_TRY(wc_tally_await(&publisher->group.tally, WC_SEATED, &asked->wait));
+    WC_TRY(wc_commit_await(&publisher->group.state, WC_JOINED, &asked->wait));
     WC_TRY(find_boxes(publisher, asked));
     WC_TRY(check_shards(&publisher->copier.binding, asked));
     WC_TRY(map_slots(publisher, asked));
@@ -127,8 +127,8 @@ static wcast_status create(const char *name, request *asked, const wcast_publish
     WC_TRY(wc_path_of(name, &asked->path));
     WC_TRY(describe_wholes(asked));
     asked->wait = wc_wait_for(asked->options.timeout_ns);
-    WC_TRY(group.rank == 0 ? lead(asked, out) : follow(asked, out));
-    return wc_tally_abort(&(*out)->group.tally, form(*out, asked));
+    WC_TRY(group.rank == 0 ? create_as_owner(asked, out) : join_as_member(asked, out));
+    return wc_commit_abort(&(*out)->group.state, form(*out, asked));
 }
 
 wcast_status wcast_publisher_create_sharded(const char *name, const wcast_tensor *tensors,

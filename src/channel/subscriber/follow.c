@@ -10,13 +10,13 @@
 static wcast_status catch_newest(wcast_subscriber *subscriber, wc_wait *wait,
                                  wcast_version *version) {
     wc_arena *arena = &subscriber->route.source->arena;
-    if (arena->shape.slot_count != 1 || version->number != 0 ||
+    if (arena->info.slot_count != 1 || version->number != 0 ||
         wc_channel_version(arena->channel) <= wc_subscriber_last(subscriber).number)
         return WCAST_OK;
     uint32_t slot;
     WC_TRY(wc_arena_pin(arena, 0, wait, &slot));
     if (slot != WC_NO_SLOT) {
-        *version = wc_arena_imprint(arena, slot);
+        *version = wc_arena_version_in(arena, slot);
         wc_channel_unpin(arena->channel, slot);
     }
     return WCAST_OK;
@@ -37,7 +37,7 @@ static wcast_status find_newest(wcast_subscriber *subscriber, bool sleeps, wc_wa
         if (!wc_subscriber_accepts(subscriber, version))
             *version = last;
         if (wc_arena_is_current(arena) &&
-            (probe || !arena->shape.on_gpu || !wc_version_is_after(version, &last)))
+            (probe || !arena->info.on_gpu || !wc_version_is_after(version, &last)))
             return WCAST_OK;
     }
 }
@@ -126,8 +126,8 @@ static wcast_status find_newest_after_loss(wcast_subscriber *subscriber, wc_wait
                                            wcast_version *newest) {
     uint64_t failed_pulls = subscriber->failed_pulls;
     wcast_status status = find_newest(subscriber, true, wait, newest);
-    bool is_spoilt = status == WCAST_ERR_PEER_LOST && subscriber->failed_pulls != failed_pulls;
-    return is_spoilt ? find_newest(subscriber, true, wait, newest) : status;
+    bool pull_failed = status == WCAST_ERR_PEER_LOST && subscriber->failed_pulls != failed_pulls;
+    return pull_failed ? find_newest(subscriber, true, wait, newest) : status;
 }
 
 /* The learner's state is read before the version, so whoever has gone has published its last. */
@@ -144,7 +144,7 @@ static wcast_status follow(wcast_subscriber *subscriber, const wcast_version *he
         bool runs = learner == WC_LEARNER_RUNNING;
         wcast_version newest;
         WC_TRY(find_newest_after_loss(subscriber, &wait, &newest));
-        if (subscriber->last_is_void)
+        if (subscriber->last_read_failed)
             held = &none;
         if (runs)
             subscriber->lost_ns = 0;

@@ -24,9 +24,9 @@ static wcast_status try_pin(wcast_subscriber *subscriber, uint64_t number, wc_wa
             continue;
         if (*slot == WC_NO_SLOT || number != 0)
             return *slot == WC_NO_SLOT && number != 0
-                       ? wc_arena_fail_missing(wc_route_catalogue(&subscriber->route), number)
+                       ? wc_arena_fail_missing(wc_route_listing_arena(&subscriber->route), number)
                        : WCAST_OK;
-        wcast_version version = wc_arena_imprint(arena, *slot);
+        wcast_version version = wc_arena_version_in(arena, *slot);
         if (wc_subscriber_accepts(subscriber, &version))
             return WCAST_OK;
         wc_channel_unpin(arena->channel, *slot);
@@ -42,7 +42,7 @@ static void note_read(wcast_subscriber *subscriber, wcast_version version) {
         return;
     version.destination = 0;
     subscriber->last = version;
-    subscriber->last_is_void = false;
+    subscriber->last_read_failed = false;
     subscriber->known_id = version.channel_id;
     atomic_store(&subscriber->home->segment.entry->words[WC_WORD_SEEN], version.number);
     wc_futex_wake(&subscriber->home->control->freed);
@@ -84,7 +84,7 @@ wcast_status wcast_subscriber_check_shards(wcast_subscriber *subscriber,
 static wcast_status copy_from(wcast_subscriber *subscriber, uint32_t slot,
                               const wcast_pull_options *options, wcast_version *held) {
     wc_arena *arena = arena_of(subscriber);
-    wcast_version version = wc_arena_imprint(arena, slot);
+    wcast_version version = wc_arena_version_in(arena, slot);
     if (wc_same_version(held, &version) ||
         (!options->version && !wc_version_is_after(&version, held))) {
         wcast_status status = wc_same_version(held, &version)
@@ -105,7 +105,8 @@ static wcast_status copy_from(wcast_subscriber *subscriber, uint32_t slot,
     }
     wcast_status status = wc_meta_read(arena, slot, &subscriber->next_meta);
     if (status == WCAST_OK)
-        status = wc_subscriber_count(subscriber, wc_copier_run(&subscriber->copier, &transfer));
+        status =
+            wc_subscriber_note_status(subscriber, wc_copier_run(&subscriber->copier, &transfer));
     if (status != WCAST_OK) {
         wc_channel_unpin(arena->channel, slot);
         *held = (wcast_version){0};
@@ -140,7 +141,7 @@ static wcast_status try_pull(wcast_subscriber *subscriber, const wcast_tensor *t
 static wcast_status await_pull(wcast_subscriber *subscriber, const wcast_tensor *tensors,
                                size_t count, const wcast_pull_options *options,
                                wcast_version *held) {
-    WC_TRY(wc_subscriber_count(subscriber, wc_copier_check(&subscriber->copier)));
+    WC_TRY(wc_subscriber_note_status(subscriber, wc_copier_check(&subscriber->copier)));
     bool gone = false;
     for (wc_wait wait = wc_wait_for(options->timeout_ns);;) {
         WC_TRY(try_pull(subscriber, tensors, count, options, &wait, held));
@@ -175,7 +176,7 @@ wcast_status wcast_subscriber_pull(wcast_subscriber *subscriber, const wcast_ten
 /* A snapshot's version has no destination, and no copy of its own that could have failed. */
 bool wcast_subscriber_is_current(wcast_subscriber *subscriber, const wcast_version *since) {
     if (wc_subscriber_usable(subscriber) != WCAST_OK || !since || since->number == 0 ||
-        subscriber->last_is_void || !wc_same_version(since, &subscriber->last) ||
+        subscriber->last_read_failed || !wc_same_version(since, &subscriber->last) ||
         (since->destination && since->destination != destination(subscriber)) ||
         wc_subscriber_is_stale(subscriber, false) || wc_copier_has_failed(&subscriber->copier) ||
         wc_arena_has_removed(arena_of(subscriber)))
@@ -192,7 +193,8 @@ wcast_status wcast_subscriber_flush(wcast_subscriber *subscriber, int64_t timeou
     WC_TRY(wc_subscriber_report(subscriber, wc_subscriber_usable(subscriber)));
     wc_wait wait = wc_wait_for(timeout_ns);
     return wc_subscriber_report(
-        subscriber, wc_subscriber_count(subscriber, wc_copier_drain(&subscriber->copier, &wait)));
+        subscriber,
+        wc_subscriber_note_status(subscriber, wc_copier_drain(&subscriber->copier, &wait)));
 }
 
 static wcast_status take_snapshot(wcast_subscriber *subscriber, uint64_t number, int64_t timeout_ns,
@@ -233,7 +235,7 @@ static wcast_status list_kept(wcast_subscriber *subscriber, wcast_kept *kept) {
     WC_REQUIRE(kept);
     wc_wait wait = wc_wait_for(subscriber->options.timeout_ns);
     WC_TRY(wc_subscriber_refresh(subscriber, true, &wait));
-    kept->count = wc_arena_kept(wc_route_catalogue(&subscriber->route), kept->versions);
+    kept->count = wc_arena_kept(wc_route_listing_arena(&subscriber->route), kept->versions);
     return WCAST_OK;
 }
 

@@ -13,7 +13,7 @@ const char *wcast_route_name(wcast_route route) {
     return (size_t)route < sizeof names / sizeof *names ? names[route] : NULL;
 }
 
-static wcast_status settle_on(wc_route *route, wcast_route kind, const char *reason) {
+static wcast_status set_route(wc_route *route, wcast_route kind, const char *reason) {
     route->kind = kind;
     snprintf(route->reason, sizeof route->reason, "%.*s", (int)sizeof route->reason - 1, reason);
     return WCAST_OK;
@@ -58,21 +58,21 @@ static bool use_gpu_mirror(wc_route *route, const wc_channel *home, wcast_device
 /* The thread's message says why nothing nearer will do. */
 static wcast_status use_host_mirror(wc_route *route, wc_wait *wait) {
     const wc_arena *arena = &route->source->arena;
-    settle_on(route, WCAST_ROUTE_HOST_MIRROR, wcast_last_error());
+    set_route(route, WCAST_ROUTE_HOST_MIRROR, wcast_last_error());
     wc_channel *mirror;
     wcast_status status = wc_host_mirror_join(arena, wait, &mirror);
     if (status == WCAST_OK)
         status = switch_to(route, mirror, WCAST_HOST);
     if (status != WCAST_OK && wc_arena_is_orphaned(arena))
-        return settle_on(route, WCAST_ROUTE_NONE, "the owner of the slots' device memory is gone");
+        return set_route(route, WCAST_ROUTE_NONE, "the owner of the slots' device memory is gone");
     return status;
 }
 
 static wcast_status use_host_slots(wc_route *route) {
     wc_arena *arena = &route->source->arena;
     WC_TRY(wc_arena_map(arena, WCAST_HOST));
-    return settle_on(route, WCAST_ROUTE_HOST,
-                     arena->shape.gpu_was_full
+    return set_route(route, WCAST_ROUTE_HOST,
+                     arena->info.gpu_was_full
                          ? "the slots are in host memory, since they would have taken over half of "
                            "what was free on the learner's GPU"
                          : "the slots are in host memory");
@@ -83,10 +83,10 @@ static wcast_status choose_for_gpu(wc_route *route, wc_channel *home, wcast_devi
     wc_arena *arena = &route->source->arena;
     wcast_gpu_info info;
     WC_TRY(wcast_gpu_describe(device, &info));
-    bool here = arena->shape.on_gpu && strcmp(info.uuid, arena->shape.uuid) == 0;
+    bool here = arena->info.on_gpu && strcmp(info.uuid, arena->info.uuid) == 0;
     if (!here && use_gpu_mirror(route, home, device, info.uuid))
-        return settle_on(route, WCAST_ROUTE_CUDA_MIRROR, "a relay keeps a mirror on this GPU");
-    if (!arena->shape.on_gpu)
+        return set_route(route, WCAST_ROUTE_CUDA_MIRROR, "a relay keeps a mirror on this GPU");
+    if (!arena->info.on_gpu)
         return use_host_slots(route);
     if (wc_arena_map(arena, device) != WCAST_OK) {
         wc_set_message("the slots on %s cannot be mapped: %s", here ? "this GPU" : "another GPU",
@@ -94,21 +94,21 @@ static wcast_status choose_for_gpu(wc_route *route, wc_channel *home, wcast_devi
         return use_host_mirror(route, wait);
     }
     return here
-               ? settle_on(route, WCAST_ROUTE_CUDA, "the slots are on this GPU")
-               : settle_on(route, WCAST_ROUTE_CUDA_PEER, "the slots are on a GPU with peer access");
+               ? set_route(route, WCAST_ROUTE_CUDA, "the slots are on this GPU")
+               : set_route(route, WCAST_ROUTE_CUDA_PEER, "the slots are on a GPU with peer access");
 }
 
 static wcast_status choose(wc_route *route, wc_channel *home, wcast_device device, wc_wait *wait) {
     route->chosen_at = atomic_load(&home->control->routes);
     WC_TRY(wc_source_open(home, &route->source));
-    const wc_arena_shape *shape = &route->source->arena.shape;
+    const wc_arena_info *info = &route->source->arena.info;
     if (device > WCAST_HOST)
         return choose_for_gpu(route, home, device, wait);
-    if (!shape->on_gpu)
+    if (!info->on_gpu)
         return use_host_slots(route);
     if (device == WCAST_HOST)
         wc_set_message("the slots are on a GPU and this subscriber reads on the host");
-    else if (wc_gpu_find(shape->uuid, &device) == WCAST_OK)
+    else if (wc_gpu_find(info->uuid, &device) == WCAST_OK)
         return choose_for_gpu(route, home, device, wait);
     return use_host_mirror(route, wait);
 }
@@ -164,7 +164,8 @@ static wcast_status await_arrival(wc_route *route, uint64_t number, uint32_t ori
 
 wcast_status wc_route_pin(wc_route *route, uint64_t number, wc_wait *wait, uint32_t *slot) {
     WC_TRY(wc_arena_pin(&route->source->arena, number, wait, slot));
-    if (*slot != WC_NO_SLOT || number == 0 || wc_route_catalogue(route) == &route->source->arena)
+    if (*slot != WC_NO_SLOT || number == 0 ||
+        wc_route_listing_arena(route) == &route->source->arena)
         return WCAST_OK;
     uint32_t original;
     WC_TRY(wc_arena_pin(&route->origin->arena, number, wait, &original));
@@ -175,13 +176,13 @@ wcast_status wc_route_pin(wc_route *route, uint64_t number, wc_wait *wait, uint3
     return status;
 }
 
-const wc_arena *wc_route_catalogue(const wc_route *route) {
+const wc_arena *wc_route_listing_arena(const wc_route *route) {
     bool has_origin = route->origin && !wc_arena_is_orphaned(&route->origin->arena);
     return has_origin ? &route->origin->arena : &route->source->arena;
 }
 
 wc_learner_state wc_route_learner(const wc_route *route, const wc_channel *home) {
-    wc_learner_state state = wc_learner_look(home);
+    wc_learner_state state = wc_learner_state_of(home);
     bool expects_more = state != WC_LEARNER_RUNNING && lags(route, home) &&
                         wc_owner_alive(&route->source->arena.channel->segment);
     return expects_more ? WC_LEARNER_RUNNING : state;

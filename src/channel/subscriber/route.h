@@ -26,7 +26,7 @@ bool wc_route_is_stale(const wc_route *route, const wc_channel *home, bool probe
 wcast_status wc_route_pin(wc_route *route, uint64_t number, wc_wait *wait, uint32_t *slot);
 
 /* The arena that says which versions can be had by number: the channel's own, while it has any. */
-const wc_arena *wc_route_catalogue(const wc_route *route);
+const wc_arena *wc_route_listing_arena(const wc_route *route);
 
 /* The learner's state, but running while a live mirror has yet to forward its newest version. */
 wc_learner_state wc_route_learner(const wc_route *route, const wc_channel *home);

@@ -26,8 +26,8 @@ void wc_source_release(wc_source *source) {
     if (source->queue)
         source->gpu->queue_destroy(source->queue);
     for (int slot = 0; slot < WCAST_MAX_SLOTS; slot++) {
-        free((void *)source->views[slot].snapshot.tensors);
-        wc_meta_free(&source->views[slot].meta);
+        free((void *)source->snapshots[slot].snapshot.tensors);
+        wc_meta_free(&source->snapshots[slot].meta);
     }
     wc_arena_close(&source->arena);
     wc_channel_release(channel);
@@ -49,48 +49,48 @@ static void measure(wcast_snapshot *snapshot) {
 /* The slot is new to the source, or has been given back and added again. Nobody holds its view. */
 static wcast_status describe(wc_source *source, const char *prefix, uint32_t slot) {
     const wc_arena *arena = &source->arena;
-    struct wc_view *view = &source->views[slot];
+    struct wc_slot_snapshot *held = &source->snapshots[slot];
     wcast_tensor *tensors = calloc(arena->layout.count + 1, sizeof *tensors);
     if (!tensors)
         return wc_fail_memory();
     char *base = arena->slots[slot].base;
     size_t count = wc_layout_describe(&arena->layout, prefix, base, arena->device, tensors);
-    free((void *)view->snapshot.tensors);
-    view->snapshot = (wcast_snapshot){
-        .tensors = tensors, .count = count, .is_only_slot = arena->shape.slot_count == 1};
-    measure(&view->snapshot);
-    view->source = source;
-    view->base = base;
+    free((void *)held->snapshot.tensors);
+    held->snapshot = (wcast_snapshot){
+        .tensors = tensors, .count = count, .is_only_slot = arena->info.slot_count == 1};
+    measure(&held->snapshot);
+    held->source = source;
+    held->base = base;
     return WCAST_OK;
 }
 
 wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t slot,
                                 const wcast_snapshot **out) {
     const wc_memory *memory = &source->arena.slots[slot];
-    wcast_snapshot *snapshot = &source->views[slot].snapshot;
+    wcast_snapshot *snapshot = &source->snapshots[slot].snapshot;
     if (memory->device != WCAST_HOST && !source->queue) {
         source->gpu = memory->gpu;
         WC_TRY(memory->gpu->queue_create(memory->device, &source->queue));
     }
-    if (source->views[slot].base != memory->base)
+    if (source->snapshots[slot].base != memory->base)
         WC_TRY(describe(source, prefix, slot));
     /* Other threads may be reading it, but then the slot was pinned all along and is unchanged. */
-    wcast_version version = wc_arena_imprint(&source->arena, slot);
+    wcast_version version = wc_arena_version_in(&source->arena, slot);
     if (memcmp(&snapshot->version, &version, sizeof version) != 0) {
-        WC_TRY(wc_meta_read(&source->arena, slot, &source->views[slot].meta));
-        snapshot->meta = source->views[slot].meta.text;
+        WC_TRY(wc_meta_read(&source->arena, slot, &source->snapshots[slot].meta));
+        snapshot->meta = source->snapshots[slot].meta.text;
         snapshot->version = version;
     }
-    atomic_fetch_add(&source->views[slot].pins, 1);
+    atomic_fetch_add(&source->snapshots[slot].pins, 1);
     atomic_fetch_add(&source->references, 1);
     *out = snapshot;
     return WCAST_OK;
 }
 
 void wc_snapshot_retain(const wcast_snapshot *snapshot) {
-    wc_source *source = ((const struct wc_view *)snapshot)->source;
+    wc_source *source = ((const struct wc_slot_snapshot *)snapshot)->source;
     wc_channel_pin_slot(source->arena.channel, wc_snapshot_slot(snapshot));
-    atomic_fetch_add(&source->views[wc_snapshot_slot(snapshot)].pins, 1);
+    atomic_fetch_add(&source->snapshots[wc_snapshot_slot(snapshot)].pins, 1);
     atomic_fetch_add(&source->references, 1);
 }
 
@@ -107,7 +107,7 @@ bool wcast_snapshot_can_be_kept(const wcast_snapshot *snapshot) {
     if (wc_segment_usable(&arena->channel->segment) != WCAST_OK)
         return false;
     uint32_t limit =
-        arena->shape.slot_count == WC_GROWING ? WCAST_MAX_SLOTS : arena->shape.slot_count;
+        arena->info.slot_count == WC_GROWING ? WCAST_MAX_SLOTS : arena->info.slot_count;
     uint32_t set_aside = limit / 4, allowance = limit - set_aside;
     if (set_aside < WC_SLOTS_AT_REST || wc_bit_count(wc_arena_slots(arena)) <= allowance)
         return true;
@@ -117,7 +117,7 @@ bool wcast_snapshot_can_be_kept(const wcast_snapshot *snapshot) {
 
 /* For host slots. Returns whether the slot's snapshot had a pin left. */
 static bool drop_pin(wc_source *source, uint32_t slot) {
-    _Atomic size_t *pins = &source->views[slot].pins;
+    _Atomic size_t *pins = &source->snapshots[slot].pins;
     size_t count = atomic_load(pins);
     while (count && !atomic_compare_exchange_weak(pins, &count, count - 1))
         continue;
@@ -136,10 +136,10 @@ void wc_source_unpin_if_replaced(wc_source *source) {
 }
 
 wcast_status wcast_snapshot_release(const wcast_snapshot *snapshot, void *stream) {
-    const struct wc_view *view = (const struct wc_view *)snapshot;
-    if (!view || wc_segment_usable(&view->source->arena.channel->segment) != WCAST_OK)
+    const struct wc_slot_snapshot *held = (const struct wc_slot_snapshot *)snapshot;
+    if (!held || wc_segment_usable(&held->source->arena.channel->segment) != WCAST_OK)
         return WCAST_OK;
-    wc_source *source = view->source;
+    wc_source *source = held->source;
     wc_channel *channel = source->arena.channel;
     uint32_t slot = wc_snapshot_slot(snapshot);
     if (source->queue)

@@ -10,13 +10,13 @@ typedef struct wc_source {
     _Atomic size_t references;
     const wc_gpu *gpu;
     wc_queue *queue; /* for unpinning device memory in stream order; made by the first snapshot */
-    struct wc_view {
+    struct wc_slot_snapshot {
         wcast_snapshot snapshot; /* shared by all who hold the slot */
         struct wc_source *source;
         wc_meta meta;
         _Atomic size_t pins; /* one for each hold, until the arena is replaced */
         const char *base;    /* where the slot was mapped when its tensors were described */
-    } views[WCAST_MAX_SLOTS];
+    } snapshots[WCAST_MAX_SLOTS];
 } wc_source;
 
 /* Opens the channel's current arena for reading. Its slots are not yet mapped. */
@@ -34,12 +34,12 @@ wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t 
                                 const wcast_snapshot **snapshot);
 
 static inline wc_arena *wc_snapshot_arena(const wcast_snapshot *snapshot) {
-    return &((const struct wc_view *)snapshot)->source->arena;
+    return &((const struct wc_slot_snapshot *)snapshot)->source->arena;
 }
 
 static inline uint32_t wc_snapshot_slot(const wcast_snapshot *snapshot) {
-    const struct wc_view *view = (const struct wc_view *)snapshot;
-    return (uint32_t)(view - view->source->views);
+    const struct wc_slot_snapshot *view = (const struct wc_slot_snapshot *)snapshot;
+    return (uint32_t)(view - view->source->snapshots);
 }
 
 /* Holds a snapshot once more, so that it takes one more release. */

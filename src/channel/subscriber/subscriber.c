@@ -22,12 +22,12 @@ static wcast_status adopt_layout(wcast_subscriber *subscriber, const wc_layout *
     return wc_reserve(subscriber->selection, layout->count);
 }
 
-wcast_status wc_subscriber_count(wcast_subscriber *subscriber, wcast_status status) {
+wcast_status wc_subscriber_note_status(wcast_subscriber *subscriber, wcast_status status) {
     subscriber->failures +=
         status != WCAST_OK && status != WCAST_ERR_TIMEOUT && status != WCAST_ERR_INTERRUPTED;
     if (status == WCAST_ERR_DEVICE || status == WCAST_ERR_PEER_LOST) {
         subscriber->failed_pulls++;
-        subscriber->last_is_void = true;
+        subscriber->last_read_failed = true;
         atomic_store(&subscriber->home->segment.entry->words[WC_WORD_SEEN], 0);
     }
     return status;
@@ -43,7 +43,8 @@ uint64_t wcast_subscriber_failed_pulls(const wcast_subscriber *subscriber) {
 /* The old route goes first: device memory must be closed before its replacement is opened. */
 static wcast_status choose_route(wcast_subscriber *subscriber, wc_wait *wait) {
     wc_route *route = &subscriber->route;
-    wcast_status status = wc_subscriber_count(subscriber, wc_copier_close(&subscriber->copier));
+    wcast_status status =
+        wc_subscriber_note_status(subscriber, wc_copier_close(&subscriber->copier));
     wc_route_close(route);
     WC_TRY(status);
     WC_TRY(wc_route_choose(route, subscriber->home, subscriber->options.device, wait));
@@ -167,7 +168,7 @@ bool wcast_subscriber_all_changed(wcast_subscriber *subscriber, const wcast_vers
 static const char *pin_for_gpu(wcast_subscriber *subscriber) {
     wc_arena *arena = &subscriber->route.source->arena;
     const char *fallback = "";
-    for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS && !arena->shape.on_gpu; slot++) {
+    for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS && !arena->info.on_gpu; slot++) {
         wc_memory *memory = &arena->slots[slot];
         if (memory->base && subscriber->options.device > WCAST_HOST)
             wc_memory_reach(memory, subscriber->options.device);

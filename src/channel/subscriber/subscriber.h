@@ -18,7 +18,7 @@ struct wcast_subscriber {
     wc_meta next_meta;     /* of the one under way */
     uint64_t failures;     /* of copies, reported so far */
     uint64_t failed_pulls; /* those of them that left the destination undefined */
-    bool last_is_void;     /* one of those came after the last read that succeeded */
+    bool last_read_failed; /* one of those came after the last read that succeeded */
     uint64_t known_id;     /* the channel id that the caller's bare numbers belong to */
 
     uint64_t earlier_arrivals; /* if no learner was there at the open, their count then */
@@ -47,11 +47,11 @@ static inline wcast_status wc_subscriber_usable(const wcast_subscriber *subscrib
 
 /* A copy may fail after its pull has returned, and any later call may be the one to report it. So
  * every status from the copier passes through here, and a failure voids every earlier `since`. */
-wcast_status wc_subscriber_count(wcast_subscriber *subscriber, wcast_status status);
+wcast_status wc_subscriber_note_status(wcast_subscriber *subscriber, wcast_status status);
 
 /* The newest version that it has read, or all zeros if that read may have failed. */
 static inline wcast_version wc_subscriber_last(const wcast_subscriber *subscriber) {
-    return subscriber->last_is_void ? (wcast_version){0} : subscriber->last;
+    return subscriber->last_read_failed ? (wcast_version){0} : subscriber->last;
 }
 
 /* Whether its route must be chosen again. It asks whether device memory has lost its owner only

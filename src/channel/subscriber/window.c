@@ -12,7 +12,7 @@
 static_assert(WC_MAX_PARKED == WCAST_MAX_SLOTS, "a parked mapping for each slot");
 
 typedef struct wc_window {
-    wcast_window face; /* what the caller sees */
+    wcast_window visible; /* what the caller sees */
     wc_view_mapping view;
     wc_layout layout;           /* the channel's at the open, which fixes the addresses */
     const wcast_snapshot *held; /* what pins the slot behind the view mapping, if one is */
@@ -29,13 +29,13 @@ static void hold(wc_window *window, const wcast_snapshot *snapshot) {
         wc_snapshot_retain(snapshot);
     wcast_snapshot_release(window->held, NULL);
     window->held = snapshot;
-    window->face.is_shared = snapshot != NULL;
+    window->visible.is_shared = snapshot != NULL;
 }
 
 static void copy_tensors(char *memory, void *context) {
     const wc_window *window = context;
-    for (size_t i = 0; i < window->face.count; i++) {
-        const wcast_tensor *tensor = &window->face.tensors[i];
+    for (size_t i = 0; i < window->visible.count; i++) {
+        const wcast_tensor *tensor = &window->visible.tensors[i];
         memcpy(memory + ((char *)tensor->data - window->view.base), tensor->data,
                wcast_tensor_size(tensor));
     }
@@ -48,7 +48,7 @@ static wcast_status make_private(wc_window *window) {
     return WCAST_OK;
 }
 
-/* A child inherits no pin, and could not take one before the publisher came round to the slot. */
+/* A child inherits no pin, and could not take one before the publisher came epoch to the slot. */
 static void before_fork(void) {
     pthread_mutex_lock(&mutex);
     for (wc_window *window = windows; window; window = window->next)
@@ -82,7 +82,7 @@ static wcast_status describe(wc_window *window, const char *const *names, size_t
     wcast_tensor *tensors = calloc((names ? count : layout->count) + 1, sizeof *tensors);
     if (!tensors)
         return wc_fail_memory();
-    window->face = (wcast_window){
+    window->visible = (wcast_window){
         .tensors = tensors, .data = window->view.base, .size_bytes = layout->size_bytes};
     if (!names)
         count = wc_layout_describe(layout, window->prefix, window->view.base, WCAST_HOST, tensors);
@@ -96,7 +96,7 @@ static wcast_status describe(wc_window *window, const char *const *names, size_t
         tensors[i].name += strlen(window->prefix);
         tensors[i].data = window->view.base + layout->locations[index].offset;
     }
-    window->face.count = count;
+    window->visible.count = count;
     return WCAST_OK;
 }
 
@@ -107,7 +107,7 @@ static wcast_status build(wc_window *window, const wc_layout *layout, const char
     WC_TRY(describe(window, names, count));
     wc_copier trial = wc_copier_for(layout, window->prefix, WC_OUT_OF_SLOT); /* refuses repeats */
     wcast_status status =
-        wc_bind_regions(&trial.binding, window->face.tensors, NULL, window->face.count);
+        wc_bind_regions(&trial.binding, window->visible.tensors, NULL, window->visible.count);
     wc_copier_close(&trial);
     return status;
 }
@@ -116,7 +116,7 @@ static void destroy(wc_window *window) {
     wc_view_mapping_close(&window->view);
     hold(window, NULL);
     wc_layout_free(&window->layout);
-    free((void *)window->face.tensors);
+    free((void *)window->visible.tensors);
     free(window);
 }
 
@@ -145,7 +145,7 @@ static wcast_status open_window(wcast_subscriber *subscriber, const char *const 
     window->next = windows;
     windows = window;
     pthread_mutex_unlock(&mutex);
-    *out = &window->face;
+    *out = &window->visible;
     return WCAST_OK;
 }
 
@@ -154,9 +154,9 @@ wcast_status wcast_window_open(wcast_subscriber *subscriber, const char *const *
     return wc_subscriber_report(subscriber, open_window(subscriber, names, count, window));
 }
 
-static bool lies_alike(const wc_window *window, const wc_layout *layout) {
-    for (size_t i = 0; i < window->face.count; i++) {
-        const wcast_tensor *own = &window->face.tensors[i];
+static bool has_same_offsets(const wc_window *window, const wc_layout *layout) {
+    for (size_t i = 0; i < window->visible.count; i++) {
+        const wcast_tensor *own = &window->visible.tensors[i];
         uint32_t index = wc_layout_find(layout, window->prefix, own->name);
         if (index == WC_NO_TENSOR || own->dtype != layout->tensors[index].dtype ||
             !wc_tensor_same_shape(own, &layout->tensors[index]) ||
@@ -175,7 +175,7 @@ static bool can_share(const wc_window *window, const wcast_snapshot *snapshot) {
     return wcast_snapshot_can_be_kept(snapshot) &&
            (window->view.parked[slot].id == arena->slots[slot].id ||
             wc_layout_identical(&window->layout, &arena->layout) ||
-            lies_alike(window, &arena->layout));
+            has_same_offsets(window, &arena->layout));
 }
 
 static wcast_status share(wc_window *window, const wcast_snapshot *snapshot) {
@@ -185,7 +185,7 @@ static wcast_status share(wc_window *window, const wcast_snapshot *snapshot) {
     if (snapshot != window->held)
         WC_TRY(wc_view_mapping_show(view, arena->slots[slot].base, arena->slots[slot].id, slot));
     hold(window, snapshot);
-    window->face.is_writable = false;
+    window->visible.is_writable = false;
     /* Parked mappings of slots that have been given back, or of an earlier arena, would keep their
      * memory. */
     for (uint32_t index = 0; index < WC_MAX_PARKED; index++)
@@ -197,19 +197,19 @@ static wcast_status share(wc_window *window, const wcast_snapshot *snapshot) {
 
 /* The copier makes its checks before it writes, and after them nothing fails on the host. */
 static wcast_status copy_in(wc_window *window, wc_copier *copier, wc_memory *slot) {
-    wcast_window *face = &window->face;
-    WC_TRY(wc_bind_regions(&copier->binding, face->tensors, NULL, face->count));
+    wcast_window *visible = &window->visible;
+    WC_TRY(wc_bind_regions(&copier->binding, visible->tensors, NULL, visible->count));
     WC_TRY(make_private(window));
     WC_TRY(wc_view_mapping_protect(&window->view, PROT_READ | PROT_WRITE));
     wcast_status status = wc_copier_run(copier, &(wc_transfer){.memory = slot});
-    if (status == WCAST_OK || !face->is_writable)
-        face->is_writable = wc_view_mapping_protect(&window->view, PROT_READ) != WCAST_OK;
+    if (status == WCAST_OK || !visible->is_writable)
+        visible->is_writable = wc_view_mapping_protect(&window->view, PROT_READ) != WCAST_OK;
     return status;
 }
 
 static wcast_status copy(wc_window *window, const wcast_snapshot *snapshot) {
-    if (!window->held && !window->face.is_writable &&
-        wc_same_version(&window->face.version, &snapshot->version))
+    if (!window->held && !window->visible.is_writable &&
+        wc_same_version(&window->visible.version, &snapshot->version))
         return WCAST_OK;
     wc_arena *arena = wc_snapshot_arena(snapshot);
     WC_TRY(wc_layout_match(&window->layout, &arena->layout));
@@ -228,7 +228,7 @@ static wcast_status show(wc_window *window, const wcast_snapshot *snapshot) {
     pthread_mutex_lock(&mutex);
     wcast_status status = (can_share(window, snapshot) ? share : copy)(window, snapshot);
     if (status == WCAST_OK)
-        window->face.version = snapshot->version;
+        window->visible.version = snapshot->version;
     pthread_mutex_unlock(&mutex);
     return status;
 }
@@ -240,20 +240,20 @@ wcast_status wcast_window_show(const wcast_window *window, const wcast_snapshot 
     return wc_about(show((wc_window *)window, snapshot), "channel", name);
 }
 
-wcast_status wcast_window_detach(const wcast_window *face) {
-    WC_REQUIRE(face);
-    wc_window *window = (wc_window *)face;
+wcast_status wcast_window_detach(const wcast_window *visible) {
+    WC_REQUIRE(visible);
+    wc_window *window = (wc_window *)visible;
     pthread_mutex_lock(&mutex);
     wcast_status status = make_private(window);
     if (status == WCAST_OK)
         status = wc_view_mapping_protect(&window->view, PROT_READ | PROT_WRITE);
-    window->face.is_writable |= status == WCAST_OK;
+    window->visible.is_writable |= status == WCAST_OK;
     pthread_mutex_unlock(&mutex);
     return status;
 }
 
-void wcast_window_close(const wcast_window *face) {
-    wc_window *window = (wc_window *)face;
+void wcast_window_close(const wcast_window *visible) {
+    wc_window *window = (wc_window *)visible;
     if (!window)
         return;
     pthread_mutex_lock(&mutex);

@@ -20,9 +20,9 @@ static wcast_status add_first_slots(wc_arena *arena, const wc_arena_config *conf
                      : config->no_spare ? 1
                                         : WC_SLOTS_AT_REST;
     uint32_t had = wc_bit_count(wc_arena_slots(arena));
-    const char *remedy = arena->shape.on_gpu ? "use fewer slots, a narrower dtype or host memory"
-                                             : "use fewer slots or a narrower dtype";
-    if (!arena->shape.on_gpu && had < count) /* or it might fill the memory and only then fail */
+    const char *remedy = arena->info.on_gpu ? "use fewer slots, a narrower dtype or host memory"
+                                            : "use fewer slots or a narrower dtype";
+    if (!arena->info.on_gpu && had < count) /* or it might fill the memory and only then fail */
         WC_TRY(wc_room_check(&arena->channel->segment.path,
                              (count - had) * arena->layout.size_bytes, remedy));
     for (; had < count; had++) {
@@ -42,8 +42,8 @@ static bool reuse_arena(wc_writer *writer, const wc_arena_config *config) {
         wc_arena_open(arena, writer->channel, true) != WCAST_OK)
         return false;
     wc_arena_repair(arena);
-    if (!arena->shape.on_gpu && arena->shape.slot_count == config->slot_count &&
-        arena->shape.purpose.tag == config->purpose.tag &&
+    if (!arena->info.on_gpu && arena->info.slot_count == config->slot_count &&
+        arena->info.purpose.tag == config->purpose.tag &&
         wc_layout_identical(&arena->layout, config->layout) &&
         wc_arena_map(arena, WCAST_HOST) == WCAST_OK && add_first_slots(arena, config) == WCAST_OK)
         return true;
@@ -55,11 +55,11 @@ static bool reuse_arena(wc_writer *writer, const wc_arena_config *config) {
  * version, and readers of the old one never trust a suspect slot. */
 static void announce(const wc_arena *arena) {
     wc_control *control = arena->channel->control;
-    atomic_store(&control->full_due, 1);
+    atomic_store(&control->needs_full_version, 1);
     atomic_store(&control->head, wc_head(wc_channel_version(arena->channel), WC_NO_SLOT));
     atomic_store(&control->kept, 0);
     atomic_store(&control->was_pinned, 0);
-    atomic_store(&control->arena, arena->shape.serial);
+    atomic_store(&control->arena, arena->info.serial);
     atomic_store(&control->suspect, 0);
 }
 
@@ -74,11 +74,11 @@ static void remove_other_arenas(const wc_channel *channel) {
 static wcast_status call_inherit(wc_channel *channel, const wc_writer_config *config,
                                  wc_arena_config *wanted) {
     wc_arena left = {0};
-    if (!config->inherit || atomic_load(&channel->control->arena) == 0 ||
+    if (!config->see_previous || atomic_load(&channel->control->arena) == 0 ||
         wc_arena_open(&left, channel, true) != WCAST_OK)
         return WCAST_OK;
     wcast_status status =
-        left.shape.on_gpu ? WCAST_OK : config->inherit(&left, wanted, config->context);
+        left.info.on_gpu ? WCAST_OK : config->see_previous(&left, wanted, config->context);
     wc_arena_close(&left);
     return status;
 }
@@ -88,7 +88,7 @@ static wcast_status make_arena(wc_writer *writer, const wc_writer_config *config
     wc_arena_config wanted = config->arena;
     WC_TRY(call_inherit(writer->channel, config, &wanted));
     if (reuse_arena(writer, &wanted)) {
-        atomic_store(&control->full_due,
+        atomic_store(&control->needs_full_version,
                      !config->resumes || wc_arena_newest(&writer->arena).number == 0);
         return WCAST_OK;
     }
@@ -107,16 +107,16 @@ static bool is_child_segment(const wc_channel *channel) {
 
 /* A reader may have kept the mirror from an earlier job of the same name. Where the mirror has the
  * name itself, that job's last version stays for its actors until there is a new one. */
-void wc_writer_adopt(wc_writer *writer, wc_lineage lineage) {
+void wc_writer_set_numbering(wc_writer *writer, wc_numbering numbering) {
     wc_control *control = writer->channel->control;
-    if (atomic_load(&control->id) != lineage.id) {
-        atomic_store(&control->full_due, 1);
+    if (atomic_load(&control->id) != numbering.id) {
+        atomic_store(&control->needs_full_version, 1);
         atomic_store(&control->kept, 0);
         if (is_child_segment(writer->channel))
             atomic_store(&control->head, wc_head(0, WC_NO_SLOT));
-        atomic_store(&control->id, lineage.id);
+        atomic_store(&control->id, numbering.id);
     }
-    atomic_store(&control->inherited, lineage.inherited);
+    atomic_store(&control->inherited, numbering.inherited);
 }
 
 /* Newcomers are kept from the last run's version first, since making slots may take seconds. */
@@ -132,23 +132,23 @@ static wcast_status install_arena(wc_writer *writer, const wc_writer_config *con
     wcast_status status = make_arena(writer, config);
     if (status != WCAST_OK)
         atomic_store(&control->inherited, inherited);
-    else if (config->lineage.id)
-        wc_writer_adopt(writer, config->lineage);
+    else if (config->numbering.id)
+        wc_writer_set_numbering(writer, config->numbering);
     remove_other_arenas(writer->channel);
     wc_channel_reroute(writer->channel);
     return status;
 }
 
 static wcast_status own(wc_writer *writer, const wc_writer_config *config, wc_wait *wait) {
-    WC_TRY(wc_writer_begin(writer, wait));
+    WC_TRY(wc_writer_lock(writer, wait));
     wcast_status status = install_arena(writer, config);
-    wc_writer_end(writer);
+    wc_writer_unlock(writer);
     WC_TRY(status);
-    WC_TRY(wc_supply_start(writer));
-    if (!writer->arena.shape.on_gpu || is_child_segment(writer->channel))
+    WC_TRY(wc_slot_thread_start(writer));
+    if (!writer->arena.info.on_gpu || is_child_segment(writer->channel))
         return WCAST_OK;
-    writer->evacuates = !config->add_files;
-    return wc_keeper_start(&writer->arena, &writer->keeper);
+    writer->saves_last_version = !config->add_files;
+    return wc_mirror_thread_start(&writer->arena, &writer->mirror_thread);
 }
 
 /* Ends an opening whose outcome so far is `status`. */
@@ -170,8 +170,8 @@ wcast_status wc_writer_create(wc_writer *writer, const wc_path *path,
 
 /* Closes the arena, after its tenant has let go of it. */
 static wcast_status leave_arena(wc_writer *writer) {
-    wc_supply_stop(writer);
-    wcast_status status = writer->tenant.leave(writer->tenant.context);
+    wc_slot_thread_stop(writer);
+    wcast_status status = writer->hooks.leave(writer->hooks.context);
     wc_arena_close(&writer->arena);
     return status;
 }
@@ -183,8 +183,8 @@ static wcast_status enter_arena(wc_writer *writer) {
     bool was_replaced;
     do {
         WC_TRY(wc_arena_open(arena, writer->channel, true));
-        status = writer->tenant.enter(writer->tenant.context);
-        if (status == WCAST_OK && !arena->shape.on_gpu)
+        status = writer->hooks.enter(writer->hooks.context);
+        if (status == WCAST_OK && !arena->info.on_gpu)
             status = wc_arena_map_near(arena, WCAST_HOST);
         was_replaced = status != WCAST_OK && !wc_arena_is_current(arena);
         if (status != WCAST_OK)
@@ -193,9 +193,9 @@ static wcast_status enter_arena(wc_writer *writer) {
     return status;
 }
 
-wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_tenant tenant,
+wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_client_hooks hooks,
                               wc_wait *wait) {
-    *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER, .tenant = tenant};
+    *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER, .hooks = hooks};
     WC_TRY(wc_channel_open(path, WC_PARTICIPANT_PUBLISHER, wait, &writer->channel));
     return arrive(writer, enter_arena(writer));
 }
@@ -214,7 +214,7 @@ static wcast_status follow_owner(wc_writer *writer) {
 }
 
 wcast_status wc_writer_follow(wc_writer *writer) {
-    if (writer->tenant.enter)
+    if (writer->hooks.enter)
         WC_TRY(follow_owner(writer));
     if (wc_arena_has_removed(&writer->arena)) {
         pthread_mutex_lock(&writer->mutex);
@@ -245,53 +245,53 @@ static bool is_still_needed(const wc_channel *channel, bool is_mirrored) {
     return false;
 }
 
-/* With the turn: makes `refuge` an arena on the host with the head's version alone. */
-static wcast_status move_to_host(wc_arena *arena, wc_arena *refuge, wc_meta *meta) {
+/* With the writer lock: makes `refuge` an arena on the host with the head's version alone. */
+static wcast_status move_to_host(wc_arena *arena, wc_arena *host_arena, wc_meta *meta) {
     wc_channel *channel = arena->channel;
     uint32_t slot = wc_head_slot(atomic_load(&channel->control->head));
     if (slot >= WCAST_MAX_SLOTS)
         return WCAST_OK;
-    wcast_version version = wc_arena_imprint(arena, slot);
+    wcast_version version = wc_arena_version_in(arena, slot);
     const wc_memory *from = &arena->slots[slot];
     wc_arena_config config = {.layout = &arena->layout,
-                              .slot_count = arena->shape.slot_count == 1,
-                              .purpose = arena->shape.purpose};
-    WC_TRY(wc_arena_create(refuge, channel, &config));
-    WC_TRY(wc_arena_add_slot(refuge, 0, NULL));
-    WC_TRY(
-        from->gpu->copy(from->device, refuge->slots[0].base, from->base, arena->layout.size_bytes));
+                              .slot_count = arena->info.slot_count == 1,
+                              .purpose = arena->info.purpose};
+    WC_TRY(wc_arena_create(host_arena, channel, &config));
+    WC_TRY(wc_arena_add_slot(host_arena, 0, NULL));
+    WC_TRY(from->gpu->copy(from->device, host_arena->slots[0].base, from->base,
+                           arena->layout.size_bytes));
     WC_TRY(wc_meta_read(arena, slot, meta));
-    WC_TRY(wc_meta_write(refuge, 0, meta->text));
-    wc_imprint_write(&refuge->header->imprints[0], version);
-    wc_arena_stamp(refuge, version.number, NULL);
-    announce(refuge);
+    WC_TRY(wc_meta_write(host_arena, 0, meta->text));
+    wc_slot_header_write(&host_arena->header->slot_headers[0], version);
+    wc_arena_note_modified(host_arena, version.number, NULL);
+    announce(host_arena);
     atomic_store(&channel->control->head, wc_head(version.number, 0));
-    atomic_store(&channel->control->full_due, 0);
+    atomic_store(&channel->control->needs_full_version, 0);
     return WCAST_OK;
 }
 
-static wcast_status try_evacuating(wc_writer *writer) {
+static wcast_status move_last_version(wc_writer *writer) {
     wc_wait wait = {.timeout_ns = WCAST_SECOND, .firm = true};
-    WC_TRY(wc_writer_begin(writer, &wait));
-    wc_arena refuge = {0};
+    WC_TRY(wc_writer_lock(writer, &wait));
+    wc_arena host_arena = {0};
     wc_meta meta = {0};
-    wcast_status status = move_to_host(&writer->arena, &refuge, &meta);
+    wcast_status status = move_to_host(&writer->arena, &host_arena, &meta);
     wc_meta_free(&meta);
-    wc_arena_close(&refuge);
+    wc_arena_close(&host_arena);
     remove_other_arenas(writer->channel);
     /* A reader that chooses its route again lets go of the host mirror, and so may remove it. */
     if (status == WCAST_OK)
         wc_channel_reroute(writer->channel);
-    wc_writer_end(writer);
+    wc_writer_unlock(writer);
     return status;
 }
 
 /* Device memory ends with its owner, who must not wait for actors. So a finishing owner leaves them
  * its last version in host memory, as if a successor had taken over. If it cannot, both it and
  * their loops report that version lost. */
-static wcast_status evacuate(wc_writer *writer, uint64_t mirrored) {
+static wcast_status save_last_version(wc_writer *writer, uint64_t mirrored) {
     const wc_channel *channel = writer->channel;
-    wcast_status status = is_still_needed(channel, false) ? try_evacuating(writer) : WCAST_OK;
+    wcast_status status = is_still_needed(channel, false) ? move_last_version(writer) : WCAST_OK;
     if (status == WCAST_OK || !is_still_needed(channel, mirrored == wc_channel_version(channel)))
         return WCAST_OK;
     return wc_fail(status,
@@ -304,10 +304,11 @@ wcast_status wc_writer_close(wc_writer *writer, bool finished) {
     if (!writer->channel)
         return WCAST_OK;
     wc_segment *segment = &writer->channel->segment;
-    wc_supply_stop(writer);
-    uint64_t mirrored = wc_keeper_stop(writer->keeper);
-    writer->keeper = NULL;
-    wcast_status status = finished && writer->evacuates ? evacuate(writer, mirrored) : WCAST_OK;
+    wc_slot_thread_stop(writer);
+    uint64_t mirrored = wc_mirror_thread_stop(writer->mirror_thread);
+    writer->mirror_thread = NULL;
+    wcast_status status =
+        finished && writer->saves_last_version ? save_last_version(writer, mirrored) : WCAST_OK;
     if (finished)
         wc_learner_finish(writer->channel);
     wc_robust_unlock(segment, &segment->header->owner); /* before device memory goes */

@@ -1,4 +1,4 @@
-/* The turn, claims and commits. */
+/* The writer lock, claims and commits. */
 #include "channel/writer/writer.h"
 
 #include "base/clock.h"
@@ -6,8 +6,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-/* How long a publisher that has just had the turn stands back for one that waits. */
-#define COURTESY_NS (WCAST_SECOND / 2000)
+/* How long a publisher that has just had the writer lock stands back for one that waits. */
+#define YIELD_NS (WCAST_SECOND / 2000)
 
 /* How many publishes may be queued on a GPU before the next waits for one, and adds no slot. */
 enum { FEWEST_IN_FLIGHT = 2, MOST_IN_FLIGHT = 15 };
@@ -20,8 +20,8 @@ enum { FEWEST_IN_FLIGHT = 2, MOST_IN_FLIGHT = 15 };
 /* The longest that a further publisher waits for the owner to add a slot in place of such a one. */
 #define OWNER_WAIT_NS WCAST_SECOND
 
-/* The caller holds the turn, so nobody else writes a counter. */
-static void add(_Atomic int64_t *counter, int64_t amount) {
+/* The caller holds the writer lock, so nobody else writes a counter. */
+static void add_to_counter(_Atomic int64_t *counter, int64_t amount) {
     atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + amount,
                           memory_order_relaxed);
 }
@@ -44,7 +44,7 @@ uint64_t wc_writer_unsafe_slots(const wc_writer *writer) {
 
 /* A dead holder's claims are void. It may have imprinted one just before it could move the head,
  * and that number will be used again. */
-static void void_claims(wc_writer *writer) {
+static void discard_dead_claims(wc_writer *writer) {
     wc_control *control = writer->channel->control;
     uint64_t claimed = atomic_load(&control->writing);
     uint32_t head_slot = wc_head_slot(atomic_load(&control->head));
@@ -55,41 +55,41 @@ static void void_claims(wc_writer *writer) {
     atomic_store(&control->writing, 0);
 }
 
-bool wc_writer_hold(wc_writer *writer) {
+bool wc_writer_add_hold(wc_writer *writer) {
     wc_control *control = writer->channel->control;
-    wc_robust_result turn = WC_ROBUST_TAKEN;
+    wc_robust_result writer_lock = WC_ROBUST_TAKEN;
     if (writer->holds == 0) {
-        turn = wc_robust_trylock(&writer->channel->segment, &control->turn);
-        if (turn != WC_ROBUST_BUSY && atomic_load(&control->writing) != 0)
-            void_claims(writer);
+        writer_lock = wc_robust_trylock(&writer->channel->segment, &control->writer_lock);
+        if (writer_lock != WC_ROBUST_BUSY && atomic_load(&control->writing) != 0)
+            discard_dead_claims(writer);
         writer->newest = atomic_load(&control->head);
-        writer->full_due = atomic_load(&control->full_due);
+        writer->needs_full_version = atomic_load(&control->needs_full_version);
     } else if (wc_head_slot(writer->newest) == WC_NO_SLOT) {
-        writer->full_due = true; /* the cancel of a single slot is still queued */
+        writer->needs_full_version = true; /* the cancel of a single slot is still queued */
     }
-    writer->holds += turn != WC_ROBUST_BUSY;
-    return turn != WC_ROBUST_BUSY;
+    writer->holds += writer_lock != WC_ROBUST_BUSY;
+    return writer_lock != WC_ROBUST_BUSY;
 }
 
-void wc_writer_unhold(wc_writer *writer) {
+void wc_writer_drop_hold(wc_writer *writer) {
     if (--writer->holds == 0)
-        wc_robust_unlock(&writer->channel->segment, &writer->channel->control->turn);
+        wc_robust_unlock(&writer->channel->segment, &writer->channel->control->writer_lock);
 }
 
 static bool try_hold(wc_writer *writer) {
     pthread_mutex_lock(&writer->mutex);
-    bool has_turn = wc_writer_hold(writer);
+    bool has_lock = wc_writer_add_hold(writer);
     pthread_mutex_unlock(&writer->mutex);
-    return has_turn;
+    return has_lock;
 }
 
-/* A publisher in a tight loop would have the turn back before a sleeping one could wake. Handing
- * it over instead would give it to a process that may be stopped. */
-static void stand_back(wc_control *control) {
-    if (!atomic_load(&control->turn_wanted) || atomic_load(&control->turn) != 0)
+/* A publisher in a tight loop would have the writer lock back before a sleeping one could wake.
+ * Handing it over instead would give it to a process that may be stopped. */
+static void yield_to_waiter(wc_control *control) {
+    if (!atomic_load(&control->lock_wanted) || atomic_load(&control->writer_lock) != 0)
         return;
-    atomic_store(&control->turn_wanted, 0);
-    wc_wait wait = wc_wait_for(COURTESY_NS);
+    atomic_store(&control->lock_wanted, 0);
+    wc_wait wait = wc_wait_for(YIELD_NS);
     wait.firm = true; /* its status is dropped, and an interrupt must not be */
     uint64_t head = atomic_load(&control->head);
     while (atomic_load(&control->head) == head &&
@@ -97,26 +97,27 @@ static void stand_back(wc_control *control) {
     }
 }
 
-wcast_status wc_writer_begin(wc_writer *writer, wc_wait *wait) {
+wcast_status wc_writer_lock(wc_writer *writer, wc_wait *wait) {
     wc_control *control = writer->channel->control;
-    stand_back(control);
+    yield_to_waiter(control);
     if (try_hold(writer))
         return WCAST_OK;
     wcast_status status;
     do {
-        atomic_store(&control->turn_wanted, 1);
-        status = wc_wait_on(wait, &control->freed, "another publisher's turn to end");
+        atomic_store(&control->lock_wanted, 1);
+        status = wc_wait_on(wait, &control->freed, "another publisher to finish");
     } while (status == WCAST_OK && !try_hold(writer));
-    atomic_store(&control->turn_wanted, 0);
+    atomic_store(&control->lock_wanted, 0);
     if (status == WCAST_ERR_TIMEOUT)
-        wc_set_message("%s (pid %d)", wcast_last_error(),
-                       wc_roster_pid(&writer->channel->segment, atomic_load(&control->turn)));
+        wc_set_message(
+            "%s (pid %d)", wcast_last_error(),
+            wc_roster_pid(&writer->channel->segment, atomic_load(&control->writer_lock)));
     return status;
 }
 
-void wc_writer_end(wc_writer *writer) {
+void wc_writer_unlock(wc_writer *writer) {
     pthread_mutex_lock(&writer->mutex);
-    wc_writer_unhold(writer);
+    wc_writer_drop_hold(writer);
     pthread_mutex_unlock(&writer->mutex);
     wc_futex_wake(&writer->channel->control->freed);
 }
@@ -132,18 +133,18 @@ void wc_writer_unmark(wc_writer *writer, uint32_t slot) {
 }
 
 /* Makes any relay that is sending the slot discard what it read. */
-static void clear_soft_pins(const wc_segment *segment, uint32_t slot) {
+static void revoke_pins(const wc_segment *segment, uint32_t slot) {
     for (size_t i = 0, count = wc_roster_size(segment); i < count; i++) {
-        _Atomic uint64_t *soft = &segment->header->roster[i].words[WC_WORD_SOFT_PINS];
-        if (atomic_load(soft) & wc_bit(slot))
-            atomic_fetch_and(soft, ~wc_bit(slot));
+        _Atomic uint64_t *revocable = &segment->header->roster[i].words[WC_WORD_REVOCABLE_PINS];
+        if (atomic_load(revocable) & wc_bit(slot))
+            atomic_fetch_and(revocable, ~wc_bit(slot));
     }
 }
 
 bool wc_writer_mark(wc_writer *writer, uint32_t slot) {
     atomic_fetch_or(&writer->channel->control->writing, wc_bit(slot));
     if (!(wc_channel_pins(writer->channel) & wc_bit(slot))) {
-        clear_soft_pins(&writer->channel->segment, slot);
+        revoke_pins(&writer->channel->segment, slot);
         return true;
     }
     wc_writer_unmark(writer, slot);
@@ -151,13 +152,13 @@ bool wc_writer_mark(wc_writer *writer, uint32_t slot) {
     return false;
 }
 
-bool wc_writer_reap(const wc_writer *writer) {
+bool wc_writer_drop_dead_pins(const wc_writer *writer) {
     const wc_segment *segment = &writer->channel->segment;
     bool reaped = false;
     for (size_t i = 0; i < wc_roster_size(segment); i++) {
         wc_entry *entry = &segment->header->roster[i];
         if (atomic_load(&entry->words[WC_WORD_PINS]) |
-            atomic_load(&entry->words[WC_WORD_SOFT_PINS]))
+            atomic_load(&entry->words[WC_WORD_REVOCABLE_PINS]))
             reaped |= wc_roster_reap(segment, entry);
     }
     return reaped;
@@ -167,18 +168,18 @@ bool wc_writer_reap(const wc_writer *writer) {
  * Slots that a relay reads come after the others, and of those the oldest, which it can do without.
  * A dead publisher's GPU work may outlive its locks, so its slots come last of all. */
 static uint32_t choose(const wc_writer *writer, uint64_t slots) {
-    const wc_imprint *imprints = writer->arena.header->imprints;
+    const wc_slot_header *slot_headers = writer->arena.header->slot_headers;
     uint64_t suspect = atomic_load(&writer->channel->control->suspect);
     if (slots & ~suspect)
         slots &= ~suspect;
-    uint64_t soft = slots & (slots - 1) ? wc_channel_soft_pins(writer->channel) : 0;
-    bool wants_newest = (slots & ~soft) != 0;
+    uint64_t revocable = slots & (slots - 1) ? wc_channel_revocable_pins(writer->channel) : 0;
+    bool wants_newest = (slots & ~revocable) != 0;
     if (wants_newest)
-        slots &= ~soft;
+        slots &= ~revocable;
     uint32_t best = wc_lowest_bit(slots);
     while (slots &= slots - 1)
-        if (wants_newest == (atomic_load(&imprints[wc_lowest_bit(slots)].version) >
-                             atomic_load(&imprints[best].version)))
+        if (wants_newest == (atomic_load(&slot_headers[wc_lowest_bit(slots)].version) >
+                             atomic_load(&slot_headers[best].version)))
             best = wc_lowest_bit(slots);
     return best;
 }
@@ -198,19 +199,19 @@ typedef struct search {
 
 /* Steps 1 to 4, with the mutex. It would rather add a slot than take one from a relay, or one that
  * a dead publisher's GPU may be writing. */
-static wcast_status look(wc_writer *writer, int64_t owner_wait_ns, search *found) {
+static wcast_status find_slot(wc_writer *writer, int64_t owner_wait_ns, search *found) {
     wc_arena *arena = &writer->arena;
-    if (!arena->shape.on_gpu)
+    if (!arena->info.on_gpu)
         wc_arena_repair(arena);
     wc_arena_drop_removed(arena);
-    bool may_grow = arena->shape.slot_count == WC_GROWING;
+    bool may_grow = arena->info.slot_count == WC_GROWING;
     for (found->slot = WC_NO_SLOT;;) {
         uint32_t in_flight = wc_bit_count(atomic_load(&writer->channel->control->writing));
         uint64_t slots = wc_writer_free_slots(writer);
         found->is_in_flight = in_flight > 0;
         uint64_t unsafe = slots & wc_writer_unsafe_slots(writer);
         if (slots && may_grow)
-            slots &= ~unsafe & ~wc_channel_soft_pins(writer->channel);
+            slots &= ~unsafe & ~wc_channel_revocable_pins(writer->channel);
         if (slots) {
             uint32_t slot = choose(writer, slots);
             WC_TRY(wc_arena_map_slot(arena, slot));
@@ -220,13 +221,14 @@ static wcast_status look(wc_writer *writer, int64_t owner_wait_ns, search *found
             writer->holds++;
             return WCAST_OK;
         }
-        if (wc_writer_reap(writer))
+        if (wc_writer_drop_dead_pins(writer))
             continue;
-        if (wc_arena_is_orphaned(arena)) /* its successor would wait for the turn meanwhile */
+        if (wc_arena_is_orphaned(
+                arena)) /* its successor would wait for the writer lock meanwhile */
             return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");
         if (!may_grow || !may_run_further_ahead(writer, in_flight))
             return WCAST_OK;
-        wcast_status status = wc_supply_add(writer, unsafe ? owner_wait_ns : 0);
+        wcast_status status = wc_writer_grow(writer, unsafe ? owner_wait_ns : 0);
         if (status == WCAST_OK)
             continue;
         found->shortage.status = WCAST_OK;
@@ -236,7 +238,8 @@ static wcast_status look(wc_writer *writer, int64_t owner_wait_ns, search *found
 }
 
 /* Adds to the thread's message who holds the slots, and what would help. */
-static wcast_status explain(const wc_writer *writer, const search *found, wcast_status status) {
+static wcast_status explain_shortage(const wc_writer *writer, const search *found,
+                                     wcast_status status) {
     const wc_segment *segment = &writer->channel->segment;
     const wc_arena *arena = &writer->arena;
     uint32_t kept = wc_bit_count(atomic_load(&writer->channel->control->kept));
@@ -250,24 +253,25 @@ static wcast_status explain(const wc_writer *writer, const search *found, wcast_
         for (; pins && used < sizeof list; pins &= pins - 1)
             used += (size_t)snprintf(
                 list + used, sizeof list - used, "%spid %d pins version %" PRIu64, used ? ", " : "",
-                atomic_load(&entry->pid), wc_arena_imprint(arena, wc_lowest_bit(pins)).number);
+                atomic_load(&entry->pid), wc_arena_version_in(arena, wc_lowest_bit(pins)).number);
     }
-    if (arena->shape.slot_count == WC_GROWING)
+    if (arena->info.slot_count == WC_GROWING)
         return wc_fail(status, "%s: %s; no slot can be added, since %s", wcast_last_error(), list,
                        found->shortage.message);
     return wc_fail(status, "%s: %s; release those, or create it with more than %u slot%s",
-                   wcast_last_error(), list, arena->shape.slot_count,
-                   arena->shape.slot_count > 1 ? "s" : "");
+                   wcast_last_error(), list, arena->info.slot_count,
+                   arena->info.slot_count > 1 ? "s" : "");
 }
 
-/* Whether no slot could come free however long it waited: only the turn's holder can release. */
+/* Whether no slot could come free however long it waited: only the writer lock's holder can
+ * release. */
 static bool is_full_for_good(const wc_writer *writer, const search *found) {
     const wc_arena *arena = &writer->arena;
     uint32_t head_slot = wc_head_slot(atomic_load(&writer->channel->control->head));
     uint64_t held = atomic_load(&writer->channel->control->kept) |
                     (head_slot < WCAST_MAX_SLOTS ? wc_bit(head_slot) : 0);
     return !found->is_in_flight && !(wc_arena_slots(arena) & ~held) &&
-           (arena->shape.slot_count != WC_GROWING || wc_arena_slots(arena) == UINT64_MAX);
+           (arena->info.slot_count != WC_GROWING || wc_arena_slots(arena) == UINT64_MAX);
 }
 
 static wcast_status await_slot(wc_writer *writer, wc_wait *wait, uint32_t *slot) {
@@ -280,19 +284,20 @@ static wcast_status await_slot(wc_writer *writer, wc_wait *wait, uint32_t *slot)
     found.shortage.message[0] = '\0';
     do {
         pthread_mutex_lock(&writer->mutex);
-        status = look(writer, is_hurried ? wait->timeout_ns : OWNER_WAIT_NS, &found);
+        status = find_slot(writer, is_hurried ? wait->timeout_ns : OWNER_WAIT_NS, &found);
         pthread_mutex_unlock(&writer->mutex);
         if (status != WCAST_OK || found.slot != WC_NO_SLOT)
             break;
         if (is_full_for_good(writer, &found))
-            return explain(writer, &found, wc_fail(WCAST_ERR_LIMIT, "no slot can come free"));
+            return explain_shortage(writer, &found,
+                                    wc_fail(WCAST_ERR_LIMIT, "no slot can come free"));
         started_ns = started_ns ? started_ns : wc_now_ns();
         status = wc_wait_on(found.is_in_flight ? &own : wait, &control->freed, "a free slot");
     } while (status == WCAST_OK);
     if (started_ns)
-        add(&control->slot_wait_ns, wc_now_ns() - started_ns);
+        add_to_counter(&control->slot_wait_ns, wc_now_ns() - started_ns);
     *slot = found.slot;
-    return status == WCAST_ERR_TIMEOUT ? explain(writer, &found, status) : status;
+    return status == WCAST_ERR_TIMEOUT ? explain_shortage(writer, &found, status) : status;
 }
 
 /* The head leaves the slot first, so that no new reader comes. A death from then on leaves no
@@ -303,7 +308,7 @@ static wcast_status await_single_slot(wc_writer *writer, wc_wait *wait, uint32_t
         WC_TRY(wc_wait_on(&own, &control->freed, "the publish before"));
     if (atomic_load(&control->kept) != 0)
         return wc_fail(WCAST_ERR_LIMIT, "its only slot holds a kept version; release that first");
-    uint32_t full_due = atomic_exchange(&control->full_due, 1);
+    uint32_t needs_full_version = atomic_exchange(&control->needs_full_version, 1);
     uint64_t head = atomic_load(&control->head);
     atomic_store(&control->head, wc_head(wc_head_version(head), WC_NO_SLOT));
     wcast_status status = await_slot(writer, wait, slot);
@@ -311,7 +316,7 @@ static wcast_status await_single_slot(wc_writer *writer, wc_wait *wait, uint32_t
         writer->newest = wc_head(wc_head_version(writer->newest), WC_NO_SLOT);
     } else {
         atomic_store(&control->head, head);
-        atomic_store(&control->full_due, full_due);
+        atomic_store(&control->needs_full_version, needs_full_version);
         wc_futex_wake(&control->published);
     }
     wc_futex_wake(&control->freed); /* for readers that came meanwhile */
@@ -321,20 +326,20 @@ static wcast_status await_single_slot(wc_writer *writer, wc_wait *wait, uint32_t
 /* The start of step 5: from here on nobody trusts what the slot holds. */
 static wc_claim *begin_claim(wc_writer *writer, uint32_t slot, wc_memory *previous) {
     wc_control *control = writer->channel->control;
-    wc_imprint *imprint = &writer->arena.header->imprints[slot];
+    wc_slot_header *slot_header = &writer->arena.header->slot_headers[slot];
     wc_claim *claim = &writer->claims[slot];
     *claim = (wc_claim){.writer = writer,
                         .slot = slot,
                         .memory = &writer->arena.slots[slot],
                         .previous = previous,
-                        .stale = wc_arena_imprint(&writer->arena, slot),
+                        .stale = wc_arena_version_in(&writer->arena, slot),
                         .version = {.number = wc_head_version(writer->newest) + 1,
                                     .channel_id = atomic_load(&control->id)},
                         .claimed_ns = wc_now_ns()};
-    atomic_store(&imprint->version, 0);
+    atomic_store(&slot_header->version, 0);
     /* The commit releases these two. */
-    atomic_store_explicit(&imprint->meta_bytes, 0, memory_order_relaxed);
-    atomic_store_explicit(&imprint->used_ns, claim->claimed_ns, memory_order_relaxed);
+    atomic_store_explicit(&slot_header->meta_bytes, 0, memory_order_relaxed);
+    atomic_store_explicit(&slot_header->used_ns, claim->claimed_ns, memory_order_relaxed);
     if (atomic_load(&control->suspect) & wc_bit(slot)) {
         claim->stale.number = 0;
         atomic_fetch_and(&control->suspect, ~wc_bit(slot));
@@ -345,20 +350,20 @@ static wc_claim *begin_claim(wc_writer *writer, uint32_t slot, wc_memory *previo
 wcast_status wc_writer_claim(wc_writer *writer, wc_wait *wait, wc_claim **out) {
     wc_arena *arena = &writer->arena;
     uint32_t slot, previous = wc_head_slot(writer->newest);
-    if (!writer->full_due && previous >= WCAST_MAX_SLOTS)
+    if (!writer->needs_full_version && previous >= WCAST_MAX_SLOTS)
         return wc_fail(WCAST_ERR_REFUSED, "its head is damaged");
-    if (!writer->full_due)
+    if (!writer->needs_full_version)
         WC_TRY(wc_arena_map_slot(arena, previous));
-    WC_TRY((arena->shape.slot_count == 1 ? await_single_slot : await_slot)(writer, wait, &slot));
-    *out = begin_claim(writer, slot, writer->full_due ? NULL : &arena->slots[previous]);
-    wc_supply_start(writer); /* if it cannot be started now, the next claim tries again */
+    WC_TRY((arena->info.slot_count == 1 ? await_single_slot : await_slot)(writer, wait, &slot));
+    *out = begin_claim(writer, slot, writer->needs_full_version ? NULL : &arena->slots[previous]);
+    wc_slot_thread_start(writer); /* if it cannot be started now, the next claim tries again */
     return WCAST_OK;
 }
 
 wcast_status wc_writer_release(wc_writer *writer, uint64_t number) {
     wc_control *control = writer->channel->control;
     for (uint64_t kept = atomic_load(&control->kept); kept; kept &= kept - 1) {
-        if (wc_arena_imprint(&writer->arena, wc_lowest_bit(kept)).number == number) {
+        if (wc_arena_version_in(&writer->arena, wc_lowest_bit(kept)).number == number) {
             atomic_fetch_and(&control->kept, ~wc_bit(wc_lowest_bit(kept)));
             wc_futex_wake(&control->published); /* mirrors let it go too */
             return WCAST_OK;
@@ -367,11 +372,11 @@ wcast_status wc_writer_release(wc_writer *writer, uint64_t number) {
     return wc_fail(WCAST_ERR_NOT_FOUND, "version %" PRIu64 " is not kept", number);
 }
 
-/* The claim may have finished already, and then the supply thread may be taking the turn. */
+/* The claim may have finished already, and then the supply thread may be taking the writer lock. */
 void wc_writer_advance(wc_writer *writer, const wc_claim *claim) {
     pthread_mutex_lock(&writer->mutex);
     writer->newest = wc_head(claim->version.number, claim->slot);
-    writer->full_due = false;
+    writer->needs_full_version = false;
     pthread_mutex_unlock(&writer->mutex);
 }
 
@@ -380,13 +385,13 @@ static void count_commit(wc_control *control, int64_t claimed_ns) {
     if (atomic_fetch_add_explicit(&control->publishes, 1, memory_order_relaxed) == 0)
         atomic_store_explicit(&control->first_commit_ns, now_ns, memory_order_relaxed);
     atomic_store_explicit(&control->last_commit_ns, now_ns, memory_order_relaxed);
-    add(&control->publish_ns, now_ns - claimed_ns);
+    add_to_counter(&control->publish_ns, now_ns - claimed_ns);
 }
 
 static void make_visible(const wc_claim *claim) {
     wc_control *control = claim->writer->channel->control;
     WC_RANGE("commit", claim->writer->channel->name, claim->version.number);
-    wc_imprint_write(&claim->writer->arena.header->imprints[claim->slot], claim->version);
+    wc_slot_header_write(&claim->writer->arena.header->slot_headers[claim->slot], claim->version);
     if (claim->keep)
         atomic_fetch_or(&control->kept, wc_bit(claim->slot));
     if (claim->is_behind) {
@@ -396,7 +401,7 @@ static void make_visible(const wc_claim *claim) {
     atomic_store_explicit(&control->id, claim->version.channel_id, memory_order_release);
     atomic_store(&control->head, wc_head(claim->version.number, claim->slot));
     wc_futex_wake(&control->published);
-    atomic_store_explicit(&control->full_due, 0, memory_order_release);
+    atomic_store_explicit(&control->needs_full_version, 0, memory_order_release);
     count_commit(control, claim->claimed_ns);
 }
 
@@ -405,7 +410,7 @@ void wc_claim_finish(wc_claim *claim, bool commit) {
     if (commit)
         make_visible(claim);
     wc_writer_unmark(writer, claim->slot);
-    wc_writer_end(writer);
+    wc_writer_unlock(writer);
 }
 
 static void finish_when_done(void *claim, bool ok) {

@@ -19,7 +19,7 @@
 
 static wcast_status check_room(const wc_arena *arena) {
     wc_room room = {.where = "on the GPU"};
-    if (arena->shape.on_gpu)
+    if (arena->info.on_gpu)
         WC_TRY(wc_gpu_free_bytes(arena->device, &room.free_bytes));
     else
         room = wc_room_for(&arena->channel->segment.path);
@@ -46,13 +46,13 @@ static wcast_status add_slot(wc_writer *writer) {
     return wc_arena_add_slot(arena, slot, NULL);
 }
 
-wcast_status wc_supply_add(wc_writer *writer, int64_t timeout_ns) {
+wcast_status wc_writer_grow(wc_writer *writer, int64_t timeout_ns) {
     wc_control *control = writer->channel->control;
     if (!wc_arena_is_imported(&writer->arena))
         return add_slot(writer);
     uint64_t slots = wc_arena_slots(&writer->arena);
     atomic_store(&control->slot_wanted, 1);
-    wc_futex_wake(&control->supply_futex);
+    wc_futex_wake(&control->slot_thread_futex);
     wc_wait wait = {.timeout_ns = timeout_ns, .firm = true};
     while (atomic_load(&control->slot_wanted) &&
            wc_wait_on(&wait, &control->freed, "its owner") == WCAST_OK) {
@@ -63,11 +63,12 @@ wcast_status wc_supply_add(wc_writer *writer, int64_t timeout_ns) {
                    "only its owner can add device memory, and is stopped or lacks the room");
 }
 
-/* Adds a slot for a further publisher, which has the turn and repeats its request while it waits.
- * On the host any request is an earlier arena's, and adding without the turn would not be safe. */
+/* Adds a slot for a further publisher, which has the writer lock and repeats its request while it
+ * waits. On the host any request is an earlier arena's, and adding without the writer lock would
+ * not be safe. */
 static void serve_request(wc_writer *writer) {
     wc_control *control = writer->channel->control;
-    if (!writer->arena.shape.on_gpu || !atomic_load(&control->slot_wanted))
+    if (!writer->arena.info.on_gpu || !atomic_load(&control->slot_wanted))
         return;
     pthread_mutex_lock(&writer->mutex);
     uint64_t free = wc_writer_free_slots(writer);
@@ -83,13 +84,14 @@ static void serve_request(wc_writer *writer) {
 static uint32_t find_idle(wc_writer *writer) {
     wc_arena *arena = &writer->arena;
     uint64_t free = wc_writer_free_slots(writer);
-    free &= ~wc_channel_soft_pins(writer->channel); /* after the pins, which a relay trades in */
+    free &=
+        ~wc_channel_revocable_pins(writer->channel); /* after the pins, which a relay trades in */
     int64_t now_ns = wc_now_ns();
     int64_t idle_since_ns = now_ns - (wc_arena_is_used_by_gpu(arena) ? IDLE_WITH_GPU_NS : IDLE_NS);
     uint32_t idlest = WC_NO_SLOT;
     for (uint64_t slots = wc_arena_slots(arena); slots; slots &= slots - 1) {
         uint32_t slot = wc_lowest_bit(slots);
-        _Atomic int64_t *used_ns = &arena->header->imprints[slot].used_ns;
+        _Atomic int64_t *used_ns = &arena->header->slot_headers[slot].used_ns;
         if (!(free & wc_bit(slot))) {
             atomic_store_explicit(used_ns, now_ns, memory_order_relaxed);
         } else if (atomic_load_explicit(used_ns, memory_order_relaxed) <= idle_since_ns) {
@@ -104,33 +106,33 @@ static bool has_extra_slots(const wc_arena *arena) {
     return wc_bit_count(wc_arena_slots(arena)) > WC_SLOTS_AT_REST && wc_arena_is_current(arena);
 }
 
-/* With the turn. The slot is claimed as for a publish, so no reader can have it. */
+/* With the writer lock. The slot is claimed as for a publish, so no reader can have it. */
 static wc_memory remove_idle(wc_writer *writer) {
     wc_arena *arena = &writer->arena;
     uint32_t slot = has_extra_slots(arena) ? find_idle(writer) : WC_NO_SLOT;
     if (slot == WC_NO_SLOT || wc_arena_map_slot(arena, slot) != WCAST_OK ||
         !wc_writer_mark(writer, slot))
         return (wc_memory){0};
-    atomic_store(&arena->header->imprints[slot].version, 0);
+    atomic_store(&arena->header->slot_headers[slot].version, 0);
     wc_arena_repair(arena);
     wc_memory memory = wc_arena_remove_slot(arena, slot);
     wc_writer_unmark(writer, slot);
     return memory;
 }
 
-/* Returns whether it gave a slot back. It takes the turn only once it has seen an idle slot, and
- * frees the memory, which is slow, after it has let go. */
+/* Returns whether it gave a slot back. It takes the writer lock only once it has seen an idle slot,
+ * and frees the memory, which is slow, after it has let go. */
 static bool give_one_back(wc_writer *writer) {
     if (!has_extra_slots(&writer->arena))
         return false;
-    wc_writer_reap(writer);
+    wc_writer_drop_dead_pins(writer);
     if (find_idle(writer) == WC_NO_SLOT)
         return false;
     wc_memory memory = {0};
     pthread_mutex_lock(&writer->mutex);
-    if (wc_writer_hold(writer)) {
+    if (wc_writer_add_hold(writer)) {
         memory = remove_idle(writer);
-        wc_writer_unhold(writer);
+        wc_writer_drop_hold(writer);
     }
     pthread_mutex_unlock(&writer->mutex);
     wc_futex_wake(&writer->channel->control->freed);
@@ -141,35 +143,36 @@ static bool give_one_back(wc_writer *writer) {
     return true;
 }
 
-static void *supply(void *argument) {
+static void *manage_slots(void *argument) {
     wc_writer *writer = argument;
     const wc_gpu *gpu = NULL;
-    if (writer->arena.shape.on_gpu && wc_gpu_for(writer->arena.device, &gpu) == WCAST_OK)
+    if (writer->arena.info.on_gpu && wc_gpu_for(writer->arena.device, &gpu) == WCAST_OK)
         gpu->adopt_thread(writer->arena.device); /* each call sets its device in any case */
-    for (wc_wait wait = wc_wait_firmly(); !atomic_load(&writer->supply_stops);) {
+    for (wc_wait wait = wc_wait_firmly(); !atomic_load(&writer->slot_thread_stops);) {
         serve_request(writer);
         if (!give_one_back(writer))
-            wc_wait_on(&wait, &writer->channel->control->supply_futex, "work");
+            wc_wait_on(&wait, &writer->channel->control->slot_thread_futex, "work");
     }
     return NULL;
 }
 
-wcast_status wc_supply_start(wc_writer *writer) {
+wcast_status wc_slot_thread_start(wc_writer *writer) {
     const wc_arena *arena = &writer->arena;
-    if (writer->supplies || arena->shape.slot_count != WC_GROWING || wc_arena_is_imported(arena) ||
-        !(arena->shape.on_gpu || has_extra_slots(arena)))
+    if (writer->has_slot_thread || arena->info.slot_count != WC_GROWING ||
+        wc_arena_is_imported(arena) || !(arena->info.on_gpu || has_extra_slots(arena)))
         return WCAST_OK;
-    atomic_store(&writer->supply_stops, false);
-    errno = wc_thread_start(&writer->supplier, "wcast-slots", supply, writer);
-    writer->supplies = errno == 0;
-    return writer->supplies ? WCAST_OK : wc_fail_errno("cannot start the thread for its slots");
+    atomic_store(&writer->slot_thread_stops, false);
+    errno = wc_thread_start(&writer->slot_thread, "wcast-slots", manage_slots, writer);
+    writer->has_slot_thread = errno == 0;
+    return writer->has_slot_thread ? WCAST_OK
+                                   : wc_fail_errno("cannot start the thread for its slots");
 }
 
-void wc_supply_stop(wc_writer *writer) {
-    if (!writer->supplies)
+void wc_slot_thread_stop(wc_writer *writer) {
+    if (!writer->has_slot_thread)
         return;
-    atomic_store(&writer->supply_stops, true);
-    wc_futex_wake(&writer->channel->control->supply_futex);
-    pthread_join(writer->supplier, NULL);
-    writer->supplies = false;
+    atomic_store(&writer->slot_thread_stops, true);
+    wc_futex_wake(&writer->channel->control->slot_thread_futex);
+    pthread_join(writer->slot_thread, NULL);
+    writer->has_slot_thread = false;
 }
