@@ -169,7 +169,7 @@ def test_arrays_are_writable_where_numpy_takes_views_to_be_read_only(name, monke
 
     monkeypatch.setattr(np, "from_dlpack", as_before_numpy_2)
     with weightcast.Pool(name, SPEC, sets=1) as pool:
-        label = weightcast._frameworks.to_numpy(pool.acquire()["label"])
+        label = weightcast._weights.dlpack.to_numpy(pool.acquire()["label"])
         label[:] = 9
         assert is_exhausted(pool)
         del label

@@ -1,7 +1,7 @@
 /* Finds out, for one call, where each Python tensor lies.
  *
  * Ordinary tensors of a type with DLPack's C exchange API are described without running Python
- * code. All others go to weightcast._frameworks.export, which gives a capsule or says what is
+ * code. All others go to weightcast._weights.dlpack.export, which gives a capsule or says what is
  * wrong. */
 #include "tensors/tensors.h"
 
@@ -198,8 +198,8 @@ bool wcpy_describe_all(tensors_object *self) {
     return !pinned || refuse(pinned, "is a view of a channel's slot, which is read-only");
 }
 
-bool wcpy_describe_init(PyObject *frameworks) {
-    return (export = PyObject_GetAttrString(frameworks, "export")) &&
+bool wcpy_describe_init(void) {
+    return (export = wcpy_import("weightcast._weights.dlpack", "export")) &&
            (is_neg = PyUnicode_InternFromString("is_neg")) &&
            (is_conj = PyUnicode_InternFromString("is_conj")) &&
            (storage_offset = PyUnicode_InternFromString("storage_offset"));

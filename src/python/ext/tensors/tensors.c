@@ -2,7 +2,7 @@
 #include "tensors/tensors.h"
 
 static PyTypeObject *tensors_type;
-static PyObject *classify, *announce_writes; /* from weightcast._frameworks */
+static PyObject *classify, *announce_writes;
 
 bool wcpy_tensors_borrow(wcpy_tensors *tensors) {
     tensors_object *self = (tensors_object *)tensors;
@@ -203,11 +203,15 @@ static PyType_Slot slots[] = {
 static PyType_Spec spec = {"weightcast._native.Tensors", sizeof(tensors_object), 0,
                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
 
+PyObject *wcpy_import(const char *module, const char *name) {
+    PyObject *imported = PyImport_ImportModule(module);
+    PyObject *found = imported ? PyObject_GetAttrString(imported, name) : NULL;
+    Py_XDECREF(imported);
+    return found;
+}
+
 bool wcpy_add_tensors(PyObject *module) {
-    PyObject *frameworks = PyImport_ImportModule("weightcast._frameworks");
-    bool ok = frameworks && (classify = PyObject_GetAttrString(frameworks, "classify")) &&
-              (announce_writes = PyObject_GetAttrString(frameworks, "announce_writes")) &&
-              wcpy_describe_init(frameworks);
-    Py_XDECREF(frameworks);
-    return ok && wcpy_add_type(module, &spec, NULL, &tensors_type);
+    return (classify = wcpy_import("weightcast._weights.dlpack", "classify")) &&
+           (announce_writes = wcpy_import("weightcast._torch.tensors", "announce_writes")) &&
+           wcpy_describe_init() && wcpy_add_type(module, &spec, NULL, &tensors_type);
 }

@@ -32,8 +32,10 @@ typedef struct tensors_object {
 /* Makes an entry for the object. `last`, which may be NULL or `made`, saves looking up its type. */
 bool wcpy_classify(PyObject *object, const entry *last, entry *made);
 
-/* Takes what it needs from the module weightcast._frameworks. */
-bool wcpy_describe_init(PyObject *frameworks);
+/* As `from module import name`. */
+PyObject *wcpy_import(const char *module, const char *name);
+
+bool wcpy_describe_init(void);
 
 /* Fills in the public part that is valid while borrowed. */
 bool wcpy_describe_all(tensors_object *self);

@@ -171,7 +171,7 @@ static PyObject *view_array(PyObject *self, PyObject *arguments, PyObject *named
     PyObject *copy = Py_None;
     if (!PyArg_ParseTupleAndKeywords(arguments, named, "|OO", keywords, &dtype, &copy))
         return NULL;
-    PyObject *frameworks = PyImport_ImportModule("weightcast._frameworks");
+    PyObject *frameworks = PyImport_ImportModule("weightcast._weights.dlpack");
     PyObject *read_only = ((view_object *)self)->read_only ? Py_True : Py_False;
     PyObject *array = frameworks ? PyObject_CallMethod(frameworks, "view_as_array", "OOOO", self,
                                                        read_only, dtype, copy)

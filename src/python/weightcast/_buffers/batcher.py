@@ -10,10 +10,12 @@ from typing import Any
 
 from .. import _native
 from .._errors import InvalidError, InvalidTypeError, MismatchError, nearest
-from .._frameworks import classify, device_number, loaded_torch, to_numpy
 from .._lifetime import Attached, Closable
+from .._torch.tensors import loaded_torch
 from .._types import Device
 from .._waiting import EXISTENCE_TIMEOUT
+from .._weights.arguments import device_number
+from .._weights.dlpack import classify, to_numpy
 from .._weights.flatten import describe
 from .._weights.spec import Spec, listed, require_mapping, rows_of
 

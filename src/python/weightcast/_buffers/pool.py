@@ -8,10 +8,10 @@ from typing import Any
 
 from .. import _native
 from .._errors import ClosedError, MissingKeyError, TimeoutError, nearest
-from .._frameworks import device_number
 from .._lifetime import Attached, Closable
 from .._types import Device
 from .._waiting import EXISTENCE_TIMEOUT
+from .._weights.arguments import device_number
 from .._weights.flatten import describe
 from .._weights.spec import Spec, listed, rows_of
 from .._weights.trees import TensorInfo

@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from .. import _native
-from .._frameworks import is_torch_tensor
+from .._torch.tensors import is_torch_tensor
 from .._weights.flatten import WritableBinding, fill
 from .._weights.names import Names
 from .zero_copy import ZeroCopy

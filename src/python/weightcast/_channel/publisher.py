@@ -9,11 +9,11 @@ from typing import Any
 
 from .. import _meta, _native
 from .._errors import InvalidError, InvalidTypeError
-from .._frameworks import HOST, device_number, dtype_rules
 from .._lifetime import Attached
 from .._ranks.sharded import Sharding, Shards
 from .._types import Device, DTypeRules
 from .._waiting import EXISTENCE_TIMEOUT
+from .._weights.arguments import HOST, device_number, dtype_rules
 from .._weights.flatten import Binding, Weights, describe, tensors_of
 from .._weights.names import Names, Rename, unwrapped
 from .._weights.spec import Rows, rows_of

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from .. import _meta, _native
 from .._errors import InvalidError, PublisherLostError
-from .._frameworks import AUTO, device_number
 from .._lifetime import Attached
 from .._ranks.readers import Readers
 from .._types import Device
 from .._waiting import EXISTENCE_TIMEOUT
 from .._weights import rebuild as _reading
+from .._weights.arguments import AUTO, device_number
 from .._weights.flatten import Weights, WritableBinding, describe, fill
 from .._weights.names import Names, Rename
 from .._weights.trees import TensorInfo

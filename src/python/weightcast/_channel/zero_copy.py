@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from .. import _native
 from .._errors import MismatchError
-from .._frameworks import announce_writes, loaded_torch, view_of
+from .._torch.tensors import announce_writes, loaded_torch, view_of
 
 
 def _set_data(pairs: Iterable[tuple[Any, Any]], convert: Callable[[Any], Any]) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .. import _native
-from .._frameworks import dtype_name, loaded_torch
 from .._torch.dtensors import pack
+from .._torch.tensors import loaded_torch
+from .._weights.arguments import dtype_name
 from .link import Link
 
 BUCKET_BYTES = 16 << 20

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 from .. import _native
 from .._errors import ClosedError, Error, MismatchError
-from .._frameworks import view_of
 from .._torch.dtensors import WHOLE, unpack
+from .._torch.tensors import view_of
 from .._weights.spec import Rows
 from .._weights.streams import Source, Terms
 from .buckets import Bucket, Region

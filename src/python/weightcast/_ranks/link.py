@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from .. import _errors
 from .._errors import Error, InvalidError, InvalidTypeError, PeerLostError
-from .._frameworks import loaded_torch
+from .._torch.tensors import loaded_torch
 
 T = TypeVar("T")
 

@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 
 from .. import _native
 from .._errors import ClosedError, InvalidError, InvalidTypeError, PeerLostError, TimeoutError
-from .._frameworks import HOST, device_number, loaded_torch
 from .._lifetime import Attached
+from .._torch.tensors import loaded_torch
+from .._weights.arguments import HOST, device_number
 from .link import store_of
 
 _SIGNAL_CHECK = timedelta(seconds=0.25)

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._errors import MismatchError
-from .._frameworks import is_torch_tensor, loaded_torch
+from .._torch.tensors import is_torch_tensor, loaded_torch
 from .link import Link
 
 # A mapping does not say which tensors are buffers. These are, and each rank has its own.

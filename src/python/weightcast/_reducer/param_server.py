@@ -12,8 +12,8 @@ from .. import _native
 from .._channel.publisher import Publisher
 from .._channel.subscriber import Subscriber
 from .._errors import InvalidTypeError, MismatchError, MissingKeyError, RefusedError, nearest
-from .._frameworks import AUTO, HOST, device_number, dtype_name
 from .._types import Device
+from .._weights.arguments import AUTO, HOST, device_number, dtype_name
 from .._weights.blanks import NUMPY
 from .reducer import Timeout, Worker, existence_timeout, positive
 

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 
 from .. import _native
 from .._errors import InvalidError, InvalidTypeError, RefusedError
-from .._frameworks import device_number
 from .._lifetime import Attached
 from .._types import Device
 from .._waiting import EXISTENCE_TIMEOUT
+from .._weights.arguments import device_number
 from .._weights.blanks import NUMPY, Blanks
 from .._weights.flatten import describe
 

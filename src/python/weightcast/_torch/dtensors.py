@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from .._errors import InvalidError
-from .._frameworks import loaded_torch
+from .tensors import loaded_torch
 
 _MAX_DIMENSIONS = 8
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from .. import _native
 from .._errors import InvalidError
-from .._frameworks import is_torch_tensor, loaded_torch, view_of, wraps_tensors
 from .._weights.names import is_extra_state
 from .modules import Tree, memories, memory_of, paths, walk
+from .tensors import is_torch_tensor, loaded_torch, view_of, wraps_tensors
 
 # The load code of PyTorch's own layers only renames keys and upgrades old checkpoints.
 # That of FSDP2 reshards first, which its `state_dict()` has done already.

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .._frameworks import is_torch_tensor, loaded_torch
 from .._weights.names import HIDDEN_CHILDREN, is_extra_state
+from .tensors import is_torch_tensor, loaded_torch
 
 # The attributes of a module that hold its parts, and the others that decide its state_dict().
 PARTS = ("_parameters", "_buffers", "_modules")

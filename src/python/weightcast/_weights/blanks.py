@@ -6,7 +6,7 @@ import importlib
 from typing import Any, NamedTuple
 
 from .._errors import UnavailableError
-from .._frameworks import is_torch_tensor
+from .._torch.tensors import is_torch_tensor
 from .trees import TensorInfo
 
 

@@ -9,10 +9,11 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 from .. import _native
 from .._errors import InvalidError, InvalidTypeError
-from .._frameworks import is_jax_array, is_module, is_module_type, wraps_tensors
+from .._jax import is_jax_array
 from .._torch import loading as _loading
 from .._torch import modules as _modules
 from .._torch.dtensors import WHOLE, dtensor_types, split
+from .._torch.tensors import is_module, is_module_type, wraps_tensors
 from .names import Names, is_extra_state, unwrapped
 from .trees import Leaves, TensorInfo
 

@@ -9,9 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import InvalidTypeError
-from .._frameworks import dtype_name, is_jax_array, is_module, is_numpy_scalar, is_torch_tensor
+from .._jax import is_jax_array
 from .._torch.loading import blank_like
+from .._torch.tensors import is_module, is_torch_tensor
+from .arguments import dtype_name
 from .blanks import Blanks
+from .dlpack import is_numpy_scalar
 from .names import Names
 from .trees import Leaves, TensorInfo
 

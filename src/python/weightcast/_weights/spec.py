@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from .. import _native
 from .._errors import InvalidTypeError
-from .._frameworks import dtype_name
+from .arguments import dtype_name
 
 Spec: TypeAlias = Mapping[str, Any]
 """Maps each name to `(shape, dtype)`, or to a tensor that has them."""

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import InvalidError, InvalidTypeError, LimitError
-from .._frameworks import is_module, loaded_torch
+from .._torch.tensors import is_module, loaded_torch
 
 _MAX_DEPTH = 200
 

@@ -17,7 +17,8 @@ from torch.utils.dlpack import from_dlpack
 import weightcast
 from weightcast import _native
 from weightcast._buffers.pool import acquire_patiently
-from weightcast._frameworks import dtype_name, to_numpy
+from weightcast._weights.arguments import dtype_name
+from weightcast._weights.dlpack import to_numpy
 from weightcast._weights.spec import listed
 
 from ._msgpack_numpy import decode, encode

@@ -14,8 +14,8 @@ from torch.utils.dlpack import from_dlpack
 
 import weightcast
 from weightcast import InvalidError, MismatchError
-from weightcast._frameworks import to_numpy
 from weightcast._waiting import EXISTENCE_TIMEOUT
+from weightcast._weights.dlpack import to_numpy
 from weightcast._weights.spec import listed
 
 from ._elf_batch import Batch, tensor_slice

@@ -14,8 +14,8 @@ from typing import Any
 from .._channel.publisher import Publisher
 from .._channel.subscriber import Subscriber
 from .._errors import ClosedError, Error, InvalidError, PublisherLostError, TimeoutError
-from .._frameworks import is_module
 from .._torch.loading import reload
+from .._torch.tensors import is_module
 from .._types import Device
 
 __all__ = ["WeightcastSyncScheme"]
