@@ -5,7 +5,8 @@
  *   never prints, exits or aborts.
  * - A handle serves one thread at a time, unless its header says otherwise.
  * - Handles inherited through fork() are dead in the child: using one fails with
- *   WCAST_ERR_FORKED, and closing one does nothing. Only a window lives on.
+ *   WCAST_ERR_FORKED, and closing one does nothing. Only a window lives on, and the tensors of
+ *   a host snapshot stay readable (see subscriber.h).
  * - Option structs begin with their size so that they can grow. Start from the _INIT macro, or
  *   pass NULL for the defaults.
  * - A stream is a cudaStream_t passed as void *. NULL is the legacy default stream. */

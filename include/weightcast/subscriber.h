@@ -12,6 +12,9 @@
  * - Each snapshot held keeps one slot from the publisher. See wcast_snapshot_can_be_kept.
  * - A write through a snapshot faults on the host, and goes undetected on a GPU. A snapshot of
  *   device memory is undefined once the channel's owner has died.
+ * - fork() copies the version behind a subscriber's host snapshots, once however many are held, so
+ *   that the child can read them whole until it releases them. If memory has no room for the copy,
+ *   the fork goes ahead and a read in the child faults. posix_spawn() copies nothing.
  * - A subscriber follows a take-over by itself. If the successor's tensors differ, its calls fail
  *   with WCAST_ERR_MISMATCH. One that has read nothing yet waits for the successor's first version.
  * - A wait for a first version fails with WCAST_ERR_PEER_LOST once no publisher lives. */

@@ -13,7 +13,7 @@
  * - It copies the version into private memory, at the same addresses, where it cannot share the
  *   slot: if wcast_snapshot_can_be_kept says no, or a new owner stores the tensors in another
  *   order.
- * - fork() makes such a copy too, which parent and child share until each shows another version.
+ * - fork() makes such a copy for the child, as it does of a snapshot (see subscriber.h).
  *   Unlike other handles a window lives on in the child, for snapshots of the child's own. */
 #ifndef WEIGHTCAST_WINDOW_H
 #define WEIGHTCAST_WINDOW_H

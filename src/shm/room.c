@@ -21,6 +21,7 @@
 enum { HEADROOM_DIVISOR = 16 };
 
 static const char in_folder[] = "in the folder";
+static const wc_room unbounded = {UINT64_MAX, ""};
 
 /* One of the two cgroup interfaces. Usage includes caches that the kernel would drop before it
  * killed anyone. Shared memory is not among those. */
@@ -103,26 +104,32 @@ static void bound_by_cgroups(wc_room *room, const cgroup_files *files) {
     }
 }
 
+static wc_room room_in_memory(void) {
+    wc_room room = unbounded;
+    uint64_t kibibytes = 0;
+    if (read_number("/proc", "meminfo", "MemAvailable:", &kibibytes))
+        bound(&room, kibibytes << 10, "on the machine");
+    for (size_t i = 0; i < sizeof interfaces / sizeof *interfaces; i++)
+        bound_by_cgroups(&room, &interfaces[i]);
+    return room;
+}
+
 typedef struct bounds {
     wc_room folder, memory;
 } bounds;
 
-/* The pages of a folder on a disk are file cache, which the kernel can always write out. */
+/* Memory does not bound a folder on a disk: its pages are file cache, which the kernel can always
+ * write out. */
 static bounds read_bounds(const wc_path *path) {
-    bounds found = {{UINT64_MAX, in_folder}, {UINT64_MAX, ""}};
+    wc_room folder = {UINT64_MAX, in_folder};
     struct statfs space;
-    uint64_t kibibytes = 0;
     if (statfs(path->text, &space) == 0) {
         if (space.f_blocks != 0)
-            found.folder.free_bytes = space.f_bavail * space.f_frsize;
+            folder.free_bytes = space.f_bavail * space.f_frsize;
         if (space.f_type != TMPFS_MAGIC && space.f_type != RAMFS_MAGIC)
-            return found;
+            return (bounds){folder, unbounded};
     }
-    if (read_number("/proc", "meminfo", "MemAvailable:", &kibibytes))
-        bound(&found.memory, kibibytes << 10, "on the machine");
-    for (size_t i = 0; i < sizeof interfaces / sizeof *interfaces; i++)
-        bound_by_cgroups(&found.memory, &interfaces[i]);
-    return found;
+    return (bounds){folder, room_in_memory()};
 }
 
 wc_room wc_room_for(const wc_path *path) {
@@ -130,24 +137,33 @@ wc_room wc_room_for(const wc_path *path) {
     return found.folder.free_bytes <= found.memory.free_bytes ? found.folder : found.memory;
 }
 
-static wcast_status fail_full(const wc_path *path, uint64_t size_bytes, wc_room room,
+static wcast_status fail_full(const char *what, uint64_t size_bytes, wc_room room,
                               const char *remedy) {
     return wc_fail(WCAST_ERR_NO_MEMORY,
-                   "%s needs %" PRIu64 " bytes and %" PRIu64 " are free %s%s%s%s", path->text,
-                   size_bytes, room.free_bytes, room.where,
+                   "%s needs %" PRIu64 " bytes and %" PRIu64 " are free %s%s%s%s", what, size_bytes,
+                   room.free_bytes, room.where,
                    room.where == in_folder
                        ? "; enlarge that (in Docker, --shm-size) or set WEIGHTCAST_DIR"
                        : ", of which a sixteenth must stay free; give the process more memory",
                    remedy ? ", or " : "", remedy ? remedy : "");
 }
 
+static wcast_status check_memory(const char *what, uint64_t size_bytes, wc_room memory,
+                                 const char *remedy) {
+    if (size_bytes > memory.free_bytes - memory.free_bytes / HEADROOM_DIVISOR)
+        return fail_full(what, size_bytes, memory, remedy);
+    return WCAST_OK;
+}
+
+wcast_status wc_room_check_private(const char *what, uint64_t size_bytes) {
+    return check_memory(what, size_bytes, room_in_memory(), NULL);
+}
+
 static wcast_status check_bounds(const wc_path *path, uint64_t size_bytes, const char *remedy) {
     bounds found = read_bounds(path);
     if (size_bytes > found.folder.free_bytes)
-        return fail_full(path, size_bytes, found.folder, remedy);
-    if (size_bytes > found.memory.free_bytes - found.memory.free_bytes / HEADROOM_DIVISOR)
-        return fail_full(path, size_bytes, found.memory, remedy);
-    return WCAST_OK;
+        return fail_full(path->text, size_bytes, found.folder, remedy);
+    return check_memory(path->text, size_bytes, found.memory, remedy);
 }
 
 wcast_status wc_room_check(const wc_path *path, uint64_t size_bytes, const char *remedy) {
@@ -183,7 +199,7 @@ wcast_status wc_room_reserve(int fd, const wc_path *path, uint64_t size_bytes, c
     WC_TRY(wc_room_check_file(path, size_bytes, remedy));
     errno = allocate(fd, size_bytes);
     if (errno == ENOSPC) /* another process took the room meanwhile */
-        return fail_full(path, size_bytes, (wc_room){0, in_folder}, remedy);
+        return fail_full(path->text, size_bytes, (wc_room){0, in_folder}, remedy);
     return errno ? wc_fail_errno("cannot reserve %" PRIu64 " bytes for %s", size_bytes, path->text)
                  : WCAST_OK;
 }

@@ -24,6 +24,9 @@ wcast_status wc_room_check(const wc_path *path, uint64_t size_bytes, const char 
 /* The same for one empty file, which must also stay within the process's limit on a file's size. */
 wcast_status wc_room_check_file(const wc_path *path, uint64_t size_bytes, const char *remedy);
 
+/* Fails unless the process could take that much private memory, for `what`. It takes no lock. */
+wcast_status wc_room_check_private(const char *what, uint64_t size_bytes);
+
 /* Checks, and gives the file its size and its pages, so that no later access can lack them. */
 wcast_status wc_room_reserve(int fd, const wc_path *path, uint64_t size_bytes, const char *remedy);
 

@@ -1,4 +1,4 @@
-/* View mappings, which are all a matter of mremap. */
+/* Switches the file behind a view mapping with mremap, which replaces a mapping in one step. */
 #include "shm/view_mapping.h"
 
 #include "base/util.h"
@@ -36,7 +36,7 @@ static bool map_again(const wc_view_mapping *view, void *file, char *to) {
     return mremap(file, 0, view->size_bytes, MREMAP_MAYMOVE | MREMAP_FIXED, to) != MAP_FAILED;
 }
 
-/* Asked apart from any view mapping, since Linux 5.7 to 5.12 unmap the destination before they
+/* This is tried on a page of its own, since Linux 5.7 to 5.12 unmap the destination before they
  * refuse. */
 static bool can_move_tables(void) {
     void *page = mmap(NULL, 1, PROT_READ, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -62,7 +62,7 @@ static void drop_parked(wc_view_mapping *view, wc_parked_mapping *parked) {
     *parked = (wc_parked_mapping){0};
 }
 
-static void drop_all_parked(wc_view_mapping *view) {
+void wc_view_mapping_drop_all_parked(wc_view_mapping *view) {
     for (wc_parked_mapping *parked = view->parked; parked < view->parked + WC_MAX_PARKED; parked++)
         drop_parked(view, parked);
 }
@@ -86,31 +86,12 @@ static bool show_from_parked(wc_view_mapping *view, wc_parked_mapping *parked, v
     return view->shown != NULL;
 }
 
-wcast_status wc_view_mapping_show(wc_view_mapping *view, void *file, uint64_t id, uint32_t parked) {
-    if (view->can_park && show_from_parked(view, &view->parked[parked], file, id))
+wcast_status wc_view_mapping_show(wc_view_mapping *view, void *file, uint64_t id, uint32_t index) {
+    if (view->can_park && show_from_parked(view, &view->parked[index], file, id))
         return WCAST_OK;
-    drop_all_parked(view);
+    wc_view_mapping_drop_all_parked(view);
     return map_again(view, file, view->base) ? WCAST_OK
                                              : wc_fail_errno("cannot map a slot into a window");
-}
-
-wcast_status wc_view_mapping_show_private(wc_view_mapping *view,
-                                          void (*fill)(char *memory, void *context),
-                                          void *context) {
-    size_t size_bytes = view->size_bytes;
-    char *memory = map_aligned(size_bytes, PROT_READ | PROT_WRITE);
-    if (!memory)
-        return wc_fail_errno("cannot map %zu bytes for a window's private copy", size_bytes);
-    fill(memory, context);
-    if (mprotect(memory, size_bytes, PROT_READ) != 0 ||
-        mremap(memory, size_bytes, size_bytes, MREMAP_MAYMOVE | MREMAP_FIXED, view->base) ==
-            MAP_FAILED) {
-        wcast_status status = wc_fail_errno("cannot put a private copy behind a window");
-        munmap(memory, size_bytes);
-        return status;
-    }
-    drop_all_parked(view);
-    return WCAST_OK;
 }
 
 wcast_status wc_view_mapping_protect(const wc_view_mapping *view, int protection) {
@@ -119,12 +100,12 @@ wcast_status wc_view_mapping_protect(const wc_view_mapping *view, int protection
                : wc_fail_errno("cannot change the protection of a window");
 }
 
-void wc_view_mapping_drop_parked(wc_view_mapping *view, uint32_t parked) {
-    drop_parked(view, &view->parked[parked]);
+void wc_view_mapping_drop_parked(wc_view_mapping *view, uint32_t index) {
+    drop_parked(view, &view->parked[index]);
 }
 
 void wc_view_mapping_close(wc_view_mapping *view) {
-    drop_all_parked(view);
+    wc_view_mapping_drop_all_parked(view);
     if (view->base)
         munmap(view->base, view->size_bytes);
     *view = (wc_view_mapping){0};

@@ -3,8 +3,12 @@
 #include "faults/payload.h"
 #include "faults/usage.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 enum { MIB = 1 << 20 };
 
@@ -176,4 +180,52 @@ TEST(a_close_has_nothing_to_report_if_the_host_mirror_has_the_last_version) {
     CHECK_EQ(snapshot->version.number, 1);
     CHECK_OK(wcast_snapshot_release(snapshot, NULL));
     CHECK_OK(wcast_subscriber_close(subscriber));
+}
+
+static void check_read_faults_in_a_child(const wcast_tensor *tensor) {
+    pid_t child = fork_bound();
+    if (child == 0) {
+        signal(SIGSEGV, SIG_DFL);
+        setrlimit(RLIMIT_CORE, &(struct rlimit){0});
+        _exit(*(volatile char *)tensor->data);
+    }
+    int status;
+    CHECK_EQ(waitpid(child, &status, 0), child);
+    CHECK(WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV);
+}
+
+TEST(a_fork_with_no_room_for_a_copy_spares_the_parent_and_hides_the_version_from_the_child) {
+    wcast_publisher *publisher;
+    wcast_subscriber *subscriber;
+    const wcast_snapshot *snapshot;
+    const wcast_window *window;
+    CHECK_OK(create(21 * MIB, WCAST_HOST, &publisher));
+    publish_in_place(publisher);
+    CHECK_OK(subscribe(WCAST_HOST, 0, &subscriber));
+    CHECK_OK(wcast_subscriber_snapshot(subscriber, 0, &snapshot));
+    CHECK_OK(wcast_window_open(subscriber, NULL, 0, &window));
+    CHECK_OK(wcast_window_show(window, snapshot));
+    files = unified;
+    CHECK_FAILS(wcast_window_detach(window), WCAST_ERR_NO_MEMORY, "under the cgroup's limit");
+    CHECK_FAILS(wcast_window_detach(NULL), WCAST_ERR_INVALID, "NULL");
+    check_read_faults_in_a_child(snapshot->tensors);
+    check_read_faults_in_a_child(window->tensors);
+    CHECK(strstr(wcast_last_error(), "NULL")); /* a fork leaves the thread's message alone */
+    CHECK(window->is_shared && *(char *)window->tensors[0].data == 0);
+
+    pid_t child = fork_bound();
+    if (child == 0) { /* its window is good again with a snapshot of its own */
+        CHECK_FAILS(wcast_window_detach(window), WCAST_ERR_NO_MEMORY, "was forked");
+        CHECK_OK(subscribe(WCAST_HOST, 0, &subscriber));
+        CHECK_OK(wcast_subscriber_snapshot(subscriber, 0, &snapshot));
+        CHECK_OK(wcast_window_show(window, snapshot));
+        files = unlimited;
+        CHECK_OK(wcast_window_detach(window));
+        _exit(*(volatile char *)window->tensors[0].data);
+    }
+    join_child(child);
+    wcast_window_close(window);
+    CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+    CHECK_OK(wcast_subscriber_close(subscriber));
+    CHECK_OK(wcast_publisher_close(publisher));
 }

@@ -1,4 +1,5 @@
-/* A learner's children, such as data-loader workers, have no say in whether it lives. */
+/* A learner's children, such as data-loader workers, have no say in whether it lives, and a
+ * reader's children keep the version that they inherit. */
 #include "faults/payload.h"
 #include "faults/usage.h"
 
@@ -10,7 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { READY, WORKER_RUNS, WORKERS_END };
+enum { READY, WORKER_RUNS, WORKERS_END, OVERWRITTEN };
 
 static bool publisher_alive(wcast_subscriber *subscriber) {
     bool alive;
@@ -88,7 +89,7 @@ TEST(workers_neither_end_their_learner_nor_keep_it_alive) {
     payload_free(&weights);
 }
 
-TEST(workers_do_not_keep_a_dead_jobs_weights_on_offer) {
+TEST(workers_do_not_keep_a_dead_jobs_weights_available) {
     payload weights = payload_create(WCAST_HOST);
     wcast_publisher *publisher;
     kill_child(start_learner());
@@ -130,6 +131,47 @@ TEST(a_child_forked_while_another_thread_opens_can_open_its_own) {
     }
     stopping = true;
     CHECK_EQ(pthread_join(thread, NULL), 0);
+    CHECK_OK(wcast_publisher_close(publisher));
+    payload_free(&weights);
+}
+
+static void check_in_a_grandchild(const wcast_snapshot *snapshot) {
+    pid_t grandchild = fork_bound();
+    if (grandchild == 0) {
+        CHECK_EQ(payload_read(snapshot->tensors), snapshot->version.step);
+        _exit(0);
+    }
+    join_child(grandchild);
+}
+
+/* Each round pins the same slot as the last, so a copy that outlived its version would show. */
+TEST(a_child_reads_an_inherited_snapshot_whole_until_its_last_release) {
+    payload weights = payload_create(WCAST_HOST);
+    wcast_publisher *publisher;
+    wcast_subscriber *subscriber;
+    const wcast_snapshot *first, *second;
+    CHECK_OK(payload_own(&weights, 1, &publisher));
+    CHECK_OK(payload_publish(&weights, publisher, 1));
+    CHECK_OK(wcast_subscriber_open(CHANNEL, NULL, &subscriber));
+    for (long round = 1; round <= 2; round++) {
+        CHECK_OK(wcast_subscriber_snapshot(subscriber, 0, &first));
+        CHECK_OK(wcast_subscriber_snapshot(subscriber, 0, &second));
+        pid_t child = fork_bound();
+        if (child == 0) {
+            flag_await(OVERWRITTEN, round);
+            CHECK_OK(wcast_snapshot_release(first, NULL));
+            CHECK_EQ(payload_read(second->tensors), second->version.step);
+            check_in_a_grandchild(second);
+            CHECK_OK(wcast_snapshot_release(second, NULL));
+            _exit(0);
+        }
+        CHECK_OK(wcast_snapshot_release(first, NULL));
+        CHECK_OK(wcast_snapshot_release(second, NULL));
+        CHECK_OK(payload_publish(&weights, publisher, (uint64_t)round + 1));
+        flag_raise(OVERWRITTEN);
+        join_child(child);
+    }
+    CHECK_OK(wcast_subscriber_close(subscriber));
     CHECK_OK(wcast_publisher_close(publisher));
     payload_free(&weights);
 }

@@ -3,8 +3,10 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 wcast_status wc_source_open(wc_channel *channel, wc_source **out) {
+    WC_TRY(wc_fork_copy_start());
     wc_source *source = calloc(1, sizeof *source);
     if (!source)
         return wc_fail_memory();
@@ -46,7 +48,7 @@ static void measure(wcast_snapshot *snapshot) {
     snapshot->size_bytes = (size_t)(end - begin);
 }
 
-/* The slot is new to the source, or has been given back and added again. Nobody holds its view. */
+/* The slot is new to the source, or has been given back and added again. Nobody holds it. */
 static wcast_status describe(wc_source *source, const char *prefix, uint32_t slot) {
     const wc_arena *arena = &source->arena;
     struct wc_slot_snapshot *held = &source->snapshots[slot];
@@ -60,7 +62,10 @@ static wcast_status describe(wc_source *source, const char *prefix, uint32_t slo
         .tensors = tensors, .count = count, .is_only_slot = arena->info.slot_count == 1};
     measure(&held->snapshot);
     held->source = source;
-    held->base = base;
+    held->pages = (wc_fork_copy){.base = base,
+                                 .size_bytes = arena->slots[slot].size_bytes,
+                                 .tensors = tensors,
+                                 .count = count};
     return WCAST_OK;
 }
 
@@ -72,7 +77,7 @@ wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t 
         source->gpu = memory->gpu;
         WC_TRY(memory->gpu->queue_create(memory->device, &source->queue));
     }
-    if (source->snapshots[slot].base != memory->base)
+    if (source->snapshots[slot].pages.base != memory->base)
         WC_TRY(describe(source, prefix, slot));
     /* Other threads may be reading it, but then the slot was pinned all along and is unchanged. */
     wcast_version version = wc_arena_version_in(&source->arena, slot);
@@ -83,11 +88,16 @@ wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t 
     }
     atomic_fetch_add(&source->snapshots[slot].pins, 1);
     atomic_fetch_add(&source->references, 1);
+    if (!source->queue) {
+        wc_fork_lock();
+        wc_fork_copy_hold(&source->snapshots[slot].pages);
+        wc_fork_unlock();
+    }
     *out = snapshot;
     return WCAST_OK;
 }
 
-void wc_snapshot_retain(const wcast_snapshot *snapshot) {
+void wc_snapshot_add_pin(const wcast_snapshot *snapshot) {
     wc_source *source = ((const struct wc_slot_snapshot *)snapshot)->source;
     wc_channel_pin_slot(source->arena.channel, wc_snapshot_slot(snapshot));
     atomic_fetch_add(&source->snapshots[wc_snapshot_slot(snapshot)].pins, 1);
@@ -135,19 +145,44 @@ void wc_source_unpin_if_replaced(wc_source *source) {
             continue;
 }
 
-wcast_status wcast_snapshot_release(const wcast_snapshot *snapshot, void *stream) {
-    const struct wc_slot_snapshot *held = (const struct wc_slot_snapshot *)snapshot;
-    if (!held || wc_segment_usable(&held->source->arena.channel->segment) != WCAST_OK)
-        return WCAST_OK;
-    wc_source *source = held->source;
-    wc_channel *channel = source->arena.channel;
-    uint32_t slot = wc_snapshot_slot(snapshot);
-    if (source->queue)
-        WC_TRY(wc_about(source->gpu->submit(source->queue, stream, NULL, NULL,
-                                            wc_channel_unpinner(channel, slot)),
-                        "channel", channel->name));
-    else
-        drop_pin(source, slot);
+static bool is_inherited(const wc_source *source) {
+    return !source->arena.channel->segment.locks.open;
+}
+
+void wc_snapshot_drop_pin(const wcast_snapshot *snapshot) {
+    wc_source *source = ((const struct wc_slot_snapshot *)snapshot)->source;
+    if (is_inherited(source))
+        return;
+    drop_pin(source, wc_snapshot_slot(snapshot));
     wc_source_release(source);
+}
+
+/* In a forked child the pages are a private copy, whose memory the last release gives back. */
+static void release_on_host(struct wc_slot_snapshot *held) {
+    wc_fork_lock();
+    wc_fork_copy_release(&held->pages);
+    if (held->pages.holds == 0 && is_inherited(held->source))
+        madvise(held->pages.base, held->pages.size_bytes, MADV_DONTNEED);
+    wc_fork_unlock();
+    wc_snapshot_drop_pin(&held->snapshot);
+}
+
+static wcast_status release_on_gpu(wc_source *source, uint32_t slot, void *stream) {
+    wc_channel *channel = source->arena.channel;
+    if (is_inherited(source))
+        return WCAST_OK;
+    WC_TRY(wc_about(
+        source->gpu->submit(source->queue, stream, NULL, NULL, wc_channel_unpinner(channel, slot)),
+        "channel", channel->name));
+    wc_source_release(source);
+    return WCAST_OK;
+}
+
+wcast_status wcast_snapshot_release(const wcast_snapshot *snapshot, void *stream) {
+    struct wc_slot_snapshot *held = (struct wc_slot_snapshot *)snapshot;
+    if (held && held->source->queue)
+        return release_on_gpu(held->source, wc_snapshot_slot(snapshot), stream);
+    if (held)
+        release_on_host(held);
     return WCAST_OK;
 }

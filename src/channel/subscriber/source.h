@@ -4,6 +4,7 @@
 #define WC_CHANNEL_SOURCE_H
 
 #include "channel/protocol/meta.h"
+#include "channel/subscriber/fork_copy.h"
 
 typedef struct wc_source {
     wc_arena arena; /* this holds a reference to its channel */
@@ -15,7 +16,7 @@ typedef struct wc_source {
         struct wc_source *source;
         wc_meta meta;
         _Atomic size_t pins; /* one for each hold, until the arena is replaced */
-        const char *base;    /* where the slot was mapped when its tensors were described */
+        wc_fork_copy pages;  /* the slot's, as mapped when its tensors were described */
     } snapshots[WCAST_MAX_SLOTS];
 } wc_source;
 
@@ -42,7 +43,9 @@ static inline uint32_t wc_snapshot_slot(const wcast_snapshot *snapshot) {
     return (uint32_t)(view - view->source->snapshots);
 }
 
-/* Holds a snapshot once more, so that it takes one more release. */
-void wc_snapshot_retain(const wcast_snapshot *snapshot);
+/* For a window, which shows a host snapshot's slot at addresses of its own: these keep the slot
+ * pinned and the snapshot valid, but do not make a fork copy the snapshot. */
+void wc_snapshot_add_pin(const wcast_snapshot *snapshot);
+void wc_snapshot_drop_pin(const wcast_snapshot *snapshot);
 
 #endif

@@ -4,7 +4,6 @@
 
 #include <weightcast/window.h>
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -16,65 +15,40 @@ typedef struct wc_window {
     wc_view_mapping view;
     wc_layout layout;           /* the channel's at the open, which fixes the addresses */
     const wcast_snapshot *held; /* what pins the slot behind the view mapping, if one is */
-    struct wc_window *next;
+    wc_fork_copy pages;         /* the view mapping's, held while a slot is behind them */
     char prefix[];
 } wc_window;
 
-/* Guards the list, and keeps a fork from meeting a window between two versions. */
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static wc_window *windows;
-
+/* A window changes only under the fork lock, so that no fork meets it between two versions. */
 static void hold(wc_window *window, const wcast_snapshot *snapshot) {
+    if (snapshot == window->held)
+        return;
     if (snapshot)
-        wc_snapshot_retain(snapshot);
-    wcast_snapshot_release(window->held, NULL);
+        wc_snapshot_add_pin(snapshot);
+    if (window->held) {
+        wc_fork_copy_release(&window->pages);
+        wc_snapshot_drop_pin(window->held);
+    }
+    if (snapshot)
+        wc_fork_copy_hold(&window->pages);
     window->held = snapshot;
     window->visible.is_shared = snapshot != NULL;
 }
 
-static void copy_tensors(char *memory, void *context) {
-    const wc_window *window = context;
-    for (size_t i = 0; i < window->visible.count; i++) {
-        const wcast_tensor *tensor = &window->visible.tensors[i];
-        memcpy(memory + ((char *)tensor->data - window->view.base), tensor->data,
-               wcast_tensor_size(tensor));
-    }
+/* Follows when a private copy has taken the slot's place, or a child has lost the version. */
+static void forget_slots(void *context) {
+    wc_window *window = context;
+    wc_view_mapping_drop_all_parked(&window->view);
+    if (!window->pages.is_lost)
+        hold(window, NULL);
 }
 
 static wcast_status make_private(wc_window *window) {
-    if (window->held)
-        WC_TRY(wc_view_mapping_show_private(&window->view, copy_tensors, window));
-    hold(window, NULL);
-    return WCAST_OK;
-}
-
-/* A child inherits no pin, and could not take one before the publisher came epoch to the slot. */
-static void before_fork(void) {
-    pthread_mutex_lock(&mutex);
-    for (wc_window *window = windows; window; window = window->next)
-        make_private(window);
-}
-
-static void after_fork_in_parent(void) {
-    pthread_mutex_unlock(&mutex);
-}
-
-/* Where there was no memory for a copy, a crash is better than a torn version. */
-static void after_fork_in_child(void) {
-    for (wc_window *window = windows; window; window = window->next) {
-        if (window->held) {
-            wc_view_mapping_protect(&window->view, PROT_NONE);
-            window->view.shown = NULL;
-        }
+    if (window->held) {
+        WC_TRY(wc_fork_copy_install(&window->pages));
+        forget_slots(window);
     }
-    pthread_mutex_unlock(&mutex);
-}
-
-static int handlers_error;
-
-/* After those of shm/locks.c, so that the process lock is still free in before_fork. */
-static void install_handlers(void) {
-    handlers_error = pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+    return WCAST_OK;
 }
 
 static wcast_status describe(wc_window *window, const char *const *names, size_t count) {
@@ -105,6 +79,12 @@ static wcast_status build(wc_window *window, const wc_layout *layout, const char
     WC_TRY(wc_layout_decode(&window->layout, layout->table, layout->table_size_bytes));
     WC_TRY(wc_view_mapping_open(&window->view, layout->size_bytes));
     WC_TRY(describe(window, names, count));
+    window->pages = (wc_fork_copy){.base = window->view.base,
+                                   .size_bytes = window->view.size_bytes,
+                                   .tensors = window->visible.tensors,
+                                   .count = window->visible.count,
+                                   .in_child = forget_slots,
+                                   .context = window};
     wc_copier trial = wc_copier_for(layout, window->prefix, WC_OUT_OF_SLOT); /* refuses repeats */
     wcast_status status =
         wc_bind_regions(&trial.binding, window->visible.tensors, NULL, window->visible.count);
@@ -113,8 +93,10 @@ static wcast_status build(wc_window *window, const wc_layout *layout, const char
 }
 
 static void destroy(wc_window *window) {
+    wc_fork_lock();
     wc_view_mapping_close(&window->view);
     hold(window, NULL);
+    wc_fork_unlock();
     wc_layout_free(&window->layout);
     free((void *)window->visible.tensors);
     free(window);
@@ -122,13 +104,9 @@ static void destroy(wc_window *window) {
 
 static wcast_status open_window(wcast_subscriber *subscriber, const char *const *names,
                                 size_t count, const wcast_window **out) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     WC_REQUIRE(out);
     *out = NULL;
     WC_TRY(wc_subscriber_usable(subscriber));
-    pthread_once(&once, install_handlers);
-    if ((errno = handlers_error) != 0)
-        return wc_fail_errno("cannot install the fork handlers of windows");
     wc_wait wait = wc_wait_for(subscriber->options.timeout_ns);
     WC_TRY(wc_subscriber_refresh(subscriber, false, &wait));
     size_t prefix_bytes = strlen(subscriber->prefix) + 1;
@@ -141,10 +119,6 @@ static wcast_status open_window(wcast_subscriber *subscriber, const char *const 
         destroy(window);
         return status;
     }
-    pthread_mutex_lock(&mutex);
-    window->next = windows;
-    windows = window;
-    pthread_mutex_unlock(&mutex);
     *out = &window->visible;
     return WCAST_OK;
 }
@@ -225,11 +199,11 @@ static wcast_status show(wc_window *window, const wcast_snapshot *snapshot) {
     if (arena->device != WCAST_HOST)
         return wc_fail(WCAST_ERR_INVALID,
                        "a window cannot show a GPU's memory; subscribe with device WCAST_HOST");
-    pthread_mutex_lock(&mutex);
+    wc_fork_lock();
     wcast_status status = (can_share(window, snapshot) ? share : copy)(window, snapshot);
     if (status == WCAST_OK)
         window->visible.version = snapshot->version;
-    pthread_mutex_unlock(&mutex);
+    wc_fork_unlock();
     return status;
 }
 
@@ -243,24 +217,16 @@ wcast_status wcast_window_show(const wcast_window *window, const wcast_snapshot 
 wcast_status wcast_window_detach(const wcast_window *visible) {
     WC_REQUIRE(visible);
     wc_window *window = (wc_window *)visible;
-    pthread_mutex_lock(&mutex);
+    wc_fork_lock();
     wcast_status status = make_private(window);
     if (status == WCAST_OK)
         status = wc_view_mapping_protect(&window->view, PROT_READ | PROT_WRITE);
     window->visible.is_writable |= status == WCAST_OK;
-    pthread_mutex_unlock(&mutex);
+    wc_fork_unlock();
     return status;
 }
 
 void wcast_window_close(const wcast_window *visible) {
-    wc_window *window = (wc_window *)visible;
-    if (!window)
-        return;
-    pthread_mutex_lock(&mutex);
-    wc_window **link = &windows;
-    while (*link != window)
-        link = &(*link)->next;
-    *link = window->next;
-    pthread_mutex_unlock(&mutex);
-    destroy(window);
+    if (visible)
+        destroy((wc_window *)visible);
 }

@@ -145,4 +145,4 @@ def _after_fork() -> None:
         instance._after_fork()
 
 
-os.register_at_fork(before=_native.expect_fork, after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_after_fork)

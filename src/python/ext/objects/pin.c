@@ -6,15 +6,11 @@
  * streams, so for any consumer but PyTorch the release follows all of them. That is not the rule
  * for PyTorch too because it would ruin a graph capture on another thread. */
 #include "core/extension.h"
-#include "core/standin.h"
-
-#include <pthread.h>
 
 /* Outlives its Pin if the release is refused, as during a graph capture, and is tried again. */
 typedef struct pinned {
     struct pinned *next;
     const wcast_snapshot *snapshot;
-    wcpy_standin standin;
     wcast_device device;
     void *stream; /* what the release must follow */
     unsigned generation;
@@ -31,24 +27,12 @@ static pinned *all; /* under the GIL */
 
 /* The last release on a GPU waits for the queued work, whose callbacks may need the GIL. */
 static bool release(const pinned *slot) {
-    if (slot->generation != wcpy_generation())
-        return true;
     wcast_set_interrupt_check(NULL, NULL);
     PyThreadState *thread = slot->device == WCAST_HOST ? NULL : PyEval_SaveThread();
     wcast_status status = wcast_snapshot_release(slot->snapshot, slot->stream);
     if (thread)
         PyEval_RestoreThread(thread);
     return status == WCAST_OK;
-}
-
-/* In a child, another inherited pin may cover the same pages; then it frees them in its turn. */
-static void drop_standin(pinned *slot) {
-    const wcpy_standin *own = &slot->standin;
-    for (const pinned *other = all; other && own->copy == own->pages; other = other->next)
-        if (other->standin.pages < own->pages + own->size_bytes &&
-            own->pages < other->standin.pages + other->standin.size_bytes)
-            return;
-    wcpy_standin_free(&slot->standin);
 }
 
 static void move_first(pinned **from, pinned **to) {
@@ -71,7 +55,6 @@ static void release_abandoned(void) {
         pinned *slot = abandoned;
         if (release(slot)) {
             abandoned = slot->next;
-            drop_standin(slot);
             PyMem_Free(slot);
         } else {
             move_first(&abandoned, &all);
@@ -168,36 +151,7 @@ static PyObject *is_pinned(PyObject *Py_UNUSED(module), PyObject *address) {
     return PyErr_Occurred() ? NULL : PyBool_FromLong(wcpy_first_pinned(&tensor, 1) != NULL);
 }
 
-/* Python's own hooks run too early, with other threads still free to pin. So they only mark the
- * forks that hold the GIL, and these handlers, which run for every fork, do the work. */
-static _Thread_local bool is_forking;
-
-static PyObject *expect_fork(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
-    is_forking = true;
-    Py_RETURN_NONE;
-}
-
-static void before_fork(void) {
-    for (pinned *slot = is_forking ? all : NULL; slot; slot = slot->next)
-        if (slot->device == WCAST_HOST && !slot->is_abandoned)
-            wcpy_standin_make(&slot->standin, slot->snapshot->data, slot->snapshot->size_bytes);
-}
-
-static void after_fork_in_parent(void) {
-    is_forking = false;
-}
-
-static void after_fork_in_child(void) {
-    for (pinned *slot = is_forking ? all : NULL; slot; slot = slot->next)
-        wcpy_standin_install(&slot->standin);
-    is_forking = false;
-}
-
-static PyMethodDef functions[] = {
-    {"is_pinned", is_pinned, METH_O, NULL},
-    {"expect_fork", expect_fork, METH_NOARGS, NULL},
-    {0},
-};
+static PyMethodDef functions[] = {{"is_pinned", is_pinned, METH_O, NULL}, {0}};
 static PyMethodDef methods[] = {{"view", pin_view, METH_O, NULL}, {0}};
 static PyGetSetDef properties[] = {
     {.name = "is_on_host", .get = pin_is_on_host},
@@ -209,10 +163,6 @@ static PyType_Slot slots[] = {
 static PyType_Spec spec = {"weightcast._native.Pin", sizeof(pin_object), 0, WCPY_TYPE_FLAGS, slots};
 
 bool wcpy_add_pin(PyObject *module) {
-    if (pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child) != 0) {
-        PyErr_NoMemory();
-        return false;
-    }
     return PyModule_AddFunctions(module, functions) == 0 &&
            wcpy_add_type(module, &spec, NULL, &pin_type);
 }
