@@ -55,7 +55,8 @@ PyObject *wcpy_raise(const char *error, const char *format, ...);
  * exception, such as a signal handler's, is already on its way. */
 bool wcpy_ok(wcast_status status);
 
-/* Drops a pending exception. False, keeping it, if it is Ctrl-C or its like. */
+/* Clears a pending exception and returns true. One that is no Exception, such as KeyboardInterrupt,
+ * stays pending and gives false. */
 bool wcpy_forgive(void);
 
 /* values.c: "O&" converters, which return 1 or raise and return 0, and their inverses. */
@@ -65,7 +66,11 @@ int wcpy_to_timeout(PyObject *object, void *timeout); /* seconds or None -> int6
 int wcpy_to_dtype(PyObject *object, void *dtype);     /* a name or None -> wcast_dtype */
 int wcpy_to_int64(PyObject *object, void *number);    /* an index -> int64_t */
 int wcpy_to_count(PyObject *object, void *count);     /* an index of at least 0 -> size_t */
+int wcpy_to_uint32(PyObject *object, void *number);   /* the same -> uint32_t */
 int wcpy_to_number(PyObject *object, void *number);   /* a version's, or None for 0 -> uint64_t */
+
+/* Steals `item`. If that is NULL or cannot be added, it frees the list and sets *list to NULL. */
+void wcpy_append(PyObject **list, PyObject *item);
 
 PyObject *wcpy_from_kept(const wcast_kept *kept); /* a list of numbers */
 PyObject *wcpy_from_text(const char *text);       /* bytes that are not UTF-8 become escapes */
@@ -109,8 +114,6 @@ PyObject *wcpy_view_new(const wcast_tensor *tensor, bool read_only, PyObject *ow
 /* ((name, shape, dtype name), ...) as tensors without data, to be freed with PyMem_Free. */
 wcast_tensor *wcpy_read_spec(PyObject *rows, size_t *count);
 
-int wcpy_to_uint32(PyObject *object, void *number); /* an index of at least 0 -> uint32_t */
-
 /* {name: a writable View}, each of which keeps `owner` alive. */
 PyObject *wcpy_views_new(const wcast_tensor *tensors, size_t count, PyObject *owner);
 
@@ -149,12 +152,11 @@ extern PyTypeObject *wcpy_subscriber_type;
 /* handle.c: a library handle that threads, signal handlers and forked children cannot misuse. */
 
 typedef struct wcpy_kind {
-    const char *noun;
+    const char *noun; /* what messages call the object */
     wcast_status (*close)(void *object);
-    wcast_status (*abandon)(
-        void *object); /* for any end but close(); NULL if that is no different */
-    const char *lost;  /* the error class for WCAST_ERR_PEER_LOST; NULL means PeerLostError */
-    bool concurrent;   /* the library lets several threads use one handle at once */
+    wcast_status (*abandon)(void *object); /* for any end but close(); NULL means `close` */
+    const char *lost; /* the error class for WCAST_ERR_PEER_LOST; NULL means PeerLostError */
+    bool concurrent;  /* the library lets several threads use one handle at once */
     void (*failed)(PyObject *self); /* NULL, or is told of each failed call, a close included */
 } wcpy_kind;
 
@@ -165,15 +167,16 @@ typedef struct wcpy_handle {
     void *object; /* NULL once closed */
     PyObject *name;
     unsigned generation; /* of the process that opened it */
-    unsigned users, waiters;
-    bool closing;
-    bool finished; /* close() came first, not abandon() or the destructor */
+    unsigned users;      /* calls in progress */
+    unsigned waiters;    /* threads that wait for those to end */
+    bool closing;        /* no new call may begin */
+    bool finished;       /* close() came first, not abandon() or the destructor */
 } wcpy_handle;
 
 /* The base of such objects' types, which gives them close(), abandon() and a destructor. */
 extern PyTypeObject *wcpy_handle_type;
 
-/* Never 0, and another in a forked child than in its ancestors. */
+/* A number that rises in the child at each fork, and so tells what was inherited. Never 0. */
 unsigned wcpy_generation(void);
 
 /* One call into the library. */
@@ -188,15 +191,14 @@ typedef struct wcpy_call {
     bool yields;         /* end the wait when another thread wants the handle */
 } wcpy_call;
 
-/* Waits for the handle's turn, borrows the tensors unless they are NULL, and returns the library's
- * object. wcpy_leave must follow if it succeeds. */
+/* Waits until no other thread uses the handle, borrows the tensors unless they are NULL, and
+ * returns the library's object. wcpy_leave must follow if it succeeds. */
 void *wcpy_enter(wcpy_call *call, PyObject *self, wcpy_tensors *tensors);
 
 /* Begins a call that has no handle. wcpy_leave or wcpy_leave_opened must follow if it succeeds. */
 bool wcpy_begin(wcpy_call *call, wcpy_tensors *tensors);
 
-/* The same for a call that waits for `name`, unless that is NULL, to exist. A long wait is logged.
- */
+/* The same for a call that waits for the object `name` to exist. A long wait is logged. */
 bool wcpy_begin_joining(wcpy_call *call, const char *name);
 
 /* Ends the call, raising if `status` is a failure. The object may be closed from here on. */
@@ -214,7 +216,8 @@ PyObject *wcpy_leave_opened(wcpy_call *call, wcast_status status, PyTypeObject *
 void wcpy_block(wcpy_call *call);
 wcast_status wcpy_unblock(wcpy_call *call, wcast_status status);
 
-/* A whole call, for a wait that may be begun again: other threads get turns while it lasts. */
+/* Makes a whole call of `wait`. Whenever another thread wants the handle, it ends the wait, lets
+ * that thread make its call, and begins the wait again. */
 typedef wcast_status wcpy_waiter(void *object, int64_t timeout_ns, void *context);
 bool wcpy_wait(PyObject *self, wcpy_waiter *wait, int64_t timeout_ns, void *context);
 

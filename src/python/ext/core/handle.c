@@ -12,7 +12,7 @@ enum { POLL_NS = 100000 };
 PyTypeObject *wcpy_handle_type;
 
 static unsigned generation = 1;
-static _Thread_local wcpy_call *innermost;
+static _Thread_local wcpy_call *innermost; /* calls nest when a signal handler makes one */
 
 static void count_fork(void) {
     generation++;
@@ -62,7 +62,7 @@ static bool is_usable(const wcpy_handle *handle) {
     return true;
 }
 
-static bool wait_for_turn(wcpy_handle *handle) {
+static bool wait_until_unused(wcpy_handle *handle) {
     if (is_used_by_this_thread(handle))
         return refuse(handle, "InvalidError",
                       "is in a call on this thread: a signal handler may only close it");
@@ -77,7 +77,7 @@ static bool wait_for_turn(wcpy_handle *handle) {
     return ok;
 }
 
-static wcast_status end(const wcpy_kind *kind, void *object, bool finished) {
+static wcast_status close_or_abandon(const wcpy_kind *kind, void *object, bool finished) {
     return (finished || !kind->abandon ? kind->close : kind->abandon)(object);
 }
 
@@ -89,7 +89,7 @@ static wcast_status close_object(wcpy_handle *handle) {
     /* A close must run to its end, even inside the handler of a signal that interrupted a wait. */
     wcast_set_interrupt_check(NULL, NULL);
     PyThreadState *thread = PyEval_SaveThread();
-    wcast_status status = end(handle->kind, object, handle->finished);
+    wcast_status status = close_or_abandon(handle->kind, object, handle->finished);
     PyEval_RestoreThread(thread);
     return status;
 }
@@ -109,14 +109,14 @@ bool wcpy_begin_joining(wcpy_call *call, const char *name) {
     return ok;
 }
 
-/* Inlined, it makes gcc 12 warn of the link to `call`, which wcpy_leave always removes. */
+/* If this is inlined, gcc 12 warns that `innermost` dangles, though wcpy_leave always resets it. */
 __attribute__((noinline)) void *wcpy_enter(wcpy_call *call, PyObject *self, wcpy_tensors *tensors) {
     wcpy_handle *handle = (wcpy_handle *)self;
     if (!is_usable(handle))
         return NULL;
-    /* A newcomer queues behind waiters too, or a thread in a tight loop would starve them. */
+    /* A new call also waits while others do, or a thread in a tight loop would starve them. */
     bool is_wanted = handle->users > 0 || handle->waiters > 0;
-    if (is_wanted && !handle->kind->concurrent && !wait_for_turn(handle))
+    if (is_wanted && !handle->kind->concurrent && !wait_until_unused(handle))
         return NULL;
     handle->users++;
     *call = (wcpy_call){.handle = handle, .outer = innermost};
@@ -127,10 +127,11 @@ __attribute__((noinline)) void *wcpy_enter(wcpy_call *call, PyObject *self, wcpy
     }
     call->tensors = tensors;
     if (!handle->object)
-        __builtin_unreachable(); /* it closes only once its last user has left */
+        __builtin_unreachable(); /* the object is closed only after its last call */
     return handle->object;
 }
 
+/* Raises the exception for a failed status, and returns whether the status is a success. */
 static bool report(wcpy_handle *handle, wcast_status status) {
     if (status != WCAST_OK && handle && handle->kind->failed)
         handle->kind->failed((PyObject *)handle);
@@ -165,7 +166,7 @@ PyObject *wcpy_leave_with(wcpy_call *call, wcast_status status, PyObject *result
     return result;
 }
 
-/* False if that raised, as when Ctrl-C came meanwhile. */
+/* False if the Python function raised, as it does when Ctrl-C comes while it runs. */
 static bool warn_if_overdue(wcpy_call *call) {
     double seconds = (double)(now_ns() - call->started_ns) / WCAST_SECOND;
     PyObject *module = PyImport_ImportModule("weightcast._waiting");
@@ -179,6 +180,7 @@ static bool warn_if_overdue(wcpy_call *call) {
     return !PyErr_Occurred();
 }
 
+/* The library calls this between the sleeps of a wait, without the GIL. */
 static bool should_stop(void *context) {
     wcpy_call *call = context;
     PyEval_RestoreThread(call->thread);
@@ -257,28 +259,17 @@ static void handle_dealloc(PyObject *self) {
     wcpy_free(self);
 }
 
-static PyObject *handle_new(PyTypeObject *type, const wcpy_kind *kind, const char *name,
-                            void *object) {
-    wcpy_handle *handle = (wcpy_handle *)PyType_GenericAlloc(type, 0);
-    if (!handle) {
-        end(kind, object, false);
-        return NULL;
-    }
-    handle->kind = kind;
-    handle->object = object;
-    handle->generation = generation;
-    handle->name = wcpy_from_text(name);
-    if (!handle->name)
-        Py_CLEAR(handle);
-    return (PyObject *)handle;
-}
-
 PyObject *wcpy_leave_opened(wcpy_call *call, wcast_status status, PyTypeObject *type,
                             const wcpy_kind *kind, const char *name, void *object) {
-    if (wcpy_leave(call, status))
-        return handle_new(type, kind, name, object);
+    PyObject *text = wcpy_leave(call, status) ? wcpy_from_text(name) : NULL;
+    wcpy_handle *handle = text ? (wcpy_handle *)PyType_GenericAlloc(type, 0) : NULL;
+    if (handle) {
+        *handle = (wcpy_handle){handle->ob_base, kind, object, text, .generation = generation};
+        return (PyObject *)handle;
+    }
+    Py_XDECREF(text);
     if (status == WCAST_OK)
-        end(kind, object, false);
+        close_or_abandon(kind, object, false);
     return NULL;
 }
 

@@ -30,12 +30,11 @@ int wcpy_to_timeout(PyObject *object, void *timeout) {
         return wrong_type("a timeout must be seconds or None", object);
     if (!(seconds >= 0)) {
         wcpy_raise("InvalidError",
-                   "a timeout must be at least 0 seconds, or None to wait for "
-                   "ever, not %R",
+                   "a timeout must be at least 0 seconds, or None to wait for ever, not %R",
                    object);
         return 0;
     }
-    /* A century is for ever, and anything less can be added to a clock. */
+    /* A century or more counts as no timeout, so that adding one to a clock cannot overflow. */
     *(int64_t *)timeout = seconds > 3e9 ? WCAST_FOREVER : (int64_t)ceil(seconds * 1e9);
     return 1;
 }
@@ -75,6 +74,16 @@ int wcpy_to_count(PyObject *object, void *count) {
     return number >= 0;
 }
 
+int wcpy_to_uint32(PyObject *object, void *number) {
+    size_t count = 0;
+    if (!wcpy_to_count(object, &count))
+        return 0;
+    if (count > UINT32_MAX)
+        wcpy_raise("LimitError", "%R is too large", object);
+    *(uint32_t *)number = (uint32_t)count;
+    return count <= UINT32_MAX;
+}
+
 int wcpy_to_number(PyObject *object, void *number) {
     int64_t value = 0;
     if (object != Py_None && !wcpy_to_int64(object, &value))
@@ -87,13 +96,16 @@ int wcpy_to_number(PyObject *object, void *number) {
     return 1;
 }
 
+void wcpy_append(PyObject **list, PyObject *item) {
+    if (!item || PyList_Append(*list, item) != 0)
+        Py_CLEAR(*list);
+    Py_XDECREF(item);
+}
+
 PyObject *wcpy_from_kept(const wcast_kept *kept) {
-    PyObject *list = PyList_New((Py_ssize_t)kept->count);
-    for (size_t i = 0; list && i < kept->count; i++) {
-        PyObject *number = PyLong_FromUnsignedLongLong(kept->versions[i]);
-        if (!number || PyList_SetItem(list, (Py_ssize_t)i, number) < 0)
-            Py_CLEAR(list);
-    }
+    PyObject *list = PyList_New(0);
+    for (size_t i = 0; list && i < kept->count; i++)
+        wcpy_append(&list, PyLong_FromUnsignedLongLong(kept->versions[i]));
     return list;
 }
 
@@ -118,13 +130,9 @@ PyObject *wcpy_from_shape(const wcast_tensor *tensor) {
 }
 
 PyObject *wcpy_from_layout(const wcast_tensor *tensors, size_t count) {
-    PyObject *layout = PyList_New((Py_ssize_t)count);
-    for (size_t i = 0; layout && i < count; i++) {
-        PyObject *row =
-            Py_BuildValue("NNs", wcpy_from_text(tensors[i].name), wcpy_from_shape(&tensors[i]),
-                          wcast_dtype_name(tensors[i].dtype));
-        if (!row || PyList_SetItem(layout, (Py_ssize_t)i, row) < 0)
-            Py_CLEAR(layout);
-    }
+    PyObject *layout = PyList_New(0);
+    for (const wcast_tensor *each = tensors; layout && count-- > 0; each++)
+        wcpy_append(&layout, Py_BuildValue("NNs", wcpy_from_text(each->name), wcpy_from_shape(each),
+                                           wcast_dtype_name(each->dtype)));
     return layout;
 }

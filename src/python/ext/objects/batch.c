@@ -1,4 +1,4 @@
-/* Batch: a batch in the server's hands, and the owner of its views. */
+/* Batch: a batch that the server has yet to answer, and the owner of the batch's views. */
 #include "objects/batcher.h"
 
 typedef struct batch_object {
@@ -9,7 +9,7 @@ typedef struct batch_object {
 
 static PyTypeObject *batch_type;
 
-static void abandon(const wcast_batch *batch) {
+static void reject_dropped(const wcast_batch *batch) {
     if (batch)
         wcast_batch_reject(batch, "it was dropped unanswered");
 }
@@ -17,7 +17,7 @@ static void abandon(const wcast_batch *batch) {
 PyObject *wcpy_batch_new(wcpy_batcher *shared, const wcast_batch *batch) {
     batch_object *self = (batch_object *)PyType_GenericAlloc(batch_type, 0);
     if (!self) {
-        abandon(batch);
+        reject_dropped(batch);
         return NULL;
     }
     atomic_fetch_add(&shared->references, 1);
@@ -28,12 +28,12 @@ PyObject *wcpy_batch_new(wcpy_batcher *shared, const wcast_batch *batch) {
 
 static void batch_dealloc(PyObject *object) {
     batch_object *self = (batch_object *)object;
-    abandon(self->batch);
+    reject_dropped(self->batch);
     wcpy_batcher_release(self->shared);
     wcpy_free(object);
 }
 
-static const wcast_batch *open_batch(PyObject *object) {
+static const wcast_batch *unanswered(PyObject *object) {
     const wcast_batch *batch = ((batch_object *)object)->batch;
     if (!batch)
         wcpy_raise("InvalidError", "the batch has been answered, or another thread is using it");
@@ -41,21 +41,22 @@ static const wcast_batch *open_batch(PyObject *object) {
 }
 
 static PyObject *batch_inputs(PyObject *self, PyObject *Py_UNUSED(none)) {
-    const wcast_batch *batch = open_batch(self);
+    const wcast_batch *batch = unanswered(self);
     return batch ? wcpy_views_new(batch->inputs, batch->input_count, self) : NULL;
 }
 
 static PyObject *batch_replies(PyObject *self, PyObject *Py_UNUSED(none)) {
-    const wcast_batch *batch = open_batch(self);
+    const wcast_batch *batch = unanswered(self);
     return batch ? wcpy_views_new(batch->replies, batch->reply_count, self) : NULL;
 }
 
 typedef wcast_status copier(const wcast_batch *, const wcast_tensor *, size_t, void *);
 
-/* Takes the batch for the call, since the library gives its record to the next once answered. */
+/* Hides the batch from other threads during the call. As soon as it is answered, the library may
+ * reuse the struct for the buffer's next batch. */
 static PyObject *run_copy(PyObject *object, PyObject *argument, copier *copy) {
     batch_object *self = (batch_object *)object;
-    const wcast_batch *batch = open_batch(object);
+    const wcast_batch *batch = unanswered(object);
     wcpy_tensors none = {0}, *tensors = NULL;
     if (!batch || (argument != Py_None && !wcpy_to_tensors(argument, &tensors)))
         return NULL;
@@ -84,7 +85,7 @@ static PyObject *batch_reply(PyObject *self, PyObject *tensors) {
 }
 
 static PyObject *batch_reject(PyObject *self, PyObject *argument) {
-    const wcast_batch *batch = open_batch(self);
+    const wcast_batch *batch = unanswered(self);
     const char *reason = batch ? PyBytes_AsString(argument) : NULL;
     if (!reason)
         return NULL;

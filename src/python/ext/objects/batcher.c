@@ -1,4 +1,5 @@
-/* The handle behind weightcast.Batcher. */
+/* The handle behind weightcast.Batcher: creating and attaching, requests, and waiting for batches.
+ */
 #include "objects/batcher.h"
 
 #include <stdlib.h>
@@ -31,7 +32,7 @@ static PyObject *open_batcher(const char *name, const wcast_label *labels, size_
     if (!shared)
         return PyErr_NoMemory();
     wcpy_call call;
-    wcpy_begin_joining(&call, labels ? NULL : name);
+    wcpy_begin_joining(&call, labels ? NULL : name); /* only an attach waits for the name */
     wcast_status status = WCPY_BLOCKING(
         &call, labels ? wcast_batcher_create(name, labels, count, NULL, &shared->batcher)
                       : wcast_batcher_attach(name, timeout_ns, &shared->batcher));
@@ -46,8 +47,7 @@ static PyObject *open_batcher(const char *name, const wcast_label *labels, size_
 }
 
 static bool read_label(PyObject *tuple, wcast_label *label) {
-    PyObject *inputs = NULL;
-    PyObject *replies = NULL;
+    PyObject *inputs = NULL, *replies = NULL;
     return PyArg_ParseTuple(tuple, "O&OOO&O&O&", wcpy_to_text, &label->name, &inputs, &replies,
                             wcpy_to_uint32, &label->batch_size, wcpy_to_timeout,
                             &label->deadline_ns, wcpy_to_uint32, &label->buffers) &&
@@ -99,28 +99,25 @@ static PyObject *batcher_labels(PyObject *self, PyObject *Py_UNUSED(none)) {
     const wcpy_batcher *shared = wcpy_enter(&call, self, NULL);
     if (!shared)
         return NULL;
-    PyObject *labels = PyList_New((Py_ssize_t)shared->label_count);
-    for (size_t i = 0; labels && i < shared->label_count; i++) {
-        PyObject *label = from_label(&shared->labels[i]);
-        if (!label || PyList_SetItem(labels, (Py_ssize_t)i, label) < 0)
-            Py_CLEAR(labels);
-    }
+    PyObject *labels = PyList_New(0);
+    for (size_t i = 0; labels && i < shared->label_count; i++)
+        wcpy_append(&labels, from_label(&shared->labels[i]));
     return wcpy_leave_with(&call, WCAST_OK, labels);
 }
 
-/* Private memory for one request's replies. */
-typedef struct fresh_replies {
+/* The descriptions of one request's replies. */
+typedef struct reply_tensors {
     wcast_tensor tensors[WCAST_MAX_FIELDS];
     int64_t shapes[WCAST_MAX_FIELDS][WCAST_MAX_RANK];
-} fresh_replies;
+} reply_tensors;
 
-static size_t room_for(const wcast_tensor *tensor) {
+static size_t aligned_size(const wcast_tensor *tensor) {
     return (wcast_tensor_size(tensor) + 15) / 16 * 16;
 }
 
-/* Gives the views of new memory for the label's replies, and aims the request at it. */
+/* Allocates memory for the label's replies, puts it in the request, and returns views of it. */
 static PyObject *make_replies(const wcast_label *label, wcast_request *request,
-                              fresh_replies *fresh) {
+                              reply_tensors *fresh) {
     size_t size_bytes = 0;
     for (size_t i = 0; i < label->reply_count; i++) {
         wcast_tensor *tensor = &fresh->tensors[i];
@@ -130,13 +127,13 @@ static PyObject *make_replies(const wcast_label *label, wcast_request *request,
             memcpy(fresh->shapes[i] + 1, tensor->shape, sizeof(int64_t) * (size_t)tensor->rank++);
             tensor->shape = fresh->shapes[i];
         }
-        size_bytes += room_for(tensor);
+        size_bytes += aligned_size(tensor);
     }
     PyObject *bytes = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)size_bytes);
     if (!bytes)
         return NULL;
     char *next = PyByteArray_AsString(bytes);
-    for (size_t i = 0; i < label->reply_count; next += room_for(&fresh->tensors[i++]))
+    for (size_t i = 0; i < label->reply_count; next += aligned_size(&fresh->tensors[i++]))
         fresh->tensors[i].data = next;
     request->replies = fresh->tensors;
     request->reply_count = label->reply_count;
@@ -145,7 +142,8 @@ static PyObject *make_replies(const wcast_label *label, wcast_request *request,
     return views;
 }
 
-/* One without fields if the request cannot be any label's, which the library will then explain. */
+/* If no label fits the request, this gives one without fields, and the library says what is wrong.
+ */
 static const wcast_label *label_for(const wcpy_batcher *shared, const wcast_request *request) {
     static const wcast_label none;
     for (const wcast_label *at = shared->labels; at < shared->labels + shared->label_count; at++)
@@ -167,7 +165,7 @@ static PyObject *batcher_submit(PyObject *self, PyObject *arguments) {
         return NULL;
     request.inputs = inputs->items;
     request.input_count = inputs->count;
-    fresh_replies fresh;
+    reply_tensors fresh;
     PyObject *views = make_replies(label_for(shared, &request), &request, &fresh);
     wcast_status status =
         views ? WCPY_BLOCKING(&call, wcast_batcher_submit(shared->batcher, &request)) : WCAST_OK;
@@ -186,15 +184,14 @@ static PyObject *batcher_next(PyObject *self, PyObject *timeout) {
         WCPY_BLOCKING(&call, wcast_batcher_next(shared->batcher, timeout_ns, &batch));
     if (!batch)
         return wcpy_leave_with(&call, status, NULL);
-    wcast_batch seen = *batch;
-    return wcpy_leave_with(
-        &call, status,
-        Py_BuildValue("NIII", wcpy_batch_new(shared, batch), seen.label, seen.buffer, seen.rows));
+    wcast_batch copy = *batch; /* since a failure of wcpy_batch_new answers the batch */
+    PyObject *result = wcpy_batch_new(shared, batch);
+    result = Py_BuildValue("NIII", result, copy.label, copy.buffer, copy.rows);
+    return wcpy_leave_with(&call, status, result);
 }
 
 static PyObject *batcher_buffer(PyObject *self, PyObject *arguments) {
-    uint32_t label = 0;
-    uint32_t buffer = 0;
+    uint32_t label = 0, buffer = 0;
     wcpy_call call;
     if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_uint32, &label, wcpy_to_uint32, &buffer))
         return NULL;

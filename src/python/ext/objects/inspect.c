@@ -1,16 +1,9 @@
 /* ls, gc and stat, as plain tuples in the order of weightcast._inspect's fields. */
 #include "core/extension.h"
 
-/* Steals `item`. On failure *list is cleared. */
-static void append(PyObject **list, PyObject *item) {
-    if (!item || PyList_Append(*list, item) != 0)
-        Py_CLEAR(*list);
-    Py_XDECREF(item);
-}
-
 static void append_name(const char *name, void *list) {
     if (*(PyObject **)list)
-        append(list, wcpy_from_text(name));
+        wcpy_append(list, wcpy_from_text(name));
 }
 
 static PyObject *names_from(wcast_status (*each)(wcast_visitor *, void *)) {
@@ -34,9 +27,9 @@ static PyObject *from_channel(const wcast_channel_stats *channel) {
     PyObject *readers = PyList_New(0);
     for (const wcast_reader_stats *reader = channel->readers; readers && reader;
          reader = reader->next)
-        append(&readers, Py_BuildValue("isKKIKN", reader->pid, wcast_route_name(reader->route),
-                                       reader->version, reader->lag, reader->pins,
-                                       reader->oldest_pinned, wcpy_from_text(reader->role)));
+        wcpy_append(&readers, Py_BuildValue("isKKIKN", reader->pid, wcast_route_name(reader->route),
+                                            reader->version, reader->lag, reader->pins,
+                                            reader->oldest_pinned, wcpy_from_text(reader->role)));
     return Py_BuildValue(
         "KLKIKNKLLdLNNz", channel->version, channel->step, channel->tensors, channel->slots,
         channel->slot_bytes, channel->gpu ? wcpy_from_text(channel->gpu) : Py_NewRef(Py_None),

@@ -12,7 +12,7 @@ static wcast_status abandon_reducer(void *reducer) {
 }
 
 static const wcpy_kind kind = {
-    .abandon = abandon_reducer, .noun = "reducer", .close = close_reducer};
+    .noun = "reducer", .close = close_reducer, .abandon = abandon_reducer};
 
 static PyObject *reducer_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
@@ -51,11 +51,12 @@ static PyObject *reducer_attach(PyObject *Py_UNUSED(type), PyObject *arguments) 
     return wcpy_leave_opened(&call, status, reducer_type, &kind, name, reducer);
 }
 
-/* Ends queued work if the tensors' framework could not order its own after it. */
-static wcast_status finish(wcast_reducer *reducer, const wcpy_tensors *tensors,
-                           wcast_status status) {
-    return status == WCAST_OK && tensors->must_wait ? wcast_reducer_flush(reducer, WCAST_FOREVER)
-                                                    : status;
+/* Waits for queued work if the tensors' framework names no stream that could order its own after.
+ */
+static wcast_status flush_if_needed(wcast_reducer *reducer, const wcpy_tensors *tensors,
+                                    wcast_status status) {
+    bool must_wait = status == WCAST_OK && tensors->must_wait;
+    return must_wait ? wcast_reducer_flush(reducer, WCAST_FOREVER) : status;
 }
 
 static PyObject *reducer_contribute(PyObject *self, PyObject *arguments) {
@@ -71,9 +72,10 @@ static PyObject *reducer_contribute(PyObject *self, PyObject *arguments) {
     options.replace = replace;
     options.stream = tensors->stream;
     options.streams = tensors->streams;
-    wcast_status status = WCPY_BLOCKING(
-        &call, finish(reducer, tensors,
-                      wcast_reducer_contribute(reducer, tensors->items, tensors->count, &options)));
+    wcast_status status =
+        WCPY_BLOCKING(&call, flush_if_needed(reducer, tensors,
+                                             wcast_reducer_contribute(reducer, tensors->items,
+                                                                      tensors->count, &options)));
     return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -111,32 +113,36 @@ static PyObject *reducer_fold(PyObject *self, PyObject *arguments) {
                                 : NULL);
 }
 
-static PyObject *load_or_read(PyObject *self, PyObject *arguments, bool loads) {
-    wcpy_tensors *tensors = NULL;
-    wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
+static PyObject *reducer_load(PyObject *self, PyObject *arguments) {
+    wcpy_tensors *from = NULL;
+    int64_t timeout_ns = 0;
     wcpy_call call;
-    bool parsed = PyArg_ParseTuple(arguments, "O&O&", wcpy_to_tensors, &tensors, wcpy_to_timeout,
-                                   &options.timeout_ns);
-    wcast_reducer *reducer = parsed ? wcpy_enter(&call, self, tensors) : NULL;
+    bool parsed =
+        PyArg_ParseTuple(arguments, "O&O&", wcpy_to_tensors, &from, wcpy_to_timeout, &timeout_ns);
+    wcast_reducer *reducer = parsed ? wcpy_enter(&call, self, from) : NULL;
     if (!reducer)
         return NULL;
-    options.stream = tensors->stream;
-    options.streams = tensors->streams;
-    wcast_status status =
-        WCPY_BLOCKING(&call, loads ? wcast_reducer_load(reducer, tensors->items, tensors->count,
-                                                        options.timeout_ns, options.stream)
-                                   : finish(reducer, tensors,
-                                            wcast_reducer_read(reducer, tensors->items,
-                                                               tensors->count, &options, NULL)));
+    wcast_status status = WCPY_BLOCKING(
+        &call, wcast_reducer_load(reducer, from->items, from->count, timeout_ns, from->stream));
     return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *reducer_load(PyObject *self, PyObject *arguments) {
-    return load_or_read(self, arguments, true);
-}
-
 static PyObject *reducer_read(PyObject *self, PyObject *arguments) {
-    return load_or_read(self, arguments, false);
+    wcpy_tensors *into = NULL;
+    wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
+    wcpy_call call;
+    bool parsed = PyArg_ParseTuple(arguments, "O&O&", wcpy_to_tensors, &into, wcpy_to_timeout,
+                                   &options.timeout_ns);
+    wcast_reducer *reducer = parsed ? wcpy_enter(&call, self, into) : NULL;
+    if (!reducer)
+        return NULL;
+    options.stream = into->stream;
+    options.streams = into->streams;
+    wcast_status status = WCPY_BLOCKING(
+        &call,
+        flush_if_needed(reducer, into,
+                        wcast_reducer_read(reducer, into->items, into->count, &options, NULL)));
+    return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *reducer_pending(PyObject *self, PyObject *timeout) {
@@ -174,11 +180,9 @@ static PyObject *reducer_describe(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcast_status status = wcast_reducer_reduction(reducer, &reduction);
     if (status == WCAST_OK)
         status = wcast_reducer_tensors(reducer, &tensors, &count);
+    PyObject *is_sum = reduction == WCAST_SUM ? Py_True : Py_False;
     return wcpy_leave_with(&call, status,
-                           status == WCAST_OK
-                               ? Py_BuildValue("ON", reduction == WCAST_SUM ? Py_True : Py_False,
-                                               wcpy_from_layout(tensors, count))
-                               : NULL);
+                           Py_BuildValue("ON", is_sum, wcpy_from_layout(tensors, count)));
 }
 
 static PyMethodDef methods[] = {

@@ -1,9 +1,10 @@
-/* What pools and batchers share: tensors that are only described, and dicts of views. */
+/* Named tensors without a Python tensor behind them: specs coming in, dicts of views going out. */
 #include "core/extension.h"
 
 static bool read_shape(PyObject *shape, wcast_tensor *tensor, int64_t *extents) {
     Py_ssize_t rank = PyTuple_Size(shape);
-    tensor->rank = rank > WCAST_MAX_RANK ? WCAST_MAX_RANK + 1 : (int32_t)rank; /* then refused */
+    /* The library refuses a rank that is too high before it reads the shape. */
+    tensor->rank = rank > WCAST_MAX_RANK ? WCAST_MAX_RANK + 1 : (int32_t)rank;
     tensor->shape = extents;
     for (Py_ssize_t i = 0; i < rank && i < WCAST_MAX_RANK; i++)
         if (!wcpy_to_int64(PyTuple_GetItem(shape, i), &extents[i]))
@@ -30,16 +31,6 @@ wcast_tensor *wcpy_read_spec(PyObject *rows, size_t *count) {
         }
     }
     return tensors;
-}
-
-int wcpy_to_uint32(PyObject *object, void *number) {
-    size_t count = 0;
-    if (!wcpy_to_count(object, &count))
-        return 0;
-    if (count > UINT32_MAX)
-        wcpy_raise("LimitError", "%R is too large", object);
-    *(uint32_t *)number = (uint32_t)count;
-    return count <= UINT32_MAX;
 }
 
 PyObject *wcpy_views_new(const wcast_tensor *tensors, size_t count, PyObject *owner) {
