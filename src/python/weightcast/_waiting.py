@@ -27,7 +27,7 @@ def warn_if_overdue(name: str, seconds: float) -> bool:
     if seconds < WARN_AFTER:
         return False
     live = [other for other in ls() if "@" not in other and _is_live(other)]
-    if name not in live:  # or else it is only slow to open
+    if name not in live:  # an object that exists is only slow to open
         shown = ", ".join(map(repr, live[:_MOST_NAMES])) or "none"
         logging.getLogger("weightcast").warning(
             "still waiting for %r to be created in %s; names that exist there: %s%s",

@@ -39,10 +39,11 @@ class Label:
     buffers: int = 3
 
 
-def _flatten(name: str, label: Label) -> tuple[Any, ...]:
+def _as_tuple(name: str, label: Label) -> tuple[Any, ...]:
+    """A label as the extension module takes it."""
     if not isinstance(label, Label):
         raise InvalidTypeError(f"label {name!r} must be a weightcast.Label, not {label!r}")
-    if label.buffers == 0:  # which to the library means the default
+    if label.buffers == 0:  # the library would take 0 for its default
         raise InvalidError(f"label {name!r} needs at least one buffer")
     fields = rows_of(label.inputs), rows_of(label.replies)
     return name, *fields, label.batch_size, label.deadline, label.buffers
@@ -136,16 +137,16 @@ class Batcher(Attached[_native.Batcher]):
 
     def __init__(self, name: str, labels: Mapping[str, Label]) -> None:
         require_mapping(labels)
-        flat = tuple(_flatten(*item) for item in labels.items())
-        super().__init__(name, _native.Batcher.create(name, flat))
-        self._names = list(labels)
+        tuples = tuple(_as_tuple(*item) for item in labels.items())
+        super().__init__(name, _native.Batcher.create(name, tuples))
+        self._label_names = list(labels)
 
     @classmethod
     def attach(cls, name: str, *, timeout: float | None = EXISTENCE_TIMEOUT) -> Batcher:
         """Opens a batcher as a client, waiting for it to exist."""
         self = cls.__new__(cls)
         Attached.__init__(self, name, _native.Batcher.attach(name, timeout))
-        self._names = list(self.labels)
+        self._label_names = list(self.labels)
         return self
 
     def submit(
@@ -170,7 +171,7 @@ class Batcher(Attached[_native.Batcher]):
             RejectedError: The server rejected the batch.
             PeerLostError: The server has died or closed. A later one will serve this client.
         """
-        if rows == 0:  # which to the library means one
+        if rows == 0:  # the library would take 0 for one row
             raise InvalidError("a request needs at least one row")
         tensors = listed(inputs, writable=False)
         replies: dict[str, Any] = self._handle.submit(label, tensors, rows or 0, timeout)
@@ -183,14 +184,14 @@ class Batcher(Attached[_native.Batcher]):
     def next(self, timeout: float | None = None) -> Batch:
         """For the server: waits for a batch that is full or due, the oldest of any label."""
         batch, label, buffer, rows = self._handle.next(timeout)
-        return Batch(batch, self._names[label], buffer, rows)
+        return Batch(batch, self._label_names[label], buffer, rows)
 
     def buffer(self, label: str, index: int) -> dict[str, _native.View]:
         """Views of a whole buffer, for making tensors once. A batch is their first rows."""
-        if label not in self._names:
-            hint = nearest(label, self._names)
+        if label not in self._label_names:
+            hint = nearest(label, self._label_names)
             raise MismatchError(f"batcher {self._name!r} has no label {label!r}{hint}")
-        return self._handle.buffer(self._names.index(label), index)
+        return self._handle.buffer(self._label_names.index(label), index)
 
     def pin(self, device: Device = "cuda") -> None:
         """Pins this process's mapping for every GPU, as the first copy to or from one would."""

@@ -19,15 +19,6 @@ from .._weights.trees import TensorInfo
 PATIENCE = 30.0  # seconds that a wait without a timeout lasts before it warns
 
 
-def acquire_patiently(handle: _native.Pool) -> _native.Hold:
-    """For a public function to call, whose caller the warning then names."""
-    try:
-        return handle.acquire(PATIENCE)
-    except TimeoutError as error:
-        warnings.warn(f"{error}; still waiting", RuntimeWarning, stacklevel=3)
-    return handle.acquire(None)
-
-
 class BufferSet(Closable, Mapping[str, _native.View]):
     """Maps names to writable views, for `torch.from_dlpack` and its like.
 
@@ -82,9 +73,7 @@ class BufferSet(Closable, Mapping[str, _native.View]):
         """Safe twice. Views already taken stay valid, and go on holding the set."""
         self._hold, self._views = None, {}
 
-    def close(self) -> None:
-        """The same as `release`."""
-        self.release()
+    close = release
 
     @property
     def closed(self) -> bool:
@@ -125,8 +114,12 @@ class Pool(Attached[_native.Pool]):
             TimeoutError: Names who holds the sets. With no timeout, a warning does after 30 s.
             PeerLostError: The pool has been shut down.
         """
-        handle = self._handle
-        return BufferSet(acquire_patiently(handle) if timeout is None else handle.acquire(timeout))
+        if timeout is None:
+            try:
+                return BufferSet(self._handle.acquire(PATIENCE))
+            except TimeoutError as error:
+                warnings.warn(f"{error}; still waiting", RuntimeWarning, stacklevel=2)
+        return BufferSet(self._handle.acquire(timeout))
 
     def redeem(self, ticket: int) -> BufferSet:
         """The set that `BufferSet.send` gave the ticket for.

@@ -8,19 +8,20 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any, TypeAlias
 
-from .. import _native
 from .._channel.publisher import Publisher
 from .._channel.subscriber import Subscriber
 from .._errors import InvalidTypeError, MismatchError, MissingKeyError, RefusedError, nearest
 from .._types import Device
 from .._weights.arguments import AUTO, HOST, device_number, dtype_name
 from .._weights.blanks import NUMPY
+from .._weights.spec import listed
 from .reducer import Timeout, Worker, existence_timeout, positive
 
 Key: TypeAlias = tuple[int, str]
 
 
-def _encode(key: object) -> str:
+def _tensor_name(key: object) -> str:
+    """The name under which the channel and the reducer hold a key's tensor."""
     if (
         isinstance(key, tuple)
         and len(key) == 2
@@ -31,16 +32,12 @@ def _encode(key: object) -> str:
     raise InvalidTypeError(f"a key must be (model_id, name), an int and a str, not {key!r}")
 
 
-def _decode(text: str) -> Key:
+def _key_of(text: str) -> Key:
     model_id, _, name = text.partition("/")
     try:
         return int(model_id), name
     except ValueError:
         raise RefusedError(f"tensor {text!r} is not a parameter server's") from None
-
-
-def _tensors(values: Mapping[str, Any], *, writable: bool = False) -> _native.Tensors:
-    return _native.Tensors(tuple(values), tuple(values.values()), None, writable)
 
 
 class _ResumingPublisher(Publisher):
@@ -91,19 +88,19 @@ class ParamServer(Worker):
     ) -> None:
         if not isinstance(name, str) or not isinstance(params, Mapping):
             raise InvalidTypeError("a server takes a str and a mapping from keys to arrays")
-        values = {_encode(key): value for key, value in params.items()}
-        tensors = _tensors(values)
+        values = {_tensor_name(key): value for key, value in params.items()}
+        tensors = listed(values, writable=False)
         where = device_number(memory, near=tensors.device())
         where = tensors.device() if where == AUTO else where
         super().__init__(name, rank, timeout, tensors, memory, workers, finite_only)
         with contextlib.ExitStack() as undo:
             undo.callback(self._handle.abandon)
-            # From stand-ins, since a channel would tie two keys that came with the same array.
-            # Sorted, so that a successor resumes whatever the order of its keys.
-            stand_ins = {text: NUMPY.make(self._layout[text]) for text in sorted(values)}
+            # The channel is made from new arrays, since it would tie two keys that share one. They
+            # are sorted so that a successor can resume whatever the order of its keys.
+            untied = {text: NUMPY.make(self._layout[text]) for text in sorted(values)}
             publisher = undo.enter_context(
                 _ResumingPublisher(
-                    name, stand_ins, memory="host" if where == HOST else f"cuda:{where - 1}"
+                    name, untied, memory="host" if where == HOST else f"cuda:{where - 1}"
                 )
             )
             self._start(publisher, undo)
@@ -123,13 +120,13 @@ class ParamServer(Worker):
             Worker.__init__(self, name, rank, timeout)
             undo.callback(self._handle.abandon)
             self._start(publisher, undo)
-            self._await_params()  # or the owner's first version would undo what this one sets
+            self._await_params()  # or the owner's first publish would overwrite what is set here
             undo.pop_all()
         return self
 
     def _start(self, publisher: Publisher, undo: contextlib.ExitStack) -> None:
         self._publisher = publisher
-        self._texts = {_decode(text): text for text in self._layout}
+        self._names = {_key_of(text): text for text in self._layout}
         self._subscriber = Subscriber(publisher.name, subset=True, timeout=self._timeout)
         undo.callback(self._subscriber.close)
         self.grad_norm = 0.0
@@ -137,15 +134,15 @@ class ParamServer(Worker):
     def _await_params(self) -> None:
         self._subscriber.pull({})
 
-    def _text(self, key: Key) -> str:
+    def _name_of(self, key: Key) -> str:
         self._require_open()
-        if key not in self._texts:
-            hint = nearest(key, self._texts)
+        if key not in self._names:
+            hint = nearest(key, self._names)
             raise MissingKeyError(f"server {self._name!r} has no parameter {key!r}{hint}")
-        return self._texts[key]
+        return self._names[key]
 
     def _new_arrays(self, keys: Iterable[Key]) -> dict[str, Any]:
-        return {text: self._blanks.make(self._layout[text]) for text in map(self._text, keys)}
+        return {text: self._blanks.make(self._layout[text]) for text in map(self._name_of, keys)}
 
     @property
     def version(self) -> int:
@@ -156,17 +153,17 @@ class ParamServer(Worker):
     def param_keys(self) -> tuple[Key, ...]:
         """Every `(model_id, name)`."""
         self._require_open()
-        return tuple(self._texts)
+        return tuple(self._names)
 
     @property
     def grad_keys(self) -> tuple[Key, ...]:
         """Those for which any worker has a gradient that is not yet taken."""
-        return tuple(itertools.compress(self._texts, self._handle.pending(self._timeout)))
+        return tuple(itertools.compress(self._names, self._handle.pending(self._timeout)))
 
     def has_param(self, model_id: int, name: str) -> bool:
         """Whether the key is among `param_keys`."""
         self._require_open()
-        return (model_id, name) in self._texts
+        return (model_id, name) in self._names
 
     def has_grad(self, model_id: int, name: str) -> bool:
         """Whether the key is among `grad_keys`."""
@@ -178,10 +175,10 @@ class ParamServer(Worker):
 
     def get_params(self, keys: Iterable[Key] | None = None) -> dict[Key, Any]:
         """Copies of those parameters, or of all, from one version."""
-        keys = tuple(self._texts if keys is None else keys)
+        keys = tuple(self._names if keys is None else keys)
         arrays = self._new_arrays(keys)
         self._subscriber._pull_and_wait(arrays)
-        return {key: arrays[self._texts[key]] for key in keys}
+        return {key: arrays[self._names[key]] for key in keys}
 
     def set_param(self, model_id: int, name: str, value: Any) -> None:
         """Sets one parameter for every process."""
@@ -189,7 +186,7 @@ class ParamServer(Worker):
 
     def set_params(self, params: Mapping[Key, Any]) -> None:
         """Sets several as one version, which is visible when this returns."""
-        values = {self._text(key): value for key, value in params.items()}
+        values = {self._name_of(key): value for key, value in params.items()}
         for text, value in values.items():
             stored = self._layout[text].dtype
             if (dtype := dtype_name(getattr(value, "dtype", stored))) != stored:
@@ -198,7 +195,7 @@ class ParamServer(Worker):
             return
         try:
             self._publisher.publish(values, only=values, timeout=self._timeout)
-        except MismatchError:  # perhaps only because a new owner has yet to set the others
+        except MismatchError:  # a partial publish fails until a new owner has set all parameters
             self._await_params()
             self._publisher.publish(values, only=values, timeout=self._timeout)
         self._publisher.flush()
@@ -207,18 +204,21 @@ class ParamServer(Worker):
         """A copy of one parameter's sum so far, over all workers. It stays there to be taken."""
         key = model_id, name
         arrays = self._new_arrays([key])
-        _, _, contributed = self._fold(_tensors(arrays, writable=True), peek=True)
+        _, _, contributed = self._fold(listed(arrays, writable=True), peek=True)
         if not any(contributed):
             raise MissingKeyError(f"server {self._name!r} has no gradient for {key!r}")
-        return arrays[self._texts[key]]
+        return arrays[self._names[key]]
 
     def set_grad(self, model_id: int, name: str, value: Any) -> None:
         """Replaces one parameter's sum, whoever added to it."""
-        self._contribute(_tensors({self._text((model_id, name)): value}), 1, replace=True)
+        self._add_grad((model_id, name), value, replace=True)
 
     def inc_grad(self, model_id: int, name: str, value: Any) -> None:
         """Adds to one parameter's sum."""
-        self._contribute(_tensors({self._text((model_id, name)): value}), 1, replace=False)
+        self._add_grad((model_id, name), value, replace=False)
+
+    def _add_grad(self, key: Key, value: Any, replace: bool) -> None:
+        self._contribute(listed({self._name_of(key): value}, writable=False), 1, replace)
 
     def take_grads(self, max_norm: float | None = None) -> dict[Key, Any]:
         """Returns the sums since the last call by any process, and clears them in the same step.
@@ -230,11 +230,11 @@ class ParamServer(Worker):
         if not any(self._handle.pending(self._timeout)):
             self.grad_norm = 0.0
             return {}
-        arrays = self._new_arrays(self._texts)
+        arrays = self._new_arrays(self._names)
         version, self.grad_norm, contributed = self._fold(
-            _tensors(arrays, writable=True), max_norm=limit
+            listed(arrays, writable=True), max_norm=limit
         )
-        sums = zip(self._texts, arrays.values(), strict=True)
+        sums = zip(self._names, arrays.values(), strict=True)
         return dict(itertools.compress(sums, contributed)) if version else {}
 
     def flush(self) -> None:

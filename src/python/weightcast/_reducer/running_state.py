@@ -68,9 +68,9 @@ class RunningState(Worker):
         self._thread = threading.local()  # lets go of a thread's worker when the thread ends
         self._thread.worker = weakref.proxy(self)  # a cycle would keep a dropped object open
 
-    def _thread_worker(self) -> Worker | None:
-        """This object on the thread that made it. Other threads get one at their first update."""
-        return getattr(self._thread, "worker", None)
+    def _worker(self) -> Worker:
+        """This thread's worker. A thread that has never updated has none, and uses this object."""
+        return getattr(self._thread, "worker", self)
 
     def _add_thread_worker(self) -> Worker:
         self._require_open()
@@ -88,7 +88,7 @@ class RunningState(Worker):
             MismatchError: A name, shape or dtype is not the state's. Nothing has changed.
         """
         tensors, weight = tensors_of(_as_weights(value), self._names), positive(weight, "weight")
-        worker = self._thread_worker() or self._add_thread_worker()
+        worker = getattr(self._thread, "worker", None) or self._add_thread_worker()
         worker._contribute(tensors, weight, replace=False)
 
     def value(self, out: Any = None) -> Any:
@@ -98,7 +98,7 @@ class RunningState(Worker):
             out: Tensors to fill and return. By default they are new, of the framework and on the
                 device of this worker's last update or else of `initial`; failing both, NumPy's.
         """
-        worker = self._thread_worker() or self
+        worker = self._worker()
         if out is None:
             blanks = {name: worker._blanks.make(info) for name, info in self._layout.items()}
             out = blanks.get(_SINGLE, blanks)
@@ -107,22 +107,21 @@ class RunningState(Worker):
 
     def value_sync(self, out: Any = None) -> Any:
         """As `value`, after a fold if this worker has an update pending."""
-        if (worker := self._thread_worker()) is not None:
-            worker._fold(if_pending=True)
+        if hasattr(self._thread, "worker"):
+            self._worker()._fold(if_pending=True)
         return self.value(out)
 
     def sync(self) -> bool:
         """Folds if any worker has an update pending, and says whether that made a new value."""
-        return (self._thread_worker() or self)._fold()[0] != 0
+        return self._worker()._fold()[0] != 0
 
     def load(self, value: Any) -> None:
         """Sets the value, as from a checkpoint, and drops every pending update."""
-        tensors = tensors_of(_as_weights(value), self._names)
-        (self._thread_worker() or self)._handle.load(tensors, self._timeout)
+        self._worker()._handle.load(tensors_of(_as_weights(value), self._names), self._timeout)
 
     def flush(self) -> None:
         """Returns once this worker's last update is pending. With CPU tensors it already is."""
-        (self._thread_worker() or self)._handle.flush(self._timeout)
+        self._worker()._handle.flush(self._timeout)
 
     def _other_workers(self) -> list[Worker]:
         workers = (reference() for reference in self._others.valuerefs())

@@ -15,11 +15,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 import weightcast
-from weightcast import _native
-from weightcast._buffers.pool import acquire_patiently
-from weightcast._weights.arguments import dtype_name
 from weightcast._weights.dlpack import to_numpy
-from weightcast._weights.spec import listed
 
 from ._msgpack_numpy import decode, encode
 
@@ -29,26 +25,27 @@ EXT_SHARED = 115
 
 _WORD = 2**64  # tickets wrap around here
 
-# The live arrays that `next` gave, by id: a weak reference that removes the entry, the manager's
-# pool, the hold and the key.
-_lent: dict[int, tuple[object, weightcast.Pool, _native.Hold, str]] = {}
+# The live arrays that `next` gave, by id. Each has a weak reference that removes its entry, the
+# manager's pool, its set and its key.
+_lent: dict[int, tuple[object, weightcast.Pool, weightcast.BufferSet, str]] = {}
 
 
-def _dtype_name(dtype: Any) -> str | None:
-    return dtype_name(dtype if isinstance(dtype, torch.dtype) else np.dtype(dtype))
+def _dtype_name(dtype: Any) -> str:
+    """crumpets takes PyTorch's dtypes, and all that NumPy takes for one."""
+    return str(dtype if isinstance(dtype, torch.dtype) else np.dtype(dtype)).removeprefix("torch.")
 
 
 def _new_pool(spec: Mapping[str, tuple[Sequence[int], Any]], sets: int) -> weightcast.Pool:
     named = {key: (shape, _dtype_name(dtype)) for key, (shape, dtype) in spec.items()}
-    weightcast.gc()  # no create will ever meet the random name of a pool that a killed job left
-    # A loader's messages rightly wait for as long as its consumer pauses, so they never expire.
+    weightcast.gc()  # the names are random, so no later pool takes over one that a killed job left
+    # Tickets never expire, since a loader's messages wait for as long as its consumer pauses.
     return weightcast.Pool(f"crumpets-{secrets.token_hex(8)}", named, sets=sets, expiry=None)
 
 
 def shared_tensor(shape: Any, dtype: Any = np.float32, device_type: str = "cuda") -> torch.Tensor:
     """A tensor in shared memory. With "cuda" it is pinned here, and shared only through fork."""
     if device_type != "cuda":
-        tensor = torch.empty(shape, dtype=getattr(torch, str(_dtype_name(dtype))))
+        tensor = torch.empty(shape, dtype=getattr(torch, _dtype_name(dtype)))
         return tensor.share_memory_()  # type: ignore[no-any-return, no-untyped-call]
     with _new_pool({"tensor": (shape, dtype)}, 1) as pool:
         pool.pin()
@@ -102,38 +99,38 @@ class SharedTensorManager:
         self.device = torch.device(device)
         self._is_on_host = self.device.type == "cpu"
         self._pool = _new_pool(self.buffer_specs, num_buffers)
-        self._id = self._pool._handle.describe()[0]
+        self._id = self._pool._handle.describe()[0]  # a ticket minus this is crumpets' set number
 
     def next(self) -> dict[str, Any] | None:
         """Waits for a free set and gives its arrays, or None once any process has closed this."""
         try:
-            hold = acquire_patiently(self._pool._handle)
+            buffers = self._pool.acquire(timeout=None)
         except weightcast.PeerLostError:
             return None
         arrays = {}
-        for key, view in hold.views().items():
-            arrays[key] = array = to_numpy(view)
-            _lent[id(array)] = _watch(array), self._pool, hold, key
+        for key in buffers:
+            arrays[key] = array = to_numpy(buffers[key])
+            _lent[id(array)] = _forget_when_dropped(array), self._pool, buffers, key
         return arrays
 
     def pack(self, obj: object) -> bytes:
         """msgpack, in which each array from `next` is a reference. One `unpack` may follow."""
-        tickets: dict[_native.Hold, int] = {}
+        tickets: dict[int, int] = {}  # by the index of the set
 
         def refer(value: object) -> object:
             lent = _lent.get(id(value))
             if lent is None or lent[1] is not self._pool:
                 return encode(value)
-            _, _, hold, key = lent
-            if hold not in tickets:
-                tickets[hold] = hold.send()
-            reference = msgpack.packb(((tickets[hold] - self._id) % _WORD, key))
+            _, _, buffers, key = lent
+            if buffers.index not in tickets:
+                tickets[buffers.index] = buffers.send()
+            reference = msgpack.packb(((tickets[buffers.index] - self._id) % _WORD, key))
             return msgpack.ExtType(EXT_SHARED, reference)
 
         try:
             message: bytes = msgpack.packb(obj, default=refer)
         except BaseException:
-            for ticket in tickets.values():  # which nobody else will ever see
+            for ticket in tickets.values():  # nobody else will, so their sets would stay held
                 self._pool.redeem(ticket)
             raise
         return message
@@ -144,26 +141,26 @@ class SharedTensorManager:
         Raises:
             weightcast.InvalidError: The message was unpacked before.
         """
-        held: dict[int, tuple[_native.Hold, dict[str, _native.View]]] = {}
+        held: dict[int, weightcast.BufferSet] = {}
 
         def resolve(code: int, reference: bytes) -> object:
             if code != EXT_SHARED:
                 return msgpack.ExtType(code, reference)
             number, key = msgpack.unpackb(reference)
             if number not in held:
-                hold = self._pool._handle.redeem((number + self._id) % _WORD)
-                held[number] = hold, hold.views()
-            hold, views = held[number]
-            tensor = from_dlpack(views[key].__dlpack__())  # a capsule spares it many checks
-            return tensor if self._is_on_host else self._upload(hold, key, tensor)
+                held[number] = self._pool.redeem((number + self._id) % _WORD)
+            tensor = from_dlpack(held[number][key].__dlpack__())  # a capsule spares it many checks
+            return tensor if self._is_on_host else self._upload(held[number], key, tensor)
 
         return msgpack.unpackb(data, object_hook=decode, ext_hook=resolve)
 
-    def _upload(self, hold: _native.Hold, key: str, tensor: torch.Tensor) -> torch.Tensor:
+    def _upload(
+        self, buffers: weightcast.BufferSet, key: str, tensor: torch.Tensor
+    ) -> torch.Tensor:
         if self.device.type != "cuda":
             return tensor.to(self.device)
         uploaded = torch.empty_like(tensor, device=self.device)
-        hold.upload(listed({key: uploaded}, writable=True))
+        buffers.upload({key: uploaded})
         return uploaded
 
     def close(self) -> None:
@@ -172,6 +169,6 @@ class SharedTensorManager:
             self._pool.shutdown()
 
 
-def _watch(array: object) -> object:
+def _forget_when_dropped(array: object) -> object:
     key, forget = id(array), _lent.pop
     return weakref.ref(array, lambda _: forget(key))

@@ -15,8 +15,6 @@ from torch.utils.dlpack import from_dlpack
 import weightcast
 from weightcast import InvalidError, MismatchError
 from weightcast._waiting import EXISTENCE_TIMEOUT
-from weightcast._weights.dlpack import to_numpy
-from weightcast._weights.spec import listed
 
 from ._elf_batch import Batch, tensor_slice
 
@@ -68,8 +66,8 @@ class Client:
             weightcast.PeerLostError: The model's process has stopped or died.
         """
         row = {key: self._convert(label, key, value) for key, value in inputs.items()}
-        views = self._batcher._handle.submit(label, listed(row, writable=False), 0, timeout)
-        return {key: to_numpy(view) for key, view in views.items()}
+        replies = self._batcher.submit(label, row, timeout=timeout)
+        return {key: np.asarray(reply) for key, reply in replies.items()}
 
     def _convert(self, label: str, key: str, value: Any) -> Any:
         if hasattr(value, "__dlpack__"):
@@ -113,7 +111,7 @@ class Allocator:
         ctx.batcher = batcher = weightcast.Batcher(ctx.name, labels)
         if gpu is not None:
             batcher.pin(f"cuda:{gpu}")
-        wrap: Callable[[Any], Any] = to_numpy if use_numpy else from_dlpack
+        wrap: Callable[[Any], Any] = np.asarray if use_numpy else from_dlpack
         idx2name = dict(enumerate(name for name in labels for _ in range(num_recv)))
         batches = []
         for idx, name in idx2name.items():
@@ -232,7 +230,7 @@ class GCWrapper:
 
     def _inputs(self, batch: weightcast.Batch, idx: int) -> Batch:
         inputs = self._cut(idx, "input", batch.rows)
-        if self.gpu is not None:  # by the batcher, which keeps the buffer until the copy has run
+        if self.gpu is not None:  # the batcher's upload keeps the buffer until the copy has run
             device = f"cuda:{self.gpu}"
             inputs = inputs._map(lambda t: torch.empty_like(torch.as_tensor(t), device=device))
             batch.upload({key: t.movedim(self.batchdim, 0) for key, t in inputs.batch.items()})

@@ -1,7 +1,7 @@
 """Trains one thinc model in several processes, through the `proxy` of each node's parameters.
 
 The owner calls `share` and then `step`; workers call `attach` and then only run forward and
-backward. A node's id differs between processes, so the server knows it by its place in
+backward. A node's id differs between processes, so the server knows it by its position in
 `model.walk()`.
 """
 
@@ -10,9 +10,9 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from .._errors import InvalidError, MismatchError
-from .._reducer.param_server import Key, ParamServer
-from .._reducer.reducer import Timeout
+from weightcast import InvalidError, MismatchError, ParamServer
+from weightcast._reducer.param_server import Key
+from weightcast._reducer.reducer import Timeout
 
 __all__ = ["SharedModel", "attach", "share"]
 
@@ -123,7 +123,7 @@ class SharedModel:
         """Leaves the model on its own, with the newest parameters. Safe twice."""
         try:
             for position, name in () if self.server.closed else self.server.param_keys:
-                self._nodes[position].get_param(name)  # of which the node keeps the result
+                self._nodes[position].get_param(name)  # the node keeps what this returns
         finally:
             for node in self._nodes:
                 if node._params.proxy is self:

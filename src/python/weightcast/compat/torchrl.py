@@ -11,17 +11,22 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from .._channel.publisher import Publisher
-from .._channel.subscriber import Subscriber
-from .._errors import ClosedError, Error, InvalidError, PublisherLostError, TimeoutError
-from .._torch.loading import reload
-from .._torch.tensors import is_module
-from .._types import Device
+from weightcast import (
+    ClosedError,
+    Error,
+    InvalidError,
+    Publisher,
+    PublisherLostError,
+    Subscriber,
+    TimeoutError,
+)
+from weightcast._torch.loading import reload
+from weightcast._types import Device
 
 __all__ = ["WeightcastSyncScheme"]
 
-# By name, so that the package's types are the same with and without these installed.
-_torch: Any = importlib.import_module("torch")
+# Imported by name, so that mypy finds the same types whether or not these are installed.
+torch: Any = importlib.import_module("torch")
 _schemes: Any = importlib.import_module("torchrl.weight_update.weight_sync_schemes")
 
 _EXTRA_STATE = "__extra_state__"
@@ -36,18 +41,21 @@ def _flatten(weights: Any) -> dict[str, Any]:
 
 
 def _untied(tensors: dict[str, Any]) -> dict[str, Any]:
-    """A channel made from these also takes a clone of a model with shared layers."""
+    """Gives each name a tensor of its own, so that a channel made from them ties none.
+
+    It can then also take a clone of the model, in which shared layers have come apart.
+    """
     first = {tensor.data_ptr(): name for name, tensor in tensors.items()}
     return {
-        name: tensor if first[tensor.data_ptr()] == name else _torch.empty_like(tensor)
+        name: tensor if first[tensor.data_ptr()] == name else torch.empty_like(tensor)
         for name, tensor in tensors.items()
     }
 
 
 def _finish_gpu_work(tensors: Iterable[Any]) -> None:
-    """A collector's streams are not those of the thread that pulls."""
+    """Waits for their GPUs, since a collector uses other streams than the thread that pulls."""
     for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-        _torch.cuda.synchronize(device)
+        torch.cuda.synchronize(device)
 
 
 class _Sending:
@@ -90,19 +98,19 @@ class _Receiving:
         self._pull(tensors)
         if (extra := weights.get(_EXTRA_STATE, None)) is not None:
             model.set_extra_state(extra.flatten_keys(".").to_dict())
-        if is_module(model):
+        if isinstance(model, torch.nn.Module):
             reload(model)
         _finish_gpu_work(tensors.values())
         return weights.exclude(_EXTRA_STATE)
 
     def _pull(self, tensors: dict[str, Any]) -> None:
-        """A learner that finishes during a copy from its GPU leaves that version on the host."""
+        """Tries twice: a learner that finishes during a copy from its GPU leaves a host copy."""
         try:
             self.subscriber._pull_and_wait(tensors)
         except PublisherLostError:
             try:
                 self.subscriber._pull_and_wait(tensors)
-            except PublisherLostError as error:  # which a worker would take for a harmless end
+            except PublisherLostError as error:  # a worker would take this for a harmless end
                 raise Error(
                     f"channel {self.subscriber.name!r} lost its learner during a pull, which may "
                     "have left the policy's weights undefined"
@@ -204,14 +212,14 @@ class WeightcastSyncScheme(_schemes.WeightSyncScheme):  # type: ignore[misc]
         self.context = context
 
     def _materialise(self) -> None:
-        """A collector sends its policy to workers without storage."""
+        """Allocates the policy's tensors, which a collector sends to workers without storage."""
         index = self.worker_idx or 0
         device = self._devices[index] if index < len(self._devices) else None
 
         def allocate(key: str | tuple[str, ...], tensor: Any) -> Any:
             name = key if isinstance(key, str) else ".".join(key)
             where = device or self._learner_devices.get(name, "cpu")
-            return _torch.empty_like(tensor, device=where) if tensor.is_meta else None
+            return torch.empty_like(tensor, device=where) if tensor.is_meta else None
 
         weights = self.weights.exclude(_EXTRA_STATE).detach()
         fresh = weights.named_apply(allocate, nested_keys=True, filter_empty=True)

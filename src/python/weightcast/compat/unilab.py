@@ -28,7 +28,7 @@ class _NoLock:
 
 
 class _Prototypes(dict[str, torch.Size]):
-    """Shapes that also know their dtypes, and so pass through a subclass's constructor."""
+    """Shapes that carry their dtypes, so that these pass through a subclass's constructor."""
 
     def __init__(self, state_dict: Mapping[str, torch.Tensor]) -> None:
         super().__init__((name, tensor.shape) for name, tensor in state_dict.items())
@@ -95,7 +95,7 @@ def _converted(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Ten
         return tensor
     if not (tensor.is_complex() or dtype.is_complex):
         result = tensor.detach().to(dtype)
-        if (tensor.is_floating_point() and dtype.is_floating_point) or _survived(tensor, result):
+        if (tensor.is_floating_point() and dtype.is_floating_point) or _is_exact(tensor, result):
             return result
     raise weightcast.MismatchError(
         f"tensor {name!r} is {tensor.dtype} with a value that the channel's {dtype} cannot hold; "
@@ -103,8 +103,11 @@ def _converted(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Ten
     )
 
 
-def _survived(source: torch.Tensor, result: torch.Tensor) -> bool:
-    """The way back finds rounding, and float64 finds what wrapped around and back again."""
+def _is_exact(source: torch.Tensor, result: torch.Tensor) -> bool:
+    """Whether a conversion kept every value.
+
+    Converting back finds rounding. Comparing as float64 finds an integer that wrapped both ways.
+    """
     return torch.equal(result.to(source.dtype), source) and torch.equal(
         result.double(), source.double()
     )
