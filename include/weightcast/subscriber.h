@@ -195,6 +195,18 @@ WCAST_API wcast_status wcast_subscriber_snapshot_of(wcast_subscriber *subscriber
  * waits when readers hold them all. */
 WCAST_API bool wcast_snapshot_can_be_kept(const wcast_snapshot *snapshot);
 
+/* Describes the snapshot's tensor with that name, or returns false if it has none. A successor may
+ * store the tensors in another order, so an index that was found in one snapshot does not hold in
+ * the next. */
+WCAST_API bool wcast_snapshot_find(const wcast_snapshot *snapshot, const char *name,
+                                   wcast_tensor *tensor);
+
+/* Checks that one tensor can stand for both of these names, as a pull checks tied destinations. It
+ * fails with WCAST_ERR_MISMATCH if their values or dtypes differ. Tensors on a GPU are read back to
+ * be compared, unless the channel stores them as one. */
+WCAST_API wcast_status wcast_snapshot_check_tie(const wcast_snapshot *snapshot, const char *first,
+                                                const char *second);
+
 /* The kept versions that this subscriber can read. */
 WCAST_API wcast_status wcast_subscriber_kept(wcast_subscriber *subscriber, wcast_kept *kept);
 

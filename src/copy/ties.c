@@ -24,33 +24,43 @@ static wcast_status compare_on_gpu(const wc_memory *memory, const char *a, const
     return status;
 }
 
-static wcast_status check_tie(const wc_binding *binding, const wc_memory *memory, const char *slot,
-                              wc_tie tie) {
-    const wc_layout *layout = binding->layout;
-    uint32_t first = binding->bound.at[tie.first].root, second = binding->bound.at[tie.second].root;
-    const char *a = slot + layout->locations[first].offset,
-               *b = slot + layout->locations[second].offset;
-    size_t size_bytes = layout->locations[first].size_bytes;
-    bool equal = layout->tensors[first].dtype == layout->tensors[second].dtype;
+wcast_status wc_tie_check(const wc_memory *memory, const wcast_tensor *first,
+                          const wcast_tensor *second) {
+    size_t size_bytes = wcast_tensor_size(first);
+    bool equal = first->dtype == second->dtype && size_bytes == wcast_tensor_size(second);
+    if (equal && first->data == second->data)
+        return WCAST_OK;
     if (equal && memory->device == WCAST_HOST)
-        equal = memcmp(a, b, size_bytes) == 0;
+        equal = memcmp(first->data, second->data, size_bytes) == 0;
     else if (equal)
-        WC_TRY(compare_on_gpu(memory, a, b, size_bytes, &equal));
+        WC_TRY(compare_on_gpu(memory, first->data, second->data, size_bytes, &equal));
     if (equal)
         return WCAST_OK;
     return wc_fail(WCAST_ERR_MISMATCH,
                    "tensors \"%.200s\" and \"%.200s\" are tied in the destination, but are stored "
                    "with different values or dtypes; untie them, or tie them at the source",
-                   binding->tensors.at[tie.first].name, binding->tensors.at[tie.second].name);
+                   first->name, second->name);
+}
+
+/* The caller's tensor at that position, as it is stored in the slot. */
+static wcast_tensor stored(const wc_binding *binding, char *slot, uint32_t position) {
+    uint32_t root = binding->bound.at[position].root;
+    wcast_tensor tensor = binding->layout->tensors[root];
+    tensor.name = binding->tensors.at[position].name;
+    tensor.data = slot + binding->layout->locations[root].offset;
+    return tensor;
 }
 
 wcast_status wc_ties_check(const wc_binding *binding, const wc_memory *memory, uint64_t slot_offset,
                            const uint8_t *selection) {
     for (size_t i = 0; i < binding->tie_count; i++) {
         wc_tie tie = binding->ties.at[i];
-        if (!selection || selection[binding->bound.at[tie.first].root] == WC_COPY ||
-            selection[binding->bound.at[tie.second].root] == WC_COPY)
-            WC_TRY(check_tie(binding, memory, memory->base + slot_offset, tie));
+        if (selection && selection[binding->bound.at[tie.first].root] != WC_COPY &&
+            selection[binding->bound.at[tie.second].root] != WC_COPY)
+            continue;
+        wcast_tensor first = stored(binding, memory->base + slot_offset, tie.first);
+        wcast_tensor second = stored(binding, memory->base + slot_offset, tie.second);
+        WC_TRY(wc_tie_check(memory, &first, &second));
     }
     return WCAST_OK;
 }

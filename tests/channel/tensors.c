@@ -285,6 +285,34 @@ TEST(a_subscriber_can_take_a_prefix_or_a_subset) {
     finish();
 }
 
+TEST(a_snapshot_finds_and_compares_tensors_by_name_after_its_subscriber_has_closed) {
+    static const float values[] = {1, 2, 1, 2, 1, 3};
+    start(values, sizeof values);
+    wcast_tensor from[] = {floats("x", source, 0, SHAPE(2)), floats("p.a", source, 0, SHAPE(2)),
+                           floats("p.b", source, 2, SHAPE(2)), floats("p.c", source, 4, SHAPE(2))};
+    send(from, 4, WCAST_DTYPE_NONE);
+    wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
+    options.prefix = "p.";
+    wcast_subscriber *prefixed;
+    const wcast_snapshot *snapshot;
+    CHECK_OK(wcast_subscriber_open(NAME, &options, &prefixed));
+    CHECK_OK(wcast_subscriber_snapshot(prefixed, WCAST_FOREVER, &snapshot));
+    CHECK_OK(wcast_subscriber_close(prefixed));
+    wcast_tensor found;
+    for (size_t i = 0; i < snapshot->count; i++) {
+        const wcast_tensor *listed = &snapshot->tensors[i];
+        CHECK(wcast_snapshot_find(snapshot, listed->name, &found));
+        CHECK(found.name == listed->name && found.data == listed->data);
+        CHECK(found.device == listed->device && found.shape == listed->shape);
+    }
+    CHECK(!wcast_snapshot_find(snapshot, "x", &found));
+    CHECK_OK(wcast_snapshot_check_tie(snapshot, "a", "b"));
+    CHECK_FAILS(wcast_snapshot_check_tie(snapshot, "a", "c"), WCAST_ERR_MISMATCH, "are tied");
+    CHECK_FAILS(wcast_snapshot_check_tie(snapshot, "a", "x"), WCAST_ERR_MISMATCH, "\"x\"");
+    CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+    finish();
+}
+
 TEST(many_tensors_with_long_names_travel) {
     enum { MANY = 65536, LONG = 1024 };
     char(*names)[8] = calloc(MANY, sizeof *names), longest[LONG + 1] = {0};

@@ -1,6 +1,8 @@
 /* Sources and their snapshots. */
 #include "channel/subscriber/source.h"
 
+#include "copy/ties.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -31,6 +33,7 @@ void wc_source_release(wc_source *source) {
         free((void *)source->snapshots[slot].snapshot.tensors);
         wc_meta_free(&source->snapshots[slot].meta);
     }
+    free(source->prefix);
     wc_arena_close(&source->arena);
     wc_channel_release(channel);
     free(source);
@@ -52,6 +55,8 @@ static void measure(wcast_snapshot *snapshot) {
 static wcast_status describe(wc_source *source, const char *prefix, uint32_t slot) {
     const wc_arena *arena = &source->arena;
     struct wc_slot_snapshot *held = &source->snapshots[slot];
+    if (!source->prefix && !(source->prefix = strdup(prefix)))
+        return wc_fail_memory();
     wcast_tensor *tensors = calloc(arena->layout.count + 1, sizeof *tensors);
     if (!tensors)
         return wc_fail_memory();
@@ -95,6 +100,38 @@ wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t 
     }
     *out = snapshot;
     return WCAST_OK;
+}
+
+bool wcast_snapshot_find(const wcast_snapshot *snapshot, const char *name, wcast_tensor *tensor) {
+    if (!snapshot || !name || !tensor)
+        return false;
+    const struct wc_slot_snapshot *held = (const struct wc_slot_snapshot *)snapshot;
+    const wc_arena *arena = &held->source->arena;
+    uint32_t index = wc_layout_find(&arena->layout, held->source->prefix, name);
+    if (index == WC_NO_TENSOR)
+        return false;
+    *tensor = arena->layout.tensors[index];
+    tensor->name += strlen(held->source->prefix);
+    tensor->data = (char *)held->base + arena->layout.locations[index].offset;
+    tensor->device = arena->device;
+    return true;
+}
+
+static wcast_status check_tie(const wcast_snapshot *snapshot, const char *const names[2]) {
+    const wc_arena *arena = wc_snapshot_arena(snapshot);
+    WC_TRY(wc_segment_usable(&arena->channel->segment));
+    wcast_tensor tensors[2];
+    for (int i = 0; i < 2; i++)
+        if (!wcast_snapshot_find(snapshot, names[i], &tensors[i]))
+            return wc_fail(WCAST_ERR_MISMATCH, "nothing is stored under \"%.200s\"", names[i]);
+    return wc_tie_check(&arena->slots[wc_snapshot_slot(snapshot)], &tensors[0], &tensors[1]);
+}
+
+wcast_status wcast_snapshot_check_tie(const wcast_snapshot *snapshot, const char *first,
+                                      const char *second) {
+    WC_REQUIRE(snapshot && first && second);
+    return wc_about(check_tie(snapshot, (const char *[]){first, second}), "channel",
+                    wc_snapshot_arena(snapshot)->channel->name);
 }
 
 void wc_snapshot_add_pin(const wcast_snapshot *snapshot) {

@@ -9,6 +9,7 @@
 typedef struct wc_source {
     wc_arena arena; /* this holds a reference to its channel */
     _Atomic size_t references;
+    char *prefix; /* a copy of the subscriber's, which its snapshots may outlive */
     const wc_gpu *gpu;
     wc_queue *queue; /* for unpinning device memory in stream order; made by the first snapshot */
     struct wc_slot_snapshot {

@@ -128,14 +128,46 @@ static void pin_dealloc(PyObject *self) {
     wcpy_free(self);
 }
 
-static PyObject *pin_view(PyObject *self, PyObject *argument) {
-    size_t index = 0;
+/* A name that is not UTF-8 is known to Python with backslash escapes, which the library lacks. */
+static bool find_escaped(const wcast_snapshot *snapshot, PyObject *name, wcast_tensor *tensor) {
+    bool is_found = false;
+    for (size_t i = 0; !is_found && i < snapshot->count && !PyErr_Occurred(); i++) {
+        *tensor = snapshot->tensors[i];
+        PyObject *text = wcpy_from_text(tensor->name);
+        is_found = text && PyUnicode_Compare(text, name) == 0;
+        Py_XDECREF(text);
+    }
+    return is_found;
+}
+
+/* The View of the tensor with that name, or None. */
+static PyObject *pin_view(PyObject *self, PyObject *name) {
     const wcast_snapshot *snapshot = wcpy_pin_snapshot(self);
-    if (!snapshot || !wcpy_to_count(argument, &index))
+    const char *text = NULL;
+    wcast_tensor tensor;
+    if (!snapshot)
         return NULL;
-    if (index >= snapshot->count)
-        return wcpy_raise("InvalidError", "the snapshot has no tensor %zu", index);
-    return wcpy_view_new(&snapshot->tensors[index], true, self);
+    if (wcpy_to_text(name, &text) &&
+        (wcast_snapshot_find(snapshot, text, &tensor) ||
+         (strchr(text, '\\') && find_escaped(snapshot, name, &tensor))))
+        return wcpy_view_new(&tensor, true, self);
+    return wcpy_forgive() ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *pin_layout(PyObject *self, PyObject *Py_UNUSED(none)) {
+    const wcast_snapshot *snapshot = ((pin_object *)self)->slot->snapshot;
+    return wcpy_from_layout(snapshot->tensors, snapshot->count);
+}
+
+static PyObject *pin_check_tie(PyObject *self, PyObject *arguments) {
+    const wcast_snapshot *snapshot = wcpy_pin_snapshot(self);
+    const char *first = NULL;
+    const char *second = NULL;
+    wcpy_call call;
+    bool ok =
+        snapshot && PyArg_ParseTuple(arguments, "ss", &first, &second) && wcpy_begin(&call, NULL) &&
+        wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_snapshot_check_tie(snapshot, first, second)));
+    return ok ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *pin_is_on_host(PyObject *self, void *Py_UNUSED(closure)) {
@@ -152,7 +184,12 @@ static PyObject *is_pinned(PyObject *Py_UNUSED(module), PyObject *address) {
 }
 
 static PyMethodDef functions[] = {{"is_pinned", is_pinned, METH_O, NULL}, {0}};
-static PyMethodDef methods[] = {{"view", pin_view, METH_O, NULL}, {0}};
+static PyMethodDef methods[] = {
+    {"view", pin_view, METH_O, NULL},
+    {"layout", pin_layout, METH_NOARGS, NULL},
+    {"check_tie", pin_check_tie, METH_VARARGS, NULL},
+    {0},
+};
 static PyGetSetDef properties[] = {
     {.name = "is_on_host", .get = pin_is_on_host},
     {.name = "can_be_kept", .get = pin_can_be_kept},

@@ -24,11 +24,8 @@ class Snapshot(Closable, Mapping[str, _native.View]):
 
     _instead_of_pickling = "send its subscriber instead"
 
-    def __init__(
-        self, pin: _native.Pin, indices: dict[str, int], version: int, step: int, meta: str | None
-    ) -> None:
+    def __init__(self, pin: _native.Pin, version: int, step: int, meta: str | None) -> None:
         self._pin: _native.Pin | None = pin
-        self._indices = indices
         self.version = version
         self.step = step
         self._meta = meta
@@ -43,28 +40,30 @@ class Snapshot(Closable, Mapping[str, _native.View]):
             raise ClosedError(f"the snapshot of version {self.version} is closed")
         return pin
 
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        return [name for name, _, _ in self._open_pin().layout()]
+
     def __getitem__(self, name: str) -> _native.View:
-        pin = self._open_pin()
-        if name not in self._indices:
+        if (view := self._open_pin().view(name)) is None:
             raise MissingKeyError(f"the snapshot has no tensor {name!r}{nearest(name, self)}")
-        return pin.view(self._indices[name])
+        return view
 
     def __contains__(self, name: object) -> bool:
         """Unlike the inherited one, and like `get`, it spends no time on an error's message."""
-        self._open_pin()
-        return name in self._indices
+        return self._open_pin().view(name) is not None
 
     def get(self, name: str, default: Any = None) -> Any:
         """The view of that name, or the default."""
-        return self[name] if name in self else default  # noqa: SIM401
+        return self._open_pin().view(name) or default
 
     def __iter__(self) -> Iterator[str]:
         self._open_pin()
-        return iter(self._indices)
+        return iter(self._names)
 
     def __len__(self) -> int:
         self._open_pin()
-        return len(self._indices)
+        return len(self._names)
 
     def close(self) -> None:
         """Safe twice. Views already taken stay valid."""

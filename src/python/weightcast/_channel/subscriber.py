@@ -136,12 +136,11 @@ class Subscriber(Attached[_native.Subscriber]):
         )
         handle = _native.Subscriber.open(*self._arguments)
         try:
-            self._indices = {name: i for i, name in enumerate(describe(handle.layout()))}
-            self._names = names.within(self._indices)
+            self._names = names.within(stored := describe(handle.layout()))
             if bound is not None:
                 bound.use(self._names)
                 handle.check(bound.tensors)
-            zero_copy = None if copy else ZeroCopy(self._indices, handle.transport()[1])
+            zero_copy = None if copy else ZeroCopy(stored, handle.transport()[1])
         except BaseException:
             handle.close()  # now, and not when the traceback lets go of it
             raise
@@ -255,7 +254,7 @@ class Subscriber(Attached[_native.Subscriber]):
 
     def _snapshot(self, version: int | None) -> Snapshot:
         pin, (number, step, _, meta) = self._handle.pin(version)
-        return Snapshot(pin, self._indices, number, step, meta)
+        return Snapshot(pin, number, step, meta)
 
     @property
     def kept(self) -> list[int]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from typing import Any, NamedTuple
 
 from .. import _native
@@ -33,7 +33,7 @@ def _kind(dtype: object, device: object) -> str:
     return f"{str(dtype).removeprefix('torch.')} on {device}"
 
 
-def _require_alike(name: str, parameter: Any, view: _native.View) -> None:
+def _require_alike(name: str, parameter: Any, view: Any) -> None:
     here = _kind(parameter.dtype, parameter.device)
     there = f"{view.dtype} on {view.device}"
     if here != there:
@@ -42,26 +42,18 @@ def _require_alike(name: str, parameter: Any, view: _native.View) -> None:
         )
 
 
-def _require_equal(ties: list[tuple[str, str]], pin: _native.Pin, indices: dict[str, int]) -> None:
-    for names in ties:
-        torch, views = loaded_torch(), [pin.view(indices[name]) for name in names]
-        a, b = (torch.from_dlpack(view).reshape(-1).view(torch.uint8) for view in views)
-        if views[0].dtype != views[1].dtype or not (
-            a.data_ptr() == b.data_ptr() or torch.equal(a, b)
-        ):
-            raise MismatchError(
-                f'tensors "{names[0]}" and "{names[1]}" are tied in the destination, but are '
-                "stored with different values or dtypes; untie them, or tie them at the source"
-            )
+def _require_equal(ties: list[tuple[str, str]], pin: _native.Pin) -> None:
+    for first, second in ties:
+        pin.check_tie(first, second)
 
 
-def _stored_names(tensors: _native.Tensors, indices: dict[str, int]) -> Iterable[str]:
+def _stored_names(tensors: _native.Tensors, stored: Container[str]) -> Iterable[str]:
     """The library has checked that each name which the channel lacks is tied to another."""
-    if all(map(indices.__contains__, tensors.names)):
+    if all(map(stored.__contains__, tensors.names)):
         return tensors.names
     pairs = list(zip(tensors.names, map(view_of, tensors.values), strict=True))
-    twins = {view: name for name, view in pairs if name in indices}
-    return [name if name in indices else twins[view] for name, view in pairs]
+    twins = {view: name for name, view in pairs if name in stored}
+    return [name if name in stored else twins[view] for name, view in pairs]
 
 
 class _Parts(NamedTuple):
@@ -72,22 +64,22 @@ class _Parts(NamedTuple):
     ties: list[tuple[str, str]]  # names that the module has one tensor for
 
 
-def _sort(tensors: _native.Tensors, pin: _native.Pin, indices: dict[str, int]) -> _Parts:
+def _sort(tensors: _native.Tensors, pin: _native.Pin, stored: Container[str]) -> _Parts:
     """Refuses tensors that cannot take the pinned version."""
     parameter, first_names = loaded_torch().nn.Parameter, dict[Hashable, str]()
     parameters, buffers, ties = [], [], []
-    for name, value in zip(_stored_names(tensors, indices), tensors.values, strict=True):
+    for name, value in zip(_stored_names(tensors, stored), tensors.values, strict=True):
         # Parameters that only share memory can be given an address each.
         tie = id(value) if isinstance(value, parameter) else view_of(value)
         if tie in first_names:
             ties.append((first_names[tie], name))
         elif isinstance(value, parameter):
-            _require_alike(name, value, pin.view(indices[name]))
+            _require_alike(name, value, pin.view(name))
             parameters.append((value, name))
         else:
             buffers.append((value, name))
         first_names.setdefault(tie, name)
-    _require_equal(ties, pin, indices)
+    _require_equal(ties, pin)
     names, values = tuple(name for _, name in buffers), tuple(value for value, _ in buffers)
     _native.Tensors(names, values, None, True).device()  # refuses the unwritable
     return _Parts(parameters, buffers, ties)
@@ -125,8 +117,8 @@ class _Window:
 class ZeroCopy:
     """No pin has an owner here: it lasts as long as any parameter points into its slot."""
 
-    def __init__(self, indices: dict[str, int], device: str) -> None:
-        self._indices, self._device = indices, device
+    def __init__(self, stored: Container[str], device: str) -> None:
+        self._stored, self._device = stored, device
         self._parts = _Parts([], [], [])
         self._window: _Window | None = None
         self._shown: _native.Tensors | None = None  # what has been pointed into the window
@@ -145,7 +137,7 @@ class ZeroCopy:
         pin, version = handle.pin(number)
         if not pin.is_on_host:
             return None
-        _require_equal(self._parts.ties, pin, self._indices)
+        _require_equal(self._parts.ties, pin)
         torch = loaded_torch()
         if not ledger.holds_places(torch.autograd.graph.increment_version):
             return None
@@ -172,7 +164,7 @@ class ZeroCopy:
         if self._device != "cpu" if pin.is_on_host else not pin.can_be_kept:
             self.give_back(loaded_torch().empty_like)  # their values may have gone with the learner
             return None
-        self._parts = _sort(tensors, pin, self._indices)
+        self._parts = _sort(tensors, pin, self._stored)
         try:
             if pin.is_on_host:
                 self._point_into_window(handle, pin)
@@ -186,7 +178,7 @@ class ZeroCopy:
 
     def _point_into_slot(self, pin: _native.Pin) -> None:
         def tensor(name: str) -> Any:
-            return loaded_torch().from_dlpack(pin.view(self._indices[name]))
+            return loaded_torch().from_dlpack(pin.view(name))
 
         _set_data(self._parts.parameters, tensor)
         _copy([(buffer, tensor(name)) for buffer, name in self._parts.buffers])
