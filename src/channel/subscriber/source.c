@@ -112,7 +112,8 @@ bool wcast_snapshot_find(const wcast_snapshot *snapshot, const char *name, wcast
         return false;
     *tensor = arena->layout.tensors[index];
     tensor->name += strlen(held->source->prefix);
-    tensor->data = (char *)held->base + arena->layout.locations[index].offset;
+    tensor->data =
+        arena->slots[wc_snapshot_slot(snapshot)].base + arena->layout.locations[index].offset;
     tensor->device = arena->device;
     return true;
 }
