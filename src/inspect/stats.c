@@ -21,12 +21,7 @@ typedef struct report {
     uint64_t participant_ids[WCAST_MAX_PARTICIPANTS]; /* the readers' */
 } report;
 
-static bool lives(const wc_segment *segment, const wc_entry *entry) {
-    return wc_roster_alive(segment, atomic_load(&entry->participant_id));
-}
-
-static void add_pins(wcast_reader_stats *reader, const wc_arena *arena, const wc_entry *entry) {
-    uint64_t pins = atomic_load(&entry->words[WC_WORD_PINS]);
+static void add_pins(wcast_reader_stats *reader, const wc_arena *arena, uint64_t pins) {
     for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++) {
         uint64_t version = wc_arena_version_in(arena, slot).number;
         if (pins & wc_bit(slot) && (reader->pins++ == 0 || version < reader->oldest_pinned))
@@ -35,25 +30,20 @@ static void add_pins(wcast_reader_stats *reader, const wc_arena *arena, const wc
 }
 
 static void read_readers(report *out, const wc_arena *arena) {
-    const wc_segment *segment = &arena->channel->segment;
     const wcast_reader_stats **link = &out->channel.readers;
-    for (size_t i = 0; i < wc_roster_size(segment); i++) {
-        const wc_entry *entry = &segment->header->roster[i];
-        if ((atomic_load(&entry->participant_kind) != WC_PARTICIPANT_READER &&
-             !atomic_load(&entry->words[WC_WORD_PINS])) ||
-            !lives(segment, entry))
+    uint64_t newest = out->channel.version;
+    for (wc_participant each = {0}; wc_channel_next_participant(arena->channel, &each);) {
+        if ((each.kind != WC_PARTICIPANT_READER && !each.pins) ||
+            !wc_roster_alive(&arena->channel->segment, each.id))
             continue;
-        uint64_t seen = atomic_load(&entry->words[WC_WORD_SEEN]);
-        uint64_t route = atomic_load(&entry->words[WC_WORD_ROUTE]);
-        out->participant_ids[out->reader_count] = atomic_load(&entry->participant_id);
+        out->participant_ids[out->reader_count] = each.id;
         wcast_reader_stats *reader = &out->readers[out->reader_count++];
-        *reader = (wcast_reader_stats){
-            .pid = atomic_load(&entry->pid),
-            .route = route <= WCAST_ROUTE_CUDA_MIRROR ? (wcast_route)route : WCAST_ROUTE_NONE,
-            .version = seen,
-            .lag = out->channel.version > seen ? out->channel.version - seen : 0};
-        memcpy(reader->role, wc_channel_role(arena->channel, i).text, sizeof reader->role);
-        add_pins(reader, arena, entry);
+        *reader = (wcast_reader_stats){.pid = each.pid,
+                                       .route = each.route,
+                                       .version = each.seen,
+                                       .lag = newest > each.seen ? newest - each.seen : 0};
+        memcpy(reader->role, each.role.text, sizeof reader->role);
+        add_pins(reader, arena, each.pins);
         *link = reader;
         link = (const wcast_reader_stats **)&reader->next;
     }
@@ -66,8 +56,8 @@ static wcast_status open_arena(wc_channel *channel, wc_arena *arena) {
     return wc_arena_open(arena, channel, false);
 }
 
-/* A subscriber that reads a mirror has an entry there too, which names its first and has its pins.
- */
+/* A subscriber that reads a mirror pins the mirror's slots, through a second entry in the mirror's
+ * roster. That entry names the subscriber's id in the channel itself. */
 static void add_mirror_pins(const wc_path *path, void *context) {
     report *out = context;
     wc_channel mirror = {0};
@@ -75,12 +65,10 @@ static void add_mirror_pins(const wc_path *path, void *context) {
     if (!strchr(wc_path_name(path), WC_DATA_FILE_MARK) &&
         wc_segment_observe(&mirror.segment, path) == WCAST_OK &&
         open_arena(&mirror, &arena) == WCAST_OK) {
-        for (size_t i = 0; i < wc_roster_size(&mirror.segment); i++) {
-            const wc_entry *entry = &mirror.segment.header->roster[i];
+        for (wc_participant each = {0}; wc_channel_next_participant(&mirror, &each);)
             for (size_t reader = 0; reader < out->reader_count; reader++)
-                if (out->participant_ids[reader] == atomic_load(&entry->words[WC_WORD_HOME_ID]))
-                    add_pins(&out->readers[reader], &arena, entry);
-        }
+                if (out->participant_ids[reader] == each.home_id)
+                    add_pins(&out->readers[reader], &arena, each.pins);
     }
     wc_arena_close(&arena);
     wc_segment_close(&mirror.segment);
@@ -153,8 +141,7 @@ static wcast_status read_object(report *out, wc_channel *channel) {
                                .host_bytes = segment->mapping.size_bytes};
     if (out->stats.owner_alive)
         out->stats.owner_pid = wc_roster_pid(segment, owner);
-    for (size_t i = 0; i < wc_roster_size(segment); i++)
-        out->stats.participants += lives(segment, &segment->header->roster[i]);
+    out->stats.participants = wc_roster_count_alive(segment);
     WC_TRY(wc_path_each(wc_path_data_files(&segment->path).text, add_size, &out->stats.host_bytes));
     return strcmp(out->kind, wc_channel_kind.name) == 0 ? read_channel(out, channel) : WCAST_OK;
 }

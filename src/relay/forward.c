@@ -69,7 +69,7 @@ static void note_arrival(wcast_relay *relay, const wc_parcel *outcome) {
         return;
     relay->held = session->newest = outcome->version;
     if (wc_relay_is_source(relay))
-        atomic_store(&relay->feed.home->segment.entry->words[WC_WORD_SEEN], number);
+        wc_channel_set_seen(relay->feed.home, number);
 }
 
 /* A later version can go only if every mirror has claimed a slot. A learner that never pauses would

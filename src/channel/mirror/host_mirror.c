@@ -49,13 +49,8 @@ static void give_up(wc_mirror_thread *self, wcast_status status) {
 
 /* The versions that the source keeps, and those that the mirror's readers pin there. */
 static wcast_kept list_wanted(const wc_arena *source) {
-    const wc_segment *segment = &source->channel->segment;
     uint64_t slots = atomic_load(&source->channel->control->kept);
-    for (size_t i = 0, count = wc_roster_size(segment); i < count; i++) {
-        const wc_entry *entry = &segment->header->roster[i];
-        if (atomic_load(&entry->words[WC_WORD_ROUTE]) == WCAST_ROUTE_HOST_MIRROR)
-            slots |= atomic_load(&entry->words[WC_WORD_PINS]);
-    }
+    slots |= wc_channel_host_mirror_pins(source->channel);
     wcast_kept wanted;
     wanted.count = wc_arena_list(source, slots, wanted.versions);
     return wanted;

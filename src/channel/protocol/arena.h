@@ -3,7 +3,7 @@
 #ifndef WC_CHANNEL_ARENA_H
 #define WC_CHANNEL_ARENA_H
 
-#include "channel/protocol/channel.h"
+#include "channel/protocol/participants.h"
 #include "device/cleanup.h"
 
 #include <weightcast/subscriber.h>

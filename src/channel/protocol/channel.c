@@ -2,7 +2,6 @@
 #include "channel/protocol/channel.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 const wc_kind wc_channel_kind = {"channel", sizeof(wc_control)};
 
@@ -59,30 +58,6 @@ void wc_channel_release(wc_channel *channel) {
     free(channel);
 }
 
-wcast_status wc_role_of(const char *text, wc_role *role) {
-    text = text ? text : "actor";
-    size_t length = strnlen(text, WCAST_MAX_ROLE + 1);
-    if (length == 0 || length > WCAST_MAX_ROLE)
-        return wc_fail(length ? WCAST_ERR_LIMIT : WCAST_ERR_INVALID,
-                       "a role must have 1 to %d bytes, not \"%.200s\"", WCAST_MAX_ROLE, text);
-    *role = (wc_role){0};
-    memcpy(role->text, text, length);
-    return WCAST_OK;
-}
-
-void wc_channel_take_role(wc_channel *channel, const wc_role *role) {
-    const wc_segment *segment = &channel->segment;
-    channel->control->roles[segment->entry - segment->header->roster] = *role;
-    atomic_store(&segment->entry->words[WC_WORD_HAS_ROLE], 1);
-}
-
-wc_role wc_channel_role(const wc_channel *channel, size_t entry) {
-    wc_role role = {0};
-    if (atomic_load(&channel->segment.header->roster[entry].words[WC_WORD_HAS_ROLE]))
-        memcpy(role.text, channel->control->roles[entry].text, WCAST_MAX_ROLE);
-    return role;
-}
-
 void wc_channel_pin_slot(wc_channel *channel, uint32_t slot) {
     pthread_mutex_lock(&channel->mutex);
     if (channel->pins[slot].count++ == 0)
@@ -133,29 +108,6 @@ bool wc_channel_holds_revocable(wc_channel *channel, uint32_t slot) {
 
 void wc_channel_unpin_revocable(wc_channel *channel, uint32_t slot) {
     atomic_fetch_and(&channel->segment.entry->words[WC_WORD_REVOCABLE_PINS], ~wc_bit(slot));
-}
-
-static uint64_t union_of(const wc_channel *channel, int word) {
-    const wc_segment *segment = &channel->segment;
-    uint64_t slots = 0;
-    for (size_t i = 0, count = wc_roster_size(segment); i < count; i++)
-        slots |= atomic_load(&segment->header->roster[i].words[word]);
-    return slots;
-}
-
-uint64_t wc_channel_pins(const wc_channel *channel) {
-    return union_of(channel, WC_WORD_PINS);
-}
-
-uint64_t wc_channel_revocable_pins(const wc_channel *channel) {
-    return union_of(channel, WC_WORD_REVOCABLE_PINS);
-}
-
-uint64_t wc_channel_in_use(const wc_channel *channel) {
-    uint32_t head_slot = wc_head_slot(atomic_load(&channel->control->head));
-    uint64_t slots = head_slot < WCAST_MAX_SLOTS ? wc_bit(head_slot) : 0;
-    slots |= atomic_load(&channel->control->kept);
-    return slots | wc_channel_pins(channel);
 }
 
 static void unpin_when_done(void *context, bool ok) {

@@ -65,23 +65,8 @@ bool wc_channel_holds_revocable(wc_channel *channel, uint32_t slot);
 
 void wc_channel_unpin_revocable(wc_channel *channel, uint32_t slot);
 
-/* The slots that anyone pins, the dead included, and those under a revocable pin. */
-uint64_t wc_channel_pins(const wc_channel *channel);
-uint64_t wc_channel_revocable_pins(const wc_channel *channel);
-
-/* Steps 2 and 3: the head's slot, the kept and the pinned. */
-uint64_t wc_channel_in_use(const wc_channel *channel);
-
 /* A completion that unpins. */
 wc_completion wc_channel_unpinner(wc_channel *channel, uint32_t slot);
-
-/* Validates a caller's role. NULL is "actor". */
-wcast_status wc_role_of(const char *text, wc_role *role);
-
-void wc_channel_take_role(wc_channel *channel, const wc_role *role);
-
-/* The role of the subscriber with that entry in the roster; empty if it has none yet. */
-wc_role wc_channel_role(const wc_channel *channel, size_t entry);
 
 /* Makes subscribers choose their route again. */
 void wc_channel_reroute(wc_channel *channel);

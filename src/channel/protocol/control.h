@@ -40,7 +40,7 @@
 
 enum { WC_PARTICIPANT_PUBLISHER = 1, WC_PARTICIPANT_READER, WC_PARTICIPANT_RELAY };
 
-/* A participant's words in the roster. */
+/* A participant's words in the roster. Only this folder reads and writes them. */
 enum {
     WC_WORD_PINS,    /* one bit for each slot */
     WC_WORD_SEEN,    /* the number of the last version that it read */

@@ -12,24 +12,12 @@ void wc_learner_arrive(wc_channel *channel) {
     wc_futex_wake(&channel->control->published);
 }
 
-bool wc_learner_is_present(const wc_channel *channel) {
-    const wc_segment *segment = &channel->segment;
-    for (size_t i = 0; i < wc_roster_size(segment); i++) {
-        const wc_entry *entry = &segment->header->roster[i];
-        if (atomic_load(&entry->participant_kind) == WC_PARTICIPANT_PUBLISHER &&
-            atomic_load(&entry->words[WC_WORD_ARRIVED]) &&
-            wc_roster_alive(segment, atomic_load(&entry->participant_id)))
-            return true;
-    }
-    return false;
-}
-
 /* Of two that finish together, each unmarks itself before it looks, so at least one sees no other.
  * A publisher that arrives after the look changes the word, and so makes the exchange fail. */
 void wc_learner_finish(wc_channel *channel) {
     atomic_store(&channel->segment.entry->words[WC_WORD_ARRIVED], 0);
     uint64_t word = atomic_load(&channel->control->learner);
-    if (!wc_learner_is_present(channel))
+    if (!wc_channel_has_unfinished_publisher(channel))
         atomic_compare_exchange_strong(&channel->control->learner, &word, word | FINISHED);
 }
 

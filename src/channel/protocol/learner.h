@@ -6,7 +6,7 @@
 #ifndef WC_CHANNEL_LEARNER_H
 #define WC_CHANNEL_LEARNER_H
 
-#include "channel/protocol/channel.h"
+#include "channel/protocol/participants.h"
 
 typedef enum wc_learner_state {
     WC_LEARNER_RUNNING,
@@ -22,9 +22,6 @@ void wc_learner_finish(wc_channel *channel);
 
 /* One system call. */
 wc_learner_state wc_learner_state_of(const wc_channel *channel);
-
-/* Whether a live publisher has arrived and not finished. */
-bool wc_learner_is_present(const wc_channel *channel);
 
 /* The number of the newest version, or 0 if that is an earlier run's. */
 static inline uint64_t wc_learner_newest(const wc_channel *channel) {

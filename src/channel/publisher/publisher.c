@@ -163,45 +163,25 @@ wcast_status wcast_publisher_flush(wcast_publisher *publisher, int64_t timeout_n
     return wc_publisher_report(publisher, wc_publisher_flush(publisher, &wait));
 }
 
-/* Whom a publisher waits for. */
-typedef struct wanted_readers {
-    wc_role role;
-    uint64_t version;
-    size_t size;
-} wanted_readers;
-
-/* Counts up to the audience's size. Only with `probe` does it ask the kernel who lives. */
-static size_t count_readers(const wc_channel *channel, const wanted_readers *wanted, bool probe) {
-    const wc_segment *segment = &channel->segment;
-    size_t count = 0;
-    for (size_t i = 0; i < wc_roster_size(segment) && count < wanted->size; i++) {
-        const wc_entry *entry = &segment->header->roster[i];
-        count += atomic_load(&entry->participant_kind) == WC_PARTICIPANT_READER &&
-                 atomic_load(&entry->words[WC_WORD_SEEN]) >= wanted->version &&
-                 strcmp(wc_channel_role(channel, i).text, wanted->role.text) == 0 &&
-                 (!probe || wc_roster_alive(segment, atomic_load(&entry->participant_id)));
-    }
-    return count;
-}
-
 static wcast_status wait_for_readers(wcast_publisher *publisher, const char *role, size_t count,
                                      wc_wait *wait) {
-    wanted_readers wanted = {.size = count};
-    WC_TRY(wc_role_of(role, &wanted.role));
+    wc_role wanted;
+    WC_TRY(wc_role_of(role, &wanted));
     WC_TRY(wc_publisher_flush(publisher, wait));
     if (count >= WCAST_MAX_PARTICIPANTS)
         return wc_fail(WCAST_ERR_LIMIT, "%zu readers are past the limit of %d participants", count,
                        WCAST_MAX_PARTICIPANTS);
     wc_channel *channel = publisher->writer.channel;
-    wanted.version = wc_channel_version(channel);
-    while (count_readers(channel, &wanted, false) < count ||
-           count_readers(channel, &wanted, true) < count) {
+    uint64_t version = wc_channel_version(channel);
+    while (wc_channel_count_readers(channel, &wanted, version, count, false) < count ||
+           wc_channel_count_readers(channel, &wanted, version, count, true) < count) {
         wcast_status status = wc_wait_on(wait, &channel->control->freed, "readers");
         if (status != WCAST_OK)
             return wc_fail(status,
                            "%s: %zu of %zu have read version %" PRIu64 " in the role \"%s\"",
-                           wcast_last_error(), count_readers(channel, &wanted, true), count,
-                           wanted.version, wanted.role.text);
+                           wcast_last_error(),
+                           wc_channel_count_readers(channel, &wanted, version, count, true), count,
+                           version, wanted.text);
     }
     return WCAST_OK;
 }

@@ -44,7 +44,7 @@ static void note_read(wcast_subscriber *subscriber, wcast_version version) {
     subscriber->last = version;
     subscriber->last_read_failed = false;
     subscriber->known_id = version.channel_id;
-    atomic_store(&subscriber->home->segment.entry->words[WC_WORD_SEEN], version.number);
+    wc_channel_set_seen(subscriber->home, version.number);
     wc_futex_wake(&subscriber->home->control->freed);
 }
 

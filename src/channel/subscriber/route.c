@@ -22,8 +22,7 @@ static wcast_status set_route(wc_route *route, wcast_route kind, const char *rea
 /* Replaces the channel's own source by a mirror's, for `device`. Uses up the reference. */
 static wcast_status switch_to(wc_route *route, wc_channel *mirror, wcast_device device) {
     wc_source *source = NULL;
-    atomic_store(&mirror->segment.entry->words[WC_WORD_HOME_ID],
-                 route->source->arena.channel->segment.participant_id);
+    wc_channel_set_home(mirror, route->source->arena.channel);
     wcast_status status = wc_source_open(mirror, &source);
     wc_channel_release(mirror);
     WC_TRY(status);
@@ -118,7 +117,7 @@ wcast_status wc_route_choose(wc_route *route, wc_channel *home, wcast_device dev
     wcast_status status = choose(route, home, device, wait);
     if (status != WCAST_OK)
         wc_route_close(route);
-    atomic_store(&home->segment.entry->words[WC_WORD_ROUTE], route->kind);
+    wc_channel_set_route(home, route->kind);
     return status;
 }
 

@@ -28,7 +28,7 @@ wcast_status wc_subscriber_note_status(wcast_subscriber *subscriber, wcast_statu
     if (status == WCAST_ERR_DEVICE || status == WCAST_ERR_PEER_LOST) {
         subscriber->failed_pulls++;
         subscriber->last_read_failed = true;
-        atomic_store(&subscriber->home->segment.entry->words[WC_WORD_SEEN], 0);
+        wc_channel_set_seen(subscriber->home, 0);
     }
     return status;
 }
@@ -106,10 +106,10 @@ static wcast_status join(wcast_subscriber *subscriber, const wc_path *path) {
     wc_role role;
     WC_TRY(wc_role_of(subscriber->options.role, &role));
     WC_TRY(wc_channel_open(path, WC_PARTICIPANT_READER, &wait, &subscriber->home));
-    wc_channel_take_role(subscriber->home, &role);
+    wc_channel_set_role(subscriber->home, &role);
     uint64_t arrivals = wc_learner_arrivals(subscriber->home);
     bool saw_creation = wait.started_ns != 0;
-    if (!saw_creation && !wc_learner_is_present(subscriber->home))
+    if (!saw_creation && !wc_channel_has_unfinished_publisher(subscriber->home))
         subscriber->earlier_arrivals = arrivals;
     subscriber->known_id = atomic_load(&subscriber->home->control->id);
     WC_TRY(choose_route(subscriber, &wait));

@@ -125,7 +125,7 @@ static wc_memory remove_idle(wc_writer *writer) {
 static bool give_one_back(wc_writer *writer) {
     if (!has_extra_slots(&writer->arena))
         return false;
-    wc_writer_drop_dead_pins(writer);
+    wc_channel_drop_dead_pins(writer->channel);
     if (find_idle(writer) == WC_NO_SLOT)
         return false;
     wc_memory memory = {0};

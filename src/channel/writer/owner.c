@@ -224,27 +224,6 @@ wcast_status wc_writer_follow(wc_writer *writer) {
     return WCAST_OK;
 }
 
-/* Whether a live reader or relay has yet to read the newest version, or is still reading it. Those
- * of the host mirror do not count if the version `is_mirrored` there. */
-static bool is_still_needed(const wc_channel *channel, bool is_mirrored) {
-    const wc_segment *segment = &channel->segment;
-    uint64_t head = atomic_load(&channel->control->head);
-    uint64_t head_bit = wc_head_slot(head) < WCAST_MAX_SLOTS ? wc_bit(wc_head_slot(head)) : 0;
-    for (size_t i = 0; i < wc_roster_size(segment); i++) {
-        const wc_entry *entry = &segment->header->roster[i];
-        uint32_t participant_kind = atomic_load(&entry->participant_kind);
-        if (is_mirrored && atomic_load(&entry->words[WC_WORD_ROUTE]) == WCAST_ROUTE_HOST_MIRROR)
-            continue;
-        if ((participant_kind == WC_PARTICIPANT_READER ||
-             participant_kind == WC_PARTICIPANT_RELAY) &&
-            (atomic_load(&entry->words[WC_WORD_SEEN]) < wc_head_version(head) ||
-             atomic_load(&entry->words[WC_WORD_PINS]) & head_bit) &&
-            wc_roster_alive(segment, atomic_load(&entry->participant_id)))
-            return true;
-    }
-    return false;
-}
-
 /* With the writer lock: makes `refuge` an arena on the host with the head's version alone. */
 static wcast_status move_to_host(wc_arena *arena, wc_arena *host_arena, wc_meta *meta) {
     wc_channel *channel = arena->channel;
@@ -291,8 +270,10 @@ static wcast_status move_last_version(wc_writer *writer) {
  * their loops report that version lost. */
 static wcast_status save_last_version(wc_writer *writer, uint64_t mirrored) {
     const wc_channel *channel = writer->channel;
-    wcast_status status = is_still_needed(channel, false) ? move_last_version(writer) : WCAST_OK;
-    if (status == WCAST_OK || !is_still_needed(channel, mirrored == wc_channel_version(channel)))
+    wcast_status status =
+        wc_channel_head_is_needed(channel, false) ? move_last_version(writer) : WCAST_OK;
+    if (status == WCAST_OK ||
+        !wc_channel_head_is_needed(channel, mirrored == wc_channel_version(channel)))
         return WCAST_OK;
     return wc_fail(status,
                    "version %" PRIu64

@@ -132,36 +132,15 @@ void wc_writer_unmark(wc_writer *writer, uint32_t slot) {
     atomic_fetch_and(&writer->channel->control->writing, ~wc_bit(slot));
 }
 
-/* Makes any relay that is sending the slot discard what it read. */
-static void revoke_pins(const wc_segment *segment, uint32_t slot) {
-    for (size_t i = 0, count = wc_roster_size(segment); i < count; i++) {
-        _Atomic uint64_t *revocable = &segment->header->roster[i].words[WC_WORD_REVOCABLE_PINS];
-        if (atomic_load(revocable) & wc_bit(slot))
-            atomic_fetch_and(revocable, ~wc_bit(slot));
-    }
-}
-
 bool wc_writer_mark(wc_writer *writer, uint32_t slot) {
     atomic_fetch_or(&writer->channel->control->writing, wc_bit(slot));
     if (!(wc_channel_pins(writer->channel) & wc_bit(slot))) {
-        revoke_pins(&writer->channel->segment, slot);
+        wc_channel_revoke_pins(writer->channel, slot);
         return true;
     }
     wc_writer_unmark(writer, slot);
     wc_futex_wake(&writer->channel->control->freed);
     return false;
-}
-
-bool wc_writer_drop_dead_pins(const wc_writer *writer) {
-    const wc_segment *segment = &writer->channel->segment;
-    bool reaped = false;
-    for (size_t i = 0; i < wc_roster_size(segment); i++) {
-        wc_entry *entry = &segment->header->roster[i];
-        if (atomic_load(&entry->words[WC_WORD_PINS]) |
-            atomic_load(&entry->words[WC_WORD_REVOCABLE_PINS]))
-            reaped |= wc_roster_reap(segment, entry);
-    }
-    return reaped;
 }
 
 /* The slot with the newest contents is likeliest to be in cache, and has least to catch up on.
@@ -221,7 +200,7 @@ static wcast_status find_slot(wc_writer *writer, int64_t owner_wait_ns, search *
             writer->holds++;
             return WCAST_OK;
         }
-        if (wc_writer_drop_dead_pins(writer))
+        if (wc_channel_drop_dead_pins(writer->channel))
             continue;
         if (wc_arena_is_orphaned(
                 arena)) /* its successor would wait for the writer lock meanwhile */
@@ -240,20 +219,17 @@ static wcast_status find_slot(wc_writer *writer, int64_t owner_wait_ns, search *
 /* Adds to the thread's message who holds the slots, and what would help. */
 static wcast_status explain_shortage(const wc_writer *writer, const search *found,
                                      wcast_status status) {
-    const wc_segment *segment = &writer->channel->segment;
     const wc_arena *arena = &writer->arena;
     uint32_t kept = wc_bit_count(atomic_load(&writer->channel->control->kept));
     char list[400] = "";
     size_t used =
         kept ? (size_t)snprintf(list, sizeof list, "%u kept version%s", kept, kept > 1 ? "s" : "")
              : 0;
-    for (size_t i = 0; i < wc_roster_size(segment); i++) {
-        const wc_entry *entry = &segment->header->roster[i];
-        uint64_t pins = atomic_load(&entry->words[WC_WORD_PINS]);
-        for (; pins && used < sizeof list; pins &= pins - 1)
-            used += (size_t)snprintf(
-                list + used, sizeof list - used, "%spid %d pins version %" PRIu64, used ? ", " : "",
-                atomic_load(&entry->pid), wc_arena_version_in(arena, wc_lowest_bit(pins)).number);
+    for (wc_participant each = {0}; wc_channel_next_participant(writer->channel, &each);) {
+        for (uint64_t pins = each.pins; pins && used < sizeof list; pins &= pins - 1)
+            used += (size_t)snprintf(list + used, sizeof list - used,
+                                     "%spid %d pins version %" PRIu64, used ? ", " : "", each.pid,
+                                     wc_arena_version_in(arena, wc_lowest_bit(pins)).number);
     }
     if (arena->info.slot_count == WC_GROWING)
         return wc_fail(status, "%s: %s; no slot can be added, since %s", wcast_last_error(), list,

@@ -136,8 +136,6 @@ bool wc_writer_mark(wc_writer *writer, uint32_t slot); /* step 4; false if a rea
 void wc_writer_unmark(wc_writer *writer, uint32_t slot);
 uint64_t wc_writer_free_slots(const wc_writer *writer);   /* steps 1 to 3 */
 uint64_t wc_writer_unsafe_slots(const wc_writer *writer); /* that a dead one's GPU may be writing */
-bool wc_writer_drop_dead_pins(
-    const wc_writer *writer); /* drops the pins of the dead; false if none */
 
 /* growth.c */
 

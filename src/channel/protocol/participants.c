@@ -1,0 +1,164 @@
+/* Every scan of a channel's roster. All accesses are sequentially consistent, as in control.h. */
+#include "channel/protocol/participants.h"
+
+#include <string.h>
+
+#define FOR_EACH_ENTRY(entry, channel)                                                             \
+    for (wc_entry *entry = (channel)->segment.header->roster,                                      \
+                  *end = entry + wc_roster_size(&(channel)->segment);                              \
+         entry < end; entry++)
+
+static uint64_t word_of(const wc_entry *entry, int word) {
+    return atomic_load(&entry->words[word]);
+}
+
+static bool is_alive(const wc_channel *channel, const wc_entry *entry) {
+    return wc_roster_alive(&channel->segment, atomic_load(&entry->participant_id));
+}
+
+static bool reads_host_mirror(const wc_entry *entry) {
+    return word_of(entry, WC_WORD_ROUTE) == WCAST_ROUTE_HOST_MIRROR;
+}
+
+static wc_role *shared_role(const wc_channel *channel, const wc_entry *entry) {
+    return &channel->control->roles[entry - channel->segment.header->roster];
+}
+
+/* The copy ends in a NUL whatever shared memory holds. */
+static wc_role role_of(const wc_channel *channel, const wc_entry *entry) {
+    wc_role role = {0};
+    if (word_of(entry, WC_WORD_HAS_ROLE))
+        memcpy(role.text, shared_role(channel, entry)->text, WCAST_MAX_ROLE);
+    return role;
+}
+
+wcast_status wc_role_of(const char *text, wc_role *role) {
+    text = text ? text : "actor";
+    size_t length = strnlen(text, WCAST_MAX_ROLE + 1);
+    if (length == 0 || length > WCAST_MAX_ROLE)
+        return wc_fail(length ? WCAST_ERR_LIMIT : WCAST_ERR_INVALID,
+                       "a role must have 1 to %d bytes, not \"%.200s\"", WCAST_MAX_ROLE, text);
+    *role = (wc_role){0};
+    memcpy(role->text, text, length);
+    return WCAST_OK;
+}
+
+void wc_channel_set_role(wc_channel *channel, const wc_role *role) {
+    *shared_role(channel, channel->segment.entry) = *role;
+    atomic_store(&channel->segment.entry->words[WC_WORD_HAS_ROLE], 1);
+}
+
+void wc_channel_set_route(wc_channel *channel, wcast_route route) {
+    atomic_store(&channel->segment.entry->words[WC_WORD_ROUTE], route);
+}
+
+void wc_channel_set_seen(wc_channel *channel, uint64_t version) {
+    atomic_store(&channel->segment.entry->words[WC_WORD_SEEN], version);
+}
+
+void wc_channel_set_home(wc_channel *mirror, const wc_channel *home) {
+    atomic_store(&mirror->segment.entry->words[WC_WORD_HOME_ID], home->segment.participant_id);
+}
+
+static uint64_t union_of(const wc_channel *channel, int word) {
+    uint64_t slots = 0;
+    FOR_EACH_ENTRY (entry, channel)
+        slots |= word_of(entry, word);
+    return slots;
+}
+
+uint64_t wc_channel_pins(const wc_channel *channel) {
+    return union_of(channel, WC_WORD_PINS);
+}
+
+uint64_t wc_channel_revocable_pins(const wc_channel *channel) {
+    return union_of(channel, WC_WORD_REVOCABLE_PINS);
+}
+
+uint64_t wc_channel_host_mirror_pins(const wc_channel *channel) {
+    uint64_t slots = 0;
+    FOR_EACH_ENTRY (entry, channel)
+        if (reads_host_mirror(entry))
+            slots |= word_of(entry, WC_WORD_PINS);
+    return slots;
+}
+
+uint64_t wc_channel_in_use(const wc_channel *channel) {
+    uint32_t head_slot = wc_head_slot(atomic_load(&channel->control->head));
+    uint64_t slots = head_slot < WCAST_MAX_SLOTS ? wc_bit(head_slot) : 0;
+    slots |= atomic_load(&channel->control->kept);
+    return slots | wc_channel_pins(channel);
+}
+
+void wc_channel_revoke_pins(const wc_channel *channel, uint32_t slot) {
+    FOR_EACH_ENTRY (entry, channel)
+        if (word_of(entry, WC_WORD_REVOCABLE_PINS) & wc_bit(slot))
+            atomic_fetch_and(&entry->words[WC_WORD_REVOCABLE_PINS], ~wc_bit(slot));
+}
+
+bool wc_channel_drop_dead_pins(const wc_channel *channel) {
+    bool reaped = false;
+    FOR_EACH_ENTRY (entry, channel)
+        if (word_of(entry, WC_WORD_PINS) || word_of(entry, WC_WORD_REVOCABLE_PINS))
+            reaped |= wc_roster_reap(&channel->segment, entry);
+    return reaped;
+}
+
+size_t wc_channel_count_readers(const wc_channel *channel, const wc_role *role, uint64_t version,
+                                size_t enough, bool probe) {
+    size_t count = 0;
+    FOR_EACH_ENTRY (entry, channel) {
+        if (count == enough)
+            break;
+        count += atomic_load(&entry->participant_kind) == WC_PARTICIPANT_READER &&
+                 word_of(entry, WC_WORD_SEEN) >= version &&
+                 strcmp(role_of(channel, entry).text, role->text) == 0 &&
+                 (!probe || is_alive(channel, entry));
+    }
+    return count;
+}
+
+bool wc_channel_head_is_needed(const wc_channel *channel, bool is_mirrored) {
+    uint64_t head = atomic_load(&channel->control->head);
+    uint64_t head_bit = wc_head_slot(head) < WCAST_MAX_SLOTS ? wc_bit(wc_head_slot(head)) : 0;
+    FOR_EACH_ENTRY (entry, channel) {
+        uint32_t kind = atomic_load(&entry->participant_kind);
+        if ((kind != WC_PARTICIPANT_READER && kind != WC_PARTICIPANT_RELAY) ||
+            (is_mirrored && reads_host_mirror(entry)))
+            continue;
+        bool needs_head = word_of(entry, WC_WORD_SEEN) < wc_head_version(head) ||
+                          word_of(entry, WC_WORD_PINS) & head_bit;
+        if (needs_head && is_alive(channel, entry))
+            return true;
+    }
+    return false;
+}
+
+bool wc_channel_has_unfinished_publisher(const wc_channel *channel) {
+    FOR_EACH_ENTRY (entry, channel)
+        if (atomic_load(&entry->participant_kind) == WC_PARTICIPANT_PUBLISHER &&
+            word_of(entry, WC_WORD_ARRIVED) && is_alive(channel, entry))
+            return true;
+    return false;
+}
+
+bool wc_channel_next_participant(const wc_channel *channel, wc_participant *participant) {
+    for (size_t i = participant->next_index; i < wc_roster_size(&channel->segment); i++) {
+        const wc_entry *entry = &channel->segment.header->roster[i];
+        uint64_t id = atomic_load(&entry->participant_id), route = word_of(entry, WC_WORD_ROUTE);
+        if (id == 0)
+            continue;
+        *participant = (wc_participant){
+            .id = id,
+            .home_id = word_of(entry, WC_WORD_HOME_ID),
+            .kind = atomic_load(&entry->participant_kind),
+            .pid = atomic_load(&entry->pid),
+            .pins = word_of(entry, WC_WORD_PINS),
+            .seen = word_of(entry, WC_WORD_SEEN),
+            .route = route <= WCAST_ROUTE_CUDA_MIRROR ? (wcast_route)route : WCAST_ROUTE_NONE,
+            .role = role_of(channel, entry),
+            .next_index = i + 1};
+        return true;
+    }
+    return false;
+}
