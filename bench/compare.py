@@ -1,6 +1,7 @@
 """Compares weightcast with its peers between real processes: a learner and its actors.
 
-Prints Markdown, and writes that, JSON and a plot to a folder. docs/performance.md has the method.
+Prints Markdown, and writes that, JSON and a plot to a folder.
+docs/reference/performance.md has the method.
 """
 
 import argparse

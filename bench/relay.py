@@ -65,7 +65,7 @@ class AdamW:
         self.model = AutoModelForCausalLM.from_pretrained(checkpoint).float()
         self.weights = {name: tensor.detach() for name, tensor in self.model.named_parameters()}
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6, fused=True)
-        text = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
+        text = (Path(__file__).parents[1] / "docs/internals/architecture.md").read_text()
         tokens = AutoTokenizer.from_pretrained(checkpoint)(text, return_tensors="pt").input_ids
         self.batches = itertools.cycle(tokens.split(TOKENS_PER_STEP, dim=1)[:-1])
 

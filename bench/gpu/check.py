@@ -1,6 +1,6 @@
 """Builds weightcast for this machine's GPU, tests and times it there, and writes one report.
 
-It needs only the standard library, and no network. docs/gpu-check.md describes the steps.
+It needs only the standard library, and no network. docs/reference/gpu-check.md describes the steps.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 /* Controls the simulated CUDA runtime. Link with `gpusim`, or load libgpusim.so with ctypes.
- * Every function may be called from any thread. docs/simulator.md lists what is enforced. */
+ * Every function may be called from any thread. docs/internals/simulator.md lists what is enforced.
+ */
 #ifndef GPUSIM_H
 #define GPUSIM_H
 

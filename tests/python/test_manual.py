@@ -99,7 +99,7 @@ def quick_start(learner, actor, _with_vllm):
     assert_same(acting, learned)
 
 
-@runs("docs/python.md")
+@runs("docs/reference/python.md")
 def python_reference(learner, actor, streamed, snapshot):
     learned, acting, steps = policy(0), policy(1), []
     other = actor.start(model=acting, act=lambda _, step: steps.append(step))
@@ -124,12 +124,12 @@ def python_reference(learner, actor, streamed, snapshot):
         assert torch.equal(snapshot.run(sub=sub, torch=torch)["weight"], model.fc.weight)
 
 
-@runs("docs/vllm.md", heavy=True)
+@runs("docs/guides/vllm.md", heavy=True)
 def vllm(offline, server, asynchronous, from_channel):
     pytest.skip("test_vllm_real.py runs these, in vLLM's environment")
 
 
-@runs("docs/agents.md")
+@runs("docs/guides/agents.md")
 def agents(learner, actor, reading, waiting):
     def normaliser(value):
         return types.SimpleNamespace(mean=np.full(2, value), var=np.full(2, value))
@@ -161,12 +161,12 @@ def agents(learner, actor, reading, waiting):
         assert params[0].tolist() == [5, 5]
 
 
-@runs("docs/c.md")
+@runs("docs/reference/c.md")
 def c_reference(program):
     run_c(program.text)
 
 
-@runs("docs/reducer.md")
+@runs("docs/reference/reducer.md")
 def reducer(running_state, param_server, normaliser, moving_average):
     printed = []
     running_state.run(print=printed.append)
@@ -190,7 +190,7 @@ def reducer(running_state, param_server, normaliser, moving_average):
     assert torch.allclose(model.bias, before + 0.005, atol=1e-6)
 
 
-@runs("docs/pool.md")
+@runs("docs/reference/pool.md")
 def pool(consumer, worker):
     def fill(image, label, samples):
         image[...], label[...] = samples, -samples
@@ -218,12 +218,12 @@ def serve_one_move(server, client, row, inputs, reply):
     assert isinstance(other.exception(PATIENCE), Enough)
 
 
-@runs("docs/batcher.md")
+@runs("docs/reference/batcher.md")
 def batcher(server, client):
     serve_one_move(server, client, (19, 19), "board", "move")
 
 
-@runs("docs/migrating/elf.md")
+@runs("docs/guides/migrating/elf.md")
 def elf(server, game):
     serve_one_move(server, game, (18, 19, 19), "state", "action")
 
@@ -294,7 +294,7 @@ BLOCK
 """
 
 
-@runs("docs/sharded.md", heavy=True)  # two processes import FSDP
+@runs("docs/guides/sharded.md", heavy=True)  # two processes import FSDP
 def sharded(learner, reader, fragment):
     run_c(SHARDED_PROGRAM.replace("BLOCK", fragment.text))
     with tempfile.TemporaryDirectory() as folder:
@@ -320,14 +320,14 @@ def relay_host(rank, relay):
     yield end.version
 
 
-@runs("docs/deployment.md", heavy=True, offline=True)
+@runs("docs/reference/relays.md", heavy=True, offline=True)
 def deployment(relay):
     with Child(relay_host, 0, relay) as a, Child(relay_host, 1, relay) as b:
         a.begin(), b.begin()
         assert a.result() == b.result() == 1
 
 
-@runs("docs/migrating/unilab.md")
+@runs("docs/guides/migrating/unilab.md")
 def unilab(replacement):
     kind, learned, acting = replacement.run()["SharedWeightSync"], policy(0), policy(1)
     with contextlib.closing(kind.from_state_dict(learned.state_dict())) as sync:
@@ -335,7 +335,7 @@ def unilab(replacement):
     assert_same(acting, learned)
 
 
-@runs("docs/migrating/crumpets.md", heavy=True)
+@runs("docs/guides/migrating/crumpets.md", heavy=True)
 def crumpets(replacement):
     from crumpets.torch import dataloader
 
@@ -345,7 +345,7 @@ def crumpets(replacement):
         assert dataloader.SharedTensorManager.__module__ == "weightcast.compat.crumpets"
 
 
-@runs("docs/migrating/thinc.md", heavy=True)
+@runs("docs/guides/migrating/thinc.md", heavy=True)
 def thinc(owner, worker):
     from thinc.api import SGD, Linear
 
@@ -366,7 +366,7 @@ def thinc(owner, worker):
     np.testing.assert_allclose(owned.predict(inputs), alone.predict(inputs), rtol=1e-5)
 
 
-@runs("docs/migrating/torchrl.md", heavy=True)
+@runs("docs/guides/migrating/torchrl.md", heavy=True)
 def torchrl(learner):
     from test_torchrl import make_env, make_policy, seen, set_all
 
@@ -432,7 +432,7 @@ def test_every_command_line_parses():
 
 
 def test_the_commands_page_has_every_command_and_option_and_no_other():
-    page = PAGES["docs/cli.md"]
+    page = PAGES["docs/reference/cli.md"]
     commands = re.findall(r"^  (\w+)", help_of(), re.MULTILINE)
     assert set(commands) == set(re.findall(r"\[`(\w+)[^`]*`\]\(#", page))
     options = set(re.findall(r"--[a-z-]+", help_of() + "".join(map(help_of, commands))))
@@ -455,12 +455,12 @@ def test_every_link_leads_somewhere(page):
 
 def test_every_page_header_and_example_is_in_an_index():
     for index, pattern in (
-        ("README.md", "docs/*.md"),
-        ("README.md", "docs/*/README.md"),
-        ("docs/migrating/README.md", "docs/migrating/*.md"),
+        ("README.md", "docs/*/*.md"),
+        ("README.md", "docs/**/README.md"),
+        ("docs/guides/migrating/README.md", "docs/guides/migrating/*.md"),
         ("docs/examples/README.md", "docs/examples/**/*.py"),
         ("docs/examples/README.md", "docs/examples/**/*.c"),
-        ("docs/c.md", "include/weightcast/*.h"),
+        ("docs/reference/c.md", "include/weightcast/*.h"),
     ):
         linked = {path for path, _ in manual.links(index)} | {ROOT / index}
         assert set(ROOT.glob(pattern)) <= linked
@@ -485,10 +485,9 @@ def test_the_python_reference_has_every_public_name(name):
     def words_of(*pages):
         return set(re.findall(r"\w+", " ".join(s for page in pages for s in manual.spans(page))))
 
-    assert name in words_of("docs/python.md")
-    reference = [
-        f"docs/{page}.md" for page in ("python", "reducer", "pool", "batcher", "deployment")
-    ]
+    assert name in words_of("docs/reference/python.md")
+    pages = "python", "reducer", "pool", "batcher", "relays"
+    reference = [f"docs/reference/{page}.md" for page in pages]
     assert set(names_in(getattr(weightcast, name))) <= words_of(*reference)
 
 

@@ -392,7 +392,7 @@ class TestLLM(AnyEngine):
             return engine.target
 
         monkeypatch.setattr("vllm.LLM", start)
-        offline, _, _, from_channel = manual.blocks("docs/vllm.md", "python")
+        offline, _, _, from_channel = manual.blocks("docs/guides/vllm.md", "python")
         llm = from_channel.run(path=None)["llm"]
         with weightcast.Publisher("policy", llama(1)) as publisher:
             publisher.publish()
@@ -418,13 +418,13 @@ class TestAsyncLLM(ServingEngine):
     kind = Asynchronous
 
     def test_the_manual(self, engine):
-        keep_updated = manual.blocks("docs/vllm.md", "python")[2].run()["keep_updated"]
+        keep_updated = manual.blocks("docs/guides/vllm.md", "python")[2].run()["keep_updated"]
         follow_a_learner(engine, lambda: engine.finish(keep_updated(engine.target)))
 
 
 class TestServer(AnyServer):
     def test_the_manual(self, engine):
-        block = manual.blocks("docs/vllm.md", "python")[1]
+        block = manual.blocks("docs/guides/vllm.md", "python")[1]
         follow_a_learner(engine, lambda: block.run(url=engine.target))
 
 

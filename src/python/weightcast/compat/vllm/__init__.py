@@ -1,4 +1,4 @@
-"""Updates a running vLLM from a channel. docs/vllm.md is the manual.
+"""Updates a running vLLM from a channel. docs/guides/vllm.md is the manual.
 
 An `Updater` sends requests to an engine (`_engines`). In each of the engine's workers a `Rank`
 answers them and pins versions, and the back end (`_backend`) loads those with a `Feeder`.
