@@ -326,7 +326,7 @@ def test_a_lost_rank_of_the_learner_leaves_no_half_version(start, victim, how):
 
 def shorten_timeout(own):
     """A short one from the start would strike on a busy machine."""
-    own.subscriber._readers._link.timeout = 1
+    own.subscriber._readers._group.timeout = 1
 
 
 @pytest.mark.parametrize(("victim", "how"), LOSSES)

@@ -10,7 +10,7 @@ from .. import _native
 from .._torch.dtensors import pack
 from .._torch.tensors import loaded_torch
 from .._weights.arguments import dtype_name
-from .link import Link
+from .group import Group
 
 BUCKET_BYTES = 16 << 20
 _ALIGNMENT = 64
@@ -43,8 +43,8 @@ def _cut(region: Region, limit_bytes: int) -> Iterator[Region]:
 class Bucket:
     """Each filling travels as a list of its boxes and then their bytes. An empty list ends."""
 
-    def __init__(self, link: Link) -> None:
-        self._link, self._torch = link, loaded_torch()
+    def __init__(self, group: Group) -> None:
+        self._group, self._torch = group, loaded_torch()
         self._bytes = self._torch.frombuffer(bytearray(BUCKET_BYTES), dtype=self._torch.uint8)
 
     def _view(self, start: int, dtype: str, shape: list[int]) -> Any:
@@ -52,9 +52,9 @@ class Bucket:
         return self._bytes[start : start + math.prod(shape) * kind.itemsize].view(kind).view(shape)
 
     def _flush(self, boxes: list[Any], used: int) -> None:
-        self._link.send_value([boxes, used], 0)
+        self._group.send_value([boxes, used], 0)
         if boxes:
-            self._link.send(self._bytes[:used], 0)
+            self._group.send(self._bytes[:used], 0)
 
     def send(self, regions: Iterable[Region]) -> None:
         """For every rank but 0. No region may be empty."""
@@ -75,15 +75,15 @@ class Bucket:
 
     def receive(self, write: Callable[[_native.Tensors], None]) -> None:
         """For rank 0. The others take turns, so that each refills while the rest send."""
-        senders = list(range(1, self._link.size))
+        senders = list(range(1, self._group.size))
         while senders:
             senders = [rank for rank in senders if self._receive_from(rank, write)]
 
     def _receive_from(self, rank: int, write: Callable[[_native.Tensors], None]) -> bool:
-        boxes, used = self._link.receive_value(rank)
+        boxes, used = self._group.receive_value(rank)
         if not boxes:
             return False
-        self._link.receive(self._bytes[:used], rank)
+        self._group.receive(self._bytes[:used], rank)
         names, places, whole_shapes, offsets = zip(*boxes, strict=True)
         values = tuple(self._view(*place) for place in places)
         shards = b"".join(map(pack, whole_shapes, offsets))

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 from .. import _native
 from .._channel.destination import Destination
 from .._errors import MismatchError, NotFoundError, TimeoutError
-from .link import Link
+from .group import Group
 
 T = TypeVar("T")
 Key: TypeAlias = tuple[int, int]  # a version's number and channel id
@@ -98,12 +98,12 @@ class Readers:
 
     def __init__(
         self,
-        group: object,
+        process_group: object,
         timeout: float | None,
         open_own: Callable[[], None],
         close_own: Callable[[], None],
     ) -> None:
-        self._link = link = Link(group)
+        self._group = group = Group(process_group)
         self._has_read = False
         with contextlib.ExitStack() as undo:
 
@@ -111,9 +111,9 @@ class Readers:
                 open_own()
                 undo.callback(close_own)
 
-            link.agree(open_for_now)
-            link.connect()
-            link.timeout = timeout
+            group.agree(open_for_now)
+            group.connect()
+            group.timeout = timeout
             undo.pop_all()
 
     def read(
@@ -127,11 +127,11 @@ class Readers:
         rank's is up to date, it only gives their version's number."""
         handle.require_open()
         if version is None and not self._has_read:
-            self._link.agree(lambda: bool(handle.pin(None)))  # each waits for a first version
+            self._group.agree(lambda: bool(handle.pin(None)))  # each waits for a first version
             self._has_read = True
         while True:
             try:
-                with contextlib.closing(_Search(handle, self._link.patience())) as search:
+                with contextlib.closing(_Search(handle, self._group.patience())) as search:
                     return self._read_once(search, version, take, destination)
             except NotFoundError:  # unless it was named, a new owner has replaced the slots
                 if version is not None:
@@ -148,17 +148,17 @@ class Readers:
             held = None
             if version is None and destination and destination.is_up_to_date(search.handle):
                 held = destination.held
-            elif version is None and self._link.rank == 0:
+            elif version is None and self._group.rank == 0:
                 search.pin(None)
             return str(version), held, search.report()
 
-        asked, held, answers = zip(*self._link.agree(begin), strict=True)
+        asked, held, answers = zip(*self._group.agree(begin), strict=True)
         if len(set(asked)) > 1:
             raise MismatchError(f"the ranks ask for different versions: {', '.join(asked)}")
         if held[0] and all(theirs == held[0] for theirs in held):
             return cast(T, held[0][0])
         number = self._find_common(search, answers) if version is None else version
-        return self._link.do(lambda: take(number))
+        return self._group.do(lambda: take(number))
 
     def _find_common(self, search: _Search, answers: Iterable[Any]) -> int:
         while True:
@@ -170,7 +170,7 @@ class Readers:
                 raise TimeoutError(
                     f"the ranks have no version in common; their newest are {newest}"
                 )
-            answers = self._link.agree(functools.partial(search.advance, reports))
+            answers = self._group.agree(functools.partial(search.advance, reports))
 
     def follow(
         self,
@@ -183,14 +183,14 @@ class Readers:
 
         def ask() -> bool | None:
             handle.require_open()
-            if self._link.rank == 0:
+            if self._group.rank == 0:
                 with contextlib.suppress(TimeoutError):
                     return handle.follow(yielded, wait, timeout, _SLICE_SECONDS)
             return None
 
-        while (more := self._link.agree(ask)[0]) is None:
+        while (more := self._group.agree(ask)[0]) is None:
             pass
         return bool(more)
 
     def close(self) -> None:
-        self._link.close()
+        self._group.close()

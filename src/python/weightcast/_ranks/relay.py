@@ -15,7 +15,7 @@ from .._errors import ClosedError, InvalidError, InvalidTypeError, PeerLostError
 from .._lifetime import Attached
 from .._torch.tensors import loaded_torch
 from .._weights.arguments import HOST, device_number
-from .link import store_of
+from .group import store_of
 
 _SIGNAL_CHECK = timedelta(seconds=0.25)
 _ID_POLL_SECONDS = 0.01

@@ -15,7 +15,7 @@ from typing import Any
 
 from .._errors import MismatchError
 from .._torch.tensors import is_torch_tensor, loaded_torch
-from .link import Link
+from .group import Group
 
 # A mapping does not say which tensors are buffers. These are, and each rank has its own.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -32,8 +32,8 @@ def _checksum(value: Any) -> int:
 
 
 class Replicas:
-    def __init__(self, link: Link, names: Iterable[str]) -> None:
-        self._link, self._names = link, frozenset(names)
+    def __init__(self, group: Group, names: Iterable[str]) -> None:
+        self._group, self._names = group, frozenset(names)
         self._sums: dict[str, int] = {}
 
     def _key(self, call: int, rank: int) -> str:
@@ -47,17 +47,17 @@ class Replicas:
         if not self._names:
             return
         sums, self._sums = self._sums, {}
-        rank = self._link.rank
-        self._link.store.set(self._key(call, rank), json.dumps(sums))
+        rank = self._group.rank
+        self._group.store.set(self._key(call, rank), json.dumps(sums))
         self.compare(call, (0, rank) if rank else None)
 
     def compare(self, call: int, ranks: Iterable[int] | None = None) -> None:
         """Raises if two of these ranks, by default of all, have posted different checksums."""
         if not self._names:
             return
-        store = self._link.store
+        store = self._group.store
         first: dict[str, tuple[int, int]] = {}
-        for rank in ranks or range(self._link.size):
+        for rank in ranks or range(self._group.size):
             if not store.check([self._key(call, rank)]):
                 continue
             for name, checksum in json.loads(store.get(self._key(call, rank))).items():

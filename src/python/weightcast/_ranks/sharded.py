@@ -14,8 +14,8 @@ from .._torch.dtensors import dtensor_types, pack, split
 from .._weights.flatten import Binding
 from .._weights.spec import Rows
 from .._weights.streams import Source, Terms, send, withdrawing
-from .courier import Courier
-from .link import Link
+from .gather import ShardGather
+from .group import Group
 from .replicas import Replicas, is_statistic
 
 # The shards' places, then a wcast_group.
@@ -45,8 +45,8 @@ class Shards:
     """This rank's place in a process group, and its shards' places in their tensors."""
 
     def __init__(self, group: Any) -> None:
-        self._link = Link(group)
-        self._courier: Courier | None = None  # for ranks on several hosts
+        self._group = Group(group)
+        self._gather: ShardGather | None = None  # for ranks on several hosts
         self._places: dict[str, bytes] = {}
         self._replicas: Replicas | None = None  # until a publish has succeeded
         self._calls = 0
@@ -66,17 +66,17 @@ class Shards:
         create: Callable[[_native.Tensors | Rows, Sharding | None], _native.Publisher],
     ) -> _native.Publisher:
         """Meets the other ranks, and creates the channel with them."""
-        link, exact = self._link, getattr(weights, "is_buffer", None)
-        local, shapes, host = link.do(lambda: self._describe(weights))
-        hosts, ids = zip(*link.gather((host, secrets.randbits(63))), strict=True)
+        group, exact = self._group, getattr(weights, "is_buffer", None)
+        local, shapes, host = group.do(lambda: self._describe(weights))
+        hosts, ids = zip(*group.gather((host, secrets.randbits(63))), strict=True)
         are_buffers = exact or map(is_statistic, shapes)
         parameters = {n for n, is_buffer in zip(shapes, are_buffers, strict=True) if not is_buffer}
-        self._replicas = Replicas(link, parameters - self._places.keys())
+        self._replicas = Replicas(group, parameters - self._places.keys())
         if any(other != hosts[0] for other in hosts):
-            self._courier = Courier(link, self._places)
-            return self._courier.open(local, exact, lambda wholes: create(wholes, None))
+            self._gather = ShardGather(group, self._places)
+            return self._gather.open(local, exact, lambda wholes: create(wholes, None))
         shards = b"".join(self._places.get(n) or pack(s, (0,) * len(s)) for n, s in shapes.items())
-        return create(local, (shards, link.rank, link.size, ids[0]))
+        return create(local, (shards, group.rank, group.size, ids[0]))
 
     def _local(self, tensors: _native.Tensors) -> _native.Tensors:
         """For a publish. The library checks shapes and dtypes, but cannot see a shard move."""
@@ -117,10 +117,10 @@ class Shards:
             return self._own_part(source), terms
 
         self._calls += 1
-        if self._courier is None:
+        if self._gather is None:
             version = self._write_directly(handle, prepare_own)
         else:
-            version = self._courier.publish(handle, prepare_own, timeout)
+            version = self._gather.publish(handle, prepare_own, timeout)
         self._replicas = None
         return version
 
@@ -138,5 +138,5 @@ class Shards:
             raise
 
     def close(self) -> None:
-        self._link.close()
-        self._courier = None
+        self._group.close()
+        self._gather = None

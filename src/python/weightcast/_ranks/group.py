@@ -44,7 +44,7 @@ def _error_like(kind: str, message: str) -> Exception:
     return (found if issubclass(found, Error) else InvalidError)(message)
 
 
-class Link:
+class Group:
     """Every rank makes the same calls in the same order. Values travel as JSON.
 
     Attributes:

@@ -13,12 +13,12 @@ from .._torch.tensors import view_of
 from .._weights.spec import Rows
 from .._weights.streams import Source, Terms
 from .buckets import Bucket, Region
-from .link import Link
+from .group import Group
 
 _GRACE_SECONDS = 1  # for rank 0's own timeout to come before the others'
 
 
-class _Absentee:
+class _RemoteHandle:
     """The handle of a rank that has not opened the channel. It knows what rank 0 last told it."""
 
     def __init__(self, layout: list[Any]) -> None:
@@ -52,12 +52,12 @@ class _Absentee:
         return self._layout
 
 
-class Courier:
+class ShardGather:
     """`places` has the wcast_shard of each DTensor. Every other tensor is rank 0's to write."""
 
-    def __init__(self, link: Link, places: dict[str, bytes]) -> None:
-        link.connect()
-        self._link, self._places, self._bucket = link, places, Bucket(link)
+    def __init__(self, group: Group, places: dict[str, bytes]) -> None:
+        group.connect()
+        self._group, self._places, self._bucket = group, places, Bucket(group)
         self._own: set[str] = set()  # the shards of which no lower rank has a replica
         self._ties: dict[str, str] = {}  # for each name of a DTensor, the first on rank 0
         self._is_full_due = True
@@ -72,15 +72,15 @@ class Courier:
         boxes = {
             n: hash((unpack(p, values[n].ndim), values[n].shape)) for n, p in self._places.items()
         }
-        lower = self._link.gather(boxes)[: self._link.rank]
+        lower = self._group.gather(boxes)[: self._group.rank]
         self._own = {n for n, box in boxes.items() if all(box != theirs.get(n) for theirs in lower)}
 
         def lead() -> _native.Publisher:
             return create(local if isinstance(local, tuple) else self._wholes(local, exact))
 
-        handle = self._link.do(lambda: lead() if self._link.rank == 0 else None)
-        layout, self._ties = self._link.gather(handle and (handle.layout(), self._ties))[0]
-        return handle or cast(_native.Publisher, _Absentee(layout))
+        handle = self._group.do(lambda: lead() if self._group.rank == 0 else None)
+        layout, self._ties = self._group.gather(handle and (handle.layout(), self._ties))[0]
+        return handle or cast(_native.Publisher, _RemoteHandle(layout))
 
     def _wholes(self, local: _native.Tensors, exact: bytes | None) -> _native.Tensors:
         """Stand-ins that take no memory, with the wholes' shapes and the shards' ties."""
@@ -124,8 +124,8 @@ class Courier:
             except Error as error:
                 failures.append(error)
 
-        with self._link.guarded():
-            if self._link.rank != 0:
+        with self._group.guarded():
+            if self._group.rank != 0:
                 self._bucket.send(self._regions(values))
                 return None
             shards = b"".join(self._places.get(name, WHOLE) for name in values)
@@ -146,12 +146,12 @@ class Courier:
                 values.update(self._to_write(batch, only))
             return batch is not None
 
-        while any(self._link.agree(take_next)):
+        while any(self._group.agree(take_next)):
             failure = self._move(handle, values)
 
     def _check_terms(self, terms: Terms) -> None:
         own = int(terms.step), bool(terms.keep), terms.only and sorted(set(terms.only))
-        answers = self._link.gather(own)
+        answers = self._group.gather(own)
         for rank, answer in enumerate(answers):
             if answer != answers[0]:
                 raise MismatchError(f"ranks 0 and {rank} differ in `step`, `only` or `keep`")
@@ -163,27 +163,27 @@ class Courier:
         timeout: float | None,
     ) -> int:
         handle.require_open()
-        link, leads = self._link, self._link.rank == 0
-        link.timeout = timeout
-        source, terms = link.do(prepare)
+        group, leads = self._group, self._group.rank == 0
+        group.timeout = timeout
+        source, terms = group.do(prepare)
         self._check_terms(terms)
         is_full = self._is_full_due or terms.only is None
         only = None if is_full else {self._ties.get(name, name) for name in terms.only or ()}
         self._is_full_due = True  # as it is after a failure in a single slot
         try:
-            link.timeout = None if timeout is None else timeout + _GRACE_SECONDS
-            link.agree(lambda: leads and handle.publish(None, *terms))
-            link.timeout = timeout
+            group.timeout = None if timeout is None else timeout + _GRACE_SECONDS
+            group.agree(lambda: leads and handle.publish(None, *terms))
+            group.timeout = timeout
             self._fill(handle, source, only)
-            version, kept = link.agree(lambda: leads and (handle.commit(), handle.kept()))[0]
+            version, kept = group.agree(lambda: leads and (handle.commit(), handle.kept()))[0]
         except BaseException:
             if leads:
                 with contextlib.suppress(Error):
                     handle.cancel()
             raise
         self._is_full_due = False
-        if isinstance(absentee := cast(object, handle), _Absentee):
-            absentee.newest, absentee.still_kept = version, kept
+        if isinstance(remote := cast(object, handle), _RemoteHandle):
+            remote.newest, remote.still_kept = version, kept
         return int(version)
 
 
