@@ -7,6 +7,7 @@ from ._buffers.batcher import Batch, Batcher, Label
 from ._buffers.pool import BufferSet, Pool
 from ._channel.publisher import Publisher
 from ._channel.snapshot import Snapshot
+from ._channel.status import Status
 from ._channel.subscriber import Subscriber, Transport, Version
 from ._errors import (
     ClosedError,
@@ -31,6 +32,7 @@ from ._inspect import ChannelStats, ReaderStats, Stats, stat
 from ._installed import cmake_prefix_path, get_include
 from ._native import View, gc, host_isa, ls, release, set_threads, threads
 from ._ranks.relay import Relay
+from ._ranks.search import VersionSearch
 from ._reducer.param_server import ParamServer
 from ._reducer.running_state import RunningState
 from ._weights.flatten import Weights
@@ -67,12 +69,14 @@ __all__ = [
     "RunningState",
     "Snapshot",
     "Stats",
+    "Status",
     "Subscriber",
     "TensorInfo",
     "TimeoutError",
     "Transport",
     "UnavailableError",
     "Version",
+    "VersionSearch",
     "View",
     "Weights",
     "cmake_prefix_path",

@@ -71,12 +71,21 @@ class Publisher(Attached[_native.Publisher]):
         ema_decay: float | None = None,
         group: object = None,
     ) -> None:
-        if slots is not None and not (isinstance(slots, Integral) and slots >= 1):
-            raise InvalidError(f"slots must be an integer of at least 1, or None, not {slots!r}")
-        if not isinstance(ema_decay, Real | None):
-            raise InvalidTypeError(f"ema_decay must be a number or None, not {ema_decay!r}")
-        if ema_decay and group is not None:
-            raise InvalidError("a group cannot publish with an ema_decay")
+        def bind() -> Binding | Rows:
+            """Everything that one rank may get wrong, so that a group can raise it on all."""
+            if slots is not None and not (isinstance(slots, Integral) and slots >= 1):
+                raise InvalidError(
+                    f"slots must be an integer of at least 1, or None, not {slots!r}"
+                )
+            if not isinstance(ema_decay, Real | None):
+                raise InvalidTypeError(f"ema_decay must be a number or None, not {ema_decay!r}")
+            if ema_decay and group is not None:
+                raise InvalidError("a group cannot publish with an ema_decay")
+            device_number(memory), dtype_rules(dtype)  # only to check them
+            self._names = Names(None, rename)
+            rows = _rows_if_described(weights, self._names)
+            self._bound = None if rows else Binding(weights, self._names)
+            return self._bound or rows
 
         def create(tensors: _native.Tensors | Rows, sharding: Sharding | None) -> _native.Publisher:
             return _native.Publisher.create(
@@ -90,18 +99,16 @@ class Publisher(Attached[_native.Publisher]):
                 self._resumes,
             )
 
-        names = Names(None, rename)
-        rows = _rows_if_described(weights, names)
-        self._bound = bound = None if rows else Binding(weights, names)
         if group is None:
-            handle = create(bound.tensors if bound else rows, None)
+            source = bind()
+            handle = create(source.tensors if isinstance(source, Binding) else source, None)
         else:
             self._shards = Shards(group)
-            handle = self._shards.open(bound or rows, create)
+            handle = self._shards.open(bind, create)
         super().__init__(name, handle)
-        self._names = names.within(describe(handle.layout()))
-        if bound is not None:
-            bound.use(self._names)
+        self._names = self._names.within(describe(handle.layout()))
+        if self._bound is not None:
+            self._bound.use(self._names)
 
     @classmethod
     def attach(
@@ -200,7 +207,10 @@ class Publisher(Attached[_native.Publisher]):
         self, count: int, timeout: float | None = 60, *, role: str = "actor"
     ) -> None:
         """Waits until `count` subscribers of that role on this host have read the newest."""
-        self._handle.wait_for_readers(count, role, timeout)
+        if self._shards is None:
+            self._handle.wait_for_readers(count, role, timeout)
+        else:
+            self._shards.wait_for_readers(self._handle, count, role, timeout)
 
     @property
     def version(self) -> int:
@@ -220,6 +230,10 @@ class Publisher(Attached[_native.Publisher]):
             self._bound = None
             if self._shards is not None:
                 self._shards.close()
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._shards = None  # a child is no rank
 
     def _unpickler(self) -> Callable[..., object]:
         return functools.partial(type(self).attach, rename=self._names.rename)

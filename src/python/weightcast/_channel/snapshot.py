@@ -20,14 +20,18 @@ class Snapshot(Closable, Mapping[str, _native.View]):
     Attributes:
         version: The version's number.
         step: The tag that it was published with.
+        run: The id of the run that it belongs to, as in `Status`.
     """
 
     _instead_of_pickling = "send its subscriber instead"
 
-    def __init__(self, pin: _native.Pin, version: int, step: int, meta: str | None) -> None:
+    def __init__(
+        self, pin: _native.Pin, version: int, step: int, run: int, meta: str | None
+    ) -> None:
         self._pin: _native.Pin | None = pin
         self.version = version
         self.step = step
+        self.run = run
         self._meta = meta
 
     @functools.cached_property

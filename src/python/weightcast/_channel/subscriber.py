@@ -21,6 +21,7 @@ from .._weights.names import Names, Rename
 from .._weights.trees import TensorInfo
 from .destination import NOTHING, Destination
 from .snapshot import Snapshot
+from .status import Status, status_of
 from .zero_copy import ZeroCopy
 
 T = TypeVar("T")
@@ -162,8 +163,15 @@ class Subscriber(Attached[_native.Subscriber]):
         """
         if (readers := self._readers) is None:
             return self._pull(weights, version)
-        own = self._own if weights is None else None
-        return readers.read(self._handle, version, functools.partial(self._pull, weights), own)
+        find_held = self._find_held if weights is None else None
+        return readers.read(
+            self._handle, version, functools.partial(self._pull, weights), find_held
+        )
+
+    def _find_held(self) -> tuple[int, int] | None:
+        """The number and channel id of the own weights' version, if a pull has nothing to do."""
+        own = self._own
+        return (own.held[0], own.held[2]) if own and own.is_up_to_date(self._handle) else None
 
     def _pull(self, weights: Weights | None, version: int | None) -> int:
         handle, own = self._handle, self._own
@@ -186,7 +194,9 @@ class Subscriber(Attached[_native.Subscriber]):
 
         if (readers := self._readers) is None:
             return take(version)
-        return readers.read(self._handle, version, take, self._own if weights is None else None)
+        return readers.read(
+            self._handle, version, take, self._find_held if weights is None else None
+        )
 
     def read(self, like: T, *, version: int | None = None) -> T:
         """The newest version or the one named, in new tensors that the caller owns.
@@ -253,8 +263,12 @@ class Subscriber(Attached[_native.Subscriber]):
         return readers.read(self._handle, version, self._snapshot)
 
     def _snapshot(self, version: int | None) -> Snapshot:
-        pin, (number, step, _, meta) = self._handle.pin(version)
-        return Snapshot(pin, number, step, meta)
+        pin, (number, step, run, meta) = self._handle.pin(version)
+        return Snapshot(pin, number, step, run, meta)
+
+    def status(self) -> Status:
+        """The newest version and the state of the learner. It waits for neither."""
+        return status_of(self._handle)
 
     @property
     def kept(self) -> list[int]:

@@ -1,23 +1,24 @@
-"""Moves shards to rank 0 through one buffer of a fixed size on each rank."""
+"""The buffer of a fixed size in which a rank's shards cross to rank 0, one filling at a time."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .. import _native
 from .._torch.dtensors import pack
 from .._torch.tensors import loaded_torch
 from .._weights.arguments import dtype_name
-from .group import Group
+from .group import byte_tensor
 
 BUCKET_BYTES = 16 << 20
 _ALIGNMENT = 64
 
 
 class Region(NamedTuple):
-    """A PyTorch tensor that is a box of one of the channel's."""
+    """A PyTorch tensor that is a box of one of the channel's tensors."""
 
     name: str
     values: Any
@@ -25,67 +26,44 @@ class Region(NamedTuple):
     offset: tuple[int, ...]
 
 
-def _cut(region: Region, limit_bytes: int) -> Iterator[Region]:
-    """Into boxes that fit the limit, across the first dimensions that it takes."""
-    values = region.values
-    if values.nbytes <= limit_bytes:
-        yield region
-        return
-    axis = next(axis for axis, length in enumerate(values.shape) if length > 1)
-    length = values.shape[axis]
-    stride = max(1, limit_bytes // (values.nbytes // length))
-    for start in range(0, length, stride):
-        offset = tuple(at + start * (i == axis) for i, at in enumerate(region.offset))
-        part = values.narrow(axis, start, min(stride, length - start))
-        yield from _cut(region._replace(values=part, offset=offset), limit_bytes)
-
-
 class Bucket:
-    """Each filling travels as a list of its boxes and then their bytes. An empty list ends."""
+    """Regions lie in it one after another. A list of them, its contents, travels beside it."""
 
-    def __init__(self, group: Group) -> None:
-        self._group, self._torch = group, loaded_torch()
-        self._bytes = self._torch.frombuffer(bytearray(BUCKET_BYTES), dtype=self._torch.uint8)
+    def __init__(self) -> None:
+        self.bytes = byte_tensor(bytearray(BUCKET_BYTES))
 
     def _view(self, start: int, dtype: str, shape: list[int]) -> Any:
-        kind = getattr(self._torch, dtype)
-        return self._bytes[start : start + math.prod(shape) * kind.itemsize].view(kind).view(shape)
+        kind = getattr(loaded_torch(), dtype)
+        return self.bytes[start : start + math.prod(shape) * kind.itemsize].view(kind).view(shape)
 
-    def _flush(self, boxes: list[Any], used: int) -> None:
-        self._group.send_value([boxes, used], 0)
-        if boxes:
-            self._group.send(self._bytes[:used], 0)
+    def cut(self, region: Region) -> Iterator[Region]:
+        """Cuts a region into ones that fit, along as few of its first dimensions as it can."""
+        values = region.values
+        if values.nbytes <= len(self.bytes):
+            yield region
+            return
+        axis = next(axis for axis, length in enumerate(values.shape) if length > 1)
+        length = values.shape[axis]
+        stride = max(1, len(self.bytes) // (values.nbytes // length))
+        for start in range(0, length, stride):
+            offset = tuple(at + start * (i == axis) for i, at in enumerate(region.offset))
+            part = values.narrow(axis, start, min(stride, length - start))
+            yield from self.cut(region._replace(values=part, offset=offset))
 
-    def send(self, regions: Iterable[Region]) -> None:
-        """For every rank but 0. No region may be empty."""
-        boxes: list[Any] = []
-        used = 0
-        for region in regions:
-            for name, values, whole_shape, offset in _cut(region, len(self._bytes)):
-                if used + values.nbytes > len(self._bytes):
-                    self._flush(boxes, used)
-                    boxes, used = [], 0
-                place = used, str(dtype_name(values.dtype)), list(values.shape)
-                self._view(*place).copy_(values.detach())
-                boxes.append([name, place, whole_shape, offset])
-                used += math.ceil(values.nbytes / _ALIGNMENT) * _ALIGNMENT
-        if boxes:
-            self._flush(boxes, used)
-        self._flush([], 0)
+    def fill(self, regions: deque[Region]) -> tuple[list[Any], int]:
+        """Takes regions off the queue while they fit. Returns the contents and the bytes used."""
+        contents, used = [], 0
+        while regions and used + regions[0].values.nbytes <= len(self.bytes):
+            name, values, whole_shape, offset = regions.popleft()
+            location = used, str(dtype_name(values.dtype)), list(values.shape)
+            self._view(*location).copy_(values.detach())
+            contents.append((name, location, whole_shape, offset))
+            used += math.ceil(values.nbytes / _ALIGNMENT) * _ALIGNMENT
+        return contents, used
 
-    def receive(self, write: Callable[[_native.Tensors], None]) -> None:
-        """For rank 0. The others take turns, so that each refills while the rest send."""
-        senders = list(range(1, self._group.size))
-        while senders:
-            senders = [rank for rank in senders if self._receive_from(rank, write)]
-
-    def _receive_from(self, rank: int, write: Callable[[_native.Tensors], None]) -> bool:
-        boxes, used = self._group.receive_value(rank)
-        if not boxes:
-            return False
-        self._group.receive(self._bytes[:used], rank)
-        names, places, whole_shapes, offsets = zip(*boxes, strict=True)
-        values = tuple(self._view(*place) for place in places)
+    def tensors(self, contents: list[Any]) -> _native.Tensors:
+        """The regions that another rank's `fill` has put in."""
+        names, locations, whole_shapes, offsets = zip(*contents, strict=True)
+        values = tuple(self._view(*location) for location in locations)
         shards = b"".join(map(pack, whole_shapes, offsets))
-        write(_native.Tensors(names, values, None, False, (), shards))
-        return True
+        return _native.Tensors(names, values, None, False, (), shards)

@@ -1,30 +1,31 @@
-"""A sharded learner on several hosts: rank 0 streams in what the others send it."""
+"""A sharded learner on several hosts. The channel is rank 0's alone, and each publish is a streamed
+one, into which rank 0 writes its own shards and those that the other ranks send it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from typing import Any, cast
 
 from .. import _native
-from .._errors import ClosedError, Error, MismatchError
+from .._errors import ClosedError, Error, MismatchError, TimeoutError
 from .._torch.dtensors import WHOLE, unpack
 from .._torch.tensors import view_of
 from .._weights.spec import Rows
 from .._weights.streams import Source, Terms
 from .buckets import Bucket, Region
-from .group import Group
+from .group import Group, poll
 
 _GRACE_SECONDS = 1  # for rank 0's own timeout to come before the others'
 
 
 class _RemoteHandle:
-    """The handle of a rank that has not opened the channel. It knows what rank 0 last told it."""
+    """Stands for the native handle on the other ranks. It knows what rank 0 last told them."""
 
     def __init__(self, layout: list[Any]) -> None:
         self._layout = [(name, tuple(shape), dtype) for name, shape, dtype in layout]
-        self.newest, self.still_kept = 0, list[int]()
-        self.closed = False
+        self.newest, self.still_kept, self.closed = 0, list[int](), False
 
     def close(self) -> None:
         self.closed = True
@@ -34,7 +35,7 @@ class _RemoteHandle:
             raise ClosedError("the publisher is closed")
 
     abandon = close
-    flush = wait_for_readers = withdraw = publish = require_open
+    flush = require_open  # a publish returns only once its version is visible
 
     def release(self, version: int, _timeout: float | None) -> None:
         self.still_kept = [kept for kept in self.kept() if kept != version]
@@ -53,55 +54,53 @@ class _RemoteHandle:
 
 
 class ShardGather:
-    """`places` has the wcast_shard of each DTensor. Every other tensor is rank 0's to write."""
+    """`shards` has the wcast_shard of each DTensor. Every other tensor is rank 0's to write."""
 
-    def __init__(self, group: Group, places: dict[str, bytes]) -> None:
+    def __init__(self, group: Group, shards: dict[str, bytes]) -> None:
         group.connect()
-        self._group, self._places, self._bucket = group, places, Bucket(group)
+        self._group, self._shards, self._bucket = group, shards, group.do(Bucket)
         self._own: set[str] = set()  # the shards of which no lower rank has a replica
-        self._ties: dict[str, str] = {}  # for each name of a DTensor, the first on rank 0
-        self._is_full_due = True
+        self._ties: dict[str, str] = {}  # for each DTensor, the first name that it has on rank 0
+        self._is_full_due = True  # `only` cannot leave anything out of the next publish
 
     def open(
         self,
         local: _native.Tensors | Rows,
-        exact: bytes | None,
+        is_buffer: bytes | None,
         create: Callable[[_native.Tensors | Rows], _native.Publisher],
     ) -> _native.Publisher:
-        values = {} if isinstance(local, tuple) else _by_name(local)
+        group, values = self._group, {} if isinstance(local, tuple) else _by_name(local)
         boxes = {
-            n: hash((unpack(p, values[n].ndim), values[n].shape)) for n, p in self._places.items()
+            n: hash((unpack(s, values[n].ndim), values[n].shape)) for n, s in self._shards.items()
         }
-        lower = self._group.gather(boxes)[: self._group.rank]
+        lower = group.gather(boxes)[: group.rank]
         self._own = {n for n, box in boxes.items() if all(box != theirs.get(n) for theirs in lower)}
 
-        def lead() -> _native.Publisher:
-            return create(local if isinstance(local, tuple) else self._wholes(local, exact))
+        def create_whole() -> _native.Publisher:
+            return create(local if isinstance(local, tuple) else self._wholes(local, is_buffer))
 
-        handle = self._group.do(lambda: lead() if self._group.rank == 0 else None)
-        layout, self._ties = self._group.gather(handle and (handle.layout(), self._ties))[0]
+        handle = group.do(lambda: create_whole() if group.rank == 0 else None)
+        layout, self._ties = group.gather(handle and (handle.layout(), self._ties))[0]
         return handle or cast(_native.Publisher, _RemoteHandle(layout))
 
-    def _wholes(self, local: _native.Tensors, exact: bytes | None) -> _native.Tensors:
-        """Stand-ins that take no memory, with the wholes' shapes and the shards' ties."""
+    def _wholes(self, local: _native.Tensors, is_buffer: bytes | None) -> _native.Tensors:
+        """Tensors that take no memory, with the shapes of the wholes and the ties of the shards."""
         values, first = _by_name(local), dict[object, str]()
-        for name, place in self._places.items():
-            shard = values[name]
-            tie = self._ties[name] = first.setdefault((view_of(shard), place), name)
-            whole_shape = unpack(place, shard.ndim)[0]
-            values[name] = values[tie] if tie != name else shard.new_empty(()).expand(whole_shape)
-        return _native.Tensors(local.names, tuple(values.values()), exact, False)
+        for name, shard in self._shards.items():
+            own = values[name]
+            tie = self._ties[name] = first.setdefault((view_of(own), shard), name)
+            whole_shape = unpack(shard, own.ndim)[0]
+            values[name] = values[tie] if tie != name else own.new_empty(()).expand(whole_shape)
+        return _native.Tensors(local.names, tuple(values.values()), is_buffer, False)
 
-    def _to_write(self, batch: _native.Tensors, only: set[str] | None) -> dict[str, Any]:
-        """Leaves out what `only` does, and all but one name of a tie."""
+    def _select(self, batch: _native.Tensors, only: set[str] | None) -> dict[str, Any]:
+        """The batch without the shards that `only` leaves out, and with tied shards just once."""
         values, first = _by_name(batch), dict[str, str]()
-        for name in batch.names:
-            if name not in self._places:
-                continue
+        for name in filter(self._shards.__contains__, batch.names):
             root = self._ties.get(name, name)
             twin = first.setdefault(root, name)
-            if twin != name and (shard := values.pop(name)).numel():
-                if view_of(shard) != view_of(batch.values[batch.names.index(twin)]):
+            if twin != name and (own := values.pop(name)).numel():
+                if view_of(own) != view_of(batch.values[batch.names.index(twin)]):
                     raise MismatchError(
                         f"tensors {twin!r} and {name!r} are stored once, but are not tied here"
                     )
@@ -109,52 +108,57 @@ class ShardGather:
                 values.pop(name, None)
         return values
 
-    def _regions(self, values: dict[str, Any]) -> Iterator[Region]:
-        for name, shard in values.items():
-            if name in self._own and shard.numel():
-                yield Region(name, shard, *unpack(self._places[name], shard.ndim))
+    def _begin_batch(self, handle: _native.Publisher, values: dict[str, Any]) -> deque[Region]:
+        """Rank 0 writes its tensors. Any other rank gets the queue of what it has to send."""
+        regions: deque[Region] = deque()
+        if self._group.rank == 0:
+            shards = b"".join(self._shards.get(name, WHOLE) for name in values)
+            handle.write(_native.Tensors((*values,), (*values.values(),), None, False, (), shards))
+            return regions
+        for name, own in values.items():
+            if name in self._own and own.numel():
+                regions += self._bucket.cut(
+                    Region(name, own, *unpack(self._shards[name], own.ndim))
+                )
+        return regions
 
-    def _move(self, handle: _native.Publisher, values: dict[str, Any]) -> Error | None:
-        """Rank 0 hears the others out even after a failed write, and returns the first failure."""
-        failures: list[Error] = []
+    def _deliver(self, handle: _native.Publisher, fillings: list[Any]) -> None:
+        """Rank 0 receives every bucket even after a failed write, since the senders wait for it."""
+        group, bucket, failure = self._group, self._bucket, None
+        for rank, (contents, used) in enumerate(fillings):
+            if contents and rank == group.rank:
+                group.send(bucket.bytes[:used], 0)
+            elif contents and group.rank == 0:
+                group.receive(bucket.bytes[:used], rank)
+                try:
+                    handle.write(bucket.tensors(contents))
+                except Exception as error:
+                    failure = failure or error
+        if failure:
+            raise failure
 
-        def write(tensors: _native.Tensors) -> None:
-            try:
-                handle.write(tensors)
-            except Error as error:
-                failures.append(error)
+    def _transfer(self, handle: _native.Publisher, source: Source, only: set[str] | None) -> None:
+        """In each round the ranks deliver their buckets, fill them again, and say what is in them.
 
-        with self._group.guarded():
-            if self._group.rank != 0:
-                self._bucket.send(self._regions(values))
-                return None
-            shards = b"".join(self._places.get(name, WHOLE) for name in values)
-            write(_native.Tensors(tuple(values), tuple(values.values()), None, False, (), shards))
-            self._bucket.receive(write)
-        return failures[0] if failures else None
-
-    def _fill(self, handle: _native.Publisher, source: Source, only: set[str] | None) -> None:
+        They all ask for their next batch in the same round, since the generator that makes it may
+        call collectives of its own.
+        """
         batches = iter([source]) if isinstance(source, _native.Tensors) else source
-        values: dict[str, Any] = {}
-        failure: Error | None = None
+        regions: deque[Region] = deque()
+        fillings: list[Any] = []
+        is_batch_done = True
 
-        def take_next() -> bool:
-            values.clear()
-            if failure is not None:
-                raise failure
-            if (batch := next(batches, None)) is not None:
-                values.update(self._to_write(batch, only))
-            return batch is not None
+        def play_round() -> tuple[object, int] | None:
+            self._deliver(handle, fillings)
+            if is_batch_done:
+                if (batch := next(batches, None)) is None:
+                    return None
+                regions.extend(self._begin_batch(handle, self._select(batch, only)))
+            return self._bucket.fill(regions), len(regions)
 
-        while any(self._group.agree(take_next)):
-            failure = self._move(handle, values)
-
-    def _check_terms(self, terms: Terms) -> None:
-        own = int(terms.step), bool(terms.keep), terms.only and sorted(set(terms.only))
-        answers = self._group.gather(own)
-        for rank, answer in enumerate(answers):
-            if answer != answers[0]:
-                raise MismatchError(f"ranks 0 and {rank} differ in `step`, `only` or `keep`")
+        while any(reports := self._group.agree(play_round)):
+            fillings = [report[0] if report else ([], 0) for report in reports]
+            is_batch_done = not any(report and report[1] for report in reports)
 
     def publish(
         self,
@@ -162,22 +166,28 @@ class ShardGather:
         prepare: Callable[[], tuple[Source, Terms]],
         timeout: float | None,
     ) -> int:
-        handle.require_open()
-        group, leads = self._group, self._group.rank == 0
+        def commit() -> tuple[int, list[int]]:
+            version = handle.commit()
+            handle.flush(None)
+            return version, handle.kept()
+
+        group, is_owner = self._group, self._group.rank == 0
         group.timeout = timeout
         source, terms = group.do(prepare)
-        self._check_terms(terms)
+        asked = group.gather((int(terms.step), bool(terms.keep), sorted(set(terms.only or ()))))
+        if odd := [rank for rank, theirs in enumerate(asked) if theirs != asked[0]]:
+            raise MismatchError(f"ranks 0 and {odd[0]} differ in `step`, `only` or `keep`")
         is_full = self._is_full_due or terms.only is None
         only = None if is_full else {self._ties.get(name, name) for name in terms.only or ()}
-        self._is_full_due = True  # as it is after a failure in a single slot
+        self._is_full_due = True  # a failure from here on may spoil a channel's only slot
         try:
             group.timeout = None if timeout is None else timeout + _GRACE_SECONDS
-            group.agree(lambda: leads and handle.publish(None, *terms))
+            group.agree(lambda: is_owner and handle.publish(None, *terms))
             group.timeout = timeout
-            self._fill(handle, source, only)
-            version, kept = group.agree(lambda: leads and (handle.commit(), handle.kept()))[0]
+            self._transfer(handle, source, only)
+            version, kept = group.agree(lambda: is_owner and commit())[0]
         except BaseException:
-            if leads:
+            if is_owner:
                 with contextlib.suppress(Error):
                     handle.cancel()
             raise
@@ -185,6 +195,25 @@ class ShardGather:
         if isinstance(remote := cast(object, handle), _RemoteHandle):
             remote.newest, remote.still_kept = version, kept
         return int(version)
+
+    def wait_for_readers(
+        self, handle: _native.Publisher, count: int, role: str, timeout: float | None
+    ) -> None:
+        """Only rank 0 can count the readers. It posts what it has seen, and waits for no rank."""
+        key, wanted = f"readers in the role {role}", [handle.version(), count]
+
+        def have_read() -> bool:
+            handle.require_open()
+            return count == 0 or (self._group.peek(key) or []) >= wanted
+
+        if self._group.rank == 0:
+            handle.wait_for_readers(count, role, timeout)
+            self._group.post(key, max([handle.version(), int(count)], self._group.peek(key) or []))
+        elif not poll(have_read, timeout):
+            raise TimeoutError(
+                f"timed out waiting for {count} readers of version {wanted[0]} in the role "
+                f'"{role}"; rank 0 counts them, so it must call wait_for_readers too'
+            )
 
 
 def _by_name(tensors: _native.Tensors) -> dict[str, Any]:

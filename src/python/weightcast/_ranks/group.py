@@ -1,14 +1,17 @@
-"""How the ranks of a `torch.distributed` process group talk, on behalf of one object.
+"""The one adapter to `torch.distributed`.
 
-The group's own collectives are never used. They would have to keep in order with the program's,
-a timeout would ruin the group, and with NCCL a lost rank would make PyTorch's watchdog end the
-process. So ranks meet through the group's store, and then open Gloo connections of their own.
+The ranks of a learner or a reader never use their process group's collectives. Those would have to
+keep in order with the program's own, a timeout would ruin the group, and with NCCL a lost rank
+would make PyTorch's watchdog end the process. So a `Group` meets through the process group's store,
+and then opens Gloo connections of its own. Only a relay on the host, which has a process group to
+itself, calls that group's `broadcast` and `all_reduce`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import sys
 import time
@@ -19,167 +22,218 @@ from typing import Any, TypeVar
 
 from .. import _errors
 from .._errors import Error, InvalidError, InvalidTypeError, PeerLostError
+from .._torch.distributed import options_for, store_of
 from .._torch.tensors import loaded_torch
 
 T = TypeVar("T")
 
 _SIGNAL_CHECK = timedelta(seconds=0.25)
-_STORE_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.01
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 1, 365 * 86_400
-_FRAME_BYTES = 256  # most messages fit, and need no second collective
+_FRAME_BYTES = 256  # most messages fit, and then need no second collective
 _LENGTH_BYTES = 8
+_REOPEN, _RECONNECT = "close this and open it anew on every rank", "connect the relay anew"
 
 # Connections whose destructor would wait for a collective, or for threads that a fork left behind.
-_abandoned: list[object] = []
+_leaked: list[object] = []
 
 
-def store_of(group: Any) -> Any:
-    if hasattr(group, "get_group_store"):
-        return group.get_group_store()
-    return loaded_torch().distributed.distributed_c10d._get_process_group_store(group)  # older
+def _require_process_group(group: Any) -> None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not isinstance(group, distributed.ProcessGroup):
+        raise InvalidTypeError(
+            "group must be a torch.distributed process group that has this rank, such as "
+            f"torch.distributed.group.WORLD or mesh.get_group(), not {group!r}"
+        )
 
 
-def _error_like(kind: str, message: str) -> Exception:
-    found = getattr(_errors, kind, InvalidError)
-    return (found if issubclass(found, Error) else InvalidError)(message)
+def world_or(group: Any) -> Any:
+    """That process group, or for None the one of all ranks."""
+    if group is None:
+        distributed = sys.modules.get("torch.distributed")
+        if distributed is None or not distributed.is_initialized():
+            raise InvalidError("there is no process group: call init_process_group() first")
+        group = distributed.group.WORLD
+    _require_process_group(group)
+    return group
+
+
+def poll(look: Callable[[], T | None], timeout: float | None) -> T | None:
+    """Looks until the answer is true or the time is up. A store's own wait ignores Ctrl-C."""
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    while not (answer := look()) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return answer
+
+
+def byte_tensor(buffer: bytearray) -> Any:
+    return loaded_torch().frombuffer(buffer, dtype=loaded_torch().uint8)
+
+
+def _clamp(seconds: float | None) -> timedelta:
+    seconds = _LONGEST_SECONDS if seconds is None else float(seconds)
+    return timedelta(seconds=min(max(seconds, _SHORTEST_SECONDS), _LONGEST_SECONDS))
+
+
+@contextlib.contextmanager
+def _talking(remedy: str = _REOPEN) -> Iterator[None]:
+    """Goes around calls that reach other ranks, and nothing else: PyTorch reports a lost rank with
+    the same `RuntimeError` as a local failure, such as running out of memory."""
+    try:
+        yield
+    except RuntimeError as error:
+        traceback.clear_frames(error.__traceback__)  # their work would keep the connections open
+        raise PeerLostError(f"a rank has died, closed or gone silent; {remedy}: {error}") from None
+
+
+def _wait(work: Any) -> None:
+    """Waits for a collective in slices, so that Ctrl-C gets through."""
+    while not work.is_completed():
+        with contextlib.suppress(RuntimeError):  # a real failure is raised again below
+            work.wait(_SIGNAL_CHECK)
+    work.wait()
+
+
+def broadcast(process_group: Any, timeout: timedelta | None, view: object) -> None:
+    """Fills the view with rank 0's. It is a slot's memory, so even Ctrl-C waits for the end."""
+    tensor = loaded_torch().from_dlpack(view)
+    with _talking(_RECONNECT):
+        work = process_group.broadcast([tensor], options_for("Broadcast", timeout))
+        try:
+            work.wait()
+        finally:  # a signal's handler may have raised before the wait began
+            work.wait()
+
+
+def all_reduce(process_group: Any, timeout: timedelta | None, view: object) -> None:
+    """Sums the view over all ranks. The work is done on a copy, which Ctrl-C can leave behind."""
+    tensor = loaded_torch().from_dlpack(view)
+    total = tensor.clone()
+    with _talking(_RECONNECT):
+        _wait(process_group.allreduce([total], options_for("Allreduce", timeout)))
+    tensor.copy_(total)
 
 
 class Group:
-    """Every rank makes the same calls in the same order. Values travel as JSON.
+    """The ranks of one publisher, subscriber or relay. Values travel between them as JSON.
+
+    Every rank makes the same calls of `connect`, `gather`, `agree` and `do`, in the same order.
+    Once a rank has left one of those midway, the ranks are out of step for good, so it closes.
 
     Attributes:
-        timeout: Seconds that each call waits for the others, once connected.
+        timeout: Seconds that each call waits for the other ranks; at first, the store's.
     """
 
     _gloo: Any = None
 
-    def __init__(self, group: Any) -> None:
-        distributed = sys.modules.get("torch.distributed")
-        if distributed is None or not isinstance(group, distributed.ProcessGroup):
-            raise InvalidTypeError(
-                "group must be a torch.distributed process group that has this rank, such as "
-                f"torch.distributed.group.WORLD or mesh.get_group(), not {group!r}"
-            )
-        self._pid = os.getpid()
-        self._torch = loaded_torch()
-        self.rank: int = group.rank()
-        self.size: int = group.size()
-        store = store_of(group)
-        serial = store.add(f"weightcast/links of rank {self.rank}", 1)
-        self.store = distributed.PrefixStore(f"weightcast/link {serial}", store)
+    def __init__(self, process_group: Any, purpose: str) -> None:
+        _require_process_group(process_group)
+        self.rank: int = process_group.rank()
+        self.size: int = process_group.size()
+        self._pid, self._is_closed, self._exchanges = os.getpid(), False, 0
+        store = store_of(process_group)
         self.timeout: float | None = store.timeout.total_seconds()
-        self._meetings = 0
-        self._is_closed = False
+        # Each rank counts its groups, and the nth of every rank are one. A rank that never came to
+        # a group has not counted it, so it skips those that the others have abandoned.
+        while True:
+            with _talking():
+                serial = store.add(f"weightcast/{purpose}s of rank {self.rank}", 1)
+            prefix = f"weightcast/{purpose} {serial}"
+            self._store = loaded_torch().distributed.PrefixStore(prefix, store)
+            if not self.peek("abandoned"):
+                break
+
+    def post(self, key: str, value: object) -> None:
+        """Leaves a value in the store, where it stays for good. Waits for no other rank."""
+        with _talking():
+            self._store.set(key, json.dumps(value))
+
+    def peek(self, key: str) -> Any:
+        """The value that some rank has posted, or None."""
+        with _talking():
+            return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
     def connect(self) -> None:
-        """Until now the ranks talked through the store, where each message stays for good."""
-        with self.guarded():
-            self._gloo = self._torch.distributed.ProcessGroupGloo(
-                self.store, self.rank, self.size, self.patience()
-            )
+        """Moves all further exchanges from the store to Gloo connections."""
+        gloo = loaded_torch().distributed.ProcessGroupGloo
+        with self._exchange():
+            self._gloo = gloo(self._store, self.rank, self.size, _clamp(self.timeout))
 
     def close(self) -> None:
-        """The other ranks find this one lost."""
+        """The other ranks then find this one lost."""
         if self._gloo is not None and self._pid != os.getpid():
-            _abandoned.append(self._gloo)
+            _leaked.append(self._gloo)
         self._gloo, self._is_closed = None, True
 
     __del__ = close
 
     @contextlib.contextmanager
-    def guarded(self) -> Iterator[None]:
-        """Around an exchange that the ranks cannot resume once one of them has left it."""
+    def _exchange(self) -> Iterator[None]:
         if self._is_closed:
-            raise PeerLostError(
-                "a rank was lost earlier; close this and open it anew on every rank"
-            )
+            raise PeerLostError(f"a rank was lost earlier; {_REOPEN}")
         try:
-            yield
-        except BaseException as error:
+            with _talking():
+                yield
+        except BaseException:
             self.close()
-            traceback.clear_frames(error.__traceback__)  # their work keeps the connections open
-            if not isinstance(error, RuntimeError):
-                raise
-            raise PeerLostError(
-                "a rank has died, closed or gone silent; close this and open it anew on every "
-                f"rank: {error}"
-            ) from None
+            raise
 
-    def patience(self) -> timedelta:
-        seconds = _LONGEST_SECONDS if self.timeout is None else float(self.timeout)
-        return timedelta(seconds=min(max(seconds, _SHORTEST_SECONDS), _LONGEST_SECONDS))
-
-    def _gather_in_store(self, message: bytes) -> list[bytes]:
-        self._meetings += 1
-        keys = [f"meeting {self._meetings}/{rank}" for rank in range(self.size)]
-        self.store.set(keys[self.rank], message)
-        deadline = time.monotonic() + self.patience().total_seconds()
-        while not self.store.check(keys):  # the store's own wait is deaf to Ctrl-C
-            if time.monotonic() > deadline:
-                late = [rank for rank, key in enumerate(keys) if not self.store.check([key])]
+    def _gather_in_store(self, value: object) -> list[Any]:
+        self._exchanges += 1
+        keys = [f"exchange {self._exchanges}/{rank}" for rank in range(self.size)]
+        self.post(keys[self.rank], value)
+        try:
+            if not poll(lambda: self._store.check(keys), _clamp(self.timeout).total_seconds()):
+                late = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
                 raise PeerLostError(f"ranks {late} have not called in time")
-            time.sleep(_STORE_POLL_SECONDS)
-        return [self.store.get(key) for key in keys]
+        except BaseException:
+            self.post("abandoned", True)
+            raise
+        return [self.peek(key) for key in keys]
 
     def _gather_frames(self, message: bytes, size_bytes: int) -> list[bytearray]:
         frames = [bytearray(size_bytes) for _ in range(self.size)]
-        own = bytearray(message[:size_bytes].ljust(size_bytes))
-        options = self._torch.distributed.distributed_c10d.AllgatherOptions()
-        options.timeout = self.patience()
-        gloo = self._gloo
-        work = gloo.allgather([list(map(self._wrap, frames))], [self._wrap(own)], options)
+        own = byte_tensor(bytearray(message[:size_bytes].ljust(size_bytes)))
+        gloo, options = self._gloo, options_for("Allgather", _clamp(self.timeout))
+        work = gloo.allgather([list(map(byte_tensor, frames))], [own], options)
         try:
-            while not work.is_completed():
-                with contextlib.suppress(RuntimeError):  # a real failure is raised again below
-                    work.wait(_SIGNAL_CHECK)
-        except BaseException:
-            _abandoned.append(gloo)
-            raise
-        work.wait()
+            _wait(work)
+        finally:
+            if not work.is_completed():
+                _leaked.append(gloo)
         return frames
-
-    def _gather_over_gloo(self, message: bytes) -> list[bytes]:
-        message = len(message).to_bytes(_LENGTH_BYTES, "little") + message
-        frames = self._gather_frames(message, _FRAME_BYTES)
-        longest = max(int.from_bytes(frame[:_LENGTH_BYTES], "little") for frame in frames)
-        if _LENGTH_BYTES + longest > _FRAME_BYTES:
-            frames = self._gather_frames(message, _LENGTH_BYTES + longest)
-        return [bytes(frame[_LENGTH_BYTES:]) for frame in frames]
-
-    def _wrap(self, buffer: bytearray) -> Any:
-        return self._torch.frombuffer(buffer, dtype=self._torch.uint8)
 
     def gather(self, value: object) -> list[Any]:
         """Each rank's value."""
-        with self.guarded():
-            gather = self._gather_in_store if self._gloo is None else self._gather_over_gloo
-            return [json.loads(message) for message in gather(json.dumps(value).encode())]
+        with self._exchange():
+            if self._gloo is None:
+                return self._gather_in_store(value)
+            message = json.dumps(value).encode()
+            message = len(message).to_bytes(_LENGTH_BYTES, "little") + message
+            frames = self._gather_frames(message, _FRAME_BYTES)
+            longest = max(int.from_bytes(frame[:_LENGTH_BYTES], "little") for frame in frames)
+            if _LENGTH_BYTES + longest > _FRAME_BYTES:
+                frames = self._gather_frames(message, _LENGTH_BYTES + longest)
+            return [json.loads(frame[_LENGTH_BYTES:]) for frame in frames]
 
     def agree(self, action: Callable[[], object]) -> list[Any]:
-        """Each rank's result of its action. If any of them raises, every rank does."""
+        """Each rank's result of its action. If any action raises, every rank raises.
+
+        All raise the same kind of error as the lowest rank that failed, so that all take the same
+        way from there. An error that is not weightcast's reaches the others as `InvalidError`.
+        """
         try:
             result = action()
-        except Exception as error:
-            ours = isinstance(error, Error)
-            complaint = type(error).__name__ if ours else "", str(error) if ours else repr(error)
-            answers = self.gather({"complaint": complaint})
-            self._raise_first(answers, unless=complaint[0])
-            raise
-        except BaseException:  # such as Ctrl-C, which must not wait for the others
-            self.close()
+        except BaseException as error:
+            if self._is_closed or not isinstance(error, Exception):  # Ctrl-C waits for nobody
+                self.close()
+                raise
+            kind = type(error).__name__ if isinstance(error, Error) else ""
+            _raise_first(self.gather({"error": (kind, str(error) if kind else repr(error))}), kind)
             raise
         answers = self.gather({"result": result})
-        self._raise_first(answers, unless=None)
+        _raise_first(answers, None)
         return [answer["result"] for answer in answers]
-
-    def _raise_first(self, answers: list[Any], unless: str | None) -> None:
-        """All raise the lowest rank's kind of error, so that all take the same way from there."""
-        for rank, answer in enumerate(answers):
-            if "complaint" in answer:
-                kind, text = answer["complaint"]
-                if kind != unless:
-                    raise _error_like(kind, f"rank {rank} gave up: {text}")
-                return
 
     def do(self, action: Callable[[], T]) -> T:
         """As `agree`, for a result that stays on its rank."""
@@ -188,23 +242,22 @@ class Group:
             self.agree(lambda: results.append(action()))
             return results[0]
         finally:
-            results.clear()
+            results.clear()  # a traceback would keep the result, which may pin a slot
 
     def send(self, tensor: Any, rank: int) -> None:
-        """Within `guarded`, as is `receive`."""
-        self._gloo.send([tensor], rank, 0).wait(self.patience())
+        with self._exchange():
+            self._gloo.send([tensor], rank, 0).wait(_clamp(self.timeout))
 
     def receive(self, tensor: Any, rank: int) -> None:
-        self._gloo.recv([tensor], rank, 0).wait(self.patience())
+        with self._exchange():
+            self._gloo.recv([tensor], rank, 0).wait(_clamp(self.timeout))
 
-    def send_value(self, value: object, rank: int) -> None:
-        message = bytearray(json.dumps(value).encode())
-        self.send(self._wrap(bytearray(len(message).to_bytes(_LENGTH_BYTES, "little"))), rank)
-        self.send(self._wrap(message), rank)
 
-    def receive_value(self, rank: int) -> Any:
-        length = bytearray(_LENGTH_BYTES)
-        self.receive(self._wrap(length), rank)
-        message = bytearray(int.from_bytes(length, "little"))
-        self.receive(self._wrap(message), rank)
-        return json.loads(message)
+def _raise_first(answers: list[Any], own_kind: str | None) -> None:
+    """Raises the lowest rank's error, unless this rank has one of that kind to raise itself."""
+    for rank, answer in enumerate(answers):
+        if "error" in answer:
+            kind, text = answer["error"]
+            if kind != own_kind:
+                raise getattr(_errors, kind, InvalidError)(f"rank {rank} gave up: {text}")
+            return

@@ -1,127 +1,28 @@
-"""A relay between the ranks of a `torch.distributed` process group."""
+"""A relay between the ranks of a `torch.distributed` process group.
+
+On the host the library calls back for that group's collectives. For an NCCL group it makes a
+communicator of its own instead. When a collective of the group's loses a rank, its wait would
+ignore the relay's timeout, and then PyTorch's watchdog would end the process.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import time
+import functools
 import warnings
-from collections.abc import Iterator
 from datetime import timedelta
 from numbers import Integral
 from typing import Any, NoReturn
 
 from .. import _native
-from .._errors import ClosedError, InvalidError, InvalidTypeError, PeerLostError, TimeoutError
+from .._errors import ClosedError, InvalidError, PeerLostError, TimeoutError
 from .._lifetime import Attached
-from .._torch.tensors import loaded_torch
+from .._torch.distributed import store_of
 from .._weights.arguments import HOST, device_number
-from .group import store_of
-
-_SIGNAL_CHECK = timedelta(seconds=0.25)
-_ID_POLL_SECONDS = 0.01
+from .group import Group, all_reduce, broadcast, poll, world_or
 
 
-@contextlib.contextmanager
-def _using_group() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise PeerLostError(f"the relay's process group failed: {error}") from error
-
-
-class _HostLink:
-    """A process group's collectives on host memory, as the library calls them."""
-
-    device = HOST
-
-    def __init__(self, torch: Any, group: Any, timeout: float | None) -> None:
-        self._torch, self._group, self.timeout = torch, group, timeout
-
-    def connect(self, handle: _native.Relay) -> None:
-        handle.connect(self._group.rank(), self._group.size())
-
-    def step(self, handle: _native.Relay, wait: bool) -> int:
-        return handle.step(wait, self._broadcast, self._sum)
-
-    def _options(self, kind: str) -> Any:
-        options = getattr(self._torch.distributed, kind)()
-        if self.timeout is not None and self.timeout < 1e9:
-            options.timeout = timedelta(seconds=max(float(self.timeout), 0.001))
-        return options
-
-    def _broadcast(self, view: _native.View) -> None:
-        """Works on the slot itself, so not even Ctrl-C may end it before the group does."""
-        options = self._options("BroadcastOptions")
-        options.rootRank = 0
-        with _using_group():
-            work = self._group.broadcast([self._torch.from_dlpack(view)], options)
-            try:
-                work.wait()
-            finally:  # a signal's handler may have raised before the wait began
-                work.wait()
-
-    def _sum(self, view: _native.View) -> None:
-        """Works on a copy, which Ctrl-C can leave behind."""
-        words = self._torch.from_dlpack(view)
-        total = words.clone()
-        with _using_group():
-            work = self._group.allreduce([total], self._options("AllreduceOptions"))
-            while not work.is_completed():
-                with contextlib.suppress(RuntimeError):  # a real failure is raised again below
-                    work.wait(_SIGNAL_CHECK)
-            work.wait()
-        words.copy_(total)
-
-
-class _NcclLink:
-    """The library's own NCCL communicator between a group's ranks, who meet through its store.
-
-    The group's collectives are never used. When one of those loses a rank, its wait ignores the
-    relay's timeout, and then PyTorch's watchdog ends the process.
-    """
-
-    def __init__(self, torch: Any, group: Any, timeout: float | None) -> None:
-        self.device = device_number("cuda")
-        self._rank, self._size = group.rank(), group.size()
-        self._store = store_of(group)
-        self.timeout = self._store.timeout.total_seconds() if timeout is None else timeout
-        self._must_meet = False
-
-    def connect(self, handle: _native.Relay) -> None:
-        """Leaves it to the next step, since meeting is collective and this call is not."""
-        self._must_meet = True
-
-    def step(self, handle: _native.Relay, wait: bool) -> int:
-        if self._must_meet:
-            self._must_meet = False
-            with _using_group():
-                nccl_id = self._share_id(handle)
-            handle.connect_nccl(self._rank, self._size, nccl_id)
-        return handle.step(wait)
-
-    def _share_id(self, handle: _native.Relay) -> bytes:
-        """An id serves once, so each rank counts its meetings to tell which key is this one's."""
-        meeting = self._store.add(f"weightcast/meetings of rank {self._rank}", 1)
-        key = f"weightcast/id {meeting}"
-        if self._rank == 0:
-            self._store.set(key, _native.Relay.nccl_id())
-        deadline = time.monotonic() + self.timeout
-        while not self._store.check([key]):  # the store's own wait is deaf to Ctrl-C
-            handle.require_open()
-            if time.monotonic() > deadline:
-                raise PeerLostError(f"the relay's rank 0 has not stepped in {self.timeout:g} s")
-            time.sleep(_ID_POLL_SECONDS)
-        return bytes(self._store.get(key))
-
-
-def _link_over(group: Any, timeout: float | None) -> _HostLink | _NcclLink:
-    torch = loaded_torch()
-    if torch is None or (group is None and not torch.distributed.is_initialized()):
-        raise InvalidError("a relay needs a process group: call init_process_group() first")
-    group = torch.distributed.group.WORLD if group is None else group
-    if not isinstance(group, torch.distributed.ProcessGroup):
-        raise InvalidTypeError(f"group must be a process group of this rank's, not {group!r}")
-    return (_NcclLink if group.name() == "nccl" else _HostLink)(torch, group, timeout)
+def _device_of(process_group: Any) -> int:
+    return device_number("cuda") if process_group.name() == "nccl" else HOST
 
 
 class Relay(Attached[_native.Relay]):
@@ -134,7 +35,7 @@ class Relay(Attached[_native.Relay]):
         name: The channel.
         group: A `torch.distributed` process group; by default the whole world. Mirrors are in host
             memory, or with an NCCL group on the current GPU.
-        slots: Of this rank's mirror. By default as many as the channel has.
+        slots: How many this rank's mirror has. By default as many as the channel.
         timeout: Seconds for each collective, a whole version's included, and for readers to free
             a slot of a mirror. `None` leaves the group's own, or with NCCL its store's.
     """
@@ -144,18 +45,48 @@ class Relay(Attached[_native.Relay]):
     ) -> None:
         if slots is not None and not (isinstance(slots, Integral) and slots >= 1):
             raise InvalidError(f"slots must be a positive integer, or None, not {slots!r}")
-        self._link = link = _link_over(group, timeout)
+        group = world_or(group)
+        self._device = _device_of(group)
+        if timeout is None and self._device != HOST:
+            timeout = store_of(group).timeout.total_seconds()
         self._timeout = timeout
-        super().__init__(name, _native.Relay.open(name, link.device, slots or 0, link.timeout))
-        link.connect(self._handle)
+        super().__init__(name, _native.Relay.open(name, self._device, slots or 0, timeout))
+        self.connect(group)
 
     def connect(self, group: Any = None) -> None:
         """Carries on over a new group after a failure. The mirror stays readable meanwhile."""
-        link = _link_over(group, self._timeout)
-        if link.device != self._link.device:
+        group = world_or(group)
+        if _device_of(group) != self._device:
             raise InvalidError(f"relay {self._name!r} needs a group for the same device")
-        link.connect(self._handle)
-        self._link = link
+        if self._device == HOST:
+            self._handle.connect(group.rank(), group.size())
+        # Making a communicator is collective and this call is not, so it waits for the next step.
+        self._process_group, self._needs_communicator = group, self._device != HOST
+
+    def _make_communicator(self) -> None:
+        def find_id() -> Any:
+            self._require_open()
+            return group.peek("NCCL id")
+
+        group = Group(self._process_group, "relay")
+        if group.rank == 0:
+            group.post("NCCL id", _native.Relay.nccl_id().hex())
+        if not (nccl_id := poll(find_id, self._timeout)):
+            raise PeerLostError(f"the relay's rank 0 has not stepped in {self._timeout:g} s")
+        self._handle.connect_nccl(group.rank, group.size, bytes.fromhex(nccl_id))
+
+    def _step(self, wait: bool) -> int:
+        if self._needs_communicator:
+            self._needs_communicator = False
+            self._make_communicator()
+        seconds, timeout = self._timeout, None
+        if seconds is not None and seconds < 1e9:
+            timeout = timedelta(seconds=max(float(seconds), 0.001))
+        return self._handle.step(
+            wait,
+            functools.partial(broadcast, self._process_group, timeout),
+            functools.partial(all_reduce, self._process_group, timeout),
+        )
 
     def step(self) -> int:
         """Collective: forwards the newest version if it is new. Does not wait for one.
@@ -167,14 +98,14 @@ class Relay(Attached[_native.Relay]):
             PeerLostError: A rank has died, stopped or gone silent. `connect` must come next.
             TimeoutError: Readers pin every slot of some mirror. The ranks may step again.
         """
-        return self._link.step(self._handle, wait=False)
+        return self._step(wait=False)
 
     def run(self) -> None:
         """Collective: forwards versions as they come, until this is closed or a rank is lost."""
         self._require_open()
         while True:
             try:
-                self._link.step(self._handle, wait=True)
+                self._step(wait=True)
             except TimeoutError as error:
                 warnings.warn(str(error), RuntimeWarning, stacklevel=2)
             except ClosedError:
@@ -183,5 +114,4 @@ class Relay(Attached[_native.Relay]):
     def _attach(self) -> NoReturn:
         raise InvalidError(f"relay {self._name!r} cannot leave its process, as its group cannot")
 
-    def _unpickler(self) -> NoReturn:
-        self._attach()
+    _unpickler = _attach

@@ -1,14 +1,13 @@
-"""Checks that the plain parameters of a group's ranks are replicas, and not hand-cut shards.
+"""Checks that the plain parameters of a learner's ranks are replicas, and not shards cut by hand.
 
 Only one rank writes a tensor that is no DTensor, so a shard passed as one would stand for the
-whole. Before its first publish each rank leaves checksums in the group's store and looks at those
-that are already there. Nobody waits: of two ranks, the later one sees both.
+whole. Before its first publish each rank posts checksums, and compares them with those that are
+already there. Nobody has to wait, because of any two ranks the later one sees both.
 """
 
 from __future__ import annotations
 
 import ctypes
-import json
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -17,12 +16,10 @@ from .._errors import MismatchError
 from .._torch.tensors import is_torch_tensor, loaded_torch
 from .group import Group
 
-# A mapping does not say which tensors are buffers. These are, and each rank has its own.
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-
 
 def is_statistic(name: str) -> bool:
-    return name.rpartition(".")[2] in _STATISTICS
+    """A mapping does not say which tensors are buffers. These are, and each rank has its own."""
+    return name.rpartition(".")[2] in ("running_mean", "running_var", "num_batches_tracked")
 
 
 def _checksum(value: Any) -> int:
@@ -32,35 +29,27 @@ def _checksum(value: Any) -> int:
 
 
 class Replicas:
+    """Checks the tensors with these names. `call` counts a rank's attempts to publish."""
+
     def __init__(self, group: Group, names: Iterable[str]) -> None:
-        self._group, self._names = group, frozenset(names)
+        self._group, self.names = group, set(names)
         self._sums: dict[str, int] = {}
 
-    def _key(self, call: int, rank: int) -> str:
-        return f"checksums {call}/{rank}"
-
-    def note(self, tensors: Iterable[tuple[str, Any]]) -> None:
-        self._sums |= {name: _checksum(value) for name, value in tensors if name in self._names}
+    def add(self, tensors: Iterable[tuple[str, Any]]) -> None:
+        self._sums |= {name: _checksum(value) for name, value in tensors if name in self.names}
 
     def post(self, call: int) -> None:
-        """Leaves what this rank has noted for its nth call, and compares it with rank 0's."""
-        if not self._names:
-            return
-        sums, self._sums = self._sums, {}
-        rank = self._group.rank
-        self._group.store.set(self._key(call, rank), json.dumps(sums))
-        self.compare(call, (0, rank) if rank else None)
+        """Posts the checksums added so far. Rank 0 compares all ranks, any other just with 0."""
+        if self.names:
+            rank, sums, self._sums = self._group.rank, self._sums, {}
+            self._group.post(f"checksums {call}/{rank}", sums)
+            self.compare(call, (0, rank) if rank else None)
 
     def compare(self, call: int, ranks: Iterable[int] | None = None) -> None:
         """Raises if two of these ranks, by default of all, have posted different checksums."""
-        if not self._names:
-            return
-        store = self._group.store
         first: dict[str, tuple[int, int]] = {}
-        for rank in ranks or range(self._group.size):
-            if not store.check([self._key(call, rank)]):
-                continue
-            for name, checksum in json.loads(store.get(self._key(call, rank))).items():
+        for rank in (ranks or range(self._group.size)) if self.names else ():
+            for name, checksum in (self._group.peek(f"checksums {call}/{rank}") or {}).items():
                 other, expected = first.setdefault(name, (rank, checksum))
                 if checksum != expected:
                     raise MismatchError(
