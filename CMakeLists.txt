@@ -1,5 +1,12 @@
 cmake_minimum_required(VERSION 3.25)
-project(weightcast VERSION 0.1.0 LANGUAGES C
+
+# The release is stated once, in the public header. pyproject.toml reads it there too.
+file(STRINGS include/weightcast/base.h release REGEX "^#define WCAST_VERSION_[A-Z]+ [0-9]+$")
+list(TRANSFORM release REPLACE ".* " "")
+list(JOIN release . release)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/weightcast/base.h)
+
+project(weightcast VERSION ${release} LANGUAGES C
         DESCRIPTION "Broadcasts model weights from a learner to actor processes")
 
 set(WEIGHTCAST_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO when nvcc is found")
@@ -44,7 +51,6 @@ else()
   list(FILTER sources EXCLUDE REGEX "/cuda/")
 endif()
 add_library(weightcast_objects OBJECT ${sources})
-target_compile_definitions(weightcast_objects PRIVATE WC_RELEASE="${PROJECT_VERSION}")
 target_include_directories(weightcast_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 
 # A library of those objects, with `runtime` as its CUDA runtime.

@@ -26,7 +26,8 @@ endif()
 install(EXPORT weightcast NAMESPACE weightcast:: FILE weightcast-targets.cmake
         DESTINATION ${package_folder})
 configure_file(cmake/weightcast-config.cmake.in weightcast-config.cmake @ONLY)
-write_basic_package_version_file(weightcast-config-version.cmake COMPATIBILITY SameMinorVersion)
+# A release keeps the API of the earlier ones with its major number, so it serves a request for them.
+write_basic_package_version_file(weightcast-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/weightcast-config.cmake
               ${PROJECT_BINARY_DIR}/weightcast-config-version.cmake DESTINATION ${package_folder})
 

@@ -17,6 +17,17 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* The release of these headers. The builds of the library and of the wheel read it from here. */
+#define WCAST_VERSION_MAJOR 0
+#define WCAST_VERSION_MINOR 2
+#define WCAST_VERSION_PATCH 0
+
+/* The same as "MAJOR.MINOR.PATCH". It takes two steps to expand the numbers before quoting them. */
+#define WCAST_VERSION_STRING                                                                       \
+    WCAST_DOTTED(WCAST_VERSION_MAJOR, WCAST_VERSION_MINOR, WCAST_VERSION_PATCH)
+#define WCAST_DOTTED(major, minor, patch) WCAST_DOTTED_LITERALLY(major, minor, patch)
+#define WCAST_DOTTED_LITERALLY(major, minor, patch) #major "." #minor "." #patch
+
 #ifdef __cplusplus
 #define WCAST_API extern "C" __attribute__((visibility("default")))
 #else
@@ -62,7 +73,7 @@ typedef struct wcast_kept {
  * characters are escaped. Valid until the thread's next call. */
 WCAST_API const char *wcast_last_error(void);
 
-/* The library's release, such as "0.1.0". */
+/* The WCAST_VERSION_STRING of the library that is loaded, which may be later than the headers'. */
 WCAST_API const char *wcast_release(void);
 
 /* Makes every wait on this thread call check(context) after a signal, and at least ten times a

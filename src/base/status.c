@@ -15,7 +15,7 @@ const char *wcast_last_error(void) {
 }
 
 const char *wcast_release(void) {
-    return WC_RELEASE;
+    return WCAST_VERSION_STRING;
 }
 
 /* A name cut short may end in half a character, so the message is UTF-8 only after this. */
@@ -82,7 +82,7 @@ wcast_status wc_read_options(void *defaults, const void *given) {
         return wc_fail(WCAST_ERR_INVALID,
                        "the options give their size as %zu bytes, and release %s knows %zu: start "
                        "from the _INIT macro of this release or an older one",
-                       size, WC_RELEASE, known);
+                       size, WCAST_VERSION_STRING, known);
     memcpy(defaults, given, size);
     return WCAST_OK;
 }

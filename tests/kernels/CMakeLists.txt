@@ -17,7 +17,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_test(NAME kernels.neon WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
     COMMAND sh emulated.sh ${CMAKE_CURRENT_BINARY_DIR}/test_kernels_aarch64
       ${c_flags} -I${root} -I${root}/include -I${root}/src -I${root}/tests
-      "-DWC_RELEASE=\"${PROJECT_VERSION}\"" ${suite} ${kernels} ../support/check.c ../support/memory.c
+      ${suite} ${kernels} ../support/check.c ../support/memory.c
       ${root}/src/base/status.c ${root}/src/base/text.c
       ${root}/src/base/workers.c ${root}/src/tensor/dtype.c)
   set_tests_properties(kernels.neon PROPERTIES LABELS host SKIP_RETURN_CODE 77)

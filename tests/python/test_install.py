@@ -18,7 +18,8 @@ ROOT = Path(__file__).parents[2]
 
 # Needs no framework: the tensors are the views of a checkpoint that the command serves.
 PROGRAM = r"""
-import json, pathlib, struct, subprocess, sys, weightcast
+import importlib.metadata, json, pathlib, struct, subprocess, sys, weightcast
+assert importlib.metadata.version("weightcast") == weightcast.__version__
 assert weightcast.__file__.startswith(sys.prefix)
 assert pathlib.Path(weightcast.__file__).with_name("py.typed").exists()
 header = json.dumps({"w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}).encode()

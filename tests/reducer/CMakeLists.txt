@@ -24,7 +24,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND NOT WEIGHTCAST_SANITIZE)
   add_test(NAME reducer.neon WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
     COMMAND sh ../kernels/emulated.sh ${CMAKE_CURRENT_BINARY_DIR}/test_reducer_aarch64
       ${c_flags} -I${root} -I${root}/include -I${root}/src -I${root}/tests
-      "-DWC_RELEASE=\"${PROJECT_VERSION}\"" ${kit} arithmetic.c ${library}
+      ${kit} arithmetic.c ${library}
       ../support/check.c ../support/memory.c)
   set_tests_properties(reducer.neon PROPERTIES LABELS host SKIP_RETURN_CODE 77)
 endif()

@@ -1,7 +1,9 @@
 # A project of somebody else's, which uses the installed package.
 cmake_minimum_required(VERSION 3.25)
 project(consumer C CXX)
-find_package(weightcast 0.1 REQUIRED)
+find_package(weightcast 0.1 REQUIRED) # as one written for the first release would ask
+add_compile_definitions(FOUND_MAJOR=${weightcast_VERSION_MAJOR} FOUND_MINOR=${weightcast_VERSION_MINOR}
+                        FOUND_PATCH=${weightcast_VERSION_PATCH} FOUND="${weightcast_VERSION}")
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_CXX_STANDARD 11)

@@ -1,6 +1,20 @@
 /* Publishes a tensor and pulls it back, in the C that is also C++. */
 #include <stdio.h>
+#include <string.h>
 #include <weightcast/weightcast.h>
+
+/* FOUND and its parts are the release that find_package reported. pkg-config defines none. */
+static bool is_one_release(void) {
+#ifdef FOUND
+#if WCAST_VERSION_MAJOR != FOUND_MAJOR || WCAST_VERSION_MINOR != FOUND_MINOR ||                    \
+    WCAST_VERSION_PATCH != FOUND_PATCH
+#error "the headers are not of the package's release"
+#endif
+    if (strcmp(WCAST_VERSION_STRING, FOUND) != 0)
+        return false;
+#endif
+    return strcmp(WCAST_VERSION_STRING, wcast_release()) == 0;
+}
 
 int main(void) {
     float sent[] = {1, 2, 3}, received[] = {0, 0, 0};
@@ -21,5 +35,5 @@ int main(void) {
         fprintf(stderr, "%s\n", wcast_last_error());
         return 1;
     }
-    return received[0] != 1 || received[1] != 2 || received[2] != 3;
+    return !is_one_release() || received[0] != 1 || received[1] != 2 || received[2] != 3;
 }
