@@ -65,8 +65,8 @@ static wcast_status create_storage(wc_storage *storage, const char *name, const 
     return status;
 }
 
-static wcast_status own(wcast_batcher *batcher, const char *name, const wcast_label *labels,
-                        size_t count, const wcast_batcher_options *given) {
+static wcast_status create(wcast_batcher *batcher, const char *name, const wcast_label *labels,
+                           size_t count, const wcast_batcher_options *given) {
     wcast_batcher_options options = WCAST_BATCHER_OPTIONS_INIT;
     WC_TRY(wc_read_options(&options, given));
     if (count == 0 || count > WCAST_MAX_LABELS)
@@ -107,7 +107,7 @@ static wcast_status finish_opening(const char *name, wcast_status status, wcast_
 wcast_status wcast_batcher_create(const char *name, const wcast_label *labels, size_t count,
                                   const wcast_batcher_options *options, wcast_batcher **batcher) {
     WC_TRY(start_opening(batcher));
-    return finish_opening(name, own(*batcher, name, labels, count, options), batcher);
+    return finish_opening(name, create(*batcher, name, labels, count, options), batcher);
 }
 
 wcast_status wcast_batcher_attach(const char *name, int64_t timeout_ns, wcast_batcher **batcher) {

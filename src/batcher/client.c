@@ -7,7 +7,7 @@
 #include <string.h>
 
 /* A wait must be this old before it spends system calls on asking whether the server lives. */
-#define TRUST_NS (WCAST_SECOND / 100)
+#define LIVENESS_CHECK_NS (WCAST_SECOND / 100)
 
 /* The caller's tensors for one direction, and the field of each. */
 typedef struct side {
@@ -96,8 +96,8 @@ static wcast_status sleep_on(exchange *call, wc_futex *futex, const char *what) 
     if (atomic_load(&segment->header->owner) != call->server)
         return fail_lost();
     int64_t started_ns = call->wait.started_ns;
-    bool doubts = started_ns != 0 && wc_now_ns() - started_ns > TRUST_NS;
-    if (doubts && !wc_roster_alive(segment, call->server))
+    bool is_overdue = started_ns != 0 && wc_now_ns() - started_ns > LIVENESS_CHECK_NS;
+    if (is_overdue && !wc_roster_alive(segment, call->server))
         return fail_lost();
     wcast_status status = wc_wait_on(&call->wait, futex, what);
     bool is_lost = status == WCAST_ERR_TIMEOUT && !wc_roster_alive(segment, call->server);
@@ -129,7 +129,7 @@ static wcast_status read_answer(exchange *call, wc_row_state *state) {
     return WCAST_OK;
 }
 
-static wcast_status converse(exchange *call) {
+static wcast_status send_and_wait(exchange *call) {
     const wc_segment *segment = &call->storage->segment;
     call->server = atomic_load(&segment->header->owner);
     if (call->server == 0)
@@ -165,7 +165,7 @@ static wcast_status submit_to(const wc_storage *storage, const wc_buffer_group *
     WC_TRY(check_side(&call, &call.inputs, request->inputs, request->input_count, WC_INTO_SLOT));
     WC_TRY(
         check_side(&call, &call.replies, request->replies, request->reply_count, WC_OUT_OF_SLOT));
-    return converse(&call);
+    return send_and_wait(&call);
 }
 
 static wcast_status submit(const wc_storage *storage, const wcast_request *given) {

@@ -17,7 +17,7 @@ static uint32_t low_of(uint64_t paired) {
     return (uint32_t)(paired & ((1U << LOW_BITS) - 1));
 }
 
-bool wc_cursor_end(wc_cursor *cursor) {
+bool wc_cursor_seal(wc_cursor *cursor) {
     uint64_t rest = wc_request_word(WC_DONE, cursor->capacity - cursor->next, 0);
     return atomic_compare_exchange_strong(&cursor->row->word, &cursor->word, rest);
 }
@@ -31,10 +31,10 @@ static bool reserve_in(const wc_storage *storage, const wc_buffer_group *group, 
     for (;;) {
         if (wc_cursor_step(&at))
             continue;
-        if (wc_cursor_ended(&at) || at.word != wc_vacant_word(epoch))
+        if (wc_cursor_is_sealed(&at) || at.word != wc_vacant_word(epoch))
             return false;
         if (rows > at.capacity - at.next) {
-            if (wc_cursor_end(&at))
+            if (wc_cursor_seal(&at))
                 wc_futex_wake(&storage->body->futex);
         } else if (atomic_compare_exchange_strong(&at.row->word, &at.word, word)) {
             atomic_store(&at.buffer->hint, pair(epoch, at.next + rows));
@@ -46,13 +46,13 @@ static bool reserve_in(const wc_storage *storage, const wc_buffer_group *group, 
 
 /* Whether nobody has a use for a buffer that is not open. The server takes its lock and then
  * looks for READY requests; this sees that there are none and then looks at the lock. */
-static bool is_spent(const wc_storage *storage, const wc_buffer_group *group, uint32_t index,
-                     bool probe) {
+static bool is_reusable(const wc_storage *storage, const wc_buffer_group *group, uint32_t index,
+                        bool finds_dead) {
     wc_cursor at = wc_cursor_at(group, index, 0);
     while (wc_cursor_step(&at)) {
         if (wc_word_state(at.word) == WC_DONE)
             continue;
-        if (!probe || wc_roster_alive(&storage->segment, wc_word_client(at.word)) ||
+        if (!finds_dead || wc_roster_alive(&storage->segment, wc_word_client(at.word)) ||
             !wc_row_move(at.row, at.word, WC_DONE))
             return false;
     }
@@ -60,38 +60,38 @@ static bool is_spent(const wc_storage *storage, const wc_buffer_group *group, ui
 }
 
 /* Of two who wipe at once, one opens its buffer and the other's stays spent. */
-static void wipe_and_open(const wc_buffer_group *group, uint32_t index, uint64_t ended) {
+static void reset_and_open(const wc_buffer_group *group, uint32_t index, uint64_t sealed) {
     wc_request_queue *queue = wc_request_queue_of(group);
     wc_row *rows = wc_buffer_of(group, index)->rows;
     uint64_t epoch = atomic_fetch_add(&queue->epochs, 1) + 1;
     /* Release, for a late reader of this word alone; the opening publishes them all. */
     for (uint32_t row = 0; row < group->shape.rows; row++)
         atomic_store_explicit(&rows[row].word, wc_vacant_word(epoch), memory_order_release);
-    atomic_compare_exchange_strong(&queue->open, &ended, pair(epoch, index));
+    atomic_compare_exchange_strong(&queue->open, &sealed, pair(epoch, index));
 }
 
-/* Only its wiper opens a buffer. So if the ended one is still the last to have been opened once
+/* Only its opener opens a buffer. So if the ended one is still the last to have been opened once
  * the lock is taken, no reservation can arrive in this one. */
 static void try_opening(const wc_storage *storage, const wc_buffer_group *group, uint32_t index,
-                        uint64_t ended, bool probe) {
+                        uint64_t sealed, bool finds_dead) {
     wc_request_queue *queue = wc_request_queue_of(group);
-    _Atomic uint64_t *wiper = &wc_buffer_of(group, index)->wiper;
-    if (!is_spent(storage, group, index, probe) ||
-        wc_robust_trylock(&storage->segment, wiper) == WC_ROBUST_BUSY)
+    _Atomic uint64_t *opener = &wc_buffer_of(group, index)->opener;
+    if (!is_reusable(storage, group, index, finds_dead) ||
+        wc_robust_trylock(&storage->segment, opener) == WC_ROBUST_BUSY)
         return;
-    if (atomic_load(&queue->open) == ended && is_spent(storage, group, index, false))
-        wipe_and_open(group, index, ended);
-    wc_robust_unlock(&storage->segment, wiper);
+    if (atomic_load(&queue->open) == sealed && is_reusable(storage, group, index, false))
+        reset_and_open(group, index, sealed);
+    wc_robust_unlock(&storage->segment, opener);
     wc_futex_wake(&queue->room);
 }
 
 /* Looks for the dead, at a system call each, only when no buffer is spent without that. */
-static bool open_another(const wc_storage *storage, const wc_buffer_group *group, uint64_t ended) {
+static bool open_another(const wc_storage *storage, const wc_buffer_group *group, uint64_t sealed) {
     uint32_t buffers = group->shape.sets;
-    for (uint32_t step = 0; atomic_load(&wc_request_queue_of(group)->open) == ended; step++) {
+    for (uint32_t step = 0; atomic_load(&wc_request_queue_of(group)->open) == sealed; step++) {
         if (step == 2 * buffers)
             return false;
-        try_opening(storage, group, step % buffers, ended, step >= buffers);
+        try_opening(storage, group, step % buffers, sealed, step >= buffers);
     }
     return true;
 }
@@ -119,7 +119,7 @@ void wc_request_commit(const wc_storage *storage, const wc_buffer_group *group,
     }
     bool is_first =
         reservation->first == 0 || wc_word_state(atomic_load(&at.buffer->rows[0].word)) != WC_READY;
-    if (wc_cursor_ended(&at) ||
+    if (wc_cursor_is_sealed(&at) ||
         (is_first && atomic_load(&wc_request_queue_of(group)->deadline_ns) >= 0))
         wc_futex_wake(&storage->body->futex);
 }
@@ -151,7 +151,7 @@ void wc_request_queue_name_blockers(const wc_storage *storage, const wc_buffer_g
     bool named[WCAST_MAX_PARTICIPANTS] = {0};
     for (uint32_t index = 0; index < group->shape.sets; index++) {
         wc_cursor at = wc_cursor_at(group, index, 0);
-        name_client(storage, atomic_load(&at.buffer->wiper), named);
+        name_client(storage, atomic_load(&at.buffer->opener), named);
         while (wc_cursor_step(&at)) {
             wc_row_state state = wc_word_state(at.word);
             if (state != WC_READY && state != WC_TAKEN && state != WC_DONE)

@@ -70,7 +70,7 @@ static inline bool wc_row_move(wc_row *row, uint64_t word, wc_row_state state) {
 }
 
 typedef struct wc_buffer {
-    _Atomic uint64_t wiper;  /* a robust lock, which the server never needs */
+    _Atomic uint64_t opener; /* a robust lock, which the server never needs */
     _Atomic uint64_t server; /* a robust lock, for a batch or a return; it is not wiped meanwhile */
     _Atomic uint64_t hint;   /* an epoch and a row at which a request of that epoch may begin */
     wc_futex answered;
@@ -112,14 +112,14 @@ static inline wc_cursor wc_cursor_at(const wc_buffer_group *group, uint32_t buff
     return (wc_cursor){wc_buffer_of(group, buffer), group->shape.rows, row, NULL, 0};
 }
 
-static inline bool wc_cursor_ended(const wc_cursor *cursor) {
+static inline bool wc_cursor_is_sealed(const wc_cursor *cursor) {
     return cursor->next >= cursor->capacity;
 }
 
 /* Moves to the next request. If there is none, either the buffer is ended or this is at its first
  * vacant row. Over a wipe it may see nonsense, but stays within the buffer. */
 static inline bool wc_cursor_step(wc_cursor *cursor) {
-    if (wc_cursor_ended(cursor))
+    if (wc_cursor_is_sealed(cursor))
         return false;
     cursor->row = &cursor->buffer->rows[cursor->next];
     cursor->word = atomic_load(&cursor->row->word);
@@ -130,7 +130,7 @@ static inline bool wc_cursor_step(wc_cursor *cursor) {
 }
 
 /* At a vacant row: tries to end the buffer there. */
-bool wc_cursor_end(wc_cursor *cursor);
+bool wc_cursor_seal(wc_cursor *cursor);
 
 /* A client's rows. */
 typedef struct wc_reservation {

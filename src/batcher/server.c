@@ -13,12 +13,12 @@ typedef struct survey {
     bool has_hole, has_writer, has_slow_writer;
 } survey;
 
-static wc_cursor first_of(const wc_served *served) {
+static wc_cursor cursor_of(const wc_served *served) {
     return wc_cursor_at(wc_served_group(served), served->public.buffer, 0);
 }
 
 static survey look_through(const wc_served *served) {
-    survey seen = {.end = first_of(served), .oldest_ns = NEVER};
+    survey seen = {.end = cursor_of(served), .oldest_ns = NEVER};
     for (wc_cursor *at = &seen.end; wc_cursor_step(at);) {
         wc_row_state state = wc_word_state(at->word);
         if (state == WC_READY) {
@@ -35,39 +35,39 @@ static survey look_through(const wc_served *served) {
     return seen;
 }
 
-static bool is_whole(const survey *seen) {
-    return wc_cursor_ended(&seen->end) && !seen->has_hole && !seen->has_writer &&
+static bool is_batch(const survey *seen) {
+    return wc_cursor_is_sealed(&seen->end) && !seen->has_hole && !seen->has_writer &&
            seen->ready_rows > 0 && seen->ready_rows <= seen->end.capacity;
 }
 
 static void move_ready(const wc_served *served, wc_row_state state) {
-    for (wc_cursor at = first_of(served); wc_cursor_step(&at);)
+    for (wc_cursor at = cursor_of(served); wc_cursor_step(&at);)
         if (wc_word_state(at.word) == WC_READY)
             wc_row_move(at.row, at.word, state);
 }
 
-static bool hold(const wc_served *served) {
+static bool try_lock_buffer(const wc_served *served) {
     const wc_segment *segment = &served->batcher->storage.segment;
-    return wc_robust_trylock(segment, &first_of(served).buffer->server) != WC_ROBUST_BUSY;
+    return wc_robust_trylock(segment, &cursor_of(served).buffer->server) != WC_ROBUST_BUSY;
 }
 
-static void let_go(const wc_served *served) {
-    wc_robust_unlock(&served->batcher->storage.segment, &first_of(served).buffer->server);
+static void unlock_buffer(const wc_served *served) {
+    wc_robust_unlock(&served->batcher->storage.segment, &cursor_of(served).buffer->server);
     wc_futex_wake(&wc_request_queue_of(wc_served_group(served))->room);
 }
 
 /* A server that has been shut down may get here late, while its successor is taking these rows.
  * Returned then, they would be served twice. */
 static void return_ready(const wc_served *served) {
-    if (!hold(served))
+    if (!try_lock_buffer(served))
         return;
     move_ready(served, WC_RETURNED);
-    let_go(served);
-    wc_futex_wake(&first_of(served).buffer->answered);
+    unlock_buffer(served);
+    wc_futex_wake(&cursor_of(served).buffer->answered);
 }
 
 static bool has_dead_writer(const wc_served *served) {
-    for (wc_cursor at = first_of(served); wc_cursor_step(&at);) {
+    for (wc_cursor at = cursor_of(served); wc_cursor_step(&at);) {
         wc_row_state state = wc_word_state(at.word);
         if ((state == WC_WRITING || state == WC_WRITING_SLOWLY) &&
             !wc_roster_alive(&served->batcher->storage.segment, wc_word_client(at.word)))
@@ -81,9 +81,9 @@ static void wake_by(int64_t *wake_ns, int64_t time_ns) {
 }
 
 /* Ends a buffer whose deadline has passed, and says whether it is ended. */
-static bool end_if_due(const wc_served *served, survey *seen, int64_t now_ns, int64_t *wake_ns) {
+static bool seal_if_due(const wc_served *served, survey *seen, int64_t now_ns, int64_t *wake_ns) {
     int64_t deadline_ns = served->batcher->labels[served->public.label].deadline_ns, due_ns;
-    while (!wc_cursor_ended(&seen->end)) {
+    while (!wc_cursor_is_sealed(&seen->end)) {
         if (seen->ready_rows == 0 || deadline_ns < 0 ||
             __builtin_add_overflow(seen->oldest_ns, deadline_ns, &due_ns))
             return false;
@@ -91,7 +91,7 @@ static bool end_if_due(const wc_served *served, survey *seen, int64_t now_ns, in
             wake_by(wake_ns, due_ns);
             return false;
         }
-        wc_cursor_end(&seen->end);
+        wc_cursor_seal(&seen->end);
         *seen = look_through(served);
     }
     return seen->ready_rows > 0;
@@ -107,9 +107,9 @@ static int64_t advance_buffer(wc_served *served, int64_t now_ns, int64_t *wake_n
     int64_t stalled_ns = served->stalled_ns ? served->stalled_ns : now_ns;
     served->stalled_ns = 0;
     survey seen = look_through(served);
-    if (!end_if_due(served, &seen, now_ns, wake_ns))
+    if (!seal_if_due(served, &seen, now_ns, wake_ns))
         return NEVER;
-    if (is_whole(&seen))
+    if (is_batch(&seen))
         return seen.oldest_ns;
     bool is_patient = seen.has_slow_writer || now_ns - stalled_ns < WC_PATIENCE_NS;
     if (seen.has_writer && !seen.has_hole && is_patient && !has_dead_writer(served)) {
@@ -125,14 +125,14 @@ static int64_t advance_buffer(wc_served *served, int64_t now_ns, int64_t *wake_n
  * after a shutdown may be waiting on a successor, and would never learn that this server went. */
 static const wcast_batch *take(wc_served *served) {
     const wc_segment *segment = &served->batcher->storage.segment;
-    if (!hold(served))
+    if (!try_lock_buffer(served))
         return NULL;
     survey seen = look_through(served);
-    if (is_whole(&seen) && wc_owned_by(segment, segment->participant_id)) {
+    if (is_batch(&seen) && wc_owned_by(segment, segment->participant_id)) {
         move_ready(served, WC_TAKEN);
         return wc_served_open(served, seen.ready_rows);
     }
-    let_go(served);
+    unlock_buffer(served);
     return NULL;
 }
 

@@ -73,7 +73,7 @@ static void drop_expired(const wc_storage *storage, wc_set_control *set) {
 
 /* Nobody can tell whether a consumer's queue survived its restart. So the tickets from before one
  * are voided early only by an acquire that would otherwise time out. False with no restart. */
-static bool drop_stranded(const wc_storage *storage) {
+static bool drop_from_before_restart(const wc_storage *storage) {
     int64_t expiry_ns = atomic_load(&wc_pool_control_of(storage)->expiry_ns);
     int64_t restarted_ns = atomic_load(&wc_pool_control_of(storage)->restarted_ns);
     if (expiry_ns < 0 || restarted_ns == 0)
@@ -84,7 +84,7 @@ static bool drop_stranded(const wc_storage *storage) {
     return true;
 }
 
-void wc_holds_note_arrival(const wc_storage *storage) {
+void wc_holds_detect_restart(const wc_storage *storage) {
     wc_pool_control *control = wc_pool_control_of(storage);
     if (!replace(&control->consumer, 0, storage->segment.participant_id) &&
         !wc_roster_alive(&storage->segment, atomic_load(&control->consumer)))
@@ -93,12 +93,12 @@ void wc_holds_note_arrival(const wc_storage *storage) {
 
 /* The cheapest way first, and the one that costs somebody a ticket last. */
 static bool take_any(const wc_storage *storage, uint32_t *index) {
-    static void (*const remedies[])(const wc_storage *, wc_set_control *) = {NULL, drop_dead,
-                                                                             drop_expired};
-    for (size_t pass = 0; pass < sizeof remedies / sizeof *remedies; pass++) {
+    static void (*const reclaim[])(const wc_storage *, wc_set_control *) = {NULL, drop_dead,
+                                                                            drop_expired};
+    for (size_t pass = 0; pass < sizeof reclaim / sizeof *reclaim; pass++) {
         for (*index = 0; *index < set_count(storage); ++*index) {
-            if (remedies[pass])
-                remedies[pass](storage, set_at(storage, *index));
+            if (reclaim[pass])
+                reclaim[pass](storage, set_at(storage, *index));
             if (take_if_free(storage, *index))
                 return true;
         }
@@ -138,14 +138,15 @@ static wcast_status name_holders(const wc_storage *storage) {
 wcast_status wc_hold_acquire(const wc_storage *storage, int64_t timeout_ns, wc_hold_id *id) {
     id->hold = 0;
     for (wc_wait wait = wc_wait_for(timeout_ns);;) {
-        if (atomic_load(&wc_pool_control_of(storage)->is_shut))
+        if (atomic_load(&wc_pool_control_of(storage)->is_shut_down))
             return wc_fail(WCAST_ERR_PEER_LOST, "it has been shut down");
         if (take_any(storage, &id->set))
             return WCAST_OK;
         wcast_status status = wc_wait_on(&wait, &storage->body->futex, "a free set");
         if (status == WCAST_ERR_TIMEOUT)
-            return drop_stranded(storage) && take_any(storage, &id->set) ? WCAST_OK
-                                                                         : name_holders(storage);
+            return drop_from_before_restart(storage) && take_any(storage, &id->set)
+                       ? WCAST_OK
+                       : name_holders(storage);
         WC_TRY(status);
     }
 }

@@ -22,7 +22,7 @@ static_assert(sizeof(wc_set_control) == 128, "shared layout");
 
 typedef struct wc_pool_control {
     _Atomic int64_t expiry_ns;
-    _Atomic uint64_t is_shut;
+    _Atomic uint64_t is_shut_down;
     _Atomic uint64_t
         consumer; /* the participant id of the last redeemer, and before any the creator's */
     _Atomic int64_t restarted_ns; /* when a handle last came and found the consumer gone */
@@ -41,7 +41,7 @@ static inline wc_pool_control *wc_pool_control_of(const wc_storage *storage) {
 
 /* For each new handle. If the consumer has gone, this may be its successor, and the tickets sent
  * so far may have been lost with its queue. */
-void wc_holds_note_arrival(const wc_storage *storage);
+void wc_holds_detect_restart(const wc_storage *storage);
 
 wcast_status wc_hold_acquire(const wc_storage *storage, int64_t timeout_ns, wc_hold_id *id);
 

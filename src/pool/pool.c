@@ -26,7 +26,7 @@ static size_t control_size(const wc_buffer_group *group) {
 
 static const wc_storage_kind kind = {{"pool", sizeof(wc_storage_body)}, "layout", control_size};
 
-static void let_go(wcast_pool *pool) {
+static void drop_reference(wcast_pool *pool) {
     if (atomic_fetch_sub(&pool->references, 1) > 1)
         return;
     wc_storage_close(&pool->storage);
@@ -62,14 +62,14 @@ static wcast_status finish_opening(const char *name, wcast_status status, wcast_
     if (status == WCAST_OK)
         status = describe_sets(*pool);
     if (status != WCAST_OK) {
-        let_go(*pool);
+        drop_reference(*pool);
         *pool = NULL;
     }
     return wc_about(status, "pool", name);
 }
 
-static wcast_status own(wc_storage *storage, const char *name, const wcast_tensor *tensors,
-                        size_t count, const wcast_pool_options *given) {
+static wcast_status create(wc_storage *storage, const char *name, const wcast_tensor *tensors,
+                           size_t count, const wcast_pool_options *given) {
     wcast_pool_options options = WCAST_POOL_OPTIONS_INIT;
     WC_TRY(wc_read_options(&options, given));
     if (options.sets == 0 || options.sets > WCAST_MAX_SETS)
@@ -83,21 +83,21 @@ static wcast_status own(wc_storage *storage, const char *name, const wcast_tenso
     wc_layout_free(&group.layout);
     WC_TRY(status);
     atomic_store(&wc_pool_control_of(storage)->expiry_ns, options.expiry_ns);
-    atomic_store(&wc_pool_control_of(storage)->is_shut, false);
-    wc_holds_note_arrival(storage);
+    atomic_store(&wc_pool_control_of(storage)->is_shut_down, false);
+    wc_holds_detect_restart(storage);
     return wc_storage_announce(storage);
 }
 
 static wcast_status attach(wc_storage *storage, const char *name, int64_t timeout_ns) {
     WC_TRY(wc_storage_open(storage, &kind, name, timeout_ns));
-    wc_holds_note_arrival(storage);
+    wc_holds_detect_restart(storage);
     return WCAST_OK;
 }
 
 wcast_status wcast_pool_create(const char *name, const wcast_tensor *tensors, size_t count,
                                const wcast_pool_options *options, wcast_pool **pool) {
     WC_TRY(start_opening(pool));
-    return finish_opening(name, own(&(*pool)->storage, name, tensors, count, options), pool);
+    return finish_opening(name, create(&(*pool)->storage, name, tensors, count, options), pool);
 }
 
 wcast_status wcast_pool_attach(const char *name, int64_t timeout_ns, wcast_pool **pool) {
@@ -124,13 +124,13 @@ wcast_status wcast_pool_pin(wcast_pool *pool, wcast_device device) {
     return wc_storage_report(&pool->storage, wc_storage_pin(&pool->storage, device));
 }
 
-static wcast_status prepare_holding(const wcast_pool *pool, const wcast_buffer_set **set) {
+static wcast_status check_call(const wcast_pool *pool, const wcast_buffer_set **set) {
     WC_REQUIRE(set);
     *set = NULL;
     return usable(pool);
 }
 
-static const wcast_buffer_set *hand_out(wcast_pool *pool, wc_hold_id id) {
+static const wcast_buffer_set *new_held_set(wcast_pool *pool, wc_hold_id id) {
     size_t count = pool->storage.groups->layout.count;
     held_set *held = &pool->held[id.set][id.hold];
     *held = (held_set){{id.set, count, pool->tensors + id.set * count}, pool, id, 1};
@@ -141,23 +141,23 @@ static const wcast_buffer_set *hand_out(wcast_pool *pool, wc_hold_id id) {
 wcast_status wcast_pool_acquire(wcast_pool *pool, int64_t timeout_ns,
                                 const wcast_buffer_set **set) {
     wc_hold_id id;
-    WC_TRY(prepare_holding(pool, set));
+    WC_TRY(check_call(pool, set));
     WC_TRY(wc_storage_report(&pool->storage, wc_hold_acquire(&pool->storage, timeout_ns, &id)));
-    *set = hand_out(pool, id);
+    *set = new_held_set(pool, id);
     return WCAST_OK;
 }
 
 wcast_status wcast_pool_redeem(wcast_pool *pool, uint64_t ticket, const wcast_buffer_set **set) {
     wc_hold_id id;
-    WC_TRY(prepare_holding(pool, set));
+    WC_TRY(check_call(pool, set));
     WC_TRY(wc_storage_report(&pool->storage, wc_hold_redeem(&pool->storage, ticket, &id)));
-    *set = hand_out(pool, id);
+    *set = new_held_set(pool, id);
     return WCAST_OK;
 }
 
 wcast_status wcast_pool_shutdown(wcast_pool *pool) {
     WC_TRY(usable(pool));
-    atomic_store(&wc_pool_control_of(&pool->storage)->is_shut, true);
+    atomic_store(&wc_pool_control_of(&pool->storage)->is_shut_down, true);
     wc_futex_wake(&pool->storage.body->futex);
     return WCAST_OK;
 }
@@ -170,7 +170,7 @@ wcast_status wcast_pool_close(wcast_pool *pool) {
         wc_storage_report(&pool->storage, wc_storage_drain(&pool->storage, WCAST_FOREVER));
     wc_robust_unlock(segment, &segment->header->owner);
     wc_roster_retire(segment);
-    let_go(pool);
+    drop_reference(pool);
     return status;
 }
 
@@ -222,5 +222,5 @@ void wcast_buffer_set_release(const wcast_buffer_set *set) {
         return;
     wcast_pool *pool = held->pool;
     end_use(held, true);
-    let_go(pool);
+    drop_reference(pool);
 }

@@ -141,7 +141,7 @@ static void unlist(const wc_storage *storage) {
 }
 
 /* Ends this process's claim on the life of one open storage, and gives its path. */
-static bool abandon_one(wc_path *path) {
+static bool release_one(wc_path *path) {
     wc_process_lock();
     while (open_storages && !open_storages->segment.locks.open) /* inherited through fork */
         open_storages = open_storages->next;
@@ -158,7 +158,7 @@ static bool abandon_one(wc_path *path) {
 /* A data loader's thread often still holds a set when its process exits. The last one out removes
  * the files all the same, and leaves the memory mapped for that thread. */
 __attribute__((destructor)) static void remove_files_at_exit(void) {
-    for (wc_path path; abandon_one(&path);)
+    for (wc_path path; release_one(&path);)
         wc_segment_collect(&path);
 }
 
@@ -219,7 +219,7 @@ void wc_storage_close(wc_storage *storage) {
         wc_buffer_group *group = &storage->groups[i];
         wc_copier_close(&group->copiers[WC_INTO_SLOT]);
         wc_copier_close(&group->copiers[WC_OUT_OF_SLOT]);
-        wc_layout_free(&group->cut);
+        wc_layout_free(&group->copy_layout);
         wc_layout_free(&group->layout);
     }
     free(storage->groups);

@@ -30,8 +30,8 @@ typedef struct wc_buffer_group {
     void *control;   /* the object's own; zeros at first */
     uint64_t offset; /* of its first set in the memory */
     /* Under the storage's mutex. */
-    wc_layout cut;        /* the layout as the copiers see it: only the rows present */
-    wc_copier copiers[2]; /* by direction */
+    wc_layout copy_layout; /* the layout as the copiers see it: only the rows present */
+    wc_copier copiers[2];  /* by direction */
 } wc_buffer_group;
 
 /* The segment's body. */

@@ -19,26 +19,27 @@ wcast_status wc_storage_pin(wc_storage *storage, wcast_device device) {
 }
 
 /* Shortens every tensor of the copiers' layout to its first rows, each staying where it is. */
-static void cut_to(wc_buffer_group *group, uint32_t rows) {
-    wc_layout *cut = &group->cut;
-    if (group->shape.rows == 0 || cut->count == 0 || cut->tensors[0].shape[0] == rows)
+static void set_rows(wc_buffer_group *group, uint32_t rows) {
+    wc_layout *layout = &group->copy_layout;
+    if (group->shape.rows == 0 || layout->count == 0 || layout->tensors[0].shape[0] == rows)
         return;
-    for (uint32_t i = 0; i < cut->count; i++) {
-        *(int64_t *)cut->tensors[i].shape = rows; /* in its private table */
-        cut->locations[i].size_bytes = wcast_tensor_size(&cut->tensors[i]);
+    for (uint32_t i = 0; i < layout->count; i++) {
+        *(int64_t *)layout->tensors[i].shape = rows; /* in its private table */
+        layout->locations[i].size_bytes = wcast_tensor_size(&layout->tensors[i]);
     }
     group->copiers[WC_INTO_SLOT].binding.valid = false;
     group->copiers[WC_OUT_OF_SLOT].binding.valid = false;
 }
 
-static wcast_status run(wc_storage *storage, const wc_set_copy *copy) {
+static wcast_status start_copy(wc_storage *storage, const wc_set_copy *copy) {
     wc_buffer_group *group = copy->group;
     wc_copier *copier = &group->copiers[copy->direction];
-    if (!group->cut.table)
-        WC_TRY(wc_layout_decode(&group->cut, group->layout.table, group->layout.table_size_bytes));
+    if (!group->copy_layout.table)
+        WC_TRY(wc_layout_decode(&group->copy_layout, group->layout.table,
+                                group->layout.table_size_bytes));
     if (!copier->binding.layout)
-        *copier = wc_copier_for(&group->cut, "", copy->direction);
-    cut_to(group, copy->rows);
+        *copier = wc_copier_for(&group->copy_layout, "", copy->direction);
+    set_rows(group, copy->rows);
     WC_TRY(wc_copier_check(copier));
     WC_TRY(wc_bind(&copier->binding, copy->tensors, copy->count));
     wc_transfer transfer = {.memory = &storage->memory,
@@ -52,7 +53,7 @@ wcast_status wc_storage_copy(wc_storage *storage, const wc_set_copy *copy) {
     WC_RANGE(copy->direction == WC_OUT_OF_SLOT ? "upload" : "reply",
              wc_path_name(&storage->segment.path), copy->set);
     pthread_mutex_lock(&storage->mutex);
-    wcast_status status = run(storage, copy);
+    wcast_status status = start_copy(storage, copy);
     pthread_mutex_unlock(&storage->mutex);
     return status;
 }

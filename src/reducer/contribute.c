@@ -23,8 +23,8 @@ static wcast_status await_unmarked(wcast_reducer *reducer, wc_wait *wait, uint64
     while (wc_state_mark(*state = atomic_load(&reducer->entry->state)) != 0) {
         uint64_t holder = atomic_load(&channel->control->writer_lock);
         if (!wc_roster_alive(&channel->segment, holder)) {
-            WC_TRY(wc_reducer_begin(reducer, wait));
-            wc_reducer_end(reducer);
+            WC_TRY(wc_reducer_lock(reducer, wait));
+            wc_reducer_unlock(reducer);
             continue;
         }
         wcast_status status = wc_wait_on(wait, &channel->control->freed, "a fold to end");
@@ -205,7 +205,7 @@ static wcast_status contribute(wcast_reducer *reducer, const wcast_tensor *tenso
     wcast_contribute_options options = WCAST_CONTRIBUTE_OPTIONS_INIT;
     WC_TRY(wc_read_options(&options, given));
     wc_wait wait = wc_wait_for(options.timeout_ns);
-    WC_TRY(wc_reducer_catch_up(reducer, &wait));
+    WC_TRY(wc_reducer_await_contribution(reducer, &wait));
     WC_RANGE("contribute", reducer->name, wc_channel_version(reducer->writer.channel) + 1);
     WC_TRY(check_options(reducer->reduction, &options));
     WC_TRY(wc_reducer_bind(reducer, &reducer->contributor, tensors, count,

@@ -6,7 +6,7 @@
 #include <math.h>
 #include <string.h>
 
-static bool is_due(const wcast_reducer *reducer, const wcast_fold_options *options) {
+static bool has_work(const wcast_reducer *reducer, const wcast_fold_options *options) {
     if (options->if_pending)
         return reducer->entry && atomic_load(&reducer->entry->state) & WC_PENDING;
     return wc_contributions_any_pending(&reducer->table);
@@ -20,9 +20,9 @@ static wcast_status add_tensor(wcast_reducer *reducer, uint32_t index) {
     for (size_t i = 0; i < reducer->fold.workers; i++) {
         const wc_marked *marked = &reducer->marked.at[i];
         uint64_t ref = atomic_load_explicit(&marked->refs[index], memory_order_relaxed);
-        if (!wc_ref_counts(ref, epoch))
+        if (!wc_ref_is_current(ref, epoch))
             continue;
-        reducer->flags.at[index] = true;
+        reducer->contributed.at[index] = true;
         WC_TRY(wc_fold_table_add_term(
             terms, table->memory.base + wc_contributions_offset(table, marked->entry, ref),
             marked->record.weight));
@@ -47,12 +47,12 @@ static wcast_status compute(wcast_reducer *reducer, const wcast_fold_options *op
                             const char *slot) {
     wcast_fold *fold = &reducer->fold;
     bool is_mean = reducer->reduction == WCAST_MEAN;
-    bool screens = reducer->table.settings.finite_only && !options->peek;
+    bool checks_finite = reducer->table.settings.finite_only && !options->peek;
     double divisor = is_mean ? fold->weight : 1;
     WC_TRY(wc_fold_runner_run(&reducer->runner, slot, divisor, is_mean));
-    if (options->norm || options->max_norm > 0 || screens)
+    if (options->norm || options->max_norm > 0 || checks_finite)
         WC_TRY(wc_fold_runner_norm(&reducer->runner, &fold->norm));
-    fold->dropped = screens && !isfinite(fold->norm);
+    fold->dropped = checks_finite && !isfinite(fold->norm);
     if (options->max_norm > 0 && isfinite(fold->norm) && fold->norm > options->max_norm)
         return wc_fold_runner_run(&reducer->runner, slot,
                                   divisor * (fold->norm / options->max_norm), is_mean);
@@ -80,7 +80,7 @@ static wcast_status fill(wcast_reducer *reducer, const wcast_fold_options *optio
 /* It claims before it marks, so that no worker waits while readers free a slot. */
 static wcast_status fold_with_lock(wcast_reducer *reducer, const wcast_fold_options *options,
                                    wc_wait *wait) {
-    if (!is_due(reducer, options))
+    if (!has_work(reducer, options))
         return WCAST_OK;
     wc_claim *claim;
     WC_TRY(wc_writer_claim(&reducer->writer, wait, &claim));
@@ -99,15 +99,15 @@ static wcast_status fold_with_lock(wcast_reducer *reducer, const wcast_fold_opti
 
 wcast_status wc_reducer_fold(wcast_reducer *reducer, const wcast_fold_options *options,
                              wc_wait *wait) {
-    reducer->fold = (wcast_fold){.contributed = reducer->flags.at};
-    memset(reducer->flags.at, 0, reducer->layout.count);
-    if (!is_due(reducer, options))
+    reducer->fold = (wcast_fold){.contributed = reducer->contributed.at};
+    memset(reducer->contributed.at, 0, reducer->layout.count);
+    if (!has_work(reducer, options))
         return WCAST_OK;
     WC_TRY(wc_contributions_map(&reducer->table,
                                 options->into_count ? reducer->reader.binding.gpu : WCAST_HOST));
-    WC_TRY(wc_reducer_begin(reducer, wait));
+    WC_TRY(wc_reducer_lock(reducer, wait));
     wcast_status status = fold_with_lock(reducer, options, wait);
-    wc_reducer_end(reducer);
+    wc_reducer_unlock(reducer);
     return status;
 }
 
@@ -117,7 +117,7 @@ static wcast_status fold(wcast_reducer *reducer, const wcast_fold_options *given
     if (!(options.max_norm >= 0))
         return wc_fail(WCAST_ERR_INVALID, "max_norm must be above 0, not %g", options.max_norm);
     wc_wait wait = wc_wait_for(options.timeout_ns);
-    WC_TRY(wc_reducer_catch_up(reducer, &wait));
+    WC_TRY(wc_reducer_await_contribution(reducer, &wait));
     if (options.into_count > 0 || options.peek)
         WC_TRY(wc_bind(&reducer->reader.binding, options.into, options.into_count));
     return wc_reducer_fold(reducer, &options, &wait);

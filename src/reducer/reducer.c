@@ -25,7 +25,7 @@ static wcast_status destroy(wcast_reducer *reducer, bool finished) {
     wc_writer_close(&reducer->writer, finished);
     wc_layout_free(&reducer->layout);
     free(reducer->marked.at);
-    free(reducer->flags.at);
+    free(reducer->contributed.at);
     free(reducer->selection.at);
     free(reducer);
     return wc_failure_take(&failure);
@@ -87,7 +87,7 @@ static wcast_status enter_arena(void *context) {
         WC_TRY(wc_contributions_open(&reducer->table, arena));
     WC_TRY(adopt_layout(reducer, &arena->layout));
     WC_TRY(wc_reserve(reducer->marked, reducer->table.settings.workers));
-    WC_TRY(wc_reserve(reducer->flags, arena->layout.count));
+    WC_TRY(wc_reserve(reducer->contributed, arena->layout.count));
     WC_TRY(wc_reserve(reducer->selection, arena->layout.count));
     reducer->contributor = wc_copier_for(&reducer->table.layout, "", WC_INTO_SLOT);
     reducer->loader = wc_copier_for(&arena->layout, "", WC_INTO_SLOT);
@@ -109,8 +109,8 @@ static wcast_status lay_out(wc_layout *layout, const wcast_tensor *tensors, size
     return wc_layout_create_untied(layout, tensors, count);
 }
 
-static wcast_status own(wcast_reducer *reducer, const wc_path *path, const wcast_tensor *tensors,
-                        size_t count, wcast_reducer_options options) {
+static wcast_status create(wcast_reducer *reducer, const wc_path *path, const wcast_tensor *tensors,
+                           size_t count, wcast_reducer_options options) {
     if (options.reduction != WCAST_MEAN && options.reduction != WCAST_SUM)
         return wc_fail(WCAST_ERR_INVALID, "the reduction must be WCAST_MEAN or WCAST_SUM");
     if (options.workers > WCAST_MAX_WORKERS)
@@ -131,7 +131,7 @@ static wcast_status own(wcast_reducer *reducer, const wc_path *path, const wcast
                                .context = reducer};
     wc_wait wait = wc_wait_for(options.timeout_ns);
     WC_TRY(lay_out(&reducer->layout, tensors, count));
-    WC_TRY(wc_contributions_plan(&reducer->layout, settings, &config.arena.purpose));
+    WC_TRY(wc_contributions_purpose(&reducer->layout, settings, &config.arena.purpose));
     WC_TRY(wc_memory_choose(tensors, count, &config.arena.memory));
     WC_TRY(wc_gpu_prepare(tensors, count, config.arena.memory));
     WC_TRY(wc_writer_create(&reducer->writer, path, &config, &wait));
@@ -174,7 +174,7 @@ wcast_status wcast_reducer_create(const char *name, const wcast_tensor *tensors,
     if (status == WCAST_OK)
         status = start_opening(name, options.rank, &path, reducer);
     if (status == WCAST_OK)
-        status = own(*reducer, &path, tensors, count, options);
+        status = create(*reducer, &path, tensors, count, options);
     return finish_opening(name, status, reducer);
 }
 
@@ -197,15 +197,15 @@ static wcast_status usable(const wcast_reducer *reducer) {
     return wc_segment_usable(&reducer->writer.channel->segment);
 }
 
-wcast_status wc_reducer_ready(wcast_reducer *reducer) {
+wcast_status wc_reducer_check(wcast_reducer *reducer) {
     WC_TRY(usable(reducer));
     WC_TRY(wc_writer_follow(&reducer->writer));
     WC_TRY(wc_copier_check(&reducer->contributor));
     return wc_copier_check(&reducer->reader);
 }
 
-wcast_status wc_reducer_catch_up(wcast_reducer *reducer, wc_wait *wait) {
-    WC_TRY(wc_reducer_ready(reducer));
+wcast_status wc_reducer_await_contribution(wcast_reducer *reducer, wc_wait *wait) {
+    WC_TRY(wc_reducer_check(reducer));
     return wc_copier_drain(&reducer->contributor, wait);
 }
 
@@ -225,7 +225,7 @@ wcast_status wc_reducer_bind(wcast_reducer *reducer, wc_copier *copier, const wc
     return wc_contributions_map(&reducer->table, binding->gpu);
 }
 
-wcast_status wc_reducer_begin(wcast_reducer *reducer, wc_wait *wait) {
+wcast_status wc_reducer_lock(wcast_reducer *reducer, wc_wait *wait) {
     wc_writer *writer = &reducer->writer;
     WC_TRY(wc_writer_lock(writer, wait));
     if (!wc_arena_is_current(&writer->arena) || wc_arena_is_orphaned(&writer->arena)) {
@@ -236,13 +236,13 @@ wcast_status wc_reducer_begin(wcast_reducer *reducer, wc_wait *wait) {
     return WCAST_OK;
 }
 
-void wc_reducer_end(wcast_reducer *reducer) {
+void wc_reducer_unlock(wcast_reducer *reducer) {
     wc_contributions_settle(&reducer->table, wc_channel_version(reducer->writer.channel));
     wc_writer_unlock(&reducer->writer);
 }
 
 static wcast_status flush(wcast_reducer *reducer, wc_wait *wait) {
-    WC_TRY(wc_reducer_catch_up(reducer, wait));
+    WC_TRY(wc_reducer_await_contribution(reducer, wait));
     return wc_copier_drain(&reducer->reader, wait);
 }
 
@@ -255,9 +255,9 @@ wcast_status wcast_reducer_pending(wcast_reducer *reducer, int64_t timeout_ns,
                                    const bool **pending) {
     WC_REQUIRE(pending);
     wc_wait wait = wc_wait_for(timeout_ns);
-    WC_TRY(wc_reducer_report(reducer, wc_reducer_catch_up(reducer, &wait)));
-    wc_contributions_find_pending(&reducer->table, reducer->flags.at);
-    *pending = reducer->flags.at;
+    WC_TRY(wc_reducer_report(reducer, wc_reducer_await_contribution(reducer, &wait)));
+    wc_contributions_find_pending(&reducer->table, reducer->contributed.at);
+    *pending = reducer->contributed.at;
     return WCAST_OK;
 }
 

@@ -23,7 +23,7 @@ struct wcast_reducer {
     wcast_fold fold;
     WC_ARRAY(wc_marked) marked;
     /* For each tensor. */
-    WC_ARRAY(bool) flags;
+    WC_ARRAY(bool) contributed;
     WC_ARRAY(uint8_t) selection;
 };
 
@@ -33,22 +33,23 @@ static inline wcast_status wc_reducer_report(const wcast_reducer *reducer, wcast
 }
 
 /* Checks the handle, follows a take-over, and reports queued work that has failed. */
-wcast_status wc_reducer_ready(wcast_reducer *reducer);
+wcast_status wc_reducer_check(wcast_reducer *reducer);
 
 /* The same, and waits until this worker's last contribution is pending. */
-wcast_status wc_reducer_catch_up(wcast_reducer *reducer, wc_wait *wait);
+wcast_status wc_reducer_await_contribution(wcast_reducer *reducer, wc_wait *wait);
 
 /* Binds tensors that come in. They must have the channel's dtypes, and with `all` leave none out.
  */
 wcast_status wc_reducer_bind(wcast_reducer *reducer, wc_copier *copier, const wcast_tensor *tensors,
                              size_t count, bool all);
 
-/* Takes the writer lock and settles what a dead holder left. On success wc_reducer_end must follow.
+/* Takes the writer lock and settles what a dead holder left. On success wc_reducer_unlock must
+ * follow.
  */
-wcast_status wc_reducer_begin(wcast_reducer *reducer, wc_wait *wait);
+wcast_status wc_reducer_lock(wcast_reducer *reducer, wc_wait *wait);
 
 /* Settles and lets go of the writer lock. */
-void wc_reducer_end(wcast_reducer *reducer);
+void wc_reducer_unlock(wcast_reducer *reducer);
 
 /* The fold of wcast_reducer_fold, for a handle that has caught up. */
 wcast_status wc_reducer_fold(wcast_reducer *reducer, const wcast_fold_options *options,

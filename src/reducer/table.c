@@ -9,7 +9,7 @@
 enum { FEWEST_DEFAULT_WORKERS = 8, MOST_DEFAULT_WORKERS = 256 };
 
 /* Sets the fields that follow from the settings and the channel's layout. */
-static wcast_status shape(wc_contributions *table, const wc_layout *stored) {
+static wcast_status lay_out_buffers(wc_contributions *table, const wc_layout *stored) {
     bool is_sum = table->settings.reduction == WCAST_SUM;
     table->buffers = is_sum ? 2 : 1;
     wcast_tensor *tensors = calloc(stored->count + 1, sizeof *tensors);
@@ -39,10 +39,10 @@ static uint64_t file_size(const wc_contributions *table) {
     return entries_offset() + workers * sizeof(wc_worker_entry) + words * sizeof(uint64_t);
 }
 
-wcast_status wc_contributions_plan(const wc_layout *layout, wc_contributions_settings settings,
-                                   wc_purpose *purpose) {
+wcast_status wc_contributions_purpose(const wc_layout *layout, wc_contributions_settings settings,
+                                      wc_purpose *purpose) {
     wc_contributions table = {.settings = settings};
-    WC_TRY(shape(&table, layout));
+    WC_TRY(lay_out_buffers(&table, layout));
     uint64_t fitting = SMALL_TABLE_BYTES / (table.buffers * table.layout.size_bytes);
     if (settings.workers == 0)
         table.settings.workers = fitting < FEWEST_DEFAULT_WORKERS ? FEWEST_DEFAULT_WORKERS
@@ -71,7 +71,7 @@ static wcast_status read_settings(wc_contributions *table, wc_arena *arena) {
         return wc_fail(WCAST_ERR_REFUSED, "the name belongs to a channel, not a reducer");
     if (table->settings.workers > WCAST_MAX_WORKERS || table->settings.reduction > WCAST_SUM)
         return wc_fail(WCAST_ERR_REFUSED, "its places are damaged");
-    return shape(table, &arena->layout);
+    return lay_out_buffers(table, &arena->layout);
 }
 
 static void locate(wc_contributions *table) {
@@ -205,7 +205,7 @@ void wc_contributions_find_pending(const wc_contributions *table, bool *pending)
             continue;
         const wc_buffer_ref *refs = wc_contributions_refs(table, entry, state);
         for (uint32_t i = 0; i < table->layout.count; i++)
-            pending[i] |= wc_ref_counts(atomic_load(&refs[i]), atomic_load(&table->epochs[i]));
+            pending[i] |= wc_ref_is_current(atomic_load(&refs[i]), atomic_load(&table->epochs[i]));
     }
 }
 

@@ -54,7 +54,7 @@ static inline uint64_t wc_ref_of(uint64_t epoch, uint32_t buffer) {
     return (epoch + 1) << 1 | buffer;
 }
 
-static inline bool wc_ref_counts(uint64_t ref, uint64_t epoch) {
+static inline bool wc_ref_is_current(uint64_t ref, uint64_t epoch) {
     return ref >> 1 == epoch + 1;
 }
 
@@ -89,8 +89,8 @@ typedef struct wc_contributions {
 
 /* Gives the purpose of a reducer's arena. With no entries in the settings, it chooses their number.
  */
-wcast_status wc_contributions_plan(const wc_layout *layout, wc_contributions_settings settings,
-                                   wc_purpose *purpose);
+wcast_status wc_contributions_purpose(const wc_layout *layout, wc_contributions_settings settings,
+                                      wc_purpose *purpose);
 
 /* The reverse. False if the purpose is not a reducer's. */
 bool wc_contributions_settings_of(wc_purpose purpose, wc_contributions_settings *settings);

@@ -19,11 +19,11 @@ static wcast_status load_with_lock(wcast_reducer *reducer, void *stream, bool is
 
 static wcast_status load_tensors(wcast_reducer *reducer, const wcast_tensor *tensors, size_t count,
                                  void *stream, bool is_initial, wc_wait *wait) {
-    WC_TRY(wc_reducer_catch_up(reducer, wait));
+    WC_TRY(wc_reducer_await_contribution(reducer, wait));
     WC_TRY(wc_reducer_bind(reducer, &reducer->loader, tensors, count, true));
-    WC_TRY(wc_reducer_begin(reducer, wait));
+    WC_TRY(wc_reducer_lock(reducer, wait));
     wcast_status status = load_with_lock(reducer, stream, is_initial, wait);
-    wc_reducer_end(reducer);
+    wc_reducer_unlock(reducer);
     return status;
 }
 
@@ -42,7 +42,7 @@ wcast_status wcast_reducer_load(wcast_reducer *reducer, const wcast_tensor *tens
 static wcast_status await_version(wcast_reducer *reducer, const wcast_tensor *tensors, size_t count,
                                   const wcast_pull_options *options, uint32_t *slot) {
     for (wc_wait wait = wc_wait_for(options->timeout_ns);;) {
-        WC_TRY(wc_reducer_ready(reducer));
+        WC_TRY(wc_reducer_check(reducer));
         const wc_segment *segment = &reducer->writer.channel->segment;
         bool is_alone = wc_arena_newest(&reducer->writer.arena).number == 0 &&
                         !wc_owner_alive(segment) &&
