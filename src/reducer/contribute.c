@@ -132,16 +132,6 @@ static void commit_when_done(void *context, bool ok) {
     wc_contributions_release(&reducer->table);
 }
 
-/* The copy may outlast the call, so it has a hold of its own on the buffers. */
-static wcast_status fill_empty_entry(const attempt *work) {
-    wc_contributions *table = &work->reducer->table;
-    WC_TRY(wc_contributions_hold(table));
-    wcast_status status = copy_to(work, 0, (wc_completion){commit_when_done, work->reducer});
-    if (status != WCAST_OK)
-        wc_contributions_release(table);
-    return status;
-}
-
 /* Step c. Leaves *done false if a fold has taken what the attempt built on. */
 static wcast_status commit(const attempt *work, wc_wait *wait, bool *done) {
     for (uint64_t state = work->state; state == work->state;) {
@@ -154,13 +144,9 @@ static wcast_status commit(const attempt *work, wc_wait *wait, bool *done) {
     return WCAST_OK;
 }
 
-static wcast_status fill_and_commit(const attempt *work, wc_wait *wait, bool *done) {
+/* Steps b and c where the contribution adds to what is pending, or replaces it. */
+static wcast_status combine_and_commit(const attempt *work, wc_wait *wait, bool *done) {
     wcast_reducer *reducer = work->reducer;
-    fill_record(work);
-    if (!work->old && !work->options->replace) {
-        *done = true;
-        return fill_empty_entry(work);
-    }
     for (uint32_t buffer = 0; buffer < reducer->table.buffers; buffer++)
         WC_TRY(copy_to(work, buffer, (wc_completion){0}));
     wc_wait firm = wc_wait_firmly();
@@ -182,8 +168,13 @@ static wcast_status try_contribute(wcast_reducer *reducer, const wcast_contribut
         work.old = wc_contributions_refs(&reducer->table, reducer->entry, work.state);
     work.refs = wc_contributions_refs(&reducer->table, reducer->entry, wc_state_next(work.state));
     WC_TRY(wc_contributions_hold(&reducer->table));
-    wcast_status status = fill_and_commit(&work, wait, done);
-    wc_contributions_release(&reducer->table);
+    fill_record(&work);
+    /* A plain copy into an empty entry may outlast the call. Its completion then ends the hold. */
+    bool is_plain = *done = !work.old && !options->replace;
+    wcast_status status = is_plain ? copy_to(&work, 0, (wc_completion){commit_when_done, reducer})
+                                   : combine_and_commit(&work, wait, done);
+    if (!is_plain || status != WCAST_OK)
+        wc_contributions_release(&reducer->table);
     return status;
 }
 

@@ -66,7 +66,7 @@ bool wc_contributions_settings_of(wc_purpose purpose, wc_contributions_settings 
 }
 
 static wcast_status read_settings(wc_contributions *table, wc_arena *arena) {
-    *table = (wc_contributions){.arena = arena, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    *table = (wc_contributions){.arena = arena};
     if (!wc_contributions_settings_of(arena->info.purpose, &table->settings))
         return wc_fail(WCAST_ERR_REFUSED, "the name belongs to a channel, not a reducer");
     if (table->settings.workers > WCAST_MAX_WORKERS || table->settings.reduction > WCAST_SUM)
@@ -95,6 +95,7 @@ wcast_status wc_contributions_create(wc_contributions *table, wc_arena *arena) {
     WC_TRY(read_settings(table, arena));
     WC_TRY(wc_file_create(&path, file_size(table), "use fewer workers", &table->mapping));
     locate(table);
+    table->was_mapped = true;
     wc_memory_site site = site_of(table);
     return wc_memory_create(&table->memory, &site,
                             arena->info.on_gpu ? "use fewer workers or slots, or host memory"
@@ -111,47 +112,38 @@ wcast_status wc_contributions_open(wc_contributions *table, wc_arena *arena) {
     return arena->info.on_gpu ? WCAST_OK : wc_contributions_map(table, WCAST_HOST);
 }
 
-/* Runs on the cleanup thread. Whoever takes the writer lock later finds the owner gone too, and
- * stops. */
+/* Runs on the cleanup thread. If this handle takes the writer lock after the check here, it too
+ * finds that the owner has gone, and stops before it touches the buffers. */
 static bool unmap_if_orphaned(void *context) {
     wc_contributions *table = context;
-    pthread_mutex_lock(&table->mutex);
-    if (table->memory.id && table->holds == 0 && wc_arena_is_orphaned(table->arena) &&
-        !wc_channel_has_writer_lock(table->arena->channel))
+    int64_t none = 0;
+    if (wc_arena_is_orphaned(table->arena) && !wc_channel_has_writer_lock(table->arena->channel) &&
+        atomic_compare_exchange_strong(&table->holds, &none, INT64_MIN))
         wc_memory_close(&table->memory);
-    pthread_mutex_unlock(&table->mutex);
-    return true;
-}
-
-static wcast_status map_buffers(wc_contributions *table) {
-    if (table->memory.id)
-        return WCAST_OK;
-    wc_memory_site site = site_of(table);
-    return wc_memory_open(&table->memory, &site, true);
+    return table->memory.id != 0;
 }
 
 wcast_status wc_contributions_map(wc_contributions *table, wcast_device device) {
+    if (table->was_mapped)
+        return WCAST_OK;
     WC_TRY(wc_arena_map_near(table->arena, device));
+    wc_memory_site site = site_of(table);
+    if (!table->memory.id)
+        WC_TRY(wc_memory_open(&table->memory, &site, true));
     if (wc_arena_is_imported(table->arena))
         WC_TRY(wc_cleanup_add(&table->cleanup, unmap_if_orphaned, table));
-    pthread_mutex_lock(&table->mutex);
-    wcast_status status = map_buffers(table);
-    pthread_mutex_unlock(&table->mutex);
-    return status;
+    table->was_mapped = true;
+    return WCAST_OK;
 }
 
 wcast_status wc_contributions_hold(wc_contributions *table) {
-    pthread_mutex_lock(&table->mutex);
-    wcast_status status = map_buffers(table);
-    table->holds += status == WCAST_OK;
-    pthread_mutex_unlock(&table->mutex);
-    return status;
+    return atomic_fetch_add(&table->holds, 1) >= 0
+               ? WCAST_OK
+               : wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");
 }
 
 void wc_contributions_release(wc_contributions *table) {
-    pthread_mutex_lock(&table->mutex);
-    table->holds--;
-    pthread_mutex_unlock(&table->mutex);
+    atomic_fetch_sub(&table->holds, 1);
 }
 
 void wc_contributions_close(wc_contributions *table) {

@@ -72,13 +72,13 @@ typedef struct wc_contributions {
     uint32_t buffers; /* in each entry: a sum adds into a second, so a death leaves the first */
     wc_arena *arena;
     wc_memory memory; /* the buffers */
+    bool was_mapped;  /* they are mapped only once, since an owner that has gone never returns */
     wc_mapping mapping;
 
-    /* The cleanup thread unmaps imported buffers once their owner has gone, unless they are held or
-     * this handle has the writer lock. */
+    /* Once the owner of imported buffers has gone, the cleanup thread unmaps them, though not while
+     * they are held or this handle has the writer lock. So take either before using them. */
     wc_cleanup cleanup;
-    pthread_mutex_t mutex; /* guards `holds`, and the mapping and unmapping */
-    size_t holds;
+    _Atomic int64_t holds; /* negative once the cleanup thread has taken the buffers */
 
     /* In the mapping, in this order. */
     wc_export_descriptor *descriptor; /* of the buffers */
