@@ -111,15 +111,15 @@ WCAST_API wcast_status wcast_reducer_create(const char *name, const wcast_tensor
 WCAST_API wcast_status wcast_reducer_attach(const char *name, int64_t rank, int64_t timeout_ns,
                                             wcast_reducer **reducer);
 
-/* Copies the tensors, matched by name in any order, to this worker's place. In a mean, folds first
+/* Copies the tensors, matched by name in any order, to this worker's entry. In a mean, folds first
  * if that holds a contribution. A wrong name, shape or dtype fails with WCAST_ERR_MISMATCH and
  * changes nothing.
  *
- * A handle takes a place at its first contribution, or fails with WCAST_ERR_LIMIT if open handles
+ * A handle takes an entry at its first contribution, or fails with WCAST_ERR_LIMIT if open handles
  * hold them all. With no empty one left it takes over that of a worker that has gone, and with it
  * what is pending there.
  *
- * With tensors on a GPU, a contribution to an empty place is only queued on the stream. One that
+ * With tensors on a GPU, a contribution to an empty entry is only queued on the stream. One that
  * adds or replaces waits for the stream, as does the handle's next call other than a read. */
 WCAST_API wcast_status wcast_reducer_contribute(wcast_reducer *reducer, const wcast_tensor *tensors,
                                                 size_t count,

@@ -1,15 +1,15 @@
-/* A batcher's handle. Each label is a group of its storage, and each buffer a set on that group. */
+/* A batcher's handle. In its storage, a label is a buffer group and a buffer is a set. */
 #ifndef WC_BATCHER_BATCHER_H
 #define WC_BATCHER_BATCHER_H
 
 #include "batcher/labels.h"
 #include "batcher/queue.h"
 
-/* The server's own record of one buffer. */
+/* The server's private state for one buffer, and the batch that it hands out for that buffer. */
 typedef struct wc_served {
     wcast_batch public;
     wcast_batcher *batcher;
-    int64_t stalled_ns; /* since when it has been due but for a writer, or 0; under the mutex */
+    int64_t stalled_ns; /* under the mutex: since when only a write has held it up, or 0 */
     /* Under the buffer's `server` lock. */
     atomic_bool is_open;
     atomic_uint uses; /* 1 while it is open, and one for each copy in flight */

@@ -1,4 +1,5 @@
-/* A request from its checks to its reply. It keeps nothing in the handle, so threads never meet. */
+/* A client's request, from its checks to its reply. It keeps no state in the handle, so any number
+ * of threads can submit at once. */
 #include "base/clock.h"
 #include "batcher/batcher.h"
 #include "kernels/host/copy.h"
@@ -114,7 +115,7 @@ static wcast_status await_answer(exchange *call, wc_row_state *state) {
         if (status == WCAST_ERR_INTERRUPTED || *state == WC_READY || *state == WC_TAKEN)
             WC_TRY(status);
         else
-            return WCAST_OK; /* even from a server that has gone since */
+            return WCAST_OK; /* an answer is good even if its server has gone since */
     }
 }
 

@@ -1,4 +1,4 @@
-/* Checking labels, and translating between them and groups. */
+/* Checking labels, and translating between them and buffer groups. */
 #include "batcher/labels.h"
 
 #include <stdlib.h>

@@ -1,5 +1,5 @@
-/* Labels as groups. A group's tensors are the label's fields with the batch as a first dimension,
- * flagged by use. */
+/* Labels as buffer groups. A group's tensors are the label's fields, with the batch size as a first
+ * dimension and a flag for each use: input, reply or both. */
 #ifndef WC_BATCHER_LABELS_H
 #define WC_BATCHER_LABELS_H
 
@@ -15,10 +15,12 @@ wcast_status wc_labels_lay_out(const wcast_label *labels, size_t count, wc_buffe
 /* Whether a group, which may be damaged, is one that a label could have made. */
 bool wc_label_fits(const wc_buffer_group *group);
 
-/* The inverse, but for the deadline. The caller frees label->inputs, which the replies follow. */
+/* Describes the label that made a group, except for its deadline. The inputs and the replies are
+ * one array, which the caller frees through label->inputs. */
 wcast_status wc_label_describe(const wc_buffer_group *group, wcast_label *label);
 
-/* Finds the field that each tensor names, which must have that use. With `all`, none may lack. */
+/* Finds the field that each tensor names, which must have that use. With `all`, every such field
+ * must be named. */
 wcast_status wc_label_match(const wc_buffer_group *group, uint32_t use, bool all,
                             const wcast_tensor *tensors, size_t count,
                             uint8_t fields[WCAST_MAX_FIELDS]);

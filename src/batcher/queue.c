@@ -1,7 +1,7 @@
 /* The clients' half of the protocol: reserving rows, and opening the next buffer. */
 #include "batcher/queue.h"
 
-/* An epoch, with a buffer or a row in the low bits. */
+/* A queue's `open` and a buffer's `hint` each pair an epoch with an index in the low bits. */
 enum { LOW_BITS = 17 };
 static_assert(WCAST_MAX_BATCH_SIZE < 1 << LOW_BITS, "a hint may point past the last row");
 
@@ -22,7 +22,7 @@ bool wc_cursor_seal(wc_cursor *cursor) {
     return atomic_compare_exchange_strong(&cursor->row->word, &cursor->word, rest);
 }
 
-/* False once the buffer that `open` names is ended. */
+/* False once the buffer that `open` names is sealed. */
 static bool reserve_in(const wc_storage *storage, const wc_buffer_group *group, uint64_t open,
                        uint64_t word, wc_reservation *reservation) {
     uint32_t index = low_of(open) % group->shape.sets, rows = wc_word_rows(word);
@@ -44,8 +44,9 @@ static bool reserve_in(const wc_storage *storage, const wc_buffer_group *group, 
     }
 }
 
-/* Whether nobody has a use for a buffer that is not open. The server takes its lock and then
- * looks for READY requests; this sees that there are none and then looks at the lock. */
+/* Whether nobody needs a buffer that is not open. With `finds_dead` it finishes the requests of
+ * dead clients. The server takes its lock and then looks for READY requests, while this sees that
+ * there are none and then looks at the lock, so one of the two always notices the other. */
 static bool is_reusable(const wc_storage *storage, const wc_buffer_group *group, uint32_t index,
                         bool finds_dead) {
     wc_cursor at = wc_cursor_at(group, index, 0);
@@ -59,7 +60,7 @@ static bool is_reusable(const wc_storage *storage, const wc_buffer_group *group,
     return !wc_roster_alive(&storage->segment, atomic_load(&at.buffer->server));
 }
 
-/* Of two who wipe at once, one opens its buffer and the other's stays spent. */
+/* If two clients reset buffers at once, only one is opened, and the other stays reusable. */
 static void reset_and_open(const wc_buffer_group *group, uint32_t index, uint64_t sealed) {
     wc_request_queue *queue = wc_request_queue_of(group);
     wc_row *rows = wc_buffer_of(group, index)->rows;
@@ -70,8 +71,9 @@ static void reset_and_open(const wc_buffer_group *group, uint32_t index, uint64_
     atomic_compare_exchange_strong(&queue->open, &sealed, pair(epoch, index));
 }
 
-/* Only its opener opens a buffer. So if the ended one is still the last to have been opened once
- * the lock is taken, no reservation can arrive in this one. */
+/* A buffer is opened only under its `opener` lock. So if `sealed` is still the open buffer once
+ * that lock is taken, this buffer has not been opened meanwhile, and no reservation can arrive in
+ * it. */
 static void try_opening(const wc_storage *storage, const wc_buffer_group *group, uint32_t index,
                         uint64_t sealed, bool finds_dead) {
     wc_request_queue *queue = wc_request_queue_of(group);
@@ -85,7 +87,8 @@ static void try_opening(const wc_storage *storage, const wc_buffer_group *group,
     wc_futex_wake(&queue->room);
 }
 
-/* Looks for the dead, at a system call each, only when no buffer is spent without that. */
+/* Goes through the buffers twice. Only the second pass looks for dead clients, since that costs a
+ * system call for each request. */
 static bool open_another(const wc_storage *storage, const wc_buffer_group *group, uint64_t sealed) {
     uint32_t buffers = group->shape.sets;
     for (uint32_t step = 0; atomic_load(&wc_request_queue_of(group)->open) == sealed; step++) {
@@ -107,13 +110,13 @@ bool wc_request_reserve(const wc_storage *storage, const wc_buffer_group *group,
     }
 }
 
-/* The server sleeps through all rows but one that starts a deadline or finishes an ended buffer.
- * Whoever ends a buffer looks at its requests afterwards, or has the server do so. */
+/* The server is woken only by a request that starts a deadline, or that is in a sealed buffer. No
+ * wake-up is lost: whoever seals a buffer afterwards looks at its requests or wakes the server. */
 void wc_request_commit(const wc_storage *storage, const wc_buffer_group *group,
                        const wc_reservation *reservation, int64_t arrived_ns) {
     atomic_store_explicit(&reservation->row->arrived_ns, arrived_ns, memory_order_relaxed);
-    wc_row_move(reservation->row, atomic_load(&reservation->row->word),
-                WC_READY); /* publishes that too */
+    /* The change of state makes the time visible too. */
+    wc_row_move(reservation->row, atomic_load(&reservation->row->word), WC_READY);
     wc_cursor at = wc_cursor_at(group, reservation->buffer, reservation->first);
     while (wc_cursor_step(&at)) {
     }

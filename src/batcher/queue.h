@@ -1,20 +1,22 @@
-/* One label's buffers and the requests in them: the protocol's shared state, with no lock.
+/* A label's request queue: its buffers and the requests in them, shared between processes.
  *
  * A buffer has a word for each row. A request is the word of its first row: a state, a count of
  * rows and its client's participant id. The next request begins where it ends, so reserving rows is
- * one compare-and-swap on the first vacant word, and whoever dies leaves a request that names them.
+ * one compare-and-swap on the first vacant word, and a client that dies leaves its id behind.
  *
  *     VACANT -> WRITING -> READY -> TAKEN -> ANSWERED or REJECTED -> DONE
  *                            `----> RETURNED ----------------------> DONE
  *
- * The server moves a request out of READY and TAKEN, and its client does the rest; a client that
- * gives up, or anyone who finds it dead, moves it straight to DONE. That leaves a hole. A batch
- * must have none, so the server returns the other requests and their clients write them again.
+ * The server moves a request out of READY and TAKEN, and its client does the rest. A client that
+ * gives up moves it straight to DONE, as does anyone who finds the client dead. That leaves a hole.
+ * A batch must have none, so the server returns the other requests, and their clients write them
+ * again in the next buffer.
  *
- * One buffer of a label is open at a time, until it is ended: full, or its vacant rows reserved by
- * nobody. Then a client wipes one whose requests are all DONE, and opens that. Vacant words carry
- * the epoch of their wipe, so a client that slept through one cannot reserve rows. All accesses are
- * sequentially consistent unless marked. */
+ * One buffer is open at a time, until it is sealed: either it is full, or its vacant rows have been
+ * covered by a DONE request of no client. A client then resets a buffer whose requests are all
+ * DONE, and opens that one. Each reset has a new epoch, which the vacant words carry, so a client
+ * that slept through a reset cannot reserve rows. All accesses are sequentially consistent unless
+ * marked. */
 #ifndef WC_BATCHER_QUEUE_H
 #define WC_BATCHER_QUEUE_H
 
@@ -28,7 +30,7 @@
 typedef enum wc_row_state {
     WC_VACANT,
     WC_WRITING,
-    WC_WRITING_SLOWLY, /* its last write outlasted the server's patience, so this one is awaited */
+    WC_WRITING_SLOWLY, /* the client's last write took too long, so the server waits for this one */
     WC_READY,
     WC_TAKEN,
     WC_ANSWERED,
@@ -37,8 +39,8 @@ typedef enum wc_row_state {
     WC_DONE
 } wc_row_state;
 
-/* From the lowest bit: 4 of state, then either the epoch, or 16 of rows - 1 and the participant
- * id. */
+/* A row's word has the state in its lowest 4 bits. Above them a vacant row has its epoch, and a
+ * request has 16 bits for its count of rows minus 1, and then its client's participant id. */
 static inline uint64_t wc_vacant_word(uint64_t epoch) {
     return epoch << 4;
 }
@@ -70,19 +72,19 @@ static inline bool wc_row_move(wc_row *row, uint64_t word, wc_row_state state) {
 }
 
 typedef struct wc_buffer {
-    _Atomic uint64_t opener; /* a robust lock, which the server never needs */
-    _Atomic uint64_t server; /* a robust lock, for a batch or a return; it is not wiped meanwhile */
-    _Atomic uint64_t hint;   /* an epoch and a row at which a request of that epoch may begin */
+    _Atomic uint64_t opener; /* a robust lock, for the client that resets and opens the buffer */
+    _Atomic uint64_t server; /* a robust lock, which stops a reset while the server uses the rows */
+    _Atomic uint64_t hint;   /* an epoch, and the row at which to start looking for a vacant one */
     wc_futex answered;
     _Alignas(64) char reason[256]; /* of a rejection */
     wc_row rows[];
 } wc_buffer;
 static_assert(sizeof(wc_buffer) == 320, "shared layout");
 
-/* A group's control block. Its buffers follow. */
+/* The control block of a label's buffer group. A wc_buffer for each buffer follows it. */
 typedef struct wc_request_queue {
-    _Alignas(64) _Atomic uint64_t open; /* an epoch and a buffer */
-    _Atomic uint64_t epochs;            /* how many were ever drawn */
+    _Alignas(64) _Atomic uint64_t open; /* the epoch and the index of the open buffer */
+    _Atomic uint64_t epochs;            /* the last epoch that was given out */
     _Atomic int64_t deadline_ns;
     wc_futex room;
 } wc_request_queue;
@@ -100,7 +102,7 @@ static inline wc_buffer *wc_buffer_of(const wc_buffer_group *group, uint32_t ind
     return (wc_buffer *)((char *)(wc_request_queue_of(group) + 1) + index * wc_buffer_size(group));
 }
 
-/* A place in a buffer's requests. */
+/* A position in a walk through a buffer's requests. */
 typedef struct wc_cursor {
     wc_buffer *buffer;
     uint32_t capacity, next;
@@ -116,8 +118,8 @@ static inline bool wc_cursor_is_sealed(const wc_cursor *cursor) {
     return cursor->next >= cursor->capacity;
 }
 
-/* Moves to the next request. If there is none, either the buffer is ended or this is at its first
- * vacant row. Over a wipe it may see nonsense, but stays within the buffer. */
+/* Moves to the next request. If there is none, either the buffer is sealed or the cursor is at its
+ * first vacant row. During a reset it may see nonsense, but it stays within the buffer. */
 static inline bool wc_cursor_step(wc_cursor *cursor) {
     if (wc_cursor_is_sealed(cursor))
         return false;
@@ -129,7 +131,7 @@ static inline bool wc_cursor_step(wc_cursor *cursor) {
     return true;
 }
 
-/* At a vacant row: tries to end the buffer there. */
+/* Tries to seal the buffer at the cursor's row, which must be vacant. */
 bool wc_cursor_seal(wc_cursor *cursor);
 
 /* A client's rows. */
@@ -146,11 +148,10 @@ bool wc_request_reserve(const wc_storage *storage, const wc_buffer_group *group,
 void wc_request_commit(const wc_storage *storage, const wc_buffer_group *group,
                        const wc_reservation *reservation, int64_t arrived_ns);
 
-/* Makes them DONE, whatever they are now. */
+/* Makes the request DONE, whatever its state. */
 void wc_request_finish(const wc_buffer_group *group, const wc_reservation *reservation);
 
-/* Adds to a timeout's message the live clients that keep a buffer out of use, as a stopped one
- * does. */
+/* Adds to a timeout's message the live clients that keep a buffer out of use. */
 void wc_request_queue_name_blockers(const wc_storage *storage, const wc_buffer_group *group);
 
 /* Wakes those who wait for room, if the buffer's requests are all DONE. */

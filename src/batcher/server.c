@@ -3,7 +3,7 @@
 #include "batcher/batcher.h"
 
 #define NEVER INT64_MAX
-#define WRITER_POLL_NS (WCAST_SECOND / 500) /* nobody announces a writer's death */
+#define WRITER_POLL_NS (WCAST_SECOND / 500) /* a client that dies while it writes wakes nobody */
 
 /* One look through a buffer's requests. */
 typedef struct survey {
@@ -29,7 +29,7 @@ static survey look_through(const wc_served *served) {
             seen.has_writer = true;
             seen.has_slow_writer |= state == WC_WRITING_SLOWLY;
         } else {
-            seen.has_hole |= wc_word_client(at->word) != 0; /* else it only ends the buffer */
+            seen.has_hole |= wc_word_client(at->word) != 0; /* a request of no client is the seal */
         }
     }
     return seen;
@@ -56,8 +56,9 @@ static void unlock_buffer(const wc_served *served) {
     wc_futex_wake(&wc_request_queue_of(wc_served_group(served))->room);
 }
 
-/* A server that has been shut down may get here late, while its successor is taking these rows.
- * Returned then, they would be served twice. */
+/* Gives the READY requests back to their clients. This needs the lock because a server that has
+ * been shut down may get here while its successor is taking the rows, which would then be served
+ * twice. */
 static void return_ready(const wc_served *served) {
     if (!try_lock_buffer(served))
         return;
@@ -80,7 +81,7 @@ static void wake_by(int64_t *wake_ns, int64_t time_ns) {
     *wake_ns = time_ns < *wake_ns ? time_ns : *wake_ns;
 }
 
-/* Ends a buffer whose deadline has passed, and says whether it is ended. */
+/* Seals a buffer whose deadline has passed. True if it is sealed and has READY requests. */
 static bool seal_if_due(const wc_served *served, survey *seen, int64_t now_ns, int64_t *wake_ns) {
     int64_t deadline_ns = served->batcher->labels[served->public.label].deadline_ns, due_ns;
     while (!wc_cursor_is_sealed(&seen->end)) {
@@ -97,12 +98,13 @@ static bool seal_if_due(const wc_served *served, survey *seen, int64_t now_ns, i
     return seen->ready_rows > 0;
 }
 
-/* Ends the buffer if its deadline has passed, and returns its requests to their clients if it
+/* Seals the buffer if its deadline has passed, and returns its requests to their clients if it
  * cannot become a batch. Gives the arrival of its oldest request if it is a batch now, and else
  * NEVER.
  *
- * The buffer may have been wiped and reopened since it was looked through. Ending that newer one
- * only makes a smaller batch, and returning its requests only makes their clients write again. */
+ * The buffer may have been reset and reopened since it was looked through. That is harmless:
+ * sealing it then only makes a smaller batch, and returning its requests only makes their clients
+ * write again. */
 static int64_t advance_buffer(wc_served *served, int64_t now_ns, int64_t *wake_ns) {
     int64_t stalled_ns = served->stalled_ns ? served->stalled_ns : now_ns;
     served->stalled_ns = 0;
@@ -121,8 +123,10 @@ static int64_t advance_buffer(wc_served *served, int64_t now_ns, int64_t *wake_n
     return NEVER;
 }
 
-/* A request that is withdrawn from here on is whole, and stays in the batch unanswered. One made
- * after a shutdown may be waiting on a successor, and would never learn that this server went. */
+/* Makes the buffer an open batch, if it still is one. A request that is withdrawn after this was
+ * fully written, so its rows stay in the batch and get no answer. A server that has been shut down
+ * takes nothing: a client may be waiting for the successor, and would never learn that this one
+ * had gone. */
 static const wcast_batch *take(wc_served *served) {
     const wc_segment *segment = &served->batcher->storage.segment;
     if (!try_lock_buffer(served))
@@ -165,7 +169,7 @@ static wcast_status next(wcast_batcher *batcher, int64_t timeout_ns, const wcast
         if (*batch)
             return WCAST_OK;
         wcast_status status = wc_wait_on(&wait, &batcher->storage.body->futex, "a batch");
-        if (status == WCAST_ERR_TIMEOUT && timeout_ns >= WC_PATIENCE_NS) /* not for one who polls */
+        if (status == WCAST_ERR_TIMEOUT && timeout_ns >= WC_PATIENCE_NS) /* polling stays cheap */
             for (uint32_t label = 0; label < batcher->storage.group_count; label++)
                 wc_request_queue_name_blockers(&batcher->storage, &batcher->storage.groups[label]);
         WC_TRY(status);

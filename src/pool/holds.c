@@ -50,8 +50,8 @@ static void drop_dead(const wc_storage *storage, wc_set_control *set) {
     }
 }
 
-/* Voids a set's tickets if all were sent by that time and nothing else holds it: otherwise nothing
- * is gained. */
+/* Voids a set's tickets if all were sent by that time and nothing else holds the set. Otherwise it
+ * voids none, since the set would not become free. */
 static void drop_tickets(wc_set_control *set, int64_t sent_by_ns) {
     uint64_t words[WCAST_MAX_HOLDS];
     for (int hold = 0; hold < WCAST_MAX_HOLDS; hold++) {
@@ -71,8 +71,8 @@ static void drop_expired(const wc_storage *storage, wc_set_control *set) {
         drop_tickets(set, wc_now_ns() - expiry_ns);
 }
 
-/* Nobody can tell whether a consumer's queue survived its restart. So the tickets from before one
- * are voided early only by an acquire that would otherwise time out. False with no restart. */
+/* Voids old tickets from before the consumer's restart, and returns false if there was no restart.
+ * They may still be in a queue that survived, so only an acquire that would time out does this. */
 static bool drop_from_before_restart(const wc_storage *storage) {
     int64_t expiry_ns = atomic_load(&wc_pool_control_of(storage)->expiry_ns);
     int64_t restarted_ns = atomic_load(&wc_pool_control_of(storage)->restarted_ns);
@@ -91,7 +91,8 @@ void wc_holds_detect_restart(const wc_storage *storage) {
         atomic_store(&control->restarted_ns, wc_now_ns());
 }
 
-/* The cheapest way first, and the one that costs somebody a ticket last. */
+/* Looks for a set that is free, then for one held by the dead, and last for one whose tickets have
+ * expired, since taking that makes a later redeem fail. */
 static bool take_any(const wc_storage *storage, uint32_t *index) {
     static void (*const reclaim[])(const wc_storage *, wc_set_control *) = {NULL, drop_dead,
                                                                             drop_expired};
@@ -184,7 +185,7 @@ wcast_status wc_hold_redeem(const wc_storage *storage, uint64_t ticket, wc_hold_
         return wc_fail(WCAST_ERR_INVALID, "the ticket is not one of this pool's");
     _Atomic uint64_t *consumer = &wc_pool_control_of(storage)->consumer;
     if (atomic_load(consumer) !=
-        storage->segment.participant_id) /* every acquire reads this cache line */
+        storage->segment.participant_id) /* a needless store would slow every acquire */
         atomic_store(consumer, storage->segment.participant_id);
     for (id->hold = 1; id->hold < WCAST_MAX_HOLDS; id->hold++)
         if (replace(&set->holds[id->hold], word, storage->segment.participant_id))

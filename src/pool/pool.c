@@ -3,7 +3,8 @@
 
 #include <stdlib.h>
 
-/* Its hold in shared memory makes it one thread's to set up, so it needs no lock. */
+/* This process's side of one hold. Only the thread that took the hold in shared memory fills it in,
+ * so it needs no lock. */
 typedef struct held_set {
     wcast_buffer_set public;
     wcast_pool *pool;
@@ -181,7 +182,7 @@ wcast_status wcast_buffer_set_send(const wcast_buffer_set *set, uint64_t *ticket
     return wc_storage_report(&pool->storage, wc_hold_send(&pool->storage, set->index, ticket));
 }
 
-/* Also an upload's completion, which the storage's close waits for. */
+/* Drops the hold after its last use. This is also the completion of an upload. */
 static void end_use(void *context, bool ok) {
     (void)ok;
     held_set *held = context;

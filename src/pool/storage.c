@@ -1,5 +1,5 @@
-/* Making, validating and mapping a storage's data file. Its creator derives the groups from the
- * catalogue just as everyone else does. */
+/* Making, validating and mapping the data file of a pool or batcher. The creator writes the
+ * catalogue and then reads it back like any other process, so the groups are found in one way. */
 #include "pool/storage.h"
 
 #include <stdlib.h>
@@ -7,7 +7,7 @@
 
 #define DATA_FILE 1
 
-/* The groups' tables follow, one after another. */
+/* The start of the data file. The groups' tensor tables follow it, one after another. */
 typedef struct catalogue {
     uint64_t count;
     wc_buffer_group_shape shapes[];
@@ -140,7 +140,8 @@ static void unlist(const wc_storage *storage) {
     wc_process_unlock();
 }
 
-/* Ends this process's claim on the life of one open storage, and gives its path. */
+/* Takes one storage off the list, releases the lock that keeps its files, and gives its path. False
+ * if none is left. */
 static bool release_one(wc_path *path) {
     wc_process_lock();
     while (open_storages && !open_storages->segment.locks.open) /* inherited through fork */
@@ -155,8 +156,8 @@ static bool release_one(wc_path *path) {
     return storage != NULL;
 }
 
-/* A data loader's thread often still holds a set when its process exits. The last one out removes
- * the files all the same, and leaves the memory mapped for that thread. */
+/* A data loader's thread often still holds a set when its process exits, so the storage is never
+ * closed. The last process removes the files all the same, and leaves the memory mapped. */
 __attribute__((destructor)) static void remove_files_at_exit(void) {
     for (wc_path path; release_one(&path);)
         wc_segment_collect(&path);

@@ -1,6 +1,8 @@
-/* Shared buffers for an object to manage as it likes: a segment, and one data file that holds
- * groups of equal buffer sets. The data file is never replaced, so nobody has a successor's memory
- * to follow.
+/* The shared memory of a pool or a batcher: a segment, and one data file of buffer groups.
+ *
+ * A buffer group is a number of sets of buffers with one layout, and a control block for the
+ * object's own protocol. A pool has one group, and a batcher one for each label. A new owner keeps
+ * the data file, so no process ever has to map another. The file holds, in this order:
  *
  *     catalogue | each group's control block | each group's sets, pinned on demand */
 #ifndef WC_POOL_STORAGE_H
@@ -15,7 +17,7 @@ enum { WC_PARTICIPANT_STORAGE_OWNER = 1, WC_PARTICIPANT_STORAGE_USER };
 
 enum { WC_MAX_BUFFER_GROUPS = 256, WC_MAX_BUFFER_GROUP_NAME = 127 };
 
-/* A group's line in the catalogue. */
+/* A group's entry in the catalogue. */
 typedef struct wc_buffer_group_shape {
     char name[WC_MAX_BUFFER_GROUP_NAME + 1];
     uint32_t sets;
@@ -27,7 +29,7 @@ static_assert(sizeof(wc_buffer_group_shape) == 144, "shared layout");
 typedef struct wc_buffer_group {
     wc_buffer_group_shape shape;
     wc_layout layout;
-    void *control;   /* the object's own; zeros at first */
+    void *control;   /* for the pool's or batcher's protocol; zeros at first */
     uint64_t offset; /* of its first set in the memory */
     /* Under the storage's mutex. */
     wc_layout copy_layout; /* the layout as the copiers see it: only the rows present */
@@ -37,7 +39,7 @@ typedef struct wc_buffer_group {
 /* The segment's body. */
 typedef struct wc_storage_body {
     _Atomic uint64_t id; /* random; 0 until the data file is complete */
-    wc_futex futex;      /* woken when it is, and then the object's own */
+    wc_futex futex;      /* woken when the id is set; after that the pool or batcher uses it */
 } wc_storage_body;
 static_assert(sizeof(wc_storage_body) == 16, "shared layout");
 
@@ -62,7 +64,8 @@ typedef struct wc_storage {
 } wc_storage;
 
 /* Becomes the owner, and makes the data file from the groups' shapes and layouts, or checks that
- * the one left by a predecessor is the same. Then nobody can open it until wc_storage_announce. */
+ * the one left by a predecessor is the same. Others can open a new one only after
+ * wc_storage_announce. */
 wcast_status wc_storage_create(wc_storage *storage, const wc_storage_kind *kind, const char *name,
                                const wc_buffer_group *groups, uint32_t count, int64_t timeout_ns);
 wcast_status wc_storage_announce(wc_storage *storage);
@@ -70,7 +73,8 @@ wcast_status wc_storage_announce(wc_storage *storage);
 wcast_status wc_storage_open(wc_storage *storage, const wc_storage_kind *kind, const char *name,
                              int64_t timeout_ns);
 
-/* Also after a failed create or open. Waits for queued copies, and keeps the thread's message. */
+/* Waits for queued copies, and keeps the thread's message. Needed after a failed create or open
+ * too. */
 void wc_storage_close(wc_storage *storage);
 
 static inline char *wc_storage_set(const wc_storage *storage, const wc_buffer_group *group,
@@ -85,7 +89,7 @@ static inline wcast_status wc_storage_report(const wc_storage *storage, wcast_st
     return wc_about(status, storage->kind->segment.name, wc_path_name(&storage->segment.path));
 }
 
-/* In transfer.c, for any thread. */
+/* The rest is in transfer.c, and any thread may call it. */
 
 wcast_status wc_storage_pin(wc_storage *storage, wcast_device device);
 
@@ -93,7 +97,7 @@ wcast_status wc_storage_pin(wc_storage *storage, wcast_device device);
 typedef struct wc_set_copy {
     wc_buffer_group *group;
     uint32_t set;
-    uint32_t rows; /* how many the tensors have, on a group with rows */
+    uint32_t rows; /* how many the tensors have, if the group has rows */
     wc_direction direction;
     const wcast_tensor *tensors;
     size_t count;

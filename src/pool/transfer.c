@@ -1,4 +1,4 @@
-/* Pinning a storage, and copies between its sets and a caller's tensors on the host or a GPU. */
+/* Pinning the sets of a pool or batcher, and copying between them and a caller's tensors. */
 #include "base/trace.h"
 #include "pool/storage.h"
 
@@ -24,7 +24,7 @@ static void set_rows(wc_buffer_group *group, uint32_t rows) {
     if (group->shape.rows == 0 || layout->count == 0 || layout->tensors[0].shape[0] == rows)
         return;
     for (uint32_t i = 0; i < layout->count; i++) {
-        *(int64_t *)layout->tensors[i].shape = rows; /* in its private table */
+        *(int64_t *)layout->tensors[i].shape = rows; /* this layout is a private copy */
         layout->locations[i].size_bytes = wcast_tensor_size(&layout->tensors[i]);
     }
     group->copiers[WC_INTO_SLOT].binding.valid = false;

@@ -1,4 +1,4 @@
-/* The worker's half of the protocol in table.h. */
+/* Contributing: steps a to c of the protocol in table.h. */
 #include "reducer/reducer.h"
 
 #include "base/trace.h"
@@ -17,7 +17,7 @@ typedef struct attempt {
     wc_buffer_ref *refs;      /* of the record that it fills */
 } attempt;
 
-/* A mark that no live fold stands behind is settled by taking the writer lock. */
+/* Step a. If the fold that set the mark has died, taking the writer lock clears the mark. */
 static wcast_status await_unmarked(wcast_reducer *reducer, wc_wait *wait, uint64_t *state) {
     const wc_channel *channel = reducer->writer.channel;
     while (wc_state_mark(*state = atomic_load(&reducer->entry->state)) != 0) {
@@ -35,7 +35,7 @@ static wcast_status await_unmarked(wcast_reducer *reducer, wc_wait *wait, uint64
     return WCAST_OK;
 }
 
-/* The state's next change carries the refs, so they need no order of their own. */
+/* The next change of the state makes the references visible, so they can be relaxed. */
 static uint64_t get_ref(const wc_buffer_ref *refs, uint32_t index) {
     return refs ? atomic_load_explicit(&refs[index], memory_order_relaxed) : 0;
 }
@@ -44,6 +44,7 @@ static void set_ref(wc_buffer_ref *refs, uint32_t index, uint64_t ref) {
     atomic_store_explicit(&refs[index], ref, memory_order_relaxed);
 }
 
+/* The buffer, 0 or 1, that does not hold what is pending of a tensor. */
 static uint32_t spare_buffer(const attempt *work, uint32_t index) {
     uint64_t ref = get_ref(work->old, index);
     return ref != 0 && ref % 2 == 0;
@@ -88,7 +89,7 @@ static wcast_status copy_to(const attempt *work, uint32_t buffer, wc_completion 
     return count ? wc_copier_run(&reducer->contributor, &transfer) : WCAST_OK;
 }
 
-/* Adds what was pending to the copies, where they lie. */
+/* Adds what was pending to the tensors just copied, in their buffers. */
 static wcast_status add_pending(const attempt *work) {
     wcast_reducer *reducer = work->reducer;
     const wc_contributions *table = &reducer->table;
@@ -113,7 +114,8 @@ static wcast_status add_pending(const attempt *work) {
     return wc_fold_runner_run(&reducer->runner, memory, 1, false);
 }
 
-/* Of two that replace at once, the one that raises the epoch last stays. */
+/* Drops what any worker has pending of the given tensors. If two workers replace a tensor at once,
+ * the contribution of the one that raises the epoch last remains. */
 static void drop_pending(const attempt *work) {
     const wc_binding *binding = &work->reducer->contributor.binding;
     for (size_t i = 0; i < binding->count; i++) {
@@ -123,7 +125,7 @@ static void drop_pending(const attempt *work) {
     }
 }
 
-/* Step c for an empty entry, which no fold touches: it cannot fail, so it can come later. */
+/* Step c for an empty entry. No fold touches one, so this cannot fail and can follow the call. */
 static void commit_when_done(void *context, bool ok) {
     wcast_reducer *reducer = context;
     wc_worker_entry *entry = reducer->entry;
@@ -203,7 +205,7 @@ static wcast_status contribute(wcast_reducer *reducer, const wcast_tensor *tenso
                            reducer->reduction == WCAST_MEAN));
     if (count > 0 && !reducer->entry)
         WC_TRY(wc_contributions_take_entry(&reducer->table, &reducer->entry));
-    /* At most twice: only its worker fills an entry, so once emptied it stays empty. */
+    /* This runs at most twice: only its worker fills an entry, so once emptied it stays empty. */
     for (bool done = count == 0; !done;)
         WC_TRY(try_contribute(reducer, &options, &wait, &done));
     return WCAST_OK;

@@ -1,4 +1,4 @@
-/* A fold's half of the protocol in table.h. */
+/* Folding: steps 1 to 4 of the protocol in table.h. */
 #include "reducer/reducer.h"
 
 #include "base/trace.h"
@@ -12,7 +12,7 @@ static bool has_work(const wcast_reducer *reducer, const wcast_fold_options *opt
     return wc_contributions_any_pending(&reducer->table);
 }
 
-/* Adds one tensor's op, over the marked entries that hold some of it. */
+/* Adds the op that sums one tensor over the marked entries that have it. */
 static wcast_status add_tensor(wcast_reducer *reducer, uint32_t index) {
     const wc_contributions *table = &reducer->table;
     wc_fold_table *terms = &reducer->runner.table;
@@ -42,7 +42,8 @@ static wcast_status build_table(wcast_reducer *reducer, const wcast_fold_options
     return WCAST_OK;
 }
 
-/* A result that is too long is folded again with a larger divisor, so it is rounded only once. */
+/* Folds into the slot. A result whose norm is above max_norm is folded again with a larger divisor.
+ * Scaling it in place would round it twice. */
 static wcast_status compute(wcast_reducer *reducer, const wcast_fold_options *options,
                             const char *slot) {
     wcast_fold *fold = &reducer->fold;
@@ -77,7 +78,7 @@ static wcast_status fill(wcast_reducer *reducer, const wcast_fold_options *optio
     return wc_copier_run_to_end(&reducer->reader, &transfer);
 }
 
-/* It claims before it marks, so that no worker waits while readers free a slot. */
+/* The slot is claimed before any entry is marked, so that no worker waits for readers. */
 static wcast_status fold_with_lock(wcast_reducer *reducer, const wcast_fold_options *options,
                                    wc_wait *wait) {
     if (!has_work(reducer, options))

@@ -55,8 +55,9 @@ static wcast_status refuse_take_over(const char *difference) {
                    difference);
 }
 
-/* A successor that reduces the same tensors in the same way gets the last owner's arena or an
- * error, and never a new arena. Any other makes the remaining workers' calls fail. */
+/* Decides what a new owner does with the last owner's arena. If it reduces the same tensors in the
+ * same way, it continues in that arena or fails, so that nothing pending is lost. Otherwise it gets
+ * a new arena, and the remaining workers' calls fail. */
 static wcast_status see_previous(const wc_arena *left, wc_arena_config *config, void *context) {
     wcast_reducer *reducer = context;
     wc_contributions_settings had, wanted;
@@ -83,7 +84,7 @@ static wcast_status see_previous(const wc_arena *left, wc_arena_config *config, 
 static wcast_status enter_arena(void *context) {
     wcast_reducer *reducer = context;
     wc_arena *arena = &reducer->writer.arena;
-    if (!reducer->table.arena) /* else it has just made it */
+    if (!reducer->table.arena) /* an owner that made the arena has made the table too */
         WC_TRY(wc_contributions_open(&reducer->table, arena));
     WC_TRY(adopt_layout(reducer, &arena->layout));
     WC_TRY(wc_reserve(reducer->marked, reducer->table.settings.workers));
@@ -96,7 +97,7 @@ static wcast_status enter_arena(void *context) {
     return WCAST_OK;
 }
 
-/* None are tied, since contributions to two names may differ. */
+/* No tensors are tied, since contributions under two names may differ. */
 static wcast_status lay_out(wc_layout *layout, const wcast_tensor *tensors, size_t count) {
     if (count == 0)
         return wc_fail(WCAST_ERR_INVALID, "there are no tensors to reduce");

@@ -11,10 +11,10 @@ struct wcast_reducer {
     char name[WCAST_MAX_NAME + 1];
     int64_t rank;
     wcast_reduction reduction;
-    wc_layout layout; /* as first seen, for callers; a successor's must be the same */
+    wc_layout layout; /* callers keep pointers into this, so a successor's must be the same */
     wc_writer writer;
 
-    /* These go with the arena. */
+    /* These are closed and made again when a successor replaces the arena. */
     wc_contributions table;
     wc_worker_entry *entry; /* NULL until the first contribution */
     wc_copier contributor, loader, reader;
@@ -38,20 +38,19 @@ wcast_status wc_reducer_check(wcast_reducer *reducer);
 /* The same, and waits until this worker's last contribution is pending. */
 wcast_status wc_reducer_await_contribution(wcast_reducer *reducer, wc_wait *wait);
 
-/* Binds tensors that come in. They must have the channel's dtypes, and with `all` leave none out.
- */
+/* Binds the sources of a contribution or a load, and maps the buffers. The tensors must have the
+ * channel's dtypes, and with `all` none may be missing. */
 wcast_status wc_reducer_bind(wcast_reducer *reducer, wc_copier *copier, const wcast_tensor *tensors,
                              size_t count, bool all);
 
-/* Takes the writer lock and settles what a dead holder left. On success wc_reducer_unlock must
- * follow.
- */
+/* Takes the writer lock, and settles the marks that a dead holder left. On success
+ * wc_reducer_unlock must follow. */
 wcast_status wc_reducer_lock(wcast_reducer *reducer, wc_wait *wait);
 
 /* Settles and lets go of the writer lock. */
 void wc_reducer_unlock(wcast_reducer *reducer);
 
-/* The fold of wcast_reducer_fold, for a handle that has caught up. */
+/* The work of wcast_reducer_fold, once the handle's last contribution is pending. */
 wcast_status wc_reducer_fold(wcast_reducer *reducer, const wcast_fold_options *options,
                              wc_wait *wait);
 

@@ -1,4 +1,4 @@
-/* The table's size and shape, and the steps of table.h that concern every entry. */
+/* Making and mapping the contribution table, and the steps that visit all its entries. */
 #include "reducer/table.h"
 
 #include <stdlib.h>
@@ -70,7 +70,7 @@ static wcast_status read_settings(wc_contributions *table, wc_arena *arena) {
     if (!wc_contributions_settings_of(arena->info.purpose, &table->settings))
         return wc_fail(WCAST_ERR_REFUSED, "the name belongs to a channel, not a reducer");
     if (table->settings.workers > WCAST_MAX_WORKERS || table->settings.reduction > WCAST_SUM)
-        return wc_fail(WCAST_ERR_REFUSED, "its places are damaged");
+        return wc_fail(WCAST_ERR_REFUSED, "its contribution table is damaged");
     return lay_out_buffers(table, &arena->layout);
 }
 
@@ -107,7 +107,7 @@ wcast_status wc_contributions_open(wc_contributions *table, wc_arena *arena) {
     WC_TRY(read_settings(table, arena));
     WC_TRY(wc_file_map(&path, true, &table->mapping));
     if (table->mapping.size_bytes != file_size(table))
-        return wc_fail(WCAST_ERR_REFUSED, "its places are damaged");
+        return wc_fail(WCAST_ERR_REFUSED, "its contribution table is damaged");
     locate(table);
     return arena->info.on_gpu ? WCAST_OK : wc_contributions_map(table, WCAST_HOST);
 }
@@ -154,8 +154,8 @@ void wc_contributions_close(wc_contributions *table) {
     *table = (wc_contributions){0};
 }
 
-/* Entries that nobody holds come before those of the dead, whose GPU work may outlive their locks.
- */
+/* An entry that nobody holds is preferred to a dead worker's, because the GPU may go on writing
+ * that worker's buffers after its locks have gone. */
 wcast_status wc_contributions_take_entry(const wc_contributions *table, wc_worker_entry **out) {
     enum { UNHELD, EMPTY, ANY };
     const wc_segment *segment = &table->arena->channel->segment;
@@ -170,7 +170,8 @@ wcast_status wc_contributions_take_entry(const wc_contributions *table, wc_worke
                 *out = entry;
                 return WCAST_OK;
             }
-            wc_robust_unlock(segment, &entry->worker); /* another came, contributed and went */
+            /* Another worker has contributed here and gone since the state was read. */
+            wc_robust_unlock(segment, &entry->worker);
         }
     }
     return wc_fail(WCAST_ERR_LIMIT,
@@ -185,8 +186,8 @@ bool wc_contributions_any_pending(const wc_contributions *table) {
     return false;
 }
 
-/* A worker may be rewriting a record that has just stopped counting. Its refs then show what is
- * pending or is being contributed, and a call at the same time may see either. */
+/* A worker may be rewriting a record that was current a moment ago. Its references then show either
+ * what is pending or what is being contributed, and both are right for a concurrent call. */
 void wc_contributions_find_pending(const wc_contributions *table, bool *pending) {
     memset(pending, 0, table->layout.count);
     for (const wc_worker_entry *entry = table->entries;
@@ -228,7 +229,7 @@ void wc_contributions_settle(const wc_contributions *table, uint64_t version) {
     for (wc_worker_entry *entry = table->entries; entry < table->entries + table->settings.workers;
          entry++) {
         uint64_t state = atomic_load(&entry->state), mark = wc_state_mark(state);
-        if (mark != 0) /* so its worker leaves the state alone */
+        if (mark != 0) /* a worker does not write a marked state, so a plain store is safe */
             atomic_store(&entry->state,
                          (state & WC_SECOND_RECORD) | (mark > version ? WC_PENDING : 0));
     }

@@ -1,20 +1,27 @@
-/* What a reducer attaches to its channel's arena: an entry for each worker, with buffers that lie
- * where the slots do, and two records that say what those hold.
+/* The contribution table, which holds what a reducer's workers have contributed and no fold has yet
+ * taken. It lies in two side files of the channel's arena, and its buffers are where the slots are.
  *
- * One word, an entry's state, says which record counts, whether it is pending, and which fold has
- * marked it. All accesses to it are sequentially consistent, and carry the records and buffers.
+ * Each worker has an entry with buffers, and two records of what those hold. One record is current,
+ * and the worker fills the other. One word, the entry's state, says which is current, whether it is
+ * pending, and which fold has marked it. All accesses to the state are sequentially consistent, and
+ * so make the records and buffers visible too.
  *
- *     worker                                      whoever folds, holding the writer lock
- *       a. read the state; wait while marked        1. mark each pending entry with the version
- *       b. fill buffers and the record that do          that it is about to make
- *          not count                                2. fold them into a slot
- *       c. swap the state for one in which they     3. move the head
- *          do; if a fold has emptied the entry      4. settle: empty the entries whose mark the
- * head since a, start over                         has reached, and unmark the others
+ * A worker contributes in three steps:
  *
- * So c is a contribution's one commit point and 3 a fold's. Whoever takes the writer lock settles
- * first, which finishes the work of a fold that was killed after 3, and undoes one killed before.
- */
+ *     a. It reads the state, and waits while that has a mark.
+ *     b. It fills the other record, and buffers that the current one does not refer to.
+ *     c. It swaps the state for one in which the other record is current and pending. If a fold
+ *        has emptied the entry since step a, it starts again.
+ *
+ * The process that folds holds the writer lock, and takes four steps:
+ *
+ *     1. It marks each pending entry with the version that it is about to make.
+ *     2. It folds those entries into a slot.
+ *     3. It moves the head.
+ *     4. It settles: an entry whose mark the head has reached is emptied, and any other unmarked.
+ *
+ * So a contribution commits at step c, and a fold at step 3. Whoever takes the writer lock settles
+ * first. That completes a fold that was killed after step 3, and undoes one killed before it. */
 #ifndef WC_REDUCER_TABLE_H
 #define WC_REDUCER_TABLE_H
 
@@ -46,8 +53,9 @@ typedef struct wc_worker_entry {
 } wc_worker_entry;
 static_assert(sizeof(wc_worker_entry) == 64, "shared layout");
 
-/* A record also has a ref for each tensor: 0, or the buffer that holds it and the tensor's epoch at
- * the time. Raising an epoch drops that tensor from every entry at once. */
+/* A record also has a reference for each tensor: 0 if it lacks the tensor, and else the buffer that
+ * holds it and the tensor's epoch when it was written. Only a reference of the tensor's present
+ * epoch is valid, so raising the epoch drops that tensor from every entry at once. */
 typedef _Atomic uint64_t wc_buffer_ref;
 
 static inline uint64_t wc_ref_of(uint64_t epoch, uint32_t buffer) {
@@ -58,7 +66,7 @@ static inline bool wc_ref_is_current(uint64_t ref, uint64_t epoch) {
     return ref >> 1 == epoch + 1;
 }
 
-/* They travel in the tag of the arena's purpose. */
+/* These are stored in the tag of the arena's purpose, where a successor can read them. */
 typedef struct wc_contributions_settings {
     uint16_t workers;
     uint8_t reduction, finite_only;
@@ -69,7 +77,7 @@ static_assert(sizeof(wc_contributions_settings) == sizeof(uint32_t), "shared lay
 typedef struct wc_contributions {
     wc_contributions_settings settings;
     wc_layout layout; /* of a buffer: in a sum, 16-bit floats are kept as float32 */
-    uint32_t buffers; /* in each entry: a sum adds into a second, so a death leaves the first */
+    uint32_t buffers; /* for each entry; a sum has two, so that a killed addition loses nothing */
     wc_arena *arena;
     wc_memory memory; /* the buffers */
     bool was_mapped;  /* they are mapped only once, since an owner that has gone never returns */
@@ -87,12 +95,12 @@ typedef struct wc_contributions {
     wc_buffer_ref *refs;
 } wc_contributions;
 
-/* Gives the purpose of a reducer's arena. With no entries in the settings, it chooses their number.
- */
+/* Makes the purpose that marks an arena as a reducer's. If the settings have 0 workers, it chooses
+ * their number. */
 wcast_status wc_contributions_purpose(const wc_layout *layout, wc_contributions_settings settings,
                                       wc_purpose *purpose);
 
-/* The reverse. False if the purpose is not a reducer's. */
+/* Reads the settings back from a purpose. False if the purpose is not a reducer's. */
 bool wc_contributions_settings_of(wc_purpose purpose, wc_contributions_settings *settings);
 
 /* For the owner of a new arena with that purpose. The arena must outlive the table. */
@@ -101,17 +109,17 @@ wcast_status wc_contributions_create(wc_contributions *table, wc_arena *arena);
 /* Fails unless the arena is a sound reducer's. The buffers are not yet mapped. */
 wcast_status wc_contributions_open(wc_contributions *table, wc_arena *arena);
 
-/* Maps the slots and the buffers, unless they are: for `device` if it can be done. */
+/* Maps the slots and the buffers at its first call, for `device` if that can reach them. */
 wcast_status wc_contributions_map(wc_contributions *table, wcast_device device);
 
-/* Keeps the buffers mapped until the release, which any thread may make. Fails if they have been
- * unmapped because their owner has gone. */
+/* Keeps the buffers mapped until the release, which any thread may make. Fails, and then needs no
+ * release, if they have been unmapped because their owner has gone. */
 wcast_status wc_contributions_hold(wc_contributions *table);
 void wc_contributions_release(wc_contributions *table);
 
 void wc_contributions_close(wc_contributions *table);
 
-/* The record that counts in that state, and its refs. */
+/* The record that is current in that state, and its references. */
 static inline wc_record *wc_entry_record(wc_worker_entry *entry, uint64_t state) {
     return &entry->records[!!(state & WC_SECOND_RECORD)];
 }
@@ -122,14 +130,14 @@ static inline wc_buffer_ref *wc_contributions_refs(const wc_contributions *table
     return table->refs + record * table->layout.count;
 }
 
-/* Large buffers start at different entries within a page. A fold reads them side by side, and would
+/* Large buffers start at different offsets within a page. A fold reads them side by side, and would
  * otherwise wait for all their next pages at once. */
 static inline uint64_t wc_contributions_stride(const wc_contributions *table) {
     uint64_t size_bytes = table->layout.size_bytes;
     return size_bytes < 1 << 20 ? size_bytes : wc_round_up(size_bytes, 4096) + 512;
 }
 
-/* Where in the table's memory the buffer is that a ref names. */
+/* The offset in the table's memory of the buffer that a reference names. */
 static inline uint64_t wc_contributions_offset(const wc_contributions *table,
                                                const wc_worker_entry *entry, uint64_t ref) {
     uint64_t buffer = (uint64_t)(entry - table->entries) * table->buffers + ref % table->buffers;
@@ -141,7 +149,7 @@ wcast_status wc_contributions_take_entry(const wc_contributions *table, wc_worke
 
 bool wc_contributions_any_pending(const wc_contributions *table);
 
-/* Sets a flag for each tensor. It needs no turn. */
+/* Says for each tensor whether any entry has some of it pending. It needs no lock. */
 void wc_contributions_find_pending(const wc_contributions *table, bool *pending);
 
 /* An entry that a fold has marked. */

@@ -10,7 +10,7 @@ static wcast_status load_with_lock(wcast_reducer *reducer, void *stream, bool is
     WC_TRY(wc_writer_claim(&reducer->writer, wait, &claim));
     wc_transfer transfer = {.memory = claim->memory, .stream = stream};
     wcast_status status = wc_copier_run_to_end(&reducer->loader, &transfer);
-    if (!is_initial) /* so that the head's move drops them */
+    if (!is_initial) /* marked entries are emptied once the head has moved */
         wc_contributions_mark(&reducer->table, claim->version.number, reducer->marked.at);
     wc_arena_note_modified(arena, claim->version.number, NULL);
     wc_claim_finish(claim, status == WCAST_OK);

@@ -110,7 +110,7 @@ static void play_owner(wcast_reduction reduction) {
         count += succeeded(contribute(sums.reducer, &own, power(OWNER_FIRST + count)));
         add_newest(&sums, reduction);
     }
-    wcast_reducer *successor = attach(WCAST_NO_RANK); /* the victim's place is to be had */
+    wcast_reducer *successor = attach(WCAST_NO_RANK); /* the victim's entry is to be had */
     CHECK_OK(contribute(successor, &own, power(OWNER_FIRST + count++)));
     CHECK_OK(fold(successor, false));
     add_newest(&sums, reduction);

@@ -1,5 +1,4 @@
-/* The handle behind weightcast.Batcher: creating and attaching, requests, and waiting for batches.
- */
+/* The handle behind weightcast.Batcher: opening, submitting, and waiting for a batch. */
 #include "objects/batcher.h"
 
 #include <stdlib.h>
@@ -142,8 +141,7 @@ static PyObject *make_replies(const wcast_label *label, wcast_request *request,
     return views;
 }
 
-/* If no label fits the request, this gives one without fields, and the library says what is wrong.
- */
+/* If no label fits the request, this gives one without fields, and the library says why. */
 static const wcast_label *label_for(const wcpy_batcher *shared, const wcast_request *request) {
     static const wcast_label none;
     for (const wcast_label *at = shared->labels; at < shared->labels + shared->label_count; at++)

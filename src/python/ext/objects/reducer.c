@@ -51,8 +51,7 @@ static PyObject *reducer_attach(PyObject *Py_UNUSED(type), PyObject *arguments) 
     return wcpy_leave_opened(&call, status, reducer_type, &kind, name, reducer);
 }
 
-/* Waits for queued work if the tensors' framework names no stream that could order its own after.
- */
+/* Waits for queued work if the tensors' framework names no stream to queue it on. */
 static wcast_status flush_if_needed(wcast_reducer *reducer, const wcpy_tensors *tensors,
                                     wcast_status status) {
     bool must_wait = status == WCAST_OK && tensors->must_wait;
