@@ -222,3 +222,23 @@ TEST(a_closed_owners_memory_is_freed_though_a_worker_is_idle) {
     flag_raise(MAY_CLOSE);
     join_child(worker);
 }
+
+TEST(a_dead_owners_buffers_stay_mapped_until_a_queued_contribution_ends) {
+    vector v;
+    pid_t owner = SPAWN(doomed_owner, 0);
+    flag_await(OWNER_READY, 1);
+    vector_create(&v, "x", WCAST_FLOAT32, 100, test_device());
+    wcast_reducer *worker = attach(0);
+    wcast_contribute_options options = WCAST_CONTRIBUTE_OPTIONS_INIT;
+    options.stream = test_stream_create(test_device());
+    gpusim_hold(options.stream);
+    CHECK_OK(wcast_reducer_contribute(worker, &v.tensor, 1, &options));
+    kill_child(owner);
+    await_counter("live_ipc_opens", 1); /* the cleanup thread has unmapped only the slots */
+    gpusim_resume(options.stream);
+    await_counter("live_ipc_opens", 0);
+    CHECK_FAILS(wcast_reducer_flush(worker, WCAST_FOREVER), WCAST_ERR_PEER_LOST, "owner");
+    CHECK_OK(wcast_reducer_close(worker));
+    test_stream_destroy(test_device(), options.stream);
+    vector_free(&v);
+}
