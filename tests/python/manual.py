@@ -1,5 +1,6 @@
 """Reads the manual: its pages, their fenced blocks, their code spans and their anchors."""
 
+import itertools
 import re
 import threading
 from concurrent.futures import Future
@@ -46,6 +47,14 @@ def blocks(page, *languages):
         for fence in _FENCE.finditer(text)
         if fence[1] in languages
     ]
+
+
+def session(page):
+    """Each shell block, with the `text` block after it that shows its output, or with None."""
+    fences = [*_FENCE.findall(PAGES[page]), ("", "")]
+    for (language, command), (following, shown) in itertools.pairwise(fences):
+        if language == "sh":
+            yield command, shown if following == "text" else None
 
 
 def languages(page):

@@ -2,20 +2,25 @@
 public name.
 
 A page with Python or C blocks needs a function under `@runs`, which takes the blocks in order and
-supplies what they assume. Blocks that the manual gives to different processes run on threads.
+supplies what they assume. Blocks that the manual gives to different processes run on threads,
+except in the tutorial, whose processes are real and are killed.
 """
 
 import asyncio
 import contextlib
 import inspect
+import math
 import os
 import queue
 import re
+import select
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 import types
 from pathlib import Path
 
@@ -31,7 +36,8 @@ from manual import PAGES, ROOT
 from offline import run_offline
 from support import PATIENCE, Child, assert_same, policy
 
-BUILD = Path(weightcast._native.__file__).parents[2]
+PACKAGES = Path(weightcast._native.__file__).absolute().parents[1]
+BUILD = PACKAGES.parent
 RUNNERS = {}
 
 
@@ -99,8 +105,96 @@ def quick_start(learner, actor, _with_vllm):
     assert_same(acting, learned)
 
 
-@runs("docs/reference/python.md")
-def python_reference(learner, actor, streamed, snapshot):
+class Terminal:
+    """A shell in which `python` and `weightcast` are those under test."""
+
+    def __init__(self, folder):
+        python = folder / "bin" / "python"
+        python.parent.mkdir()
+        python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+        python.chmod(0o755)
+        path = f"{python.parent}:{built('weightcast').parent}:{os.environ['PATH']}"
+        self._shell = subprocess.Popen(
+            ["bash"],
+            cwd=folder,
+            env=os.environ | {"PATH": path, "PYTHONPATH": str(PACKAGES)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+    def type(self, command):
+        """Waits for the command to end, and returns what it printed."""
+        self._shell.stdin.write(f"{command}printf '\\0'\n".encode())
+        output = b""
+        while not output.endswith(b"\0"):
+            assert select.select([self._shell.stdout], [], [], PATIENCE)[0], f"stuck in {command}"
+            more = self._shell.stdout.read(4096)
+            assert more, "the shell has ended"
+            output += more
+        return output[:-1].decode()
+
+    def close(self):
+        """Ends the shell and whatever it has left running."""
+        os.killpg(self._shell.pid, signal.SIGKILL)
+        self._shell.communicate()
+
+
+def versions_in(output):
+    return [int(number) for number in re.findall(r"version +(\d+)", output)]
+
+
+def shape_of(output):
+    """The words without their figures, and how the versions among them compare with each other."""
+    words = re.sub(r"(?<!\w)-?[\d.]+( ([num]?s|[kM]?B)\b)?", "N", output).split()
+    versions = versions_in(output)
+    return words, [sorted(versions).index(version) for version in versions]
+
+
+@runs("docs/tutorial.md", heavy=True)  # five processes import PyTorch
+def tutorial(learner, actor):
+    """A command whose output is shown is repeated, as a user would, until it prints the like of
+    that with a version which is newer than the last start or kill."""
+    with (
+        tempfile.TemporaryDirectory() as name,
+        contextlib.closing(Terminal(folder := Path(name))) as terminal,
+    ):
+        files = re.findall(r"Save this as `(.+?)`", PAGES["docs/tutorial.md"])
+        for file, block in zip(files, (learner, actor), strict=True):
+            (folder / file).write_text(block.text)
+
+        def logs():
+            return {path.stem: path.read_text() for path in folder.glob("*.log")}
+
+        def is_as_shown(output, shown):
+            is_new = max(versions_in(output), default=math.inf) > newest
+            return is_new and shape_of(output) == shape_of(shown)
+
+        for command, shown in manual.session("docs/tutorial.md"):
+            if shown is None:
+                terminal.type(command)
+                newest = max(versions_in("".join(logs().values())), default=0)
+                continue
+            deadline = time.monotonic() + PATIENCE
+            while not is_as_shown(output := terminal.type(command), shown):
+                assert time.monotonic() < deadline, f"{command}printed\n{output}and not\n{shown}"
+                time.sleep(0.05)
+        seen = {who: re.findall(r"(\d+): weight (.+)", log) for who, log in logs().items()}
+
+    for lines in seen.values():
+        numbers = [int(number) for number, _ in lines]
+        assert numbers == sorted(set(numbers))
+        assert lines[-1] == seen["learner"][-1]
+    # The kill may have come between a publish and the learner's line about it.
+    published, acted = dict(seen["learner"]), seen["actor1"] + seen["actor2"]
+    assert len({number for number, _ in acted} - published.keys()) <= 1
+    assert all(published.get(number, weight) == weight for number, weight in acted)
+    assert not os.listdir(os.environ["WEIGHTCAST_DIR"])
+
+
+@runs("docs/guides/on-policy.md")
+def on_policy(learner, actor):
     learned, acting, steps = policy(0), policy(1), []
     other = actor.start(model=acting, act=lambda _, step: steps.append(step))
     learner.run(model=learned, data=[1, 2, 3], train=train, actors=1)
@@ -108,20 +202,75 @@ def python_reference(learner, actor, streamed, snapshot):
     assert steps == [0, 1, 2]
     assert_same(acting, learned)
 
-    readers = []
 
-    def gather(parameter):
-        readers.append(weightcast.Subscriber("streamed"))
-        return parameter
+@runs("docs/guides/restarts.md")
+def restarts(resuming, tireless):
+    printed = []
+    resuming.run(model=policy(0), print=printed.append)
+    assert printed == ["nothing to resume from"]
 
-    streamed.run(weightcast=weightcast, model=nn.Linear(2, 3), gather=gather)
-    with readers[0], readers[1]:
-        assert (readers[0].version, readers[0].tensors["bias"]) == (1, ((3,), "bfloat16"))
+    crashed, acting, restarted = weightcast.Publisher("policy", policy(1)), policy(2), policy(3)
+    crashed.publish()
 
-    model = nn.ModuleDict({"fc": nn.Linear(2, 3)})
-    with weightcast.Publisher("viewed", model) as pub, weightcast.Subscriber("viewed") as sub:
+    def turns():
+        yield True
+        with contextlib.suppress(Enough), crashed:
+            raise Enough
+        yield True
+        resuming.run(model=restarted, print=printed.append)
+        yield from (True, False)
+
+    acts = []
+    tireless.run(model=acting, running=turns().__next__, act=acts.append)
+    assert (len(acts), len(printed)) == (3, 1)
+    assert_same(restarted, policy(1))
+    assert_same(acting, policy(1))
+
+
+@runs("docs/guides/old-versions.md")
+def old_versions(league):
+    printed = []
+    names = league.run(train=train, print=lambda *values: printed.append(values))
+    assert printed == [(2, [1])]
+    assert torch.equal(names["opponent"].bias + 1, names["model"].bias)
+
+
+@runs("docs/guides/large-models.md")
+def large_models(narrow, partial, streamed):
+    model = nn.ModuleDict({"body": nn.Linear(2, 3), "head": nn.Linear(3, 1)})
+    given = {"weightcast": weightcast, "torch": torch, "model": model}
+
+    @contextlib.contextmanager
+    def followed(block, **more):
+        """Runs the block, and gives a subscriber that has had its channel open from the start."""
+        with contextlib.ExitStack() as stack:
+            readers = []
+
+            def create(name, *arguments, **options):
+                publisher = weightcast.Publisher(name, *arguments, **options)
+                readers.append(stack.enter_context(weightcast.Subscriber(name)))
+                return publisher
+
+            package = types.SimpleNamespace(Publisher=create, TensorInfo=weightcast.TensorInfo)
+            block.run(**given | {"weightcast": package}, **more)
+            yield readers[0]
+
+    for block in narrow, streamed:
+        with followed(block, gather=lambda parameter: parameter) as sub:
+            assert (sub.version, sub.tensors["body.bias"]) == (1, ((3,), "bfloat16"))
+    with followed(partial, train=train) as sub:
+        assert_same(sub.read(model), model)
+        assert sub.held.number == 2
+
+
+@runs("docs/guides/zero-copy.md")
+def zero_copy(actor, snapshot):
+    learned, acting = (nn.ModuleDict({"fc": nn.Linear(2, 3)}) for _ in range(2))
+    with weightcast.Publisher("policy", learned) as pub, weightcast.Subscriber("policy") as sub:
         pub.publish()
-        assert torch.equal(snapshot.run(sub=sub, torch=torch)["weight"], model.fc.weight)
+        assert torch.equal(snapshot.run(sub=sub, torch=torch)["weight"], learned.fc.weight)
+        actor.run(model=acting, act=lambda _: pub.close())
+    assert_same(acting, learned)
 
 
 @runs("docs/guides/vllm.md", heavy=True)
@@ -161,12 +310,12 @@ def agents(learner, actor, reading, waiting):
         assert params[0].tolist() == [5, 5]
 
 
-@runs("docs/reference/c.md")
-def c_reference(program):
+@runs("docs/guides/c.md")
+def c_program(program):
     run_c(program.text)
 
 
-@runs("docs/reference/reducer.md")
+@runs("docs/guides/averages.md")
 def reducer(running_state, param_server, normaliser, moving_average):
     printed = []
     running_state.run(print=printed.append)
@@ -190,7 +339,7 @@ def reducer(running_state, param_server, normaliser, moving_average):
     assert torch.allclose(model.bias, before + 0.005, atol=1e-6)
 
 
-@runs("docs/reference/pool.md")
+@runs("docs/guides/pool.md")
 def pool(consumer, worker):
     def fill(image, label, samples):
         image[...], label[...] = samples, -samples
@@ -218,7 +367,7 @@ def serve_one_move(server, client, row, inputs, reply):
     assert isinstance(other.exception(PATIENCE), Enough)
 
 
-@runs("docs/reference/batcher.md")
+@runs("docs/guides/batcher.md")
 def batcher(server, client):
     serve_one_move(server, client, (19, 19), "board", "move")
 
@@ -320,8 +469,8 @@ def relay_host(rank, relay):
     yield end.version
 
 
-@runs("docs/reference/relays.md", heavy=True, offline=True)
-def deployment(relay):
+@runs("docs/guides/hosts.md", heavy=True, offline=True)
+def hosts(relay):
     with Child(relay_host, 0, relay) as a, Child(relay_host, 1, relay) as b:
         a.begin(), b.begin()
         assert a.result() == b.result() == 1
@@ -399,7 +548,7 @@ def test_the_examples_run_as_written(page, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_example_has_a_way_to_run(page):
-    assert manual.languages(page) <= {"python", "c", "sh", ""}
+    assert manual.languages(page) <= {"python", "c", "sh", "text", ""}
     taken = inspect.signature(RUNNERS[page][0]).parameters if page in RUNNERS else ()
     assert len(manual.blocks(page, "python", "c")) == len(taken)
 
@@ -455,15 +604,31 @@ def test_every_link_leads_somewhere(page):
 
 def test_every_page_header_and_example_is_in_an_index():
     for index, pattern in (
-        ("README.md", "docs/*/*.md"),
-        ("README.md", "docs/**/README.md"),
+        ("README.md", "docs/*.md"),
+        ("README.md", "docs/*/README.md"),
+        ("docs/guides/README.md", "docs/guides/*.md"),
+        ("docs/guides/README.md", "docs/guides/*/README.md"),
         ("docs/guides/migrating/README.md", "docs/guides/migrating/*.md"),
+        ("docs/reference/README.md", "docs/reference/*.md"),
+        ("docs/internals/README.md", "docs/internals/*.md"),
         ("docs/examples/README.md", "docs/examples/**/*.py"),
         ("docs/examples/README.md", "docs/examples/**/*.c"),
         ("docs/reference/c.md", "include/weightcast/*.h"),
     ):
         linked = {path for path, _ in manual.links(index)} | {ROOT / index}
         assert set(ROOT.glob(pattern)) <= linked
+
+
+def test_there_is_one_glossary_and_it_has_at_most_25_terms():
+    (page,) = (page for page in PAGES if "glossary" in manual.anchors(page))
+    assert page == "docs/concepts.md"
+    rows = re.findall(r"^\| (.+?) \|", PAGES[page].partition("## Glossary")[2], re.MULTILINE)
+    terms = [term for row in rows[1:] for term in row.split(",")]
+    assert 0 < len(terms) <= 25
+
+
+# Users never construct these, so the arguments of their constructors are not public.
+RETURNED_BY_CALLS = weightcast.Batch, weightcast.BufferSet, weightcast.Snapshot
 
 
 def names_in(value):
@@ -476,7 +641,7 @@ def names_in(value):
                 if not name.startswith("_"):
                     yield name
                     yield from names_in(getattr(member, "__func__", member))
-        if hasattr(value, "closed"):  # the others come from a call, and are not made by users
+        if value not in RETURNED_BY_CALLS:
             yield from names_in(value.__init__)
 
 
@@ -486,7 +651,7 @@ def test_the_python_reference_has_every_public_name(name):
         return set(re.findall(r"\w+", " ".join(s for page in pages for s in manual.spans(page))))
 
     assert name in words_of("docs/reference/python.md")
-    pages = "python", "reducer", "pool", "batcher", "relays"
+    pages = "python", "weights", "snapshots", "groups", "relays", "reducer", "pool", "batcher"
     reference = [f"docs/reference/{page}.md" for page in pages]
     assert set(names_in(getattr(weightcast, name))) <= words_of(*reference)
 

@@ -232,7 +232,7 @@ def test_a_successor_on_a_gpu_does_not_drop_a_value_on_the_host(name, gpu_for_sl
 
 def manuals_normaliser():
     (block,) = (
-        b for b in manual.blocks("docs/reference/reducer.md", "python") if "def observe" in b.text
+        b for b in manual.blocks("docs/guides/averages.md", "python") if "def observe" in b.text
     )
     names = {}
     exec(block.text.partition("\nwith ")[0], names)
