@@ -22,6 +22,7 @@ static wcast_status leave_arena(void *context) {
 static wcast_status destroy(wcast_reducer *reducer, bool finished) {
     wc_failure failure = {0};
     wc_failure_keep(&failure, wc_reducer_report(reducer, leave_arena(reducer)));
+    wc_mirror_thread_stop(&reducer->mirror_thread);
     wc_writer_close(&reducer->writer, finished);
     wc_layout_free(&reducer->layout);
     free(reducer->marked.at);
@@ -136,6 +137,7 @@ static wcast_status create(wcast_reducer *reducer, const wc_path *path, const wc
     WC_TRY(wc_memory_choose(tensors, count, &config.arena.memory));
     WC_TRY(wc_gpu_prepare(tensors, count, config.arena.memory));
     WC_TRY(wc_writer_create(&reducer->writer, path, &config, &wait));
+    WC_TRY(wc_mirror_thread_start(&reducer->writer, &reducer->mirror_thread));
     WC_TRY(enter_arena(reducer));
     return options.load_initial
                ? wc_reducer_load_initial(reducer, tensors, count, options.stream, &wait)

@@ -2,7 +2,7 @@
 #ifndef WC_REDUCER_REDUCER_H
 #define WC_REDUCER_REDUCER_H
 
-#include "channel/writer/writer.h"
+#include "channel/mirror/host_mirror.h"
 #include "copy/copier.h"
 #include "copy/fold_runner.h"
 #include "reducer/table.h"
@@ -13,6 +13,7 @@ struct wcast_reducer {
     wcast_reduction reduction;
     wc_layout layout; /* callers keep pointers into this, so a successor's must be the same */
     wc_writer writer;
+    wc_mirror_thread *mirror_thread; /* NULL unless it owns slots on a GPU */
 
     /* These are closed and made again when a successor replaces the arena. */
     wc_contributions table;

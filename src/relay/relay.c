@@ -92,7 +92,7 @@ static void disconnect(wcast_relay *relay) {
         wc_transfer_free(relay);
         /* Its subscribers have slower routes to newer versions. */
         if (relay->session.beside_source)
-            wc_mirror_close(&relay->mirror, false);
+            wc_relay_close_mirror(relay, false);
     }
     relay->session = (wc_session){0};
     wc_failure_take(&earlier);
@@ -159,7 +159,7 @@ wcast_status wcast_relay_close(wcast_relay *relay) {
     disconnect(relay);
     if (relay->stuck) /* its claim must last, or a successor would publish that slot */
         return report(relay, usable(relay));
-    wc_mirror_close(&relay->mirror, false);
+    wc_relay_close_mirror(relay, false);
     wc_meta_free(&relay->meta);
     free(relay->notes.at);
     free(relay->changed.at);

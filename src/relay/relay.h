@@ -3,7 +3,7 @@
 #ifndef WC_RELAY_RELAY_H
 #define WC_RELAY_RELAY_H
 
-#include "channel/mirror/mirror.h"
+#include "channel/mirror/host_mirror.h"
 #include "kernels/host/patch.h"
 #include "relay/feed.h"
 #include "relay/scratch.h"
@@ -41,7 +41,8 @@ struct wcast_relay {
 
     wc_feed feed;
     wc_mirror mirror;
-    wc_failure lost_version; /* of a finished learner's mirror; the close reports it */
+    wc_mirror_thread *mirror_thread; /* for readers on the host, if `mirror` is on a GPU */
+    wc_failure lost_version;         /* of a finished learner's mirror; the close reports it */
 
     /* For the version on its way. Nothing here grows with the size of the tensors. */
     wc_scratch scratch;
@@ -64,6 +65,13 @@ static inline bool wc_relay_is_paced(const wcast_relay *relay) {
 static inline int64_t wc_relay_own_timeout_ns(const wcast_relay *relay) {
     int64_t timeout_ns = relay->options.timeout_ns;
     return timeout_ns < 0 ? timeout_ns : timeout_ns / 2;
+}
+
+/* As wc_mirror_close. */
+static inline wcast_status wc_relay_close_mirror(wcast_relay *relay, bool finished) {
+    wc_mirror_abandon(&relay->mirror);
+    wc_mirror_thread_stop(&relay->mirror_thread);
+    return wc_mirror_close(&relay->mirror, finished);
 }
 
 /* Collective. Both may leave a slot claimed when they fail. */

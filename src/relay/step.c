@@ -140,10 +140,16 @@ static wcast_status open_mirror(wcast_relay *relay, const offer *news, const wc_
         config.path = wc_path_child_segment(&relay->path, gpu.uuid);
     }
     wc_wait wait = wc_wait_for(wc_relay_own_timeout_ns(relay));
+    if (!wc_mirror_fits(&relay->mirror, &config))
+        wc_relay_close_mirror(relay, false);
     wcast_status status = wc_mirror_open(&relay->mirror, &config, &wait);
     if (status == WCAST_ERR_EXISTS)
         return wc_fail(status, "a learner or another relay already has its mirror's place; stop "
                                "that one, or make this rank 0 if the learner is here");
+    WC_TRY(status);
+    status = wc_mirror_thread_start(&relay->mirror.writer, &relay->mirror_thread);
+    if (status != WCAST_OK)
+        wc_relay_close_mirror(relay, false);
     return status;
 }
 
@@ -153,7 +159,7 @@ static wcast_status adopt_layout(wcast_relay *relay, const offer *news, const wc
     WC_TRY(wc_transfer_reserve(relay, layout));
     if (keeps_mirror(relay))
         return open_mirror(relay, news, layout);
-    wc_mirror_close(&relay->mirror, false);
+    wc_relay_close_mirror(relay, false);
     return WCAST_OK;
 }
 
@@ -240,7 +246,7 @@ wcast_status wc_relay_step(wcast_relay *relay, bool wait) {
         session->kept.count = 0;
     }
     if (news.ended) {
-        wc_failure_keep(&relay->lost_version, wc_mirror_close(&relay->mirror, news.finished != 0));
+        wc_failure_keep(&relay->lost_version, wc_relay_close_mirror(relay, news.finished != 0));
         wc_transfer_free(relay);
     }
     if (news.table_bytes)

@@ -8,7 +8,8 @@
 #include <string.h>
 
 struct wc_mirror_thread {
-    wc_arena *source;
+    wc_writer *owner;
+    wc_arena *source; /* the owner's */
     const wc_gpu *gpu;
     pthread_t thread;
     _Atomic bool stopping;
@@ -133,12 +134,16 @@ static void *run_thread(void *argument) {
     return NULL;
 }
 
-wcast_status wc_mirror_thread_start(wc_arena *source, wc_mirror_thread **out) {
+wcast_status wc_mirror_thread_start(wc_writer *owner, wc_mirror_thread **thread) {
+    wc_arena *source = &owner->arena;
+    if (*thread || !source->info.on_gpu || wc_channel_is_child(owner->channel))
+        return WCAST_OK;
     const wc_gpu *gpu;
     WC_TRY(wc_gpu_for(source->device, &gpu));
     wc_mirror_thread *self = calloc(1, sizeof *self);
     if (!self)
         return wc_fail_memory();
+    self->owner = owner;
     self->source = source;
     self->gpu = gpu;
     self->answered = atomic_load(&source->channel->control->mirror_requests);
@@ -149,21 +154,22 @@ wcast_status wc_mirror_thread_start(wc_arena *source, wc_mirror_thread **out) {
         free(self);
         return status;
     }
-    *out = self;
+    *thread = self;
     return WCAST_OK;
 }
 
-uint64_t wc_mirror_thread_stop(wc_mirror_thread *self) {
+void wc_mirror_thread_stop(wc_mirror_thread **thread) {
+    wc_mirror_thread *self = *thread;
     if (!self)
-        return 0;
+        return;
     wc_control *control = self->source->channel->control;
     atomic_store(&self->stopping, true);
     wc_futex_wake(&control->mirror_futex);
     wc_futex_wake(&control->published);
     pthread_join(self->thread, NULL);
-    uint64_t last = self->last;
+    self->owner->copied_to_host = self->last;
     free(self);
-    return last;
+    *thread = NULL;
 }
 
 /* Asks until the mirror is up and holds `wanted` or a later version, or nothing more can come. */

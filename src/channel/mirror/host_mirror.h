@@ -11,12 +11,13 @@
 
 typedef struct wc_mirror_thread wc_mirror_thread;
 
-/* For the owner of slots on a GPU: starts the thread that answers requests. */
-wcast_status wc_mirror_thread_start(wc_arena *source, wc_mirror_thread **self);
+/* For whoever has created a channel: starts the thread that answers requests for its host mirror.
+ * Leaves *thread alone if that is set, or if the channel needs no such mirror. */
+wcast_status wc_mirror_thread_start(wc_writer *owner, wc_mirror_thread **thread);
 
-/* Forwards the last version, and stops. Returns the number of the mirror's newest version, or 0.
- * NULL is allowed. */
-uint64_t wc_mirror_thread_stop(wc_mirror_thread *self);
+/* Forwards the last version, stops the thread if there is one, and clears *thread. This must come
+ * before wc_writer_close, since the thread reads the owner's slots. */
+void wc_mirror_thread_stop(wc_mirror_thread **thread);
 
 /* For a subscriber: joins the mirror of that arena, and waits until it has caught up. Fails with
  * WCAST_ERR_PEER_LOST if there is none and the owner is gone. */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool fits(const wc_mirror *mirror, const wc_mirror_config *config) {
+bool wc_mirror_fits(const wc_mirror *mirror, const wc_mirror_config *config) {
     const wc_writer *writer = &mirror->writer;
     return wc_mirror_is_open(mirror) &&
            strcmp(writer->channel->segment.path.text, config->path.text) == 0 &&
@@ -14,7 +14,7 @@ static bool fits(const wc_mirror *mirror, const wc_mirror_config *config) {
 }
 
 wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_config *config, wc_wait *wait) {
-    if (fits(mirror, config)) {
+    if (wc_mirror_fits(mirror, config)) {
         wc_writer_set_numbering(&mirror->writer, config->numbering);
         return WCAST_OK;
     }

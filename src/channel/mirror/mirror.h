@@ -38,6 +38,9 @@ static inline bool wc_mirror_is_open(const wc_mirror *mirror) {
     return mirror->writer.channel != NULL;
 }
 
+/* Whether it is open, and is the mirror that wc_mirror_open would make. */
+bool wc_mirror_fits(const wc_mirror *mirror, const wc_mirror_config *config);
+
 /* Keeps an open mirror that fits the config, and replaces any other. */
 wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_config *config, wc_wait *wait);
 

@@ -7,6 +7,7 @@
 #include "shm/roster.h"
 
 #include <pthread.h>
+#include <string.h>
 
 #define WC_HOST_MIRROR "host" /* the child segment's suffix; a GPU's mirror has that GPU's UUID */
 
@@ -34,6 +35,11 @@ wcast_status wc_channel_open(const wc_path *path, uint32_t participant_kind, wc_
 
 wc_channel *wc_channel_retain(wc_channel *channel);
 void wc_channel_release(wc_channel *channel); /* NULL is allowed */
+
+/* Whether it is a mirror that lies beside its source, and so has no mirror of its own. */
+static inline bool wc_channel_is_child(const wc_channel *channel) {
+    return strchr(channel->name, WC_CHILD_SEGMENT_MARK) != NULL;
+}
 
 static inline uint64_t wc_channel_version(const wc_channel *channel) {
     return wc_head_version(atomic_load(&channel->control->head));

@@ -13,6 +13,7 @@ static wcast_status destroy(wcast_publisher *publisher, bool finished) {
     wc_group_close(&publisher->group);
     wc_stream_state_free(&publisher->stream_state);
     wc_averager_close(&publisher->averager);
+    wc_mirror_thread_stop(&publisher->mirror_thread);
     status = wc_writer_close(&publisher->writer, finished && failure.status == WCAST_OK);
     wc_failure_keep(&failure, wc_publisher_report(publisher, status));
     wc_layout_free(&publisher->layout);
@@ -106,6 +107,7 @@ static wcast_status own(wcast_publisher *publisher, const wc_path *path,
     WC_TRY(wc_averager_open(&publisher->averager, &publisher->layout, options.ema_decay));
     WC_TRY(wc_gpu_prepare(tensors, count, config.arena.memory));
     WC_TRY(wc_writer_create(&publisher->writer, path, &config, &wait));
+    WC_TRY(wc_mirror_thread_start(&publisher->writer, &publisher->mirror_thread));
     return use_arena(publisher);
 }
 

@@ -3,6 +3,7 @@
 #define WC_CHANNEL_PUBLISHER_H
 
 #include "channel/group/group.h"
+#include "channel/mirror/host_mirror.h"
 #include "channel/publisher/stream_state.h"
 #include "copy/copier.h"
 
@@ -12,6 +13,7 @@ typedef enum wc_filling { WC_NOT_FILLING, WC_AT_ONCE, WC_STREAMED, WC_IN_PLACE }
 struct wcast_publisher {
     char name[WCAST_MAX_NAME + 1];
     wc_writer writer;
+    wc_mirror_thread *mirror_thread; /* NULL unless it owns slots on a GPU */
     wc_group group;
     wc_copier copier;
     wc_averager averager;

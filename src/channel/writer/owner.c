@@ -1,12 +1,12 @@
 /* Opening and closing a writer. To create a channel is to take over one that has no arena yet, so
  * a creator may die at any step and the next simply does them all again. */
-#include "channel/mirror/host_mirror.h"
+#include "channel/writer/writer.h"
+
 #include "channel/protocol/learner.h"
 #include "channel/protocol/meta.h"
 #include "shm/room.h"
 
 #include <inttypes.h>
-#include <string.h>
 
 wcast_status wc_writer_check_slots(uint32_t slot_count) {
     if (slot_count > WCAST_MAX_SLOTS)
@@ -101,10 +101,6 @@ static wcast_status make_arena(wc_writer *writer, const wc_writer_config *config
     return WCAST_OK;
 }
 
-static bool is_child_segment(const wc_channel *channel) {
-    return strchr(channel->name, WC_CHILD_SEGMENT_MARK) != NULL;
-}
-
 /* A reader may have kept the mirror from an earlier job of the same name. Where the mirror has the
  * name itself, that job's last version stays for its actors until there is a new one. */
 void wc_writer_set_numbering(wc_writer *writer, wc_numbering numbering) {
@@ -112,7 +108,7 @@ void wc_writer_set_numbering(wc_writer *writer, wc_numbering numbering) {
     if (atomic_load(&control->id) != numbering.id) {
         atomic_store(&control->needs_full_version, 1);
         atomic_store(&control->kept, 0);
-        if (is_child_segment(writer->channel))
+        if (wc_channel_is_child(writer->channel))
             atomic_store(&control->head, wc_head(0, WC_NO_SLOT));
         atomic_store(&control->id, numbering.id);
     }
@@ -144,11 +140,9 @@ static wcast_status own(wc_writer *writer, const wc_writer_config *config, wc_wa
     wcast_status status = install_arena(writer, config);
     wc_writer_unlock(writer);
     WC_TRY(status);
-    WC_TRY(wc_slot_thread_start(writer));
-    if (!writer->arena.info.on_gpu || is_child_segment(writer->channel))
-        return WCAST_OK;
-    writer->saves_last_version = !config->add_files;
-    return wc_mirror_thread_start(&writer->arena, &writer->mirror_thread);
+    writer->saves_last_version =
+        writer->arena.info.on_gpu && !config->add_files && !wc_channel_is_child(writer->channel);
+    return wc_slot_thread_start(writer);
 }
 
 /* Ends an opening whose outcome so far is `status`. */
@@ -268,12 +262,12 @@ static wcast_status move_last_version(wc_writer *writer) {
 /* Device memory ends with its owner, who must not wait for actors. So a finishing owner leaves them
  * its last version in host memory, as if a successor had taken over. If it cannot, both it and
  * their loops report that version lost. */
-static wcast_status save_last_version(wc_writer *writer, uint64_t mirrored) {
+static wcast_status save_last_version(wc_writer *writer) {
     const wc_channel *channel = writer->channel;
     wcast_status status =
         wc_channel_head_is_needed(channel, false) ? move_last_version(writer) : WCAST_OK;
     if (status == WCAST_OK ||
-        !wc_channel_head_is_needed(channel, mirrored == wc_channel_version(channel)))
+        !wc_channel_head_is_needed(channel, writer->copied_to_host == wc_channel_version(channel)))
         return WCAST_OK;
     return wc_fail(status,
                    "version %" PRIu64
@@ -286,10 +280,8 @@ wcast_status wc_writer_close(wc_writer *writer, bool finished) {
         return WCAST_OK;
     wc_segment *segment = &writer->channel->segment;
     wc_slot_thread_stop(writer);
-    uint64_t mirrored = wc_mirror_thread_stop(writer->mirror_thread);
-    writer->mirror_thread = NULL;
     wcast_status status =
-        finished && writer->saves_last_version ? save_last_version(writer, mirrored) : WCAST_OK;
+        finished && writer->saves_last_version ? save_last_version(writer) : WCAST_OK;
     if (finished)
         wc_learner_finish(writer->channel);
     wc_robust_unlock(segment, &segment->header->owner); /* before device memory goes */

@@ -49,8 +49,8 @@ typedef struct wc_writer {
     pthread_t slot_thread;
 
     /* For an owner of device memory. */
-    struct wc_mirror_thread *mirror_thread;
     bool saves_last_version; /* on finishing, it leaves its last version in host memory */
+    uint64_t copied_to_host; /* a version that the host mirror's readers have already, or 0 */
 } wc_writer;
 
 /* Whose versions a channel has. */
