@@ -20,7 +20,7 @@ bool wc_patch_looks_short(const char *now, const char *base, size_t size_bytes) 
     return changed * WC_PATCH_ENTRY_BYTES * 2 < seen * WC_PATCH_UNIT_BYTES;
 }
 
-static void for_each_piece(const wc_patch *patch, wc_task *task, void *context) {
+static void for_each_piece(const wc_patch *patch, wc_task_function *task, void *context) {
     uint64_t covered_bytes = 0;
     for (uint32_t i = 0; i < patch->piece_count; i++)
         covered_bytes += patch->pieces[i].size_bytes;

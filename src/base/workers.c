@@ -24,7 +24,7 @@ static struct {
     unsigned started;
     pthread_t threads[WC_MAX_THREADS - 1];
     cpu_set_t cpus;
-    wc_task *task;
+    wc_task_function *task;
     void *context;
     uint32_t count;
 
@@ -181,7 +181,7 @@ static void await_tasks(void) {
     }
 }
 
-void wc_parallel_for(uint32_t count, unsigned threads, wc_task *task, void *context) {
+void wc_parallel_for(uint32_t count, unsigned threads, wc_task_function *task, void *context) {
     threads = at_most(at_most(threads, count), WC_MAX_THREADS);
     if (threads < 2 || !acquire_pool()) {
         for (uint32_t i = 0; i < count; i++)

@@ -6,6 +6,8 @@
 #include "kernels/host/table.h"
 
 wcast_status wc_executor_open(wc_executor *executor, wcast_device device) {
+    if (executor->queue)
+        return WCAST_OK;
     wc_executor opened = {.device = device};
     if (device != WCAST_HOST) {
         WC_TRY(wc_gpu_for(device, &opened.gpu));
@@ -39,7 +41,7 @@ typedef struct submission {
     const wc_task *task;
 } submission;
 
-static wcast_status enqueue(wc_queue *queue, void *context) {
+static wcast_status enqueue_task(wc_queue *queue, void *context) {
     const wc_executor *executor = ((submission *)context)->executor;
     const wc_task *task = ((submission *)context)->task;
     const wc_plan *plan = task->plan;
@@ -63,7 +65,7 @@ static wcast_status enqueue(wc_queue *queue, void *context) {
 wcast_status wc_executor_start(const wc_executor *executor, const wc_task *task,
                                wc_completion completion) {
     if (executor->queue)
-        return executor->gpu->submit(executor->queue, task->stream, enqueue,
+        return executor->gpu->submit(executor->queue, task->stream, enqueue_task,
                                      &(submission){executor, task}, completion);
     run_on_host(task);
     if (completion.done)
@@ -71,10 +73,20 @@ wcast_status wc_executor_start(const wc_executor *executor, const wc_task *task,
     return WCAST_OK;
 }
 
-wcast_status wc_executor_run(const wc_executor *executor, const wc_task *task) {
-    WC_TRY(wc_executor_start(executor, task, (wc_completion){0}));
+wcast_status wc_executor_submit_and_drain(const wc_executor *executor, void *stream,
+                                          wcast_status (*enqueue)(wc_queue *, void *),
+                                          void *context) {
+    WC_TRY(executor->gpu->submit(executor->queue, stream, enqueue, context, (wc_completion){0}));
     wc_wait wait = wc_wait_firmly();
     return wc_executor_drain(executor, &wait);
+}
+
+wcast_status wc_executor_run(const wc_executor *executor, const wc_task *task) {
+    if (executor->queue)
+        return wc_executor_submit_and_drain(executor, task->stream, enqueue_task,
+                                            &(submission){executor, task});
+    run_on_host(task);
+    return WCAST_OK;
 }
 
 wcast_status wc_executor_drain(const wc_executor *executor, wc_wait *wait) {

@@ -32,6 +32,7 @@ typedef struct wc_task {
     uint64_t whole_bytes; /* as in wc_host_copy_portion */
 } wc_task;
 
+/* Does nothing if it has a queue already. */
 wcast_status wc_executor_open(wc_executor *executor, wcast_device device);
 
 /* The CPU does the task and calls the completion. A GPU queues both, as gpu.h says of `submit`. */
@@ -40,6 +41,12 @@ wcast_status wc_executor_start(const wc_executor *executor, const wc_task *task,
 
 /* Does the task, and waits for its end. */
 wcast_status wc_executor_run(const wc_executor *executor, const wc_task *task);
+
+/* For a GPU's: puts the work of `enqueue` on the stream, and waits for its end. The wait cannot be
+ * interrupted, so afterwards the GPU never uses the memory that the work was given. */
+wcast_status wc_executor_submit_and_drain(const wc_executor *executor, void *stream,
+                                          wcast_status (*enqueue)(wc_queue *, void *),
+                                          void *context);
 
 /* Waits for every completion, and reports a task that failed after it was queued. */
 wcast_status wc_executor_drain(const wc_executor *executor, wc_wait *wait);

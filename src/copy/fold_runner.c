@@ -22,12 +22,8 @@ typedef union wc_norm {
 
 static wcast_status run_on_gpu(wc_fold_runner *runner,
                                wcast_status (*enqueue)(wc_queue *, void *)) {
-    const wc_gpu *gpu = runner->memory->gpu;
-    wc_wait wait = wc_wait_firmly();
-    if (!runner->queue)
-        WC_TRY(gpu->queue_create(runner->memory->device, &runner->queue));
-    WC_TRY(gpu->submit(runner->queue, WC_OWN_STREAM, enqueue, runner, (wc_completion){0}));
-    return gpu->drain(runner->queue, &wait);
+    WC_TRY(wc_executor_open(&runner->executor, runner->memory->device));
+    return wc_executor_submit_and_drain(&runner->executor, WC_OWN_STREAM, enqueue, runner);
 }
 
 static wcast_status enqueue_fold(wc_queue *queue, void *context) {
@@ -149,8 +145,7 @@ wcast_status wc_fold_runner_norm(wc_fold_runner *runner, double *norm) {
 }
 
 void wc_fold_runner_close(wc_fold_runner *runner) {
-    if (runner->queue)
-        runner->memory->gpu->queue_destroy(runner->queue);
+    wc_executor_close(&runner->executor);
     free_scratch(runner);
     wc_fold_table_free(&runner->table);
     wc_fold_table_free(&runner->widening);

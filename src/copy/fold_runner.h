@@ -3,6 +3,7 @@
 #ifndef WC_BACKEND_FOLD_RUNNER_H
 #define WC_BACKEND_FOLD_RUNNER_H
 
+#include "copy/executor.h"
 #include "copy/fold_table.h"
 #include "device/memory.h"
 
@@ -12,7 +13,7 @@ typedef struct wc_fold_runner {
     wc_fold_table table; /* fill it before a run */
     wc_fold last;
 
-    wc_queue *queue;
+    wc_executor executor; /* opened when first needed */
     /* For norms on a GPU. */
     wc_fold_table widening;
     WC_ARRAY(struct wc_stretch) stretches;

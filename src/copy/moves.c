@@ -29,19 +29,14 @@ wcast_status wc_moves_add(wc_moves *moves, void *to, const void *from, size_t si
 static wcast_status enqueue(wc_queue *queue, void *context) {
     const wc_moves *moves = context;
     for (const wc_op *op = moves->ops.at; op < moves->ops.at + moves->count; op++)
-        WC_TRY(moves->gpu->enqueue_copy(queue, wc_host_address(op->dst), wc_host_address(op->src),
-                                        op->count));
+        WC_TRY(moves->executor.gpu->enqueue_copy(queue, wc_host_address(op->dst),
+                                                 wc_host_address(op->src), op->count));
     return WCAST_OK;
 }
 
 static wcast_status run_on_gpu(wc_moves *moves) {
-    if (!moves->queue) {
-        WC_TRY(wc_gpu_for(moves->device, &moves->gpu));
-        WC_TRY(moves->gpu->queue_create(moves->device, &moves->queue));
-    }
-    WC_TRY(moves->gpu->submit(moves->queue, WC_OWN_STREAM, enqueue, moves, (wc_completion){0}));
-    wc_wait wait = wc_wait_firmly();
-    return moves->gpu->drain(moves->queue, &wait);
+    WC_TRY(wc_executor_open(&moves->executor, moves->device));
+    return wc_executor_submit_and_drain(&moves->executor, WC_OWN_STREAM, enqueue, moves);
 }
 
 wcast_status wc_moves_run(wc_moves *moves) {
@@ -59,8 +54,7 @@ wcast_status wc_moves_run(wc_moves *moves) {
 }
 
 void wc_moves_close(wc_moves *moves) {
-    if (moves->queue)
-        moves->gpu->queue_destroy(moves->queue);
+    wc_executor_close(&moves->executor);
     free(moves->ops.at);
     *moves = (wc_moves){.device = moves->device};
 }

@@ -3,13 +3,12 @@
 #ifndef WC_BACKEND_MOVES_H
 #define WC_BACKEND_MOVES_H
 
-#include "device/gpu.h"
+#include "copy/executor.h"
 
 /* Set `device` in a zeroed one. A GPU also copies from and to the host. */
 typedef struct wc_moves {
     wcast_device device;
-    const wc_gpu *gpu;
-    wc_queue *queue; /* made when first needed */
+    wc_executor executor; /* opened when first needed */
     WC_ARRAY(wc_op) ops;
     size_t count;
 } wc_moves;
