@@ -1,4 +1,5 @@
 /* What travels beside the tensors: a version's meta, and a subscriber's role. */
+#include "idle.h"
 #include "weights.h"
 
 #include <stdlib.h>
@@ -36,6 +37,25 @@ TEST(meta_belongs_to_its_version_alone) {
     CHECK(!wcast_subscriber_meta(run.subscriber));
     CHECK(is(first->meta, "{\"epsilon\": 0.5}"));
     CHECK_OK(wcast_snapshot_release(first, NULL));
+    job_end(&run);
+}
+
+/* The reader's mapping of a removed slot's meta must not serve the slot that takes its index. */
+TEST(a_slot_that_is_added_again_has_its_own_meta) {
+    job run;
+    job_start(&run, test_device(), 0);
+    for (int pass = 0; pass < 2; pass++) {
+        const wcast_snapshot *held[4];
+        for (int i = 0; i < 4; i++) {
+            const char text[] = {(char)('1' + 4 * pass + i), '\0'};
+            CHECK_OK(publish_with(&run, text));
+            CHECK_OK(wcast_subscriber_snapshot(run.subscriber, 0, &held[i]));
+            CHECK(is(held[i]->meta, text));
+        }
+        for (int i = 0; i < 4; i++)
+            CHECK_OK(wcast_snapshot_release(held[i], NULL));
+        await_slot_count(run.publisher, 2);
+    }
     job_end(&run);
 }
 

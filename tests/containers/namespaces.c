@@ -148,6 +148,33 @@ TEST(a_model_too_large_for_dev_shm_is_refused_with_the_sizes_and_the_remedy) {
     CHECK_OK(wcast_publisher_close(publisher));
 }
 
+TEST(meta_can_be_published_once_the_folder_is_full) {
+    mount_shm("size=16m", 0);
+    payload weights = payload_create(WCAST_HOST);
+    wcast_publisher *publisher;
+    wcast_subscriber *subscriber;
+    CHECK_OK(payload_own(&weights, 0, &publisher));
+    CHECK_OK(wcast_subscriber_open(CHANNEL, NULL, &subscriber));
+    static char meta[WCAST_MAX_META + 1];
+    int filler = open("/dev/shm/filler", O_WRONLY | O_CREAT, 0600);
+    CHECK(filler >= 0);
+    while (write(filler, meta, sizeof meta) > 0)
+        continue;
+    CHECK_EQ(errno, ENOSPC);
+    for (int version = 1; version <= 3; version++) {
+        wcast_publish_options options = payload_change(&weights, PAYLOAD_ALL, version);
+        options.meta = memset(meta, '0' + version, WCAST_MAX_META);
+        CHECK_OK(
+            wcast_publisher_publish(publisher, weights.tensors, PAYLOAD_TENSORS, &options, NULL));
+        CHECK_EQ(payload_pull(&weights, subscriber), version);
+        CHECK(strcmp(wcast_subscriber_meta(subscriber), meta) == 0);
+    }
+    CHECK_EQ(close(filler), 0);
+    CHECK_OK(wcast_subscriber_close(subscriber));
+    CHECK_OK(wcast_publisher_close(publisher));
+    payload_free(&weights);
+}
+
 static wcast_status create_pool(const char *name, int64_t size_bytes, wcast_pool **pool) {
     wcast_tensor bytes = {.name = "x", .dtype = WCAST_UINT8, .rank = 1, .shape = &size_bytes};
     return wcast_pool_create(name, &bytes, 1, NULL, pool);

@@ -59,7 +59,8 @@ static void actors_of_a_finishing_learner(void) {
         forget_versions();
     CHECK_OK(learner_create(&successor, WCAST_HOST, 0));
     CHECK_OK(learner_publish(&successor, PAYLOAD_ALL));
-    CHECK(shared_files() == 4 || fault_struck(FAULT_FAIL)); /* segment, arena and two slots */
+    /* A segment, an arena, and two slots with their meta. */
+    CHECK(shared_files() == 6 || fault_struck(FAULT_FAIL));
     if (laggard.subscriber)
         CHECK_OK(actor_catch_up(&laggard));
     actor_close(&laggard);

@@ -61,8 +61,8 @@ static void check_recovery_and_close(learner *owner, actor *reader) {
     check_hoard(&held);
     release_hoard(&held);
     await_slot_count(owner->publisher, WC_SLOTS_AT_REST);
-    CHECK(shared_files() == 2 + (test_device() == WCAST_HOST ? WC_SLOTS_AT_REST : 0) ||
-          fault_struck(FAULT_FAIL));
+    int files_per_slot = test_device() == WCAST_HOST ? 2 : 1; /* one is for its meta */
+    CHECK(shared_files() == 2 + files_per_slot * WC_SLOTS_AT_REST || fault_struck(FAULT_FAIL));
     CHECK_OK(learner_publish(owner, 3));
     CHECK_OK(actor_catch_up(reader));
     actor_close(reader);

@@ -178,7 +178,7 @@ static void check_absent(void) {
     wcast_publisher *publisher;
     CHECK_FAILS(actor_open(&reader, WCAST_HOST, 0), WCAST_ERR_TIMEOUT, "to be created");
     CHECK_OK(wcast_publisher_create(CHANNEL, &other_tensor, 1, NULL, &publisher));
-    CHECK(shared_files() == 4 || fault_struck(FAULT_FAIL)); /* the rest then goes at the close */
+    CHECK(shared_files() == 6 || fault_struck(FAULT_FAIL)); /* the rest then goes at the close */
     CHECK_OK(wcast_publisher_close(publisher));
 }
 

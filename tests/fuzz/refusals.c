@@ -154,7 +154,8 @@ TEST(a_name_never_becomes_a_path) {
     for (int i = 0; i < COUNT; i++)
         CHECK_OK(wcast_publisher_create(right[i], &scalar, 1, NULL, &publishers[i]));
     for (int i = 0; i < COUNT; i++) {
-        CHECK_EQ(shared_files(), 4 * (COUNT - i)); /* a segment, an arena and two slots each */
+        /* Each has a segment, an arena, and two slots with their meta. */
+        CHECK_EQ(shared_files(), 6 * (COUNT - i));
         CHECK_OK(wcast_publisher_close(publishers[i]));
     }
 }

@@ -100,6 +100,30 @@ static wc_memory_site site_of(const wc_arena *arena, uint32_t slot) {
                             .was_pinned = &arena->channel->control->was_pinned};
 }
 
+static wc_path meta_path(const wc_arena *arena, uint32_t slot) {
+    char suffix[20];
+    snprintf(suffix, sizeof suffix, "%u.meta", slot);
+    return wc_arena_path(arena, suffix);
+}
+
+wcast_status wc_arena_map_meta(wc_arena *arena, uint32_t slot) {
+    wc_mapping *mapping = &arena->metas[slot];
+    if (mapping->base)
+        return WCAST_OK;
+    wc_path path = meta_path(arena, slot);
+    WC_TRY(wc_file_map(&path, arena->writable, mapping));
+    if (mapping->size_bytes >= WCAST_MAX_META)
+        return WCAST_OK;
+    wc_file_unmap(mapping);
+    return wc_fail(WCAST_ERR_REFUSED, "%s is truncated", path.text);
+}
+
+static void unmap_slot(wc_arena *arena, uint32_t slot) {
+    if (arena->slots[slot].id)
+        wc_memory_close(&arena->slots[slot]);
+    wc_file_unmap(&arena->metas[slot]);
+}
+
 /* Whether the slot is mapped, but as memory that has since been given back. The export descriptor
  * of a slot whose owner has closed is 0 too, and a snapshot may still point into that. */
 static bool is_outdated(const wc_arena *arena, uint32_t slot) {
@@ -115,7 +139,7 @@ static bool is_outdated(const wc_arena *arena, uint32_t slot) {
 static wcast_status map_slot(wc_arena *arena, uint32_t slot) {
     wc_memory *memory = &arena->slots[slot];
     if (is_outdated(arena, slot) && wc_channel_own_pins(arena->channel, slot) <= 1)
-        wc_memory_close(memory);
+        unmap_slot(arena, slot);
     if (memory->id)
         return WCAST_OK;
     wc_memory_site site = site_of(arena, slot);
@@ -135,7 +159,7 @@ static void unmap_unpinned(wc_arena *arena, bool all) {
     for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++)
         if (arena->slots[slot].id && (all || is_outdated(arena, slot)) &&
             wc_channel_own_pins(arena->channel, slot) == 0)
-            wc_memory_close(&arena->slots[slot]);
+            unmap_slot(arena, slot);
 }
 
 /* Runs on the cleanup thread. */
@@ -151,8 +175,7 @@ static bool unmap_given_up(void *context) {
 static void unmap_slots(wc_arena *arena) {
     wc_cleanup_remove(&arena->cleanup);
     for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++)
-        if (arena->slots[slot].id)
-            wc_memory_close(&arena->slots[slot]);
+        unmap_slot(arena, slot);
     arena->is_mapped = false;
 }
 
@@ -212,15 +235,20 @@ static bool is_out_of_reach(const wc_arena *arena, uint32_t slot) {
 wcast_status wc_arena_add_slot(wc_arena *arena, uint32_t slot, const char *remedy) {
     wc_arena_header *header = arena->header;
     wc_memory_site site = site_of(arena, slot);
-    wc_memory_close(&arena->slots[slot]);
+    wc_path meta = meta_path(arena, slot);
+    unmap_slot(arena, slot);
     atomic_store(&header->changing, slot + 1);
-    wcast_status status = wc_memory_create(&arena->slots[slot], &site, remedy);
-    if (status == WCAST_OK && is_out_of_reach(arena, slot)) {
-        status = wc_fail(WCAST_ERR_DEVICE, "it cannot be shared: %s", wcast_last_error());
-        wc_memory_close(&arena->slots[slot]);
-    }
+    wcast_status status = wc_file_create(&meta, WCAST_MAX_META, NULL, &arena->metas[slot]);
     if (status == WCAST_OK)
+        status = wc_memory_create(&arena->slots[slot], &site, remedy);
+    if (status == WCAST_OK && is_out_of_reach(arena, slot))
+        status = wc_fail(WCAST_ERR_DEVICE, "it cannot be shared: %s", wcast_last_error());
+    if (status == WCAST_OK) {
         atomic_fetch_or(&header->present, wc_bit(slot));
+    } else {
+        unmap_slot(arena, slot);
+        unlink(meta.text);
+    }
     atomic_store(&header->changing, 0);
     return status;
 }
@@ -229,6 +257,7 @@ wc_memory wc_arena_remove_slot(wc_arena *arena, uint32_t slot) {
     wc_arena_header *header = arena->header;
     wc_memory memory = arena->slots[slot];
     arena->slots[slot] = (wc_memory){0};
+    wc_file_unmap(&arena->metas[slot]);
     atomic_store(&header->changing, slot + 1);
     atomic_fetch_and(&header->present, ~wc_bit(slot));
     wc_memory_withdraw(&memory);
@@ -244,16 +273,16 @@ void wc_arena_repair(wc_arena *arena) {
     if (!(wc_arena_slots(arena) & wc_bit(slot))) {
         atomic_store(&header->descriptors[slot].id, 0);
         atomic_fetch_add(&header->removals, 1);
+        /* A file that cannot be removed now goes with the arena. */
+        unlink(meta_path(arena, slot).text);
         if (!arena->info.on_gpu)
-            unlink(site_of(arena, slot).path.text); /* or else it goes with the arena */
+            unlink(site_of(arena, slot).path.text);
     }
     atomic_store(&header->changing, 0);
 }
 
 void wc_arena_close(wc_arena *arena) {
     unmap_slots(arena);
-    for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++)
-        wc_file_unmap(&arena->metas[slot]);
     wc_file_unmap(&arena->mapping);
     wc_layout_free(&arena->layout);
     *arena = (wc_arena){0};

@@ -54,6 +54,9 @@ wcast_status wc_arena_map_near(wc_arena *arena, wcast_device device);
 /* Maps a slot that is pinned or claimed, if it has come since the arena was mapped. */
 wcast_status wc_arena_map_slot(wc_arena *arena, uint32_t slot);
 
+/* Maps the file for a slot's meta, as arena->metas[slot]. It is unmapped with the slot. */
+wcast_status wc_arena_map_meta(wc_arena *arena, uint32_t slot);
+
 /* Unmaps the slots that have been given back. One load if there are none. */
 void wc_arena_drop_removed(wc_arena *arena);
 

@@ -168,7 +168,6 @@ typedef struct wc_arena_header {
     wc_arena_info info;
     _Alignas(64) _Atomic uint64_t present;     /* one bit for each slot that exists */
     _Atomic uint64_t removals;                 /* of slots, so far */
-    _Atomic uint64_t meta_files;               /* one bit for each slot that has one */
     _Atomic uint32_t changing;                 /* 1 + the slot being added or removed, or 0 */
     _Alignas(64) _Atomic uint64_t all_changed; /* a stamp for every tensor at once */
     wc_slot_header slot_headers[WCAST_MAX_SLOTS];

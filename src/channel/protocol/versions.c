@@ -1,5 +1,5 @@
 /* What an arena's slots hold: slot headers, pins by head and by number, and stamps. */
-#include "channel/protocol/meta.h"
+#include "channel/protocol/arena.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -169,8 +169,10 @@ wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint3
         return WCAST_OK;
     wcast_status status =
         wc_arena_is_current(arena) ? wc_arena_map_slot(arena, *slot) : WCAST_ERR_NOT_FOUND;
-    if (status == WCAST_OK)
-        status = wc_meta_map(arena, *slot);
+    /* The meta is mapped now, so that a take-over cannot remove its file before the caller reads.
+     */
+    if (status == WCAST_OK && atomic_load(&arena->header->slot_headers[*slot].meta_bytes))
+        status = wc_arena_map_meta(arena, *slot);
     if (status == WCAST_OK)
         return WCAST_OK;
     wc_channel_unpin(arena->channel, *slot);
