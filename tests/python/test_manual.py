@@ -662,5 +662,19 @@ def test_every_c_name_in_the_manual_is_in_a_header():
     assert set(re.findall(pattern, "".join(PAGES.values()))) <= set(re.findall(pattern, headers))
 
 
+def test_every_internal_c_name_in_the_manual_is_in_the_source():
+    files = (path for folder in ("src", "kernels") for path in (ROOT / folder).rglob("*"))
+    source = "".join(path.read_text() for path in files if path.suffix in {".c", ".h", ".cu"})
+    pattern = r"\b(?:wc|WC)_\w+"
+    assert set(re.findall(pattern, "".join(PAGES.values()))) <= set(re.findall(pattern, source))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_path_in_the_repository_exists(page):
+    for span in manual.spans(page):
+        if re.fullmatch(r"(bench|docs|include|kernels|src|tests)/[\w./]+", span):
+            assert (ROOT / span).exists()
+
+
 if __name__ == "__main__":
     run_page(sys.argv[1])
