@@ -160,7 +160,7 @@ def tutorial(learner, actor):
         tempfile.TemporaryDirectory() as name,
         contextlib.closing(Terminal(folder := Path(name))) as terminal,
     ):
-        files = re.findall(r"Save this as `(.+?)`", PAGES["docs/tutorial.md"])
+        files = re.findall(r"Save\s+this\s+as\s+`(.+?)`", PAGES["docs/tutorial.md"])
         for file, block in zip(files, (learner, actor), strict=True):
             (folder / file).write_text(block.text)
 
