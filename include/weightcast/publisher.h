@@ -39,15 +39,15 @@ typedef struct wcast_dtype_rule {
 
 typedef struct wcast_publisher_options {
     size_t size;
-    wcast_device
-        memory;        /* where the slots are; by default the tensors' GPU if they fit; see above */
-    wcast_dtype dtype; /* store the castable floats in this type; by default each in its own */
+    /* Where the slots are. By default that is the tensors' GPU if they fit there; see above. */
+    wcast_device memory;
+    wcast_dtype dtype;  /* store the castable floats in this type; by default each in its own */
     int64_t timeout_ns; /* for another process that is creating, removing or publishing */
     uint32_t slots;     /* exactly this many, or with 0 as many as are needed; see above */
     double ema_decay;   /* 0, or below 1 to publish a moving average; see wcast_publisher_create */
     bool resume;        /* adopt a predecessor's last version; see wcast_publisher_create */
-    bool no_spare;      /* with slots 0: begin with one, for a channel that may never get a second
-                           version */
+    /* With slots 0: begin with one slot, for a channel that may never get a second version. */
+    bool no_spare;
     /* Exceptions to `dtype`. The first that matches a name decides, and one that matches no name is
      * an error. Tied tensors that get different types are stored apart. */
     const wcast_dtype_rule *dtype_rules;
@@ -64,7 +64,7 @@ typedef struct wcast_publish_options {
     const char *const *only; /* the names of the tensors that changed; NULL means all */
     size_t only_count;
     int64_t step;       /* the caller's own tag, which readers get with the version */
-    int64_t timeout_ns; /* for readers to free a slot, and for another publisher's turn to end */
+    int64_t timeout_ns; /* for readers to free a slot, and for another publisher to finish */
     void *stream;
     bool keep;        /* the version holds its slot until wcast_publisher_release */
     const char *meta; /* NULL, or JSON that readers get with this version alone */
@@ -94,8 +94,9 @@ WCAST_API wcast_status wcast_publisher_create(const char *name, const wcast_tens
                                               size_t count, const wcast_publisher_options *options,
                                               wcast_publisher **publisher);
 
-/* Opens a further publisher on a channel, waiting for it to exist. Publishers take turns:
- * while one waits for its turn, the others' next publishes first wait for their own streams. */
+/* Opens a further publisher on a channel, waiting for it to exist. Only one publisher writes at a
+ * time. While one is waiting to, the others wait for their queued publishes before they make
+ * another, so that it is not shut out. */
 WCAST_API wcast_status wcast_publisher_attach(const char *name, int64_t timeout_ns,
                                               wcast_publisher **publisher);
 
@@ -136,20 +137,21 @@ WCAST_API wcast_status wcast_publisher_claim(wcast_publisher *publisher,
                                              const wcast_publish_options *options,
                                              const wcast_tensor **tensors, size_t *count);
 
-/* Makes what was begun or claimed the next version. A claim in device memory appears once its
- * stream gets here; if that is capturing or a wait is interrupted, this and cancel leave it open.
- */
+/* Makes what was begun or claimed the next version. A claim in device memory becomes visible once
+ * its stream gets here. If that stream is capturing a graph, or a wait is interrupted, the call
+ * fails and the claim stays open. The same holds for a cancel. */
 WCAST_API wcast_status wcast_publisher_commit(wcast_publisher *publisher, uint64_t *version);
 
 /* Gives the slot of a begin or a claim back unpublished. */
 WCAST_API wcast_status wcast_publisher_cancel(wcast_publisher *publisher);
 
 /* Lets a kept version go; readers that have pinned it keep it until they are done. Fails with
- * WCAST_ERR_NOT_FOUND if it is not kept. The timeout is for another publisher's turn. */
+ * WCAST_ERR_NOT_FOUND if it is not kept. The timeout is for another publisher to finish. */
 WCAST_API wcast_status wcast_publisher_release(wcast_publisher *publisher, uint64_t version,
                                                int64_t timeout_ns);
 
-/* The visible versions that any publisher has kept. In host memory they outlive it. */
+/* Lists the visible versions that any publisher has kept. In host memory they outlive the publisher
+ * that kept them. */
 WCAST_API wcast_status wcast_publisher_kept(wcast_publisher *publisher, wcast_kept *kept);
 
 /* Returns once everything published is visible. Mirrors may follow later. */
@@ -160,7 +162,7 @@ WCAST_API wcast_status wcast_publisher_flush(wcast_publisher *publisher, int64_t
 WCAST_API wcast_status wcast_publisher_wait_for_role(wcast_publisher *publisher, const char *role,
                                                      size_t count, int64_t timeout_ns);
 
-/* The same for actors. */
+/* The same for the role "actor". */
 WCAST_API wcast_status wcast_publisher_wait_for_readers(wcast_publisher *publisher, size_t count,
                                                         int64_t timeout_ns);
 

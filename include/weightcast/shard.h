@@ -40,8 +40,8 @@ WCAST_API wcast_status wcast_publisher_create_sharded(const char *name, const wc
                                                       const wcast_publisher_options *options,
                                                       wcast_publisher **publisher);
 
-/* Stands for a publish that this rank cannot make, or cancels a streamed one that it has begun. The
- * others' fails with `reason`. */
+/* Call this in place of a publish that this rank cannot make, or to cancel a streamed one that it
+ * has begun. The other ranks' publish then fails with `reason`. */
 WCAST_API wcast_status wcast_publisher_withdraw(wcast_publisher *publisher, const char *reason);
 
 #endif

@@ -25,7 +25,8 @@
 
 typedef struct wcast_subscriber wcast_subscriber;
 
-/* One version, and so what a destination holds. All zeros means none. */
+/* Identifies a version. A pull also uses it to record what the caller's tensors hold. All zeros
+ * means none. */
 typedef struct wcast_version {
     uint64_t number;
     int64_t step;         /* the publisher's tag */
@@ -36,7 +37,7 @@ typedef struct wcast_version {
 typedef struct wcast_subscriber_options {
     size_t size;
     const char *prefix;  /* see only the names that begin with this, and see them without it */
-    int64_t timeout_ns;  /* for the channel to exist, and for a mirror in calls without their own */
+    int64_t timeout_ns;  /* for the channel to exist; for a mirror, in calls without a timeout */
     wcast_device device; /* where it reads; by default where the slots are */
     bool subset;         /* a pull may leave out tensors that the channel has */
     const char *role;    /* what it is to the learner, who may wait for one role; NULL is "actor" */
@@ -76,7 +77,7 @@ typedef struct wcast_snapshot {
     const char *meta; /* the JSON that it was published with, or NULL */
     const void *data; /* the stretch of memory in which the tensors lie */
     size_t size_bytes;
-    bool is_only_slot; /* so nothing can be published until it is released */
+    bool is_only_slot; /* nothing can be published until it is released */
 } wcast_snapshot;
 
 typedef enum wcast_route {
@@ -137,8 +138,9 @@ WCAST_API const char *wcast_subscriber_meta(const wcast_subscriber *subscriber);
  *
  * *more is false once the learner has finished and *held is its last version. If the learner was
  * lost, this waits for a successor and then fails with WCAST_ERR_PEER_LOST. A learner that had gone
- * before the subscriber was opened is an earlier run's, and this waits for the next likewise. It
- * does not report a pull that the learner's death has spoilt, but takes nothing to be held. */
+ * before the subscriber was opened is an earlier run's, and this waits for the next likewise. If
+ * the learner's death made a queued pull fail, this does not report that. It ignores *held instead,
+ * so that the loop pulls again. */
 WCAST_API wcast_status wcast_subscriber_follow(wcast_subscriber *subscriber,
                                                const wcast_version *held,
                                                const wcast_follow_options *options, bool *more);
@@ -148,8 +150,8 @@ WCAST_API wcast_status wcast_subscriber_follow(wcast_subscriber *subscriber,
 WCAST_API bool wcast_subscriber_is_current(wcast_subscriber *subscriber,
                                            const wcast_version *since);
 
-/* Whether there is a newer version in which every tensor has changed, so that a pull would gain
- * nothing from this *since. Like the call above it is quick, and says false when in doubt. */
+/* Whether there is a newer version in which every tensor has changed, so that a pull would copy
+ * everything even with this *since. It never waits, and says false when in doubt. */
 WCAST_API bool wcast_subscriber_all_changed(wcast_subscriber *subscriber,
                                             const wcast_version *since);
 
@@ -214,16 +216,18 @@ WCAST_API wcast_status wcast_subscriber_kept(wcast_subscriber *subscriber, wcast
  * so far is done. On an error, such as a capturing stream, it is still held. NULL is allowed. */
 WCAST_API wcast_status wcast_snapshot_release(const wcast_snapshot *snapshot, void *stream);
 
-/* For that `stream`: every stream of the GPU in this process, destroyed ones included. The release
- * is refused while a blocking stream captures a graph, and ruins a capture on a non-blocking one.
- * It waits for nothing, except before CUDA 12.5, where it synchronises the GPU. */
+/* Pass this as that `stream` to mean every stream of the GPU in this process, destroyed ones
+ * included. The release is then refused while a blocking stream captures a graph, and ruins a
+ * capture on a non-blocking one. It waits for nothing, except before CUDA 12.5, where it
+ * synchronises the GPU. */
 #define WCAST_ALL_STREAMS ((void *)UINTPTR_MAX)
 
 /* Waits until the pulls queued on a GPU are done, and reports a failure of any. */
 WCAST_API wcast_status wcast_subscriber_flush(wcast_subscriber *subscriber, int64_t timeout_ns);
 
-/* How many times pulls have failed so as to leave their tensors undefined, whichever call reported
- * that or has yet to. Once this has risen, no earlier pull's version is held. It never waits. */
+/* Counts the pulls that failed and left their tensors undefined, including one that no call has
+ * reported yet. Once the count has risen, do not rely on the version that any earlier pull gave. It
+ * never waits. */
 WCAST_API uint64_t wcast_subscriber_failed_pulls(const wcast_subscriber *subscriber);
 
 /* The tensors that this subscriber sees, as stored, without data. Valid until close. */

@@ -22,12 +22,12 @@
 
 /* The library allocates it, so it may grow. */
 typedef struct wcast_window {
-    wcast_version version;       /* the last that it has shown; before any, all is zeros */
+    wcast_version version;       /* the last that it has shown; all zeros before the first */
     const wcast_tensor *tensors; /* as in a snapshot, and the same until the close */
     size_t count;
     const void *data; /* the stretch of addresses in which they lie */
     size_t size_bytes;
-    bool is_shared; /* a slot is behind it, and no private copy */
+    bool is_shared; /* it shows the slot itself, and not a private copy */
     bool is_writable;
 } wcast_window;
 

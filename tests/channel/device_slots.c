@@ -130,7 +130,7 @@ TEST(a_slot_that_other_processes_could_not_map_is_not_added_beside_ones_that_the
     job_end(&run);
 }
 
-/* Has the supply thread look twice at slots that were last used that long ago. */
+/* Has the slot thread look twice at slots that were last used that long ago. */
 static void let_slots_idle(const wcast_publisher *publisher, int64_t idle_ns) {
     wc_slot_header *slot_headers = publisher->writer.arena.header->slot_headers;
     uint32_t head = wc_head_slot(atomic_load(&publisher->writer.channel->control->head));

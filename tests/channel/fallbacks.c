@@ -93,7 +93,7 @@ TEST(a_full_gpu_is_an_error_that_gives_the_ways_out) {
     weights_free(&model);
 }
 
-/* Fails each of the keeper's CUDA calls in turn, up to the first that allocates. */
+/* Fails each of the mirror thread's CUDA calls in turn, up to the first that allocates. */
 TEST(a_mirror_that_cannot_be_kept_says_why_and_can_be_asked_for_again) {
     wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
     options.device = WCAST_HOST;

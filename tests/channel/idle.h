@@ -21,7 +21,7 @@ static inline void wake_slot_threads(const wcast_publisher *publisher) {
     wc_futex_wake(&publisher->writer.channel->control->slot_thread_futex);
 }
 
-/* Waits until all but `remaining` have been given back, and the last giver has left the writer
+/* Waits until only `remaining` slots are left, and the slot thread has let go of the writer
  * lock. */
 static inline void await_slot_count(const wcast_publisher *publisher, uint32_t remaining) {
     backdate_slots(publisher);

@@ -52,7 +52,7 @@ static void await_no_pins(void) {
     }
 }
 
-/* A relay may soften its pin after the look for an idle slot, and before the mark. */
+/* A relay may make its pin revocable after the look for an idle slot, and before the mark. */
 TEST(marking_a_slot_to_give_it_back_revokes_a_relays_pin) {
     job run;
     job_start(&run, test_device(), 0);

@@ -139,7 +139,7 @@ static void close_for_good(learner *self) {
     }
 }
 
-/* Its own actor on the CPU sets the keeper to work while the victim runs. */
+/* Its own actor on the CPU sets the mirror thread to work while the victim runs. */
 static void own_with_a_mirror(void) {
     learner self;
     actor reader;

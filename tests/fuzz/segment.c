@@ -29,7 +29,7 @@ static const struct region {
     {false, sizeof(wc_segment_header), sizeof(wc_control)},
     {true, 0, 32},
     {true, 0, offsetof(wc_arena_header, slot_headers) + 3 * sizeof(wc_slot_header)},
-    {true, sizeof(wc_arena_header), 400}, /* the stamps and the table */
+    {true, sizeof(wc_arena_header), 400}, /* the modified versions and the table */
     {true, offsetof(wc_arena_header, descriptors), 3 * sizeof(wc_export_descriptor)},
 };
 

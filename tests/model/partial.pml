@@ -1,6 +1,6 @@
-/* Partial publishes and pulls: stamps, slot headers, catching up, and publishers that die or cancel at
- * any step, after which their version number is used again. claim.pml shows that a pinned slot is
- * left alone, so here claiming and pinning are single steps. */
+/* Partial publishes and pulls: modified versions, slot headers, catching up, and publishers that
+ * die or cancel at any step, after which their version number is used again. claim.pml shows that a
+ * pinned slot is left alone, so here claiming and pinning are single steps. */
 
 #define SLOTS 3
 #define ATTEMPTS 3

@@ -1,7 +1,8 @@
-/* A relay's revocable pin, as in src/channel/protocol/control.h and send_pinned in src/relay/send.c. With two
- * slots the publisher must take back the one that is being sent. The relay may stall for good in
- * mid-send, which must not stop the publisher, and must never vouch for a slot that changed,
- * or that was given back.
+/* A relay's revocable pin, as in src/channel/protocol/control.h and send_pinned in
+ * src/relay/send.c. With two slots the publisher must take back the one that is being sent. The
+ * relay may stall for good in mid-send, which must not stop the publisher, and must never vouch for
+ * a slot that changed, or that was given back.
+ *
  * Each statement is one access to shared memory. The #ifdefs are faults that SPIN must find. */
 
 #define CLAIMS 4

@@ -1,7 +1,8 @@
-/* The single slot, as in await_single_slot in src/channel/writer/writer.c and pin_single in versions.c. A
- * publisher overwrites one tensor or both, commits or cancels from a completion thread, may give up
- * waiting for readers, and may die at any step; a successor may then go on. One reader is enough,
- * since readers change nothing but their own pins. It never times out.
+/* The single slot, as in await_single_slot in src/channel/writer/writer.c and pin_single in
+ * protocol/versions.c. A publisher overwrites one tensor or both, commits or cancels from a
+ * completion thread, may give up waiting for readers, and may die at any step; a successor may then
+ * go on. One reader is enough, since readers change nothing but their own pins. It never times out.
+ *
  * Each statement is one access to shared memory. The #ifdefs are faults that SPIN must find. */
 
 #define ATTEMPTS 3

@@ -1,8 +1,9 @@
-/* Slots that are added, kept and given back, and reads by number, as in src/channel/writer/writer.c,
- * growth.c, arena.c and versions.c. A publisher commits from a completion thread and may die at any
- * step; a successor then goes on. The model adds and gives back slots whenever the protocol allows,
- * which includes every moment at which the code wants to.
- * One reader is enough, since readers change nothing but their own pins.
+/* Slots that are added, kept and given back, and reads by number, as in
+ * src/channel/writer/writer.c, growth.c, protocol/arena.c and protocol/versions.c. A publisher
+ * commits from a completion thread and may die at any step; a successor then goes on. The model
+ * adds and gives back slots whenever the protocol allows, which includes every moment at which the
+ * code wants to. One reader is enough, since readers change nothing but their own pins.
+ *
  * Each statement is one access to shared memory. The #ifdefs are faults that SPIN must find. */
 
 #define SLOTS 3

@@ -1,9 +1,10 @@
-/* Seats, stages and the outcome of an epoch. */
+/* Joining the commit state, waiting for the other ranks at each stage, and deciding an epoch's
+ * outcome. */
 #include "channel/group/commit_state.h"
 
 #include <stdio.h>
 
-/* An outcome is an epoch, with COMMIT or else the rank that aborted it. */
+/* An outcome is one word with an epoch and a decision: COMMIT, or else the rank that aborted. */
 enum { COMMIT = WCAST_MAX_GROUP_SIZE, DECISIONS };
 
 /* How long a rank whose wait is over still gives rank 0 to finish a commit. */
@@ -13,7 +14,8 @@ static uint64_t outcome_of(const wc_commit_state *state, uint32_t decision) {
     return state->epoch * DECISIONS + decision;
 }
 
-/* Named after its maker's participant id, in a range that no arena's serial number reaches. */
+/* The file is numbered after its maker's participant id, in a range that no arena's serial number
+ * reaches. */
 static uint64_t serial_for(uint64_t participant_id) {
     return participant_id | wc_bit(63);
 }
@@ -50,7 +52,8 @@ wcast_status wc_commit_state_create(wc_commit_state *state, wc_channel *channel,
     return WCAST_OK;
 }
 
-/* WCAST_ERR_NOT_FOUND, and what is awaited, while there is no commit state for this rank. */
+/* While there is no commit state for this rank, it gives WCAST_ERR_NOT_FOUND and says in *awaited
+ * what is missing. */
 static wcast_status try_join(wc_commit_state *state, uint64_t maker, uint64_t id,
                              const char **awaited) {
     *awaited = "rank 0 to create it; all ranks must share a host and its shared-memory folder";
@@ -102,7 +105,8 @@ static bool is_committing(const wc_commit_state *state, uint64_t outcome) {
            atomic_load(&wc_commit_entry(state, 0)->reached[WC_COMMITTED]) < outcome / DECISIONS;
 }
 
-/* A commit's mark stays until it is done, so that no rank takes that epoch for aborted. */
+/* A decision to commit is not overwritten until rank 0 has carried it out, so that no rank takes
+ * that epoch for aborted. */
 static bool decide(wc_commit_state *state, uint32_t decision) {
     uint64_t outcome = atomic_load(&state->header->outcome);
     while (outcome / DECISIONS < state->epoch && !is_committing(state, outcome))
@@ -123,8 +127,9 @@ wcast_status wc_commit_abort(wc_commit_state *state, wcast_status status) {
     return status;
 }
 
-/* An epoch also ends unfinished when a later one gets its outcome, though so does one that was
- * committed: whoever may have missed the commit must look for it after this. */
+/* Fails if this epoch was aborted, or if a later one has an outcome. In the second case this epoch
+ * may have been committed, so a caller that could have missed the commit must look for it
+ * afterwards. */
 static wcast_status check_outcome(const wc_commit_state *state) {
     uint64_t outcome = atomic_load(&state->header->outcome), rank = outcome % DECISIONS;
     if (outcome / DECISIONS > state->epoch)
@@ -141,7 +146,7 @@ static wcast_status check_outcome(const wc_commit_state *state) {
                    entry->message);
 }
 
-/* An empty entry passes. */
+/* A rank that has not joined yet counts as alive. */
 static wcast_status check_alive(const wc_commit_state *state, uint32_t rank) {
     uint64_t participant_id = atomic_load(&wc_commit_entry(state, rank)->participant_id);
     if (participant_id == 0 ||
@@ -183,7 +188,8 @@ static wcast_status wait_once(const wc_commit_state *state, wc_stage stage, uint
 
 static wcast_status await_stage(const wc_commit_state *state, wc_stage stage, wc_wait *wait) {
     for (wcast_status status = WCAST_OK;;) {
-        /* Also after a failure: a rank may have reached the stage and then gone on, or closed. */
+        /* This is checked after a failed wait too, since a rank may have reached the stage and then
+         * gone on, or closed. */
         uint32_t laggard = next_laggard(state, stage, 0);
         if (laggard == state->size && status != WCAST_ERR_INTERRUPTED)
             return WCAST_OK;

@@ -1,10 +1,10 @@
-/* Where the ranks of a sharded learner agree on each version. The commit state is a data file of
- * the channel that rank 0 makes, with an entry for every rank and a table of their shards.
+/* Where the ranks of a sharded learner agree on each version. The commit state is a data file that
+ * rank 0 makes, with an entry for every rank and a table of their shards.
  *
- * A rank's nth call is its epoch n; epoch 1 forms the group. Each epoch passes the stages below in
- * order, and has one outcome, set by compare-and-swap: any rank may abort it, and rank 0 may commit
- * it once all have written. So an error on one rank means that no rank's version appears, and a
- * late rank finds its epoch over and never adds its shards to a later one.
+ * Epoch 1 forms the group, and each later call of a rank begins its next epoch. An epoch passes the
+ * stages below in order, and has one outcome, set by compare-and-swap: any rank may abort it, and
+ * rank 0 may commit it once all have written. So after an error on one rank no version appears, and
+ * a late rank finds its epoch over and never adds its shards to a later one.
  *
  * All accesses are sequentially consistent. */
 #ifndef WC_CHANNEL_COMMIT_STATE_H
@@ -27,10 +27,10 @@ typedef enum wc_stage {
 /* Written by its rank alone. */
 typedef struct wc_rank_entry {
     _Alignas(64) _Atomic uint64_t participant_id;
-    _Atomic uint64_t reached[WC_STAGES]; /* the last epoch in which it did */
+    _Atomic uint64_t reached[WC_STAGES]; /* the last epoch in which it reached each */
     _Atomic int64_t step;                /* these two are set before it arrives */
     _Atomic uint64_t selection_digest;
-    _Atomic uint32_t status; /* these two before it aborts */
+    _Atomic uint32_t status; /* these two are set before it aborts */
     char message[444];
 } wc_rank_entry;
 static_assert(sizeof(wc_rank_entry) == 512, "shared layout");
@@ -57,7 +57,7 @@ typedef struct wc_commit_state {
     uint64_t epoch;
 } wc_commit_state;
 
-/* For rank 0, which owns the channel. Both begin epoch 1, seated. */
+/* For rank 0, which owns the channel. After this call or the next, the rank has joined epoch 1. */
 wcast_status wc_commit_state_create(wc_commit_state *state, wc_channel *channel, wcast_group group,
                                     uint64_t tensor_count);
 
@@ -80,15 +80,15 @@ static inline wc_box *wc_commit_boxes(const wc_commit_state *state, uint32_t ran
 /* Tells the others that this rank has reached the stage. */
 void wc_commit_reach(wc_commit_state *state, wc_stage stage);
 
-/* Waits until all whom the stage concerns have reached it. Fails if the epoch is aborted, and
- * aborts it if one of them is gone or the wait is over. */
+/* Waits until the ranks that have this stage have reached it: rank 0, or all. Fails if the epoch is
+ * aborted, and aborts it if one of those ranks is gone or the wait times out. */
 wcast_status wc_commit_await(wc_commit_state *state, wc_stage stage, wc_wait *wait);
 
 /* Fails if the epoch is aborted or rank 0 is gone. */
 wcast_status wc_commit_check(const wc_commit_state *state);
 
-/* Aborts the epoch, unless `status` is WCAST_OK or it has an outcome, and yields the status. The
- * others get this thread's message. */
+/* Aborts the epoch, unless `status` is WCAST_OK or the epoch has an outcome already. Returns
+ * `status`. The other ranks get this thread's error message. */
 wcast_status wc_commit_abort(wc_commit_state *state, wcast_status status);
 
 /* For rank 0: decides to commit, or fails if the epoch has an outcome. It must then move the head

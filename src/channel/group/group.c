@@ -38,8 +38,9 @@ wcast_status wc_group_form(wc_group *group, wc_wait *wait) {
 
 wcast_status wc_group_begin(wc_group *group, wcast_status before) {
     group->calls++;
-    /* An epoch is still in flight only if the wait for it was interrupted. The commit state is not
-     * this thread's then, and the others learn of the failure from this rank's next call. */
+    /* An epoch is still in flight only if the wait for it was interrupted. The commit state then
+     * belongs to the completion thread, so the other ranks learn of this failure only from this
+     * rank's next call. */
     if (!wc_group_is_sharded(group) || atomic_load(&group->in_flight))
         return before;
     group->state.epoch = 1 + group->calls;
@@ -101,7 +102,8 @@ static wcast_status open_slot(wc_group *group, wc_wait *wait, wc_epoch *epoch) {
     return WCAST_OK;
 }
 
-/* What rank 0 has posted may be a later epoch's, but then the check after the pin fails. */
+/* What rank 0 has posted may belong to a later epoch. In that case the check after the pin fails,
+ * and nothing is written. */
 static wcast_status enter_slot(wc_group *group, wc_wait *wait, wc_epoch *epoch) {
     wc_commit_header *header = group->state.header;
     wc_arena *arena = &group->writer->arena;
@@ -138,7 +140,7 @@ static wcast_status conclude(wc_group *group, wcast_status written) {
     return WCAST_OK;
 }
 
-/* Runs once this rank has stopped writing, and sees the epoch to its end. */
+/* Runs once this rank has stopped writing, and waits until the epoch is committed or aborted. */
 static void end_epoch(wc_group *group, wcast_status written) {
     wcast_status status = conclude(group, written);
     if (status != WCAST_OK && wc_group_leads(group)) {

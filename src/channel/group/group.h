@@ -1,6 +1,6 @@
 /* The processes that write each version together: the ranks of a sharded learner, or one publisher
  * alone, which is rank 0 of a group of one and needs no commit state. An epoch is one publish by
- * all.
+ * all the ranks.
  *
  *     wc_group_begin      counts the call
  *     wc_group_claim      gives every rank the same slot
@@ -8,10 +8,11 @@
  *     epoch.end           the version appears once every rank has got here; or wc_group_give_up
  *
  * Rank 0 claims and commits as any writer does. Each other rank pins the claimed slot as a reader
- * would, then sees that the epoch has no outcome and rank 0 lives, and only then writes. Rank 0
- * gives a slot back only after its epoch's outcome is set, and a successor comes only after its
- * death, so whoever claims that slot next sees the pin: it is never used again while a late rank
- * could write to it, and comes back when that rank has finished or died. */
+ * would, then checks that the epoch has no outcome and that rank 0 lives, and only then writes.
+ *
+ * Rank 0 gives up a slot only after its epoch has an outcome, and a successor comes only after
+ * rank 0's death. So whoever claims that slot next sees the pin. The slot is never used again while
+ * a late rank could write to it, and is free once that rank has finished or died. */
 #ifndef WC_CHANNEL_GROUP_H
 #define WC_CHANNEL_GROUP_H
 
@@ -33,11 +34,11 @@ typedef struct wc_group {
     wc_writer *writer;
     wc_commit_state state;
     wc_box *boxes; /* this rank's shard of each tensor; NULL in a group of one */
-    bool *writes;  /* false where a lower rank has a replica; the same */
+    bool *writes;  /* false where a lower rank has a replica; NULL in a group of one */
     uint64_t calls;
 
-    /* With a commit state one epoch at most is in flight. Its end has all of this, and the commit
-     * state, until it clears `in_flight`. */
+    /* A sharded group has at most one epoch in flight. The completion that ends it owns these
+     * fields and the commit state, until it clears `in_flight`. */
     _Atomic bool in_flight;
     wc_epoch epoch;
     int64_t timeout_ns;
@@ -52,12 +53,12 @@ static inline bool wc_group_leads(const wc_group *group) {
     return group->state.rank == 0;
 }
 
-/* With every rank seated and `boxes` filled: waits for the others' boxes, checks that together they
- * tile each tensor, and fills `writes`. */
+/* Call it once every rank has joined and `boxes` is filled. It waits for the other ranks' boxes,
+ * checks that together they tile each tensor, and fills `writes`. */
 wcast_status wc_group_form(wc_group *group, wc_wait *wait);
 
-/* Begins an epoch, whatever becomes of it. `before` is the outcome of the publishes before, which a
- * sharded rank must have waited for. A failure there is this epoch's too. */
+/* Begins an epoch, which counts even if it fails. `before` is the status of the earlier publishes,
+ * which a sharded rank must have waited for. If one of them failed, this epoch fails too. */
 wcast_status wc_group_begin(wc_group *group, wcast_status before);
 
 /* Between begin and claim: fails the epoch on every rank, unless `status` is WCAST_OK. */
@@ -69,13 +70,14 @@ wcast_status wc_group_abort(wc_group *group, wcast_status status);
 wcast_status wc_group_claim(wc_group *group, const wcast_publish_options *options,
                             const uint8_t *selection, wc_wait *wait, wc_epoch *epoch);
 
-/* Ends the epoch without a version, because of `status`, and yields that. */
+/* Ends the epoch without a version, because of `status`, and returns that status. */
 wcast_status wc_group_give_up(wc_group *group, const wc_epoch *epoch, wcast_status status);
 
 /* Whether an epoch has ended badly and wc_group_outcome has yet to say so. Never waits. */
 bool wc_group_has_failed(const wc_group *group);
 
-/* After a wait for completions that gave `waited`: reports, and forgets, the first failure. */
+/* Call it with the status of a wait for completions. It reports and forgets the first epoch that
+ * failed, and otherwise returns `waited`. */
 wcast_status wc_group_outcome(wc_group *group, wcast_status waited);
 
 /* No epoch may be in flight. */

@@ -1,4 +1,5 @@
-/* Both ends of the host mirror: the owner's keeper thread, and a subscriber's request. */
+/* Both ends of the host mirror: the owner's thread that fills it, and a subscriber's request for
+ * it. */
 #include "channel/mirror/host_mirror.h"
 
 #include "base/workers.h"
@@ -13,7 +14,7 @@ struct wc_mirror_thread {
     const wc_gpu *gpu;
     pthread_t thread;
     _Atomic bool stopping;
-    uint64_t answered; /* requests */
+    uint64_t answered; /* the count of requests when it last answered */
     uint64_t last;     /* the mirror's newest version, once the thread has ended */
     wc_mirror mirror;
 };
@@ -41,7 +42,8 @@ static wcast_status open_mirror(wc_mirror_thread *self) {
 static void give_up(wc_mirror_thread *self, wcast_status status) {
     wc_control *control = self->source->channel->control;
     atomic_store(&control->mirrored, 0);
-    /* Unlike snprintf, this never shows an empty text to one who reads the last failure's. */
+    /* A subscriber may be reading the last failure's message. Unlike snprintf, strncpy never leaves
+     * it empty in between. */
     strncpy(control->mirror_message, wcast_last_error(), sizeof control->mirror_message - 1);
     atomic_store(&control->mirror_status, status);
     atomic_fetch_add(&control->mirror_failures, 1);
@@ -57,7 +59,8 @@ static wcast_kept list_wanted(const wc_arena *source) {
     return wanted;
 }
 
-/* Copies that very version, or else the newest. After a timeout a slot may stay claimed. */
+/* Copies version `number`, or with `or_later` the newest. After a timeout a slot may stay claimed,
+ * for the next attempt. */
 static wcast_status forward(wc_mirror_thread *self, uint64_t number, bool or_later, wc_wait *wait) {
     wc_arena *source = self->source;
     wc_mirror *mirror = &self->mirror;
@@ -74,7 +77,8 @@ static wcast_status forward(wc_mirror_thread *self, uint64_t number, bool or_lat
     return status;
 }
 
-/* The list is read after the head, so it lacks whatever was released to make room for that. */
+/* The wanted versions are listed after the head is read. So a version that the learner released to
+ * make room for that head is not in the list, and the mirror makes the same room. */
 static wcast_status catch_up(wc_mirror_thread *self, bool is_wanted) {
     wc_mirror *mirror = &self->mirror;
     wc_wait wait = wc_wait_for(WC_WAIT_SLICE_NS);
@@ -111,8 +115,8 @@ static wc_futex *serve(wc_mirror_thread *self) {
         return NULL;
     self->answered = requests;
     wc_mirror_abandon(mirror);
-    /* The mirror has as many slots as the source, so it is full only by a list that is out of date.
-     */
+    /* WCAST_ERR_LIMIT is no failure. The mirror has as many slots as the source, so it can be full
+     * only if the list of wanted versions was out of date. */
     if (status != WCAST_OK && status != WCAST_ERR_LIMIT)
         give_up(self, status);
     return has_readers ? &control->published : &control->mirror_futex;
@@ -206,7 +210,8 @@ wcast_status wc_host_mirror_join(const wc_arena *source, wc_wait *wait, wc_chann
     *mirror = NULL;
     wc_control *control = source->channel->control;
     wcast_status status = await_mirror(source, wait, mirror);
-    wc_futex_wake(&control->mirror_futex); /* a keeper without readers sleeps here */
+    wc_futex_wake(
+        &control->mirror_futex); /* the mirror thread sleeps here while it has no readers */
     if (status == WCAST_ERR_TIMEOUT && atomic_load(&control->mirror_status) != WCAST_OK)
         wc_set_message("%s; its last attempt failed: %.*s", wcast_last_error(),
                        (int)sizeof control->mirror_message, control->mirror_message);

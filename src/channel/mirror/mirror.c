@@ -1,4 +1,4 @@
-/* Writing a mirror. */
+/* Opening a mirror, filling its slots and committing them under the source's numbers. */
 #include "channel/mirror/mirror.h"
 
 #include <stdlib.h>
@@ -115,8 +115,8 @@ wcast_status wc_mirror_carry(wc_mirror *mirror, const uint8_t *changed) {
     return copy_selected(mirror, claim->previous);
 }
 
-/* A version behind the head needs no stamps: those of the versions after it say where it differs.
- */
+/* A version that is older than the head modifies nothing. The newer versions have already recorded
+ * which tensors differ from it. */
 void wc_mirror_commit(wc_mirror *mirror, wcast_version version, bool keep, const uint8_t *changed) {
     wc_claim *claim = mirror->claim;
     claim->version = version;

@@ -20,7 +20,7 @@
 typedef struct wc_mirror {
     wc_writer writer;
     wc_claim *claim;    /* the slot being filled, if any */
-    wcast_version head; /* when that was claimed; claim->previous holds it, unless that is NULL */
+    wcast_version head; /* at the time of the claim; claim->previous holds it, if not NULL */
     wc_moves moves;
     WC_ARRAY(uint8_t) selection;
     wc_meta meta;
@@ -30,8 +30,8 @@ typedef struct wc_mirror_config {
     wc_path path;
     wc_numbering numbering;
     wc_arena_config arena;
-    wcast_device
-        copier; /* the GPU of the mirror or of its source, or the host if neither has one */
+    /* Which device copies: the GPU of the mirror or of its source, or else the host. */
+    wcast_device copier;
 } wc_mirror_config;
 
 static inline bool wc_mirror_is_open(const wc_mirror *mirror) {
@@ -64,7 +64,8 @@ wcast_status wc_mirror_claim(wc_mirror *mirror, uint64_t number, wc_wait *wait);
 /* Gives back the claimed slot, if any. */
 void wc_mirror_abandon(wc_mirror *mirror);
 
-/* Brings the tensors that `changed` skips up to the mirror's head. Needs claim->previous. */
+/* Gives the tensors that `changed` marks WC_SKIP the values that they have in the mirror's head.
+ * claim->previous must not be NULL. */
 wcast_status wc_mirror_carry(wc_mirror *mirror, const uint8_t *changed);
 
 /* `changed` marks with WC_COPY the tensors that may differ from the head's; NULL means all. */
@@ -73,9 +74,9 @@ void wc_mirror_commit(wc_mirror *mirror, wcast_version version, bool keep, const
 /* Copies what the claimed slot lacks from a pinned slot of the source, and commits it. */
 wcast_status wc_mirror_copy(wc_mirror *mirror, wc_arena *source, uint32_t slot, bool keep);
 
-/* The lowest number that a pin of the source's head could bring, or 0 if it would bring nothing. A
- * single slot that is being overwritten counts, since under a busy learner it is never seen
- * otherwise. */
+/* The lowest version number that pinning the source's head could give, or 0 if it would give none.
+ * A single slot that is being overwritten counts, since with a busy learner it is hardly ever in
+ * another state. */
 uint64_t wc_mirror_upcoming(const wc_arena *source);
 
 static inline bool wc_kept_has(const wcast_kept *kept, uint64_t number) {

@@ -124,8 +124,8 @@ static void unmap_slot(wc_arena *arena, uint32_t slot) {
     wc_file_unmap(&arena->metas[slot]);
 }
 
-/* Whether the slot is mapped, but as memory that has since been given back. The export descriptor
- * of a slot whose owner has closed is 0 too, and a snapshot may still point into that. */
+/* Whether the slot's mapping is of memory that has since been removed. An id of 0 alone does not
+ * show that: the owner's close clears the ids too, and snapshots may outlive it. */
 static bool is_outdated(const wc_arena *arena, uint32_t slot) {
     if (!arena->slots[slot].id)
         return false;
@@ -134,8 +134,9 @@ static bool is_outdated(const wc_arena *arena, uint32_t slot) {
     return !is_present || (id != 0 && id != arena->slots[slot].id);
 }
 
-/* An outdated mapping is replaced, unless this handle has a pin on the slot besides the caller's.
- * Pinned slots are never given back, so that means damage, and a snapshot may point into it. */
+/* An outdated mapping is replaced, unless this handle has another pin on the slot besides the
+ * caller's. A pinned slot is never removed, so that can only be a damaged file, and a snapshot may
+ * still point into the old mapping. */
 static wcast_status map_slot(wc_arena *arena, uint32_t slot) {
     wc_memory *memory = &arena->slots[slot];
     if (is_outdated(arena, slot) && wc_channel_own_pins(arena->channel, slot) <= 1)
@@ -153,8 +154,8 @@ wcast_status wc_arena_map_slot(wc_arena *arena, uint32_t slot) {
     return status;
 }
 
-/* With the mutex: unmaps the slots that have been given back, or all, unless this handle pins them.
- */
+/* Unmaps the slots that have been removed, or all of them, except those that this handle pins. The
+ * caller holds the mutex. */
 static void unmap_unpinned(wc_arena *arena, bool all) {
     for (uint32_t slot = 0; slot < WCAST_MAX_SLOTS; slot++)
         if (arena->slots[slot].id && (all || is_outdated(arena, slot)) &&
@@ -179,15 +180,15 @@ static void unmap_slots(wc_arena *arena) {
     arena->is_mapped = false;
 }
 
-/* With no pin, a slot may go at any moment, and one that does is passed over. */
+/* Nothing is pinned here, so a slot may be removed at any moment. Such a slot is skipped. */
 static wcast_status map_present(wc_arena *arena) {
     for (uint64_t slots = wc_arena_slots(arena); slots; slots &= slots - 1) {
         wcast_status status = wc_arena_map_slot(arena, wc_lowest_bit(slots));
         if (status != WCAST_ERR_NOT_FOUND)
             WC_TRY(status);
     }
-    /* A relay is never idle, and reads under revocable pins, which the cleanup thread would not
-     * see. */
+    /* A relay gets no cleanup. It reads under revocable pins, which the cleanup thread would not
+     * see, and it is never idle for long, so it drops old mappings itself. */
     if (!arena->info.on_gpu ||
         atomic_load(&arena->channel->segment.entry->participant_kind) == WC_PARTICIPANT_RELAY)
         return WCAST_OK;

@@ -1,5 +1,6 @@
-/* One process's view of a channel's arena: its layout, and its slots with their slot headers and
- * stamps. arena.c makes and maps it, and versions.c reads what the slots hold. */
+/* One process's view of a channel's arena: its layout, its slots with their headers, and the
+ * version in which each tensor was last modified. arena.c makes and maps it, and versions.c reads
+ * what the slots hold. */
 #ifndef WC_CHANNEL_ARENA_H
 #define WC_CHANNEL_ARENA_H
 
@@ -24,7 +25,7 @@ typedef struct wc_arena {
     wc_mapping metas[WCAST_MAX_SLOTS]; /* see meta.h */
 
     /* The cleanup thread unmaps imported device memory that its owner has given up, unless this
-     * handle pins the slot or has the writer lock. So take either first, and then map the slot. */
+     * handle pins the slot or has the writer lock. So take one of those before mapping a slot. */
     wc_cleanup cleanup;
     pthread_mutex_t mutex; /* guards the mapping and unmapping of slots */
 } wc_arena;
@@ -45,35 +46,40 @@ wcast_status wc_arena_create(wc_arena *arena, wc_channel *channel, const wc_aren
 /* Maps the header of the arena in use, and no slot. Makes no CUDA call. */
 wcast_status wc_arena_open(wc_arena *arena, wc_channel *channel, bool writable);
 
-/* Maps the slots that are present, in device memory for that GPU. On failure none is mapped. */
+/* Maps every slot that exists now. Device memory is mapped for the GPU `device`. After a failure no
+ * slot is mapped. */
 wcast_status wc_arena_map(wc_arena *arena, wcast_device device);
 
-/* The same unless they are mapped: for `device` if it can be done, and else where they are. */
+/* Maps the slots unless they are mapped already: for `device` if that GPU can reach them, and
+ * otherwise for the GPU that they are on. */
 wcast_status wc_arena_map_near(wc_arena *arena, wcast_device device);
 
-/* Maps a slot that is pinned or claimed, if it has come since the arena was mapped. */
+/* Maps a pinned or claimed slot, unless it is mapped already. It may have been added since the
+ * others were mapped. */
 wcast_status wc_arena_map_slot(wc_arena *arena, uint32_t slot);
 
 /* Maps the file for a slot's meta, as arena->metas[slot]. It is unmapped with the slot. */
 wcast_status wc_arena_map_meta(wc_arena *arena, uint32_t slot);
 
-/* Unmaps the slots that have been given back. One load if there are none. */
+/* Unmaps the slots that have been removed. It costs one load if there are none. */
 void wc_arena_drop_removed(wc_arena *arena);
 
 static inline bool wc_arena_has_removed(const wc_arena *arena) {
     return atomic_load(&arena->header->removals) != arena->removals_seen;
 }
 
-/* Adding and removing need the writer lock, except that slots on a GPU are the owner's alone. */
+/* To add or remove a slot in host memory takes the writer lock. Only the owner can add or remove
+ * one on a GPU. `remedy` is the advice for the message if there is no room, or NULL. */
 wcast_status wc_arena_add_slot(wc_arena *arena, uint32_t slot, const char *remedy);
 
-/* Removes a marked slot. Its memory is left to wc_memory_destroy, which takes a while. */
+/* Removes a claimed slot. The caller passes the result to wc_memory_destroy, which is slow, once it
+ * has let go of its locks. */
 wc_memory wc_arena_remove_slot(wc_arena *arena, uint32_t slot);
 
-/* Removes the file that a process left if it died while adding or removing a slot. */
+/* Removes the files that a process left if it died while adding or removing a slot. */
 void wc_arena_repair(wc_arena *arena);
 
-/* Keeps the thread's message. */
+/* Leaves the thread's error message as it is. */
 void wc_arena_close(wc_arena *arena);
 
 /* The path of a file that lasts as long as the arena does. */
@@ -107,10 +113,11 @@ static inline bool wc_arena_is_used_by_gpu(const wc_arena *arena) {
     return arena->info.on_gpu || atomic_load(&arena->channel->control->was_pinned);
 }
 
-/* What a slot holds. To be relied on only while it is the head, kept or pinned. */
+/* The version that a slot holds. Rely on it only while the slot is the head, kept or pinned. */
 wcast_version wc_arena_version_in(const wc_arena *arena, uint32_t slot);
 
-/* What the head holds, or all zeros, without a pin. Check afterwards that the arena is current. */
+/* The version that the head's slot holds, or all zeros. It takes no pin, so check afterwards that
+ * the arena is still current. */
 wcast_version wc_arena_newest(const wc_arena *arena);
 
 static inline bool wc_same_version(const wcast_version *a, const wcast_version *b) {
@@ -128,7 +135,8 @@ size_t wc_arena_kept(const wc_arena *arena, uint64_t numbers[WCAST_MAX_SLOTS]);
 /* Fails with WCAST_ERR_NOT_FOUND, listing the versions that can be had. */
 wcast_status wc_arena_fail_missing(const wc_arena *arena, uint64_t number);
 
-/* A version after which unchanged tensors are the same in these two, or 0. */
+/* Gives a version `since` such that a tensor which has not been modified after it is the same in
+ * `held` and `wanted`. Gives 0 if there is none, so that everything must be copied. */
 uint64_t wc_arena_common_ancestor(const wc_arena *arena, const wcast_version *held,
                                   const wcast_version *wanted);
 
@@ -136,13 +144,13 @@ uint64_t wc_arena_common_ancestor(const wc_arena *arena, const wcast_version *he
 void wc_arena_select_changed(const wc_arena *arena, uint64_t since, uint8_t action,
                              uint8_t *selection);
 
-/* Whether all did, which is quicker to know. */
+/* Whether every tensor changed after version `since`. This is quicker than a selection. */
 static inline bool wc_arena_all_changed(const wc_arena *arena, uint64_t since) {
     return since == 0 || atomic_load(&arena->header->all_changed) > since;
 }
 
-/* For the holder of the writer lock: the tensors marked WC_COPY, or all for NULL, change in
- * `version`. */
+/* Records that `version` modifies the tensors marked WC_COPY, or all of them if `selection` is
+ * NULL. The caller holds the writer lock. */
 void wc_arena_note_modified(wc_arena *arena, uint64_t version, const uint8_t *selection);
 
 #endif

@@ -1,4 +1,4 @@
-/* Joining a channel, with a participant kind, and pins. */
+/* Joining and leaving a channel, and pinning its slots. */
 #include "channel/protocol/channel.h"
 
 #include <stdlib.h>
@@ -99,8 +99,8 @@ void wc_channel_make_revocable(wc_channel *channel, uint32_t slot) {
     wc_channel_unpin(channel, slot);
 }
 
-/* It writes, and so pairs with the clearing in a claim: if this comes first, so did every read of
- * the slot. */
+/* This is a write and not a load, so that it is ordered with the write by which a claim clears the
+ * pin. If this comes first, so did every read of the slot. */
 bool wc_channel_holds_revocable(wc_channel *channel, uint32_t slot) {
     return atomic_fetch_or(&channel->segment.entry->words[WC_WORD_REVOCABLE_PINS], 0) &
            wc_bit(slot);

@@ -1,4 +1,4 @@
-/* One participant's place in a channel, and the reader's half of the protocol in control.h. */
+/* One participant's handle on a channel, and the reader's half of the protocol in control.h. */
 #ifndef WC_CHANNEL_CHANNEL_H
 #define WC_CHANNEL_CHANNEL_H
 
@@ -13,7 +13,7 @@
 
 extern const wc_kind wc_channel_kind;
 
-/* Counted, because a snapshot may outlive its subscriber. */
+/* It has a reference count, because a snapshot may outlive its subscriber. */
 typedef struct wc_channel {
     wc_segment segment;
     wc_control *control;
@@ -29,7 +29,8 @@ typedef struct wc_channel {
 /* Becomes the owner of a new or ownerless channel, which may have no arena yet. */
 wcast_status wc_channel_create(const wc_path *path, wc_wait *wait, wc_channel **channel);
 
-/* Joins a channel that has an arena, waiting for one; with no wait, WCAST_ERR_NOT_FOUND. */
+/* Joins a channel, waiting until it has an arena. With a NULL wait it fails with
+ * WCAST_ERR_NOT_FOUND instead. */
 wcast_status wc_channel_open(const wc_path *path, uint32_t participant_kind, wc_wait *wait,
                              wc_channel **channel);
 
@@ -49,11 +50,12 @@ static inline bool wc_channel_has_writer_lock(const wc_channel *channel) {
     return atomic_load(&channel->control->writer_lock) == channel->segment.participant_id;
 }
 
-/* Pins the head's slot and returns it, or WC_NO_SLOT. The slot is one of whichever arena was
- * current at the time: check afterwards that the own arena still is. */
+/* Pins the head's slot and returns it, or WC_NO_SLOT. The slot belongs to whichever arena was
+ * current at the time, so check afterwards that the caller's arena still is. */
 uint32_t wc_channel_pin(wc_channel *channel);
 
-/* Pins any slot, which proves nothing until the caller has seen that it is still what it wants. */
+/* Pins any slot. A publisher may have claimed it just before, so the caller must then check that it
+ * still holds the version that is wanted. */
 void wc_channel_pin_slot(wc_channel *channel, uint32_t slot);
 
 /* Any thread may unpin. */
@@ -62,11 +64,11 @@ void wc_channel_unpin(wc_channel *channel, uint32_t slot);
 /* How many pins this handle has on the slot. */
 size_t wc_channel_own_pins(wc_channel *channel, uint32_t slot);
 
-/* Trades a pin for a revocable one, which never makes a publisher wait. Revocable pins are not
- * counted. */
+/* Trades a pin for a revocable one, which never makes a publisher wait. A handle has at most one
+ * revocable pin on a slot, however often it calls this. */
 void wc_channel_make_revocable(wc_channel *channel, uint32_t slot);
 
-/* False if a publisher has taken the slot, so that what was read from it is void. */
+/* False if a publisher has taken the slot, so that what was read from it must be discarded. */
 bool wc_channel_holds_revocable(wc_channel *channel, uint32_t slot);
 
 void wc_channel_unpin_revocable(wc_channel *channel, uint32_t slot);

@@ -4,33 +4,38 @@
  *
  * The protocol, all of whose accesses are sequentially consistent:
  *
- *     publisher, holding the writer lock               reader
+ *     publisher, holding the writer lock        reader
  *       1. read the slots marked as writing       a. read the head
  *       2. read the head, then the kept slots     b. add its slot to the own pins
  *       3. read every reader's pins               c. read the head again; if it moved, start over
  *       4. mark a slot in none of them; read      d. read the slot
  *          the pins again, and start over if      e. remove the pin
  *          they have it
- *       5. clear its header and fill it
- *       6. imprint it, and move the head to it
- *       7. clear its mark
+ *       5. clear the slot's header, and fill it
+ *       6. write the header, and move the head
+ *       7. clear the slot's mark
  *
- * Steps 6 and 7 may run on the completion thread while the next publish is at 1 to 3, so a slot
- * passes from "writing" to "head" to "kept" or "pinned" in the order in which a claim looks for it,
- * and is always found in one of them. If 3 misses b, then c sees a head that has left the slot.
+ * Steps 1 to 4 are called claiming the slot, and step 6 committing it.
+ *
+ * Steps 6 and 7 may run on the completion thread while the next publish is at 1 to 3. A slot passes
+ * from "writing" to "head" to "kept" or "pinned", which is the order in which a claim looks for it,
+ * so the claim always finds it in one of them. If 3 misses b, then c sees a head that has left the
+ * slot.
  *
  * A reader that wants a version by number pins a slot that need not be the head. At c it reads the
  * slot's mark and then its header: either it sees the mark, or step 4 sees its pin.
  *
- * A slot is given back by steps 1 to 4 too, so never under a reader.
+ * An idle slot is claimed in the same way before it is freed, so it is never freed under a reader.
  *
  * With a single slot, the publisher takes the head off it before step 1. Readers that come then
- * wait, with no pin until the slot is marked and with one from then on. tests/model has models of
- * all this.
+ * wait. They hold no pin until the slot is marked, so that the publisher can claim it, and one from
+ * then on, so that they get the new version before it is overwritten again.
  *
  * A relay reads for as long as a network takes, so after c it trades its pin for a revocable one. A
- * publisher that has no other slot, and can add none, clears that and writes, and the relay
- * discards what it read. */
+ * publisher that has no other slot, and can add none, clears that pin and writes, and the relay
+ * discards what it read.
+ *
+ * tests/model has SPIN models of all this. */
 #ifndef WC_CHANNEL_CONTROL_H
 #define WC_CHANNEL_CONTROL_H
 
@@ -49,7 +54,7 @@ enum {
     WC_WORD_REVOCABLE_PINS, /* one bit for each slot; a publisher may clear one */
     WC_WORD_HAS_ROLE        /* its text in the control block's `roles` is written */
 };
-enum { WC_WORD_ARRIVED = WC_WORD_SEEN }; /* a publisher's, in place of that one; see learner.h */
+enum { WC_WORD_ARRIVED = WC_WORD_SEEN }; /* a publisher uses that word so; see learner.h */
 
 /* The head is a version's number and its slot in one word. After a take-over that replaced the
  * arena, and while a single slot is overwritten, it has a number but no slot. */
@@ -79,15 +84,15 @@ typedef struct wc_control {
     _Atomic uint64_t arena;     /* the serial number of the data file in use; 0 before the first */
     _Atomic uint64_t routes;    /* rises when subscribers should choose their route again */
     _Atomic uint64_t learner;   /* see learner.h */
-    _Atomic uint64_t inherited; /* the newest version when the owner took over, an earlier run's */
+    _Atomic uint64_t inherited; /* the last version of the learner before the present one */
     wc_futex published;
 
-    /* The publishers' own. */
-    _Alignas(64) _Atomic uint64_t
-        writer_lock;          /* a robust lock, held from a first claim to a last commit */
-    _Atomic uint64_t writing; /* slots claimed and not yet committed or given back */
-    _Atomic uint64_t kept;    /* slots whose versions stay until they are released */
-    _Atomic uint64_t suspect; /* slots that a dead publisher's GPU may have written */
+    /* Shared among the publishers. The writer lock is a robust lock, which one of them holds from
+     * its first claim until it has no more claims in flight. */
+    _Alignas(64) _Atomic uint64_t writer_lock;
+    _Atomic uint64_t writing;            /* slots claimed and not yet committed or given back */
+    _Atomic uint64_t kept;               /* slots whose versions stay until they are released */
+    _Atomic uint64_t suspect;            /* slots that a dead publisher's GPU may have written */
     _Atomic uint32_t needs_full_version; /* the owner is new, and the next version must be whole */
     _Atomic uint32_t lock_wanted;        /* another publisher waits for the writer lock */
     _Atomic uint64_t group_owner;        /* the participant id of the last owner to form a group */
@@ -109,7 +114,7 @@ typedef struct wc_control {
     wc_futex slot_thread_futex;
     _Atomic uint32_t was_pinned; /* some process has had CUDA pin one of the arena's host slots */
 
-    /* Between subscribers and the owner's keeper of the host mirror. */
+    /* Between subscribers and the owner's thread that fills the host mirror. */
     _Alignas(64) _Atomic uint64_t mirror_requests;
     _Atomic uint64_t mirrored;        /* the arena for which the mirror is up, or 0 */
     _Atomic uint64_t mirror_failures; /* raised after the two fields below are written */
@@ -122,7 +127,7 @@ typedef struct wc_control {
 } wc_control;
 static_assert(sizeof(wc_control) == 1280 + 32 * WCAST_MAX_PARTICIPANTS, "shared layout");
 
-/* Which version a slot holds. Steady while the slot is the head, kept or pinned. */
+/* Which version a slot holds. It does not change while the slot is the head, kept or pinned. */
 typedef struct wc_slot_header {
     _Atomic uint64_t version; /* 0 from its claim on, so that half a write is never trusted */
     _Atomic uint64_t id;
@@ -131,20 +136,22 @@ typedef struct wc_slot_header {
     _Atomic int64_t used_ns;     /* when it was last claimed or seen in use; in relaxed order */
 } wc_slot_header;
 
-/* The number comes last, and releases the rest to whoever reads it. */
+/* The number is written last, so whoever reads it also sees the other fields. */
 static inline void wc_slot_header_write(wc_slot_header *slot_header, wcast_version version) {
     atomic_store_explicit(&slot_header->step, version.step, memory_order_release);
     atomic_store_explicit(&slot_header->id, version.channel_id, memory_order_release);
     atomic_store_explicit(&slot_header->version, version.number, memory_order_release);
 }
 
-/* What makes an arena's versions, in its owner's own terms. All zeros means plain publishes. */
+/* Marks an arena whose versions only its owner's kind can make, such as a reducer's or a moving
+ * average's. All zeros means that any publisher can. */
 typedef struct wc_purpose {
-    uint64_t tag;     /* a successor uses the arena again only under the same one */
+    uint64_t tag;     /* a successor reuses the arena only if it has the same tag */
     char refusal[96]; /* unless the tag is 0: why a plain publisher cannot attach */
 } wc_purpose;
 
-/* The count of slots of an arena that adds them as needed, and how many it has when none is. */
+/* WC_GROWING is the slot_count of an arena that adds slots as they are needed. Such an arena
+ * shrinks to WC_SLOTS_AT_REST when it is idle: the head, and one to write. */
 enum { WC_GROWING = 0, WC_SLOTS_AT_REST = 2 };
 
 /* The fields of an arena that never change. */
@@ -160,16 +167,17 @@ typedef struct wc_arena_info {
     wc_purpose purpose;
 } wc_arena_info;
 
-/* The start of an arena's file. The layout's table follows the stamps.
+/* The start of an arena's file. The layout's table follows `modified_versions`.
  *
- * A stamp is the version in which a tensor last changed. Stamps are written before the head moves
- * and never fall, so one that is too high, as from a publish that died, only costs a copy. */
+ * A tensor's modified version is the version in which it last changed. It is written before the
+ * head moves, and never falls. So it can only be too high, as after a publish that died, and that
+ * merely costs a needless copy. */
 typedef struct wc_arena_header {
     wc_arena_info info;
     _Alignas(64) _Atomic uint64_t present;     /* one bit for each slot that exists */
     _Atomic uint64_t removals;                 /* of slots, so far */
     _Atomic uint32_t changing;                 /* 1 + the slot being added or removed, or 0 */
-    _Alignas(64) _Atomic uint64_t all_changed; /* a stamp for every tensor at once */
+    _Alignas(64) _Atomic uint64_t all_changed; /* the last version that modified every tensor */
     wc_slot_header slot_headers[WCAST_MAX_SLOTS];
     wc_export_descriptor descriptors[WCAST_MAX_SLOTS];
     _Atomic uint64_t modified_versions[];

@@ -1,4 +1,4 @@
-/* Arriving and finishing. */
+/* Records the arrival and the finish of publishers, and tells the learner's state from that. */
 #include "channel/protocol/learner.h"
 
 enum { FINISHED = 1 };
@@ -12,8 +12,9 @@ void wc_learner_arrive(wc_channel *channel) {
     wc_futex_wake(&channel->control->published);
 }
 
-/* Of two that finish together, each unmarks itself before it looks, so at least one sees no other.
- * A publisher that arrives after the look changes the word, and so makes the exchange fail. */
+/* If two publishers finish together, each clears its own flag before it looks for others, so at
+ * least one of them finds none. A publisher that arrives after the look changes the word, and so
+ * makes the exchange fail. */
 void wc_learner_finish(wc_channel *channel) {
     atomic_store(&channel->segment.entry->words[WC_WORD_ARRIVED], 0);
     uint64_t word = atomic_load(&channel->control->learner);
@@ -21,8 +22,8 @@ void wc_learner_finish(wc_channel *channel) {
         atomic_compare_exchange_strong(&channel->control->learner, &word, word | FINISHED);
 }
 
-/* The word is read on both sides of the look, so that an arrival in between is not taken for the
- * loss of the learner before it. */
+/* The word is read before and after the search for a live publisher. Otherwise one that arrived in
+ * between would clear the bit, and a learner that had finished would be taken for lost. */
 wc_learner_state wc_learner_state_of(const wc_channel *channel) {
     uint64_t arrivals = wc_learner_arrivals(channel);
     if (wc_roster_any(&channel->segment, WC_PARTICIPANT_PUBLISHER))

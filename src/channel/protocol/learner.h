@@ -17,13 +17,13 @@ typedef enum wc_learner_state {
 /* For a publisher, as the last step of opening. */
 void wc_learner_arrive(wc_channel *channel);
 
-/* For a publisher whose last version is visible, before it gives up its participant kind. */
+/* For a publisher whose last version is visible, before it retires from the roster. */
 void wc_learner_finish(wc_channel *channel);
 
-/* One system call. */
+/* Costs one system call. */
 wc_learner_state wc_learner_state_of(const wc_channel *channel);
 
-/* The number of the newest version, or 0 if that is an earlier run's. */
+/* The number of the newest version, or 0 if an earlier learner published that. */
 static inline uint64_t wc_learner_newest(const wc_channel *channel) {
     uint64_t version = wc_channel_version(channel);
     return version == atomic_load(&channel->control->inherited) ? 0 : version;

@@ -6,7 +6,7 @@
 
 #include "channel/protocol/arena.h"
 
-/* A private copy. A zeroed one has none. */
+/* A private copy of a version's meta. A zeroed one is empty. */
 typedef struct wc_meta {
     WC_ARRAY(char) buffer;
     const char *text; /* in the buffer, or NULL if the version has no meta */
@@ -15,7 +15,7 @@ typedef struct wc_meta {
 /* Fails unless `text` is NULL, or JSON within the limit. */
 wcast_status wc_meta_check(const char *text);
 
-/* For a claimed slot, which has none until this is called. NULL is allowed. */
+/* Gives a claimed slot its meta. Without this call, or with NULL, it has none. */
 wcast_status wc_meta_write(wc_arena *arena, uint32_t slot, const char *text);
 
 /* Copies the meta of a pinned slot. */

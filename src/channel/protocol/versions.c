@@ -1,4 +1,5 @@
-/* What an arena's slots hold: slot headers, pins by head and by number, and stamps. */
+/* Which versions an arena's slots hold, pinning the newest or one by its number, and which tensors
+ * have changed since a version. */
 #include "channel/protocol/arena.h"
 
 #include <inttypes.h>
@@ -28,8 +29,9 @@ static int compare_numbers(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* The version that a slot holds, or 0. A slot header is written before the head moves, and a mirror
- * may have slots from another job, so not every header counts. */
+/* The number of the version that a slot holds, or 0 if readers may not have it. A header is written
+ * before the head moves, so it may be ahead of the head. And a mirror may still have slots from
+ * another job, with another id. */
 static uint64_t number_in(const wc_arena *arena, uint32_t slot) {
     wcast_version version = wc_arena_version_in(arena, slot);
     bool counts = version.number <= wc_channel_version(arena->channel) &&
@@ -46,7 +48,8 @@ size_t wc_arena_list(const wc_arena *arena, uint64_t slots, uint64_t numbers[WCA
     return count;
 }
 
-/* A slot that is released meanwhile may already hold a version that was never kept. */
+/* A slot that is released during the listing may already hold a version that was never kept, so
+ * then the listing starts over. */
 size_t wc_arena_kept(const wc_arena *arena, uint64_t numbers[WCAST_MAX_SLOTS]) {
     while (!wc_arena_is_orphaned(arena)) {
         uint64_t kept = atomic_load(&arena->channel->control->kept);
@@ -74,12 +77,12 @@ static bool is_head(const wc_arena *arena, uint32_t slot) {
     return wc_head_slot(atomic_load(&arena->channel->control->head)) == slot;
 }
 
-/* Step c for a pinned slot that need not be the head. Sets *held to the version in it, which is
- * steady from here on, or to 0 if there is none to trust.
+/* Step c of control.h, for a pinned slot that need not be the head. Sets *held to the version in
+ * it, which cannot change from here on, or to 0 if there is none to trust.
  *
- * A publisher that has marked the slot either finds the pin and backs off, or missed it and writes
- * a newer version. This waits to see which, unless that publisher is dead or a version is wanted by
- * `number` and the header has lost it. */
+ * A publisher that has marked the slot either finds the pin and backs off, or has missed it and
+ * writes a newer version. This waits to see which. It gives up if that publisher is dead, or if the
+ * slot's header no longer has the `number` that is wanted. */
 static wcast_status await_steady(const wc_arena *arena, uint32_t slot, uint64_t number,
                                  wc_wait *wait, uint64_t *held) {
     wc_control *control = arena->channel->control;
@@ -121,8 +124,8 @@ static wcast_status pin_number(wc_arena *arena, uint64_t number, wc_wait *wait, 
     return WCAST_OK;
 }
 
-/* Whether a publisher has taken the head off the single slot, and waits for its readers to leave.
- */
+/* Whether a publisher has taken the head off the single slot, and is waiting for the slot's readers
+ * to leave. */
 static bool is_being_vacated(const wc_arena *arena) {
     const wc_channel *channel = arena->channel;
     return atomic_load(&arena->header->slot_headers[0].version) != 0 &&
@@ -131,8 +134,9 @@ static bool is_being_vacated(const wc_arena *arena) {
 }
 
 /* A single slot is pinned while it is still being overwritten. Otherwise a learner that never
- * pauses would have claimed it again before its readers woke. While it is being vacated a new pin
- * would hold the publisher up, so only a reader that does so already gets one. */
+ * pauses would have claimed it again before its readers woke. While the publisher is waiting for
+ * readers to leave, a new pin would hold it up, so only a handle that has a pin already gets
+ * another. */
 static wcast_status pin_single(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
     wc_channel *channel = arena->channel;
     for (;;) {
@@ -153,7 +157,7 @@ static wcast_status pin_single(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
     }
 }
 
-/* Where the time runs out there is no version to be had, which callers know how to report. */
+/* A timeout is given as WC_NO_SLOT, since the caller has its own message for having no version. */
 static wcast_status pin_head(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
     if (arena->info.slot_count != 1) {
         *slot = wc_channel_pin(arena->channel);
@@ -169,8 +173,7 @@ wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint3
         return WCAST_OK;
     wcast_status status =
         wc_arena_is_current(arena) ? wc_arena_map_slot(arena, *slot) : WCAST_ERR_NOT_FOUND;
-    /* The meta is mapped now, so that a take-over cannot remove its file before the caller reads.
-     */
+    /* Map the meta now, since a take-over could remove its file before the caller reads it. */
     if (status == WCAST_OK && atomic_load(&arena->header->slot_headers[*slot].meta_bytes))
         status = wc_arena_map_meta(arena, *slot);
     if (status == WCAST_OK)
@@ -180,7 +183,8 @@ wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint3
     return wc_arena_is_current(arena) && status != WCAST_ERR_PEER_LOST ? status : WCAST_OK;
 }
 
-/* Stamps say nothing of a version that the arena has yet to see, as a mirror may. */
+/* The modified versions say nothing about a version that this arena has not had yet, as when it is
+ * a mirror that lags. */
 uint64_t wc_arena_common_ancestor(const wc_arena *arena, const wcast_version *held,
                                   const wcast_version *wanted) {
     if (held->channel_id != wanted->channel_id || held->number > wc_channel_version(arena->channel))
@@ -188,7 +192,8 @@ uint64_t wc_arena_common_ancestor(const wc_arena *arena, const wcast_version *he
     return held->number < wanted->number ? held->number : wanted->number;
 }
 
-/* Stamps need no order of their own: the head's move, or the writer lock's, carries them. */
+/* Relaxed order is enough for the modified versions. A reader gets them through the head's move,
+ * and a publisher through the writer lock. */
 void wc_arena_select_changed(const wc_arena *arena, uint64_t since, uint8_t action,
                              uint8_t *selection) {
     bool all = wc_arena_all_changed(arena, since);

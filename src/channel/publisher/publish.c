@@ -1,5 +1,5 @@
-/* Making versions. Each begins as a draft in a slot that the publisher's group has claimed, and the
- * caller fills that at once, as a stream of tensors, or in place. */
+/* Making versions. The publisher's group claims a slot for the pending version, and the caller
+ * fills it at once, as a stream of tensors, or in place. */
 #include "channel/publisher/publisher.h"
 
 #include "channel/protocol/meta.h"
@@ -22,9 +22,10 @@ wcast_status wc_publisher_flush(wcast_publisher *publisher, wc_wait *wait) {
     return await_publishes(publisher, wait);
 }
 
-/* Reports a publish that failed after its call returned. Two publishers wait for those in flight
- * first: a sharded one, whose ranks settle one epoch at a time, and one whose turn is wanted, since
- * a publisher that runs ahead of its stream always has a claim and would keep the writer lock. */
+/* Reports a publish that failed after its call returned. In two cases it first waits for the
+ * publishes in flight. The ranks of a sharded learner end one epoch before they begin the next. And
+ * if another publisher wants the writer lock, one that runs ahead of its stream would always have a
+ * claim, and never let go of the lock. */
 static wcast_status check_earlier(wcast_publisher *publisher) {
     wc_wait own = wc_wait_for(WCAST_FOREVER);
     if (wc_group_is_sharded(&publisher->group) ||
@@ -33,8 +34,8 @@ static wcast_status check_earlier(wcast_publisher *publisher) {
     return wc_copier_check(&publisher->copier);
 }
 
-/* Rank 0 takes it for the group, with the current arena open. On success unlock_for_group must
- * follow. */
+/* Rank 0 takes the writer lock for the whole group, and moves to the current arena. On success
+ * unlock_for_group must follow. */
 static wcast_status lock_for_group(wcast_publisher *publisher, wc_wait *wait) {
     if (!wc_group_leads(&publisher->group))
         return WCAST_OK;
@@ -50,9 +51,9 @@ static void unlock_for_group(wcast_publisher *publisher) {
         wc_writer_unlock(&publisher->writer);
 }
 
-/* Drafts. */
+/* Starting and finishing a pending version. */
 
-/* One call that begins a draft. */
+/* The arguments of a call that starts a pending version. */
 typedef struct request {
     wc_filling filling;
     const wcast_tensor *tensors; /* all of them for WC_AT_ONCE, and else none */
@@ -104,8 +105,9 @@ static wcast_status check_complete(const wcast_publisher *publisher, const reque
                    may_be_partial ? "; a new owner's first version needs every tensor" : "");
 }
 
-/* Rank 0's part: slot headers and stamps the version, and adds to a selection what the slot must
- * catch up on, which it carries over whole. */
+/* Rank 0's part: gives the version its step and meta, and records which tensors it modifies. In a
+ * partial publish, the other tensors that the slot has out of date are selected to be carried over
+ * from the version before. */
 static wcast_status describe_version(wcast_publisher *publisher,
                                      const wcast_publish_options *options, bool is_partial) {
     uint8_t *selection = publisher->selection.at;
@@ -123,7 +125,8 @@ static wcast_status describe_version(wcast_publisher *publisher,
     return wc_meta_write(arena, claim->slot, options->meta);
 }
 
-/* What this rank writes, or NULL for everything: not what a lower rank does. */
+/* Selects what this rank writes, or gives NULL for everything. It leaves out the replicas that a
+ * lower rank writes. */
 static const uint8_t *select_share(wcast_publisher *publisher, bool is_partial) {
     const bool *writes = publisher->group.writes;
     uint8_t *selection = publisher->selection.at;
@@ -177,8 +180,8 @@ static wcast_status try_claim(wcast_publisher *publisher, request *asked,
     return status;
 }
 
-/* With WCAST_OK the epoch's end has run or is queued. With a failure nothing is, and there will be
- * no version. */
+/* Ends the pending version. If `status` is WCAST_OK, the completion that ends the epoch has run or
+ * is queued. Otherwise nothing is queued, and there will be no version. */
 static wcast_status finish_version(wcast_publisher *publisher, wcast_status status,
                                    uint64_t *version) {
     const wc_epoch *epoch = &publisher->epoch;
@@ -336,7 +339,7 @@ static wcast_status end_in_place(wcast_publisher *publisher, bool commit, uint64
     return finish_version(publisher, status, version);
 }
 
-/* The ends of a draft that outlives the call which began it. */
+/* Committing and cancelling a version that was begun or claimed by an earlier call. */
 
 static wcast_status commit(wcast_publisher *publisher, uint64_t *version) {
     WC_TRY(wc_publisher_usable(publisher));

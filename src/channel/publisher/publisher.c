@@ -65,8 +65,8 @@ static wcast_status finish_opening(wcast_publisher *publisher, const wc_path *pa
     return status;
 }
 
-/* Left to choose, it takes the tensors' GPU only if the first slots leave half of its free memory.
- */
+/* With WCAST_DEVICE_AUTO the slots go on the tensors' GPU, unless the first ones would take over
+ * half of its free memory. */
 static wcast_status place_slots(const wcast_tensor *tensors, size_t count,
                                 wc_arena_config *config) {
     bool is_chosen = config->memory != WCAST_DEVICE_AUTO;

@@ -22,8 +22,8 @@ struct wcast_publisher {
     WC_ARRAY(uint8_t) stale;
     uint64_t last; /* the number of its last version, which may not be visible yet */
 
-    /* The draft: the version that is being filled. Rank 0 has the writer lock for as long as it
-     * lasts. */
+    /* The pending version: the one that is being filled. Rank 0 holds the writer lock for as long
+     * as there is one. */
     wc_filling filling;
     wc_epoch epoch;
     wc_transfer transfer; /* this rank's share of it */

@@ -1,5 +1,5 @@
-/* Creating a sharded publisher: an ordinary one on each rank, which then takes its entry in the
- * group and finds its shards' boxes. */
+/* Creating a sharded publisher. Each rank opens an ordinary one, joins the group, and works out
+ * which box of each tensor its shard is. */
 #include "channel/publisher/publisher.h"
 
 #include <stdlib.h>
@@ -17,7 +17,8 @@ typedef struct request {
     wc_wait wait;
 } request;
 
-/* A whole keeps its part's address and strides, by which the layout finds ties. */
+/* Each whole tensor keeps its shard's address and strides, by which the layout finds tied
+ * tensors. */
 static wcast_status describe_wholes(request *asked) {
     WC_TRY(wc_tensors_check(asked->parts, asked->count));
     asked->wholes = calloc(asked->count + 1, sizeof *asked->wholes);
@@ -39,7 +40,8 @@ static wcast_status create_as_owner(request *asked, wcast_publisher **out) {
                                   publisher->layout.count);
 }
 
-/* Until it has an entry, the arena that it has opened may be a predecessor's. */
+/* Until the rank has joined, the arena that it opened may be a previous owner's. So it opens the
+ * arena again afterwards. */
 static wcast_status join_as_member(request *asked, wcast_publisher **out) {
     WC_TRY(wc_publisher_attach(&asked->path, &asked->wait, out));
     wcast_publisher *publisher = *out;
@@ -91,7 +93,7 @@ static wcast_status check_shards(wc_binding *source, const request *asked) {
     return wc_binding_require(source, source->first_absent);
 }
 
-/* For the GPU of the shards, even if those are all empty. */
+/* Maps the slots for the GPU that the shards are on, even if they are all empty. */
 static wcast_status map_slots(wcast_publisher *publisher, const request *asked) {
     wcast_device gpu = publisher->copier.binding.gpu;
     wcast_status status =
@@ -102,7 +104,7 @@ static wcast_status map_slots(wcast_publisher *publisher, const request *asked) 
     return status;
 }
 
-/* All are seated first, so that all hear of one rank's mistake. */
+/* It waits for every rank to join first, so that all of them hear of one rank's mistake. */
 static wcast_status form(wcast_publisher *publisher, request *asked) {
     WC_TRY(wc_commit_await(&publisher->group.state, WC_JOINED, &asked->wait));
     WC_TRY(find_boxes(publisher, asked));

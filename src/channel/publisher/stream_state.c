@@ -1,4 +1,5 @@
-/* Keeps the books of a streamed publish. */
+/* Tracks which regions of which tensors a streamed publish has been given, to refuse one that comes
+ * twice, one that is missing, and tied tensors that differ. */
 #include "channel/publisher/stream_state.h"
 
 #include "copy/digest.h"
@@ -6,7 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Indices here count from 1, so that 0 means none. */
+/* What has come of one tensor. Indices here count from 1, so that 0 means none. Tied tensors share
+ * one place in the slot, and the root is the first of them in the layout. */
 typedef struct wc_tensor_progress {
     uint64_t elements;   /* that have come under this name */
     size_t last_region;  /* of those */
@@ -46,7 +48,7 @@ static wcast_status digest_region(const wc_layout *layout, const wc_transfer *tr
                      &layout->tensors[region->tensor], &region->box, digest);
 }
 
-/* Enters a bound tensor as the next piece, unless some of it has come before. */
+/* Records a bound tensor as the next region, unless some of it has come before. */
 static wcast_status add_region(wc_stream_state *state, const wc_binding *source,
                                const wcast_tensor *tensor, const wcast_shard *shard) {
     uint32_t index = wc_layout_find(source->layout, "", tensor->name);
@@ -69,8 +71,9 @@ static wcast_status add_region(wc_stream_state *state, const wc_binding *source,
     return WCAST_OK;
 }
 
-/* Addresses cannot show that two names are still one tensor, since the caller may reuse memory. So
- * the second is written over the first, between two digests. */
+/* Addresses cannot show that two names are still one tensor, since the caller may reuse memory
+ * between writes. So the second is written over the first, and digests of the slot from before and
+ * after must agree. */
 static wcast_status before_writing(wc_stream_state *state, const wc_binding *source,
                                    const wc_transfer *transfer, wc_written_region *region) {
     const wc_layout *layout = source->layout;

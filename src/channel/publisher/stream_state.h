@@ -1,5 +1,5 @@
 /* What a streamed publish has been given so far. Its tensors come a few at a time and are gone
- * afterwards, so it cannot be checked as one binding. */
+ * afterwards, so they cannot be checked all together as in an ordinary publish. */
 #ifndef WC_CHANNEL_STREAM_STATE_H
 #define WC_CHANNEL_STREAM_STATE_H
 

@@ -22,8 +22,9 @@ static wcast_status catch_newest(wcast_subscriber *subscriber, wc_wait *wait,
     return WCAST_OK;
 }
 
-/* The newest version on the route, or else the last one read. Unless the caller `sleeps` for
- * versions, only news costs a system call. */
+/* Finds the newest version on the route, or else the last one read. Asking whether the owner of
+ * device memory lives costs a system call. A caller that `sleeps` between looks always asks, and
+ * any other only when there is a new version. */
 static wcast_status find_newest(wcast_subscriber *subscriber, bool sleeps, wc_wait *wait,
                                 wcast_version *version) {
     const wc_route *route = &subscriber->route;
@@ -121,7 +122,8 @@ static wcast_status check_last(const wcast_subscriber *subscriber, const wcast_v
         "its learner has finished, but its last version, %" PRIu64 ", can no longer be read", last);
 }
 
-/* A loop goes on through its learner's death, even if that has spoilt a pull. */
+/* An actor's loop goes on through its learner's death, even if that death made a queued pull fail.
+ * The first attempt reports and clears such a failure. */
 static wcast_status find_newest_after_loss(wcast_subscriber *subscriber, wc_wait *wait,
                                            wcast_version *newest) {
     uint64_t failed_pulls = subscriber->failed_pulls;
@@ -130,7 +132,8 @@ static wcast_status find_newest_after_loss(wcast_subscriber *subscriber, wc_wait
     return pull_failed ? find_newest(subscriber, true, wait, newest) : status;
 }
 
-/* The learner's state is read before the version, so whoever has gone has published its last. */
+/* The learner's state is read before the version. So if it has finished, the version that is read
+ * afterwards is its last. */
 static wcast_status follow(wcast_subscriber *subscriber, const wcast_version *held,
                            const wcast_follow_options *given, bool *more) {
     wcast_follow_options options = WCAST_FOLLOW_OPTIONS_INIT;

@@ -5,7 +5,8 @@ static wc_arena *arena_of(const wcast_subscriber *subscriber) {
     return &subscriber->route.source->arena;
 }
 
-/* What a `since` must carry to count: it stands for the bound tensors, and for no failure since. */
+/* The `destination` that a `since` must have to be trusted. It changes when other tensors are
+ * bound, and when a copy fails. */
 static uint64_t destination(const wcast_subscriber *subscriber) {
     return subscriber->copier.binding.digest + 2 * subscriber->failures; /* odd, so never 0 */
 }
@@ -79,8 +80,9 @@ wcast_status wcast_subscriber_check_shards(wcast_subscriber *subscriber,
     return wc_subscriber_report(subscriber, check(subscriber, tensors, shards, count));
 }
 
-/* Copies from a pinned slot what differs from *held, and sees to the unpinning. Unless the version
- * was asked for by number, a newer one that is held stays. */
+/* Copies from a pinned slot the tensors that differ from version *held. The slot is unpinned when
+ * the copy ends, or at once if there is none. If *held is newer than the slot's version it stays,
+ * unless that version was asked for by number. */
 static wcast_status copy_from(wcast_subscriber *subscriber, uint32_t slot,
                               const wcast_pull_options *options, wcast_version *held) {
     wc_arena *arena = arena_of(subscriber);

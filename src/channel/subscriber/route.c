@@ -19,7 +19,8 @@ static wcast_status set_route(wc_route *route, wcast_route kind, const char *rea
     return WCAST_OK;
 }
 
-/* Replaces the channel's own source by a mirror's, for `device`. Uses up the reference. */
+/* Makes the route read the mirror, mapped for `device`, in place of the channel itself. It releases
+ * the caller's reference to the mirror, even if it fails. */
 static wcast_status switch_to(wc_route *route, wc_channel *mirror, wcast_device device) {
     wc_source *source = NULL;
     wc_channel_set_home(mirror, route->source->arena.channel);
@@ -54,7 +55,7 @@ static bool use_gpu_mirror(wc_route *route, const wc_channel *home, wcast_device
     return false;
 }
 
-/* The thread's message says why nothing nearer will do. */
+/* The caller has put in the thread's message why no nearer route will do. */
 static wcast_status use_host_mirror(wc_route *route, wc_wait *wait) {
     const wc_arena *arena = &route->source->arena;
     set_route(route, WCAST_ROUTE_HOST_MIRROR, wcast_last_error());
@@ -145,7 +146,8 @@ static bool is_on_its_way(const wc_route *route, uint64_t number, uint32_t origi
            wc_channel_version(route->source->arena.channel) < number;
 }
 
-/* With the version pinned in the channel itself, in slot `original`. */
+/* Waits for the mirror to get a version that the caller has pinned in slot `original` of the
+ * channel itself. */
 static wcast_status await_arrival(wc_route *route, uint64_t number, uint32_t original,
                                   wc_wait *wait, uint32_t *slot) {
     wc_channel *home = route->origin->arena.channel;

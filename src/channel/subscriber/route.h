@@ -7,7 +7,7 @@
 
 typedef struct wc_route {
     wcast_route kind;
-    wc_source *source;  /* with WCAST_ROUTE_NONE, the channel's own, good for its layout alone */
+    wc_source *source;  /* what is read; with WCAST_ROUTE_NONE it gives only the layout */
     wc_source *origin;  /* behind a mirror, the channel's own, with no slot mapped; else NULL */
     bool has_ended;     /* its mirror has lost its owner, and cannot bring what was asked for */
     uint64_t chosen_at; /* the channel's count of route changes */
@@ -21,8 +21,8 @@ wcast_status wc_route_choose(wc_route *route, wc_channel *home, wcast_device dev
  * lost its owner, and makes a system call only while a mirror lags. */
 bool wc_route_is_stale(const wc_route *route, const wc_channel *home, bool probe);
 
-/* As wc_arena_pin. Behind a mirror it waits for a version that is on its way there. After
- * WC_NO_SLOT, a route that has become stale is worth choosing again. */
+/* As wc_arena_pin. Behind a mirror it waits for a version that is on its way there. If it gives
+ * WC_NO_SLOT and the route has become stale, choose the route again and retry. */
 wcast_status wc_route_pin(wc_route *route, uint64_t number, wc_wait *wait, uint32_t *slot);
 
 /* The arena that says which versions can be had by number: the channel's own, while it has any. */

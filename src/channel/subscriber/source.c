@@ -1,4 +1,4 @@
-/* Sources and their snapshots. */
+/* Opening a source, and making and releasing snapshots of its slots. */
 #include "channel/subscriber/source.h"
 
 #include "copy/ties.h"
@@ -51,7 +51,8 @@ static void measure(wcast_snapshot *snapshot) {
     snapshot->size_bytes = (size_t)(end - begin);
 }
 
-/* The slot is new to the source, or has been given back and added again. Nobody holds it. */
+/* Describes the tensors of a slot that is new to this source, or was removed and added again.
+ * Nobody holds a snapshot of it. */
 static wcast_status describe(wc_source *source, const char *prefix, uint32_t slot) {
     const wc_arena *arena = &source->arena;
     struct wc_slot_snapshot *held = &source->snapshots[slot];
@@ -84,7 +85,8 @@ wcast_status wc_source_snapshot(wc_source *source, const char *prefix, uint32_t 
     }
     if (source->snapshots[slot].pages.base != memory->base)
         WC_TRY(describe(source, prefix, slot));
-    /* Other threads may be reading it, but then the slot was pinned all along and is unchanged. */
+    /* Other threads may be reading this snapshot. But then the slot has been pinned all along, so
+     * its version is the same and nothing is written here. */
     wcast_version version = wc_arena_version_in(&source->arena, slot);
     if (memcmp(&snapshot->version, &version, sizeof version) != 0) {
         WC_TRY(wc_meta_read(&source->arena, slot, &source->snapshots[slot].meta));

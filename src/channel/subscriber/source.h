@@ -1,5 +1,6 @@
 /* The slots that a subscriber reads, of the channel itself or of a mirror, and the snapshots that
- * point into them. Counted: it stays mapped until the subscriber and every snapshot have let go. */
+ * point into them. A source has a reference count, and stays mapped until the subscriber and every
+ * snapshot have let go of it. */
 #ifndef WC_CHANNEL_SOURCE_H
 #define WC_CHANNEL_SOURCE_H
 
@@ -27,8 +28,8 @@ wcast_status wc_source_open(wc_channel *channel, wc_source **source);
 /* NULL is allowed. Keeps the thread's message. */
 void wc_source_release(wc_source *source);
 
-/* Once host slots have been replaced nobody writes them again, so their snapshots need no pins,
- * which would keep the successor from its own slots of the same indices. */
+/* Drops the pins of the snapshots of a host arena that has been replaced. Nobody writes its slots
+ * again, and the pins would keep the new owner from its own slots with the same indices. */
 void wc_source_unpin_if_replaced(wc_source *source);
 
 /* Makes a snapshot of a pinned slot. On success it takes over the pin. */

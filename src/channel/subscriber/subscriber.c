@@ -69,8 +69,9 @@ wcast_status wc_subscriber_refresh(wcast_subscriber *subscriber, bool probe, wc_
     return WCAST_OK;
 }
 
-/* A first version must be the present owner's, not one that an earlier run left. Later ones never
- * go back, though a mirror may lag behind the route that it replaces. */
+/* A subscriber's first version must be the present learner's, not one that an earlier learner left.
+ * After that it never goes back, although a new route may be a mirror that lags behind the old
+ * route. */
 bool wc_subscriber_accepts(const wcast_subscriber *subscriber, const wcast_version *version) {
     const wc_control *home = subscriber->home->control;
     if (subscriber->last.number == 0)
@@ -164,7 +165,8 @@ bool wcast_subscriber_all_changed(wcast_subscriber *subscriber, const wcast_vers
            wc_arena_all_changed(arena, since->number);
 }
 
-/* Pins host slots as the first pulls to a GPU would, and says how that fell short, if it did. */
+/* Has CUDA pin the host slots, as the first pulls to a GPU would. Returns what had to be done
+ * instead if that was refused, or else "". */
 static const char *pin_for_gpu(wcast_subscriber *subscriber) {
     wc_arena *arena = &subscriber->route.source->arena;
     const char *fallback = "";

@@ -19,9 +19,9 @@ struct wcast_subscriber {
     uint64_t failures;     /* of copies, reported so far */
     uint64_t failed_pulls; /* those of them that left the destination undefined */
     bool last_read_failed; /* one of those came after the last read that succeeded */
-    uint64_t known_id;     /* the channel id that the caller's bare numbers belong to */
+    uint64_t known_id;     /* the id under which a number without one is taken */
 
-    uint64_t earlier_arrivals; /* if no learner was there at the open, their count then */
+    uint64_t earlier_arrivals; /* the count of arrivals at the open, if no learner was there */
     int64_t lost_ns;           /* when the present wait for a successor began, or 0 */
 
     wc_layout layout; /* as first seen, for callers; a successor's may be in another order */
@@ -46,7 +46,8 @@ static inline wcast_status wc_subscriber_usable(const wcast_subscriber *subscrib
 }
 
 /* A copy may fail after its pull has returned, and any later call may be the one to report it. So
- * every status from the copier passes through here, and a failure voids every earlier `since`. */
+ * every status from the copier passes through here. After a failure, no `since` from an earlier
+ * pull counts any more. */
 wcast_status wc_subscriber_note_status(wcast_subscriber *subscriber, wcast_status status);
 
 /* The newest version that it has read, or all zeros if that read may have failed. */
@@ -64,13 +65,14 @@ wcast_status wc_subscriber_refresh(wcast_subscriber *subscriber, bool probe, wc_
 /* Whether the subscriber may take this version as the newest. */
 bool wc_subscriber_accepts(const wcast_subscriber *subscriber, const wcast_version *version);
 
-/* Goes between two looks for a version, and sleeps while a publisher lives. It fails only in the
- * call after the one that set *gone, since the last publisher may have published just before it
- * went. */
+/* Call it between two looks for a version. It sleeps while a publisher lives. When none does it
+ * first sets *gone and succeeds, so that the caller looks once more: the last publisher may have
+ * published just before it went. The call after that fails. */
 wcast_status wc_subscriber_await(wcast_subscriber *subscriber, wc_wait *wait, const char *what,
                                  bool *gone);
 
-/* Under another channel id, unless the other's is 0, any version is the later one. */
+/* Whether `version` is later than `other`. Numbers compare only under one channel id, so any
+ * version under a new id is later. An id of 0 in `other` matches any. */
 static inline bool wc_version_is_after(const wcast_version *version, const wcast_version *other) {
     return version->number != 0 &&
            (version->number > other->number ||

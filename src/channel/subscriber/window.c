@@ -140,7 +140,7 @@ static bool has_same_offsets(const wc_window *window, const wc_layout *layout) {
     return true;
 }
 
-/* A slot that has a parked mapping passed the comparison when it got that. */
+/* A slot that has a parked mapping was shown before, so its layout need not be compared again. */
 static bool can_share(const wc_window *window, const wcast_snapshot *snapshot) {
     const wc_arena *arena = wc_snapshot_arena(snapshot);
     uint32_t slot = wc_snapshot_slot(snapshot);

@@ -13,8 +13,8 @@
 #define IDLE_NS (3 * WCAST_SECOND)
 
 /* Where a GPU uses the slots, freeing one may wait for all the work on that GPU, and adding it
- * again has every process map or pin it anew. So a slot must outlast the longest of training steps.
- */
+ * again makes every process map or pin it anew. So an idle slot is kept for longer than any
+ * training step takes. */
 #define IDLE_WITH_GPU_NS (600 * WCAST_SECOND)
 
 static wcast_status check_room(const wc_arena *arena) {
@@ -30,7 +30,8 @@ static wcast_status check_room(const wc_arena *arena) {
                    arena->layout.size_bytes, room.free_bytes, room.where);
 }
 
-/* A snapshot of an earlier arena still pins its slot's index. A slot there could not be claimed. */
+/* A snapshot of an earlier arena still pins its slot's index. A new slot with that index could not
+ * be claimed, so such indices are skipped. */
 static wcast_status add_slot(wc_writer *writer) {
     wc_arena *arena = &writer->arena;
     uint64_t unused = ~wc_arena_slots(arena) & ~wc_channel_pins(writer->channel);
@@ -63,9 +64,9 @@ wcast_status wc_writer_grow(wc_writer *writer, int64_t timeout_ns) {
                    "only its owner can add device memory, and is stopped or lacks the room");
 }
 
-/* Adds a slot for a further publisher, which has the writer lock and repeats its request while it
- * waits. On the host any request is an earlier arena's, and adding without the writer lock would
- * not be safe. */
+/* Adds a slot on the GPU for an attached publisher, which holds the writer lock and repeats its
+ * request while it waits. An arena on the host ignores requests: they were meant for an earlier
+ * arena, and it is not safe to add a host slot without the lock. */
 static void serve_request(wc_writer *writer) {
     wc_control *control = writer->channel->control;
     if (!writer->arena.info.on_gpu || !atomic_load(&control->slot_wanted))
@@ -75,7 +76,7 @@ static void serve_request(wc_writer *writer) {
     bool added = !(free & ~wc_writer_unsafe_slots(writer)) && add_slot(writer) == WCAST_OK;
     atomic_store(&control->slot_wanted, 0);
     pthread_mutex_unlock(&writer->mutex);
-    if (added || free) /* with neither, a publisher that woke would only ask again */
+    if (added || free) /* otherwise the publisher would wake only to ask again */
         wc_futex_wake(&control->freed);
 }
 
@@ -106,7 +107,8 @@ static bool has_extra_slots(const wc_arena *arena) {
     return wc_bit_count(wc_arena_slots(arena)) > WC_SLOTS_AT_REST && wc_arena_is_current(arena);
 }
 
-/* With the writer lock. The slot is claimed as for a publish, so no reader can have it. */
+/* The caller holds the writer lock. The slot is claimed as for a publish, so no reader can have
+ * it. */
 static wc_memory remove_idle(wc_writer *writer) {
     wc_arena *arena = &writer->arena;
     uint32_t slot = has_extra_slots(arena) ? find_idle(writer) : WC_NO_SLOT;
@@ -120,8 +122,8 @@ static wc_memory remove_idle(wc_writer *writer) {
     return memory;
 }
 
-/* Returns whether it gave a slot back. It takes the writer lock only once it has seen an idle slot,
- * and frees the memory, which is slow, after it has let go. */
+/* Returns whether it freed a slot. It takes the writer lock only once it has seen an idle slot, and
+ * frees the memory, which is slow, after it has let go of the lock. */
 static bool give_one_back(wc_writer *writer) {
     if (!has_extra_slots(&writer->arena))
         return false;

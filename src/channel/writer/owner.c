@@ -34,8 +34,8 @@ static wcast_status add_first_slots(wc_arena *arena, const wc_arena_config *conf
     return WCAST_OK;
 }
 
-/* Host slots outlive their owner. Using them again keeps their versions readable, and a restart
- * from needing the space twice. */
+/* Host slots outlive their owner. Reusing them keeps their versions readable, and a restart does
+ * not need room for two sets of slots. */
 static bool reuse_arena(wc_writer *writer, const wc_arena_config *config) {
     wc_arena *arena = &writer->arena;
     if (config->memory != WCAST_HOST || atomic_load(&writer->channel->control->arena) == 0 ||
@@ -51,8 +51,8 @@ static bool reuse_arena(wc_writer *writer, const wc_arena_config *config) {
     return false;
 }
 
-/* Puts a new arena in use. In this order, the head never points into an arena that lacks its
- * version, and readers of the old one never trust a suspect slot. */
+/* Puts a new arena in use. The order of these stores matters: the head never points into an arena
+ * that lacks its version, and readers of the old arena never trust a suspect slot. */
 static void announce(const wc_arena *arena) {
     wc_control *control = arena->channel->control;
     atomic_store(&control->needs_full_version, 1);
@@ -101,8 +101,9 @@ static wcast_status make_arena(wc_writer *writer, const wc_writer_config *config
     return WCAST_OK;
 }
 
-/* A reader may have kept the mirror from an earlier job of the same name. Where the mirror has the
- * name itself, that job's last version stays for its actors until there is a new one. */
+/* A reader may have kept a mirror alive from an earlier job of the same name, so the id may change
+ * here. A mirror beside its source then forgets that job's last version. A mirror on another host,
+ * which has the channel's own name, keeps it for its actors until there is a new one. */
 void wc_writer_set_numbering(wc_writer *writer, wc_numbering numbering) {
     wc_control *control = writer->channel->control;
     if (atomic_load(&control->id) != numbering.id) {
@@ -115,7 +116,8 @@ void wc_writer_set_numbering(wc_writer *writer, wc_numbering numbering) {
     atomic_store(&control->inherited, numbering.inherited);
 }
 
-/* Newcomers are kept from the last run's version first, since making slots may take seconds. */
+/* `inherited` is set first. It keeps new subscribers from reading the previous learner's version
+ * while the slots are made, which may take seconds. */
 static wcast_status install_arena(wc_writer *writer, const wc_writer_config *config) {
     wc_control *control = writer->channel->control;
     if (atomic_load(&control->id) == 0) {
@@ -162,7 +164,7 @@ wcast_status wc_writer_create(wc_writer *writer, const wc_path *path,
     return arrive(writer, own(writer, config, wait));
 }
 
-/* Closes the arena, after its tenant has let go of it. */
+/* Closes the arena, after the writer's user has let go of it. */
 static wcast_status leave_arena(wc_writer *writer) {
     wc_slot_thread_stop(writer);
     wcast_status status = writer->hooks.leave(writer->hooks.context);
@@ -218,7 +220,8 @@ wcast_status wc_writer_follow(wc_writer *writer) {
     return WCAST_OK;
 }
 
-/* With the writer lock: makes `refuge` an arena on the host with the head's version alone. */
+/* Replaces the arena by one on the host that has only the head's version. The caller holds the
+ * writer lock. */
 static wcast_status move_to_host(wc_arena *arena, wc_arena *host_arena, wc_meta *meta) {
     wc_channel *channel = arena->channel;
     uint32_t slot = wc_head_slot(atomic_load(&channel->control->head));
@@ -252,7 +255,8 @@ static wcast_status move_last_version(wc_writer *writer) {
     wc_meta_free(&meta);
     wc_arena_close(&host_arena);
     remove_other_arenas(writer->channel);
-    /* A reader that chooses its route again lets go of the host mirror, and so may remove it. */
+    /* Only after a success: a reader that chooses its route again lets go of the host mirror, which
+     * may have the only other copy. */
     if (status == WCAST_OK)
         wc_channel_reroute(writer->channel);
     wc_writer_unlock(writer);
@@ -260,8 +264,8 @@ static wcast_status move_last_version(wc_writer *writer) {
 }
 
 /* Device memory ends with its owner, who must not wait for actors. So a finishing owner leaves them
- * its last version in host memory, as if a successor had taken over. If it cannot, both it and
- * their loops report that version lost. */
+ * its last version in host memory, as if a successor had taken over. If it cannot, its close fails,
+ * and so do the loops of the actors that lack that version. */
 static wcast_status save_last_version(wc_writer *writer) {
     const wc_channel *channel = writer->channel;
     wcast_status status =

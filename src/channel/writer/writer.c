@@ -1,4 +1,4 @@
-/* The writer lock, claims and commits. */
+/* Taking the writer lock, finding and claiming a slot, and committing it. */
 #include "channel/writer/writer.h"
 
 #include "base/clock.h"
@@ -6,7 +6,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-/* How long a publisher that has just had the writer lock stands back for one that waits. */
+/* How long a publisher that has just had the writer lock leaves it to another that waits. */
 #define YIELD_NS (WCAST_SECOND / 2000)
 
 /* How many publishes may be queued on a GPU before the next waits for one, and adds no slot. */
@@ -17,7 +17,8 @@ enum { FEWEST_IN_FLIGHT = 2, MOST_IN_FLIGHT = 15 };
  * bound on that is documented; this is meant to be several times what ending a context takes. */
 #define UNSAFE_NS (10 * WCAST_SECOND)
 
-/* The longest that a further publisher waits for the owner to add a slot in place of such a one. */
+/* The longest that an attached publisher waits for the owner to add a slot, so that it need not
+ * take an unsafe one. */
 #define OWNER_WAIT_NS WCAST_SECOND
 
 /* The caller holds the writer lock, so nobody else writes a counter. */
@@ -42,8 +43,9 @@ uint64_t wc_writer_unsafe_slots(const wc_writer *writer) {
     return unsafe && wc_arena_is_used_by_gpu(&writer->arena) ? unsafe : 0;
 }
 
-/* A dead holder's claims are void. It may have imprinted one just before it could move the head,
- * and that number will be used again. */
+/* Discards the claims of a publisher that died with the writer lock. It may have written a slot's
+ * header and died before it moved the head. That number will be used again, so the header must not
+ * be trusted. */
 static void discard_dead_claims(wc_writer *writer) {
     wc_control *control = writer->channel->control;
     uint64_t claimed = atomic_load(&control->writing);
@@ -83,14 +85,14 @@ static bool try_hold(wc_writer *writer) {
     return has_lock;
 }
 
-/* A publisher in a tight loop would have the writer lock back before a sleeping one could wake.
- * Handing it over instead would give it to a process that may be stopped. */
+/* A publisher in a tight loop would have the lock back before a sleeping one could wake, so it
+ * pauses for a moment. To hand the lock over instead could give it to a process that is stopped. */
 static void yield_to_waiter(wc_control *control) {
     if (!atomic_load(&control->lock_wanted) || atomic_load(&control->writer_lock) != 0)
         return;
     atomic_store(&control->lock_wanted, 0);
     wc_wait wait = wc_wait_for(YIELD_NS);
-    wait.firm = true; /* its status is dropped, and an interrupt must not be */
+    wait.firm = true; /* the status is ignored, so it must not swallow an interrupt */
     uint64_t head = atomic_load(&control->head);
     while (atomic_load(&control->head) == head &&
            wc_wait_on(&wait, &control->freed, "another publisher") == WCAST_OK) {
@@ -143,9 +145,10 @@ bool wc_writer_mark(wc_writer *writer, uint32_t slot) {
     return false;
 }
 
-/* The slot with the newest contents is likeliest to be in cache, and has least to catch up on.
- * Slots that a relay reads come after the others, and of those the oldest, which it can do without.
- * A dead publisher's GPU work may outlive its locks, so its slots come last of all. */
+/* Chooses among free slots. The one with the newest contents is likeliest to be in cache, and has
+ * least to catch up on. Slots that a relay is reading come after the others, and of those the
+ * oldest comes first, since the relay needs it least. A dead publisher's GPU work may outlive its
+ * locks, so its slots come last of all. */
 static uint32_t choose(const wc_writer *writer, uint64_t slots) {
     const wc_slot_header *slot_headers = writer->arena.header->slot_headers;
     uint64_t suspect = atomic_load(&writer->channel->control->suspect);
@@ -169,15 +172,15 @@ static bool may_run_further_ahead(const wc_writer *writer, uint32_t in_flight) {
             in_flight < IN_FLIGHT_BYTES / writer->arena.layout.size_bytes);
 }
 
-/* What one look for a slot found. */
+/* What one call of find_slot found. */
 typedef struct search {
     uint32_t slot;       /* marked and mapped, or WC_NO_SLOT */
     bool is_in_flight;   /* one of the writer's own claims will free a slot */
     wc_failure shortage; /* why no slot could be added */
 } search;
 
-/* Steps 1 to 4, with the mutex. It would rather add a slot than take one from a relay, or one that
- * a dead publisher's GPU may be writing. */
+/* Steps 1 to 4 of control.h, with the mutex held. It would rather add a slot than take one from a
+ * relay, or one that a dead publisher's GPU may be writing. */
 static wcast_status find_slot(wc_writer *writer, int64_t owner_wait_ns, search *found) {
     wc_arena *arena = &writer->arena;
     if (!arena->info.on_gpu)
@@ -239,8 +242,8 @@ static wcast_status explain_shortage(const wc_writer *writer, const search *foun
                    arena->info.slot_count > 1 ? "s" : "");
 }
 
-/* Whether no slot could come free however long it waited: only the writer lock's holder can
- * release. */
+/* Whether no slot could come free however long it waited. That is so if all are kept or the head,
+ * since only the holder of the writer lock can release a kept one. */
 static bool is_full_for_good(const wc_writer *writer, const search *found) {
     const wc_arena *arena = &writer->arena;
     uint32_t head_slot = wc_head_slot(atomic_load(&writer->channel->control->head));
@@ -276,8 +279,9 @@ static wcast_status await_slot(wc_writer *writer, wc_wait *wait, uint32_t *slot)
     return status == WCAST_ERR_TIMEOUT ? explain_shortage(writer, &found, status) : status;
 }
 
-/* The head leaves the slot first, so that no new reader comes. A death from then on leaves no
- * version to build on, and a wait that fails puts the head back. */
+/* The head leaves the slot first, so that no new reader comes. If the publisher dies after that
+ * there is no version to build on, so the next must be a full one. If the wait fails, the head is
+ * put back. */
 static wcast_status await_single_slot(wc_writer *writer, wc_wait *wait, uint32_t *slot) {
     wc_control *control = writer->channel->control;
     for (wc_wait own = wc_wait_for(WCAST_FOREVER); atomic_load(&control->writing) != 0;)
@@ -313,7 +317,7 @@ static wc_claim *begin_claim(wc_writer *writer, uint32_t slot, wc_memory *previo
                                     .channel_id = atomic_load(&control->id)},
                         .claimed_ns = wc_now_ns()};
     atomic_store(&slot_header->version, 0);
-    /* The commit releases these two. */
+    /* Relaxed order is enough for these two, since readers see them only through the commit. */
     atomic_store_explicit(&slot_header->meta_bytes, 0, memory_order_relaxed);
     atomic_store_explicit(&slot_header->used_ns, claim->claimed_ns, memory_order_relaxed);
     if (atomic_load(&control->suspect) & wc_bit(slot)) {
@@ -348,7 +352,8 @@ wcast_status wc_writer_release(wc_writer *writer, uint64_t number) {
     return wc_fail(WCAST_ERR_NOT_FOUND, "version %" PRIu64 " is not kept", number);
 }
 
-/* The claim may have finished already, and then the supply thread may be taking the writer lock. */
+/* This needs the mutex, since the claim may have finished already and the slot thread may be taking
+ * the writer lock. */
 void wc_writer_advance(wc_writer *writer, const wc_claim *claim) {
     pthread_mutex_lock(&writer->mutex);
     writer->newest = wc_head(claim->version.number, claim->slot);

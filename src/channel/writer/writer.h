@@ -1,12 +1,11 @@
 /* The publisher's half of the protocol in control.h, for whoever fills slots: a publisher, a
- * mirror, a reducer. It does not know how the bytes get there.
+ * mirror or a reducer. It does not know how the bytes get there.
  *
- *     wc_writer_lock     takes the writer lock
+ *     wc_writer_lock      takes the writer lock
  *     wc_writer_claim     takes a slot, adding one if it must
- *     ...                 stamp it, and fill it or queue its filling
- *     wc_claim_finish     commits or gives it back; from any thread, in the order of the claims
- *     wc_writer_unlock       lets go of the writer lock, which passes on once every claim has
- * finished
+ *     ...                 the caller notes which tensors it modifies, and fills the slot
+ *     wc_claim_finish     commits the slot or gives it up; from any thread, in the claims' order
+ *     wc_writer_unlock    lets go of the lock, which others can take once every claim has finished
  *
  * Only one publisher has claims at a time, so claiming needs no compare-and-swap. */
 #ifndef WC_CHANNEL_WRITER_H
@@ -17,16 +16,16 @@
 typedef struct wc_claim {
     struct wc_writer *writer;
     uint32_t slot;
-    wc_memory *memory;   /* the slot's */
-    wc_memory *previous; /* holds the version before, or will by then; NULL if a full one is due */
-    wcast_version stale; /* what the slot still holds, or number 0 */
-    wcast_version version; /* what it becomes: the next number, unless the filler sets another */
-    bool keep;             /* for the filler to set */
+    wc_memory *memory;     /* the slot's */
+    wc_memory *previous;   /* has the version before, or soon will; NULL if a full one is due */
+    wcast_version stale;   /* what the slot still holds, or number 0 */
+    wcast_version version; /* what it will hold; the caller may change this */
+    bool keep;             /* for the caller to set */
     bool is_behind;        /* for a mirror to set: it is older than the head, which stays */
     int64_t claimed_ns;
 } wc_claim;
 
-/* Whoever uses an attached writer's arena, which a take-over may replace. */
+/* How an attached writer tells its user that a take-over has replaced the arena. */
 typedef struct wc_client_hooks {
     wcast_status (*enter)(void *context); /* checks a newly opened arena, and starts to use it */
     wcast_status (*leave)(void *context); /* lets go of it; harmless if it has not entered */
@@ -39,7 +38,7 @@ typedef struct wc_writer {
     wc_arena arena;
     wc_client_hooks hooks;   /* zeros for an owner, whose arena is never replaced */
     pthread_mutex_t mutex;   /* guards `holds`, and the choosing, adding and removing of slots */
-    size_t holds;            /* on the writer lock: begins not ended and claims not finished */
+    size_t holds;            /* on the writer lock: open locks and unfinished claims */
     uint64_t newest;         /* the head as it will be when those in flight have committed */
     bool needs_full_version; /* the next version must set every tensor */
     wc_claim claims[WCAST_MAX_SLOTS];
@@ -53,7 +52,7 @@ typedef struct wc_writer {
     uint64_t copied_to_host; /* a version that the host mirror's readers have already, or 0 */
 } wc_writer;
 
-/* Whose versions a channel has. */
+/* Which numbering a channel's versions belong to. A mirror takes its source's. */
 typedef struct wc_numbering {
     uint64_t id, inherited; /* as in the control block */
 } wc_numbering;
@@ -65,11 +64,11 @@ static inline wc_numbering wc_numbering_of(const wc_channel *channel) {
 
 typedef struct wc_writer_config {
     wc_arena_config arena;
-    bool resumes; /* a version that has outlived the last owner counts as this one's own */
+    bool resumes;           /* the last owner's newest version counts as this one's own */
     wc_numbering numbering; /* of a mirror's source; else zeros */
 
-    /* NULL, or sees the host arena that the last owner left. It may fail the take-over, or change
-     * the config so that the arena is used again. */
+    /* NULL, or is shown the host arena that the last owner left. It may fail the take-over, or
+     * change the config so that the arena is reused. */
     wcast_status (*see_previous)(const wc_arena *left, wc_arena_config *config, void *context);
 
     /* NULL, or adds the caller's own files to a new arena before anyone else can open it. */
@@ -86,30 +85,35 @@ wcast_status wc_writer_check_slots(uint32_t slot_count);
 wcast_status wc_writer_create(wc_writer *writer, const wc_path *path,
                               const wc_writer_config *config, wc_wait *wait);
 
-/* For the owner of a mirror, with no slot claimed: from now on it repeats those versions. */
+/* For the owner of a mirror, with no slot claimed: from now on it repeats the versions of that
+ * numbering. */
 void wc_writer_set_numbering(wc_writer *writer, wc_numbering numbering);
 
 /* Joins as a further publisher. Slots on a GPU are not yet mapped. */
 wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_client_hooks hooks,
                               wc_wait *wait);
 
-/* Moves to the arena in use and unmaps the slots that were given back. Fails if its slots went with
- * their owner. Only the writer lock keeps that arena from being replaced again. */
+/* Moves to the current arena, and unmaps the slots that were removed. Fails if the slots were
+ * device memory whose owner has gone. Only the writer lock keeps the arena from being replaced
+ * again. */
 wcast_status wc_writer_follow(wc_writer *writer);
 
-/* No completion may be due. An open claim is left as a death would, and so is the channel unless
- * the writer has `finished`. Only then can it fail, or change the thread's message: when its last
- * version is lost with its device memory. It is closed either way. */
+/* Closes the writer, which must have no completion pending. An open claim is left as the writer's
+ * death would leave it, and the learner counts as lost unless it has `finished`.
+ *
+ * Only a finishing owner of device memory can fail here, if it cannot save its last version. In all
+ * other cases the thread's error message stays as it is. The writer is closed either way. */
 wcast_status wc_writer_close(wc_writer *writer, bool finished);
 
 /* writer.c */
 
-/* On success wc_writer_unlock must follow. An attached writer must then follow. */
+/* On success wc_writer_unlock must follow. An attached writer must call wc_writer_follow next. */
 wcast_status wc_writer_lock(wc_writer *writer, wc_wait *wait);
 void wc_writer_unlock(wc_writer *writer);
 
-/* Between begin and end, with the arena mapped. Where it can add no slot, it waits for readers as
- * `wait` allows. It waits for its own claims for ever. */
+/* Claims a slot. The caller holds the lock and has mapped the arena. If no slot is free and none
+ * can be added, it waits for readers as long as `wait` allows. A wait for its own claims in flight
+ * has no timeout. */
 wcast_status wc_writer_claim(wc_writer *writer, wc_wait *wait, wc_claim **claim);
 
 /* Says that a claim is committed or on its way, so that the next one builds on it. */
@@ -120,30 +124,41 @@ void wc_claim_finish(wc_claim *claim, bool commit);
 /* A completion that commits, or after a failure gives the slot back. */
 wc_completion wc_claim_committer(wc_claim *claim);
 
-/* Between begin and end: lets a kept version go. WCAST_ERR_NOT_FOUND if it is not kept. */
+/* Lets a kept version go, or fails with WCAST_ERR_NOT_FOUND if it is not kept. The caller holds the
+ * lock. */
 wcast_status wc_writer_release(wc_writer *writer, uint64_t number);
 
-/* For the holder of the writer lock: another process's GPU may have written these slots. If that
- * process has died it may still be doing so, and for a while a claim would rather add a slot. */
+/* Notes that another process's GPU may have written these slots. If that process has died, its GPU
+ * may still be writing them, so for a while a claim would rather add a slot. The caller holds the
+ * lock. */
 void wc_writer_suspect(wc_writer *writer, uint64_t slots, bool after_death);
 
-/* writer.c, for growth.c. The first four need the mutex. */
+/* writer.c, for growth.c */
 
-bool wc_writer_add_hold(
-    wc_writer *writer); /* takes the writer lock unless it has it; false if another does */
+/* With the mutex: counts one more hold on the writer lock, and takes the lock if it is the first.
+ * Returns false, without waiting, if another publisher has the lock. */
+bool wc_writer_add_hold(wc_writer *writer);
 void wc_writer_drop_hold(wc_writer *writer);
-bool wc_writer_mark(wc_writer *writer, uint32_t slot); /* step 4; false if a reader came first */
+
+/* Steps 1 to 3 of control.h. */
+uint64_t wc_writer_free_slots(const wc_writer *writer);
+
+/* With the mutex: step 4. Returns false, and leaves no mark, if a reader came first. */
+bool wc_writer_mark(wc_writer *writer, uint32_t slot);
 void wc_writer_unmark(wc_writer *writer, uint32_t slot);
-uint64_t wc_writer_free_slots(const wc_writer *writer);   /* steps 1 to 3 */
-uint64_t wc_writer_unsafe_slots(const wc_writer *writer); /* that a dead one's GPU may be writing */
+
+/* The slots that a dead publisher's GPU may still be writing. */
+uint64_t wc_writer_unsafe_slots(const wc_writer *writer);
 
 /* growth.c */
 
-/* With the writer lock and the mutex: adds a slot, or fails saying why not. Only the owner can add
- * device memory, so another writer asks it to, and waits that long for the answer. */
+/* Adds a slot, or fails saying why not. The caller holds the writer lock and the mutex. Only the
+ * owner can add device memory, so another writer asks it to, and waits up to `timeout_ns` for the
+ * answer. */
 wcast_status wc_writer_grow(wc_writer *writer, int64_t timeout_ns);
 
-/* Starts the thread if there is work for it. Both are harmless twice. */
+/* The slot thread frees idle slots, and adds slots on a GPU for other publishers. It is started
+ * only if it could have work. Both calls may be repeated. */
 wcast_status wc_slot_thread_start(wc_writer *writer);
 void wc_slot_thread_stop(wc_writer *writer);
 
