@@ -80,7 +80,10 @@ inline mark() {
 
 inline publish() {
     mark();
-    d_step { assert(!(promised & BIT(slot_version[slot])) || suspect & BIT(slot)); slot_version[slot] = 0 }
+    d_step {
+        assert(!(promised & BIT(slot_version[slot])) || suspect & BIT(slot));
+        slot_version[slot] = 0
+    }
     suspect = suspect & ~BIT(slot);
     atomic {
         content[slot] = TORN;

@@ -162,7 +162,7 @@ wcast_status wc_commit_check(const wc_commit_state *state) {
 }
 
 /* The first rank from `rank` on that has yet to reach the stage, or else the group's size. */
-static uint32_t next_laggard(const wc_commit_state *state, wc_stage stage, uint32_t rank) {
+static uint32_t next_rank_behind(const wc_commit_state *state, wc_stage stage, uint32_t rank) {
     uint32_t concerned = stage == WC_OPENED || stage == WC_COMMITTED ? 1 : state->size;
     for (; rank < concerned; rank++)
         if (atomic_load(&wc_commit_entry(state, rank)->reached[stage]) < state->epoch)
@@ -176,7 +176,7 @@ static wcast_status wait_once(const wc_commit_state *state, wc_stage stage, uint
                                                    "write its shards", "commit"};
     wcast_status status = WCAST_OK;
     for (uint32_t rank = laggard; status == WCAST_OK && rank < state->size;
-         rank = next_laggard(state, stage, rank + 1))
+         rank = next_rank_behind(state, stage, rank + 1))
         status = check_alive(state, rank);
     WC_TRY(check_outcome(state)); /* a rank that gave up and then closed has said why */
     WC_TRY(status);
@@ -190,7 +190,7 @@ static wcast_status await_stage(const wc_commit_state *state, wc_stage stage, wc
     for (wcast_status status = WCAST_OK;;) {
         /* This is checked after a failed wait too, since a rank may have reached the stage and then
          * gone on, or closed. */
-        uint32_t laggard = next_laggard(state, stage, 0);
+        uint32_t laggard = next_rank_behind(state, stage, 0);
         if (laggard == state->size && status != WCAST_ERR_INTERRUPTED)
             return WCAST_OK;
         WC_TRY(status);
@@ -200,7 +200,7 @@ static wcast_status await_stage(const wc_commit_state *state, wc_stage stage, wc
 
 static bool is_past_aborting(const wc_commit_state *state) {
     return atomic_load(&state->header->outcome) == outcome_of(state, COMMIT) ||
-           next_laggard(state, WC_COMMITTED, 0) == state->size;
+           next_rank_behind(state, WC_COMMITTED, 0) == state->size;
 }
 
 wcast_status wc_commit_await(wc_commit_state *state, wc_stage stage, wc_wait *wait) {

@@ -65,8 +65,8 @@ static wcast_status claim(wc_writer *writer, wc_wait *wait, wc_epoch *epoch) {
     return WCAST_OK;
 }
 
-static void arrive(wc_commit_state *state, const wcast_publish_options *options,
-                   const uint8_t *selection) {
+static void post_options(wc_commit_state *state, const wcast_publish_options *options,
+                         const uint8_t *selection) {
     uint64_t digest = (options->only != NULL) + 2 * (uint64_t)options->keep;
     for (uint64_t i = 0; options->only && i < state->tensor_count; i++)
         digest = wc_mix(digest, 1 + selection[i]);
@@ -90,7 +90,7 @@ static wcast_status check_agreement(const wc_commit_state *state) {
     return WCAST_OK;
 }
 
-static wcast_status open_slot(wc_group *group, wc_wait *wait, wc_epoch *epoch) {
+static wcast_status claim_for_group(wc_group *group, wc_wait *wait, wc_epoch *epoch) {
     wc_commit_header *header = group->state.header;
     WC_TRY(wc_commit_check(&group->state));
     WC_TRY(check_agreement(&group->state));
@@ -104,7 +104,7 @@ static wcast_status open_slot(wc_group *group, wc_wait *wait, wc_epoch *epoch) {
 
 /* What rank 0 has posted may belong to a later epoch. In that case the check after the pin fails,
  * and nothing is written. */
-static wcast_status enter_slot(wc_group *group, wc_wait *wait, wc_epoch *epoch) {
+static wcast_status pin_claimed_slot(wc_group *group, wc_wait *wait, wc_epoch *epoch) {
     wc_commit_header *header = group->state.header;
     wc_arena *arena = &group->writer->arena;
     wc_arena_drop_removed(arena);
@@ -124,7 +124,7 @@ static wcast_status enter_slot(wc_group *group, wc_wait *wait, wc_epoch *epoch) 
     return status;
 }
 
-static wcast_status conclude(wc_group *group, wcast_status written) {
+static wcast_status commit_together(wc_group *group, wcast_status written) {
     wc_commit_state *state = &group->state;
     wc_wait wait = wc_wait_for(group->timeout_ns);
     if (!wc_group_leads(group))
@@ -142,7 +142,7 @@ static wcast_status conclude(wc_group *group, wcast_status written) {
 
 /* Runs once this rank has stopped writing, and waits until the epoch is committed or aborted. */
 static void end_epoch(wc_group *group, wcast_status written) {
-    wcast_status status = conclude(group, written);
+    wcast_status status = commit_together(group, written);
     if (status != WCAST_OK && wc_group_leads(group)) {
         /* A late rank may yet be killed, and its GPU's work outlive its pin. */
         wc_writer_suspect(group->writer, wc_bit(group->epoch.slot), status == WCAST_ERR_PEER_LOST);
@@ -161,9 +161,9 @@ wcast_status wc_group_claim(wc_group *group, const wcast_publish_options *option
                             const uint8_t *selection, wc_wait *wait, wc_epoch *epoch) {
     if (!wc_group_is_sharded(group))
         return claim(group->writer, wait, epoch);
-    arrive(&group->state, options, selection);
+    post_options(&group->state, options, selection);
     WC_TRY(wc_commit_await(&group->state, WC_ARRIVED, wait));
-    WC_TRY((wc_group_leads(group) ? open_slot : enter_slot)(group, wait, epoch));
+    WC_TRY((wc_group_leads(group) ? claim_for_group : pin_claimed_slot)(group, wait, epoch));
     epoch->end = (wc_completion){end_when_done, group};
     group->epoch = *epoch;
     group->timeout_ns = options->timeout_ns;

@@ -39,7 +39,7 @@ static wcast_status open_mirror(wc_mirror_thread *self) {
     return WCAST_OK;
 }
 
-static void give_up(wc_mirror_thread *self, wcast_status status) {
+static void report_failure(wc_mirror_thread *self, wcast_status status) {
     wc_control *control = self->source->channel->control;
     atomic_store(&control->mirrored, 0);
     /* A subscriber may be reading the last failure's message. Unlike snprintf, strncpy never leaves
@@ -105,7 +105,7 @@ static wc_futex *serve(wc_mirror_thread *self) {
         wcast_status status = asked ? open_mirror(self) : WCAST_OK;
         if (status != WCAST_OK) {
             self->answered = requests;
-            give_up(self, status);
+            report_failure(self, status);
         }
         return wc_mirror_is_open(mirror) ? NULL : &control->mirror_futex;
     }
@@ -118,7 +118,7 @@ static wc_futex *serve(wc_mirror_thread *self) {
     /* WCAST_ERR_LIMIT is no failure. The mirror has as many slots as the source, so it can be full
      * only if the list of wanted versions was out of date. */
     if (status != WCAST_OK && status != WCAST_ERR_LIMIT)
-        give_up(self, status);
+        report_failure(self, status);
     return has_readers ? &control->published : &control->mirror_futex;
 }
 

@@ -84,9 +84,9 @@ static wcast_status place_slots(const wcast_tensor *tensors, size_t count,
     return WCAST_OK;
 }
 
-static wcast_status own(wcast_publisher *publisher, const wc_path *path,
-                        const wcast_tensor *tensors, size_t count,
-                        wcast_publisher_options options) {
+static wcast_status create_channel(wcast_publisher *publisher, const wc_path *path,
+                                   const wcast_tensor *tensors, size_t count,
+                                   wcast_publisher_options options) {
     if (count == 0)
         return wc_fail(WCAST_ERR_INVALID, "there are no tensors to publish");
     if (options.resume && options.ema_decay != 0)
@@ -118,7 +118,8 @@ wcast_status wc_publisher_create(const wc_path *path, const wcast_tensor *tensor
     wcast_publisher *publisher = calloc(1, sizeof *publisher);
     if (!publisher)
         return wc_fail_memory();
-    return finish_opening(publisher, path, own(publisher, path, tensors, count, options), out);
+    return finish_opening(publisher, path, create_channel(publisher, path, tensors, count, options),
+                          out);
 }
 
 static wcast_status prepare_opening(const char *name, wc_path *path, wcast_publisher **out) {
@@ -228,7 +229,7 @@ wcast_status wcast_publisher_version(wcast_publisher *publisher, uint64_t *versi
     return WCAST_OK;
 }
 
-static wcast_status leave(wcast_publisher *publisher, bool finished) {
+static wcast_status close_publisher(wcast_publisher *publisher, bool finished) {
     if (wc_publisher_usable(publisher) != WCAST_OK)
         return WCAST_OK;
     if (publisher->filling != WC_NOT_FILLING)
@@ -237,9 +238,9 @@ static wcast_status leave(wcast_publisher *publisher, bool finished) {
 }
 
 wcast_status wcast_publisher_close(wcast_publisher *publisher) {
-    return leave(publisher, true);
+    return close_publisher(publisher, true);
 }
 
 wcast_status wcast_publisher_abandon(wcast_publisher *publisher) {
-    return leave(publisher, false);
+    return close_publisher(publisher, false);
 }

@@ -7,7 +7,7 @@ static wc_arena *arena_of(const wcast_subscriber *subscriber) {
 
 /* The `destination` that a `since` must have to be trusted. It changes when other tensors are
  * bound, and when a copy fails. */
-static uint64_t destination(const wcast_subscriber *subscriber) {
+static uint64_t destination_digest(const wcast_subscriber *subscriber) {
     return subscriber->copier.binding.digest + 2 * subscriber->failures; /* odd, so never 0 */
 }
 
@@ -118,7 +118,7 @@ static wcast_status copy_from(wcast_subscriber *subscriber, uint32_t slot,
     subscriber->meta = subscriber->next_meta;
     subscriber->next_meta = spent;
     *held = version;
-    held->destination = destination(subscriber);
+    held->destination = destination_digest(subscriber);
     return WCAST_OK;
 }
 
@@ -134,7 +134,7 @@ static wcast_status try_pull(wcast_subscriber *subscriber, const wcast_tensor *t
             wc_channel_unpin(arena_of(subscriber)->channel, slot);
         return status;
     }
-    if (held->destination != destination(subscriber) ||
+    if (held->destination != destination_digest(subscriber) ||
         (slot == WC_NO_SLOT && held->channel_id != atomic_load(&subscriber->home->control->id)))
         *held = (wcast_version){0};
     return slot == WC_NO_SLOT ? WCAST_OK : copy_from(subscriber, slot, options, held);
@@ -179,7 +179,7 @@ wcast_status wcast_subscriber_pull(wcast_subscriber *subscriber, const wcast_ten
 bool wcast_subscriber_is_current(wcast_subscriber *subscriber, const wcast_version *since) {
     if (wc_subscriber_usable(subscriber) != WCAST_OK || !since || since->number == 0 ||
         subscriber->last_read_failed || !wc_same_version(since, &subscriber->last) ||
-        (since->destination && since->destination != destination(subscriber)) ||
+        (since->destination && since->destination != destination_digest(subscriber)) ||
         wc_subscriber_is_stale(subscriber, false) || wc_copier_has_failed(&subscriber->copier) ||
         wc_arena_has_removed(arena_of(subscriber)))
         return false;

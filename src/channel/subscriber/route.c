@@ -122,7 +122,7 @@ wcast_status wc_route_choose(wc_route *route, wc_channel *home, wcast_device dev
     return status;
 }
 
-static bool lags(const wc_route *route, const wc_channel *home) {
+static bool mirror_lags(const wc_route *route, const wc_channel *home) {
     return route->origin &&
            wc_channel_version(route->source->arena.channel) != wc_channel_version(home) &&
            (wc_head_slot(atomic_load(&home->control->head)) != WC_NO_SLOT ||
@@ -135,7 +135,7 @@ bool wc_route_is_stale(const wc_route *route, const wc_channel *home, bool probe
         !wc_arena_is_current(&route->source->arena) ||
         (probe && route->kind != WCAST_ROUTE_NONE && wc_arena_is_orphaned(&route->source->arena)))
         return true;
-    return lags(route, home) && !wc_owner_alive(&route->source->arena.channel->segment) &&
+    return mirror_lags(route, home) && !wc_owner_alive(&route->source->arena.channel->segment) &&
            wc_owner_alive(&home->segment);
 }
 
@@ -184,7 +184,7 @@ const wc_arena *wc_route_listing_arena(const wc_route *route) {
 
 wc_learner_state wc_route_learner(const wc_route *route, const wc_channel *home) {
     wc_learner_state state = wc_learner_state_of(home);
-    bool expects_more = state != WC_LEARNER_RUNNING && lags(route, home) &&
+    bool expects_more = state != WC_LEARNER_RUNNING && mirror_lags(route, home) &&
                         wc_owner_alive(&route->source->arena.channel->segment);
     return expects_more ? WC_LEARNER_RUNNING : state;
 }

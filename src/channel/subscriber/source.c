@@ -39,7 +39,7 @@ void wc_source_release(wc_source *source) {
     free(source);
 }
 
-static void measure(wcast_snapshot *snapshot) {
+static void find_extent(wcast_snapshot *snapshot) {
     const char *begin = snapshot->tensors[0].data, *end = begin;
     for (size_t i = 0; i < snapshot->count; i++) {
         const char *first = snapshot->tensors[i].data;
@@ -66,7 +66,7 @@ static wcast_status describe(wc_source *source, const char *prefix, uint32_t slo
     free((void *)held->snapshot.tensors);
     held->snapshot = (wcast_snapshot){
         .tensors = tensors, .count = count, .is_only_slot = arena->info.slot_count == 1};
-    measure(&held->snapshot);
+    find_extent(&held->snapshot);
     held->source = source;
     held->pages = (wc_fork_copy){.base = base,
                                  .size_bytes = arena->slots[slot].size_bytes,

@@ -124,7 +124,7 @@ static wc_memory remove_idle(wc_writer *writer) {
 
 /* Returns whether it freed a slot. It takes the writer lock only once it has seen an idle slot, and
  * frees the memory, which is slow, after it has let go of the lock. */
-static bool give_one_back(wc_writer *writer) {
+static bool free_one_idle_slot(wc_writer *writer) {
     if (!has_extra_slots(&writer->arena))
         return false;
     wc_channel_drop_dead_pins(writer->channel);
@@ -152,7 +152,7 @@ static void *manage_slots(void *argument) {
         gpu->adopt_thread(writer->arena.device); /* each call sets its device in any case */
     for (wc_wait wait = wc_wait_firmly(); !atomic_load(&writer->slot_thread_stops);) {
         serve_request(writer);
-        if (!give_one_back(writer))
+        if (!free_one_idle_slot(writer))
             wc_wait_on(&wait, &writer->channel->control->slot_thread_futex, "work");
     }
     return NULL;

@@ -53,7 +53,7 @@ static bool reuse_arena(wc_writer *writer, const wc_arena_config *config) {
 
 /* Puts a new arena in use. The order of these stores matters: the head never points into an arena
  * that lacks its version, and readers of the old arena never trust a suspect slot. */
-static void announce(const wc_arena *arena) {
+static void put_in_use(const wc_arena *arena) {
     wc_control *control = arena->channel->control;
     atomic_store(&control->needs_full_version, 1);
     atomic_store(&control->head, wc_head(wc_channel_version(arena->channel), WC_NO_SLOT));
@@ -97,7 +97,7 @@ static wcast_status make_arena(wc_writer *writer, const wc_writer_config *config
     WC_TRY(add_first_slots(&writer->arena, &wanted));
     if (config->add_files)
         WC_TRY(config->add_files(&writer->arena, config->context));
-    announce(&writer->arena);
+    put_in_use(&writer->arena);
     return WCAST_OK;
 }
 
@@ -137,7 +137,8 @@ static wcast_status install_arena(wc_writer *writer, const wc_writer_config *con
     return status;
 }
 
-static wcast_status own(wc_writer *writer, const wc_writer_config *config, wc_wait *wait) {
+static wcast_status take_ownership(wc_writer *writer, const wc_writer_config *config,
+                                   wc_wait *wait) {
     WC_TRY(wc_writer_lock(writer, wait));
     wcast_status status = install_arena(writer, config);
     wc_writer_unlock(writer);
@@ -148,7 +149,7 @@ static wcast_status own(wc_writer *writer, const wc_writer_config *config, wc_wa
 }
 
 /* Ends an opening whose outcome so far is `status`. */
-static wcast_status arrive(wc_writer *writer, wcast_status status) {
+static wcast_status finish_opening(wc_writer *writer, wcast_status status) {
     if (status == WCAST_OK)
         wc_learner_arrive(writer->channel);
     else
@@ -161,7 +162,7 @@ wcast_status wc_writer_create(wc_writer *writer, const wc_path *path,
     *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER};
     WC_TRY(wc_writer_check_slots(config->arena.slot_count));
     WC_TRY(wc_channel_create(path, wait, &writer->channel));
-    return arrive(writer, own(writer, config, wait));
+    return finish_opening(writer, take_ownership(writer, config, wait));
 }
 
 /* Closes the arena, after the writer's user has let go of it. */
@@ -193,7 +194,7 @@ wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_client_
                               wc_wait *wait) {
     *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER, .hooks = hooks};
     WC_TRY(wc_channel_open(path, WC_PARTICIPANT_PUBLISHER, wait, &writer->channel));
-    return arrive(writer, enter_arena(writer));
+    return finish_opening(writer, enter_arena(writer));
 }
 
 static wcast_status follow_owner(wc_writer *writer) {
@@ -240,7 +241,7 @@ static wcast_status move_to_host(wc_arena *arena, wc_arena *host_arena, wc_meta 
     WC_TRY(wc_meta_write(host_arena, 0, meta->text));
     wc_slot_header_write(&host_arena->header->slot_headers[0], version);
     wc_arena_note_modified(host_arena, version.number, NULL);
-    announce(host_arena);
+    put_in_use(host_arena);
     atomic_store(&channel->control->head, wc_head(version.number, 0));
     atomic_store(&channel->control->needs_full_version, 0);
     return WCAST_OK;

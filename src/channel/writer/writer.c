@@ -149,7 +149,7 @@ bool wc_writer_mark(wc_writer *writer, uint32_t slot) {
  * least to catch up on. Slots that a relay is reading come after the others, and of those the
  * oldest comes first, since the relay needs it least. A dead publisher's GPU work may outlive its
  * locks, so its slots come last of all. */
-static uint32_t choose(const wc_writer *writer, uint64_t slots) {
+static uint32_t choose_slot(const wc_writer *writer, uint64_t slots) {
     const wc_slot_header *slot_headers = writer->arena.header->slot_headers;
     uint64_t suspect = atomic_load(&writer->channel->control->suspect);
     if (slots & ~suspect)
@@ -195,7 +195,7 @@ static wcast_status find_slot(wc_writer *writer, int64_t owner_wait_ns, search *
         if (slots && may_grow)
             slots &= ~unsafe & ~wc_channel_revocable_pins(writer->channel);
         if (slots) {
-            uint32_t slot = choose(writer, slots);
+            uint32_t slot = choose_slot(writer, slots);
             WC_TRY(wc_arena_map_slot(arena, slot));
             if (!wc_writer_mark(writer, slot))
                 continue;
