@@ -326,6 +326,8 @@ CHILD(brief_learner) {
     wcast_publisher *publisher = create(&model, WCAST_DEVICE_AUTO, (uint32_t)argument);
     publish(publisher, &model, 1);
     CHECK_OK(wcast_publisher_wait_for_readers(publisher, 1, WCAST_FOREVER));
+    /* A pull counts as read once it is queued, and would fail if this process ended before it. */
+    flag_await(0, 1 + argument);
     publish(publisher, &model, 2);
     CHECK_OK(wcast_publisher_close(publisher));
     weights_free(&model);
@@ -339,6 +341,7 @@ TEST(an_actor_that_lags_gets_the_last_version_of_a_learner_that_has_exited) {
         pid_t learner = SPAWN(brief_learner, slots);
         wcast_subscriber *subscriber = subscribe(test_device());
         expect(subscriber, &model, 1);
+        flag_raise(0);
         join_child(learner);
         CHECK_OK(wcast_subscriber_follow(subscriber, &model.since, NULL, &more));
         CHECK(more);
