@@ -184,7 +184,7 @@ def test_a_cancelled_update_still_ends(name):
             await asyncio.sleep(0.01)
             ended.append(True)
 
-        task = asyncio.ensure_future(updater._in_turn(work))
+        task = asyncio.ensure_future(updater._exclusively(work))
         await has_begun.wait()
         task.cancel()
         await updater.close()

@@ -363,12 +363,12 @@ class TestLLM(AnyEngine):
         from vllm.distributed import parallel_state
         from vllm.model_executor.model_loader.utils import initialize_model
 
-        from weightcast.compat.vllm._feeder import Feeder
+        from weightcast.compat.vllm._checked_loader import CheckedLoader
 
         def check(tensors):
             with weightcast.Publisher(name, tensors) as pub, weightcast.Subscriber(name) as sub:
                 pub.publish()
-                Feeder(config).check(model, sub.snapshot())
+                CheckedLoader(config).check(model, sub.snapshot())
 
         monkeypatch.setattr(parallel_state, "_EP", parallel_state.get_tp_group())  # for experts
         shape = AutoConfig.for_model(family, **LLAMA | FAMILIES[family], pad_token_id=0)

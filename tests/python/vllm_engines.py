@@ -32,15 +32,15 @@ class Probe:
 
     def fail_next_load(self):
         """On the last rank, within a fused layer."""
-        feeder = self.weight_transfer_engine._feeder
+        loader = self.weight_transfer_engine._loader
 
         def load_some(model, snapshot):
-            del feeder.load
+            del loader.load
             model.load_weights((k, torch.from_dlpack(snapshot[k])) for k in list(snapshot)[:2])
             raise MemoryError
 
         if self.rank == self.parallel_config.world_size - 1:
-            feeder.load = load_some
+            loader.load = load_some
 
 
 def options(ranks, channel):

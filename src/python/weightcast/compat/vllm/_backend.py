@@ -24,7 +24,7 @@ with needing_interface():
     )
     from vllm.v1.worker.worker_base import WorkerBase
 
-    from ._feeder import Feeder
+    from ._checked_loader import CheckedLoader
 
 
 @dataclass
@@ -57,8 +57,8 @@ class Backend(WeightTransferEngine):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._open_reload, self._close_reload = reload_calls()
-        self._feeder = Feeder(self.vllm_config)
-        self._rank = Rank(lambda snapshot: self._feeder.check(self.model, snapshot), self.device)
+        self._loader = CheckedLoader(self.vllm_config)
+        self._rank = Rank(lambda snapshot: self._loader.check(self.model, snapshot), self.device)
         self._is_started = self._is_reload_open = self._is_watching = False
         # vLLM's calls for weight transfer return nothing, and settling needs replies.
         setattr(WorkerBase, METHOD, _answer)
@@ -123,7 +123,7 @@ class Backend(WeightTransferEngine):
                 self._close_reload(self.model, self.model_config, self.device)
         self._is_reload_open = True
         self._open_reload(self.model)
-        self._feeder.load(self.model, snapshot)
+        self._loader.load(self.model, snapshot)
         self._close_reload(self.model, self.model_config, self.device)
         self._is_reload_open = False
 

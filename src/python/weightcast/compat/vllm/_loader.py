@@ -13,7 +13,7 @@ import torch
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from ..._errors import InvalidError, PublisherLostError
-from ._rank import Rank, Reply, complete, settle, subscribe
+from ._rank import Rank, Reply, pin_common_version, run_blocking, subscribe
 from ._releases import needing_interface
 
 
@@ -44,11 +44,14 @@ class Loader(BaseModelLoader):
             from vllm.config import get_current_vllm_config
             from vllm.distributed import get_world_group
 
-            from ._feeder import Feeder
+            from ._checked_loader import CheckedLoader
 
         config, world = get_current_vllm_config(), get_world_group()
-        feeder, device = Feeder(config), torch.empty(0, device=config.device_config.device).device
-        rank = Rank(lambda snapshot: feeder.check(model, snapshot), device)
+        loader, device = (
+            CheckedLoader(config),
+            torch.empty(0, device=config.device_config.device).device,
+        )
+        rank = Rank(lambda snapshot: loader.check(model, snapshot), device)
 
         async def send(request: str) -> list[Reply]:
             replies: list[Reply] = [{}] * world.world_size
@@ -58,9 +61,9 @@ class Loader(BaseModelLoader):
         # This subscriber does the waiting, which a rank does not.
         waiter = subscribe(self._channel, device, self._timeout)
         with waiter, waiter.snapshot(), contextlib.closing(rank):
-            complete(settle(send, self._channel, _sleep))
+            run_blocking(pin_common_version(send, self._channel, _sleep))
             if rank.pinned is None:
                 raise PublisherLostError(f"channel {self._channel!r} was taken over just now")
-            feeder.load(model, rank.pinned[1])
+            loader.load(model, rank.pinned[1])
             torch.accelerator.synchronize()
             rank.confirm(rank.pinned[1])

@@ -190,7 +190,7 @@ async def ask(send: Send, name: str, **arguments: object) -> list[Reply]:
     return replies
 
 
-async def settle(
+async def pin_common_version(
     send: Send, channel: str, sleep: Callable[[float], Awaitable[None]]
 ) -> VersionId | None:
     """Has all ranks pin one version, none older than what was the newest at the call.
@@ -216,7 +216,7 @@ async def settle(
     raise TimeoutError(f"channel {channel!r}: the engine's ranks found no version in common")
 
 
-def complete(work: Coroutine[Any, Any, T]) -> T:
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     """Runs a coroutine that never suspends. One text then serves blocking and asyncio engines."""
     try:
         work.send(None)

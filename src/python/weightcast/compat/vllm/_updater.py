@@ -21,7 +21,7 @@ from ..._errors import (
 )
 from ..._waiting import EXISTENCE_TIMEOUT
 from ._engines import Asynchronous, engine_of
-from ._rank import Reply, VersionId, ask, complete, settle
+from ._rank import Reply, VersionId, ask, pin_common_version, run_blocking
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class Updater:
                 raise InvalidError(f"{option} must be a number of seconds, not {seconds!r}")
         self._engine, self._name, self._pause, self._poll = engine_of(engine), name, pause, poll
         self._is_async = isinstance(self._engine, Asynchronous)
-        self._thread_turn, self._task_turn = threading.Lock(), asyncio.Lock()
+        self._thread_lock, self._task_lock = threading.Lock(), asyncio.Lock()
         self._has_asked = self._is_closed = False
 
     def update(self) -> Any:
@@ -73,7 +73,7 @@ class Updater:
             MismatchError: The channel does not fit the model. The engine keeps its weights.
             PublisherLostError: There is no version, and no publisher lives.
         """
-        return self._drive(self._update())
+        return self._result_of(self._update())
 
     def follow(self, *, wait: bool = False) -> Any:
         """Updates, yields the version's number, and repeats, as `Subscriber.follow` does."""
@@ -85,23 +85,23 @@ class Updater:
         Raises:
             PublisherLostError: The learner was lost, and no successor came.
         """
-        return self._drive(self._run())
+        return self._result_of(self._run())
 
     def close(self) -> Any:
         """Has the ranks let go of the channel. Safe twice; a `run` elsewhere gets `ClosedError`."""
-        return self._drive(self._in_turn(self._close))
+        return self._result_of(self._exclusively(self._close))
 
-    def _drive(self, work: Coroutine[Any, Any, object]) -> Any:
-        return work if self._is_async else complete(work)
+    def _result_of(self, work: Coroutine[Any, Any, object]) -> Any:
+        return work if self._is_async else run_blocking(work)
 
-    async def _in_turn(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def _exclusively(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """One at a time, and to its end even if the caller's task is cancelled."""
         if not self._is_async:
-            with self._thread_turn:
+            with self._thread_lock:
                 return await work()
 
         async def locked() -> T:
-            async with self._task_turn:
+            async with self._task_lock:
                 return await work()
 
         return await asyncio.shield(locked())
@@ -114,14 +114,14 @@ class Updater:
         return replies
 
     async def _look(self, last: VersionId | None) -> list[Reply]:
-        return await self._in_turn(lambda: self._ask("look", channel=self._name, last=last))
+        return await self._exclusively(lambda: self._ask("look", channel=self._name, last=last))
 
     async def _update(self) -> int:
         deadline = time.monotonic() + self._timeout
         while True:
             looks = await self._look(None)
             lacking = {look["learner"] for look in looks if look["newest"] is None}
-            if not lacking and (version := await self._take(looks)):
+            if not lacking and (version := await self._load_if_new(looks)):
                 return version[0]
             if lacking & {"lost", "finished"}:
                 raise PublisherLostError(f"channel {self._name!r} has no version and no publisher")
@@ -141,7 +141,7 @@ class Updater:
             awaits_waking = self._engine.is_shared and any(look["is_asleep"] for look in looks)
             if "running" in learners and all(newest) and not awaits_waking:
                 try:
-                    version = await self._take(looks)
+                    version = await self._load_if_new(looks)
                     if version and not (wait and version == last):
                         return version
                 except PublisherLostError:  # the version went with its device memory
@@ -163,15 +163,15 @@ class Updater:
             f"no channel {self._name!r} appeared on the engine's host within {self._timeout:g} s"
         )
 
-    async def _take(self, looks: list[Reply]) -> VersionId | None:
+    async def _load_if_new(self, looks: list[Reply]) -> VersionId | None:
         newest: VersionId = looks[0]["newest"]
         if all(look["held"] == look["newest"] == newest for look in looks):
             return newest
         try:
-            return await self._in_turn(self._load)
+            return await self._exclusively(self._load)
         except PublisherLostError:  # if it has finished, the version is now in host memory
             with contextlib.suppress(PublisherLostError):
-                return await self._in_turn(self._load)
+                return await self._exclusively(self._load)
             raise
 
     async def _load(self) -> VersionId | None:
@@ -182,7 +182,7 @@ class Updater:
         resumes = any(reply["owes_resume"] for reply in replies)
         try:
             await engine.pause(self._pause if resumes else "keep")  # someone else's pause lasts
-            if version := await settle(engine.send, self._name, engine.sleep):
+            if version := await pin_common_version(engine.send, self._name, engine.sleep):
                 await engine.load(version)
         finally:
             replies = await self._ask("unpin")
@@ -193,7 +193,7 @@ class Updater:
 
     def _follow(self, wait: bool) -> Iterator[int]:
         last = None
-        while last := complete(self._next(last, wait)):
+        while last := run_blocking(self._next(last, wait)):
             yield last[0]
 
     async def _follow_async(self, wait: bool) -> AsyncIterator[int]:

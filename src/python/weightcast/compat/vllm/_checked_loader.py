@@ -139,7 +139,7 @@ def _required(twin: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
                 yield name, parameter
 
 
-class _Plan:
+class _Recipe:
     """How a model loads tensors of these names, shapes and dtypes.
 
     Raises:
@@ -219,7 +219,7 @@ class _Plan:
                 mark_loaded(model, name)
 
 
-class Feeder:
+class CheckedLoader:
     """Checks snapshots and loads them. It rehearses only when their layout changes."""
 
     def __init__(self, config: Any) -> None:
@@ -230,9 +230,9 @@ class Feeder:
         """Raises `MismatchError` unless the model would be exactly that version."""
         layout = [(name, view.shape, view.dtype) for name, view in snapshot.items()]
         if layout != self._layout:
-            self._plan, self._layout = _Plan(model, _tensors_in(snapshot), self._config), layout
-        self._plan.check(snapshot)
+            self._recipe, self._layout = _Recipe(model, _tensors_in(snapshot), self._config), layout
+        self._recipe.check(snapshot)
 
     def load(self, model: torch.nn.Module, snapshot: Snapshot) -> None:
         """The snapshot last checked, into a new model or one whose reload is open."""
-        self._plan.load(model, _tensors_in(snapshot))
+        self._recipe.load(model, _tensors_in(snapshot))
