@@ -1,5 +1,6 @@
 """The updater and its ranks, around a stand-in for vLLM. test_vllm_real.py has the real one."""
 
+import ast
 import asyncio
 import importlib
 import json
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -43,7 +45,7 @@ class LLM:
     def update_weights(self, request):
         self.loads += 1
         for index, rank in enumerate(self.ranks):
-            rank.held, snapshot = rank.pinned
+            rank.held, snapshot = _rank.id_of(rank.chosen), rank.chosen
             self.values[index] = self.read(snapshot["w"])
             try:
                 rank.confirm(snapshot)
@@ -61,7 +63,7 @@ def number(value):
     return {"w": torch.tensor([float(value)])}
 
 
-def test_ranks_settle_though_the_learner_publishes_between_any_two(name):
+def test_ranks_agree_though_the_learner_publishes_between_any_two(name):
     llm = LLM(hosts=[None] * 4)
     with weightcast.Publisher(name, number(0)) as publisher, Updater(llm, name) as updater:
         llm.before_request = lambda *_: publisher.publish(number(publisher.version + 1))
@@ -71,24 +73,23 @@ def test_ranks_settle_though_the_learner_publishes_between_any_two(name):
             assert version > before and llm.values == [version] * 4
 
 
-def test_ranks_wait_for_a_host_that_is_behind(name, monkeypatch):
-    """Two channels of one name stand for a relay's mirrors, which would have one id."""
-    answer = _rank.Rank._pin
-
-    def pin_under_one_id(rank, *arguments):
-        answer(rank, *arguments)
-        rank.pinned[0][1] = 7
-
-    monkeypatch.setattr(_rank.Rank, "_pin", pin_under_one_id)
+@pytest.mark.parametrize("lagging_rank", [0, 1])
+def test_ranks_wait_for_a_host_that_is_behind(name, monkeypatch, lagging_rank):
+    """Two channels of one name stand for a relay's mirrors, which would be of one run. Both have
+    the older version, which must not be chosen."""
+    status = weightcast.Subscriber.status
+    monkeypatch.setattr(weightcast.Subscriber, "status", lambda s: status(s)._replace(run=7))
+    monkeypatch.setattr(_rank, "id_of", lambda snapshot: [snapshot.version, 7])
     with (
         tempfile.TemporaryDirectory(dir=os.environ["WEIGHTCAST_DIR"]) as other,
         weightcast.Publisher(name, number(1)) as ahead,
     ):
-        llm, requests = LLM(hosts=[None, other]), iter(range(100))
+        llm = LLM(hosts=[None, other] if lagging_rank else [other, None])
+        requests = iter(range(100))
         with monkeypatch.context() as patch:
             patch.setenv("WEIGHTCAST_DIR", other)
             behind = weightcast.Publisher(name, number(1))
-        ahead.publish(), ahead.publish(number(2)), behind.publish()
+        ahead.publish(keep=True), ahead.publish(number(2)), behind.publish()
         llm.before_request = lambda *_: next(requests) == 12 and behind.publish(number(2))
         with behind, Updater(llm, name) as updater:
             assert updater.update() == 2
@@ -125,6 +126,26 @@ def test_run_waits_for_the_channel_its_first_version_and_a_successor(name):
     with Updater(llm, name, poll=0) as updater:
         assert updater.run() == 2
     assert (llm.loads, llm.values) == (2, [2, 2])
+
+
+def test_a_successor_may_store_the_tensors_in_another_order(name):
+    llm, other = LLM(), {"other": torch.tensor([-1.0])}
+    with Updater(llm, name) as updater:
+        for version, weights in (1, number(1) | other), (2, other | number(2)):
+            with weightcast.Publisher(name, weights) as publisher:
+                assert publisher.publish() == updater.update() == version
+            assert llm.values == [version] * 2
+
+
+def test_run_passes_over_a_learner_that_had_gone_before_it_began(name):
+    with weightcast.Publisher(name, number(1)) as publisher:
+        other = weightcast.Subscriber(name)
+        publisher.publish()
+    llm = LLM()
+    with other, Updater(llm, name, timeout=0) as updater:
+        with pytest.raises(weightcast.PublisherLostError):
+            updater.run()
+        assert (llm.loads, updater.update()) == (0, 1)
 
 
 def test_run_waits_out_a_sleep_and_then_loads_what_that_discarded(name, monkeypatch):
@@ -204,10 +225,12 @@ def test_a_rank_notices_that_the_gpu_memory_it_read_lost_its_owner(name, gpu_for
     rank = _rank.Rank(lambda snapshot: None, gpu_for_slots)
     with Child(gpu_learner, name, gpu_for_slots) as learner:
         learner.step()
-        assert rank.pin(name, None)["pinned"][0] == 1
-        rank.confirm(rank.pinned[1])
+        (version,) = rank.pin(name, [], and_newest=True)["pinned"]
+        rank.choose(name, version)
+        assert rank.chosen.version == 1
+        rank.confirm(rank.chosen)
     with pytest.raises(weightcast.PublisherLostError):
-        rank.confirm(rank.pinned[1])
+        rank.confirm(rank.chosen)
     rank.close()
 
 
@@ -274,6 +297,29 @@ sys.modules["vllm"] = sys  # one with none of the interface
 register(), register()
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=PATIENCE)
+
+
+def test_the_plug_in_uses_only_the_public_api():
+    """It imports only what `weightcast` exports, and takes no private attribute of anything but
+    `self`, apart from PyTorch's in the one file for those."""
+    files = sorted(Path(_rank.__file__).parent.glob("*.py"))
+    assert len(files) > 5
+    private = []
+    for file in files:
+        for node in ast.walk(ast.parse(file.read_text())):
+            names = []
+            if isinstance(node, ast.Import):
+                names = [alias.name for alias in node.names if alias.name.startswith("weightcast.")]
+            elif isinstance(node, ast.ImportFrom) and node.module == "weightcast":
+                names = [alias.name for alias in node.names if alias.name not in weightcast.__all__]
+            elif isinstance(node, ast.ImportFrom):
+                is_inner = node.level > 1 or (node.module or "").startswith("weightcast.")
+                names = [ast.unparse(node)] * is_inner
+            elif isinstance(node, ast.Attribute) and file.name != "_torch.py":
+                is_private = node.attr.startswith("_") and not node.attr.endswith("__")
+                names = [ast.unparse(node)] * (is_private and ast.unparse(node.value) != "self")
+            private += [f"{file.name}: {name}" for name in names]
+    assert private == []
 
 
 def reload_calls(monkeypatch, release, **functions):

@@ -3,10 +3,14 @@
 In strict mode an ignore that is not needed is an error, so each one asserts a rejection.
 """
 
+from collections.abc import Awaitable
+from typing import Any
+
 import numpy as np
 import torch
 
 from weightcast import Batcher, ParamServer, Pool, Publisher, RunningState, Subscriber
+from weightcast.compat.vllm import Updater
 
 
 def accepted(model: torch.nn.Module, pool: Pool, batcher: Batcher) -> None:
@@ -37,3 +41,28 @@ def rejected(model: torch.nn.Module, pool: Pool, batcher: Batcher) -> None:
     ParamServer("a", {}, memory=0)  # type: ignore[arg-type]
     pool.pin(0)  # type: ignore[arg-type]
     batcher.pin(0)  # type: ignore[arg-type]
+
+
+class LLM:
+    def collective_rpc(self, method: str) -> list[Any]:
+        raise NotImplementedError
+
+
+class AsyncLLM:
+    async def collective_rpc(self, method: str) -> Any:
+        raise NotImplementedError
+
+
+def updater_blocks(engine: LLM | str) -> list[int]:
+    Updater(7, "a")  # type: ignore[type-var]
+    Updater(engine, "a", pause="drain")  # type: ignore[arg-type]
+    with Updater(engine, "a") as updater:
+        _: Awaitable[int] = updater.update()  # type: ignore[assignment]
+        return [updater.update(), updater.run(), *updater.follow(wait=True)]
+
+
+async def updater_is_awaited(engine: AsyncLLM) -> list[int]:
+    async with Updater(engine, "a") as updater:
+        _: int = updater.update()  # type: ignore[assignment]
+        await updater.close()
+        return [await updater.update(), await updater.run(), *[v async for v in updater.follow()]]

@@ -2,6 +2,7 @@
 
 An `Updater` sends requests to an engine (`_engines`). In each of the engine's workers a `Rank`
 answers them and pins versions, and the back end (`_backend`) loads those with a `CheckedLoader`.
+It uses only weightcast's public API, so it can serve as a model for another engine's plug-in.
 Importing this package imports neither vLLM nor PyTorch.
 """
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from ..._channel.snapshot import Snapshot
-from ..._errors import Error, InvalidError
-from ._rank import METHOD, Rank, Reply, VersionId
+from weightcast import Error, InvalidError, Snapshot
+
+from ._rank import METHOD, Rank, Reply, VersionId, id_of
 from ._releases import needing_interface, reload_calls
 
 with needing_interface():
@@ -60,7 +60,7 @@ class Backend(WeightTransferEngine):
         self._loader = CheckedLoader(self.vllm_config)
         self._rank = Rank(lambda snapshot: self._loader.check(self.model, snapshot), self.device)
         self._is_started = self._is_reload_open = self._is_watching = False
-        # vLLM's calls for weight transfer return nothing, and settling needs replies.
+        # vLLM's own calls for weight transfer return nothing, and the updater needs replies.
         setattr(WorkerBase, METHOD, _answer)
 
     def answer(self, worker: Any, request: str) -> Reply:
@@ -69,13 +69,13 @@ class Backend(WeightTransferEngine):
             self._is_watching = True
             for name in ("sleep", "wake_up", "reload_weights", "reset_weights"):
                 setattr(worker, name, self._watched(name, getattr(worker, name)))
-        if self._is_started:  # or vLLM would refuse the next
+        if self._is_started:  # its updater died, and vLLM would refuse to start another
             worker.finish_weight_update()
             self._rank.is_loading = True
         return self._rank.answer(request)
 
     def _watched(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        """For a worker's method that discards, replaces or wakes the weights."""
+        """Wraps a worker's method that discards, replaces or wakes the weights."""
 
         @functools.wraps(method)
         def call(*arguments: Any, **options: Any) -> Any:
@@ -83,7 +83,7 @@ class Backend(WeightTransferEngine):
             if name != "wake_up":
                 rank.held = None
             if name == "sleep":
-                rank.is_asleep, rank.pinned = True, None
+                rank.is_asleep, rank.chosen = True, None
             result = method(*arguments, **options)
             if name == "wake_up" and _wakes_weights(*arguments, **options):
                 rank.is_asleep = False
@@ -99,17 +99,18 @@ class Backend(WeightTransferEngine):
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         rank = self._rank
-        pinned, rank.pinned, rank.held = rank.pinned, None, None
+        snapshot, rank.chosen, rank.held = rank.chosen, None, None
         try:
-            if pinned is None or pinned[0] != update_info.version:
+            if snapshot is None or id_of(snapshot) != update_info.version:
                 raise InvalidError("a rank has not pinned that version: use one Updater at a time")
-            with pinned[1] as snapshot:
+            with snapshot:
                 self._reload(snapshot)
                 torch.accelerator.synchronize()
                 rank.confirm(snapshot)
             rank.held = update_info.version
         except BaseException as error:
-            # vLLM drops the replies of all data-parallel replicas but the first.
+            # The error normally goes in the next reply. But vLLM drops the replies of all
+            # data-parallel replicas except the first, so those must raise it.
             if self.parallel_config.data_parallel_index or not isinstance(error, Exception):
                 self._is_started = False  # an exception ends vLLM's update
                 raise
@@ -118,7 +119,7 @@ class Backend(WeightTransferEngine):
             rank.failure = kind(f"the reload failed, and the engine must not run: {error!r}")
 
     def _reload(self, snapshot: Snapshot) -> None:
-        if self._is_reload_open:  # it failed, and its layers still hold parts of that version
+        if self._is_reload_open:  # the last one failed, and its layers hold parts of that version
             with contextlib.suppress(Exception):
                 self._close_reload(self.model, self.model_config, self.device)
         self._is_reload_open = True

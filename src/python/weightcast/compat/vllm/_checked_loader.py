@@ -1,9 +1,9 @@
-"""Finds out whether a vLLM model can load a channel's tensors, without touching the model.
+"""Loads a snapshot into a vLLM model, after checking that it fits without touching the model.
 
 vLLM's own loading code is no check. It fails halfway, which ruins the model, or it passes over a
 missing tensor and cuts down one that is too large. Nor does a model list what it takes: its
-`load_weights` renames, fuses and slices. So that code is rehearsed on a twin of the model whose
-parameters have no memory, while its copies are recorded.
+`load_weights` renames, fuses and slices. So that code is rehearsed on a twin, a copy of the model
+whose parameters have no memory, and each copy into a parameter is recorded.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.dlpack import from_dlpack
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
@@ -23,9 +22,10 @@ from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS, to_meta_t
 from vllm.model_executor.model_loader.reload.sanitize import layer_ref_sentinel
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
-from ..._channel.snapshot import Snapshot
-from ..._errors import MismatchError
+from weightcast import MismatchError, Snapshot
+
 from ._releases import mark_loaded
+from ._torch import TorchDispatchMode, children_of, copy_module, is_persistent
 
 Tensors = dict[str, torch.Tensor]
 
@@ -33,12 +33,13 @@ _CONVERTIBLE = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
 
 
 def _tensors_in(snapshot: Snapshot) -> Tensors:
-    """Views, which keep its slot pinned."""
+    """Tensors over the snapshot's memory. They keep its slot pinned."""
     return {name: from_dlpack(view) for name, view in snapshot.items()}
 
 
 def _blank(tensor: torch.Tensor, layer: torch.nn.Module, twin: torch.nn.Module) -> torch.Tensor:
-    """A tensor like this one with no memory, whose loader is the twin's and loads at once."""
+    """A tensor like this one with no memory. Its weight loader is bound to the twin, and lacks
+    the wrapper by which a reload puts off loading until the layer is complete."""
     blank: torch.Tensor = to_meta_tensor(tensor)
     for key, found in vars(tensor).items():
         value = found
@@ -57,15 +58,15 @@ def _twin_of(layer: torch.nn.Module, made: dict[torch.nn.Module, Any]) -> Any:
     twin = made[layer] = object.__new__(type(layer))
     parameters, buffers = get_layerwise_info(layer).restore_metadata
     unrecorded = {k: v for k, v in layer.named_parameters(recurse=False) if k in SKIP_TENSORS}
-    loadable = {k: v for k, v in buffers.items() if k not in layer._non_persistent_buffers_set}
-    vars(twin).update(
-        vars(layer),
-        _parameters={k: None for k, v in layer._parameters.items() if v is None}
-        | {k: _blank(v, layer, twin) for k, v in (parameters | unrecorded).items()},
-        _buffers=layer._buffers | {k: _blank(v, layer, twin) for k, v in loadable.items()},
-        _modules={k: v if v is None else _twin_of(v, made) for k, v in layer._modules.items()},
+    loadable = {k: v for k, v in buffers.items() if is_persistent(layer, k)}
+    copy_module(
+        layer,
+        twin,
+        {k: _blank(v, layer, twin) for k, v in (parameters | unrecorded).items()},
+        {k: _blank(v, layer, twin) for k, v in loadable.items()},
+        {k: _twin_of(v, made) for k, v in children_of(layer).items()},
     )
-    vars(twin).pop("load_weights", None)  # a wrapper around the model's own
+    vars(twin).pop("load_weights", None)  # a wrapper, which is bound to the real model
     return twin
 
 
@@ -159,12 +160,12 @@ class _Recipe:
             ) from error
         self._edited = rehearsal.edited
         self._refills: dict[str, str] = {}  # tied parameters that the channel lacks, and from what
-        self._must_agree: list[tuple[str, str]] = []
+        self._must_agree: list[tuple[str, str]] = []  # tensors that go into one parameter
         self._check_parameters(model, twin, rehearsal)
         self._check_tensors(tensors, rehearsal.reach, config)
 
     def _check_parameters(self, model: torch.nn.Module, twin: Any, rehearsal: _Rehearsal) -> None:
-        """Each must be filled whole, or be tied to one that is."""
+        """Each parameter must be filled whole, or be tied to one that is."""
         live = dict(model.named_parameters(remove_duplicate=False))
         first_origins: dict[int, str] = {}
         lacking = {}
@@ -187,7 +188,7 @@ class _Recipe:
 
     @staticmethod
     def _check_tensors(tensors: Tensors, reach: dict[str, int], config: Any) -> None:
-        """None may be used only in part. Of a sliced one, the last rank takes the end."""
+        """No tensor may be used only in part. Where the ranks slice one, the last reads its end."""
         group, parallel = get_tp_group(), config.parallel_config
         for name, end in reach.items():
             is_spread = parallel.enable_expert_parallel and "experts" in name
@@ -227,12 +228,12 @@ class CheckedLoader:
         self._layout: object = None
 
     def check(self, model: torch.nn.Module, snapshot: Snapshot) -> None:
-        """Raises `MismatchError` unless the model would be exactly that version."""
+        """Raises `MismatchError` unless a load would give the model exactly that version."""
         layout = [(name, view.shape, view.dtype) for name, view in snapshot.items()]
         if layout != self._layout:
             self._recipe, self._layout = _Recipe(model, _tensors_in(snapshot), self._config), layout
         self._recipe.check(snapshot)
 
     def load(self, model: torch.nn.Module, snapshot: Snapshot) -> None:
-        """The snapshot last checked, into a new model or one whose reload is open."""
+        """Loads the snapshot last checked, into a new model or one whose reload is open."""
         self._recipe.load(model, _tensors_in(snapshot))

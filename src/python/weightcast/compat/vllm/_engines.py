@@ -1,4 +1,7 @@
-"""The three kinds of vLLM engine behind one interface. Only `AsyncLLM`'s ever suspends."""
+"""The three kinds of vLLM engine behind one interface.
+
+Every method is a coroutine, but only those for an `AsyncLLM` ever suspend. The others block.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,8 @@ from abc import ABC, abstractmethod
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..._errors import Error, InvalidError, InvalidTypeError, PeerLostError, UnavailableError
+from weightcast import Error, InvalidError, InvalidTypeError, PeerLostError, UnavailableError
+
 from ._rank import METHOD, Reply, VersionId
 
 _NEEDS_BACKEND = 'the engine needs weight_transfer_config={"backend": "weightcast"}'
@@ -25,19 +29,19 @@ class Engine(ABC):
 
     @abstractmethod
     async def send(self, request: str) -> list[Reply]:
-        """Each rank's reply."""
+        """Gives the request to every rank, and returns their replies."""
 
     @abstractmethod
     async def is_paused(self) -> bool:
-        """Whoever paused it."""
+        """Whether it is paused, by an updater or by anyone else."""
 
     @abstractmethod
     async def pause(self, mode: str) -> None:
-        """Nothing that was cached before this is used after `resume`."""
+        """Stops generation. Nothing that was cached before this is used after `resume`."""
 
     @abstractmethod
     async def load(self, version: VersionId) -> None:
-        """Has the ranks load what they have pinned, and tells vLLM its number."""
+        """Has the ranks load what they have chosen, and tells vLLM its number."""
 
     @abstractmethod
     async def resume(self) -> None:
@@ -155,7 +159,7 @@ class Server(Engine):
 
 
 def engine_of(target: Any) -> Engine:
-    """Checks what can be checked without a request."""
+    """Wraps the engine, and checks as much of its setup as it can without a request."""
     if isinstance(target, str):
         return Server(target)
     if not hasattr(target, "collective_rpc"):

@@ -1,6 +1,6 @@
 """The model loader, which starts an engine from a channel.
 
-Every process of vLLM imports this, so what only loading needs is imported then.
+Every process of vLLM imports this, so the modules that only loading needs are imported late.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from ..._errors import InvalidError, PublisherLostError
+from weightcast import InvalidError, PublisherLostError
+
 from ._rank import Rank, Reply, pin_common_version, run_blocking, subscribe
 from ._releases import needing_interface
 
@@ -39,7 +40,7 @@ class Loader(BaseModelLoader):
         """There is nothing to download."""
 
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
-        """Every rank calls this, and they settle among themselves."""
+        """Every rank calls this, and they agree on a version among themselves."""
         with needing_interface():
             from vllm.config import get_current_vllm_config
             from vllm.distributed import get_world_group
@@ -47,10 +48,8 @@ class Loader(BaseModelLoader):
             from ._checked_loader import CheckedLoader
 
         config, world = get_current_vllm_config(), get_world_group()
-        loader, device = (
-            CheckedLoader(config),
-            torch.empty(0, device=config.device_config.device).device,
-        )
+        loader = CheckedLoader(config)
+        device = torch.empty(0, device=config.device_config.device).device  # with its index
         rank = Rank(lambda snapshot: loader.check(model, snapshot), device)
 
         async def send(request: str) -> list[Reply]:
@@ -58,12 +57,12 @@ class Loader(BaseModelLoader):
             torch.distributed.all_gather_object(replies, rank.answer(request), world.cpu_group)
             return replies
 
-        # This subscriber does the waiting, which a rank does not.
+        # A rank never waits, so another subscriber waits for the channel and its first version.
         waiter = subscribe(self._channel, device, self._timeout)
         with waiter, waiter.snapshot(), contextlib.closing(rank):
             run_blocking(pin_common_version(send, self._channel, _sleep))
-            if rank.pinned is None:
+            if rank.chosen is None:
                 raise PublisherLostError(f"channel {self._channel!r} was taken over just now")
-            loader.load(model, rank.pinned[1])
+            loader.load(model, rank.chosen)
             torch.accelerator.synchronize()
-            rank.confirm(rank.pinned[1])
+            rank.confirm(rank.chosen)

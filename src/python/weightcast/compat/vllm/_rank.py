@@ -1,8 +1,8 @@
-"""One rank's hold on a channel, and how the ranks of an engine settle on one version.
+"""One rank's subscription to a channel, and the requests by which an updater directs it.
 
-Only ranks open the channel, since an updater may be on another host. A rank never waits, which
-would stop its engine. It sends an error as a reply and does not raise it: after one rank of several
-has raised, vLLM 0.32 takes the others' replies for answers to later requests.
+Only ranks open the channel, since the updater may be on another host. A rank never waits, because
+that would stop its engine. It sends an error as a reply and does not raise it: after one rank of
+several has raised, vLLM 0.32 takes the others' replies for answers to later requests.
 """
 
 from __future__ import annotations
@@ -13,40 +13,45 @@ from collections.abc import Awaitable, Callable, Coroutine
 from types import EllipsisType
 from typing import Any, TypeVar
 
-from ... import _errors
-from ..._channel.snapshot import Snapshot
-from ..._channel.subscriber import Subscriber
-from ..._errors import (
+import weightcast
+from weightcast import (
     Error,
     InvalidError,
     MismatchError,
     NotFoundError,
     PublisherLostError,
+    Snapshot,
+    Subscriber,
     TimeoutError,
     UnavailableError,
+    VersionSearch,
 )
 
 T = TypeVar("T")
 
-# [number, channel id]: numbers compare only under one id. A list, as it is after JSON.
-VersionId = list[int]
+VersionId = list[int]  # a version's number and its run; a list, since it travels as JSON
 Reply = dict[str, Any]
-# Sends a request to every rank, and returns their replies.
-Send = Callable[[str], Awaitable[list[Reply]]]
+Send = Callable[[str], Awaitable[list[Reply]]]  # gives a request to every rank
 
 # The name of the workers' method that leads to `Rank.answer`.
 METHOD = "weightcast_request"
 
-_SETTLE_TRIES, _TRIES_PER_VERSION = 3000, 50
-_SETTLE_PAUSE = 0.02  # seconds
+_MOST_ROUNDS, _ROUND_PAUSE_SECONDS = 3000, 0.02
+
+# What a subscriber that never waits raises while its channel is absent or being replaced.
+_NOT_NOW = NotFoundError, TimeoutError, MismatchError
 
 
 def subscribe(channel: str, device: Any, timeout: float | EllipsisType | None) -> Subscriber:
-    """On the model's GPU if weightcast can use it. vLLM loads from the host's memory too."""
+    """Reads on the model's GPU if weightcast can use it. vLLM loads from host memory too."""
     if str(device).startswith("cuda"):
         with contextlib.suppress(UnavailableError):
             return Subscriber(channel, device=device, timeout=timeout)
     return Subscriber(channel, device="cpu", timeout=timeout)
+
+
+def id_of(snapshot: Snapshot) -> VersionId:
+    return [snapshot.version, snapshot.run]
 
 
 def _is_on_gpu(snapshot: Snapshot) -> bool:
@@ -56,23 +61,28 @@ def _is_on_gpu(snapshot: Snapshot) -> bool:
 class Rank:
     """The methods that return a `Reply` are the requests.
 
+    An update sends `begin`, `pin` one or more times, `choose`, `unpin` and `end`. The engine is
+    paused after `begin`, loads after `choose`, and is resumed after `unpin`.
+
     Args:
         check: Raises `MismatchError` unless the model can load a snapshot.
         device: Where the model is.
 
     Attributes:
-        pinned: The version that is to be loaded, and its snapshot.
+        chosen: The snapshot that is to be loaded.
         held: The version that the model holds, if that is known.
         is_loading: A load began and did not finish, so the engine must not run.
-        failure: Why, until that has been reported.
-        is_asleep: The model's memory is unmapped, so that a load would crash the engine.
+        failure: Why the load did not finish, until that has been reported.
+        is_asleep: The model's memory is unmapped, so a load would crash the engine.
         owes_resume: An updater paused the engine and has not resumed it, perhaps having died.
     """
 
     def __init__(self, check: Callable[[Snapshot], object], device: Any) -> None:
         self._check, self._device = check, device
         self._subscriber: Subscriber | None = None
-        self.pinned: tuple[VersionId, Snapshot] | None = None
+        self._leftover: VersionId | None = None  # of a learner that went before that was opened
+        self._pins: list[Snapshot] = []
+        self.chosen: Snapshot | None = None
         self.held: VersionId | None = None
         self.failure: Error | None = None
         self.is_loading = self.is_asleep = self.owes_resume = False
@@ -80,7 +90,7 @@ class Rank:
     def answer(self, request: str) -> Reply:
         """Carries out what `ask` sent."""
         name, arguments = json.loads(request)
-        methods = self.look, self.begin, self.pin, self.unpin, self.end, self.close
+        methods = self.look, self.begin, self.pin, self.choose, self.unpin, self.end, self.close
         requests: dict[str, Callable[..., Reply]] = {method.__name__: method for method in methods}
         try:
             return requests[name](**arguments)
@@ -88,64 +98,69 @@ class Rank:
             return {"error": type(error).__name__, "message": str(error)}
 
     def _open(self, channel: str) -> Subscriber:
-        """Also after a learner with other tensors has taken the name over."""
+        """The subscriber, which is replaced once a learner with other tensors has the name."""
         old = self._subscriber
         if old is not None and old.name == channel:
             with contextlib.suppress(MismatchError):
-                old._handle.newest()
+                old.status()
                 return old
-        self._subscriber = subscribe(channel, self._device, timeout=0)
+        self._subscriber, self._leftover = subscribe(channel, self._device, timeout=0), None
         if old is not None:
-            old.close()  # only now, so that the channel's count of versions goes on
+            old.close()  # only now, so that the channel and its count of versions last
+        if (status := self._subscriber.status()).learner == "lost":
+            self._leftover = [status.newest, status.run]
         return self._subscriber
 
     def look(self, channel: str, last: VersionId | None) -> Reply:
-        """The newest version, and whether a loop that last had `last` goes on, as in `follow`."""
+        """The newest version and the learner's state. As in `Subscriber.follow`, a learner counts
+        as running until the caller's loop has had its `last` version."""
         held = None if self.is_loading or self.owes_resume else self.held
         reply = {"held": held, "is_asleep": self.is_asleep}
-        # With no version behind it `follow` would wait for the first, so it is given a foreign one.
-        number, channel_id = last or (1, 0)
         try:
-            handle = self._open(channel)._handle
-            try:
-                more = handle.follow((number, 0, channel_id), False, 0)
-                learner = "running" if more else "finished"
-            except PublisherLostError:
-                learner = "lost"
-            number, _, channel_id = handle.newest()
-        except (NotFoundError, TimeoutError, MismatchError):  # the next look opens it anew
+            status = self._open(channel).status()
+        except _NOT_NOW:
             return reply | {"learner": "absent", "newest": None}
-        return reply | {"learner": learner, "newest": [number, channel_id] if number else None}
+        newest = [status.newest, status.run] if status.newest else None
+        is_news = newest not in (None, last, self._leftover)
+        return reply | {"learner": "running" if is_news else status.learner, "newest": newest}
 
     def begin(self, pauses: bool) -> Reply:
-        """Goes before a pause."""
-        self.pinned = self.failure = None
+        """Forgets what an earlier updater left, except for a pause that it did not undo."""
+        self._pins, self.chosen, self.failure = [], None, None
         self.owes_resume |= pauses
         return {"owes_resume": self.owes_resume}
 
-    def pin(self, channel: str, number: int | None) -> Reply:
-        """Pins and checks that version or the newest. If it cannot be had, the old pin stays."""
+    def pin(self, channel: str, candidates: list[VersionId], and_newest: bool) -> Reply:
+        """One round of a `VersionSearch`."""
         if self.is_asleep:
             raise InvalidError("the engine's weights are asleep: wake them before an update")
-        with contextlib.suppress(NotFoundError, TimeoutError):
-            if self.pinned is None or self.pinned[0][0] != number:
-                self._pin(self._open(channel), number)
-        return {"pinned": self.pinned and self.pinned[0]}
+        self._pins = [snapshot for snapshot in self._pins if id_of(snapshot) in candidates]
+        pinned, newest = list(map(id_of, self._pins)), [0, 0]
+        numbers = [version[0] for version in candidates if version not in pinned]
+        with contextlib.suppress(*_NOT_NOW):
+            subscriber = self._open(channel)
+            newest = [(status := subscriber.status()).newest, status.run]
+            for number in (*numbers, None) if and_newest else numbers:
+                with contextlib.suppress(*_NOT_NOW):
+                    self._pins.append(subscriber.snapshot(version=number))
+        return {"pinned": list(map(id_of, self._pins)), "newest": newest}
 
-    def _pin(self, subscriber: Subscriber, number: int | None) -> None:
-        try:
-            channel_id = subscriber._handle.newest()[2]
-            snapshot = subscriber.snapshot(version=number)
-            if subscriber._handle.newest()[2] != channel_id:
-                return
-        except MismatchError:  # taken over just now
-            return
-        try:
-            self._check(snapshot)
-        except MismatchError as error:
-            snapshot.close()
-            raise MismatchError(f"channel {subscriber.name!r}: {error}") from error
-        self.pinned = [snapshot.version, channel_id], snapshot
+    def choose(self, channel: str, version: VersionId) -> Reply:
+        """Keeps only that version pinned, and checks it against the model.
+
+        vLLM drops the replies of all data-parallel replicas but the first. The others took no part
+        in the search, so they may have yet to pin it.
+        """
+        self.pin(channel, [version], and_newest=False)
+        pins, self._pins = self._pins, []
+        if pins:
+            try:
+                self._check(pins[0])
+            except MismatchError as error:
+                pins[0].close()  # the error's traceback would keep its slot pinned
+                raise MismatchError(f"channel {channel!r}: {error}") from error
+            self.chosen = pins[0]
+        return {}
 
     def confirm(self, snapshot: Snapshot) -> None:
         """Raises if the snapshot was in the device memory of a learner that has ended since."""
@@ -160,14 +175,14 @@ class Rank:
         )
 
     def unpin(self) -> Reply:
-        """Goes before a resume, which an error rules out."""
-        self.pinned, failure, self.failure = None, self.failure, None
+        """Lets go of every version, and raises if the load failed. The engine then stays paused."""
+        self._pins, self.chosen, failure, self.failure = [], None, self.failure, None
         if failure is not None:
             raise failure
         return {"is_loading": self.is_loading}
 
     def end(self) -> Reply:
-        """Goes after a resume."""
+        """Notes that the engine has been resumed."""
         self.owes_resume = False
         return {}
 
@@ -175,7 +190,7 @@ class Rank:
         """Lets go of the channel. A later request opens it again."""
         if self._subscriber is not None:
             self._subscriber.close()
-        self._subscriber = self.pinned = None
+        self._subscriber, self._pins, self.chosen = None, [], None
         return {}
 
 
@@ -186,38 +201,37 @@ async def ask(send: Send, name: str, **arguments: object) -> list[Reply]:
         if not isinstance(reply, dict):
             raise Error("vLLM's ranks answer out of turn since an earlier error: restart it")
         if "error" in reply:
-            raise getattr(_errors, reply["error"])(reply["message"])
+            raise getattr(weightcast, reply["error"])(reply["message"])
     return replies
 
 
 async def pin_common_version(
     send: Send, channel: str, sleep: Callable[[float], Awaitable[None]]
 ) -> VersionId | None:
-    """Has all ranks pin one version, none older than what was the newest at the call.
+    """Has all ranks choose one version, no older than the newest that any had at the call.
 
-    Each pins its newest, and then all ask for the highest of those. On one host that succeeds,
-    since a rank has it pinned. Another host's mirror may get it later, or skip it. Returns None
-    if no rank has a version, as when a new learner has just taken the name over.
+    Returns None if no rank has a version, as when a new learner has just taken the name over.
     """
-    pins: list[VersionId] = []
-    for attempt in range(_SETTLE_TRIES):
-        # Now and then they start over, in case the highest was skipped.
-        number = max(pins)[0] if pins and attempt % _TRIES_PER_VERSION else None
-        replies = await ask(send, "pin", channel=channel, number=number)
-        pins = [reply["pinned"] for reply in replies if reply["pinned"]]
-        if not pins:
+    search = VersionSearch()
+    for earlier_rounds in range(_MOST_ROUNDS):
+        and_newest = search.leader is not None  # ranks never wait, so every one may lead
+        replies = await ask(
+            send, "pin", channel=channel, candidates=search.candidates, and_newest=and_newest
+        )
+        pinned = [reply["pinned"] for reply in replies]
+        if and_newest and not any(pinned):
             return None
-        # Asking by number even when all agree reaches data-parallel replicas, whose replies vLLM
-        # drops.
-        if number and pins == pins[:1] * len(replies):
-            return pins[0]
-        if attempt:
-            await sleep(_SETTLE_PAUSE)
+        if found := search.advance(pinned, [reply["newest"] for reply in replies]):
+            await ask(send, "choose", channel=channel, version=found)
+            return list(found)
+        if earlier_rounds:
+            await sleep(_ROUND_PAUSE_SECONDS)
     raise TimeoutError(f"channel {channel!r}: the engine's ranks found no version in common")
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine that never suspends. One text then serves blocking and asyncio engines."""
+    """Runs a coroutine that never suspends, so the same code serves engines with and without
+    asyncio."""
     try:
         work.send(None)
     except StopIteration as stop:

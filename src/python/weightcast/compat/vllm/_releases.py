@@ -7,14 +7,14 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..._errors import UnavailableError
+from weightcast import UnavailableError
 
 _OLDEST = (0, 32)
 
 
 @contextlib.contextmanager
 def needing_interface() -> Iterator[None]:
-    """Around code that looks up parts of vLLM."""
+    """Turns a failure to find some part of vLLM into the error for an unsupported release."""
     import vllm
 
     try:
@@ -30,7 +30,7 @@ def needing_interface() -> Iterator[None]:
 
 
 def mark_loaded(model: Any, name: str) -> None:
-    """For a parameter that was filled outside `load_weights`, which 0.36 would report missing."""
+    """Keeps vLLM 0.36 from reporting as missing a parameter filled outside `load_weights`."""
     from vllm.model_executor.model_loader import reload
 
     if hasattr(reload, "direct"):
@@ -38,7 +38,7 @@ def mark_loaded(model: Any, name: str) -> None:
 
 
 def reload_calls() -> tuple[Callable[[Any], None], Callable[[Any, Any, Any], None]]:
-    """`open(model)` and `close(model, model_config, device)`."""
+    """This release's `open(model)` and `close(model, model_config, device)` for a reload."""
     with needing_interface():
         from vllm.model_executor.model_loader import reload
 

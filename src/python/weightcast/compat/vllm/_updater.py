@@ -7,11 +7,11 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar, overload
 
-from ..._errors import (
+from weightcast import (
     ClosedError,
     InvalidError,
     InvalidTypeError,
@@ -19,14 +19,28 @@ from ..._errors import (
     PublisherLostError,
     TimeoutError,
 )
-from ..._waiting import EXISTENCE_TIMEOUT
+
 from ._engines import Asynchronous, engine_of
 from ._rank import Reply, VersionId, ask, pin_common_version, run_blocking
 
+
+class _LLM(Protocol):
+    """vLLM's `LLM`, for type checkers that have no vLLM."""
+
+    @property
+    def collective_rpc(self) -> Callable[..., list[Any]]: ...
+
+
+class _AsyncLLM(Protocol):
+    @property
+    def collective_rpc(self) -> Callable[..., Awaitable[Any]]: ...
+
+
 T = TypeVar("T")
+E_co = TypeVar("E_co", bound=_LLM | _AsyncLLM | str, covariant=True)
 
 
-class Updater:
+class Updater(Generic[E_co]):
     """Keeps a vLLM engine on the versions of the channel `name`. An engine has one at a time.
 
     With an `AsyncLLM`, `update`, `run` and `close` are awaited, and `with` and `for` are `async`.
@@ -44,11 +58,11 @@ class Updater:
 
     def __init__(
         self,
-        engine: Any,
+        engine: E_co,
         name: str,
         *,
-        pause: str = "wait",
-        timeout: float | None = EXISTENCE_TIMEOUT,
+        pause: Literal["wait", "keep", "abort"] = "wait",
+        timeout: float | None = 600,
         poll: float = 0.1,
     ) -> None:
         if not isinstance(name, str):
@@ -64,7 +78,11 @@ class Updater:
         self._thread_lock, self._task_lock = threading.Lock(), asyncio.Lock()
         self._has_asked = self._is_closed = False
 
-    def update(self) -> Any:
+    @overload
+    def update(self: Updater[_LLM | str]) -> int: ...
+    @overload
+    def update(self: Updater[_AsyncLLM]) -> Coroutine[Any, Any, int]: ...
+    def update(self) -> object:
         """Brings every rank to the newest version, and returns its number.
 
         It waits only while there is none. If the engine has that version, it is not disturbed.
@@ -75,11 +93,19 @@ class Updater:
         """
         return self._result_of(self._update())
 
-    def follow(self, *, wait: bool = False) -> Any:
+    @overload
+    def follow(self: Updater[_LLM | str], *, wait: bool = False) -> Iterator[int]: ...
+    @overload
+    def follow(self: Updater[_AsyncLLM], *, wait: bool = False) -> AsyncIterator[int]: ...
+    def follow(self, *, wait: bool = False) -> object:
         """Updates, yields the version's number, and repeats, as `Subscriber.follow` does."""
         return self._follow_async(wait) if self._is_async else self._follow(wait)
 
-    def run(self) -> Any:
+    @overload
+    def run(self: Updater[_LLM | str]) -> int: ...
+    @overload
+    def run(self: Updater[_AsyncLLM]) -> Coroutine[Any, Any, int]: ...
+    def run(self) -> object:
         """Updates for each new version until the learner has finished, and returns the last.
 
         Raises:
@@ -87,15 +113,20 @@ class Updater:
         """
         return self._result_of(self._run())
 
-    def close(self) -> Any:
+    @overload
+    def close(self: Updater[_LLM | str]) -> None: ...
+    @overload
+    def close(self: Updater[_AsyncLLM]) -> Coroutine[Any, Any, None]: ...
+    def close(self) -> object:
         """Has the ranks let go of the channel. Safe twice; a `run` elsewhere gets `ClosedError`."""
         return self._result_of(self._exclusively(self._close))
 
-    def _result_of(self, work: Coroutine[Any, Any, object]) -> Any:
+    def _result_of(self, work: Coroutine[Any, Any, object]) -> object:
+        """The result, or for an `AsyncLLM` the coroutine that the caller awaits."""
         return work if self._is_async else run_blocking(work)
 
     async def _exclusively(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """One at a time, and to its end even if the caller's task is cancelled."""
+        """Runs one piece of work at a time, and to its end even if the caller is cancelled."""
         if not self._is_async:
             with self._thread_lock:
                 return await work()
@@ -130,7 +161,7 @@ class Updater:
             await self._engine.sleep(self._poll)
 
     async def _next(self, last: VersionId | None, wait: bool) -> VersionId | None:
-        """The version for a loop's next turn, or None at its end."""
+        """Loads and returns the version that a loop yields next, or None when the loop ends."""
         deadline = math.inf
         while True:
             looks = await self._look(last)
@@ -175,8 +206,8 @@ class Updater:
             raise
 
     async def _load(self) -> VersionId | None:
-        """The ranks pin after the pause, so that a learner which has seen them read a version in
-        `wait_for_readers` gets no answer from an older one."""
+        """Pauses, loads and resumes. The ranks pin only after the pause, because a pin ends the
+        learner's `wait_for_readers`, and its next request must not meet the older version."""
         engine = self._engine
         replies = await self._ask("begin", pauses=not await engine.is_paused())
         resumes = any(reply["owes_resume"] for reply in replies)
@@ -215,18 +246,18 @@ class Updater:
         finally:
             self._is_closed = True
 
-    def __enter__(self) -> Updater:
+    def __enter__(self) -> Updater[E_co]:
         if self._is_async:
             raise InvalidTypeError("the updater of an AsyncLLM needs `async with`")
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        run_blocking(self._exclusively(self._close))
 
-    async def __aenter__(self) -> Updater:
+    async def __aenter__(self) -> Updater[E_co]:
         if not self._is_async:
             raise InvalidTypeError("only the updater of an AsyncLLM takes `async with`")
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.close()
+        await self._exclusively(self._close)
