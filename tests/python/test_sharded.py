@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +16,7 @@ from torch import nn
 
 import weightcast
 from offline import run_offline
-from support import Child, assert_same
+from support import PATIENCE, Child, assert_same
 from weightcast._ranks import buckets as _buckets
 
 
@@ -243,6 +245,103 @@ def create_wrongly(mesh, name):
 
 def test_what_cannot_be_published_is_an_error_on_every_rank(ranks, name):
     assert ranks((create_wrongly, name)) == [True, True, False, True]
+
+
+def create_after_one_ranks_mistakes(mesh, name):
+    whole = torch.arange(16.0).reshape(4, 4)
+    weights, rank = {"w": distribute(mesh, whole, 0, 1)}, dist.get_rank()
+    for mistake, text in (
+        ({"slots": 0}, "slots must be"),
+        ({"memory": "tape"}, "tape"),
+        ({"rename": lambda key: 1 / 0}, "division by zero"),
+    ):
+        kind = ZeroDivisionError if rank == 2 and "rename" in mistake else weightcast.InvalidError
+        with pytest.raises(kind, match=text):
+            weightcast.Publisher(
+                name, weights, group=dist.group.WORLD, **mistake if rank == 2 else {}
+            )
+    with weightcast.Publisher(name, weights, group=dist.group.WORLD) as publisher:
+        version = publisher.publish()
+        check_channel(name, {"w": whole})
+    return version
+
+
+def test_a_mistake_before_the_ranks_meet_is_raised_on_all_and_the_next_attempt_works(ranks, name):
+    assert ranks((create_after_one_ranks_mistakes, name)) == [1] * 4
+
+
+def create_after_one_rank_stayed_away(mesh, name):
+    store = dist.FileStore(f"{os.environ['WEIGHTCAST_DIR']}/{name}.store", -1)
+    group, weights = dist.ProcessGroup(store, dist.get_rank(), 4), {"w": torch.ones(2)}
+    store.set_timeout(timedelta(seconds=1))
+    if dist.get_rank() != 2:
+        with pytest.raises(weightcast.PeerLostError, match="not called in time"):
+            weightcast.Publisher(name, weights, group=group)
+    dist.barrier()
+    store.set_timeout(timedelta(seconds=PATIENCE))
+    with weightcast.Publisher(name, weights, group=group) as publisher:
+        version = publisher.publish()
+        dist.barrier()
+    return version
+
+
+def test_the_ranks_meet_again_after_one_never_came(ranks, name):
+    assert ranks((create_after_one_rank_stayed_away, name)) == [1] * 4
+
+
+def wait_on_every_rank(mesh, name):
+    weights = {"w": distribute(mesh, torch.ones(4, 4), 0, 1)}
+    with contextlib.ExitStack() as stack:
+        publisher = stack.enter_context(weightcast.Publisher(name, weights, group=dist.group.WORLD))
+        actor = stack.enter_context(weightcast.Subscriber(name)) if dist.get_rank() == 0 else None
+        for version in 1, 2:
+            publisher.publish()
+            publisher.flush()
+            assert publisher.version == version
+            with pytest.raises(weightcast.TimeoutError, match=f"version {version}"):
+                publisher.wait_for_readers(1, timeout=0.05)
+            dist.barrier()
+            if actor:
+                actor.snapshot().close()
+            publisher.wait_for_readers(1, PATIENCE)
+            for count, role in (2, "actor"), (1, "judge"):
+                with pytest.raises(weightcast.TimeoutError):
+                    publisher.wait_for_readers(count, timeout=0, role=role)
+        if actor:  # nobody has to join it
+            publisher.wait_for_readers(1, PATIENCE)
+        dist.barrier()
+
+
+def test_every_rank_waits_for_readers(anywhere):
+    anywhere(wait_on_every_rank)
+
+
+def run_out_of_memory_in_mid_transfer(mesh, name):
+    whole = torch.arange(400.0).reshape(20, 20)
+    weights, view = {"w": distribute(mesh, whole, 0, 1)}, _buckets.Bucket._view
+    with weightcast.Publisher(name, weights, group=dist.group.WORLD) as publisher:
+        for victim in 0, 3:  # the receiver, and a sender
+            calls, is_victim = itertools.count(), dist.get_rank() == victim
+
+            def failing_view(*arguments, calls=calls, is_victim=is_victim):
+                if is_victim and next(calls) == 1:
+                    raise RuntimeError("out of memory")
+                return view(*arguments)
+
+            kind = RuntimeError if is_victim else weightcast.InvalidError
+            with (
+                mock.patch.object(_buckets.Bucket, "_view", failing_view),
+                pytest.raises(kind, match="out of memory"),
+            ):
+                publisher.publish()
+        version = publisher.publish()
+        check_channel(name, {"w": whole})
+    return version
+
+
+def test_a_local_error_in_a_transfer_is_not_taken_for_a_lost_rank(ranks, name):
+    order = functools.partial(across_hosts, run_out_of_memory_in_mid_transfer)
+    assert ranks((order, name)) == [1] * 4
 
 
 def publish_wrongly(mesh, name):
