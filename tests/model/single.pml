@@ -149,6 +149,7 @@ again:
     :: else ->
        if
        :: is_vacated -> !IS_VACATED || writing || HEAD != head; goto again
+       :: is_vacated /* it has a pin already, or it fills a mirror */
        :: else -> goto missed
        fi
     fi;

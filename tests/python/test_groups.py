@@ -12,6 +12,7 @@ import signal
 import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -21,7 +22,7 @@ from torch import nn
 
 import hosts
 import weightcast
-from support import PATIENCE, Child, assert_same, interrupt_soon
+from support import PATIENCE, Child, assert_same, interrupt_soon, until
 from weightcast._ranks import buckets as _buckets
 
 NAME = "policy"
@@ -246,13 +247,19 @@ def restless(publisher):
         thread.join()
 
 
-def relay(own):
-    with weightcast.Relay(NAME, timeout=PATIENCE) as forwarder:
-        forwarder.run()
+def step_relay(own):
+    if not hasattr(own, "relay"):
+        own.relay = weightcast.Relay(NAME, timeout=PATIENCE)
+    return own.relay.step()
+
+
+def run_relay(own):
+    step_relay(own)
+    own.relay.run()
 
 
 def test_ranks_agree_though_one_is_behind_a_relay_that_skips_versions(start):
-    start(0, 1).begin(relay)
+    start(0, 1).begin(run_relay)
     reader = start(0, 1)
     with weightcast.Publisher(NAME, FIRST) as publisher:
         with restless(publisher):
@@ -261,6 +268,31 @@ def test_ranks_agree_though_one_is_behind_a_relay_that_skips_versions(start):
         last = publisher.version
         reader.begin(follow, wait=True)
     assert [versions[-1] for versions in reader.results()] == [last, last]
+
+
+def test_versions_flow_through_a_single_slot_to_ranks_on_both_sides_of_a_relay(start):
+    """The relay steps only once the learner waits for the rank beside it to leave the slot. That
+    rank keeps its pin until the other has the same version, which only the relay can bring."""
+    relays, reader = start(0, 1), start(0, 1)
+    with weightcast.Publisher(NAME, FIRST, slots=1) as publisher, ThreadPoolExecutor() as threads:
+        watcher = weightcast.Subscriber(NAME)
+        publisher.publish(weights_at(1), step=1)
+        assert relays.do(step_relay) == [1, 1]
+        reader.do(open_reader, parallel=False)
+        assert reader.do(pull) == [1, 1]
+
+        publisher.publish(weights_at(2), step=2)
+        reader.begin(pull)
+        until(lambda: any(reader.pins for reader in weightcast.stat(NAME).channel.readers))
+        third = threads.submit(publisher.publish, weights_at(3), step=3, timeout=PATIENCE)
+        until(lambda: watcher.version == 0)  # the learner has taken the head off the slot
+        assert relays.do(step_relay) == reader.results() == [2, 2]
+        assert third.result() == 3
+
+        relays.begin(run_relay)
+        with restless(publisher):
+            assert_agree(reader.do(pull_often, count=30), at_least=3)
+        watcher.close()
 
 
 def pull_wrongly(own):

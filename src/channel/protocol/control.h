@@ -29,7 +29,8 @@
  *
  * With a single slot, the publisher takes the head off it before step 1. Readers that come then
  * wait. They hold no pin until the slot is marked, so that the publisher can claim it, and one from
- * then on, so that they get the new version before it is overwritten again.
+ * then on, so that they get the new version before it is overwritten again. A relay or the
+ * mirror thread does not wait, but pins the old version as if by number.
  *
  * A relay reads for as long as a network takes, so after c it trades its pin for a revocable one. A
  * publisher that has no other slot, and can add none, clears that pin and writes, and the relay

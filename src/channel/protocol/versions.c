@@ -133,10 +133,16 @@ static bool is_being_vacated(const wc_arena *arena) {
            wc_roster_alive(&channel->segment, atomic_load(&channel->control->writer_lock));
 }
 
+/* A new pin holds up a publisher that waits for its single slot, so a subscriber gets one only if
+ * it has one already. Whoever fills a mirror always gets one, and takes each version only once: the
+ * reader that holds the slot may be waiting for another of its ranks to get that very version. */
+static bool may_pin_vacated(wc_channel *channel) {
+    return wc_channel_own_pins(channel, 0) != 0 ||
+           atomic_load(&channel->segment.entry->participant_kind) != WC_PARTICIPANT_READER;
+}
+
 /* A single slot is pinned while it is still being overwritten. Otherwise a learner that never
- * pauses would have claimed it again before its readers woke. While the publisher is waiting for
- * readers to leave, a new pin would hold it up, so only a handle that has a pin already gets
- * another. */
+ * pauses would have claimed it again before its readers woke. */
 static wcast_status pin_single(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
     wc_channel *channel = arena->channel;
     for (;;) {
@@ -146,7 +152,7 @@ static wcast_status pin_single(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
             return WCAST_OK;
         bool is_vacated = is_being_vacated(arena);
         if (atomic_load(&channel->control->writing) != 0 ||
-            (is_vacated && wc_channel_own_pins(channel, 0) != 0)) {
+            (is_vacated && may_pin_vacated(channel))) {
             WC_TRY(pin_unless_claimed(arena, 0, 0, wait, slot));
         } else if (is_vacated) {
             WC_TRY(wc_wait_on(wait, &channel->control->freed, "a publish to end"));
