@@ -1,11 +1,12 @@
-/* Votes and broadcasts over a relay's link. */
+/* All-reduces and broadcasts over a relay's link. */
 #include "relay/collectives.h"
 
 #include <inttypes.h>
 
-#define PROTOCOL 3 /* raise it with any change to the steps, a ballot or a patch */
+#define PROTOCOL 3 /* raise it with any change to the steps, the messages or patches */
 
-/* To the caller, a timeout would mean that the link is still good. */
+/* A link's timeout is reported as a lost rank, since WCAST_ERR_TIMEOUT tells the relay's caller
+ * that it may step again. */
 static wcast_status from_link(wcast_status status) {
     if (status == WCAST_OK)
         return WCAST_OK;
@@ -13,7 +14,8 @@ static wcast_status from_link(wcast_status status) {
                    "its link failed%s%s", *wcast_last_error() ? ": " : "", wcast_last_error());
 }
 
-/* A caller's link cannot set the thread's message, so no earlier one must pass for its own. */
+/* A link that the caller provides cannot set the thread's error message. The old message is cleared
+ * first, so that it is not taken for the link's. */
 wcast_status wc_sum(const wcast_relay *relay, void *words, size_t size_bytes) {
     const wcast_link *link = &relay->session.link;
     wc_set_message("%s", "");
@@ -26,23 +28,25 @@ wcast_status wc_broadcast(const wcast_relay *relay, void *data, size_t size_byte
     return from_link(link->broadcast(link->context, data, size_bytes));
 }
 
-wcast_status wc_vote(wcast_relay *relay, wcast_status own, wc_turnout *ballot, size_t size_bytes) {
+wcast_status wc_all_reduce(wcast_relay *relay, wcast_status own, wc_message_header *message,
+                           size_t size_bytes) {
     wc_session *session = &relay->session;
     wc_failure failure = {0};
     wc_failure_keep(&failure, own == WCAST_ERR_TIMEOUT ? WCAST_ERR_PEER_LOST : own);
-    int64_t serial = ((int64_t)PROTOCOL << 40) + ++session->votes;
-    *ballot = (wc_turnout){serial, own != WCAST_OK, own != WCAST_OK ? session->link.rank : 0};
-    wc_failure_keep(&failure, wc_sum(relay, ballot, size_bytes));
+    int64_t serial = ((int64_t)PROTOCOL << 40) + ++session->all_reduces;
+    *message =
+        (wc_message_header){serial, own != WCAST_OK, own != WCAST_OK ? session->link.rank : 0};
+    wc_failure_keep(&failure, wc_sum(relay, message, size_bytes));
     WC_TRY(wc_failure_take(&failure));
-    if (ballot->serial != serial * session->link.rank_count)
+    if (message->serial != serial * session->link.rank_count)
         return wc_fail(WCAST_ERR_PEER_LOST,
                        "the ranks are out of step: one has given up, or runs another release");
-    if (ballot->failures == 1)
+    if (message->failures == 1)
         return wc_fail(WCAST_ERR_PEER_LOST, "rank %" PRId64 " has failed or stopped",
-                       ballot->failed_rank);
-    if (ballot->failures != 0)
+                       message->failed_rank);
+    if (message->failures != 0)
         return wc_fail(WCAST_ERR_PEER_LOST, "%" PRId64 " ranks have failed or stopped",
-                       ballot->failures);
+                       message->failures);
     return WCAST_OK;
 }
 

@@ -1,28 +1,30 @@
-/* One version's way to every mirror: the ranks claim slots, and then it is transferred. */
+/* Forwards one version: every rank claims a slot of its mirror, and then the version is sent. */
 #include "base/clock.h"
 #include "base/trace.h"
 #include "relay/transfer.h"
 
 #include <inttypes.h>
 
-/* Claims a slot if this rank's mirror lacks the version, and fills in its ballot. */
+/* Claims a slot if this rank's mirror lacks the version, and fills in the rank's message. */
 static wcast_status get_ready(wcast_relay *relay, uint64_t number, bool or_later,
                               wc_readiness *ready) {
     wc_mirror *mirror = &relay->mirror;
     ready->on_gpu = relay->options.device != WCAST_HOST;
     if (!wc_mirror_is_open(mirror))
         return WCAST_OK;
-    ready->holders = or_later ? wc_mirror_newest(mirror) >= number : wc_mirror_has(mirror, number);
-    if (ready->holders)
+    ready->up_to_date =
+        or_later ? wc_mirror_newest(mirror) >= number : wc_mirror_has(mirror, number);
+    if (ready->up_to_date)
         return WCAST_OK;
     wc_wait wait = wc_wait_for(wc_relay_is_paced(relay) ? 0 : WC_WAIT_SLICE_NS);
     wcast_status status = wc_mirror_claim(mirror, number, &wait);
     if (status == WCAST_ERR_LIMIT)
         return wc_fail(status, "its mirror is too small: %s", wcast_last_error());
     WC_TRY(status);
-    ready->takers = !wc_relay_is_source(relay);
-    ready->baseless = ready->takers && !(mirror->claim->previous &&
-                                         wc_same_version(&mirror->head, &relay->session.newest));
+    ready->receivers = !wc_relay_is_root(relay);
+    ready->without_base =
+        ready->receivers &&
+        !(mirror->claim->previous && wc_same_version(&mirror->head, &relay->session.newest));
     return WCAST_OK;
 }
 
@@ -36,7 +38,8 @@ static wcast_status fail_blocked(const wc_readiness *ranks, wc_failure *blockage
                    ranks->blocked_rank);
 }
 
-/* Votes as it waits, so that a rank whose readers are slow is not taken for dead. */
+/* Waits until every mirror has a slot. The ranks keep exchanging messages meanwhile, so that one
+ * whose readers are slow is not taken for dead. */
 static wcast_status await_readiness(wcast_relay *relay, uint64_t number, bool or_later,
                                     wc_readiness *ranks) {
     int64_t started_ns = wc_now_ns(), timeout_ns = relay->options.timeout_ns;
@@ -51,7 +54,7 @@ static wcast_status await_readiness(wcast_relay *relay, uint64_t number, bool or
             ranks->blocked_rank = relay->session.link.rank;
             ranks->out_of_time = timeout_ns >= 0 && wc_now_ns() - started_ns >= timeout_ns;
         }
-        WC_TRY(WC_VOTE(relay, ranks->blocked ? WCAST_OK : status, ranks));
+        WC_TRY(WC_ALL_REDUCE(relay, ranks->blocked ? WCAST_OK : status, ranks));
         if (!ranks->blocked)
             return WCAST_OK;
         if (ranks->out_of_time)
@@ -59,7 +62,7 @@ static wcast_status await_readiness(wcast_relay *relay, uint64_t number, bool or
     }
 }
 
-static void note_arrival(wcast_relay *relay, const wc_parcel *outcome) {
+static void note_arrival(wcast_relay *relay, const wc_chunk_message *outcome) {
     wc_session *session = &relay->session;
     wcast_kept *kept = &session->kept;
     uint64_t number = outcome->version.number;
@@ -68,20 +71,21 @@ static void note_arrival(wcast_relay *relay, const wc_parcel *outcome) {
     if (number <= session->newest.number)
         return;
     relay->held = session->newest = outcome->version;
-    if (wc_relay_is_source(relay))
-        wc_channel_set_seen(relay->feed.home, number);
+    if (wc_relay_is_root(relay))
+        wc_channel_set_seen(relay->source.home, number);
 }
 
-/* A later version can go only if every mirror has claimed a slot. A learner that never pauses would
- * take back the slot of every attempt, so the second one holds on to it like any reader. */
+/* Rank 0 may send a later version than `number` only if every mirror has claimed a slot. The first
+ * attempt reads under a revocable pin. A learner that never pauses would revoke that every time, so
+ * the second attempt pins the slot as a reader does. */
 wcast_status wc_relay_forward(wcast_relay *relay, uint64_t number, bool or_later) {
     WC_RANGE("relay", wc_path_name(&relay->path), number);
-    wc_parcel outcome = {0};
+    wc_chunk_message outcome = {0};
     do {
         wc_readiness ranks;
         WC_TRY(await_readiness(relay, number, or_later, &ranks));
-        WC_TRY(wc_relay_is_source(relay)
-                   ? wc_transfer_send(relay, &ranks, or_later && !ranks.holders ? 0 : number,
+        WC_TRY(wc_relay_is_root(relay)
+                   ? wc_transfer_send(relay, &ranks, or_later && !ranks.up_to_date ? 0 : number,
                                       outcome.was_overwritten != 0, &outcome)
                    : wc_transfer_receive(relay, &outcome));
         wc_mirror_abandon(&relay->mirror);

@@ -16,8 +16,9 @@ static uint64_t mix_text(uint64_t digest, const char *text) {
     return digest;
 }
 
-/* Host names would not do: containers differ in them and share a folder, or the reverse. */
-static wcast_status find_site(const char *name, uint64_t *site) {
+/* Ranks count as being on one host if their channel names lead to the same file. Host names would
+ * not do: two containers may have different ones and share a folder, or the reverse. */
+static wcast_status find_host_id(const char *name, uint64_t *host_id) {
     static const char boot_file[] = "/proc/sys/kernel/random/boot_id";
     wc_path folder;
     struct stat file;
@@ -31,7 +32,7 @@ static wcast_status find_site(const char *name, uint64_t *site) {
                               : wc_fail_errno("cannot read %s", boot_file);
     if (fd >= 0)
         close(fd);
-    *site = mix_text(wc_mix(wc_mix(mix_text(1, boot), file.st_dev), file.st_ino), name);
+    *host_id = mix_text(wc_mix(wc_mix(mix_text(1, boot), file.st_dev), file.st_ino), name);
     return status;
 }
 
@@ -48,7 +49,7 @@ static wcast_status open_named(const char *name, const wcast_relay_options *give
     const wc_gpu *gpu;
     if (fresh.options.device != WCAST_HOST)
         WC_TRY(wc_gpu_for(fresh.options.device, &gpu));
-    WC_TRY(find_site(name, &fresh.site));
+    WC_TRY(find_host_id(name, &fresh.host_id));
     *out = malloc(sizeof fresh);
     if (!*out)
         return wc_fail_memory();
@@ -88,10 +89,10 @@ static void disconnect(wcast_relay *relay) {
     relay->stuck |= link->close && !link->close(link->context);
     if (!relay->stuck) {
         wc_mirror_abandon(&relay->mirror);
-        wc_feed_close(&relay->feed);
+        wc_relay_source_close(&relay->source);
         wc_transfer_free(relay);
-        /* Its subscribers have slower routes to newer versions. */
-        if (relay->session.beside_source)
+        /* The mirror would go stale, and its readers can get newer versions from the channel. */
+        if (relay->session.beside_root)
             wc_relay_close_mirror(relay, false);
     }
     relay->session = (wc_session){0};
@@ -157,11 +158,11 @@ wcast_status wcast_relay_close(wcast_relay *relay) {
     if (!relay || relay->process != getpid())
         return WCAST_OK;
     disconnect(relay);
-    if (relay->stuck) /* its claim must last, or a successor would publish that slot */
+    if (relay->stuck) /* the slot must stay claimed, or a successor would publish it */
         return report(relay, usable(relay));
     wc_relay_close_mirror(relay, false);
     wc_meta_free(&relay->meta);
-    free(relay->notes.at);
+    free(relay->preamble.at);
     free(relay->changed.at);
     free(relay->pieces.at);
     wcast_status status = report(relay, wc_failure_take(&relay->lost_version));

@@ -5,26 +5,26 @@
 
 #include "channel/mirror/host_mirror.h"
 #include "kernels/host/patch.h"
-#include "relay/feed.h"
 #include "relay/scratch.h"
+#include "relay/source.h"
 
 #include <sys/types.h>
 #include <weightcast/relay.h>
 
-/* What a rank knows under one link. */
+/* What a rank knows while one link lasts. A new link starts it afresh. */
 typedef struct wc_session {
-    wcast_link link;    /* without functions while there is none */
-    int64_t votes;      /* so far */
-    bool beside_source; /* the channel itself is in this rank's folder */
-    bool first_on_host; /* no lower rank has this folder */
-    bool idle;          /* the last step forwarded nothing */
+    wcast_link link;     /* without functions while there is none */
+    int64_t all_reduces; /* so far */
+    bool beside_root;    /* the channel itself is in this rank's folder */
+    bool first_on_host;  /* no lower rank has this folder */
+    bool idle;           /* the last step forwarded nothing */
 
-    /* Rank 0's. */
-    uint64_t announced;  /* a digest of what the last table described; 0 if no mirror is open */
-    uint64_t owner;      /* the participant id of that arena's maker, while one is */
-    uint32_t slot_count; /* of that owner's first arena */
+    /* Only on rank 0. */
+    uint64_t announced;  /* a digest of the arena whose table was sent last; 0 without mirrors */
+    uint64_t owner;      /* the participant id of that arena's owner */
+    uint32_t slot_count; /* of that owner's first arena, and so of the mirrors */
 
-    /* What every rank has got since that table. */
+    /* What every rank has received since that table. */
     wcast_version newest;
     wcast_kept kept; /* in any order */
 } wc_session;
@@ -33,27 +33,27 @@ struct wcast_relay {
     wc_path path;
     wcast_relay_options options;
     pid_t process;
-    uint64_t site; /* equal among ranks whose names are the same file */
+    uint64_t host_id; /* equal on ranks whose channel names lead to the same file */
     wc_session session;
     wcast_version held;
     bool stuck;             /* a link may still use this memory, so none is reused or freed */
     wcast_nccl_id spent_id; /* the last one read from a file */
 
-    wc_feed feed;
+    wc_relay_source source;
     wc_mirror mirror;
     wc_mirror_thread *mirror_thread; /* for readers on the host, if `mirror` is on a GPU */
-    wc_failure lost_version;         /* of a finished learner's mirror; the close reports it */
+    wc_failure lost_version;         /* why a finished learner's last version was lost, if it was */
 
     /* For the version on its way. Nothing here grows with the size of the tensors. */
     wc_scratch scratch;
     wc_moves moves;
     wc_meta meta;
-    WC_ARRAY(char) notes;
+    WC_ARRAY(char) preamble;
     WC_ARRAY(uint8_t) changed;
     WC_ARRAY(wc_patch_piece) pieces;
 };
 
-static inline bool wc_relay_is_source(const wcast_relay *relay) {
+static inline bool wc_relay_is_root(const wcast_relay *relay) {
     return relay->session.link.rank == 0;
 }
 
@@ -61,7 +61,8 @@ static inline bool wc_relay_is_paced(const wcast_relay *relay) {
     return relay->session.link.pause_ns > 0;
 }
 
-/* The other ranks wait meanwhile, so work of one's own gets half their time. */
+/* The timeout for a rank's own work. The other ranks wait for it meanwhile, so it is half of
+ * theirs. */
 static inline int64_t wc_relay_own_timeout_ns(const wcast_relay *relay) {
     int64_t timeout_ns = relay->options.timeout_ns;
     return timeout_ns < 0 ? timeout_ns : timeout_ns / 2;
@@ -74,11 +75,11 @@ static inline wcast_status wc_relay_close_mirror(wcast_relay *relay, bool finish
     return wc_mirror_close(&relay->mirror, finished);
 }
 
-/* Collective. Both may leave a slot claimed when they fail. */
+/* This and wc_relay_forward are collective. Both may leave a slot claimed when they fail. */
 wcast_status wc_relay_step(wcast_relay *relay, bool wait);
 
-/* Brings every mirror version `number`, or with `or_later` the newest, if rank 0 can still pin it.
- */
+/* Sends every mirror version `number`, or with `or_later` the newest. Does nothing if rank 0 can no
+ * longer pin it. */
 wcast_status wc_relay_forward(wcast_relay *relay, uint64_t number, bool or_later);
 
 /* Builds a communicator and describes it as a link, which must be closed even after a failure. */

@@ -3,19 +3,19 @@
 
 #include <string.h>
 
-/* A stretch this long is worth a broadcast of its own. It is also what one set of samples judges.
- */
+/* A stretch this long is worth a broadcast of its own. Whether to patch is also decided for this
+ * many bytes at a time. */
 enum { DIRECT_BYTES = 4 << 20 };
 
 typedef struct sending {
     wcast_relay *relay;
-    wc_arena *arena;   /* the feed's, or that of rank 0's own mirror */
+    wc_arena *arena;   /* the source's, or that of rank 0's own mirror */
     uint32_t slot;     /* pinned, or WC_NO_SLOT */
-    bool is_revocable; /* its pin */
+    bool is_revocable; /* the pin is one that a publisher may revoke */
     bool is_kept;
     wcast_version version;
     const char *base;           /* where the base lies, while patches can be made */
-    uint64_t most_direct_bytes; /* a rank that does not take the version drops it in its scratch */
+    uint64_t most_direct_bytes; /* limited if some rank must discard chunks in its scratch */
     wc_cursor cursor;
 } sending;
 
@@ -27,13 +27,14 @@ static void unpin(sending *send) {
     send->slot = WC_NO_SLOT;
 }
 
-/* A link takes memory on its own device alone, so slots elsewhere go by way of a mirror there. */
+/* A link can send only from memory on its own device. If the slots are elsewhere, rank 0 first
+ * copies the version to a mirror of its own on that device. */
 static wcast_status move_to_own_mirror(sending *send, wc_wait *wait) {
     wc_mirror *mirror = &send->relay->mirror;
     wcast_status status = WCAST_OK;
     if (mirror->claim) {
         wc_memory_reach(&send->arena->slots[send->slot],
-                        mirror->moves.device); /* pins host slots */
+                        mirror->moves.device); /* registers host slots with CUDA */
         status = wc_mirror_copy(mirror, send->arena, send->slot, send->is_kept);
     }
     unpin(send);
@@ -42,14 +43,15 @@ static wcast_status move_to_own_mirror(sending *send, wc_wait *wait) {
     return wc_arena_pin(send->arena, send->version.number, wait, &send->slot);
 }
 
-/* Finds no slot if the version has gone meanwhile, or a publisher is slow to write its only one. */
+/* Pins the version. It succeeds without a slot if the version has gone meanwhile, or if a publisher
+ * is slow to write its only slot. */
 static wcast_status pin(sending *send, uint64_t number) {
     wcast_relay *relay = send->relay;
     wc_wait wait = wc_wait_for(wc_relay_own_timeout_ns(relay));
-    wcast_status status = wc_route_pin(&relay->feed.route, number, &wait, &send->slot);
+    wcast_status status = wc_route_pin(&relay->source.route, number, &wait, &send->slot);
     if (send->slot == WC_NO_SLOT)
         return status == WCAST_ERR_TIMEOUT ? WCAST_OK : status;
-    wcast_kept kept = wc_feed_kept(&relay->feed);
+    wcast_kept kept = wc_relay_source_kept(&relay->source);
     send->version = wc_arena_version_in(send->arena, send->slot);
     send->is_kept = wc_kept_has(&kept, send->version.number);
     WC_TRY(wc_meta_read(send->arena, send->slot, &relay->meta));
@@ -60,29 +62,31 @@ static bool is_overwritten(const sending *send) {
     return send->is_revocable && !wc_channel_holds_revocable(send->arena->channel, send->slot);
 }
 
-/* Settles what is to be sent, and against what. */
-static void plan(sending *send, const wc_readiness *ranks) {
+/* Chooses the tensors to send, and the base that patches are made against. */
+static void select_tensors(sending *send, const wc_readiness *ranks) {
     wcast_relay *relay = send->relay;
     const wc_arena *arena = send->arena;
-    wcast_version base = ranks->baseless ? (wcast_version){0} : relay->session.newest;
+    wcast_version base = ranks->without_base ? (wcast_version){0} : relay->session.newest;
     uint64_t since = wc_arena_common_ancestor(arena, &base, &send->version);
     bool is_partial = !wc_arena_all_changed(arena, since);
     if (is_partial)
         wc_arena_select_changed(arena, since, WC_COPY, relay->changed.at);
     send->cursor = wc_cursor_start(&arena->layout, is_partial ? relay->changed.at : NULL);
-    send->base = wc_feed_base(&relay->feed, &base);
-    bool all_take = ranks->takers == relay->session.link.rank_count - 1;
-    send->most_direct_bytes = all_take ? UINT64_MAX : WC_PARCEL_BYTES;
+    send->base = wc_relay_source_base(&relay->source, &base);
+    bool all_receive = ranks->receivers == relay->session.link.rank_count - 1;
+    send->most_direct_bytes = all_receive ? UINT64_MAX : WC_RELAY_CHUNK_BYTES;
 }
 
-/* `own` is how the packing has gone. */
-static wcast_status post(wcast_relay *relay, wcast_status own, wc_parcel parcel, void *data) {
-    size_t size_bytes = parcel.size_bytes;
-    WC_TRY(WC_VOTE(relay, own, &parcel));
+/* `own` is the status of packing the chunk. If that failed, every rank fails and nothing is
+ * sent. */
+static wcast_status announce_and_send(wcast_relay *relay, wcast_status own, wc_chunk_message chunk,
+                                      void *data) {
+    size_t size_bytes = chunk.size_bytes;
+    WC_TRY(WC_ALL_REDUCE(relay, own, &chunk));
     return wc_broadcast(relay, data, size_bytes);
 }
 
-static wcast_status send_notes(const sending *send) {
+static wcast_status send_preamble(const sending *send) {
     wcast_relay *relay = send->relay;
     const wc_cursor *cursor = &send->cursor;
     size_t meta_bytes = relay->meta.text ? strlen(relay->meta.text) : 0;
@@ -90,17 +94,18 @@ static wcast_status send_notes(const sending *send) {
     if (size_bytes == 0)
         return WCAST_OK;
     if (meta_bytes)
-        memcpy(relay->notes.at, relay->meta.text, meta_bytes);
-    uint8_t *bits = memset(relay->notes.at + meta_bytes, 0, size_bytes - meta_bytes);
+        memcpy(relay->preamble.at, relay->meta.text, meta_bytes);
+    uint8_t *bits = memset(relay->preamble.at + meta_bytes, 0, size_bytes - meta_bytes);
     for (uint32_t i = 0; cursor->changed && i < cursor->layout->count; i++)
         bits[i / 8] |= (uint8_t)((cursor->changed[i] == WC_COPY) << i % 8);
     char *data = relay->scratch.data;
-    return post(relay, wc_scratch_copy(&relay->scratch, data, relay->notes.at, size_bytes),
-                (wc_parcel){.size_bytes = size_bytes, .meta_bytes = meta_bytes}, data);
+    return announce_and_send(
+        relay, wc_scratch_copy(&relay->scratch, data, relay->preamble.at, size_bytes),
+        (wc_chunk_message){.size_bytes = size_bytes, .meta_bytes = meta_bytes}, data);
 }
 
-/* How much of the present stretch comes before a part that is worth a patch. Samples decide, so
- * that a version in which everything has changed is not read twice. */
+/* How many bytes of the current stretch come before the first that are worth a patch. It looks only
+ * at samples, so that a version in which everything has changed is not read twice. */
 static uint64_t unpatchable_bytes(const sending *send, const char *slot) {
     const wc_span *span = &send->cursor.span;
     uint64_t end =
@@ -117,8 +122,8 @@ static bool is_last_stretch(wc_cursor cursor, uint64_t size_bytes) {
     return cursor.span.size_bytes == 0;
 }
 
-/* Gives the size of the patch that it leaves in the scratch. A base that a publisher has taken
- * back, before or meanwhile, makes it void; the rest of the version then goes as it is. */
+/* Makes a patch in the scratch and gives its size. If a publisher has taken the base's slot back,
+ * the patch is worthless: the result is SIZE_MAX, and the rest of the version goes unpatched. */
 static size_t make_patch(sending *send, char *slot, uint32_t piece_count) {
     wcast_relay *relay = send->relay;
     wc_patch patch = {.pieces = relay->pieces.at,
@@ -128,7 +133,7 @@ static size_t make_patch(sending *send, char *slot, uint32_t piece_count) {
                       .bytes = (uint8_t *)relay->scratch.data,
                       .isa = wc_host_isa()};
     wc_patch_make(&patch);
-    send->base = wc_feed_base(&relay->feed, &relay->session.newest);
+    send->base = wc_relay_source_base(&relay->source, &relay->session.newest);
     return send->base ? patch.size_bytes : SIZE_MAX;
 }
 
@@ -140,31 +145,31 @@ static wcast_status gather(wcast_relay *relay, const char *slot, uint32_t piece_
     return wc_moves_run(&relay->moves);
 }
 
-static wcast_status send_parcel(sending *send) {
+static wcast_status send_chunk(sending *send) {
     wcast_relay *relay = send->relay;
     char *slot = send->arena->slots[send->slot].base;
     wc_span stretch = send->cursor.span;
-    wc_parcel parcel = {.size_bytes = unpatchable_bytes(send, slot)};
-    if (parcel.size_bytes >= DIRECT_BYTES || is_last_stretch(send->cursor, parcel.size_bytes)) {
-        parcel.covered_bytes = parcel.size_bytes;
-        wc_cursor_advance(&send->cursor, parcel.size_bytes);
-        return post(relay, WCAST_OK, parcel, slot + stretch.offset);
+    wc_chunk_message chunk = {.size_bytes = unpatchable_bytes(send, slot)};
+    if (chunk.size_bytes >= DIRECT_BYTES || is_last_stretch(send->cursor, chunk.size_bytes)) {
+        chunk.covered_bytes = chunk.size_bytes;
+        wc_cursor_advance(&send->cursor, chunk.size_bytes);
+        return announce_and_send(relay, WCAST_OK, chunk, slot + stretch.offset);
     }
     uint32_t piece_count;
-    parcel.covered_bytes =
-        wc_cursor_cut(&send->cursor, WC_PARCEL_BYTES, relay->pieces.at, &piece_count);
-    parcel.size_bytes = send->base ? make_patch(send, slot, piece_count) : SIZE_MAX;
-    if (parcel.size_bytes < parcel.covered_bytes)
-        return post(relay, WCAST_OK, parcel, relay->scratch.data);
-    parcel.size_bytes = parcel.covered_bytes;
-    return post(relay, gather(relay, slot, piece_count), parcel, relay->scratch.data);
+    chunk.covered_bytes =
+        wc_cursor_cut(&send->cursor, WC_RELAY_CHUNK_BYTES, relay->pieces.at, &piece_count);
+    chunk.size_bytes = send->base ? make_patch(send, slot, piece_count) : SIZE_MAX;
+    if (chunk.size_bytes < chunk.covered_bytes)
+        return announce_and_send(relay, WCAST_OK, chunk, relay->scratch.data);
+    chunk.size_bytes = chunk.covered_bytes;
+    return announce_and_send(relay, gather(relay, slot, piece_count), chunk, relay->scratch.data);
 }
 
-static wcast_status send_parcels(sending *send, const wc_readiness *ranks) {
-    plan(send, ranks);
-    WC_TRY(send_notes(send));
+static wcast_status send_chunks(sending *send, const wc_readiness *ranks) {
+    select_tensors(send, ranks);
+    WC_TRY(send_preamble(send));
     while (send->cursor.span.size_bytes != 0 && !is_overwritten(send))
-        WC_TRY(send_parcel(send));
+        WC_TRY(send_chunk(send));
     return WCAST_OK;
 }
 
@@ -176,43 +181,44 @@ static void make_revocable(sending *send) {
 /* The slot of the mirrors' newest version stays under a revocable pin, as the base of the next
  * patch. */
 static void keep_as_base(sending *send) {
-    wc_feed *feed = &send->relay->feed;
-    wc_feed_drop_base(feed);
+    wc_relay_source *source = &send->relay->source;
+    wc_relay_source_drop_base(source);
     if (!send->is_revocable)
         make_revocable(send);
-    feed->base = &send->arena->slots[send->slot];
+    source->base = &send->arena->slots[send->slot];
     send->slot = WC_NO_SLOT;
 }
 
-static wcast_status send_pinned(sending *send, const wc_readiness *ranks, bool insists,
-                                wc_parcel *outcome) {
+static wcast_status send_pinned(sending *send, const wc_readiness *ranks, bool irrevocable,
+                                wc_chunk_message *outcome) {
     wcast_relay *relay = send->relay;
-    if (relay->feed.base ==
-        &send->arena->slots[send->slot]) /* they would share one revocable pin */
-        wc_feed_drop_base(&relay->feed);
-    if (!insists)
+    /* The base and this transfer cannot share the slot's one revocable pin. */
+    if (relay->source.base == &send->arena->slots[send->slot])
+        wc_relay_source_drop_base(&relay->source);
+    if (!irrevocable)
         make_revocable(send);
-    if (ranks->takers)
-        WC_TRY(send_parcels(send, ranks));
+    if (ranks->receivers)
+        WC_TRY(send_chunks(send, ranks));
     outcome->was_overwritten = is_overwritten(send);
     if (outcome->was_overwritten || wc_arena_has_lost(send->arena, send->slot))
         return WCAST_OK;
     outcome->version = send->version;
     outcome->is_kept = send->is_kept;
-    if (!ranks->on_gpu && (ranks->takers || ranks->holders) &&
+    if (!ranks->on_gpu && (ranks->receivers || ranks->up_to_date) &&
         send->version.number >= relay->session.newest.number)
         keep_as_base(send);
     return WCAST_OK;
 }
 
 wcast_status wc_transfer_send(wcast_relay *relay, const wc_readiness *ranks, uint64_t number,
-                              bool insists, wc_parcel *outcome) {
-    sending send = {.relay = relay, .arena = wc_feed_arena(&relay->feed), .slot = WC_NO_SLOT};
-    *outcome = (wc_parcel){0};
+                              bool irrevocable, wc_chunk_message *outcome) {
+    sending send = {
+        .relay = relay, .arena = wc_relay_source_arena(&relay->source), .slot = WC_NO_SLOT};
+    *outcome = (wc_chunk_message){0};
     wcast_status pinning = pin(&send, number), status = WCAST_OK;
     if (pinning == WCAST_OK && send.slot != WC_NO_SLOT)
-        status = send_pinned(&send, ranks, insists, outcome);
+        status = send_pinned(&send, ranks, irrevocable, outcome);
     unpin(&send);
     WC_TRY(status);
-    return WC_VOTE(relay, pinning, outcome);
+    return WC_ALL_REDUCE(relay, pinning, outcome);
 }

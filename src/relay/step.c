@@ -1,55 +1,57 @@
 /* One step of a relay, whatever the link:
  *
- *     vote        rank 0 offers what is new: a table, versions, releases, the channel's end
- *     broadcast   the table, if the channel is new; each rank opens its mirror
- *     forward     each version that the mirrors lack: the newest, and the kept ones */
+ *     all-reduce    rank 0 says what is new: a tensor table, versions, releases, the channel's end
+ *     broadcast     the table, if the channel is new; each rank then opens its mirror
+ *     forward       each version that the mirrors lack: the newest, and the kept ones */
 #include "relay/transfer.h"
 
 #include <stdlib.h>
 
-/* Rank 0's ballot. */
-typedef struct offer {
-    wc_turnout turnout;
+/* The control message with which rank 0 begins a step. */
+typedef struct step_message {
+    wc_message_header header;
     uint64_t ended, finished;
-    uint64_t table_bytes, slot_count; /* with a table */
+    uint64_t table_bytes, slot_count; /* both 0 unless a new table follows */
     wc_numbering numbering;
     uint64_t newest; /* a number that the mirrors have yet to reach, or 0 */
     wcast_kept kept;
-} offer;
+} step_message;
 
 /* Finds out which ranks share a folder. */
-static wcast_status introduce(wcast_relay *relay) {
+static wcast_status find_shared_hosts(wcast_relay *relay) {
     wc_session *session = &relay->session;
     size_t count = (size_t)session->link.rank_count;
-    uint64_t *sites = calloc(count, sizeof *sites);
-    wcast_status status = wc_agree(relay, sites ? WCAST_OK : wc_fail_memory());
-    if (status == WCAST_OK && sites) {
-        sites[session->link.rank] = relay->site;
-        status = wc_sum(relay, sites, count * sizeof *sites);
+    uint64_t *host_ids = calloc(count, sizeof *host_ids);
+    wcast_status status = wc_agree(relay, host_ids ? WCAST_OK : wc_fail_memory());
+    if (status == WCAST_OK && host_ids) {
+        host_ids[session->link.rank] = relay->host_id;
+        status = wc_sum(relay, host_ids, count * sizeof *host_ids);
         int32_t first = 0;
-        while (first < session->link.rank && sites[first] != relay->site)
+        while (first < session->link.rank && host_ids[first] != relay->host_id)
             first++;
-        session->beside_source = first == 0 && status == WCAST_OK;
+        session->beside_root = first == 0 && status == WCAST_OK;
         session->first_on_host = first == session->link.rank;
     }
-    free(sites);
+    free(host_ids);
     return status;
 }
 
-/* The kept versions are read after the head, so they lack any that was released to make room for
- * it, and a mirror with as many slots as the channel has room too. */
-static void describe(wcast_relay *relay, offer *news) {
+/* Describes the channel as it is now. The kept versions are read after the head, so the list lacks
+ * any that was released to make room for the head's version. A mirror with as many slots as the
+ * channel therefore has room for them all. */
+static void describe(wcast_relay *relay, step_message *news) {
     wc_session *session = &relay->session;
-    const wc_feed *feed = &relay->feed;
-    const wc_arena *arena = wc_feed_arena(feed);
-    news->numbering = wc_numbering_of(feed->home);
+    const wc_relay_source *source = &relay->source;
+    const wc_arena *arena = wc_relay_source_arena(source);
+    news->numbering = wc_numbering_of(source->home);
     uint64_t digest = wc_mix(wc_mix(1, news->numbering.id), news->numbering.inherited);
-    if (feed->route.origin) /* a mirror's serial numbers start over with each new segment */
-        digest = wc_mix(digest, feed->route.origin->arena.info.serial);
-    digest = wc_mix(wc_mix(digest, arena->info.serial), feed->route.kind) | 1;
+    if (source->route.origin) /* a mirror's serial numbers start over with each new segment */
+        digest = wc_mix(digest, source->route.origin->arena.info.serial);
+    digest = wc_mix(wc_mix(digest, arena->info.serial), source->route.kind) | 1;
     if (digest != session->announced) {
-        /* An owner's move to the host as it finishes is no reason to replace the mirrors. */
-        uint64_t owner = wc_route_listing_arena(&feed->route)->info.owner;
+        /* An owner that finishes moves its last version to a new arena on the host. The mirrors
+         * keep their number of slots then, so that they need not be replaced. */
+        uint64_t owner = wc_route_listing_arena(&source->route)->info.owner;
         if (!session->announced || owner != session->owner)
             session->slot_count = arena->info.slot_count;
         session->announced = digest;
@@ -59,7 +61,7 @@ static void describe(wcast_relay *relay, offer *news) {
     }
     uint64_t upcoming = wc_mirror_upcoming(arena);
     news->newest = news->table_bytes || upcoming > session->newest.number ? upcoming : 0;
-    news->kept = wc_feed_kept(feed);
+    news->kept = wc_relay_source_kept(source);
 }
 
 /* A kept version is forwarded by its number only once the mirrors' head has passed it. */
@@ -67,7 +69,7 @@ static bool is_due(const wc_session *session, uint64_t kept) {
     return kept <= session->newest.number && !wc_kept_has(&session->kept, kept);
 }
 
-static bool has_versions(const wc_session *session, const offer *news) {
+static bool has_versions(const wc_session *session, const step_message *news) {
     for (size_t i = 0; i < news->kept.count; i++)
         if (is_due(session, news->kept.versions[i]))
             return true;
@@ -75,7 +77,7 @@ static bool has_versions(const wc_session *session, const offer *news) {
 }
 
 /* Those of the mirrors' kept versions that the channel still keeps. */
-static wcast_kept still_kept(const wc_session *session, const offer *news) {
+static wcast_kept still_kept(const wc_session *session, const step_message *news) {
     wcast_kept kept = {0};
     for (size_t i = 0; i < session->kept.count; i++)
         if (wc_kept_has(&news->kept, session->kept.versions[i]))
@@ -84,23 +86,25 @@ static wcast_kept still_kept(const wc_session *session, const offer *news) {
 }
 
 /* Fills in what rank 0 has to say now. */
-static wcast_status look(wcast_relay *relay, offer *news) {
+static wcast_status look(wcast_relay *relay, step_message *news) {
     wc_session *session = &relay->session;
-    wc_feed *feed = &relay->feed;
-    *news = (offer){0};
-    WC_TRY(wc_feed_look(feed, &relay->path, relay->options.device, wc_relay_own_timeout_ns(relay)));
-    if (wc_feed_is_readable(feed))
+    wc_relay_source *source = &relay->source;
+    *news = (step_message){0};
+    WC_TRY(wc_relay_source_look(source, &relay->path, relay->options.device,
+                                wc_relay_own_timeout_ns(relay)));
+    if (wc_relay_source_is_readable(source))
         describe(relay, news);
-    if (feed->learner != WC_LEARNER_RUNNING && !has_versions(session, news)) {
-        bool sent_last = feed->home && wc_learner_newest(feed->home) <= session->newest.number;
-        *news = (offer){.ended = 1, .finished = feed->learner == WC_LEARNER_FINISHED && sent_last};
-        session->announced = 0; /* at once: this wait may yet find a successor in the same arena */
-        wc_feed_close(feed);
+    if (source->learner != WC_LEARNER_RUNNING && !has_versions(session, news)) {
+        bool sent_last = source->home && wc_learner_newest(source->home) <= session->newest.number;
+        *news = (step_message){.ended = 1,
+                               .finished = source->learner == WC_LEARNER_FINISHED && sent_last};
+        session->announced = 0; /* now, since a successor may appear in the same arena */
+        wc_relay_source_close(source);
     }
     return WCAST_OK;
 }
 
-static wcast_status make_offer(wcast_relay *relay, bool may_wait, offer *news) {
+static wcast_status await_news(wcast_relay *relay, bool may_wait, step_message *news) {
     const wc_session *session = &relay->session;
     bool had_mirrors = session->announced != 0;
     for (wc_wait wait = wc_wait_for(may_wait ? WC_WAIT_SLICE_NS : 0);;) {
@@ -108,7 +112,7 @@ static wcast_status make_offer(wcast_relay *relay, bool may_wait, offer *news) {
         if (news->table_bytes || has_versions(session, news) || (news->ended && had_mirrors) ||
             still_kept(session, news).count != session->kept.count)
             return WCAST_OK;
-        wcast_status status = wc_feed_sleep(&relay->feed, &wait);
+        wcast_status status = wc_relay_source_sleep(&relay->source, &wait);
         if (status != WCAST_OK)
             return status == WCAST_ERR_TIMEOUT ? WCAST_OK : status;
     }
@@ -116,17 +120,19 @@ static wcast_status make_offer(wcast_relay *relay, bool may_wait, offer *news) {
 
 /* A second rank on a host adds nothing unless it has a GPU that the slots are not on. */
 static bool keeps_mirror(const wcast_relay *relay) {
-    if (wc_relay_is_source(relay))
-        return !wc_feed_is_on(&relay->feed, relay->options.device);
+    if (wc_relay_is_root(relay))
+        return !wc_relay_source_is_on(&relay->source, relay->options.device);
     return relay->session.first_on_host || relay->options.device != WCAST_HOST;
 }
 
-/* Otherwise its mirror is a child segment of the channel on its host, named after its GPU. */
+/* Whether this rank's mirror has the channel's own name on its host. If not, the mirror is a child
+ * segment of that channel, named after the rank's GPU. */
 static bool owns_name(const wcast_relay *relay) {
-    return relay->session.first_on_host && !wc_relay_is_source(relay);
+    return relay->session.first_on_host && !wc_relay_is_root(relay);
 }
 
-static wcast_status open_mirror(wcast_relay *relay, const offer *news, const wc_layout *layout) {
+static wcast_status open_mirror(wcast_relay *relay, const step_message *news,
+                                const wc_layout *layout) {
     wcast_device device = relay->options.device;
     uint32_t slot_count = relay->options.slots ? relay->options.slots : (uint32_t)news->slot_count;
     wc_mirror_config config = {
@@ -153,7 +159,8 @@ static wcast_status open_mirror(wcast_relay *relay, const offer *news, const wc_
     return status;
 }
 
-static wcast_status adopt_layout(wcast_relay *relay, const offer *news, const wc_layout *layout) {
+static wcast_status adopt_layout(wcast_relay *relay, const step_message *news,
+                                 const wc_layout *layout) {
     if (relay->held.channel_id != news->numbering.id)
         relay->held = (wcast_version){0};
     WC_TRY(wc_transfer_reserve(relay, layout));
@@ -163,21 +170,20 @@ static wcast_status adopt_layout(wcast_relay *relay, const offer *news, const wc
     return WCAST_OK;
 }
 
-/* From the scratch. */
-static wcast_status adopt_table(wcast_relay *relay, const offer *news) {
+/* Decodes the table that has arrived in the scratch, and opens the mirror for it. */
+static wcast_status adopt_table(wcast_relay *relay, const step_message *news) {
     wc_layout layout = {0};
-    WC_TRY(wc_reserve(relay->notes, news->table_bytes));
-    WC_TRY(
-        wc_scratch_copy(&relay->scratch, relay->notes.at, relay->scratch.data, news->table_bytes));
-    wcast_status status = wc_layout_decode(&layout, relay->notes.at, news->table_bytes);
+    WC_TRY(wc_reserve(relay->preamble, news->table_bytes));
+    WC_TRY(wc_scratch_copy(&relay->scratch, relay->preamble.at, relay->scratch.data,
+                           news->table_bytes));
+    wcast_status status = wc_layout_decode(&layout, relay->preamble.at, news->table_bytes);
     if (status == WCAST_OK)
         status = adopt_layout(relay, news, &layout);
     wc_layout_free(&layout);
     return status;
 }
 
-/* Makes the subscribers on this host choose their route again, so that they find a child
- * segment. */
+/* Makes the subscribers on this host choose their route again, so that they find this mirror. */
 static void announce_mirror(const wcast_relay *relay) {
     wc_channel *channel;
     if (!wc_mirror_is_open(&relay->mirror) || owns_name(relay) ||
@@ -187,42 +193,45 @@ static void announce_mirror(const wcast_relay *relay) {
     wc_channel_release(channel);
 }
 
-static wcast_status share_table(wcast_relay *relay, const offer *news) {
+static wcast_status share_table(wcast_relay *relay, const step_message *news) {
     wc_scratch *scratch = &relay->scratch;
-    size_t room_bytes = wc_patch_room(WC_PARCEL_BYTES, WC_PARCEL_PIECES); /* so it need not grow */
+    size_t room_bytes =
+        wc_patch_room(WC_RELAY_CHUNK_BYTES, WC_RELAY_CHUNK_PIECES); /* so it need not grow */
     if (relay->options.device == WCAST_HOST || room_bytes < news->table_bytes)
         room_bytes = news->table_bytes;
     wcast_status status = wc_scratch_reserve(scratch, relay->options.device, room_bytes);
-    if (status == WCAST_OK && wc_relay_is_source(relay))
-        status = wc_scratch_copy(scratch, scratch->data, wc_feed_arena(&relay->feed)->layout.table,
-                                 news->table_bytes);
+    if (status == WCAST_OK && wc_relay_is_root(relay))
+        status =
+            wc_scratch_copy(scratch, scratch->data,
+                            wc_relay_source_arena(&relay->source)->layout.table, news->table_bytes);
     WC_TRY(wc_agree(relay, status));
     WC_TRY(wc_broadcast(relay, scratch->data, news->table_bytes));
     WC_TRY(wc_agree(relay, WCAST_OK));
     WC_TRY(wc_agree(relay, adopt_table(relay, news)));
-    announce_mirror(relay); /* by now its host's name has an owner */
+    announce_mirror(relay); /* the channel's name exists on this host by now */
     return WCAST_OK;
 }
 
-/* If it fails now, it is tried again at the next step. Only a stray publisher can have the writer
- * lock. */
-static void release_unkept(wcast_relay *relay, const offer *news) {
+/* Releases the versions that the channel no longer keeps. That fails only while a stray publisher
+ * holds the mirror's writer lock, and is then tried again at the next step. */
+static void release_unkept(wcast_relay *relay, const step_message *news) {
     wc_wait wait = wc_wait_for(0);
     relay->session.kept = still_kept(&relay->session, news);
     if (wc_mirror_is_open(&relay->mirror))
         wc_mirror_keep_only(&relay->mirror, &news->kept, &wait);
 }
 
-static wcast_status forward_kept(wcast_relay *relay, const offer *news) {
+static wcast_status forward_kept(wcast_relay *relay, const step_message *news) {
     for (size_t i = 0; i < news->kept.count; i++)
         if (is_due(&relay->session, news->kept.versions[i]))
             WC_TRY(wc_relay_forward(relay, news->kept.versions[i], false));
     return WCAST_OK;
 }
 
-/* If a later version than the one offered has gone, the list of kept ones is out of date and might
- * not fit. The next step then begins with them, so that a busy learner does not starve them. */
-static wcast_status forward_all(wcast_relay *relay, const offer *news) {
+/* If rank 0 sent a later version than it announced, the list of kept versions is out of date, and
+ * they might not fit in the mirrors. They then go first in the next step, so that a busy learner
+ * cannot put them off for ever. */
+static wcast_status forward_all(wcast_relay *relay, const step_message *news) {
     WC_TRY(forward_kept(relay, news));
     if (!news->newest)
         return WCAST_OK;
@@ -232,13 +241,13 @@ static wcast_status forward_all(wcast_relay *relay, const offer *news) {
 
 wcast_status wc_relay_step(wcast_relay *relay, bool wait) {
     wc_session *session = &relay->session;
-    if (session->votes == 0)
-        WC_TRY(introduce(relay));
-    offer news = {0};
+    if (session->all_reduces == 0)
+        WC_TRY(find_shared_hosts(relay));
+    step_message news = {0};
     wcast_status status = wait && session->idle ? wc_pause(relay) : WCAST_OK;
-    if (status == WCAST_OK && wc_relay_is_source(relay))
-        status = make_offer(relay, wait && !wc_relay_is_paced(relay), &news);
-    WC_TRY(WC_VOTE(relay, status, &news));
+    if (status == WCAST_OK && wc_relay_is_root(relay))
+        status = await_news(relay, wait && !wc_relay_is_paced(relay), &news);
+    WC_TRY(WC_ALL_REDUCE(relay, status, &news));
     if (news.kept.count > WCAST_MAX_SLOTS)
         return wc_fail_damaged("the list of kept versions");
     if (news.ended || news.table_bytes) {

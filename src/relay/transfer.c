@@ -7,7 +7,8 @@ static uint64_t least(uint64_t a, uint64_t b) {
     return a < b ? a : b;
 }
 
-/* A stretch takes in the padding after it. The next tensor starts at such a multiple too. */
+/* A stretch includes the padding after it. That never reaches into the next tensor, which is
+ * aligned too. */
 static void next_stretch(wc_cursor *cursor) {
     if (cursor->changed)
         wc_layout_next_span(cursor->layout, cursor->changed, WC_COPY, &cursor->span);
@@ -30,7 +31,7 @@ void wc_cursor_advance(wc_cursor *cursor, uint64_t size_bytes) {
 uint64_t wc_cursor_cut(wc_cursor *cursor, uint64_t most_bytes, wc_patch_piece *pieces,
                        uint32_t *count) {
     uint64_t covered_bytes = 0;
-    for (*count = 0; *count < WC_PARCEL_PIECES; ++*count) {
+    for (*count = 0; *count < WC_RELAY_CHUNK_PIECES; ++*count) {
         uint64_t size_bytes =
             least(least(cursor->span.size_bytes, WC_PIECE_BYTES), most_bytes - covered_bytes);
         if (size_bytes == 0)
@@ -43,14 +44,15 @@ uint64_t wc_cursor_cut(wc_cursor *cursor, uint64_t most_bytes, wc_patch_piece *p
 }
 
 wcast_status wc_transfer_reserve(wcast_relay *relay, const wc_layout *layout) {
-    size_t notes_bytes = WCAST_MAX_META + wc_bits_bytes(layout);
-    size_t room_bytes = wc_patch_room(least(layout->size_bytes, WC_PARCEL_BYTES), WC_PARCEL_PIECES);
-    WC_TRY(wc_reserve(relay->notes, notes_bytes + 1));
+    size_t preamble_bytes = WCAST_MAX_META + wc_bits_bytes(layout);
+    size_t room_bytes =
+        wc_patch_room(least(layout->size_bytes, WC_RELAY_CHUNK_BYTES), WC_RELAY_CHUNK_PIECES);
+    WC_TRY(wc_reserve(relay->preamble, preamble_bytes + 1));
     WC_TRY(wc_reserve(relay->changed, layout->count));
-    WC_TRY(wc_reserve(relay->pieces, WC_PARCEL_PIECES));
+    WC_TRY(wc_reserve(relay->pieces, WC_RELAY_CHUNK_PIECES));
     relay->moves.device = relay->options.device;
     return wc_scratch_reserve(&relay->scratch, relay->options.device,
-                              room_bytes > notes_bytes ? room_bytes : notes_bytes);
+                              room_bytes > preamble_bytes ? room_bytes : preamble_bytes);
 }
 
 void wc_transfer_free(wcast_relay *relay) {

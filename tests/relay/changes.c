@@ -1,4 +1,4 @@
-/* How little crosses a link, and what becomes of a parcel that arrives damaged. */
+/* How little crosses a link, and what becomes of a chunk that arrives damaged. */
 #include "model.h"
 #include "pair.h"
 
@@ -58,7 +58,7 @@ static void scene_end(scene *self) {
     free(self->room);
 }
 
-TEST(tensors_that_were_not_named_stay_at_home_and_small_ones_share_a_parcel) {
+TEST(tensors_that_were_not_named_stay_at_home_and_small_ones_share_a_chunk) {
     for (uint32_t slots = 0; slots <= 1; slots++) {
         scene run;
         scene_start(&run, test_device(), 400000, slots);
@@ -138,26 +138,26 @@ typedef struct damage {
 
 enum { DAMAGE_KINDS = 8 };
 
-static void damage_announcement(wc_parcel *parcel, int kind) {
-    bool is_patch = parcel->covered_bytes != 0, is_notes = !is_patch && parcel->size_bytes != 0;
+static void damage_announcement(wc_chunk_message *chunk, int kind) {
+    bool is_patch = chunk->covered_bytes != 0, is_preamble = !is_patch && chunk->size_bytes != 0;
     if (kind == 0 && is_patch)
-        parcel->covered_bytes += WC_PARCEL_BYTES;
+        chunk->covered_bytes += WC_RELAY_CHUNK_BYTES;
     if (kind == 1 && is_patch)
-        parcel->covered_bytes -= 2;
+        chunk->covered_bytes -= 2;
     if (kind == 2 && is_patch)
-        parcel->size_bytes = parcel->covered_bytes = UINT64_C(1) << 63;
-    if (kind == 3 && is_notes)
-        parcel->meta_bytes = UINT64_MAX;
-    if (kind == 4 && is_notes)
-        parcel->meta_bytes = parcel->size_bytes; /* which is no JSON */
-    if (kind == 5 && is_notes)
-        parcel->size_bytes = UINT64_MAX;
+        chunk->size_bytes = chunk->covered_bytes = UINT64_C(1) << 63;
+    if (kind == 3 && is_preamble)
+        chunk->meta_bytes = UINT64_MAX;
+    if (kind == 4 && is_preamble)
+        chunk->meta_bytes = chunk->size_bytes; /* which is no JSON */
+    if (kind == 5 && is_preamble)
+        chunk->size_bytes = UINT64_MAX;
 }
 
 static void do_damage(void *context, void *data, size_t size_bytes) {
     const damage *harm = context;
-    const wc_parcel *announced = &harm->end->parcel;
-    if (size_bytes == sizeof(wc_parcel))
+    const wc_chunk_message *announced = &harm->end->chunk;
+    if (size_bytes == sizeof(wc_chunk_message))
         damage_announcement(data, harm->kind);
     else if (harm->kind == 6 && announced->covered_bytes && size_bytes == announced->size_bytes)
         memset(data, 0xff, size_bytes);
@@ -165,7 +165,7 @@ static void do_damage(void *context, void *data, size_t size_bytes) {
         memset((char *)data + size_bytes / 2, 0xfe, size_bytes / 2);
 }
 
-TEST(a_damaged_parcel_ends_the_link_and_leaves_the_last_version) {
+TEST(a_damaged_chunk_ends_the_link_and_leaves_the_last_version) {
     for (int kind = 0; kind < DAMAGE_KINDS; kind++) {
         scene run;
         scene_start(&run, WCAST_HOST, 20000, 0);

@@ -127,7 +127,7 @@ static void check_version(history *self, uint64_t number) {
     CHECK_EQ(self->actor.held.step, self->digests[number]);
 }
 
-/* Rank 1 has committed what the first step brought by the time that it votes in the second. */
+/* Rank 1 has committed what the first step brought by the time that it joins the second. */
 static void catch_up(history *self) {
     for (int steps = 0; steps < 2; steps++)
         CHECK_OK(wcast_relay_step(self->relay, false, NULL));

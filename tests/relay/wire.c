@@ -26,9 +26,9 @@ static wcast_status sum(void *context, int64_t *words, size_t count) {
     end->bytes += count * sizeof *words;
     if (end->tamper)
         end->tamper(end->context, words, count * sizeof *words);
-    end->parcel = (wc_parcel){0};
-    if (count * sizeof *words == sizeof end->parcel)
-        memcpy(&end->parcel, words, sizeof end->parcel);
+    end->chunk = (wc_chunk_message){0};
+    if (count * sizeof *words == sizeof end->chunk)
+        memcpy(&end->chunk, words, sizeof end->chunk);
     return meet(end) ? WCAST_OK : WCAST_ERR_PEER_LOST;
 }
 
@@ -52,9 +52,9 @@ static bool carry(const wire_end *end, char *data, size_t size_bytes) {
 static wcast_status broadcast(void *context, void *data, size_t size_bytes) {
     wire_end *end = context;
     size_t half = size_bytes / 2;
-    bool has_tensors = end->parcel.covered_bytes != 0;
+    bool has_tensors = end->chunk.covered_bytes != 0;
     end->transfers += has_tensors;
-    end->patches += size_bytes < end->parcel.covered_bytes;
+    end->patches += size_bytes < end->chunk.covered_bytes;
     end->bytes += size_bytes;
     if (!carry(end, data, half))
         return WCAST_ERR_PEER_LOST;

@@ -23,12 +23,12 @@ typedef struct wire_end {
     wcast_device device;
     char *room; /* NULL, or shared memory that takes the place of the wire's few bytes */
     size_t room_bytes;
-    void (*in_transfer)(void *context); /* runs half way through each parcel of tensors */
+    void (*in_transfer)(void *context); /* runs half way through each chunk of tensors */
     void (*tamper)(void *context, void *data, size_t size_bytes); /* with what has arrived */
     void *context;
-    wc_parcel parcel;             /* by the last vote, or zeros */
-    int transfers, patches, sums; /* the first two count parcels of tensors */
-    uint64_t bytes;               /* of all votes and broadcasts */
+    wc_chunk_message chunk;       /* from the last sum, or zeros */
+    int transfers, patches, sums; /* the first two count chunks of tensors */
+    uint64_t bytes;               /* of all sums and broadcasts */
 } wire_end;
 
 /* The end must outlive the link. */

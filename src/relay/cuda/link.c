@@ -1,12 +1,12 @@
 /* A link over a non-blocking NCCL communicator. A dead peer may raise no error, so nothing here
  * waits inside NCCL or CUDA: every wait polls, under the relay's own deadline. Ranks that are all
- * on one host use NCCL only to broadcast, and sum in a ballot box. */
+ * on one host use NCCL only to broadcast, and sum in shared memory. */
 #include "base/clock.h"
 #include "base/workers.h"
-#include "relay/ballot_box.h"
 #include "relay/cuda/nccl_api.h"
 #include "relay/id_file.h"
 #include "relay/relay.h"
+#include "relay/shared_sum.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -26,7 +26,7 @@ typedef struct nccl_link {
     cudaStream_t stream;
     void *words, *pinned_words; /* for sums. A copy with pageable memory could block. */
     size_t words_bytes;
-    wc_ballot_box box;
+    wc_shared_sum shared_sum;
     _Atomic bool aborted;
 } nccl_link;
 
@@ -98,10 +98,10 @@ static wcast_status sum(void *context, int64_t *words, size_t count) {
     const nccl_link *link = context;
     if (count * sizeof *words > link->words_bytes)
         return wc_fail(WCAST_ERR_LIMIT, "a sum of %zu words is too long", count);
-    if (wc_ballot_box_is_open(&link->box)) {
+    if (wc_shared_sum_is_open(&link->shared_sum)) {
         /* A rank in good health may come one slice late, having slept for a version or a slot. */
         wc_wait wait = wc_wait_for(timeout_plus(link, WC_WAIT_SLICE_NS));
-        return wc_ballot_box_sum(&link->box, words, count, &wait);
+        return wc_shared_sum_run(&link->shared_sum, words, count, &wait);
     }
     wc_cuda_scope scope;
     WC_TRY(wc_cuda_enter(link->device, &scope));
@@ -151,7 +151,7 @@ static bool close_link(void *context) {
     nccl_link *link = context;
     if (!end_communicator(link))
         return false;
-    wc_ballot_box_close(&link->box);
+    wc_shared_sum_close(&link->shared_sum);
     if (link->words)
         link->gpu->free(link->device, link->words);
     if (link->pinned_words)
@@ -191,7 +191,7 @@ static wcast_status join(nccl_link *link, const wcast_nccl_options *options,
     }
 }
 
-static wcast_status invite(nccl_link *link, const wcast_nccl_options *options) {
+static wcast_status join_as_root(nccl_link *link, const wcast_nccl_options *options) {
     wcast_nccl_id id;
     WC_TRY(wcast_nccl_id_create(&id));
     WC_TRY(wc_id_file_write(options->id_file, &id));
@@ -201,9 +201,10 @@ static wcast_status invite(nccl_link *link, const wcast_nccl_options *options) {
     return status;
 }
 
-/* The file may be a dead rank 0's, and no id serves twice: wait for one that is not yet spent. */
-static wcast_status accept_invitation(nccl_link *link, const wcast_nccl_options *options,
-                                      wcast_nccl_id *spent) {
+/* The file may be left from a rank 0 that has died, and an id serves only once. So this waits for
+ * an id that it has not used yet. */
+static wcast_status join_from_file(nccl_link *link, const wcast_nccl_options *options,
+                                   wcast_nccl_id *spent) {
     for (wc_wait wait = wc_wait_for(link->timeout_ns);;) {
         wcast_nccl_id id;
         wcast_status status = wc_id_file_read(options->id_file, &id);
@@ -224,26 +225,28 @@ static wcast_status connect_here(nccl_link *link, const wcast_nccl_options *opti
     WC_TRY(link->gpu->pinned_alloc(link->device, link->words_bytes, &link->pinned_words));
     if (options->id)
         return join(link, options, options->id);
-    return options->rank == 0 ? invite(link, options) : accept_invitation(link, options, spent);
+    return options->rank == 0 ? join_as_root(link, options) : join_from_file(link, options, spent);
 }
 
-/* Opens the ballot box if every rank has rank 0's site. All ranks decide alike, by sums. */
-static wcast_status share_box(nccl_link *link, const wcast_nccl_options *options, uint64_t site) {
+/* Moves the sums to shared memory if every rank is on rank 0's host. The ranks find that out by
+ * sums, so all decide alike. */
+static wcast_status try_shared_sum(nccl_link *link, const wcast_nccl_options *options,
+                                   uint64_t host_id) {
     int64_t source[2] = {0};
     if (options->rank == 0) {
-        source[0] = (int64_t)site;
-        source[1] = (int64_t)wc_mix(wc_mix(site, (uint64_t)getpid()), (uint64_t)wc_now_ns());
+        source[0] = (int64_t)host_id;
+        source[1] = (int64_t)wc_mix(wc_mix(host_id, (uint64_t)getpid()), (uint64_t)wc_now_ns());
     }
     WC_TRY(sum_here(link, source, 2));
-    int64_t elsewhere = (uint64_t)source[0] != site;
+    int64_t elsewhere = (uint64_t)source[0] != host_id;
     WC_TRY(sum_here(link, &elsewhere, 1));
     if (elsewhere)
         return WCAST_OK;
-    link->box = (wc_ballot_box){.rank = options->rank,
-                                .rank_count = options->rank_count,
-                                .most_words = link->words_bytes / sizeof(int64_t)};
+    link->shared_sum = (wc_shared_sum){.rank = options->rank,
+                                       .rank_count = options->rank_count,
+                                       .most_words = link->words_bytes / sizeof(int64_t)};
     wc_wait wait = wc_wait_for(link->timeout_ns);
-    return wc_ballot_box_open(&link->box, (uint64_t)source[1], &wait);
+    return wc_shared_sum_open(&link->shared_sum, (uint64_t)source[1], &wait);
 }
 
 wcast_status wc_nccl_connect(wcast_relay *relay, const wcast_nccl_options *options,
@@ -270,9 +273,9 @@ wcast_status wc_nccl_connect(wcast_relay *relay, const wcast_nccl_options *optio
     WC_TRY(wc_cuda_enter(link->device, &scope));
     wcast_status status = connect_here(link, options, &relay->spent_id);
     if (status == WCAST_OK)
-        status = share_box(link, options, relay->site);
+        status = try_shared_sum(link, options, relay->host_id);
     wc_cuda_leave(&scope);
-    if (wc_ballot_box_is_open(&link->box))
+    if (wc_shared_sum_is_open(&link->shared_sum))
         out->pause_ns = 0;
     return status == WCAST_ERR_TIMEOUT ? WCAST_ERR_PEER_LOST : status;
 }
