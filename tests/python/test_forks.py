@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Child
 
+from support import Child
 from weightcast import Publisher, Subscriber
 
 SIZE = 8 << 20

@@ -139,7 +139,7 @@ def test_weights_that_keep_their_parts_are_not_listed_again(name, form):
     with (
         Publisher(name, form(learner)) as pub,
         Subscriber(name, form(actor)) as sub,
-        mock.patch("weightcast._weights.flatten._Found", side_effect=AssertionError),
+        mock.patch("weightcast._weights.flatten.Flat", side_effect=AssertionError),
     ):
         train(learner)
         pub.publish()

@@ -115,7 +115,7 @@ bool wcast_snapshot_find(const wcast_snapshot *snapshot, const char *name, wcast
     *tensor = arena->layout.tensors[index];
     tensor->name += strlen(held->source->prefix);
     tensor->data =
-        arena->slots[wc_snapshot_slot(snapshot)].base + arena->layout.locations[index].offset;
+        held->pages.base + arena->layout.locations[index].offset;
     tensor->device = arena->device;
     return true;
 }

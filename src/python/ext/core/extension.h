@@ -32,8 +32,7 @@ void wcpy_free(PyObject *self);
 /* Each adds one file's types and functions to the module. */
 bool wcpy_add_handle(PyObject *module);
 bool wcpy_add_tensors(PyObject *module);
-bool wcpy_add_watch(PyObject *module);
-bool wcpy_add_ledger(PyObject *module);
+bool wcpy_add_guard(PyObject *module);
 bool wcpy_add_view(PyObject *module);
 bool wcpy_add_inspect(PyObject *module);
 bool wcpy_add_batcher(PyObject *module);
@@ -144,10 +143,6 @@ static inline const wcast_tensor *wcpy_first_within(const wcast_tensor *tensors,
             return &tensors[i];
     return NULL;
 }
-
-/* subscriber.c */
-
-extern PyTypeObject *wcpy_subscriber_type;
 
 /* handle.c: a library handle that threads, signal handlers and forked children cannot misuse. */
 

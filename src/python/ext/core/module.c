@@ -3,9 +3,9 @@
 
 static bool (*const parts[])(PyObject *module) = {
     wcpy_add_handle, /* first: the base of other types */
-    wcpy_add_tensors, wcpy_add_watch,     wcpy_add_ledger,     wcpy_add_view,    wcpy_add_inspect,
-    wcpy_add_pin,     wcpy_add_publisher, wcpy_add_subscriber, wcpy_add_reducer, wcpy_add_relay,
-    wcpy_add_pool,    wcpy_add_batcher,   wcpy_add_window,
+    wcpy_add_tensors, wcpy_add_guard,     wcpy_add_view,       wcpy_add_inspect,
+    wcpy_add_pin,     wcpy_add_publisher, wcpy_add_subscriber, wcpy_add_reducer,
+    wcpy_add_relay,   wcpy_add_pool,      wcpy_add_batcher,    wcpy_add_window,
 };
 
 bool wcpy_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base, PyTypeObject **type) {

@@ -1,5 +1,5 @@
 /* The handle behind weightcast.Publisher. */
-#include "core/extension.h"
+#include "tensors/guard.h"
 
 static PyTypeObject *publisher_type;
 
@@ -137,17 +137,23 @@ static const char **list_names(PyObject *tuple, size_t *count) {
     return names;
 }
 
-/* With None for the tensors, it begins a streamed publish and gives 0. */
+/* With None for the tensors, it begins a streamed publish and gives 0. It also gives 0, having done
+ * nothing, if it is passed a guard which finds that something was replaced. */
 static PyObject *publisher_publish(PyObject *self, PyObject *arguments) {
     wcpy_tensors *tensors = NULL;
     PyObject *weights = NULL;
     PyObject *only = NULL;
+    wcpy_guard *guard = NULL;
     int keep = 0;
     wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
-    if (!PyArg_ParseTuple(arguments, "OOO&pO&z", &weights, &only, wcpy_to_int64, &options.step,
-                          &keep, wcpy_to_timeout, &options.timeout_ns, &options.meta) ||
+    if (!PyArg_ParseTuple(arguments, "OOO&pO&z|O&", &weights, &only, wcpy_to_int64, &options.step,
+                          &keep, wcpy_to_timeout, &options.timeout_ns, &options.meta, wcpy_to_guard,
+                          &guard) ||
         (weights != Py_None && !wcpy_to_tensors(weights, &tensors)))
         return NULL;
+    int is_replaced = guard ? wcpy_guard_is_replaced(guard) : 0;
+    if (is_replaced)
+        return is_replaced < 0 ? NULL : PyLong_FromLong(0);
     const char **names = NULL;
     if (only != Py_None && !(names = list_names(only, &options.only_count)))
         return NULL;

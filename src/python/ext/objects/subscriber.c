@@ -1,14 +1,5 @@
 /* The handle behind weightcast.Subscriber. */
-#include "core/extension.h"
-
-typedef struct subscriber_object {
-    wcpy_handle handle;
-    int64_t timeout_ns;    /* of each read */
-    wcast_version held;    /* what the last pull brought */
-    PyObject *meta;        /* the JSON that came with that, or NULL */
-    int64_t step;          /* of the last version read, by a pull or a snapshot */
-    uint64_t failed_pulls; /* the library's count, when it was last asked */
-} subscriber_object;
+#include "objects/subscriber.h"
 
 PyTypeObject *wcpy_subscriber_type;
 
@@ -16,12 +7,10 @@ static wcast_status close_subscriber(void *subscriber) {
     return wcast_subscriber_close(subscriber);
 }
 
-static void note_failed_call(PyObject *object);
-
 static const wcpy_kind kind = {.noun = "subscriber",
                                .close = close_subscriber,
                                .lost = "PublisherLostError",
-                               .failed = note_failed_call};
+                               .failed = wcpy_destination_note_failure};
 
 static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
@@ -40,7 +29,7 @@ static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments)
     PyObject *self =
         wcpy_leave_opened(&call, status, wcpy_subscriber_type, &kind, name, subscriber);
     if (self)
-        ((subscriber_object *)self)->timeout_ns = timeout_ns;
+        ((wcpy_subscriber *)self)->timeout_ns = timeout_ns;
     return self;
 }
 
@@ -48,90 +37,6 @@ static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments)
 static int to_version(PyObject *object, void *out) {
     wcast_version *version = out;
     return PyArg_Parse(object, "(KLK)", &version->number, &version->step, &version->channel_id);
-}
-
-static PyObject *from_version(wcast_version version) {
-    return Py_BuildValue("KLK", version.number, version.step, version.channel_id);
-}
-
-/* Steals `meta`, which may be NULL. */
-static void hold(subscriber_object *self, wcast_version version, PyObject *meta) {
-    PyObject *old = self->meta;
-    self->held = version;
-    self->meta = meta;
-    Py_XDECREF(old);
-}
-
-static bool holds(const subscriber_object *self, const wcast_version *version) {
-    return self->held.number == version->number && self->held.channel_id == version->channel_id;
-}
-
-/* A pull may fail after it has returned, and then nothing is held. */
-static void note_failures(subscriber_object *self, const wcast_subscriber *subscriber) {
-    uint64_t count = wcast_subscriber_failed_pulls(subscriber);
-    if (count != self->failed_pulls)
-        hold(self, (wcast_version){0}, NULL);
-    self->failed_pulls = count;
-}
-
-/* A close fails only for a pull that did. */
-static void note_failed_call(PyObject *object) {
-    subscriber_object *self = (subscriber_object *)object;
-    if (self->handle.object)
-        note_failures(self, self->handle.object);
-    else
-        hold(self, (wcast_version){0}, NULL);
-}
-
-/* For attributes, which must not wait for another thread's call, since that may last for ever. */
-static void note_failures_if_free(subscriber_object *self) {
-    if (self->handle.object && self->handle.users == 0)
-        note_failures(self, self->handle.object);
-}
-
-/* A version, and the digest of the tensors that hold it. */
-static int to_filled(PyObject *object, void *out) {
-    wcast_version *version = out;
-    return PyArg_Parse(object, "(KLKK)", &version->number, &version->step, &version->channel_id,
-                       &version->destination);
-}
-
-static wcast_status pull(wcast_subscriber *subscriber, const wcpy_tensors *tensors,
-                         wcast_pull_options options, wcast_version *since) {
-    options.stream = tensors->stream;
-    options.streams = tensors->streams;
-    options.shards = tensors->shards;
-    wcast_status status =
-        wcast_subscriber_pull(subscriber, tensors->items, tensors->count, &options, since);
-    if (status == WCAST_OK && tensors->must_wait)
-        status = wcast_subscriber_flush(subscriber, WCAST_FOREVER);
-    return status;
-}
-
-static PyObject *subscriber_pull(PyObject *object, PyObject *arguments) {
-    subscriber_object *self = (subscriber_object *)object;
-    wcpy_tensors *tensors = NULL;
-    wcast_version since = {0};
-    wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
-    options.timeout_ns = self->timeout_ns;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&", wcpy_to_regions, &tensors, to_filled, &since,
-                          wcpy_to_number, &options.version))
-        return NULL;
-    wcpy_call call;
-    wcast_subscriber *subscriber = wcpy_enter(&call, object, tensors);
-    if (!subscriber)
-        return NULL;
-    note_failures(self, subscriber);
-    wcast_status status = WCPY_BLOCKING(&call, pull(subscriber, tensors, options, &since));
-    if (status == WCAST_OK)
-        self->step = since.step;
-    if (status == WCAST_OK && !holds(self, &since)) {
-        const char *meta = wcast_subscriber_meta(subscriber);
-        hold(self, since, meta ? wcpy_from_text(meta) : NULL);
-    }
-    if (!wcpy_leave(&call, status))
-        return NULL;
-    return Py_BuildValue("KLKK", since.number, since.step, since.channel_id, since.destination);
 }
 
 static wcast_status flush(void *subscriber, int64_t timeout_ns, void *Py_UNUSED(context)) {
@@ -158,7 +63,7 @@ static PyObject *subscriber_check(PyObject *self, PyObject *argument) {
 
 /* (Pin, (number, step, channel id, meta)) */
 static PyObject *subscriber_pin(PyObject *object, PyObject *wanted) {
-    subscriber_object *self = (subscriber_object *)object;
+    wcpy_subscriber *self = (wcpy_subscriber *)object;
     uint64_t number = 0;
     wcpy_call call;
     wcast_subscriber *subscriber =
@@ -232,26 +137,6 @@ static PyObject *subscriber_follow(PyObject *self, PyObject *arguments) {
                                                                     : NULL;
 }
 
-/* Whether a pull would change neither the tensors that hold this version, nor `held`. */
-static PyObject *subscriber_is_current(PyObject *self, PyObject *argument) {
-    wcast_version version = {0};
-    wcpy_call call;
-    wcast_subscriber *subscriber =
-        to_filled(argument, &version) ? wcpy_enter(&call, self, NULL) : NULL;
-    bool is_current = subscriber && holds((subscriber_object *)self, &version) &&
-                      wcast_subscriber_is_current(subscriber, &version);
-    return subscriber && wcpy_leave(&call, WCAST_OK) ? PyBool_FromLong(is_current) : NULL;
-}
-
-static PyObject *subscriber_all_changed(PyObject *self, PyObject *argument) {
-    wcast_version since = {0};
-    wcpy_call call;
-    wcast_subscriber *subscriber =
-        to_filled(argument, &since) ? wcpy_enter(&call, self, NULL) : NULL;
-    bool all = subscriber && wcast_subscriber_all_changed(subscriber, &since);
-    return subscriber && wcpy_leave(&call, WCAST_OK) ? PyBool_FromLong(all) : NULL;
-}
-
 static PyObject *subscriber_newest(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcast_version newest = {0};
     wcpy_call call;
@@ -259,36 +144,11 @@ static PyObject *subscriber_newest(PyObject *self, PyObject *Py_UNUSED(none)) {
     bool ok =
         subscriber &&
         wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_subscriber_version(subscriber, &newest)));
-    return ok ? from_version(newest) : NULL;
-}
-
-/* (number, step, channel id, meta) */
-static PyObject *get_held(PyObject *object, void *Py_UNUSED(closure)) {
-    subscriber_object *self = (subscriber_object *)object;
-    note_failures_if_free(self);
-    return Py_BuildValue("KLKO", self->held.number, self->held.step, self->held.channel_id,
-                         self->meta ? self->meta : Py_None);
-}
-
-static int set_held(PyObject *object, PyObject *held, void *Py_UNUSED(closure)) {
-    subscriber_object *self = (subscriber_object *)object;
-    wcast_version version = {0};
-    PyObject *meta = NULL;
-    if (!PyArg_Parse(held, "(KLKO)", &version.number, &version.step, &version.channel_id, &meta))
-        return -1;
-    hold(self, version, Py_NewRef(meta));
-    self->step = version.step;
-    return 0;
-}
-
-static PyObject *get_failed_pulls(PyObject *object, void *Py_UNUSED(closure)) {
-    subscriber_object *self = (subscriber_object *)object;
-    note_failures_if_free(self);
-    return PyLong_FromUnsignedLongLong(self->failed_pulls);
+    return ok ? Py_BuildValue("KLK", newest.number, newest.step, newest.channel_id) : NULL;
 }
 
 static void subscriber_dealloc(PyObject *self) {
-    Py_CLEAR(((subscriber_object *)self)->meta);
+    Py_CLEAR(((wcpy_subscriber *)self)->meta);
     destructor base = (destructor)PyType_GetSlot(wcpy_handle_type, Py_tp_dealloc);
     base(self);
 }
@@ -296,7 +156,7 @@ static void subscriber_dealloc(PyObject *self) {
 static PyObject *subscriber_step(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcpy_call call;
     bool ok = wcpy_enter(&call, self, NULL) && wcpy_leave(&call, WCAST_OK);
-    return ok ? PyLong_FromLongLong(((subscriber_object *)self)->step) : NULL;
+    return ok ? PyLong_FromLongLong(((wcpy_subscriber *)self)->step) : NULL;
 }
 
 static PyObject *subscriber_publisher_alive(PyObject *self, PyObject *Py_UNUSED(none)) {
@@ -337,15 +197,18 @@ static PyObject *subscriber_transport(PyObject *self, PyObject *Py_UNUSED(none))
 
 static PyMethodDef methods[] = {
     {"open", subscriber_open, METH_VARARGS | METH_STATIC, NULL},
-    {"pull", subscriber_pull, METH_VARARGS, NULL},
+    {"pull", wcpy_destination_pull, METH_VARARGS, NULL},
+    {"write", wcpy_destination_write, METH_VARARGS, NULL},
+    {"begin", wcpy_destination_begin, METH_VARARGS, NULL},
+    {"commit", wcpy_destination_commit, METH_O, NULL},
+    {"held", wcpy_destination_held, METH_NOARGS, NULL},
+    {"inherit", wcpy_destination_inherit, METH_O, NULL},
     {"flush", subscriber_flush, METH_NOARGS, NULL},
     {"check", subscriber_check, METH_O, NULL},
     {"pin", subscriber_pin, METH_O, NULL},
     {"kept", subscriber_kept, METH_NOARGS, NULL},
     {"wait", subscriber_wait, METH_VARARGS, NULL},
     {"follow", subscriber_follow, METH_VARARGS, NULL},
-    {"is_current", subscriber_is_current, METH_O, NULL},
-    {"all_changed", subscriber_all_changed, METH_O, NULL},
     {"newest", subscriber_newest, METH_NOARGS, NULL},
     {"step", subscriber_step, METH_NOARGS, NULL},
     {"publisher_alive", subscriber_publisher_alive, METH_NOARGS, NULL},
@@ -353,18 +216,12 @@ static PyMethodDef methods[] = {
     {"transport", subscriber_transport, METH_NOARGS, NULL},
     {0},
 };
-static PyGetSetDef properties[] = {
-    {.name = "held", .get = get_held, .set = set_held},
-    {.name = "failed_pulls", .get = get_failed_pulls},
-    {0},
-};
 static PyType_Slot slots[] = {
     {Py_tp_dealloc, subscriber_dealloc},
     {Py_tp_methods, methods},
-    {Py_tp_getset, properties},
     {0},
 };
-static PyType_Spec spec = {"weightcast._native.Subscriber", sizeof(subscriber_object), 0,
+static PyType_Spec spec = {"weightcast._native.Subscriber", sizeof(wcpy_subscriber), 0,
                            WCPY_TYPE_FLAGS, slots};
 
 bool wcpy_add_subscriber(PyObject *module) {

@@ -1,5 +1,5 @@
 /* Window: the owner of a library window, which it closes when the last of its views is gone. */
-#include "core/extension.h"
+#include "objects/subscriber.h"
 
 typedef struct window_object {
     PyObject ob_base;

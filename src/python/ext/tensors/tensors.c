@@ -1,6 +1,8 @@
 /* Tensors: a fixed list of named Python tensors, which each call borrows and returns. */
 #include "tensors/tensors.h"
 
+#include <structmember.h>
+
 static PyTypeObject *tensors_type;
 static PyObject *classify, *announce_writes;
 
@@ -17,8 +19,10 @@ bool wcpy_tensors_borrow(wcpy_tensors *tensors) {
     return false;
 }
 
-static bool announce(const tensors_object *self) {
-    PyObject *result = PyObject_CallFunctionObjArgs(announce_writes, self->announced, NULL);
+bool wcpy_announce_writes(PyObject *tensors) {
+    if (!tensors || PyTuple_Size(tensors) == 0)
+        return true;
+    PyObject *result = PyObject_CallFunctionObjArgs(announce_writes, tensors, NULL);
     Py_XDECREF(result);
     return result != NULL;
 }
@@ -32,7 +36,7 @@ bool wcpy_tensors_return(wcpy_tensors *tensors, bool written) {
         Py_CLEAR(self->capsules);
         PyErr_Restore(error[0], error[1], error[2]);
     }
-    bool ok = !written || !self->announced || announce(self);
+    bool ok = !written || wcpy_announce_writes(self->announced);
     self->borrowed_in = 0;
     return ok;
 }
@@ -94,12 +98,9 @@ static bool list_announced(tensors_object *self) {
     bool ok = list != NULL;
     for (size_t i = 0; ok && i < self->public.count; i++)
         ok = !self->entries[i].is_torch || PyList_Append(list, self->entries[i].object) == 0;
-    if (ok && PyList_Size(list) > 0) {
-        self->announced = PyList_AsTuple(list);
-        ok = self->announced != NULL;
-    }
+    self->announced = ok ? PyList_AsTuple(list) : NULL;
     Py_XDECREF(list);
-    return ok;
+    return self->announced != NULL;
 }
 
 static bool allocate(tensors_object *self) {
@@ -174,31 +175,34 @@ static PyObject *tensors_device(PyObject *self, PyObject *Py_UNUSED(none)) {
     return PyLong_FromLong(tensors->device);
 }
 
-static PyObject *tensors_wrappers(PyObject *self, void *Py_UNUSED(closure)) {
-    return Py_NewRef(((tensors_object *)self)->wrappers);
-}
-
-static PyObject *tensors_names(PyObject *self, void *Py_UNUSED(closure)) {
-    return Py_NewRef(((tensors_object *)self)->names);
-}
-
-static PyObject *tensors_values(PyObject *self, void *Py_UNUSED(closure)) {
-    return Py_NewRef(((tensors_object *)self)->values);
+/* Where each tensor begins, or 0 for one that has no elements. */
+static PyObject *tensors_addresses(PyObject *self, PyObject *Py_UNUSED(none)) {
+    wcpy_tensors *tensors = (wcpy_tensors *)self;
+    if (!wcpy_tensors_borrow(tensors))
+        return NULL;
+    PyObject *list = PyList_New(0);
+    for (const wcast_tensor *item = tensors->items; list && item < tensors->items + tensors->count;
+         item++)
+        wcpy_append(&list, PyLong_FromVoidPtr(wcast_tensor_size(item) ? item->data : NULL));
+    wcpy_tensors_return(tensors, false);
+    return list;
 }
 
 static PyMethodDef methods[] = {
     {"device", tensors_device, METH_NOARGS, NULL},
+    {"addresses", tensors_addresses, METH_NOARGS, NULL},
     {0},
 };
-static PyGetSetDef properties[] = {
-    {.name = "names", .get = tensors_names},
-    {.name = "values", .get = tensors_values},
-    {.name = "wrappers", .get = tensors_wrappers},
+static PyMemberDef members[] = {
+    {"names", T_OBJECT, offsetof(tensors_object, names), READONLY, NULL},
+    {"values", T_OBJECT, offsetof(tensors_object, values), READONLY, NULL},
+    {"wrappers", T_OBJECT, offsetof(tensors_object, wrappers), READONLY, NULL},
+    {"shards", T_OBJECT, offsetof(tensors_object, shard_bytes), READONLY, NULL},
     {0},
 };
 static PyType_Slot slots[] = {
     {Py_tp_new, tensors_new}, {Py_tp_traverse, tensors_traverse}, {Py_tp_dealloc, tensors_dealloc},
-    {Py_tp_methods, methods}, {Py_tp_getset, properties},         {0},
+    {Py_tp_methods, methods}, {Py_tp_members, members},           {0},
 };
 static PyType_Spec spec = {"weightcast._native.Tensors", sizeof(tensors_object), 0,
                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
@@ -212,6 +216,6 @@ PyObject *wcpy_import(const char *module, const char *name) {
 
 bool wcpy_add_tensors(PyObject *module) {
     return (classify = wcpy_import("weightcast._weights.dlpack", "classify")) &&
-           (announce_writes = wcpy_import("weightcast._torch.tensors", "announce_writes")) &&
+           (announce_writes = wcpy_import("weightcast._torch.writes", "announce_writes")) &&
            wcpy_describe_init() && wcpy_add_type(module, &spec, NULL, &tensors_type);
 }

@@ -19,7 +19,7 @@ typedef struct tensors_object {
     PyObject *names, *values; /* tuples */
     PyObject *wrappers;       /* a tuple: the tensors of subclasses that some values belong to */
     PyObject *shard_bytes;    /* what holds the shards, or NULL */
-    PyObject *announced;      /* a tuple of all that PyTorch must hear of after a write, or NULL */
+    PyObject *announced;      /* a tuple of PyTorch's tensors among those; NULL unless writable */
     PyObject *capsules;       /* what export gave during this borrow, or NULL */
     entry *entries;
     int64_t *dimensions, *next_dimension; /* shapes and strides, packed */
@@ -31,6 +31,9 @@ typedef struct tensors_object {
 
 /* Makes an entry for the object. `last`, which may be NULL or `made`, saves looking up its type. */
 bool wcpy_classify(PyObject *object, const entry *last, entry *made);
+
+/* Tells PyTorch that the tensors of this tuple, which may be NULL, have been written. */
+bool wcpy_announce_writes(PyObject *tensors);
 
 /* As `from module import name`. */
 PyObject *wcpy_import(const char *module, const char *name);

@@ -1,170 +1,149 @@
-"""Keeps a subscriber's own weights at a version, whatever else writes or replaces them."""
+"""Every write of a subscriber passes through its Destination, which owns the held version.
+
+The version is stored once, in the handle. The handle says that nothing is held from the start of a
+write until its `commit`, so an exception at any point leaves a true state.
+
+Binding the subscriber's own weights chooses how a version gets into them:
+
+    copy  The library writes the tensors in place, and only those that changed.
+    map   With copy=False, the parameters point at the channel's memory.
+    load  The tensors are written and then the module's own load code runs.
+
+A pull that copies, or that has nothing to do, is one call into C.
+"""
 
 from __future__ import annotations
 
 import threading
-import weakref
-from typing import Any
 
 from .. import _native
-from .._torch.tensors import is_torch_tensor
-from .._weights.flatten import WritableBinding, fill
+from .._errors import InvalidError, InvalidTypeError
+from .._torch.modules import LOAD_ATTRIBUTES
+from .._weights import filling
+from .._weights.arguments import AUTO
+from .._weights.binding import Guarded
+from .._weights.flatten import Flat, Weights
 from .._weights.names import Names
-from .zero_copy import ZeroCopy
-
-# A version's number, step and channel id, and the library's digest of the tensors that it filled.
-NOTHING = (0, 0, 0, 0)
-
-
-class _Record:
-    """What PyTorch had recorded of some tensors at the end of a pull.
-
-    `half().float()` leaves the counters alone and may well get the old addresses back. But it
-    frees the old storages, which weak references report without keeping the memory.
-    """
-
-    def __init__(self, own: tuple[Any, ...]) -> None:
-        tensors = tuple(filter(is_torch_tensor, own))
-        self.own = own
-        self.ledger = _native.Ledger(tensors)
-        self.freed: list[object] = []
-        self.is_settled = False  # the ledger knows what a pull adds to each counter
-        self._storages, report = [], self.freed.append
-        for tensor in tensors:
-            try:
-                if not _native.is_pinned(tensor.data_ptr()):  # no allocator hands out a slot
-                    self._storages.append(weakref.ref(tensor.untyped_storage(), report))
-            except RuntimeError:  # it has none
-                continue
-
-    def advance(self) -> None:
-        self.ledger.advance()
-        self.is_settled = True
+from .._weights.trees import Leaves
+from .zero_copy import ZeroCopy, as_sources
 
 
 class Destination:
-    """Copies what the channel changed; or everything, if the weights themselves have changed.
+    """It is made before the channel is opened, and `open` must follow.
 
-    One write condemns them all, since it may stand for others that PyTorch does not record: a
-    BatchNorm that trains counts its batches on record, and updates its statistics off it.
-
-    A pull that brings every tensor anyway does not read the counters, which would double its cost
-    for small ones. They only rise, so the next pull that does read them still finds the write.
+    Attributes:
+        device: Where the subscriber's own weights were then, or AUTO if it has none.
     """
 
-    def __init__(self, bound: WritableBinding, names: Names, zero_copy: ZeroCopy | None) -> None:
-        self._bound, self._names, self._zero_copy = bound, names, zero_copy
-        self._held = NOTHING
-        self._native_held: tuple[int, int, int, str | None] = (0, 0, 0, None)  # its `handle.held`
-        self._failed_pulls = 0  # the handle's count before the last pull
-        self._record: _Record | None = None
-        self._filled: _native.Tensors | None = None  # by the last pull, if that copied directly
+    def __init__(self, name: str, weights: Weights | None, names: Names, *, copies: bool) -> None:
+        self.names, self._name, self._copies = names, name, copies
         self._lock = threading.RLock()
+        self._own = None if weights is None else Guarded(weights)
+        self._zero_copy: ZeroCopy | None = None
+        self._tracked: Flat | None = None  # the tensors that the guard marks
+        self._flat: Flat | None = None  # what to write; None if each version needs a new listing
+        self._steady: _native.Tensors | None = None  # the same, if to copy them is all it takes
+        self.device = AUTO
+        if self._own is not None:
+            self.device = self._to_check(self._bind(self._own)).device()
 
-    def _valid_record(self) -> _Record | None:
-        """The record, unless a storage has gone or the binding has seen a tensor replaced."""
-        record = self._record
-        return (
-            record if record and self._bound.last_own is record.own and not record.freed else None
-        )
+    def open(self, handle: _native.Subscriber, names: Names) -> None:
+        """Takes the channel's names, and checks the weights against the channel."""
+        self.names = names
+        if self._own is not None:
+            if not self._copies:
+                self._zero_copy = ZeroCopy(names.stored, handle.transport()[1])
+            self._own.guard.note_replaced()
+            handle.check(self._to_check(self._bind(self._own)))
 
-    def _is_intact(self) -> bool:
-        self._bound.own()
-        return (record := self._valid_record()) is not None and record.ledger.holds()
+    def _to_check(self, flat: Flat) -> _native.Tensors:
+        return flat.tensors if self._copies else as_sources(flat.tensors)
 
-    def pull(self, handle: _native.Subscriber, version: int | None) -> int:
-        held = self._held
-        if version is None and handle.is_current(held) and self._is_intact():
-            return held[0]
+    def pull(self, handle: _native.Subscriber, weights: Weights | None, version: int | None) -> int:
+        """Brings these weights, or else the subscriber's own, to a version."""
         with self._lock:
-            failed_pulls = handle.failed_pulls
-            number = self._update(handle, version)
-            self._failed_pulls = failed_pulls
-            if self._held[:3] == self._native_held[:3]:
-                handle.held = self._native_held  # other weights may have got another version since
-            else:
-                self._native_held = handle.held
-            return number
+            if weights is not None:
+                self._give_back()  # they may be the subscriber's own
+                number = filling.fill(weights, self.names, lambda t: handle.write(t, version))
+                handle.commit(False)
+                return number
+            if (own := self._own) is None:
+                handle.require_open()
+                raise InvalidError(f"subscriber {self._name!r} has no weights: pass them to pull()")
+            if not own.is_watched:
+                own.look()
+            return handle.pull(own.guard, self._steady, version) or self._update(
+                handle, own, version
+            )
 
-    def _update(self, handle: _native.Subscriber, version: int | None) -> int:
-        if version is None and self._filled is None and self._is_still_newest(handle):
-            return self._held[0]
-        bound, tensors = self._bound, self._bound.current()
-        if bound.is_direct and self._zero_copy is None:
-            return self._copy(handle, tensors, version)
-        if self._switch(handle, tensors, version):
-            return self._held[0]
-        self._record = self._filled = None
-        zero_copy = self._zero_copy if bound.is_direct else None
-        if zero_copy and (pinned := zero_copy.pull(handle, tensors, version)):
-            held = (*pinned, 0)
-        else:
-            self.give_back()
-            held = fill(bound.weights, self._names, lambda t: handle.pull(t, NOTHING, version))
-        self._held, self._record = held, _Record(bound.own())
-        return held[0]
-
-    def is_up_to_date(self, handle: _native.Subscriber) -> bool:
-        """Whether a pull would have nothing to do."""
+    def find_held(self, handle: _native.Subscriber) -> tuple[int, int] | None:
+        """The number and run of the own weights' version, if a pull would have nothing to do."""
         with self._lock:
-            return handle.held[:3] == self.held and self._is_still_newest(handle)
+            if (own := self._own) is None:
+                return None
+            if not own.is_watched:
+                own.look()
+            number = handle.pull(own.guard, None, None)
+            return (number, handle.held()[2]) if number else None
 
-    @property
-    def held(self) -> tuple[int, int, int]:
-        return self._held[:3]
+    def _update(self, handle: _native.Subscriber, own: Guarded, version: int | None) -> int:
+        """The pull that one call into C could not do."""
+        flat = self._flat
+        if flat is None or own.guard.is_replaced():
+            flat = self._bind(own)
+            tensors = flat.tensors if flat.is_direct and self._copies else None
+            if number := handle.pull(own.guard, tensors, version):
+                return number
+        zero_copy = self._zero_copy if flat.is_direct else None
+        if not (zero_copy and (number := zero_copy.pull(handle, own.guard, flat.tensors, version))):
+            self._give_back()
+            number = filling.write_and_load(flat, lambda t: handle.write(t, version))
+            if own.guard.is_replaced():  # by the load code
+                self._watch(own, own.leaves(), flat)
+            own.guard.record_pull()
+        handle.commit(True)
+        return number
 
-    def _is_still_newest(self, handle: _native.Subscriber) -> bool:
-        """The version may have gone with its learner's GPU memory, so that no pull could get it."""
-        if self._record is None or handle.newest() not in (self._held[:3], NOTHING[:3]):
-            return False
-        if handle.failed_pulls != self._failed_pulls:
-            return False
-        if not self._is_intact():
-            self._record = None  # a switch would keep it, and with it the trace of that write
-            return False
-        record, self._record = self._record, None
-        handle.flush()  # raises if the copy that brought it has failed since
-        self._record = record
-        return True
+    def _bind(self, own: Guarded) -> Flat:
+        """Flattens the weights and chooses the strategy. Until the guard has taken the result, it
+        goes on saying that something was replaced, so this too may fail at any point."""
+        self._flat = self._steady = None
+        leaves = own.leaves()
+        flat = filling.flatten_destination(leaves, self.names)
+        if not self._copies and len(flat.trees) < len(leaves.values):
+            raise InvalidTypeError("copy=False needs a torch.nn.Module; for tensors use snapshot()")
+        if not self._copies and flat.tensors.shards:
+            raise InvalidError("copy=False cannot serve DTensors: their shards must be copied")
+        if flat.is_direct or own.guard.is_replaced():
+            self._watch(own, leaves, flat)
+        if flat.is_direct and flat.is_plain:
+            self._flat, self._steady = flat, flat.tensors if self._copies else None
+        return flat
 
-    def _copy(
-        self, handle: _native.Subscriber, tensors: _native.Tensors, version: int | None
-    ) -> int:
-        record, since = self._valid_record() if tensors is self._filled else None, NOTHING
-        if record and not (
-            record.is_settled and version is None and handle.all_changed(self._held)
-        ):
-            is_unwritten = record.ledger.holds_counters()
-            record, since = (record, self._held) if is_unwritten else (None, NOTHING)
-        held = handle.pull(tensors, since, version)
-        if record and held[3] == self._held[3]:  # the tensors lie where they did
-            record.advance()
-        else:
-            self._record, self._filled = _Record(self._bound.own()), tensors
-        self._held = held
-        return held[0]
+    def _watch(self, own: Guarded, leaves: Leaves, flat: Flat) -> None:
+        tracked, before = filling.flatten_own(leaves, self.names, flat), self._tracked
+        if before is None or not tracked.has_tensors_of(before):
+            own.guard.note_replaced()
+            if not own.is_watched:
+                filling.require_lasting(own.weights, self.names, tracked, before)
+            self._tracked = None
+            own.guard.track(tracked.tensors)
+            self._tracked = tracked
+        own.watch(tracked, LOAD_ATTRIBUTES)
 
-    def _switch(
-        self, handle: _native.Subscriber, tensors: _native.Tensors, version: int | None
-    ) -> bool:
-        """Puts another slot behind the window, if the parameters still point there."""
-        record = self._valid_record()
-        if not (self._zero_copy and record and (record.is_settled or record.ledger.holds())):
-            return False
-        self._record = None
-        if shown := self._zero_copy.switch(handle, tensors, record.ledger, version):
-            record.advance()
-            self._held, self._record = (*shown, 0), record
-        return shown is not None
-
-    def give_back(self) -> None:
+    def _give_back(self) -> None:
         """Gives parameters that point into a slot private storage with the values they have."""
-        if self._zero_copy is not None:
-            with self._lock:
-                self._record = None
-                self._zero_copy.give_back()
+        if self._zero_copy is not None and self._own is not None:
+            self._own.guard.note_written()
+            self._zero_copy.give_back()
+
+    def close(self) -> None:
+        """Lets go of the weights, which keep their values."""
+        with self._lock:
+            self._give_back()
+            self._own = self._zero_copy = self._tracked = self._flat = self._steady = None
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
-        if self._zero_copy is not None:
-            self._record = None  # so that the next pull takes a pin of the child's own
+        if self._zero_copy is not None and self._own is not None:
+            self._own.guard.note_written()  # so that the next pull takes a pin of the child's own

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -14,7 +15,8 @@ from .._ranks.sharded import Sharding, Shards
 from .._types import Device, DTypeRules
 from .._waiting import EXISTENCE_TIMEOUT
 from .._weights.arguments import HOST, device_number, dtype_rules
-from .._weights.flatten import Binding, Weights, describe, tensors_of
+from .._weights.binding import Binding
+from .._weights.flatten import Weights, describe, tensors_of
 from .._weights.names import Names, Rename, unwrapped
 from .._weights.spec import Rows, rows_of
 from .._weights.streams import Pairs, Source, Terms, are_pairs, one_by_one, send
@@ -105,10 +107,15 @@ class Publisher(Attached[_native.Publisher]):
         else:
             self._shards = Shards(group)
             handle = self._shards.open(bind, create)
-        super().__init__(name, handle)
-        self._names = self._names.within(describe(handle.layout()))
+        self._adopt(name, handle, self._names)
         if self._bound is not None:
             self._bound.use(self._names)
+
+    def _adopt(self, name: str, handle: _native.Publisher, names: Names) -> None:
+        super().__init__(name, handle)
+        self._names = names.within(describe(handle.layout()))
+        # A streamed publish takes several calls, and no other thread's may come between them.
+        self._lock = threading.RLock()
 
     @classmethod
     def attach(
@@ -121,9 +128,7 @@ class Publisher(Attached[_native.Publisher]):
     ) -> Publisher:
         """Opens a further publisher on a channel, waiting for it to exist. They take turns."""
         self, names = cls.__new__(cls), Names(None, rename)
-        handle = _native.Publisher.attach(name, timeout)
-        Attached.__init__(self, name, handle)
-        self._names = names.within(describe(handle.layout()))
+        self._adopt(name, _native.Publisher.attach(name, timeout), names)
         self._bound = None if weights is None else Binding(weights, self._names)
         return self
 
@@ -151,13 +156,18 @@ class Publisher(Attached[_native.Publisher]):
             timeout: Seconds to wait for a slot if none can be added, another publisher or a rank.
         """
         bound, shards = self._bound, self._shards
-        if bound and shards is None and weights is None and only is None and meta is None:
-            # After a training step each Python call misses the cache, which a small model feels.
-            return self._handle.publish(bound.current(), None, step, keep, timeout, None)
-        prepare = functools.partial(self._prepare, weights, only, step, meta, keep, timeout)
-        if shards is None:
-            return send(self._handle, *prepare())
-        return shards.publish(self._handle, prepare, timeout)
+        with self._lock:
+            is_usual = shards is None and weights is None and only is None and meta is None
+            if is_usual and bound and bound.is_steady:
+                # After a training step each Python call misses the cache, which a small model
+                # feels. So this one call into C asks the guard too, and gives 0 if that objects.
+                tensors, guard = bound.tensors, bound.guard
+                if version := self._handle.publish(tensors, None, step, keep, timeout, None, guard):
+                    return version
+            prepare = functools.partial(self._prepare, weights, only, step, meta, keep, timeout)
+            if shards is None:
+                return send(self._handle, *prepare())
+            return shards.publish(self._handle, prepare, timeout)
 
     def _prepare(
         self,
@@ -192,7 +202,8 @@ class Publisher(Attached[_native.Publisher]):
         Raises:
             NotFoundError: It is not kept.
         """
-        self._handle.release(version, timeout)
+        with self._lock:
+            self._handle.release(version, timeout)
 
     @property
     def kept(self) -> list[int]:
@@ -233,6 +244,7 @@ class Publisher(Attached[_native.Publisher]):
 
     def _after_fork(self) -> None:
         super()._after_fork()
+        self._lock = threading.RLock()
         self._shards = None  # a child is no rank
 
     def _unpickler(self) -> Callable[..., object]:

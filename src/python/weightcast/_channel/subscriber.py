@@ -9,20 +9,19 @@ from types import EllipsisType
 from typing import Any, NamedTuple, TypeVar
 
 from .. import _meta, _native
-from .._errors import InvalidError, PublisherLostError
+from .._errors import PublisherLostError
 from .._lifetime import Attached
 from .._ranks.readers import Readers
 from .._types import Device
 from .._waiting import EXISTENCE_TIMEOUT
-from .._weights import rebuild as _reading
+from .._weights import rebuild
 from .._weights.arguments import AUTO, device_number
-from .._weights.flatten import Weights, WritableBinding, describe, fill
+from .._weights.flatten import Weights, describe
 from .._weights.names import Names, Rename
 from .._weights.trees import TensorInfo
-from .destination import NOTHING, Destination
+from .destination import Destination
 from .snapshot import Snapshot
 from .status import Status, status_of
-from .zero_copy import ZeroCopy
 
 T = TypeVar("T")
 
@@ -118,8 +117,8 @@ class Subscriber(Attached[_native.Subscriber]):
         timeout: float | EllipsisType | None,
     ) -> None:
         names = Names(None, rename)
-        bound = None if weights is None else WritableBinding(weights, names, copies=copy)
-        near = AUTO if bound is None else bound.tensors.device()
+        self._destination = Destination(name, weights, names, copies=copy)
+        near = self._destination.device
         where = device_number(device, near)
         to_open, to_read = (EXISTENCE_TIMEOUT, None) if timeout is ... else (timeout, timeout)
         where = near if where == AUTO else where
@@ -137,15 +136,11 @@ class Subscriber(Attached[_native.Subscriber]):
         )
         handle = _native.Subscriber.open(*self._arguments)
         try:
-            self._names = names.within(stored := describe(handle.layout()))
-            if bound is not None:
-                bound.use(self._names)
-                handle.check(bound.tensors)
-            zero_copy = None if copy else ZeroCopy(stored, handle.transport()[1])
+            stored = describe(handle.layout())
+            self._destination.open(handle, names.within(stored, is_subset=subset))
         except BaseException:
             handle.close()  # now, and not when the traceback lets go of it
             raise
-        self._own = None if bound is None else Destination(bound, self._names, zero_copy)
         super().__init__(name, handle)
 
     def pull(self, weights: Weights | None = None, *, version: int | None = None) -> int:
@@ -161,42 +156,24 @@ class Subscriber(Attached[_native.Subscriber]):
                 memory went before the last pull was done, so that no version is held.
             NotFoundError: The version named is not the newest, kept, or pinned by anyone.
         """
-        if (readers := self._readers) is None:
-            return self._pull(weights, version)
-        find_held = self._find_held if weights is None else None
-        return readers.read(
-            self._handle, version, functools.partial(self._pull, weights), find_held
-        )
+        if self._readers is None:
+            return self._destination.pull(self._handle, weights, version)
+        return self._pull(weights, version, waits=False)
 
-    def _find_held(self) -> tuple[int, int] | None:
-        """The number and channel id of the own weights' version, if a pull has nothing to do."""
-        own = self._own
-        return (own.held[0], own.held[2]) if own and own.is_up_to_date(self._handle) else None
-
-    def _pull(self, weights: Weights | None, version: int | None) -> int:
-        handle, own = self._handle, self._own
-        if weights is not None:
-            if own is not None:
-                own.give_back()
-            return fill(weights, self._names, lambda t: handle.pull(t, NOTHING, version))[0]
-        if own is None:
-            self._require_open()
-            raise InvalidError(f"subscriber {self._name!r} has no weights: pass them to pull()")
-        return own.pull(handle, version)
-
-    def _pull_and_wait(self, weights: Weights | None = None, version: int | None = None) -> int:
-        """As `pull`, but it raises, on every rank, unless the copy has ended well."""
+    def _pull(self, weights: Weights | None, version: int | None, *, waits: bool) -> int:
+        """With `waits` it raises, on every rank, unless the copy has ended well."""
+        handle, destination = self._handle, self._destination
 
         def take(wanted: int | None) -> int:
-            number = self._pull(weights, wanted)
-            self._handle.flush()
+            number = destination.pull(handle, weights, wanted)
+            if waits:
+                handle.flush()
             return number
 
-        if (readers := self._readers) is None:
+        if self._readers is None:
             return take(version)
-        return readers.read(
-            self._handle, version, take, self._find_held if weights is None else None
-        )
+        find_held = functools.partial(destination.find_held, handle) if weights is None else None
+        return self._readers.read(handle, version, take, find_held)
 
     def read(self, like: T, *, version: int | None = None) -> T:
         """The newest version or the one named, in new tensors that the caller owns.
@@ -204,8 +181,8 @@ class Subscriber(Attached[_native.Subscriber]):
         They have the structure, framework, dtypes and devices of `like`, which is left as it is.
         No slot is held afterwards, and `held` says which version it was.
         """
-        fill_copy = functools.partial(self._pull_and_wait, version=version)
-        made: T = _reading.read(like, self._names, fill_copy)
+        fill_copy = functools.partial(self._pull, version=version, waits=True)
+        made: T = rebuild.read(like, self._destination.names, fill_copy)
         return made
 
     def follow(self, *, wait: bool = False, timeout: float | None = 600) -> Iterator[int]:
@@ -224,13 +201,13 @@ class Subscriber(Attached[_native.Subscriber]):
         loss: PublisherLostError | None = None
         while self._has_more(seen, wait, timeout):
             try:
-                number = self._pull_and_wait()
+                number = self._pull(None, None, waits=True)
             except PublisherLostError as error:
                 # The version went with its device memory just now. A learner that finished has left
                 # it on the host, so there is one more try before the wait for a newer one.
                 seen, loss = (self._handle.newest() if loss else (0, 0, 0)), error
                 continue
-            seen, loss = self._handle.held[:3], None
+            seen, loss = self._handle.held()[:3], None
             if not wait or seen != yielded:
                 yielded = seen
                 yield number
@@ -252,9 +229,9 @@ class Subscriber(Attached[_native.Subscriber]):
 
     async def wait_async(self, newer_than: int | None = None, timeout: float | None = None) -> int:
         """`wait` for asyncio. It uses no thread, and can be cancelled."""
-        from . import waiters as _waiters  # asyncio is slow to import, and this caller has done so
+        from . import waiters  # asyncio is slow to import, and this caller has done so
 
-        return await _waiters.wait(self._handle, self._name, newer_than, timeout)
+        return await waiters.wait(self._handle, self._name, newer_than, timeout)
 
     def snapshot(self, *, version: int | None = None) -> Snapshot:
         """Pins the newest version, or one named as in `pull`, and gives views of it."""
@@ -282,11 +259,11 @@ class Subscriber(Attached[_native.Subscriber]):
 
     @property
     def held(self) -> Version:
-        """The version that the last `pull` or `read` brought, or 0 if that has failed since.
+        """The version that the last `pull` or `read` brought. Snapshots leave it alone.
 
-        Snapshots leave it alone.
+        Its number is 0 while a pull is writing, and after one that was interrupted or has failed.
         """
-        number, step, _, text = self._handle.held
+        number, step, _, text = self._handle.held()
         parsed = self._parsed
         if text is not parsed[0]:
             parsed = self._parsed = text, _meta.decode(text)
@@ -314,27 +291,24 @@ class Subscriber(Attached[_native.Subscriber]):
 
     def close(self) -> None:
         """Safe twice, and from any thread. The weights keep their values, in private storage."""
-        own = self._own
         try:
             super().close()
         finally:
             # At exit, a daemon thread that is in a pull would never let go of the weights.
-            if own is not None and not sys.is_finalizing():
-                own.give_back()
-            self._own = None
+            if not sys.is_finalizing():
+                self._destination.close()
             if self._readers is not None:
                 self._readers.close()
 
     def _attach(self) -> _native.Subscriber:
         handle = _native.Subscriber.open(*self._arguments)
-        handle.held = self._opened.held
+        handle.inherit(self._opened)
         return handle
 
     def _after_fork(self) -> None:
         super()._after_fork()
         self._readers = None  # a child is no rank
-        if self._own is not None:
-            self._own.after_fork()
+        self._destination.after_fork()
 
     def _unpickler(self) -> Callable[..., object]:
         return self._unpickle

@@ -1,7 +1,7 @@
 """Points a module's parameters at a pinned slot, so that many actors share one copy.
 
 On the host they point into a window for good, and a pull puts another slot behind that. On a GPU
-each pull makes new tensors.
+each pull makes new tensors. Buffers are always copied, since a module may write to them.
 """
 
 from __future__ import annotations
@@ -14,7 +14,12 @@ from typing import Any, NamedTuple
 
 from .. import _native
 from .._errors import MismatchError
-from .._torch.tensors import announce_writes, loaded_torch, view_of
+from .._torch.tensors import loaded_torch, view_of
+
+
+def as_sources(tensors: _native.Tensors) -> _native.Tensors:
+    """The same tensors for a check that does not mind their being read-only."""
+    return _native.Tensors(tensors.names, tensors.values, None, False)
 
 
 def _set_data(pairs: Iterable[tuple[Any, Any]], convert: Callable[[Any], Any]) -> None:
@@ -26,6 +31,16 @@ def _set_data(pairs: Iterable[tuple[Any, Any]], convert: Callable[[Any], Any]) -
         with loaded_torch().inference_mode(is_inference):
             for parameter, source in alike:
                 parameter.data = convert(source)
+
+
+def _copy(pairs: list[tuple[Any, Any]]) -> None:
+    """Writes through `data`, so that only the guard raises the buffers' counters."""
+    torch = loaded_torch()
+    if pairs:
+        with torch.inference_mode():  # in which both kinds of tensor can be written
+            for buffer, source in pairs:
+                buffer.data.copy_(source)
+    torch.clear_autocast_cache()
 
 
 @functools.cache
@@ -40,11 +55,6 @@ def _require_alike(name: str, parameter: Any, view: Any) -> None:
         raise MismatchError(
             f"with copy=False, parameter {name!r} must be {there} as the channel's is, not {here}"
         )
-
-
-def _require_equal(ties: list[tuple[str, str]], pin: _native.Pin) -> None:
-    for first, second in ties:
-        pin.check_tie(first, second)
 
 
 def _stored_names(tensors: _native.Tensors, stored: Container[str]) -> Iterable[str]:
@@ -64,37 +74,20 @@ class _Parts(NamedTuple):
     ties: list[tuple[str, str]]  # names that the module has one tensor for
 
 
-def _sort(tensors: _native.Tensors, pin: _native.Pin, stored: Container[str]) -> _Parts:
-    """Refuses tensors that cannot take the pinned version."""
+def _sort(tensors: _native.Tensors, stored: Container[str]) -> _Parts:
     parameter, first_names = loaded_torch().nn.Parameter, dict[Hashable, str]()
-    parameters, buffers, ties = [], [], []
+    parts = _Parts([], [], [])
     for name, value in zip(_stored_names(tensors, stored), tensors.values, strict=True):
+        is_parameter = isinstance(value, parameter)
         # Parameters that only share memory can be given an address each.
-        tie = id(value) if isinstance(value, parameter) else view_of(value)
-        if tie in first_names:
-            ties.append((first_names[tie], name))
-        elif isinstance(value, parameter):
-            _require_alike(name, value, pin.view(name))
-            parameters.append((value, name))
+        if (tie := id(value) if is_parameter else view_of(value)) in first_names:
+            parts.ties.append((first_names[tie], name))
         else:
-            buffers.append((value, name))
-        first_names.setdefault(tie, name)
-    _require_equal(ties, pin)
-    names, values = tuple(name for _, name in buffers), tuple(value for value, _ in buffers)
-    _native.Tensors(names, values, None, True).device()  # refuses the unwritable
-    return _Parts(parameters, buffers, ties)
-
-
-def _copy(pairs: list[tuple[Any, Any]]) -> None:
-    if pairs:
-        with loaded_torch().inference_mode():  # in which both kinds of tensor can be written
-            for buffer, source in pairs:
-                buffer.copy_(source)
-
-
-def _from_host(view: _native.View) -> Any:
-    """With no stream to agree on, a capsule is several times quicker than the whole protocol."""
-    return loaded_torch().from_dlpack(view.__dlpack__())
+            (parts.parameters if is_parameter else parts.buffers).append((value, name))
+            first_names[tie] = name
+    names, values = (tuple(pair[i] for pair in parts.buffers) for i in (1, 0))
+    _native.Tensors(names, values, None, True).device()  # refuses buffers that cannot be written
+    return parts
 
 
 class _Window:
@@ -108,7 +101,8 @@ class _Window:
         return self.native.address(self._positions[name])
 
     def tensor(self, name: str) -> Any:
-        return _from_host(self.native.view(self._positions[name]))
+        """With no stream to agree on, a capsule is several times quicker than the protocol."""
+        return loaded_torch().from_dlpack(self.native.view(self._positions[name]).__dlpack__())
 
     def has(self, parameter: Any, name: str) -> bool:
         return bool(parameter.data_ptr() == self.address(name) and parameter.is_contiguous())
@@ -121,60 +115,50 @@ class ZeroCopy:
         self._stored, self._device = stored, device
         self._parts = _Parts([], [], [])
         self._window: _Window | None = None
-        self._shown: _native.Tensors | None = None  # what has been pointed into the window
-        self._buffers: list[tuple[Any, Any]] = []  # each with its source in the window
-
-    def switch(
-        self,
-        handle: _native.Subscriber,
-        tensors: _native.Tensors,
-        ledger: _native.Ledger,
-        number: int | None,
-    ) -> tuple[int, int, int] | None:
-        """A pull for tensors that lie where the ledger has them. None if it takes `pull`."""
-        if tensors is not self._shown or self._window is None:
-            return None
-        pin, version = handle.pin(number)
-        if not pin.is_on_host:
-            return None
-        _require_equal(self._parts.ties, pin)
-        torch = loaded_torch()
-        if not ledger.holds_places(torch.autograd.graph.increment_version):
-            return None
-        try:
-            self._window.native.show(pin)
-            _copy(self._buffers)
-        except MismatchError:
-            return None
-        finally:
-            torch.clear_autocast_cache()
-        handle.held = version
-        return version[:3]
+        # Each buffer with its source in the window; None unless the parameters all point there.
+        self._buffers: list[tuple[Any, Any]] | None = None
 
     def pull(
-        self, handle: _native.Subscriber, tensors: _native.Tensors, number: int | None
-    ) -> tuple[int, int, int] | None:
-        """Checks everything before it changes anything.
+        self,
+        handle: _native.Subscriber,
+        guard: _native.Guard,
+        tensors: _native.Tensors,
+        version: int | None,
+    ) -> int:
+        """Checks everything before it changes anything, and leaves the commit to its caller.
 
-        None if the version must be copied: a learner that finishes moves it off its GPU, and one
-        that is short of slots cannot spare this one.
+        It returns 0 if the version must be copied: a learner that finishes moves it off its GPU,
+        and one that is short of slots cannot spare this one.
         """
-        handle.check(tensors)
-        pin, version = handle.pin(number)
+        pin, held = handle.pin(version)
+        window, buffers = self._window, self._buffers
+        if window and buffers is not None and pin.is_on_host and guard.record_if_in_place():
+            for tie in self._parts.ties:
+                pin.check_tie(*tie)
+            handle.begin(*held)
+            with contextlib.suppress(MismatchError):  # a new owner has parted what was tied
+                window.native.show(pin)
+                _copy(buffers)
+                return held[0]
+
+        handle.check(as_sources(tensors))
+        parts = _sort(tensors, self._stored)
+        for tie in parts.ties:
+            pin.check_tie(*tie)
         if self._device != "cpu" if pin.is_on_host else not pin.can_be_kept:
+            handle.begin(*held)
             self.give_back(loaded_torch().empty_like)  # their values may have gone with the learner
-            return None
-        self._parts = _sort(tensors, pin, self._stored)
-        try:
-            if pin.is_on_host:
-                self._point_into_window(handle, pin)
-                self._shown = tensors
-            else:
-                self._point_into_slot(pin)
-        finally:
-            announce_writes((*tensors.values, *tensors.wrappers))
-        handle.held = version
-        return version[:3]
+            return 0
+        for parameter, name in parts.parameters:
+            _require_alike(name, parameter, pin.view(name))
+        handle.begin(*held)
+        self._parts, self._buffers = parts, None
+        if pin.is_on_host:
+            self._point_into_window(handle, pin)
+        else:
+            self._point_into_slot(pin)
+        guard.record_pull()
+        return held[0]
 
     def _point_into_slot(self, pin: _native.Pin) -> None:
         def tensor(name: str) -> Any:
@@ -187,7 +171,7 @@ class ZeroCopy:
         self, handle: _native.Subscriber, pin: _native.Pin, names: tuple[str, ...]
     ) -> _Window:
         if self._window is not None and self._window.names == names:
-            with contextlib.suppress(MismatchError):  # a new owner has parted what was tied
+            with contextlib.suppress(MismatchError):
                 self._window.native.show(pin)
                 return self._window
         self._window = _Window(handle, names)
@@ -196,22 +180,22 @@ class ZeroCopy:
 
     def _point_into_window(self, handle: _native.Subscriber, pin: _native.Pin) -> None:
         parameters, buffers, ties = self._parts
-        self._shown = None
         names = {name for _, name in (*parameters, *buffers)}.union(*ties)
         window = self._show(handle, pin, tuple(sorted(names)))
         strays = [(p, name) for p, name in parameters if p.numel() and not window.has(p, name)]
         _set_data(strays, window.tensor)
-        self._buffers = [(buffer, window.tensor(name)) for buffer, name in buffers]
-        _copy(self._buffers)
-        # Whatever shares an address there, the window itself checks.
+        sources = [(buffer, window.tensor(name)) for buffer, name in buffers]
+        _copy(sources)
+        # The window itself compares the names that share an address in it.
         ties[:] = [tie for tie in ties if window.address(tie[0]) != window.address(tie[1])]
+        self._buffers = sources
 
     def give_back(self, make: Callable[[Any], Any] | None = None) -> None:
         """Gives the parameters private, writable storage, by default with the values they have.
 
         Those in the window keep their addresses, unless only the channel ties them to another.
         """
-        self._shown, lent, first_names = None, [], dict[int, str]()
+        self._buffers, lent, first_names = None, [], dict[int, str]()
         window = self._window
         if window is not None:
             window.native.detach()

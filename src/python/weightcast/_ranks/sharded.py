@@ -14,7 +14,7 @@ from typing import Any
 from .. import _native
 from .._errors import InvalidError, MismatchError, TimeoutError
 from .._torch.dtensors import dtensor_types, pack, split
-from .._weights.flatten import Binding
+from .._weights.binding import Binding
 from .._weights.spec import Rows
 from .._weights.streams import Source, Terms, send, withdrawing
 from .gather import ShardGather

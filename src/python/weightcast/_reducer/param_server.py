@@ -132,7 +132,7 @@ class ParamServer(Worker):
         self.grad_norm = 0.0
 
     def _await_params(self) -> None:
-        self._subscriber.pull({})
+        self._subscriber.snapshot().close()
 
     def _name_of(self, key: Key) -> str:
         self._require_open()
@@ -177,7 +177,7 @@ class ParamServer(Worker):
         """Copies of those parameters, or of all, from one version."""
         keys = tuple(self._names if keys is None else keys)
         arrays = self._new_arrays(keys)
-        self._subscriber._pull_and_wait(arrays)
+        self._subscriber._pull(arrays, None, waits=True)
         return {key: arrays[self._names[key]] for key in keys}
 
     def set_param(self, model_id: int, name: str, value: Any) -> None:

@@ -8,7 +8,8 @@ import weakref
 from typing import Any
 
 from .._types import Device
-from .._weights.flatten import fill, tensors_of
+from .._weights.filling import fill
+from .._weights.flatten import tensors_of
 from .._weights.names import Names
 from .reducer import Timeout, Worker, positive
 

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from .._errors import InvalidError
-from .tensors import loaded_torch
+from .tensors import inner_tensors, loaded_torch
 
 _MAX_DIMENSIONS = 8
 
@@ -102,3 +102,20 @@ def split(name: str, tensor: Any) -> tuple[Any, bytes]:
 
 
 WHOLE = pack((), ())  # in a pull, the shard of a tensor that is not cut
+
+
+def localise(
+    names: tuple[str, ...], values: list[Any], attributes: list[Any]
+) -> tuple[list[Any], bytes]:
+    """Puts this rank's shard in the place of each DTensor, and gives a wcast_shard for each tensor,
+    or none if all are whole. It adds each DTensor, with the name and value of the attribute that
+    has its shard, to `attributes`."""
+    kinds = dtensor_types()
+    if not kinds or not any(issubclass(kind, kinds) for kind in set(map(type, values))):
+        return values, b""
+    local, shards = list(values), [WHOLE] * len(values)
+    for i, (name, value) in enumerate(zip(names, values, strict=True)):
+        if isinstance(value, kinds):
+            local[i], shards[i] = split(name, value)
+            attributes += value, *inner_tensors(value)[0]
+    return local, b"".join(shards)

@@ -1,112 +1,84 @@
-"""Fills a module whose own code has a say in `load_state_dict`, by calling that.
-
-Code that runs before a tensor is copied may change it, so the tensors below such code arrive in
-temporary ones. All others are filled in place, and `load_state_dict` finds nothing to copy there.
-"""
+"""Finds a module's load code, which is whatever `load_state_dict` runs besides its own copying."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Hashable
+from collections.abc import Iterator
 from typing import Any
 
-from .. import _native
-from .._errors import InvalidError
-from .._weights.names import is_extra_state
-from .modules import Tree, memories, memory_of, paths, walk
-from .tensors import is_torch_tensor, loaded_torch, view_of, wraps_tensors
+from .modules import Path, Tree, paths, walk
+from .tensors import is_torch_tensor, loaded_torch
 
-# The load code of PyTorch's own layers only renames keys and upgrades old checkpoints.
-# That of FSDP2 reshards first, which its `state_dict()` has done already.
-_HARMLESS = (
-    "torch.nn.",
+# Load code from these places takes only tensors with the module's own names and shapes. That of
+# FSDP2 reshards first, which its `state_dict()` has done already.
+_STRICT = (
+    "torch.nn.modules.module",
+    "torch.nn.modules.batchnorm",
+    "torch.nn.modules.instancenorm",
     "torch.distributed.algorithms._checkpoint.",
     "torch.distributed.fsdp._fully_shard.",
 )
 
+# Load code from these places has nothing to do when the tensors have those names and shapes.
+_HARMLESS = (*_STRICT, "torch.nn.")
 
-def _matters(code: Any) -> bool:
+
+def _is_from(places: tuple[str, ...], code: Any) -> bool:
     code = getattr(code, "hook", code)  # PyTorch wraps each hook
     where = getattr(code, "__globals__", {}).get("__name__") or type(code).__module__
-    return not where.startswith(_HARMLESS)
+    return where.startswith(places)
 
 
-def _runs_before(module: Any) -> bool:
-    hooks = module._load_state_dict_pre_hooks.values()
-    return _matters(type(module)._load_from_state_dict) or any(map(_matters, hooks))
+def _runs_before(module: Any, ignored: tuple[str, ...]) -> bool:
+    """Whether it has code, from other places than those, that sees tensors before they load."""
+    if not _is_from(ignored, type(module)._load_from_state_dict):
+        return True
+    hooks = module._load_state_dict_pre_hooks
+    return bool(hooks) and not all(_is_from(ignored, hook) for hook in hooks.values())
 
 
-def has_load_code(tree: Tree) -> bool:
-    return _matters(type(tree.modules[0]).load_state_dict) or any(
-        module._load_state_dict_post_hooks or _runs_before(module) for module in tree.modules
-    )
+def _outermost(tree: Tree, ignored: tuple[str, ...]) -> Iterator[Path]:
+    root, last = tree.modules[0], None
+    if not _is_from(ignored, type(root).load_state_dict):
+        yield Path(root, "", "")
+    elif any(_runs_before(module, ignored) for module in tree.modules):
+        for path in paths(root):
+            if not (last and path.key.startswith(last.key)) and _runs_before(path.module, ignored):
+                yield (last := path)
 
 
-def keys_to_stage(module: Any, state: dict[str, Any]) -> list[str]:
-    """The entries that the module's own code will see.
-
-    Raises:
-        InvalidError: Another entry is computed, so that nothing would take it into the module.
-    """
-    if _matters(type(module).load_state_dict):
-        return list(state)
-    found = list(paths(module))
-    below = tuple(path.key for path in found if _runs_before(path.module))
-    setters = {path.key for path in found if _matters(type(path.module).set_extra_state)}
-    own = list(itertools.chain(module.parameters(), module.buffers()))
-    own_ids, own_memory, keys = set(map(id, own)), memories(own), []
-    for key, value in state.items():
-        if key.startswith(below) or (is_extra_state(key) and key[: key.rfind(".") + 1] in setters):
-            keys.append(key)
-        elif is_torch_tensor(value) and not (
-            id(value) in own_ids or not value.numel() or memory_of(value) in own_memory
-        ):
-            raise InvalidError(
-                f"tensor {key!r} is made by state_dict() and is no parameter or buffer, and the "
-                "module has no code to load it: pull into the state_dict(), then load that"
-            )
-    return keys
+def adapting_modules(tree: Tree) -> list[Path]:
+    """The outermost modules whose load code might take other names or shapes than their own."""
+    return list(_outermost(tree, _STRICT))
 
 
-def blank_like(tensor: Any) -> Any:
-    """A tensor subclass is cloned, which is the one way to make another that all of them have."""
-    tensor = tensor.detach()
-    return tensor.clone() if wraps_tensors(type(tensor)) else loaded_torch().empty_like(tensor)
+def prefixes_seen_first(tree: Tree) -> tuple[str, ...]:
+    """The prefixes of the keys whose tensors load code sees, and may change, before they load."""
+    return tuple(path.key for path in _outermost(tree, _HARMLESS))
 
 
-def stage(state: dict[str, Any], keys: list[str]) -> None:
-    """Puts temporary tensors in the place of those entries and of their ties."""
-    views = {key: view_of(value) for key, value in state.items() if is_torch_tensor(value)}
-    staged = {views[key] for key in keys if key in views}
-    blanks: dict[Hashable, Any] = {}
-    for key, view in views.items():
-        if view in staged:
-            if view not in blanks:
-                blanks[view] = blank_like(state[key])
-            state[key] = blanks[view]
+def sets_extra_state(module: Any) -> bool:
+    return not _is_from(_HARMLESS, type(module).set_extra_state)
 
 
-def require_writable(tree: Tree) -> None:
-    """`load_state_dict` would crash on a parameter that points into a slot."""
-    for name, value in zip(tree.own.names, tree.own.values, strict=True):
-        if _native.is_pinned(memory_of(value) or 0):
-            raise InvalidError(f"tensor {name!r} is a view of a channel's slot, which is read-only")
+def has_post_hooks(tree: Tree) -> bool:
+    return any(module._load_state_dict_post_hooks for module in tree.modules)
 
 
-def load(tree: Tree, state: dict[str, Any]) -> None:
-    torch = loaded_torch()
-    if any(value.is_inference() for value in tree.own.values):
+def load(own: Tree, state: dict[str, Any]) -> None:
+    torch, module = loaded_torch(), own.modules[0]
+    is_lazy = torch.nn.parameter.is_lazy
+    if any(not is_lazy(tensor) and tensor.is_inference() for tensor in own.values):
         with torch.inference_mode():
-            tree.modules[0].load_state_dict(state)
+            module.load_state_dict(state)
     else:
-        tree.modules[0].load_state_dict(state)
+        module.load_state_dict(state)
     torch.clear_autocast_cache()  # a hook may have run the model before it changed a weight
 
 
 def reload(module: Any) -> None:
     """Runs the load code of a module whose tensors have been filled behind its back."""
     tree = walk(module)
-    if has_load_code(tree):
+    if has_post_hooks(tree) or prefixes_seen_first(tree):
         state = module.state_dict()
         state.update({key: v.clone() for key, v in state.items() if is_torch_tensor(v)})
         load(tree, state)

@@ -9,6 +9,11 @@ import sys
 from collections.abc import Hashable
 from typing import Any
 
+QUANTISING_ADVICE = (
+    "quantise with torchao, whose tensors can be published and pulled, or pull into a model with "
+    "plain weights and quantise a copy of that"
+)
+
 
 def loaded_torch() -> Any:
     """The `torch` module, or None if this process has not imported it."""
@@ -38,26 +43,38 @@ def wraps_tensors(kind: type) -> bool:
     return flatten is not None and not flatten.__module__.startswith("torch.")
 
 
+def inner_tensors(wrapper: Any) -> list[tuple[str, Any]]:
+    """The attributes in which a tensor subclass keeps its values."""
+    return [(name, getattr(wrapper, name)) for name in wrapper.__tensor_flatten__()[0]]
+
+
+def is_packed_weight(name: str) -> bool:
+    """Whether it is one of the entries in which `torch.ao.quantization` saves a layer."""
+    return "_packed_params" in name
+
+
 def view_of(tensor: Any) -> Hashable:
     """Equal for PyTorch tensors that are tied, being the same view of the same memory."""
-    if hasattr(type(tensor), "__tensor_flatten__") or tensor.layout != loaded_torch().strided:
+    torch = loaded_torch()
+    if hasattr(type(tensor), "__tensor_flatten__") or torch.nn.parameter.is_lazy(tensor):
         return id(tensor)
-    if not (address := tensor.data_ptr()):
+    if tensor.layout != torch.strided or not (address := tensor.data_ptr()):
         return id(tensor)
     return address, tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
-def announce_writes(tensors: tuple[Any, ...]) -> None:
-    """Makes a backward pass through their old values fail, and autocast forget its casts."""
-    torch = loaded_torch()
-    torch.autograd.graph.increment_version(tensors)
-    torch.clear_autocast_cache()
+def blank_like(tensor: Any) -> Any:
+    """A tensor subclass is cloned, which is the one way to make another that all of them have."""
+    tensor = tensor.detach()
+    return tensor.clone() if wraps_tensors(type(tensor)) else loaded_torch().empty_like(tensor)
 
 
 def export_torch(tensor: Any, writable: bool) -> tuple[object, int]:
     torch = loaded_torch()
     if torch.nn.parameter.is_lazy(tensor):
         raise BufferError("it is uninitialised; run its lazy module once first")
+    if tensor.is_quantized:
+        raise BufferError(f"its scale is not part of its values; {QUANTISING_ADVICE}")
     if tensor.is_meta:
         raise BufferError("it is on the meta device, which holds no values")
     if tensor.layout != torch.strided or tensor.is_nested:

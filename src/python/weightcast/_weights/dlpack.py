@@ -12,7 +12,13 @@ from typing import Any
 
 from .._errors import InvalidError, InvalidTypeError
 from .._jax import on_one_device
-from .._torch.tensors import export_torch, is_torch_tensor, loaded_torch
+from .._torch.tensors import (
+    QUANTISING_ADVICE,
+    export_torch,
+    is_packed_weight,
+    is_torch_tensor,
+    loaded_torch,
+)
 
 
 def is_numpy_scalar(value: object) -> bool:
@@ -39,8 +45,9 @@ def export(name: str, tensor: Any, writable: bool) -> tuple[object, int | None]:
         tensor = sys.modules["numpy"].array(tensor)
         tensor.flags.writeable = not writable  # so that a pull into this copy is refused
     if not hasattr(type(tensor), "__dlpack__"):
+        advice = f": {QUANTISING_ADVICE}" if is_packed_weight(name) else ""
         raise InvalidTypeError(
-            f"{name!r} is not a tensor but a value of type {type(tensor).__name__}"
+            f"{name!r} is not a tensor but a value of type {type(tensor).__name__}{advice}"
         )
     try:
         if is_torch_tensor(tensor):

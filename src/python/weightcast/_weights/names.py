@@ -5,23 +5,18 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from .._errors import InvalidError, InvalidTypeError, MismatchError
+from .._torch.modules import WRAPPED_CHILDREN
+from .trees import TensorInfo
 
 Rename: TypeAlias = Callable[[str], "str | None"]
 
-# Children that wrappers leave out of the keys of state_dict(), though not of named_parameters().
-HIDDEN_CHILDREN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-
-_CERTAIN = "|".join(("_orig_mod", *HIDDEN_CHILDREN))
+_CERTAIN = "|".join(WRAPPED_CHILDREN)
 _CERTAIN_WRAPPERS = re.compile(rf"(?<![^.])(?:{_CERTAIN})\.")
 _WRAPPERS = re.compile(rf"(?<![^.])(?:{_CERTAIN}|module)\.")
-
-
-def is_extra_state(key: object) -> bool:
-    return isinstance(key, str) and key.rpartition(".")[2] == "_extra_state"
 
 
 def _require_texts(keys: tuple[object, ...]) -> None:
@@ -42,28 +37,46 @@ def unwrapped(keys: tuple[str, ...]) -> tuple[str, ...]:
     return names if len(set(names)) == len(names) else keys
 
 
+def _match(keys: tuple[str, ...], known: frozenset[str]) -> tuple[str, ...]:
+    """The known name for each key, across wrappers. A key that has none stays as it is."""
+    _require_texts(keys)
+    if known.issuperset(keys):
+        return keys
+    if known.issuperset(names := unwrapped(keys)):
+        return names
+    free = [(_WRAPPERS.sub("", name), name) for name in known.difference(keys)]
+    counts = Counter(bare for bare, _ in free)
+    unique = {bare: name for bare, name in free if counts[bare] == 1}
+    return tuple(key if key in known else unique.pop(_WRAPPERS.sub("", key), key) for key in keys)
+
+
 class Names:
-    """A channel's tensor names, or with None those of a channel that is yet to be made or met.
+    """The names of a channel's tensors, or with None of a channel that is yet to be made or met.
 
     Attributes:
         is_open: Whether there is a channel.
+        stored: The channel's tensors.
         rename: The caller's function. It is asked once about each name.
+        is_subset: Whether weights may lack some of the channel's tensors.
     """
 
-    def __init__(self, names: Iterable[str] | None = None, rename: Rename | None = None) -> None:
+    def __init__(
+        self, stored: Mapping[str, TensorInfo] | None = None, rename: Rename | None = None
+    ) -> None:
         if rename is not None and not callable(rename):
             raise InvalidTypeError(
                 f"rename must be a function, such as a dict's get, not a {type(rename).__name__}"
             )
-        self.is_open, self.rename = names is not None, rename
-        self._names = frozenset(names or ())
+        self.is_open, self.rename = stored is not None, rename
+        self.stored, self.is_subset = stored or {}, False
+        self._names = frozenset(self.stored)
         self._renamed: dict[str, str | None] = {}
         self._last: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
 
-    def within(self, names: Iterable[str]) -> Names:
-        """The same `rename`, for a channel that has these names."""
-        opened = Names(names, self.rename)
-        opened._renamed = self._renamed
+    def within(self, stored: Mapping[str, TensorInfo], *, is_subset: bool = False) -> Names:
+        """The same `rename`, for a channel that has these tensors."""
+        opened = Names(stored, self.rename)
+        opened._renamed, opened.is_subset = self._renamed, is_subset
         return opened
 
     def renamed(self, keys: tuple[str, ...]) -> list[str | None]:
@@ -87,13 +100,13 @@ class Names:
             return keys
         last_keys, names = self._last
         if keys != last_keys:
-            names = self._match(keys)
+            names = _match(keys, self._names)
             self._last = keys, names
         return names
 
     def select(self, keys: tuple[str, ...]) -> tuple[str, ...]:
         """The channel's names for `only`. A tensor subclass gives those of its inner tensors."""
-        names = self._match(keys if self.rename is None else self._select_renamed(keys))
+        names = _match(keys if self.rename is None else self._select_renamed(keys), self._names)
         if self._names.issuperset(names):
             return names
         inner = defaultdict(list)
@@ -110,7 +123,7 @@ class Names:
     def _select_renamed(self, keys: tuple[str, ...]) -> tuple[str, ...]:
         """A key that `rename` leaves out is dropped only if some weights have had it."""
         names = []
-        for key in Names(self._renamed).match(keys):
+        for key in _match(keys, frozenset(self._renamed)):
             is_known = key in self._renamed
             if (name := self.renamed((key,))[0]) is not None:
                 names.append(name)
@@ -122,16 +135,3 @@ class Names:
         if not names:
             raise InvalidError("only names no tensor but those that rename leaves out")
         return tuple(names)
-
-    def _match(self, keys: tuple[str, ...]) -> tuple[str, ...]:
-        _require_texts(keys)
-        if self._names.issuperset(keys):
-            return keys
-        if self._names.issuperset(names := unwrapped(keys)):
-            return names
-        free = [(_WRAPPERS.sub("", name), name) for name in self._names.difference(keys)]
-        counts = Counter(bare for bare, _ in free)
-        unique = {bare: name for bare, name in free if counts[bare] == 1}
-        return tuple(
-            key if key in self._names else unique.pop(_WRAPPERS.sub("", key), key) for key in keys
-        )

@@ -2,46 +2,25 @@
 
 from __future__ import annotations
 
-import copy
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from .. import _jax
 from .._errors import InvalidTypeError
-from .._jax import is_jax_array
-from .._torch.loading import blank_like
-from .._torch.tensors import is_module, is_torch_tensor
+from .._torch.copying import copy_module
+from .._torch.tensors import blank_like, is_module, is_torch_tensor
 from .arguments import dtype_name
 from .blanks import Blanks
 from .dlpack import is_numpy_scalar
 from .names import Names
 from .trees import Leaves, TensorInfo
 
-_JAX_ALIGNMENT = 64  # bytes. On the CPU, JAX adopts a NumPy array that has it, and copies any other
-
-
-def _is_for_jax(like: Any) -> bool:
-    jax = sys.modules.get("jax")
-    return jax is not None and (is_jax_array(like) or isinstance(like, jax.ShapeDtypeStruct))
-
-
-def _aligned_like(like: Any) -> Any:
-    numpy = sys.modules["numpy"]
-    block = numpy.empty(math.prod(like.shape) * like.dtype.itemsize + _JAX_ALIGNMENT, numpy.uint8)
-    start = -block.__array_interface__["data"][0] % _JAX_ALIGNMENT
-    return numpy.ndarray(like.shape, like.dtype, block, start)
-
-
-def _placement(like: Any) -> Any:
-    """An array that is not committed to its device must stay so, or `jit` would compile again."""
-    return like.sharding if getattr(like, "committed", True) else None
-
 
 def _blank(name: str, like: Any, copies: dict[int, Any]) -> Any:
     """What a pull can fill in the place of a leaf. Modules share `copies`, so keep their ties."""
     if is_module(like):
-        return copy.deepcopy(like, copies)
+        return copy_module(like, copies)
     if is_torch_tensor(like):
         blank = blank_like(like)
         parameter = sys.modules["torch"].nn.Parameter
@@ -61,7 +40,7 @@ def read(like: Any, names: Names, fill: Callable[[Any], object]) -> Any:
     """A leaf that `rename` leaves out is `like`'s own."""
     leaves = Leaves(like, to_rebuild=True)
     if leaves.names == [None]:
-        fill(module := copy.deepcopy(leaves.values[0]))
+        fill(module := copy_module(leaves.values[0], {}))
         return leaves.rebuild([module])
     leaves.require_distinct(leaves.names)
     values, copies = list(leaves.values), dict[int, Any]()
@@ -69,9 +48,9 @@ def read(like: Any, names: Names, fill: Callable[[Any], object]) -> Any:
     for i, (name, value) in enumerate(zip(leaves.names, leaves.values, strict=True)):
         if names.rename is not None and not is_module(value) and names.renamed((name,)) == [None]:
             continue
-        if _is_for_jax(value):
+        if _jax.is_array_like(value):
             for_jax.append(i)
-            values[i] = blanks[name] = _aligned_like(value)
+            values[i] = blanks[name] = _jax.blank_like(value)
         else:
             values[i] = blanks[name] = _blank(name, value, copies)
             if is_numpy_scalar(value):
@@ -80,8 +59,7 @@ def read(like: Any, names: Names, fill: Callable[[Any], object]) -> Any:
     for i in scalars:
         values[i] = values[i][()]
     if for_jax:
-        placements = [_placement(leaves.values[i]) for i in for_jax]
-        arrays = sys.modules["jax"].device_put([values[i] for i in for_jax], placements)
+        arrays = _jax.adopt([values[i] for i in for_jax], [leaves.values[i] for i in for_jax])
         for i, array in zip(for_jax, arrays, strict=True):
             values[i] = array
     return leaves.rebuild(values)

@@ -13,13 +13,11 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .. import _jax
 from .._errors import InvalidError, InvalidTypeError, LimitError
 from .._torch.tensors import is_module, loaded_torch
 
 _MAX_DEPTH = 200
-
-# For the one child of a container that adds nothing to its name.
-_NO_KEY = object()
 
 
 class TensorInfo(NamedTuple):
@@ -38,8 +36,7 @@ class _Node(NamedTuple):
 
 
 def _is_leaf_by_type(kind: type) -> bool:
-    """JAX's random keys have a `__dlpack__` that always fails."""
-    return kind is TensorInfo or (hasattr(kind, "__dlpack__") and kind.__name__ != "PRNGKeyArray")
+    return kind is TensorInfo or (hasattr(kind, "__dlpack__") and not _jax.is_key_type(kind))
 
 
 _is_tensor_type: Callable[[type], bool] = functools.lru_cache(256)(_is_leaf_by_type)
@@ -66,41 +63,6 @@ def _mapping_node(value: Any) -> _Node:
     return _Node(keys, tuple(value.values()), functools.partial(_build_mapping, value, keys))
 
 
-def _key_of(entry: Any) -> Any:
-    """What one step of a JAX key path holds."""
-    return next((getattr(entry, n) for n in ("key", "name", "idx") if hasattr(entry, n)), entry)
-
-
-def _random_keys_node(value: Any, jax: Any) -> _Node:
-    """An array of keys holds one of integers. An abstract one tells its kind only when traced."""
-    kinds = []
-
-    def unwrap(keys: Any) -> Any:
-        kinds.append(jax.random.key_impl(keys))
-        return jax.random.key_data(keys)
-
-    data = unwrap(value) if isinstance(value, jax.Array) else jax.eval_shape(unwrap, value)
-    wrap = functools.partial(jax.random.wrap_key_data, impl=kinds[0])
-    return _Node((_NO_KEY,), (data,), lambda children: wrap(*children))
-
-
-def _jax_node(value: Any, jax: Any) -> _Node | None:
-    if _is_a(value, "flax.nnx", "Module", "Pytree"):  # a graph, whose parts may be shared
-        nnx = sys.modules["flax.nnx"]
-        graph, state = nnx.split(value)
-        return _Node((_NO_KEY,), (state,), lambda children: nnx.merge(graph, *children))
-    if isinstance(value, (jax.Array, jax.ShapeDtypeStruct)):
-        are_keys = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return _random_keys_node(value, jax) if are_keys else None
-    is_leaf = iter((False,))  # the value is asked about first, and then its children
-    pairs, shape = jax.tree_util.tree_flatten_with_path(value, lambda _: next(is_leaf, True))
-    if pairs and not pairs[0][0]:
-        return None
-    is_variable = _is_a(value, "flax.nnx", "Variable", "VariableState")
-    keys = [_NO_KEY if is_variable else _key_of(path[0]) for path, _ in pairs]
-    return _Node(keys, [child for _, child in pairs], shape.unflatten)
-
-
 def _node_of(value: Any) -> _Node | None:
     """None for a leaf."""
     kind = type(value)
@@ -114,15 +76,15 @@ def _node_of(value: Any) -> _Node | None:
         return _Node(kind._fields, value, kind._make)
     if (torch := loaded_torch()) and isinstance(value, torch.optim.Optimizer):
         return _mapping_node(value.state_dict()["state"])
-    if (jax := sys.modules.get("jax")) and (node := _jax_node(value, jax)):
-        return node
+    if node := _jax.split(value):
+        return _Node(*node)
     if isinstance(value, Mapping):
         return _mapping_node(value)
     return _Node(range(len(value)), value, kind) if isinstance(value, (list, tuple)) else None
 
 
 def _name_of(parent: str | None, key: Any) -> str | None:
-    if key is _NO_KEY:
+    if key is _jax.NO_KEY:
         return parent
     if not isinstance(key, (str, int)):
         where = "" if parent is None else f" in {parent!r}"
@@ -139,7 +101,7 @@ class Leaves:
         names, values: In the weights' own order. A module that is all of them has the name None.
         containers: The dicts and lists on the way; None if others too may get other children.
         computed: The name of a container that makes its tensors anew when asked, if there is one.
-        are_rebound: Whether they came from a function.
+        are_rebound: Whether they came from a function, which may give other arrays next time.
     """
 
     def __init__(self, weights: Any, *, to_rebuild: bool = False) -> None:
@@ -201,7 +163,7 @@ class Leaves:
             twice = next(name for name, count in Counter(names).items() if count > 1)
             raise InvalidError(f"two paths through the weights have the name {twice!r}")
 
-    def are(self, other: Leaves) -> bool:
+    def equals(self, other: Leaves) -> bool:
         return self.names == other.names and all(map(operator.is_, self.values, other.values))
 
     def rebuild(self, values: Sequence[Any]) -> Any:

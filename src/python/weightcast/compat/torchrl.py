@@ -106,10 +106,10 @@ class _Receiving:
     def _pull(self, tensors: dict[str, Any]) -> None:
         """Tries twice: a learner that finishes during a copy from its GPU leaves a host copy."""
         try:
-            self.subscriber._pull_and_wait(tensors)
+            self.subscriber._pull(tensors, None, waits=True)
         except PublisherLostError:
             try:
-                self.subscriber._pull_and_wait(tensors)
+                self.subscriber._pull(tensors, None, waits=True)
             except PublisherLostError as error:  # a worker would take this for a harmless end
                 raise Error(
                     f"channel {self.subscriber.name!r} lost its learner during a pull, which may "
