@@ -40,11 +40,11 @@ template <int DTYPE> WC_DEVICE real<DTYPE> value_of(uint64_t bits) {
 }
 
 /* The bits of a result, all of them set for a NaN. */
-WC_DEVICE uint64_t settle(float value) {
+WC_DEVICE uint64_t canonical_bits(float value) {
     return number_or_nan(value, __float_as_uint(value), UINT32_MAX);
 }
 
-WC_DEVICE uint64_t settle(double value) {
+WC_DEVICE uint64_t canonical_bits(double value) {
     return value == value ? __double_as_longlong(value) : UINT64_MAX;
 }
 
@@ -102,7 +102,7 @@ template <int TO, int FROM> WC_DEVICE void fold_floats(const fold_part &part) {
 #pragma unroll
             for (unsigned i = 0; i < COUNT; i++)
                 results.template set<DST_SIZE>(
-                    i, narrow(settle(divide(sums[d * COUNT + i], sum(part.divisor))), TO));
+                    i, narrow(canonical_bits(divide(sums[d * COUNT + i], sum(part.divisor))), TO));
             if (at + d * WARP < packets)
                 store_packet(part.dst + (at + d * WARP) * sizeof results, results);
         }
@@ -161,8 +161,9 @@ template <int KEPT>
 WC_DEVICE uint64_t next_average(const wc_average &average, uint64_t old_bits, uint64_t bits) {
     real<KEPT> old = value_of<KEPT>(old_bits), value = value_of<KEPT>(bits);
     real<KEPT> difference = value != old ? add(value, -old) : 0;
-    return average.restarts ? bits
-                            : settle(add(old, multiply(difference, real<KEPT>(average.rate))));
+    return average.restarts
+               ? bits
+               : canonical_bits(add(old, multiply(difference, real<KEPT>(average.rate))));
 }
 
 constexpr unsigned AVERAGE_PACKET = 8; /* elements */

@@ -7,15 +7,15 @@
 #endif
 #include "kernels/reduce.h"
 
-WC_INLINE double wc_settle_double(double value) {
+WC_INLINE double wc_canonical_double(double value) {
     if (value != value)
         memset(&value, 0xff, sizeof value);
     return value;
 }
 
-/* wc_settle sets all the bits of a NaN. wc_difference is a - b, but 0 for equal infinities. */
+/* wc_canonical sets all the bits of a NaN. wc_difference is a - b, but 0 for equal infinities. */
 #if WC_LANES == 1
-WC_VECTOR wc_floats wc_settle(wc_floats values) {
+WC_VECTOR wc_floats wc_canonical(wc_floats values) {
     return values == values ? values : wc_bits_float(UINT32_MAX);
 }
 
@@ -25,7 +25,7 @@ WC_VECTOR wc_floats wc_difference(wc_floats a, wc_floats b) {
 #else
 typedef int32_t wc_masks __attribute__((vector_size(sizeof(wc_floats))));
 
-WC_VECTOR wc_floats wc_settle(wc_floats values) {
+WC_VECTOR wc_floats wc_canonical(wc_floats values) {
     wc_floats same = values; /* to which only a NaN is unequal */
     return (wc_floats)((wc_masks)values | (values != same));
 }

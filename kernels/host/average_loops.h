@@ -18,7 +18,7 @@ typedef struct average_part {
 WC_VECTOR wc_floats next_averages(const wc_average *average, char *averages, wc_floats values) {
     if (!average->restarts) {
         wc_floats old = wc_load_floats(averages, WCAST_FLOAT32);
-        values = wc_settle(old + wc_difference(values, old) * (float)average->rate);
+        values = wc_canonical(old + wc_difference(values, old) * (float)average->rate);
     }
     wc_store_floats(averages, values, WCAST_FLOAT32, false);
     return values;
@@ -61,12 +61,12 @@ WC_VECTOR void average_from(const average_part *part, wcast_dtype to, wcast_dtyp
 
 WC_TARGET static void average_doubles(const average_part *part) {
     double *dst = (void *)part->dst, *averages = (void *)part->averages;
-    const wc_loose_double *src = (const void *)part->src;
+    const wc_unaligned_double *src = (const void *)part->src;
     for (size_t i = 0; i < part->count; i++) {
         double value = src[i];
         if (!part->average->restarts) {
             double difference = value != averages[i] ? value - averages[i] : 0;
-            value = wc_settle_double(averages[i] + difference * part->average->rate);
+            value = wc_canonical_double(averages[i] + difference * part->average->rate);
         }
         dst[i] = averages[i] = value;
     }

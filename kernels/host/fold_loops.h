@@ -60,7 +60,7 @@ WC_VECTOR void fold_vectors(const fold_part *part, uint32_t term, uint64_t at, s
     for (size_t i = 0; i < depth; i++) {
         if (is_last)
             wc_store_floats(part->dst + (at + i * WC_LANES) * dst_size,
-                            wc_settle(sums[i] / divisor), to, stream);
+                            wc_canonical(sums[i] / divisor), to, stream);
         else
             kept[i] = sums[i];
     }
@@ -106,7 +106,7 @@ WC_TARGET static void fold_doubles(const fold_part *part) {
                 sums[i] += src[i] * part->terms[term].weight;
         }
         for (size_t i = 0; i < LINE; i++)
-            sums[i] = wc_settle_double(sums[i] / part->fold->divisor);
+            sums[i] = wc_canonical_double(sums[i] / part->fold->divisor);
         memcpy(part->dst + at * sizeof(double), sums, sizeof sums);
     }
 }

@@ -12,8 +12,8 @@ bool wc_patch_looks_short(const char *now, const char *base, size_t size_bytes) 
     size_t lines = size_bytes / WC_LINE, changed = 0, seen = 0;
     /* An odd stride does not fall on the same column of every row. */
     for (size_t line = 0; line < lines; line += lines / SAMPLES | 1, seen += SAMPLE_UNITS) {
-        const wc_loose_half *a = (const void *)(now + line * WC_LINE);
-        const wc_loose_half *b = (const void *)(base + line * WC_LINE);
+        const wc_unaligned_half *a = (const void *)(now + line * WC_LINE);
+        const wc_unaligned_half *b = (const void *)(base + line * WC_LINE);
         for (size_t i = 0; i < SAMPLE_UNITS; i++)
             changed += a[i] != b[i];
     }
@@ -53,13 +53,13 @@ void wc_patch_make(wc_patch *patch) {
     }
 }
 
-typedef struct application {
+typedef struct apply_state {
     const wc_patch *patch;
     _Atomic bool is_damaged;
-} application;
+} apply_state;
 
 static void apply_piece(void *context, uint32_t index) {
-    application *shared = context;
+    apply_state *shared = context;
     const wc_patch *patch = shared->patch;
     const wc_patch_piece *piece = &patch->pieces[index];
     if (!patch->isa->apply_patch(patch->now + piece->offset, patch->base + piece->offset,
@@ -81,7 +81,7 @@ bool wc_patch_apply(const wc_patch *patch) {
     }
     if (at != patch->size_bytes)
         return false;
-    application shared = {.patch = patch};
+    apply_state shared = {.patch = patch};
     for_each_piece(patch, apply_piece, &shared);
     return !atomic_load(&shared.is_damaged);
 }

@@ -17,7 +17,7 @@ enum {
     WC_PATCH_ENTRY_BYTES = 1 + WC_PATCH_UNIT_BYTES,
     WC_PATCH_BLOCK_BYTES = 256 * WC_PATCH_UNIT_BYTES,
     WC_PATCH_WHOLE_BLOCK = 255,
-    WC_PIECE_BYTES = 256 << 10 /* at most; one thread's work at a time */
+    WC_PATCH_PIECE_BYTES = 256 << 10 /* at most; one thread's work at a time */
 };
 
 /* Its offset and size are multiples of WC_PATCH_ALIGNMENT, as are the addresses of both versions.

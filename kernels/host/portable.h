@@ -25,7 +25,8 @@ WC_VECTOR void wc_copy_line(void *dst, const void *src, bool stream) {
 WC_VECTOR uint32_t wc_line_changes(const void *a, const void *b) {
     uint32_t changes = 0;
     for (int i = 0; i < WC_LINE / 2; i++)
-        changes |= (uint32_t)(((const wc_loose_half *)a)[i] != ((const wc_loose_half *)b)[i]) << i;
+        changes |=
+            (uint32_t)(((const wc_unaligned_half *)a)[i] != ((const wc_unaligned_half *)b)[i]) << i;
     return changes;
 }
 

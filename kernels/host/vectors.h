@@ -24,9 +24,9 @@
 #define WC_VECTOR WC_INLINE WC_TARGET
 
 /* Elements at any address, as those of a mapped checkpoint may be. */
-typedef double wc_loose_double __attribute__((aligned(1)));
-typedef float wc_loose_float __attribute__((aligned(1)));
-typedef uint16_t wc_loose_half __attribute__((aligned(1)));
+typedef double wc_unaligned_double __attribute__((aligned(1)));
+typedef float wc_unaligned_float __attribute__((aligned(1)));
+typedef uint16_t wc_unaligned_half __attribute__((aligned(1)));
 
 WC_INLINE size_t wc_float_size(wcast_dtype dtype) {
     return dtype == WCAST_FLOAT64 ? 8 : dtype == WCAST_FLOAT32 ? 4 : 2;
@@ -80,29 +80,29 @@ WC_INLINE uint16_t wc_round_bfloat16(float value) {
 WC_INLINE float wc_load_float(const void *src, wcast_dtype dtype) {
     switch (dtype) {
     case WCAST_FLOAT64:
-        return (float)*(const wc_loose_double *)src;
+        return (float)*(const wc_unaligned_double *)src;
     case WCAST_FLOAT32:
-        return *(const wc_loose_float *)src;
+        return *(const wc_unaligned_float *)src;
     case WCAST_FLOAT16:
-        return wc_widen_float16(*(const wc_loose_half *)src);
+        return wc_widen_float16(*(const wc_unaligned_half *)src);
     default:
-        return wc_bits_float((uint32_t)(*(const wc_loose_half *)src) << 16);
+        return wc_bits_float((uint32_t)(*(const wc_unaligned_half *)src) << 16);
     }
 }
 
 WC_INLINE void wc_store_float(void *dst, float value, wcast_dtype dtype) {
     switch (dtype) {
     case WCAST_FLOAT64:
-        *(wc_loose_double *)dst = value;
+        *(wc_unaligned_double *)dst = value;
         break;
     case WCAST_FLOAT32:
-        *(wc_loose_float *)dst = value;
+        *(wc_unaligned_float *)dst = value;
         break;
     case WCAST_FLOAT16:
-        *(wc_loose_half *)dst = wc_round_float16(value);
+        *(wc_unaligned_half *)dst = wc_round_float16(value);
         break;
     default:
-        *(wc_loose_half *)dst = wc_round_bfloat16(value);
+        *(wc_unaligned_half *)dst = wc_round_bfloat16(value);
     }
 }
 

@@ -8,11 +8,11 @@
 #include "checkpoint/hub.h"
 #include "cli/support/error.h"
 
-bool cli_checkpoint_add(cli_checkpoint *checkpoint, cli_safetensors *file) {
-    cli_safetensors *files =
+bool wc_checkpoint_add(wc_checkpoint *checkpoint, wc_safetensors *file) {
+    wc_safetensors *files =
         reallocarray(checkpoint->files, checkpoint->file_count + 1, sizeof *files);
     if (!files) {
-        cli_safetensors_close(file);
+        wc_safetensors_close(file);
         return cli_fail_memory();
     }
     checkpoint->files = files;
@@ -28,20 +28,20 @@ bool cli_checkpoint_add(cli_checkpoint *checkpoint, cli_safetensors *file) {
     return true;
 }
 
-static bool open_file(cli_checkpoint *checkpoint, const char *path) {
-    cli_safetensors file;
-    return cli_safetensors_open(&file, path) && cli_checkpoint_add(checkpoint, &file);
+static bool open_file(wc_checkpoint *checkpoint, const char *path) {
+    wc_safetensors file;
+    return wc_safetensors_open(&file, path) && wc_checkpoint_add(checkpoint, &file);
 }
 
 /* The shard of that row holds just the tensors that the index puts in it. */
-static bool check_shard(const cli_safetensors *shard, const cli_index *index, size_t row) {
-    const cli_index_row *rows = &index->rows[row];
-    size_t count = cli_index_run(index, row);
+static bool check_shard(const wc_safetensors *shard, const wc_index *index, size_t row) {
+    const wc_index_row *rows = &index->rows[row];
+    size_t count = wc_index_count_in_shard(index, row);
     bool *is_there = calloc(count, sizeof *is_there);
     bool ok = is_there || cli_fail_memory();
     for (size_t i = 0; ok && i < shard->count; i++) {
         const char *name = shard->tensors[i].name;
-        const cli_index_row *found = cli_index_find(index, rows->shard, name);
+        const wc_index_row *found = wc_index_find(index, rows->shard, name);
         if (found)
             is_there[found - rows] = true;
         else
@@ -54,43 +54,43 @@ static bool check_shard(const cli_safetensors *shard, const cli_index *index, si
     return ok;
 }
 
-static bool open_shard(cli_checkpoint *checkpoint, const char *folder, const cli_index *index,
+static bool open_shard(wc_checkpoint *checkpoint, const char *folder, const wc_index *index,
                        size_t row) {
     char path[PATH_MAX];
-    return cli_hub_join(path, folder, index->rows[row].shard) && open_file(checkpoint, path) &&
+    return wc_hub_join(path, folder, index->rows[row].shard) && open_file(checkpoint, path) &&
            (check_shard(&checkpoint->files[checkpoint->file_count - 1], index, row) ||
             cli_fail("%s: %s", path, cli_error()));
 }
 
-static bool open_shards(cli_checkpoint *checkpoint, const char *path) {
+static bool open_shards(wc_checkpoint *checkpoint, const char *path) {
     const char *slash = strrchr(path, '/');
     char folder[PATH_MAX];
     snprintf(folder, sizeof folder, "%.*s", slash ? (int)(slash + 1 - path) : 0, path);
-    cli_index index;
-    bool ok = cli_index_open(&index, path);
-    for (size_t row = 0; ok && row < index.count; row += cli_index_run(&index, row))
+    wc_index index;
+    bool ok = wc_index_open(&index, path);
+    for (size_t row = 0; ok && row < index.count; row += wc_index_count_in_shard(&index, row))
         ok = open_shard(checkpoint, folder, &index, row) ||
              cli_fail("%s: shard %s", path, cli_error());
-    cli_index_close(&index);
+    wc_index_close(&index);
     return ok;
 }
 
-bool cli_checkpoint_open(cli_checkpoint *checkpoint, const char *path) {
-    *checkpoint = (cli_checkpoint){0};
+bool wc_checkpoint_open(wc_checkpoint *checkpoint, const char *path) {
+    *checkpoint = (wc_checkpoint){0};
     char found[PATH_MAX];
-    if (cli_hub_is_folder(path)) {
-        if (!cli_hub_find(found, path))
+    if (wc_hub_is_folder(path)) {
+        if (!wc_hub_find(found, path))
             return false;
         path = found;
     }
-    return (cli_hub_is_index(path) ? open_shards(checkpoint, path) : open_file(checkpoint, path)) &&
+    return (wc_hub_is_index(path) ? open_shards(checkpoint, path) : open_file(checkpoint, path)) &&
            (checkpoint->count > 0 || cli_fail("%s: it holds no tensors", path));
 }
 
-void cli_checkpoint_close(cli_checkpoint *checkpoint) {
+void wc_checkpoint_close(wc_checkpoint *checkpoint) {
     for (size_t i = 0; i < checkpoint->file_count; i++)
-        cli_safetensors_close(&checkpoint->files[i]);
+        wc_safetensors_close(&checkpoint->files[i]);
     free(checkpoint->files);
     free(checkpoint->tensors);
-    *checkpoint = (cli_checkpoint){0};
+    *checkpoint = (wc_checkpoint){0};
 }

@@ -1,25 +1,25 @@
 /* A model's weights on disk: one safetensors file, or the shards that an index names. */
-#ifndef CLI_CHECKPOINT_H
-#define CLI_CHECKPOINT_H
+#ifndef WC_CHECKPOINT_CHECKPOINT_H
+#define WC_CHECKPOINT_CHECKPOINT_H
 
 #include "checkpoint/safetensors.h"
 
-typedef struct cli_checkpoint {
+typedef struct wc_checkpoint {
     wcast_tensor *tensors; /* of all the files, in the order of their bytes, which are read-only */
     size_t count;
     size_t size_bytes;
 
-    cli_safetensors *files;
+    wc_safetensors *files;
     size_t file_count;
-} cli_checkpoint;
+} wc_checkpoint;
 
 /* Maps and checks every file, given the path of one, of an index or of a folder. The messages name
  * the file at fault. Close the checkpoint even if this fails. */
-bool cli_checkpoint_open(cli_checkpoint *checkpoint, const char *path);
+bool wc_checkpoint_open(wc_checkpoint *checkpoint, const char *path);
 
 /* Adds an open file, and closes it with the checkpoint or on failure. Start from zeros. */
-bool cli_checkpoint_add(cli_checkpoint *checkpoint, cli_safetensors *file);
+bool wc_checkpoint_add(wc_checkpoint *checkpoint, wc_safetensors *file);
 
-void cli_checkpoint_close(cli_checkpoint *checkpoint);
+void wc_checkpoint_close(wc_checkpoint *checkpoint);
 
 #endif

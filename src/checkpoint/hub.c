@@ -16,10 +16,10 @@ static const struct {
     const char *pattern;
     const char *refusal; /* NULL for what can be read */
 } kinds[] = {
-    {CLI_HUB_FILE, NULL},
-    {CLI_HUB_INDEX, NULL},
+    {WC_HUB_FILE, NULL},
+    {WC_HUB_INDEX, NULL},
     {"*.safetensors.index.json", NULL},
-    {"*[0-9]-of-[0-9]*.safetensors", "it is a shard, and the folder has no " CLI_HUB_INDEX},
+    {"*[0-9]-of-[0-9]*.safetensors", "it is a shard, and the folder has no " WC_HUB_INDEX},
     {"*.safetensors", NULL},
     {"*model*.bin", "only safetensors can be read, and it is a PyTorch .bin checkpoint; load the "
                     "model and call save_pretrained"},
@@ -37,16 +37,16 @@ static bool ends_in_slash(const char *path) {
     return *path && path[strlen(path) - 1] == '/';
 }
 
-bool cli_hub_is_folder(const char *path) {
+bool wc_hub_is_folder(const char *path) {
     struct stat status;
     return ends_in_slash(path) || (stat(path, &status) == 0 && S_ISDIR(status.st_mode));
 }
 
-bool cli_hub_is_index(const char *path) {
+bool wc_hub_is_index(const char *path) {
     return fnmatch("*.index.json", path, 0) == 0;
 }
 
-bool cli_hub_join(char path[PATH_MAX], const char *folder, const char *name) {
+bool wc_hub_join(char path[PATH_MAX], const char *folder, const char *name) {
     const char *slash = !*folder || ends_in_slash(folder) ? "" : "/";
     return snprintf(path, PATH_MAX, "%s%s%s", folder, slash, name) < PATH_MAX ||
            cli_fail("%.200s%s%.200s: the path is too long", folder, slash, name);
@@ -77,17 +77,17 @@ static bool choose(char path[PATH_MAX], const char *folder, DIR *listing) {
         found names = look_for(listing, kinds[i].pattern);
         if (names.count == 0)
             continue;
-        if (!cli_hub_join(path, folder, names.first))
+        if (!wc_hub_join(path, folder, names.first))
             return false;
         if (kinds[i].refusal)
             return cli_fail("%s: %s", path, kinds[i].refusal);
         return names.count == 1 ||
                cli_fail("%s: it has both %s and %s; name one", folder, names.first, names.last);
     }
-    return cli_fail("%s: it has no " CLI_HUB_FILE ", and no " CLI_HUB_INDEX, folder);
+    return cli_fail("%s: it has no " WC_HUB_FILE ", and no " WC_HUB_INDEX, folder);
 }
 
-bool cli_hub_find(char path[PATH_MAX], const char *folder) {
+bool wc_hub_find(char path[PATH_MAX], const char *folder) {
     DIR *listing = opendir(folder);
     if (!listing)
         return cli_fail_errno("%s", folder);
@@ -96,32 +96,32 @@ bool cli_hub_find(char path[PATH_MAX], const char *folder) {
     return ok;
 }
 
-bool cli_hub_open_index(cli_index *index, const char *folder) {
-    *index = (cli_index){0};
+bool wc_hub_open_index(wc_index *index, const char *folder) {
+    *index = (wc_index){0};
     char path[PATH_MAX];
-    return cli_hub_join(path, folder, CLI_HUB_INDEX) &&
-           (access(path, F_OK) != 0 || cli_index_open(index, path) ||
+    return wc_hub_join(path, folder, WC_HUB_INDEX) &&
+           (access(path, F_OK) != 0 || wc_index_open(index, path) ||
             cli_fail("%s; mend or remove it, or loaders may take the old shards", cli_error()));
 }
 
 static bool remove_file(const char *folder, const char *name) {
     char path[PATH_MAX];
-    return cli_hub_join(path, folder, name) &&
+    return wc_hub_join(path, folder, name) &&
            (unlink(path) == 0 || errno == ENOENT ||
             cli_fail_errno("saved, but the old %s cannot be removed", path));
 }
 
 /* Some loaders prefer an index to the one file, and without an index take every safetensors file.
  * So the index goes last: until then they load the old model or fail, and never mix the two. */
-bool cli_hub_remove_shards(const cli_index *index, const char *folder) {
-    for (size_t row = 0; row < index->count; row += cli_index_run(index, row)) {
+bool wc_hub_remove_shards(const wc_index *index, const char *folder) {
+    for (size_t row = 0; row < index->count; row += wc_index_count_in_shard(index, row)) {
         const char *shard = index->rows[row].shard;
         while (strncmp(shard, "./", 2) == 0)
             shard += 2;
         bool is_old_shard = matches("*.safetensors", shard) && !strchr(shard, '/') &&
-                            strcmp(shard, CLI_HUB_FILE) != 0;
+                            strcmp(shard, WC_HUB_FILE) != 0;
         if (is_old_shard && !remove_file(folder, shard))
             return false;
     }
-    return index->count == 0 || remove_file(folder, CLI_HUB_INDEX);
+    return index->count == 0 || remove_file(folder, WC_HUB_INDEX);
 }

@@ -6,19 +6,19 @@
 #include <string.h>
 #include <weightcast/tensor.h>
 
-#include "checkpoint/mapping.h"
+#include "checkpoint/mapped_file.h"
 #include "checkpoint/scanner.h"
 
 typedef struct parser {
-    cli_index *index;
+    wc_index *index;
     size_t capacity; /* of index->rows */
     char *next_name; /* in index->names, which has room for any names that the JSON can spell */
 } parser;
 
-static bool read_name(cli_scanner *scanner, parser *state, const char **name) {
+static bool read_name(wc_json_scanner *scanner, parser *state, const char **name) {
     size_t length = 0;
     *name = state->next_name;
-    if (!cli_scan_string(scanner, state->next_name, SIZE_MAX, &length))
+    if (!wc_json_scan_string(scanner, state->next_name, SIZE_MAX, &length))
         return false;
     state->next_name += length + 1;
     return strlen(*name) == length || cli_fail("the name \"%.200s...\" contains a NUL", *name);
@@ -32,13 +32,13 @@ static bool leaves_folder(const char *path) {
     return *path == '/';
 }
 
-static bool append(parser *state, cli_index_row row) {
-    cli_index *index = state->index;
+static bool append(parser *state, wc_index_row row) {
+    wc_index *index = state->index;
     if (index->count == WCAST_MAX_TENSORS)
         return cli_fail("it has more than %d tensors, which is the limit", WCAST_MAX_TENSORS);
     if (index->count == state->capacity) {
         state->capacity = state->capacity ? 2 * state->capacity : 64;
-        cli_index_row *grown = realloc(index->rows, state->capacity * sizeof *grown);
+        wc_index_row *grown = realloc(index->rows, state->capacity * sizeof *grown);
         if (!grown)
             return cli_fail_memory();
         index->rows = grown;
@@ -47,9 +47,9 @@ static bool append(parser *state, cli_index_row row) {
     return true;
 }
 
-static bool read_row(cli_scanner *scanner, void *state) {
-    cli_index_row row;
-    if (!read_name(scanner, state, &row.tensor) || !cli_scan_expect(scanner, ':') ||
+static bool read_row(wc_json_scanner *scanner, void *state) {
+    wc_index_row row;
+    if (!read_name(scanner, state, &row.tensor) || !wc_json_scan_expect(scanner, ':') ||
         !read_name(scanner, state, &row.shard))
         return false;
     if (!*row.shard)
@@ -60,24 +60,24 @@ static bool read_row(cli_scanner *scanner, void *state) {
     return append(state, row);
 }
 
-static bool read_field(cli_scanner *scanner, void *state) {
+static bool read_field(wc_json_scanner *scanner, void *state) {
     const char *key = NULL;
-    if (!read_name(scanner, state, &key) || !cli_scan_expect(scanner, ':'))
+    if (!read_name(scanner, state, &key) || !wc_json_scan_expect(scanner, ':'))
         return false;
-    return strcmp(key, "weight_map") == 0 ? cli_scan_items(scanner, '{', read_row, state)
-                                          : cli_scan_skip(scanner);
+    return strcmp(key, "weight_map") == 0 ? wc_json_scan_items(scanner, '{', read_row, state)
+                                          : wc_json_scan_skip(scanner);
 }
 
 static int by_tensor(const void *a, const void *b) {
-    return strcmp(((const cli_index_row *)a)->tensor, ((const cli_index_row *)b)->tensor);
+    return strcmp(((const wc_index_row *)a)->tensor, ((const wc_index_row *)b)->tensor);
 }
 
 static int by_shard(const void *a, const void *b) {
-    int order = strcmp(((const cli_index_row *)a)->shard, ((const cli_index_row *)b)->shard);
+    int order = strcmp(((const wc_index_row *)a)->shard, ((const wc_index_row *)b)->shard);
     return order ? order : by_tensor(a, b);
 }
 
-static bool sort_rows(cli_index *index) {
+static bool sort_rows(wc_index *index) {
     if (index->count == 0)
         return cli_fail("it has no \"weight_map\" with tensors in it");
     qsort(index->rows, index->count, sizeof *index->rows, by_tensor);
@@ -88,46 +88,46 @@ static bool sort_rows(cli_index *index) {
     return true;
 }
 
-bool cli_index_parse(cli_index *index, const char *bytes, size_t size) {
+bool wc_index_parse(wc_index *index, const char *bytes, size_t size) {
     static const char byte_order_mark[3] = {'\xef', '\xbb', '\xbf'};
-    *index = (cli_index){0};
+    *index = (wc_index){0};
     if (memchr(bytes, '\0', size))
         return cli_fail("it is not UTF-8 text; if it is UTF-16, save it as UTF-8");
-    cli_scanner scanner = {bytes, bytes, bytes + size, "index"};
+    wc_json_scanner scanner = {bytes, bytes, bytes + size, "index"};
     if (size >= 3 && memcmp(bytes, byte_order_mark, 3) == 0)
         scanner.at += 3;
     index->names = malloc(size + 1);
     parser state = {index, 0, index->names};
     bool ok = (index->names || cli_fail_memory()) &&
-              cli_scan_items(&scanner, '{', read_field, &state) && cli_scan_end(&scanner) &&
+              wc_json_scan_items(&scanner, '{', read_field, &state) && wc_json_scan_end(&scanner) &&
               sort_rows(index);
     if (!ok)
-        cli_index_close(index);
+        wc_index_close(index);
     return ok;
 }
 
-bool cli_index_open(cli_index *index, const char *path) {
-    *index = (cli_index){0};
-    cli_mapping file;
-    bool ok = cli_map_path(&file, path) && cli_index_parse(index, file.bytes, file.size);
-    cli_unmap(&file);
+bool wc_index_open(wc_index *index, const char *path) {
+    *index = (wc_index){0};
+    wc_mapped_file file;
+    bool ok = wc_mapped_file_open(&file, path) && wc_index_parse(index, file.bytes, file.size);
+    wc_mapped_file_close(&file);
     return ok || cli_fail("%s: %s", path, cli_error());
 }
 
-void cli_index_close(cli_index *index) {
+void wc_index_close(wc_index *index) {
     free(index->rows);
     free(index->names);
-    *index = (cli_index){0};
+    *index = (wc_index){0};
 }
 
-size_t cli_index_run(const cli_index *index, size_t row) {
+size_t wc_index_count_in_shard(const wc_index *index, size_t row) {
     size_t end = row + 1;
     while (end < index->count && strcmp(index->rows[end].shard, index->rows[row].shard) == 0)
         end++;
     return end - row;
 }
 
-const cli_index_row *cli_index_find(const cli_index *index, const char *shard, const char *tensor) {
-    return bsearch(&(cli_index_row){tensor, shard}, index->rows, index->count, sizeof *index->rows,
+const wc_index_row *wc_index_find(const wc_index *index, const char *shard, const char *tensor) {
+    return bsearch(&(wc_index_row){tensor, shard}, index->rows, index->count, sizeof *index->rows,
                    by_shard);
 }

@@ -15,11 +15,11 @@
 #define VERSION "\"weightcast.version\""
 #define STEP "\"weightcast.step\""
 #define META "\"weightcast.meta\""
-#define CARRIED "\"" CLI_SAFETENSORS_METADATA "\""
+#define CARRIED "\"" WC_SAFETENSORS_METADATA "\""
 
 typedef struct member {
-    cli_span key, value;
-    size_t place; /* in the order of reading */
+    wc_json_text key, value;
+    size_t position; /* in the order of reading */
 } member;
 
 typedef struct members {
@@ -27,7 +27,7 @@ typedef struct members {
     size_t count, capacity;
 } members;
 
-static bool is(cli_span span, const char *text) {
+static bool is(wc_json_text span, const char *text) {
     return span.size == strlen(text) && memcmp(span.start, text, span.size) == 0;
 }
 
@@ -37,11 +37,11 @@ static bool is_implied(const member *entry) {
            (is(entry->key, FORMAT) && is(entry->value, "\"pt\""));
 }
 
-static bool read_member(cli_scanner *scanner, void *context) {
+static bool read_member(wc_json_scanner *scanner, void *context) {
     members *list = context;
-    member next = {.place = list->count};
-    if (!cli_scan_span(scanner, &next.key) || !cli_scan_expect(scanner, ':') ||
-        !cli_scan_span(scanner, &next.value))
+    member next = {.position = list->count};
+    if (!wc_json_scan_text(scanner, &next.key) || !wc_json_scan_expect(scanner, ':') ||
+        !wc_json_scan_text(scanner, &next.value))
         return false;
     if (list->count == list->capacity) {
         list->capacity = list->capacity ? 2 * list->capacity : 16;
@@ -55,13 +55,13 @@ static bool read_member(cli_scanner *scanner, void *context) {
 }
 
 /* Adds the members of a JSON value to the list. Fails unless it is an object. */
-static bool read_members(cli_span object, members *list) {
-    cli_scanner scanner = cli_scanner_of(object, "metadata");
-    return cli_scan_items(&scanner, '{', read_member, list);
+static bool read_members(wc_json_text object, members *list) {
+    wc_json_scanner scanner = wc_json_scanner_of(object, "metadata");
+    return wc_json_scan_items(&scanner, '{', read_member, list);
 }
 
 static bool read_meta(const char *meta, members *list) {
-    return read_members((cli_span){meta, strlen(meta)}, list);
+    return read_members((wc_json_text){meta, strlen(meta)}, list);
 }
 
 static const member *find(const members *list, const char *key) {
@@ -113,10 +113,10 @@ static void leave_out(FILE *warnings, const member *entry, const char *reason) {
 }
 
 /* The text of a string that has no NUL and fits. */
-static bool unquote(cli_span value, char *text, size_t capacity) {
-    cli_scanner scanner = cli_scanner_of(value, "metadata");
+static bool unquote(wc_json_text value, char *text, size_t capacity) {
+    wc_json_scanner scanner = wc_json_scanner_of(value, "metadata");
     size_t length = 0;
-    return cli_scan_string(&scanner, text, capacity, &length) && strlen(text) == length;
+    return wc_json_scan_string(&scanner, text, capacity, &length) && strlen(text) == length;
 }
 
 static int64_t read_step(const member *entry, FILE *warnings) {
@@ -145,8 +145,8 @@ static int compare(size_t a, size_t b) {
     return (a > b) - (a < b);
 }
 
-static int by_place(const void *a, const void *b) {
-    return compare(((const member *)a)->place, ((const member *)b)->place);
+static int by_position(const void *a, const void *b) {
+    return compare(((const member *)a)->position, ((const member *)b)->position);
 }
 
 static int compare_keys(const member *a, const member *b) {
@@ -156,7 +156,7 @@ static int compare_keys(const member *a, const member *b) {
 
 static int by_key(const void *a, const void *b) {
     int order = compare_keys(a, b);
-    return order ? order : by_place(a, b);
+    return order ? order : by_position(a, b);
 }
 
 /* With its colon and a comma. */
@@ -166,7 +166,7 @@ static size_t size_of(const member *entry) {
 
 static int by_size(const void *a, const void *b) {
     int order = compare(size_of(a), size_of(b));
-    return order ? order : by_place(a, b);
+    return order ? order : by_position(a, b);
 }
 
 /* Drops repeated keys and implied entries. */
@@ -197,7 +197,7 @@ static void keep_fitting(members *list, size_t room, const char *reason, FILE *w
     for (size_t i = kept; i < list->count; i++)
         leave_out(warnings, &list->at[i], reason);
     list->count = kept;
-    qsort(list->at, list->count, sizeof *list->at, by_place);
+    qsort(list->at, list->count, sizeof *list->at, by_position);
 }
 
 /* Adds the list's foreign entries to *meta, or makes one of them. */
@@ -221,11 +221,11 @@ static bool carry(members *list, char **meta, FILE *warnings) {
     return ok;
 }
 
-bool cli_metadata_read(cli_metadata *found, const cli_safetensors *files, size_t count,
-                       FILE *warnings) {
+bool wc_metadata_read(wc_metadata *found, const wc_safetensors *files, size_t count,
+                      FILE *warnings) {
     members list = {0};
     bool ok = true;
-    *found = (cli_metadata){0};
+    *found = (wc_metadata){0};
     for (size_t i = 0; ok && i < count; i++)
         if (files[i].metadata.size > 0 && *files[i].metadata.start == '{')
             ok = read_members(files[i].metadata, &list);
@@ -247,7 +247,7 @@ static bool are_foreign(const members *list) {
     return list->count > 0;
 }
 
-bool cli_metadata_put(cli_json *header, const wcast_version *version, const char *meta) {
+bool wc_metadata_put(cli_json *header, const wcast_version *version, const char *meta) {
     members own = {0}, foreign = {0};
     const member *carried = meta && read_meta(meta, &own) ? find(&own, CARRIED) : NULL;
     char *rest = NULL, number[24], step[24];
@@ -260,7 +260,7 @@ bool cli_metadata_put(cli_json *header, const wcast_version *version, const char
     }
     snprintf(number, sizeof number, "%" PRIu64, version->number);
     snprintf(step, sizeof step, "%" PRId64, version->step);
-    cli_json_open(header, CLI_SAFETENSORS_METADATA, '{');
+    cli_json_open(header, WC_SAFETENSORS_METADATA, '{');
     if (!find(&foreign, FORMAT)) /* Hugging Face's loaders insist on one */
         cli_json_text(header, "format", "pt");
     cli_json_text(header, "weightcast.version", number);

@@ -7,23 +7,23 @@
  *
  * Every saved file also gets "weightcast.version", and the "format" of "pt" unless it has another.
  * Those two are not read back. */
-#ifndef CLI_METADATA_H
-#define CLI_METADATA_H
+#ifndef WC_CHECKPOINT_METADATA_H
+#define WC_CHECKPOINT_METADATA_H
 
 #include "checkpoint/safetensors.h"
 #include "cli/support/json.h"
 
-typedef struct cli_metadata {
+typedef struct wc_metadata {
     int64_t step;
     char *meta; /* NULL, or to be freed, even after a failure */
-} cli_metadata;
+} wc_metadata;
 
 /* Of a key that several files have, the first counts. What a version cannot carry is left out, with
  * a line on `warnings` unless that is NULL. */
-bool cli_metadata_read(cli_metadata *found, const cli_safetensors *files, size_t count,
-                       FILE *warnings);
+bool wc_metadata_read(wc_metadata *found, const wc_safetensors *files, size_t count,
+                      FILE *warnings);
 
 /* Writes the metadata as a member of a header. `meta` is JSON, or NULL. */
-bool cli_metadata_put(cli_json *header, const wcast_version *version, const char *meta);
+bool wc_metadata_put(cli_json *header, const wcast_version *version, const char *meta);
 
 #endif

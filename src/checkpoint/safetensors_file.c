@@ -30,11 +30,11 @@ static const char *const dtype_names[] = {
 };
 enum { DTYPE_COUNT = sizeof dtype_names / sizeof *dtype_names };
 
-const char *cli_safetensors_dtype_name(wcast_dtype dtype) {
+const char *wc_safetensors_dtype_name(wcast_dtype dtype) {
     return (size_t)dtype < DTYPE_COUNT ? dtype_names[dtype] : NULL;
 }
 
-wcast_dtype cli_safetensors_dtype(const char *name) {
+wcast_dtype wc_safetensors_dtype(const char *name) {
     for (size_t dtype = 0; dtype < DTYPE_COUNT; dtype++)
         if (dtype_names[dtype] && strcmp(dtype_names[dtype], name) == 0)
             return (wcast_dtype)dtype;
@@ -42,32 +42,32 @@ wcast_dtype cli_safetensors_dtype(const char *name) {
 }
 
 /* The file owns the mapping from here on. */
-static bool parse_mapping(cli_safetensors *file, cli_mapping mapping) {
-    bool ok = cli_safetensors_parse(file, mapping.bytes, mapping.size);
+static bool parse_mapping(wc_safetensors *file, wc_mapped_file mapping) {
+    bool ok = wc_safetensors_parse(file, mapping.bytes, mapping.size);
     if (ok)
         file->mapping = mapping;
     else
-        cli_unmap(&mapping);
+        wc_mapped_file_close(&mapping);
     return ok;
 }
 
-bool cli_safetensors_map(cli_safetensors *file, int fd) {
-    *file = (cli_safetensors){0};
-    cli_mapping mapping;
-    return cli_map(&mapping, fd) && parse_mapping(file, mapping);
+bool wc_safetensors_map(wc_safetensors *file, int fd) {
+    *file = (wc_safetensors){0};
+    wc_mapped_file mapping;
+    return wc_mapped_file_map(&mapping, fd) && parse_mapping(file, mapping);
 }
 
-bool cli_safetensors_open(cli_safetensors *file, const char *path) {
-    *file = (cli_safetensors){0};
-    cli_mapping mapping;
-    return (cli_map_path(&mapping, path) && parse_mapping(file, mapping)) ||
+bool wc_safetensors_open(wc_safetensors *file, const char *path) {
+    *file = (wc_safetensors){0};
+    wc_mapped_file mapping;
+    return (wc_mapped_file_open(&mapping, path) && parse_mapping(file, mapping)) ||
            cli_fail("%s: %s", path, cli_error());
 }
 
-void cli_safetensors_close(cli_safetensors *file) {
-    cli_unmap(&file->mapping);
+void wc_safetensors_close(wc_safetensors *file) {
+    wc_mapped_file_close(&file->mapping);
     free(file->names);
     free(file->entries);
     free(file->tensors);
-    *file = (cli_safetensors){0};
+    *file = (wc_safetensors){0};
 }

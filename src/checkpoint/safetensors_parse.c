@@ -14,7 +14,7 @@ typedef struct counts {
     int32_t length;
 } counts;
 
-typedef struct cli_safetensors_entry {
+typedef struct wc_safetensors_entry {
     const char *name;
     counts shape;
     int64_t begin, end;
@@ -22,7 +22,7 @@ typedef struct cli_safetensors_entry {
 } entry;
 
 typedef struct parser {
-    cli_safetensors *file;
+    wc_safetensors *file;
     size_t capacity; /* of file->entries */
     char *next_name; /* in file->names, which has room for any names that the header can spell */
 } parser;
@@ -31,7 +31,7 @@ typedef struct parser {
 #define CONVERT "; convert it with safetensors.torch.save_file"
 static const struct {
     const char *start, *what;
-} impostors[] = {
+} other_formats[] = {
     {"version https://git-lfs", "a Git LFS pointer; fetch the real file with `git lfs pull`"},
     {"PK\3\4", "a zip archive, such as a PyTorch .bin or .pt checkpoint" CONVERT},
     {"\x80\2", "a pickle, such as an old PyTorch .bin or .pt checkpoint" CONVERT},
@@ -48,81 +48,81 @@ static const struct {
     {"{", "JSON, such as a config; name the model's folder, or a .safetensors file"},
 };
 
-static bool explain_impostor(const char *bytes, size_t size) {
+static bool explain_other_format(const char *bytes, size_t size) {
     if (size == 0)
         return cli_fail("the file is empty");
-    for (size_t i = 0; i < sizeof impostors / sizeof *impostors; i++) {
-        size_t length = strlen(impostors[i].start);
-        if (size >= length && memcmp(bytes, impostors[i].start, length) == 0)
-            return cli_fail("not a safetensors file: it is %s", impostors[i].what);
+    for (size_t i = 0; i < sizeof other_formats / sizeof *other_formats; i++) {
+        size_t length = strlen(other_formats[i].start);
+        if (size >= length && memcmp(bytes, other_formats[i].start, length) == 0)
+            return cli_fail("not a safetensors file: it is %s", other_formats[i].what);
     }
-    if (size <= CLI_SAFETENSORS_PREFIX)
+    if (size <= WC_SAFETENSORS_PREFIX)
         return cli_fail("truncated, or not a safetensors file: it has only %zu bytes", size);
     return cli_fail("not a safetensors file: it does not begin with a length and a JSON header");
 }
 
 /* A real length may begin as an impostor does, so those are tried only when there is none. */
-static bool find_header(const char *bytes, size_t size, cli_scanner *header) {
-    if (size <= CLI_SAFETENSORS_PREFIX)
-        return explain_impostor(bytes, size);
+static bool find_header(const char *bytes, size_t size, wc_json_scanner *header) {
+    if (size <= WC_SAFETENSORS_PREFIX)
+        return explain_other_format(bytes, size);
     uint64_t length = 0;
     memcpy(&length, bytes, sizeof length);
     length = le64toh(length);
-    const char *start = bytes + CLI_SAFETENSORS_PREFIX;
-    cli_scanner rest = {start, start, bytes + size, "header"};
-    if (length > UINT32_MAX || !(cli_scan_try(&rest, '{') || rest.at == rest.end))
-        return explain_impostor(bytes, size);
-    if (length > CLI_SAFETENSORS_MAX_HEADER)
+    const char *start = bytes + WC_SAFETENSORS_PREFIX;
+    wc_json_scanner rest = {start, start, bytes + size, "header"};
+    if (length > UINT32_MAX || !(wc_json_scan_try(&rest, '{') || rest.at == rest.end))
+        return explain_other_format(bytes, size);
+    if (length > WC_SAFETENSORS_MAX_HEADER)
         return cli_fail("its header has %" PRIu64 " bytes, and the format's limit is %d", length,
-                        CLI_SAFETENSORS_MAX_HEADER);
-    if (length > size - CLI_SAFETENSORS_PREFIX)
+                        WC_SAFETENSORS_MAX_HEADER);
+    if (length > size - WC_SAFETENSORS_PREFIX)
         return cli_fail("truncated: the header alone needs %" PRIu64 " bytes, and the file has %zu",
-                        length + CLI_SAFETENSORS_PREFIX, size);
-    *header = cli_scanner_of((cli_span){start, length}, "header");
+                        length + WC_SAFETENSORS_PREFIX, size);
+    *header = wc_json_scanner_of((wc_json_text){start, length}, "header");
     return true;
 }
 
-static bool read_count(cli_scanner *scanner, void *context) {
+static bool read_count(wc_json_scanner *scanner, void *context) {
     counts *list = context;
     if (list->length == WCAST_MAX_RANK)
         return cli_fail("it has more than %d dimensions, which is the limit", WCAST_MAX_RANK);
-    return cli_scan_count(scanner, &list->values[list->length++]);
+    return wc_json_scan_count(scanner, &list->values[list->length++]);
 }
 
-static bool read_counts(cli_scanner *scanner, counts *list) {
+static bool read_counts(wc_json_scanner *scanner, counts *list) {
     list->length = 0;
-    return cli_scan_items(scanner, '[', read_count, list);
+    return wc_json_scan_items(scanner, '[', read_count, list);
 }
 
-static bool read_offsets(cli_scanner *scanner, entry *tensor) {
-    return cli_scan_expect(scanner, '[') && cli_scan_count(scanner, &tensor->begin) &&
-           cli_scan_expect(scanner, ',') && cli_scan_count(scanner, &tensor->end) &&
-           cli_scan_expect(scanner, ']');
+static bool read_offsets(wc_json_scanner *scanner, entry *tensor) {
+    return wc_json_scan_expect(scanner, '[') && wc_json_scan_count(scanner, &tensor->begin) &&
+           wc_json_scan_expect(scanner, ',') && wc_json_scan_count(scanner, &tensor->end) &&
+           wc_json_scan_expect(scanner, ']');
 }
 
 /* Reads a key or a dtype. One too long for the format, or with a NUL, matches nothing. */
 enum { WORD_SIZE = 32 };
-static bool read_word(cli_scanner *scanner, char word[WORD_SIZE]) {
+static bool read_word(wc_json_scanner *scanner, char word[WORD_SIZE]) {
     size_t length = 0;
-    if (!cli_scan_string(scanner, word, WORD_SIZE - 3, &length))
+    if (!wc_json_scan_string(scanner, word, WORD_SIZE - 3, &length))
         return false;
     if (strlen(word) != length)
         memcpy(word + strlen(word), "...", 4);
     return true;
 }
 
-static bool read_dtype(cli_scanner *scanner, entry *tensor) {
+static bool read_dtype(wc_json_scanner *scanner, entry *tensor) {
     char name[WORD_SIZE];
     if (!read_word(scanner, name))
         return false;
-    tensor->dtype = cli_safetensors_dtype(name);
+    tensor->dtype = wc_safetensors_dtype(name);
     return tensor->dtype != WCAST_DTYPE_NONE || cli_fail("its dtype %s is not supported", name);
 }
 
-static bool read_field(cli_scanner *scanner, void *context) {
+static bool read_field(wc_json_scanner *scanner, void *context) {
     entry *tensor = context;
     char key[WORD_SIZE];
-    if (!read_word(scanner, key) || !cli_scan_expect(scanner, ':'))
+    if (!read_word(scanner, key) || !wc_json_scan_expect(scanner, ':'))
         return false;
     if (strcmp(key, "dtype") == 0)
         return read_dtype(scanner, tensor);
@@ -130,11 +130,11 @@ static bool read_field(cli_scanner *scanner, void *context) {
         return read_counts(scanner, &tensor->shape);
     if (strcmp(key, "data_offsets") == 0)
         return read_offsets(scanner, tensor);
-    return cli_scan_skip(scanner);
+    return wc_json_scan_skip(scanner);
 }
 
 static bool count_elements(entry *tensor) {
-    int64_t packing = cli_safetensors_packing(tensor->dtype);
+    int64_t packing = wc_safetensors_packing(tensor->dtype);
     if (packing == 1)
         return true;
     int32_t last = tensor->shape.length - 1;
@@ -161,7 +161,7 @@ static bool finish_entry(entry *tensor) {
 }
 
 static bool append(parser *state, const entry *tensor) {
-    cli_safetensors *file = state->file;
+    wc_safetensors *file = state->file;
     if (file->count == WCAST_MAX_TENSORS)
         return cli_fail("it has more than %d tensors, which is the limit", WCAST_MAX_TENSORS);
     if (file->count == state->capacity) {
@@ -175,40 +175,40 @@ static bool append(parser *state, const entry *tensor) {
     return true;
 }
 
-static bool read_entry(cli_scanner *scanner, void *context) {
+static bool read_entry(wc_json_scanner *scanner, void *context) {
     parser *state = context;
     char *name = state->next_name;
     size_t length = 0;
-    if (!cli_scan_string(scanner, name, WCAST_MAX_TENSOR_NAME + 1, &length) ||
-        !cli_scan_expect(scanner, ':'))
+    if (!wc_json_scan_string(scanner, name, WCAST_MAX_TENSOR_NAME + 1, &length) ||
+        !wc_json_scan_expect(scanner, ':'))
         return false;
     if (length > WCAST_MAX_TENSOR_NAME)
         return cli_fail("tensor \"%.60s...\": its name has %zu bytes, and the limit is %d", name,
                         length, WCAST_MAX_TENSOR_NAME);
     if (strlen(name) != length)
         return cli_fail("tensor \"%s...\": its name contains a NUL", name);
-    if (strcmp(name, CLI_SAFETENSORS_METADATA) == 0)
-        return cli_scan_span(scanner, &state->file->metadata);
+    if (strcmp(name, WC_SAFETENSORS_METADATA) == 0)
+        return wc_json_scan_text(scanner, &state->file->metadata);
     state->next_name += length + 1;
     entry tensor = {.name = name, .shape.length = -1, .end = -1};
-    if (!cli_scan_items(scanner, '{', read_field, &tensor) || !finish_entry(&tensor))
+    if (!wc_json_scan_items(scanner, '{', read_field, &tensor) || !finish_entry(&tensor))
         return cli_fail("tensor \"%s\": %s", name, cli_error());
     return append(state, &tensor);
 }
 
-static bool read_header(cli_safetensors *file, cli_scanner *header) {
+static bool read_header(wc_safetensors *file, wc_json_scanner *header) {
     file->names = malloc((size_t)(header->end - header->start) + 1);
     if (!file->names)
         return cli_fail_memory();
     parser state = {file, 0, file->names};
-    return cli_scan_items(header, '{', read_entry, &state) && cli_scan_end(header);
+    return wc_json_scan_items(header, '{', read_entry, &state) && wc_json_scan_end(header);
 }
 
 static int by_name(const void *a, const void *b) {
     return strcmp(((const entry *)a)->name, ((const entry *)b)->name);
 }
 
-static int by_place(const void *a, const void *b) {
+static int by_offset(const void *a, const void *b) {
     const entry *left = a, *right = b;
     if (left->begin != right->begin)
         return left->begin < right->begin ? -1 : 1;
@@ -227,9 +227,9 @@ static bool check_names(entry *entries, size_t count) {
 }
 
 /* The format has the tensors fill the rest of the file, without gap or overlap. */
-static bool check_places(entry *entries, size_t count, size_t data_start, size_t size) {
+static bool check_offsets(entry *entries, size_t count, size_t data_start, size_t size) {
     if (count > 1)
-        qsort(entries, count, sizeof *entries, by_place);
+        qsort(entries, count, sizeof *entries, by_offset);
     int64_t end = 0;
     for (size_t i = 0; i < count; i++) {
         if (entries[i].begin != end)
@@ -244,7 +244,7 @@ static bool check_places(entry *entries, size_t count, size_t data_start, size_t
            cli_fail("%" PRIu64 " stray bytes follow the last tensor", size - needed);
 }
 
-static bool describe(cli_safetensors *file, const char *data) {
+static bool describe(wc_safetensors *file, const char *data) {
     file->tensors = calloc(file->count + 1, sizeof *file->tensors);
     if (!file->tensors)
         return cli_fail_memory();
@@ -262,15 +262,15 @@ static bool describe(cli_safetensors *file, const char *data) {
     return true;
 }
 
-bool cli_safetensors_parse(cli_safetensors *file, const void *bytes, size_t size) {
-    *file = (cli_safetensors){0};
-    cli_scanner header = {0};
+bool wc_safetensors_parse(wc_safetensors *file, const void *bytes, size_t size) {
+    *file = (wc_safetensors){0};
+    wc_json_scanner header = {0};
     bool ok = find_header(bytes, size, &header) && read_header(file, &header) &&
               check_names(file->entries, file->count) &&
-              check_places(file->entries, file->count, (size_t)(header.end - (const char *)bytes),
-                           size) &&
+              check_offsets(file->entries, file->count, (size_t)(header.end - (const char *)bytes),
+                            size) &&
               describe(file, header.end);
     if (!ok)
-        cli_safetensors_close(file);
+        wc_safetensors_close(file);
     return ok;
 }

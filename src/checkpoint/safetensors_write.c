@@ -31,24 +31,24 @@ static bool write_all(int fd, const char *bytes, size_t size) {
 }
 
 static bool check_storable(const wcast_tensor *tensor) {
-    if (!cli_safetensors_dtype_name(tensor->dtype))
+    if (!wc_safetensors_dtype_name(tensor->dtype))
         return cli_fail("tensor \"%s\": safetensors has no dtype for %s", tensor->name,
                         wcast_dtype_name(tensor->dtype));
-    if (tensor->rank == 0 && cli_safetensors_packing(tensor->dtype) > 1)
+    if (tensor->rank == 0 && wc_safetensors_packing(tensor->dtype) > 1)
         return cli_fail("tensor \"%s\": safetensors needs a dimension for the values of a %s",
                         tensor->name, wcast_dtype_name(tensor->dtype));
     if (!cli_is_utf8(tensor->name, strlen(tensor->name)))
         return cli_fail("tensor \"%s\": safetensors needs names in UTF-8", tensor->name);
-    if (strcmp(tensor->name, CLI_SAFETENSORS_METADATA) == 0)
+    if (strcmp(tensor->name, WC_SAFETENSORS_METADATA) == 0)
         return cli_fail("tensor \"%s\": safetensors reserves that name", tensor->name);
     return true;
 }
 
 static void put_entry(cli_json *json, const wcast_tensor *tensor, uint64_t *offset) {
     cli_json_open(json, tensor->name, '{');
-    cli_json_text(json, "dtype", cli_safetensors_dtype_name(tensor->dtype));
+    cli_json_text(json, "dtype", wc_safetensors_dtype_name(tensor->dtype));
     cli_json_open(json, "shape", '[');
-    uint64_t packing = (uint64_t)cli_safetensors_packing(tensor->dtype);
+    uint64_t packing = (uint64_t)wc_safetensors_packing(tensor->dtype);
     for (int32_t i = 0; i < tensor->rank; i++)
         cli_json_uint(json, NULL,
                       (uint64_t)tensor->shape[i] * (i == tensor->rank - 1 ? packing : 1));
@@ -66,7 +66,7 @@ static bool put_header(FILE *out, const wcast_tensor *tensors, size_t count,
     cli_json json = {.out = out};
     uint64_t offset = 0;
     cli_json_open(&json, NULL, '{');
-    if (!cli_metadata_put(&json, version, meta))
+    if (!wc_metadata_put(&json, version, meta))
         return false;
     for (size_t width = WIDEST; width > 0; width /= 2)
         for (size_t i = 0; i < count; i++)
@@ -86,17 +86,17 @@ static bool write_header(int fd, const wcast_tensor *tensors, size_t count,
         return cli_fail_memory();
     bool ok = put_header(out, tensors, count, version, meta);
     ok = (fclose(out) == 0 && ok) || cli_fail_memory();
-    if (ok && size > CLI_SAFETENSORS_MAX_HEADER)
+    if (ok && size > WC_SAFETENSORS_MAX_HEADER)
         ok = cli_fail("the header needs %zu bytes, and the format's limit is %d", size,
-                      CLI_SAFETENSORS_MAX_HEADER);
+                      WC_SAFETENSORS_MAX_HEADER);
     uint64_t prefix = htole64(size);
     ok = ok && write_all(fd, (const char *)&prefix, sizeof prefix) && write_all(fd, header, size);
     free(header);
     return ok;
 }
 
-bool cli_safetensors_write(int fd, const wcast_tensor *tensors, size_t count,
-                           const wcast_version *version, const char *meta) {
+bool wc_safetensors_write(int fd, const wcast_tensor *tensors, size_t count,
+                          const wcast_version *version, const char *meta) {
     for (size_t i = 0; i < count; i++)
         if (!check_storable(&tensors[i]))
             return false;

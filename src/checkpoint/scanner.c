@@ -7,24 +7,24 @@
 #include "base/json.h"
 #include "cli/support/text.h"
 
-static bool expected(const cli_scanner *scanner, const char *what) {
+static bool expected(const wc_json_scanner *scanner, const char *what) {
     return cli_fail("damaged %s: expected %s at byte %td of its JSON", scanner->noun, what,
                     scanner->at - scanner->start);
 }
 
 /* The next byte, or 0 at the end. */
-static unsigned char peek(const cli_scanner *scanner) {
+static unsigned char peek(const wc_json_scanner *scanner) {
     return scanner->at < scanner->end ? (unsigned char)*scanner->at : 0;
 }
 
 /* Takes the next byte if it is one of `set`. */
-static bool take_any(cli_scanner *scanner, const char *set) {
+static bool take_any(wc_json_scanner *scanner, const char *set) {
     bool found = peek(scanner) && strchr(set, peek(scanner));
     scanner->at += found;
     return found;
 }
 
-static bool take_word(cli_scanner *scanner, const char *word) {
+static bool take_word(wc_json_scanner *scanner, const char *word) {
     size_t length = strlen(word);
     if ((size_t)(scanner->end - scanner->at) < length || memcmp(scanner->at, word, length) != 0)
         return false;
@@ -32,40 +32,41 @@ static bool take_word(cli_scanner *scanner, const char *word) {
     return true;
 }
 
-static void skip_space(cli_scanner *scanner) {
+static void skip_space(wc_json_scanner *scanner) {
     while (take_any(scanner, " \t\r\n"))
         continue;
 }
 
-bool cli_scan_try(cli_scanner *scanner, char token) {
+bool wc_json_scan_try(wc_json_scanner *scanner, char token) {
     skip_space(scanner);
     return take_any(scanner, (const char[]){token, '\0'});
 }
 
-bool cli_scan_expect(cli_scanner *scanner, char token) {
-    return cli_scan_try(scanner, token) || expected(scanner, (const char[]){'\'', token, '\'', 0});
+bool wc_json_scan_expect(wc_json_scanner *scanner, char token) {
+    return wc_json_scan_try(scanner, token) ||
+           expected(scanner, (const char[]){'\'', token, '\'', 0});
 }
 
-bool cli_scan_end(cli_scanner *scanner) {
+bool wc_json_scan_end(wc_json_scanner *scanner) {
     skip_space(scanner);
     return scanner->at == scanner->end || expected(scanner, "nothing more");
 }
 
-bool cli_scan_items(cli_scanner *scanner, char bracket, bool (*item)(cli_scanner *, void *context),
-                    void *context) {
+bool wc_json_scan_items(wc_json_scanner *scanner, char bracket,
+                        bool (*item)(wc_json_scanner *, void *context), void *context) {
     char closing = bracket == '{' ? '}' : ']';
-    if (!cli_scan_expect(scanner, bracket))
+    if (!wc_json_scan_expect(scanner, bracket))
         return false;
-    if (cli_scan_try(scanner, closing))
+    if (wc_json_scan_try(scanner, closing))
         return true;
     do {
         if (!item(scanner, context))
             return false;
-    } while (cli_scan_try(scanner, ','));
-    return cli_scan_expect(scanner, closing);
+    } while (wc_json_scan_try(scanner, ','));
+    return wc_json_scan_expect(scanner, closing);
 }
 
-static bool read_hex(cli_scanner *scanner, uint32_t *code) {
+static bool read_hex(wc_json_scanner *scanner, uint32_t *code) {
     *code = 0;
     for (int i = 0; i < 4; i++, scanner->at++) {
         int digit = tolower(peek(scanner));
@@ -77,7 +78,7 @@ static bool read_hex(cli_scanner *scanner, uint32_t *code) {
 }
 
 /* Reads what follows a backslash. Past U+FFFF, a character is a pair of UTF-16 surrogates. */
-static bool read_escape(cli_scanner *scanner, uint32_t *code) {
+static bool read_escape(wc_json_scanner *scanner, uint32_t *code) {
     static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
     if (take_any(scanner, letters)) {
         *code = (unsigned char)meanings[strchr(letters, scanner->at[-1]) - letters];
@@ -97,7 +98,7 @@ static bool read_escape(cli_scanner *scanner, uint32_t *code) {
     return true;
 }
 
-static bool read_character(cli_scanner *scanner, uint32_t *code) {
+static bool read_character(wc_json_scanner *scanner, uint32_t *code) {
     if (peek(scanner) < 0x20)
         return expected(scanner, "the end of a string");
     if (take_word(scanner, "\\"))
@@ -116,8 +117,8 @@ static size_t encode_utf8(uint32_t code, char bytes[4]) {
     return length;
 }
 
-bool cli_scan_string(cli_scanner *scanner, char *text, size_t capacity, size_t *length) {
-    if (!cli_scan_try(scanner, '"'))
+bool wc_json_scan_string(wc_json_scanner *scanner, char *text, size_t capacity, size_t *length) {
+    if (!wc_json_scan_try(scanner, '"'))
         return expected(scanner, "a string");
     size_t stored = 0;
     for (*length = 0; !take_word(scanner, "\"");) {
@@ -136,7 +137,7 @@ bool cli_scan_string(cli_scanner *scanner, char *text, size_t capacity, size_t *
     return true;
 }
 
-bool cli_scan_count(cli_scanner *scanner, int64_t *count) {
+bool wc_json_scan_count(wc_json_scanner *scanner, int64_t *count) {
     skip_space(scanner);
     if (!isdigit(peek(scanner)))
         return expected(scanner, "a whole number that is not negative");
@@ -147,24 +148,24 @@ bool cli_scan_count(cli_scanner *scanner, int64_t *count) {
     return true;
 }
 
-static bool skip_string(cli_scanner *scanner) {
-    return cli_scan_string(scanner, (char[1]){0}, 1, &(size_t){0});
+static bool skip_string(wc_json_scanner *scanner) {
+    return wc_json_scan_string(scanner, (char[1]){0}, 1, &(size_t){0});
 }
 
-static bool skip_value(cli_scanner *scanner, void *depth);
+static bool skip_value(wc_json_scanner *scanner, void *depth);
 
-static bool skip_member(cli_scanner *scanner, void *depth) {
-    return skip_string(scanner) && cli_scan_expect(scanner, ':') && skip_value(scanner, depth);
+static bool skip_member(wc_json_scanner *scanner, void *depth) {
+    return skip_string(scanner) && wc_json_scan_expect(scanner, ':') && skip_value(scanner, depth);
 }
 
-static bool skip_value(cli_scanner *scanner, void *depth) {
+static bool skip_value(wc_json_scanner *scanner, void *depth) {
     int inner = *(int *)depth + 1;
     skip_space(scanner);
     char first = (char)peek(scanner);
     if (inner > WC_JSON_MAX_DEPTH)
         return expected(scanner, "less nesting");
     if (first == '{' || first == '[')
-        return cli_scan_items(scanner, first, first == '{' ? skip_member : skip_value, &inner);
+        return wc_json_scan_items(scanner, first, first == '{' ? skip_member : skip_value, &inner);
     if (first == '"')
         return skip_string(scanner);
     if (take_word(scanner, "null") || take_word(scanner, "true") || take_word(scanner, "false"))
@@ -176,14 +177,14 @@ static bool skip_value(cli_scanner *scanner, void *depth) {
     return true;
 }
 
-bool cli_scan_skip(cli_scanner *scanner) {
+bool wc_json_scan_skip(wc_json_scanner *scanner) {
     return skip_value(scanner, &(int){0});
 }
 
-bool cli_scan_span(cli_scanner *scanner, cli_span *span) {
+bool wc_json_scan_text(wc_json_scanner *scanner, wc_json_text *span) {
     skip_space(scanner);
     span->start = scanner->at;
-    bool ok = cli_scan_skip(scanner);
+    bool ok = wc_json_scan_skip(scanner);
     span->size = (size_t)(scanner->at - span->start);
     return ok;
 }

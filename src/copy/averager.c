@@ -11,12 +11,12 @@ static wcast_status check_tensor(const wcast_tensor *tensor) {
                    tensor->name, wcast_dtype_name(tensor->dtype));
 }
 
-static void leave_gpus(wc_averager *averager) {
+static void free_gpu_memory(wc_averager *averager) {
     for (size_t i = 0; i < averager->gpu_count; i++)
         averager->gpu->free(averager->on_gpus.at[i].device, averager->on_gpus.at[i].memory);
     averager->gpu_count = 0;
-    for (size_t i = 0; i < averager->homes.room; i++)
-        averager->homes.at[i] = WCAST_HOST;
+    for (size_t i = 0; i < averager->devices.room; i++)
+        averager->devices.at[i] = WCAST_HOST;
 }
 
 wcast_status wc_averager_open(wc_averager *averager, const wc_layout *layout, double decay) {
@@ -33,8 +33,8 @@ wcast_status wc_averager_open(wc_averager *averager, const wc_layout *layout, do
             averager->kernel.spread = 1;
     }
     WC_TRY(wc_reserve(averager->selection, layout->count));
-    WC_TRY(wc_reserve(averager->homes, layout->count));
-    leave_gpus(averager);
+    WC_TRY(wc_reserve(averager->devices, layout->count));
+    free_gpu_memory(averager);
     averager->size_bytes = layout->size_bytes << averager->kernel.spread;
     return WCAST_OK;
 }
@@ -42,7 +42,8 @@ wcast_status wc_averager_open(wc_averager *averager, const wc_layout *layout, do
 bool wc_averager_must_move(const wc_averager *averager, const wc_binding *binding) {
     for (size_t i = 0; i < binding->count; i++) {
         const wc_bound *bound = &binding->bound.at[i];
-        if (bound->op.count > 0 && averager->homes.at[bound->root] != binding->tensors.at[i].device)
+        if (bound->op.count > 0 &&
+            averager->devices.at[bound->root] != binding->tensors.at[i].device)
             return true;
     }
     return false;
@@ -50,7 +51,7 @@ bool wc_averager_must_move(const wc_averager *averager, const wc_binding *bindin
 
 static void select_at(wc_averager *averager, const wc_layout *layout, wcast_device device) {
     for (uint32_t i = 0; i < layout->count; i++)
-        averager->selection.at[i] = averager->homes.at[i] == device ? WC_COPY : WC_SKIP;
+        averager->selection.at[i] = averager->devices.at[i] == device ? WC_COPY : WC_SKIP;
 }
 
 /* Copies a GPU's averages to it from the host, or back, unless there are none yet. */
@@ -68,14 +69,14 @@ static wcast_status move(wc_averager *averager, const wc_layout *layout, const w
     return WCAST_OK;
 }
 
-static wcast_status enter_gpu(wc_averager *averager, const wc_binding *binding,
-                              wcast_device device) {
+static wcast_status move_to_gpu(wc_averager *averager, const wc_binding *binding,
+                                wcast_device device) {
     uint64_t begin = UINT64_MAX, end = 0;
     for (size_t i = 0; i < binding->count; i++) {
         if (binding->bound.at[i].op.count == 0 || binding->tensors.at[i].device != device)
             continue;
         const wc_location *location = &binding->layout->locations[binding->bound.at[i].root];
-        averager->homes.at[location->root] = device;
+        averager->devices.at[location->root] = device;
         begin = location->offset < begin ? location->offset : begin;
         end = location->offset + location->size_bytes > end
                   ? location->offset + location->size_bytes
@@ -96,17 +97,17 @@ static wcast_status move_all(wc_averager *averager, const wc_binding *binding) {
     WC_TRY(wc_reserve(averager->on_gpus, binding->gpu_count));
     for (size_t i = 0; i < averager->gpu_count; i++)
         WC_TRY(move(averager, binding->layout, &averager->on_gpus.at[i], false));
-    leave_gpus(averager);
+    free_gpu_memory(averager);
     averager->binding_serial = 0;
     wcast_status status = WCAST_OK;
     for (size_t i = 0; status == WCAST_OK && i < binding->gpu_count; i++)
-        status = enter_gpu(averager, binding, binding->gpus.at[i]);
+        status = move_to_gpu(averager, binding, binding->gpus.at[i]);
     if (status != WCAST_OK)
-        leave_gpus(averager);
+        free_gpu_memory(averager);
     return status;
 }
 
-wcast_status wc_averager_place(wc_averager *averager, const wc_binding *binding) {
+wcast_status wc_averager_follow_tensors(wc_averager *averager, const wc_binding *binding) {
     bool moves = wc_averager_must_move(averager, binding);
     if (!averager->on_host && (binding->any_on_host || (moves && !averager->kernel.restarts)) &&
         !(averager->on_host = aligned_alloc(64, averager->size_bytes)))
@@ -135,10 +136,10 @@ uint64_t wc_averager_skew(const wc_averager *averager, const wc_op *op, uint64_t
 }
 
 void wc_averager_close(wc_averager *averager) {
-    leave_gpus(averager);
+    free_gpu_memory(averager);
     free(averager->on_host);
     free(averager->on_gpus.at);
-    free(averager->homes.at);
+    free(averager->devices.at);
     free(averager->selection.at);
     *averager = (wc_averager){0};
 }

@@ -2,8 +2,8 @@
  *
  * The averages are private, in float32 or float64 whatever the slots store, and each tensor's lie
  * where that tensor does. So whoever would copy a tensor can average it in the same pass. */
-#ifndef WC_BACKEND_AVERAGER_H
-#define WC_BACKEND_AVERAGER_H
+#ifndef WC_COPY_AVERAGER_H
+#define WC_COPY_AVERAGER_H
 
 #include "device/gpu.h"
 
@@ -22,8 +22,8 @@ typedef struct wc_averager {
     WC_ARRAY(wc_averages) on_gpus;
     size_t gpu_count;
     const wc_gpu *gpu;
-    uint64_t binding_serial;      /* for which they were placed */
-    WC_ARRAY(wcast_device) homes; /* where each tensor's averages are */
+    uint64_t binding_serial;        /* for which they were placed */
+    WC_ARRAY(wcast_device) devices; /* where each tensor's averages are */
     WC_ARRAY(uint8_t) selection;
 } wc_averager;
 
@@ -44,7 +44,7 @@ static inline wc_averager *wc_averager_for(wc_averager *averager, bool restarts)
 bool wc_averager_must_move(const wc_averager *averager, const wc_binding *binding);
 
 /* Puts the averages where the bound tensors are. */
-wcast_status wc_averager_place(wc_averager *averager, const wc_binding *binding);
+wcast_status wc_averager_follow_tensors(wc_averager *averager, const wc_binding *binding);
 
 /* The kernel's arguments, but for its table, on the host or a GPU for which they are placed. */
 wc_average wc_averager_on(const wc_averager *averager, wcast_device device);

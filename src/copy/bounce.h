@@ -4,8 +4,8 @@
  * A pinned buffer stands in for one chunk of the slot after another. The tensors' own executor
  * copies between them and the buffer, and one on the slot's device between the buffer and the slot.
  * Only the plan's elements move, so other ranks may write the rest of the chunk meanwhile. */
-#ifndef WC_BACKEND_BOUNCE_H
-#define WC_BACKEND_BOUNCE_H
+#ifndef WC_COPY_BOUNCE_H
+#define WC_COPY_BOUNCE_H
 
 #include "copy/executor.h"
 #include "device/memory.h"
@@ -13,10 +13,10 @@
 #define WC_BOUNCE_BYTES ((size_t)16 << 20)
 
 /* The ops that one side does in one chunk. */
-typedef struct wc_leg {
+typedef struct wc_chunk_plan {
     wc_plan plan;
     WC_ARRAY(wc_walk) walks;
-} wc_leg;
+} wc_chunk_plan;
 
 /* Start from a zeroed one. */
 typedef struct wc_bounce {
@@ -26,7 +26,7 @@ typedef struct wc_bounce {
     wcast_device allocated_by;
     /* Its queue is the bounce's own, so that it waits for none of the caller's streams. */
     wc_executor at_slot;
-    wc_leg tensor_leg, slot_leg;
+    wc_chunk_plan tensor_side, slot_side;
 } wc_bounce;
 
 /* Does a task, whose bases it ignores, on the slot at `offset` in `memory`, and waits for its end.

@@ -37,7 +37,7 @@ static wc_share *end_of_shares(const wc_copier *copier) {
 
 /* Reports a failure that one GPU has told of, once the others have ended too: it is told only once,
  * and whoever hears of it takes nothing to be in flight any more. */
-static wcast_status drain_after(wc_copier *copier, wcast_status status) {
+static wcast_status drain_and_report(wc_copier *copier, wcast_status status) {
     wc_failure failure = {0};
     if (status == WCAST_ERR_DEVICE && atomic_load(&copier->lost_source))
         wc_set_message("%s; the owner of its device memory had died or exited", wcast_last_error());
@@ -49,17 +49,17 @@ static wcast_status drain_after(wc_copier *copier, wcast_status status) {
     return wc_failure_take(&failure);
 }
 
-static wcast_status drain(wc_copier *copier, bool spares_queued, wc_wait *wait) {
+static wcast_status drain(wc_copier *copier, bool skips_queued, wc_wait *wait) {
     for (const wc_share *share = copier->shares.at; share != end_of_shares(copier); share++) {
-        if (spares_queued && is_queued(share))
+        if (skips_queued && is_queued(share))
             continue;
         wcast_status status = wc_executor_drain(&share->executor, wait);
         if (status == WCAST_ERR_TIMEOUT || status == WCAST_ERR_INTERRUPTED)
             return status;
         if (status != WCAST_OK)
-            return drain_after(copier, status);
+            return drain_and_report(copier, status);
     }
-    return atomic_load(&copier->lost_source) ? drain_after(copier, wc_memory_fail_lost())
+    return atomic_load(&copier->lost_source) ? drain_and_report(copier, wc_memory_fail_lost())
                                              : WCAST_OK;
 }
 
@@ -67,7 +67,7 @@ wcast_status wc_copier_drain(wc_copier *copier, wc_wait *wait) {
     return drain(copier, false, wait);
 }
 
-static wcast_status settle(wc_copier *copier) {
+static wcast_status drain_all(wc_copier *copier) {
     wc_wait wait = wc_wait_firmly();
     return drain(copier, false, &wait);
 }
@@ -80,7 +80,7 @@ bool wc_copier_has_failed(const wc_copier *copier) {
 }
 
 wcast_status wc_copier_check(wc_copier *copier) {
-    return wc_copier_has_failed(copier) ? settle(copier) : WCAST_OK;
+    return wc_copier_has_failed(copier) ? drain_all(copier) : WCAST_OK;
 }
 
 /* Sharing out. */
@@ -92,7 +92,7 @@ static wc_share *find_share(const wc_copier *copier, wcast_device device) {
     return NULL;
 }
 
-static void dismiss_all(wc_copier *copier) {
+static void clear_shares(wc_copier *copier) {
     for (wc_share *share = copier->shares.at; share != end_of_shares(copier); share++)
         share->access = IDLE;
 }
@@ -110,8 +110,8 @@ static wcast_status share_of(wc_copier *copier, wcast_device device, wc_share **
     return WCAST_OK;
 }
 
-static wcast_status enlist(wc_copier *copier, const wc_transfer *transfer, wcast_device device,
-                           void *stream) {
+static wcast_status assign_share(wc_copier *copier, const wc_transfer *transfer,
+                                 wcast_device device, void *stream) {
     wc_share *share;
     WC_TRY(share_of(copier, device, &share));
     char *memory = wc_memory_reach(transfer->memory, device);
@@ -140,19 +140,20 @@ static wcast_status check_streams(const wc_copier *copier, const wc_transfer *tr
     return WCAST_OK;
 }
 
-static wcast_status enlist_tensors(wc_copier *copier, const wc_transfer *transfer) {
+static wcast_status assign_tensors(wc_copier *copier, const wc_transfer *transfer) {
     const wc_binding *binding = &copier->binding;
     wcast_streams streams = transfer->streams;
     if (streams.count > 0 && !streams.by_ordinal)
         return wc_fail(WCAST_ERR_INVALID, "the streams are NULL");
-    dismiss_all(copier);
+    clear_shares(copier);
     for (size_t i = 0; i < binding->gpu_count; i++) {
         size_t ordinal = (size_t)WCAST_CUDA_ORDINAL(binding->gpus.at[i]);
-        WC_TRY(enlist(copier, transfer, binding->gpus.at[i],
-                      ordinal < streams.count ? streams.by_ordinal[ordinal] : transfer->stream));
+        WC_TRY(
+            assign_share(copier, transfer, binding->gpus.at[i],
+                         ordinal < streams.count ? streams.by_ordinal[ordinal] : transfer->stream));
     }
     if (binding->any_on_host)
-        WC_TRY(enlist(copier, transfer, WCAST_HOST, NULL));
+        WC_TRY(assign_share(copier, transfer, WCAST_HOST, NULL));
     return binding->gpu_count > 1 ? check_streams(copier, transfer) : WCAST_OK;
 }
 
@@ -170,13 +171,13 @@ static bool has_tensors(const wc_binding *binding) {
 /* Chooses who carries tensors over. The previous slot may still be in flight, so that is a GPU with
  * a queued share, which can wait for it without the caller. Failing one, it is the slot's device.
  * Without tensors the caller is about to fill the slot itself, on its stream. */
-static wcast_status enlist_carrier(wc_copier *copier, const wc_transfer *transfer,
+static wcast_status assign_carrier(wc_copier *copier, const wc_transfer *transfer,
                                    wc_share **carrier) {
     wcast_device device = transfer->memory->device;
     if ((*carrier = first_queued(copier)) || !transfer->previous)
         return WCAST_OK;
-    WC_TRY(enlist(copier, transfer, device,
-                  has_tensors(&copier->binding) ? WC_OWN_STREAM : transfer->stream));
+    WC_TRY(assign_share(copier, transfer, device,
+                        has_tensors(&copier->binding) ? WC_OWN_STREAM : transfer->stream));
     *carrier = find_share(copier, device);
     return WCAST_OK;
 }
@@ -197,8 +198,8 @@ static wcast_status make_plans(wc_copier *copier, const wc_transfer *transfer,
 static wcast_status share_out(wc_copier *copier, const wc_transfer *transfer) {
     wc_share *carrier;
     wc_wait wait = wc_wait_firmly();
-    WC_TRY(enlist_tensors(copier, transfer));
-    WC_TRY(enlist_carrier(copier, transfer, &carrier));
+    WC_TRY(assign_tensors(copier, transfer));
+    WC_TRY(assign_carrier(copier, transfer, &carrier));
     WC_TRY(make_plans(copier, transfer, carrier));
     return drain(copier, true, &wait);
 }
@@ -282,14 +283,14 @@ static wcast_status run_shares(wc_copier *copier, const wc_transfer *transfer, w
     WC_TRY(run_here(copier, transfer, WCAST_HOST));
     /* With no share on a stream of its own, the caller expects the transfer to end in the call. */
     const wc_share *queued = first_queued(copier);
-    bool is_unseen = queued && queued->stream == WC_OWN_STREAM && has_tensors(&copier->binding);
-    return is_unseen ? settle(copier) : WCAST_OK;
+    bool must_wait = queued && queued->stream == WC_OWN_STREAM && has_tensors(&copier->binding);
+    return must_wait ? drain_all(copier) : WCAST_OK;
 }
 
-static wcast_status place_averages(wc_copier *copier, wc_averager *averager) {
+static wcast_status move_averages(wc_copier *copier, wc_averager *averager) {
     if (wc_averager_must_move(averager, &copier->binding))
-        WC_TRY(settle(copier));
-    return wc_averager_place(averager, &copier->binding);
+        WC_TRY(drain_all(copier));
+    return wc_averager_follow_tensors(averager, &copier->binding);
 }
 
 /* A transfer has a part for each queued share, and one for whatever the caller's thread does. */
@@ -313,7 +314,7 @@ wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer) {
     WC_TRY(
         wc_ties_check(&copier->binding, transfer->memory, transfer->offset, transfer->selection));
     if (transfer->averager && transfer->averager->binding_serial != copier->binding.serial)
-        WC_TRY(place_averages(copier, transfer->averager));
+        WC_TRY(move_averages(copier, transfer->averager));
     WC_TRY(share_out(copier, transfer));
     bool caller_has_part = false, any_queued = false;
     wc_join *join = begin_join(copier, transfer, &caller_has_part);
@@ -327,7 +328,7 @@ wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer) {
     } else if (any_queued) { /* the part that failed never ends, so the completion never runs */
         wc_failure failure = {0};
         wc_failure_keep(&failure, status);
-        WC_TRY(settle(copier));
+        WC_TRY(drain_all(copier));
         return wc_failure_take(&failure);
     }
     return status;
@@ -335,14 +336,14 @@ wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer) {
 
 wcast_status wc_copier_run_to_end(wc_copier *copier, const wc_transfer *transfer) {
     WC_TRY(wc_copier_run(copier, transfer));
-    return settle(copier);
+    return drain_all(copier);
 }
 
 wcast_status wc_copier_after(wc_copier *copier, wcast_device device, void *stream,
                              wc_completion completion) {
     wc_share *share;
     wc_wait wait = wc_wait_firmly();
-    dismiss_all(copier);
+    clear_shares(copier);
     WC_TRY(share_of(copier, device, &share));
     share->access = DIRECT;
     WC_TRY(drain(copier, true, &wait));
@@ -353,7 +354,7 @@ wcast_status wc_copier_after(wc_copier *copier, wcast_device device, void *strea
 
 wcast_status wc_copier_close(wc_copier *copier) {
     wc_failure failure = {0};
-    wc_failure_keep(&failure, settle(copier));
+    wc_failure_keep(&failure, drain_all(copier));
     for (wc_share *share = copier->shares.at; share != end_of_shares(copier); share++) {
         wc_executor_close(&share->executor);
         wc_plan_free(&share->plan);

@@ -4,8 +4,8 @@
  * Each device that holds some of the tensors has an executor, which copies its own share. GPUs only
  * queue theirs, each on its own stream, and the transfer completes when the last share ends. The
  * call waits for the CPU's share, and for any that must go through the bounce. */
-#ifndef WC_BACKEND_COPIER_H
-#define WC_BACKEND_COPIER_H
+#ifndef WC_COPY_COPIER_H
+#define WC_COPY_COPIER_H
 
 #include "copy/bounce.h"
 
@@ -72,7 +72,7 @@ wcast_status wc_copier_drain(wc_copier *copier, wc_wait *wait);
 bool wc_copier_has_failed(const wc_copier *copier);
 
 /* Whether a transfer is in flight, or has lost its source and is not yet reported. Two loads. */
-static inline bool wc_copier_is_unsettled(const wc_copier *copier) {
+static inline bool wc_copier_is_unconfirmed(const wc_copier *copier) {
     const wc_join *last = &copier->joins[(copier->next_join + WC_JOIN_COUNT - 1) % WC_JOIN_COUNT];
     return atomic_load(&last->parts) != 0 || atomic_load(&copier->lost_source);
 }

@@ -1,6 +1,6 @@
 /* Tells whether part of a slot has changed, without a second copy of it. */
-#ifndef WC_BACKEND_DIGEST_H
-#define WC_BACKEND_DIGEST_H
+#ifndef WC_COPY_DIGEST_H
+#define WC_COPY_DIGEST_H
 
 #include "device/memory.h"
 

@@ -1,6 +1,6 @@
 /* What works through plans on one device: the CPU, or a GPU with its queue. */
-#ifndef WC_BACKEND_EXECUTOR_H
-#define WC_BACKEND_EXECUTOR_H
+#ifndef WC_COPY_EXECUTOR_H
+#define WC_COPY_EXECUTOR_H
 
 #include "copy/averager.h"
 

@@ -63,7 +63,7 @@ static void add_stretch(wc_fold_runner *runner, wc_stretch next) {
 
 /* cuBLAS gives the norm of 16-bit floats in 16 bits, where it soon overflows. So those are widened
  * into the scratch memory, behind the room for the norms. Gives how much of it is needed. */
-static wcast_status plan_norm(wc_fold_runner *runner, size_t *scratch_bytes) {
+static wcast_status list_stretches(wc_fold_runner *runner, size_t *scratch_bytes) {
     const wc_fold_table *table = &runner->table;
     WC_TRY(wc_reserve(runner->stretches, table->op_count));
     WC_TRY(wc_reserve(runner->norms, table->op_count));
@@ -128,7 +128,7 @@ wcast_status wc_fold_runner_norm(wc_fold_runner *runner, double *norm) {
         return WCAST_OK;
     }
     size_t scratch_bytes;
-    WC_TRY(plan_norm(runner, &scratch_bytes));
+    WC_TRY(list_stretches(runner, &scratch_bytes));
     if (runner->stretch_count == 0)
         return WCAST_OK;
     if (scratch_bytes > runner->scratch_bytes)

@@ -1,7 +1,7 @@
 /* Folds within one shared memory, by the CPU or by the GPU for which it is mapped. Every call
  * returns with its work done. A GPU uses a stream of its own, so none waits for the caller's. */
-#ifndef WC_BACKEND_FOLD_RUNNER_H
-#define WC_BACKEND_FOLD_RUNNER_H
+#ifndef WC_COPY_FOLD_RUNNER_H
+#define WC_COPY_FOLD_RUNNER_H
 
 #include "copy/executor.h"
 #include "copy/fold_table.h"

@@ -1,6 +1,6 @@
 /* Builds the table of a fold: for each tensor, add its terms and then its op. */
-#ifndef WC_BACKEND_FOLD_TABLE_H
-#define WC_BACKEND_FOLD_TABLE_H
+#ifndef WC_COPY_FOLD_TABLE_H
+#define WC_COPY_FOLD_TABLE_H
 
 #include "base/util.h"
 #include "kernels/reduce.h"

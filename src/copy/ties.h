@@ -1,6 +1,6 @@
 /* One destination under two names can hold a version only if that has the same values for both. */
-#ifndef WC_BACKEND_TIES_H
-#define WC_BACKEND_TIES_H
+#ifndef WC_COPY_TIES_H
+#define WC_COPY_TIES_H
 
 #include "device/memory.h"
 

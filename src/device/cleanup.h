@@ -4,8 +4,8 @@
  * counted on to make another call: a learner closes its channel and trains on, and an actor may be
  * idle. Since a process's death sends no signal, the thread looks ten times a second for as long as
  * there is anything to wait for. */
-#ifndef WC_BACKEND_CLEANUP_H
-#define WC_BACKEND_CLEANUP_H
+#ifndef WC_DEVICE_CLEANUP_H
+#define WC_DEVICE_CLEANUP_H
 
 #include "base/status.h"
 

@@ -1,7 +1,7 @@
 /* Everything that the library asks of a GPU, as one table, so that no other layer needs CUDA's
  * headers or a build with it. Each call leaves the thread's current device as it found it. */
-#ifndef WC_BACKEND_GPU_H
-#define WC_BACKEND_GPU_H
+#ifndef WC_DEVICE_GPU_H
+#define WC_DEVICE_GPU_H
 
 #include "kernels/reduce.h"
 #include "shm/wait.h"

@@ -121,12 +121,12 @@ wcast_status wc_memory_choose(const wcast_tensor *tensors, size_t count, wcast_d
     return WCAST_OK;
 }
 
-static wcast_status export_device(wc_memory *memory, const wc_memory_site *site,
+static wcast_status export_device(wc_memory *memory, const wc_memory_spec *spec,
                                   const char *remedy) {
-    WC_TRY(wc_gpu_for(site->device, &memory->gpu));
+    WC_TRY(wc_gpu_for(spec->device, &memory->gpu));
     const wc_gpu *gpu = memory->gpu;
     WC_TRY(prepare_for_exit());
-    WC_TRY(lease_create(memory, site->segment));
+    WC_TRY(lease_create(memory, spec->segment));
     wc_lease *lease = memory->lease;
     wc_process_lock();
     lease->next = exports;
@@ -135,42 +135,42 @@ static wcast_status export_device(wc_memory *memory, const wc_memory_site *site,
     WC_TRY(wc_cleanup_add(&exports_cleanup, free_unleased, NULL));
     WC_TRY(wc_lock(&lease->locks, WC_BYTE_EXPORT(memory->id), WC_SHARED));
     void *base;
-    WC_TRY(gpu->alloc(site->device,
-                      wc_round_up(site->size_bytes + sizeof memory->id, IPC_GRANULE_BYTES), remedy,
+    WC_TRY(gpu->alloc(spec->device,
+                      wc_round_up(spec->size_bytes + sizeof memory->id, IPC_GRANULE_BYTES), remedy,
                       &base));
     memory->base = lease->base = base;
     WC_TRY(
-        gpu->copy(site->device, memory->base + site->size_bytes, &memory->id, sizeof memory->id));
-    memory->descriptor = site->descriptor;
-    site->descriptor->owner = site->segment->participant_id;
-    site->descriptor->has_handle =
-        gpu->ipc_export(site->device, base, site->descriptor->handle) == WCAST_OK;
+        gpu->copy(spec->device, memory->base + spec->size_bytes, &memory->id, sizeof memory->id));
+    memory->descriptor = spec->descriptor;
+    spec->descriptor->owner = spec->segment->participant_id;
+    spec->descriptor->has_handle =
+        gpu->ipc_export(spec->device, base, spec->descriptor->handle) == WCAST_OK;
     return WCAST_OK;
 }
 
 /* Host memory is a whole number of the largest pages. */
-static wc_memory memory_for(const wc_memory_site *site, bool writable) {
-    return (wc_memory){.size_bytes = site->device == WCAST_HOST
-                                         ? wc_round_up(site->size_bytes, WC_LARGEST_PAGE_BYTES)
-                                         : site->size_bytes,
-                       .device = site->device,
+static wc_memory memory_for(const wc_memory_spec *spec, bool writable) {
+    return (wc_memory){.size_bytes = spec->device == WCAST_HOST
+                                         ? wc_round_up(spec->size_bytes, WC_LARGEST_PAGE_BYTES)
+                                         : spec->size_bytes,
+                       .device = spec->device,
                        .writable = writable,
-                       .was_pinned = site->was_pinned};
+                       .was_pinned = spec->was_pinned};
 }
 
-static wcast_status create_file(wc_memory *memory, const wc_memory_site *site, const char *remedy) {
-    WC_TRY(wc_file_create(&site->path, memory->size_bytes, remedy, &memory->mapping));
+static wcast_status create_file(wc_memory *memory, const wc_memory_spec *spec, const char *remedy) {
+    WC_TRY(wc_file_create(&spec->path, memory->size_bytes, remedy, &memory->mapping));
     memory->base = memory->mapping.base;
     return WCAST_OK;
 }
 
-wcast_status wc_memory_create(wc_memory *memory, const wc_memory_site *site, const char *remedy) {
-    *memory = memory_for(site, true);
+wcast_status wc_memory_create(wc_memory *memory, const wc_memory_spec *spec, const char *remedy) {
+    *memory = memory_for(spec, true);
     wcast_status status = wc_random_id(&memory->id);
     if (status == WCAST_OK)
-        status = (site->device == WCAST_HOST ? create_file : export_device)(memory, site, remedy);
+        status = (spec->device == WCAST_HOST ? create_file : export_device)(memory, spec, remedy);
     if (status == WCAST_OK)
-        atomic_store(&site->descriptor->id, memory->id);
+        atomic_store(&spec->descriptor->id, memory->id);
     else
         wc_memory_close(memory);
     return status;
@@ -220,26 +220,26 @@ static wcast_status open_lease(wc_memory *memory, const wc_export_descriptor *de
 }
 
 /* Fails unless the memory with that id is still exported. */
-static wcast_status check_descriptor(const wc_memory_site *site, uint64_t id) {
-    bool stands = id != 0 && atomic_load(&site->descriptor->id) == id;
-    if (site->device != WCAST_HOST && !wc_owned_by(site->segment, site->descriptor->owner))
+static wcast_status check_descriptor(const wc_memory_spec *spec, uint64_t id) {
+    bool stands = id != 0 && atomic_load(&spec->descriptor->id) == id;
+    if (spec->device != WCAST_HOST && !wc_owned_by(spec->segment, spec->descriptor->owner))
         return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");
     return stands ? WCAST_OK
-                  : wc_fail(WCAST_ERR_NOT_FOUND, "%s has been given back", site->path.text);
+                  : wc_fail(WCAST_ERR_NOT_FOUND, "%s has been given back", spec->path.text);
 }
 
 /* The export descriptor is copied before the check, since the next allocation may write over it
  * afterwards. */
-static wcast_status import_device(wc_memory *memory, const wc_memory_site *site) {
-    wc_export_descriptor descriptor = {.has_handle = site->descriptor->has_handle};
-    memcpy(descriptor.handle, site->descriptor->handle, sizeof descriptor.handle);
-    WC_TRY(wc_gpu_for(site->device, &memory->gpu));
+static wcast_status import_device(wc_memory *memory, const wc_memory_spec *spec) {
+    wc_export_descriptor descriptor = {.has_handle = spec->descriptor->has_handle};
+    memcpy(descriptor.handle, spec->descriptor->handle, sizeof descriptor.handle);
+    WC_TRY(wc_gpu_for(spec->device, &memory->gpu));
     WC_TRY(prepare_for_exit());
-    WC_TRY(lease_create(memory, site->segment));
+    WC_TRY(lease_create(memory, spec->segment));
     wc_lease *lease = memory->lease;
     lease->state = BORROWED;
     WC_TRY(wc_lock(&lease->locks, WC_BYTE_LEASE(memory->id), WC_SHARED));
-    WC_TRY(check_descriptor(site, memory->id));
+    WC_TRY(check_descriptor(spec, memory->id));
     borrow_if_ours(lease);
     if (!lease->base)
         WC_TRY(open_lease(memory, &descriptor));
@@ -249,22 +249,22 @@ static wcast_status import_device(wc_memory *memory, const wc_memory_site *site)
     return WCAST_OK;
 }
 
-static wcast_status open_file(wc_memory *memory, const wc_memory_site *site) {
-    WC_TRY(wc_file_map(&site->path, memory->writable, &memory->mapping));
+static wcast_status open_file(wc_memory *memory, const wc_memory_spec *spec) {
+    WC_TRY(wc_file_map(&spec->path, memory->writable, &memory->mapping));
     if (memory->mapping.size_bytes < memory->size_bytes)
-        return wc_fail(WCAST_ERR_REFUSED, "%s is truncated", site->path.text);
+        return wc_fail(WCAST_ERR_REFUSED, "%s is truncated", spec->path.text);
     memory->base = memory->mapping.base;
-    return check_descriptor(site, memory->id);
+    return check_descriptor(spec, memory->id);
 }
 
-wcast_status wc_memory_open(wc_memory *memory, const wc_memory_site *site, bool writable) {
-    *memory = memory_for(site, writable || site->device != WCAST_HOST);
-    uint64_t id = memory->id = atomic_load(&site->descriptor->id);
-    wcast_status status = (site->device == WCAST_HOST ? open_file : import_device)(memory, site);
+wcast_status wc_memory_open(wc_memory *memory, const wc_memory_spec *spec, bool writable) {
+    *memory = memory_for(spec, writable || spec->device != WCAST_HOST);
+    uint64_t id = memory->id = atomic_load(&spec->descriptor->id);
+    wcast_status status = (spec->device == WCAST_HOST ? open_file : import_device)(memory, spec);
     if (status == WCAST_OK)
         return WCAST_OK;
     wc_memory_close(memory);
-    WC_TRY(check_descriptor(site, id)); /* its going is then the cause, whatever came of that */
+    WC_TRY(check_descriptor(spec, id)); /* its going is then the cause, whatever came of that */
     return status;
 }
 

@@ -6,8 +6,8 @@
  * memory to the cleanup thread. Reading the memory after its creator's process has ended is
  * undefined too, so the creator holds a lock of its own until it frees the memory, and importers
  * look at that. */
-#ifndef WC_BACKEND_MEMORY_H
-#define WC_BACKEND_MEMORY_H
+#ifndef WC_DEVICE_MEMORY_H
+#define WC_DEVICE_MEMORY_H
 
 #include "device/gpu.h"
 #include "shm/segment.h"
@@ -26,14 +26,14 @@ typedef struct wc_export_descriptor {
 static_assert(sizeof(wc_export_descriptor) == 88, "shared layout");
 
 /* Where one allocation is to be made or found. */
-typedef struct wc_memory_site {
+typedef struct wc_memory_spec {
     const wc_segment *segment;
     wc_path path; /* of its file, on the host */
     wc_export_descriptor *descriptor;
     wcast_device device;
     size_t size_bytes;
     _Atomic uint32_t *was_pinned; /* NULL, or a shared flag to raise if host memory gets pinned */
-} wc_memory_site;
+} wc_memory_spec;
 
 /* A zeroed one is closed. It may be moved while no work on it is queued. */
 typedef struct wc_memory {
@@ -66,12 +66,12 @@ wcast_status wc_memory_choose(const wcast_tensor *tensors, size_t count, wcast_d
 
 /* Allocates memory and exports it. Device memory is for the segment's owner alone, and its export
  * descriptor must stay mapped until the memory is withdrawn or closed. */
-wcast_status wc_memory_create(wc_memory *memory, const wc_memory_site *site, const char *remedy);
+wcast_status wc_memory_create(wc_memory *memory, const wc_memory_spec *spec, const char *remedy);
 
 /* Maps offered memory, in its creator's own process too. Fails with WCAST_ERR_PEER_LOST if device
  * memory has gone with its owner, and with WCAST_ERR_NOT_FOUND if the export descriptor is
  * withdrawn. */
-wcast_status wc_memory_open(wc_memory *memory, const wc_memory_site *site, bool writable);
+wcast_status wc_memory_open(wc_memory *memory, const wc_memory_spec *spec, bool writable);
 
 /* Clears the export descriptor of device memory that this process created. Closing does so too. */
 void wc_memory_withdraw(wc_memory *memory);

@@ -82,8 +82,8 @@ static void locate(wc_contributions *table) {
     table->refs = table->epochs + table->layout.count;
 }
 
-static wc_memory_site site_of(const wc_contributions *table) {
-    return (wc_memory_site){.segment = &table->arena->channel->segment,
+static wc_memory_spec spec_of(const wc_contributions *table) {
+    return (wc_memory_spec){.segment = &table->arena->channel->segment,
                             .path = wc_arena_path(table->arena, "buffers"),
                             .descriptor = table->descriptor,
                             .device = table->arena->device,
@@ -96,8 +96,8 @@ wcast_status wc_contributions_create(wc_contributions *table, wc_arena *arena) {
     WC_TRY(wc_file_create(&path, file_size(table), "use fewer workers", &table->mapping));
     locate(table);
     table->was_mapped = true;
-    wc_memory_site site = site_of(table);
-    return wc_memory_create(&table->memory, &site,
+    wc_memory_spec spec = spec_of(table);
+    return wc_memory_create(&table->memory, &spec,
                             arena->info.on_gpu ? "use fewer workers or slots, or host memory"
                                                : "use fewer workers or slots");
 }
@@ -127,9 +127,9 @@ wcast_status wc_contributions_map(wc_contributions *table, wcast_device device) 
     if (table->was_mapped)
         return WCAST_OK;
     WC_TRY(wc_arena_map_near(table->arena, device));
-    wc_memory_site site = site_of(table);
+    wc_memory_spec spec = spec_of(table);
     if (!table->memory.id)
-        WC_TRY(wc_memory_open(&table->memory, &site, true));
+        WC_TRY(wc_memory_open(&table->memory, &spec, true));
     if (wc_arena_is_imported(table->arena))
         WC_TRY(wc_cleanup_add(&table->cleanup, unmap_if_orphaned, table));
     table->was_mapped = true;

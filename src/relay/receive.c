@@ -53,8 +53,8 @@ static wcast_status scatter(wcast_relay *relay, char *slot, uint32_t piece_count
     const char *from = relay->scratch.data;
     for (const wc_patch_piece *piece = relay->pieces.at; piece_count-- > 0;
          from += piece++->size_bytes)
-        WC_TRY(wc_moves_add(&relay->moves, slot + piece->offset, from, piece->size_bytes));
-    return wc_moves_run(&relay->moves);
+        WC_TRY(wc_copy_list_add(&relay->copies, slot + piece->offset, from, piece->size_bytes));
+    return wc_copy_list_run(&relay->copies);
 }
 
 /* Moves a chunk from the scratch to where it belongs. */

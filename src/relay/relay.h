@@ -46,7 +46,7 @@ struct wcast_relay {
 
     /* For the version on its way. Nothing here grows with the size of the tensors. */
     wc_scratch scratch;
-    wc_moves moves;
+    wc_copy_list copies;
     wc_meta meta;
     WC_ARRAY(char) preamble;
     WC_ARRAY(uint8_t) changed;

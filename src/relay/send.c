@@ -34,7 +34,7 @@ static wcast_status move_to_own_mirror(sending *send, wc_wait *wait) {
     wcast_status status = WCAST_OK;
     if (mirror->claim) {
         wc_memory_reach(&send->arena->slots[send->slot],
-                        mirror->moves.device); /* registers host slots with CUDA */
+                        mirror->copies.device); /* registers host slots with CUDA */
         status = wc_mirror_copy(mirror, send->arena, send->slot, send->is_kept);
     }
     unpin(send);
@@ -141,8 +141,8 @@ static wcast_status gather(wcast_relay *relay, const char *slot, uint32_t piece_
     char *to = relay->scratch.data;
     for (const wc_patch_piece *piece = relay->pieces.at; piece_count-- > 0;
          to += piece++->size_bytes)
-        WC_TRY(wc_moves_add(&relay->moves, to, slot + piece->offset, piece->size_bytes));
-    return wc_moves_run(&relay->moves);
+        WC_TRY(wc_copy_list_add(&relay->copies, to, slot + piece->offset, piece->size_bytes));
+    return wc_copy_list_run(&relay->copies);
 }
 
 static wcast_status send_chunk(sending *send) {

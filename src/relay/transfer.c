@@ -33,7 +33,7 @@ uint64_t wc_cursor_cut(wc_cursor *cursor, uint64_t most_bytes, wc_patch_piece *p
     uint64_t covered_bytes = 0;
     for (*count = 0; *count < WC_RELAY_CHUNK_PIECES; ++*count) {
         uint64_t size_bytes =
-            least(least(cursor->span.size_bytes, WC_PIECE_BYTES), most_bytes - covered_bytes);
+            least(least(cursor->span.size_bytes, WC_PATCH_PIECE_BYTES), most_bytes - covered_bytes);
         if (size_bytes == 0)
             break;
         pieces[*count] = (wc_patch_piece){.offset = cursor->span.offset, .size_bytes = size_bytes};
@@ -50,12 +50,12 @@ wcast_status wc_transfer_reserve(wcast_relay *relay, const wc_layout *layout) {
     WC_TRY(wc_reserve(relay->preamble, preamble_bytes + 1));
     WC_TRY(wc_reserve(relay->changed, layout->count));
     WC_TRY(wc_reserve(relay->pieces, WC_RELAY_CHUNK_PIECES));
-    relay->moves.device = relay->options.device;
+    relay->copies.device = relay->options.device;
     return wc_scratch_reserve(&relay->scratch, relay->options.device,
                               room_bytes > preamble_bytes ? room_bytes : preamble_bytes);
 }
 
 void wc_transfer_free(wcast_relay *relay) {
     wc_scratch_free(&relay->scratch);
-    wc_moves_close(&relay->moves);
+    wc_copy_list_close(&relay->copies);
 }

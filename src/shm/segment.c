@@ -78,7 +78,7 @@ wcast_status wc_segment_collect(const wc_path *path) {
 }
 
 /* Drops the locks; as the last holder, removes the files first. */
-static void let_go(wc_segment *segment) {
+static void unlock_and_remove_if_last(wc_segment *segment) {
     wc_failure earlier = {0};
     wc_failure_keep(&earlier, WCAST_ERR_SYSTEM);
     /* Unlock before trying: two who leave together would otherwise each see the other's lock. */
@@ -182,7 +182,7 @@ static wcast_status hold_once(wc_segment *segment, const wc_kind *kind, bool cre
     WC_TRY(wc_locks_open(&segment->locks, &segment->path, create));
     wcast_status status = create ? hold_or_make(segment, kind) : hold_live(segment);
     if (status != WCAST_OK && status != WCAST_ERR_NOT_FOUND && create)
-        let_go(segment);
+        unlock_and_remove_if_last(segment);
     else if (status != WCAST_OK)
         wc_locks_close(&segment->locks);
     return status;
@@ -246,7 +246,7 @@ void wc_segment_close(wc_segment *segment) {
     if (segment->observes)
         wc_locks_close(&segment->locks);
     else
-        let_go(segment);
+        unlock_and_remove_if_last(segment);
 }
 
 wcast_status wc_file_create(const wc_path *path, size_t size_bytes, const char *remedy,

@@ -9,10 +9,10 @@
 enum { NAMES_AHEAD = 16 };
 
 /* The addresses that a destination spans. */
-typedef struct wc_reach {
+typedef struct wc_address_range {
     wc_bounds bounds;
     const wcast_tensor *tensor;
-} wc_reach;
+} wc_address_range;
 
 static bool is_stored(const wc_binding *binding, const wcast_tensor *tensor) {
     return wc_layout_find(binding->layout, binding->prefix, tensor->name) != WC_NO_TENSOR;
@@ -132,8 +132,8 @@ static wcast_status make_op(wc_binding *binding, const wcast_tensor *tensor, uin
 }
 
 /* Copies a description so that it outlives the call, and folds it into the digest. */
-static void keep(wc_binding *binding, size_t position, const wcast_tensor *tensor, uint32_t index,
-                 int64_t *extents) {
+static void copy_description(wc_binding *binding, size_t position, const wcast_tensor *tensor,
+                             uint32_t index, int64_t *extents) {
     wcast_tensor *kept = &binding->tensors.at[position];
     *kept = *tensor;
     kept->name = binding->layout->tensors[index].name + strlen(binding->prefix);
@@ -153,14 +153,14 @@ static void keep(wc_binding *binding, size_t position, const wcast_tensor *tenso
 }
 
 /* Binds a destination that needs no op, if another name for the same tensor is stored. */
-static bool bind_to_twin(wc_binding *binding, size_t position, const wcast_tensor *tensors,
+static bool bind_to_tied(wc_binding *binding, size_t position, const wcast_tensor *tensors,
                          int64_t *extents) {
     for (size_t i = 0; binding->direction == WC_OUT_OF_SLOT && i < binding->count; i++) {
         if (wc_tensor_compare_views(&tensors[position], &tensors[i]) != 0 ||
             !is_stored(binding, &tensors[i]))
             continue;
         uint32_t index = wc_layout_find(binding->layout, binding->prefix, tensors[i].name);
-        keep(binding, position, &tensors[position], index, extents);
+        copy_description(binding, position, &tensors[position], index, extents);
         binding->tensors.at[position].name = NULL;
         binding->bound.at[position] = (wc_bound){.root = binding->layout->locations[index].root};
         return true;
@@ -172,7 +172,7 @@ static wcast_status bind_one(wc_binding *binding, size_t position, const wcast_t
                              int64_t *extents) {
     const wcast_tensor *tensor = &tensors[position];
     uint32_t index = wc_layout_find(binding->layout, binding->prefix, tensor->name);
-    if (index == WC_NO_TENSOR && bind_to_twin(binding, position, tensors, extents))
+    if (index == WC_NO_TENSOR && bind_to_tied(binding, position, tensors, extents))
         return WCAST_OK;
     if (index == WC_NO_TENSOR)
         return wc_fail(WCAST_ERR_MISMATCH, "nothing is stored under the name \"%.100s%.200s\"%s",
@@ -184,7 +184,7 @@ static wcast_status bind_one(wc_binding *binding, size_t position, const wcast_t
     wc_box box;
     WC_TRY(find_box(binding, tensor, shard_at(binding, position, tensor->rank), index, &box));
     binding->given.at[index] = (uint32_t)position;
-    keep(binding, position, tensor, index, extents);
+    copy_description(binding, position, tensor, index, extents);
     wc_bound *bound = &binding->bound.at[position];
     *bound = (wc_bound){.root = binding->layout->locations[index].root};
     return wc_tensor_elements(tensor) ? make_op(binding, tensor, index, &box, &bound->op)
@@ -211,16 +211,16 @@ static wcast_status merge_tied_sources(wc_binding *binding) {
     return WCAST_OK;
 }
 
-static int compare_reaches(const void *left, const void *right) {
-    const wc_reach *a = left, *b = right;
+static int compare_ranges(const void *left, const void *right) {
+    const wc_address_range *a = left, *b = right;
     if (a->bounds.begin != b->bounds.begin)
         return a->bounds.begin < b->bounds.begin ? -1 : 1;
     int order = wc_tensor_compare_views(a->tensor, b->tensor);
     return order ? order : (a->tensor > b->tensor) - (a->tensor < b->tensor);
 }
 
-static wc_bound *bound_of(wc_binding *binding, const wc_reach *reach) {
-    return &binding->bound.at[reach->tensor - binding->tensors.at];
+static wc_bound *bound_of(wc_binding *binding, const wc_address_range *range) {
+    return &binding->bound.at[range->tensor - binding->tensors.at];
 }
 
 /* Of two identical destinations only the second is written. */
@@ -242,40 +242,40 @@ static wcast_status merge_tied_destinations(wc_binding *binding, const wcast_ten
 
 /* Sorts the destinations by address, drops all but the last of identical ones, and counts them. */
 static wcast_status sort_destinations(wc_binding *binding, size_t *distinct) {
-    wc_reach *reaches = binding->reaches.at;
+    wc_address_range *ranges = binding->ranges.at;
     size_t count = 0;
     for (size_t i = 0; i < binding->count; i++) {
         const wcast_tensor *tensor = &binding->tensors.at[i];
         if (binding->bound.at[i].op.count > 0)
-            reaches[count++] = (wc_reach){wc_geometry_bounds(tensor), tensor};
+            ranges[count++] = (wc_address_range){wc_geometry_bounds(tensor), tensor};
     }
-    qsort(reaches, count, sizeof *reaches, compare_reaches);
+    qsort(ranges, count, sizeof *ranges, compare_ranges);
     for (size_t i = 0; i < count; i++) {
-        if (i + 1 < count && wc_tensor_compare_views(reaches[i].tensor, reaches[i + 1].tensor) == 0)
-            WC_TRY(merge_tied_destinations(binding, reaches[i].tensor, reaches[i + 1].tensor));
+        if (i + 1 < count && wc_tensor_compare_views(ranges[i].tensor, ranges[i + 1].tensor) == 0)
+            WC_TRY(merge_tied_destinations(binding, ranges[i].tensor, ranges[i + 1].tensor));
         else
-            reaches[(*distinct)++] = reaches[i];
+            ranges[(*distinct)++] = ranges[i];
     }
     return WCAST_OK;
 }
 
 /* Where destinations share part of their memory the later name wins, as in load_state_dict. */
 static wcast_status order_destinations(wc_binding *binding) {
-    WC_TRY(wc_reserve(binding->reaches, binding->count));
+    WC_TRY(wc_reserve(binding->ranges, binding->count));
     WC_TRY(wc_reserve(binding->ties, binding->count));
-    const wc_reach *reaches = binding->reaches.at;
+    const wc_address_range *ranges = binding->ranges.at;
     size_t count = 0;
     WC_TRY(sort_destinations(binding, &count));
     for (size_t first = 0, next; first < count; first = next) {
-        uintptr_t end = reaches[first].bounds.end;
-        const wcast_tensor *earliest = reaches[first].tensor;
-        for (next = first + 1; next < count && reaches[next].bounds.begin < end; next++) {
-            end = reaches[next].bounds.end > end ? reaches[next].bounds.end : end;
-            earliest = reaches[next].tensor < earliest ? reaches[next].tensor : earliest;
+        uintptr_t end = ranges[first].bounds.end;
+        const wcast_tensor *earliest = ranges[first].tensor;
+        for (next = first + 1; next < count && ranges[next].bounds.begin < end; next++) {
+            end = ranges[next].bounds.end > end ? ranges[next].bounds.end : end;
+            earliest = ranges[next].tensor < earliest ? ranges[next].tensor : earliest;
         }
         for (size_t i = first; next - first > 1 && i < next; i++) {
-            bound_of(binding, &reaches[i])->overlaps = true;
-            bound_of(binding, &reaches[i])->follows = reaches[i].tensor != earliest;
+            bound_of(binding, &ranges[i])->overlaps = true;
+            bound_of(binding, &ranges[i])->follows = ranges[i].tensor != earliest;
         }
     }
     return WCAST_OK;
@@ -291,8 +291,8 @@ static uint32_t find_absent(const wc_binding *binding) {
     return WC_NO_TENSOR;
 }
 
-static wcast_status start_over(wc_binding *binding, const wcast_tensor *tensors,
-                               const wcast_shard *shards, size_t count) {
+static wcast_status reset(wc_binding *binding, const wcast_tensor *tensors,
+                          const wcast_shard *shards, size_t count) {
     binding->valid = binding->any_on_host = false;
     binding->serial++;
     binding->count = count;
@@ -323,7 +323,7 @@ wcast_status wc_bind_regions(wc_binding *binding, const wcast_tensor *tensors,
     if (is_current(binding, tensors, shards, count))
         return WCAST_OK;
     WC_TRY(wc_tensors_check(tensors, count));
-    WC_TRY(start_over(binding, tensors, shards, count));
+    WC_TRY(reset(binding, tensors, shards, count));
     int64_t *extents = binding->extents.at;
     for (size_t i = 0; i < count; i++) {
         WC_TRY(wc_about(bind_one(binding, i, tensors, extents), "tensor", tensors[i].name));
@@ -354,6 +354,6 @@ void wc_binding_free(wc_binding *binding) {
     free(binding->ties.at);
     free(binding->extents.at);
     free(binding->given.at);
-    free(binding->reaches.at);
+    free(binding->ranges.at);
     *binding = (wc_binding){0};
 }

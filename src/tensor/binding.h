@@ -52,7 +52,7 @@ typedef struct wc_binding {
     WC_ARRAY(wc_tie) ties;
     WC_ARRAY(int64_t) extents; /* the copies' shapes and strides */
     WC_ARRAY(uint32_t) given;  /* for each tensor of the layout, the caller's index, if any */
-    WC_ARRAY(struct wc_reach) reaches;
+    WC_ARRAY(struct wc_address_range) ranges;
 } wc_binding;
 
 /* Matches the tensors by name. Those that are absent are no error here. A destination whose name

@@ -1,6 +1,6 @@
 # The command's parts, called directly, and the command itself, run as a user would.
 
-weightcast_test(cli_parts SOURCES test_safetensors.c test_text.c test_draft.c test_model.c
+weightcast_test(cli_parts SOURCES test_safetensors.c test_text.c test_atomic_file.c test_model.c
                                   files.c ON host)
 target_link_libraries(test_cli_parts PRIVATE weightcast_cli_parts weightcast_static)
 target_link_options(test_cli_parts PRIVATE LINKER:--wrap=openat)

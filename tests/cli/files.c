@@ -51,14 +51,14 @@ void write_sample(const char *path) {
     free(bytes);
 }
 
-static const wcast_tensor *find(const cli_safetensors *file, const char *name) {
+static const wcast_tensor *find(const wc_safetensors *file, const char *name) {
     for (size_t i = 0; i < file->count; i++)
         if (strcmp(file->tensors[i].name, name) == 0)
             return &file->tensors[i];
     FAIL("no tensor is called %s", name);
 }
 
-void check_same_tensors(const cli_safetensors *got, const wcast_tensor *want, size_t count) {
+void check_same_tensors(const wc_safetensors *got, const wcast_tensor *want, size_t count) {
     CHECK_EQ(got->count, count);
     for (const wcast_tensor *end = want + count; want < end; want++) {
         const wcast_tensor *tensor = find(got, want->name);

@@ -32,6 +32,6 @@ void write_checkpoint(const char *path, const char *metadata, const char *names)
 void remove_tree(const char *path);
 
 /* Both have the same names, dtypes, shapes and bytes, in any order. */
-void check_same_tensors(const cli_safetensors *got, const wcast_tensor *want, size_t count);
+void check_same_tensors(const wc_safetensors *got, const wcast_tensor *want, size_t count);
 
 #endif

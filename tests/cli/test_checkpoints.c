@@ -12,10 +12,10 @@ static const char *memory(void) {
 }
 
 static void check_saved(const wcast_tensor *tensors, size_t count) {
-    cli_safetensors saved;
-    CHECK_CLI(cli_safetensors_open(&saved, "saved"));
+    wc_safetensors saved;
+    CHECK_CLI(wc_safetensors_open(&saved, "saved"));
     check_same_tensors(&saved, tensors, count);
-    cli_safetensors_close(&saved);
+    wc_safetensors_close(&saved);
     CHECK_EQ(unlink("saved"), 0);
 }
 
@@ -24,8 +24,8 @@ TEST(serve_then_save_gives_the_same_tensors_and_any_stop_signal_cleans_up) {
     const char *where = memory();
     enter_scratch();
     write_sample("model");
-    cli_safetensors model;
-    CHECK_CLI(cli_safetensors_open(&model, "model"));
+    wc_safetensors model;
+    CHECK_CLI(wc_safetensors_open(&model, "model"));
     for (size_t i = 0; i < sizeof signals / sizeof *signals; i++) {
         START(&server, "serve", "policy", "model", "--memory", where);
         RUN(&command, 0, "save", "policy", "saved", "--timeout", "inf", "--json");
@@ -38,7 +38,7 @@ TEST(serve_then_save_gives_the_same_tensors_and_any_stop_signal_cleans_up) {
         CHECK_EQ(kill(server.pid, signals[i]), 0);
         finish(&server, 0);
     }
-    cli_safetensors_close(&model);
+    wc_safetensors_close(&model);
     CHECK_EQ(unlink("model"), 0);
 }
 
@@ -64,14 +64,14 @@ TEST(dtypes_and_places_may_have_their_usual_spellings) {
     for (size_t i = 0; i < sizeof spellings / sizeof *spellings; i++) {
         START(&server, "serve", "policy", "model", "--memory", where, "--dtype", spellings[i]);
         RUN(&command, 0, "save", "policy", "saved", "--timeout", "inf");
-        cli_safetensors saved;
-        CHECK_CLI(cli_safetensors_open(&saved, "saved"));
+        wc_safetensors saved;
+        CHECK_CLI(wc_safetensors_open(&saved, "saved"));
         size_t narrowed_bytes = 0;
         for (size_t t = 0; t < saved.count; t++)
             if (saved.tensors[t].dtype == (i < 2 ? WCAST_BFLOAT16 : WCAST_FLOAT16))
                 narrowed_bytes += wcast_tensor_size(&saved.tensors[t]);
         CHECK(narrowed_bytes >= 2000);
-        cli_safetensors_close(&saved);
+        wc_safetensors_close(&saved);
         CHECK_EQ(unlink("saved"), 0);
         await_line(&server);
         CHECK_EQ(kill(server.pid, SIGTERM), 0);

@@ -31,14 +31,14 @@ static void write_shards(void) {
 }
 
 static void check_holds(const char *path, const char *names) {
-    cli_checkpoint checkpoint;
-    CHECK_CLI(cli_checkpoint_open(&checkpoint, path));
+    wc_checkpoint checkpoint;
+    CHECK_CLI(wc_checkpoint_open(&checkpoint, path));
     CHECK_EQ(checkpoint.count, strlen(names));
     for (size_t i = 0; i < checkpoint.count; i++) {
         CHECK_EQ(*checkpoint.tensors[i].name, names[i]);
         CHECK_EQ(*(const char *)checkpoint.tensors[i].data, names[i]);
     }
-    cli_checkpoint_close(&checkpoint);
+    wc_checkpoint_close(&checkpoint);
 }
 
 static int count_files(const char *folder) {

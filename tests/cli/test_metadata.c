@@ -31,10 +31,10 @@ static void pass_through(int64_t step, const char *meta, const char *metadata) {
     check_served(step, meta);
     RUN(&command, 0, "save", "policy", "in");
     stop_serving(&server);
-    cli_safetensors saved;
-    CHECK_CLI(cli_safetensors_open(&saved, "in"));
+    wc_safetensors saved;
+    CHECK_CLI(wc_safetensors_open(&saved, "in"));
     check_text(saved.metadata.start, saved.metadata.size, metadata);
-    cli_safetensors_close(&saved);
+    wc_safetensors_close(&saved);
 }
 
 TEST(a_file_that_the_first_release_saved_is_served_whole) {
@@ -60,10 +60,10 @@ TEST(a_file_that_the_first_release_saved_is_served_whole) {
     check_served(1234, "");
     RUN(&command, 0, "save", "policy", "saved");
     stop_serving(&server);
-    cli_safetensors saved;
-    CHECK_CLI(cli_safetensors_open(&saved, "saved"));
+    wc_safetensors saved;
+    CHECK_CLI(wc_safetensors_open(&saved, "saved"));
     check_same_tensors(&saved, want, sizeof want / sizeof *want);
-    cli_safetensors_close(&saved);
+    wc_safetensors_close(&saved);
     CHECK_EQ(unlink("saved"), 0);
 }
 

@@ -14,16 +14,16 @@
 
 static char *bytes;
 static size_t size;
-static cli_safetensors file;
+static wc_safetensors file;
 
 static bool parse(const char *header, size_t data_size) {
-    cli_safetensors_close(&file);
+    wc_safetensors_close(&file);
     free(bytes);
     bytes = make_checkpoint(header, data_size, &size);
     for (size_t i = 0; header[i]; i++)
         if (header[i] == '\'')
-            bytes[CLI_SAFETENSORS_PREFIX + i] = '"';
-    return cli_safetensors_parse(&file, bytes, size);
+            bytes[WC_SAFETENSORS_PREFIX + i] = '"';
+    return wc_safetensors_parse(&file, bytes, size);
 }
 
 static const char *const awkward =
@@ -120,20 +120,20 @@ TEST(names_what_a_file_is_instead) {
         {"\0\0\0\x10\0\0\0\0{", "the format's limit is 100000000"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
-        CHECK_CLI_FAILS(cli_safetensors_parse(&file, cases[i].start, sizeof cases[i].start),
+        CHECK_CLI_FAILS(wc_safetensors_parse(&file, cases[i].start, sizeof cases[i].start),
                         cases[i].message);
-    CHECK_CLI_FAILS(cli_safetensors_open(&file, "/"), "/: it is a folder");
-    CHECK_CLI_FAILS(cli_safetensors_open(&file, "/dev/null"), "a pipe or a device");
+    CHECK_CLI_FAILS(wc_safetensors_open(&file, "/"), "/: it is a folder");
+    CHECK_CLI_FAILS(wc_safetensors_open(&file, "/dev/null"), "a pipe or a device");
 }
 
 TEST(every_truncation_is_called_one) {
     CHECK_CLI(parse(awkward, 20));
-    cli_safetensors cut;
-    CHECK_CLI_FAILS(cli_safetensors_parse(&cut, bytes, 0), "empty");
+    wc_safetensors cut;
+    CHECK_CLI_FAILS(wc_safetensors_parse(&cut, bytes, 0), "empty");
     for (size_t length = 1; length < size; length++) {
         char *copy = malloc(length);
         CHECK(copy);
-        CHECK_CLI_FAILS(cli_safetensors_parse(&cut, memcpy(copy, bytes, length), length),
+        CHECK_CLI_FAILS(wc_safetensors_parse(&cut, memcpy(copy, bytes, length), length),
                         "truncated");
         free(copy);
     }
@@ -145,15 +145,15 @@ TEST(a_damaged_header_never_points_outside_the_file) {
     for (size_t at = 0; at < size; at++) {
         char original = bytes[at];
         for (size_t i = 0; i < sizeof damage; i++) {
-            cli_safetensors damaged;
+            wc_safetensors damaged;
             bytes[at] = damage[i];
-            cli_safetensors_parse(&damaged, bytes, size);
+            wc_safetensors_parse(&damaged, bytes, size);
             for (size_t t = 0; t < damaged.count; t++) {
                 const char *data = damaged.tensors[t].data;
                 size_t length = wcast_tensor_size(&damaged.tensors[t]);
                 CHECK(length == 0 || (data > bytes && data + length <= bytes + size));
             }
-            cli_safetensors_close(&damaged);
+            wc_safetensors_close(&damaged);
         }
         bytes[at] = original;
     }
@@ -161,9 +161,9 @@ TEST(a_damaged_header_never_points_outside_the_file) {
 
 static bool write_and_map(const wcast_tensor *tensors, size_t count) {
     int fd = memfd_create("file", 0);
-    bool ok = cli_safetensors_write(fd, tensors, count, &(wcast_version){.number = 7, .step = -3},
-                                    NULL) &&
-              cli_safetensors_map(&file, fd);
+    bool ok =
+        wc_safetensors_write(fd, tensors, count, &(wcast_version){.number = 7, .step = -3}, NULL) &&
+        wc_safetensors_map(&file, fd);
     close(fd);
     return ok;
 }
@@ -200,7 +200,7 @@ TEST(microscaled_dtypes_are_read_and_written_as_pytorch_shapes_them) {
         {"d", data + 9, WCAST_FLOAT8_E5M2FNUZ, .rank = 0},
     };
     check_same_tensors(&file, want, 4);
-    cli_safetensors_close(&file);
+    wc_safetensors_close(&file);
     CHECK_CLI(write_and_map(want, 4));
     check_same_tensors(&file, want, 4);
     CHECK_CLI_FAILS(parse("{'a':" ENTRY("F4", "2,3", "0,3") "}", 3), "does not end on a byte");

@@ -19,20 +19,20 @@ static bool stays_in_folder(const char *path) {
 
 /* What is accepted names only files below its folder, and each row can be found again. */
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    cli_index index;
-    if (!cli_index_parse(&index, (const char *)data, size)) {
+    wc_index index;
+    if (!wc_index_parse(&index, (const char *)data, size)) {
         REQUIRE(*cli_error());
         return 0;
     }
     REQUIRE(index.count > 0);
     for (size_t i = 0; i < index.count; i++) {
-        const cli_index_row *row = &index.rows[i];
+        const wc_index_row *row = &index.rows[i];
         REQUIRE(strlen(row->tensor) + strlen(row->shard) < size);
         REQUIRE(stays_in_folder(row->shard));
-        REQUIRE(cli_index_find(&index, row->shard, row->tensor) == row);
-        REQUIRE(i + cli_index_run(&index, i) <= index.count);
+        REQUIRE(wc_index_find(&index, row->shard, row->tensor) == row);
+        REQUIRE(i + wc_index_count_in_shard(&index, i) <= index.count);
     }
-    cli_index_close(&index);
+    wc_index_close(&index);
     fuzz_accepted++;
     return 0;
 }

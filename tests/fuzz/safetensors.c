@@ -10,18 +10,18 @@
 long fuzz_accepted;
 
 /* Any metadata gives a step and a meta that can be published, saved and read again. */
-static void check_metadata(const cli_safetensors *file) {
-    cli_metadata first, second;
-    REQUIRE(cli_metadata_read(&first, file, 1, NULL));
+static void check_metadata(const wc_safetensors *file) {
+    wc_metadata first, second;
+    REQUIRE(wc_metadata_read(&first, file, 1, NULL));
     REQUIRE(!first.meta || wc_json_check(first.meta) == WCAST_OK);
     char *text = NULL;
-    size_t size = 0, key_size = strlen("\"" CLI_SAFETENSORS_METADATA "\":");
+    size_t size = 0, key_size = strlen("\"" WC_SAFETENSORS_METADATA "\":");
     cli_json header = {.out = open_memstream(&text, &size)};
     REQUIRE(header.out);
-    REQUIRE(cli_metadata_put(&header, &(wcast_version){.step = first.step}, first.meta));
+    REQUIRE(wc_metadata_put(&header, &(wcast_version){.step = first.step}, first.meta));
     REQUIRE(fclose(header.out) == 0 && wc_json_check(text + key_size) == WCAST_OK);
-    cli_safetensors saved = {.metadata = {text + key_size, size - key_size}};
-    REQUIRE(cli_metadata_read(&second, &saved, 1, NULL));
+    wc_safetensors saved = {.metadata = {text + key_size, size - key_size}};
+    REQUIRE(wc_metadata_read(&second, &saved, 1, NULL));
     REQUIRE(second.step == first.step && !second.meta == !first.meta);
     free(second.meta);
     free(first.meta);
@@ -30,13 +30,13 @@ static void check_metadata(const cli_safetensors *file) {
 
 /* What is accepted lies inside the file, in order and without overlap. */
 static void check_file(const uint8_t *bytes, size_t size) {
-    cli_safetensors file;
-    if (!cli_safetensors_parse(&file, bytes, size)) {
+    wc_safetensors file;
+    if (!wc_safetensors_parse(&file, bytes, size)) {
         REQUIRE(*cli_error());
         return;
     }
     const uint8_t *next = bytes + size - file.size_bytes;
-    REQUIRE(file.size_bytes <= size - CLI_SAFETENSORS_PREFIX);
+    REQUIRE(file.size_bytes <= size - WC_SAFETENSORS_PREFIX);
     for (const wcast_tensor *tensor = file.tensors; tensor < file.tensors + file.count; tensor++) {
         REQUIRE(tensor->rank >= 0 && tensor->rank <= WCAST_MAX_RANK);
         REQUIRE(wcast_dtype_size(tensor->dtype) && strlen(tensor->name) < size);
@@ -47,7 +47,7 @@ static void check_file(const uint8_t *bytes, size_t size) {
     for (size_t i = 0; i < file.count; i++)
         touch_bytes(file.tensors[i].data, wcast_tensor_size(&file.tensors[i]));
     check_metadata(&file);
-    cli_safetensors_close(&file);
+    wc_safetensors_close(&file);
     fuzz_accepted++;
 }
 

@@ -9,7 +9,8 @@ enum { TOTAL_BYTES = 5 << 20, MOST_PIECES = 64, GAP = 0x5a };
 static uint32_t choose_pieces(wc_patch_piece *pieces, size_t total_bytes, uint64_t *random) {
     uint32_t count = 0;
     for (uint64_t at = 0; count < MOST_PIECES; count++) {
-        uint64_t size_bytes = count % 2 ? WC_PIECE_BYTES : 64 * (1 + next_random(random) % 20);
+        uint64_t size_bytes =
+            count % 2 ? WC_PATCH_PIECE_BYTES : 64 * (1 + next_random(random) % 20);
         at += 64 * (next_random(random) % 2);
         if (at + size_bytes > total_bytes)
             break;

@@ -19,7 +19,7 @@ wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_config *config, w
         return WCAST_OK;
     }
     wc_mirror_close(mirror, false);
-    mirror->moves.device = config->copier;
+    mirror->copies.device = config->copier;
     WC_TRY(wc_reserve(mirror->selection, config->arena.layout->count));
     return wc_writer_create(
         &mirror->writer, &config->path,
@@ -28,7 +28,7 @@ wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_config *config, w
 
 wcast_status wc_mirror_close(wc_mirror *mirror, bool finished) {
     wc_mirror_abandon(mirror);
-    wc_moves_close(&mirror->moves);
+    wc_copy_list_close(&mirror->copies);
     wcast_status status = wc_writer_close(&mirror->writer, finished);
     wc_meta_free(&mirror->meta);
     free(mirror->selection.at);
@@ -99,9 +99,9 @@ static void select_between(wc_mirror *mirror, const wc_arena *arena, const wcast
 static wcast_status copy_selected(wc_mirror *mirror, const wc_memory *from) {
     const wc_layout *layout = &mirror->writer.arena.layout;
     for (wc_span span = {0}; wc_layout_next_span(layout, mirror->selection.at, WC_COPY, &span);)
-        WC_TRY(wc_moves_add(&mirror->moves, mirror->claim->memory->base + span.offset,
-                            from->base + span.offset, span.size_bytes));
-    return wc_moves_run(&mirror->moves);
+        WC_TRY(wc_copy_list_add(&mirror->copies, mirror->claim->memory->base + span.offset,
+                                from->base + span.offset, span.size_bytes));
+    return wc_copy_list_run(&mirror->copies);
 }
 
 wcast_status wc_mirror_carry(wc_mirror *mirror, const uint8_t *changed) {

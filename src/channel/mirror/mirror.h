@@ -14,14 +14,14 @@
 
 #include "channel/protocol/meta.h"
 #include "channel/writer/writer.h"
-#include "copy/moves.h"
+#include "copy/copy_list.h"
 
 /* Must not move while open. A zeroed one is closed. */
 typedef struct wc_mirror {
     wc_writer writer;
     wc_claim *claim;    /* the slot being filled, if any */
     wcast_version head; /* at the time of the claim; claim->previous holds it, if not NULL */
-    wc_moves moves;
+    wc_copy_list copies;
     WC_ARRAY(uint8_t) selection;
     wc_meta meta;
 } wc_mirror;

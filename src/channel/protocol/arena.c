@@ -89,10 +89,10 @@ wcast_status wc_arena_open(wc_arena *arena, wc_channel *channel, bool writable) 
     return status;
 }
 
-static wc_memory_site site_of(const wc_arena *arena, uint32_t slot) {
+static wc_memory_spec spec_of(const wc_arena *arena, uint32_t slot) {
     char digits[12];
     snprintf(digits, sizeof digits, "%u", slot);
-    return (wc_memory_site){.segment = &arena->channel->segment,
+    return (wc_memory_spec){.segment = &arena->channel->segment,
                             .path = wc_arena_path(arena, digits),
                             .descriptor = &arena->header->descriptors[slot],
                             .device = arena->device,
@@ -143,8 +143,8 @@ static wcast_status map_slot(wc_arena *arena, uint32_t slot) {
         unmap_slot(arena, slot);
     if (memory->id)
         return WCAST_OK;
-    wc_memory_site site = site_of(arena, slot);
-    return wc_memory_open(memory, &site, arena->writable);
+    wc_memory_spec spec = spec_of(arena, slot);
+    return wc_memory_open(memory, &spec, arena->writable);
 }
 
 wcast_status wc_arena_map_slot(wc_arena *arena, uint32_t slot) {
@@ -235,13 +235,13 @@ static bool is_out_of_reach(const wc_arena *arena, uint32_t slot) {
 
 wcast_status wc_arena_add_slot(wc_arena *arena, uint32_t slot, const char *remedy) {
     wc_arena_header *header = arena->header;
-    wc_memory_site site = site_of(arena, slot);
+    wc_memory_spec spec = spec_of(arena, slot);
     wc_path meta = meta_path(arena, slot);
     unmap_slot(arena, slot);
     atomic_store(&header->changing, slot + 1);
     wcast_status status = wc_file_create(&meta, WCAST_MAX_META, NULL, &arena->metas[slot]);
     if (status == WCAST_OK)
-        status = wc_memory_create(&arena->slots[slot], &site, remedy);
+        status = wc_memory_create(&arena->slots[slot], &spec, remedy);
     if (status == WCAST_OK && is_out_of_reach(arena, slot))
         status = wc_fail(WCAST_ERR_DEVICE, "it cannot be shared: %s", wcast_last_error());
     if (status == WCAST_OK) {
@@ -277,7 +277,7 @@ void wc_arena_repair(wc_arena *arena) {
         /* A file that cannot be removed now goes with the arena. */
         unlink(meta_path(arena, slot).text);
         if (!arena->info.on_gpu)
-            unlink(site_of(arena, slot).path.text);
+            unlink(spec_of(arena, slot).path.text);
     }
     atomic_store(&header->changing, 0);
 }

@@ -59,7 +59,7 @@ static wcast_status choose_route(wcast_subscriber *subscriber, wc_wait *wait) {
 
 bool wc_subscriber_is_stale(const wcast_subscriber *subscriber, bool probe) {
     return wc_route_is_stale(&subscriber->route, subscriber->home,
-                             probe || wc_copier_is_unsettled(&subscriber->copier));
+                             probe || wc_copier_is_unconfirmed(&subscriber->copier));
 }
 
 wcast_status wc_subscriber_refresh(wcast_subscriber *subscriber, bool probe, wc_wait *wait) {

@@ -15,7 +15,7 @@ typedef struct demo {
 } demo;
 
 /* With GPUs, the actors take them in turn from the learner's on, and the last is on the CPU. */
-static bool place(demo *self) {
+static bool choose_devices(demo *self) {
     cli_trial *trial = &self->trial;
     int gpus = 0;
     if (trial->device != WCAST_HOST && !cli_ok(wcast_gpu_count(&gpus))) {
@@ -153,7 +153,7 @@ static bool run_demo(char **words) {
     if (self.path && (!*self.path || strlen(self.path) >= sizeof trial->config.path))
         return cli_fail("the file's path is %s", *self.path ? "too long" : "empty");
     snprintf(trial->config.path, sizeof trial->config.path, "%s", self.path ? self.path : "");
-    if (!place(&self) || !cli_trial_run(trial))
+    if (!choose_devices(&self) || !cli_trial_run(trial))
         return false;
     (as_json ? print_json : print_text)(&self);
     return true;

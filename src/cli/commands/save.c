@@ -2,7 +2,7 @@
 #include "checkpoint/hub.h"
 #include "checkpoint/safetensors.h"
 #include "cli/support/arguments.h"
-#include "cli/support/draft.h"
+#include "cli/support/atomic_file.h"
 #include "cli/support/error.h"
 #include "cli/support/progress.h"
 #include "cli/support/summary.h"
@@ -21,8 +21,8 @@ static bool write_newest(int fd, const wcast_subscriber_options *options, cli_su
         summary->version = snapshot->version;
         cli_summary_count(summary, snapshot->tensors, snapshot->count);
         cli_progress_begin("writing", summary->size_bytes);
-        ok = about_file(cli_safetensors_write(fd, snapshot->tensors, snapshot->count,
-                                              &snapshot->version, snapshot->meta),
+        ok = about_file(wc_safetensors_write(fd, snapshot->tensors, snapshot->count,
+                                             &snapshot->version, snapshot->meta),
                         summary);
     }
     ok = cli_still_ok(ok, wcast_snapshot_release(snapshot, NULL));
@@ -30,31 +30,32 @@ static bool write_newest(int fd, const wcast_subscriber_options *options, cli_su
 }
 
 /* Writes, commits and closes a draft, whose opening had that outcome. */
-static bool fill(cli_draft *draft, bool is_open, const wcast_subscriber_options *options,
-                 cli_summary *summary) {
-    bool ok = about_file(is_open, summary) && write_newest(draft->fd, options, summary);
+static bool write_and_commit(cli_atomic_file *file, bool is_open,
+                             const wcast_subscriber_options *options, cli_summary *summary) {
+    bool ok = about_file(is_open, summary) && write_newest(file->fd, options, summary);
     if (ok)
         cli_progress_begin("syncing", 0);
-    ok = ok && about_file(cli_draft_commit(draft), summary);
+    ok = ok && about_file(cli_atomic_file_commit(file), summary);
     cli_progress_end();
-    cli_draft_close(draft);
+    cli_atomic_file_close(file);
     return ok;
 }
 
 static bool save_file(const wcast_subscriber_options *options, cli_summary *summary) {
-    cli_draft draft;
-    return fill(&draft, cli_draft_open(&draft, summary->path), options, summary);
+    cli_atomic_file file;
+    return write_and_commit(&file, cli_atomic_file_open(&file, summary->path), options, summary);
 }
 
 /* One file, however large, so that a single rename replaces the folder's weights. */
 static bool save_folder(const wcast_subscriber_options *options, cli_summary *summary) {
     const char *folder = summary->path;
-    cli_draft draft;
-    cli_index old;
-    bool ok = cli_hub_open_index(&old, folder) &&
-              fill(&draft, cli_draft_open_in(&draft, folder, CLI_HUB_FILE), options, summary) &&
-              cli_hub_remove_shards(&old, folder);
-    cli_index_close(&old);
+    cli_atomic_file file;
+    wc_index old;
+    bool ok = wc_hub_open_index(&old, folder) &&
+              write_and_commit(&file, cli_atomic_file_open_in(&file, folder, WC_HUB_FILE), options,
+                               summary) &&
+              wc_hub_remove_shards(&old, folder);
+    wc_index_close(&old);
     return ok;
 }
 
@@ -74,8 +75,8 @@ static bool save(char **words) {
               cli_seconds("--timeout", &options.timeout_ns,
                           "to wait for the channel, and for a first version (10)"),
               cli_json_flag(&as_json));
-    bool ok = cli_hub_is_folder(summary.path) ? save_folder(&options, &summary)
-                                              : save_file(&options, &summary);
+    bool ok = wc_hub_is_folder(summary.path) ? save_folder(&options, &summary)
+                                             : save_file(&options, &summary);
     return ok && cli_summary_print(&summary, as_json);
 }
 

@@ -11,7 +11,7 @@
 #include "cli/support/summary.h"
 
 /* About a hundredth at a time, so that progress shows and a signal is answered. */
-static bool write_tensors(wcast_publisher *publisher, const cli_checkpoint *checkpoint) {
+static bool write_tensors(wcast_publisher *publisher, const wc_checkpoint *checkpoint) {
     for (size_t first = 0, end = 0; first < checkpoint->count; first = end) {
         size_t size_bytes = 0;
         while (end < checkpoint->count && size_bytes <= checkpoint->size_bytes / 100)
@@ -25,11 +25,11 @@ static bool write_tensors(wcast_publisher *publisher, const cli_checkpoint *chec
     return true;
 }
 
-static bool publish(wcast_publisher *publisher, const cli_checkpoint *checkpoint,
+static bool publish(wcast_publisher *publisher, const wc_checkpoint *checkpoint,
                     wcast_version *version) {
     wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
-    cli_metadata found;
-    bool ok = cli_metadata_read(&found, checkpoint->files, checkpoint->file_count, stderr);
+    wc_metadata found;
+    bool ok = wc_metadata_read(&found, checkpoint->files, checkpoint->file_count, stderr);
     options.step = version->step = found.step;
     options.meta = found.meta;
     cli_progress_begin("reading", checkpoint->size_bytes);
@@ -45,8 +45,8 @@ static bool publish(wcast_publisher *publisher, const cli_checkpoint *checkpoint
 /* Once the version is visible the slot holds it, and the files are let go. */
 static bool publish_path(cli_summary *summary, const wcast_publisher_options *options,
                          wcast_publisher **publisher) {
-    cli_checkpoint checkpoint;
-    bool ok = cli_checkpoint_open(&checkpoint, summary->path) &&
+    wc_checkpoint checkpoint;
+    bool ok = wc_checkpoint_open(&checkpoint, summary->path) &&
               cli_ok(wcast_publisher_create(summary->channel, checkpoint.tensors, checkpoint.count,
                                             options, publisher)) &&
               publish(*publisher, &checkpoint, &summary->version);
@@ -54,7 +54,7 @@ static bool publish_path(cli_summary *summary, const wcast_publisher_options *op
         wcast_publisher_abandon(*publisher);
         *publisher = NULL;
     }
-    cli_checkpoint_close(&checkpoint);
+    wc_checkpoint_close(&checkpoint);
     return ok;
 }
 

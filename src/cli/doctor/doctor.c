@@ -63,27 +63,28 @@ static void check_room(cli_doctor *doctor) {
 }
 
 /* A way for weights to take between two processes, and what to say of it. */
-typedef struct way {
+typedef struct route_check {
     wcast_route route;
     const char *works, *remedy;
-} way;
+} route_check;
 
-static const way shared_memory = {
+static const route_check shared_memory = {
     WCAST_ROUTE_HOST, "another process read every byte",
     "point WEIGHTCAST_DIR at a writable tmpfs with free space, the same for every process"};
-static const way ipc = {
+static const route_check ipc = {
     WCAST_ROUTE_CUDA, "another process read every byte by CUDA IPC",
     "keep learner and actors in one container, or share its IPC and PID namespaces. Tegra, "
     "separate "
     "MIG instances and some WSL2 drivers lack CUDA IPC: keep the slots in host memory there"};
-static const way peer = {
+static const route_check peer = {
     WCAST_ROUTE_CUDA_PEER, "another process read every byte by peer access",
     "put actors on GPUs that `nvidia-smi topo -p2p r` shows as peers of the learner's"};
-static const way mirror = {WCAST_ROUTE_HOST_MIRROR,
-                           "a CPU process read every byte from the host mirror",
-                           "leave room in shared memory for the mirror's slots"};
+static const route_check mirror = {WCAST_ROUTE_HOST_MIRROR,
+                                   "a CPU process read every byte from the host mirror",
+                                   "leave room in shared memory for the mirror's slots"};
 
-static void check_way(cli_doctor *doctor, const char *check, cli_probe probe, const way *expected) {
+static void check_route(cli_doctor *doctor, const char *check, cli_probe probe,
+                        const route_check *expected) {
     cli_route route;
     char detail[CLI_ERROR_SIZE];
     if (!cli_probe_run(probe, &route)) {
@@ -100,7 +101,8 @@ static void check_way(cli_doctor *doctor, const char *check, cli_probe probe, co
 }
 
 static void check_shared_memory(cli_doctor *doctor) {
-    check_way(doctor, "shared memory", (cli_probe){WCAST_HOST, WCAST_HOST, false}, &shared_memory);
+    check_route(doctor, "shared memory", (cli_probe){WCAST_HOST, WCAST_HOST, false},
+                &shared_memory);
 }
 
 static void check_cuda(cli_doctor *doctor) {
@@ -137,10 +139,10 @@ static void check_readers(cli_doctor *doctor, wcast_device learner) {
          actor++) {
         char check[80];
         snprintf(check, sizeof check, "%s to %s", cli_device(learner).text, cli_device(actor).text);
-        check_way(doctor, check, (cli_probe){learner, actor, false},
-                  actor == WCAST_HOST ? &mirror
-                  : actor == learner  ? &ipc
-                                      : &peer);
+        check_route(doctor, check, (cli_probe){learner, actor, false},
+                    actor == WCAST_HOST ? &mirror
+                    : actor == learner  ? &ipc
+                                        : &peer);
     }
 }
 

@@ -7,11 +7,11 @@
 
 #define TIMEOUT_NS (60 * WCAST_SECOND)
 
-static bool await_mirror(cli_crew *crew, wcast_subscriber *subscriber) {
+static bool await_mirror(cli_host_ranks *ranks, wcast_subscriber *subscriber) {
     for (int64_t started_ns = cli_now_ns(); cli_now_ns() - started_ns < TIMEOUT_NS;) {
         wcast_transport transport;
         wcast_version version;
-        if (!cli_crew_watch(crew, 0) || !cli_may_go_on() ||
+        if (!cli_host_ranks_watch(ranks, 0) || !cli_may_go_on() ||
             !cli_ok(wcast_subscriber_transport(subscriber, &transport)) ||
             !cli_ok(wcast_subscriber_version(subscriber, &version)))
             return false;
@@ -22,7 +22,7 @@ static bool await_mirror(cli_crew *crew, wcast_subscriber *subscriber) {
 }
 
 /* The slots are in host memory, so that a subscriber's way to the mirror is its only use of IPC. */
-static bool relay_model(cli_model *model, wcast_publisher **publisher, cli_crew *crew,
+static bool relay_model(cli_model *model, wcast_publisher **publisher, cli_host_ranks *ranks,
                         wcast_subscriber **subscriber) {
     cli_rank rank = CLI_RANK_INIT;
     rank.on_trial = true;
@@ -30,30 +30,30 @@ static bool relay_model(cli_model *model, wcast_publisher **publisher, cli_crew 
     wcast_publisher_options learner = WCAST_PUBLISHER_OPTIONS_INIT;
     learner.memory = WCAST_HOST;
     wcast_subscriber_options actor = WCAST_SUBSCRIBER_OPTIONS_INIT;
-    actor.device = crew->devices[crew->count - 1];
+    actor.device = ranks->devices[ranks->count - 1];
     return cli_model_set(model, 1) &&
            cli_ok(wcast_publisher_create(rank.name, model->tensors, model->count, &learner,
                                          publisher)) &&
            cli_ok(wcast_publisher_publish(*publisher, model->tensors, model->count, NULL, NULL)) &&
            cli_ok(wcast_publisher_flush(*publisher, TIMEOUT_NS)) && cli_model_set(model, 2) &&
-           cli_crew_start(crew, &rank) &&
+           cli_host_ranks_start(ranks, &rank) &&
            cli_ok(wcast_subscriber_open(rank.name, &actor, subscriber)) &&
-           await_mirror(crew, *subscriber) &&
+           await_mirror(ranks, *subscriber) &&
            cli_ok(wcast_subscriber_pull(*subscriber, model->tensors, model->count, NULL, NULL)) &&
            cli_ok(wcast_subscriber_flush(*subscriber, TIMEOUT_NS)) && cli_model_check(model, 1);
 }
 
 static bool run_probe(char **words __attribute__((unused))) {
-    cli_crew crew = {.devices = {WCAST_CUDA(0), WCAST_CUDA(1)}};
-    if (!cli_receive(&crew.count, sizeof crew.count))
+    cli_host_ranks ranks = {.devices = {WCAST_CUDA(0), WCAST_CUDA(1)}};
+    if (!cli_receive(&ranks.count, sizeof ranks.count))
         return false;
     cli_model model;
     wcast_publisher *publisher = NULL;
     wcast_subscriber *subscriber = NULL;
-    bool ok = cli_model_open(&model, "", 8, crew.devices[crew.count - 1]) &&
-              relay_model(&model, &publisher, &crew, &subscriber);
+    bool ok = cli_model_open(&model, "", 8, ranks.devices[ranks.count - 1]) &&
+              relay_model(&model, &publisher, &ranks, &subscriber);
     ok = cli_still_ok(ok, wcast_subscriber_close(subscriber));
-    cli_crew_stop(&crew);
+    cli_host_ranks_stop(&ranks);
     ok = cli_still_ok(ok, wcast_publisher_close(publisher));
     cli_model_close(&model);
     return ok;

@@ -59,7 +59,7 @@ bool cli_receive(void *message, size_t size) {
 }
 
 /* The parent may have threads, so only system calls are safe here. */
-static _Noreturn void become(const char *command, int link, pid_t parent) {
+static _Noreturn void exec_command(const char *command, int link, pid_t parent) {
     signal(SIGTERM, SIG_DFL);
     if (prctl(PR_SET_PDEATHSIG, SIGTERM) == 0 && getppid() == parent &&
         dup2(link, CLI_PARENT) >= 0 && fcntl(CLI_PARENT, F_SETFD, 0) == 0)
@@ -74,7 +74,7 @@ bool cli_child_start(cli_child *child, const cli_command *command, const void *j
     pid_t parent = getpid();
     pid_t pid = fork();
     if (pid == 0)
-        become(command->name, ends[1], parent);
+        exec_command(command->name, ends[1], parent);
     if (pid < 0) {
         cli_set_system_error("cannot start another process");
         close(ends[0]);

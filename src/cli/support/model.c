@@ -19,7 +19,7 @@ static const struct {
     wcast_dtype dtype;
     int32_t rank;
     int64_t shape[2];
-} parts[] = {
+} layers[] = {
     {"attention.qkv.weight", WCAST_FLOAT32, 2, {3, 1}},
     {"attention.qkv.bias", WCAST_FLOAT32, 1, {3}},
     {"attention.out.weight", WCAST_FLOAT32, 2, {1, 1}},
@@ -28,7 +28,7 @@ static const struct {
     {"norm.weight", WCAST_FLOAT32, 1, {1}},
     {"norm.updates", WCAST_INT64, 0, {0}},
 };
-enum { PARTS = sizeof parts / sizeof *parts, MADE_UP = BLOCKS * PARTS };
+enum { LAYERS = sizeof layers / sizeof *layers, MADE_UP = BLOCKS * LAYERS };
 
 /* Each tensor is a stretch of the noise that begins at a byte of its own. */
 static bool write_made_up(int fd, int64_t width) {
@@ -43,30 +43,30 @@ static bool write_made_up(int fd, int64_t width) {
     }
     wcast_tensor tensors[MADE_UP];
     char names[MADE_UP][48];
-    int64_t shapes[PARTS][2];
+    int64_t shapes[LAYERS][2];
     for (int i = 0; i < MADE_UP; i++) {
-        int part = i % PARTS;
-        snprintf(names[i], sizeof names[i], "blocks.%d.%s", i / PARTS, parts[part].name);
-        shapes[part][0] = parts[part].shape[0] * width;
-        shapes[part][1] = parts[part].shape[1] * width;
+        int layer = i % LAYERS;
+        snprintf(names[i], sizeof names[i], "blocks.%d.%s", i / LAYERS, layers[layer].name);
+        shapes[layer][0] = layers[layer].shape[0] * width;
+        shapes[layer][1] = layers[layer].shape[1] * width;
         tensors[i] = (wcast_tensor){.name = names[i],
                                     .data = noise + i,
-                                    .dtype = parts[part].dtype,
-                                    .rank = parts[part].rank,
-                                    .shape = shapes[part]};
+                                    .dtype = layers[layer].dtype,
+                                    .rank = layers[layer].rank,
+                                    .shape = shapes[layer]};
     }
-    bool ok = cli_safetensors_write(fd, tensors, MADE_UP, &(wcast_version){0}, NULL);
+    bool ok = wc_safetensors_write(fd, tensors, MADE_UP, &(wcast_version){0}, NULL);
     free(noise);
     return ok;
 }
 
-static bool make_up(cli_checkpoint *base, int width) {
+static bool make_up(wc_checkpoint *base, int width) {
     int fd = memfd_create("weightcast-model", MFD_CLOEXEC);
     if (fd < 0)
         return cli_fail_errno("cannot make a model");
-    cli_safetensors file;
-    bool ok = write_made_up(fd, width) && cli_safetensors_map(&file, fd) &&
-              cli_checkpoint_add(base, &file);
+    wc_safetensors file;
+    bool ok =
+        write_made_up(fd, width) && wc_safetensors_map(&file, fd) && wc_checkpoint_add(base, &file);
     close(fd);
     return ok;
 }
@@ -101,7 +101,7 @@ static bool allocate(cli_model *model) {
 
 bool cli_model_open(cli_model *model, const char *path, int width, wcast_device device) {
     *model = (cli_model){.device = device};
-    if (!(*path ? cli_checkpoint_open(&model->base, path) : make_up(&model->base, width)))
+    if (!(*path ? wc_checkpoint_open(&model->base, path) : make_up(&model->base, width)))
         return false;
     model->count = model->base.count;
     model->size_bytes = model->base.size_bytes;
@@ -177,5 +177,5 @@ void cli_model_close(cli_model *model) {
         model->gpu->free(model->device, model->block);
     free(model->image);
     free(model->tensors);
-    cli_checkpoint_close(&model->base);
+    wc_checkpoint_close(&model->base);
 }

@@ -11,10 +11,10 @@ typedef struct cli_model {
     size_t size_bytes;
     wcast_device device;
 
-    cli_checkpoint base; /* version 1 */
-    char *image;         /* the working copy, or on a GPU its staging copy */
-    void *block;         /* the working copy on a GPU */
-    size_t block_size;   /* of either */
+    wc_checkpoint base; /* version 1 */
+    char *image;        /* the working copy, or on a GPU its staging copy */
+    void *block;        /* the working copy on a GPU */
+    size_t block_size;  /* of either */
     const struct wc_gpu *gpu;
 } cli_model;
 

@@ -81,44 +81,45 @@ static bool run_child(char **words __attribute__((unused))) {
 
 const cli_command cli_rank_command = {"_rank", NULL, run_child};
 
-bool cli_crew_start(cli_crew *crew, const cli_rank *pattern) {
+bool cli_host_ranks_start(cli_host_ranks *ranks, const cli_rank *pattern) {
     cli_rank rank = *pattern;
     const char *folder = getenv("WEIGHTCAST_DIR");
     snprintf(rank.id_file, sizeof rank.id_file, "%s/.weightcast-nccl-%d-%lld",
              folder && *folder ? folder : "/dev/shm", getpid(), (long long)cli_now_ns());
-    snprintf(crew->id_file, sizeof crew->id_file, "%s", rank.id_file);
-    rank.rank_count = crew->count;
-    for (rank.rank = 0; rank.rank < crew->count; rank.rank++) {
-        rank.options.device = crew->devices[rank.rank];
-        if (!cli_child_start(&crew->children[rank.rank], &cli_rank_command, &rank, sizeof rank))
+    snprintf(ranks->id_file, sizeof ranks->id_file, "%s", rank.id_file);
+    rank.rank_count = ranks->count;
+    for (rank.rank = 0; rank.rank < ranks->count; rank.rank++) {
+        rank.options.device = ranks->devices[rank.rank];
+        if (!cli_child_start(&ranks->children[rank.rank], &cli_rank_command, &rank, sizeof rank))
             return false;
     }
     return true;
 }
 
-bool cli_crew_watch(cli_crew *crew, int64_t timeout_ns) {
+bool cli_host_ranks_watch(cli_host_ranks *ranks, int64_t timeout_ns) {
     struct pollfd links[CLI_MAX_GPUS + 1];
-    for (int i = 0; i < crew->count; i++)
-        links[i] = (struct pollfd){crew->children[i].link, POLLIN, 0};
+    for (int i = 0; i < ranks->count; i++)
+        links[i] = (struct pollfd){ranks->children[i].link, POLLIN, 0};
     int64_t started_ns = cli_now_ns();
     do {
-        poll(links, (nfds_t)crew->count, WATCH_SLICE_MS);
-        for (int i = 0; i < crew->count && cli_may_go_on(); i++) {
+        poll(links, (nfds_t)ranks->count, WATCH_SLICE_MS);
+        for (int i = 0; i < ranks->count && cli_may_go_on(); i++) {
             if (!links[i].revents)
                 continue;
-            cli_child_receive(&crew->children[i], &(char){0}, 1, 0); /* it sends only its end */
-            return cli_fail("rank %d on %s: %s", i, cli_device(crew->devices[i]).text, cli_error());
+            cli_child_receive(&ranks->children[i], &(char){0}, 1, 0); /* it sends only its end */
+            return cli_fail("rank %d on %s: %s", i, cli_device(ranks->devices[i]).text,
+                            cli_error());
         }
     } while (cli_may_go_on() && (timeout_ns < 0 || cli_now_ns() - started_ns < timeout_ns));
     return true;
 }
 
-void cli_crew_stop(cli_crew *crew) {
-    for (int i = 0; i < crew->count; i++) /* all at once, or the rest would report a loss */
-        if (crew->children[i].pid != 0)
-            kill(crew->children[i].pid, SIGTERM);
-    for (int i = 0; i < crew->count; i++)
-        cli_child_stop(&crew->children[i]);
-    if (*crew->id_file)
-        unlink(crew->id_file);
+void cli_host_ranks_stop(cli_host_ranks *ranks) {
+    for (int i = 0; i < ranks->count; i++) /* all at once, or the rest would report a loss */
+        if (ranks->children[i].pid != 0)
+            kill(ranks->children[i].pid, SIGTERM);
+    for (int i = 0; i < ranks->count; i++)
+        cli_child_stop(&ranks->children[i]);
+    if (*ranks->id_file)
+        unlink(ranks->id_file);
 }

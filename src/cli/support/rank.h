@@ -27,20 +27,20 @@ typedef struct cli_rank {
 /* Relays until a stop is requested, connecting again whenever another rank is lost. */
 bool cli_rank_run(const cli_rank *rank);
 
-typedef struct cli_crew {
+typedef struct cli_host_ranks {
     wcast_device devices[CLI_MAX_GPUS + 1]; /* by rank */
     int count;
     cli_child children[CLI_MAX_GPUS + 1];
     char id_file[PATH_MAX];
-} cli_crew;
+} cli_host_ranks;
 
-/* Starts a rank like `pattern` on each of the crew's devices. cli_crew_stop must follow. */
-bool cli_crew_start(cli_crew *crew, const cli_rank *pattern);
+/* Starts a rank like `pattern` on each of the crew's devices. cli_host_ranks_stop must follow. */
+bool cli_host_ranks_start(cli_host_ranks *ranks, const cli_rank *pattern);
 
 /* Waits that long, or for a stop. Fails at once, and says why, if a rank ends. */
-bool cli_crew_watch(cli_crew *crew, int64_t timeout_ns);
+bool cli_host_ranks_watch(cli_host_ranks *ranks, int64_t timeout_ns);
 
 /* Keeps cli_error() as it is. */
-void cli_crew_stop(cli_crew *crew);
+void cli_host_ranks_stop(cli_host_ranks *ranks);
 
 #endif

@@ -1,6 +1,6 @@
 /* The library's kernels as one GPU has them. */
-#ifndef WC_BACKEND_CUDA_KERNELS_H
-#define WC_BACKEND_CUDA_KERNELS_H
+#ifndef WC_DEVICE_CUDA_KERNELS_H
+#define WC_DEVICE_CUDA_KERNELS_H
 
 #include "device/cuda/runtime.h"
 #include "kernels/cuda/launch.h"

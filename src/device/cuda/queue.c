@@ -64,7 +64,7 @@ static void *complete_jobs(void *argument) {
     return NULL;
 }
 
-static wcast_status equip(wc_queue *queue) {
+static wcast_status create_resources(wc_queue *queue) {
     WC_TRY(WC_CUDA(cudaStreamCreateWithFlags, &queue->own_stream, cudaStreamNonBlocking));
     for (wc_job *job = queue->jobs; job < queue->jobs + WC_QUEUE_DEPTH; job++) {
         /* Without BlockingSync the thread would spin. */
@@ -88,7 +88,7 @@ wcast_status wc_queue_create(wcast_device device, wc_queue **out) {
     wc_cuda_scope scope;
     wcast_status status = wc_cuda_enter(device, &scope);
     if (status == WCAST_OK) {
-        status = equip(queue);
+        status = create_resources(queue);
         wc_cuda_leave(&scope);
     }
     if (status == WCAST_OK)

@@ -1,6 +1,6 @@
 /* The queues of gpu.h, which documents these calls, and what their enqueue functions may use. */
-#ifndef WC_BACKEND_CUDA_QUEUE_H
-#define WC_BACKEND_CUDA_QUEUE_H
+#ifndef WC_DEVICE_CUDA_QUEUE_H
+#define WC_DEVICE_CUDA_QUEUE_H
 
 #include "device/cuda/kernels.h"
 

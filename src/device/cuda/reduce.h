@@ -1,6 +1,6 @@
 /* The rows of gpu.h for folds, moving averages and norms, which it documents. */
-#ifndef WC_BACKEND_CUDA_REDUCE_H
-#define WC_BACKEND_CUDA_REDUCE_H
+#ifndef WC_DEVICE_CUDA_REDUCE_H
+#define WC_DEVICE_CUDA_REDUCE_H
 
 #include "device/cuda/queue.h"
 

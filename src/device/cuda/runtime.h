@@ -1,6 +1,6 @@
 /* What every file that calls CUDA needs: its errors as ours, and the right device current. */
-#ifndef WC_BACKEND_CUDA_RUNTIME_H
-#define WC_BACKEND_CUDA_RUNTIME_H
+#ifndef WC_DEVICE_CUDA_RUNTIME_H
+#define WC_DEVICE_CUDA_RUNTIME_H
 
 #include "device/gpu.h"
 

@@ -1,5 +1,5 @@
 /* Maps files, and says what is wrong with a path that is not one. */
-#include "checkpoint/mapping.h"
+#include "checkpoint/mapped_file.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -10,8 +10,8 @@
 
 #include "cli/support/error.h"
 
-bool cli_map(cli_mapping *mapping, int fd) {
-    *mapping = (cli_mapping){"", 0};
+bool wc_mapped_file_map(wc_mapped_file *mapping, int fd) {
+    *mapping = (wc_mapped_file){"", 0};
     struct stat status;
     if (fstat(fd, &status) != 0)
         return cli_fail_errno("cannot examine it");
@@ -24,12 +24,12 @@ bool cli_map(cli_mapping *mapping, int fd) {
     void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
     if (bytes == MAP_FAILED)
         return cli_fail_errno("cannot map it");
-    *mapping = (cli_mapping){bytes, (size_t)status.st_size};
+    *mapping = (wc_mapped_file){bytes, (size_t)status.st_size};
     return true;
 }
 
-bool cli_map_path(cli_mapping *mapping, const char *path) {
-    *mapping = (cli_mapping){"", 0};
+bool wc_mapped_file_open(wc_mapped_file *mapping, const char *path) {
+    *mapping = (wc_mapped_file){"", 0};
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* or a FIFO would block the open */
     int error = errno;
     struct stat status;
@@ -37,13 +37,13 @@ bool cli_map_path(cli_mapping *mapping, const char *path) {
         return cli_fail("it is a symbolic link to a file that is gone");
     if (fd < 0)
         return cli_fail("%s", strerror(error));
-    bool ok = cli_map(mapping, fd);
+    bool ok = wc_mapped_file_map(mapping, fd);
     close(fd);
     return ok;
 }
 
-void cli_unmap(cli_mapping *mapping) {
+void wc_mapped_file_close(wc_mapped_file *mapping) {
     if (mapping->size > 0)
         munmap((void *)mapping->bytes, mapping->size);
-    *mapping = (cli_mapping){0};
+    *mapping = (wc_mapped_file){0};
 }

@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "cli/support/draft.h"
+#include "cli/support/atomic_file.h"
 #include "cli/support/stop.h"
 #include "files.h"
 
@@ -21,17 +21,17 @@ int __wrap_openat(int folder, const char *path, int flags, mode_t mode) {
     return -1;
 }
 
-static void begin(cli_draft *draft, const char *path) {
+static void begin(cli_atomic_file *draft, const char *path) {
     write_file("file", "old", 3);
     CHECK_EQ(chmod("file", 0640), 0);
-    CHECK_CLI(cli_draft_open(draft, path));
+    CHECK_CLI(cli_atomic_file_open(draft, path));
     CHECK_EQ(*draft->temporary != '\0', lacks_unnamed_files);
     CHECK_EQ(write(draft->fd, "newer", 5), 5);
     check_file_holds("file", "old");
 }
 
-static void end(cli_draft *draft, const char *text) {
-    cli_draft_close(draft);
+static void end(cli_atomic_file *draft, const char *text) {
+    cli_atomic_file_close(draft);
     check_file_holds("file", text);
     struct stat status;
     CHECK(stat("file", &status) == 0 && (status.st_mode & 0777) == 0640);
@@ -42,9 +42,9 @@ TEST(a_commit_replaces_the_file_behind_a_link_and_keeps_its_mode) {
     enter_scratch();
     CHECK_EQ(symlink("file", "link"), 0);
     for (int i = 0; i < 2; i++, lacks_unnamed_files = true) {
-        cli_draft draft;
+        cli_atomic_file draft;
         begin(&draft, "link");
-        CHECK_CLI(cli_draft_commit(&draft));
+        CHECK_CLI(cli_atomic_file_commit(&draft));
         end(&draft, "newer");
     }
     CHECK_EQ(unlink("link"), 0);
@@ -55,11 +55,11 @@ TEST(a_signal_ends_the_writing_and_keeps_the_old_file) {
     CHECK_CLI(cli_catch_stop(false));
     CHECK_EQ(raise(SIGTERM), 0);
     for (int i = 0; i < 2; i++, lacks_unnamed_files = true) {
-        cli_draft draft;
+        cli_atomic_file draft;
         begin(&draft, "file");
-        CHECK_CLI_FAILS(cli_safetensors_write(draft.fd, NULL, 0, &(wcast_version){0}, NULL),
+        CHECK_CLI_FAILS(wc_safetensors_write(draft.fd, NULL, 0, &(wcast_version){0}, NULL),
                         "interrupted");
-        CHECK_CLI_FAILS(cli_draft_commit(&draft), "interrupted");
+        CHECK_CLI_FAILS(cli_atomic_file_commit(&draft), "interrupted");
         end(&draft, "old");
     }
 }

@@ -1,0 +1,20 @@
+/* A whole file, mapped to be read. */
+#ifndef WC_CHECKPOINT_MAPPED_FILE_H
+#define WC_CHECKPOINT_MAPPED_FILE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct wc_mapped_file {
+    const char *bytes;
+    size_t size;
+} wc_mapped_file;
+
+/* After a failure there is nothing to unmap. The messages do not name the file. */
+bool wc_mapped_file_map(wc_mapped_file *mapping, int fd);
+bool wc_mapped_file_open(wc_mapped_file *mapping, const char *path);
+
+/* A zeroed mapping is allowed. */
+void wc_mapped_file_close(wc_mapped_file *mapping);
+
+#endif
