@@ -22,6 +22,25 @@ size_t wc_utf8_decode(const char *text, size_t size, uint32_t *code) {
     return *code < least[length] || *code > 0x10ffff || is_surrogate ? 0 : length;
 }
 
+size_t wc_utf8_encode(uint32_t code, char bytes[4]) {
+    static const uint32_t marks[] = {0, 0, 0xc0, 0xe0, 0xf0};
+    size_t length = code < 0x80 ? 1 : code < 0x800 ? 2 : code < 0x10000 ? 3 : 4;
+    for (size_t i = length - 1; i > 0; i--, code >>= 6)
+        bytes[i] = (char)(0x80 | (code & 0x3f));
+    bytes[0] = (char)(marks[length] | code);
+    return length;
+}
+
+bool wc_is_utf8(const char *text, size_t size) {
+    uint32_t code = 0;
+    for (size_t at = 0, length = 0; at < size; at += length) {
+        length = wc_utf8_decode(text + at, size - at, &code);
+        if (length == 0)
+            return false;
+    }
+    return true;
+}
+
 bool wc_is_control(uint32_t code) {
     return code < 0x20 || (code >= 0x7f && code < 0xa0) || (code >= 0x2028 && code <= 0x202e) ||
            (code >= 0x2066 && code <= 0x2069);

@@ -10,6 +10,11 @@
  * if it is not valid UTF-8. */
 size_t wc_utf8_decode(const char *text, size_t size, uint32_t *code);
 
+/* Writes a character, and returns its length. */
+size_t wc_utf8_encode(uint32_t code, char bytes[4]);
+
+bool wc_is_utf8(const char *text, size_t size);
+
 /* Whether a terminal would act on the character: a control, or a change of writing direction. */
 bool wc_is_control(uint32_t code);
 

@@ -1,90 +1,104 @@
-/* Opens a checkpoint's files, and holds an index and its shards to each other. */
+/* Opens a checkpoint's files, and checks that an index and its shards agree. */
 #include "checkpoint/checkpoint.h"
+
+#include "checkpoint/hub.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "checkpoint/hub.h"
-#include "cli/support/error.h"
-
-bool wc_checkpoint_add(wc_checkpoint *checkpoint, wc_safetensors *file) {
+wcast_status wc_checkpoint_add(wc_checkpoint *checkpoint, wc_safetensors *file) {
     wc_safetensors *files =
         reallocarray(checkpoint->files, checkpoint->file_count + 1, sizeof *files);
     if (!files) {
         wc_safetensors_close(file);
-        return cli_fail_memory();
+        return wc_fail_memory();
     }
     checkpoint->files = files;
     files[checkpoint->file_count++] = *file;
     wcast_tensor *tensors =
         reallocarray(checkpoint->tensors, checkpoint->count + file->count + 1, sizeof *tensors);
     if (!tensors)
-        return cli_fail_memory();
+        return wc_fail_memory();
     checkpoint->tensors = tensors;
     memcpy(tensors + checkpoint->count, file->tensors, file->count * sizeof *tensors);
     checkpoint->count += file->count;
     checkpoint->size_bytes += file->size_bytes;
-    return true;
+    return WCAST_OK;
 }
 
-static bool open_file(wc_checkpoint *checkpoint, const char *path) {
+static wcast_status open_file(wc_checkpoint *checkpoint, const char *path) {
     wc_safetensors file;
-    return wc_safetensors_open(&file, path) && wc_checkpoint_add(checkpoint, &file);
+    WC_TRY(wc_safetensors_open(&file, path));
+    return wc_checkpoint_add(checkpoint, &file);
 }
 
-/* The shard of that row holds just the tensors that the index puts in it. */
-static bool check_shard(const wc_safetensors *shard, const wc_index *index, size_t row) {
-    const wc_index_row *rows = &index->rows[row];
-    size_t count = wc_index_count_in_shard(index, row);
-    bool *is_there = calloc(count, sizeof *is_there);
-    bool ok = is_there || cli_fail_memory();
-    for (size_t i = 0; ok && i < shard->count; i++) {
+/* `is_there` has a flag for each of the `count` rows that the index has for the shard. */
+static wcast_status match_rows(const wc_safetensors *shard, const wc_index *index,
+                               const wc_index_row *rows, size_t count, bool *is_there) {
+    for (size_t i = 0; i < shard->count; i++) {
         const char *name = shard->tensors[i].name;
         const wc_index_row *found = wc_index_find(index, rows->shard, name);
-        if (found)
-            is_there[found - rows] = true;
-        else
-            ok = cli_fail("it has tensor \"%s\", which the index does not put there", name);
+        if (!found)
+            return wc_fail(WCAST_ERR_REFUSED,
+                           "it has tensor \"%.200s\", which the index does not put there", name);
+        is_there[found - rows] = true;
     }
-    for (size_t i = 0; ok && i < count; i++)
-        ok = is_there[i] ||
-             cli_fail("it lacks tensor \"%s\", which the index puts there", rows[i].tensor);
+    for (size_t i = 0; i < count; i++)
+        if (!is_there[i])
+            return wc_fail(WCAST_ERR_REFUSED,
+                           "it lacks tensor \"%.200s\", which the index puts there",
+                           rows[i].tensor);
+    return WCAST_OK;
+}
+
+/* Fails unless the shard of that row holds just the tensors that the index puts in it. */
+static wcast_status check_shard(const wc_safetensors *shard, const wc_index *index, size_t row) {
+    size_t count = wc_index_count_in_shard(index, row);
+    bool *is_there = calloc(count, sizeof *is_there);
+    if (!is_there)
+        return wc_fail_memory();
+    wcast_status status = match_rows(shard, index, &index->rows[row], count, is_there);
     free(is_there);
-    return ok;
+    return status;
 }
 
-static bool open_shard(wc_checkpoint *checkpoint, const char *folder, const wc_index *index,
-                       size_t row) {
+static wcast_status open_shard(wc_checkpoint *checkpoint, const char *folder, const wc_index *index,
+                               size_t row) {
     char path[PATH_MAX];
-    return wc_hub_join(path, folder, index->rows[row].shard) && open_file(checkpoint, path) &&
-           (check_shard(&checkpoint->files[checkpoint->file_count - 1], index, row) ||
-            cli_fail("%s: %s", path, cli_error()));
+    WC_TRY(wc_hub_join(path, folder, index->rows[row].shard));
+    WC_TRY(open_file(checkpoint, path));
+    return wc_about_path(check_shard(&checkpoint->files[checkpoint->file_count - 1], index, row),
+                         path);
 }
 
-static bool open_shards(wc_checkpoint *checkpoint, const char *path) {
+static wcast_status open_shards(wc_checkpoint *checkpoint, const char *path) {
     const char *slash = strrchr(path, '/');
     char folder[PATH_MAX];
     snprintf(folder, sizeof folder, "%.*s", slash ? (int)(slash + 1 - path) : 0, path);
     wc_index index;
-    bool ok = wc_index_open(&index, path);
-    for (size_t row = 0; ok && row < index.count; row += wc_index_count_in_shard(&index, row))
-        ok = open_shard(checkpoint, folder, &index, row) ||
-             cli_fail("%s: shard %s", path, cli_error());
+    WC_TRY(wc_index_open(&index, path));
+    wcast_status status = WCAST_OK;
+    for (size_t row = 0; status == WCAST_OK && row < index.count;
+         row += wc_index_count_in_shard(&index, row))
+        status = open_shard(checkpoint, folder, &index, row);
     wc_index_close(&index);
-    return ok;
+    if (status != WCAST_OK)
+        wc_set_message("shard %s", wcast_last_error());
+    return wc_about_path(status, path);
 }
 
-bool wc_checkpoint_open(wc_checkpoint *checkpoint, const char *path) {
+wcast_status wc_checkpoint_open(wc_checkpoint *checkpoint, const char *path) {
     *checkpoint = (wc_checkpoint){0};
     char found[PATH_MAX];
     if (wc_hub_is_folder(path)) {
-        if (!wc_hub_find(found, path))
-            return false;
+        WC_TRY(wc_hub_find(found, path));
         path = found;
     }
-    return (wc_hub_is_index(path) ? open_shards(checkpoint, path) : open_file(checkpoint, path)) &&
-           (checkpoint->count > 0 || cli_fail("%s: it holds no tensors", path));
+    WC_TRY(wc_hub_is_index(path) ? open_shards(checkpoint, path) : open_file(checkpoint, path));
+    if (checkpoint->count == 0)
+        return wc_about_path(wc_fail(WCAST_ERR_REFUSED, "it holds no tensors"), path);
+    return WCAST_OK;
 }
 
 void wc_checkpoint_close(wc_checkpoint *checkpoint) {

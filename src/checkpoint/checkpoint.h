@@ -15,10 +15,10 @@ typedef struct wc_checkpoint {
 
 /* Maps and checks every file, given the path of one, of an index or of a folder. The messages name
  * the file at fault. Close the checkpoint even if this fails. */
-bool wc_checkpoint_open(wc_checkpoint *checkpoint, const char *path);
+wcast_status wc_checkpoint_open(wc_checkpoint *checkpoint, const char *path);
 
 /* Adds an open file, and closes it with the checkpoint or on failure. Start from zeros. */
-bool wc_checkpoint_add(wc_checkpoint *checkpoint, wc_safetensors *file);
+wcast_status wc_checkpoint_add(wc_checkpoint *checkpoint, wc_safetensors *file);
 
 void wc_checkpoint_close(wc_checkpoint *checkpoint);
 

@@ -1,6 +1,8 @@
 /* Which files of a folder are its weights. */
 #include "checkpoint/hub.h"
 
+#include "checkpoint/mapped_file.h"
+
 #include <dirent.h>
 #include <errno.h>
 #include <fnmatch.h>
@@ -8,8 +10,6 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#include "cli/support/error.h"
 
 /* The first of these that a folder has decides. */
 static const struct {
@@ -46,10 +46,11 @@ bool wc_hub_is_index(const char *path) {
     return fnmatch("*.index.json", path, 0) == 0;
 }
 
-bool wc_hub_join(char path[PATH_MAX], const char *folder, const char *name) {
+wcast_status wc_hub_join(char path[PATH_MAX], const char *folder, const char *name) {
     const char *slash = !*folder || ends_in_slash(folder) ? "" : "/";
-    return snprintf(path, PATH_MAX, "%s%s%s", folder, slash, name) < PATH_MAX ||
-           cli_fail("%.200s%s%.200s: the path is too long", folder, slash, name);
+    if (snprintf(path, PATH_MAX, "%s%s%s", folder, slash, name) < PATH_MAX)
+        return WCAST_OK;
+    return wc_fail(WCAST_ERR_LIMIT, "%.200s%s%.200s: the path is too long", folder, slash, name);
 }
 
 /* Counts the names that match, and keeps the first and the last in alphabetical order. */
@@ -72,56 +73,63 @@ static found look_for(DIR *listing, const char *pattern) {
     return names;
 }
 
-static bool choose(char path[PATH_MAX], const char *folder, DIR *listing) {
+static wcast_status choose(char path[PATH_MAX], const char *folder, DIR *listing) {
     for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++) {
         found names = look_for(listing, kinds[i].pattern);
         if (names.count == 0)
             continue;
-        if (!wc_hub_join(path, folder, names.first))
-            return false;
+        WC_TRY(wc_hub_join(path, folder, names.first));
         if (kinds[i].refusal)
-            return cli_fail("%s: %s", path, kinds[i].refusal);
-        return names.count == 1 ||
-               cli_fail("%s: it has both %s and %s; name one", folder, names.first, names.last);
+            return wc_about_path(wc_fail(WCAST_ERR_REFUSED, "%s", kinds[i].refusal), path);
+        if (names.count == 1)
+            return WCAST_OK;
+        return wc_about_path(
+            wc_fail(WCAST_ERR_REFUSED, "it has both %s and %s; name one", names.first, names.last),
+            folder);
     }
-    return cli_fail("%s: it has no " WC_HUB_FILE ", and no " WC_HUB_INDEX, folder);
+    return wc_about_path(
+        wc_fail(WCAST_ERR_NOT_FOUND, "it has no " WC_HUB_FILE ", and no " WC_HUB_INDEX), folder);
 }
 
-bool wc_hub_find(char path[PATH_MAX], const char *folder) {
+wcast_status wc_hub_find(char path[PATH_MAX], const char *folder) {
     DIR *listing = opendir(folder);
     if (!listing)
-        return cli_fail_errno("%s", folder);
-    bool ok = choose(path, folder, listing);
+        return wc_fail_errno("%.600s", folder);
+    wcast_status status = choose(path, folder, listing);
     closedir(listing);
-    return ok;
+    return status;
 }
 
-bool wc_hub_open_index(wc_index *index, const char *folder) {
+wcast_status wc_hub_open_index(wc_index *index, const char *folder) {
     *index = (wc_index){0};
     char path[PATH_MAX];
-    return wc_hub_join(path, folder, WC_HUB_INDEX) &&
-           (access(path, F_OK) != 0 || wc_index_open(index, path) ||
-            cli_fail("%s; mend or remove it, or loaders may take the old shards", cli_error()));
+    WC_TRY(wc_hub_join(path, folder, WC_HUB_INDEX));
+    wcast_status status = access(path, F_OK) == 0 ? wc_index_open(index, path) : WCAST_OK;
+    if (status != WCAST_OK)
+        wc_set_message("%s; mend or remove it, or loaders may take the old shards",
+                       wcast_last_error());
+    return status;
 }
 
-static bool remove_file(const char *folder, const char *name) {
+static wcast_status remove_file(const char *folder, const char *name) {
     char path[PATH_MAX];
-    return wc_hub_join(path, folder, name) &&
-           (unlink(path) == 0 || errno == ENOENT ||
-            cli_fail_errno("saved, but the old %s cannot be removed", path));
+    WC_TRY(wc_hub_join(path, folder, name));
+    if (unlink(path) != 0 && errno != ENOENT)
+        return wc_fail_errno("saved, but the old %.600s cannot be removed", path);
+    return WCAST_OK;
 }
 
 /* Some loaders prefer an index to the one file, and without an index take every safetensors file.
  * So the index goes last: until then they load the old model or fail, and never mix the two. */
-bool wc_hub_remove_shards(const wc_index *index, const char *folder) {
+wcast_status wc_hub_remove_shards(const wc_index *index, const char *folder) {
     for (size_t row = 0; row < index->count; row += wc_index_count_in_shard(index, row)) {
         const char *shard = index->rows[row].shard;
         while (strncmp(shard, "./", 2) == 0)
             shard += 2;
         bool is_old_shard = matches("*.safetensors", shard) && !strchr(shard, '/') &&
                             strcmp(shard, WC_HUB_FILE) != 0;
-        if (is_old_shard && !remove_file(folder, shard))
-            return false;
+        if (is_old_shard)
+            WC_TRY(remove_file(folder, shard));
     }
-    return index->count == 0 || remove_file(folder, WC_HUB_INDEX);
+    return index->count > 0 ? remove_file(folder, WC_HUB_INDEX) : WCAST_OK;
 }

@@ -2,12 +2,13 @@
  * size. */
 #include "checkpoint/index.h"
 
+#include "base/json_scanner.h"
+#include "base/util.h"
+#include "checkpoint/mapped_file.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <weightcast/tensor.h>
-
-#include "checkpoint/mapped_file.h"
-#include "checkpoint/scanner.h"
 
 typedef struct parser {
     wc_index *index;
@@ -15,13 +16,14 @@ typedef struct parser {
     char *next_name; /* in index->names, which has room for any names that the JSON can spell */
 } parser;
 
-static bool read_name(wc_json_scanner *scanner, parser *state, const char **name) {
+static wcast_status read_name(wc_json_scanner *scanner, parser *state, const char **name) {
     size_t length = 0;
     *name = state->next_name;
-    if (!wc_json_scan_string(scanner, state->next_name, SIZE_MAX, &length))
-        return false;
+    WC_TRY(wc_json_scan_string(scanner, state->next_name, SIZE_MAX, &length));
     state->next_name += length + 1;
-    return strlen(*name) == length || cli_fail("the name \"%.200s...\" contains a NUL", *name);
+    if (strlen(*name) != length)
+        return wc_fail(WCAST_ERR_REFUSED, "the name \"%.200s...\" contains a NUL", *name);
+    return WCAST_OK;
 }
 
 /* Only the spelling counts: the hub's cache makes every shard a link to another folder. */
@@ -32,38 +34,34 @@ static bool leaves_folder(const char *path) {
     return *path == '/';
 }
 
-static bool append(parser *state, wc_index_row row) {
+static wcast_status append(parser *state, wc_index_row row) {
     wc_index *index = state->index;
     if (index->count == WCAST_MAX_TENSORS)
-        return cli_fail("it has more than %d tensors, which is the limit", WCAST_MAX_TENSORS);
-    if (index->count == state->capacity) {
-        state->capacity = state->capacity ? 2 * state->capacity : 64;
-        wc_index_row *grown = realloc(index->rows, state->capacity * sizeof *grown);
-        if (!grown)
-            return cli_fail_memory();
-        index->rows = grown;
-    }
+        return wc_fail(WCAST_ERR_LIMIT, "it has more than %d tensors, which is the limit",
+                       WCAST_MAX_TENSORS);
+    WC_TRY(wc_reserve_items((void *)&index->rows, &state->capacity, index->count + 1, sizeof row));
     index->rows[index->count++] = row;
-    return true;
+    return WCAST_OK;
 }
 
-static bool read_row(wc_json_scanner *scanner, void *state) {
+static wcast_status read_row(wc_json_scanner *scanner, void *state) {
     wc_index_row row;
-    if (!read_name(scanner, state, &row.tensor) || !wc_json_scan_expect(scanner, ':') ||
-        !read_name(scanner, state, &row.shard))
-        return false;
+    WC_TRY(read_name(scanner, state, &row.tensor));
+    WC_TRY(wc_json_scan_expect(scanner, ':'));
+    WC_TRY(read_name(scanner, state, &row.shard));
     if (!*row.shard)
-        return cli_fail("tensor \"%.200s\": its shard has no name", row.tensor);
+        return wc_fail(WCAST_ERR_REFUSED, "tensor \"%.200s\": its shard has no name", row.tensor);
     if (leaves_folder(row.shard))
-        return cli_fail("tensor \"%.200s\": its shard \"%.200s\" is outside the folder", row.tensor,
-                        row.shard);
+        return wc_fail(WCAST_ERR_REFUSED,
+                       "tensor \"%.200s\": its shard \"%.200s\" is outside the folder", row.tensor,
+                       row.shard);
     return append(state, row);
 }
 
-static bool read_field(wc_json_scanner *scanner, void *state) {
+static wcast_status read_field(wc_json_scanner *scanner, void *state) {
     const char *key = NULL;
-    if (!read_name(scanner, state, &key) || !wc_json_scan_expect(scanner, ':'))
-        return false;
+    WC_TRY(read_name(scanner, state, &key));
+    WC_TRY(wc_json_scan_expect(scanner, ':'));
     return strcmp(key, "weight_map") == 0 ? wc_json_scan_items(scanner, '{', read_row, state)
                                           : wc_json_scan_skip(scanner);
 }
@@ -77,41 +75,51 @@ static int by_shard(const void *a, const void *b) {
     return order ? order : by_tensor(a, b);
 }
 
-static bool sort_rows(wc_index *index) {
+static wcast_status sort_rows(wc_index *index) {
     if (index->count == 0)
-        return cli_fail("it has no \"weight_map\" with tensors in it");
+        return wc_fail(WCAST_ERR_REFUSED, "it has no \"weight_map\" with tensors in it");
     qsort(index->rows, index->count, sizeof *index->rows, by_tensor);
     for (size_t i = 1; i < index->count; i++)
         if (by_tensor(&index->rows[i - 1], &index->rows[i]) == 0)
-            return cli_fail("tensor \"%.200s\" is in it twice", index->rows[i].tensor);
+            return wc_fail(WCAST_ERR_REFUSED, "tensor \"%.200s\" is in it twice",
+                           index->rows[i].tensor);
     qsort(index->rows, index->count, sizeof *index->rows, by_shard);
-    return true;
+    return WCAST_OK;
 }
 
-bool wc_index_parse(wc_index *index, const char *bytes, size_t size) {
+static wcast_status read_index(wc_index *index, const char *bytes, size_t size) {
     static const char byte_order_mark[3] = {'\xef', '\xbb', '\xbf'};
-    *index = (wc_index){0};
     if (memchr(bytes, '\0', size))
-        return cli_fail("it is not UTF-8 text; if it is UTF-16, save it as UTF-8");
-    wc_json_scanner scanner = {bytes, bytes, bytes + size, "index"};
+        return wc_fail(WCAST_ERR_REFUSED,
+                       "it is not UTF-8 text; if it is UTF-16, save it as UTF-8");
+    wc_json_scanner scanner = wc_json_scanner_of((wc_json_text){bytes, size}, "index");
     if (size >= 3 && memcmp(bytes, byte_order_mark, 3) == 0)
         scanner.at += 3;
     index->names = malloc(size + 1);
+    if (!index->names)
+        return wc_fail_memory();
     parser state = {index, 0, index->names};
-    bool ok = (index->names || cli_fail_memory()) &&
-              wc_json_scan_items(&scanner, '{', read_field, &state) && wc_json_scan_end(&scanner) &&
-              sort_rows(index);
-    if (!ok)
-        wc_index_close(index);
-    return ok;
+    WC_TRY(wc_json_scan_items(&scanner, '{', read_field, &state));
+    WC_TRY(wc_json_scan_end(&scanner));
+    return sort_rows(index);
 }
 
-bool wc_index_open(wc_index *index, const char *path) {
+wcast_status wc_index_parse(wc_index *index, const char *bytes, size_t size) {
+    *index = (wc_index){0};
+    wcast_status status = read_index(index, bytes, size);
+    if (status != WCAST_OK)
+        wc_index_close(index);
+    return status;
+}
+
+wcast_status wc_index_open(wc_index *index, const char *path) {
     *index = (wc_index){0};
     wc_mapped_file file;
-    bool ok = wc_mapped_file_open(&file, path) && wc_index_parse(index, file.bytes, file.size);
+    wcast_status status = wc_mapped_file_open(&file, path);
+    if (status == WCAST_OK)
+        status = wc_index_parse(index, file.bytes, file.size);
     wc_mapped_file_close(&file);
-    return ok || cli_fail("%s: %s", path, cli_error());
+    return wc_about_path(status, path);
 }
 
 void wc_index_close(wc_index *index) {

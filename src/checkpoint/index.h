@@ -2,8 +2,7 @@
 #ifndef WC_CHECKPOINT_INDEX_H
 #define WC_CHECKPOINT_INDEX_H
 
-#include <stdbool.h>
-#include <stddef.h>
+#include "base/status.h"
 
 typedef struct wc_index_row {
     const char *tensor;
@@ -17,10 +16,10 @@ typedef struct wc_index {
 } wc_index;
 
 /* After a failure, here and below, there is nothing to close. */
-bool wc_index_parse(wc_index *index, const char *bytes, size_t size);
+wcast_status wc_index_parse(wc_index *index, const char *bytes, size_t size);
 
 /* The same for a file, which the messages name. */
-bool wc_index_open(wc_index *index, const char *path);
+wcast_status wc_index_open(wc_index *index, const char *path);
 
 void wc_index_close(wc_index *index);
 

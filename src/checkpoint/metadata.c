@@ -1,14 +1,12 @@
 /* Moves members between JSON objects as they are spelt, so that their text arrives unchanged. */
 #include "checkpoint/metadata.h"
 
+#include "base/util.h"
+
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include "base/json.h"
-#include "checkpoint/scanner.h"
-#include "cli/support/text.h"
 
 /* Keys, with their quotes. */
 #define FORMAT "\"format\""
@@ -24,43 +22,37 @@ typedef struct member {
 
 typedef struct members {
     member *at;
-    size_t count, capacity;
+    size_t count, room;
 } members;
 
 static bool is(wc_json_text span, const char *text) {
     return span.size == strlen(text) && memcmp(span.start, text, span.size) == 0;
 }
 
-/* Whether a save would write it anew. */
+/* Whether a save writes this member by itself, so that no version need carry it. */
 static bool is_implied(const member *entry) {
     return is(entry->key, VERSION) || is(entry->key, STEP) || is(entry->key, META) ||
            (is(entry->key, FORMAT) && is(entry->value, "\"pt\""));
 }
 
-static bool read_member(wc_json_scanner *scanner, void *context) {
+static wcast_status read_member(wc_json_scanner *scanner, void *context) {
     members *list = context;
     member next = {.position = list->count};
-    if (!wc_json_scan_text(scanner, &next.key) || !wc_json_scan_expect(scanner, ':') ||
-        !wc_json_scan_text(scanner, &next.value))
-        return false;
-    if (list->count == list->capacity) {
-        list->capacity = list->capacity ? 2 * list->capacity : 16;
-        member *grown = reallocarray(list->at, list->capacity, sizeof *grown);
-        if (!grown)
-            return cli_fail_memory();
-        list->at = grown;
-    }
+    WC_TRY(wc_json_scan_text(scanner, &next.key));
+    WC_TRY(wc_json_scan_expect(scanner, ':'));
+    WC_TRY(wc_json_scan_text(scanner, &next.value));
+    WC_TRY(wc_reserve(*list, list->count + 1));
     list->at[list->count++] = next;
-    return true;
+    return WCAST_OK;
 }
 
 /* Adds the members of a JSON value to the list. Fails unless it is an object. */
-static bool read_members(wc_json_text object, members *list) {
+static wcast_status read_members(wc_json_text object, members *list) {
     wc_json_scanner scanner = wc_json_scanner_of(object, "metadata");
     return wc_json_scan_items(&scanner, '{', read_member, list);
 }
 
-static bool read_meta(const char *meta, members *list) {
+static wcast_status read_meta(const char *meta, members *list) {
     return read_members((wc_json_text){meta, strlen(meta)}, list);
 }
 
@@ -85,12 +77,12 @@ static void put_members(FILE *out, const members *list, const member *except) {
 }
 
 /* A JSON object, to be freed: `own` but for `except`, and then any `carried` under its key. */
-static bool make_object(const members *own, const member *except, const members *carried,
-                        char **text) {
+static wcast_status make_object(const members *own, const member *except, const members *carried,
+                                char **text) {
     size_t size = 0;
     FILE *out = open_memstream(text, &size);
     if (!out)
-        return cli_fail_memory();
+        return wc_fail_memory();
     fputc('{', out);
     put_members(out, own, except);
     if (carried) {
@@ -100,45 +92,46 @@ static bool make_object(const members *own, const member *except, const members 
     }
     fputc('}', out);
     bool ok = !ferror(out);
-    return (fclose(out) == 0 && ok) || cli_fail_memory();
+    return fclose(out) == 0 && ok ? WCAST_OK : wc_fail_memory();
 }
 
 /* From a file to a version. */
 
-static void leave_out(FILE *warnings, const member *entry, const char *reason) {
-    int shown = entry->key.size < 200 ? (int)entry->key.size : 200;
-    if (warnings)
-        cli_print(warnings, "weightcast: warning: leaving out the metadata %.*s: %s\n", shown,
-                  entry->key.start, reason);
+static void leave_out(wc_metadata_warning *warn, const member *entry, const char *reason) {
+    char key[201];
+    snprintf(key, sizeof key, "%.*s", (int)entry->key.size, entry->key.start);
+    if (warn)
+        warn(key, reason);
 }
 
 /* The text of a string that has no NUL and fits. */
 static bool unquote(wc_json_text value, char *text, size_t capacity) {
     wc_json_scanner scanner = wc_json_scanner_of(value, "metadata");
     size_t length = 0;
-    return wc_json_scan_string(&scanner, text, capacity, &length) && strlen(text) == length;
+    return wc_json_scan_string(&scanner, text, capacity, &length) == WCAST_OK &&
+           strlen(text) == length;
 }
 
-static int64_t read_step(const member *entry, FILE *warnings) {
+static int64_t read_step(const member *entry, wc_metadata_warning *warn) {
     char text[24], *end = text;
     errno = 0;
     int64_t step = unquote(entry->value, text, sizeof text) ? strtoll(text, &end, 10) : 0;
     if (end > text && !*end && errno == 0)
         return step;
-    leave_out(warnings, entry, "it is not a whole number of 64 bits");
+    leave_out(warn, entry, "it is not a whole number of 64 bits");
     return 0;
 }
 
-static bool read_own_meta(const member *entry, char **meta, FILE *warnings) {
+static wcast_status read_own_meta(const member *entry, char **meta, wc_metadata_warning *warn) {
     *meta = malloc(WCAST_MAX_META + 1);
     if (!*meta)
-        return cli_fail_memory();
+        return wc_fail_memory();
     if (!unquote(entry->value, *meta, WCAST_MAX_META + 1) || wc_json_check(*meta) != WCAST_OK) {
-        leave_out(warnings, entry, "it is not JSON of at most 64 KiB");
+        leave_out(warn, entry, "it is not JSON of at most 64 KiB");
         free(*meta);
         *meta = NULL;
     }
-    return true;
+    return WCAST_OK;
 }
 
 static int compare(size_t a, size_t b) {
@@ -159,7 +152,7 @@ static int by_key(const void *a, const void *b) {
     return order ? order : by_position(a, b);
 }
 
-/* With its colon and a comma. */
+/* The bytes that a member takes, with its colon and a comma. */
 static size_t size_of(const member *entry) {
     return entry->key.size + entry->value.size + 2;
 }
@@ -169,8 +162,9 @@ static int by_size(const void *a, const void *b) {
     return order ? order : by_position(a, b);
 }
 
-/* Drops repeated keys and implied entries. */
-static void keep_foreign(members *list, FILE *warnings) {
+/* Keeps the foreign members: the strings that someone other than weightcast put in the file. Of a
+ * repeated key it keeps the first. */
+static void keep_foreign(members *list, wc_metadata_warning *warn) {
     qsort(list->at, list->count, sizeof *list->at, by_key);
     size_t kept = 0;
     member last = {0};
@@ -183,63 +177,70 @@ static void keep_foreign(members *list, FILE *warnings) {
         if (*entry.value.start == '"')
             list->at[kept++] = entry;
         else
-            leave_out(warnings, &entry, "the format allows only strings");
+            leave_out(warn, &entry, "the format allows only strings");
     }
     list->count = kept;
 }
 
 /* Keeps as many as fit, the smallest first. */
-static void keep_fitting(members *list, size_t room, const char *reason, FILE *warnings) {
+static void keep_fitting(members *list, size_t room, const char *reason,
+                         wc_metadata_warning *warn) {
     qsort(list->at, list->count, sizeof *list->at, by_size);
     size_t kept = 0;
     for (; kept < list->count && size_of(&list->at[kept]) <= room; kept++)
         room -= size_of(&list->at[kept]);
     for (size_t i = kept; i < list->count; i++)
-        leave_out(warnings, &list->at[i], reason);
+        leave_out(warn, &list->at[i], reason);
     list->count = kept;
     qsort(list->at, list->count, sizeof *list->at, by_position);
 }
 
 /* Adds the list's foreign entries to *meta, or makes one of them. */
-static bool carry(members *list, char **meta, FILE *warnings) {
+static wcast_status carry(members *list, char **meta, wc_metadata_warning *warn) {
     members own = {0};
-    /* Less one, since no comma follows the last entry. */
+    /* The bytes that the meta takes without the members, less the comma that the last lacks. */
     size_t used = (*meta ? strlen(*meta) + strlen(",") : strlen("{}")) + strlen(CARRIED ":{}") - 1;
-    keep_foreign(list, warnings);
-    if (*meta && (!read_meta(*meta, &own) || find(&own, CARRIED)))
-        keep_fitting(list, 0, "the file's " META " has no place for it", warnings);
+    keep_foreign(list, warn);
+    if (*meta && (read_meta(*meta, &own) != WCAST_OK || find(&own, CARRIED)))
+        keep_fitting(list, 0, "the file's " META " has no place for it", warn);
     else
         keep_fitting(list, used < WCAST_MAX_META ? WCAST_MAX_META - used : 0,
-                     "a version carries at most 64 KiB", warnings);
+                     "a version carries at most 64 KiB", warn);
     char *joined = NULL;
-    bool ok = list->count == 0 || make_object(&own, NULL, list, &joined);
+    wcast_status status = list->count > 0 ? make_object(&own, NULL, list, &joined) : WCAST_OK;
     if (joined) {
         free(*meta);
         *meta = joined;
     }
     free(own.at);
-    return ok;
+    return status;
 }
 
-bool wc_metadata_read(wc_metadata *found, const wc_safetensors *files, size_t count,
-                      FILE *warnings) {
-    members list = {0};
-    bool ok = true;
-    *found = (wc_metadata){0};
-    for (size_t i = 0; ok && i < count; i++)
+static wcast_status read_files(wc_metadata *found, const wc_safetensors *files, size_t count,
+                               members *list, wc_metadata_warning *warn) {
+    for (size_t i = 0; i < count; i++)
         if (files[i].metadata.size > 0 && *files[i].metadata.start == '{')
-            ok = read_members(files[i].metadata, &list);
-    const member *saved_step = find(&list, STEP), *saved_meta = find(&list, META);
-    found->step = saved_step ? read_step(saved_step, warnings) : 0;
-    ok = ok && (!saved_meta || read_own_meta(saved_meta, &found->meta, warnings)) &&
-         (list.count == 0 || carry(&list, &found->meta, warnings));
+            WC_TRY(read_members(files[i].metadata, list));
+    const member *saved_step = find(list, STEP), *saved_meta = find(list, META);
+    found->step = saved_step ? read_step(saved_step, warn) : 0;
+    if (saved_meta)
+        WC_TRY(read_own_meta(saved_meta, &found->meta, warn));
+    return list->count > 0 ? carry(list, &found->meta, warn) : WCAST_OK;
+}
+
+wcast_status wc_metadata_read(wc_metadata *found, const wc_safetensors *files, size_t count,
+                              wc_metadata_warning *warn) {
+    members list = {0};
+    *found = (wc_metadata){0};
+    wcast_status status = read_files(found, files, count, &list, warn);
     free(list.at);
-    return ok;
+    return status;
 }
 
 /* From a version to a file. */
 
-/* Whether `carry` could have made these. Anything else under that key is the learner's own. */
+/* Whether `carry` could have put these members under CARRIED. If not, the learner has used that key
+ * for something of its own. */
 static bool are_foreign(const members *list) {
     for (size_t i = 0; i < list->count; i++)
         if (is_implied(&list->at[i]) || *list->at[i].value.start != '"')
@@ -247,31 +248,33 @@ static bool are_foreign(const members *list) {
     return list->count > 0;
 }
 
-bool wc_metadata_put(cli_json *header, const wcast_version *version, const char *meta) {
+wcast_status wc_metadata_put(wc_json_writer *header, const wcast_version *version,
+                             const char *meta) {
     members own = {0}, foreign = {0};
-    const member *carried = meta && read_meta(meta, &own) ? find(&own, CARRIED) : NULL;
+    const member *carried = meta && read_meta(meta, &own) == WCAST_OK ? find(&own, CARRIED) : NULL;
     char *rest = NULL, number[24], step[24];
-    bool ok = true;
-    if (carried && read_members(carried->value, &foreign) && are_foreign(&foreign)) {
-        ok = own.count == 1 || make_object(&own, carried, NULL, &rest);
-        meta = ok ? rest : NULL;
+    wcast_status status = WCAST_OK;
+    if (carried && read_members(carried->value, &foreign) == WCAST_OK && are_foreign(&foreign)) {
+        if (own.count > 1)
+            status = make_object(&own, carried, NULL, &rest);
+        meta = status == WCAST_OK ? rest : NULL;
     } else {
         foreign.count = 0;
     }
     snprintf(number, sizeof number, "%" PRIu64, version->number);
     snprintf(step, sizeof step, "%" PRId64, version->step);
-    cli_json_open(header, WC_SAFETENSORS_METADATA, '{');
+    wc_json_open(header, WC_SAFETENSORS_METADATA, '{');
     if (!find(&foreign, FORMAT)) /* Hugging Face's loaders insist on one */
-        cli_json_text(header, "format", "pt");
-    cli_json_text(header, "weightcast.version", number);
-    cli_json_text(header, "weightcast.step", step);
+        wc_json_put_text(header, "format", "pt");
+    wc_json_put_text(header, "weightcast.version", number);
+    wc_json_put_text(header, "weightcast.step", step);
     if (meta)
-        cli_json_text(header, "weightcast.meta", meta);
+        wc_json_put_text(header, "weightcast.meta", meta);
     fputs(foreign.count ? "," : "", header->out);
     put_members(header->out, &foreign, NULL);
-    cli_json_close(header, '}');
+    wc_json_close(header, '}');
     free(rest);
     free(foreign.at);
     free(own.at);
-    return ok;
+    return status;
 }

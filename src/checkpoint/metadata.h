@@ -10,20 +10,24 @@
 #ifndef WC_CHECKPOINT_METADATA_H
 #define WC_CHECKPOINT_METADATA_H
 
+#include "base/json_writer.h"
 #include "checkpoint/safetensors.h"
-#include "cli/support/json.h"
 
 typedef struct wc_metadata {
     int64_t step;
     char *meta; /* NULL, or to be freed, even after a failure */
 } wc_metadata;
 
+/* Is told of a member that a version cannot carry. The key has its quotes, and is not escaped. */
+typedef void wc_metadata_warning(const char *key, const char *reason);
+
 /* Of a key that several files have, the first counts. What a version cannot carry is left out, with
- * a line on `warnings` unless that is NULL. */
-bool wc_metadata_read(wc_metadata *found, const wc_safetensors *files, size_t count,
-                      FILE *warnings);
+ * a call of `warn` unless that is NULL. */
+wcast_status wc_metadata_read(wc_metadata *found, const wc_safetensors *files, size_t count,
+                              wc_metadata_warning *warn);
 
 /* Writes the metadata as a member of a header. `meta` is JSON, or NULL. */
-bool wc_metadata_put(cli_json *header, const wcast_version *version, const char *meta);
+wcast_status wc_metadata_put(wc_json_writer *header, const wcast_version *version,
+                             const char *meta);
 
 #endif

@@ -2,10 +2,10 @@
 #ifndef WC_CHECKPOINT_SAFETENSORS_H
 #define WC_CHECKPOINT_SAFETENSORS_H
 
-#include <weightcast/subscriber.h>
-
+#include "base/json_scanner.h"
 #include "checkpoint/mapped_file.h"
-#include "checkpoint/scanner.h"
+
+#include <weightcast/subscriber.h>
 
 #define WC_SAFETENSORS_METADATA "__metadata__"
 
@@ -24,17 +24,23 @@ typedef struct wc_safetensors {
 
 /* Describes the tensors in a file's bytes, where they lie, which may be at any alignment. After a
  * failure, here and below, there is nothing to close. */
-bool wc_safetensors_parse(wc_safetensors *file, const void *bytes, size_t size);
+wcast_status wc_safetensors_parse(wc_safetensors *file, const void *bytes, size_t size);
 
 /* Maps a file and parses it. Given a path, the messages name it. */
-bool wc_safetensors_map(wc_safetensors *file, int fd);
-bool wc_safetensors_open(wc_safetensors *file, const char *path);
+wcast_status wc_safetensors_map(wc_safetensors *file, int fd);
+wcast_status wc_safetensors_open(wc_safetensors *file, const char *path);
 
 void wc_safetensors_close(wc_safetensors *file);
 
-/* Writes row-major host tensors, with the version and its meta, or NULL, as metadata. */
-bool wc_safetensors_write(int fd, const wcast_tensor *tensors, size_t count,
-                          const wcast_version *version, const char *meta);
+/* Is told of each few megabytes that have been written. A failure that it returns ends the
+ * write. */
+typedef wcast_status wc_write_progress(size_t size_bytes);
+
+/* Writes row-major host tensors, with the version and its meta as metadata. `meta` and `progress`
+ * may be NULL. */
+wcast_status wc_safetensors_write(int fd, const wcast_tensor *tensors, size_t count,
+                                  const wcast_version *version, const char *meta,
+                                  wc_write_progress *progress);
 
 /* The format's shapes count values, and the library's count elements, which may pack several values
  * along the last dimension. */

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/support/error.h"
-
 static const char *const dtype_names[] = {
     [WCAST_FLOAT64] = "F64",
     [WCAST_FLOAT32] = "F32",
@@ -42,26 +40,27 @@ wcast_dtype wc_safetensors_dtype(const char *name) {
 }
 
 /* The file owns the mapping from here on. */
-static bool parse_mapping(wc_safetensors *file, wc_mapped_file mapping) {
-    bool ok = wc_safetensors_parse(file, mapping.bytes, mapping.size);
-    if (ok)
+static wcast_status parse_mapping(wc_safetensors *file, wc_mapped_file mapping) {
+    wcast_status status = wc_safetensors_parse(file, mapping.bytes, mapping.size);
+    if (status == WCAST_OK)
         file->mapping = mapping;
     else
         wc_mapped_file_close(&mapping);
-    return ok;
+    return status;
 }
 
-bool wc_safetensors_map(wc_safetensors *file, int fd) {
+wcast_status wc_safetensors_map(wc_safetensors *file, int fd) {
     *file = (wc_safetensors){0};
     wc_mapped_file mapping;
-    return wc_mapped_file_map(&mapping, fd) && parse_mapping(file, mapping);
+    WC_TRY(wc_mapped_file_map(&mapping, fd));
+    return parse_mapping(file, mapping);
 }
 
-bool wc_safetensors_open(wc_safetensors *file, const char *path) {
+wcast_status wc_safetensors_open(wc_safetensors *file, const char *path) {
     *file = (wc_safetensors){0};
     wc_mapped_file mapping;
-    return (wc_mapped_file_open(&mapping, path) && parse_mapping(file, mapping)) ||
-           cli_fail("%s: %s", path, cli_error());
+    WC_TRY(wc_about_path(wc_mapped_file_open(&mapping, path), path));
+    return wc_about_path(parse_mapping(file, mapping), path);
 }
 
 void wc_safetensors_close(wc_safetensors *file) {

@@ -1,6 +1,6 @@
 /* Reads an object's figures through a read-only mapping. */
 #include "base/clock.h"
-#include "base/json.h"
+#include "base/json_scanner.h"
 #include "channel/protocol/meta.h"
 
 #include <stdio.h>

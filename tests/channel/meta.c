@@ -60,9 +60,13 @@ TEST(a_slot_that_is_added_again_has_its_own_meta) {
 }
 
 TEST(meta_must_be_json_within_the_limit) {
-    static const char *const right[] = {
-        "0",   " -1.5e+3 ", "\"\\u00e9\\n\xc3\xa9\"",
-        "[ ]", "{ }",       "{\"a\" : [true, false, null], \"\": {}}"};
+    static const char *const right[] = {"0",
+                                        " -1.5e+3 ",
+                                        "\"\\u00e9\\n\xc3\xa9\"",
+                                        "\"\\ud800\"",
+                                        "[ ]",
+                                        "{ }",
+                                        "{\"a\" : [true, false, null], \"\": {}}"};
     static const char *const wrong[] = {"",         "01",  "1.",     "NaN",      "[1,]",
                                         "{1:2}",    "[1}", "\"\n\"", "\"\xff\"", "\"\\x\"",
                                         "{\"a\":}", "1 2", "\"a"};

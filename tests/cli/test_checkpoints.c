@@ -13,7 +13,7 @@ static const char *memory(void) {
 
 static void check_saved(const wcast_tensor *tensors, size_t count) {
     wc_safetensors saved;
-    CHECK_CLI(wc_safetensors_open(&saved, "saved"));
+    CHECK_OK(wc_safetensors_open(&saved, "saved"));
     check_same_tensors(&saved, tensors, count);
     wc_safetensors_close(&saved);
     CHECK_EQ(unlink("saved"), 0);
@@ -25,7 +25,7 @@ TEST(serve_then_save_gives_the_same_tensors_and_any_stop_signal_cleans_up) {
     enter_scratch();
     write_sample("model");
     wc_safetensors model;
-    CHECK_CLI(wc_safetensors_open(&model, "model"));
+    CHECK_OK(wc_safetensors_open(&model, "model"));
     for (size_t i = 0; i < sizeof signals / sizeof *signals; i++) {
         START(&server, "serve", "policy", "model", "--memory", where);
         RUN(&command, 0, "save", "policy", "saved", "--timeout", "inf", "--json");
@@ -65,7 +65,7 @@ TEST(dtypes_and_places_may_have_their_usual_spellings) {
         START(&server, "serve", "policy", "model", "--memory", where, "--dtype", spellings[i]);
         RUN(&command, 0, "save", "policy", "saved", "--timeout", "inf");
         wc_safetensors saved;
-        CHECK_CLI(wc_safetensors_open(&saved, "saved"));
+        CHECK_OK(wc_safetensors_open(&saved, "saved"));
         size_t narrowed_bytes = 0;
         for (size_t t = 0; t < saved.count; t++)
             if (saved.tensors[t].dtype == (i < 2 ? WCAST_BFLOAT16 : WCAST_FLOAT16))

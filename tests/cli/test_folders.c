@@ -32,7 +32,7 @@ static void write_shards(void) {
 
 static void check_holds(const char *path, const char *names) {
     wc_checkpoint checkpoint;
-    CHECK_CLI(wc_checkpoint_open(&checkpoint, path));
+    CHECK_OK(wc_checkpoint_open(&checkpoint, path));
     CHECK_EQ(checkpoint.count, strlen(names));
     for (size_t i = 0; i < checkpoint.count; i++) {
         CHECK_EQ(*checkpoint.tensors[i].name, names[i]);

@@ -32,7 +32,7 @@ static void pass_through(int64_t step, const char *meta, const char *metadata) {
     RUN(&command, 0, "save", "policy", "in");
     stop_serving(&server);
     wc_safetensors saved;
-    CHECK_CLI(wc_safetensors_open(&saved, "in"));
+    CHECK_OK(wc_safetensors_open(&saved, "in"));
     check_text(saved.metadata.start, saved.metadata.size, metadata);
     wc_safetensors_close(&saved);
 }
@@ -61,7 +61,7 @@ TEST(a_file_that_the_first_release_saved_is_served_whole) {
     RUN(&command, 0, "save", "policy", "saved");
     stop_serving(&server);
     wc_safetensors saved;
-    CHECK_CLI(wc_safetensors_open(&saved, "saved"));
+    CHECK_OK(wc_safetensors_open(&saved, "saved"));
     check_same_tensors(&saved, want, sizeof want / sizeof *want);
     wc_safetensors_close(&saved);
     CHECK_EQ(unlink("saved"), 0);

@@ -12,11 +12,13 @@
     "{'dtype':'" dtype "','shape':[" shape "],'data_offsets':[" offsets "]}"
 #define BYTE ENTRY("U8", "1", "0,1")
 
+#define CHECK_REFUSED(call, text) (CHECK((call) != WCAST_OK), CHECK_HAS(wcast_last_error(), text))
+
 static char *bytes;
 static size_t size;
 static wc_safetensors file;
 
-static bool parse(const char *header, size_t data_size) {
+static wcast_status parse(const char *header, size_t data_size) {
     wc_safetensors_close(&file);
     free(bytes);
     bytes = make_checkpoint(header, data_size, &size);
@@ -35,7 +37,7 @@ static const char *const awkward =
                                                                                    "0,8") "}     ";
 
 TEST(reads_any_order_spacing_metadata_and_escapes) {
-    CHECK_CLI(parse(awkward, 20));
+    CHECK_OK(parse(awkward, 20));
     char *data = bytes + size - 20;
     const wcast_tensor want[] = {
         {.name = "é🙂/\n層", .data = data, .dtype = WCAST_INT64},
@@ -49,7 +51,7 @@ TEST(reads_any_order_spacing_metadata_and_escapes) {
     check_same_tensors(&file, want, 3);
     CHECK_EQ(file.size_bytes, 20);
     CHECK(file.tensors[0].data == data && file.tensors[2].data == data + 8);
-    CHECK_CLI(parse("{'__metadata__':null}", 0));
+    CHECK_OK(parse("{'__metadata__':null}", 0));
     CHECK_EQ(file.count, 0);
 }
 
@@ -58,7 +60,7 @@ TEST(reads_every_padding) {
     for (int length = 100; length < 700; length++) {
         char header[700];
         snprintf(header, sizeof header, "%-*s", length, "{'w':" ENTRY("F64", "2", "0,16") "}");
-        CHECK_CLI(parse(header, 16));
+        CHECK_OK(parse(header, 16));
         CHECK(file.tensors[0].data == bytes + size - 16);
     }
 }
@@ -91,17 +93,17 @@ TEST(names_what_is_wrong_with_a_header) {
         {"{}{}", 0, "nothing more"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
-        CHECK_CLI_FAILS(parse(cases[i].header, cases[i].data_size), cases[i].message);
+        CHECK_REFUSED(parse(cases[i].header, cases[i].data_size), cases[i].message);
 }
 
 TEST(holds_to_the_limits_on_names_and_nesting) {
     char header[WCAST_MAX_TENSOR_NAME + 100];
     snprintf(header, sizeof header, "{'%*s':" BYTE "}", WCAST_MAX_TENSOR_NAME, "");
-    CHECK_CLI(parse(header, 1));
+    CHECK_OK(parse(header, 1));
     snprintf(header, sizeof header, "{'%*s':" BYTE "}", WCAST_MAX_TENSOR_NAME + 1, "");
-    CHECK_CLI_FAILS(parse(header, 1), "its name has 4097 bytes, and the limit is 4096");
+    CHECK_REFUSED(parse(header, 1), "its name has 4097 bytes, and the limit is 4096");
     memset(stpcpy(header, "{'__metadata__':"), '[', 4000);
-    CHECK_CLI_FAILS(parse(header, 0), "less nesting");
+    CHECK_REFUSED(parse(header, 0), "less nesting");
 }
 
 TEST(names_what_a_file_is_instead) {
@@ -120,28 +122,27 @@ TEST(names_what_a_file_is_instead) {
         {"\0\0\0\x10\0\0\0\0{", "the format's limit is 100000000"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
-        CHECK_CLI_FAILS(wc_safetensors_parse(&file, cases[i].start, sizeof cases[i].start),
-                        cases[i].message);
-    CHECK_CLI_FAILS(wc_safetensors_open(&file, "/"), "/: it is a folder");
-    CHECK_CLI_FAILS(wc_safetensors_open(&file, "/dev/null"), "a pipe or a device");
+        CHECK_REFUSED(wc_safetensors_parse(&file, cases[i].start, sizeof cases[i].start),
+                      cases[i].message);
+    CHECK_REFUSED(wc_safetensors_open(&file, "/"), "/: it is a folder");
+    CHECK_REFUSED(wc_safetensors_open(&file, "/dev/null"), "a pipe or a device");
 }
 
 TEST(every_truncation_is_called_one) {
-    CHECK_CLI(parse(awkward, 20));
+    CHECK_OK(parse(awkward, 20));
     wc_safetensors cut;
-    CHECK_CLI_FAILS(wc_safetensors_parse(&cut, bytes, 0), "empty");
+    CHECK_REFUSED(wc_safetensors_parse(&cut, bytes, 0), "empty");
     for (size_t length = 1; length < size; length++) {
         char *copy = malloc(length);
         CHECK(copy);
-        CHECK_CLI_FAILS(wc_safetensors_parse(&cut, memcpy(copy, bytes, length), length),
-                        "truncated");
+        CHECK_REFUSED(wc_safetensors_parse(&cut, memcpy(copy, bytes, length), length), "truncated");
         free(copy);
     }
 }
 
 TEST(a_damaged_header_never_points_outside_the_file) {
     static const char damage[] = "\"\\{}[],:09u\xf0";
-    CHECK_CLI(parse(awkward, 20));
+    CHECK_OK(parse(awkward, 20));
     for (size_t at = 0; at < size; at++) {
         char original = bytes[at];
         for (size_t i = 0; i < sizeof damage; i++) {
@@ -159,13 +160,14 @@ TEST(a_damaged_header_never_points_outside_the_file) {
     }
 }
 
-static bool write_and_map(const wcast_tensor *tensors, size_t count) {
+static wcast_status write_and_map(const wcast_tensor *tensors, size_t count) {
     int fd = memfd_create("file", 0);
-    bool ok =
-        wc_safetensors_write(fd, tensors, count, &(wcast_version){.number = 7, .step = -3}, NULL) &&
-        wc_safetensors_map(&file, fd);
+    wcast_status status = wc_safetensors_write(
+        fd, tensors, count, &(wcast_version){.number = 7, .step = -3}, NULL, NULL);
+    if (status == WCAST_OK)
+        status = wc_safetensors_map(&file, fd);
     close(fd);
-    return ok;
+    return status;
 }
 
 TEST(every_dtype_is_written_aligned_and_reads_back) {
@@ -179,7 +181,7 @@ TEST(every_dtype_is_written_aligned_and_reads_back) {
                                             .rank = 1,
                                             .shape = shape};
     tensors[0].name = "\"quoted\\\"\t é";
-    CHECK_CLI(write_and_map(tensors, WCAST_COMPLEX64));
+    CHECK_OK(write_and_map(tensors, WCAST_COMPLEX64));
     check_same_tensors(&file, tensors, WCAST_COMPLEX64);
     for (size_t i = 0; i < file.count; i++)
         CHECK_EQ((uintptr_t)file.tensors[i].data % wcast_dtype_size(file.tensors[i].dtype), 0);
@@ -188,7 +190,7 @@ TEST(every_dtype_is_written_aligned_and_reads_back) {
 }
 
 TEST(microscaled_dtypes_are_read_and_written_as_pytorch_shapes_them) {
-    CHECK_CLI(
+    CHECK_OK(
         parse("{'a':" ENTRY("F4", "2,6", "0,6") ",'b':" ENTRY("F8_E8M0", "2", "6,8") ",'c':" ENTRY(
                   "F8_E4M3FNUZ", "", "8,9") ",'d':" ENTRY("F8_E5M2FNUZ", "", "9,10") "}",
               10));
@@ -201,20 +203,34 @@ TEST(microscaled_dtypes_are_read_and_written_as_pytorch_shapes_them) {
     };
     check_same_tensors(&file, want, 4);
     wc_safetensors_close(&file);
-    CHECK_CLI(write_and_map(want, 4));
+    CHECK_OK(write_and_map(want, 4));
     check_same_tensors(&file, want, 4);
-    CHECK_CLI_FAILS(parse("{'a':" ENTRY("F4", "2,3", "0,3") "}", 3), "does not end on a byte");
-    CHECK_CLI_FAILS(parse("{'a':" ENTRY("F4", "", "0,1") "}", 1), "does not end on a byte");
+    CHECK_REFUSED(parse("{'a':" ENTRY("F4", "2,3", "0,3") "}", 3), "does not end on a byte");
+    CHECK_REFUSED(parse("{'a':" ENTRY("F4", "", "0,1") "}", 1), "does not end on a byte");
     wcast_tensor scalar = {"a", "", WCAST_FLOAT4_E2M1FN_X2, .rank = 0};
-    CHECK_CLI_FAILS(write_and_map(&scalar, 1), "needs a dimension");
+    CHECK_REFUSED(write_and_map(&scalar, 1), "needs a dimension");
 }
 
 TEST(the_writer_refuses_what_the_format_cannot_hold) {
     wcast_tensor tensor = {.name = "z", .data = (double[2]){0}, .dtype = WCAST_COMPLEX128};
-    CHECK_CLI_FAILS(write_and_map(&tensor, 1), "\"z\": safetensors has no dtype for complex128");
+    CHECK_REFUSED(write_and_map(&tensor, 1), "\"z\": safetensors has no dtype for complex128");
     tensor.dtype = WCAST_UINT8;
     tensor.name = "caf\xe9";
-    CHECK_CLI_FAILS(write_and_map(&tensor, 1), "needs names in UTF-8");
+    CHECK_REFUSED(write_and_map(&tensor, 1), "needs names in UTF-8");
     tensor.name = "__metadata__";
-    CHECK_CLI_FAILS(write_and_map(&tensor, 1), "reserves that name");
+    CHECK_REFUSED(write_and_map(&tensor, 1), "reserves that name");
+}
+
+TEST(a_value_that_is_skipped_must_still_be_json) {
+    CHECK_OK(parse("{'__metadata__':[-0.5E+2,'\\ud83d\\ude00']}", 0));
+    CHECK_REFUSED(parse("{'__metadata__':1.2.3}", 0), "expected '}' at byte 19");
+    CHECK_REFUSED(parse("{'__metadata__':-}", 0), "expected a digit");
+    CHECK_REFUSED(parse("{'__metadata__':'\\ud800'}", 0), "a whole surrogate pair");
+}
+
+TEST(a_long_path_leaves_room_for_the_reason) {
+    char path[2048] = "";
+    memset(path, '/', 2000);
+    memcpy(path + 2000, "dev/null", sizeof "dev/null");
+    CHECK_REFUSED(wc_safetensors_open(&file, path), "/dev/null: it is a pipe or a device");
 }

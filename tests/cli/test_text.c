@@ -1,7 +1,7 @@
 /* Users' text stays text, in a terminal and in JSON. */
 #include <math.h>
 
-#include "cli/support/json.h"
+#include "base/json_writer.h"
 #include "cli/support/text.h"
 #include "files.h"
 
@@ -41,26 +41,26 @@ TEST(text_is_escaped_for_terminals_and_for_json) {
         FILE *out = capture();
         cli_print(out, "%s\n", cases[i][0]);
         check_printed(out, cases[i][1]);
-        cli_json json = {.out = capture()};
-        cli_json_text(&json, NULL, cases[i][0]);
+        wc_json_writer json = {.out = capture()};
+        wc_json_put_text(&json, NULL, cases[i][0]);
         check_printed(json.out, cases[i][2]);
     }
 }
 
 TEST(json_nests_and_ends_its_line) {
-    cli_json json = {.out = capture()};
-    cli_json_open(&json, NULL, '{');
-    cli_json_open(&json, "a", '[');
-    cli_json_int(&json, NULL, INT64_MIN);
-    cli_json_uint(&json, NULL, UINT64_MAX);
-    cli_json_real(&json, NULL, 0.5);
-    cli_json_real(&json, NULL, NAN);
-    cli_json_close(&json, ']');
-    cli_json_bool(&json, "b", true);
-    cli_json_text(&json, "c", NULL);
-    cli_json_close(&json, '}');
-    cli_json_open(&json, NULL, '[');
-    cli_json_close(&json, ']');
+    wc_json_writer json = {.out = capture()};
+    wc_json_open(&json, NULL, '{');
+    wc_json_open(&json, "a", '[');
+    wc_json_put_int(&json, NULL, INT64_MIN);
+    wc_json_put_uint(&json, NULL, UINT64_MAX);
+    wc_json_put_real(&json, NULL, 0.5);
+    wc_json_put_real(&json, NULL, NAN);
+    wc_json_close(&json, ']');
+    wc_json_put_bool(&json, "b", true);
+    wc_json_put_text(&json, "c", NULL);
+    wc_json_close(&json, '}');
+    wc_json_open(&json, NULL, '[');
+    wc_json_close(&json, ']');
     check_printed(json.out, "{\"a\":[-9223372036854775808,18446744073709551615,0.5,null],"
                             "\"b\":true,\"c\":null}\n[]\n");
 }

@@ -2,7 +2,6 @@
 #include "target.h"
 
 #include "checkpoint/index.h"
-#include "cli/support/error.h"
 
 #include <string.h>
 
@@ -20,8 +19,8 @@ static bool stays_in_folder(const char *path) {
 /* What is accepted names only files below its folder, and each row can be found again. */
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     wc_index index;
-    if (!wc_index_parse(&index, (const char *)data, size)) {
-        REQUIRE(*cli_error());
+    if (wc_index_parse(&index, (const char *)data, size) != WCAST_OK) {
+        REQUIRE(*wcast_last_error());
         return 0;
     }
     REQUIRE(index.count > 0);

@@ -2,7 +2,7 @@
  * newline between them and the right length in front, which an edit would seldom keep. */
 #include "target.h"
 
-#include "base/json.h"
+#include "base/json_scanner.h"
 #include "checkpoint/metadata.h"
 
 #include <string.h>
@@ -12,16 +12,16 @@ long fuzz_accepted;
 /* Any metadata gives a step and a meta that can be published, saved and read again. */
 static void check_metadata(const wc_safetensors *file) {
     wc_metadata first, second;
-    REQUIRE(wc_metadata_read(&first, file, 1, NULL));
+    REQUIRE(wc_metadata_read(&first, file, 1, NULL) == WCAST_OK);
     REQUIRE(!first.meta || wc_json_check(first.meta) == WCAST_OK);
     char *text = NULL;
     size_t size = 0, key_size = strlen("\"" WC_SAFETENSORS_METADATA "\":");
-    cli_json header = {.out = open_memstream(&text, &size)};
+    wc_json_writer header = {.out = open_memstream(&text, &size)};
     REQUIRE(header.out);
-    REQUIRE(wc_metadata_put(&header, &(wcast_version){.step = first.step}, first.meta));
+    REQUIRE(wc_metadata_put(&header, &(wcast_version){.step = first.step}, first.meta) == WCAST_OK);
     REQUIRE(fclose(header.out) == 0 && wc_json_check(text + key_size) == WCAST_OK);
     wc_safetensors saved = {.metadata = {text + key_size, size - key_size}};
-    REQUIRE(wc_metadata_read(&second, &saved, 1, NULL));
+    REQUIRE(wc_metadata_read(&second, &saved, 1, NULL) == WCAST_OK);
     REQUIRE(second.step == first.step && !second.meta == !first.meta);
     free(second.meta);
     free(first.meta);
@@ -31,8 +31,8 @@ static void check_metadata(const wc_safetensors *file) {
 /* What is accepted lies inside the file, in order and without overlap. */
 static void check_file(const uint8_t *bytes, size_t size) {
     wc_safetensors file;
-    if (!wc_safetensors_parse(&file, bytes, size)) {
-        REQUIRE(*cli_error());
+    if (wc_safetensors_parse(&file, bytes, size) != WCAST_OK) {
+        REQUIRE(*wcast_last_error());
         return;
     }
     const uint8_t *next = bytes + size - file.size_bytes;

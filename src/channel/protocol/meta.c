@@ -1,7 +1,7 @@
 /* Writing and reading a slot's meta. */
 #include "channel/protocol/meta.h"
 
-#include "base/json.h"
+#include "base/json_scanner.h"
 
 #include <stdlib.h>
 #include <string.h>

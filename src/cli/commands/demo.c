@@ -1,8 +1,8 @@
 /* weightcast demo: places a trial's learner and actors, runs it and reports. */
 #include <string.h>
 
+#include "base/json_writer.h"
 #include "cli/support/arguments.h"
-#include "cli/support/json.h"
 #include "cli/support/text.h"
 #include "cli/support/trial.h"
 
@@ -89,46 +89,47 @@ static void print_text(const demo *self) {
            cli_plural((size_t)trial->actor_count));
 }
 
-static void put_timing(cli_json *json, const char *key, cli_timing timing) {
-    cli_json_open(json, key, '{');
-    cli_json_int(json, "median_ns", timing.median_ns);
-    cli_json_int(json, "worst_ns", timing.worst_ns);
-    cli_json_close(json, '}');
+static void put_timing(wc_json_writer *json, const char *key, cli_timing timing) {
+    wc_json_open(json, key, '{');
+    wc_json_put_int(json, "median_ns", timing.median_ns);
+    wc_json_put_int(json, "worst_ns", timing.worst_ns);
+    wc_json_close(json, '}');
 }
 
-static void put_copy(cli_json *json, const cli_trial *trial, wcast_device device, cli_timing copy) {
-    cli_json_text(json, "device", cli_device(device).text);
+static void put_copy(wc_json_writer *json, const cli_trial *trial, wcast_device device,
+                     cli_timing copy) {
+    wc_json_put_text(json, "device", cli_device(device).text);
     put_timing(json, "copy", copy);
-    cli_json_real(json, "bytes_per_second", bytes_per_second(trial, copy));
+    wc_json_put_real(json, "bytes_per_second", bytes_per_second(trial, copy));
 }
 
 static void print_json(const demo *self) {
     const cli_trial *trial = &self->trial;
-    cli_json json = {.out = stdout};
-    cli_json_open(&json, NULL, '{');
-    cli_json_text(&json, "file", self->path);
-    cli_json_uint(&json, "tensors", trial->count);
-    cli_json_uint(&json, "size_bytes", trial->size_bytes);
-    cli_json_int(&json, "versions", trial->config.versions);
-    cli_json_text(&json, "back_end", back_end(trial));
-    cli_json_text(&json, "reason", self->why);
-    cli_json_text(&json, "host_isa", wcast_host_isa());
-    cli_json_uint(&json, "threads", wcast_threads());
-    cli_json_open(&json, "learner", '{');
+    wc_json_writer json = {.out = stdout};
+    wc_json_open(&json, NULL, '{');
+    wc_json_put_text(&json, "file", self->path);
+    wc_json_put_uint(&json, "tensors", trial->count);
+    wc_json_put_uint(&json, "size_bytes", trial->size_bytes);
+    wc_json_put_int(&json, "versions", trial->config.versions);
+    wc_json_put_text(&json, "back_end", back_end(trial));
+    wc_json_put_text(&json, "reason", self->why);
+    wc_json_put_text(&json, "host_isa", wcast_host_isa());
+    wc_json_put_uint(&json, "threads", wcast_threads());
+    wc_json_open(&json, "learner", '{');
     put_copy(&json, trial, trial->device, trial->publish);
-    cli_json_close(&json, '}');
-    cli_json_open(&json, "actors", '[');
+    wc_json_close(&json, '}');
+    wc_json_open(&json, "actors", '[');
     for (const cli_trial_actor *actor = trial->actors; actor < trial->actors + trial->actor_count;
          actor++) {
-        cli_json_open(&json, NULL, '{');
+        wc_json_open(&json, NULL, '{');
         put_copy(&json, trial, actor->device, actor->pull);
         put_timing(&json, "latency", actor->latency);
-        cli_json_text(&json, "route", wcast_route_name(actor->transport.route));
-        cli_json_text(&json, "reason", actor->transport.reason);
-        cli_json_close(&json, '}');
+        wc_json_put_text(&json, "route", wcast_route_name(actor->transport.route));
+        wc_json_put_text(&json, "reason", actor->transport.reason);
+        wc_json_close(&json, '}');
     }
-    cli_json_close(&json, ']');
-    cli_json_close(&json, '}');
+    wc_json_close(&json, ']');
+    wc_json_close(&json, '}');
 }
 
 static bool run_demo(char **words) {

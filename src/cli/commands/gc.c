@@ -1,14 +1,14 @@
 /* weightcast gc: removes what killed jobs left. */
 #include <weightcast/inspect.h>
 
+#include "base/json_writer.h"
 #include "cli/support/arguments.h"
-#include "cli/support/json.h"
 #include "cli/support/text.h"
 
 /* `json` is NULL for plain lines. */
 static void show(const char *name, void *json) {
     if (json)
-        cli_json_text(json, NULL, name);
+        wc_json_put_text(json, NULL, name);
     else
         cli_print(stdout, "removed %s\n", name);
 }
@@ -16,12 +16,12 @@ static void show(const char *name, void *json) {
 static bool gc(char **words) {
     bool as_json = false;
     CLI_PARSE(&cli_gc_command, words, cli_json_flag(&as_json));
-    cli_json json = {.out = stdout};
+    wc_json_writer json = {.out = stdout};
     if (as_json)
-        cli_json_open(&json, NULL, '[');
+        wc_json_open(&json, NULL, '[');
     bool ok = cli_ok(wcast_objects_collect(show, as_json ? &json : NULL));
     if (as_json)
-        cli_json_close(&json, ']');
+        wc_json_close(&json, ']');
     return ok;
 }
 

@@ -19,7 +19,7 @@ static void print_row(const char *name, const wcast_stats *stats) {
 
 typedef struct listing {
     bool as_json;
-    cli_json json;
+    wc_json_writer json;
     size_t unreadable;
 } listing;
 
@@ -43,12 +43,12 @@ static bool ls(char **words) {
     listing out = {.json.out = stdout};
     CLI_PARSE(&cli_ls_command, words, cli_json_flag(&out.as_json));
     if (out.as_json)
-        cli_json_open(&out.json, NULL, '[');
+        wc_json_open(&out.json, NULL, '[');
     else
         printf(ROW, "kind", "state", "handles", "version", "host", "device", "name");
     bool ok = cli_ok(wcast_objects_list(show, &out));
     if (out.as_json)
-        cli_json_close(&out.json, ']');
+        wc_json_close(&out.json, ']');
     return ok && (!out.unreadable || cli_fail("%zu file%s could not be read", out.unreadable,
                                               cli_plural(out.unreadable)));
 }

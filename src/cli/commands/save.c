@@ -21,15 +21,16 @@ static bool write_newest(int fd, const wcast_subscriber_options *options, cli_su
         summary->version = snapshot->version;
         cli_summary_count(summary, snapshot->tensors, snapshot->count);
         cli_progress_begin("writing", summary->size_bytes);
-        ok = about_file(wc_safetensors_write(fd, snapshot->tensors, snapshot->count,
-                                             &snapshot->version, snapshot->meta),
-                        summary);
+        ok = about_file(
+            cli_ok(wc_safetensors_write(fd, snapshot->tensors, snapshot->count, &snapshot->version,
+                                        snapshot->meta, cli_progress_add)),
+            summary);
     }
     ok = cli_still_ok(ok, wcast_snapshot_release(snapshot, NULL));
     return cli_still_ok(ok, wcast_subscriber_close(subscriber));
 }
 
-/* Writes, commits and closes a draft, whose opening had that outcome. */
+/* Closes the file in any case. `is_open` says whether opening it has succeeded. */
 static bool write_and_commit(cli_atomic_file *file, bool is_open,
                              const wcast_subscriber_options *options, cli_summary *summary) {
     bool ok = about_file(is_open, summary) && write_newest(file->fd, options, summary);
@@ -51,10 +52,10 @@ static bool save_folder(const wcast_subscriber_options *options, cli_summary *su
     const char *folder = summary->path;
     cli_atomic_file file;
     wc_index old;
-    bool ok = wc_hub_open_index(&old, folder) &&
+    bool ok = cli_ok(wc_hub_open_index(&old, folder)) &&
               write_and_commit(&file, cli_atomic_file_open_in(&file, folder, WC_HUB_FILE), options,
                                summary) &&
-              wc_hub_remove_shards(&old, folder);
+              cli_ok(wc_hub_remove_shards(&old, folder));
     wc_index_close(&old);
     return ok;
 }

@@ -9,6 +9,7 @@
 #include "cli/support/progress.h"
 #include "cli/support/stop.h"
 #include "cli/support/summary.h"
+#include "cli/support/text.h"
 
 /* About a hundredth at a time, so that progress shows and a signal is answered. */
 static bool write_tensors(wcast_publisher *publisher, const wc_checkpoint *checkpoint) {
@@ -16,20 +17,23 @@ static bool write_tensors(wcast_publisher *publisher, const wc_checkpoint *check
         size_t size_bytes = 0;
         while (end < checkpoint->count && size_bytes <= checkpoint->size_bytes / 100)
             size_bytes += wcast_tensor_size(&checkpoint->tensors[end++]);
-        if (!cli_may_go_on() ||
-            !cli_ok(wcast_publisher_write(publisher, &checkpoint->tensors[first], NULL, end - first,
-                                          NULL)))
+        if (!cli_ok(wcast_publisher_write(publisher, &checkpoint->tensors[first], NULL, end - first,
+                                          NULL)) ||
+            !cli_ok(cli_progress_add(size_bytes)))
             return false;
-        cli_progress_add(size_bytes);
     }
     return true;
+}
+
+static void warn(const char *key, const char *reason) {
+    cli_print(stderr, "weightcast: warning: leaving out the metadata %s: %s\n", key, reason);
 }
 
 static bool publish(wcast_publisher *publisher, const wc_checkpoint *checkpoint,
                     wcast_version *version) {
     wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
     wc_metadata found;
-    bool ok = wc_metadata_read(&found, checkpoint->files, checkpoint->file_count, stderr);
+    bool ok = cli_ok(wc_metadata_read(&found, checkpoint->files, checkpoint->file_count, warn));
     options.step = version->step = found.step;
     options.meta = found.meta;
     cli_progress_begin("reading", checkpoint->size_bytes);
@@ -46,7 +50,7 @@ static bool publish(wcast_publisher *publisher, const wc_checkpoint *checkpoint,
 static bool publish_path(cli_summary *summary, const wcast_publisher_options *options,
                          wcast_publisher **publisher) {
     wc_checkpoint checkpoint;
-    bool ok = wc_checkpoint_open(&checkpoint, summary->path) &&
+    bool ok = cli_ok(wc_checkpoint_open(&checkpoint, summary->path)) &&
               cli_ok(wcast_publisher_create(summary->channel, checkpoint.tensors, checkpoint.count,
                                             options, publisher)) &&
               publish(*publisher, &checkpoint, &summary->version);

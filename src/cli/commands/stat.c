@@ -22,7 +22,7 @@ static void print_readers(const wcast_reader_stats *reader) {
 
 static void print_meta(const char *meta) {
     size_t size = strlen(meta), shown = size < META_SHOWN_BYTES ? size : META_SHOWN_BYTES;
-    while (shown > 0 && !cli_is_utf8(meta, shown))
+    while (shown > 0 && !wc_is_utf8(meta, shown))
         shown--;
     cli_print(stdout, "meta        %.*s", (int)shown, meta);
     if (shown < size)
@@ -88,7 +88,7 @@ static bool show_stats(char **words) {
         ok = cli_ok(wcast_stats_read(name, &now));
         int64_t now_ns = cli_now_ns();
         if (ok && as_json)
-            cli_report_json(&(cli_json){.out = stdout}, name, now);
+            cli_report_json(&(wc_json_writer){.out = stdout}, name, now);
         else if (ok)
             print_stats(name, now, before, now_ns - before_ns);
         wcast_stats_free(before);

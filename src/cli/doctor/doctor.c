@@ -20,12 +20,12 @@ void cli_doctor_report(cli_doctor *doctor, cli_verdict verdict, const char *chec
         return;
     doctor->failures += verdict == CLI_FAILED;
     if (doctor->json) {
-        cli_json_open(doctor->json, NULL, '{');
-        cli_json_text(doctor->json, "check", check);
-        cli_json_text(doctor->json, "verdict", names[verdict]);
-        cli_json_text(doctor->json, "detail", detail);
-        cli_json_text(doctor->json, "remedy", remedy);
-        cli_json_close(doctor->json, '}');
+        wc_json_open(doctor->json, NULL, '{');
+        wc_json_put_text(doctor->json, "check", check);
+        wc_json_put_text(doctor->json, "verdict", names[verdict]);
+        wc_json_put_text(doctor->json, "detail", detail);
+        wc_json_put_text(doctor->json, "remedy", remedy);
+        wc_json_close(doctor->json, '}');
         return;
     }
     cli_print(stdout, "%-9s%-18s %s\n", names[verdict], check, detail);
@@ -180,19 +180,19 @@ static void (*const checks[])(cli_doctor *) = {
 static bool run_doctor(char **words) {
     bool as_json = false;
     CLI_PARSE(&cli_doctor_command, words, cli_json_flag(&as_json));
-    cli_json json = {.out = stdout};
+    wc_json_writer json = {.out = stdout};
     cli_doctor doctor = {.json = as_json ? &json : NULL};
     if (as_json) {
-        cli_json_open(&json, NULL, '{');
-        cli_json_text(&json, "release", wcast_release());
-        cli_json_open(&json, "checks", '[');
+        wc_json_open(&json, NULL, '{');
+        wc_json_put_text(&json, "release", wcast_release());
+        wc_json_open(&json, "checks", '[');
     }
     for (size_t i = 0; i < sizeof checks / sizeof *checks && cli_may_go_on(); i++)
         checks[i](&doctor);
     if (as_json) {
-        cli_json_close(&json, ']');
-        cli_json_bool(&json, "ok", doctor.failures == 0 && cli_may_go_on());
-        cli_json_close(&json, '}');
+        wc_json_close(&json, ']');
+        wc_json_put_bool(&json, "ok", doctor.failures == 0 && cli_may_go_on());
+        wc_json_close(&json, '}');
     }
     return cli_may_go_on() &&
            (doctor.failures == 0 ||

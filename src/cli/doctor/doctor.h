@@ -2,7 +2,7 @@
 #ifndef CLI_DOCTOR_H
 #define CLI_DOCTOR_H
 
-#include "cli/support/json.h"
+#include "base/json_writer.h"
 #include "cli/support/trial.h"
 
 typedef enum cli_verdict {
@@ -13,9 +13,9 @@ typedef enum cli_verdict {
 } cli_verdict;
 
 typedef struct cli_doctor {
-    cli_json *json; /* NULL when the report is for people */
-    int gpus;       /* once the check of CUDA has run */
-    bool lacks_ipc; /* on some GPU, once the GPUs have been checked */
+    wc_json_writer *json; /* NULL when the report is for people */
+    int gpus;             /* once the check of CUDA has run */
+    bool lacks_ipc;       /* on some GPU, once the GPUs have been checked */
     int failures;
 } cli_doctor;
 

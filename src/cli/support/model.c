@@ -55,7 +55,7 @@ static bool write_made_up(int fd, int64_t width) {
                                     .rank = layers[layer].rank,
                                     .shape = shapes[layer]};
     }
-    bool ok = wc_safetensors_write(fd, tensors, MADE_UP, &(wcast_version){0}, NULL);
+    bool ok = cli_ok(wc_safetensors_write(fd, tensors, MADE_UP, &(wcast_version){0}, NULL, NULL));
     free(noise);
     return ok;
 }
@@ -65,8 +65,8 @@ static bool make_up(wc_checkpoint *base, int width) {
     if (fd < 0)
         return cli_fail_errno("cannot make a model");
     wc_safetensors file;
-    bool ok =
-        write_made_up(fd, width) && wc_safetensors_map(&file, fd) && wc_checkpoint_add(base, &file);
+    bool ok = write_made_up(fd, width) && cli_ok(wc_safetensors_map(&file, fd)) &&
+              cli_ok(wc_checkpoint_add(base, &file));
     close(fd);
     return ok;
 }
@@ -101,7 +101,7 @@ static bool allocate(cli_model *model) {
 
 bool cli_model_open(cli_model *model, const char *path, int width, wcast_device device) {
     *model = (cli_model){.device = device};
-    if (!(*path ? wc_checkpoint_open(&model->base, path) : make_up(&model->base, width)))
+    if (!(*path ? cli_ok(wc_checkpoint_open(&model->base, path)) : make_up(&model->base, width)))
         return false;
     model->count = model->base.count;
     model->size_bytes = model->base.size_bytes;

@@ -3,6 +3,8 @@
 
 #include <unistd.h>
 
+#include "base/status.h"
+#include "cli/support/stop.h"
 #include "cli/support/text.h"
 
 #define ERASE_LINE "\r\033[K"
@@ -33,11 +35,12 @@ void cli_progress_begin(const char *verb, size_t total_bytes) {
     draw();
 }
 
-void cli_progress_add(size_t size_bytes) {
+wcast_status cli_progress_add(size_t size_bytes) {
     size_t before = percent();
     line.done_bytes += size_bytes;
     if (line.verb && percent() != before)
         draw();
+    return cli_may_go_on() ? WCAST_OK : wc_fail(WCAST_ERR_INTERRUPTED, "%s", cli_error());
 }
 
 void cli_progress_end(void) {

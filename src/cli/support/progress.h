@@ -2,13 +2,13 @@
 #ifndef CLI_PROGRESS_H
 #define CLI_PROGRESS_H
 
-#include <stddef.h>
+#include <weightcast/base.h>
 
 /* With no total, the line has only the verb. */
 void cli_progress_begin(const char *verb, size_t total_bytes);
 
-/* Does nothing unless a line is shown. */
-void cli_progress_add(size_t size_bytes);
+/* Counts bytes as done, and fails with WCAST_ERR_INTERRUPTED once a stop has been requested. */
+wcast_status cli_progress_add(size_t size_bytes);
 
 /* Erases the line. */
 void cli_progress_end(void);

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "cli/support/json.h"
+#include "base/json_writer.h"
 #include "cli/support/stop.h"
 #include "cli/support/text.h"
 
@@ -20,15 +20,15 @@ static void report(const cli_rank *rank, const char *event, const char *trouble)
         return;
     cli_phrase device = cli_device(rank->options.device);
     if (rank->as_json) {
-        cli_json json = {.out = stdout};
-        cli_json_open(&json, NULL, '{');
-        cli_json_text(&json, "channel", rank->name);
-        cli_json_int(&json, "rank", rank->rank);
-        cli_json_int(&json, "ranks", rank->rank_count);
-        cli_json_text(&json, "device", device.text);
-        cli_json_text(&json, "event", event);
-        cli_json_text(&json, "detail", trouble);
-        cli_json_close(&json, '}');
+        wc_json_writer json = {.out = stdout};
+        wc_json_open(&json, NULL, '{');
+        wc_json_put_text(&json, "channel", rank->name);
+        wc_json_put_int(&json, "rank", rank->rank);
+        wc_json_put_int(&json, "ranks", rank->rank_count);
+        wc_json_put_text(&json, "device", device.text);
+        wc_json_put_text(&json, "event", event);
+        wc_json_put_text(&json, "detail", trouble);
+        wc_json_close(&json, '}');
     } else {
         cli_print(trouble ? stderr : stdout, "rank %d of %d on %s is %s%s%s\n", rank->rank,
                   rank->rank_count, device.text, event, trouble ? ": " : "",

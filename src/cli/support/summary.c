@@ -3,7 +3,7 @@
 
 #include <inttypes.h>
 
-#include "cli/support/json.h"
+#include "base/json_writer.h"
 #include "cli/support/text.h"
 
 void cli_summary_count(cli_summary *summary, const wcast_tensor *tensors, size_t count) {
@@ -13,15 +13,15 @@ void cli_summary_count(cli_summary *summary, const wcast_tensor *tensors, size_t
 }
 
 static void print_json(const cli_summary *summary) {
-    cli_json json = {.out = stdout};
-    cli_json_open(&json, NULL, '{');
-    cli_json_text(&json, "channel", summary->channel);
-    cli_json_text(&json, "file", summary->path);
-    cli_json_uint(&json, "version", summary->version.number);
-    cli_json_int(&json, "step", summary->version.step);
-    cli_json_uint(&json, "tensors", summary->count);
-    cli_json_uint(&json, "size_bytes", summary->size_bytes);
-    cli_json_close(&json, '}');
+    wc_json_writer json = {.out = stdout};
+    wc_json_open(&json, NULL, '{');
+    wc_json_put_text(&json, "channel", summary->channel);
+    wc_json_put_text(&json, "file", summary->path);
+    wc_json_put_uint(&json, "version", summary->version.number);
+    wc_json_put_int(&json, "step", summary->version.step);
+    wc_json_put_uint(&json, "tensors", summary->count);
+    wc_json_put_uint(&json, "size_bytes", summary->size_bytes);
+    wc_json_close(&json, '}');
 }
 
 bool cli_summary_print(const cli_summary *summary, bool as_json) {

@@ -6,16 +6,6 @@
 #include <string.h>
 #include <weightcast/tensor.h>
 
-bool cli_is_utf8(const char *text, size_t size) {
-    uint32_t code = 0;
-    for (size_t at = 0, length = 0; at < size; at += length) {
-        length = wc_utf8_decode(text + at, size - at, &code);
-        if (length == 0)
-            return false;
-    }
-    return true;
-}
-
 static void put_escaped(FILE *out, const char *text, size_t size) {
     for (size_t at = 0; at < size;) {
         uint32_t code = 0;

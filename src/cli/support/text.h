@@ -7,8 +7,6 @@
 #include "base/text.h"
 #include "cli/support/error.h"
 
-bool cli_is_utf8(const char *text, size_t size);
-
 /* As fprintf, but controls and invalid UTF-8 come out as escapes such as \x1b. That holds for a
  * newline too, unless it ends the format. */
 void cli_print(FILE *out, const char *format, ...) CLI_PRINTF(2);

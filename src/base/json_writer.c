@@ -1,14 +1,14 @@
-/* The JSON writer. */
-#include "cli/support/json.h"
+/* Writes JSON's punctuation, numbers and literals to a stream. */
+#include "base/json_writer.h"
+
+#include "base/text.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
-#include "cli/support/text.h"
-
 /* Writes what comes before a value, and returns where to write that. */
-static FILE *begin_value(cli_json *json, const char *key) {
+static FILE *begin_value(wc_json_writer *json, const char *key) {
     if (json->needs_comma)
         fputc(',', json->out);
     if (key) {
@@ -19,28 +19,29 @@ static FILE *begin_value(cli_json *json, const char *key) {
     return json->out;
 }
 
-void cli_json_open(cli_json *json, const char *key, char bracket) {
+void wc_json_open(wc_json_writer *json, const char *key, char bracket) {
     fputc(bracket, begin_value(json, key));
     json->needs_comma = false;
     json->depth++;
 }
 
-void cli_json_close(cli_json *json, char bracket) {
+void wc_json_close(wc_json_writer *json, char bracket) {
     fputc(bracket, json->out);
     json->needs_comma = --json->depth > 0;
     if (json->depth == 0)
         fputc('\n', json->out);
 }
 
-void cli_json_text(cli_json *json, const char *key, const char *text) {
+void wc_json_put_text(wc_json_writer *json, const char *key, const char *text) {
     if (text)
         wc_put_json_string(begin_value(json, key), text);
     else
         fputs("null", begin_value(json, key));
 }
 
-/* A control in JSON is either white space between tokens, or in a string and so can be escaped. */
-void cli_json_value(cli_json *json, const char *key, const char *text) {
+/* The output may go to a terminal. A control character in valid JSON is either white space between
+ * tokens, which becomes a space, or inside a string, where it can be escaped. */
+void wc_json_put_value(wc_json_writer *json, const char *key, const char *text) {
     FILE *out = begin_value(json, key);
     text = text ? text : "null";
     for (const char *end = text + strlen(text); text < end;) {
@@ -56,21 +57,21 @@ void cli_json_value(cli_json *json, const char *key, const char *text) {
     }
 }
 
-void cli_json_int(cli_json *json, const char *key, int64_t value) {
+void wc_json_put_int(wc_json_writer *json, const char *key, int64_t value) {
     fprintf(begin_value(json, key), "%" PRId64, value);
 }
 
-void cli_json_uint(cli_json *json, const char *key, uint64_t value) {
+void wc_json_put_uint(wc_json_writer *json, const char *key, uint64_t value) {
     fprintf(begin_value(json, key), "%" PRIu64, value);
 }
 
-void cli_json_bool(cli_json *json, const char *key, bool value) {
+void wc_json_put_bool(wc_json_writer *json, const char *key, bool value) {
     fputs(value ? "true" : "false", begin_value(json, key));
 }
 
-void cli_json_real(cli_json *json, const char *key, double value) {
+void wc_json_put_real(wc_json_writer *json, const char *key, double value) {
     if (isfinite(value))
         fprintf(begin_value(json, key), "%.6g", value);
     else
-        cli_json_text(json, key, NULL);
+        wc_json_put_text(json, key, NULL);
 }
