@@ -195,11 +195,16 @@ static int allocate(int fd, uint64_t size_bytes) {
     return 0;
 }
 
-wcast_status wc_room_reserve(int fd, const wc_path *path, uint64_t size_bytes, const char *remedy) {
-    WC_TRY(wc_room_check_file(path, size_bytes, remedy));
+wcast_status wc_room_allocate(int fd, const wc_path *path, uint64_t size_bytes,
+                              const char *remedy) {
     errno = allocate(fd, size_bytes);
     if (errno == ENOSPC) /* another process took the room meanwhile */
         return fail_full(path->text, size_bytes, (wc_room){0, in_folder}, remedy);
     return errno ? wc_fail_errno("cannot reserve %" PRIu64 " bytes for %s", size_bytes, path->text)
                  : WCAST_OK;
+}
+
+wcast_status wc_room_reserve(int fd, const wc_path *path, uint64_t size_bytes, const char *remedy) {
+    WC_TRY(wc_room_check_file(path, size_bytes, remedy));
+    return wc_room_allocate(fd, path, size_bytes, remedy);
 }

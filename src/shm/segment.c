@@ -104,6 +104,9 @@ static wcast_status hold_live(wc_segment *segment) {
     return check_linked(locks, &segment->path, &empty);
 }
 
+/* The magic is written before the file gets its size, or a death in between would leave zeros that
+ * look like someone else's file. The check of room comes before even that write, which could pass
+ * the limit on a file's size. */
 static wcast_status initialise(wc_segment *segment, const wc_kind *kind) {
     struct {
         uint64_t magic, layout_version;
@@ -114,7 +117,7 @@ static wcast_status initialise(wc_segment *segment, const wc_kind *kind) {
     WC_TRY(wc_room_check_file(&segment->path, size_bytes, NULL));
     if (pwrite(segment->locks.fd, &start, sizeof start, 0) != sizeof start)
         return wc_fail_errno("cannot write %s", segment->path.text);
-    WC_TRY(wc_room_reserve(segment->locks.fd, &segment->path, size_bytes, NULL));
+    WC_TRY(wc_room_allocate(segment->locks.fd, &segment->path, size_bytes, NULL));
     return wc_lock(&segment->locks, WC_BYTE_LIFETIME, WC_SHARED); /* now others may join */
 }
 
