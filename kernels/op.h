@@ -1,9 +1,10 @@
 /* The table that drives every copy. Flatten, unflatten and cast are one operation, on the host and
- * on a GPU: a list of ops, each moving one tensor.
+ * on a GPU: a list of ops (operations), each of which moves one tensor.
  *
- * The ops lie end to end on a line of work, measured in bytes of each op's wider side. A kernel
- * cuts that line into equal chunks wherever it likes, at multiples of WC_WORK_GRAIN, so one huge
- * tensor and ten thousand tiny ones both fill the machine. */
+ * Picture the ops laid end to end, each as long as the bytes of its source or of its destination,
+ * whichever are more. That is the line of work. A kernel cuts that line into equal chunks wherever
+ * it likes, at multiples of WC_WORK_GRAIN, so one huge tensor and ten thousand tiny ones both fill
+ * the machine. */
 #ifndef WC_KERNELS_OP_H
 #define WC_KERNELS_OP_H
 
@@ -15,8 +16,9 @@
 /* An address in an op is an offset from one of a copy's bases, so one table serves every slot. */
 enum { WC_BASE_ZERO, WC_BASE_SLOT, WC_BASE_PREVIOUS, WC_BASES };
 
-/* The geometry of an op with a strided side. Dimensions of size 1 are dropped and neighbours
- * merged where both sides allow. Elements are numbered in row-major order of `shape`. */
+/* A walk is the shape and strides of an op whose source or destination is not dense. Dimensions of
+ * size 1 are dropped and neighbours merged where both sides allow. Elements are numbered in
+ * row-major order of `shape`. */
 typedef struct wc_walk {
     int64_t shape[WCAST_MAX_RANK];
     int64_t src_strides[WCAST_MAX_RANK]; /* in elements, of any sign; 0 only on the source */
@@ -51,8 +53,9 @@ typedef struct __attribute__((aligned(16))) wc_op {
 } wc_op;
 static_assert(sizeof(wc_op) == 48, "three 16-byte loads on a GPU");
 
-/* What ops may need, from the most to the least. A GPU has a kernel for each, since the less it
- * must be able to do, the fewer registers a thread takes and the more threads run at once. */
+/* What a kernel must be able to do for an op, from the most to the least. A GPU has a kernel for
+ * each, since the less it must be able to do, the fewer registers a thread takes and the more
+ * threads run at once. */
 typedef enum wc_op_kind {
     WC_OP_STRIDED, /* anything */
     WC_OP_CAST,    /* both sides are dense */
@@ -60,7 +63,7 @@ typedef enum wc_op_kind {
     WC_OP_KINDS
 } wc_op_kind;
 
-/* The kind that covers an op, and all that `kind` covers. */
+/* The simplest kind that can do this op as well as every op of `kind`. */
 static inline wc_op_kind wc_op_kind_with(wc_op_kind kind, const wc_op *op) {
     wc_op_kind own = op->walk                         ? WC_OP_STRIDED
                      : op->src_dtype != op->dst_dtype ? WC_OP_CAST

@@ -1,6 +1,6 @@
 /* Looking at the objects in this user's shared-memory folder from outside. Looking takes no lock,
- * no place in a roster and no slot, writes nothing, and makes no CUDA call. The figures are read
- * one by one while the job runs, so they need not be of one instant. */
+ * counts as no participant and pins no slot, writes nothing, and makes no CUDA call. The figures
+ * are read one by one while the job runs, so they need not be of one instant. */
 #ifndef WEIGHTCAST_INSPECT_H
 #define WEIGHTCAST_INSPECT_H
 
@@ -41,22 +41,22 @@ typedef struct wcast_stats {
     uint32_t participants; /* live handles; 0 for what a killed job left */
     bool owner_alive;
     int32_t owner_pid;                  /* 0 unless it lives */
-    size_t host_bytes;                  /* of its files, its child segments' not counted */
+    size_t host_bytes;                  /* of its files, without those of its mirrors */
     size_t device_bytes;                /* of a channel's slots */
     const wcast_channel_stats *channel; /* NULL for other kinds, and while it is being created */
 } wcast_stats;
 
 typedef void wcast_visitor(const char *name, void *context);
 
-/* Calls visit with each object's name, in order, live or not. A child segment, such as a mirror, is
- * called NAME@WHICH. Other users' files are passed over. */
+/* Calls visit with each object's name, in order, live or not. One that belongs to another, such as
+ * a channel's mirror, is called NAME@WHICH. Other users' files are passed over. */
 WCAST_API wcast_status wcast_objects_list(wcast_visitor *visit, void *context);
 
 /* Removes what killed jobs left, and calls visit, unless it is NULL, with each name. Never touches
  * a live object or a foreign file. */
 WCAST_API wcast_status wcast_objects_collect(wcast_visitor *visit, void *context);
 
-/* Reads the figures of an object or child segment. */
+/* Reads the figures of an object, by the name that the list gives it. */
 WCAST_API wcast_status wcast_stats_read(const char *name, const wcast_stats **stats);
 
 /* NULL is allowed. */

@@ -43,8 +43,8 @@ typedef int32_t wcast_device;
 #define WCAST_DEVICE_AUTO (-1) /* in options only: let the library choose */
 
 /* A stream for each GPU, for a call whose tensors are on several. The GPU with ordinal i takes
- * by_ordinal[i]. One past the list takes the call's single `stream`, as may any number of them if
- * that is NULL, which is each GPU's own default stream. */
+ * by_ordinal[i]. A GPU whose ordinal is past the list takes the call's single `stream`. Only one
+ * GPU may do so, unless that `stream` is NULL, which stands for each GPU's own default stream. */
 typedef struct wcast_streams {
     void *const *by_ordinal;
     size_t count;
@@ -53,8 +53,7 @@ typedef struct wcast_streams {
 /* A flag: the publisher's storage dtype and moving average leave this tensor as it is. */
 #define WCAST_TENSOR_EXACT 1u
 
-/* A flag: a new channel gives this tensor a place of its own, though it shares another's memory
- * now. */
+/* A flag: a new channel stores this tensor by itself, though it shares another's memory now. */
 #define WCAST_TENSOR_UNTIED 2u
 
 typedef struct wcast_tensor {

@@ -102,8 +102,8 @@ static inline uint64_t whole_steps(uint64_t chunk) {
 }
 
 /* A wave is as many warps as the GPU runs at once, and one that is nearly empty takes almost as
- * long as a full one. So of the few least numbers of waves, this takes the one that leaves the
- * least of them unused. */
+ * long as a full one. So this tries the four smallest possible numbers of waves, and takes the
+ * chunk size that leaves the fewest warps idle. */
 static inline uint64_t chunk_that_fills_waves(uint64_t work, const wc_launch_shape *shape) {
     uint64_t share = divide_up(work, uint64_t(shape->multiprocessors) * shape->resident_warps);
     uint64_t least = divide_up(share, shape->chunk_bytes), best = 0, best_total = UINT64_MAX;

@@ -222,8 +222,9 @@ WC_DEVICE tile tile_at(const wc_walk *walk, const tiling &cut, uint64_t number, 
     return part;
 }
 
-/* Stages each tile that falls to the warp with these elements of the op, and calls take(tile).
- * Every tile stands for an equal share of the op's elements, and goes with the first of them. */
+/* Stages each tile that falls to the warp with these elements of the op, and calls take(tile). To
+ * share the tiles among warps, each counts as an equal range of the op's elements, and belongs to
+ * the warp that has the first element of that range. */
 template <class Take>
 WC_DEVICE void for_each_tile(const wc_op &op, const wc_walk *walk, uint64_t src, uint64_t first,
                              unsigned count, Take take) {

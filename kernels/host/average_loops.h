@@ -26,7 +26,7 @@ WC_VECTOR wc_floats next_averages(const wc_average *average, char *averages, wc_
 
 WC_VECTOR void average_floats(const average_part *part, wcast_dtype to, wcast_dtype from,
                               bool stream) {
-    const wc_average average = *part->average; /* which no store can then be taken to change */
+    const wc_average average = *part->average; /* a copy, which no store can alias */
     char *dst = part->dst, *averages = part->averages;
     const char *src = part->src;
     size_t src_size = wc_float_size(from), dst_size = wc_float_size(to), left = part->count;

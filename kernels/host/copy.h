@@ -8,7 +8,8 @@
  * streaming ones included, is ordered before the caller's next. Any thread may call it. */
 void wc_host_copy(const wc_copy *copy);
 
-/* The same for one piece of a larger copy, whose size decides whether stores go past the cache. */
+/* The same for one portion of a larger copy, whose size decides whether stores go past the
+ * cache. */
 void wc_host_copy_portion(const wc_copy *copy, uint64_t whole_bytes);
 
 /* The same with those choices made, for a copy that is not empty. */

@@ -1,5 +1,5 @@
 /* The copy and cast loops, written once over the operations of vectors.h. Each instruction set's
- * source includes this after its own header, and gets copy_runs(). */
+ * source includes this after its own header, and gets copy_ops(). */
 #ifndef WC_KERNELS_HOST_COPY_LOOPS_H
 #define WC_KERNELS_HOST_COPY_LOOPS_H
 
@@ -8,8 +8,8 @@
 #endif
 #include "kernels/host/strided.h"
 
-/* Into how many parts a long, uncached op is cut, and how a line of each goes to an aligned `dst`.
- */
+/* A long op that bypasses the cache is cut into this many parts, which are copied side by side, a
+ * cache line of each in turn. An instruction set may define both macros in its own way. */
 #ifndef WC_STREAM_PARTS
 #define WC_STREAM_PARTS 2
 #define WC_STREAM_LINE(dst, src, part) wc_copy_line(dst, src, true)
@@ -20,7 +20,7 @@ enum {
     MIN_STREAM_BYTES = 1024,
     /* From here the C library is as fast, and knows where `rep movsb` beats vectors. */
     MIN_MEMCPY_BYTES = 2048,
-    /* Given more at once, it changes to a loop for uncached data, which is ours to choose. */
+    /* Given more at once, memcpy would switch to streaming stores, and that choice must be ours. */
     MAX_MEMCPY_BYTES = 256 << 10,
 };
 

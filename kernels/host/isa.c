@@ -72,6 +72,7 @@ const char *wcast_host_isa(void) {
 
 bool wc_host_should_stream(uint64_t touched_bytes) {
     pthread_once(&once, inspect_cpu);
-    /* To be of use, what it writes must stay cached beside the next pass's destination too. */
+    /* Cached stores pay only if the cache holds this pass's source and destination, and the next
+     * pass's destination as well. */
     return touched_bytes + touched_bytes / 2 >= cache_bytes;
 }

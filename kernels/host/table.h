@@ -1,4 +1,4 @@
-/* Finds places in a table of ops that is in host memory. */
+/* Finds positions in a table of ops that is in host memory. */
 #ifndef WC_KERNELS_HOST_TABLE_H
 #define WC_KERNELS_HOST_TABLE_H
 

@@ -5,8 +5,8 @@
  *   wc_floats wc_load_floats(const void *src, wcast_dtype dtype)
  *   void wc_store_floats(void *dst, wc_floats values, wcast_dtype dtype, bool stream)
  *   void wc_copy_line(void *dst, const void *src, bool stream)      WC_LINE bytes
- *   uint32_t wc_line_changes(const void *a, const void *b)          a bit for each uint16 that
- * differs void wc_stream_fence(void)                                      orders streaming stores
+ *   uint32_t wc_line_changes(const void *a, const void *b)          a bit for each changed uint16
+ *   void wc_stream_fence(void)                                      orders streaming stores
  *
  * A streaming store must be aligned to its size; nothing else need be. Pass constants for `dtype`
  * and `stream`, and the branches on them vanish.

@@ -11,7 +11,7 @@ typedef struct wc_symbol {
     size_t offset;
 } wc_symbol;
 
-/* Define one statically, with the fields above the gap. */
+/* Define one statically, and set every field but `state`. */
 typedef struct wc_library {
     const char *title;           /* for messages */
     const char *const *files;    /* sonames, best first, and then NULL */

@@ -18,7 +18,8 @@ const char *wcast_release(void) {
     return WCAST_VERSION_STRING;
 }
 
-/* A name cut short may end in half a character, so the message is UTF-8 only after this. */
+/* Escapes control characters and invalid UTF-8. Even a valid name may have been cut short in the
+ * middle of a character. */
 static void store_escaped(const char *text) {
     enum { LONGEST = sizeof "\\u2028" };
     char *at = message;

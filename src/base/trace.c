@@ -1,5 +1,6 @@
-/* Each event is written at once, over the bracket that closed the file before it. So the file is
- * whole JSON however the process ends; Python's worker processes, for one, run no exit handlers. */
+/* Sends ranges to NVTX and to the trace file. Each event is written at once, over the bracket that
+ * closed the file before it. So the file is whole JSON however the process ends; Python's worker
+ * processes, for one, run no exit handlers. */
 #include "base/trace.h"
 
 #include "base/clock.h"

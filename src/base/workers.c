@@ -1,4 +1,4 @@
-/* The worker pool. One caller at a time offers numbered tasks and takes them itself too, so it
+/* The worker pool. One caller at a time posts numbered tasks and takes them itself too, so it
  * waits only for tasks that a worker has begun, never for a worker to wake. */
 #include "base/workers.h"
 
@@ -28,8 +28,9 @@ static struct {
     void *context;
     uint32_t count;
 
-    /* The workers invited, above the number of tasks not yet taken. In one word, so that a worker
-     * that wakes late cannot join a later job that did not invite it. */
+    /* The high half is how many workers may help, and the low half how many tasks are not yet
+     * taken. They share a word so that a worker that wakes late cannot join a later job that wants
+     * fewer workers. */
     _Alignas(64) _Atomic uint64_t available;
     _Atomic uint64_t unfinished;             /* tasks, and CALLER_SLEEPS */
     _Atomic uint32_t jobs_begun, jobs_ended; /* futex words */
@@ -95,7 +96,8 @@ static void advance_and_wake(_Atomic uint32_t *word, uint32_t bits) {
     syscall(SYS_futex, word, FUTEX_WAKE_BITSET_PRIVATE, INT_MAX, NULL, NULL, bits);
 }
 
-/* Runs tasks until none is on offer to this rank. The caller's is 0, and workers count from 1. */
+/* Runs tasks until none is left that this thread may take. The caller's rank is 0, and workers
+ * count from 1. */
 static void take_tasks(unsigned rank) {
     uint64_t available = atomic_load(&pool.available);
     while ((uint32_t)available != 0 && rank <= available >> 32) {

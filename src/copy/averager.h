@@ -1,7 +1,8 @@
 /* The state of a moving average that a copier applies on the way into a slot.
  *
- * The averages are private, in float32 or float64 whatever the slots store, and each tensor's lie
- * where that tensor does. So whoever would copy a tensor can average it in the same pass. */
+ * The averages are private, in float32 or float64 whatever the slots store, and a tensor's averages
+ * are on the same device as the tensor. So the executor that would copy a tensor can average it in
+ * the same pass. */
 #ifndef WC_COPY_AVERAGER_H
 #define WC_COPY_AVERAGER_H
 
@@ -16,13 +17,13 @@ typedef struct wc_averages {
 
 /* A zeroed one is off, and may be closed. */
 typedef struct wc_averager {
-    wc_average kernel; /* but for its table and the address of the averages */
+    wc_average kernel; /* the kernel's arguments that are alike on all devices */
     size_t size_bytes;
     char *on_host;
     WC_ARRAY(wc_averages) on_gpus;
     size_t gpu_count;
     const wc_gpu *gpu;
-    uint64_t binding_serial;        /* for which they were placed */
+    uint64_t binding_serial;        /* of the tensors that they last followed */
     WC_ARRAY(wcast_device) devices; /* where each tensor's averages are */
     WC_ARRAY(uint8_t) selection;
 } wc_averager;
@@ -40,17 +41,19 @@ static inline wc_averager *wc_averager_for(wc_averager *averager, bool restarts)
     return wc_averager_is_on(averager) ? averager : NULL;
 }
 
-/* Whether placing the averages would move any, for which no work on them may be queued. */
+/* Whether any averages are on another device than their tensor. No work on them may be queued while
+ * they move. */
 bool wc_averager_must_move(const wc_averager *averager, const wc_binding *binding);
 
-/* Puts the averages where the bound tensors are. */
+/* Moves the averages to the devices of the bound tensors. */
 wcast_status wc_averager_follow_tensors(wc_averager *averager, const wc_binding *binding);
 
-/* The kernel's arguments, but for its table, on the host or a GPU for which they are placed. */
+/* The kernel's arguments for the averages on one device. The caller fills in the table. */
 wc_average wc_averager_on(const wc_averager *averager, wcast_device device);
 
-/* For a piece of an op that begins at its element `first`: how many bytes past that element's
- * average a kernel would look. It is 0 unless the tensor is stored wider than the narrowest. */
+/* A kernel finds an op's averages by scaling the op's offset in the slot (see kernels/reduce.h).
+ * For a piece that begins at the op's element `first`, that lands too far by the number of bytes
+ * that this returns. It is 0 unless the slot has 16-bit floats and this tensor's are wider. */
 uint64_t wc_averager_skew(const wc_averager *averager, const wc_op *op, uint64_t first);
 
 /* No work on it may be queued. */

@@ -9,7 +9,7 @@ enum { CHUNK_ALIGNMENT = 256 };
 /* Tensors are aligned to at least this in a slot, so a smaller gap between whole ones is unused. */
 enum { TENSOR_ALIGNMENT = 64 };
 
-/* One plan's passage through the buffer. */
+/* The state of one task on its way through the buffer. */
 typedef struct bounce_state {
     wc_bounce *bounce;
     const wc_executor *executor;
@@ -17,7 +17,7 @@ typedef struct bounce_state {
     char *slot;
     uintptr_t buffer_for_tensors, buffer_for_slot; /* as each side's kernels reach it */
     bool into_slot;
-    bool may_bridge_gaps;   /* what lies between neighbouring pieces is nobody else's to write */
+    bool may_bridge_gaps;   /* no other rank writes the gaps between neighbouring pieces */
     uint64_t chunk;         /* the offset in the slot that the buffer stands for */
     uint64_t averages_skew; /* of the pieces gathered so far */
 } bounce_state;
@@ -82,7 +82,8 @@ static wcast_status add_to_slot_side(const bounce_state *state, const wc_op *pie
     return add_to_side(&bounce->slot_side, op, NULL, bounce->at_slot.device != WCAST_HOST);
 }
 
-/* Moves the pieces gathered so far. The bases lie before the buffer by the chunk's offset. */
+/* Moves the pieces gathered so far. Ops hold offsets in the slot, so the chunk's own offset is
+ * subtracted from each base that stands for the buffer. */
 static wcast_status move_chunk(const bounce_state *state) {
     wc_bounce *bounce = state->bounce;
     if (wc_plan_is_empty(&bounce->tensor_side.plan))
@@ -107,7 +108,8 @@ static wcast_status move_chunk(const bounce_state *state) {
     return WCAST_OK;
 }
 
-/* Gives how many elements the chunk has room for from the piece's first, moving it on if none. */
+/* Gives how many of the piece's elements fit in the chunk. If the piece begins outside the chunk,
+ * this first moves what has been gathered and starts a new chunk at the piece. */
 static wcast_status make_room(bounce_state *state, const wc_op *piece, uint64_t *room) {
     uint64_t offset = slot_offset(state, piece), size_bytes = state->bounce->size_bytes;
     if (wc_plan_is_empty(&state->bounce->tensor_side.plan) || offset < state->chunk ||
@@ -153,7 +155,8 @@ static uint64_t cut_box(const wc_walk *whole, const int64_t *strides, const int6
     return (uint64_t)(span + (extent - 1) * strides[d]);
 }
 
-/* One pass has one skew, so pieces that differ in it go separately. */
+/* A kernel takes one address for all its averages, so a piece with another skew (see averager.h)
+ * starts a new chunk. */
 static wcast_status set_skew(bounce_state *state, const wc_op *op, uint64_t first) {
     uint64_t skew = state->task->averager ? wc_averager_skew(state->task->averager, op, first) : 0;
     if (skew != state->averages_skew)

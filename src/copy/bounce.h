@@ -1,5 +1,5 @@
-/* The way to and from a slot for a device that cannot reach it: the CPU if the slot is on a GPU, a
- * GPU without peer access to that one, or any GPU if host memory could not be pinned.
+/* Copies through a bounce buffer, for a device that cannot reach the slot: the CPU if the slot is
+ * on a GPU, a GPU without peer access to that one, or any GPU if host memory could not be pinned.
  *
  * A pinned buffer stands in for one chunk of the slot after another. The tensors' own executor
  * copies between them and the buffer, and one on the slot's device between the buffer and the slot.
@@ -12,7 +12,8 @@
 
 #define WC_BOUNCE_BYTES ((size_t)16 << 20)
 
-/* The ops that one side does in one chunk. */
+/* The ops of one chunk on one side of the buffer: to or from the tensors, or to or from the
+ * slot. */
 typedef struct wc_chunk_plan {
     wc_plan plan;
     WC_ARRAY(wc_walk) walks;
@@ -30,7 +31,8 @@ typedef struct wc_bounce {
 } wc_bounce;
 
 /* Does a task, whose bases it ignores, on the slot at `offset` in `memory`, and waits for its end.
- * The task's plan is of that binding, and neither carries over nor uses the copy engine. */
+ * The task's plan must have been made from `binding`, with no carried tensors and no ops for the
+ * copy engine. */
 wcast_status wc_bounce_run(wc_bounce *bounce, const wc_executor *executor, const wc_task *task,
                            const wc_binding *binding, const wc_memory *memory, uint64_t offset);
 

@@ -35,8 +35,8 @@ static wc_share *end_of_shares(const wc_copier *copier) {
 
 /* Waiting. */
 
-/* Reports a failure that one GPU has told of, once the others have ended too: it is told only once,
- * and whoever hears of it takes nothing to be in flight any more. */
+/* Reports one GPU's failure, but first waits for the other GPUs. A failure is reported only once,
+ * and the caller then assumes that nothing is in flight any more. */
 static wcast_status drain_and_report(wc_copier *copier, wcast_status status) {
     wc_failure failure = {0};
     if (status == WCAST_ERR_DEVICE && atomic_load(&copier->lost_source))
@@ -122,7 +122,8 @@ static wcast_status assign_share(wc_copier *copier, const wc_transfer *transfer,
     return WCAST_OK;
 }
 
-/* Refuses what only the second of two GPUs would, when the first had already written. */
+/* Checks every GPU's stream before any work is queued. Otherwise the second GPU could refuse its
+ * stream after the first had already written its tensors. */
 static wcast_status check_streams(const wc_copier *copier, const wc_transfer *transfer) {
     size_t unlisted = 0;
     for (size_t i = 0; i < copier->binding.gpu_count; i++) {
@@ -168,9 +169,10 @@ static bool has_tensors(const wc_binding *binding) {
     return binding->gpu_count > 0 || binding->any_on_host;
 }
 
-/* Chooses who carries tensors over. The previous slot may still be in flight, so that is a GPU with
- * a queued share, which can wait for it without the caller. Failing one, it is the slot's device.
- * Without tensors the caller is about to fill the slot itself, on its stream. */
+/* Chooses the carrier: the device that copies unchanged tensors over from the previous slot. That
+ * slot may still be being written, so the best carrier is a GPU with a queued share, which can wait
+ * for it while the caller goes on. If there is none, it is the slot's own device. A transfer with
+ * no tensors uses the caller's stream, on which the caller is about to fill the slot itself. */
 static wcast_status assign_carrier(wc_copier *copier, const wc_transfer *transfer,
                                    wc_share **carrier) {
     wcast_device device = transfer->memory->device;
@@ -206,11 +208,11 @@ static wcast_status share_out(wc_copier *copier, const wc_transfer *transfer) {
 
 /* Running. */
 
-static void end_part(void *context, bool ok) {
+static void end_share(void *context, bool ok) {
     wc_join *join = context;
     if (!ok)
         atomic_store(&join->failed, true);
-    if (atomic_fetch_sub(&join->parts, 1) > 1 || !join->completion.done)
+    if (atomic_fetch_sub(&join->unfinished, 1) > 1 || !join->completion.done)
         return;
     bool failed = atomic_load(&join->failed);
     if (failed && ok) /* the reason is with the thread that met it */
@@ -222,12 +224,12 @@ static wcast_status check_source(const wc_join *join) {
     return join->source ? wc_memory_check(join->source) : WCAST_OK;
 }
 
-static void end_queued_part(void *context, bool ok) {
+static void end_queued_share(void *context, bool ok) {
     wc_join *join = context;
     bool is_lost = check_source(join) != WCAST_OK;
     if (is_lost)
         atomic_store(&join->copier->lost_source, true);
-    end_part(join, ok && !is_lost);
+    end_share(join, ok && !is_lost);
 }
 
 static wc_task task_of(const wc_share *share, const wc_transfer *transfer) {
@@ -248,7 +250,7 @@ static void follow_others(wc_copier *copier, const wc_share *carrier, wc_task *t
             copier->others.at[task->after_count++] = share->executor;
 }
 
-/* The carrier is the first, so it waits for no part of this transfer. */
+/* The carrier is queued first, so it waits only for earlier transfers on the other GPUs. */
 static wcast_status queue_shares(wc_copier *copier, const wc_transfer *transfer, wc_join *join,
                                  bool *any_queued) {
     for (const wc_share *share = copier->shares.at; share != end_of_shares(copier); share++) {
@@ -257,7 +259,7 @@ static wcast_status queue_shares(wc_copier *copier, const wc_transfer *transfer,
         wc_task task = task_of(share, transfer);
         if (share->plan.scope.carries && transfer->previous)
             follow_others(copier, share, &task);
-        WC_TRY(wc_executor_start(&share->executor, &task, (wc_completion){end_queued_part, join}));
+        WC_TRY(wc_executor_start(&share->executor, &task, (wc_completion){end_queued_share, join}));
         *any_queued = true;
     }
     return WCAST_OK;
@@ -281,7 +283,8 @@ static wcast_status run_shares(wc_copier *copier, const wc_transfer *transfer, w
     for (size_t i = 0; i < copier->binding.gpu_count; i++)
         WC_TRY(run_here(copier, transfer, copier->binding.gpus.at[i]));
     WC_TRY(run_here(copier, transfer, WCAST_HOST));
-    /* With no share on a stream of its own, the caller expects the transfer to end in the call. */
+    /* If none of the work is on a stream of the caller's, the caller cannot order anything after
+     * it, so the transfer must end within the call. */
     const wc_share *queued = first_queued(copier);
     bool must_wait = queued && queued->stream == WC_OWN_STREAM && has_tensors(&copier->binding);
     return must_wait ? drain_all(copier) : WCAST_OK;
@@ -293,20 +296,20 @@ static wcast_status move_averages(wc_copier *copier, wc_averager *averager) {
     return wc_averager_follow_tensors(averager, &copier->binding);
 }
 
-/* A transfer has a part for each queued share, and one for whatever the caller's thread does. */
-static wc_join *begin_join(wc_copier *copier, const wc_transfer *transfer, bool *caller_has_part) {
+/* The join counts each queued share, and one more for whatever the caller's thread does. */
+static wc_join *begin_join(wc_copier *copier, const wc_transfer *transfer, bool *caller_has_share) {
     unsigned queued = 0;
     for (const wc_share *share = copier->shares.at; share != end_of_shares(copier); share++) {
         queued += is_queued(share);
-        *caller_has_part |= share->access != IDLE && !is_queued(share);
+        *caller_has_share |= share->access != IDLE && !is_queued(share);
     }
-    *caller_has_part |= queued == 0;
+    *caller_has_share |= queued == 0;
     wc_join *join = &copier->joins[copier->next_join];
     join->copier = copier;
     join->source = copier->binding.direction == WC_OUT_OF_SLOT ? transfer->memory : NULL;
     join->completion = transfer->completion;
     atomic_init(&join->failed, false);
-    atomic_init(&join->parts, queued + *caller_has_part);
+    atomic_init(&join->unfinished, queued + *caller_has_share);
     return join;
 }
 
@@ -316,16 +319,16 @@ wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer) {
     if (transfer->averager && transfer->averager->binding_serial != copier->binding.serial)
         WC_TRY(move_averages(copier, transfer->averager));
     WC_TRY(share_out(copier, transfer));
-    bool caller_has_part = false, any_queued = false;
-    wc_join *join = begin_join(copier, transfer, &caller_has_part);
+    bool caller_has_share = false, any_queued = false;
+    wc_join *join = begin_join(copier, transfer, &caller_has_share);
     wcast_status status = run_shares(copier, transfer, join, &any_queued);
-    if (status == WCAST_OK && caller_has_part)
+    if (status == WCAST_OK && caller_has_share)
         status = check_source(join);
     if (status == WCAST_OK) {
         copier->next_join = (copier->next_join + 1) % WC_JOIN_COUNT;
-        if (caller_has_part)
-            end_part(join, true);
-    } else if (any_queued) { /* the part that failed never ends, so the completion never runs */
+        if (caller_has_share)
+            end_share(join, true);
+    } else if (any_queued) { /* the failed share never ends, so no completion runs */
         wc_failure failure = {0};
         wc_failure_keep(&failure, status);
         WC_TRY(drain_all(copier));

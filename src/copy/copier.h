@@ -9,12 +9,12 @@
 
 #include "copy/bounce.h"
 
-/* A transfer's completion, and how many parts must end before it runs. */
+/* Holds a transfer's completion back until the share of every device has ended. */
 typedef struct wc_join {
     struct wc_copier *copier;
     const wc_memory *source; /* the slot, if the transfer reads it; else NULL */
     wc_completion completion;
-    _Atomic unsigned parts;
+    _Atomic unsigned unfinished;
     _Atomic bool failed;
 } wc_join;
 
@@ -61,7 +61,7 @@ wcast_status wc_copier_run(wc_copier *copier, const wc_transfer *transfer);
 /* The same, and waits for its end. */
 wcast_status wc_copier_run_to_end(wc_copier *copier, const wc_transfer *transfer);
 
-/* As a run with no copy: for a GPU, the completion follows what is on `stream` now. */
+/* A transfer that copies nothing. On a GPU, the completion follows what is on `stream` now. */
 wcast_status wc_copier_after(wc_copier *copier, wcast_device device, void *stream,
                              wc_completion completion);
 
@@ -74,7 +74,7 @@ bool wc_copier_has_failed(const wc_copier *copier);
 /* Whether a transfer is in flight, or has lost its source and is not yet reported. Two loads. */
 static inline bool wc_copier_is_unconfirmed(const wc_copier *copier) {
     const wc_join *last = &copier->joins[(copier->next_join + WC_JOIN_COUNT - 1) % WC_JOIN_COUNT];
-    return atomic_load(&last->parts) != 0 || atomic_load(&copier->lost_source);
+    return atomic_load(&last->unfinished) != 0 || atomic_load(&copier->lost_source);
 }
 
 /* Reports such a failure without waiting, unless there is one. */

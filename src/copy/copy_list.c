@@ -1,4 +1,4 @@
-/* Lists of plain copies. */
+/* Keeps plain copies as a table of ops, which the host's kernel takes as it is. */
 #include "copy/copy_list.h"
 
 #include "kernels/host/copy.h"

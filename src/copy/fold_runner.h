@@ -10,7 +10,7 @@
 /* Set `memory`, which must outlive it, and zero the rest. */
 typedef struct wc_fold_runner {
     const wc_memory *memory;
-    wc_fold_table table; /* fill it before a run */
+    wc_fold_table table; /* fill it before each fold */
     wc_fold last;
 
     wc_executor executor; /* opened when first needed */
@@ -26,7 +26,7 @@ typedef struct wc_fold_runner {
 wcast_status wc_fold_runner_run(wc_fold_runner *runner, const char *destination, double divisor,
                                 bool is_mean);
 
-/* The 2-norm of all the floats that the last run wrote. A GPU needs cuBLAS for it. */
+/* The 2-norm of all the floats that the last fold wrote. A GPU needs cuBLAS for it. */
 wcast_status wc_fold_runner_norm(wc_fold_runner *runner, double *norm);
 
 /* Harmless on a zeroed one, and leaves one. */

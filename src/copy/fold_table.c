@@ -16,7 +16,8 @@ static uint64_t end_of(const wc_fold_table *table) {
     return last ? last->start + wc_op_work(last) : 0;
 }
 
-/* Neighbours mostly have the same terms, and then share one list. */
+/* Ends the next op's list of terms, and returns the index of its first. Neighbouring ops mostly
+ * have the same terms, and then share one list. */
 static size_t close_terms(wc_fold_table *table, size_t count) {
     const wc_term *open = table->terms.at + table->term_count;
     if (count > table->term_count || memcmp(open - count, open, count * sizeof *open) != 0)

@@ -1,4 +1,4 @@
-/* See ties.h. */
+/* Compares the stored tensors behind two tied destinations, on a GPU a chunk at a time. */
 #include "copy/ties.h"
 
 #include <stdlib.h>

@@ -1,4 +1,5 @@
-/* One destination under two names can hold a version only if that has the same values for both. */
+/* Checks tied destinations. A reader's tensor that has two names, such as a tied embedding, can
+ * hold a version only if the version has the same values under both names. */
 #ifndef WC_COPY_TIES_H
 #define WC_COPY_TIES_H
 

@@ -9,10 +9,12 @@
 #include <time.h>
 #include <unistd.h>
 
-/* How long an exit waits for a run, which may itself be waiting for a GPU that hangs. */
+/* How long an exit waits for a running cleanup, which may itself be waiting for a GPU that
+ * hangs. */
 enum { EXIT_WAIT_SECONDS = 5 };
 
-/* The mutex is not held during a run, since releasing memory may wait for all of a GPU's work. */
+/* The mutex is not held while a cleanup runs, since releasing memory may wait for all of a GPU's
+ * work. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t run_ended = PTHREAD_COND_INITIALIZER;
 static wc_cleanup *cleanups;

@@ -54,9 +54,9 @@ static void lease_free(wc_lease *lease) {
     free(lease);
 }
 
-/* Unlists a retired export that nobody has mapped. An importer takes its lease and then sees that
- * the export descriptor stands, and the exporter withdraws it before this looks, so one sees the
- * other. */
+/* Takes off the list a closed export that nobody has mapped. An importer takes its lease and then
+ * checks the descriptor, and the exporter clears the descriptor before this checks the leases. So
+ * either the importer gives up, or this sees its lease. */
 static wc_lease *take_unleased(bool *any_leased) {
     wc_process_lock();
     wc_lease **link = &exports;
@@ -188,8 +188,8 @@ static void borrow_if_ours(wc_lease *lease) {
     wc_process_unlock();
 }
 
-/* Maps the lease's handle on a GPU. An open that succeeds proves nothing: some platforms then read
- * zeros. */
+/* Maps the lease's handle on a GPU. On some platforms the open succeeds and reads then give zeros,
+ * so this reads back the id that the creator stored after the data. */
 static wcast_status open_checked(const wc_memory *memory, wcast_device device, void **out) {
     void *base;
     uint64_t pattern = 0;
@@ -264,7 +264,7 @@ wcast_status wc_memory_open(wc_memory *memory, const wc_memory_spec *spec, bool 
     if (status == WCAST_OK)
         return WCAST_OK;
     wc_memory_close(memory);
-    WC_TRY(check_descriptor(spec, id)); /* its going is then the cause, whatever came of that */
+    WC_TRY(check_descriptor(spec, id)); /* if it was withdrawn, report that instead */
     return status;
 }
 
@@ -287,8 +287,8 @@ static void note_fallback(wc_memory *memory, const char *what) {
     snprintf(memory->fallback, sizeof memory->fallback, "%s (%.100s)", what, wcast_last_error());
 }
 
-/* Some GPUs register only what the CPU may write. They look just once, so the mapping is read-only
- * again afterwards, and a stray write through a snapshot still faults. */
+/* Some GPUs register only what the CPU may write. They check that only when registering, so the
+ * mapping is made read-only again afterwards, and a stray write through a snapshot still faults. */
 static wcast_status pin_as_writable(wc_memory *memory, wcast_device device) {
     note_fallback(memory, "the memory is pinned as writable, since read-only was refused");
     if (mprotect(memory->base, memory->size_bytes, PROT_READ | PROT_WRITE) != 0)

@@ -1,11 +1,12 @@
 /* Memory that processes share, on the host or on a GPU, and how a GPU's kernels reach it.
  *
- * Its creator describes it in an export descriptor, which lies in shared memory. On the host it is
- * a file. Freeing device memory that another process has mapped is undefined, so each importer
- * holds a lease, a lock in the object's segment. A creator that closes while any is held leaves the
- * memory to the cleanup thread. Reading the memory after its creator's process has ended is
- * undefined too, so the creator holds a lock of its own until it frees the memory, and importers
- * look at that. */
+ * The creator describes the memory in an export descriptor, which lies in shared memory. Host
+ * memory is a file, and device memory has a CUDA IPC handle.
+ *
+ * Freeing device memory that another process has mapped is undefined, so each importer holds a
+ * lease, a lock in the object's segment. A creator that closes while any is held leaves the memory
+ * to the cleanup thread. Reading the memory after its creator's process has ended is undefined too,
+ * so the creator holds a lock of its own until it frees the memory, and importers look at that. */
 #ifndef WC_DEVICE_MEMORY_H
 #define WC_DEVICE_MEMORY_H
 
@@ -44,15 +45,13 @@ typedef struct wc_memory {
     bool writable;
 
     const wc_gpu *gpu;
-    wc_mapping mapping;     /* of host memory */
-    struct wc_lease *lease; /* of device memory */
-    wc_export_descriptor
-        *descriptor;        /* of device memory that this process created and has not withdrawn */
-    wcast_device pinned_by; /* of host memory: the GPU that registered it, if any */
-    _Atomic uint32_t *was_pinned; /* its site's */
-    struct wc_access
-        *accesses;      /* how each other GPU that has asked reaches it, or that it cannot */
-    char fallback[176]; /* of host memory that was not pinned in the plain way: how not, and why */
+    wc_mapping mapping;               /* of host memory */
+    struct wc_lease *lease;           /* of device memory */
+    wc_export_descriptor *descriptor; /* of its own device memory, until withdrawn */
+    wcast_device pinned_by;           /* of host memory: the GPU that registered it, if any */
+    _Atomic uint32_t *was_pinned;     /* as in its spec */
+    struct wc_access *accesses;       /* for each other GPU that has asked to reach it */
+    char fallback[176]; /* empty, or why host memory could not be pinned in the usual way */
 } wc_memory;
 
 /* Whole pages of a mapping that the caller keeps until after the close. */
@@ -61,14 +60,15 @@ static inline wc_memory wc_memory_on_host(char *base, size_t size_bytes, bool wr
 }
 
 /* For a new object: turns WCAST_DEVICE_AUTO into the tensors' GPU or else the host. It checks that
- * a GPU exists, and makes room there by freeing what the cleanup thread has not yet come to. */
+ * a GPU exists, and first frees any closed device memory that the cleanup thread has not freed
+ * yet. */
 wcast_status wc_memory_choose(const wcast_tensor *tensors, size_t count, wcast_device *memory);
 
-/* Allocates memory and exports it. Device memory is for the segment's owner alone, and its export
+/* Allocates memory and exports it. Only the segment's owner may create device memory, and the
  * descriptor must stay mapped until the memory is withdrawn or closed. */
 wcast_status wc_memory_create(wc_memory *memory, const wc_memory_spec *spec, const char *remedy);
 
-/* Maps offered memory, in its creator's own process too. Fails with WCAST_ERR_PEER_LOST if device
+/* Maps exported memory, in its creator's own process too. Fails with WCAST_ERR_PEER_LOST if device
  * memory has gone with its owner, and with WCAST_ERR_NOT_FOUND if the export descriptor is
  * withdrawn. */
 wcast_status wc_memory_open(wc_memory *memory, const wc_memory_spec *spec, bool writable);

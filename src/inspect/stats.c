@@ -87,7 +87,8 @@ static void read_counters(wcast_channel_stats *stats, wc_control *control) {
         stats->age_ns = (int64_t)((uint64_t)wc_now_ns() - last_ns);
 }
 
-/* Without a pin, what was read counts only if its slot has not been claimed since. */
+/* An observer takes no pin, so the meta that it has read counts only if the slot still holds that
+ * version afterwards. */
 static void read_meta(report *out, wc_arena *arena) {
     for (int tries = 0; tries < 8; tries++) {
         uint64_t head = atomic_load(&arena->channel->control->head);

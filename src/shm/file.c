@@ -145,7 +145,8 @@ static wcast_status map_descriptor(int fd, const wc_path *path, bool writable,
     return WCAST_OK;
 }
 
-/* A mapping keeps its descriptor's locks alive, in forked children too, so it gets its own. */
+/* The mapping is made through a descriptor of its own. A mapping keeps the locks of its descriptor
+ * alive, in forked children too, and would make a dead process look alive. */
 wcast_status wc_file_map(const wc_path *path, bool writable, wc_mapping *mapping) {
     int fd;
     WC_TRY(wc_file_open(path, O_RDWR, &fd));

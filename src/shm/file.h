@@ -1,7 +1,7 @@
 /* The files behind shared objects: their names, and opening and mapping them safely.
  *
  *     FOLDER/weightcast.NAME          an object's segment
- *     FOLDER/weightcast.NAME#7        a data file of it, which its owner may replace
+ *     FOLDER/weightcast.NAME#7        a data file, which a new owner may replace
  *     FOLDER/weightcast.NAME#7.2      a side file, such as a slot, which goes with its data file
  *     FOLDER/weightcast.NAME@host     a child segment: a segment of its own, such as a mirror */
 #ifndef WC_SHM_FILE_H
@@ -14,7 +14,7 @@
 #define WC_SIDE_FILE_MARK '.'
 #define WC_CHILD_SEGMENT_MARK '@'
 
-/* An absolute path. A folder leaves room for any file name. */
+/* An absolute path. The folder's is kept short enough that any file name fits after it. */
 typedef struct wc_path {
     char text[1024];
 } wc_path;
@@ -28,7 +28,7 @@ wcast_status wc_path_of(const char *name, wc_path *path);
 wc_path wc_path_child_segment(const wc_path *segment, const char *suffix);
 wc_path wc_path_data_file(const wc_path *segment, uint64_t serial);
 wc_path wc_path_side_file(const wc_path *data_file, const char *suffix);
-wc_path wc_path_data_files(const wc_path *segment); /* how every data file's path begins */
+wc_path wc_path_data_files(const wc_path *segment); /* the prefix of all their paths */
 
 /* The object's name within a segment's path. */
 const char *wc_path_name(const wc_path *path);

@@ -1,5 +1,5 @@
-/* Locks that the kernel drops when their holder dies, which is all that the library knows of who
- * is alive: no pids, no heartbeats.
+/* Locks that the kernel drops when their holder dies. They are the library's only way to know who
+ * is alive: it uses no pids and no heartbeats.
  *
  * They are open-file-description locks on single bytes of a segment's file; the bytes' contents
  * play no part. A forked child would keep them alive, so the descriptor is never mapped and a
@@ -9,7 +9,9 @@
 
 #include "shm/file.h"
 
-/* Which byte stands for what. The lifetime byte is the same in every layout version. */
+/* Which byte stands for what: segment.h explains the first, roster.h the next two and
+ * device/memory.h the last two. The lifetime byte is the same in every layout version, so that no
+ * release removes another's live segment. */
 #define WC_BYTE_LIFETIME 0
 #define WC_BYTE_PARTICIPANT_KIND(participant_kind) (1 + (uint64_t)(participant_kind))
 #define WC_BYTE_PARTICIPANT_ID(serial) ((UINT64_C(1) << 56) + (serial))

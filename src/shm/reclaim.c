@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { SEGMENTS_PER_CREATE = 32 }; /* how many live ones a create looks at, on average at most */
+enum { SEGMENTS_PER_CREATE = 32 }; /* the most that a create examines, on average */
 
 static atomic_long creates_to_skip;
 

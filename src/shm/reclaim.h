@@ -1,5 +1,5 @@
-/* Removes what dead jobs left in the folder without being asked, since nobody else would: a job
- * whose processes are all terminated, as daemon actors are, has no last one out.
+/* Removes the files that dead jobs left in the folder. The last process to close an object removes
+ * its files, but if every process is killed, as daemon actors are, none closes it.
  *
  * Both calls are given the path of one of the caller's own files, which they leave alone. They
  * never wait or fail, and keep the thread's message. */
@@ -12,8 +12,8 @@
  * file. */
 void wc_reclaim(const wc_path *own);
 
-/* For every create. In a folder of many live objects only some of a process's calls look, so that
- * making n objects does not cost n * n system calls. */
+/* Every create calls this. After a search that found many live objects, the process's next few
+ * calls do nothing, so that making n objects does not cost n * n system calls. */
 void wc_reclaim_if_due(const wc_path *own);
 
 #endif

@@ -5,27 +5,26 @@
 #include <unistd.h>
 
 /* A participant id is a serial number and the index of its holder's entry. */
-static uint64_t serial_of(uint64_t participant_id) {
-    return participant_id / WCAST_MAX_PARTICIPANTS;
+static uint64_t serial_of(uint64_t id) {
+    return id / WCAST_MAX_PARTICIPANTS;
 }
 
-static wc_entry *entry_of(const wc_segment *segment, uint64_t participant_id) {
-    return &segment->header->roster[participant_id % WCAST_MAX_PARTICIPANTS];
+static wc_entry *entry_of(const wc_segment *segment, uint64_t id) {
+    return &segment->header->roster[id % WCAST_MAX_PARTICIPANTS];
 }
 
-bool wc_roster_alive(const wc_segment *segment, uint64_t participant_id) {
-    if (participant_id == 0 || participant_id == segment->participant_id)
-        return participant_id != 0;
-    return wc_lock_probe(&segment->locks, WC_BYTE_PARTICIPANT_ID(serial_of(participant_id))) !=
-           WC_UNHELD;
+bool wc_roster_alive(const wc_segment *segment, uint64_t id) {
+    if (id == 0 || id == segment->participant_id)
+        return id != 0;
+    return wc_lock_probe(&segment->locks, WC_BYTE_PARTICIPANT_ID(serial_of(id))) != WC_UNHELD;
 }
 
-bool wc_roster_is_here(const wc_segment *segment, uint64_t participant_id) {
-    return wc_lock_is_here(&segment->locks, WC_BYTE_PARTICIPANT_ID(serial_of(participant_id)));
+bool wc_roster_is_here(const wc_segment *segment, uint64_t id) {
+    return wc_lock_is_here(&segment->locks, WC_BYTE_PARTICIPANT_ID(serial_of(id)));
 }
 
-bool wc_roster_any(const wc_segment *segment, uint32_t participant_kind) {
-    return wc_lock_probe(&segment->locks, WC_BYTE_PARTICIPANT_KIND(participant_kind)) != WC_UNHELD;
+bool wc_roster_any(const wc_segment *segment, uint32_t kind) {
+    return wc_lock_probe(&segment->locks, WC_BYTE_PARTICIPANT_KIND(kind)) != WC_UNHELD;
 }
 
 uint32_t wc_roster_count_alive(const wc_segment *segment) {
@@ -35,8 +34,8 @@ uint32_t wc_roster_count_alive(const wc_segment *segment) {
     return count;
 }
 
-int wc_roster_pid(const wc_segment *segment, uint64_t participant_id) {
-    return atomic_load(&entry_of(segment, participant_id)->pid);
+int wc_roster_pid(const wc_segment *segment, uint64_t id) {
+    return atomic_load(&entry_of(segment, id)->pid);
 }
 
 wc_robust_result wc_robust_trylock(const wc_segment *segment, _Atomic uint64_t *lock) {
@@ -68,8 +67,9 @@ bool wc_roster_reap(const wc_segment *segment, wc_entry *entry) {
     return true;
 }
 
-/* Free entries come first, since finding them costs no system call. The dead are reused before
- * the roster grows, since every publish scans all that was ever used. */
+/* It goes through the entries twice. The first time it takes only a free one among those used so
+ * far, which costs no system call. The second time it also takes a dead holder's, and so reuses
+ * those before the roster grows, since every publish scans all entries that were ever used. */
 static wc_entry *take_entry(wc_segment *segment, uint64_t serial) {
     size_t used = wc_roster_size(segment);
     for (size_t step = 0; step < used + WCAST_MAX_PARTICIPANTS; step++) {
@@ -84,7 +84,7 @@ static wc_entry *take_entry(wc_segment *segment, uint64_t serial) {
     return NULL;
 }
 
-wcast_status wc_roster_join(wc_segment *segment, uint32_t participant_kind) {
+wcast_status wc_roster_join(wc_segment *segment, uint32_t kind) {
     wc_segment_header *header = segment->header;
     uint64_t serial = atomic_fetch_add(&header->ids_issued, 1) + 1;
     wcast_status status =
@@ -92,7 +92,7 @@ wcast_status wc_roster_join(wc_segment *segment, uint32_t participant_kind) {
             ? WCAST_ERR_EXISTS
             : wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_ID(serial), WC_EXCLUSIVE);
     if (status == WCAST_OK)
-        status = wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_KIND(participant_kind), WC_SHARED);
+        status = wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_KIND(kind), WC_SHARED);
     if (status == WCAST_ERR_EXISTS)
         return wc_fail(WCAST_ERR_REFUSED, "the roster of %s is damaged", segment->path.text);
     WC_TRY(status);
@@ -106,16 +106,15 @@ wcast_status wc_roster_join(wc_segment *segment, uint32_t participant_kind) {
     while (used < needed && !atomic_compare_exchange_weak(&header->entries_used, &used, needed)) {
     }
     atomic_store(&entry->pid, getpid());
-    atomic_store(&entry->participant_kind, participant_kind);
+    atomic_store(&entry->participant_kind, kind);
     segment->entry = entry;
     return WCAST_OK;
 }
 
 void wc_roster_retire(const wc_segment *segment) {
-    uint32_t participant_kind =
-        atomic_exchange(&segment->entry->participant_kind, WC_PARTICIPANT_NONE);
-    wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_KIND(participant_kind),
-            WC_UNHELD); /* else it goes with the descriptor */
+    uint32_t kind = atomic_exchange(&segment->entry->participant_kind, WC_PARTICIPANT_NONE);
+    /* If this fails, the lock still goes when the descriptor is closed. */
+    wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_KIND(kind), WC_UNHELD);
 }
 
 void wc_roster_leave(wc_segment *segment) {

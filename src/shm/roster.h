@@ -1,23 +1,23 @@
-/* Who has a segment open, and whether they still live.
+/* The roster says who has a segment open, and whether they still live. Each open handle is one
+ * participant.
  *
- * A participant draws a participant id that is never drawn again, and locks that participant id's
- * byte before it writes the participant id anywhere. So a participant id found in shared memory is
- * alive exactly while its byte is locked, and once dead stays dead. All accesses here are
- * sequentially consistent. */
+ * A participant draws an id that is never drawn again, and locks the byte for that id (see locks.h)
+ * before it writes the id anywhere. So the holder of an id found in shared memory is alive exactly
+ * while that byte is locked, and once dead stays dead. All accesses are sequentially consistent. */
 #ifndef WC_SHM_ROSTER_H
 #define WC_SHM_ROSTER_H
 
 #include "shm/segment.h"
 
-/* Participant kinds are each kind's own small numbers. This one has left but still holds
- * something. */
+/* Each type of object numbers its own kinds of participant, such as publisher and reader, from 1. A
+ * participant of no kind has been closed, but still holds something, such as a snapshot's pin. */
 #define WC_PARTICIPANT_NONE 0
 
 /* For segment.c: takes a free or dead entry, and gives it back. */
-wcast_status wc_roster_join(wc_segment *segment, uint32_t participant_kind);
+wcast_status wc_roster_join(wc_segment *segment, uint32_t kind);
 void wc_roster_leave(wc_segment *segment);
 
-/* Gives up this handle's participant kind while it keeps its entry. */
+/* Stops this handle from counting as one of its kind. It keeps its entry, and so what it holds. */
 void wc_roster_retire(const wc_segment *segment);
 
 /* How many entries a scan must cover. */
@@ -26,15 +26,15 @@ static inline size_t wc_roster_size(const wc_segment *segment) {
     return used < WCAST_MAX_PARTICIPANTS ? used : WCAST_MAX_PARTICIPANTS;
 }
 
-/* One system call, unless the participant id is 0 or this handle's. */
-bool wc_roster_alive(const wc_segment *segment, uint64_t participant_id);
+/* Whether the holder of an id lives. One system call, unless the id is 0 or this handle's. */
+bool wc_roster_alive(const wc_segment *segment, uint64_t id);
 
-/* Whether another handle of this process has the participant id. Pids cannot tell, across
- * namespaces. */
-bool wc_roster_is_here(const wc_segment *segment, uint64_t participant_id);
+/* Whether another handle of this process has the id. Pids cannot tell that, since two PID
+ * namespaces may use the same one. */
+bool wc_roster_is_here(const wc_segment *segment, uint64_t id);
 
-/* Whether another live handle has that participant kind. One system call. */
-bool wc_roster_any(const wc_segment *segment, uint32_t participant_kind);
+/* Whether another live handle is of that kind. One system call. */
+bool wc_roster_any(const wc_segment *segment, uint32_t kind);
 
 /* How many participants live. One system call for each. */
 uint32_t wc_roster_count_alive(const wc_segment *segment);
@@ -42,11 +42,11 @@ uint32_t wc_roster_count_alive(const wc_segment *segment);
 /* Frees the entry and zeroes its words if its holder is dead, and says whether it did. */
 bool wc_roster_reap(const wc_segment *segment, wc_entry *entry);
 
-/* The pid that a participant id's holder gave, for a message. */
-int wc_roster_pid(const wc_segment *segment, uint64_t participant_id);
+/* The pid that an id's holder gave, for a message. */
+int wc_roster_pid(const wc_segment *segment, uint64_t id);
 
-/* A robust lock is a shared word with its holder's participant id, or 0: a lock that a death cannot
- * leave shut. */
+/* A robust lock is a shared word with its holder's participant id, or 0. Anyone may take it from a
+ * dead holder, so a death cannot leave it locked. */
 typedef enum wc_robust_result {
     WC_ROBUST_BUSY,
     WC_ROBUST_TAKEN,
@@ -58,10 +58,9 @@ wc_robust_result wc_robust_trylock(const wc_segment *segment, _Atomic uint64_t *
 /* Does nothing unless this handle holds it. */
 void wc_robust_unlock(const wc_segment *segment, _Atomic uint64_t *lock);
 
-/* Whether `participant_id` owns the segment and lives. */
-static inline bool wc_owned_by(const wc_segment *segment, uint64_t participant_id) {
-    return atomic_load(&segment->header->owner) == participant_id &&
-           wc_roster_alive(segment, participant_id);
+/* Whether `id` owns the segment and lives. */
+static inline bool wc_owned_by(const wc_segment *segment, uint64_t id) {
+    return atomic_load(&segment->header->owner) == id && wc_roster_alive(segment, id);
 }
 
 static inline bool wc_owner_alive(const wc_segment *segment) {

@@ -1,4 +1,5 @@
-/* Making, joining and removing segments. Every step may be the process's last. */
+/* Making, joining and removing segments. The process may be killed after any step, so each leaves a
+ * state that the next process can finish or clear. */
 #include "shm/segment.h"
 
 #include "base/trace.h"
@@ -77,7 +78,6 @@ wcast_status wc_segment_collect(const wc_path *path) {
     return status;
 }
 
-/* Drops the locks; as the last holder, removes the files first. */
 static void unlock_and_remove_if_last(wc_segment *segment) {
     wc_failure earlier = {0};
     wc_failure_keep(&earlier, WCAST_ERR_SYSTEM);
@@ -196,7 +196,7 @@ static wcast_status join(wc_segment *segment, const wc_path *path, const wc_kind
     *segment = (wc_segment){.path = *path};
     WC_TRY(wc_trace_start());
     wcast_status status = hold_once(segment, kind, create);
-    if (status == WCAST_ERR_NOT_FOUND && create) /* clearing leftovers is no wait */
+    if (status == WCAST_ERR_NOT_FOUND && create) /* it removed a dead job's files */
         status = hold_once(segment, kind, create);
     while (status == WCAST_ERR_NOT_FOUND && wait) {
         WC_TRY(wc_wait_poll(wait, create ? "another process to finish making or removing it"

@@ -2,8 +2,8 @@
  *
  * A segment lives while any process holds its lifetime byte shared. Making and removing one need
  * that byte exclusively. A file that nobody holds is what a killed job left, and counts as absent.
- * Whatever depends on the owner's tensors lies in data files, so that a successor can replace it
- * while the segment, and everyone's place in it, stays. */
+ * Whatever depends on the owner's tensors lies in data files, so that a successor can replace those
+ * while the segment and its roster stay. */
 #ifndef WC_SHM_SEGMENT_H
 #define WC_SHM_SEGMENT_H
 
@@ -23,11 +23,11 @@ typedef struct wc_kind {
     size_t body_size_bytes;
 } wc_kind;
 
-/* One participant's line in the roster; see roster.h. */
+/* One participant's entry in the roster; see roster.h. */
 typedef struct wc_entry {
     _Alignas(64) _Atomic uint64_t participant_id; /* 0 if the entry is free */
     _Atomic uint32_t participant_kind;
-    _Atomic int32_t pid;                    /* for people to read; it may be another namespace's */
+    _Atomic int32_t pid;                    /* only for messages; maybe another namespace's */
     _Atomic uint64_t words[WC_ENTRY_WORDS]; /* the object's own; 0 on joining */
 } wc_entry;
 static_assert(sizeof(wc_entry) == 64, "one cache line per participant");
@@ -37,7 +37,7 @@ typedef struct wc_segment_header {
     uint64_t magic;
     uint64_t layout_version;
     char kind[16];
-    _Atomic uint64_t owner;        /* a robust lock */
+    _Atomic uint64_t owner;        /* a robust lock; see roster.h */
     _Atomic uint64_t ids_issued;   /* how many were ever given out */
     _Atomic uint64_t entries_used; /* no entry from here on has been taken */
     wc_entry roster[WCAST_MAX_PARTICIPANTS];
@@ -71,7 +71,8 @@ wcast_status wc_segment_observe(wc_segment *segment, const wc_path *path);
 /* Whether a segment is of that kind, and large enough for its body. */
 wcast_status wc_segment_check_kind(const wc_segment *segment, const wc_kind *kind);
 
-/* Leaves, and as the last one out removes the files. Keeps the thread's message. */
+/* Leaves, and removes the files if no other handle has the segment open. Keeps the thread's
+ * message. */
 void wc_segment_close(wc_segment *segment);
 
 /* Fails for a handle that came through fork. */

@@ -5,7 +5,8 @@
  *         WC_TRY(wc_wait_on(&wait, &futex, "readiness"));
  *
  * No sleep lasts more than a tenth of a second, so a condition may also be one that nobody
- * announces, such as a death, and a ringer that is killed in mid-ring costs only that long. */
+ * announces, such as a death, and a waker that is killed before its system call delays the sleeper
+ * by only that long. */
 #ifndef WC_SHM_WAIT_H
 #define WC_SHM_WAIT_H
 
@@ -37,7 +38,8 @@ static inline wc_wait wc_wait_for(int64_t timeout_ns) {
     return (wc_wait){.timeout_ns = timeout_ns};
 }
 
-/* For work that must end before its memory is given back. Such a wait never fails. */
+/* A wait that neither times out nor can be interrupted, for work that must end before its memory is
+ * given back. */
 static inline wc_wait wc_wait_firmly(void) {
     return (wc_wait){.timeout_ns = WCAST_FOREVER, .firm = true};
 }

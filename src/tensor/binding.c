@@ -191,7 +191,8 @@ static wcast_status bind_one(wc_binding *binding, size_t position, const wcast_t
                                       : WCAST_OK;
 }
 
-/* Names that share a place must still be one tensor, and one op serves them all. */
+/* Names that were tied at creation are stored once, so they must still be one tensor, and one op
+ * serves them all. */
 static wcast_status merge_tied_sources(wc_binding *binding) {
     uint32_t *given = binding->given.at;
     for (size_t i = 0; i < binding->count; i++) {

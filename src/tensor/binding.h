@@ -1,5 +1,6 @@
-/* A caller's tensors matched to a layout, with an op ready for each. Matching is the slow part of
- * a transfer, so a binding is kept and only compared with the caller's tensors on each call. */
+/* A binding is a caller's tensors matched by name to a layout, with an op ready for each. Matching
+ * is the slow part of a transfer, so a binding is kept and only compared with the caller's tensors
+ * on each call. */
 #ifndef WC_TENSOR_BINDING_H
 #define WC_TENSOR_BINDING_H
 
@@ -10,19 +11,19 @@
 
 typedef enum wc_direction { WC_INTO_SLOT, WC_OUT_OF_SLOT } wc_direction;
 
-/* The op between a tensor and its place in a slot, as yet without a walk. */
+/* The op between a tensor and its location in a slot, as yet without a walk. */
 wc_op wc_op_between(const wcast_tensor *tensor, wcast_dtype stored, uint64_t offset,
                     wc_direction direction);
 
 /* One of the caller's tensors. */
 typedef struct wc_bound {
-    wc_op op;      /* a count of 0 means nothing to do: it is empty, or another stands for it */
-    uint32_t root; /* its place in the layout */
+    wc_op op;      /* its count is 0 if the tensor is empty, or a tied one's op serves both */
+    uint32_t root; /* the layout's index of the tensor whose bytes it uses */
     bool overlaps; /* a destination that shares memory with another, so neither may be skipped */
     bool follows;  /* ...and it must be written after the others, in the caller's order */
 } wc_bound;
 
-/* Two of the caller's destinations that are one tensor, though each has its own place in a slot. */
+/* Two of the caller's destinations that are one tensor, though the slot stores each by itself. */
 typedef struct wc_tie {
     uint32_t first, second; /* positions among the caller's */
 } wc_tie;

@@ -1,4 +1,5 @@
-/* Boxes within a tensor. Those that lie inside it and apart tile it if their sizes add up. */
+/* Checks boxes within a tensor. Boxes that lie inside the tensor and do not overlap cover it
+ * exactly if their sizes add up to its size. */
 #include "tensor/box.h"
 
 #include <inttypes.h>

@@ -1,4 +1,5 @@
-/* Boxes: the parts of a tensor that the ranks of a sharded learner hold. */
+/* A box is a rectangular part of a tensor, such as the one that a rank of a sharded learner
+ * holds. */
 #ifndef WC_TENSOR_BOX_H
 #define WC_TENSOR_BOX_H
 

@@ -1,4 +1,5 @@
-/* Strides: their limits, their reach, and their simplest form. */
+/* Checks strides, finds the addresses that they span, and merges dimensions into the simplest
+ * walk. */
 #include "tensor/geometry.h"
 
 #include <stdlib.h>

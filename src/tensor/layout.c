@@ -1,4 +1,5 @@
-/* A table is a count, that many rows, and the names one after another, each ending in NUL. */
+/* Encodes and decodes a layout's table, and derives offsets from it. A table is a count, that many
+ * rows, and the names one after another, each ending in NUL. */
 #include "tensor/layout.h"
 
 #include "base/util.h"
@@ -19,8 +20,8 @@ typedef struct table {
     row rows[];
 } table;
 
-/* A cache line for all. Larger tensors get what cudaMalloc gives, so that cuBLAS picks the same
- * algorithm for a view of a slot as for the learner's own tensor. */
+/* Every tensor is aligned to a cache line. Larger tensors get what cudaMalloc gives, so that cuBLAS
+ * picks the same algorithm for a view of a slot as for the learner's own tensor. */
 static uint64_t alignment_for(uint64_t size_bytes) {
     return size_bytes < 1024 ? 64 : 256;
 }

@@ -1,5 +1,5 @@
-/* Where each tensor lies in a slot. A layout is immutable and private to its process; what travels
- * between processes is its table, from which each derives the same offsets. */
+/* Where each tensor lies in a slot. A layout never changes and is private to its process. Processes
+ * share only its table of names, shapes and dtypes, from which each derives the same offsets. */
 #ifndef WC_TENSOR_LAYOUT_H
 #define WC_TENSOR_LAYOUT_H
 
@@ -36,7 +36,7 @@ wcast_status wc_layout_create_by_rules(wc_layout *layout, const wcast_tensor *te
                                        wcast_dtype dtype, const wcast_dtype_rule *rules,
                                        size_t rule_count);
 
-/* The same from names, shapes and dtypes alone: tensors that share memory get a place each. */
+/* The same from names, shapes and dtypes alone: tensors that share memory are each stored. */
 wcast_status wc_layout_create_untied(wc_layout *layout, const wcast_tensor *tensors, size_t count);
 
 /* Builds a layout from a private copy of a table, which may be damaged. */
@@ -65,7 +65,8 @@ wcast_status wc_layout_match(const wc_layout *before, const wc_layout *now);
 size_t wc_layout_describe(const wc_layout *layout, const char *prefix, char *slot,
                           wcast_device device, wcast_tensor *tensors);
 
-/* What a transfer does with a tensor. A selection has one for each tensor; only roots count. */
+/* What a transfer does with a tensor. A selection is an array of these, one for each tensor of the
+ * layout. Of tied tensors only the root's is read. */
 enum { WC_SKIP, WC_COPY, WC_CARRY /* over from the previous slot */ };
 
 /* A stretch of a slot. Start from a zeroed one. */

@@ -1,4 +1,4 @@
-/* The table of ops that one executor, the CPU or a GPU, works through in one transfer. */
+/* A plan is the table of ops that one executor, the CPU or a GPU, works through in one transfer. */
 #ifndef WC_TENSOR_PLAN_H
 #define WC_TENSOR_PLAN_H
 
@@ -21,7 +21,7 @@ typedef struct wc_plan {
     size_t walk_count;
     WC_ARRAY(wc_op) engine_ops; /* plain copies, which come before the first pass */
     size_t engine_count;
-    uint64_t serial; /* no other plan has had it, nor this one before it was last cleared */
+    uint64_t serial; /* unique to these contents, so a GPU knows if it has them already */
     /* What it was built from. */
     uint64_t binding_serial;
     wc_plan_scope scope;
@@ -29,8 +29,9 @@ typedef struct wc_plan {
     WC_ARRAY(uint8_t) selection;
 } wc_plan;
 
-/* A kernel that crosses the bus holds multiprocessors for all that time, and the copy engine does
- * not. But each copy costs a call, which only a long one is worth. */
+/* A kernel that copies between host and GPU occupies multiprocessors for as long as the bus takes,
+ * and the GPU's copy engine does not. But the engine needs a CUDA call for each op, so only long
+ * ops go to it. */
 #define WC_ENGINE_MIN_BYTES ((uint64_t)1 << 20)
 
 static inline bool wc_op_suits_engine(const wc_op *op) {

@@ -23,7 +23,7 @@ typedef struct cli_doctor {
 void cli_doctor_report(cli_doctor *doctor, cli_verdict verdict, const char *check,
                        const char *detail, const char *remedy);
 
-/* In doctor_nccl.c. */
+/* In nccl.c. */
 void cli_check_nccl(cli_doctor *doctor);
 
 /* A probe sends a few versions of a small model from one device to another and checks them. It runs

@@ -1,5 +1,5 @@
-/* Drafts. Where the file system allows, one has no name until it is complete, so that not even
- * SIGKILL leaves part of a file behind. */
+/* Where the file system allows, the file being written has no name until it is complete, so that
+ * not even SIGKILL leaves part of a file behind. */
 #include "cli/support/atomic_file.h"
 
 #include <errno.h>
@@ -14,7 +14,7 @@
 #include "cli/support/error.h"
 #include "cli/support/stop.h"
 
-/* Opens the folder that holds draft->path, and sets draft->name to the path's last part. */
+/* Opens the folder that holds file->path, and sets file->name to the path's last part. */
 static bool open_parent(cli_atomic_file *file) {
     char *slash = strrchr(file->path, '/');
     file->name = slash ? slash + 1 : file->path;
@@ -27,7 +27,7 @@ static bool open_parent(cli_atomic_file *file) {
     return ok && (*file->name || cli_fail("name a file, not a folder"));
 }
 
-/* Links the open draft into the folder under a name of its own, or creates it there. */
+/* Links the open file into the folder under a name of its own, or creates it there. */
 static bool give_name(cli_atomic_file *file) {
     char name[sizeof file->temporary], source[32];
     snprintf(name, sizeof name, ".weightcast-%x-%" PRIx64, getpid(), cli_now_ns());
@@ -42,7 +42,7 @@ static bool give_name(cli_atomic_file *file) {
     return true;
 }
 
-/* Creates the draft in its folder, with the permissions of the file at draft->name, if any. */
+/* Creates the temporary file, with the permissions of the file that it will replace, if any. */
 static bool create(cli_atomic_file *file) {
     struct stat old;
     bool exists = !file->new_folder && fstatat(file->folder, file->name, &old, 0) == 0;
@@ -71,7 +71,8 @@ bool cli_atomic_file_open(cli_atomic_file *file, const char *path) {
     return open_parent(file) && create(file);
 }
 
-/* Until the commit, the draft of a file in a new folder lies where that folder will. */
+/* Until the commit, a file for a folder that does not exist yet is written in that folder's
+ * parent. */
 static bool open_for_new_folder(cli_atomic_file *file, const char *folder) {
     size_t length = strlen(folder);
     while (length > 1 && folder[length - 1] == '/')

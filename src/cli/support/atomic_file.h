@@ -10,10 +10,10 @@ typedef struct cli_atomic_file {
     char *path;             /* the destination, with links followed, or its folder */
     const char *name;       /* the destination's last part */
     const char *new_folder; /* NULL, or a folder to be made in that one, for the file */
-    char temporary[40];     /* the draft's name in the folder, if it has one */
+    char temporary[40];     /* its name until the commit, if it has one */
 } cli_atomic_file;
 
-/* Close the draft even if this fails. */
+/* Close it even if this fails. */
 bool cli_atomic_file_open(cli_atomic_file *file, const char *path);
 
 /* The same for the file `name` in a folder, which the commit makes if there is none. A symbolic
@@ -24,7 +24,7 @@ bool cli_atomic_file_open_in(cli_atomic_file *file, const char *folder, const ch
 /* Puts the bytes on the disk, and then the file in its place. */
 bool cli_atomic_file_commit(cli_atomic_file *file);
 
-/* Leaves nothing of a draft that was not committed. */
+/* Leaves nothing of a file that was not committed. */
 void cli_atomic_file_close(cli_atomic_file *file);
 
 #endif

@@ -1,4 +1,5 @@
-/* Children. A link is a packet socket, and a packet's first byte says whether it is an error. */
+/* Starts children and talks to them. Parent and child are linked by a packet socket, and a packet's
+ * first byte says whether it is an error. */
 #include "cli/support/child.h"
 
 #include <errno.h>

@@ -18,7 +18,7 @@ typedef struct cli_rank {
     int32_t rank, rank_count;
     int64_t pause_ns;
     bool as_json;
-    bool on_trial; /* print nothing, and fail where it would connect again */
+    bool on_trial; /* for doctor: print nothing, and fail where it would connect again */
 } cli_rank;
 
 #define CLI_RANK_INIT                                                                              \
@@ -27,6 +27,7 @@ typedef struct cli_rank {
 /* Relays until a stop is requested, connecting again whenever another rank is lost. */
 bool cli_rank_run(const cli_rank *rank);
 
+/* The children that relay to this host's GPUs. */
 typedef struct cli_host_ranks {
     wcast_device devices[CLI_MAX_GPUS + 1]; /* by rank */
     int count;
@@ -34,7 +35,7 @@ typedef struct cli_host_ranks {
     char id_file[PATH_MAX];
 } cli_host_ranks;
 
-/* Starts a rank like `pattern` on each of the crew's devices. cli_host_ranks_stop must follow. */
+/* Starts a rank like `pattern` on each of the devices. cli_host_ranks_stop must follow. */
 bool cli_host_ranks_start(cli_host_ranks *ranks, const cli_rank *pattern);
 
 /* Waits that long, or for a stop. Fails at once, and says why, if a rank ends. */

@@ -1,5 +1,6 @@
-/* A trial: this process as the learner, and actor processes that check every byte of every
- * version. They move in step, so that no one's checking disturbs another's timing. */
+/* A trial is the small job that `demo` and `doctor` run. This process is the learner, and actor
+ * processes check every byte of every version. They move in step, so that no one's checking
+ * disturbs another's timing. */
 #ifndef CLI_TRIAL_H
 #define CLI_TRIAL_H
 

@@ -53,7 +53,8 @@ static const wc_symbol symbols[] = {
     SYMBOL(cublasSnrm2_v2_64), SYMBOL(cublasDnrm2_v2_64),     {0},
 };
 
-/* This build's own major release first: a driver that runs the build runs that too. */
+/* The major release of this build's own CUDA comes first, since any driver that can run the build
+ * can run that cuBLAS too. */
 static const char *const files[] = {
 #if CUDART_VERSION >= 13000
     "libcublas.so.13", "libcublas.so.12",

@@ -6,7 +6,7 @@
 
 #define SMALLEST_TABLE_BYTES ((size_t)64 << 10)
 
-/* Growing stops the caller, so leave room. */
+/* Growing a buffer makes the caller wait for the GPU, so it grows by more than is needed now. */
 static size_t roomy(size_t size_bytes) {
     return wc_round_up(size_bytes + size_bytes / 2, SMALLEST_TABLE_BYTES);
 }

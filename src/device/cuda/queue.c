@@ -53,8 +53,8 @@ static void *complete_jobs(void *argument) {
         adopted = status == WCAST_OK;
         if (adopted)
             status = WC_CUDA(cudaEventSynchronize, job->event);
-        if (status !=
-            WCAST_OK) /* if the device still works, the job must end before its slot goes */
+        /* If the device still works, the job must end before its slot is given back. */
+        if (status != WCAST_OK)
             wc_cuda_ignore(cudaEventSynchronize(job->event));
         bool ok = note_outcome(queue, status);
         if (job->completion.done)
@@ -194,7 +194,8 @@ static wcast_status submit_here(wc_queue *queue, void *stream,
     /* The legacy stream reports a capture on any blocking stream. No call reports the others. */
     WC_TRY(refuse_capture(awaits_all ? cudaStreamLegacy : queue->stream));
     WC_TRY(take_job(queue, &behind));
-    /* Even on what looks like the same stream: handles are reused, and one is per thread. */
+    /* It waits even if the stream has the last job's handle. CUDA reuses handles, and
+     * cudaStreamPerThread is one handle for a different stream in each thread. */
     wcast_status status =
         behind ? WC_CUDA(cudaStreamWaitEvent, queue->stream, behind, 0) : WCAST_OK;
     if (status == WCAST_OK && enqueue)

@@ -1,4 +1,5 @@
-/* The rows of gpu.h for folds, moving averages and norms, which it documents. */
+/* The functions behind gpu.h's calls for folds, moving averages and norms, which are documented
+ * there. */
 #ifndef WC_DEVICE_CUDA_REDUCE_H
 #define WC_DEVICE_CUDA_REDUCE_H
 
