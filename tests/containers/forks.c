@@ -100,11 +100,19 @@ TEST(workers_do_not_keep_a_dead_jobs_weights_available) {
     payload_free(&weights);
 }
 
+/* The window lets go of the channel last, and so holds the fork lock while it takes the others. */
 static void *open_and_close(void *stopping) {
     while (!atomic_load((_Atomic bool *)stopping)) {
         wcast_subscriber *subscriber;
+        const wcast_snapshot *snapshot;
+        const wcast_window *window;
         CHECK_OK(wcast_subscriber_open(CHANNEL, NULL, &subscriber));
+        CHECK_OK(wcast_subscriber_snapshot(subscriber, 0, &snapshot));
+        CHECK_OK(wcast_window_open(subscriber, NULL, 0, &window));
+        CHECK_OK(wcast_window_show(window, snapshot));
         CHECK_OK(wcast_subscriber_close(subscriber));
+        CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+        wcast_window_close(window);
     }
     return NULL;
 }
@@ -125,6 +133,7 @@ TEST(a_child_forked_while_another_thread_opens_can_open_its_own) {
             wcast_subscriber *subscriber;
             CHECK_OK(wcast_subscriber_open(CHANNEL, NULL, &subscriber));
             CHECK_EQ(payload_pull(&weights, subscriber), 1);
+            CHECK_OK(wcast_subscriber_snapshot(subscriber, 0, &(const wcast_snapshot *){NULL}));
             _exit(0);
         }
         join_child(child);
