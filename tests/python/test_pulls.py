@@ -59,10 +59,10 @@ def test_a_snapshot_has_the_right_names_after_a_successor_with_another_order(nam
         assert "c" not in second and 0 not in second and "a\0" not in second
 
 
-@pytest.mark.parametrize("size", [4, 8], ids=["one shape", "two shapes"])
-def test_parameters_without_a_copy_follow_a_successor_with_another_order(name, place, size):
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_parameters_without_a_copy_follow_a_successor_with_another_order(name, place, dtype):
     def weights(a, b):
-        return {"a": np.full(4, a, np.float32), "b": np.full(size, b, np.float32)}
+        return {"a": np.full(4, a, np.float32), "b": np.full(4, b, dtype)}
 
     actor = nn.ParameterDict({key: place.tensor(array) for key, array in weights(0, 0).items()})
     with Publisher(name, weights(1, 2), memory=place.device):
@@ -77,20 +77,20 @@ def test_parameters_without_a_copy_follow_a_successor_with_another_order(name, p
 
 def test_a_signal_during_a_pull_by_number_leaves_a_true_state(name):
     size = 1 << 22
-    mine, before = arrays(0, 0, size), signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    mine, before = arrays(0, 0, size), signal.signal(signal.SIGALRM, signal.default_int_handler)
     with Publisher(name, mine) as pub, Subscriber(name, mine) as sub:
         pub.publish(arrays(1, 1, size), keep=True)
         pub.publish(arrays(2, 2, size))
         for _ in range(5):
             assert (sub.pull(), values(mine)) == (2, [2, 2])
             with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_VIRTUAL, 1e-6)
+                signal.setitimer(signal.ITIMER_REAL, 0.0005)  # well within the copy
                 sub.pull(version=1)
                 while True:
                     pass
             assert sub.held.number == 0 or values(mine) == [sub.held.number] * 2
         assert (sub.pull(), values(mine)) == (2, [2, 2])
-    signal.signal(signal.SIGVTALRM, before)
+    signal.signal(signal.SIGALRM, before)
 
 
 def inference_tensors(a, b):
