@@ -15,12 +15,10 @@ PyObject *wcpy_raise(const char *error, const char *format, ...) {
     va_start(arguments, format);
     PyObject *message = PyUnicode_FromFormatV(format, arguments);
     va_end(arguments);
-    PyObject *module = message ? PyImport_ImportModule("weightcast._errors") : NULL;
-    PyObject *type = module ? PyObject_GetAttrString(module, error) : NULL;
+    PyObject *type = message ? wcpy_import("weightcast._errors", error) : NULL;
     if (type)
         PyErr_SetObject(type, message);
     Py_XDECREF(type);
-    Py_XDECREF(module);
     Py_XDECREF(message);
     return NULL;
 }

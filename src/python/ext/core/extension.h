@@ -1,48 +1,74 @@
 /* What the objects of the extension module share. Functions here need the GIL, and those that
  * return false or NULL have raised.
  *
- * A method that may block reads:
+ * A method that calls the library reads:
  *
  *     wcpy_call call;
- *     wcast_thing *thing = wcpy_enter(&call, self, tensors);
- *     if (!thing)
- *         return NULL;
- *     wcast_status status = WCPY_BLOCKING(&call, wcast_thing_verb(thing, tensors->items, ...));
- *     return wcpy_leave(&call, status) ? result : NULL;
+ *     return wcpy_none_if(WCPY_CALL(&call, self, tensors, wcast_thing_verb(call.object, ...)));
  */
 #ifndef WCPY_EXTENSION_H
 #define WCPY_EXTENSION_H
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <structmember.h>
 
 #include <weightcast/weightcast.h>
 
 /* module.c */
 
-/* Makes a type, adds it to the module and stores it in *type for good. `base` may be NULL. */
-bool wcpy_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base, PyTypeObject **type);
+/* A type of the module. Any field but the first two may be left out. */
+typedef struct wcpy_class {
+    const char *name, *doc;
+    size_t size_bytes;
+    PyMethodDef *methods, *functions; /* the functions go into the module itself */
+    PyGetSetDef *properties;
+    PyMemberDef *members;
+    newfunc new; /* without it, only C code makes such objects */
+    destructor dealloc;
+    traverseproc traverse;
+    reprfunc repr;
 
-/* The end of every tp_dealloc. */
+    /* A class with a `close` is a handle. Its struct begins with a wcpy_handle, and it inherits
+     * close(), abandon(), flush() and a destructor. */
+    wcast_status (*close)(void *object);
+    wcast_status (*abandon)(void *object); /* for any end but close(), if that differs */
+    wcast_status (*flush)(void *object, int64_t timeout_ns);
+    const char *noun; /* what messages call the object */
+    const char *lost; /* the error class for WCAST_ERR_PEER_LOST, if it is not PeerLostError */
+    bool concurrent;  /* the library lets several threads use one handle at once */
+    void (*failed)(PyObject *self); /* is told of each failed call, a close included */
+
+    PyTypeObject *type; /* set when the module is loaded */
+} wcpy_class;
+
+extern wcpy_class wcpy_handle_class, wcpy_tensors_class, wcpy_guard_class, wcpy_view_class,
+    wcpy_pin_class, wcpy_window_class, wcpy_publisher_class, wcpy_subscriber_class,
+    wcpy_reducer_class, wcpy_relay_class, wcpy_pool_class, wcpy_hold_class, wcpy_batcher_class,
+    wcpy_batch_class;
+extern PyMethodDef wcpy_inspect_functions[];
+
+/* Define `name` as the library's function, but with a void pointer for the object. */
+#define WCPY_CLOSER(name, function)                                                                \
+    static wcast_status name(void *object) {                                                       \
+        return function(object);                                                                   \
+    }
+#define WCPY_FLUSHER(name, function)                                                               \
+    static wcast_status name(void *object, int64_t timeout_ns) {                                   \
+        return function(object, timeout_ns);                                                       \
+    }
+
+/* What the extension takes from the package, and the names that it asks tensors for. */
+extern struct wcpy_python {
+    PyObject *classify, *export, *view_as_array, *announce_writes, *watch_storages;
+    PyObject *version_counter, *data_ptr, *is_neg, *is_conj, *storage_offset;
+} wcpy_python;
+
+/* As `from module import name`. */
+PyObject *wcpy_import(const char *module, const char *name);
+
+/* The end of every destructor. */
 void wcpy_free(PyObject *self);
-
-/* For types whose objects only C code makes. */
-#define WCPY_TYPE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION)
-
-/* Each adds one file's types and functions to the module. */
-bool wcpy_add_handle(PyObject *module);
-bool wcpy_add_tensors(PyObject *module);
-bool wcpy_add_guard(PyObject *module);
-bool wcpy_add_view(PyObject *module);
-bool wcpy_add_inspect(PyObject *module);
-bool wcpy_add_batcher(PyObject *module);
-bool wcpy_add_pool(PyObject *module);
-bool wcpy_add_pin(PyObject *module);
-bool wcpy_add_window(PyObject *module);
-bool wcpy_add_publisher(PyObject *module);
-bool wcpy_add_subscriber(PyObject *module);
-bool wcpy_add_reducer(PyObject *module);
-bool wcpy_add_relay(PyObject *module);
 
 /* errors.c */
 
@@ -67,6 +93,17 @@ int wcpy_to_int64(PyObject *object, void *number);    /* an index -> int64_t */
 int wcpy_to_count(PyObject *object, void *count);     /* an index of at least 0 -> size_t */
 int wcpy_to_uint32(PyObject *object, void *number);   /* the same -> uint32_t */
 int wcpy_to_number(PyObject *object, void *number);   /* a version's, or None for 0 -> uint64_t */
+
+/* A tuple of str -> wcpy_names, whose array the caller frees with PyMem_Free. None gives NULL. */
+typedef struct wcpy_names {
+    const char **at;
+    size_t count;
+} wcpy_names;
+int wcpy_to_names(PyObject *object, void *names);
+
+static inline PyObject *wcpy_none_if(bool ok) {
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
 
 /* Steals `item`. If that is NULL or cannot be added, it frees the list and sets *list to NULL. */
 void wcpy_append(PyObject **list, PyObject *item);
@@ -94,8 +131,7 @@ typedef struct wcpy_tensors {
     bool must_wait; /* the framework names no stream, so queued work must end with the call */
 } wcpy_tensors;
 
-int wcpy_to_tensors(PyObject *object, void *tensors); /* Tensors -> wcpy_tensors * */
-int wcpy_to_regions(PyObject *object, void *tensors); /* the same, and they may have shards */
+int wcpy_to_tensors(PyObject *object, void *tensors); /* Tensors without shards -> wcpy_tensors * */
 
 /* Looks afresh at where each tensor lies. wcpy_enter does this for the tensors that it is given. */
 bool wcpy_tensors_borrow(wcpy_tensors *tensors);
@@ -113,8 +149,9 @@ PyObject *wcpy_view_new(const wcast_tensor *tensor, bool read_only, PyObject *ow
 /* ((name, shape, dtype name), ...) as tensors without data, to be freed with PyMem_Free. */
 wcast_tensor *wcpy_read_spec(PyObject *rows, size_t *count);
 
-/* {name: a writable View}, each of which keeps `owner` alive. */
-PyObject *wcpy_views_new(const wcast_tensor *tensors, size_t count, PyObject *owner);
+/* {name: View}, each of which keeps `owner` alive. */
+PyObject *wcpy_views_new(const wcast_tensor *tensors, size_t count, bool read_only,
+                         PyObject *owner);
 
 /* pin.c */
 
@@ -146,19 +183,10 @@ static inline const wcast_tensor *wcpy_first_within(const wcast_tensor *tensors,
 
 /* handle.c: a library handle that threads, signal handlers and forked children cannot misuse. */
 
-typedef struct wcpy_kind {
-    const char *noun; /* what messages call the object */
-    wcast_status (*close)(void *object);
-    wcast_status (*abandon)(void *object); /* for any end but close(); NULL means `close` */
-    const char *lost; /* the error class for WCAST_ERR_PEER_LOST; NULL means PeerLostError */
-    bool concurrent;  /* the library lets several threads use one handle at once */
-    void (*failed)(PyObject *self); /* NULL, or is told of each failed call, a close included */
-} wcpy_kind;
-
 /* The first member of each object's own struct. The GIL guards it. */
 typedef struct wcpy_handle {
     PyObject ob_base;
-    const wcpy_kind *kind;
+    const wcpy_class *kind;
     void *object; /* NULL once closed */
     PyObject *name;
     unsigned generation; /* of the process that opened it */
@@ -168,15 +196,16 @@ typedef struct wcpy_handle {
     bool finished;       /* close() came first, not abandon() or the destructor */
 } wcpy_handle;
 
-/* The base of such objects' types, which gives them close(), abandon() and a destructor. */
-extern PyTypeObject *wcpy_handle_type;
+void wcpy_handle_dealloc(PyObject *self);
 
 /* A number that rises in the child at each fork, and so tells what was inherited. Never 0. */
 unsigned wcpy_generation(void);
+void wcpy_count_fork(void);
 
 /* One call into the library. */
 typedef struct wcpy_call {
     wcpy_handle *handle;
+    void *object; /* the library's */
     wcpy_tensors *tensors;
     struct wcpy_call *outer; /* the call on this thread that a signal handler interrupted */
     PyThreadState *thread;
@@ -202,18 +231,38 @@ bool wcpy_leave(wcpy_call *call, wcast_status status);
 /* Ends a call whose result was built from the object's memory: returns that, or drops it. */
 PyObject *wcpy_leave_with(wcpy_call *call, wcast_status status, PyObject *result);
 
-/* Ends a call that opened `object`, and wraps that in a new `type`, zeroed beyond its handle. */
-PyObject *wcpy_leave_opened(wcpy_call *call, wcast_status status, PyTypeObject *type,
-                            const wcpy_kind *kind, const char *name, void *object);
+/* Ends a call that opened `object`, and wraps that in a new handle, which is otherwise zeroed. */
+PyObject *wcpy_leave_opened(wcpy_call *call, wcast_status status, const wcpy_class *kind,
+                            const char *name, void *object);
 
 /* Evaluates a library call without the GIL. Ctrl-C, or a close on another thread, ends its wait. */
 #define WCPY_BLOCKING(call, expression) (wcpy_block(call), wcpy_unblock(call, (expression)))
 void wcpy_block(wcpy_call *call);
 wcast_status wcpy_unblock(wcpy_call *call, wcast_status status);
 
-/* Makes a whole call of `wait`. Whenever another thread wants the handle, it ends the wait, lets
- * that thread make its call, and begins the wait again. */
-typedef wcast_status wcpy_waiter(void *object, int64_t timeout_ns, void *context);
-bool wcpy_wait(PyObject *self, wcpy_waiter *wait, int64_t timeout_ns, void *context);
+/* A whole call, which gives whether it succeeded. With NULL for `self` it has no handle. */
+#define WCPY_CALL(call, self, tensors, expression)                                                 \
+    (((self) ? wcpy_enter(call, self, tensors) != NULL : wcpy_begin(call, tensors)) &&             \
+     wcpy_leave(call, WCPY_BLOCKING(call, expression)))
+
+/* Goes around a library call that queues work on the call's tensors, and waits for that work if
+ * their framework names no stream. */
+wcast_status wcpy_flush_if_needed(const wcpy_call *call, wcast_status status);
+
+/* A wait that lets other threads in. Whenever one wants the handle, the wait ends, that thread
+ * makes its call, and the wait begins again. The body of the loop runs without the GIL:
+ *
+ *     wcpy_wait wait = {.left_ns = timeout_ns};
+ *     while (wcpy_wait_again(&wait, self))
+ *         wait.status = wcast_thing_wait(wait.call.object, wait.left_ns);
+ *     return wcpy_none_if(wait.ok);
+ */
+typedef struct wcpy_wait {
+    wcpy_call call;
+    int64_t left_ns, deadline_ns;
+    wcast_status status;
+    bool ok;
+} wcpy_wait;
+bool wcpy_wait_again(wcpy_wait *wait, PyObject *self);
 
 #endif

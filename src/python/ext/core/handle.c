@@ -4,17 +4,14 @@
  * no lock there is none for a fork to inherit or for a signal handler to deadlock on. */
 #include "core/extension.h"
 
-#include <pthread.h>
 #include <time.h>
 
 enum { POLL_NS = 100000 };
 
-PyTypeObject *wcpy_handle_type;
-
 static unsigned generation = 1;
 static _Thread_local wcpy_call *innermost; /* calls nest when a signal handler makes one */
 
-static void count_fork(void) {
+void wcpy_count_fork(void) {
     generation++;
 }
 
@@ -77,7 +74,7 @@ static bool wait_until_unused(wcpy_handle *handle) {
     return ok;
 }
 
-static wcast_status close_or_abandon(const wcpy_kind *kind, void *object, bool finished) {
+static wcast_status close_or_abandon(const wcpy_class *kind, void *object, bool finished) {
     return (finished || !kind->abandon ? kind->close : kind->abandon)(object);
 }
 
@@ -119,16 +116,16 @@ __attribute__((noinline)) void *wcpy_enter(wcpy_call *call, PyObject *self, wcpy
     if (is_wanted && !handle->kind->concurrent && !wait_until_unused(handle))
         return NULL;
     handle->users++;
-    *call = (wcpy_call){.handle = handle, .outer = innermost};
+    *call = (wcpy_call){.handle = handle, .object = handle->object, .outer = innermost};
     innermost = call;
     if (tensors && !wcpy_tensors_borrow(tensors)) {
         wcpy_leave(call, WCAST_OK);
         return NULL;
     }
     call->tensors = tensors;
-    if (!handle->object)
+    if (!call->object)
         __builtin_unreachable(); /* the object is closed only after its last call */
-    return handle->object;
+    return call->object;
 }
 
 /* Raises the exception for a failed status, and returns whether the status is a success. */
@@ -169,14 +166,12 @@ PyObject *wcpy_leave_with(wcpy_call *call, wcast_status status, PyObject *result
 /* False if the Python function raised, as it does when Ctrl-C comes while it runs. */
 static bool warn_if_overdue(wcpy_call *call) {
     double seconds = (double)(now_ns() - call->started_ns) / WCAST_SECOND;
-    PyObject *module = PyImport_ImportModule("weightcast._waiting");
-    PyObject *warned =
-        module ? PyObject_CallMethod(module, "warn_if_overdue", "sd", call->awaited, seconds)
-               : NULL;
+    PyObject *warn = wcpy_import("weightcast._waiting", "warn_if_overdue");
+    PyObject *warned = warn ? PyObject_CallFunction(warn, "sd", call->awaited, seconds) : NULL;
     if (warned == Py_True)
         call->awaited = NULL;
     Py_XDECREF(warned);
-    Py_XDECREF(module);
+    Py_XDECREF(warn);
     return !PyErr_Occurred();
 }
 
@@ -203,23 +198,42 @@ wcast_status wcpy_unblock(wcpy_call *call, wcast_status status) {
     return status;
 }
 
-bool wcpy_wait(PyObject *self, wcpy_waiter *wait, int64_t timeout_ns, void *context) {
-    int64_t deadline_ns = now_ns() + timeout_ns;
-    for (;;) {
-        wcpy_call call;
-        void *object = wcpy_enter(&call, self, NULL);
-        if (!object)
+wcast_status wcpy_flush_if_needed(const wcpy_call *call, wcast_status status) {
+    bool must_wait = status == WCAST_OK && call->tensors->must_wait;
+    return must_wait ? call->handle->kind->flush(call->object, WCAST_FOREVER) : status;
+}
+
+bool wcpy_wait_again(wcpy_wait *wait, PyObject *self) {
+    wcpy_call *call = &wait->call;
+    if (!call->handle) {
+        wait->deadline_ns = now_ns() + wait->left_ns;
+    } else {
+        bool has_yielded =
+            wcpy_unblock(call, wait->status) == WCAST_ERR_INTERRUPTED && !call->handle->closing;
+        bool ok = wcpy_leave(call, has_yielded ? WCAST_OK : wait->status);
+        wait->ok = ok && !has_yielded;
+        if (!ok || !has_yielded)
             return false;
-        call.yields = true;
-        wcast_status status = WCPY_BLOCKING(&call, wait(object, timeout_ns, context));
-        if (status != WCAST_ERR_INTERRUPTED || call.handle->closing)
-            return wcpy_leave(&call, status);
-        if (!wcpy_leave(&call, WCAST_OK))
-            return false;
-        int64_t left_ns = deadline_ns - now_ns();
-        if (timeout_ns > 0)
-            timeout_ns = left_ns > 0 ? left_ns : 0;
+        int64_t left_ns = wait->deadline_ns - now_ns();
+        if (wait->left_ns > 0)
+            wait->left_ns = left_ns > 0 ? left_ns : 0;
     }
+    if (!wcpy_enter(call, self, NULL))
+        return false;
+    call->yields = true;
+    wcpy_block(call);
+    return true;
+}
+
+static PyObject *handle_flush(PyObject *self, PyObject *timeout) {
+    const wcpy_class *kind = ((wcpy_handle *)self)->kind;
+    wcpy_wait wait = {0};
+    if (!kind->flush)
+        return wcpy_raise("InvalidError", "a %s has nothing to flush", kind->noun);
+    if (wcpy_to_timeout(timeout, &wait.left_ns))
+        while (wcpy_wait_again(&wait, self))
+            wait.status = kind->flush(wait.call.object, wait.left_ns);
+    return wcpy_none_if(wait.ok);
 }
 
 /* Calls in progress see `closing` and end, and the last of them closes the object. */
@@ -234,7 +248,7 @@ static PyObject *handle_abandon(PyObject *self, PyObject *Py_UNUSED(none)) {
     handle->users++; /* so that a second close returns no sooner than this one */
     wcast_status status = close_object(handle);
     handle->users--;
-    return report(handle, status) ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(report(handle, status));
 }
 
 static PyObject *handle_close(PyObject *self, PyObject *none) {
@@ -245,24 +259,24 @@ static PyObject *handle_close(PyObject *self, PyObject *none) {
 
 static PyObject *handle_require_open(PyObject *self, PyObject *Py_UNUSED(none)) {
     const wcpy_handle *handle = (wcpy_handle *)self;
-    return !handle->closing || is_usable(handle) ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(!handle->closing || is_usable(handle));
 }
 
 static PyObject *handle_closed(PyObject *self, void *Py_UNUSED(closure)) {
     return PyBool_FromLong(((wcpy_handle *)self)->closing);
 }
 
-static void handle_dealloc(PyObject *self) {
+void wcpy_handle_dealloc(PyObject *self) {
     wcpy_handle *handle = (wcpy_handle *)self;
     close_object(handle);
     Py_XDECREF(handle->name);
     wcpy_free(self);
 }
 
-PyObject *wcpy_leave_opened(wcpy_call *call, wcast_status status, PyTypeObject *type,
-                            const wcpy_kind *kind, const char *name, void *object) {
+PyObject *wcpy_leave_opened(wcpy_call *call, wcast_status status, const wcpy_class *kind,
+                            const char *name, void *object) {
     PyObject *text = wcpy_leave(call, status) ? wcpy_from_text(name) : NULL;
-    wcpy_handle *handle = text ? (wcpy_handle *)PyType_GenericAlloc(type, 0) : NULL;
+    wcpy_handle *handle = text ? (wcpy_handle *)PyType_GenericAlloc(kind->type, 0) : NULL;
     if (handle) {
         *handle = (wcpy_handle){handle->ob_base, kind, object, text, .generation = generation};
         return (PyObject *)handle;
@@ -276,23 +290,11 @@ PyObject *wcpy_leave_opened(wcpy_call *call, wcast_status status, PyTypeObject *
 static PyMethodDef methods[] = {
     {"close", handle_close, METH_NOARGS, NULL},
     {"abandon", handle_abandon, METH_NOARGS, NULL},
+    {"flush", handle_flush, METH_O, NULL},
     {"require_open", handle_require_open, METH_NOARGS, NULL},
     {0},
 };
 static PyGetSetDef properties[] = {{.name = "closed", .get = handle_closed}, {0}};
-static PyType_Slot slots[] = {
-    {Py_tp_dealloc, handle_dealloc},
-    {Py_tp_methods, methods},
-    {Py_tp_getset, properties},
-    {0},
-};
-static PyType_Spec spec = {"weightcast._native.Handle", sizeof(wcpy_handle), 0,
-                           WCPY_TYPE_FLAGS | Py_TPFLAGS_BASETYPE, slots};
-
-bool wcpy_add_handle(PyObject *module) {
-    if (pthread_atfork(NULL, NULL, count_fork) != 0) {
-        PyErr_NoMemory();
-        return false;
-    }
-    return wcpy_add_type(module, &spec, NULL, &wcpy_handle_type);
-}
+wcpy_class wcpy_handle_class = {"weightcast._native.Handle", .size_bytes = sizeof(wcpy_handle),
+                                .methods = methods, .properties = properties,
+                                .dealloc = wcpy_handle_dealloc};

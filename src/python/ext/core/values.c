@@ -96,6 +96,19 @@ int wcpy_to_number(PyObject *object, void *number) {
     return 1;
 }
 
+int wcpy_to_names(PyObject *object, void *out) {
+    wcpy_names *names = out;
+    Py_ssize_t count = object == Py_None ? 0 : PyTuple_Size(object);
+    bool ok = count >= 0;
+    if (ok && object != Py_None)
+        ok = (names->at = (const char **)PyMem_Calloc((size_t)count, sizeof *names->at)) ||
+             PyErr_NoMemory();
+    for (Py_ssize_t i = 0; ok && i < count; i++)
+        ok = wcpy_to_text(PyTuple_GetItem(object, i), (void *)&names->at[i]);
+    names->count = (size_t)count;
+    return ok;
+}
+
 void wcpy_append(PyObject **list, PyObject *item) {
     if (!item || PyList_Append(*list, item) != 0)
         Py_CLEAR(*list);

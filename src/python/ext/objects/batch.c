@@ -7,15 +7,13 @@ typedef struct batch_object {
     const wcast_batch *batch; /* NULL once answered, and while a call uses it */
 } batch_object;
 
-static PyTypeObject *batch_type;
-
 static void reject_dropped(const wcast_batch *batch) {
     if (batch)
         wcast_batch_reject(batch, "it was dropped unanswered");
 }
 
 PyObject *wcpy_batch_new(wcpy_batcher *shared, const wcast_batch *batch) {
-    batch_object *self = (batch_object *)PyType_GenericAlloc(batch_type, 0);
+    batch_object *self = (batch_object *)PyType_GenericAlloc(wcpy_batch_class.type, 0);
     if (!self) {
         reject_dropped(batch);
         return NULL;
@@ -42,12 +40,12 @@ static const wcast_batch *unanswered(PyObject *object) {
 
 static PyObject *batch_inputs(PyObject *self, PyObject *Py_UNUSED(none)) {
     const wcast_batch *batch = unanswered(self);
-    return batch ? wcpy_views_new(batch->inputs, batch->input_count, self) : NULL;
+    return batch ? wcpy_views_new(batch->inputs, batch->input_count, false, self) : NULL;
 }
 
 static PyObject *batch_replies(PyObject *self, PyObject *Py_UNUSED(none)) {
     const wcast_batch *batch = unanswered(self);
-    return batch ? wcpy_views_new(batch->replies, batch->reply_count, self) : NULL;
+    return batch ? wcpy_views_new(batch->replies, batch->reply_count, false, self) : NULL;
 }
 
 typedef wcast_status copier(const wcast_batch *, const wcast_tensor *, size_t, void *);
@@ -73,7 +71,7 @@ static PyObject *run_copy(PyObject *object, PyObject *argument, copier *copy) {
         self->batch = batch;
     if (status == WCAST_OK && given->must_wait)
         status = WCPY_BLOCKING(&call, wcast_batcher_flush(self->shared->batcher, WCAST_FOREVER));
-    return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(wcpy_leave(&call, status));
 }
 
 static PyObject *batch_upload(PyObject *self, PyObject *tensors) {
@@ -90,7 +88,7 @@ static PyObject *batch_reject(PyObject *self, PyObject *argument) {
     if (!reason)
         return NULL;
     ((batch_object *)self)->batch = NULL;
-    return wcpy_ok(wcast_batch_reject(batch, reason)) ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(wcpy_ok(wcast_batch_reject(batch, reason)));
 }
 
 static PyObject *batch_is_open(PyObject *self, void *Py_UNUSED(closure)) {
@@ -103,15 +101,6 @@ static PyMethodDef methods[] = {
     {"reject", batch_reject, METH_O, NULL},      {0},
 };
 static PyGetSetDef properties[] = {{.name = "is_open", .get = batch_is_open}, {0}};
-static PyType_Slot slots[] = {
-    {Py_tp_dealloc, batch_dealloc},
-    {Py_tp_methods, methods},
-    {Py_tp_getset, properties},
-    {0},
-};
-static PyType_Spec spec = {"weightcast._native.Batch", sizeof(batch_object), 0, WCPY_TYPE_FLAGS,
-                           slots};
-
-bool wcpy_add_batch(PyObject *module) {
-    return wcpy_add_type(module, &spec, NULL, &batch_type);
-}
+wcpy_class wcpy_batch_class = {"weightcast._native.Batch", .size_bytes = sizeof(batch_object),
+                               .methods = methods, .properties = properties,
+                               .dealloc = batch_dealloc};

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-static PyTypeObject *batcher_type;
-
 void wcpy_batcher_release(wcpy_batcher *shared) {
     if (atomic_fetch_sub(&shared->references, 1) > 1)
         return;
@@ -21,8 +19,6 @@ static wcast_status close_batcher(void *object) {
     wcpy_batcher_release(shared);
     return status;
 }
-
-static const wcpy_kind kind = {.noun = "batcher", .close = close_batcher, .concurrent = true};
 
 /* Creates the batcher, or with NULL labels attaches. */
 static PyObject *open_batcher(const char *name, const wcast_label *labels, size_t count,
@@ -42,7 +38,7 @@ static PyObject *open_batcher(const char *name, const wcast_label *labels, size_
     atomic_init(&shared->references, 1);
     shared->is_server = labels != NULL;
     wcast_batcher_labels(shared->batcher, &shared->labels, &shared->label_count);
-    return wcpy_leave_opened(&call, status, batcher_type, &kind, name, shared);
+    return wcpy_leave_opened(&call, status, &wcpy_batcher_class, name, shared);
 }
 
 static bool read_label(PyObject *tuple, wcast_label *label) {
@@ -136,7 +132,7 @@ static PyObject *make_replies(const wcast_label *label, wcast_request *request,
         fresh->tensors[i].data = next;
     request->replies = fresh->tensors;
     request->reply_count = label->reply_count;
-    PyObject *views = wcpy_views_new(fresh->tensors, label->reply_count, bytes);
+    PyObject *views = wcpy_views_new(fresh->tensors, label->reply_count, false, bytes);
     Py_DECREF(bytes);
     return views;
 }
@@ -202,7 +198,7 @@ static PyObject *batcher_buffer(PyObject *self, PyObject *arguments) {
     PyObject *views = NULL;
     if (owner) {
         const wcast_label *fields = &shared->labels[label];
-        views = wcpy_views_new(tensors, fields->input_count + fields->reply_count, owner);
+        views = wcpy_views_new(tensors, fields->input_count + fields->reply_count, false, owner);
         Py_DECREF(owner);
     }
     return wcpy_leave_with(&call, status, views);
@@ -215,7 +211,7 @@ static PyObject *batcher_pin(PyObject *self, PyObject *arguments) {
         PyArg_ParseTuple(arguments, "i", &device) ? wcpy_enter(&call, self, NULL) : NULL;
     bool ok = shared &&
               wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_batcher_pin(shared->batcher, device)));
-    return ok ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(ok);
 }
 
 static PyMethodDef methods[] = {
@@ -228,10 +224,9 @@ static PyMethodDef methods[] = {
     {"pin", batcher_pin, METH_VARARGS, NULL},
     {0},
 };
-static PyType_Slot slots[] = {{Py_tp_methods, methods}, {0}};
-static PyType_Spec spec = {"weightcast._native.Batcher", sizeof(wcpy_handle), 0, WCPY_TYPE_FLAGS,
-                           slots};
-
-bool wcpy_add_batcher(PyObject *module) {
-    return wcpy_add_batch(module) && wcpy_add_type(module, &spec, wcpy_handle_type, &batcher_type);
-}
+wcpy_class wcpy_batcher_class = {"weightcast._native.Batcher",
+                                 .size_bytes = sizeof(wcpy_handle),
+                                 .methods = methods,
+                                 .close = close_batcher,
+                                 .noun = "batcher",
+                                 .concurrent = true};

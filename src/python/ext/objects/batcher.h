@@ -22,6 +22,4 @@ void wcpy_batcher_release(wcpy_batcher *shared);
  * With a NULL batch it is only an owner for views. */
 PyObject *wcpy_batch_new(wcpy_batcher *shared, const wcast_batch *batch);
 
-bool wcpy_add_batch(PyObject *module);
-
 #endif

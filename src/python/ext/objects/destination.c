@@ -42,18 +42,6 @@ static void note_failure_if_free(PyObject *object) {
         wcpy_destination_note_failure(object);
 }
 
-static wcast_status copy(wcast_subscriber *subscriber, const wcpy_tensors *tensors,
-                         wcast_pull_options options, wcast_version *since) {
-    options.stream = tensors->stream;
-    options.streams = tensors->streams;
-    options.shards = tensors->shards;
-    wcast_status status =
-        wcast_subscriber_pull(subscriber, tensors->items, tensors->count, &options, since);
-    if (status == WCAST_OK && tensors->must_wait)
-        status = wcast_subscriber_flush(subscriber, WCAST_FOREVER);
-    return status;
-}
-
 /* These end a pull before it writes anything, or else the library counts a failed pull. */
 static bool is_refusal(wcast_status status) {
     return status == WCAST_ERR_MISMATCH || status == WCAST_ERR_NOT_FOUND ||
@@ -78,9 +66,6 @@ static int needs_everything(const wcpy_subscriber *self, wcpy_guard *guard, uint
 static PyObject *write_tensors(PyObject *object, wcpy_tensors *tensors, wcpy_guard *guard,
                                uint64_t number) {
     wcpy_subscriber *self = (wcpy_subscriber *)object;
-    wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
-    options.timeout_ns = self->timeout_ns;
-    options.version = number;
     wcpy_call call;
     wcast_subscriber *subscriber = wcpy_enter(&call, object, tensors);
     if (!subscriber)
@@ -91,11 +76,16 @@ static PyObject *write_tensors(PyObject *object, wcpy_tensors *tensors, wcpy_gua
     if (is_whole < 0)
         return wcpy_leave_with(&call, WCAST_OK, NULL);
 
+    wcast_pull_options options = {sizeof options, self->timeout_ns, tensors->stream,
+                                  number,         tensors->shards,  tensors->streams};
     wcast_version before = self->version;
     wcast_version since = is_whole ? (wcast_version){0} : before;
     wcpy_holder holder = self->holder;
     self->holder = WCPY_NOBODY;
-    wcast_status status = WCPY_BLOCKING(&call, copy(subscriber, tensors, options, &since));
+    wcast_status status = WCPY_BLOCKING(
+        &call,
+        wcpy_flush_if_needed(&call, wcast_subscriber_pull(subscriber, tensors->items,
+                                                          tensors->count, &options, &since)));
     if (is_refusal(status))
         self->holder = holder;
     if (status == WCAST_OK && is_same(&since, &before)) {
@@ -148,9 +138,9 @@ PyObject *wcpy_destination_pull(PyObject *self, PyObject *arguments) {
     PyObject *weights = NULL;
     wcpy_tensors *tensors = NULL;
     uint64_t number = 0;
-    if (!PyArg_ParseTuple(arguments, "O&OO&", wcpy_to_guard, &guard, &weights, wcpy_to_number,
-                          &number) ||
-        (weights != Py_None && !wcpy_to_regions(weights, &tensors)))
+    if (!PyArg_ParseTuple(arguments, "O!OO&", wcpy_guard_class.type, &guard, &weights,
+                          wcpy_to_number, &number) ||
+        (weights != Py_None && !PyArg_Parse(weights, "O!", wcpy_tensors_class.type, &tensors)))
         return NULL;
     int is_done = number == 0 ? is_up_to_date(self, guard, !tensors) : 0;
     if (is_done)
@@ -165,8 +155,8 @@ PyObject *wcpy_destination_pull(PyObject *self, PyObject *arguments) {
 PyObject *wcpy_destination_write(PyObject *self, PyObject *arguments) {
     wcpy_tensors *tensors = NULL;
     uint64_t number = 0;
-    bool ok =
-        PyArg_ParseTuple(arguments, "O&O&", wcpy_to_regions, &tensors, wcpy_to_number, &number);
+    bool ok = PyArg_ParseTuple(arguments, "O!O&", wcpy_tensors_class.type, &tensors, wcpy_to_number,
+                               &number);
     return ok ? write_tensors(self, tensors, NULL, number) : NULL;
 }
 
@@ -196,9 +186,9 @@ PyObject *wcpy_destination_held(PyObject *object, PyObject *Py_UNUSED(none)) {
 }
 
 PyObject *wcpy_destination_inherit(PyObject *self, PyObject *parent) {
-    if (Py_TYPE(parent) != wcpy_subscriber_type)
-        return wcpy_raise("InvalidTypeError", "expected a Subscriber");
-    const wcpy_subscriber *from = (wcpy_subscriber *)parent;
+    const wcpy_subscriber *from = NULL;
+    if (!PyArg_Parse(parent, "O!", wcpy_subscriber_class.type, &from))
+        return NULL;
     set_version((wcpy_subscriber *)self, from->version, Py_XNewRef(from->meta));
     commit((wcpy_subscriber *)self, from->holder);
     Py_RETURN_NONE;

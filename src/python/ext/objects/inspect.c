@@ -50,13 +50,9 @@ static PyObject *read_stats(PyObject *Py_UNUSED(module), PyObject *argument) {
     return fields;
 }
 
-bool wcpy_add_inspect(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"ls", list_objects, METH_NOARGS, "The names of this user's objects, live or not."},
-        {"gc", collect_objects, METH_NOARGS,
-         "Removes what killed jobs left, and returns the names."},
-        {"stat", read_stats, METH_O, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions) == 0;
-}
+PyMethodDef wcpy_inspect_functions[] = {
+    {"ls", list_objects, METH_NOARGS, "The names of this user's objects, live or not."},
+    {"gc", collect_objects, METH_NOARGS, "Removes what killed jobs left, and returns the names."},
+    {"stat", read_stats, METH_O, NULL},
+    {0},
+};

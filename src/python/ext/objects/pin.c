@@ -22,7 +22,6 @@ typedef struct pin_object {
     pinned *slot;
 } pin_object;
 
-static PyTypeObject *pin_type;
 static pinned *all; /* under the GIL */
 
 /* The last release on a GPU waits for the queued work, whose callbacks may need the GIL. */
@@ -71,7 +70,7 @@ static bool is_called_by_pytorch(void) {
 }
 
 void wcpy_pin_note_reader(PyObject *owner, void *stream) {
-    if (Py_TYPE(owner) != pin_type)
+    if (Py_TYPE(owner) != wcpy_pin_class.type)
         return;
     pinned *own = ((pin_object *)owner)->slot;
     if (!is_called_by_pytorch() || stream == WCAST_ALL_STREAMS) {
@@ -90,7 +89,7 @@ void wcpy_pin_note_reader(PyObject *owner, void *stream) {
 
 PyObject *wcpy_pin_new(const wcast_snapshot *snapshot) {
     pinned *slot = PyMem_Malloc(sizeof *slot);
-    pin_object *self = slot ? (pin_object *)PyType_GenericAlloc(pin_type, 0) : NULL;
+    pin_object *self = slot ? (pin_object *)PyType_GenericAlloc(wcpy_pin_class.type, 0) : NULL;
     if (!self) {
         PyMem_Free(slot);
         wcast_snapshot_release(snapshot, NULL);
@@ -113,12 +112,9 @@ const wcast_tensor *wcpy_first_pinned(const wcast_tensor *tensors, size_t count)
 }
 
 const wcast_snapshot *wcpy_pin_snapshot(PyObject *pin) {
-    if (Py_TYPE(pin) != pin_type)
-        wcpy_raise("InvalidTypeError", "expected a Pin, not %R", (PyObject *)Py_TYPE(pin));
-    else if (((pin_object *)pin)->slot->generation != wcpy_generation())
-        wcpy_raise("Error", "the snapshot belongs to the parent of this forked process");
-    else
+    if (((pin_object *)pin)->slot->generation == wcpy_generation())
         return ((pin_object *)pin)->slot->snapshot;
+    wcpy_raise("Error", "the snapshot belongs to the parent of this forked process");
     return NULL;
 }
 
@@ -151,7 +147,7 @@ static PyObject *pin_view(PyObject *self, PyObject *name) {
         (wcast_snapshot_find(snapshot, text, &tensor) ||
          (strchr(text, '\\') && find_escaped(snapshot, name, &tensor))))
         return wcpy_view_new(&tensor, true, self);
-    return wcpy_forgive() ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(wcpy_forgive());
 }
 
 static PyObject *pin_layout(PyObject *self, PyObject *Py_UNUSED(none)) {
@@ -161,13 +157,11 @@ static PyObject *pin_layout(PyObject *self, PyObject *Py_UNUSED(none)) {
 
 static PyObject *pin_check_tie(PyObject *self, PyObject *arguments) {
     const wcast_snapshot *snapshot = wcpy_pin_snapshot(self);
-    const char *first = NULL;
-    const char *second = NULL;
+    const char *first = NULL, *second = NULL;
     wcpy_call call;
-    bool ok =
-        snapshot && PyArg_ParseTuple(arguments, "ss", &first, &second) && wcpy_begin(&call, NULL) &&
-        wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_snapshot_check_tie(snapshot, first, second)));
-    return ok ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(
+        snapshot && PyArg_ParseTuple(arguments, "ss", &first, &second) &&
+        WCPY_CALL(&call, NULL, NULL, wcast_snapshot_check_tie(snapshot, first, second)));
 }
 
 static PyObject *pin_is_on_host(PyObject *self, void *Py_UNUSED(closure)) {
@@ -195,11 +189,6 @@ static PyGetSetDef properties[] = {
     {.name = "can_be_kept", .get = pin_can_be_kept},
     {0},
 };
-static PyType_Slot slots[] = {
-    {Py_tp_dealloc, pin_dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, properties}, {0}};
-static PyType_Spec spec = {"weightcast._native.Pin", sizeof(pin_object), 0, WCPY_TYPE_FLAGS, slots};
-
-bool wcpy_add_pin(PyObject *module) {
-    return PyModule_AddFunctions(module, functions) == 0 &&
-           wcpy_add_type(module, &spec, NULL, &pin_type);
-}
+wcpy_class wcpy_pin_class = {"weightcast._native.Pin", .size_bytes = sizeof(pin_object),
+                             .methods = methods,       .functions = functions,
+                             .properties = properties, .dealloc = pin_dealloc};

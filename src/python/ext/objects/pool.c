@@ -7,10 +7,8 @@ typedef struct hold_object {
     unsigned generation;
 } hold_object;
 
-static PyTypeObject *pool_type, *hold_type;
-
 static PyObject *hold_new(const wcast_buffer_set *set) {
-    hold_object *self = (hold_object *)PyType_GenericAlloc(hold_type, 0);
+    hold_object *self = (hold_object *)PyType_GenericAlloc(wcpy_hold_class.type, 0);
     if (!self) {
         wcast_buffer_set_release(set);
         return NULL;
@@ -32,7 +30,7 @@ static void hold_dealloc(PyObject *self) {
 static PyObject *hold_views(PyObject *self, PyObject *Py_UNUSED(none)) {
     if (((hold_object *)self)->generation != wcpy_generation())
         return wcpy_raise("Error", "the set belongs to the parent of this forked process");
-    return wcpy_views_new(set_of(self)->tensors, set_of(self)->count, self);
+    return wcpy_views_new(set_of(self)->tensors, set_of(self)->count, false, self);
 }
 
 static PyObject *hold_send(PyObject *self, PyObject *Py_UNUSED(none)) {
@@ -51,20 +49,15 @@ static wcast_status upload(const wcast_buffer_set *set, const wcpy_tensors *tens
 static PyObject *hold_upload(PyObject *self, PyObject *argument) {
     wcpy_tensors *tensors = NULL;
     wcpy_call call;
-    bool ok = wcpy_to_tensors(argument, &tensors) && wcpy_begin(&call, tensors) &&
-              wcpy_leave(&call, WCPY_BLOCKING(&call, upload(set_of(self), tensors)));
-    return ok ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(wcpy_to_tensors(argument, &tensors) &&
+                        WCPY_CALL(&call, NULL, tensors, upload(set_of(self), tensors)));
 }
 
 static PyObject *hold_index(PyObject *self, void *Py_UNUSED(closure)) {
     return PyLong_FromUnsignedLong(set_of(self)->index);
 }
 
-static wcast_status close_pool(void *pool) {
-    return wcast_pool_close(pool);
-}
-
-static const wcpy_kind kind = {.noun = "pool", .close = close_pool, .concurrent = true};
+WCPY_CLOSER(close_pool, wcast_pool_close)
 
 static PyObject *pool_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
@@ -81,7 +74,7 @@ static PyObject *pool_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
         wcast_pool *pool = NULL;
         wcast_status status =
             WCPY_BLOCKING(&call, wcast_pool_create(name, tensors, count, &options, &pool));
-        opened = wcpy_leave_opened(&call, status, pool_type, &kind, name, pool);
+        opened = wcpy_leave_opened(&call, status, &wcpy_pool_class, name, pool);
     }
     PyMem_Free(tensors);
     return opened;
@@ -96,7 +89,7 @@ static PyObject *pool_attach(PyObject *Py_UNUSED(type), PyObject *arguments) {
         return NULL;
     wcast_pool *pool = NULL;
     wcast_status status = WCPY_BLOCKING(&call, wcast_pool_attach(name, timeout_ns, &pool));
-    return wcpy_leave_opened(&call, status, pool_type, &kind, name, pool);
+    return wcpy_leave_opened(&call, status, &wcpy_pool_class, name, pool);
 }
 
 static PyObject *pool_acquire(PyObject *self, PyObject *timeout) {
@@ -130,16 +123,13 @@ static PyObject *pool_redeem(PyObject *self, PyObject *argument) {
 static PyObject *pool_pin(PyObject *self, PyObject *arguments) {
     wcast_device device = WCAST_HOST;
     wcpy_call call;
-    wcast_pool *pool =
-        PyArg_ParseTuple(arguments, "i", &device) ? wcpy_enter(&call, self, NULL) : NULL;
-    bool ok = pool && wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_pool_pin(pool, device)));
-    return ok ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(PyArg_ParseTuple(arguments, "i", &device) &&
+                        WCPY_CALL(&call, self, NULL, wcast_pool_pin(call.object, device)));
 }
 
 static PyObject *pool_shutdown(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcpy_call call;
-    wcast_pool *pool = wcpy_enter(&call, self, NULL);
-    return pool && wcpy_leave(&call, wcast_pool_shutdown(pool)) ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(WCPY_CALL(&call, self, NULL, wcast_pool_shutdown(call.object)));
 }
 
 static PyObject *pool_describe(PyObject *self, PyObject *Py_UNUSED(none)) {
@@ -161,14 +151,9 @@ static PyMethodDef hold_methods[] = {
     {0},
 };
 static PyGetSetDef hold_properties[] = {{.name = "index", .get = hold_index}, {0}};
-static PyType_Slot hold_slots[] = {
-    {Py_tp_dealloc, hold_dealloc},
-    {Py_tp_methods, hold_methods},
-    {Py_tp_getset, hold_properties},
-    {0},
-};
-static PyType_Spec hold_spec = {"weightcast._native.Hold", sizeof(hold_object), 0, WCPY_TYPE_FLAGS,
-                                hold_slots};
+wcpy_class wcpy_hold_class = {"weightcast._native.Hold", .size_bytes = sizeof(hold_object),
+                              .methods = hold_methods, .properties = hold_properties,
+                              .dealloc = hold_dealloc};
 
 static PyMethodDef methods[] = {
     {"create", pool_create, METH_VARARGS | METH_STATIC, NULL},
@@ -180,11 +165,9 @@ static PyMethodDef methods[] = {
     {"describe", pool_describe, METH_NOARGS, NULL},
     {0},
 };
-static PyType_Slot slots[] = {{Py_tp_methods, methods}, {0}};
-static PyType_Spec spec = {"weightcast._native.Pool", sizeof(wcpy_handle), 0, WCPY_TYPE_FLAGS,
-                           slots};
-
-bool wcpy_add_pool(PyObject *module) {
-    return wcpy_add_type(module, &hold_spec, NULL, &hold_type) &&
-           wcpy_add_type(module, &spec, wcpy_handle_type, &pool_type);
-}
+wcpy_class wcpy_pool_class = {"weightcast._native.Pool",
+                              .size_bytes = sizeof(wcpy_handle),
+                              .methods = methods,
+                              .close = close_pool,
+                              .noun = "pool",
+                              .concurrent = true};

@@ -1,18 +1,9 @@
 /* The handle behind weightcast.Publisher. */
 #include "tensors/guard.h"
 
-static PyTypeObject *publisher_type;
-
-static wcast_status close_publisher(void *publisher) {
-    return wcast_publisher_close(publisher);
-}
-
-static wcast_status abandon_publisher(void *publisher) {
-    return wcast_publisher_abandon(publisher);
-}
-
-static const wcpy_kind kind = {
-    .noun = "publisher", .close = close_publisher, .abandon = abandon_publisher};
+WCPY_CLOSER(close_publisher, wcast_publisher_close)
+WCPY_CLOSER(abandon_publisher, wcast_publisher_abandon)
+WCPY_FLUSHER(flush_publisher, wcast_publisher_flush)
 
 /* A rank's part in a sharded learner. Without shards there is none. */
 typedef struct sharding {
@@ -86,7 +77,7 @@ static PyObject *publisher_create(PyObject *Py_UNUSED(type), PyObject *arguments
         wcast_status status = WCPY_BLOCKING(&call, create(name, tensors ? tensors->items : rows,
                                                           tensors ? tensors->count : count, &part,
                                                           &options, &publisher));
-        opened = wcpy_leave_opened(&call, status, publisher_type, &kind, name, publisher);
+        opened = wcpy_leave_opened(&call, status, &wcpy_publisher_class, name, publisher);
     }
     PyMem_Free(rows);
     PyMem_Free((void *)options.dtype_rules);
@@ -103,167 +94,108 @@ static PyObject *publisher_attach(PyObject *Py_UNUSED(type), PyObject *arguments
     wcast_publisher *publisher = NULL;
     wcast_status status =
         WCPY_BLOCKING(&call, wcast_publisher_attach(name, timeout_ns, &publisher));
-    return wcpy_leave_opened(&call, status, publisher_type, &kind, name, publisher);
+    return wcpy_leave_opened(&call, status, &wcpy_publisher_class, name, publisher);
 }
 
-static wcast_status publish(wcast_publisher *publisher, const wcpy_tensors *tensors,
-                            wcast_publish_options *options, uint64_t *version) {
+static wcast_status publish(const wcpy_call *call, wcast_publish_options *options,
+                            uint64_t *version) {
+    const wcpy_tensors *tensors = call->tensors;
     if (!tensors)
-        return wcast_publisher_begin(publisher, options);
+        return wcast_publisher_begin(call->object, options);
     options->stream = tensors->stream;
     options->streams = tensors->streams;
-    wcast_status status =
-        wcast_publisher_publish(publisher, tensors->items, tensors->count, options, version);
-    if (status == WCAST_OK && tensors->must_wait)
-        status = wcast_publisher_flush(publisher, WCAST_FOREVER);
-    return status;
-}
-
-/* The texts of a tuple of names, to be freed with PyMem_Free. */
-static const char **list_names(PyObject *tuple, size_t *count) {
-    Py_ssize_t size = PyTuple_Size(tuple);
-    if (size < 0)
-        return NULL;
-    const char **names = PyMem_Calloc((size_t)size, sizeof *names);
-    if (!names)
-        PyErr_NoMemory();
-    for (Py_ssize_t i = 0; names && i < size; i++) {
-        if (!wcpy_to_text(PyTuple_GetItem(tuple, i), &names[i])) {
-            PyMem_Free(names);
-            return NULL;
-        }
-    }
-    *count = (size_t)size;
-    return names;
+    return wcpy_flush_if_needed(call, wcast_publisher_publish(call->object, tensors->items,
+                                                              tensors->count, options, version));
 }
 
 /* With None for the tensors, it begins a streamed publish and gives 0. It also gives 0, having done
  * nothing, if it is passed a guard which finds that something was replaced. */
 static PyObject *publisher_publish(PyObject *self, PyObject *arguments) {
-    wcpy_tensors *tensors = NULL;
     PyObject *weights = NULL;
-    PyObject *only = NULL;
+    wcpy_tensors *tensors = NULL;
+    wcpy_names only = {0};
     wcpy_guard *guard = NULL;
-    int keep = 0;
+    int keep = 0, is_replaced = 0;
     wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
-    if (!PyArg_ParseTuple(arguments, "OOO&pO&z|O&", &weights, &only, wcpy_to_int64, &options.step,
-                          &keep, wcpy_to_timeout, &options.timeout_ns, &options.meta, wcpy_to_guard,
-                          &guard) ||
-        (weights != Py_None && !wcpy_to_tensors(weights, &tensors)))
-        return NULL;
-    int is_replaced = guard ? wcpy_guard_is_replaced(guard) : 0;
-    if (is_replaced)
-        return is_replaced < 0 ? NULL : PyLong_FromLong(0);
-    const char **names = NULL;
-    if (only != Py_None && !(names = list_names(only, &options.only_count)))
-        return NULL;
-    options.only = names;
+    bool ok = PyArg_ParseTuple(arguments, "OO&O&pO&z|O!", &weights, wcpy_to_names, &only,
+                               wcpy_to_int64, &options.step, &keep, wcpy_to_timeout,
+                               &options.timeout_ns, &options.meta, wcpy_guard_class.type, &guard) &&
+              (weights == Py_None || wcpy_to_tensors(weights, &tensors)) &&
+              (!guard || (is_replaced = wcpy_guard_is_replaced(guard)) >= 0);
+    options.only = only.at;
+    options.only_count = only.count;
     options.keep = keep;
     uint64_t version = 0;
     wcpy_call call;
-    wcast_publisher *publisher = wcpy_enter(&call, self, tensors);
-    bool ok =
-        publisher &&
-        wcpy_leave(&call, WCPY_BLOCKING(&call, publish(publisher, tensors, &options, &version)));
-    PyMem_Free(names);
+    ok = ok && (is_replaced || WCPY_CALL(&call, self, tensors, publish(&call, &options, &version)));
+    PyMem_Free((void *)only.at);
     return ok ? PyLong_FromUnsignedLongLong(version) : NULL;
 }
 
 static PyObject *publisher_write(PyObject *self, PyObject *weights) {
-    wcpy_tensors *tensors = NULL;
+    wcpy_tensors *from = NULL;
     wcpy_call call;
-    wcast_publisher *publisher =
-        wcpy_to_regions(weights, &tensors) ? wcpy_enter(&call, self, tensors) : NULL;
-    if (!publisher)
-        return NULL;
-    wcast_status status =
-        WCPY_BLOCKING(&call, wcast_publisher_write(publisher, tensors->items, tensors->shards,
-                                                   tensors->count, tensors->stream));
-    return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(PyArg_Parse(weights, "O!", wcpy_tensors_class.type, &from) &&
+                        WCPY_CALL(&call, self, from,
+                                  wcast_publisher_write(call.object, from->items, from->shards,
+                                                        from->count, from->stream)));
 }
 
 static PyObject *publisher_commit(PyObject *self, PyObject *Py_UNUSED(none)) {
     uint64_t version = 0;
     wcpy_call call;
-    wcast_publisher *publisher = wcpy_enter(&call, self, NULL);
-    bool ok = publisher &&
-              wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_publisher_commit(publisher, &version)));
+    bool ok = WCPY_CALL(&call, self, NULL, wcast_publisher_commit(call.object, &version));
     return ok ? PyLong_FromUnsignedLongLong(version) : NULL;
 }
 
 static PyObject *publisher_cancel(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcpy_call call;
-    wcast_publisher *publisher = wcpy_enter(&call, self, NULL);
-    bool ok =
-        publisher && wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_publisher_cancel(publisher)));
-    return ok ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(WCPY_CALL(&call, self, NULL, wcast_publisher_cancel(call.object)));
 }
 
 static PyObject *publisher_withdraw(PyObject *self, PyObject *text) {
     const char *reason = NULL;
     wcpy_call call;
-    wcast_publisher *publisher = wcpy_to_text(text, &reason) ? wcpy_enter(&call, self, NULL) : NULL;
-    bool ok = publisher &&
-              wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_publisher_withdraw(publisher, reason)));
-    return ok ? Py_NewRef(Py_None) : NULL;
-}
-
-static wcast_status flush(void *publisher, int64_t timeout_ns, void *Py_UNUSED(context)) {
-    return wcast_publisher_flush(publisher, timeout_ns);
-}
-
-static PyObject *publisher_flush(PyObject *self, PyObject *timeout) {
-    int64_t timeout_ns = 0;
-    bool ok = wcpy_to_timeout(timeout, &timeout_ns) && wcpy_wait(self, flush, timeout_ns, NULL);
-    return ok ? Py_NewRef(Py_None) : NULL;
-}
-
-typedef struct audience {
-    const char *role;
-    size_t count;
-} audience;
-
-static wcast_status wait_for_readers(void *publisher, int64_t timeout_ns, void *context) {
-    const audience *readers = context;
-    return wcast_publisher_wait_for_role(publisher, readers->role, readers->count, timeout_ns);
+    return wcpy_none_if(
+        wcpy_to_text(text, &reason) &&
+        WCPY_CALL(&call, self, NULL, wcast_publisher_withdraw(call.object, reason)));
 }
 
 static PyObject *publisher_wait_for_readers(PyObject *self, PyObject *arguments) {
-    audience readers = {0};
-    int64_t timeout_ns = 0;
-    bool ok = PyArg_ParseTuple(arguments, "O&O&O&", wcpy_to_count, &readers.count, wcpy_to_text,
-                               &readers.role, wcpy_to_timeout, &timeout_ns) &&
-              wcpy_wait(self, wait_for_readers, timeout_ns, &readers);
-    return ok ? Py_NewRef(Py_None) : NULL;
-}
-
-static wcast_status release(void *publisher, int64_t timeout_ns, void *version) {
-    return wcast_publisher_release(publisher, *(uint64_t *)version, timeout_ns);
+    const char *role = NULL;
+    size_t count = 0;
+    wcpy_wait wait = {0};
+    if (PyArg_ParseTuple(arguments, "O&O&O&", wcpy_to_count, &count, wcpy_to_text, &role,
+                         wcpy_to_timeout, &wait.left_ns))
+        while (wcpy_wait_again(&wait, self))
+            wait.status =
+                wcast_publisher_wait_for_role(wait.call.object, role, count, wait.left_ns);
+    return wcpy_none_if(wait.ok);
 }
 
 static PyObject *publisher_release(PyObject *self, PyObject *arguments) {
     uint64_t version = 0;
-    int64_t timeout_ns = 0;
-    bool ok = PyArg_ParseTuple(arguments, "O&O&", wcpy_to_number, &version, wcpy_to_timeout,
-                               &timeout_ns) &&
-              wcpy_wait(self, release, timeout_ns, &version);
-    return ok ? Py_NewRef(Py_None) : NULL;
-}
-
-static wcast_status list_kept(void *publisher, int64_t Py_UNUSED(timeout_ns), void *kept) {
-    return wcast_publisher_kept(publisher, kept);
+    wcpy_wait wait = {0};
+    if (PyArg_ParseTuple(arguments, "O&O&", wcpy_to_number, &version, wcpy_to_timeout,
+                         &wait.left_ns))
+        while (wcpy_wait_again(&wait, self))
+            wait.status = wcast_publisher_release(wait.call.object, version, wait.left_ns);
+    return wcpy_none_if(wait.ok);
 }
 
 static PyObject *publisher_kept(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcast_kept kept = {0};
-    return wcpy_wait(self, list_kept, WCAST_FOREVER, &kept) ? wcpy_from_kept(&kept) : NULL;
+    wcpy_wait wait = {0};
+    while (wcpy_wait_again(&wait, self))
+        wait.status = wcast_publisher_kept(wait.call.object, &kept);
+    return wait.ok ? wcpy_from_kept(&kept) : NULL;
 }
 
 static PyObject *publisher_version(PyObject *self, PyObject *Py_UNUSED(none)) {
     uint64_t version = 0;
     wcpy_call call;
-    wcast_publisher *publisher = wcpy_enter(&call, self, NULL);
-    bool ok = publisher && wcpy_leave(&call, wcast_publisher_version(publisher, &version));
+    bool ok = wcpy_enter(&call, self, NULL) &&
+              wcpy_leave(&call, wcast_publisher_version(call.object, &version));
     return ok ? PyLong_FromUnsignedLongLong(version) : NULL;
 }
 
@@ -287,7 +219,6 @@ static PyMethodDef methods[] = {
     {"commit", publisher_commit, METH_NOARGS, NULL},
     {"cancel", publisher_cancel, METH_NOARGS, NULL},
     {"withdraw", publisher_withdraw, METH_O, NULL},
-    {"flush", publisher_flush, METH_O, NULL},
     {"wait_for_readers", publisher_wait_for_readers, METH_VARARGS, NULL},
     {"release", publisher_release, METH_VARARGS, NULL},
     {"kept", publisher_kept, METH_NOARGS, NULL},
@@ -295,10 +226,10 @@ static PyMethodDef methods[] = {
     {"layout", publisher_layout, METH_NOARGS, NULL},
     {0},
 };
-static PyType_Slot slots[] = {{Py_tp_methods, methods}, {0}};
-static PyType_Spec spec = {"weightcast._native.Publisher", sizeof(wcpy_handle), 0, WCPY_TYPE_FLAGS,
-                           slots};
-
-bool wcpy_add_publisher(PyObject *module) {
-    return wcpy_add_type(module, &spec, wcpy_handle_type, &publisher_type);
-}
+wcpy_class wcpy_publisher_class = {"weightcast._native.Publisher",
+                                   .size_bytes = sizeof(wcpy_handle),
+                                   .methods = methods,
+                                   .close = close_publisher,
+                                   .abandon = abandon_publisher,
+                                   .flush = flush_publisher,
+                                   .noun = "publisher"};

@@ -1,18 +1,9 @@
 /* The handle behind weightcast.RunningState and weightcast.ParamServer. */
 #include "core/extension.h"
 
-static PyTypeObject *reducer_type;
-
-static wcast_status close_reducer(void *reducer) {
-    return wcast_reducer_close(reducer);
-}
-
-static wcast_status abandon_reducer(void *reducer) {
-    return wcast_reducer_abandon(reducer);
-}
-
-static const wcpy_kind kind = {
-    .noun = "reducer", .close = close_reducer, .abandon = abandon_reducer};
+WCPY_CLOSER(close_reducer, wcast_reducer_close)
+WCPY_CLOSER(abandon_reducer, wcast_reducer_abandon)
+WCPY_FLUSHER(flush_reducer, wcast_reducer_flush)
 
 static PyObject *reducer_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
@@ -34,7 +25,7 @@ static PyObject *reducer_create(PyObject *Py_UNUSED(type), PyObject *arguments) 
     wcast_reducer *reducer = NULL;
     wcast_status status = WCPY_BLOCKING(
         &call, wcast_reducer_create(name, tensors->items, tensors->count, &options, &reducer));
-    return wcpy_leave_opened(&call, status, reducer_type, &kind, name, reducer);
+    return wcpy_leave_opened(&call, status, &wcpy_reducer_class, name, reducer);
 }
 
 static PyObject *reducer_attach(PyObject *Py_UNUSED(type), PyObject *arguments) {
@@ -48,34 +39,25 @@ static PyObject *reducer_attach(PyObject *Py_UNUSED(type), PyObject *arguments) 
     wcast_reducer *reducer = NULL;
     wcast_status status =
         WCPY_BLOCKING(&call, wcast_reducer_attach(name, rank, timeout_ns, &reducer));
-    return wcpy_leave_opened(&call, status, reducer_type, &kind, name, reducer);
-}
-
-/* Waits for queued work if the tensors' framework names no stream to queue it on. */
-static wcast_status flush_if_needed(wcast_reducer *reducer, const wcpy_tensors *tensors,
-                                    wcast_status status) {
-    bool must_wait = status == WCAST_OK && tensors->must_wait;
-    return must_wait ? wcast_reducer_flush(reducer, WCAST_FOREVER) : status;
+    return wcpy_leave_opened(&call, status, &wcpy_reducer_class, name, reducer);
 }
 
 static PyObject *reducer_contribute(PyObject *self, PyObject *arguments) {
-    wcpy_tensors *tensors = NULL;
+    wcpy_tensors *from = NULL;
     wcast_contribute_options options = WCAST_CONTRIBUTE_OPTIONS_INIT;
     int replace = 0;
     wcpy_call call;
-    bool parsed = PyArg_ParseTuple(arguments, "O&dpO&", wcpy_to_tensors, &tensors, &options.weight,
-                                   &replace, wcpy_to_timeout, &options.timeout_ns);
-    wcast_reducer *reducer = parsed ? wcpy_enter(&call, self, tensors) : NULL;
-    if (!reducer)
+    if (!PyArg_ParseTuple(arguments, "O&dpO&", wcpy_to_tensors, &from, &options.weight, &replace,
+                          wcpy_to_timeout, &options.timeout_ns) ||
+        !wcpy_enter(&call, self, from))
         return NULL;
     options.replace = replace;
-    options.stream = tensors->stream;
-    options.streams = tensors->streams;
-    wcast_status status =
-        WCPY_BLOCKING(&call, flush_if_needed(reducer, tensors,
-                                             wcast_reducer_contribute(reducer, tensors->items,
-                                                                      tensors->count, &options)));
-    return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
+    options.stream = from->stream;
+    options.streams = from->streams;
+    wcast_status status = WCPY_BLOCKING(
+        &call, wcpy_flush_if_needed(&call, wcast_reducer_contribute(call.object, from->items,
+                                                                    from->count, &options)));
+    return wcpy_none_if(wcpy_leave(&call, status));
 }
 
 /* One byte for each of the reducer's tensors. */
@@ -116,32 +98,27 @@ static PyObject *reducer_load(PyObject *self, PyObject *arguments) {
     wcpy_tensors *from = NULL;
     int64_t timeout_ns = 0;
     wcpy_call call;
-    bool parsed =
-        PyArg_ParseTuple(arguments, "O&O&", wcpy_to_tensors, &from, wcpy_to_timeout, &timeout_ns);
-    wcast_reducer *reducer = parsed ? wcpy_enter(&call, self, from) : NULL;
-    if (!reducer)
-        return NULL;
-    wcast_status status = WCPY_BLOCKING(
-        &call, wcast_reducer_load(reducer, from->items, from->count, timeout_ns, from->stream));
-    return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(
+        PyArg_ParseTuple(arguments, "O&O&", wcpy_to_tensors, &from, wcpy_to_timeout, &timeout_ns) &&
+        WCPY_CALL(
+            &call, self, from,
+            wcast_reducer_load(call.object, from->items, from->count, timeout_ns, from->stream)));
 }
 
 static PyObject *reducer_read(PyObject *self, PyObject *arguments) {
     wcpy_tensors *into = NULL;
     wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
     wcpy_call call;
-    bool parsed = PyArg_ParseTuple(arguments, "O&O&", wcpy_to_tensors, &into, wcpy_to_timeout,
-                                   &options.timeout_ns);
-    wcast_reducer *reducer = parsed ? wcpy_enter(&call, self, into) : NULL;
-    if (!reducer)
+    if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_tensors, &into, wcpy_to_timeout,
+                          &options.timeout_ns) ||
+        !wcpy_enter(&call, self, into))
         return NULL;
     options.stream = into->stream;
     options.streams = into->streams;
     wcast_status status = WCPY_BLOCKING(
-        &call,
-        flush_if_needed(reducer, into,
-                        wcast_reducer_read(reducer, into->items, into->count, &options, NULL)));
-    return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
+        &call, wcpy_flush_if_needed(&call, wcast_reducer_read(call.object, into->items, into->count,
+                                                              &options, NULL)));
+    return wcpy_none_if(wcpy_leave(&call, status));
 }
 
 static PyObject *reducer_pending(PyObject *self, PyObject *timeout) {
@@ -155,16 +132,6 @@ static PyObject *reducer_pending(PyObject *self, PyObject *timeout) {
     wcast_status status =
         WCPY_BLOCKING(&call, wcast_reducer_pending(reducer, timeout_ns, &pending));
     return wcpy_leave_with(&call, status, status == WCAST_OK ? from_flags(reducer, pending) : NULL);
-}
-
-static wcast_status flush(void *reducer, int64_t timeout_ns, void *Py_UNUSED(context)) {
-    return wcast_reducer_flush(reducer, timeout_ns);
-}
-
-static PyObject *reducer_flush(PyObject *self, PyObject *timeout) {
-    int64_t timeout_ns = 0;
-    bool ok = wcpy_to_timeout(timeout, &timeout_ns) && wcpy_wait(self, flush, timeout_ns, NULL);
-    return ok ? Py_NewRef(Py_None) : NULL;
 }
 
 /* (whether it sums, its tensors) */
@@ -192,14 +159,13 @@ static PyMethodDef methods[] = {
     {"load", reducer_load, METH_VARARGS, NULL},
     {"read", reducer_read, METH_VARARGS, NULL},
     {"pending", reducer_pending, METH_O, NULL},
-    {"flush", reducer_flush, METH_O, NULL},
     {"describe", reducer_describe, METH_NOARGS, NULL},
     {0},
 };
-static PyType_Slot slots[] = {{Py_tp_methods, methods}, {0}};
-static PyType_Spec spec = {"weightcast._native.Reducer", sizeof(wcpy_handle), 0, WCPY_TYPE_FLAGS,
-                           slots};
-
-bool wcpy_add_reducer(PyObject *module) {
-    return wcpy_add_type(module, &spec, wcpy_handle_type, &reducer_type);
-}
+wcpy_class wcpy_reducer_class = {"weightcast._native.Reducer",
+                                 .size_bytes = sizeof(wcpy_handle),
+                                 .methods = methods,
+                                 .close = close_reducer,
+                                 .abandon = abandon_reducer,
+                                 .flush = flush_reducer,
+                                 .noun = "reducer"};

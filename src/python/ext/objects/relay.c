@@ -10,13 +10,7 @@ typedef struct relay_object {
     PyObject *broadcast, *sum;
 } relay_object;
 
-static PyTypeObject *relay_type;
-
-static wcast_status close_relay(void *relay) {
-    return wcast_relay_close(relay);
-}
-
-static const wcpy_kind kind = {.noun = "relay", .close = close_relay};
+WCPY_CLOSER(close_relay, wcast_relay_close)
 
 /* Calls function(view) with the GIL. What it raises is what the step will raise. */
 static wcast_status call_back(relay_object *self, PyObject *function, wcast_tensor tensor,
@@ -57,7 +51,7 @@ static PyObject *relay_open(PyObject *Py_UNUSED(type), PyObject *arguments) {
     options.slots = slots < UINT32_MAX ? (uint32_t)slots : UINT32_MAX;
     wcast_relay *relay = NULL;
     wcast_status status = WCPY_BLOCKING(&call, wcast_relay_open(name, &options, &relay));
-    return wcpy_leave_opened(&call, status, relay_type, &kind, name, relay);
+    return wcpy_leave_opened(&call, status, &wcpy_relay_class, name, relay);
 }
 
 static PyObject *relay_connect(PyObject *self, PyObject *arguments) {
@@ -66,18 +60,14 @@ static PyObject *relay_connect(PyObject *self, PyObject *arguments) {
     link.broadcast = broadcast;
     link.sum = sum;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "ii", &link.rank, &link.rank_count))
-        return NULL;
-    wcast_relay *relay = wcpy_enter(&call, self, NULL);
-    bool ok = relay && wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_relay_connect(relay, &link)));
-    return ok ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(PyArg_ParseTuple(arguments, "ii", &link.rank, &link.rank_count) &&
+                        WCPY_CALL(&call, self, NULL, wcast_relay_connect(call.object, &link)));
 }
 
 static PyObject *relay_nccl_id(PyObject *Py_UNUSED(type), PyObject *Py_UNUSED(arguments)) {
     wcast_nccl_id id;
     wcpy_call call;
-    bool ok = wcpy_begin(&call, NULL) &&
-              wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_nccl_id_create(&id)));
+    bool ok = WCPY_CALL(&call, NULL, NULL, wcast_nccl_id_create(&id));
     return ok ? PyBytes_FromStringAndSize(id.bytes, sizeof id.bytes) : NULL;
 }
 
@@ -91,10 +81,7 @@ static PyObject *relay_connect_nccl(PyObject *self, PyObject *arguments) {
     if (id_bytes != sizeof *nccl.id)
         return wcpy_raise("InvalidError", "an NCCL id cannot have %zd bytes", id_bytes);
     nccl.id = (const wcast_nccl_id *)id;
-    wcast_relay *relay = wcpy_enter(&call, self, NULL);
-    bool ok =
-        relay && wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_relay_connect_nccl(relay, &nccl)));
-    return ok ? Py_NewRef(Py_None) : NULL;
+    return wcpy_none_if(WCPY_CALL(&call, self, NULL, wcast_relay_connect_nccl(call.object, &nccl)));
 }
 
 static PyObject *relay_step(PyObject *object, PyObject *arguments) {
@@ -124,10 +111,5 @@ static PyMethodDef methods[] = {
     {"step", relay_step, METH_VARARGS, NULL},
     {0},
 };
-static PyType_Slot slots[] = {{Py_tp_methods, methods}, {0}};
-static PyType_Spec spec = {"weightcast._native.Relay", sizeof(relay_object), 0, WCPY_TYPE_FLAGS,
-                           slots};
-
-bool wcpy_add_relay(PyObject *module) {
-    return wcpy_add_type(module, &spec, wcpy_handle_type, &relay_type);
-}
+wcpy_class wcpy_relay_class = {"weightcast._native.Relay", .size_bytes = sizeof(relay_object),
+                               .methods = methods, .close = close_relay, .noun = "relay"};

@@ -1,16 +1,8 @@
 /* The handle behind weightcast.Subscriber. */
 #include "objects/subscriber.h"
 
-PyTypeObject *wcpy_subscriber_type;
-
-static wcast_status close_subscriber(void *subscriber) {
-    return wcast_subscriber_close(subscriber);
-}
-
-static const wcpy_kind kind = {.noun = "subscriber",
-                               .close = close_subscriber,
-                               .lost = "PublisherLostError",
-                               .failed = wcpy_destination_note_failure};
+WCPY_CLOSER(close_subscriber, wcast_subscriber_close)
+WCPY_FLUSHER(flush_subscriber, wcast_subscriber_flush)
 
 static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
@@ -26,39 +18,21 @@ static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments)
     options.subset = subset;
     wcast_subscriber *subscriber = NULL;
     wcast_status status = WCPY_BLOCKING(&call, wcast_subscriber_open(name, &options, &subscriber));
-    PyObject *self =
-        wcpy_leave_opened(&call, status, wcpy_subscriber_type, &kind, name, subscriber);
+    PyObject *self = wcpy_leave_opened(&call, status, &wcpy_subscriber_class, name, subscriber);
     if (self)
         ((wcpy_subscriber *)self)->timeout_ns = timeout_ns;
     return self;
 }
 
-/* (number, step, channel id) */
-static int to_version(PyObject *object, void *out) {
-    wcast_version *version = out;
-    return PyArg_Parse(object, "(KLK)", &version->number, &version->step, &version->channel_id);
-}
-
-static wcast_status flush(void *subscriber, int64_t timeout_ns, void *Py_UNUSED(context)) {
-    return wcast_subscriber_flush(subscriber, timeout_ns);
-}
-
-static PyObject *subscriber_flush(PyObject *self, PyObject *Py_UNUSED(none)) {
-    return wcpy_wait(self, flush, WCAST_FOREVER, NULL) ? Py_NewRef(Py_None) : NULL;
-}
-
 static PyObject *subscriber_check(PyObject *self, PyObject *argument) {
-    wcpy_tensors *tensors = NULL;
+    wcpy_tensors *to = NULL;
     wcpy_call call;
-    wcast_subscriber *subscriber =
-        wcpy_to_regions(argument, &tensors) ? wcpy_enter(&call, self, tensors) : NULL;
-    if (!subscriber)
+    if (!PyArg_Parse(argument, "O!", wcpy_tensors_class.type, &to) || !wcpy_enter(&call, self, to))
         return NULL;
     call.only_looks = true;
-    wcast_status status =
-        WCPY_BLOCKING(&call, wcast_subscriber_check_shards(subscriber, tensors->items,
-                                                           tensors->shards, tensors->count));
-    return wcpy_leave(&call, status) ? Py_NewRef(Py_None) : NULL;
+    wcast_status status = WCPY_BLOCKING(
+        &call, wcast_subscriber_check_shards(call.object, to->items, to->shards, to->count));
+    return wcpy_none_if(wcpy_leave(&call, status));
 }
 
 /* (Pin, (number, step, channel id, meta)) */
@@ -81,76 +55,57 @@ static PyObject *subscriber_pin(PyObject *object, PyObject *wanted) {
     return wcpy_leave_with(&call, status, Py_BuildValue("NN", wcpy_pin_new(snapshot), version));
 }
 
-static wcast_status list_kept(void *subscriber, int64_t Py_UNUSED(timeout_ns), void *kept) {
-    return wcast_subscriber_kept(subscriber, kept);
-}
-
 static PyObject *subscriber_kept(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcast_kept kept = {0};
-    return wcpy_wait(self, list_kept, WCAST_FOREVER, &kept) ? wcpy_from_kept(&kept) : NULL;
-}
-
-typedef struct awaited {
-    const wcast_version *newer_than;
-    wcast_version found;
-} awaited;
-
-static wcast_status wait_for_version(void *subscriber, int64_t timeout_ns, void *context) {
-    awaited *version = context;
-    return wcast_subscriber_wait(subscriber, version->newer_than, timeout_ns, &version->found);
+    wcpy_wait wait = {0};
+    while (wcpy_wait_again(&wait, self))
+        wait.status = wcast_subscriber_kept(wait.call.object, &kept);
+    return wait.ok ? wcpy_from_kept(&kept) : NULL;
 }
 
 static PyObject *subscriber_wait(PyObject *self, PyObject *arguments) {
-    PyObject *newer_than = NULL;
-    int64_t timeout_ns = 0;
+    PyObject *given = NULL;
     size_t number = 0;
-    if (!PyArg_ParseTuple(arguments, "OO&", &newer_than, wcpy_to_timeout, &timeout_ns) ||
-        (newer_than != Py_None && !wcpy_to_count(newer_than, &number)))
+    wcpy_wait wait = {0};
+    if (!PyArg_ParseTuple(arguments, "OO&", &given, wcpy_to_timeout, &wait.left_ns) ||
+        (given != Py_None && !wcpy_to_count(given, &number)))
         return NULL;
-    wcast_version given = {.number = number};
-    awaited version = {.newer_than = newer_than == Py_None ? NULL : &given};
-    bool ok = wcpy_wait(self, wait_for_version, timeout_ns, &version);
-    return ok ? PyLong_FromUnsignedLongLong(version.found.number) : NULL;
+    wcast_version newer_than = {.number = number}, found = {0};
+    while (wcpy_wait_again(&wait, self))
+        wait.status = wcast_subscriber_wait(wait.call.object, given == Py_None ? NULL : &newer_than,
+                                            wait.left_ns, &found);
+    return wait.ok ? PyLong_FromUnsignedLongLong(found.number) : NULL;
 }
 
-typedef struct followed {
-    wcast_version held;
-    wcast_follow_options options;
-    bool more;
-} followed;
-
-/* Its own timeout runs from the learner's loss, not from the start of the call. */
-static wcast_status follow(void *subscriber, int64_t patience_ns, void *context) {
-    followed *loop = context;
-    loop->options.patience_ns = patience_ns;
-    return wcast_subscriber_follow(subscriber, &loop->held, &loop->options, &loop->more);
-}
-
+/* Its timeout runs from the learner's loss. Its patience runs from the start of the call. */
 static PyObject *subscriber_follow(PyObject *self, PyObject *arguments) {
-    followed loop = {.options = WCAST_FOLLOW_OPTIONS_INIT};
-    int wait = 0;
-    if (!PyArg_ParseTuple(arguments, "O&pO&|O&", to_version, &loop.held, &wait, wcpy_to_timeout,
-                          &loop.options.timeout_ns, wcpy_to_timeout, &loop.options.patience_ns))
+    wcast_follow_options options = WCAST_FOLLOW_OPTIONS_INIT;
+    wcast_version held = {0};
+    wcpy_wait wait = {.left_ns = options.patience_ns};
+    int sleeps = 0;
+    bool more = false;
+    if (!PyArg_ParseTuple(arguments, "(KLK)pO&|O&", &held.number, &held.step, &held.channel_id,
+                          &sleeps, wcpy_to_timeout, &options.timeout_ns, wcpy_to_timeout,
+                          &wait.left_ns))
         return NULL;
-    loop.options.wait = wait;
-    return wcpy_wait(self, follow, loop.options.patience_ns, &loop) ? PyBool_FromLong(loop.more)
-                                                                    : NULL;
+    options.wait = sleeps;
+    while (wcpy_wait_again(&wait, self)) {
+        options.patience_ns = wait.left_ns;
+        wait.status = wcast_subscriber_follow(wait.call.object, &held, &options, &more);
+    }
+    return wait.ok ? PyBool_FromLong(more) : NULL;
 }
 
 static PyObject *subscriber_newest(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcast_version newest = {0};
     wcpy_call call;
-    wcast_subscriber *subscriber = wcpy_enter(&call, self, NULL);
-    bool ok =
-        subscriber &&
-        wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_subscriber_version(subscriber, &newest)));
+    bool ok = WCPY_CALL(&call, self, NULL, wcast_subscriber_version(call.object, &newest));
     return ok ? Py_BuildValue("KLK", newest.number, newest.step, newest.channel_id) : NULL;
 }
 
 static void subscriber_dealloc(PyObject *self) {
     Py_CLEAR(((wcpy_subscriber *)self)->meta);
-    destructor base = (destructor)PyType_GetSlot(wcpy_handle_type, Py_tp_dealloc);
-    base(self);
+    wcpy_handle_dealloc(self);
 }
 
 static PyObject *subscriber_step(PyObject *self, PyObject *Py_UNUSED(none)) {
@@ -162,8 +117,8 @@ static PyObject *subscriber_step(PyObject *self, PyObject *Py_UNUSED(none)) {
 static PyObject *subscriber_publisher_alive(PyObject *self, PyObject *Py_UNUSED(none)) {
     bool alive = false;
     wcpy_call call;
-    wcast_subscriber *subscriber = wcpy_enter(&call, self, NULL);
-    bool ok = subscriber && wcpy_leave(&call, wcast_subscriber_publisher_alive(subscriber, &alive));
+    bool ok = wcpy_enter(&call, self, NULL) &&
+              wcpy_leave(&call, wcast_subscriber_publisher_alive(call.object, &alive));
     return ok ? PyBool_FromLong(alive) : NULL;
 }
 
@@ -203,7 +158,6 @@ static PyMethodDef methods[] = {
     {"commit", wcpy_destination_commit, METH_O, NULL},
     {"held", wcpy_destination_held, METH_NOARGS, NULL},
     {"inherit", wcpy_destination_inherit, METH_O, NULL},
-    {"flush", subscriber_flush, METH_NOARGS, NULL},
     {"check", subscriber_check, METH_O, NULL},
     {"pin", subscriber_pin, METH_O, NULL},
     {"kept", subscriber_kept, METH_NOARGS, NULL},
@@ -216,14 +170,12 @@ static PyMethodDef methods[] = {
     {"transport", subscriber_transport, METH_NOARGS, NULL},
     {0},
 };
-static PyType_Slot slots[] = {
-    {Py_tp_dealloc, subscriber_dealloc},
-    {Py_tp_methods, methods},
-    {0},
-};
-static PyType_Spec spec = {"weightcast._native.Subscriber", sizeof(wcpy_subscriber), 0,
-                           WCPY_TYPE_FLAGS, slots};
-
-bool wcpy_add_subscriber(PyObject *module) {
-    return wcpy_add_type(module, &spec, wcpy_handle_type, &wcpy_subscriber_type);
-}
+wcpy_class wcpy_subscriber_class = {"weightcast._native.Subscriber",
+                                    .size_bytes = sizeof(wcpy_subscriber),
+                                    .methods = methods,
+                                    .dealloc = subscriber_dealloc,
+                                    .close = close_subscriber,
+                                    .flush = flush_subscriber,
+                                    .noun = "subscriber",
+                                    .lost = "PublisherLostError",
+                                    .failed = wcpy_destination_note_failure};

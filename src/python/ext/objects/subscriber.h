@@ -23,8 +23,6 @@ typedef struct wcpy_subscriber {
     uint64_t failed_pulls; /* the library's count, when it was last asked */
 } wcpy_subscriber;
 
-extern PyTypeObject *wcpy_subscriber_type;
-
 /* The handle's `failed` hook. */
 void wcpy_destination_note_failure(PyObject *self);
 

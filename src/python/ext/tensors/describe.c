@@ -5,8 +5,6 @@
  * wrong. */
 #include "tensors/tensors.h"
 
-static PyObject *export, *is_neg, *is_conj, *storage_offset;
-
 static bool refuse(const wcast_tensor *item, const char *reason) {
     PyObject *name = wcpy_from_text(item->name);
     if (name)
@@ -91,16 +89,16 @@ static bool is_ordinary(entry *source, const dl_tensor *tensor, int64_t count) {
     source->vetted = NULL;
     uintptr_t address = (uintptr_t)tensor->data;
     if (address < (uintptr_t)1 << 40) {
-        long long offset = ask(source->object, storage_offset);
+        long long offset = ask(source->object, wcpy_python.storage_offset);
         if (!address || offset < 0 ||
             address == (uintptr_t)offset * (tensor->dtype.bits * tensor->dtype.lanes / 8U))
             return false;
     }
-    if (ask(source->object, is_neg) != 0)
+    if (ask(source->object, wcpy_python.is_neg) != 0)
         return false;
     wcast_dtype dtype = wcpy_dtype_from_dlpack(tensor->dtype);
     if (dtype == WCAST_COMPLEX64 || dtype == WCAST_COMPLEX128)
-        return ask(source->object, is_conj) == 0;
+        return ask(source->object, wcpy_python.is_conj) == 0;
     source->vetted = tensor->data;
     return true;
 }
@@ -127,8 +125,8 @@ static bool describe_by_capsule(tensors_object *self, size_t index) {
     if (!self->capsules && !(self->capsules = PyList_New(0)))
         return false;
     PyObject *pair = PyObject_CallFunctionObjArgs(
-        export, PyTuple_GetItem(self->names, (Py_ssize_t)index), self->entries[index].object,
-        self->writable ? Py_True : Py_False, NULL);
+        wcpy_python.export, PyTuple_GetItem(self->names, (Py_ssize_t)index),
+        self->entries[index].object, self->writable ? Py_True : Py_False, NULL);
     bool ok = pair && PyList_Append(self->capsules, pair) == 0;
     Py_XDECREF(pair);
     PyObject *capsule = NULL;
@@ -196,11 +194,4 @@ bool wcpy_describe_all(tensors_object *self) {
     const wcast_tensor *pinned =
         self->writable ? wcpy_first_pinned(public->items, public->count) : NULL;
     return !pinned || refuse(pinned, "is a view of a channel's slot, which is read-only");
-}
-
-bool wcpy_describe_init(void) {
-    return (export = wcpy_import("weightcast._weights.dlpack", "export")) &&
-           (is_neg = PyUnicode_InternFromString("is_neg")) &&
-           (is_conj = PyUnicode_InternFromString("is_conj")) &&
-           (storage_offset = PyUnicode_InternFromString("storage_offset"));
 }

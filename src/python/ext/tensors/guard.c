@@ -29,9 +29,8 @@ typedef struct mark {
 
 struct wcpy_guard {
     PyObject ob_base;
-    PyObject *recorded;    /* a list that owns the tape and all that is on it */
-    PyObject *const *tape; /* NULL while something counts as replaced */
-    PyObject *attributes;  /* a tuple: object, name and value, over and over */
+    PyObject *watched; /* the arguments of `watch` */
+    PyObject **tape;   /* NULL while something counts as replaced */
 
     PyObject *tensors; /* a tuple of PyTorch's tensors, with a mark for each */
     mark *marks;
@@ -39,55 +38,7 @@ struct wcpy_guard {
     PyObject *storages; /* what `watch_storages` gave; NULL while the tensors count as written */
 };
 
-static PyTypeObject *guard_type;
-static PyObject *version_name, *data_ptr_name, *watch_storages;
-
 /* The containers. */
-
-static bool append(PyObject *list, PyObject *object) {
-    return PyList_Append(list, object) == 0;
-}
-
-static bool append_contents(PyObject *list, PyObject *container) {
-    if (!PyDict_Check(container))
-        return PyList_SetSlice(list, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, container) == 0;
-    PyObject *key = NULL;
-    PyObject *value = NULL;
-    for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value);)
-        if (!append(list, key) || !append(list, value))
-            return false;
-    return true;
-}
-
-static bool append_record(PyObject *list, PyObject *owner, PyObject *key, PyObject *container) {
-    return append(list, owner) && append(list, key) && append(list, container) &&
-           append_contents(list, container) && append(list, container);
-}
-
-/* Leaves out a key under which the owner has no dict or set. */
-static bool append_records(PyObject *list, PyObject *owner, PyObject *keys) {
-    for (Py_ssize_t i = 0; i < PyTuple_Size(keys); i++) {
-        PyObject *key = PyTuple_GetItem(keys, i);
-        PyObject *container = PyDict_GetItem(owner, key);
-        if (container && (PyDict_Check(container) || PySet_Check(container)) &&
-            !append_record(list, owner, key, container))
-            return false;
-    }
-    return true;
-}
-
-/* The stable ABI gives a list's items only by a call for each, which would double the time. So the
- * tape is a copy of the list, in a bytes object that the list keeps. */
-static PyObject *const *make_tape(PyObject *list) {
-    Py_ssize_t size = PyList_Size(list);
-    PyObject *bytes =
-        PyBytes_FromStringAndSize(NULL, (size + AHEAD) * (Py_ssize_t)sizeof(PyObject *));
-    PyObject **tape = bytes && append(list, bytes) ? (void *)PyBytes_AsString(bytes) : NULL;
-    Py_XDECREF(bytes);
-    for (Py_ssize_t i = 0; tape && i < size + AHEAD; i++)
-        tape[i] = i < size ? PyList_GetItem(list, i) : NULL;
-    return tape;
-}
 
 /* Steals `value`. */
 static void replace(PyObject **field, PyObject *value) {
@@ -96,28 +47,28 @@ static void replace(PyObject **field, PyObject *value) {
     Py_XDECREF(old);
 }
 
-/* watch(owners, keys, containers, attributes) records what is in owner[key] for each owner and key,
- * and what is in the containers. */
+static void drop_tape(wcpy_guard *self) {
+    PyMem_Free((void *)self->tape);
+    self->tape = NULL;
+}
+
+/* watch(records, attributes). The stable ABI gives a tuple's items only by a call for each, which
+ * would double the time, so the tape is a copy of the records. */
 static PyObject *guard_watch(PyObject *object, PyObject *arguments) {
     wcpy_guard *self = (wcpy_guard *)object;
-    PyObject *owners = NULL;
-    PyObject *keys = NULL;
-    PyObject *containers = NULL;
-    PyObject *attributes = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!O!O!O!", &PyTuple_Type, &owners, &PyTuple_Type, &keys,
-                          &PyTuple_Type, &containers, &PyTuple_Type, &attributes))
+    PyObject *records = NULL, *attributes = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyTuple_Type, &records, &PyTuple_Type, &attributes))
         return NULL;
-    self->tape = NULL;
-    replace(&self->attributes, Py_NewRef(attributes));
-    PyObject *list = PyList_New(0);
-    bool ok = list != NULL;
-    for (Py_ssize_t i = 0; ok && i < PyTuple_Size(owners); i++)
-        ok = append_records(list, PyTuple_GetItem(owners, i), keys);
-    for (Py_ssize_t i = 0; ok && i < PyTuple_Size(containers); i++)
-        ok = append_record(list, Py_None, Py_None, PyTuple_GetItem(containers, i));
-    PyObject *const *tape = self->tape = ok ? make_tape(list) : NULL;
-    replace(&self->recorded, list);
-    return tape ? Py_NewRef(Py_None) : NULL;
+    Py_ssize_t size = PyTuple_Size(records);
+    PyObject **tape = (PyObject **)PyMem_Calloc((size_t)size + AHEAD, sizeof(PyObject *));
+    if (!tape)
+        return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < size; i++)
+        tape[i] = PyTuple_GetItem(records, i);
+    drop_tape(self);
+    replace(&self->watched, Py_NewRef(arguments));
+    self->tape = tape;
+    Py_RETURN_NONE;
 }
 
 /* These give the end of the record, or NULL if the container differs from it. */
@@ -165,6 +116,7 @@ static bool match_all(PyObject *const *at) {
     return true;
 }
 
+/* Object, name and value, over and over. */
 static bool match_attributes(PyObject *triples) {
     bool same = true;
     Py_INCREF(triples);
@@ -179,16 +131,17 @@ static bool match_attributes(PyObject *triples) {
 }
 
 int wcpy_guard_is_replaced(wcpy_guard *guard) {
-    if (guard->tape && match_all(guard->tape) && match_attributes(guard->attributes))
+    if (guard->tape && match_all(guard->tape) &&
+        match_attributes(PyTuple_GetItem(guard->watched, 1)))
         return 0;
-    guard->tape = NULL;
+    drop_tape(guard);
     return wcpy_forgive() ? 1 : -1; /* whoever flattens the weights again will meet the error */
 }
 
 /* The tensors. The next two functions leave an exception set where PyTorch has no answer. */
 
 static long long read_version(mark kept) {
-    PyObject *number = PyObject_GetAttr(kept.tensor, version_name);
+    PyObject *number = PyObject_GetAttr(kept.tensor, wcpy_python.version_counter);
     long long version = number ? PyLong_AsLongLong(number) : UNCOUNTED;
     Py_XDECREF(number);
     return version;
@@ -200,7 +153,7 @@ static uint64_t mix(uint64_t digest, uint64_t word) {
 
 static uint64_t read_place(mark kept) {
     if (!kept.exchange) {
-        PyObject *number = PyObject_CallMethodObjArgs(kept.tensor, data_ptr_name, NULL);
+        PyObject *number = PyObject_CallMethodObjArgs(kept.tensor, wcpy_python.data_ptr, NULL);
         uint64_t address = number ? (uintptr_t)PyLong_AsVoidPtr(number) : 0;
         Py_XDECREF(number);
         return address;
@@ -243,31 +196,40 @@ int wcpy_guard_is_written(wcpy_guard *guard, bool with_places) {
 }
 
 /* Reads each counter before and after it is raised, to learn what every later pull will add. */
-static bool make_marks(wcpy_guard *self) {
-    Py_CLEAR(self->storages);
-    for (int is_raised = 0; is_raised < 2; is_raised++) {
-        if (is_raised && !wcpy_announce_writes(self->tensors))
+static bool read_marks(PyObject *tensors, mark *marks, size_t count) {
+    entry kind = {0};
+    for (size_t i = 0; i < count; i++) {
+        if (!wcpy_classify(PyTuple_GetItem(tensors, (Py_ssize_t)i), i > 0 ? &kind : NULL, &kind))
             return false;
-        for (size_t i = 0; i < self->count; i++) {
-            mark kept = self->marks[i];
-            long long version = read_version(kept);
-            if (is_raised && wcpy_forgive())
-                kept.place = read_place(kept);
-            if (!wcpy_forgive())
-                return false;
-            kept.step = version - kept.version;
-            kept.version = version;
-            if (i < self->count)
-                self->marks[i] = kept;
-        }
+        marks[i] = (mark){.tensor = kind.object, .exchange = kind.exchange};
+        marks[i].version = read_version(marks[i]);
+        marks[i].place = wcpy_forgive() ? read_place(marks[i]) : 0;
+        if (!wcpy_forgive())
+            return false;
     }
-    replace(&self->storages, PyObject_CallFunctionObjArgs(watch_storages, self->tensors, NULL));
-    return self->storages != NULL;
+    bool ok = wcpy_announce_writes(tensors);
+    for (mark *kept = marks; ok && kept < marks + count; kept++) {
+        kept->step = kept->version == UNCOUNTED ? 0 : read_version(*kept) - kept->version;
+        kept->version += kept->step;
+        ok = !PyErr_Occurred();
+    }
+    return ok;
 }
 
-static void add_steps(wcpy_guard *self) {
-    for (size_t i = 0; i < self->count; i++)
-        self->marks[i].version += self->marks[i].step;
+static bool make_marks(wcpy_guard *self) {
+    Py_CLEAR(self->storages);
+    PyObject *tensors = Py_XNewRef(self->tensors);
+    size_t count = tensors ? (size_t)PyTuple_Size(tensors) : 0;
+    mark *marks = PyMem_Calloc(count, sizeof *marks);
+    PyObject *storages = NULL;
+    if ((marks || PyErr_NoMemory()) && read_marks(tensors, marks, count))
+        storages = PyObject_CallFunctionObjArgs(wcpy_python.watch_storages, tensors, NULL);
+    PyMem_Free(self->marks);
+    self->marks = marks;
+    self->count = storages ? count : 0;
+    replace(&self->storages, storages);
+    replace(&self->tensors, tensors);
+    return storages != NULL;
 }
 
 bool wcpy_guard_record_pull(wcpy_guard *guard, bool is_in_place) {
@@ -275,60 +237,33 @@ bool wcpy_guard_record_pull(wcpy_guard *guard, bool is_in_place) {
         return make_marks(guard);
     if (!wcpy_announce_writes(guard->tensors))
         return false;
-    add_steps(guard);
+    for (size_t i = 0; i < guard->count; i++)
+        guard->marks[i].version += guard->marks[i].step;
     return true;
 }
 
-/* Records a pull, unless the tensors count as written or one has moved, and says whether it did. It
- * goes in batches, so that each tensor is still in the cache when its counter is raised. */
-static PyObject *guard_record_if_in_place(PyObject *object, PyObject *Py_UNUSED(none)) {
-    enum { BATCH = 256 };
-    wcpy_guard *self = (wcpy_guard *)object;
-    for (size_t first = 0; first < self->count && is_marked(self); first += BATCH) {
-        for (size_t i = first; i < first + BATCH && i < self->count; i++)
-            if (has_moved(self->marks[i]))
-                return unmark(self) < 0 ? NULL : Py_NewRef(Py_False);
-        PyObject *batch =
-            PyTuple_GetSlice(self->tensors, (Py_ssize_t)first, (Py_ssize_t)(first + BATCH));
-        bool ok = batch && wcpy_announce_writes(batch);
-        Py_XDECREF(batch);
-        if (!ok)
-            return NULL;
-    }
-    add_steps(self);
-    return PyBool_FromLong(is_marked(self));
+static PyObject *guard_record_pull(PyObject *self, PyObject *is_in_place) {
+    return wcpy_none_if(wcpy_guard_record_pull((wcpy_guard *)self, is_in_place == Py_True));
 }
 
-static PyObject *guard_record_pull(PyObject *self, PyObject *Py_UNUSED(none)) {
-    return make_marks((wcpy_guard *)self) ? Py_NewRef(Py_None) : NULL;
+/* Whether the tensors are marked and lie where they did, whatever their counters say. */
+static PyObject *guard_is_in_place(PyObject *object, PyObject *Py_UNUSED(none)) {
+    wcpy_guard *self = (wcpy_guard *)object;
+    for (size_t i = 0; i < self->count; i++)
+        if (has_moved(self->marks[i]))
+            return unmark(self) < 0 ? NULL : Py_NewRef(Py_False);
+    return PyBool_FromLong(is_marked(self));
 }
 
 /* track(Tensors) chooses the tensors to be marked. They count as written until a pull. */
 static PyObject *guard_track(PyObject *object, PyObject *argument) {
     wcpy_guard *self = (wcpy_guard *)object;
     tensors_object *all = NULL;
-    if (!wcpy_to_regions(argument, &all))
+    if (!PyArg_Parse(argument, "O!", wcpy_tensors_class.type, &all))
         return NULL;
-    if (!all->announced)
-        return wcpy_raise("InvalidError", "only destinations can be tracked");
-    size_t count = (size_t)PyTuple_Size(all->announced);
-    mark *marks = PyMem_Calloc(count, sizeof *marks);
-    if (!marks)
-        return PyErr_NoMemory();
-    entry kind = {0};
-    for (size_t i = 0; i < count; i++) {
-        if (!wcpy_classify(PyTuple_GetItem(all->announced, (Py_ssize_t)i), i > 0 ? &kind : NULL,
-                           &kind)) {
-            PyMem_Free(marks);
-            return NULL;
-        }
-        marks[i] = (mark){.tensor = kind.object, .exchange = kind.exchange};
-    }
+    self->count = 0;
     Py_CLEAR(self->storages);
-    PyMem_Free(self->marks);
-    self->marks = marks;
-    self->count = count;
-    replace(&self->tensors, Py_NewRef(all->announced));
+    replace(&self->tensors, Py_XNewRef(all->announced));
     Py_RETURN_NONE;
 }
 
@@ -338,7 +273,7 @@ static PyObject *guard_is_replaced(PyObject *self, PyObject *Py_UNUSED(none)) {
 }
 
 static PyObject *guard_note_replaced(PyObject *self, PyObject *Py_UNUSED(none)) {
-    ((wcpy_guard *)self)->tape = NULL;
+    drop_tape((wcpy_guard *)self);
     Py_RETURN_NONE;
 }
 
@@ -347,18 +282,10 @@ static PyObject *guard_note_written(PyObject *self, PyObject *Py_UNUSED(none)) {
     Py_RETURN_NONE;
 }
 
-int wcpy_to_guard(PyObject *object, void *guard) {
-    if (Py_TYPE(object) != guard_type)
-        wcpy_raise("InvalidTypeError", "expected a Guard, not %R", (PyObject *)Py_TYPE(object));
-    *(PyObject **)guard = object;
-    return Py_TYPE(object) == guard_type;
-}
-
 static int guard_traverse(PyObject *object, visitproc visit, void *arg) {
     wcpy_guard *self = (wcpy_guard *)object;
     Py_VISIT(Py_TYPE(object));
-    Py_VISIT(self->recorded);
-    Py_VISIT(self->attributes);
+    Py_VISIT(self->watched);
     Py_VISIT(self->tensors);
     return 0;
 }
@@ -367,8 +294,8 @@ static void guard_dealloc(PyObject *object) {
     wcpy_guard *self = (wcpy_guard *)object;
     PyObject_GC_UnTrack(object);
     Py_XDECREF(self->storages);
-    Py_XDECREF(self->recorded);
-    Py_XDECREF(self->attributes);
+    Py_XDECREF(self->watched);
+    drop_tape(self);
     Py_XDECREF(self->tensors);
     PyMem_Free(self->marks);
     wcpy_free(object);
@@ -380,23 +307,10 @@ static PyMethodDef methods[] = {
     {"note_replaced", guard_note_replaced, METH_NOARGS, NULL},
     {"track", guard_track, METH_O, NULL},
     {"note_written", guard_note_written, METH_NOARGS, NULL},
-    {"record_pull", guard_record_pull, METH_NOARGS, NULL},
-    {"record_if_in_place", guard_record_if_in_place, METH_NOARGS, NULL},
+    {"record_pull", guard_record_pull, METH_O, NULL},
+    {"is_in_place", guard_is_in_place, METH_NOARGS, NULL},
     {0},
 };
-static PyType_Slot slots[] = {
-    {Py_tp_new, PyType_GenericNew},
-    {Py_tp_traverse, guard_traverse},
-    {Py_tp_dealloc, guard_dealloc},
-    {Py_tp_methods, methods},
-    {0},
-};
-static PyType_Spec spec = {"weightcast._native.Guard", sizeof(wcpy_guard), 0,
-                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
-
-bool wcpy_add_guard(PyObject *module) {
-    return (version_name = wcpy_import("weightcast._torch.writes", "VERSION_COUNTER")) &&
-           (watch_storages = wcpy_import("weightcast._torch.writes", "watch_storages")) &&
-           (data_ptr_name = PyUnicode_InternFromString("data_ptr")) &&
-           wcpy_add_type(module, &spec, NULL, &guard_type);
-}
+wcpy_class wcpy_guard_class = {"weightcast._native.Guard", .size_bytes = sizeof(wcpy_guard),
+                               .methods = methods,         .new = PyType_GenericNew,
+                               .dealloc = guard_dealloc,   .traverse = guard_traverse};

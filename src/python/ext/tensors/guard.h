@@ -12,8 +12,6 @@
 
 typedef struct wcpy_guard wcpy_guard;
 
-int wcpy_to_guard(PyObject *object, void *guard); /* Guard -> wcpy_guard * */
-
 /* The two questions give 1 for yes and 0 for no, or raise and give -1. */
 
 int wcpy_guard_is_replaced(wcpy_guard *guard);

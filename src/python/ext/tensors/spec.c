@@ -33,11 +33,12 @@ wcast_tensor *wcpy_read_spec(PyObject *rows, size_t *count) {
     return tensors;
 }
 
-PyObject *wcpy_views_new(const wcast_tensor *tensors, size_t count, PyObject *owner) {
+PyObject *wcpy_views_new(const wcast_tensor *tensors, size_t count, bool read_only,
+                         PyObject *owner) {
     PyObject *views = PyDict_New();
     for (size_t i = 0; views && i < count; i++) {
         PyObject *name = wcpy_from_text(tensors[i].name);
-        PyObject *view = name ? wcpy_view_new(&tensors[i], false, owner) : NULL;
+        PyObject *view = name ? wcpy_view_new(&tensors[i], read_only, owner) : NULL;
         if (!view || PyDict_SetItem(views, name, view) < 0)
             Py_CLEAR(views);
         Py_XDECREF(name);

@@ -1,11 +1,6 @@
 /* Tensors: a fixed list of named Python tensors, which each call borrows and returns. */
 #include "tensors/tensors.h"
 
-#include <structmember.h>
-
-static PyTypeObject *tensors_type;
-static PyObject *classify, *announce_writes;
-
 bool wcpy_tensors_borrow(wcpy_tensors *tensors) {
     tensors_object *self = (tensors_object *)tensors;
     if (self->borrowed_in == wcpy_generation()) {
@@ -22,7 +17,7 @@ bool wcpy_tensors_borrow(wcpy_tensors *tensors) {
 bool wcpy_announce_writes(PyObject *tensors) {
     if (!tensors || PyTuple_Size(tensors) == 0)
         return true;
-    PyObject *result = PyObject_CallFunctionObjArgs(announce_writes, tensors, NULL);
+    PyObject *result = PyObject_CallFunctionObjArgs(wcpy_python.announce_writes, tensors, NULL);
     Py_XDECREF(result);
     return result != NULL;
 }
@@ -41,15 +36,8 @@ bool wcpy_tensors_return(wcpy_tensors *tensors, bool written) {
     return ok;
 }
 
-int wcpy_to_regions(PyObject *object, void *tensors) {
-    if (Py_TYPE(object) != tensors_type)
-        wcpy_raise("InvalidTypeError", "expected Tensors, not %R", (PyObject *)Py_TYPE(object));
-    *(PyObject **)tensors = object;
-    return Py_TYPE(object) == tensors_type;
-}
-
 int wcpy_to_tensors(PyObject *object, void *tensors) {
-    if (!wcpy_to_regions(object, tensors))
+    if (!PyArg_Parse(object, "O!", wcpy_tensors_class.type, tensors))
         return 0;
     if (((wcpy_tensors *)object)->shards)
         wcpy_raise("InvalidError", "only a Subscriber can fill the shards of DTensors");
@@ -63,7 +51,7 @@ bool wcpy_classify(PyObject *object, const entry *last, entry *made) {
         *made = (entry){.object = object, .exchange = last->exchange, .is_torch = last->is_torch};
         return true;
     }
-    PyObject *pair = PyObject_CallFunctionObjArgs(classify, Py_TYPE(object), NULL);
+    PyObject *pair = PyObject_CallFunctionObjArgs(wcpy_python.classify, Py_TYPE(object), NULL);
     PyObject *capsule = NULL;
     int is_torch = 0;
     bool ok = pair && PyArg_ParseTuple(pair, "Op", &capsule, &is_torch);
@@ -200,22 +188,7 @@ static PyMemberDef members[] = {
     {"shards", T_OBJECT, offsetof(tensors_object, shard_bytes), READONLY, NULL},
     {0},
 };
-static PyType_Slot slots[] = {
-    {Py_tp_new, tensors_new}, {Py_tp_traverse, tensors_traverse}, {Py_tp_dealloc, tensors_dealloc},
-    {Py_tp_methods, methods}, {Py_tp_members, members},           {0},
-};
-static PyType_Spec spec = {"weightcast._native.Tensors", sizeof(tensors_object), 0,
-                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
-
-PyObject *wcpy_import(const char *module, const char *name) {
-    PyObject *imported = PyImport_ImportModule(module);
-    PyObject *found = imported ? PyObject_GetAttrString(imported, name) : NULL;
-    Py_XDECREF(imported);
-    return found;
-}
-
-bool wcpy_add_tensors(PyObject *module) {
-    return (classify = wcpy_import("weightcast._weights.dlpack", "classify")) &&
-           (announce_writes = wcpy_import("weightcast._torch.writes", "announce_writes")) &&
-           wcpy_describe_init() && wcpy_add_type(module, &spec, NULL, &tensors_type);
-}
+wcpy_class wcpy_tensors_class = {"weightcast._native.Tensors", .size_bytes = sizeof(tensors_object),
+                                 .methods = methods,           .members = members,
+                                 .new = tensors_new,           .dealloc = tensors_dealloc,
+                                 .traverse = tensors_traverse};

@@ -35,11 +35,6 @@ bool wcpy_classify(PyObject *object, const entry *last, entry *made);
 /* Tells PyTorch that the tensors of this tuple, which may be NULL, have been written. */
 bool wcpy_announce_writes(PyObject *tensors);
 
-/* As `from module import name`. */
-PyObject *wcpy_import(const char *module, const char *name);
-
-bool wcpy_describe_init(void);
-
 /* Fills in the public part that is valid while borrowed. */
 bool wcpy_describe_all(tensors_object *self);
 

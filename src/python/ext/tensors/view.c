@@ -13,10 +13,8 @@ typedef struct view_object {
     bool read_only;
 } view_object;
 
-static PyTypeObject *view_type;
-
 PyObject *wcpy_view_new(const wcast_tensor *tensor, bool read_only, PyObject *owner) {
-    view_object *self = (view_object *)PyType_GenericAlloc(view_type, 0);
+    view_object *self = (view_object *)PyType_GenericAlloc(wcpy_view_class.type, 0);
     if (!self)
         return NULL;
     self->owner = Py_NewRef(owner);
@@ -171,13 +169,9 @@ static PyObject *view_array(PyObject *self, PyObject *arguments, PyObject *named
     PyObject *copy = Py_None;
     if (!PyArg_ParseTupleAndKeywords(arguments, named, "|OO", keywords, &dtype, &copy))
         return NULL;
-    PyObject *frameworks = PyImport_ImportModule("weightcast._weights.dlpack");
     PyObject *read_only = ((view_object *)self)->read_only ? Py_True : Py_False;
-    PyObject *array = frameworks ? PyObject_CallMethod(frameworks, "view_as_array", "OOOO", self,
-                                                       read_only, dtype, copy)
-                                 : NULL;
-    Py_XDECREF(frameworks);
-    return array;
+    return PyObject_CallFunctionObjArgs(wcpy_python.view_as_array, self, read_only, dtype, copy,
+                                        NULL);
 }
 
 static PyObject *view_shape(PyObject *self, void *Py_UNUSED(closure)) {
@@ -220,15 +214,6 @@ static PyGetSetDef properties[] = {
     {.name = "device", .get = view_device},
     {0},
 };
-static PyType_Slot slots[] = {
-    {Py_tp_doc, "A tensor in shared memory, for torch.from_dlpack and its like."},
-    {Py_tp_dealloc, view_dealloc},
-    {Py_tp_repr, view_repr},
-    {Py_tp_methods, methods},
-    {Py_tp_getset, properties},
-    {0},
-};
-static PyType_Spec spec = {"weightcast.View", sizeof(view_object), 0, WCPY_TYPE_FLAGS, slots};
 
 /* retype(capsule, dtype name) gives the capsule, whose elements then count as that dtype. */
 static PyObject *retype(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -247,8 +232,13 @@ static PyObject *retype(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return Py_NewRef(capsule);
 }
 
-bool wcpy_add_view(PyObject *module) {
-    static PyMethodDef functions[] = {{"retype", retype, METH_VARARGS, NULL}, {0}};
-    return PyModule_AddFunctions(module, functions) == 0 &&
-           wcpy_add_type(module, &spec, NULL, &view_type);
-}
+static PyMethodDef functions[] = {{"retype", retype, METH_VARARGS, NULL}, {0}};
+wcpy_class wcpy_view_class = {
+    "weightcast.View",
+    .size_bytes = sizeof(view_object),
+    .methods = methods,
+    .doc = "A tensor in shared memory, for torch.from_dlpack and its like.",
+    .functions = functions,
+    .properties = properties,
+    .dealloc = view_dealloc,
+    .repr = view_repr};

@@ -100,7 +100,7 @@ class Destination:
             number = filling.write_and_load(flat, lambda t: handle.write(t, version))
             if own.guard.is_replaced():  # by the load code
                 self._watch(own, own.leaves(), flat)
-            own.guard.record_pull()
+            own.guard.record_pull(False)
         handle.commit(True)
         return number
 
@@ -129,7 +129,8 @@ class Destination:
             self._tracked = None
             own.guard.track(tracked.tensors)
             self._tracked = tracked
-        own.watch(tracked, LOAD_ATTRIBUTES)
+        if own.guard.is_replaced():
+            own.watch(tracked, LOAD_ATTRIBUTES)
 
     def _give_back(self) -> None:
         """Gives parameters that point into a slot private storage with the values they have."""

@@ -167,7 +167,7 @@ class Subscriber(Attached[_native.Subscriber]):
         def take(wanted: int | None) -> int:
             number = destination.pull(handle, weights, wanted)
             if waits:
-                handle.flush()
+                handle.flush(None)
             return number
 
         if self._readers is None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from .. import _native
 from .._errors import MismatchError
 from .._torch.tensors import loaded_torch, view_of
+from .._weights.spec import listed
 
 
 def as_sources(tensors: _native.Tensors) -> _native.Tensors:
@@ -35,12 +36,10 @@ def _set_data(pairs: Iterable[tuple[Any, Any]], convert: Callable[[Any], Any]) -
 
 def _copy(pairs: list[tuple[Any, Any]]) -> None:
     """Writes through `data`, so that only the guard raises the buffers' counters."""
-    torch = loaded_torch()
     if pairs:
-        with torch.inference_mode():  # in which both kinds of tensor can be written
+        with loaded_torch().inference_mode():  # in which both kinds of tensor can be written
             for buffer, source in pairs:
                 buffer.data.copy_(source)
-    torch.clear_autocast_cache()
 
 
 @functools.cache
@@ -90,31 +89,15 @@ def _sort(tensors: _native.Tensors, stored: Container[str]) -> _Parts:
     return parts
 
 
-class _Window:
-    """The library's window for some names. It lasts as long as any tensor points into it."""
-
-    def __init__(self, handle: _native.Subscriber, names: tuple[str, ...]) -> None:
-        self.names, self.native = names, _native.Window(handle, names)
-        self._positions = {name: i for i, name in enumerate(names)}
-
-    def address(self, name: str) -> int:
-        return self.native.address(self._positions[name])
-
-    def tensor(self, name: str) -> Any:
-        """With no stream to agree on, a capsule is several times quicker than the protocol."""
-        return loaded_torch().from_dlpack(self.native.view(self._positions[name]).__dlpack__())
-
-    def has(self, parameter: Any, name: str) -> bool:
-        return bool(parameter.data_ptr() == self.address(name) and parameter.is_contiguous())
-
-
 class ZeroCopy:
     """No pin has an owner here: it lasts as long as any parameter points into its slot."""
 
     def __init__(self, stored: Container[str], device: str) -> None:
         self._stored, self._device = stored, device
         self._parts = _Parts([], [], [])
-        self._window: _Window | None = None
+        self._window: _native.Window | None = None  # it too lasts while anything points into it
+        self._views: dict[str, _native.View] = {}  # of the window
+        self._addresses: dict[str, int] = {}
         # Each buffer with its source in the window; None unless the parameters all point there.
         self._buffers: list[tuple[Any, Any]] | None = None
 
@@ -132,13 +115,14 @@ class ZeroCopy:
         """
         pin, held = handle.pin(version)
         window, buffers = self._window, self._buffers
-        if window and buffers is not None and pin.is_on_host and guard.record_if_in_place():
+        if window and buffers is not None and pin.is_on_host and guard.is_in_place():
             for tie in self._parts.ties:
                 pin.check_tie(*tie)
             handle.begin(*held)
             with contextlib.suppress(MismatchError):  # a new owner has parted what was tied
-                window.native.show(pin)
+                window.show(pin)
                 _copy(buffers)
+                guard.record_pull(True)
                 return held[0]
 
         handle.check(as_sources(tensors))
@@ -157,7 +141,7 @@ class ZeroCopy:
             self._point_into_window(handle, pin)
         else:
             self._point_into_slot(pin)
-        guard.record_pull()
+        guard.record_pull(False)
         return held[0]
 
     def _point_into_slot(self, pin: _native.Pin) -> None:
@@ -167,27 +151,29 @@ class ZeroCopy:
         _set_data(self._parts.parameters, tensor)
         _copy([(buffer, tensor(name)) for buffer, name in self._parts.buffers])
 
-    def _show(
-        self, handle: _native.Subscriber, pin: _native.Pin, names: tuple[str, ...]
-    ) -> _Window:
-        if self._window is not None and self._window.names == names:
+    def _show(self, handle: _native.Subscriber, pin: _native.Pin, names: set[str]) -> None:
+        if self._window is not None and self._views.keys() == names:
             with contextlib.suppress(MismatchError):
-                self._window.native.show(pin)
-                return self._window
-        self._window = _Window(handle, names)
-        self._window.native.show(pin)
-        return self._window
+                return self._window.show(pin)
+        window = _native.Window(handle, tuple(names))
+        window.show(pin)
+        views = window.views()
+        addresses = dict(zip(views, listed(views, writable=False).addresses(), strict=True))
+        self._window, self._views, self._addresses = window, views, addresses
+        return None
 
     def _point_into_window(self, handle: _native.Subscriber, pin: _native.Pin) -> None:
+        def tensor(name: str) -> Any:
+            """With no stream to agree on, a capsule is several times quicker than the protocol."""
+            return loaded_torch().from_dlpack(self._views[name].__dlpack__())
+
         parameters, buffers, ties = self._parts
-        names = {name for _, name in (*parameters, *buffers)}.union(*ties)
-        window = self._show(handle, pin, tuple(sorted(names)))
-        strays = [(p, name) for p, name in parameters if p.numel() and not window.has(p, name)]
-        _set_data(strays, window.tensor)
-        sources = [(buffer, window.tensor(name)) for buffer, name in buffers]
-        _copy(sources)
-        # The window itself compares the names that share an address in it.
-        ties[:] = [tie for tie in ties if window.address(tie[0]) != window.address(tie[1])]
+        self._show(handle, pin, {name for _, name in (*parameters, *buffers)}.union(*ties))
+        at = self._addresses
+        strays = [(p, n) for p, n in parameters if p.data_ptr() != at[n] or not p.is_contiguous()]
+        _set_data(strays, tensor)
+        _copy(sources := [(buffer, tensor(name)) for buffer, name in buffers])
+        ties[:] = [(a, b) for a, b in ties if at[a] != at[b]]  # the window compares the others
         self._buffers = sources
 
     def give_back(self, make: Callable[[Any], Any] | None = None) -> None:
@@ -198,7 +184,7 @@ class ZeroCopy:
         self._buffers, lent, first_names = None, [], dict[int, str]()
         window = self._window
         if window is not None:
-            window.native.detach()
+            window.detach()
         for parameter, name in self._parts.parameters:
             address = parameter.data_ptr()
             is_twin = window is not None and first_names.setdefault(address, name) != name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 from .. import _native
@@ -37,14 +38,24 @@ class Guarded:
             self._adopt(Leaves(self.weights))
         return self._leaves
 
-    def watch(self, flat: Flat, module_attributes: tuple[str, ...]) -> None:
+    def watch(self, flat: Flat, module_keys: tuple[str, ...]) -> None:
         """Makes the guard compare with these flattened leaves from now on."""
-        attributes: list[Any] = [*flat.attributes]
+        attributes = [*flat.attributes]
+        watched: list[Any] = [
+            (None, None, container) for container in self._leaves.containers or ()
+        ]
         for tree in flat.trees:
             attributes += modules.scripted_attributes(tree)
-        owners = tuple(vars(module) for tree in flat.trees for module in tree.modules)
-        containers = tuple(self._leaves.containers or ())
-        self.guard.watch(owners, module_attributes, containers, tuple(attributes))
+            watched += [
+                (o, key, o.get(key)) for o in map(vars, tree.modules) for key in module_keys
+            ]
+        records: list[Any] = []  # in the form that guard.c describes
+        for owner, key, container in watched:
+            if isinstance(container, dict):
+                records += owner, key, container, *chain(*dict.items(container)), container
+            elif isinstance(container, (list, set)):
+                records += owner, key, container, *container, container
+        self.guard.watch(tuple(records), tuple(attributes))
 
 
 class Binding(Guarded):
