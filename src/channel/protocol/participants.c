@@ -4,9 +4,9 @@
 #include <string.h>
 
 #define FOR_EACH_ENTRY(entry, channel)                                                             \
-    for (wc_entry *entry = (channel)->segment.header->roster,                                      \
-                  *end = entry + wc_roster_size(&(channel)->segment);                              \
-         entry < end; entry++)
+    for (wc_entry * (entry) = (channel)->segment.header->roster,                                   \
+                    *end = (entry) + wc_roster_size(&(channel)->segment);                          \
+         (entry) < end; (entry)++)
 
 static uint64_t word_of(const wc_entry *entry, int word) {
     return atomic_load(&entry->words[word]);
