@@ -30,9 +30,15 @@ static bool take_word(wc_json_scanner *scanner, const char *word) {
     return true;
 }
 
-static void skip_space(wc_json_scanner *scanner) {
-    while (take(scanner, ' ') || take(scanner, '\n') || take(scanner, '\t') || take(scanner, '\r'))
-        continue;
+static inline void skip_space(wc_json_scanner *scanner) {
+    const char *at = scanner->at;
+    while (at < scanner->end && (*at == ' ' || *at == '\n' || *at == '\t' || *at == '\r'))
+        at++;
+    scanner->at = at;
+}
+
+static bool is_digit(unsigned char byte) {
+    return byte >= '0' && byte <= '9';
 }
 
 bool wc_json_scan_try(wc_json_scanner *scanner, char token) {
@@ -127,27 +133,38 @@ wcast_status wc_json_scan_string(wc_json_scanner *scanner, char *text, size_t ca
 
 wcast_status wc_json_scan_count(wc_json_scanner *scanner, int64_t *count) {
     skip_space(scanner);
-    if (!isdigit(peek(scanner)))
+    if (!is_digit(peek(scanner)))
         return expected(scanner, "a whole number that is not negative");
-    for (*count = 0; isdigit(peek(scanner)); scanner->at++)
+    for (*count = 0; is_digit(peek(scanner)); scanner->at++)
         if (__builtin_mul_overflow(*count, 10, count) ||
             __builtin_add_overflow(*count, peek(scanner) - '0', count))
             return expected(scanner, "a number below 2^63");
     return WCAST_OK;
 }
 
+/* Every publish with a meta checks it, so plain ASCII is passed over without decoding. */
+static void skip_plain_characters(wc_json_scanner *scanner) {
+    const char *at = scanner->at;
+    while (at < scanner->end && *at >= ' ' && *at <= '~' && *at != '"' && *at != '\\')
+        at++;
+    scanner->at = at;
+}
+
 static wcast_status skip_string(wc_json_scanner *scanner) {
     if (!wc_json_scan_try(scanner, '"'))
         return expected(scanner, "a string");
-    for (uint32_t code; !take(scanner, '"');)
+    for (uint32_t code;;) {
+        skip_plain_characters(scanner);
+        if (take(scanner, '"'))
+            return WCAST_OK;
         WC_TRY(read_character(scanner, &code));
-    return WCAST_OK;
+    }
 }
 
 static wcast_status skip_digits(wc_json_scanner *scanner) {
-    if (!isdigit(peek(scanner)))
+    if (!is_digit(peek(scanner)))
         return expected(scanner, "a digit");
-    while (isdigit(peek(scanner)))
+    while (is_digit(peek(scanner)))
         scanner->at++;
     return WCAST_OK;
 }
@@ -185,7 +202,7 @@ static wcast_status skip_value(wc_json_scanner *scanner, void *depth) {
     }
     if (first == '"')
         return skip_string(scanner);
-    if (first == '-' || isdigit(peek(scanner)))
+    if (first == '-' || is_digit(peek(scanner)))
         return skip_number(scanner);
     if (take_word(scanner, "null") || take_word(scanner, "true") || take_word(scanner, "false"))
         return WCAST_OK;
