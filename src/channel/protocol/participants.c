@@ -3,10 +3,12 @@
 
 #include <string.h>
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): `entry` is the name that it declares */
 #define FOR_EACH_ENTRY(entry, channel)                                                             \
-    for (wc_entry * (entry) = (channel)->segment.header->roster,                                   \
-                    *end = (entry) + wc_roster_size(&(channel)->segment);                          \
-         (entry) < end; (entry)++)
+    for (wc_entry *entry = (channel)->segment.header->roster,                                      \
+                  *end = entry + wc_roster_size(&(channel)->segment);                              \
+         entry < end; entry++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static uint64_t word_of(const wc_entry *entry, int word) {
     return atomic_load(&entry->words[word]);
