@@ -144,11 +144,6 @@ bool wcpy_tensors_return(wcpy_tensors *tensors, bool written);
 /* A View that keeps `owner` alive, as does every tensor made from it. */
 PyObject *wcpy_view_new(const wcast_tensor *tensor, bool read_only, PyObject *owner);
 
-/* spec.c */
-
-/* ((name, shape, dtype name), ...) as tensors without data, to be freed with PyMem_Free. */
-wcast_tensor *wcpy_read_spec(PyObject *rows, size_t *count);
-
 /* {name: View}, each of which keeps `owner` alive. */
 PyObject *wcpy_views_new(const wcast_tensor *tensors, size_t count, bool read_only,
                          PyObject *owner);
@@ -164,22 +159,11 @@ void wcpy_pin_note_reader(PyObject *owner, void *stream);
 /* The snapshot of a Pin that this process made. */
 const wcast_snapshot *wcpy_pin_snapshot(PyObject *pin);
 
-/* The first of the tensors that lies in a pinned slot or a read-only window, or NULL. */
-const wcast_tensor *wcpy_first_pinned(const wcast_tensor *tensors, size_t count);
+/* Whether the address lies in a pinned slot or a read-only window. */
+bool wcpy_is_read_only(const void *address);
 
-/* window.c */
-
-/* The same for windows alone. */
-const wcast_tensor *wcpy_first_shown(const wcast_tensor *tensors, size_t count);
-
-/* The same for one stretch of memory. */
-static inline const wcast_tensor *wcpy_first_within(const wcast_tensor *tensors, size_t count,
-                                                    const void *data, size_t size_bytes) {
-    for (size_t i = 0; i < count; i++)
-        if ((uintptr_t)tensors[i].data - (uintptr_t)data < size_bytes)
-            return &tensors[i];
-    return NULL;
-}
+/* window.c: the same for windows alone. */
+bool wcpy_is_in_window(const void *address);
 
 /* handle.c: a library handle that threads, signal handlers and forked children cannot misuse. */
 
@@ -215,15 +199,13 @@ typedef struct wcpy_call {
     bool yields;         /* end the wait when another thread wants the handle */
 } wcpy_call;
 
-/* Waits until no other thread uses the handle, borrows the tensors unless they are NULL, and
- * returns the library's object. wcpy_leave must follow if it succeeds. */
-void *wcpy_enter(wcpy_call *call, PyObject *self, wcpy_tensors *tensors);
+/* Waits until no other thread uses the handle, and borrows the tensors. Either may be NULL. If it
+ * succeeds, wcpy_leave or one of its kin must follow. */
+bool wcpy_enter(wcpy_call *call, PyObject *self, wcpy_tensors *tensors);
 
-/* Begins a call that has no handle. wcpy_leave or wcpy_leave_opened must follow if it succeeds. */
-bool wcpy_begin(wcpy_call *call, wcpy_tensors *tensors);
-
-/* The same for a call that waits for the object `name` to exist. A long wait is logged. */
-bool wcpy_begin_joining(wcpy_call *call, const char *name);
+/* Enters a call without a handle that waits for the object `name` to exist. A long wait is logged.
+ */
+void wcpy_enter_joining(wcpy_call *call, const char *name);
 
 /* Ends the call, raising if `status` is a failure. The object may be closed from here on. */
 bool wcpy_leave(wcpy_call *call, wcast_status status);
@@ -240,10 +222,9 @@ PyObject *wcpy_leave_opened(wcpy_call *call, wcast_status status, const wcpy_cla
 void wcpy_block(wcpy_call *call);
 wcast_status wcpy_unblock(wcpy_call *call, wcast_status status);
 
-/* A whole call, which gives whether it succeeded. With NULL for `self` it has no handle. */
+/* A whole call, which gives whether it succeeded. */
 #define WCPY_CALL(call, self, tensors, expression)                                                 \
-    (((self) ? wcpy_enter(call, self, tensors) != NULL : wcpy_begin(call, tensors)) &&             \
-     wcpy_leave(call, WCPY_BLOCKING(call, expression)))
+    (wcpy_enter(call, self, tensors) && wcpy_leave(call, WCPY_BLOCKING(call, expression)))
 
 /* Goes around a library call that queues work on the call's tensors, and waits for that work if
  * their framework names no stream. */

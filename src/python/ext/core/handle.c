@@ -91,41 +91,32 @@ static wcast_status close_object(wcpy_handle *handle) {
     return status;
 }
 
-bool wcpy_begin(wcpy_call *call, wcpy_tensors *tensors) {
-    *call = (wcpy_call){.tensors = tensors, .outer = innermost};
-    if (tensors && !wcpy_tensors_borrow(tensors))
-        return false;
-    innermost = call;
-    return true;
-}
-
-bool wcpy_begin_joining(wcpy_call *call, const char *name) {
-    bool ok = wcpy_begin(call, NULL);
-    call->awaited = name;
-    call->started_ns = now_ns();
+static bool add_user(wcpy_handle *handle) {
+    /* A new call also waits while others do, or a thread in a tight loop would starve them. */
+    bool is_wanted = handle->users > 0 || handle->waiters > 0;
+    bool ok =
+        is_usable(handle) && (!is_wanted || handle->kind->concurrent || wait_until_unused(handle));
+    handle->users += ok;
     return ok;
 }
 
 /* If this is inlined, gcc 12 warns that `innermost` dangles, though wcpy_leave always resets it. */
-__attribute__((noinline)) void *wcpy_enter(wcpy_call *call, PyObject *self, wcpy_tensors *tensors) {
+__attribute__((noinline)) bool wcpy_enter(wcpy_call *call, PyObject *self, wcpy_tensors *tensors) {
     wcpy_handle *handle = (wcpy_handle *)self;
-    if (!is_usable(handle))
-        return NULL;
-    /* A new call also waits while others do, or a thread in a tight loop would starve them. */
-    bool is_wanted = handle->users > 0 || handle->waiters > 0;
-    if (is_wanted && !handle->kind->concurrent && !wait_until_unused(handle))
-        return NULL;
-    handle->users++;
-    *call = (wcpy_call){.handle = handle, .object = handle->object, .outer = innermost};
+    if (handle && !add_user(handle))
+        return false;
+    *call = (wcpy_call){handle, handle ? handle->object : NULL, .outer = innermost};
     innermost = call;
-    if (tensors && !wcpy_tensors_borrow(tensors)) {
-        wcpy_leave(call, WCAST_OK);
-        return NULL;
-    }
+    if (tensors && !wcpy_tensors_borrow(tensors))
+        return wcpy_leave(call, WCAST_OK); /* false, for the pending exception */
     call->tensors = tensors;
-    if (!call->object)
-        __builtin_unreachable(); /* the object is closed only after its last call */
-    return call->object;
+    return true;
+}
+
+void wcpy_enter_joining(wcpy_call *call, const char *name) {
+    wcpy_enter(call, NULL, NULL);
+    call->awaited = name;
+    call->started_ns = now_ns();
 }
 
 /* Raises the exception for a failed status, and returns whether the status is a success. */
@@ -262,10 +253,6 @@ static PyObject *handle_require_open(PyObject *self, PyObject *Py_UNUSED(none)) 
     return wcpy_none_if(!handle->closing || is_usable(handle));
 }
 
-static PyObject *handle_closed(PyObject *self, void *Py_UNUSED(closure)) {
-    return PyBool_FromLong(((wcpy_handle *)self)->closing);
-}
-
 void wcpy_handle_dealloc(PyObject *self) {
     wcpy_handle *handle = (wcpy_handle *)self;
     close_object(handle);
@@ -294,7 +281,8 @@ static PyMethodDef methods[] = {
     {"require_open", handle_require_open, METH_NOARGS, NULL},
     {0},
 };
-static PyGetSetDef properties[] = {{.name = "closed", .get = handle_closed}, {0}};
+static PyMemberDef members[] = {{"closed", T_BOOL, offsetof(wcpy_handle, closing), READONLY, NULL},
+                                {0}};
 wcpy_class wcpy_handle_class = {"weightcast._native.Handle", .size_bytes = sizeof(wcpy_handle),
-                                .methods = methods, .properties = properties,
+                                .methods = methods, .members = members,
                                 .dealloc = wcpy_handle_dealloc};

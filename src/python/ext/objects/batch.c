@@ -60,7 +60,7 @@ static PyObject *run_copy(PyObject *object, PyObject *argument, copier *copy) {
         return NULL;
     self->batch = NULL;
     wcpy_call call;
-    if (!wcpy_begin(&call, tensors)) {
+    if (!wcpy_enter(&call, NULL, tensors)) {
         self->batch = batch;
         return NULL;
     }

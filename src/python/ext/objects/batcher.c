@@ -27,7 +27,7 @@ static PyObject *open_batcher(const char *name, const wcast_label *labels, size_
     if (!shared)
         return PyErr_NoMemory();
     wcpy_call call;
-    wcpy_begin_joining(&call, labels ? NULL : name); /* only an attach waits for the name */
+    wcpy_enter_joining(&call, labels ? NULL : name); /* only an attach waits for the name */
     wcast_status status = WCPY_BLOCKING(
         &call, labels ? wcast_batcher_create(name, labels, count, NULL, &shared->batcher)
                       : wcast_batcher_attach(name, timeout_ns, &shared->batcher));
@@ -41,13 +41,23 @@ static PyObject *open_batcher(const char *name, const wcast_label *labels, size_
     return wcpy_leave_opened(&call, status, &wcpy_batcher_class, name, shared);
 }
 
+/* A spec has no data, so its description stays good after the borrow. */
+static bool read_spec(PyObject *object, const wcast_tensor **fields, size_t *count) {
+    wcpy_tensors *spec = NULL;
+    if (!wcpy_to_tensors(object, &spec) || !wcpy_tensors_borrow(spec))
+        return false;
+    *fields = spec->items;
+    *count = spec->count;
+    return wcpy_tensors_return(spec, false);
+}
+
 static bool read_label(PyObject *tuple, wcast_label *label) {
     PyObject *inputs = NULL, *replies = NULL;
     return PyArg_ParseTuple(tuple, "O&OOO&O&O&", wcpy_to_text, &label->name, &inputs, &replies,
                             wcpy_to_uint32, &label->batch_size, wcpy_to_timeout,
                             &label->deadline_ns, wcpy_to_uint32, &label->buffers) &&
-           (label->inputs = wcpy_read_spec(inputs, &label->input_count)) &&
-           (label->replies = wcpy_read_spec(replies, &label->reply_count));
+           read_spec(inputs, &label->inputs, &label->input_count) &&
+           read_spec(replies, &label->replies, &label->reply_count);
 }
 
 static PyObject *batcher_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
@@ -63,10 +73,6 @@ static PyObject *batcher_create(PyObject *Py_UNUSED(type), PyObject *arguments) 
     for (size_t i = 0; ok && i < count; i++)
         ok = read_label(PyTuple_GetItem(tuples, (Py_ssize_t)i), &labels[i]);
     PyObject *opened = ok ? open_batcher(name, labels, count, 0) : NULL;
-    for (size_t i = 0; i < count; i++) {
-        PyMem_Free((void *)labels[i].inputs);
-        PyMem_Free((void *)labels[i].replies);
-    }
     PyMem_Free(labels);
     return opened;
 }
@@ -91,9 +97,9 @@ static PyObject *from_label(const wcast_label *label) {
 
 static PyObject *batcher_labels(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcpy_call call;
-    const wcpy_batcher *shared = wcpy_enter(&call, self, NULL);
-    if (!shared)
+    if (!wcpy_enter(&call, self, NULL))
         return NULL;
+    const wcpy_batcher *shared = call.object;
     PyObject *labels = PyList_New(0);
     for (size_t i = 0; labels && i < shared->label_count; i++)
         wcpy_append(&labels, from_label(&shared->labels[i]));
@@ -154,9 +160,9 @@ static PyObject *batcher_submit(PyObject *self, PyObject *arguments) {
                           &request.timeout_ns))
         return NULL;
     wcpy_call call;
-    const wcpy_batcher *shared = wcpy_enter(&call, self, inputs);
-    if (!shared)
+    if (!wcpy_enter(&call, self, inputs))
         return NULL;
+    const wcpy_batcher *shared = call.object;
     request.inputs = inputs->items;
     request.input_count = inputs->count;
     reply_tensors fresh;
@@ -169,10 +175,9 @@ static PyObject *batcher_submit(PyObject *self, PyObject *arguments) {
 static PyObject *batcher_next(PyObject *self, PyObject *timeout) {
     int64_t timeout_ns = 0;
     wcpy_call call;
-    wcpy_batcher *shared =
-        wcpy_to_timeout(timeout, &timeout_ns) ? wcpy_enter(&call, self, NULL) : NULL;
-    if (!shared)
+    if (!wcpy_to_timeout(timeout, &timeout_ns) || !wcpy_enter(&call, self, NULL))
         return NULL;
+    wcpy_batcher *shared = call.object;
     const wcast_batch *batch = NULL;
     wcast_status status =
         WCPY_BLOCKING(&call, wcast_batcher_next(shared->batcher, timeout_ns, &batch));
@@ -189,9 +194,9 @@ static PyObject *batcher_buffer(PyObject *self, PyObject *arguments) {
     wcpy_call call;
     if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_uint32, &label, wcpy_to_uint32, &buffer))
         return NULL;
-    wcpy_batcher *shared = wcpy_enter(&call, self, NULL);
-    if (!shared)
+    if (!wcpy_enter(&call, self, NULL))
         return NULL;
+    wcpy_batcher *shared = call.object;
     wcast_tensor tensors[2 * WCAST_MAX_FIELDS];
     wcast_status status = wcast_batcher_buffer(shared->batcher, label, buffer, tensors);
     PyObject *owner = status == WCAST_OK ? wcpy_batch_new(shared, NULL) : NULL;
@@ -207,11 +212,10 @@ static PyObject *batcher_buffer(PyObject *self, PyObject *arguments) {
 static PyObject *batcher_pin(PyObject *self, PyObject *arguments) {
     wcast_device device = WCAST_HOST;
     wcpy_call call;
-    const wcpy_batcher *shared =
-        PyArg_ParseTuple(arguments, "i", &device) ? wcpy_enter(&call, self, NULL) : NULL;
-    bool ok = shared &&
-              wcpy_leave(&call, WCPY_BLOCKING(&call, wcast_batcher_pin(shared->batcher, device)));
-    return wcpy_none_if(ok);
+    return wcpy_none_if(
+        PyArg_ParseTuple(arguments, "i", &device) &&
+        WCPY_CALL(&call, self, NULL,
+                  wcast_batcher_pin(((wcpy_batcher *)call.object)->batcher, device)));
 }
 
 static PyMethodDef methods[] = {

@@ -67,8 +67,7 @@ static PyObject *write_tensors(PyObject *object, wcpy_tensors *tensors, wcpy_gua
                                uint64_t number) {
     wcpy_subscriber *self = (wcpy_subscriber *)object;
     wcpy_call call;
-    wcast_subscriber *subscriber = wcpy_enter(&call, object, tensors);
-    if (!subscriber)
+    if (!wcpy_enter(&call, object, tensors))
         return NULL;
     call.only_looks = guard != NULL; /* the guard tells PyTorch of this write */
     wcpy_destination_note_failure(object);
@@ -84,14 +83,14 @@ static PyObject *write_tensors(PyObject *object, wcpy_tensors *tensors, wcpy_gua
     self->holder = WCPY_NOBODY;
     wcast_status status = WCPY_BLOCKING(
         &call,
-        wcpy_flush_if_needed(&call, wcast_subscriber_pull(subscriber, tensors->items,
+        wcpy_flush_if_needed(&call, wcast_subscriber_pull(call.object, tensors->items,
                                                           tensors->count, &options, &since)));
     if (is_refusal(status))
         self->holder = holder;
     if (status == WCAST_OK && is_same(&since, &before)) {
         self->version = since;
     } else if (status == WCAST_OK) {
-        const char *meta = wcast_subscriber_meta(subscriber);
+        const char *meta = wcast_subscriber_meta(call.object);
         set_version(self, since, meta ? wcpy_from_text(meta) : NULL);
     }
     if (!wcpy_leave(&call, status) ||
@@ -117,15 +116,14 @@ static wcast_status compare_with_newest(wcast_subscriber *subscriber, const wcas
 static int is_up_to_date(PyObject *object, wcpy_guard *guard, bool must_know) {
     wcpy_subscriber *self = (wcpy_subscriber *)object;
     wcpy_call call;
-    wcast_subscriber *subscriber = wcpy_enter(&call, object, NULL);
-    if (!subscriber)
+    if (!wcpy_enter(&call, object, NULL))
         return -1;
     wcpy_destination_note_failure(object);
     wcast_version held = self->version;
     wcast_status status = WCAST_OK;
-    bool is_newest = self->holder == WCPY_OWN && wcast_subscriber_is_current(subscriber, &held);
+    bool is_newest = self->holder == WCPY_OWN && wcast_subscriber_is_current(call.object, &held);
     if (self->holder == WCPY_OWN && !is_newest && must_know)
-        status = WCPY_BLOCKING(&call, compare_with_newest(subscriber, &held, &is_newest));
+        status = WCPY_BLOCKING(&call, compare_with_newest(call.object, &held, &is_newest));
     if (!wcpy_leave(&call, status))
         return -1;
     int is_stale = is_newest ? wcpy_guard_is_replaced(guard) : 1;

@@ -104,11 +104,11 @@ PyObject *wcpy_pin_new(const wcast_snapshot *snapshot) {
     return (PyObject *)self;
 }
 
-const wcast_tensor *wcpy_first_pinned(const wcast_tensor *tensors, size_t count) {
-    const wcast_tensor *found = wcpy_first_shown(tensors, count);
-    for (const pinned *slot = all; slot && !found; slot = slot->next)
-        found = wcpy_first_within(tensors, count, slot->snapshot->data, slot->snapshot->size_bytes);
-    return found;
+bool wcpy_is_read_only(const void *address) {
+    for (const pinned *slot = all; slot; slot = slot->next)
+        if ((uintptr_t)address - (uintptr_t)slot->snapshot->data < slot->snapshot->size_bytes)
+            return true;
+    return wcpy_is_in_window(address);
 }
 
 const wcast_snapshot *wcpy_pin_snapshot(PyObject *pin) {
@@ -173,8 +173,8 @@ static PyObject *pin_can_be_kept(PyObject *self, void *Py_UNUSED(closure)) {
 }
 
 static PyObject *is_pinned(PyObject *Py_UNUSED(module), PyObject *address) {
-    wcast_tensor tensor = {.data = PyLong_AsVoidPtr(address)};
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(wcpy_first_pinned(&tensor, 1) != NULL);
+    const void *data = PyLong_AsVoidPtr(address);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(wcpy_is_read_only(data));
 }
 
 static PyMethodDef functions[] = {{"is_pinned", is_pinned, METH_O, NULL}, {0}};

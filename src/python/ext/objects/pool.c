@@ -61,32 +61,26 @@ WCPY_CLOSER(close_pool, wcast_pool_close)
 
 static PyObject *pool_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
-    PyObject *rows = NULL;
+    wcpy_tensors *spec = NULL;
     wcast_pool_options options = WCAST_POOL_OPTIONS_INIT;
-    size_t count = 0;
-    if (!PyArg_ParseTuple(arguments, "O&OO&O&", wcpy_to_text, &name, &rows, wcpy_to_uint32,
-                          &options.sets, wcpy_to_timeout, &options.expiry_ns))
-        return NULL;
-    wcast_tensor *tensors = wcpy_read_spec(rows, &count);
-    PyObject *opened = NULL;
     wcpy_call call;
-    if (tensors && wcpy_begin(&call, NULL)) {
-        wcast_pool *pool = NULL;
-        wcast_status status =
-            WCPY_BLOCKING(&call, wcast_pool_create(name, tensors, count, &options, &pool));
-        opened = wcpy_leave_opened(&call, status, &wcpy_pool_class, name, pool);
-    }
-    PyMem_Free(tensors);
-    return opened;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&O&", wcpy_to_text, &name, wcpy_to_tensors, &spec,
+                          wcpy_to_uint32, &options.sets, wcpy_to_timeout, &options.expiry_ns) ||
+        !wcpy_enter(&call, NULL, spec))
+        return NULL;
+    wcast_pool *pool = NULL;
+    wcast_status status =
+        WCPY_BLOCKING(&call, wcast_pool_create(name, spec->items, spec->count, &options, &pool));
+    return wcpy_leave_opened(&call, status, &wcpy_pool_class, name, pool);
 }
 
 static PyObject *pool_attach(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
     int64_t timeout_ns = 0;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_text, &name, wcpy_to_timeout, &timeout_ns) ||
-        !wcpy_begin_joining(&call, name))
+    if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_text, &name, wcpy_to_timeout, &timeout_ns))
         return NULL;
+    wcpy_enter_joining(&call, name);
     wcast_pool *pool = NULL;
     wcast_status status = WCPY_BLOCKING(&call, wcast_pool_attach(name, timeout_ns, &pool));
     return wcpy_leave_opened(&call, status, &wcpy_pool_class, name, pool);
@@ -95,11 +89,10 @@ static PyObject *pool_attach(PyObject *Py_UNUSED(type), PyObject *arguments) {
 static PyObject *pool_acquire(PyObject *self, PyObject *timeout) {
     int64_t timeout_ns = 0;
     wcpy_call call;
-    wcast_pool *pool = wcpy_to_timeout(timeout, &timeout_ns) ? wcpy_enter(&call, self, NULL) : NULL;
-    if (!pool)
+    if (!wcpy_to_timeout(timeout, &timeout_ns) || !wcpy_enter(&call, self, NULL))
         return NULL;
     const wcast_buffer_set *set = NULL;
-    wcast_status status = WCPY_BLOCKING(&call, wcast_pool_acquire(pool, timeout_ns, &set));
+    wcast_status status = WCPY_BLOCKING(&call, wcast_pool_acquire(call.object, timeout_ns, &set));
     return wcpy_leave_with(&call, status, set ? hold_new(set) : NULL);
 }
 
@@ -112,11 +105,10 @@ static PyObject *pool_redeem(PyObject *self, PyObject *argument) {
         return wcpy_raise("InvalidError", "a ticket is the int that send() gave, not %R", argument);
     }
     wcpy_call call;
-    wcast_pool *pool = wcpy_enter(&call, self, NULL);
-    if (!pool)
+    if (!wcpy_enter(&call, self, NULL))
         return NULL;
     const wcast_buffer_set *set = NULL;
-    wcast_status status = wcast_pool_redeem(pool, ticket, &set);
+    wcast_status status = wcast_pool_redeem(call.object, ticket, &set);
     return wcpy_leave_with(&call, status, set ? hold_new(set) : NULL);
 }
 
@@ -134,11 +126,10 @@ static PyObject *pool_shutdown(PyObject *self, PyObject *Py_UNUSED(none)) {
 
 static PyObject *pool_describe(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcpy_call call;
-    wcast_pool *pool = wcpy_enter(&call, self, NULL);
-    if (!pool)
+    if (!wcpy_enter(&call, self, NULL))
         return NULL;
     wcast_pool_info info = {0};
-    wcast_status status = wcast_pool_describe(pool, &info);
+    wcast_status status = wcast_pool_describe(call.object, &info);
     return wcpy_leave_with(&call, status,
                            Py_BuildValue("KIN", (unsigned long long)info.id, info.sets,
                                          wcpy_from_layout(info.tensors, info.count)));

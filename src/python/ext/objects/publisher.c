@@ -5,26 +5,6 @@ WCPY_CLOSER(close_publisher, wcast_publisher_close)
 WCPY_CLOSER(abandon_publisher, wcast_publisher_abandon)
 WCPY_FLUSHER(flush_publisher, wcast_publisher_flush)
 
-/* A rank's part in a sharded learner. Without shards there is none. */
-typedef struct sharding {
-    const wcast_shard *shards;
-    size_t count;
-    wcast_group group;
-} sharding;
-
-/* None, or (the bytes of a wcast_shard for each tensor, rank, size, id). */
-static int to_sharding(PyObject *object, void *out) {
-    sharding *part = out;
-    Py_ssize_t size_bytes = 0;
-    unsigned long long id = 0;
-    if (object != Py_None && !PyArg_Parse(object, "(y#IIK)", &part->shards, &size_bytes,
-                                          &part->group.rank, &part->group.rank_count, &id))
-        return 0;
-    part->count = (size_t)size_bytes / sizeof(wcast_shard);
-    part->group.id = id;
-    return 1;
-}
-
 /* ((pattern, dtype name), ...). Whatever comes of it, free the rules with PyMem_Free. */
 static int to_dtype_rules(PyObject *object, void *out) {
     wcast_publisher_options *options = out;
@@ -39,47 +19,35 @@ static int to_dtype_rules(PyObject *object, void *out) {
     return ok;
 }
 
-static wcast_status create(const char *name, const wcast_tensor *tensors, size_t count,
-                           const sharding *part, const wcast_publisher_options *options,
-                           wcast_publisher **publisher) {
-    if (!part->shards)
-        return wcast_publisher_create(name, tensors, count, options, publisher);
-    return wcast_publisher_create_sharded(name, tensors, part->count == count ? part->shards : NULL,
-                                          count, part->group, options, publisher);
-}
-
-/* The weights are Tensors, or a spec's rows. */
+/* A rank of a sharded learner also gives a wcast_shard for each tensor, and its wcast_group. */
 static PyObject *publisher_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
-    PyObject *weights = NULL;
+    wcpy_tensors *from = NULL;
     wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    const wcast_shard *shards = NULL;
+    Py_ssize_t shard_bytes = 0;
+    wcast_group group = {0};
     size_t slots = 0;
-    sharding part = {0};
     int resume = 0;
-    if (!PyArg_ParseTuple(arguments, "O&OiO&O&d|O&p", wcpy_to_text, &name, &weights,
-                          &options.memory, to_dtype_rules, &options, wcpy_to_count, &slots,
-                          &options.ema_decay, to_sharding, &part, &resume)) {
-        PyMem_Free((void *)options.dtype_rules);
-        return NULL;
-    }
-    options.resume = resume;
-    options.slots = slots < UINT32_MAX ? (uint32_t)slots : UINT32_MAX;
-
-    wcpy_tensors *tensors = NULL;
-    wcast_tensor *rows = NULL;
-    size_t count = 0;
     wcpy_call call;
     PyObject *opened = NULL;
-    bool ok = PyTuple_Check(weights) ? (rows = wcpy_read_spec(weights, &count)) != NULL
-                                     : wcpy_to_tensors(weights, &tensors);
-    if (ok && wcpy_begin(&call, tensors)) {
+    if (PyArg_ParseTuple(arguments, "O&O&iO&O&dp|y#IIK", wcpy_to_text, &name, wcpy_to_tensors,
+                         &from, &options.memory, to_dtype_rules, &options, wcpy_to_count, &slots,
+                         &options.ema_decay, &resume, &shards, &shard_bytes, &group.rank,
+                         &group.rank_count, &group.id) &&
+        wcpy_enter(&call, NULL, from)) {
+        options.resume = resume;
+        options.slots = slots < UINT32_MAX ? (uint32_t)slots : UINT32_MAX;
+        shards = (size_t)shard_bytes == from->count * sizeof *shards ? shards : NULL;
         wcast_publisher *publisher = NULL;
-        wcast_status status = WCPY_BLOCKING(&call, create(name, tensors ? tensors->items : rows,
-                                                          tensors ? tensors->count : count, &part,
-                                                          &options, &publisher));
+        wcast_status status = WCPY_BLOCKING(
+            &call,
+            group.rank_count
+                ? wcast_publisher_create_sharded(name, from->items, shards, from->count, group,
+                                                 &options, &publisher)
+                : wcast_publisher_create(name, from->items, from->count, &options, &publisher));
         opened = wcpy_leave_opened(&call, status, &wcpy_publisher_class, name, publisher);
     }
-    PyMem_Free(rows);
     PyMem_Free((void *)options.dtype_rules);
     return opened;
 }
@@ -88,9 +56,9 @@ static PyObject *publisher_attach(PyObject *Py_UNUSED(type), PyObject *arguments
     const char *name = NULL;
     int64_t timeout_ns = 0;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_text, &name, wcpy_to_timeout, &timeout_ns) ||
-        !wcpy_begin_joining(&call, name))
+    if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_text, &name, wcpy_to_timeout, &timeout_ns))
         return NULL;
+    wcpy_enter_joining(&call, name);
     wcast_publisher *publisher = NULL;
     wcast_status status =
         WCPY_BLOCKING(&call, wcast_publisher_attach(name, timeout_ns, &publisher));
@@ -201,12 +169,11 @@ static PyObject *publisher_version(PyObject *self, PyObject *Py_UNUSED(none)) {
 
 static PyObject *publisher_layout(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcpy_call call;
-    wcast_publisher *publisher = wcpy_enter(&call, self, NULL);
-    if (!publisher)
+    if (!wcpy_enter(&call, self, NULL))
         return NULL;
     const wcast_tensor *tensors = NULL;
     size_t count = 0;
-    wcast_status status = wcast_publisher_tensors(publisher, &tensors, &count);
+    wcast_status status = wcast_publisher_tensors(call.object, &tensors, &count);
     return wcpy_leave_with(&call, status,
                            status == WCAST_OK ? wcpy_from_layout(tensors, count) : NULL);
 }

@@ -15,7 +15,7 @@ static PyObject *reducer_create(PyObject *Py_UNUSED(type), PyObject *arguments) 
     if (!PyArg_ParseTuple(arguments, "O&O&piO&O&p", wcpy_to_text, &name, wcpy_to_tensors, &tensors,
                           &is_sum, &options.memory, wcpy_to_int64, &options.rank, wcpy_to_count,
                           &workers, &finite_only) ||
-        !wcpy_begin(&call, tensors))
+        !wcpy_enter(&call, NULL, tensors))
         return NULL;
     options.reduction = is_sum ? WCAST_SUM : WCAST_MEAN;
     options.load_initial = !is_sum;
@@ -33,9 +33,9 @@ static PyObject *reducer_attach(PyObject *Py_UNUSED(type), PyObject *arguments) 
     int64_t rank = 0, timeout_ns = 0;
     wcpy_call call;
     if (!PyArg_ParseTuple(arguments, "O&O&O&", wcpy_to_text, &name, wcpy_to_int64, &rank,
-                          wcpy_to_timeout, &timeout_ns) ||
-        !wcpy_begin_joining(&call, name))
+                          wcpy_to_timeout, &timeout_ns))
         return NULL;
+    wcpy_enter_joining(&call, name);
     wcast_reducer *reducer = NULL;
     wcast_status status =
         WCPY_BLOCKING(&call, wcast_reducer_attach(name, rank, timeout_ns, &reducer));
@@ -75,10 +75,9 @@ static PyObject *reducer_fold(PyObject *self, PyObject *arguments) {
     wcast_fold_options options = WCAST_FOLD_OPTIONS_INIT;
     int if_pending = 0, peek = 0;
     wcpy_call call;
-    bool parsed = PyArg_ParseTuple(arguments, "O&ppdO&", wcpy_to_tensors, &into, &if_pending, &peek,
-                                   &options.max_norm, wcpy_to_timeout, &options.timeout_ns);
-    wcast_reducer *reducer = parsed ? wcpy_enter(&call, self, into) : NULL;
-    if (!reducer)
+    if (!PyArg_ParseTuple(arguments, "O&ppdO&", wcpy_to_tensors, &into, &if_pending, &peek,
+                          &options.max_norm, wcpy_to_timeout, &options.timeout_ns) ||
+        !wcpy_enter(&call, self, into))
         return NULL;
     options.into = into->items;
     options.into_count = into->count;
@@ -87,11 +86,12 @@ static PyObject *reducer_fold(PyObject *self, PyObject *arguments) {
     options.if_pending = if_pending;
     options.peek = peek;
     const wcast_fold *fold = NULL;
-    wcast_status status = WCPY_BLOCKING(&call, wcast_reducer_fold(reducer, &options, &fold));
+    wcast_status status = WCPY_BLOCKING(&call, wcast_reducer_fold(call.object, &options, &fold));
     return wcpy_leave_with(&call, status,
-                           fold ? Py_BuildValue("KdN", (unsigned long long)fold->version,
-                                                fold->norm, from_flags(reducer, fold->contributed))
-                                : NULL);
+                           fold
+                               ? Py_BuildValue("KdN", (unsigned long long)fold->version, fold->norm,
+                                               from_flags(call.object, fold->contributed))
+                               : NULL);
 }
 
 static PyObject *reducer_load(PyObject *self, PyObject *arguments) {
@@ -124,28 +124,26 @@ static PyObject *reducer_read(PyObject *self, PyObject *arguments) {
 static PyObject *reducer_pending(PyObject *self, PyObject *timeout) {
     int64_t timeout_ns = 0;
     wcpy_call call;
-    wcast_reducer *reducer =
-        wcpy_to_timeout(timeout, &timeout_ns) ? wcpy_enter(&call, self, NULL) : NULL;
-    if (!reducer)
+    if (!wcpy_to_timeout(timeout, &timeout_ns) || !wcpy_enter(&call, self, NULL))
         return NULL;
     const bool *pending = NULL;
     wcast_status status =
-        WCPY_BLOCKING(&call, wcast_reducer_pending(reducer, timeout_ns, &pending));
-    return wcpy_leave_with(&call, status, status == WCAST_OK ? from_flags(reducer, pending) : NULL);
+        WCPY_BLOCKING(&call, wcast_reducer_pending(call.object, timeout_ns, &pending));
+    return wcpy_leave_with(&call, status,
+                           status == WCAST_OK ? from_flags(call.object, pending) : NULL);
 }
 
 /* (whether it sums, its tensors) */
 static PyObject *reducer_describe(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcpy_call call;
-    wcast_reducer *reducer = wcpy_enter(&call, self, NULL);
-    if (!reducer)
+    if (!wcpy_enter(&call, self, NULL))
         return NULL;
     const wcast_tensor *tensors = NULL;
     size_t count = 0;
     wcast_reduction reduction = WCAST_MEAN;
-    wcast_status status = wcast_reducer_reduction(reducer, &reduction);
+    wcast_status status = wcast_reducer_reduction(call.object, &reduction);
     if (status == WCAST_OK)
-        status = wcast_reducer_tensors(reducer, &tensors, &count);
+        status = wcast_reducer_tensors(call.object, &tensors, &count);
     PyObject *is_sum = reduction == WCAST_SUM ? Py_True : Py_False;
     return wcpy_leave_with(&call, status,
                            Py_BuildValue("ON", is_sum, wcpy_from_layout(tensors, count)));

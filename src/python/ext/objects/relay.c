@@ -46,7 +46,7 @@ static PyObject *relay_open(PyObject *Py_UNUSED(type), PyObject *arguments) {
     wcpy_call call;
     if (!PyArg_ParseTuple(arguments, "O&iO&O&", wcpy_to_text, &name, &options.device, wcpy_to_count,
                           &slots, wcpy_to_timeout, &options.timeout_ns) ||
-        !wcpy_begin(&call, NULL))
+        !wcpy_enter(&call, NULL, NULL))
         return NULL;
     options.slots = slots < UINT32_MAX ? (uint32_t)slots : UINT32_MAX;
     wcast_relay *relay = NULL;
@@ -91,14 +91,13 @@ static PyObject *relay_step(PyObject *object, PyObject *arguments) {
     wcpy_call call;
     if (!PyArg_ParseTuple(arguments, "p|OO", &wait, &broadcaster, &summer))
         return NULL;
-    wcast_relay *relay = wcpy_enter(&call, object, NULL);
-    if (!relay)
+    if (!wcpy_enter(&call, object, NULL))
         return NULL;
     self->call = &call;
     self->broadcast = broadcaster;
     self->sum = summer;
     wcast_version version = {0};
-    wcast_status status = WCPY_BLOCKING(&call, wcast_relay_step(relay, wait, &version));
+    wcast_status status = WCPY_BLOCKING(&call, wcast_relay_step(call.object, wait, &version));
     self->call = NULL;
     return wcpy_leave(&call, status) ? PyLong_FromUnsignedLongLong(version.number) : NULL;
 }

@@ -12,9 +12,9 @@ static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments)
     wcpy_call call;
     if (!PyArg_ParseTuple(arguments, "O&O&O&piO&O&", wcpy_to_text, &name, wcpy_to_text,
                           &options.prefix, wcpy_to_text, &options.role, &subset, &options.device,
-                          wcpy_to_timeout, &options.timeout_ns, wcpy_to_timeout, &timeout_ns) ||
-        !wcpy_begin_joining(&call, name))
+                          wcpy_to_timeout, &options.timeout_ns, wcpy_to_timeout, &timeout_ns))
         return NULL;
+    wcpy_enter_joining(&call, name);
     options.subset = subset;
     wcast_subscriber *subscriber = NULL;
     wcast_status status = WCPY_BLOCKING(&call, wcast_subscriber_open(name, &options, &subscriber));
@@ -40,13 +40,11 @@ static PyObject *subscriber_pin(PyObject *object, PyObject *wanted) {
     wcpy_subscriber *self = (wcpy_subscriber *)object;
     uint64_t number = 0;
     wcpy_call call;
-    wcast_subscriber *subscriber =
-        wcpy_to_number(wanted, &number) ? wcpy_enter(&call, object, NULL) : NULL;
-    if (!subscriber)
+    if (!wcpy_to_number(wanted, &number) || !wcpy_enter(&call, object, NULL))
         return NULL;
     const wcast_snapshot *snapshot = NULL;
     wcast_status status = WCPY_BLOCKING(
-        &call, wcast_subscriber_snapshot_of(subscriber, number, self->timeout_ns, &snapshot));
+        &call, wcast_subscriber_snapshot_of(call.object, number, self->timeout_ns, &snapshot));
     if (status != WCAST_OK)
         return wcpy_leave_with(&call, status, NULL);
     self->step = snapshot->version.step;
@@ -108,12 +106,6 @@ static void subscriber_dealloc(PyObject *self) {
     wcpy_handle_dealloc(self);
 }
 
-static PyObject *subscriber_step(PyObject *self, PyObject *Py_UNUSED(none)) {
-    wcpy_call call;
-    bool ok = wcpy_enter(&call, self, NULL) && wcpy_leave(&call, WCAST_OK);
-    return ok ? PyLong_FromLongLong(((wcpy_subscriber *)self)->step) : NULL;
-}
-
 static PyObject *subscriber_publisher_alive(PyObject *self, PyObject *Py_UNUSED(none)) {
     bool alive = false;
     wcpy_call call;
@@ -124,12 +116,11 @@ static PyObject *subscriber_publisher_alive(PyObject *self, PyObject *Py_UNUSED(
 
 static PyObject *subscriber_layout(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcpy_call call;
-    wcast_subscriber *subscriber = wcpy_enter(&call, self, NULL);
-    if (!subscriber)
+    if (!wcpy_enter(&call, self, NULL))
         return NULL;
     const wcast_tensor *tensors = NULL;
     size_t count = 0;
-    wcast_status status = wcast_subscriber_tensors(subscriber, &tensors, &count);
+    wcast_status status = wcast_subscriber_tensors(call.object, &tensors, &count);
     return wcpy_leave_with(&call, status,
                            status == WCAST_OK ? wcpy_from_layout(tensors, count) : NULL);
 }
@@ -137,11 +128,10 @@ static PyObject *subscriber_layout(PyObject *self, PyObject *Py_UNUSED(none)) {
 /* (route, device, reason) */
 static PyObject *subscriber_transport(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcpy_call call;
-    wcast_subscriber *subscriber = wcpy_enter(&call, self, NULL);
-    if (!subscriber)
+    if (!wcpy_enter(&call, self, NULL))
         return NULL;
     wcast_transport transport = {0};
-    wcast_status status = WCPY_BLOCKING(&call, wcast_subscriber_transport(subscriber, &transport));
+    wcast_status status = WCPY_BLOCKING(&call, wcast_subscriber_transport(call.object, &transport));
     if (status != WCAST_OK)
         return wcpy_leave_with(&call, status, NULL);
     return wcpy_leave_with(&call, status,
@@ -164,15 +154,17 @@ static PyMethodDef methods[] = {
     {"wait", subscriber_wait, METH_VARARGS, NULL},
     {"follow", subscriber_follow, METH_VARARGS, NULL},
     {"newest", subscriber_newest, METH_NOARGS, NULL},
-    {"step", subscriber_step, METH_NOARGS, NULL},
     {"publisher_alive", subscriber_publisher_alive, METH_NOARGS, NULL},
     {"layout", subscriber_layout, METH_NOARGS, NULL},
     {"transport", subscriber_transport, METH_NOARGS, NULL},
     {0},
 };
+static PyMemberDef members[] = {
+    {"step", T_LONGLONG, offsetof(wcpy_subscriber, step), READONLY, NULL}, {0}};
 wcpy_class wcpy_subscriber_class = {"weightcast._native.Subscriber",
                                     .size_bytes = sizeof(wcpy_subscriber),
                                     .methods = methods,
+                                    .members = members,
                                     .dealloc = subscriber_dealloc,
                                     .close = close_subscriber,
                                     .flush = flush_subscriber,

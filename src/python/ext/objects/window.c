@@ -40,17 +40,12 @@ static void window_dealloc(PyObject *object) {
     wcpy_free(object);
 }
 
-const wcast_tensor *wcpy_first_shown(const wcast_tensor *tensors, size_t count) {
-    for (const window_object *self = all; self; self = self->next) {
-        const wcast_window *window = self->window;
-        const wcast_tensor *found =
-            window->is_writable
-                ? NULL
-                : wcpy_first_within(tensors, count, window->data, window->size_bytes);
-        if (found)
-            return found;
-    }
-    return NULL;
+bool wcpy_is_in_window(const void *address) {
+    for (const window_object *self = all; self; self = self->next)
+        if (!self->window->is_writable &&
+            (uintptr_t)address - (uintptr_t)self->window->data < self->window->size_bytes)
+            return true;
+    return false;
 }
 
 static const wcast_window *window_of(PyObject *self) {

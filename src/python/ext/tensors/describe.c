@@ -124,23 +124,40 @@ static bool describe_by_capsule(tensors_object *self, size_t index) {
     wcast_tensor *item = &self->public.items[index];
     if (!self->capsules && !(self->capsules = PyList_New(0)))
         return false;
-    PyObject *pair = PyObject_CallFunctionObjArgs(
+    PyObject *result = PyObject_CallFunctionObjArgs(
         wcpy_python.export, PyTuple_GetItem(self->names, (Py_ssize_t)index),
         self->entries[index].object, self->writable ? Py_True : Py_False, NULL);
-    bool ok = pair && PyList_Append(self->capsules, pair) == 0;
-    Py_XDECREF(pair);
-    PyObject *capsule = NULL;
-    PyObject *stream = NULL;
-    if (!ok || !PyArg_UnpackTuple(pair, "export", 2, 2, &capsule, &stream))
+    bool ok = result && PyList_Append(self->capsules, result) == 0;
+    Py_XDECREF(result);
+    PyObject *capsule = NULL, *stream = NULL;
+    wcast_dtype dtype = WCAST_DTYPE_NONE;
+    if (!ok || !PyArg_ParseTuple(result, "OO|O&", &capsule, &stream, wcpy_to_dtype, &dtype))
         return false;
     const dl_tensor *tensor = open_capsule(self, capsule, item);
     if (!tensor || !translate(self, tensor, dense_count(tensor) >= 0 || !tensor->strides, item))
         return false;
+    if (dtype != WCAST_DTYPE_NONE) /* the capsule has only the bits */
+        item->dtype = dtype;
     if (item->device == WCAST_HOST)
         return true;
     self->public.must_wait |= stream == Py_None;
     void *pointer = stream == Py_None ? NULL : PyLong_AsVoidPtr(stream);
     return !PyErr_Occurred() && use_stream(self, item, pointer);
+}
+
+/* A spec's entry is (shape, dtype name), and has no data. */
+static bool describe_spec(tensors_object *self, PyObject *pair, wcast_tensor *item) {
+    PyObject *shape = NULL;
+    if (!PyArg_ParseTuple(pair, "O!O&", &PyTuple_Type, &shape, wcpy_to_dtype, &item->dtype))
+        return false;
+    /* The library refuses a rank that is too high before it reads the shape. */
+    Py_ssize_t rank = PyTuple_Size(shape);
+    item->rank = rank > WCAST_MAX_RANK ? WCAST_MAX_RANK + 1 : (int32_t)rank;
+    item->shape = self->next_dimension;
+    for (Py_ssize_t i = 0; i < rank && i < WCAST_MAX_RANK; i++)
+        if (!wcpy_to_int64(PyTuple_GetItem(shape, i), self->next_dimension++))
+            return false;
+    return true;
 }
 
 /* Goes the slow way after the fast one has failed or raised, except on Ctrl-C and its like. */
@@ -158,6 +175,8 @@ static bool describe(tensors_object *self, size_t index, lookup *asked) {
     entry *source = &self->entries[index];
     wcast_tensor *item = &self->public.items[index];
     dl_tensor tensor;
+    if (self->is_spec)
+        return describe_spec(self, source->object, item);
     if (!source->exchange || source->exchange->describe(source->object, &tensor) != 0)
         return fall_back(self, index);
     /* Before any Python code runs, which would end the description's validity. */
@@ -191,7 +210,8 @@ bool wcpy_describe_all(tensors_object *self) {
         if (!describe(self, i, &asked))
             return false;
     /* PyTorch forgets that a view is read-only, and the write would be a crash. */
-    const wcast_tensor *pinned =
-        self->writable ? wcpy_first_pinned(public->items, public->count) : NULL;
-    return !pinned || refuse(pinned, "is a view of a channel's slot, which is read-only");
+    for (size_t i = 0; self->writable && i < public->count; i++)
+        if (wcpy_is_read_only(public->items[i].data))
+            return refuse(&public->items[i], "is a view of a channel's slot, which is read-only");
+    return true;
 }

@@ -24,13 +24,11 @@ bool wcpy_announce_writes(PyObject *tensors) {
 
 bool wcpy_tensors_return(wcpy_tensors *tensors, bool written) {
     tensors_object *self = (tensors_object *)tensors;
-    if (self->capsules) {
-        /* A producer's deleter may run Python code, which must not see a pending exception. */
-        PyObject *error[3];
-        PyErr_Fetch(&error[0], &error[1], &error[2]);
-        Py_CLEAR(self->capsules);
-        PyErr_Restore(error[0], error[1], error[2]);
-    }
+    /* A producer's deleter may run Python code, which must not see a pending exception. */
+    PyObject *error[3];
+    PyErr_Fetch(&error[0], &error[1], &error[2]);
+    Py_CLEAR(self->capsules);
+    PyErr_Restore(error[0], error[1], error[2]);
     bool ok = !written || wcpy_announce_writes(self->announced);
     self->borrowed_in = 0;
     return ok;
@@ -81,73 +79,62 @@ static bool fill_entries(tensors_object *self, const char *flags) {
     return true;
 }
 
+/* `wrappers` are the tensors of subclasses that some of the values belong to. */
 static bool list_announced(tensors_object *self) {
-    PyObject *list = PySequence_List(self->wrappers);
-    bool ok = list != NULL;
-    for (size_t i = 0; ok && i < self->public.count; i++)
-        ok = !self->entries[i].is_torch || PyList_Append(list, self->entries[i].object) == 0;
-    self->announced = ok ? PyList_AsTuple(list) : NULL;
+    PyObject *list = self->wrappers ? PySequence_List(self->wrappers) : PyList_New(0);
+    for (size_t i = 0; list && i < self->public.count; i++)
+        if (self->entries[i].is_torch)
+            wcpy_append(&list, Py_NewRef(self->entries[i].object));
+    self->announced = list ? PyList_AsTuple(list) : NULL;
     Py_XDECREF(list);
     return self->announced != NULL;
 }
 
-static bool allocate(tensors_object *self) {
-    size_t count = self->public.count;
+static bool initialise(tensors_object *self) {
+    const char *flags = NULL;
+    Py_ssize_t flag_count = 0;
+    int writable = 0, is_spec = 0;
+    if (!PyArg_ParseTuple(self->arguments, "O!O!z#p|O!Sp", &PyTuple_Type, &self->names,
+                          &PyTuple_Type, &self->values, &flags, &flag_count, &writable,
+                          &PyTuple_Type, &self->wrappers, &self->shard_bytes, &is_spec))
+        return false;
+    size_t count = self->public.count = (size_t)PyTuple_Size(self->names);
+    size_t shard_count =
+        self->shard_bytes ? (size_t)PyBytes_Size(self->shard_bytes) / sizeof(wcast_shard) : 0;
+    if ((size_t)PyTuple_Size(self->values) != count || (flags && (size_t)flag_count != count) ||
+        (shard_count && shard_count != count))
+        return wcpy_raise("InvalidError", "the weights changed while they were being listed");
+    self->writable = writable;
+    self->is_spec = is_spec;
+    self->public.shards = shard_count ? (const void *)PyBytes_AsString(self->shard_bytes) : NULL;
     self->public.items = PyMem_Malloc(count * sizeof(wcast_tensor));
     self->entries = PyMem_Malloc(count * sizeof(entry));
     self->dimensions = PyMem_Malloc(count * 2 * WCAST_MAX_RANK * sizeof(int64_t));
-    return (self->public.items && self->entries && self->dimensions) || PyErr_NoMemory();
+    return ((self->public.items && self->entries && self->dimensions) || PyErr_NoMemory()) &&
+           fill_entries(self, flags) && (!writable || list_announced(self));
 }
 
 static PyObject *tensors_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(named)) {
-    PyObject *names = NULL;
-    PyObject *values = NULL;
-    PyObject *wrappers = NULL;
-    PyObject *shards = NULL;
-    const char *flags = NULL;
-    Py_ssize_t flag_count = 0;
-    int writable = 0;
-    if (!PyArg_ParseTuple(arguments, "O!O!z#p|O!S", &PyTuple_Type, &names, &PyTuple_Type, &values,
-                          &flags, &flag_count, &writable, &PyTuple_Type, &wrappers, &shards))
-        return NULL;
-    Py_ssize_t count = PyTuple_Size(names);
-    size_t shard_count = shards ? (size_t)PyBytes_Size(shards) / sizeof(wcast_shard) : 0;
-    if (PyTuple_Size(values) != count || (flags && flag_count != count) ||
-        (shard_count && shard_count != (size_t)count))
-        return wcpy_raise("InvalidError", "the weights changed while they were being listed");
     tensors_object *self = (tensors_object *)PyType_GenericAlloc(type, 0);
-    if (!self)
-        return NULL;
-    self->public.count = (size_t)count;
-    self->names = Py_NewRef(names);
-    self->values = Py_NewRef(values);
-    self->writable = writable;
-    self->shard_bytes = Py_XNewRef(shards);
-    self->public.shards = shard_count ? (const void *)PyBytes_AsString(shards) : NULL;
-    self->wrappers = wrappers ? Py_NewRef(wrappers) : PyTuple_New(0);
-    if (!self->wrappers || !allocate(self) || !fill_entries(self, flags) ||
-        (writable && !list_announced(self)))
+    if (self)
+        self->arguments = Py_NewRef(arguments);
+    if (self && !initialise(self))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static int tensors_traverse(PyObject *object, visitproc visit, void *arg) {
-    tensors_object *self = (tensors_object *)object;
     Py_VISIT(Py_TYPE(object));
-    Py_VISIT(self->wrappers);
-    Py_VISIT(self->announced);
-    Py_VISIT(self->values);
+    Py_VISIT(((tensors_object *)object)->arguments);
+    Py_VISIT(((tensors_object *)object)->announced);
     return 0;
 }
 
 static void tensors_dealloc(PyObject *object) {
     tensors_object *self = (tensors_object *)object;
     PyObject_GC_UnTrack(object);
-    Py_XDECREF(self->wrappers);
+    Py_XDECREF(self->arguments);
     Py_XDECREF(self->announced);
-    Py_XDECREF(self->shard_bytes);
-    Py_XDECREF(self->names);
-    Py_XDECREF(self->values);
     Py_XDECREF(self->capsules);
     PyMem_Free(self->public.items);
     PyMem_Free(self->entries);
@@ -185,6 +172,7 @@ static PyMemberDef members[] = {
     {"names", T_OBJECT, offsetof(tensors_object, names), READONLY, NULL},
     {"values", T_OBJECT, offsetof(tensors_object, values), READONLY, NULL},
     {"wrappers", T_OBJECT, offsetof(tensors_object, wrappers), READONLY, NULL},
+    {"is_spec", T_BOOL, offsetof(tensors_object, is_spec), READONLY, NULL},
     {"shards", T_OBJECT, offsetof(tensors_object, shard_bytes), READONLY, NULL},
     {0},
 };

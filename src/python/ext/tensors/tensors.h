@@ -16,15 +16,14 @@ enum { WCPY_MAX_GPUS = 64 };
 
 typedef struct tensors_object {
     wcpy_tensors public;
-    PyObject *names, *values; /* tuples */
-    PyObject *wrappers;       /* a tuple: the tensors of subclasses that some values belong to */
-    PyObject *shard_bytes;    /* what holds the shards, or NULL */
-    PyObject *announced;      /* a tuple of PyTorch's tensors among those; NULL unless writable */
-    PyObject *capsules;       /* what export gave during this borrow, or NULL */
+    PyObject *arguments; /* of the constructor; they own the next four */
+    PyObject *names, *values, *wrappers, *shard_bytes;
+    PyObject *announced; /* a tuple of PyTorch's tensors among those; NULL unless writable */
+    PyObject *capsules;  /* what export gave during this borrow, or NULL */
     entry *entries;
     int64_t *dimensions, *next_dimension; /* shapes and strides, packed */
     unsigned borrowed_in;                 /* a generation, or 0 */
-    bool writable;
+    bool writable, is_spec;
     uint64_t gpus; /* a bit for each ordinal whose stream is known in this borrow */
     void *streams[WCPY_MAX_GPUS];
 } tensors_object;

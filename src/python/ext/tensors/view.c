@@ -32,6 +32,20 @@ PyObject *wcpy_view_new(const wcast_tensor *tensor, bool read_only, PyObject *ow
     return (PyObject *)self;
 }
 
+PyObject *wcpy_views_new(const wcast_tensor *tensors, size_t count, bool read_only,
+                         PyObject *owner) {
+    PyObject *views = PyDict_New();
+    for (size_t i = 0; views && i < count; i++) {
+        PyObject *name = wcpy_from_text(tensors[i].name);
+        PyObject *view = name ? wcpy_view_new(&tensors[i], read_only, owner) : NULL;
+        if (!view || PyDict_SetItem(views, name, view) < 0)
+            Py_CLEAR(views);
+        Py_XDECREF(name);
+        Py_XDECREF(view);
+    }
+    return views;
+}
+
 /* Consumers call deleters on any thread, with or without the GIL, and even after Python ends. */
 static void drop(void *managed, PyObject *view) {
     free(managed);
@@ -214,31 +228,11 @@ static PyGetSetDef properties[] = {
     {.name = "device", .get = view_device},
     {0},
 };
-
-/* retype(capsule, dtype name) gives the capsule, whose elements then count as that dtype. */
-static PyObject *retype(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *capsule = NULL;
-    wcast_dtype dtype = WCAST_DTYPE_NONE;
-    if (!PyArg_ParseTuple(arguments, "OO&", &capsule, wcpy_to_dtype, &dtype))
-        return NULL;
-    dl_tensor *tensor = NULL;
-    if (PyCapsule_IsValid(capsule, DL_CAPSULE))
-        tensor = &((dl_managed *)PyCapsule_GetPointer(capsule, DL_CAPSULE))->tensor;
-    else if (PyCapsule_IsValid(capsule, DL_VERSIONED_CAPSULE))
-        tensor = &((dl_versioned *)PyCapsule_GetPointer(capsule, DL_VERSIONED_CAPSULE))->tensor;
-    if (!tensor || tensor->dtype.bits != 8 * wcast_dtype_size(dtype))
-        return wcpy_raise("InvalidError", "expected a DLPack capsule with elements of that size");
-    tensor->dtype = wcpy_dtype_to_dlpack(dtype);
-    return Py_NewRef(capsule);
-}
-
-static PyMethodDef functions[] = {{"retype", retype, METH_VARARGS, NULL}, {0}};
 wcpy_class wcpy_view_class = {
     "weightcast.View",
     .size_bytes = sizeof(view_object),
     .methods = methods,
     .doc = "A tensor in shared memory, for torch.from_dlpack and its like.",
-    .functions = functions,
     .properties = properties,
     .dealloc = view_dealloc,
     .repr = view_repr};

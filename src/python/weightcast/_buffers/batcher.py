@@ -17,7 +17,7 @@ from .._waiting import EXISTENCE_TIMEOUT
 from .._weights.arguments import device_number
 from .._weights.dlpack import classify, to_numpy
 from .._weights.flatten import describe
-from .._weights.spec import Spec, listed, require_mapping, rows_of
+from .._weights.spec import Spec, listed, require_mapping, without_data
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def _as_tuple(name: str, label: Label) -> tuple[Any, ...]:
         raise InvalidTypeError(f"label {name!r} must be a weightcast.Label, not {label!r}")
     if label.buffers == 0:  # the library would take 0 for its default
         raise InvalidError(f"label {name!r} needs at least one buffer")
-    fields = rows_of(label.inputs), rows_of(label.replies)
+    fields = without_data(label.inputs), without_data(label.replies)
     return name, *fields, label.batch_size, label.deadline, label.buffers
 
 

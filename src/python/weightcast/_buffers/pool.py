@@ -13,7 +13,7 @@ from .._types import Device
 from .._waiting import EXISTENCE_TIMEOUT
 from .._weights.arguments import device_number
 from .._weights.flatten import describe
-from .._weights.spec import Spec, listed, rows_of
+from .._weights.spec import Spec, listed, without_data
 from .._weights.trees import TensorInfo
 
 PATIENCE = 30.0  # seconds that a wait without a timeout lasts before it warns
@@ -98,7 +98,7 @@ class Pool(Attached[_native.Pool]):
     """
 
     def __init__(self, name: str, spec: Spec, *, sets: int = 4, expiry: float | None = 600) -> None:
-        super().__init__(name, _native.Pool.create(name, rows_of(spec), sets, expiry))
+        super().__init__(name, _native.Pool.create(name, without_data(spec), sets, expiry))
 
     @classmethod
     def attach(cls, name: str, *, timeout: float | None = EXISTENCE_TIMEOUT) -> Pool:

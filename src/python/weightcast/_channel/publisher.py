@@ -11,27 +11,27 @@ from typing import Any
 from .. import _meta, _native
 from .._errors import InvalidError, InvalidTypeError
 from .._lifetime import Attached
-from .._ranks.sharded import Sharding, Shards
+from .._ranks.sharded import Shards
 from .._types import Device, DTypeRules
 from .._waiting import EXISTENCE_TIMEOUT
-from .._weights.arguments import HOST, device_number, dtype_rules
+from .._weights.arguments import device_number, dtype_rules
 from .._weights.binding import Binding
 from .._weights.flatten import Weights, describe, tensors_of
 from .._weights.names import Names, Rename, unwrapped
-from .._weights.spec import Rows, rows_of
+from .._weights.spec import without_data
 from .._weights.streams import Pairs, Source, Terms, are_pairs, one_by_one, send
 from .._weights.trees import TensorInfo
 
 
-def _rows_if_described(weights: object, names: Names) -> Rows:
-    """Empty unless the weights are a mapping with a `TensorInfo` among its values."""
+def _spec_of(weights: object, names: Names) -> _native.Tensors | None:
+    """None unless the weights are a mapping with a `TensorInfo` among its values."""
     if not isinstance(weights, Mapping) or TensorInfo not in map(type, weights.values()):
-        return ()
+        return None
     keys = unwrapped(tuple(weights)) if names.rename is None else names.renamed(tuple(weights))
     pairs = zip(keys, weights.values(), strict=True)
     if not (spec := {key: value for key, value in pairs if key is not None}):
         raise InvalidError("rename leaves no tensors to publish")
-    return rows_of(spec)
+    return without_data(spec)
 
 
 class Publisher(Attached[_native.Publisher]):
@@ -58,6 +58,7 @@ class Publisher(Attached[_native.Publisher]):
         ExistsError: A live publisher owns the name.
     """
 
+    _bound: Binding | None = None
     _shards: Shards | None = None
     _resumes = False  # whether a version that outlived the last owner counts as this one's own
 
@@ -73,7 +74,7 @@ class Publisher(Attached[_native.Publisher]):
         ema_decay: float | None = None,
         group: object = None,
     ) -> None:
-        def bind() -> Binding | Rows:
+        def bind() -> tuple[_native.Tensors, bytes | None]:
             """Everything that one rank may get wrong, so that a group can raise it on all."""
             if slots is not None and not (isinstance(slots, Integral) and slots >= 1):
                 raise InvalidError(
@@ -85,25 +86,18 @@ class Publisher(Attached[_native.Publisher]):
                 raise InvalidError("a group cannot publish with an ema_decay")
             device_number(memory), dtype_rules(dtype)  # only to check them
             self._names = Names(None, rename)
-            rows = _rows_if_described(weights, self._names)
-            self._bound = None if rows else Binding(weights, self._names)
-            return self._bound or rows
+            if spec := _spec_of(weights, self._names):
+                return spec, None
+            self._bound = Binding(weights, self._names)
+            return self._bound.tensors, self._bound.is_buffer
 
-        def create(tensors: _native.Tensors | Rows, sharding: Sharding | None) -> _native.Publisher:
-            return _native.Publisher.create(
-                name,
-                tensors,
-                device_number(memory, HOST if isinstance(tensors, tuple) else tensors.device()),
-                dtype_rules(dtype),
-                0 if slots is None else slots,
-                0 if ema_decay is None else ema_decay,
-                sharding,
-                self._resumes,
-            )
+        def create(tensors: _native.Tensors, *sharding: Any) -> _native.Publisher:
+            where = device_number(memory, tensors.device())
+            options = dtype_rules(dtype), slots or 0, ema_decay or 0, self._resumes
+            return _native.Publisher.create(name, tensors, where, *options, *sharding)
 
         if group is None:
-            source = bind()
-            handle = create(source.tensors if isinstance(source, Binding) else source, None)
+            handle = create(bind()[0])
         else:
             self._shards = Shards(group)
             handle = self._shards.open(bind, create)

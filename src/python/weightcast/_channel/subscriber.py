@@ -79,7 +79,9 @@ class Subscriber(Attached[_native.Subscriber]):
         MismatchError: The weights are not the channel's.
     """
 
+    _options: dict[str, Any]  # what an unpickled copy opens with
     _readers: Readers | None = None
+    _parsed: tuple[str | None, Any] = None, None  # the last meta, as text and as a value
 
     def __init__(
         self,
@@ -95,53 +97,28 @@ class Subscriber(Attached[_native.Subscriber]):
         group: object = None,
         timeout: float | EllipsisType | None = ...,
     ) -> None:
-        open_own = functools.partial(
-            self._open, name, weights, prefix, rename, role, subset, copy, device, timeout
-        )
+        to_open, to_read = (EXISTENCE_TIMEOUT, None) if timeout is ... else (timeout, timeout)
+        self._options = {"prefix": prefix, "rename": rename, "role": role, "subset": subset}
+        self._options |= {"copy": copy, "device": device, "timeout": timeout}
+
+        def open_own() -> None:
+            names = Names(None, rename)
+            self._destination = destination = Destination(name, weights, names, copies=copy)
+            where = device_number(device, destination.device)
+            where = destination.device if where == AUTO else where
+            self._arguments = name, prefix, role, subset, where, to_open, to_read
+            handle = _native.Subscriber.open(*self._arguments)
+            try:
+                destination.open(handle, names.within(describe(handle.layout()), is_subset=subset))
+            except BaseException:
+                handle.close()  # now, and not when the traceback lets go of it
+                raise
+            Attached.__init__(self, name, handle)
+
         if group is None:
             open_own()
         else:
-            patience = EXISTENCE_TIMEOUT if timeout is ... else timeout
-            self._readers = Readers(group, patience, open_own, super().close)
-
-    def _open(
-        self,
-        name: str,
-        weights: Weights | None,
-        prefix: str,
-        rename: Rename | None,
-        role: str,
-        subset: bool,
-        copy: bool,
-        device: Device | None,
-        timeout: float | EllipsisType | None,
-    ) -> None:
-        names = Names(None, rename)
-        self._destination = Destination(name, weights, names, copies=copy)
-        near = self._destination.device
-        where = device_number(device, near)
-        to_open, to_read = (EXISTENCE_TIMEOUT, None) if timeout is ... else (timeout, timeout)
-        where = near if where == AUTO else where
-        self._arguments = name, prefix, role, subset, where, to_open, to_read
-        self._parsed: tuple[str | None, Any] = None, None  # the last meta, as text and as a value
-        self._unpickle = functools.partial(
-            type(self),
-            prefix=prefix,
-            rename=rename,
-            role=role,
-            subset=subset,
-            copy=copy,
-            device=device,
-            timeout=timeout,
-        )
-        handle = _native.Subscriber.open(*self._arguments)
-        try:
-            stored = describe(handle.layout())
-            self._destination.open(handle, names.within(stored, is_subset=subset))
-        except BaseException:
-            handle.close()  # now, and not when the traceback lets go of it
-            raise
-        super().__init__(name, handle)
+            self._readers = Readers(group, to_open, open_own, super().close)
 
     def pull(self, weights: Weights | None = None, *, version: int | None = None) -> int:
         """Brings weights to the newest version or the one named, in place, and returns its number.
@@ -272,7 +249,8 @@ class Subscriber(Attached[_native.Subscriber]):
     @property
     def step(self) -> int:
         """The publisher's tag on the version last read."""
-        return self._handle.step()
+        self._require_open()
+        return self._handle.step
 
     @property
     def tensors(self) -> dict[str, TensorInfo]:
@@ -311,4 +289,4 @@ class Subscriber(Attached[_native.Subscriber]):
         self._destination.after_fork()
 
     def _unpickler(self) -> Callable[..., object]:
-        return self._unpickle
+        return functools.partial(type(self), **self._options)

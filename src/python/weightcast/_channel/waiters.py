@@ -8,19 +8,11 @@ from __future__ import annotations
 
 import asyncio
 from numbers import Real
-from typing import NamedTuple
 
 from .. import _native
 from .._errors import Error, InvalidError, TimeoutError
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.005  # seconds
-
-
-class _Wish(NamedTuple):
-    """For a version after this one, or of another channel id unless this one's is 0."""
-
-    number: int
-    channel_id: int
 
 
 def _newer(handle: _native.Subscriber, number: int | None) -> int:
@@ -32,40 +24,34 @@ def _newer(handle: _native.Subscriber, number: int | None) -> int:
 
 
 class _Waiters:
-    """The tasks of one loop that wait on one handle. It lasts as long as there are any."""
+    """The tasks of one loop that wait on one handle. It lasts as long as there are any.
+
+    Attributes:
+        after: For each task's future, the number and run of the version that it wants one after.
+            A version of another run will do as well, unless that run is 0.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop, handle: _native.Subscriber) -> None:
-        self._loop, self._handle = loop, handle
-        self._wishes: dict[asyncio.Future[int], _Wish] = {}
-        self._timer = loop.call_later(_SHORTEST_PAUSE, self._look)
-        self._last_came = 0.0
-
-    def add(self, future: asyncio.Future[int], wish: _Wish) -> None:
-        self._wishes[future], self._last_came = wish, self._loop.time()
-
-    def remove(self, future: asyncio.Future[int]) -> None:
-        del self._wishes[future]
-        if not self._wishes:
-            self._timer.cancel()
-            del _waiters[self._loop, self._handle]
+        self._loop, self._handle, self.last_came = loop, handle, 0.0
+        self.after: dict[asyncio.Future[int], tuple[int, int]] = {}
+        self.timer = loop.call_later(_SHORTEST_PAUSE, self._look)
 
     def _look(self) -> None:
-        pause = (self._loop.time() - self._last_came) / 20
-        pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-        self._timer = self._loop.call_later(pause, self._look)
-        if not (wishes := {f: wish for f, wish in self._wishes.items() if not f.done()}):
+        pause = min(max((self._loop.time() - self.last_came) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        self.timer = self._loop.call_later(pause, self._look)
+        if not (waiting := {f: version for f, version in self.after.items() if not f.done()}):
             return
         try:
-            found = _newer(self._handle, min(wishes.values()).number)
-            number, _, channel_id = self._handle.newest()
+            found = _newer(self._handle, min(waiting.values())[0])
+            newest, _, newest_run = self._handle.newest()
         except Error as error:
-            for future in wishes:
+            for future in waiting:
                 future.set_exception(type(error)(*error.args))  # each gets its own traceback
             return
-        number = max(number, found)  # a single slot may be under the next publish by now
-        for future, wish in wishes.items():
-            if number > wish.number or (number and wish.channel_id not in (0, channel_id)):
-                future.set_result(number)
+        newest = max(newest, found)  # a single slot may be under the next publish by now
+        for future, (number, run) in waiting.items():
+            if newest > number or (newest and run not in (0, newest_run)):
+                future.set_result(newest)
 
 
 _waiters: dict[tuple[asyncio.AbstractEventLoop, _native.Subscriber], _Waiters] = {}
@@ -77,14 +63,13 @@ async def wait(
     if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
         raise InvalidError(f"a timeout must be at least 0 seconds, or None, not {timeout!r}")
     # If nothing is newer than the last version read, then the newest before that look was it.
-    newest, _, channel_id = handle.newest()
+    newest, _, run = handle.newest()
     if found := _newer(handle, newer_than):
         return found
     loop = asyncio.get_running_loop()
-    if (loop, handle) not in _waiters:
-        _waiters[loop, handle] = _Waiters(loop, handle)
-    waiters, future = _waiters[loop, handle], loop.create_future()
-    waiters.add(future, _Wish(newest if newer_than is None else newer_than, channel_id))
+    waiters = _waiters[loop, handle] = _waiters.get((loop, handle)) or _Waiters(loop, handle)
+    future, waiters.last_came = loop.create_future(), loop.time()
+    waiters.after[future] = newest if newer_than is None else newer_than, run
     try:
         await asyncio.wait((future,), timeout=timeout)
         if future.done():
@@ -94,4 +79,6 @@ async def wait(
         )
     finally:
         future.cancel()  # or asyncio would log an error that came as the task was cancelled
-        waiters.remove(future)
+        del waiters.after[future]
+        if not waiters.after:
+            _waiters.pop((loop, handle)).timer.cancel()

@@ -12,7 +12,6 @@ from .. import _native
 from .._errors import ClosedError, Error, MismatchError, TimeoutError
 from .._torch.dtensors import WHOLE, unpack
 from .._torch.tensors import view_of
-from .._weights.spec import Rows
 from .._weights.streams import Source, Terms
 from .buckets import Bucket, Region
 from .group import Group, poll
@@ -65,27 +64,27 @@ class ShardGather:
 
     def open(
         self,
-        local: _native.Tensors | Rows,
+        local: _native.Tensors,
         is_buffer: bytes | None,
-        create: Callable[[_native.Tensors | Rows], _native.Publisher],
+        create: Callable[..., _native.Publisher],
     ) -> _native.Publisher:
-        group, values = self._group, {} if isinstance(local, tuple) else _by_name(local)
+        group, values = self._group, by_name(local)
         boxes = {
             n: hash((unpack(s, values[n].ndim), values[n].shape)) for n, s in self._shards.items()
         }
         lower = group.gather(boxes)[: group.rank]
         self._own = {n for n, box in boxes.items() if all(box != theirs.get(n) for theirs in lower)}
-
-        def create_whole() -> _native.Publisher:
-            return create(local if isinstance(local, tuple) else self._wholes(local, is_buffer))
-
-        handle = group.do(lambda: create_whole() if group.rank == 0 else None)
+        handle = group.do(
+            lambda: create(self._wholes(local, is_buffer)) if group.rank == 0 else None
+        )
         layout, self._ties = group.gather(handle and (handle.layout(), self._ties))[0]
         return handle or cast(_native.Publisher, _RemoteHandle(layout))
 
     def _wholes(self, local: _native.Tensors, is_buffer: bytes | None) -> _native.Tensors:
         """Tensors that take no memory, with the shapes of the wholes and the ties of the shards."""
-        values, first = _by_name(local), dict[object, str]()
+        if not self._shards:
+            return local
+        values, first = by_name(local), dict[object, str]()
         for name, shard in self._shards.items():
             own = values[name]
             tie = self._ties[name] = first.setdefault((view_of(own), shard), name)
@@ -95,7 +94,7 @@ class ShardGather:
 
     def _select(self, batch: _native.Tensors, only: set[str] | None) -> dict[str, Any]:
         """The batch without the shards that `only` leaves out, and with tied shards just once."""
-        values, first = _by_name(batch), dict[str, str]()
+        values, first = by_name(batch), dict[str, str]()
         for name in filter(self._shards.__contains__, batch.names):
             root = self._ties.get(name, name)
             twin = first.setdefault(root, name)
@@ -216,5 +215,5 @@ class ShardGather:
             )
 
 
-def _by_name(tensors: _native.Tensors) -> dict[str, Any]:
+def by_name(tensors: _native.Tensors) -> dict[str, Any]:
     return dict(zip(tensors.names, tensors.values, strict=True))

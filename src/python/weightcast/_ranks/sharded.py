@@ -13,26 +13,18 @@ from typing import Any
 
 from .. import _native
 from .._errors import InvalidError, MismatchError, TimeoutError
-from .._torch.dtensors import dtensor_types, pack, split
-from .._weights.binding import Binding
-from .._weights.spec import Rows
+from .._torch.dtensors import localise, pack
 from .._weights.streams import Source, Terms, send, withdrawing
-from .gather import ShardGather
+from .gather import ShardGather, by_name
 from .group import Group
 from .replicas import Replicas, is_statistic
-
-# A wcast_shard for each tensor, and then the fields of a wcast_group.
-Sharding = tuple[bytes, int, int, int]
 
 
 def _localise(
     tensors: _native.Tensors, is_buffer: bytes | None = None
 ) -> tuple[_native.Tensors, dict[str, bytes]]:
     """The tensors with this rank's part in place of each DTensor, and those parts' wcast_shards."""
-    values, shards = list(tensors.values), {}
-    for i, name in enumerate(tensors.names):
-        if isinstance(values[i], dtensor_types()):
-            values[i], shards[name] = split(name, values[i])
+    values, shards = localise(tensors.names, tensors.values)
     local = _native.Tensors(tensors.names, tuple(values), is_buffer, False)
     local.device()  # raises for an unusable tensor now, while the other ranks can still be told
     return local, shards
@@ -55,17 +47,17 @@ class Shards:
 
     def open(
         self,
-        bind: Callable[[], Binding | Rows],
-        create: Callable[[_native.Tensors | Rows, Sharding | None], _native.Publisher],
+        bind: Callable[[], tuple[_native.Tensors, bytes | None]],
+        create: Callable[..., _native.Publisher],
     ) -> _native.Publisher:
         """Meets the other ranks and creates the channel. If `bind` raises on one, all raise."""
 
-        def describe() -> tuple[_native.Tensors | Rows, bytes | None, dict[str, Any], object]:
-            if not isinstance(weights := bind(), Binding):
-                return weights, None, {name: shape for name, shape, _ in weights}, _host()
-            local, self._shards = _localise(weights.tensors, weights.is_buffer)
-            shapes = {n: tuple(v.shape) for n, v in zip(local.names, local.values, strict=True)}
-            return local, weights.is_buffer, shapes, _host()
+        def describe() -> tuple[_native.Tensors, bytes | None, dict[str, Any], object]:
+            local, is_buffer = bind()
+            if local.is_spec:
+                return local, None, {n: v[0] for n, v in by_name(local).items()}, _host()
+            local, self._shards = _localise(local, is_buffer)
+            return local, is_buffer, {n: v.shape for n, v in by_name(local).items()}, _host()
 
         group = self._group
         local, is_buffer, shapes, host = group.do(describe)
@@ -74,9 +66,9 @@ class Shards:
         self._replicas = Replicas(group, {n for n, flag in flags if not flag} - self._shards.keys())
         if any(other != hosts[0] for other in hosts):
             self._gather = ShardGather(group, self._shards)
-            return self._gather.open(local, is_buffer, lambda wholes: create(wholes, None))
+            return self._gather.open(local, is_buffer, create)
         shards = b"".join(self._shards.get(n) or pack(s, (0,) * len(s)) for n, s in shapes.items())
-        return create(local, (shards, group.rank, group.size, ids[0]))
+        return create(local, shards, group.rank, group.size, ids[0])
 
     def _local(self, tensors: _native.Tensors) -> _native.Tensors:
         """The library checks shapes and dtypes, but could not see that a shard has moved."""
@@ -88,7 +80,7 @@ class Shards:
                         f"tensor {name!r} is not sharded as it was when the publisher was made"
                     )
         if self._replicas.names:
-            self._replicas.add(zip(local.names, local.values, strict=True))
+            self._replicas.add(by_name(local).items())
         return local
 
     def _each_local(self, batches: Iterator[_native.Tensors]) -> Iterator[_native.Tensors]:

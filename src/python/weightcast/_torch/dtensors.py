@@ -6,18 +6,13 @@ import functools
 import math
 import struct
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from .._errors import InvalidError
-from .tensors import inner_tensors, loaded_torch
+from .tensors import loaded_torch
 
 _MAX_DIMENSIONS = 8
-
-
-def dtensor_types() -> tuple[type[Any], ...]:
-    """DTensor, or nothing if this process has not imported it."""
-    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    return (kind,) if kind else ()
 
 
 def pack(whole_shape: tuple[int, ...], offset: tuple[int, ...]) -> bytes:
@@ -93,29 +88,19 @@ def _split(tensor: Any) -> tuple[Any, bytes]:
     return local.detach().view(shape), shard  # an empty shard may have any empty shape
 
 
-def split(name: str, tensor: Any) -> tuple[Any, bytes]:
-    """A DTensor's local tensor, and the wcast_shard that says where that lies."""
-    try:
-        return _split(tensor)
-    except ValueError as error:
-        raise InvalidError(f"tensor {name!r} {error}; redistribute() it") from None
-
-
 WHOLE = pack((), ())  # in a pull, the shard of a tensor that is not cut
 
 
-def localise(
-    names: tuple[str, ...], values: list[Any], attributes: list[Any]
-) -> tuple[list[Any], bytes]:
-    """Puts this rank's shard in the place of each DTensor, and gives a wcast_shard for each tensor,
-    or none if all are whole. It adds each DTensor, with the name and value of the attribute that
-    has its shard, to `attributes`."""
-    kinds = dtensor_types()
-    if not kinds or not any(issubclass(kind, kinds) for kind in set(map(type, values))):
-        return values, b""
-    local, shards = list(values), [WHOLE] * len(values)
-    for i, (name, value) in enumerate(zip(names, values, strict=True)):
-        if isinstance(value, kinds):
-            local[i], shards[i] = split(name, value)
-            attributes += value, *inner_tensors(value)[0]
-    return local, b"".join(shards)
+def localise(names: Sequence[str], values: Sequence[Any]) -> tuple[list[Any], dict[str, bytes]]:
+    """The values with this rank's shard in the place of each DTensor, and the wcast_shard that says
+    where each of those lies."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    local, shards = list(values), {}
+    if kind and any(issubclass(found, kind) for found in set(map(type, values))):
+        for i, name in enumerate(names):
+            try:
+                if isinstance(values[i], kind):
+                    local[i], shards[name] = _split(values[i])
+            except ValueError as error:
+                raise InvalidError(f"tensor {name!r} {error}; redistribute() it") from None
+    return local, shards

@@ -34,8 +34,9 @@ def classify(kind: type) -> tuple[object, bool]:
     return getattr(kind, "__dlpack_c_exchange_api__", None), is_torch
 
 
-def export(name: str, tensor: Any, writable: bool) -> tuple[object, int | None]:
-    """A tensor's DLPack capsule, and its framework's current stream if that is known."""
+def export(name: str, tensor: Any, writable: bool) -> tuple[object, ...]:
+    """A tensor's DLPack capsule, and its framework's current stream or None. If the capsule cannot
+    have the tensor's dtype, the name of that follows."""
     if type(tensor).__module__ == "numpy":  # a short way, since a batcher's clients come by per row
         try:
             return tensor.__dlpack__(), None  # which refuses a read-only array
@@ -52,29 +53,26 @@ def export(name: str, tensor: Any, writable: bool) -> tuple[object, int | None]:
     try:
         if is_torch_tensor(tensor):
             return export_torch(tensor, writable)
-        return _export_other(tensor, writable), None
+        return _export_other(tensor, writable)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise InvalidError(f"tensor {name!r} cannot be used: {reason}") from error
 
 
-def _export_other(tensor: Any, writable: bool) -> object:
+def _export_other(tensor: Any, writable: bool) -> tuple[object, ...]:
     package = type(tensor).__module__.partition(".")[0]
     if writable and package in ("jax", "jaxlib", "tensorflow"):  # their capsules do not say so
         raise BufferError("it is read-only, so it cannot be filled in place")
-    if package == "numpy" and tensor.dtype.type.__module__ == "ml_dtypes":
-        from .._native import retype
-
-        bits = tensor.view(f"u{tensor.dtype.itemsize}")  # NumPy exports none of JAX's own dtypes
-        return retype(_export_other(bits, writable), tensor.dtype.name)
+    if package == "numpy" and tensor.dtype.type.__module__ == "ml_dtypes":  # JAX's own dtypes
+        return *_export_other(tensor.view(f"u{tensor.itemsize}"), writable), tensor.dtype.name
     if package in ("jax", "jaxlib") and len(tensor.sharding.device_set) > 1:
         return _export_other(on_one_device(tensor), False)
     try:
-        return tensor.__dlpack__(max_version=(1, 1))
+        return tensor.__dlpack__(max_version=(1, 1)), None
     except TypeError:  # a producer from before DLPack 1.0
         if package == "numpy" and not writable and not tensor.flags.writeable:
             tensor = tensor.copy()
-        return tensor.__dlpack__()
+        return tensor.__dlpack__(), None
 
 
 def to_numpy(view: object) -> Any:

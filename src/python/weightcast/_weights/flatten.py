@@ -96,7 +96,7 @@ def flatten(
         for i, (key, value) in enumerate(zip(keys, values, strict=True)):
             _expand_subclass(key, value, bool(is_buffer and is_buffer[i]), listed, attributes)
         keys, values, is_buffer = tuple(listed.names), listed.values, bytes(listed.is_buffer)
-    values, shards = dtensors.localise(keys, values, attributes) if writable else (values, b"")
+    values, shards = _expand_dtensors(keys, values, attributes) if writable else (values, b"")
 
     flags = is_buffer if names.is_open else _creation_flags(leaves, values, is_buffer)
     wrappers = tuple({id(wrapper): wrapper for wrapper in attributes[::3]}.values())
@@ -135,6 +135,17 @@ def _expand_subclass(
     for attribute, inner in inner_tensors(value):
         attributes += value, attribute, inner
         _expand_subclass(f"{key}.{attribute}", inner, True, listed, attributes)
+
+
+def _expand_dtensors(
+    keys: tuple[str, ...], values: list[Any], attributes: list[Any]
+) -> tuple[list[Any], bytes]:
+    local, shards = dtensors.localise(keys, values)
+    if not shards:
+        return values, b""
+    for value in compress(values, map(shards.__contains__, keys)):
+        attributes += value, *inner_tensors(value)[0]
+    return local, b"".join(shards.get(key, dtensors.WHOLE) for key in keys)
 
 
 def _creation_flags(leaves: Leaves, values: Sequence[Any], is_buffer: bytes | None) -> bytes:

@@ -13,13 +13,10 @@ Spec: TypeAlias = Mapping[str, Any]
 """Maps each name to `(shape, dtype)`, or to a tensor that has them."""
 
 
-Rows: TypeAlias = tuple[tuple[str, tuple[int, ...], str | None], ...]
-
-
-def _row(name: str, entry: Any) -> tuple[str, tuple[int, ...], str | None]:
+def _shape_and_dtype(name: str, entry: Any) -> tuple[tuple[int, ...], str | None]:
     try:
         shape, dtype = (entry.shape, entry.dtype) if hasattr(entry, "dtype") else entry
-        return name, (shape,) if isinstance(shape, int) else tuple(shape), dtype_name(dtype)
+        return (shape,) if isinstance(shape, int) else tuple(shape), dtype_name(dtype)
     except (AttributeError, TypeError, ValueError):
         raise InvalidTypeError(
             f"{name!r} must be described by (shape, dtype) or by a tensor, not by {entry!r}"
@@ -31,9 +28,10 @@ def require_mapping(value: object) -> None:
         raise InvalidTypeError(f"expected a mapping by name, not a {type(value).__name__}")
 
 
-def rows_of(spec: Spec) -> Rows:
+def without_data(spec: Spec) -> _native.Tensors:
     require_mapping(spec)
-    return tuple(_row(name, entry) for name, entry in spec.items())
+    entries = tuple(_shape_and_dtype(*item) for item in spec.items())
+    return _native.Tensors(tuple(spec), entries, None, False, (), b"", True)
 
 
 def listed(tensors: Mapping[str, Any], *, writable: bool) -> _native.Tensors:

@@ -56,25 +56,18 @@ def withdrawing(handle: _native.Publisher) -> Iterator[None]:
         raise
 
 
-@contextlib.contextmanager
-def streaming(handle: _native.Publisher) -> Iterator[None]:
-    """Around a streamed publish, so that Ctrl-C between two of its calls leaves no slot claimed."""
-    try:
-        yield
-    except BaseException as error:
-        if not isinstance(error, Error):  # else it has ended, or another thread's was in the way
-            with contextlib.suppress(Error):
-                handle.cancel()
-        raise
-
-
 def send(handle: _native.Publisher, source: Source, terms: Terms) -> int:
     if isinstance(source, _native.Tensors):
         return handle.publish(source, *terms)
-    with streaming(handle):
+    try:
         handle.publish(None, *terms)
         with withdrawing(handle):
             for tensors in source:
                 handle.write(tensors)
                 del tensors
         return handle.commit()
+    except BaseException as error:  # Ctrl-C between two calls must leave no slot claimed
+        if not isinstance(error, Error):  # else it has ended, or it never began
+            with contextlib.suppress(Error):
+                handle.cancel()
+        raise
