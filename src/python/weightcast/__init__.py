@@ -7,8 +7,7 @@ from ._buffers.batcher import Batch, Batcher, Label
 from ._buffers.pool import BufferSet, Pool
 from ._channel.publisher import Publisher
 from ._channel.snapshot import Snapshot
-from ._channel.status import Status
-from ._channel.subscriber import Subscriber, Transport, Version
+from ._channel.subscriber import Status, Subscriber, Transport, Version
 from ._errors import (
     ClosedError,
     DeviceError,

@@ -6,10 +6,10 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import EllipsisType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from .. import _meta, _native
-from .._errors import PublisherLostError
+from .._errors import PublisherLostError, TimeoutError
 from .._lifetime import Attached
 from .._ranks.readers import Readers
 from .._types import Device
@@ -21,7 +21,6 @@ from .._weights.names import Names, Rename
 from .._weights.trees import TensorInfo
 from .destination import Destination
 from .snapshot import Snapshot
-from .status import Status, status_of
 
 T = TypeVar("T")
 
@@ -38,6 +37,23 @@ class Transport(NamedTuple):
     route: str
     device: str
     reason: str
+
+
+class Status(NamedTuple):
+    """The state of a channel, as one subscriber sees it.
+
+    Attributes:
+        newest: The number of the version that a pull would bring; 0 if there is none.
+        run: The random id of that version's run. A run is one unbroken numbering of versions, so
+            two numbers compare only if their runs are the same.
+        learner: "running" while more versions may come, "finished" once the learner has closed
+            and `newest` is its last version, and otherwise "lost". A learner that had gone before
+            the subscriber was opened counts as lost.
+    """
+
+    newest: int
+    run: int
+    learner: Literal["running", "finished", "lost"]
 
 
 class Version(NamedTuple):
@@ -192,9 +208,9 @@ class Subscriber(Attached[_native.Subscriber]):
             raise loss
 
     def _has_more(self, yielded: tuple[int, int, int], wait: bool, timeout: float | None) -> bool:
-        if (readers := self._readers) is None:
+        if self._readers is None:
             return self._handle.follow(yielded, wait, timeout)
-        return readers.follow(self._handle, yielded, wait, timeout)
+        return self._readers.follow(self._handle, yielded, wait, timeout)
 
     def wait(self, newer_than: int | None = None, timeout: float | None = None) -> int:
         """Sleeps until there is a newer version, by default than the last read, and returns it.
@@ -222,7 +238,16 @@ class Subscriber(Attached[_native.Subscriber]):
 
     def status(self) -> Status:
         """The newest version and the state of the learner. It waits for neither."""
-        return status_of(self._handle)
+        handle = self._handle
+        learner: Literal["running", "finished", "lost"]
+        try:  # what would `follow` do next if it had just yielded the newest version?
+            learner = "running" if handle.follow(handle.newest(), False, 0, 0) else "finished"
+        except TimeoutError:  # it would wait for the learner's first version
+            learner = "running"
+        except PublisherLostError:
+            learner = "lost"
+        number, _, run = handle.newest()  # read last, since a learner that has ended adds none
+        return Status(number, run, learner)
 
     @property
     def kept(self) -> list[int]:

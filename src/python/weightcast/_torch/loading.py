@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from .modules import Path, Tree, paths, walk
-from .tensors import is_torch_tensor, loaded_torch
+from .modules import Path, Tree, paths
+from .tensors import loaded_torch
 
 # Load code from these places takes only tensors with the module's own names and shapes. That of
 # FSDP2 reshards first, which its `state_dict()` has done already.
@@ -56,8 +56,9 @@ def prefixes_seen_first(tree: Tree) -> tuple[str, ...]:
     return tuple(path.key for path in _outermost(tree, _HARMLESS))
 
 
-def sets_extra_state(module: Any) -> bool:
-    return not _is_from(_HARMLESS, type(module).set_extra_state)
+def prefixes_with_extra_state(module: Any) -> set[str]:
+    """The prefixes of the modules that have a `set_extra_state` of their own."""
+    return {p.key for p in paths(module) if not _is_from(_HARMLESS, type(p.module).set_extra_state)}
 
 
 def has_post_hooks(tree: Tree) -> bool:
@@ -73,12 +74,3 @@ def load(own: Tree, state: dict[str, Any]) -> None:
     else:
         module.load_state_dict(state)
     torch.clear_autocast_cache()  # a hook may have run the model before it changed a weight
-
-
-def reload(module: Any) -> None:
-    """Runs the load code of a module whose tensors have been filled behind its back."""
-    tree = walk(module)
-    if has_post_hooks(tree) or prefixes_seen_first(tree):
-        state = module.state_dict()
-        state.update({key: v.clone() for key, v in state.items() if is_torch_tensor(v)})
-        load(tree, state)

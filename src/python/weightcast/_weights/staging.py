@@ -7,7 +7,6 @@ will see it first. That includes tensors whose names or shapes only the load cod
 
 from __future__ import annotations
 
-import copy
 import weakref
 from collections.abc import Hashable
 from typing import Any, TypeAlias
@@ -71,19 +70,16 @@ def _keys_to_stage(own: Tree, state: _State, seen_first: tuple[str, ...]) -> lis
     """The entries that load code will see. Any other must be one of the module's own tensors."""
     module, keys = own.modules[0], []
     own_ids, own_memory = set(map(id, own.values)), None
+    extra = {key: key[: key.rfind(".") + 1] for key in state if modules.is_extra_state(key)}
+    setters = loading.prefixes_with_extra_state(module) if extra else ()
     for key, value in state.items():
-        if key.startswith(seen_first) or (modules.is_extra_state(key) and _has_setter(module, key)):
+        if key.startswith(seen_first) or extra.get(key) in setters:
             keys.append(key)
         elif is_torch_tensor(value) and id(value) not in own_ids and value.numel():
             own_memory = own_memory or modules.memories((*module.parameters(), *module.buffers()))
             if modules.memory_of(value) not in own_memory:
                 raise _unloadable(own, key)
     return keys
-
-
-def _has_setter(module: Any, key: str) -> bool:
-    owner = key[: key.rfind(".") + 1]
-    return any(p.key == owner and loading.sets_extra_state(p.module) for p in modules.paths(module))
 
 
 def _unloadable(own: Tree, key: str) -> InvalidError:
@@ -171,7 +167,9 @@ def _takes(path: Path, state: _State, changes: _Changes) -> bool:
         _apply(changes, own)
         try:
             made = copy_module(path.module, {})
-            own = {key.removeprefix(path.key): _copy_of(value) for key, value in own.items()}
+            own = {
+                k[len(path.key) :]: v.clone() if is_torch_tensor(v) else v for k, v in own.items()
+            }
             loading.load(modules.walk(made), own)
             trial = changes, True
         except InvalidError:  # its load code would act on the original, so only the pull can tell
@@ -180,7 +178,3 @@ def _takes(path: Path, state: _State, changes: _Changes) -> bool:
             trial = changes, False
         _trials[path.module] = trial
     return trial[1]
-
-
-def _copy_of(value: Any) -> Any:
-    return value.detach().clone() if is_torch_tensor(value) else copy.deepcopy(value)

@@ -20,7 +20,7 @@ from weightcast import (
     Subscriber,
     TimeoutError,
 )
-from weightcast._torch.loading import reload
+from weightcast._torch import loading, modules
 from weightcast._types import Device
 
 __all__ = ["WeightcastSyncScheme"]
@@ -50,6 +50,15 @@ def _untied(tensors: dict[str, Any]) -> dict[str, Any]:
         name: tensor if first[tensor.data_ptr()] == name else torch.empty_like(tensor)
         for name, tensor in tensors.items()
     }
+
+
+def _reload(module: torch.nn.Module) -> None:
+    """Runs the load code of a module whose tensors have been filled behind its back."""
+    tree = modules.walk(module)
+    if loading.has_post_hooks(tree) or loading.prefixes_seen_first(tree):
+        state = module.state_dict()
+        state.update({key: v.clone() for key, v in state.items() if torch.is_tensor(v)})
+        loading.load(tree, state)
 
 
 def _finish_gpu_work(tensors: Iterable[Any]) -> None:
@@ -99,7 +108,7 @@ class _Receiving:
         if (extra := weights.get(_EXTRA_STATE, None)) is not None:
             model.set_extra_state(extra.flatten_keys(".").to_dict())
         if isinstance(model, torch.nn.Module):
-            reload(model)
+            _reload(model)
         _finish_gpu_work(tensors.values())
         return weights.exclude(_EXTRA_STATE)
 
