@@ -1,7 +1,5 @@
 """Turns a version's meta into JSON and back, refusing what would not come back as it went."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Mapping

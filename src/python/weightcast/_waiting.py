@@ -1,7 +1,5 @@
 """Waiting for an object to exist: for how long, and the warning that the name may be wrong."""
 
-from __future__ import annotations
-
 import logging
 import os
 

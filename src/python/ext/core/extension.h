@@ -17,7 +17,7 @@
 
 /* module.c */
 
-/* A type of the module. Any field but the first two may be left out. */
+/* A type of the module. Any field but the name may be left out. */
 typedef struct wcpy_class {
     const char *name, *doc;
     size_t size_bytes;
@@ -30,7 +30,7 @@ typedef struct wcpy_class {
     reprfunc repr;
 
     /* A class with a `close` is a handle. Its struct begins with a wcpy_handle, and it inherits
-     * close(), abandon(), flush() and a destructor. */
+     * close(), abandon(), flush(), a destructor and that size. */
     wcast_status (*close)(void *object);
     wcast_status (*abandon)(void *object); /* for any end but close(), if that differs */
     wcast_status (*flush)(void *object, int64_t timeout_ns);
@@ -48,7 +48,7 @@ extern wcpy_class wcpy_handle_class, wcpy_tensors_class, wcpy_guard_class, wcpy_
     wcpy_batch_class;
 extern PyMethodDef wcpy_inspect_functions[];
 
-/* Define `name` as the library's function, but with a void pointer for the object. */
+/* These define `name` as the library's function, but with a void pointer for the object. */
 #define WCPY_CLOSER(name, function)                                                                \
     static wcast_status name(void *object) {                                                       \
         return function(object);                                                                   \
@@ -203,8 +203,7 @@ typedef struct wcpy_call {
  * succeeds, wcpy_leave or one of its kin must follow. */
 bool wcpy_enter(wcpy_call *call, PyObject *self, wcpy_tensors *tensors);
 
-/* Enters a call without a handle that waits for the object `name` to exist. A long wait is logged.
- */
+/* Enters a call, without a handle, that waits for `name` to exist. A long wait is logged. */
 void wcpy_enter_joining(wcpy_call *call, const char *name);
 
 /* Ends the call, raising if `status` is a failure. The object may be closed from here on. */

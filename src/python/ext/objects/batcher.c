@@ -192,9 +192,8 @@ static PyObject *batcher_next(PyObject *self, PyObject *timeout) {
 static PyObject *batcher_buffer(PyObject *self, PyObject *arguments) {
     uint32_t label = 0, buffer = 0;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_uint32, &label, wcpy_to_uint32, &buffer))
-        return NULL;
-    if (!wcpy_enter(&call, self, NULL))
+    if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_uint32, &label, wcpy_to_uint32, &buffer) ||
+        !wcpy_enter(&call, self, NULL))
         return NULL;
     wcpy_batcher *shared = call.object;
     wcast_tensor tensors[2 * WCAST_MAX_FIELDS];
@@ -228,9 +227,5 @@ static PyMethodDef methods[] = {
     {"pin", batcher_pin, METH_VARARGS, NULL},
     {0},
 };
-wcpy_class wcpy_batcher_class = {"weightcast._native.Batcher",
-                                 .size_bytes = sizeof(wcpy_handle),
-                                 .methods = methods,
-                                 .close = close_batcher,
-                                 .noun = "batcher",
-                                 .concurrent = true};
+wcpy_class wcpy_batcher_class = {"weightcast._native.Batcher", .methods = methods,
+                                 .close = close_batcher, .noun = "batcher", .concurrent = true};

@@ -156,9 +156,5 @@ static PyMethodDef methods[] = {
     {"describe", pool_describe, METH_NOARGS, NULL},
     {0},
 };
-wcpy_class wcpy_pool_class = {"weightcast._native.Pool",
-                              .size_bytes = sizeof(wcpy_handle),
-                              .methods = methods,
-                              .close = close_pool,
-                              .noun = "pool",
-                              .concurrent = true};
+wcpy_class wcpy_pool_class = {"weightcast._native.Pool", .methods = methods, .close = close_pool,
+                              .noun = "pool", .concurrent = true};

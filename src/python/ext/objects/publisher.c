@@ -174,8 +174,7 @@ static PyObject *publisher_layout(PyObject *self, PyObject *Py_UNUSED(none)) {
     const wcast_tensor *tensors = NULL;
     size_t count = 0;
     wcast_status status = wcast_publisher_tensors(call.object, &tensors, &count);
-    return wcpy_leave_with(&call, status,
-                           status == WCAST_OK ? wcpy_from_layout(tensors, count) : NULL);
+    return wcpy_leave_with(&call, status, wcpy_from_layout(tensors, count));
 }
 
 static PyMethodDef methods[] = {
@@ -193,10 +192,6 @@ static PyMethodDef methods[] = {
     {"layout", publisher_layout, METH_NOARGS, NULL},
     {0},
 };
-wcpy_class wcpy_publisher_class = {"weightcast._native.Publisher",
-                                   .size_bytes = sizeof(wcpy_handle),
-                                   .methods = methods,
-                                   .close = close_publisher,
-                                   .abandon = abandon_publisher,
-                                   .flush = flush_publisher,
-                                   .noun = "publisher"};
+wcpy_class wcpy_publisher_class = {"weightcast._native.Publisher", .methods = methods,
+                                   .close = close_publisher,       .abandon = abandon_publisher,
+                                   .flush = flush_publisher,       .noun = "publisher"};

@@ -160,10 +160,6 @@ static PyMethodDef methods[] = {
     {"describe", reducer_describe, METH_NOARGS, NULL},
     {0},
 };
-wcpy_class wcpy_reducer_class = {"weightcast._native.Reducer",
-                                 .size_bytes = sizeof(wcpy_handle),
-                                 .methods = methods,
-                                 .close = close_reducer,
-                                 .abandon = abandon_reducer,
-                                 .flush = flush_reducer,
-                                 .noun = "reducer"};
+wcpy_class wcpy_reducer_class = {"weightcast._native.Reducer", .methods = methods,
+                                 .close = close_reducer,       .abandon = abandon_reducer,
+                                 .flush = flush_reducer,       .noun = "reducer"};

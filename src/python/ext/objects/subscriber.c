@@ -121,8 +121,7 @@ static PyObject *subscriber_layout(PyObject *self, PyObject *Py_UNUSED(none)) {
     const wcast_tensor *tensors = NULL;
     size_t count = 0;
     wcast_status status = wcast_subscriber_tensors(call.object, &tensors, &count);
-    return wcpy_leave_with(&call, status,
-                           status == WCAST_OK ? wcpy_from_layout(tensors, count) : NULL);
+    return wcpy_leave_with(&call, status, wcpy_from_layout(tensors, count));
 }
 
 /* (route, device, reason) */

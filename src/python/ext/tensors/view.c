@@ -149,12 +149,8 @@ static bool read_pair(PyObject *pair, int *first, int *second) {
 static PyObject *view_dlpack(PyObject *object, PyObject *arguments, PyObject *named) {
     static char *keywords[] = {"stream", "max_version", "dl_device", "copy", NULL};
     view_object *self = (view_object *)object;
-    PyObject *stream = Py_None;
-    PyObject *version = Py_None;
-    PyObject *device = Py_None;
-    int copy = 0;
-    int major = 0;
-    int minor = 0;
+    PyObject *stream = Py_None, *version = Py_None, *device = Py_None;
+    int copy = 0, major = 0, minor = 0;
     dl_tensor here = describe(self);
     dl_tensor wanted = here;
     if (!PyArg_ParseTupleAndKeywords(arguments, named, "|$OOOp", keywords, &stream, &version,

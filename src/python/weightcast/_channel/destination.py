@@ -12,8 +12,6 @@ Binding the subscriber's own weights chooses how a version gets into them:
 A pull that copies, or that has nothing to do, is one call into C.
 """
 
-from __future__ import annotations
-
 import threading
 
 from .. import _native
@@ -79,11 +77,9 @@ class Destination:
     def find_held(self, handle: _native.Subscriber) -> tuple[int, int] | None:
         """The number and run of the own weights' version, if a pull would have nothing to do."""
         with self._lock:
-            if (own := self._own) is None:
-                return None
-            if not own.is_watched:
+            if (own := self._own) and not own.is_watched:
                 own.look()
-            number = handle.pull(own.guard, None, None)
+            number = own and handle.pull(own.guard, None, None)
             return (number, handle.held()[2]) if number else None
 
     def _update(self, handle: _native.Subscriber, own: Guarded, version: int | None) -> int:

@@ -1,7 +1,5 @@
 """One version of a channel, read where it lies."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any

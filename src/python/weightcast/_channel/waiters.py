@@ -4,8 +4,6 @@ An event loop cannot sleep on a futex, so one timer looks at the channel for all
 It pauses for a twentieth of the time that the last of them to come has waited, within limits.
 """
 
-from __future__ import annotations
-
 import asyncio
 from numbers import Real
 

@@ -1,7 +1,5 @@
 """The buffer of a fixed size in which a rank's shards cross to rank 0, one filling at a time."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Iterator

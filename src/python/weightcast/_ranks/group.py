@@ -7,8 +7,6 @@ and then opens Gloo connections of its own. Only a relay on the host, which has 
 itself, calls that group's `broadcast` and `all_reduce`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import math

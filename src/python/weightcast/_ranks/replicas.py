@@ -5,8 +5,6 @@ whole. Before its first publish each rank posts checksums, and compares them wit
 already there. Nobody has to wait, because of any two ranks the later one sees both.
 """
 
-from __future__ import annotations
-
 import ctypes
 import zlib
 from collections.abc import Iterable

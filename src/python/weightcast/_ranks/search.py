@@ -1,7 +1,5 @@
 """The search for a version that every rank of a reader can pin."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 

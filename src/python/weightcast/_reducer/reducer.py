@@ -1,7 +1,5 @@
 """What `RunningState` and `ParamServer` share: being one worker of a reducer."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from numbers import Integral, Real

@@ -1,7 +1,5 @@
 """Makes a deep copy of a module that shares nothing with the original, or refuses to."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools

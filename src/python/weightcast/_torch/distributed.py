@@ -1,7 +1,5 @@
 """The parts of `torch.distributed` that have no public name, or none in every release."""
 
-from __future__ import annotations
-
 from datetime import timedelta
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finds the part of a DTensor that this rank holds, as the library's regions describe it."""
 
-from __future__ import annotations
-
 import functools
 import math
 import struct

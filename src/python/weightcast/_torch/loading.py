@@ -1,7 +1,5 @@
 """Finds a module's load code, which is whatever `load_state_dict` runs besides its own copying."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -3,8 +3,6 @@
 PyTorch is never imported here: whoever has one of its tensors has done so already.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Hashable
 from typing import Any

@@ -1,7 +1,5 @@
 """Turns the arguments `memory`, `device` and `dtype` into what the library takes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Weights that are used in call after call, and flattened again only when their guard says so."""
 
-from __future__ import annotations
-
 from itertools import chain
 from typing import Any
 

@@ -3,8 +3,6 @@
 The extension imports this module while it is being loaded.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 from types import SimpleNamespace

@@ -1,7 +1,5 @@
 """Fills weights in place, with the effect that `load_state_dict` has on each module among them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeVar
 

@@ -1,7 +1,5 @@
 """Makes a new tree like the caller's, has it filled, and gives each leaf to its own framework."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import Any

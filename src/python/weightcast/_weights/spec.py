@@ -1,7 +1,5 @@
 """Specs of shapes and dtypes, and the plain mappings of tensors that pools and batchers take."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 

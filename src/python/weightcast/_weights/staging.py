@@ -5,8 +5,6 @@ copy there. A tensor is staged, which is to say that it arrives in a temporary o
 will see it first. That includes tensors whose names or shapes only the load code can make fit.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Hashable
 from typing import Any, TypeAlias

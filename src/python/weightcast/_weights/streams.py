@@ -1,7 +1,5 @@
 """Publishes tensors that are all at hand, or that come one at a time."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import ItemsView, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
