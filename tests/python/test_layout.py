@@ -1,5 +1,6 @@
-"""Dependencies point down: no file includes one from a layer above its own, or beside it."""
+"""Dependencies point down: no file uses one from a layer above its own, or beside it."""
 
+import ast
 import re
 from pathlib import Path, PurePosixPath
 
@@ -90,3 +91,70 @@ def test_an_include_against_the_order_is_found(tmp_path, file, name, complaint):
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_text(text)
     assert list(wrong_includes(root)) == [f"{file} {complaint}"]
+
+
+# The same for the package. Each name is a module or a subpackage of it, and "" is `__init__`.
+PYTHON_LAYERS = [
+    ["compat"],
+    [""],
+    ["_reducer", "_buffers"],
+    ["_channel"],
+    ["_ranks"],
+    ["_weights"],
+    ["_torch", "_jax"],
+    ["_lifetime"],
+    ["_waiting"],
+    ["_inspect", "_installed"],
+    ["_meta"],
+    ["_errors", "_native", "_types"],
+]
+PYTHON_ROWS = {name: row for row, names in enumerate(PYTHON_LAYERS) for name in names}
+PACKAGE = ROOT / "src/python/weightcast"
+
+
+def imported_layers(parts, text):
+    """The layers that a module with this path in the package imports from, at any depth."""
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import):
+            targets = [alias.name.split(".") for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = ["weightcast", *parts][: -node.level] if node.level else []
+            base += node.module.split(".") if node.module else []
+            targets = [[*base, alias.name] for alias in node.names]
+        else:
+            continue
+        for top, first in ((*target, "")[:2] for target in targets):
+            if top == "weightcast":
+                yield first if first in PYTHON_ROWS else ""
+
+
+def wrong_imports(package):
+    for file in sorted(package.rglob("*.py")):
+        parts = file.relative_to(package).with_suffix("").parts
+        layer = parts[0].replace("__init__", "")
+        if layer not in PYTHON_ROWS:
+            yield f"{file.relative_to(package)} is in no layer"
+            continue
+        for other in imported_layers(parts, file.read_text()):
+            if other != layer and PYTHON_ROWS[other] <= PYTHON_ROWS[layer]:
+                yield f"{file.relative_to(package)} imports {other or 'the package'}"
+
+
+def test_every_import_points_down():
+    assert list(wrong_imports(PACKAGE)) == []
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "complaint"),
+    [
+        ("_weights/a.py", "from .._channel.publisher import Publisher", "imports _channel"),
+        ("_torch/a.py", "def f():\n    from .. import _jax", "imports _jax"),
+        ("_ranks/a.py", "import weightcast._reducer.reducer", "imports _reducer"),
+        ("_errors.py", "from weightcast import Publisher", "imports the package"),
+        ("_other.py", "", "is in no layer"),
+    ],
+)
+def test_an_import_against_the_order_is_found(tmp_path, file, text, complaint):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text(text)
+    assert list(wrong_imports(tmp_path)) == [f"{file} {complaint}"]

@@ -301,7 +301,7 @@ register(), register()
 
 def test_the_plug_in_uses_only_the_public_api():
     """It imports only what `weightcast` exports, and takes no private attribute of anything but
-    `self`, apart from PyTorch's in the one file for those."""
+    `self`."""
     files = sorted(Path(_rank.__file__).parent.glob("*.py"))
     assert len(files) > 5
     private = []
@@ -315,7 +315,7 @@ def test_the_plug_in_uses_only_the_public_api():
             elif isinstance(node, ast.ImportFrom):
                 is_inner = node.level > 1 or (node.module or "").startswith("weightcast.")
                 names = [ast.unparse(node)] * is_inner
-            elif isinstance(node, ast.Attribute) and file.name != "_torch.py":
+            elif isinstance(node, ast.Attribute):
                 is_private = node.attr.startswith("_") and not node.attr.endswith("__")
                 names = [ast.unparse(node)] * (is_private and ast.unparse(node.value) != "self")
             private += [f"{file.name}: {name}" for name in names]

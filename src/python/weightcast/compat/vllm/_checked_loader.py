@@ -8,12 +8,14 @@ whose parameters have no memory, and each copy into a parameter is recorded.
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode  # where PyTorch's manual has it
 from torch.utils.dlpack import from_dlpack
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
@@ -25,7 +27,6 @@ from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from weightcast import MismatchError, Snapshot
 
 from ._releases import mark_loaded
-from ._torch import TorchDispatchMode, children_of, copy_module, is_persistent
 
 Tensors = dict[str, torch.Tensor]
 
@@ -55,17 +56,26 @@ def _twin_of(layer: torch.nn.Module, made: dict[torch.nn.Module, Any]) -> Any:
     """A shallow copy, with parameters as they were before vLLM repacked or quantised them."""
     if layer in made:
         return made[layer]
-    twin = made[layer] = object.__new__(type(layer))
+    twin: Any = object.__new__(type(layer))
+    made[layer] = twin
+    for key, value in vars(layer).items():  # the twin gets its own tables of parts
+        vars(twin)[key] = copy.copy(value) if isinstance(value, (dict, set)) else value
     parameters, buffers = get_layerwise_info(layer).restore_metadata
-    unrecorded = {k: v for k, v in layer.named_parameters(recurse=False) if k in SKIP_TENSORS}
-    loadable = {k: v for k, v in buffers.items() if is_persistent(layer, k)}
-    copy_module(
-        layer,
-        twin,
-        {k: _blank(v, layer, twin) for k, v in (parameters | unrecorded).items()},
-        {k: _blank(v, layer, twin) for k, v in loadable.items()},
-        {k: _twin_of(v, made) for k, v in children_of(layer).items()},
-    )
+    live = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
+    parameters = parameters | {k: v for k, v in live.items() if k in SKIP_TENSORS}
+    unsaved = dict(layer.named_buffers(recurse=False, remove_duplicate=False))
+    unsaved_names = unsaved.keys() - layer.state_dict().keys() if unsaved else ()
+    buffers = {k: v for k, v in buffers.items() if k not in unsaved_names}
+    for name in live | parameters | buffers:
+        if hasattr(twin, name):
+            delattr(twin, name)
+    for name, value in parameters.items():
+        twin.register_parameter(name, _blank(value, layer, twin))
+    for name, value in buffers.items():
+        twin.register_buffer(name, _blank(value, layer, twin))
+    for name, child in layer.named_modules(remove_duplicate=False):
+        if name and "." not in name:
+            twin.add_module(name, _twin_of(child, made))
     vars(twin).pop("load_weights", None)  # a wrapper, which is bound to the real model
     return twin
 
