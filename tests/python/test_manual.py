@@ -199,7 +199,7 @@ def on_policy(learner, actor):
     other = actor.start(model=acting, act=lambda _, step: steps.append(step))
     learner.run(model=learned, data=[1, 2, 3], train=train, actors=1)
     other.result(PATIENCE)
-    assert steps == [0, 1, 2]
+    assert steps == [0, 1, 2, 3]
     assert_same(acting, learned)
 
 
