@@ -109,8 +109,11 @@ TEST(a_learner_waits_for_one_role) {
     pull(run.subscriber, &run.actor);
     CHECK_OK(wcast_publisher_wait_for_readers(run.publisher, 1, 0));
     CHECK_OK(wcast_stats_read(NAME, &stats));
-    CHECK(is(stats->channel->readers->role, "actor"));
-    CHECK(is(stats->channel->readers->next->role, "evaluator"));
+    const wcast_reader_stats *readers = stats->channel->readers;
+    if (is(readers->role, "")) /* the mirror thread, which unpins only after it has committed */
+        readers = readers->next;
+    CHECK(is(readers->role, "actor"));
+    CHECK(is(readers->next->role, "evaluator"));
     wcast_stats_free(stats);
     CHECK_OK(wcast_subscriber_close(evaluator));
     job_end(&run);
