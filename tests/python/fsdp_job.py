@@ -1,5 +1,6 @@
 """One rank of a job for torchrun: trains a fully sharded model and checks each version."""
 
+import os
 import sys
 
 import torch
@@ -61,3 +62,7 @@ def main(name):
 
 if __name__ == "__main__":
     main(sys.argv[1])
+    # PyTorch's caches keep the mesh, and so the threads of its process group. One that is late in
+    # dropping a tensor would abort an interpreter that has begun to shut down.
+    sys.stdout.flush()
+    os._exit(0)
