@@ -213,6 +213,35 @@ TEST(a_single_slot_reaches_the_host_mirror_under_a_learner_that_never_pauses) {
     learner_end(&busy.source);
 }
 
+/* The mirror thread waits for a reader to leave the host mirror's only slot. That reader may be
+ * waiting in turn for a rank on another host to get the same version. */
+TEST(a_relay_takes_the_version_that_the_mirror_thread_waits_to_overwrite) {
+    require_gpus(1);
+    const wcast_publish_options patient = {.timeout_ns = WCAST_FOREVER};
+    learner source = learner_start(WCAST_CUDA(0), 1, 0);
+    pair ranks;
+    pair_open_on(&ranks, FAR, WCAST_HOST, WCAST_HOST);
+    learner_publish(&source);
+    CHECK_EQ(step(&ranks), 1);
+    actor near = actor_start(NAME, WCAST_HOST), watcher = actor_start(NAME, WCAST_HOST);
+    CHECK_OK(learner_try_publish(&source, &patient));
+    const wcast_snapshot *pinned;
+    CHECK_OK(wcast_subscriber_snapshot_of(near.subscriber, 2, WCAST_FOREVER, &pinned));
+    CHECK_OK(learner_try_publish(&source, &patient));
+    for (wcast_version newest = {.number = 2}; newest.number != 0; usleep(2000))
+        CHECK_OK(wcast_subscriber_version(watcher.subscriber, &newest));
+    ranks.relays[0]->options.timeout_ns = 0; /* or it might catch the head between two attempts */
+    CHECK_EQ(step(&ranks), 2);
+    actor far = actor_start(FAR, WCAST_HOST);
+    check_version(&far, 2, NULL);
+    CHECK_OK(wcast_snapshot_release(pinned, NULL));
+    actor_end(&far);
+    actor_end(&watcher);
+    actor_end(&near);
+    pair_close(&ranks);
+    learner_end(&source);
+}
+
 static void relay_busy_learner(uint32_t slots, wcast_device link) {
     busy_learner busy;
     busy_start(&busy, test_device(), slots);

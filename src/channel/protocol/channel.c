@@ -18,6 +18,7 @@ static wcast_status join(const wc_path *path, uint32_t participant_kind, bool cr
     }
     channel->control = channel->segment.body;
     channel->name = wc_path_name(&channel->segment.path);
+    channel->is_subscriber = participant_kind == WC_PARTICIPANT_READER;
     atomic_init(&channel->references, 1);
     pthread_mutex_init(&channel->mutex, NULL);
     for (int slot = 0; slot < WCAST_MAX_SLOTS; slot++)

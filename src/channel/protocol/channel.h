@@ -17,7 +17,8 @@ extern const wc_kind wc_channel_kind;
 typedef struct wc_channel {
     wc_segment segment;
     wc_control *control;
-    const char *name; /* within the segment's path */
+    const char *name;   /* within the segment's path */
+    bool is_subscriber; /* and not a publisher or a relay, which fill mirrors */
     _Atomic size_t references;
     pthread_mutex_t mutex; /* guards the counts and the pins that follow from them */
     struct wc_pin {

@@ -137,8 +137,7 @@ static bool is_being_vacated(const wc_arena *arena) {
  * it has one already. Whoever fills a mirror always gets one, and takes each version only once: the
  * reader that holds the slot may be waiting for another of its ranks to get that very version. */
 static bool may_pin_vacated(wc_channel *channel) {
-    return wc_channel_own_pins(channel, 0) != 0 ||
-           atomic_load(&channel->segment.entry->participant_kind) != WC_PARTICIPANT_READER;
+    return !channel->is_subscriber || wc_channel_own_pins(channel, 0) != 0;
 }
 
 /* A single slot is pinned while it is still being overwritten. Otherwise a learner that never

@@ -23,7 +23,9 @@ static wcast_status set_route(wc_route *route, wcast_route kind, const char *rea
  * the caller's reference to the mirror, even if it fails. */
 static wcast_status switch_to(wc_route *route, wc_channel *mirror, wcast_device device) {
     wc_source *source = NULL;
-    wc_channel_set_home(mirror, route->source->arena.channel);
+    const wc_channel *home = route->source->arena.channel;
+    wc_channel_set_home(mirror, home);
+    mirror->is_subscriber = home->is_subscriber; /* a relay too joins a mirror as a reader */
     wcast_status status = wc_source_open(mirror, &source);
     wc_channel_release(mirror);
     WC_TRY(status);

@@ -114,8 +114,7 @@ bool wcast_snapshot_find(const wcast_snapshot *snapshot, const char *name, wcast
         return false;
     *tensor = arena->layout.tensors[index];
     tensor->name += strlen(held->source->prefix);
-    tensor->data =
-        held->pages.base + arena->layout.locations[index].offset;
+    tensor->data = held->pages.base + arena->layout.locations[index].offset;
     tensor->device = arena->device;
     return true;
 }
