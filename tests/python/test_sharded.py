@@ -16,7 +16,7 @@ from torch import nn
 
 import weightcast
 from offline import run_offline
-from support import PATIENCE, Child, assert_same
+from support import PATIENCE, Child, assert_same, interrupt_soon
 from weightcast._ranks import buckets as _buckets
 
 
@@ -27,6 +27,33 @@ def test_fully_shard_under_torchrun_publishes_the_full_tensors(name):
     assert sorted(output.splitlines()) == [
         f"rank {rank} checked version {version}" for rank in (0, 1) for version in (1, 2, 3)
     ]
+
+
+def test_the_threads_of_a_group_that_is_left_open_end_before_the_interpreter(name):
+    job = str(Path(__file__).with_name("open_reader_job.py"))
+    assert run_offline([sys.executable, job, name]) == "no thread is left"
+
+
+def read_and_give_up(rank, store, name):
+    """Rank 1 is interrupted in a pull that rank 0 never joins."""
+    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
+    with weightcast.Subscriber(name, {"w": torch.zeros(2)}, group=dist.group.WORLD) as subscriber:
+        yield subscriber.pull()
+        with pytest.raises(KeyboardInterrupt), interrupt_soon():
+            subscriber.pull()
+
+
+def test_a_rank_exits_after_ctrl_c_without_waiting_for_the_others(name, tmp_path):
+    store = str(tmp_path / "store")
+    with (
+        weightcast.Publisher(name, {"w": torch.ones(2)}) as publisher,
+        Child(read_and_give_up, 0, store, name) as silent,
+        Child(read_and_give_up, 1, store, name, method="spawn") as interrupted,  # shuts down fully
+    ):
+        publisher.publish()
+        silent.begin()
+        assert interrupted.step() == silent.result() == 1
+        interrupted.finish()
 
 
 def serve(rank, store):

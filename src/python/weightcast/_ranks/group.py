@@ -7,13 +7,16 @@ and then opens Gloo connections of its own. Only a relay on the host, which has 
 itself, calls that group's `broadcast` and `all_reduce`.
 """
 
+import atexit
 import contextlib
+import ctypes
 import json
 import math
 import os
 import sys
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -32,27 +35,25 @@ _FRAME_BYTES = 256  # most messages fit, and then need no second collective
 _LENGTH_BYTES = 8
 _REOPEN, _RECONNECT = "close this and open it anew on every rank", "connect the relay anew"
 
-# Connections whose destructor would wait for a collective, or for threads that a fork left behind.
-_leaked: list[object] = []
+# Keeps a destructor from waiting, even at exit, for a collective or for threads lost in a fork.
+_leak = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+# A Gloo thread that drops a tensor while the interpreter shuts down would abort the process.
+_connected: "weakref.WeakSet[Group]" = weakref.WeakSet()
+atexit.register(lambda: list(map(Group.close, _connected)))
 
 
-def _require_process_group(group: Any) -> None:
+def world_or(group: Any) -> Any:
+    """That process group, or for None the one of all ranks."""
     distributed = sys.modules.get("torch.distributed")
+    if group is None:
+        if distributed is None or not distributed.is_initialized():
+            raise InvalidError("there is no process group: call init_process_group() first")
+        return distributed.group.WORLD
     if distributed is None or not isinstance(group, distributed.ProcessGroup):
         raise InvalidTypeError(
             "group must be a torch.distributed process group that has this rank, such as "
             f"torch.distributed.group.WORLD or mesh.get_group(), not {group!r}"
         )
-
-
-def world_or(group: Any) -> Any:
-    """That process group, or for None the one of all ranks."""
-    if group is None:
-        distributed = sys.modules.get("torch.distributed")
-        if distributed is None or not distributed.is_initialized():
-            raise InvalidError("there is no process group: call init_process_group() first")
-        group = distributed.group.WORLD
-    _require_process_group(group)
     return group
 
 
@@ -125,11 +126,9 @@ class Group:
     _gloo: Any = None
 
     def __init__(self, process_group: Any, purpose: str) -> None:
-        _require_process_group(process_group)
-        self.rank: int = process_group.rank()
-        self.size: int = process_group.size()
+        store = store_of(world_or(process_group))
+        self.rank, self.size = int(process_group.rank()), int(process_group.size())
         self._pid, self._is_closed, self._exchanges = os.getpid(), False, 0
-        store = store_of(process_group)
         self.timeout: float | None = store.timeout.total_seconds()
         # Each rank counts its groups, and the nth of every rank are one. A rank that never came to
         # a group has not counted it, so it skips those that the others have abandoned.
@@ -156,11 +155,12 @@ class Group:
         gloo = loaded_torch().distributed.ProcessGroupGloo
         with self._exchange():
             self._gloo = gloo(self._store, self.rank, self.size, _clamp(self.timeout))
+        _connected.add(self)
 
     def close(self) -> None:
         """The other ranks then find this one lost."""
         if self._gloo is not None and self._pid != os.getpid():
-            _leaked.append(self._gloo)
+            _leak(self._gloo)
         self._gloo, self._is_closed = None, True
 
     __del__ = close
@@ -198,7 +198,7 @@ class Group:
             _wait(work)
         finally:
             if not work.is_completed():
-                _leaked.append(gloo)
+                _leak(gloo)
         return frames
 
     def gather(self, value: object) -> list[Any]:
