@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from ._types import is_a
+
 _ALIGNMENT = 64  # bytes. On the CPU, JAX adopts a NumPy array that has it, and copies any other
 
 NO_KEY = object()  # for the one child of a container that adds nothing to its name
@@ -16,19 +18,9 @@ NO_KEY = object()  # for the one child of a container that adds nothing to its n
 _Node: TypeAlias = tuple[Sequence[Any], Sequence[Any], Callable[[list[Any]], Any]]
 
 
-def is_jax_array(value: object) -> bool:
-    jax = sys.modules.get("jax")
-    return jax is not None and isinstance(value, jax.Array)
-
-
 def is_key_type(kind: type) -> bool:
     """An array of random keys has a `__dlpack__`, which always fails."""
     return kind.__name__ == "PRNGKeyArray"
-
-
-def _is_nnx(value: object, *kinds: str) -> bool:
-    nnx = sys.modules.get("flax.nnx")
-    return any(isinstance(value, getattr(nnx, kind, ())) for kind in kinds)
 
 
 def _key_of(entry: Any) -> Any:
@@ -53,7 +45,7 @@ def split(value: Any) -> _Node | None:
     """Takes one level of a pytree apart, or gives None for what JAX takes to be a leaf."""
     if (jax := sys.modules.get("jax")) is None:
         return None
-    if _is_nnx(value, "Module", "Pytree"):  # a graph, whose parts may be shared
+    if is_a(value, "flax.nnx", "Module", "Pytree"):  # a graph, whose parts may be shared
         nnx = sys.modules["flax.nnx"]
         graph, state = nnx.split(value)
         return (NO_KEY,), (state,), lambda children: nnx.merge(graph, *children)
@@ -64,7 +56,7 @@ def split(value: Any) -> _Node | None:
     pairs, shape = jax.tree_util.tree_flatten_with_path(value, lambda _: next(is_leaf, True))
     if pairs and not pairs[0][0]:
         return None
-    is_variable = _is_nnx(value, "Variable", "VariableState")
+    is_variable = is_a(value, "flax.nnx", "Variable", "VariableState")
     keys = [NO_KEY if is_variable else _key_of(path[0]) for path, _ in pairs]
     return keys, [child for _, child in pairs], shape.unflatten
 
@@ -102,8 +94,8 @@ def _typed_like(array: Any, like: Any, jax: Any) -> Any:
     Python's scalars make such an array, and setting its elements leaves it so."""
     if not like.weak_type:
         return array
-    zero = like.dtype.type(0).item()
-    weak = jax.lax.full_like(like, 0) if is_jax_array(like) else jax.numpy.full(like.shape, zero)
+    zero, is_concrete = like.dtype.type(0).item(), isinstance(like, jax.Array)
+    weak = jax.lax.full_like(like, 0) if is_concrete else jax.numpy.full(like.shape, zero)
     return weak.at[...].set(array)
 
 

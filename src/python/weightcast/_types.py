@@ -1,8 +1,9 @@
-"""The types of the arguments `memory`, `device` and `dtype`.
+"""The types of the arguments `memory`, `device` and `dtype`, and a test for a framework's types.
 
-The frameworks' classes are described by their attributes, so that no framework need be installed.
+The frameworks' classes are known by their attributes or names, so that none need be installed.
 """
 
+import sys
 from collections.abc import Mapping
 from typing import Protocol, TypeAlias
 
@@ -34,3 +35,9 @@ DType: TypeAlias = str | type | _TorchDType | _NumPyDType
 
 DTypeRules: TypeAlias = DType | Mapping[str, DType | None]
 """One dtype for all tensors, or one for each glob pattern over their names."""
+
+
+def is_a(value: object, module: str, *kinds: str) -> bool:
+    """Whether it is of one of the module's types, which it cannot be unless that is imported."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and any(isinstance(value, getattr(loaded, k, ())) for k in kinds)

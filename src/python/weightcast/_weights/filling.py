@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from .. import _native
 from .._errors import InvalidError
 from .._torch import loading
-from .._torch.modules import Tree, memory_of
+from .._torch.modules import memory_of
 from .flatten import Flat, Weights, flatten
 from .names import Names
 from .staging import list_destination
@@ -31,16 +31,13 @@ def flatten_destination(leaves: Leaves, names: Names) -> Flat:
     return flat
 
 
-def _list_own(_prefix: str, own: Tree, _names: Names) -> Tree:
-    return own
-
-
 def flatten_own(leaves: Leaves, names: Names, flat: Flat) -> Flat:
     """The tensors that the weights themselves hold, whatever `flatten_destination` made of them."""
     if flat.is_direct:
         return flat
     # `rename` knows the keys of a `state_dict()`, which need not be those tensors' names.
-    return flatten(leaves, names if flat.is_plain else Names(), _list_own, writable=True)
+    names = names if flat.is_plain else Names()
+    return flatten(leaves, names, lambda _prefix, own, _names: own, writable=True)
 
 
 def _first_moved(own: Flat, other: Flat) -> str | None:

@@ -8,10 +8,10 @@ from itertools import compress
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .. import _native
-from .._jax import is_jax_array
 from .._torch import dtensors, modules
 from .._torch.modules import Tree
 from .._torch.tensors import inner_tensors, is_module, is_module_type, wraps_tensors
+from .._types import is_a
 from .names import Names, unwrapped
 from .trees import Leaves, TensorInfo
 
@@ -153,6 +153,6 @@ def _creation_flags(leaves: Leaves, values: Sequence[Any], is_buffer: bytes | No
     may begin as one array and then part, as a network and its target network do."""
     replaced = set(map(id, leaves.values)) if leaves.are_rebound else set()
     return bytes(
-        flag | (_UNTIED if id(value) in replaced or is_jax_array(value) else 0)
+        flag | (_UNTIED if id(value) in replaced or is_a(value, "jax", "Array") else 0)
         for value, flag in zip(values, is_buffer or bytes(len(values)), strict=True)
     )

@@ -8,7 +8,6 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 from .. import _jax
 from .._errors import InvalidError, InvalidTypeError, LimitError
 from .._torch.tensors import is_module, loaded_torch
+from .._types import is_a
 
 _MAX_DEPTH = 200
 
@@ -42,17 +42,11 @@ def _is_leaf_by_type(kind: type) -> bool:
 _is_tensor_type: Callable[[type], bool] = functools.lru_cache(256)(_is_leaf_by_type)
 
 
-def _is_a(value: object, module: str, *kinds: str) -> bool:
-    """Whether it is of one of the module's types, which it cannot be unless that is imported."""
-    loaded = sys.modules.get(module)
-    return loaded is not None and any(isinstance(value, getattr(loaded, k, ())) for k in kinds)
-
-
 def _build_mapping(like: Any, keys: Sequence[Any], children: list[Any]) -> Any:
     if isinstance(like, dict):
         made = copy.copy(like)
     else:
-        made = like.clone(recurse=False) if _is_a(like, "tensordict", "TensorDictBase") else {}
+        made = like.clone(recurse=False) if is_a(like, "tensordict", "TensorDictBase") else {}
     for key, child in zip(keys, children, strict=True):
         made[key] = child
     return made
@@ -148,8 +142,8 @@ class Leaves:
                 self.containers.append(value)
         elif not isinstance(value, tuple):
             self.containers = None
-            has_settings = has_settings or _is_a(value, "equinox", "Module")
-            if _is_a(value, "tensordict", "LazyStackedTensorDict"):
+            has_settings = has_settings or is_a(value, "equinox", "Module")
+            if is_a(value, "tensordict", "LazyStackedTensorDict"):
                 self.computed = self.computed or name or "weights"
         self._parents[id(value)] = None
         for key, child in zip(node.keys, node.children, strict=True):
