@@ -1,7 +1,11 @@
 """Pulls and reads that have to survive restarts, interruptions and unusual models."""
 
+import contextlib
 import copy
+import functools
+import itertools
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -91,6 +95,68 @@ def test_a_signal_during_a_pull_by_number_leaves_a_true_state(name):
             assert sub.held.number == 0 or values(mine) == [sub.held.number] * 2
         assert (sub.pull(), values(mine)) == (2, [2, 2])
     signal.signal(signal.SIGALRM, before)
+
+
+def run_with_handler(call, count, handler):
+    """Runs the handler inside the call, at the `count`th place where a signal's handler could run.
+
+    Returns whether the call had that many places.
+    """
+
+    def profile(frame, event, _):
+        nonlocal count
+        if event in ("call", "c_return") and frame.f_globals["__name__"].startswith("weightcast"):
+            count -= 1
+            if count == 0:
+                handler()
+
+    sys.setprofile(profile)
+    try:
+        with contextlib.suppress(weightcast.ClosedError):
+            call()
+    finally:
+        sys.setprofile(None)
+    return count <= 0
+
+
+def constant(value):
+    return {"weight": torch.full((1, 1), float(value))}
+
+
+@pytest.mark.parametrize("earlier_pulls", [0, 1])
+def test_a_signal_handler_that_closes_leaves_private_weights(name, earlier_pulls):
+    with Publisher(name, constant(0)) as pub:
+        for count in itertools.count(1):
+            sub = Subscriber(name, actor := nn.Linear(1, 1, bias=False), copy=False)
+            for _ in range(earlier_pulls):
+                assert pub.publish() == sub.pull()
+            pub.publish()
+            if not run_with_handler(sub.pull, count, sub.close):
+                break
+            assert not weightcast._native.is_pinned(actor.weight.data_ptr())
+        sub.close()
+    assert count > 10
+
+
+@pytest.mark.parametrize("weights", [None, constant(0)], ids=["own", "others"])
+@pytest.mark.parametrize("strategy", ["copy", "map", "load"])
+def test_a_signal_handler_that_pulls_leaves_a_true_state(name, strategy, weights):
+    actor = nn.Linear(1, 1, bias=False)
+    if strategy == "load":
+        actor.register_load_state_dict_pre_hook(lambda *_: None)
+
+    def handler():
+        pub.publish(constant(pub.version + 1))
+        with contextlib.suppress(weightcast.InvalidError):
+            sub.pull(weights)
+
+    with Publisher(name, actor) as pub, Subscriber(name, actor, copy=strategy != "map") as sub:
+        for count in itertools.count(1):
+            pub.publish(constant(pub.version + 1))
+            if not run_with_handler(sub.pull, count, handler):
+                break
+            assert sub.pull() == actor.weight.item() == pub.version
+    assert count > 3
 
 
 def inference_tensors(a, b):

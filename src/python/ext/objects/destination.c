@@ -93,12 +93,11 @@ static PyObject *write_tensors(PyObject *object, wcpy_tensors *tensors, wcpy_gua
         const char *meta = wcast_subscriber_meta(call.object);
         set_version(self, since, meta ? wcpy_from_text(meta) : NULL);
     }
-    if (!wcpy_leave(&call, status) ||
-        (guard && !wcpy_guard_record_pull(guard, since.destination == before.destination)))
-        return NULL;
-    if (guard)
+    /* This runs Python code, so it is within the call, where a signal handler cannot pull. */
+    if (guard && status == WCAST_OK && !PyErr_Occurred() &&
+        wcpy_guard_record_pull(guard, since.destination == before.destination))
         commit(self, WCPY_OWN);
-    return PyLong_FromUnsignedLongLong(since.number);
+    return wcpy_leave(&call, status) ? PyLong_FromUnsignedLongLong(since.number) : NULL;
 }
 
 /* The held version also counts as the newest if there is none to read, as when it has gone with its

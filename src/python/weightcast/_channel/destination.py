@@ -36,6 +36,7 @@ class Destination:
     def __init__(self, name: str, weights: Weights | None, names: Names, *, copies: bool) -> None:
         self.names, self._name, self._copies = names, name, copies
         self._lock = threading.RLock()
+        self._is_writing = False  # only a signal handler finds this set, since it shares the lock
         self._own = None if weights is None else Guarded(weights)
         self._zero_copy: ZeroCopy | None = None
         self._tracked: Flat | None = None  # the tensors that the guard marks
@@ -60,19 +61,25 @@ class Destination:
     def pull(self, handle: _native.Subscriber, weights: Weights | None, version: int | None) -> int:
         """Brings these weights, or else the subscriber's own, to a version."""
         with self._lock:
-            if weights is not None:
+            if weights is None and (own := self._own) is not None:
+                if not own.is_watched:
+                    own.look()
+                if number := handle.pull(own.guard, self._steady, version):
+                    return number
+            if self._is_writing:
+                raise InvalidError(f"subscriber {self._name!r} is in a pull on this thread already")
+            try:
+                self._is_writing = True
+                if weights is None:
+                    return self._update(handle, version)
                 self._give_back()  # they may be the subscriber's own
                 number = filling.fill(weights, self.names, lambda t: handle.write(t, version))
                 handle.commit(False)
                 return number
-            if (own := self._own) is None:
-                handle.require_open()
-                raise InvalidError(f"subscriber {self._name!r} has no weights: pass them to pull()")
-            if not own.is_watched:
-                own.look()
-            return handle.pull(own.guard, self._steady, version) or self._update(
-                handle, own, version
-            )
+            finally:
+                self._is_writing = False
+                if handle.closed:
+                    self.close()
 
     def find_held(self, handle: _native.Subscriber) -> tuple[int, int] | None:
         """The number and run of the own weights' version, if a pull would have nothing to do."""
@@ -82,8 +89,11 @@ class Destination:
             number = own and handle.pull(own.guard, None, None)
             return (number, handle.held()[2]) if number else None
 
-    def _update(self, handle: _native.Subscriber, own: Guarded, version: int | None) -> int:
-        """The pull that one call into C could not do."""
+    def _update(self, handle: _native.Subscriber, version: int | None) -> int:
+        """The pull into the subscriber's own weights that one call into C could not do."""
+        if (own := self._own) is None:
+            handle.require_open()
+            raise InvalidError(f"subscriber {self._name!r} has no weights: pass them to pull()")
         flat = self._flat
         if flat is None or own.guard.is_replaced():
             flat = self._bind(own)
@@ -135,12 +145,13 @@ class Destination:
             self._zero_copy.give_back()
 
     def close(self) -> None:
-        """Lets go of the weights, which keep their values."""
+        """Lets go of the weights, which keep their values. Within a write, its end does so."""
         with self._lock:
-            self._give_back()
-            self._own = self._zero_copy = self._tracked = self._flat = self._steady = None
+            if not self._is_writing:
+                self._give_back()
+                self._own = self._zero_copy = self._tracked = self._flat = self._steady = None
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._is_writing = threading.RLock(), False
         if self._zero_copy is not None and self._own is not None:
             self._own.guard.note_written()  # so that the next pull takes a pin of the child's own
