@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import MethodType
 
 import numpy as np
 import pytest
@@ -316,8 +317,12 @@ def close_over_it_in_a_hook(module):
     module.register_forward_hook(lambda _, __, outputs: outputs + module.bias)
 
 
+def use_it_as_a_global(module):
+    module.register_forward_hook(eval("lambda _, __, y: y + model.bias", {"model": module}))
+
+
 @pytest.mark.parametrize(
-    "change", [compile_forward, close_over_a_parameter, close_over_it_in_a_hook]
+    "change", [compile_forward, close_over_a_parameter, close_over_it_in_a_hook, use_it_as_a_global]
 )
 def test_read_refuses_a_module_whose_copy_would_use_the_original(name, change):
     learner, like = nn.Sequential(nn.Linear(4, 4)), nn.Sequential(nn.Linear(4, 4))
@@ -338,6 +343,18 @@ def with_a_bound_hook(module):
     return module
 
 
+def with_the_repr_of_torchao(module):
+    module.extra_repr = MethodType(functools.partial(lambda f, _: f(), module.extra_repr), module)
+    return module
+
+
+def with_a_global_named_like_an_attribute(module):
+    """As in a script whose `model` has a `self.model`."""
+    hook = eval("lambda own, _, outputs: outputs + own.bias", {"bias": module})
+    module.register_forward_hook(hook)
+    return module
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -347,6 +364,8 @@ def with_a_bound_hook(module):
         lambda module: torch.compile(module, backend="eager"),
         compiled_in_place,
         with_a_bound_hook,
+        with_the_repr_of_torchao,
+        with_a_global_named_like_an_attribute,
     ],
 )
 def test_read_gives_a_module_that_computes_the_version(name, change):

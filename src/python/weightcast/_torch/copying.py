@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dis
 import functools
 from collections.abc import Iterator
 from types import FunctionType, MethodType
@@ -20,7 +21,8 @@ def _referents(value: Any) -> Iterator[Any]:
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # it is empty
                 yield cell.cell_contents
-        named = map(value.__globals__.get, value.__code__.co_names)
+        steps = dis.get_instructions(value)  # `co_names` would mix attributes with the globals
+        named = (value.__globals__.get(s.argval) for s in steps if s.opname == "LOAD_GLOBAL")
         yield from (used for used in named if is_module(used) or is_torch_tensor(used))
     elif isinstance(value, MethodType):
         yield from (value.__self__, value.__func__)
@@ -62,7 +64,8 @@ def copy_module(module: Any, memo: dict[int, Any]) -> Any:
     for path, part in made.named_modules():
         for name, value in vars(part).items():
             may_refer = callable(value) or (isinstance(value, (dict, list, tuple)) and value)
-            if may_refer and _reaches(value, originals, seen):
+            # torchao wraps the `extra_repr` of each layer, which takes no part in computing.
+            if may_refer and name != "extra_repr" and _reaches(value, originals, seen):
                 raise InvalidError(
                     f"{f'{path}.{name}'.lstrip('.')!r} holds a function that refers to the module "
                     "itself, so a copy of the module would compute with the old weights: build "
