@@ -420,6 +420,26 @@ def test_what_the_load_code_would_not_take_is_refused_before_it_runs(name, make)
     assert_same(actor, before)
 
 
+def with_a_load_hook(module):
+    module.register_load_state_dict_pre_hook(lambda *_: None)
+    return module
+
+
+def test_load_code_is_tried_with_the_metadata_that_it_will_get(name):
+    """Without metadata, a BatchNorm takes a state that lacks its batch count."""
+    state = {key: value + 1 for key, value in nn.BatchNorm1d(4).state_dict().items()}
+    del state["num_batches_tracked"]
+    with pytest.raises(weightcast.MismatchError, match="num_batches_tracked"):
+        transfer(name, state, actor := with_a_load_hook(nn.BatchNorm1d(4)))
+    assert_same(actor, nn.BatchNorm1d(4))
+
+
+def test_a_lazy_tensor_that_the_load_code_will_not_size_is_refused_by_name(name):
+    actor = with_a_load_hook(nn.Sequential(nn.LazyLinear(3), nn.Linear(3, 5)))
+    with pytest.raises(weightcast.InvalidError, match=r"'0\.weight'.*uninitialised"):
+        transfer(name, nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 4)), actor)
+
+
 class FourBit(nn.Linear):
     """Saves its scales beside its weight and has no code to load them, as in bitsandbytes."""
 

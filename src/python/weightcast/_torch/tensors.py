@@ -63,6 +63,8 @@ def view_of(tensor: Any) -> Hashable:
 
 def blank_like(tensor: Any) -> Any:
     """A tensor subclass is cloned, which is the one way to make another that all of them have."""
+    if loaded_torch().nn.parameter.is_lazy(tensor):
+        return tensor  # which its export will refuse by name
     tensor = tensor.detach()
     return tensor.clone() if wraps_tensors(type(tensor)) else loaded_torch().empty_like(tensor)
 

@@ -121,7 +121,7 @@ def _adapt(
         if None in changes.values() or not names.is_subset:
             below = (name for name in extra if name.startswith(prefix + path.name))
             changes |= {path.key + n[len(prefix + path.name) :]: names.stored[n] for n in below}
-        if changes and (not names.is_open or _takes(path, state, changes)):
+        if changes and (not names.is_open or _takes(path, changes)):
             _apply(changes, state)
             adapted.update(changes)
     return adapted
@@ -158,17 +158,14 @@ def _apply(changes: _Changes, state: _State) -> None:
             state[key] = torch.zeros(info.shape, dtype=getattr(torch, info.dtype), device=device)
 
 
-def _takes(path: Path, state: _State, changes: _Changes) -> bool:
+def _takes(path: Path, changes: _Changes) -> bool:
     """Tries the changes on a copy of the module, so that a refusal leaves the module as it was."""
     if (trial := _trials.get(path.module)) is None or trial[0] != changes:
-        own = {key: value for key, value in state.items() if key.startswith(path.key)}
-        _apply(changes, own)
         try:
             made = copy_module(path.module, {})
-            own = {
-                k[len(path.key) :]: v.clone() if is_torch_tensor(v) else v for k, v in own.items()
-            }
-            loading.load(modules.walk(made), own)
+            state = made.state_dict()  # which has the metadata that load code reads
+            _apply({key.removeprefix(path.key): info for key, info in changes.items()}, state)
+            loading.load(modules.walk(made), state)
             trial = changes, True
         except InvalidError:  # its load code would act on the original, so only the pull can tell
             trial = changes, True
