@@ -125,7 +125,7 @@ static int is_up_to_date(PyObject *object, wcpy_guard *guard, bool must_know) {
         status = WCPY_BLOCKING(&call, compare_with_newest(call.object, &held, &is_newest));
     if (!wcpy_leave(&call, status))
         return -1;
-    int is_stale = is_newest ? wcpy_guard_is_replaced(guard) : 1;
+    int is_stale = is_newest ? wcpy_guard_is_replaced(guard, false) : 1;
     is_stale = is_stale ? is_stale : wcpy_guard_is_written(guard, true);
     return is_stale < 0 ? -1 : !is_stale;
 }
@@ -143,7 +143,7 @@ PyObject *wcpy_destination_pull(PyObject *self, PyObject *arguments) {
     if (is_done)
         return is_done < 0 ? NULL
                            : PyLong_FromUnsignedLongLong(((wcpy_subscriber *)self)->version.number);
-    int needs_python = tensors ? wcpy_guard_is_replaced(guard) : 1;
+    int needs_python = tensors ? wcpy_guard_is_replaced(guard, true) : 1;
     if (needs_python)
         return needs_python < 0 ? NULL : PyLong_FromLong(0);
     return write_tensors(self, tensors, guard, number);

@@ -150,9 +150,12 @@ static PyObject *pin_view(PyObject *self, PyObject *name) {
     return wcpy_none_if(wcpy_forgive());
 }
 
-static PyObject *pin_layout(PyObject *self, PyObject *Py_UNUSED(none)) {
+static PyObject *pin_names(PyObject *self, PyObject *Py_UNUSED(none)) {
     const wcast_snapshot *snapshot = ((pin_object *)self)->slot->snapshot;
-    return wcpy_from_layout(snapshot->tensors, snapshot->count);
+    PyObject *names = PyList_New(0);
+    for (size_t i = 0; names && i < snapshot->count; i++)
+        wcpy_append(&names, wcpy_from_text(snapshot->tensors[i].name));
+    return names;
 }
 
 static PyObject *pin_check_tie(PyObject *self, PyObject *arguments) {
@@ -180,7 +183,7 @@ static PyObject *is_pinned(PyObject *Py_UNUSED(module), PyObject *address) {
 static PyMethodDef functions[] = {{"is_pinned", is_pinned, METH_O, NULL}, {0}};
 static PyMethodDef methods[] = {
     {"view", pin_view, METH_O, NULL},
-    {"layout", pin_layout, METH_NOARGS, NULL},
+    {"names", pin_names, METH_NOARGS, NULL},
     {"check_tie", pin_check_tie, METH_VARARGS, NULL},
     {0},
 };

@@ -89,7 +89,7 @@ static PyObject *publisher_publish(PyObject *self, PyObject *arguments) {
                                wcpy_to_int64, &options.step, &keep, wcpy_to_timeout,
                                &options.timeout_ns, &options.meta, wcpy_guard_class.type, &guard) &&
               (weights == Py_None || wcpy_to_tensors(weights, &tensors)) &&
-              (!guard || (is_replaced = wcpy_guard_is_replaced(guard)) >= 0);
+              (!guard || (is_replaced = wcpy_guard_is_replaced(guard, true)) >= 0);
     options.only = only.at;
     options.only_count = only.count;
     options.keep = keep;

@@ -29,8 +29,9 @@ typedef struct mark {
 
 struct wcpy_guard {
     PyObject ob_base;
-    PyObject *watched; /* the arguments of `watch` */
-    PyObject **tape;   /* NULL while something counts as replaced */
+    PyObject *watched;   /* the arguments of `watch` */
+    PyObject **tape;     /* NULL while something counts as replaced */
+    Py_ssize_t hooks_at; /* where the records of modules' hooks begin */
 
     PyObject *tensors; /* a tuple of PyTorch's tensors, with a mark for each */
     mark *marks;
@@ -52,12 +53,14 @@ static void drop_tape(wcpy_guard *self) {
     self->tape = NULL;
 }
 
-/* watch(records, attributes). The stable ABI gives a tuple's items only by a call for each, which
- * would double the time, so the tape is a copy of the records. */
+/* watch(records, attributes, hooks_at). The stable ABI gives a tuple's items only by a call for
+ * each, which would double the time, so the tape is a copy of the records. */
 static PyObject *guard_watch(PyObject *object, PyObject *arguments) {
     wcpy_guard *self = (wcpy_guard *)object;
     PyObject *records = NULL, *attributes = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!O!", &PyTuple_Type, &records, &PyTuple_Type, &attributes))
+    Py_ssize_t hooks_at = 0;
+    if (!PyArg_ParseTuple(arguments, "O!O!n", &PyTuple_Type, &records, &PyTuple_Type, &attributes,
+                          &hooks_at))
         return NULL;
     Py_ssize_t size = PyTuple_Size(records);
     PyObject **tape = (PyObject **)PyMem_Calloc((size_t)size + AHEAD, sizeof(PyObject *));
@@ -68,6 +71,7 @@ static PyObject *guard_watch(PyObject *object, PyObject *arguments) {
     drop_tape(self);
     replace(&self->watched, Py_NewRef(arguments));
     self->tape = tape;
+    self->hooks_at = hooks_at;
     Py_RETURN_NONE;
 }
 
@@ -103,8 +107,8 @@ static PyObject *const *match(PyObject *container, PyObject *const *at) {
     return (PyList_CheckExact(container) ? match_elements : match_members)(container, at);
 }
 
-static bool match_all(PyObject *const *at) {
-    for (; *at; at++) {
+static bool match_all(PyObject *const *at, PyObject *const *end) {
+    for (; *at && at != end; at++) {
         PyObject *container = at[2];
         for (int i = AHEAD - 4; i < AHEAD; i++) /* an empty container's record has four words */
             __builtin_prefetch(at[i]);
@@ -130,8 +134,8 @@ static bool match_attributes(PyObject *triples) {
     return same;
 }
 
-int wcpy_guard_is_replaced(wcpy_guard *guard) {
-    if (guard->tape && match_all(guard->tape) &&
+int wcpy_guard_is_replaced(wcpy_guard *guard, bool with_hooks) {
+    if (guard->tape && match_all(guard->tape, with_hooks ? NULL : guard->tape + guard->hooks_at) &&
         match_attributes(PyTuple_GetItem(guard->watched, 1)))
         return 0;
     drop_tape(guard);
@@ -268,7 +272,7 @@ static PyObject *guard_track(PyObject *object, PyObject *argument) {
 }
 
 static PyObject *guard_is_replaced(PyObject *self, PyObject *Py_UNUSED(none)) {
-    int answer = wcpy_guard_is_replaced((wcpy_guard *)self);
+    int answer = wcpy_guard_is_replaced((wcpy_guard *)self, true);
     return answer < 0 ? NULL : PyBool_FromLong(answer);
 }
 

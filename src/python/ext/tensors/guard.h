@@ -14,7 +14,8 @@ typedef struct wcpy_guard wcpy_guard;
 
 /* The two questions give 1 for yes and 0 for no, or raise and give -1. */
 
-int wcpy_guard_is_replaced(wcpy_guard *guard);
+/* A module's hooks matter only when there is something to copy, and they are most of the work. */
+int wcpy_guard_is_replaced(wcpy_guard *guard, bool with_hooks);
 
 /* Without `with_places` it reads only the counters. That is enough before a copy, because the
  * library itself notices a destination that has moved. */

@@ -16,7 +16,7 @@ import threading
 
 from .. import _native
 from .._errors import InvalidError, InvalidTypeError
-from .._torch.modules import LOAD_ATTRIBUTES
+from .._torch.modules import LOAD_HOOKS
 from .._weights import filling
 from .._weights.arguments import AUTO
 from .._weights.binding import Guarded
@@ -136,7 +136,7 @@ class Destination:
             own.guard.track(tracked.tensors)
             self._tracked = tracked
         if own.guard.is_replaced():
-            own.watch(tracked, LOAD_ATTRIBUTES)
+            own.watch(tracked, LOAD_HOOKS)
 
     def _give_back(self) -> None:
         """Gives parameters that point into a slot private storage with the values they have."""

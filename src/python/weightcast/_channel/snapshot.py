@@ -44,7 +44,7 @@ class Snapshot(Closable, Mapping[str, _native.View]):
 
     @functools.cached_property
     def _names(self) -> list[str]:
-        return [name for name, _, _ in self._open_pin().layout()]
+        return self._open_pin().names()
 
     def __getitem__(self, name: str) -> _native.View:
         if (view := self._open_pin().view(name)) is None:

@@ -89,16 +89,17 @@ def _split(tensor: Any) -> tuple[Any, bytes]:
 WHOLE = pack((), ())  # in a pull, the shard of a tensor that is not cut
 
 
+def is_dtensor_type(kind: type) -> bool:
+    return issubclass(kind, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
 def localise(names: Sequence[str], values: Sequence[Any]) -> tuple[list[Any], dict[str, bytes]]:
-    """The values with this rank's shard in the place of each DTensor, and the wcast_shard that says
-    where each of those lies."""
-    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    """The values with this rank's shard for each DTensor, and the wcast_shard of each of those."""
     local, shards = list(values), {}
-    if kind and any(issubclass(found, kind) for found in set(map(type, values))):
-        for i, name in enumerate(names):
-            try:
-                if isinstance(values[i], kind):
-                    local[i], shards[name] = _split(values[i])
-            except ValueError as error:
-                raise InvalidError(f"tensor {name!r} {error}; redistribute() it") from None
+    for i, name in enumerate(names):
+        try:
+            if is_dtensor_type(type(values[i])):
+                local[i], shards[name] = _split(values[i])
+        except ValueError as error:
+            raise InvalidError(f"tensor {name!r} {error}; redistribute() it") from None
     return local, shards

@@ -15,12 +15,10 @@ _HIDDEN_CHILDREN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 # The names under which wrappers keep a module, and which no model would give to a child.
 WRAPPED_CHILDREN = ("_orig_mod", *_HIDDEN_CHILDREN)
 
-# The attributes of a module that decide what it saves, and those that also decide how it loads.
-SAVE_ATTRIBUTES = (
-    *("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"),
-    *("_state_dict_hooks", "_state_dict_pre_hooks"),
-)
-LOAD_ATTRIBUTES = (*SAVE_ATTRIBUTES, "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+# The attributes of a module that hold its parts, and those that decide how it is saved and loaded.
+PARTS = ("_parameters", "_buffers", "_modules")
+SAVE_HOOKS = ("_non_persistent_buffers_set", "_state_dict_hooks", "_state_dict_pre_hooks")
+LOAD_HOOKS = (*SAVE_HOOKS, "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
 
 @dataclass

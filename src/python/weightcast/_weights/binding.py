@@ -1,5 +1,6 @@
 """Weights that are used in call after call, and flattened again only when their guard says so."""
 
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -8,6 +9,16 @@ from .._torch import modules
 from .flatten import Flat, Weights, flatten
 from .names import Names
 from .trees import Leaves
+
+
+def _records(watched: Iterable[tuple[Any, Any, Any]]) -> tuple[Any, ...]:
+    """Each owner, key and container in the form that guard.c describes."""
+    records: list[Any] = []
+    for owner, key, container in watched:
+        if isinstance(container, (dict, list, set)):
+            items = chain(*dict.items(container)) if isinstance(container, dict) else container
+            records += owner, key, container, *items, container
+    return tuple(records)
 
 
 class Guarded:
@@ -36,24 +47,14 @@ class Guarded:
             self._adopt(Leaves(self.weights))
         return self._leaves
 
-    def watch(self, flat: Flat, module_keys: tuple[str, ...]) -> None:
+    def watch(self, flat: Flat, hooks: tuple[str, ...]) -> None:
         """Makes the guard compare with these flattened leaves from now on."""
-        attributes = [*flat.attributes]
-        watched: list[Any] = [
-            (None, None, container) for container in self._leaves.containers or ()
-        ]
-        for tree in flat.trees:
-            attributes += modules.scripted_attributes(tree)
-            watched += [
-                (o, key, o.get(key)) for o in map(vars, tree.modules) for key in module_keys
-            ]
-        records: list[Any] = []  # in the form that guard.c describes
-        for owner, key, container in watched:
-            if isinstance(container, dict):
-                records += owner, key, container, *chain(*dict.items(container)), container
-            elif isinstance(container, (list, set)):
-                records += owner, key, container, *container, container
-        self.guard.watch(tuple(records), tuple(attributes))
+        owners = [vars(module) for tree in flat.trees for module in tree.modules]
+        parts = _records([(None, None, container) for container in self._leaves.containers or ()])
+        parts += _records((o, key, o.get(key)) for o in owners for key in modules.PARTS)
+        records = parts + _records((o, key, o.get(key)) for o in owners for key in hooks)
+        attributes = chain(flat.attributes, *map(modules.scripted_attributes, flat.trees))
+        self.guard.watch(records, tuple(attributes), len(parts))
 
 
 class Binding(Guarded):
@@ -76,7 +77,7 @@ class Binding(Guarded):
         self._names, self.tensors, self.is_buffer = names, flat.tensors, flat.is_buffer
         self.is_steady = flat.is_plain and self.is_watched
         if flat.is_plain:  # or else each version needs a new state_dict()
-            self.watch(flat, modules.SAVE_ATTRIBUTES)
+            self.watch(flat, modules.SAVE_HOOKS)
 
     def current(self) -> _native.Tensors:
         if not self.is_watched:

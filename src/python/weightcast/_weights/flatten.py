@@ -77,9 +77,10 @@ def flatten(
     """
     keys, values, is_buffer = tuple(leaves.names), leaves.values, None
     trees: list[Tree] = []
-    if any(map(is_module_type, set(map(type, values)))):
+    if any(map(is_module_type, kinds := set(map(type, values)))):
         listed = _expand_modules(leaves, names, list_module, trees)
         keys, values, is_buffer = tuple(listed.names), listed.values, bytes(listed.is_buffer)
+        kinds = set(map(type, values))
     leaves.require_distinct(keys)
 
     if names.rename is not None:
@@ -91,12 +92,17 @@ def flatten(
         keys = unwrapped(keys)
 
     attributes: list[Any] = []
-    if any(map(wraps_tensors, set(map(type, values)))):
+    if has_wrappers := any(map(wraps_tensors, kinds)):
         listed = Tree()
         for i, (key, value) in enumerate(zip(keys, values, strict=True)):
             _expand_subclass(key, value, bool(is_buffer and is_buffer[i]), listed, attributes)
         keys, values, is_buffer = tuple(listed.names), listed.values, bytes(listed.is_buffer)
-    values, shards = _expand_dtensors(keys, values, attributes) if writable else (values, b"")
+    shards = b""
+    if writable and (has_wrappers or any(map(dtensors.is_dtensor_type, kinds))):
+        wholes, (values, placed) = values, dtensors.localise(keys, values)
+        for whole in compress(wholes, map(placed.__contains__, keys)):
+            attributes += whole, *inner_tensors(whole)[0]
+        shards = b"".join(placed.get(key, dtensors.WHOLE) for key in keys if placed)
 
     flags = is_buffer if names.is_open else _creation_flags(leaves, values, is_buffer)
     wrappers = tuple({id(wrapper): wrapper for wrapper in attributes[::3]}.values())
@@ -135,17 +141,6 @@ def _expand_subclass(
     for attribute, inner in inner_tensors(value):
         attributes += value, attribute, inner
         _expand_subclass(f"{key}.{attribute}", inner, True, listed, attributes)
-
-
-def _expand_dtensors(
-    keys: tuple[str, ...], values: list[Any], attributes: list[Any]
-) -> tuple[list[Any], bytes]:
-    local, shards = dtensors.localise(keys, values)
-    if not shards:
-        return values, b""
-    for value in compress(values, map(shards.__contains__, keys)):
-        attributes += value, *inner_tensors(value)[0]
-    return local, b"".join(shards.get(key, dtensors.WHOLE) for key in keys)
 
 
 def _creation_flags(leaves: Leaves, values: Sequence[Any], is_buffer: bytes | None) -> bytes:
