@@ -99,11 +99,11 @@ int wcpy_to_number(PyObject *object, void *number) {
 int wcpy_to_names(PyObject *object, void *out) {
     wcpy_names *names = out;
     Py_ssize_t count = object == Py_None ? 0 : PyTuple_Size(object);
-    bool ok = count >= 0;
-    if (ok && object != Py_None)
-        ok = (names->at = (const char **)PyMem_Calloc((size_t)count, sizeof *names->at)) ||
-             PyErr_NoMemory();
-    for (Py_ssize_t i = 0; ok && i < count; i++)
+    if (object == Py_None || count < 0)
+        return count == 0;
+    names->at = (const char **)PyMem_Calloc((size_t)count, sizeof *names->at);
+    bool ok = names->at || PyErr_NoMemory();
+    for (Py_ssize_t i = 0; ok && names->at && i < count; i++)
         ok = wcpy_to_text(PyTuple_GetItem(object, i), (void *)&names->at[i]);
     names->count = (size_t)count;
     return ok;
