@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from .. import _meta, _native
@@ -14,7 +14,7 @@ from .._lifetime import Attached
 from .._ranks.sharded import Shards
 from .._types import Device, DTypeRules
 from .._waiting import EXISTENCE_TIMEOUT
-from .._weights.arguments import device_number, dtype_rules
+from .._weights.arguments import at_least, device_number, dtype_rules
 from .._weights.binding import Binding
 from .._weights.flatten import Weights, describe, tensors_of
 from .._weights.names import Names, Rename, unwrapped
@@ -76,10 +76,7 @@ class Publisher(Attached[_native.Publisher]):
     ) -> None:
         def bind() -> tuple[_native.Tensors, bytes | None]:
             """Everything that one rank may get wrong, so that a group can raise it on all."""
-            if slots is not None and not (isinstance(slots, Integral) and slots >= 1):
-                raise InvalidError(
-                    f"slots must be an integer of at least 1, or None, not {slots!r}"
-                )
+            at_least(1, slots, "slots", 0)
             if not isinstance(ema_decay, Real | None):
                 raise InvalidTypeError(f"ema_decay must be a number or None, not {ema_decay!r}")
             if ema_decay and group is not None:

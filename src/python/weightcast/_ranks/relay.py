@@ -10,14 +10,13 @@ from __future__ import annotations
 import functools
 import warnings
 from datetime import timedelta
-from numbers import Integral
 from typing import Any, NoReturn
 
 from .. import _native
 from .._errors import ClosedError, InvalidError, PeerLostError, TimeoutError
 from .._lifetime import Attached
 from .._torch.distributed import store_of
-from .._weights.arguments import HOST, device_number
+from .._weights.arguments import HOST, at_least, device_number
 from .group import Group, all_reduce, broadcast, poll, world_or
 
 
@@ -43,14 +42,13 @@ class Relay(Attached[_native.Relay]):
     def __init__(
         self, name: str, group: Any = None, *, slots: int | None = None, timeout: float | None = 60
     ) -> None:
-        if slots is not None and not (isinstance(slots, Integral) and slots >= 1):
-            raise InvalidError(f"slots must be a positive integer, or None, not {slots!r}")
+        slots = at_least(1, slots, "slots", 0)
         group = world_or(group)
         self._device = _device_of(group)
         if timeout is None and self._device != HOST:
             timeout = store_of(group).timeout.total_seconds()
         self._timeout = timeout
-        super().__init__(name, _native.Relay.open(name, self._device, slots or 0, timeout))
+        super().__init__(name, _native.Relay.open(name, self._device, slots, timeout))
         self.connect(group)
 
     def connect(self, group: Any = None) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from numbers import Integral, Real
+from numbers import Real
 from types import EllipsisType
 from typing import Any, TypeAlias
 
@@ -11,7 +11,7 @@ from .._errors import InvalidError, InvalidTypeError, RefusedError
 from .._lifetime import Attached
 from .._types import Device
 from .._waiting import EXISTENCE_TIMEOUT
-from .._weights.arguments import device_number
+from .._weights.arguments import at_least, device_number
 from .._weights.blanks import NUMPY, Blanks
 from .._weights.flatten import describe
 
@@ -31,14 +31,6 @@ def positive(value: object, what: str) -> float:
     if not float(value) > 0:
         raise InvalidError(f"{what} must be above 0, not {value!r}")
     return float(value)
-
-
-def _at_least(least: int, value: object, what: str, absent: int) -> int:
-    if value is None:
-        return absent
-    if not (isinstance(value, Integral) and int(value) >= least):
-        raise InvalidError(f"{what} must be an integer of at least {least}, or None, not {value!r}")
-    return int(value)
 
 
 class Worker(Attached[_native.Reducer]):
@@ -69,8 +61,8 @@ class Worker(Attached[_native.Reducer]):
                 tensors,
                 self._is_sum,
                 device_number(memory, near=tensors.device()),
-                _at_least(0, rank, "rank", _NO_RANK),
-                _at_least(1, workers, "workers", 0),
+                at_least(0, rank, "rank", _NO_RANK),
+                at_least(1, workers, "workers", 0),
                 finite_only,
             )
         super().__init__(name, handle)
@@ -100,7 +92,7 @@ class Worker(Attached[_native.Reducer]):
         return self._handle.fold(into, if_pending, peek, max_norm, self._timeout)
 
     def _attach(self) -> _native.Reducer:
-        rank = _at_least(0, self._rank, "rank", _NO_RANK)
+        rank = at_least(0, self._rank, "rank", _NO_RANK)
         timeout = existence_timeout(self._given_timeout)
         return _native.Reducer.attach(self._name + self._suffix, rank, timeout)
 

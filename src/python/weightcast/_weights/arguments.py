@@ -1,7 +1,8 @@
-"""Turns the arguments `memory`, `device` and `dtype` into what the library takes."""
+"""Turns arguments such as `memory`, `dtype` and `slots` into what the library takes."""
 
 import re
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 from .._errors import InvalidError, InvalidTypeError
@@ -10,6 +11,15 @@ from .._torch.tensors import current_gpu
 # The library's wcast_device: a GPU is its ordinal plus one.
 AUTO = -1
 HOST = 0
+
+
+def at_least(least: int, value: object, what: str, absent: int) -> int:
+    """An optional integer argument. `absent` is what the library takes for None."""
+    if value is None:
+        return absent
+    if not (isinstance(value, Integral) and int(value) >= least):
+        raise InvalidError(f"{what} must be an integer of at least {least}, or None, not {value!r}")
+    return int(value)
 
 
 def dtype_name(dtype: Any) -> str | None:
