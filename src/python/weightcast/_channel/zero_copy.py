@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from .. import _native
 from .._errors import MismatchError
 from .._torch.tensors import loaded_torch, view_of
+from .._weights.arguments import dtype_name
 from .._weights.spec import listed
 
 
@@ -44,7 +45,7 @@ def _copy(pairs: list[tuple[Any, Any]]) -> None:
 
 @functools.cache
 def _kind(dtype: object, device: object) -> str:
-    return f"{str(dtype).removeprefix('torch.')} on {device}"
+    return f"{dtype_name(dtype)} on {device}"
 
 
 def _require_alike(name: str, parameter: Any, view: Any) -> None:
