@@ -40,6 +40,7 @@
 #ifndef WC_CHANNEL_CONTROL_H
 #define WC_CHANNEL_CONTROL_H
 
+#include "base/util.h"
 #include "device/memory.h"
 
 #include <weightcast/subscriber.h>
@@ -72,6 +73,11 @@ static inline uint64_t wc_head_version(uint64_t head) {
 
 static inline uint32_t wc_head_slot(uint64_t head) {
     return (uint32_t)(head & 0xff) - 1;
+}
+
+/* The head's slot as a set of slots, which is empty if it has none. */
+static inline uint64_t wc_head_bit(uint64_t head) {
+    return wc_head_slot(head) < WCAST_MAX_SLOTS ? wc_bit(wc_head_slot(head)) : 0;
 }
 
 typedef struct wc_role {

@@ -86,8 +86,7 @@ uint64_t wc_channel_host_mirror_pins(const wc_channel *channel) {
 }
 
 uint64_t wc_channel_in_use(const wc_channel *channel) {
-    uint32_t head_slot = wc_head_slot(atomic_load(&channel->control->head));
-    uint64_t slots = head_slot < WCAST_MAX_SLOTS ? wc_bit(head_slot) : 0;
+    uint64_t slots = wc_head_bit(atomic_load(&channel->control->head));
     slots |= atomic_load(&channel->control->kept);
     return slots | wc_channel_pins(channel);
 }
@@ -122,14 +121,13 @@ size_t wc_channel_count_readers(const wc_channel *channel, const wc_role *role, 
 
 bool wc_channel_head_is_needed(const wc_channel *channel, bool is_mirrored) {
     uint64_t head = atomic_load(&channel->control->head);
-    uint64_t head_bit = wc_head_slot(head) < WCAST_MAX_SLOTS ? wc_bit(wc_head_slot(head)) : 0;
     FOR_EACH_ENTRY (entry, channel) {
         uint32_t kind = atomic_load(&entry->participant_kind);
         if ((kind != WC_PARTICIPANT_READER && kind != WC_PARTICIPANT_RELAY) ||
             (is_mirrored && reads_host_mirror(entry)))
             continue;
         bool needs_head = word_of(entry, WC_WORD_SEEN) < wc_head_version(head) ||
-                          word_of(entry, WC_WORD_PINS) & head_bit;
+                          word_of(entry, WC_WORD_PINS) & wc_head_bit(head);
         if (needs_head && is_alive(channel, entry))
             return true;
     }

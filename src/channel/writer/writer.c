@@ -49,9 +49,7 @@ uint64_t wc_writer_unsafe_slots(const wc_writer *writer) {
 static void discard_dead_claims(wc_writer *writer) {
     wc_control *control = writer->channel->control;
     uint64_t claimed = atomic_load(&control->writing);
-    uint32_t head_slot = wc_head_slot(atomic_load(&control->head));
-    if (head_slot < WCAST_MAX_SLOTS)
-        claimed &= ~wc_bit(head_slot);
+    claimed &= ~wc_head_bit(atomic_load(&control->head));
     wc_writer_suspect(writer, claimed, true);
     atomic_fetch_and(&control->kept, ~claimed);
     atomic_store(&control->writing, 0);
@@ -246,9 +244,8 @@ static wcast_status explain_shortage(const wc_writer *writer, const search *foun
  * since only the holder of the writer lock can release a kept one. */
 static bool is_full_for_good(const wc_writer *writer, const search *found) {
     const wc_arena *arena = &writer->arena;
-    uint32_t head_slot = wc_head_slot(atomic_load(&writer->channel->control->head));
-    uint64_t held = atomic_load(&writer->channel->control->kept) |
-                    (head_slot < WCAST_MAX_SLOTS ? wc_bit(head_slot) : 0);
+    uint64_t held = wc_head_bit(atomic_load(&writer->channel->control->head));
+    held |= atomic_load(&writer->channel->control->kept);
     return !found->is_in_flight && !(wc_arena_slots(arena) & ~held) &&
            (arena->info.slot_count != WC_GROWING || wc_arena_slots(arena) == UINT64_MAX);
 }
