@@ -141,10 +141,9 @@ wcast_status wcast_batcher_buffer(wcast_batcher *batcher, uint32_t label, uint32
     const wc_buffer_group *group = &storage->groups[label];
     for (size_t i = 0; i < rows->input_count + rows->reply_count; i++) {
         uint32_t field = wc_layout_find(&group->layout, "", rows->inputs[i].name);
-        tensors[i] = group->layout.tensors[field];
+        tensors[i] = wc_layout_tensor(&group->layout, field, 0,
+                                      wc_storage_set(storage, group, buffer), WCAST_HOST);
         tensors[i].flags = 0;
-        tensors[i].data =
-            wc_storage_set(storage, group, buffer) + group->layout.locations[field].offset;
     }
     return WCAST_OK;
 }

@@ -45,9 +45,8 @@ wcast_status wc_tie_check(const wc_memory *memory, const wcast_tensor *first,
 /* The caller's tensor at that position, as it is stored in the slot. */
 static wcast_tensor stored(const wc_binding *binding, char *slot, uint32_t position) {
     uint32_t root = binding->bound.at[position].root;
-    wcast_tensor tensor = binding->layout->tensors[root];
+    wcast_tensor tensor = wc_layout_tensor(binding->layout, root, 0, slot, WCAST_HOST);
     tensor.name = binding->tensors.at[position].name;
-    tensor.data = slot + binding->layout->locations[root].offset;
     return tensor;
 }
 

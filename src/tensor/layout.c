@@ -279,18 +279,21 @@ wcast_status wc_layout_match(const wc_layout *before, const wc_layout *now) {
     return WCAST_OK;
 }
 
+wcast_tensor wc_layout_tensor(const wc_layout *layout, uint32_t index, size_t prefix_length,
+                              char *slot, wcast_device device) {
+    wcast_tensor tensor = layout->tensors[index];
+    tensor.name += prefix_length;
+    tensor.data = slot ? slot + layout->locations[index].offset : NULL;
+    tensor.device = device;
+    return tensor;
+}
+
 size_t wc_layout_describe(const wc_layout *layout, const char *prefix, char *slot,
                           wcast_device device, wcast_tensor *tensors) {
     size_t count = 0, prefix_length = strlen(prefix);
-    for (uint32_t i = 0; i < layout->count; i++) {
-        if (strncmp(layout->tensors[i].name, prefix, prefix_length) != 0)
-            continue;
-        wcast_tensor *tensor = &tensors[count++];
-        *tensor = layout->tensors[i];
-        tensor->name += prefix_length;
-        tensor->data = slot ? slot + layout->locations[i].offset : NULL;
-        tensor->device = device;
-    }
+    for (uint32_t i = 0; i < layout->count; i++)
+        if (strncmp(layout->tensors[i].name, prefix, prefix_length) == 0)
+            tensors[count++] = wc_layout_tensor(layout, i, prefix_length, slot, device);
     return count;
 }
 

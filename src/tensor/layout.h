@@ -60,8 +60,13 @@ bool wc_layout_identical(const wc_layout *a, const wc_layout *b);
 /* WCAST_ERR_MISMATCH unless both have the same names, shapes and dtypes, in any order. */
 wcast_status wc_layout_match(const wc_layout *before, const wc_layout *now);
 
-/* Describes the tensors whose names begin with `prefix`, without it, as they lie in a slot at
- * `slot`, or without data if that is NULL. `tensors` has room for all. Returns their number. */
+/* Describes one tensor as it lies in a slot at `slot`, or without data if that is NULL. The first
+ * `prefix_length` bytes of its name are left out. */
+wcast_tensor wc_layout_tensor(const wc_layout *layout, uint32_t index, size_t prefix_length,
+                              char *slot, wcast_device device);
+
+/* Describes the tensors whose names begin with `prefix`, in the same way and without it.
+ * `tensors` has room for all. Returns their number. */
 size_t wc_layout_describe(const wc_layout *layout, const char *prefix, char *slot,
                           wcast_device device, wcast_tensor *tensors);
 

@@ -112,10 +112,8 @@ bool wcast_snapshot_find(const wcast_snapshot *snapshot, const char *name, wcast
     uint32_t index = wc_layout_find(&arena->layout, held->source->prefix, name);
     if (index == WC_NO_TENSOR)
         return false;
-    *tensor = arena->layout.tensors[index];
-    tensor->name += strlen(held->source->prefix);
-    tensor->data = held->pages.base + arena->layout.locations[index].offset;
-    tensor->device = arena->device;
+    *tensor = wc_layout_tensor(&arena->layout, index, strlen(held->source->prefix),
+                               held->pages.base, arena->device);
     return true;
 }
 

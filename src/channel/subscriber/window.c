@@ -66,9 +66,8 @@ static wcast_status describe(wc_window *window, const char *const *names, size_t
         if (index >= layout->count)
             return wc_fail(WCAST_ERR_MISMATCH, "nothing is stored under \"%.200s\"%s", names[i],
                            wc_layout_nearest(layout, window->prefix, names[i]).text);
-        tensors[i] = layout->tensors[index];
-        tensors[i].name += strlen(window->prefix);
-        tensors[i].data = window->view.base + layout->locations[index].offset;
+        tensors[i] =
+            wc_layout_tensor(layout, index, strlen(window->prefix), window->view.base, WCAST_HOST);
     }
     window->visible.count = count;
     return WCAST_OK;
