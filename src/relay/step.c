@@ -146,9 +146,13 @@ static wcast_status open_mirror(wcast_relay *relay, const step_message *news,
         config.path = wc_path_child_segment(&relay->path, gpu.uuid);
     }
     wc_wait wait = wc_wait_for(wc_relay_own_timeout_ns(relay));
-    if (!wc_mirror_fits(&relay->mirror, &config))
+    wcast_status status = WCAST_OK;
+    if (wc_mirror_fits(&relay->mirror, &config)) {
+        wc_writer_set_numbering(&relay->mirror.writer, config.numbering);
+    } else {
         wc_relay_close_mirror(relay, false);
-    wcast_status status = wc_mirror_open(&relay->mirror, &config, &wait);
+        status = wc_mirror_open(&relay->mirror, &config, &wait);
+    }
     if (status == WCAST_ERR_EXISTS)
         return wc_fail(status, "a learner or another relay already has its mirror's place; stop "
                                "that one, or make this rank 0 if the learner is here");

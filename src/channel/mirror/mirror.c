@@ -14,11 +14,6 @@ bool wc_mirror_fits(const wc_mirror *mirror, const wc_mirror_config *config) {
 }
 
 wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_config *config, wc_wait *wait) {
-    if (wc_mirror_fits(mirror, config)) {
-        wc_writer_set_numbering(&mirror->writer, config->numbering);
-        return WCAST_OK;
-    }
-    wc_mirror_close(mirror, false);
     mirror->copies.device = config->copier;
     WC_TRY(wc_reserve(mirror->selection, config->arena.layout->count));
     return wc_writer_create(

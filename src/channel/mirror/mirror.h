@@ -41,7 +41,7 @@ static inline bool wc_mirror_is_open(const wc_mirror *mirror) {
 /* Whether it is open, and is the mirror that wc_mirror_open would make. */
 bool wc_mirror_fits(const wc_mirror *mirror, const wc_mirror_config *config);
 
-/* Keeps an open mirror that fits the config, and replaces any other. */
+/* Opens a mirror that is closed. It needs wc_mirror_close even if this fails. */
 wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_config *config, wc_wait *wait);
 
 /* Gives back a claimed slot. Subscribers take the learner for lost unless it has `finished`.
