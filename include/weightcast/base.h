@@ -73,6 +73,10 @@ typedef struct wcast_kept {
  * characters are escaped. Valid until the thread's next call. */
 WCAST_API const char *wcast_last_error(void);
 
+/* After a call of this thread has failed with WCAST_ERR_PEER_LOST: whether that peer closed
+ * normally. If it did not, it died or gave up, and a successor may come. */
+WCAST_API bool wcast_peer_finished(void);
+
 /* The WCAST_VERSION_STRING of the library that is loaded, which may be later than the headers'. */
 WCAST_API const char *wcast_release(void);
 

@@ -9,9 +9,18 @@
 #include <string.h>
 
 static _Thread_local char message[WC_MESSAGE_SIZE];
+static _Thread_local bool peer_finished;
 
 const char *wcast_last_error(void) {
     return message;
+}
+
+bool wcast_peer_finished(void) {
+    return peer_finished;
+}
+
+void wc_set_peer_finished(bool finished) {
+    peer_finished = finished;
 }
 
 const char *wcast_release(void) {
@@ -45,6 +54,13 @@ void wc_set_message(const char *format, ...) {
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     store_escaped(text);
+    peer_finished = false;
+}
+
+void wc_name_in_message(const char *kind, const char *name) {
+    bool finished = peer_finished;
+    wc_set_message("%s \"%.200s\": %s", kind, name ? name : "", message);
+    peer_finished = finished;
 }
 
 bool wc_set_errno_message(const char *format, ...) {
@@ -63,13 +79,16 @@ void wc_failure_keep(wc_failure *failure, wcast_status status) {
     if (status == WCAST_OK || failure->status != WCAST_OK)
         return;
     failure->status = status;
+    failure->peer_finished = peer_finished;
     memcpy(failure->message, message, sizeof message);
 }
 
 wcast_status wc_failure_take(wc_failure *failure) {
     wcast_status status = failure->status;
-    if (status != WCAST_OK)
+    if (status != WCAST_OK) {
         memcpy(message, failure->message, sizeof message);
+        peer_finished = failure->peer_finished;
+    }
     failure->status = WCAST_OK;
     return status;
 }

@@ -13,6 +13,12 @@ void wc_set_message(const char *format, ...) WC_PRINTF(1);
 /* Sets the message and yields the status. A macro, so that analysers see which status it is. */
 #define wc_fail(status, ...) (wc_set_message(__VA_ARGS__), (wcast_status)(status))
 
+/* As wc_fail with WCAST_ERR_PEER_LOST, and sets what wcast_peer_finished says. Any other way to set
+ * the message, except wc_about, makes that false. */
+#define wc_fail_peer(finished, ...)                                                                \
+    (wc_set_message(__VA_ARGS__), wc_set_peer_finished(finished), WCAST_ERR_PEER_LOST)
+void wc_set_peer_finished(bool finished);
+
 /* As wc_fail, for the call that just set errno, whose text is appended. */
 #define wc_fail_errno(...)                                                                         \
     (wc_set_errno_message(__VA_ARGS__) ? WCAST_ERR_NO_MEMORY : WCAST_ERR_SYSTEM)
@@ -21,9 +27,10 @@ bool wc_set_errno_message(const char *format, ...) WC_PRINTF(1);
 #define wc_fail_memory() wc_fail(WCAST_ERR_NO_MEMORY, "out of memory")
 
 /* Puts `kind "name": ` before the message of a failed status, and yields the status. */
+void wc_name_in_message(const char *kind, const char *name);
 static inline wcast_status wc_about(wcast_status status, const char *kind, const char *name) {
     if (status != WCAST_OK)
-        wc_set_message("%s \"%.200s\": %s", kind, name ? name : "", wcast_last_error());
+        wc_name_in_message(kind, name);
     return status;
 }
 
@@ -43,6 +50,7 @@ static inline wcast_status wc_about(wcast_status status, const char *kind, const
 /* A failure kept for later: across clean-up that may fail too, or for another thread. */
 typedef struct wc_failure {
     wcast_status status;
+    bool peer_finished;
     char message[WC_MESSAGE_SIZE];
 } wc_failure;
 

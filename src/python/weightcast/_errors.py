@@ -54,7 +54,13 @@ class NotFoundError(Error, FileNotFoundError):
 
 
 class PeerLostError(Error):
-    """The process that was waited for has died or closed."""
+    """The process that was waited for has died or closed.
+
+    Attributes:
+        finished: Whether it closed normally. If it did not, a successor may come.
+    """
+
+    finished: bool = False
 
 
 class PublisherLostError(PeerLostError):

@@ -112,8 +112,9 @@ class Attached(Closable, Generic[H]):
         return repr(self._name)
 
     def _abandon(self, error: BaseException) -> None:
-        """Makes readers take the job for lost, and not for finished."""
-        self._opened.abandon()
+        """Makes the other processes take this one for lost, unless it exits with a status of 0."""
+        if not (isinstance(error, SystemExit) and error.code in (None, 0)):
+            self._opened.abandon()
 
     def _require_open(self) -> None:
         self._opened.require_open()

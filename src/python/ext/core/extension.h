@@ -76,6 +76,9 @@ void wcpy_free(PyObject *self);
  * PyUnicode_FromFormat. */
 PyObject *wcpy_raise(const char *error, const char *format, ...);
 
+/* Raises PeerLostError or a subclass for the library's last failure, with its `finished`. */
+void wcpy_raise_lost(const char *error);
+
 /* True for WCAST_OK. Else raises the status's class with the library's message, unless an
  * exception, such as a signal handler's, is already on its way. */
 bool wcpy_ok(wcast_status status);

@@ -128,7 +128,7 @@ static bool report(wcpy_handle *handle, wcast_status status) {
     if (status == WCAST_ERR_INTERRUPTED && handle->closing)
         return refuse(handle, "ClosedError", "was closed during the call");
     if (status == WCAST_ERR_PEER_LOST && handle->kind->lost)
-        wcpy_raise(handle->kind->lost, "%s", wcast_last_error());
+        wcpy_raise_lost(handle->kind->lost);
     return wcpy_ok(status);
 }
 
