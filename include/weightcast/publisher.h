@@ -96,9 +96,15 @@ WCAST_API wcast_status wcast_publisher_create(const char *name, const wcast_tens
 
 /* Opens a further publisher on a channel, waiting for it to exist. Only one publisher writes at a
  * time. While one is waiting to, the others wait for their queued publishes before they make
- * another, so that it is not shut out. */
+ * another, so that it is not shut out. A mirror is refused with WCAST_ERR_INVALID. */
 WCAST_API wcast_status wcast_publisher_attach(const char *name, int64_t timeout_ns,
                                               wcast_publisher **publisher);
+
+/* The same for a process that may never publish. Until its first publish it is only an observer: it
+ * does not keep the learner running, and neither its close nor its death says how the learner
+ * ended. */
+WCAST_API wcast_status wcast_publisher_observe(const char *name, int64_t timeout_ns,
+                                               wcast_publisher **publisher);
 
 /* Publishes the tensors, matched by name in any order, as the next version, and stores its number
  * in *version unless that is NULL. A name that is unknown, missing or of another shape fails with
@@ -172,6 +178,10 @@ WCAST_API wcast_status wcast_publisher_tensors(wcast_publisher *publisher,
 
 /* The number of the newest visible version, by any publisher; 0 if there is none. */
 WCAST_API wcast_status wcast_publisher_version(wcast_publisher *publisher, uint64_t *version);
+
+/* The id of the run that its versions belong to, which is their `channel_id` for a reader. It is 0
+ * for a handle that cannot be used. */
+WCAST_API uint64_t wcast_publisher_run(const wcast_publisher *publisher);
 
 /* Cancels an open claim, waits for publishes in flight, and frees the handle even if it reports
  * that one of them failed. If none did and it is the last publisher, the learner has finished,

@@ -34,6 +34,14 @@ typedef struct wcast_version {
     uint64_t destination; /* set by a pull: a digest of the tensors that it filled */
 } wcast_version;
 
+/* The state of a channel's learner, meaning all its publishers together. */
+typedef enum wcast_learner_state {
+    WCAST_LEARNER_RUNNING = 0,
+    WCAST_LEARNER_FINISHED,   /* it has closed normally */
+    WCAST_LEARNER_LOST,       /* it has died or given up, and a successor may come */
+    WCAST_LEARNER_UNREACHABLE /* the relay that brings its versions is silent */
+} wcast_learner_state;
+
 typedef struct wcast_subscriber_options {
     size_t size;
     const char *prefix;  /* see only the names that begin with this, and see them without it */
@@ -99,6 +107,9 @@ typedef struct wcast_transport {
 
 /* "none", "host", "cuda", "cuda-peer", "host-mirror" or "cuda-mirror". */
 WCAST_API const char *wcast_route_name(wcast_route route);
+
+/* "running", "finished", "lost" or "unreachable". */
+WCAST_API const char *wcast_learner_state_name(wcast_learner_state state);
 
 /* Opens the channel, waiting for it to exist. With device WCAST_HOST no CUDA call is made. */
 WCAST_API wcast_status wcast_subscriber_open(const char *name,

@@ -36,7 +36,7 @@ wcast_status wc_relay_source_look(wc_relay_source *source, const wc_path *path, 
     if (!source->home)
         WC_TRY(open_live(path, &source->home));
     source->learner =
-        source->home ? wc_route_learner(&source->route, source->home) : WC_LEARNER_LOST;
+        source->home ? wc_route_learner(&source->route, source->home) : WCAST_LEARNER_LOST;
     return source->home ? refresh(source, device, timeout_ns) : WCAST_OK;
 }
 

@@ -9,8 +9,8 @@
 typedef struct wc_relay_source {
     wc_channel *home;
     wc_route route;
-    wc_learner_state learner; /* at the last look; running for as long as more could come */
-    const wc_memory *base;    /* NULL, or the slot of the last version sent, for patches */
+    wcast_learner_state learner; /* at the last look; running for as long as more could come */
+    const wc_memory *base;       /* NULL, or the slot of the last version sent, for patches */
 } wc_relay_source;
 
 /* Opens the channel if it has a publisher, and follows take-overs. The source may still not be

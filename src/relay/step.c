@@ -94,10 +94,10 @@ static wcast_status look(wcast_relay *relay, step_message *news) {
                                 wc_relay_own_timeout_ns(relay)));
     if (wc_relay_source_is_readable(source))
         describe(relay, news);
-    if (source->learner != WC_LEARNER_RUNNING && !has_versions(session, news)) {
+    if (source->learner != WCAST_LEARNER_RUNNING && !has_versions(session, news)) {
         bool sent_last = source->home && wc_learner_newest(source->home) <= session->newest.number;
         *news = (step_message){.ended = 1,
-                               .finished = source->learner == WC_LEARNER_FINISHED && sent_last};
+                               .finished = source->learner == WCAST_LEARNER_FINISHED && sent_last};
         session->announced = 0; /* now, since a successor may appear in the same arena */
         wc_relay_source_close(source);
     }

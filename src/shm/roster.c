@@ -84,6 +84,17 @@ static wc_entry *take_entry(wc_segment *segment, uint64_t serial) {
     return NULL;
 }
 
+/* Nobody holds a byte against a participant, unless the file was tampered with. */
+static wcast_status check_lock(const wc_segment *segment, wcast_status status) {
+    if (status == WCAST_ERR_EXISTS)
+        return wc_fail(WCAST_ERR_REFUSED, "the roster of %s is damaged", segment->path.text);
+    return status;
+}
+
+static wcast_status lock_kind(const wc_segment *segment, uint32_t kind) {
+    return check_lock(segment, wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_KIND(kind), WC_SHARED));
+}
+
 wcast_status wc_roster_join(wc_segment *segment, uint32_t kind) {
     wc_segment_header *header = segment->header;
     uint64_t serial = atomic_fetch_add(&header->ids_issued, 1) + 1;
@@ -91,11 +102,8 @@ wcast_status wc_roster_join(wc_segment *segment, uint32_t kind) {
         serial == 0 || serial > serial_of(UINT64_MAX)
             ? WCAST_ERR_EXISTS
             : wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_ID(serial), WC_EXCLUSIVE);
-    if (status == WCAST_OK)
-        status = wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_KIND(kind), WC_SHARED);
-    if (status == WCAST_ERR_EXISTS)
-        return wc_fail(WCAST_ERR_REFUSED, "the roster of %s is damaged", segment->path.text);
-    WC_TRY(status);
+    WC_TRY(check_lock(segment, status));
+    WC_TRY(lock_kind(segment, kind));
     wc_entry *entry = take_entry(segment, serial);
     if (!entry)
         return wc_fail(WCAST_ERR_LIMIT, "it already has the limit of %d participants",
@@ -115,6 +123,13 @@ void wc_roster_retire(const wc_segment *segment) {
     uint32_t kind = atomic_exchange(&segment->entry->participant_kind, WC_PARTICIPANT_NONE);
     /* If this fails, the lock still goes when the descriptor is closed. */
     wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_KIND(kind), WC_UNHELD);
+}
+
+wcast_status wc_roster_become(const wc_segment *segment, uint32_t kind) {
+    WC_TRY(lock_kind(segment, kind));
+    wc_roster_retire(segment);
+    atomic_store(&segment->entry->participant_kind, kind);
+    return WCAST_OK;
 }
 
 void wc_roster_leave(wc_segment *segment) {

@@ -20,6 +20,9 @@ void wc_roster_leave(wc_segment *segment);
 /* Stops this handle from counting as one of its kind. It keeps its entry, and so what it holds. */
 void wc_roster_retire(const wc_segment *segment);
 
+/* Makes this handle count as one of another kind. */
+wcast_status wc_roster_become(const wc_segment *segment, uint32_t kind);
+
 /* How many entries a scan must cover. */
 static inline size_t wc_roster_size(const wc_segment *segment) {
     uint64_t used = atomic_load(&segment->header->entries_used);

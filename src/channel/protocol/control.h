@@ -45,7 +45,12 @@
 
 #include <weightcast/subscriber.h>
 
-enum { WC_PARTICIPANT_PUBLISHER = 1, WC_PARTICIPANT_READER, WC_PARTICIPANT_RELAY };
+enum {
+    WC_PARTICIPANT_PUBLISHER = 1,
+    WC_PARTICIPANT_READER,
+    WC_PARTICIPANT_RELAY,
+    WC_PARTICIPANT_OBSERVER /* a publisher that is no part of the learner until it publishes */
+};
 
 /* A participant's words in the roster. Only this folder reads and writes them. */
 enum {

@@ -3,6 +3,11 @@
 
 enum { FINISHED = 1 };
 
+const char *wcast_learner_state_name(wcast_learner_state state) {
+    static const char *const names[] = {"running", "finished", "lost", "unreachable"};
+    return (size_t)state < sizeof names / sizeof *names ? names[state] : NULL;
+}
+
 void wc_learner_arrive(wc_channel *channel) {
     atomic_store(&channel->segment.entry->words[WC_WORD_ARRIVED], 1);
     uint64_t word = atomic_load(&channel->control->learner);
@@ -24,12 +29,12 @@ void wc_learner_finish(wc_channel *channel) {
 
 /* The word is read before and after the search for a live publisher. Otherwise one that arrived in
  * between would clear the bit, and a learner that had finished would be taken for lost. */
-wc_learner_state wc_learner_state_of(const wc_channel *channel) {
+wcast_learner_state wc_learner_state_of(const wc_channel *channel) {
     uint64_t arrivals = wc_learner_arrivals(channel);
     if (wc_roster_any(&channel->segment, WC_PARTICIPANT_PUBLISHER))
-        return WC_LEARNER_RUNNING;
+        return WCAST_LEARNER_RUNNING;
     uint64_t word = atomic_load(&channel->control->learner);
     if (word >> 1 != arrivals)
-        return WC_LEARNER_RUNNING;
-    return word & FINISHED ? WC_LEARNER_FINISHED : WC_LEARNER_LOST;
+        return WCAST_LEARNER_RUNNING;
+    return word & FINISHED ? WCAST_LEARNER_FINISHED : WCAST_LEARNER_LOST;
 }

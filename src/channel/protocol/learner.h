@@ -8,12 +8,6 @@
 
 #include "channel/protocol/participants.h"
 
-typedef enum wc_learner_state {
-    WC_LEARNER_RUNNING,
-    WC_LEARNER_FINISHED,
-    WC_LEARNER_LOST
-} wc_learner_state;
-
 /* For a publisher, as the last step of opening. */
 void wc_learner_arrive(wc_channel *channel);
 
@@ -21,7 +15,7 @@ void wc_learner_arrive(wc_channel *channel);
 void wc_learner_finish(wc_channel *channel);
 
 /* Costs one system call. */
-wc_learner_state wc_learner_state_of(const wc_channel *channel);
+wcast_learner_state wc_learner_state_of(const wc_channel *channel);
 
 /* The number of the newest version, or 0 if an earlier learner published that. */
 static inline uint64_t wc_learner_newest(const wc_channel *channel) {

@@ -164,6 +164,7 @@ static wcast_status claim_with_lock(wcast_publisher *publisher, request *asked) 
     if (asked->filling == WC_AT_ONCE)
         WC_TRY(check_complete(publisher, asked));
     WC_TRY(wc_arena_map_near(arena, source->gpu));
+    WC_TRY(wc_writer_join_learner(&publisher->writer));
     return wc_group_claim(&publisher->group, options, publisher->selection.at, &asked->wait,
                           &publisher->epoch);
 }

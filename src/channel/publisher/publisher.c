@@ -137,13 +137,18 @@ wcast_status wcast_publisher_create(const char *name, const wcast_tensor *tensor
     return wc_about(status, "channel", name);
 }
 
-wcast_status wc_publisher_attach(const wc_path *path, wc_wait *wait, wcast_publisher **out) {
+static wcast_status join(const wc_path *path, bool observes, wc_wait *wait, wcast_publisher **out) {
     wcast_publisher *publisher = calloc(1, sizeof *publisher);
     if (!publisher)
         return wc_fail_memory();
     wc_client_hooks hooks = {enter_arena, leave_arena, publisher};
-    return finish_opening(publisher, path, wc_writer_attach(&publisher->writer, path, hooks, wait),
-                          out);
+    wcast_status status =
+        (observes ? wc_writer_observe : wc_writer_attach)(&publisher->writer, path, hooks, wait);
+    return finish_opening(publisher, path, status, out);
+}
+
+wcast_status wc_publisher_attach(const wc_path *path, wc_wait *wait, wcast_publisher **out) {
+    return join(path, false, wait, out);
 }
 
 wcast_status wc_publisher_reopen(wcast_publisher *publisher) {
@@ -152,13 +157,22 @@ wcast_status wc_publisher_reopen(wcast_publisher *publisher) {
     return wc_writer_follow(&publisher->writer);
 }
 
-wcast_status wcast_publisher_attach(const char *name, int64_t timeout_ns, wcast_publisher **out) {
+static wcast_status join_named(const char *name, bool observes, int64_t timeout_ns,
+                               wcast_publisher **out) {
     wc_path path;
     wc_wait wait = wc_wait_for(timeout_ns);
     wcast_status status = prepare_opening(name, &path, out);
     if (status == WCAST_OK)
-        status = wc_publisher_attach(&path, &wait, out);
+        status = join(&path, observes, &wait, out);
     return wc_about(status, "channel", name);
+}
+
+wcast_status wcast_publisher_attach(const char *name, int64_t timeout_ns, wcast_publisher **out) {
+    return join_named(name, false, timeout_ns, out);
+}
+
+wcast_status wcast_publisher_observe(const char *name, int64_t timeout_ns, wcast_publisher **out) {
+    return join_named(name, true, timeout_ns, out);
 }
 
 wcast_status wcast_publisher_flush(wcast_publisher *publisher, int64_t timeout_ns) {
@@ -227,6 +241,11 @@ wcast_status wcast_publisher_version(wcast_publisher *publisher, uint64_t *versi
     WC_REQUIRE(version);
     *version = wc_channel_version(publisher->writer.channel);
     return WCAST_OK;
+}
+
+uint64_t wcast_publisher_run(const wcast_publisher *publisher) {
+    bool is_usable = wc_publisher_usable(publisher) == WCAST_OK;
+    return is_usable ? atomic_load(&publisher->writer.channel->control->id) : 0;
 }
 
 static wcast_status close_publisher(wcast_publisher *publisher, bool finished) {

@@ -61,7 +61,7 @@ wcast_status wc_subscriber_await(wcast_subscriber *subscriber, wc_wait *wait, co
                        "its last publisher has died or closed, while this "
                        "subscriber waited for %s",
                        what);
-    *gone = wc_route_learner(&subscriber->route, subscriber->home) != WC_LEARNER_RUNNING;
+    *gone = wc_route_learner(&subscriber->route, subscriber->home) != WCAST_LEARNER_RUNNING;
     return *gone ? WCAST_OK : sleep_on_route(subscriber, wait, what);
 }
 
@@ -143,8 +143,8 @@ static wcast_status follow(wcast_subscriber *subscriber, const wcast_version *he
     const wcast_version none = {0};
     for (wc_wait wait = wc_wait_for(options.patience_ns);;) {
         bool has_met = has_met_learner(subscriber);
-        wc_learner_state learner = wc_route_learner(&subscriber->route, subscriber->home);
-        bool runs = learner == WC_LEARNER_RUNNING;
+        wcast_learner_state learner = wc_route_learner(&subscriber->route, subscriber->home);
+        bool runs = learner == WCAST_LEARNER_RUNNING;
         wcast_version newest;
         WC_TRY(find_newest_after_loss(subscriber, &wait, &newest));
         if (subscriber->last_read_failed)
@@ -155,7 +155,7 @@ static wcast_status follow(wcast_subscriber *subscriber, const wcast_version *he
                 (wc_version_is_after(&newest, held) || (runs && !options.wait && held->number));
         if (*more)
             return WCAST_OK;
-        if (has_met && learner == WC_LEARNER_FINISHED)
+        if (has_met && learner == WCAST_LEARNER_FINISHED)
             return check_last(subscriber, held);
         WC_TRY(runs ? sleep_on_route(subscriber, &wait, "a newer version")
                     : await_successor(subscriber, options.timeout_ns, &wait));

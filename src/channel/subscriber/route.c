@@ -184,11 +184,11 @@ const wc_arena *wc_route_listing_arena(const wc_route *route) {
     return has_origin ? &route->origin->arena : &route->source->arena;
 }
 
-wc_learner_state wc_route_learner(const wc_route *route, const wc_channel *home) {
-    wc_learner_state state = wc_learner_state_of(home);
-    bool expects_more = state != WC_LEARNER_RUNNING && mirror_lags(route, home) &&
+wcast_learner_state wc_route_learner(const wc_route *route, const wc_channel *home) {
+    wcast_learner_state state = wc_learner_state_of(home);
+    bool expects_more = state != WCAST_LEARNER_RUNNING && mirror_lags(route, home) &&
                         wc_owner_alive(&route->source->arena.channel->segment);
-    return expects_more ? WC_LEARNER_RUNNING : state;
+    return expects_more ? WCAST_LEARNER_RUNNING : state;
 }
 
 void wc_route_close(wc_route *route) {

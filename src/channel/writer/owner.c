@@ -150,10 +150,10 @@ static wcast_status take_ownership(wc_writer *writer, const wc_writer_config *co
 
 /* Ends an opening whose outcome so far is `status`. */
 static wcast_status finish_opening(wc_writer *writer, wcast_status status) {
-    if (status == WCAST_OK)
-        wc_learner_arrive(writer->channel);
-    else
+    if (status != WCAST_OK)
         wc_writer_close(writer, false);
+    else if (!writer->observes)
+        wc_learner_arrive(writer->channel);
     return status;
 }
 
@@ -190,11 +190,32 @@ static wcast_status enter_arena(wc_writer *writer) {
     return status;
 }
 
+static wcast_status join(wc_writer *writer, const wc_path *path, wc_client_hooks hooks,
+                         uint32_t kind, wc_wait *wait) {
+    *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER,
+                          .hooks = hooks,
+                          .observes = kind == WC_PARTICIPANT_OBSERVER};
+    WC_TRY(wc_channel_open(path, kind, wait, &writer->channel));
+    return finish_opening(writer, enter_arena(writer));
+}
+
 wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_client_hooks hooks,
                               wc_wait *wait) {
-    *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER, .hooks = hooks};
-    WC_TRY(wc_channel_open(path, WC_PARTICIPANT_PUBLISHER, wait, &writer->channel));
-    return finish_opening(writer, enter_arena(writer));
+    return join(writer, path, hooks, WC_PARTICIPANT_PUBLISHER, wait);
+}
+
+wcast_status wc_writer_observe(wc_writer *writer, const wc_path *path, wc_client_hooks hooks,
+                               wc_wait *wait) {
+    return join(writer, path, hooks, WC_PARTICIPANT_OBSERVER, wait);
+}
+
+wcast_status wc_writer_join_learner(wc_writer *writer) {
+    if (!writer->observes)
+        return WCAST_OK;
+    WC_TRY(wc_roster_become(&writer->channel->segment, WC_PARTICIPANT_PUBLISHER));
+    wc_learner_arrive(writer->channel);
+    writer->observes = false;
+    return WCAST_OK;
 }
 
 static wcast_status follow_owner(wc_writer *writer) {
@@ -287,7 +308,7 @@ wcast_status wc_writer_close(wc_writer *writer, bool finished) {
     wc_slot_thread_stop(writer);
     wcast_status status =
         finished && writer->saves_last_version ? save_last_version(writer) : WCAST_OK;
-    if (finished)
+    if (finished && !writer->observes)
         wc_learner_finish(writer->channel);
     wc_robust_unlock(segment, &segment->header->owner); /* before device memory goes */
     wc_roster_retire(segment);

@@ -37,6 +37,7 @@ typedef struct wc_writer {
     wc_channel *channel;
     wc_arena arena;
     wc_client_hooks hooks;   /* zeros for an owner, whose arena is never replaced */
+    bool observes;           /* it is no part of the learner yet */
     pthread_mutex_t mutex;   /* guards `holds`, and the choosing, adding and removing of slots */
     size_t holds;            /* on the writer lock: open locks and unfinished claims */
     uint64_t newest;         /* the head as it will be when those in flight have committed */
@@ -92,6 +93,14 @@ void wc_writer_set_numbering(wc_writer *writer, wc_numbering numbering);
 /* Joins as a further publisher. Slots on a GPU are not yet mapped. */
 wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_client_hooks hooks,
                               wc_wait *wait);
+
+/* The same for one that may never publish. Its life and its end say nothing about the learner's
+ * until it calls wc_writer_join_learner, which it must do before its first claim. */
+wcast_status wc_writer_observe(wc_writer *writer, const wc_path *path, wc_client_hooks hooks,
+                               wc_wait *wait);
+
+/* Does nothing for a writer that is part of the learner already. */
+wcast_status wc_writer_join_learner(wc_writer *writer);
 
 /* Moves to the current arena, and unmaps the slots that were removed. Fails if the slots were
  * device memory whose owner has gone. Only the writer lock keeps the arena from being replaced
