@@ -13,6 +13,9 @@ if(SKBUILD)
   file(GENERATE OUTPUT wheel/libweightcast.so CONTENT "INPUT($<TARGET_SONAME_FILE_NAME:weightcast>)\n")
   install(FILES ${PROJECT_BINARY_DIR}/wheel/libweightcast.so TYPE LIB)
   install(TARGETS weightcast_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  # `python -m weightcast` runs a copy inside the package, since installers differ in where they
+  # put scripts, and PATH may lead to another release.
+  install(TARGETS weightcast_cli DESTINATION bin)
   set(static_needs_cuda OFF)
 else()
   set_target_properties(weightcast PROPERTIES VERSION ${PROJECT_VERSION})

@@ -25,7 +25,10 @@ function(weightcast_python target folder)
   target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
   set_target_properties(${target} PROPERTIES PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so
                         LIBRARY_OUTPUT_DIRECTORY ${package} LINKER_LANGUAGE C)
-  file(MAKE_DIRECTORY ${package})
+  # `python -m weightcast` finds the command in the package, as it does in a wheel.
+  file(MAKE_DIRECTORY ${package}/bin)
+  file(CREATE_LINK ${PROJECT_BINARY_DIR}/weightcast ${package}/bin/weightcast SYMBOLIC)
+  add_dependencies(${target} weightcast_cli)
   file(GLOB_RECURSE files CONFIGURE_DEPENDS weightcast/*.py)
   foreach(file IN LISTS files)
     file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR}/weightcast ${file})

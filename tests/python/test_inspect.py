@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import weightcast
+from support import PATIENCE
 
 
 def test_stat_gives_the_figures(name):
@@ -28,6 +29,19 @@ def test_stat_gives_the_figures(name):
     assert name not in weightcast.ls()
     with pytest.raises(weightcast.NotFoundError, match=name):
         weightcast.stat(name)
+
+
+def command(*words):
+    """Runs the command as `python -m weightcast` does, and returns the finished process."""
+    words = [sys.executable, "-m", "weightcast", *words]
+    return subprocess.run(words, capture_output=True, timeout=PATIENCE, check=False)
+
+
+def test_python_dash_m_runs_the_command():
+    assert command("--version").stdout.decode() == f"weightcast {weightcast.__version__}\n"
+    wrong = command("no such")
+    assert (wrong.returncode, wrong.stdout) == (2, b"")
+    assert b'there is no command "no such"' in wrong.stderr
 
 
 TRACED = """

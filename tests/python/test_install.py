@@ -89,6 +89,7 @@ def install_and_use(folder, what, **variables):
     run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
     run(sys.executable, "-m", "pip", "--python", python, "install", what, cwd=folder, **variables)
     assert weightcast.__version__ in run("env/bin/weightcast", "--version", cwd=folder)
+    assert weightcast.__version__ in run(python, "-m", "weightcast", "--version", cwd=folder)
     demo = json.loads(run("env/bin/weightcast", "demo", "--versions=3", "--json", cwd=folder))
     assert (demo["versions"], len(demo["actors"])) == (3, 3)
     build_against(folder, python)

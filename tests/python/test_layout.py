@@ -95,7 +95,7 @@ def test_an_include_against_the_order_is_found(tmp_path, file, name, complaint):
 
 # The same for the package. Each name is a module or a subpackage of it, and "" is `__init__`.
 PYTHON_LAYERS = [
-    ["compat"],
+    ["compat", "__main__"],
     [""],
     ["_reducer", "_buffers"],
     ["_channel"],
