@@ -34,6 +34,8 @@ typedef struct wcast_channel_stats {
     const wcast_reader_stats *readers; /* a list of the live ones, and of others who hold a pin */
     wcast_kept kept;
     const char *meta; /* the newest version's JSON, or NULL */
+    uint64_t run;     /* the `channel_id` of its versions */
+    wcast_learner_state learner;
 } wcast_channel_stats;
 
 typedef struct wcast_stats {

@@ -1,6 +1,7 @@
 /* Reads an object's figures through a read-only mapping. */
 #include "base/clock.h"
 #include "base/json_scanner.h"
+#include "channel/protocol/learner.h"
 #include "channel/protocol/meta.h"
 
 #include <stdio.h>
@@ -114,7 +115,9 @@ static wcast_status read_channel(report *out, wc_channel *channel) {
                                          .tensors = arena.layout.count,
                                          .slots = wc_bit_count(wc_arena_slots(&arena)),
                                          .slot_bytes = arena.layout.size_bytes,
-                                         .gpu = arena.info.on_gpu ? out->uuid : NULL};
+                                         .gpu = arena.info.on_gpu ? out->uuid : NULL,
+                                         .run = atomic_load(&channel->control->id),
+                                         .learner = wc_learner_state_of(channel)};
     out->stats.channel = &out->channel;
     if (arena.info.on_gpu && !wc_arena_is_orphaned(&arena))
         out->stats.device_bytes = out->channel.slots * out->channel.slot_bytes;

@@ -36,6 +36,8 @@ TEST(wrong_usage_exits_with_2_and_names_the_word) {
         {"--json takes no value", "doctor", "--json=1"},
         {"--timeout takes a number of seconds", "save", "--timeout", "nan"},
         {"--dtype takes float64", "serve", "--dtype", "int8"},
+        {"--prometheus cannot be combined with --json", "stat", "--json", "--prometheus"},
+        {"--prometheus cannot be combined with --watch", "stat", "--prometheus", "--watch"},
         {"PATH is missing", "save", "policy"},
         {"\"b\" is one argument too many", "demo", "a", "b"},
     };

@@ -111,6 +111,24 @@ TEST(waiting_for_a_slot_is_counted_and_looking_changes_nothing) {
     weights_free(&model);
 }
 
+TEST(stat_shows_the_named_objects_or_all) {
+    weights model;
+    weights_create(&model, WCAST_HOST);
+    wcast_publisher *policy = create(&model, WCAST_HOST, 2), *critic;
+    CHECK_OK(wcast_publisher_create("critic", model.tensors, WEIGHT_COUNT, NULL, &critic));
+    RUN(&command, 0, "stat");
+    CHECK(strstr(command.out, "channel     critic\n") == command.out);
+    CHECK_HAS(command.out, "\n\nchannel     policy\n");
+    RUN(&command, 1, "stat", "nothing", "--json", NAME, "critic");
+    CHECK(strstr(command.out, "{\"name\":\"policy\"") == command.out);
+    CHECK_HAS(command.out, "}\n{\"name\":\"critic\"");
+    CHECK_HAS(command.err, "nothing does not exist");
+    CHECK_HAS(command.err, "1 of 3 objects could not be read");
+    CHECK_OK(wcast_publisher_close(critic));
+    CHECK_OK(wcast_publisher_close(policy));
+    weights_free(&model);
+}
+
 #define ODD_NAME "a\"\xc2\x9b\xff"
 
 CHILD(killed_job) {

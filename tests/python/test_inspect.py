@@ -44,6 +44,29 @@ def test_python_dash_m_runs_the_command():
     assert b'there is no command "no such"' in wrong.stderr
 
 
+def test_stat_gives_the_run_and_how_the_learner_ended(name):
+    def seen():
+        """Python, JSON and the lines for people must agree."""
+        channel = weightcast.stat(name).channel
+        printed = json.loads(command("stat", name, "--json").stdout)["channel"]
+        assert (printed["learner"], printed["run"]) == (channel.learner, str(channel.run))
+        line = f"\nlearner     {channel.learner}, run {channel.run}\n"
+        assert line in command("stat", name).stdout.decode()
+        return channel.learner, channel.run
+
+    weights = {"w": np.zeros(4, np.float32)}
+    with weightcast.Publisher(name, weights) as pub, weightcast.Subscriber(name):
+        state, run = seen()
+        assert state == "running"
+        pub.close()
+        assert seen() == ("finished", run)
+        with pytest.raises(ZeroDivisionError), weightcast.Publisher(name, weights):
+            raise ZeroDivisionError
+        assert seen() == ("lost", run)
+    with weightcast.Publisher(name, weights):
+        assert weightcast.stat(name).channel.run not in {0, run}
+
+
 TRACED = """
 import os, sys, numpy as np, weightcast
 weights = {"w": np.zeros(4, np.float32)}

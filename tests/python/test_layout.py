@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parents[2]
 C_LAYERS = [
     ["src/cli"],
     ["src/cli/commands", "src/cli/doctor"],
+    ["src/cli/report"],
     ["src/cli/support"],
     ["src/python/ext/objects"],
     ["src/python/ext/tensors"],

@@ -1,104 +1,76 @@
-/* weightcast stat: one object's figures, once or again and again. */
-#include <inttypes.h>
-#include <string.h>
+/* weightcast stat: objects' figures, once or again and again. */
 #include <unistd.h>
 
-#include "cli/support/arguments.h"
-#include "cli/support/report.h"
+#include "cli/report/report.h"
 #include "cli/support/stop.h"
 #include "cli/support/text.h"
 
-enum { META_SHOWN_BYTES = 200 };
-
-static void print_readers(const wcast_reader_stats *reader) {
-    if (reader)
-        printf("\n%8s  %-12s%10s%8s%6s%15s  %s\n", "reader", "route", "version", "lag", "pins",
-               "oldest pinned", "role");
-    for (; reader; reader = reader->next)
-        cli_print(stdout, "%8d  %-12s%10" PRIu64 "%8" PRIu64 "%6u%15" PRIu64 "  %s\n", reader->pid,
-                  wcast_route_name(reader->route), reader->version, reader->lag, reader->pins,
-                  reader->oldest_pinned, *reader->role ? reader->role : "-");
+static void print_plain(const cli_survey *now, const cli_survey *before) {
+    const char *gap = !before->time_ns ? "" : isatty(STDOUT_FILENO) ? "\033[H\033[J" : "\n";
+    for (size_t i = 0; i < now->count; i++) {
+        const cli_object *object = &now->objects.at[i];
+        if (!object->stats)
+            continue;
+        const cli_object *earlier = cli_survey_find(before, object->name);
+        fputs(gap, stdout);
+        cli_report_plain(object->name, object->stats, earlier ? earlier->stats : NULL,
+                         now->time_ns - before->time_ns);
+        gap = "\n";
+    }
 }
 
-static void print_meta(const char *meta) {
-    size_t size = strlen(meta), shown = size < META_SHOWN_BYTES ? size : META_SHOWN_BYTES;
-    while (shown > 0 && !wc_is_utf8(meta, shown))
-        shown--;
-    cli_print(stdout, "meta        %.*s", (int)shown, meta);
-    if (shown < size)
-        printf("... (%s; --json has it all)", cli_bytes((double)size).text);
-    putchar('\n');
+static void print_json(const cli_survey *survey) {
+    for (size_t i = 0; i < survey->count; i++)
+        if (survey->objects.at[i].stats)
+            cli_report_json(&(wc_json_writer){.out = stdout}, survey->objects.at[i].name,
+                            survey->objects.at[i].stats);
 }
 
-static void print_kept(const wcast_kept *kept) {
-    for (size_t i = 0; i < kept->count; i++)
-        printf("%s%" PRIu64 "%s", i == 0 ? "kept        " : ", ", kept->versions[i],
-               i + 1 == kept->count ? "\n" : "");
-}
-
-/* The rate and times are those since `before`, an earlier reading, or else over its whole life. */
-static void print_channel(const wcast_channel_stats *now, const wcast_channel_stats *before,
-                          int64_t interval_ns) {
-    const wcast_channel_stats none = {0};
-    if (!before || before->publishes > now->publishes)
-        before = &none;
-    double publishes = (double)(now->publishes - before->publishes);
-    cli_print(stdout, "slots       %u of %s on %s, %zu tensor%s\n", now->slots,
-              cli_bytes((double)now->slot_bytes).text, now->gpu ? now->gpu : "the host",
-              now->tensors, cli_plural(now->tensors));
-    printf("version     %" PRIu64 ", step %" PRId64 ", %s old\n", now->version, now->step,
-           cli_duration((double)now->age_ns).text);
-    if (now->meta)
-        print_meta(now->meta);
-    print_kept(&now->kept);
-    printf("publishes   %.1f a second, %s each\n",
-           before == &none ? now->publish_rate : publishes * WCAST_SECOND / (double)interval_ns,
-           cli_duration(
-               publishes ? ((double)now->publish_ns - (double)before->publish_ns) / publishes : 0)
-               .text);
-    printf("slot waits  %s\n",
-           cli_duration((double)now->slot_wait_ns - (double)before->slot_wait_ns).text);
-    print_readers(now->readers);
-}
-
-static void print_stats(const char *name, const wcast_stats *now, const wcast_stats *before,
-                        int64_t interval_ns) {
-    if (before)
-        fputs(isatty(STDOUT_FILENO) ? "\033[H\033[J" : "\n", stdout);
-    cli_print(stdout, "%-12s%s\n", now->kind, name);
-    printf("state       %s, %u handle%s", cli_report_state(now), now->participants,
-           cli_plural(now->participants));
-    if (now->owner_alive)
-        printf(", owner pid %d", now->owner_pid);
-    printf("\nmemory      %s on the host, %s on a GPU\n", cli_bytes((double)now->host_bytes).text,
-           cli_bytes((double)now->device_bytes).text);
-    if (now->channel)
-        print_channel(now->channel, before ? before->channel : NULL, interval_ns);
-}
-
-static bool show_stats(char **words) {
-    const char *name = NULL;
-    bool watch = false, as_json = false, ok = true;
-    CLI_PARSE(&cli_stat_command, words, cli_text("NAME", NULL, &name, "an object, as ls lists it"),
-              cli_flag("--watch", &watch, "report every second, until stopped"),
-              cli_json_flag(&as_json));
-    const wcast_stats *before = NULL, *now;
-    int64_t before_ns = 0;
+static bool show(cli_word_list names, bool as_json, bool watch) {
+    cli_survey before = {0};
+    bool ok;
     do {
-        ok = cli_ok(wcast_stats_read(name, &now));
-        int64_t now_ns = cli_now_ns();
+        cli_survey now = {0};
+        ok = cli_survey_read(&now, names);
         if (ok && as_json)
-            cli_report_json(&(wc_json_writer){.out = stdout}, name, now);
+            print_json(&now);
         else if (ok)
-            print_stats(name, now, before, now_ns - before_ns);
-        wcast_stats_free(before);
+            print_plain(&now, &before);
+        ok = ok && cli_survey_check(&now) && cli_flush() && (!watch || cli_sleep(WCAST_SECOND));
+        cli_survey_free(&before);
         before = now;
-        before_ns = now_ns;
-        ok = ok && cli_flush() && (!watch || cli_sleep(WCAST_SECOND));
     } while (ok && watch);
-    wcast_stats_free(before);
+    cli_survey_free(&before);
     return ok;
 }
 
-const cli_command cli_stat_command = {"stat", "Show an object's versions, speed and readers",
+/* An object that is absent or unreadable is a sample here, and not a failure. Otherwise a script
+ * that installs the output only on success would leave the last good figures in place. */
+static bool show_metrics(cli_word_list names) {
+    cli_survey survey = {0};
+    bool ok = cli_survey_read(&survey, names);
+    if (ok) {
+        cli_report_prometheus(&survey);
+        cli_survey_warn(&survey);
+    }
+    cli_survey_free(&survey);
+    return ok;
+}
+
+static bool show_stats(char **words) {
+    cli_word_list names = {.at = words};
+    bool watch = false, as_json = false, as_metrics = false;
+    CLI_PARSE(&cli_stat_command, words,
+              cli_words("[NAME...]", &names, "objects, as ls lists them; by default all"),
+              cli_flag("--watch", &watch, "report every second, until stopped"),
+              cli_json_flag(&as_json),
+              cli_flag("--prometheus", &as_metrics, "report in Prometheus's text format"));
+    if (as_metrics && (as_json || watch)) {
+        cli_set_error("--prometheus cannot be combined with %s", as_json ? "--json" : "--watch");
+        cli_exit_usage(&cli_stat_command);
+    }
+    return as_metrics ? show_metrics(names) : show(names, as_json, watch);
+}
+
+const cli_command cli_stat_command = {"stat", "Show the figures of channels and other objects",
                                       show_stats};

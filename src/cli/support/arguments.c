@@ -18,6 +18,12 @@ static bool parse_text(const cli_argument *argument, const char *text) {
     return true;
 }
 
+static bool parse_word(const cli_argument *argument, const char *text) {
+    cli_word_list *list = argument->target;
+    list->at[list->count++] = (char *)text;
+    return true;
+}
+
 static bool read_number(const char *text, long min, long max, long *number) {
     char *end = NULL;
     errno = 0;
@@ -66,6 +72,10 @@ cli_argument cli_flag(const char *name, bool *target, const char *help) {
 
 cli_argument cli_text(const char *name, const char *value, const char **target, const char *help) {
     return (cli_argument){name, value, help, parse_text, target, 0, 0};
+}
+
+cli_argument cli_words(const char *name, cli_word_list *target, const char *help) {
+    return (cli_argument){name, NULL, help, parse_word, target, 0, 0};
 }
 
 cli_argument cli_number(const char *name, long *target, long min, long max, const char *help) {
@@ -157,7 +167,7 @@ static bool take_words(const cli_command *command, char **words, const cli_argum
         } else if (!operand->name) {
             return cli_fail("\"%s\" is one argument too many", *words);
         } else if (take_value(operand, *words)) {
-            operand = next_operand(operand + 1);
+            operand = operand->parse == parse_word ? operand : next_operand(operand + 1);
         } else {
             return false;
         }

@@ -17,9 +17,17 @@ typedef struct cli_argument {
     long min, max;
 } cli_argument;
 
+/* The words of an operand that takes all that remain. `at` must have room for them. It may point
+ * to the very words that are being parsed, whose start is then overwritten. */
+typedef struct cli_word_list {
+    char **at;
+    size_t count;
+} cli_word_list;
+
 /* The rows of a table. */
 cli_argument cli_flag(const char *name, bool *target, const char *help);
 cli_argument cli_text(const char *name, const char *value, const char **target, const char *help);
+cli_argument cli_words(const char *name, cli_word_list *target, const char *help);
 cli_argument cli_number(const char *name, long *target, long min, long max, const char *help);
 cli_argument cli_seconds(const char *name, int64_t *target_ns, const char *help);
 cli_argument cli_device_option(const char *name, wcast_device *target, const char *help);

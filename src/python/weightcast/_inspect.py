@@ -34,6 +34,8 @@ class ChannelStats(NamedTuple):
     readers: list[ReaderStats]
     kept: list[int]
     meta: Any
+    run: int
+    learner: str
 
 
 class Stats(NamedTuple):

@@ -31,10 +31,11 @@ static PyObject *from_channel(const wcast_channel_stats *channel) {
                                             reader->version, reader->lag, reader->pins,
                                             reader->oldest_pinned, wcpy_from_text(reader->role)));
     return Py_BuildValue(
-        "KLKIKNKLLdLNNz", channel->version, channel->step, channel->tensors, channel->slots,
+        "KLKIKNKLLdLNNzKs", channel->version, channel->step, channel->tensors, channel->slots,
         channel->slot_bytes, channel->gpu ? wcpy_from_text(channel->gpu) : Py_NewRef(Py_None),
         channel->publishes, channel->publish_ns, channel->slot_wait_ns, channel->publish_rate,
-        channel->age_ns, readers, wcpy_from_kept(&channel->kept), channel->meta);
+        channel->age_ns, readers, wcpy_from_kept(&channel->kept), channel->meta, channel->run,
+        wcast_learner_state_name(channel->learner));
 }
 
 static PyObject *read_stats(PyObject *Py_UNUSED(module), PyObject *argument) {

@@ -1,9 +1,7 @@
 /* Figures as JSON. */
-#include "cli/support/report.h"
+#include <inttypes.h>
 
-const char *cli_report_state(const wcast_stats *stats) {
-    return stats->owner_alive ? "live" : stats->participants ? "ownerless" : "dead";
-}
+#include "cli/report/report.h"
 
 static void put_reader(wc_json_writer *json, const wcast_reader_stats *reader) {
     wc_json_open(json, NULL, '{');
@@ -18,7 +16,11 @@ static void put_reader(wc_json_writer *json, const wcast_reader_stats *reader) {
 }
 
 static void put_channel(wc_json_writer *json, const wcast_channel_stats *channel) {
+    char run[24]; /* as text, because many parsers would round a number of 64 bits */
+    snprintf(run, sizeof run, "%" PRIu64, channel->run);
     wc_json_open(json, "channel", '{');
+    wc_json_put_text(json, "run", run);
+    wc_json_put_text(json, "learner", wcast_learner_state_name(channel->learner));
     wc_json_put_uint(json, "version", channel->version);
     wc_json_put_int(json, "step", channel->step);
     wc_json_put_uint(json, "tensors", channel->tensors);

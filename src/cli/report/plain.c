@@ -1,0 +1,72 @@
+/* Figures as lines and tables for people. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "cli/report/report.h"
+#include "cli/support/text.h"
+
+enum { META_SHOWN_BYTES = 200 };
+
+static void print_readers(const wcast_reader_stats *reader) {
+    if (reader)
+        printf("\n%8s  %-12s%10s%8s%6s%15s  %s\n", "reader", "route", "version", "lag", "pins",
+               "oldest pinned", "role");
+    for (; reader; reader = reader->next)
+        cli_print(stdout, "%8d  %-12s%10" PRIu64 "%8" PRIu64 "%6u%15" PRIu64 "  %s\n", reader->pid,
+                  wcast_route_name(reader->route), reader->version, reader->lag, reader->pins,
+                  reader->oldest_pinned, *reader->role ? reader->role : "-");
+}
+
+static void print_meta(const char *meta) {
+    size_t size = strlen(meta), shown = size < META_SHOWN_BYTES ? size : META_SHOWN_BYTES;
+    while (shown > 0 && !wc_is_utf8(meta, shown))
+        shown--;
+    cli_print(stdout, "meta        %.*s", (int)shown, meta);
+    if (shown < size)
+        printf("... (%s; --json has it all)", cli_bytes((double)size).text);
+    putchar('\n');
+}
+
+static void print_kept(const wcast_kept *kept) {
+    for (size_t i = 0; i < kept->count; i++)
+        printf("%s%" PRIu64 "%s", i == 0 ? "kept        " : ", ", kept->versions[i],
+               i + 1 == kept->count ? "\n" : "");
+}
+
+static void print_channel(const wcast_channel_stats *now, const wcast_channel_stats *before,
+                          int64_t interval_ns) {
+    const wcast_channel_stats none = {0};
+    if (!before || before->publishes > now->publishes)
+        before = &none;
+    double publishes = (double)(now->publishes - before->publishes);
+    cli_print(stdout, "slots       %u of %s on %s, %zu tensor%s\n", now->slots,
+              cli_bytes((double)now->slot_bytes).text, now->gpu ? now->gpu : "the host",
+              now->tensors, cli_plural(now->tensors));
+    printf("learner     %s, run %" PRIu64 "\n", wcast_learner_state_name(now->learner), now->run);
+    printf("version     %" PRIu64 ", step %" PRId64 ", %s old\n", now->version, now->step,
+           cli_duration((double)now->age_ns).text);
+    if (now->meta)
+        print_meta(now->meta);
+    print_kept(&now->kept);
+    printf("publishes   %.1f a second, %s each\n",
+           before == &none ? now->publish_rate : publishes * WCAST_SECOND / (double)interval_ns,
+           cli_duration(
+               publishes ? ((double)now->publish_ns - (double)before->publish_ns) / publishes : 0)
+               .text);
+    printf("slot waits  %s\n",
+           cli_duration((double)now->slot_wait_ns - (double)before->slot_wait_ns).text);
+    print_readers(now->readers);
+}
+
+void cli_report_plain(const char *name, const wcast_stats *now, const wcast_stats *before,
+                      int64_t interval_ns) {
+    cli_print(stdout, "%-12s%s\n", now->kind, name);
+    printf("state       %s, %u handle%s", cli_report_state(now), now->participants,
+           cli_plural(now->participants));
+    if (now->owner_alive)
+        printf(", owner pid %d", now->owner_pid);
+    printf("\nmemory      %s on the host, %s on a GPU\n", cli_bytes((double)now->host_bytes).text,
+           cli_bytes((double)now->device_bytes).text);
+    if (now->channel)
+        print_channel(now->channel, before ? before->channel : NULL, interval_ns);
+}
