@@ -1,31 +1,69 @@
 /* All-reduces and broadcasts over a relay's link. */
 #include "relay/collectives.h"
 
+#include "base/clock.h"
+
 #include <inttypes.h>
 
-#define PROTOCOL 3 /* raise it with any change to the steps, the messages or patches */
+#define PROTOCOL 4 /* raise it with any change to the steps, the messages or patches */
+
+/* How long a piece of a broadcast should take. The link may slow down this many times over before
+ * its mirrors are taken for silent. */
+#define PIECE_NS (WC_SILENCE_NS / 8)
+
+/* A broadcast shorter than the least piece would measure the link's latency, not its speed. */
+enum { FIRST_PIECE_BYTES = 1 << 20, LEAST_PIECE_BYTES = 256 << 10 };
 
 /* A link's timeout is reported as a lost rank, since WCAST_ERR_TIMEOUT tells the relay's caller
  * that it may step again. */
-static wcast_status from_link(wcast_status status) {
-    if (status == WCAST_OK)
+static wcast_status after_call(wcast_relay *relay, wcast_status status) {
+    if (status == WCAST_OK) {
+        wc_heartbeat_resume(&relay->heartbeat);
         return WCAST_OK;
+    }
     return wc_fail(status == WCAST_ERR_TIMEOUT ? WCAST_ERR_PEER_LOST : status,
                    "its link failed%s%s", *wcast_last_error() ? ": " : "", wcast_last_error());
 }
 
 /* A link that the caller provides cannot set the thread's error message. The old message is cleared
  * first, so that it is not taken for the link's. */
-wcast_status wc_sum(const wcast_relay *relay, void *words, size_t size_bytes) {
-    const wcast_link *link = &relay->session.link;
+static void before_call(wcast_relay *relay) {
     wc_set_message("%s", "");
-    return from_link(link->sum(link->context, words, size_bytes / sizeof(int64_t)));
+    wc_heartbeat_suspend(&relay->heartbeat);
 }
 
-wcast_status wc_broadcast(const wcast_relay *relay, void *data, size_t size_bytes) {
+wcast_status wc_sum(wcast_relay *relay, void *words, size_t size_bytes) {
     const wcast_link *link = &relay->session.link;
-    wc_set_message("%s", "");
-    return from_link(link->broadcast(link->context, data, size_bytes));
+    before_call(relay);
+    return after_call(relay, link->sum(link->context, words, size_bytes / sizeof(int64_t)));
+}
+
+wcast_status wc_broadcast(wcast_relay *relay, void *data, size_t size_bytes) {
+    wc_session *session = &relay->session;
+    if (wc_relay_is_root(relay)) {
+        session->sent_bytes = size_bytes;
+        session->sent_ns = wc_now_ns();
+    }
+    for (size_t at = 0, piece; at < size_bytes; at += piece) {
+        piece = size_bytes - at < session->piece_bytes ? size_bytes - at : session->piece_bytes;
+        before_call(relay);
+        WC_TRY(after_call(
+            relay, session->link.broadcast(session->link.context, (char *)data + at, piece)));
+    }
+    return WCAST_OK;
+}
+
+/* Rank 0's broadcast may end while the bytes are still in a buffer. The all-reduce after it ends
+ * only when every rank has them, so the time is taken then. */
+static void measure_link(wc_session *session) {
+    uint64_t sent_bytes = session->sent_bytes;
+    session->sent_bytes = 0;
+    if (sent_bytes < LEAST_PIECE_BYTES)
+        return;
+    int64_t took_ns = wc_now_ns() - session->sent_ns + 1;
+    const int64_t piece_ns = PIECE_NS;
+    double fitting_bytes = (double)sent_bytes * (double)piece_ns / (double)took_ns;
+    session->next_piece_bytes = wc_round_up((uint64_t)fitting_bytes + 1, LEAST_PIECE_BYTES);
 }
 
 wcast_status wc_all_reduce(wcast_relay *relay, wcast_status own, wc_message_header *message,
@@ -34,8 +72,10 @@ wcast_status wc_all_reduce(wcast_relay *relay, wcast_status own, wc_message_head
     wc_failure failure = {0};
     wc_failure_keep(&failure, own == WCAST_ERR_TIMEOUT ? WCAST_ERR_PEER_LOST : own);
     int64_t serial = ((int64_t)PROTOCOL << 40) + ++session->all_reduces;
-    *message =
-        (wc_message_header){serial, own != WCAST_OK, own != WCAST_OK ? session->link.rank : 0};
+    *message = (wc_message_header){.serial = serial,
+                                   .failures = own != WCAST_OK,
+                                   .failed_rank = own != WCAST_OK ? session->link.rank : 0,
+                                   .piece_bytes = session->next_piece_bytes};
     wc_failure_keep(&failure, wc_sum(relay, message, size_bytes));
     WC_TRY(wc_failure_take(&failure));
     if (message->serial != serial * session->link.rank_count)
@@ -47,6 +87,8 @@ wcast_status wc_all_reduce(wcast_relay *relay, wcast_status own, wc_message_head
     if (message->failures != 0)
         return wc_fail(WCAST_ERR_PEER_LOST, "%" PRId64 " ranks have failed or stopped",
                        message->failures);
+    session->piece_bytes = message->piece_bytes ? message->piece_bytes : FIRST_PIECE_BYTES;
+    measure_link(session);
     return WCAST_OK;
 }
 

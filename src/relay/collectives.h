@@ -4,7 +4,10 @@
  * something to say, the others send zeros. Every rank takes the same branches, because each branch
  * depends only on such a sum. A rank's own failure goes into its next message, and so ends the step
  * for all. What a broadcast brought is committed only after the next all-reduce, because a rank
- * that gave up may have passed on garbage. */
+ * that gave up may have passed on garbage.
+ *
+ * A rank hears from the others only when a call of its link ends. So a broadcast goes in pieces,
+ * which rank 0 sizes by the link's speed, and a slow link is not taken for a silent one. */
 #ifndef WC_RELAY_COLLECTIVES_H
 #define WC_RELAY_COLLECTIVES_H
 
@@ -14,6 +17,7 @@
 typedef struct wc_message_header {
     int64_t serial; /* counts the all-reduces, so its sum shows that the ranks are in step */
     int64_t failures, failed_rank;
+    uint64_t piece_bytes; /* from rank 0, for the broadcast that follows */
 } wc_message_header;
 
 /* Sums the message over all ranks. `own` is the status of this rank's work since the last one. If
@@ -28,8 +32,8 @@ static inline wcast_status wc_agree(wcast_relay *relay, wcast_status own) {
     return wc_all_reduce(relay, own, &(wc_message_header){0}, sizeof(wc_message_header));
 }
 
-wcast_status wc_sum(const wcast_relay *relay, void *words, size_t size_bytes);
-wcast_status wc_broadcast(const wcast_relay *relay, void *data, size_t size_bytes);
+wcast_status wc_sum(wcast_relay *relay, void *words, size_t size_bytes);
+wcast_status wc_broadcast(wcast_relay *relay, void *data, size_t size_bytes);
 
 /* Sleeps for the link's pause. All ranks left the last all-reduce together, so they also come to
  * the next one together. */

@@ -85,6 +85,7 @@ static wcast_status check_ranks(int32_t rank, int32_t rank_count) {
 static void disconnect(wcast_relay *relay) {
     wc_failure earlier = {0};
     wc_failure_keep(&earlier, WCAST_ERR_SYSTEM);
+    wc_heartbeat_report(&relay->heartbeat, WCAST_LEARNER_UNREACHABLE);
     const wcast_link *link = &relay->session.link;
     relay->stuck |= link->close && !link->close(link->context);
     if (!relay->stuck) {

@@ -5,6 +5,7 @@
 
 #include "channel/mirror/host_mirror.h"
 #include "kernels/host/patch.h"
+#include "relay/heartbeat.h"
 #include "relay/scratch.h"
 #include "relay/source.h"
 
@@ -13,13 +14,18 @@
 
 /* What a rank knows while one link lasts. A new link starts it afresh. */
 typedef struct wc_session {
-    wcast_link link;     /* without functions while there is none */
-    int64_t all_reduces; /* so far */
-    bool beside_root;    /* the channel itself is in this rank's folder */
-    bool first_on_host;  /* no lower rank has this folder */
-    bool idle;           /* the last step forwarded nothing */
+    wcast_link link;      /* without functions while there is none */
+    int64_t all_reduces;  /* so far */
+    bool beside_root;     /* the channel itself is in this rank's folder */
+    bool first_on_host;   /* no lower rank has this folder */
+    bool idle;            /* the last step forwarded nothing */
+    uint64_t piece_bytes; /* the most that one call of the link's broadcast carries */
 
     /* Only on rank 0. */
+    uint64_t next_piece_bytes; /* as last measured, or 0; the next all-reduce announces it */
+    uint64_t sent_bytes;       /* by a broadcast since the last all-reduce */
+    int64_t sent_ns;           /* when that broadcast began */
+    uint64_t run;              /* that the mirrors repeat */
     uint64_t announced;  /* a digest of the arena whose table was sent last; 0 without mirrors */
     uint64_t owner;      /* the participant id of that arena's owner */
     uint32_t slot_count; /* of that owner's first arena, and so of the mirrors */
@@ -42,6 +48,7 @@ struct wcast_relay {
     wc_relay_source source;
     wc_mirror mirror;
     wc_mirror_thread *mirror_thread; /* for readers on the host, if `mirror` is on a GPU */
+    wc_heartbeat heartbeat;          /* runs while `mirror` is open */
     wc_failure lost_version;         /* why a finished learner's last version was lost, if it was */
 
     /* For the version on its way. Nothing here grows with the size of the tensors. */
@@ -72,6 +79,7 @@ static inline int64_t wc_relay_own_timeout_ns(const wcast_relay *relay) {
 static inline wcast_status wc_relay_close_mirror(wcast_relay *relay, bool finished) {
     wc_mirror_abandon(&relay->mirror);
     wc_mirror_thread_stop(&relay->mirror_thread);
+    wc_heartbeat_stop(&relay->heartbeat);
     return wc_mirror_close(&relay->mirror, finished);
 }
 

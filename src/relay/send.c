@@ -7,6 +7,10 @@
  * many bytes at a time. */
 enum { DIRECT_BYTES = 4 << 20 };
 
+/* The most pieces in a long direct chunk. Their size can follow the link's speed only from one
+ * chunk to the next. */
+enum { DIRECT_PIECES = 16 };
+
 typedef struct sending {
     wcast_relay *relay;
     wc_arena *arena;   /* the source's, or that of rank 0's own mirror */
@@ -14,8 +18,8 @@ typedef struct sending {
     bool is_revocable; /* the pin is one that a publisher may revoke */
     bool is_kept;
     wcast_version version;
-    const char *base;           /* where the base lies, while patches can be made */
-    uint64_t most_direct_bytes; /* limited if some rank must discard chunks in its scratch */
+    const char *base; /* where the base lies, while patches can be made */
+    bool all_receive; /* no rank must discard chunks in its scratch */
     wc_cursor cursor;
 } sending;
 
@@ -43,8 +47,8 @@ static wcast_status move_to_own_mirror(sending *send, wc_wait *wait) {
     return wc_arena_pin(send->arena, send->version.number, wait, &send->slot);
 }
 
-/* Pins the version. It succeeds without a slot if the version has gone meanwhile, or if a publisher
- * is slow to write its only slot. */
+/* Pins the version. It succeeds without a slot if the version has gone meanwhile, if a publisher is
+ * slow to write its only slot, or if the source is itself a mirror and has just changed its run. */
 static wcast_status pin(sending *send, uint64_t number) {
     wcast_relay *relay = send->relay;
     wc_wait wait = wc_wait_for(wc_relay_own_timeout_ns(relay));
@@ -53,6 +57,10 @@ static wcast_status pin(sending *send, uint64_t number) {
         return status == WCAST_ERR_TIMEOUT ? WCAST_OK : status;
     wcast_kept kept = wc_relay_source_kept(&relay->source);
     send->version = wc_arena_version_in(send->arena, send->slot);
+    if (send->version.channel_id != relay->session.run) {
+        unpin(send);
+        return WCAST_OK;
+    }
     send->is_kept = wc_kept_has(&kept, send->version.number);
     WC_TRY(wc_meta_read(send->arena, send->slot, &relay->meta));
     return wc_mirror_is_open(&relay->mirror) ? move_to_own_mirror(send, &wait) : WCAST_OK;
@@ -73,8 +81,7 @@ static void select_tensors(sending *send, const wc_readiness *ranks) {
         wc_arena_select_changed(arena, since, WC_COPY, relay->changed.at);
     send->cursor = wc_cursor_start(&arena->layout, is_partial ? relay->changed.at : NULL);
     send->base = wc_relay_source_base(&relay->source, &base);
-    bool all_receive = ranks->receivers == relay->session.link.rank_count - 1;
-    send->most_direct_bytes = all_receive ? UINT64_MAX : WC_RELAY_CHUNK_BYTES;
+    send->all_receive = ranks->receivers == relay->session.link.rank_count - 1;
 }
 
 /* `own` is the status of packing the chunk. If that failed, every rank fails and nothing is
@@ -104,12 +111,18 @@ static wcast_status send_preamble(const sending *send) {
         (wc_chunk_message){.size_bytes = size_bytes, .meta_bytes = meta_bytes}, data);
 }
 
+static uint64_t most_direct_bytes(const sending *send) {
+    uint64_t size_bytes = DIRECT_PIECES * send->relay->session.piece_bytes;
+    return send->all_receive && size_bytes > WC_RELAY_CHUNK_BYTES ? size_bytes
+                                                                  : WC_RELAY_CHUNK_BYTES;
+}
+
 /* How many bytes of the current stretch come before the first that are worth a patch. It looks only
  * at samples, so that a version in which everything has changed is not read twice. */
 static uint64_t unpatchable_bytes(const sending *send, const char *slot) {
     const wc_span *span = &send->cursor.span;
-    uint64_t end =
-        span->size_bytes < send->most_direct_bytes ? span->size_bytes : send->most_direct_bytes;
+    uint64_t most_bytes = most_direct_bytes(send);
+    uint64_t end = span->size_bytes < most_bytes ? span->size_bytes : most_bytes;
     for (uint64_t at = 0; send->base && at < end; at += DIRECT_BYTES)
         if (wc_patch_looks_short(slot + span->offset + at, send->base + span->offset + at,
                                  end - at < DIRECT_BYTES ? end - at : DIRECT_BYTES))

@@ -3,8 +3,10 @@
 
 #include <weightcast/relay.h>
 
+/* The channel may itself be a mirror, whose only publisher is its owner. */
 static bool has_publisher(const wc_channel *home) {
-    return wc_roster_any(&home->segment, WC_PARTICIPANT_PUBLISHER);
+    return wc_channel_is_mirror(home) ? wc_owner_alive(&home->segment)
+                                      : wc_roster_any(&home->segment, WC_PARTICIPANT_PUBLISHER);
 }
 
 /* Leaves *home NULL if no publisher has the channel open. */
@@ -37,6 +39,9 @@ wcast_status wc_relay_source_look(wc_relay_source *source, const wc_path *path, 
         WC_TRY(open_live(path, &source->home));
     source->learner =
         source->home ? wc_route_learner(&source->route, source->home) : WCAST_LEARNER_LOST;
+    source->has_ended = source->learner == WCAST_LEARNER_UNREACHABLE
+                            ? !has_publisher(source->home)
+                            : source->learner != WCAST_LEARNER_RUNNING;
     return source->home ? refresh(source, device, timeout_ns) : WCAST_OK;
 }
 
@@ -79,6 +84,17 @@ void wc_relay_source_close(wc_relay_source *source) {
     wc_route_close(&source->route);
     wc_channel_release(source->home);
     *source = (wc_relay_source){0};
+}
+
+bool wc_relay_finds_learner(const wc_path *path) {
+    wc_channel channel = {0};
+    bool found = wc_segment_observe(&channel.segment, path) == WCAST_OK &&
+                 wc_segment_check_kind(&channel.segment, &wc_channel_kind) == WCAST_OK;
+    channel.control = channel.segment.body;
+    found = found && atomic_load(&channel.control->arena) != 0 &&
+            wc_owner_alive(&channel.segment) && !wc_channel_is_mirror(&channel);
+    wc_segment_close(&channel.segment);
+    return found;
 }
 
 static wcast_status locate(const char *name, int64_t timeout_ns, wcast_device *device) {

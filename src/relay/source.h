@@ -10,6 +10,7 @@ typedef struct wc_relay_source {
     wc_channel *home;
     wc_route route;
     wcast_learner_state learner; /* at the last look; running for as long as more could come */
+    bool has_ended;              /* nothing was left then that could bring another version */
     const wc_memory *base;       /* NULL, or the slot of the last version sent, for patches */
 } wc_relay_source;
 
@@ -43,5 +44,8 @@ const char *wc_relay_source_base(const wc_relay_source *source, const wcast_vers
 void wc_relay_source_drop_base(wc_relay_source *source);
 
 void wc_relay_source_close(wc_relay_source *source);
+
+/* For the other ranks: whether a live learner owns the channel at `path`. It does not join it. */
+bool wc_relay_finds_learner(const wc_path *path);
 
 #endif

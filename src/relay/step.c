@@ -5,16 +5,21 @@
  *     forward       each version that the mirrors lack: the newest, and the kept ones */
 #include "relay/transfer.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 /* The control message with which rank 0 begins a step. */
 typedef struct step_message {
     wc_message_header header;
-    uint64_t ended, finished;
+    uint64_t ended;                   /* the mirrors are to close */
+    uint64_t learner;                 /* a wcast_learner_state */
     uint64_t table_bytes, slot_count; /* both 0 unless a new table follows */
     wc_numbering numbering;
     uint64_t newest; /* a number that the mirrors have yet to reach, or 0 */
     wcast_kept kept;
+
+    /* From the other ranks: how many have a learner on their host, and the sum of their numbers. */
+    int64_t learners_elsewhere, learner_rank;
 } step_message;
 
 /* Finds out which ranks share a folder. */
@@ -56,6 +61,7 @@ static void describe(wcast_relay *relay, step_message *news) {
             session->slot_count = arena->info.slot_count;
         session->announced = digest;
         session->owner = owner;
+        session->run = news->numbering.id;
         news->table_bytes = arena->layout.table_size_bytes;
         news->slot_count = session->slot_count;
     }
@@ -94,10 +100,13 @@ static wcast_status look(wcast_relay *relay, step_message *news) {
                                 wc_relay_own_timeout_ns(relay)));
     if (wc_relay_source_is_readable(source))
         describe(relay, news);
-    if (source->learner != WCAST_LEARNER_RUNNING && !has_versions(session, news)) {
-        bool sent_last = source->home && wc_learner_newest(source->home) <= session->newest.number;
+    if (source->learner == WCAST_LEARNER_UNREACHABLE)
+        news->learner = WCAST_LEARNER_UNREACHABLE;
+    if (source->has_ended && !has_versions(session, news)) {
+        bool lacks_last = source->learner == WCAST_LEARNER_FINISHED &&
+                          wc_learner_newest(source->home) > session->newest.number;
         *news = (step_message){.ended = 1,
-                               .finished = source->learner == WCAST_LEARNER_FINISHED && sent_last};
+                               .learner = lacks_last ? WCAST_LEARNER_LOST : source->learner};
         session->announced = 0; /* now, since a successor may appear in the same arena */
         wc_relay_source_close(source);
     }
@@ -158,6 +167,8 @@ static wcast_status open_mirror(wcast_relay *relay, const step_message *news,
                                "that one, or make this rank 0 if the learner is here");
     WC_TRY(status);
     status = wc_mirror_thread_start(&relay->mirror.writer, &relay->mirror_thread);
+    if (status == WCAST_OK)
+        status = wc_heartbeat_start(&relay->heartbeat, relay->mirror.writer.channel);
     if (status != WCAST_OK)
         wc_relay_close_mirror(relay, false);
     return status;
@@ -216,8 +227,8 @@ static wcast_status share_table(wcast_relay *relay, const step_message *news) {
     return WCAST_OK;
 }
 
-/* Releases the versions that the channel no longer keeps. That fails only while a stray publisher
- * holds the mirror's writer lock, and is then tried again at the next step. */
+/* Releases the versions that the channel no longer keeps. That fails only while a publisher that is
+ * about to be refused holds the mirror's writer lock, and is then tried again at the next step. */
 static void release_unkept(wcast_relay *relay, const step_message *news) {
     wc_wait wait = wc_wait_for(0);
     relay->session.kept = still_kept(&relay->session, news);
@@ -243,6 +254,39 @@ static wcast_status forward_all(wcast_relay *relay, const step_message *news) {
     return relay->session.newest.number == news->newest ? forward_kept(relay, news) : WCAST_OK;
 }
 
+/* A rank whose mirror is open owns the name on its host, so no learner can be there. */
+static void look_for_learner(const wcast_relay *relay, step_message *news) {
+    if (!owns_name(relay) || wc_mirror_is_open(&relay->mirror) ||
+        !wc_relay_finds_learner(&relay->path))
+        return;
+    news->learners_elsewhere = 1;
+    news->learner_rank = relay->session.link.rank;
+}
+
+static wcast_status fail_misplaced(const step_message *news) {
+    if (news->learners_elsewhere == 1)
+        return wc_fail(WCAST_ERR_INVALID,
+                       "the learner is on the host of rank %" PRId64
+                       ", and rank 0's host has none; "
+                       "start the relay again with rank 0 on the learner's host",
+                       news->learner_rank);
+    return wc_fail(WCAST_ERR_INVALID,
+                   "the hosts of %" PRId64
+                   " ranks have a learner, and rank 0's host has none; keep "
+                   "one learner, and start the relay again with rank 0 on its host",
+                   news->learners_elsewhere);
+}
+
+/* A finish is reported by the close, which must first save the last version of a mirror on a GPU.
+ */
+static void end_mirror(wcast_relay *relay, wcast_learner_state learner) {
+    bool finished = learner == WCAST_LEARNER_FINISHED;
+    if (!finished)
+        wc_heartbeat_report(&relay->heartbeat, learner);
+    wc_failure_keep(&relay->lost_version, wc_relay_close_mirror(relay, finished));
+    wc_transfer_free(relay);
+}
+
 wcast_status wc_relay_step(wcast_relay *relay, bool wait) {
     wc_session *session = &relay->session;
     if (session->all_reduces == 0)
@@ -251,19 +295,26 @@ wcast_status wc_relay_step(wcast_relay *relay, bool wait) {
     wcast_status status = wait && session->idle ? wc_pause(relay) : WCAST_OK;
     if (status == WCAST_OK && wc_relay_is_root(relay))
         status = await_news(relay, wait && !wc_relay_is_paced(relay), &news);
+    if (status == WCAST_OK)
+        look_for_learner(relay, &news);
     WC_TRY(WC_ALL_REDUCE(relay, status, &news));
+    if (news.learner > WCAST_LEARNER_UNREACHABLE)
+        return wc_fail_damaged("the learner's state");
     if (news.kept.count > WCAST_MAX_SLOTS)
         return wc_fail_damaged("the list of kept versions");
     if (news.ended || news.table_bytes) {
         session->newest = (wcast_version){0};
         session->kept.count = 0;
     }
-    if (news.ended) {
-        wc_failure_keep(&relay->lost_version, wc_relay_close_mirror(relay, news.finished != 0));
-        wc_transfer_free(relay);
-    }
+    if (news.ended)
+        end_mirror(relay, (wcast_learner_state)news.learner);
+    if (news.ended && news.learners_elsewhere)
+        return fail_misplaced(&news);
     if (news.table_bytes)
         WC_TRY(share_table(relay, &news));
+    wc_heartbeat_report(&relay->heartbeat, (wcast_learner_state)news.learner);
+    if (wc_heartbeat_has_recovered(&relay->heartbeat))
+        announce_mirror(relay); /* its readers may have left it meanwhile */
     release_unkept(relay, &news);
     session->idle = !has_versions(session, &news);
     return forward_all(relay, &news);

@@ -18,6 +18,8 @@ typedef struct scene {
 
 /* Relays what has been published, checks it behind the mirror, and gives the share that crossed. */
 static double relay(scene *self) {
+    /* The count of chunks must not depend on how fast this machine has made the wire seem. */
+    self->ranks.relays[0]->session.next_piece_bytes = UINT64_C(1) << 30;
     uint64_t bytes = self->ranks.ends[1].bytes, number = step(&self->ranks);
     CHECK_OK(model_pull(&self->actor, self->subscriber, number, WCAST_FOREVER));
     CHECK_EQ(self->actor.held.step, model_digest(&self->learner));

@@ -1,6 +1,8 @@
 /* The learner and actors of job.h. */
 #include "job.h"
 
+#include "channel/subscriber/subscriber.h"
+
 #include <unistd.h>
 
 learner learner_start(wcast_device device, uint32_t slots, uint64_t stamp) {
@@ -96,6 +98,10 @@ bool actor_has_publisher(const actor *self) {
     bool alive = false;
     CHECK_OK(wcast_subscriber_publisher_alive(self->subscriber, &alive));
     return alive;
+}
+
+wcast_learner_state actor_learner(const actor *self) {
+    return wc_route_learner(&self->subscriber->route, self->subscriber->home);
 }
 
 void actor_end(actor *self) {

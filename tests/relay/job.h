@@ -49,6 +49,7 @@ uint64_t actor_follow_to_end(actor *self);
 wcast_route actor_route(const actor *self);
 void actor_await_route(const actor *self, wcast_route route);
 bool actor_has_publisher(const actor *self);
+wcast_learner_state actor_learner(const actor *self);
 void actor_end(actor *self);
 
 /* How many slots the channel of that name has now. */

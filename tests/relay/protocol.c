@@ -119,10 +119,12 @@ TEST(a_link_cut_in_mid_transfer_commits_nothing_and_a_new_one_carries_on) {
     CHECK_EQ(ranks.far_status, WCAST_ERR_PEER_LOST);
     CHECK_FAILS(wcast_relay_step(ranks.relays[0], false, NULL), WCAST_ERR_INVALID, "no link");
     CHECK_EQ(actor_pull(&far), 1);
-    CHECK(actor_has_publisher(&far));
+    CHECK_EQ(actor_learner(&far), WCAST_LEARNER_UNREACHABLE);
     publish_many(&source);
     pair_reconnect(&ranks);
+    CHECK_EQ(actor_learner(&far), WCAST_LEARNER_UNREACHABLE);
     CHECK_EQ(step(&ranks), 7);
+    CHECK_EQ(actor_learner(&far), WCAST_LEARNER_RUNNING);
     CHECK_EQ(actor_pull(&far), 7);
     actor_end(&far);
     pair_close(&ranks);

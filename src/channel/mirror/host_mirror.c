@@ -3,6 +3,7 @@
 #include "channel/mirror/host_mirror.h"
 
 #include "base/workers.h"
+#include "channel/protocol/learner.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -34,6 +35,7 @@ static wcast_status open_mirror(wc_mirror_thread *self) {
     wc_wait wait = wc_wait_for(WCAST_SECOND);
     WC_TRY(self->gpu->adopt_thread(source->device));
     WC_TRY(wc_mirror_open(&self->mirror, &config, &wait));
+    wc_learner_report_local(self->mirror.writer.channel);
     atomic_store(&control->mirror_status, WCAST_OK);
     atomic_store(&control->mirrored, source->info.serial);
     return WCAST_OK;

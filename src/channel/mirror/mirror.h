@@ -44,8 +44,8 @@ bool wc_mirror_fits(const wc_mirror *mirror, const wc_mirror_config *config);
 /* Opens a mirror that is closed. It needs wc_mirror_close even if this fails. */
 wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_config *config, wc_wait *wait);
 
-/* Gives back a claimed slot. Subscribers take the learner for lost unless it has `finished`.
- * Fails as wc_writer_close does. */
+/* Gives back a claimed slot. Unless the learner has `finished`, or was reported lost, it is
+ * unreachable from then on. Fails as wc_writer_close does. */
 wcast_status wc_mirror_close(wc_mirror *mirror, bool finished);
 
 /* The number of the mirror's newest version, or 0 if that is none of its source's. */

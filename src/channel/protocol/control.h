@@ -92,7 +92,7 @@ typedef struct wc_role {
 typedef struct wc_control {
     /* What readers poll. Written by the holder of the writer lock. */
     _Alignas(64) _Atomic uint64_t head;
-    _Atomic uint64_t id;        /* random; a mirror takes its source's */
+    _Atomic uint64_t id;        /* of the run: random, or a mirror's source's */
     _Atomic uint64_t arena;     /* the serial number of the data file in use; 0 before the first */
     _Atomic uint64_t routes;    /* rises when subscribers should choose their route again */
     _Atomic uint64_t learner;   /* see learner.h */
@@ -108,6 +108,7 @@ typedef struct wc_control {
     _Atomic uint32_t needs_full_version; /* the owner is new, and the next version must be whole */
     _Atomic uint32_t lock_wanted;        /* another publisher waits for the writer lock */
     _Atomic uint64_t group_owner;        /* the participant id of the last owner to form a group */
+    _Atomic int64_t upstream;            /* 0 unless it is a mirror; see learner.h */
 
     /* For each suspect slot, the time until which that GPU may still be writing it. */
     _Alignas(64) _Atomic int64_t unsafe_until_ns[WCAST_MAX_SLOTS];
@@ -116,7 +117,10 @@ typedef struct wc_control {
     _Alignas(64) _Atomic uint64_t publishes;
     _Atomic int64_t publish_ns;   /* in all, from claim to commit */
     _Atomic int64_t slot_wait_ns; /* in all */
-    _Atomic int64_t first_commit_ns, last_commit_ns;
+    _Atomic int64_t first_commit_ns;
+    /* This one is written before the head moves. So whoever reads it after a head gets the time of
+     * that commit or of a later one. */
+    _Atomic int64_t last_commit_ns;
 
     /* Woken when a slot or the writer lock may have come free, and when a reader has read. */
     _Alignas(64) wc_futex freed;

@@ -41,9 +41,15 @@ static wcast_status switch_to(wc_route *route, wc_channel *mirror, wcast_device 
     return WCAST_OK;
 }
 
+/* Whether a mirror's relay has fallen silent while the channel's own arena can still be read. That
+ * arena may then have newer versions than the mirror will get. */
+static bool is_worse_than(const wc_channel *mirror, const wc_arena *own) {
+    return wc_learner_state_of(mirror) == WCAST_LEARNER_UNREACHABLE && !wc_arena_is_orphaned(own);
+}
+
 /* Switches to the mirror that a relay keeps on that GPU, if there is one. A relay itself does not,
- * since it might then read the very mirror that it fills. A mirror whose id is not the channel's is
- * left over from an earlier job of the same name, and is passed over. */
+ * since it might then read the very mirror that it fills. A mirror that is left over from
+ * another run is passed over. So is a silent one, until its relay has the routes chosen again. */
 static bool use_gpu_mirror(wc_route *route, const wc_channel *home, wcast_device device,
                            const char *uuid) {
     wc_path path = wc_path_child_segment(&home->segment.path, uuid);
@@ -51,7 +57,8 @@ static bool use_gpu_mirror(wc_route *route, const wc_channel *home, wcast_device
     if (atomic_load(&home->segment.entry->participant_kind) == WC_PARTICIPANT_RELAY ||
         wc_channel_open(&path, WC_PARTICIPANT_READER, NULL, &mirror) != WCAST_OK)
         return false;
-    if (atomic_load(&mirror->control->id) == atomic_load(&home->control->id))
+    if (atomic_load(&mirror->control->id) == atomic_load(&home->control->id) &&
+        !is_worse_than(mirror, &route->source->arena))
         return switch_to(route, mirror, device) == WCAST_OK;
     wc_channel_release(mirror);
     return false;
@@ -137,8 +144,12 @@ bool wc_route_is_stale(const wc_route *route, const wc_channel *home, bool probe
         !wc_arena_is_current(&route->source->arena) ||
         (probe && route->kind != WCAST_ROUTE_NONE && wc_arena_is_orphaned(&route->source->arena)))
         return true;
-    return mirror_lags(route, home) && !wc_owner_alive(&route->source->arena.channel->segment) &&
-           wc_owner_alive(&home->segment);
+    if (!mirror_lags(route, home))
+        return false;
+    const wc_channel *mirror = route->source->arena.channel;
+    if (route->kind == WCAST_ROUTE_CUDA_MIRROR && is_worse_than(mirror, &route->origin->arena))
+        return true;
+    return !wc_owner_alive(&mirror->segment) && wc_owner_alive(&home->segment);
 }
 
 /* The host mirror fetches whatever its readers pin. A relay brings only what is kept or newest. */
@@ -186,8 +197,9 @@ const wc_arena *wc_route_listing_arena(const wc_route *route) {
 
 wcast_learner_state wc_route_learner(const wc_route *route, const wc_channel *home) {
     wcast_learner_state state = wc_learner_state_of(home);
-    bool expects_more = state != WCAST_LEARNER_RUNNING && mirror_lags(route, home) &&
-                        wc_owner_alive(&route->source->arena.channel->segment);
+    bool has_ended = state == WCAST_LEARNER_FINISHED || state == WCAST_LEARNER_LOST;
+    bool expects_more = has_ended && mirror_lags(route, home) &&
+                        wc_learner_state_of(route->source->arena.channel) == WCAST_LEARNER_RUNNING;
     return expects_more ? WCAST_LEARNER_RUNNING : state;
 }
 

@@ -28,7 +28,7 @@ wcast_status wc_route_pin(wc_route *route, uint64_t number, wc_wait *wait, uint3
 /* The arena that says which versions can be had by number: the channel's own, while it has any. */
 const wc_arena *wc_route_listing_arena(const wc_route *route);
 
-/* The learner's state, but running while a live mirror has yet to forward its newest version. */
+/* The learner's state, but running while a live mirror has yet to forward its last version. */
 wcast_learner_state wc_route_learner(const wc_route *route, const wc_channel *home);
 
 void wc_route_close(wc_route *route);

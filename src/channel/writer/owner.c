@@ -83,13 +83,22 @@ static wcast_status call_inherit(wc_channel *channel, const wc_writer_config *co
     return status;
 }
 
-static wcast_status make_arena(wc_writer *writer, const wc_writer_config *config) {
-    wc_control *control = writer->channel->control;
+/* A learner may have died between beginning a run and publishing in it. The head is then still the
+ * run's before, and no successor can resume from that. */
+static void resume_if_possible(const wc_arena *arena, bool resumes) {
+    wc_control *control = arena->channel->control;
+    wcast_version newest = wc_arena_newest(arena);
+    bool is_of_run = newest.channel_id == atomic_load(&control->id);
+    if (newest.number != 0 && !is_of_run)
+        atomic_store(&control->inherited, newest.number);
+    atomic_store(&control->needs_full_version, !resumes || newest.number == 0 || !is_of_run);
+}
+
+static wcast_status make_arena(wc_writer *writer, const wc_writer_config *config, bool resumes) {
     wc_arena_config wanted = config->arena;
     WC_TRY(call_inherit(writer->channel, config, &wanted));
     if (reuse_arena(writer, &wanted)) {
-        atomic_store(&control->needs_full_version,
-                     !config->resumes || wc_arena_newest(&writer->arena).number == 0);
+        resume_if_possible(&writer->arena, resumes);
         return WCAST_OK;
     }
     remove_other_arenas(writer->channel);
@@ -101,9 +110,8 @@ static wcast_status make_arena(wc_writer *writer, const wc_writer_config *config
     return WCAST_OK;
 }
 
-/* A reader may have kept a mirror alive from an earlier job of the same name, so the id may change
- * here. A mirror beside its source then forgets that job's last version. A mirror on another host,
- * which has the channel's own name, keeps it for its actors until there is a new one. */
+/* When the run changes, a mirror beside its source forgets the old run's last version. A channel
+ * with a name of its own keeps it for its actors until there is a new one. */
 void wc_writer_set_numbering(wc_writer *writer, wc_numbering numbering) {
     wc_control *control = writer->channel->control;
     if (atomic_load(&control->id) != numbering.id) {
@@ -116,24 +124,52 @@ void wc_writer_set_numbering(wc_writer *writer, wc_numbering numbering) {
     atomic_store(&control->inherited, numbering.inherited);
 }
 
+/* Gives the numbering that a new owner's versions will have. A mirror may lag, so its source may
+ * have used the next numbers already. A learner that takes one over therefore begins a new run. */
+static wcast_status choose_numbering(const wc_channel *channel, const wc_writer_config *config,
+                                     wc_numbering *numbering) {
+    *numbering = config->numbering;
+    if (numbering->id)
+        return WCAST_OK;
+    numbering->id = wc_channel_is_mirror(channel) ? 0 : atomic_load(&channel->control->id);
+    return numbering->id ? WCAST_OK : wc_random_id(&numbering->id);
+}
+
 /* `inherited` is set first. It keeps new subscribers from reading the previous learner's version
- * while the slots are made, which may take seconds. */
+ * while the slots are made, which may take seconds.
+ *
+ * A channel is marked as a mirror before it takes its source's run, and loses the mark only after
+ * it has a run of its own. So wherever an owner dies, no learner continues a run that is another
+ * channel's. */
 static wcast_status install_arena(wc_writer *writer, const wc_writer_config *config) {
-    wc_control *control = writer->channel->control;
-    if (atomic_load(&control->id) == 0) {
-        uint64_t id;
-        WC_TRY(wc_random_id(&id));
-        atomic_store(&control->id, id);
-    }
-    uint64_t inherited = atomic_exchange(&control->inherited,
-                                         config->resumes ? 0 : wc_channel_version(writer->channel));
-    wcast_status status = make_arena(writer, config);
-    if (status != WCAST_OK)
+    wc_channel *channel = writer->channel;
+    wc_control *control = channel->control;
+    bool makes_mirror = config->numbering.id != 0;
+    wc_numbering numbering;
+    WC_TRY(choose_numbering(channel, config, &numbering));
+    int64_t upstream = atomic_load(&control->upstream);
+    if (makes_mirror)
+        wc_learner_report(channel, WCAST_LEARNER_RUNNING);
+    if (atomic_load(&control->id) == 0)
+        atomic_store(&control->id, numbering.id);
+    bool resumes = config->resumes && upstream == 0;
+    uint64_t inherited =
+        atomic_exchange(&control->inherited, resumes ? 0 : wc_channel_version(channel));
+    wcast_status status = make_arena(writer, config, resumes);
+    if (status != WCAST_OK) {
         atomic_store(&control->inherited, inherited);
-    else if (config->numbering.id)
-        wc_writer_set_numbering(writer, config->numbering);
-    remove_other_arenas(writer->channel);
-    wc_channel_reroute(writer->channel);
+        if (atomic_load(&control->arena) != 0) /* or else it has taken the source's run above */
+            atomic_store(&control->upstream, upstream);
+    } else if (makes_mirror) {
+        wc_writer_set_numbering(writer, numbering);
+        wc_learner_renew(channel);
+    } else if (upstream != 0) {
+        numbering.inherited = wc_channel_version(channel);
+        wc_writer_set_numbering(writer, numbering);
+        atomic_store(&control->upstream, 0);
+    }
+    remove_other_arenas(channel);
+    wc_channel_reroute(channel);
     return status;
 }
 
@@ -190,13 +226,20 @@ static wcast_status enter_arena(wc_writer *writer) {
     return status;
 }
 
+static wcast_status fail_on_mirror(void) {
+    return wc_fail(WCAST_ERR_INVALID,
+                   "this host has only a mirror of it, which a relay fills; attach on the "
+                   "learner's host, or stop the relay and create the publisher here");
+}
+
 static wcast_status join(wc_writer *writer, const wc_path *path, wc_client_hooks hooks,
                          uint32_t kind, wc_wait *wait) {
     *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER,
                           .hooks = hooks,
                           .observes = kind == WC_PARTICIPANT_OBSERVER};
     WC_TRY(wc_channel_open(path, kind, wait, &writer->channel));
-    return finish_opening(writer, enter_arena(writer));
+    return finish_opening(writer, wc_channel_is_mirror(writer->channel) ? fail_on_mirror()
+                                                                        : enter_arena(writer));
 }
 
 wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_client_hooks hooks,
@@ -220,6 +263,10 @@ wcast_status wc_writer_join_learner(wc_writer *writer) {
 
 static wcast_status follow_owner(wc_writer *writer) {
     const wc_arena *arena = &writer->arena;
+    if (wc_channel_is_mirror(writer->channel)) {
+        WC_TRY(leave_arena(writer)); /* a mapping would keep the memory of replaced slots */
+        return fail_on_mirror();
+    }
     if (!arena->channel || !wc_arena_is_current(arena)) {
         WC_TRY(leave_arena(writer));
         WC_TRY(enter_arena(writer));

@@ -317,6 +317,8 @@ static wc_claim *begin_claim(wc_writer *writer, uint32_t slot, wc_memory *previo
     /* Relaxed order is enough for these two, since readers see them only through the commit. */
     atomic_store_explicit(&slot_header->meta_bytes, 0, memory_order_relaxed);
     atomic_store_explicit(&slot_header->used_ns, claim->claimed_ns, memory_order_relaxed);
+    if (claim->stale.channel_id != claim->version.channel_id)
+        claim->stale.number = 0; /* another run's number says nothing about what has changed */
     if (atomic_load(&control->suspect) & wc_bit(slot)) {
         claim->stale.number = 0;
         atomic_fetch_and(&control->suspect, ~wc_bit(slot));
@@ -358,11 +360,9 @@ void wc_writer_advance(wc_writer *writer, const wc_claim *claim) {
     pthread_mutex_unlock(&writer->mutex);
 }
 
-static void count_commit(wc_control *control, int64_t claimed_ns) {
-    int64_t now_ns = wc_now_ns();
+static void count_commit(wc_control *control, int64_t claimed_ns, int64_t now_ns) {
     if (atomic_fetch_add_explicit(&control->publishes, 1, memory_order_relaxed) == 0)
         atomic_store_explicit(&control->first_commit_ns, now_ns, memory_order_relaxed);
-    atomic_store_explicit(&control->last_commit_ns, now_ns, memory_order_relaxed);
     add_to_counter(&control->publish_ns, now_ns - claimed_ns);
 }
 
@@ -376,11 +376,12 @@ static void make_visible(const wc_claim *claim) {
         wc_futex_wake(&control->published);
         return;
     }
-    atomic_store_explicit(&control->id, claim->version.channel_id, memory_order_release);
+    int64_t now_ns = wc_now_ns();
+    atomic_store_explicit(&control->last_commit_ns, now_ns, memory_order_release); /* as the head */
     atomic_store(&control->head, wc_head(claim->version.number, claim->slot));
     wc_futex_wake(&control->published);
     atomic_store_explicit(&control->needs_full_version, 0, memory_order_release);
-    count_commit(control, claim->claimed_ns);
+    count_commit(control, claim->claimed_ns, now_ns);
 }
 
 void wc_claim_finish(wc_claim *claim, bool commit) {

@@ -53,7 +53,7 @@ typedef struct wc_writer {
     uint64_t copied_to_host; /* a version that the host mirror's readers have already, or 0 */
 } wc_writer;
 
-/* Which numbering a channel's versions belong to. A mirror takes its source's. */
+/* Which run a channel's versions belong to. A mirror takes its source's. */
 typedef struct wc_numbering {
     uint64_t id, inherited; /* as in the control block */
 } wc_numbering;
@@ -82,7 +82,8 @@ typedef struct wc_writer_config {
 /* Fails for a count of slots that wc_writer_create would refuse. */
 wcast_status wc_writer_check_slots(uint32_t slot_count);
 
-/* Creates or takes over the channel at `path`. */
+/* Creates or takes over the channel at `path`. Unless it makes a mirror, it continues the run of a
+ * channel that it takes over, but begins a new run, and does not resume, in place of a mirror. */
 wcast_status wc_writer_create(wc_writer *writer, const wc_path *path,
                               const wc_writer_config *config, wc_wait *wait);
 
@@ -90,7 +91,8 @@ wcast_status wc_writer_create(wc_writer *writer, const wc_path *path,
  * numbering. */
 void wc_writer_set_numbering(wc_writer *writer, wc_numbering numbering);
 
-/* Joins as a further publisher. Slots on a GPU are not yet mapped. */
+/* Joins as a further publisher. Slots on a GPU are not yet mapped. Fails with WCAST_ERR_INVALID if
+ * the channel is a mirror. */
 wcast_status wc_writer_attach(wc_writer *writer, const wc_path *path, wc_client_hooks hooks,
                               wc_wait *wait);
 
@@ -103,8 +105,8 @@ wcast_status wc_writer_observe(wc_writer *writer, const wc_path *path, wc_client
 wcast_status wc_writer_join_learner(wc_writer *writer);
 
 /* Moves to the current arena, and unmaps the slots that were removed. Fails if the slots were
- * device memory whose owner has gone. Only the writer lock keeps the arena from being replaced
- * again. */
+ * device memory whose owner has gone, or if the channel has become a mirror. Only the writer lock
+ * keeps the arena from being replaced again. */
 wcast_status wc_writer_follow(wc_writer *writer);
 
 /* Closes the writer, which must have no completion pending. An open claim is left as the writer's
