@@ -30,7 +30,9 @@ typedef enum wcast_reduction {
     /* A contribution has every tensor, and a worker has at most one pending. */
     WCAST_MEAN = 0,
     /* A contribution has any of the tensors, and adds to what its worker has pending. */
-    WCAST_SUM
+    WCAST_SUM,
+    /* Running statistics, which have their own handle: see mean_std.h. */
+    WCAST_MEAN_STD
 } wcast_reduction;
 
 typedef struct wcast_reducer_options {
@@ -46,11 +48,13 @@ typedef struct wcast_reducer_options {
     uint32_t slots;    /* as for a publisher, but not 1 */
     bool load_initial; /* publish the tensors' values, unless the channel has a version to read */
     bool finite_only;  /* drop, and never publish, a fold whose norm is infinite or NaN */
+    bool *resumed;     /* NULL, or is told whether a predecessor's state was kept */
+    bool afresh;       /* drop a predecessor's last version and what is pending, and keep nothing */
 } wcast_reducer_options;
 #define WCAST_REDUCER_OPTIONS_INIT                                                                 \
     {                                                                                              \
         sizeof(wcast_reducer_options), WCAST_MEAN, WCAST_DEVICE_AUTO, WCAST_NO_RANK,               \
-            60 * WCAST_SECOND, NULL, 0, 0, false, false                                            \
+            60 * WCAST_SECOND, NULL, 0, 0, false, false, NULL, false                               \
     }
 
 typedef struct wcast_contribute_options {
@@ -102,7 +106,9 @@ typedef struct wcast_fold {
  * Fails with WCAST_ERR_EXISTS if the name has a live owner. A take-over of host memory, with the
  * same tensors in any order and the same reduction, keeps the last version, what is pending and the
  * first owner's order. It fails with WCAST_ERR_MISMATCH if it asks for more workers, or for other
- * memory, slots or finite_only. */
+ * memory, slots or finite_only. With `afresh` it keeps nothing and may ask for anything. The
+ * predecessor's workers then go on with the new state, if its tensors and reduction are the same.
+ */
 WCAST_API wcast_status wcast_reducer_create(const char *name, const wcast_tensor *tensors,
                                             size_t count, const wcast_reducer_options *options,
                                             wcast_reducer **reducer);

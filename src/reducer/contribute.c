@@ -213,5 +213,9 @@ static wcast_status contribute(wcast_reducer *reducer, const wcast_tensor *tenso
 
 wcast_status wcast_reducer_contribute(wcast_reducer *reducer, const wcast_tensor *tensors,
                                       size_t count, const wcast_contribute_options *options) {
-    return wc_reducer_report(reducer, contribute(reducer, tensors, count, options));
+    wcast_status status;
+    do
+        status = contribute(reducer, tensors, count, options);
+    while (wc_reducer_must_retry(reducer, status));
+    return wc_reducer_report(reducer, status);
 }

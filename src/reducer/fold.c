@@ -126,8 +126,11 @@ static wcast_status fold(wcast_reducer *reducer, const wcast_fold_options *given
 
 wcast_status wcast_reducer_fold(wcast_reducer *reducer, const wcast_fold_options *options,
                                 const wcast_fold **out) {
-    wcast_status status = wc_reducer_report(reducer, fold(reducer, options));
+    wcast_status status;
+    do
+        status = fold(reducer, options);
+    while (wc_reducer_must_retry(reducer, status));
     if (out)
         *out = status == WCAST_OK ? &reducer->fold : NULL;
-    return status;
+    return wc_reducer_report(reducer, status);
 }

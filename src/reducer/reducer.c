@@ -4,6 +4,17 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+static bool has_owner_finished(const wcast_reducer *reducer) {
+    const wc_contributions_header *header = reducer->table.header;
+    return header ? atomic_load(&header->finished) != 0 : reducer->owner_finished;
+}
+
+wcast_status wc_reducer_report(const wcast_reducer *reducer, wcast_status status) {
+    if (reducer && status == WCAST_ERR_PEER_LOST)
+        wc_set_peer_finished(has_owner_finished(reducer));
+    return reducer ? wc_about(status, "reducer", reducer->name) : status;
+}
+
 /* Lets go of all that refers to the arena. */
 static wcast_status leave_arena(void *context) {
     wcast_reducer *reducer = context;
@@ -15,12 +26,15 @@ static wcast_status leave_arena(void *context) {
     if (reducer->entry)
         wc_robust_unlock(&reducer->writer.channel->segment, &reducer->entry->worker);
     reducer->entry = NULL;
+    reducer->owner_finished = has_owner_finished(reducer);
     wc_contributions_close(&reducer->table);
     return wc_failure_take(&failure);
 }
 
 static wcast_status destroy(wcast_reducer *reducer, bool finished) {
     wc_failure failure = {0};
+    if (reducer->is_owner && finished)
+        atomic_store(&reducer->table.header->finished, 1);
     wc_failure_keep(&failure, wc_reducer_report(reducer, leave_arena(reducer)));
     wc_mirror_thread_stop(&reducer->mirror_thread);
     wc_writer_close(&reducer->writer, finished);
@@ -35,6 +49,11 @@ static wcast_status destroy(wcast_reducer *reducer, bool finished) {
 static wcast_status adopt_layout(wcast_reducer *reducer, const wc_layout *layout) {
     wcast_reduction reduction = reducer->table.settings.reduction;
     if (!reducer->layout.table) {
+        if ((reduction == WCAST_MEAN_STD) != (reducer->reduction == WCAST_MEAN_STD))
+            return wc_fail(WCAST_ERR_REFUSED, "it is a reducer of %s",
+                           reduction == WCAST_MEAN  ? "means"
+                           : reduction == WCAST_SUM ? "sums"
+                                                    : "running statistics");
         reducer->reduction = reduction;
         return wc_layout_decode(&reducer->layout, layout->table, layout->table_size_bytes);
     }
@@ -52,20 +71,38 @@ static wcast_status add_files(wc_arena *arena, void *context) {
 static wcast_status refuse_take_over(const char *difference) {
     return wc_fail(WCAST_ERR_MISMATCH,
                    "others still hold it from an owner with %s, and starting afresh would lose its "
-                   "value and what is pending; use the same options, or close them first",
+                   "value and what is pending; use the same options, close them first, "
+                   "or ask not to resume",
                    difference);
 }
 
-/* Decides what a new owner does with the last owner's arena. If it reduces the same tensors in the
- * same way, it continues in that arena or fails, so that nothing pending is lost. Otherwise it gets
- * a new arena, and the remaining workers' calls fail. */
-static wcast_status see_previous(const wc_arena *left, wc_arena_config *config, void *context) {
-    wcast_reducer *reducer = context;
+/* Whether the last owner reduced the same tensors in the same way, so that its workers can go on.
+ * Otherwise the new owner gets a new arena, and their calls fail. */
+static bool is_alike(const wcast_reducer *reducer, const wc_arena *left,
+                     wc_contributions_settings *had) {
+    return wc_contributions_settings_of(left->info.purpose, had) &&
+           had->reduction == reducer->reduction &&
+           wc_layout_match(&left->layout, &reducer->layout) == WCAST_OK;
+}
+
+static wcast_status keep_order(wcast_reducer *reducer, const wc_arena *left) {
+    wc_layout_free(&reducer->layout); /* the arena's config points to it */
+    return wc_layout_decode(&reducer->layout, left->layout.table, left->layout.table_size_bytes);
+}
+
+/* A new owner that starts afresh takes only the order of the tensors from the last owner's arena.
+ */
+static wcast_status replace_previous(const wc_arena *left, wc_arena_config *config, void *context) {
+    (void)config;
+    wc_contributions_settings had;
+    return is_alike(context, left, &had) ? keep_order(context, left) : WCAST_OK;
+}
+
+/* Any other continues in that arena or fails, so that nothing pending is lost. */
+static wcast_status resume_previous(const wc_arena *left, wc_arena_config *config, void *context) {
     wc_contributions_settings had, wanted;
     wc_contributions_settings_of(config->purpose, &wanted);
-    if (!wc_contributions_settings_of(left->info.purpose, &had) ||
-        had.reduction != wanted.reduction ||
-        wc_layout_match(&left->layout, &reducer->layout) != WCAST_OK)
+    if (!is_alike(context, left, &had))
         return WCAST_OK;
     char workers[48];
     snprintf(workers, sizeof workers, "workers=%u, not %u", had.workers, wanted.workers);
@@ -78,8 +115,7 @@ static wcast_status see_previous(const wc_arena *left, wc_arena_config *config, 
     if (config->memory != WCAST_HOST)
         return refuse_take_over("host memory");
     config->purpose = left->info.purpose;
-    wc_layout_free(&reducer->layout); /* the config points to it */
-    return wc_layout_decode(&reducer->layout, left->layout.table, left->layout.table_size_bytes);
+    return keep_order(context, left);
 }
 
 static wcast_status enter_arena(void *context) {
@@ -113,8 +149,6 @@ static wcast_status lay_out(wc_layout *layout, const wcast_tensor *tensors, size
 
 static wcast_status create(wcast_reducer *reducer, const wc_path *path, const wcast_tensor *tensors,
                            size_t count, wcast_reducer_options options) {
-    if (options.reduction != WCAST_MEAN && options.reduction != WCAST_SUM)
-        return wc_fail(WCAST_ERR_INVALID, "the reduction must be WCAST_MEAN or WCAST_SUM");
     if (options.workers > WCAST_MAX_WORKERS)
         return wc_fail(WCAST_ERR_LIMIT, "it can have up to %d workers, not %u", WCAST_MAX_WORKERS,
                        options.workers);
@@ -127,8 +161,9 @@ static wcast_status create(wcast_reducer *reducer, const wc_path *path, const wc
     wc_writer_config config = {.arena = {.layout = &reducer->layout,
                                          .memory = options.memory,
                                          .slot_count = options.slots},
-                               .resumes = true,
-                               .see_previous = see_previous,
+                               .resumes = !options.afresh,
+                               .afresh = options.afresh,
+                               .see_previous = options.afresh ? replace_previous : resume_previous,
                                .add_files = add_files,
                                .context = reducer};
     wc_wait wait = wc_wait_for(options.timeout_ns);
@@ -138,7 +173,11 @@ static wcast_status create(wcast_reducer *reducer, const wc_path *path, const wc
     WC_TRY(wc_gpu_prepare(tensors, count, config.arena.memory));
     WC_TRY(wc_writer_create(&reducer->writer, path, &config, &wait));
     WC_TRY(wc_mirror_thread_start(&reducer->writer, &reducer->mirror_thread));
+    if (options.resumed) /* a new arena would have come with a table */
+        *options.resumed = !reducer->table.arena;
     WC_TRY(enter_arena(reducer));
+    reducer->is_owner = true;
+    atomic_store(&reducer->table.header->finished, 0);
     return options.load_initial
                ? wc_reducer_load_initial(reducer, tensors, count, options.stream, &wait)
                : WCAST_OK;
@@ -167,17 +206,37 @@ static wcast_status finish_opening(const char *name, wcast_status status, wcast_
     return wc_failure_take(&failure);
 }
 
+wcast_status wc_reducer_create(const char *name, const wcast_tensor *tensors, size_t count,
+                               const wcast_reducer_options *options, wcast_reducer **reducer) {
+    wc_path path;
+    wcast_status status = start_opening(name, options->rank, &path, reducer);
+    if (status == WCAST_OK)
+        status = create(*reducer, &path, tensors, count, *options);
+    return finish_opening(name, status, reducer);
+}
+
 wcast_status wcast_reducer_create(const char *name, const wcast_tensor *tensors, size_t count,
                                   const wcast_reducer_options *given, wcast_reducer **reducer) {
     WC_REQUIRE(reducer);
     *reducer = NULL;
     wcast_reducer_options options = WCAST_REDUCER_OPTIONS_INIT;
-    wc_path path;
     wcast_status status = wc_read_options(&options, given);
-    if (status == WCAST_OK)
-        status = start_opening(name, options.rank, &path, reducer);
-    if (status == WCAST_OK)
-        status = create(*reducer, &path, tensors, count, options);
+    if (status == WCAST_OK && options.reduction != WCAST_MEAN && options.reduction != WCAST_SUM)
+        status = wc_fail(WCAST_ERR_INVALID, "the reduction must be WCAST_MEAN or WCAST_SUM");
+    WC_TRY(wc_about(status, "reducer", name));
+    return wc_reducer_create(name, tensors, count, &options, reducer);
+}
+
+wcast_status wc_reducer_attach(const char *name, bool is_mean_std, int64_t rank, int64_t timeout_ns,
+                               wcast_reducer **reducer) {
+    wc_path path;
+    wc_wait wait = wc_wait_for(timeout_ns);
+    wcast_status status = start_opening(name, rank, &path, reducer);
+    if (status == WCAST_OK) {
+        (*reducer)->reduction = is_mean_std ? WCAST_MEAN_STD : WCAST_MEAN; /* see adopt_layout */
+        status = wc_writer_attach(&(*reducer)->writer, &path,
+                                  (wc_client_hooks){enter_arena, leave_arena, *reducer}, &wait);
+    }
     return finish_opening(name, status, reducer);
 }
 
@@ -185,13 +244,7 @@ wcast_status wcast_reducer_attach(const char *name, int64_t rank, int64_t timeou
                                   wcast_reducer **reducer) {
     WC_REQUIRE(reducer);
     *reducer = NULL;
-    wc_path path;
-    wc_wait wait = wc_wait_for(timeout_ns);
-    wcast_status status = start_opening(name, rank, &path, reducer);
-    if (status == WCAST_OK)
-        status = wc_writer_attach(&(*reducer)->writer, &path,
-                                  (wc_client_hooks){enter_arena, leave_arena, *reducer}, &wait);
-    return finish_opening(name, status, reducer);
+    return wc_reducer_attach(name, false, rank, timeout_ns, reducer);
 }
 
 static wcast_status usable(const wcast_reducer *reducer) {
@@ -237,6 +290,13 @@ wcast_status wc_reducer_lock(wcast_reducer *reducer, wc_wait *wait) {
     }
     wc_contributions_settle(&reducer->table, wc_channel_version(writer->channel));
     return WCAST_OK;
+}
+
+bool wc_reducer_must_retry(const wcast_reducer *reducer, wcast_status status) {
+    if (status != WCAST_ERR_PEER_LOST)
+        return false;
+    const wc_arena *arena = &reducer->writer.arena;
+    return arena->channel && !arena->info.on_gpu && !wc_arena_is_current(arena);
 }
 
 void wc_reducer_unlock(wcast_reducer *reducer) {

@@ -13,6 +13,8 @@ struct wcast_reducer {
     wcast_reduction reduction;
     wc_layout layout; /* callers keep pointers into this, so a successor's must be the same */
     wc_writer writer;
+    bool is_owner;
+    bool owner_finished;             /* as the table said when this handle last left one */
     wc_mirror_thread *mirror_thread; /* NULL unless it owns slots on a GPU */
 
     /* These are closed and made again when a successor replaces the arena. */
@@ -28,10 +30,19 @@ struct wcast_reducer {
     WC_ARRAY(uint8_t) selection;
 };
 
-/* Puts the reducer's name before the message of a failed status. */
-static inline wcast_status wc_reducer_report(const wcast_reducer *reducer, wcast_status status) {
-    return reducer ? wc_about(status, "reducer", reducer->name) : status;
-}
+/* As the public calls, which refuse WCAST_MEAN_STD. The options have been read. */
+wcast_status wc_reducer_create(const char *name, const wcast_tensor *tensors, size_t count,
+                               const wcast_reducer_options *options, wcast_reducer **reducer);
+wcast_status wc_reducer_attach(const char *name, bool is_mean_std, int64_t rank, int64_t timeout_ns,
+                               wcast_reducer **reducer);
+
+/* Puts the reducer's name before the message of a failed status. For WCAST_ERR_PEER_LOST it also
+ * sets whether the owner had finished. */
+wcast_status wc_reducer_report(const wcast_reducer *reducer, wcast_status status);
+
+/* Whether a call failed only because a successor replaced the arena in host memory meanwhile. The
+ * call has then changed nothing, and is to be made again. */
+bool wc_reducer_must_retry(const wcast_reducer *reducer, wcast_status status);
 
 /* Checks the handle, follows a take-over, and reports queued work that has failed. */
 wcast_status wc_reducer_check(wcast_reducer *reducer);

@@ -30,13 +30,10 @@ static uint64_t buffers_size(const wc_contributions *table) {
     return (uint64_t)table->settings.workers * table->buffers * wc_contributions_stride(table);
 }
 
-static uint64_t entries_offset(void) {
-    return wc_round_up(sizeof(wc_export_descriptor), _Alignof(wc_worker_entry));
-}
-
 static uint64_t file_size(const wc_contributions *table) {
     uint64_t workers = table->settings.workers, words = 1 + (1 + 2 * workers) * table->layout.count;
-    return entries_offset() + workers * sizeof(wc_worker_entry) + words * sizeof(uint64_t);
+    return sizeof(wc_contributions_header) + workers * sizeof(wc_worker_entry) +
+           words * sizeof(uint64_t);
 }
 
 wcast_status wc_contributions_purpose(const wc_layout *layout, wc_contributions_settings settings,
@@ -44,7 +41,7 @@ wcast_status wc_contributions_purpose(const wc_layout *layout, wc_contributions_
     wc_contributions table = {.settings = settings};
     WC_TRY(lay_out_buffers(&table, layout));
     uint64_t fitting = SMALL_TABLE_BYTES / (table.buffers * table.layout.size_bytes);
-    if (settings.workers == 0)
+    if (settings.workers == 0 && settings.reduction != WCAST_MEAN_STD)
         table.settings.workers = fitting < FEWEST_DEFAULT_WORKERS ? FEWEST_DEFAULT_WORKERS
                                  : fitting > MOST_DEFAULT_WORKERS ? MOST_DEFAULT_WORKERS
                                                                   : (uint16_t)fitting;
@@ -69,14 +66,14 @@ static wcast_status read_settings(wc_contributions *table, wc_arena *arena) {
     *table = (wc_contributions){.arena = arena};
     if (!wc_contributions_settings_of(arena->info.purpose, &table->settings))
         return wc_fail(WCAST_ERR_REFUSED, "the name belongs to a channel, not a reducer");
-    if (table->settings.workers > WCAST_MAX_WORKERS || table->settings.reduction > WCAST_SUM)
+    if (table->settings.workers > WCAST_MAX_WORKERS || table->settings.reduction > WCAST_MEAN_STD)
         return wc_fail(WCAST_ERR_REFUSED, "its contribution table is damaged");
     return lay_out_buffers(table, &arena->layout);
 }
 
 static void locate(wc_contributions *table) {
-    table->descriptor = (void *)table->mapping.base;
-    table->entries = (void *)(table->mapping.base + entries_offset());
+    table->header = (void *)table->mapping.base;
+    table->entries = (void *)(table->header + 1);
     table->arrivals = (void *)(table->entries + table->settings.workers);
     table->epochs = table->arrivals + 1;
     table->refs = table->epochs + table->layout.count;
@@ -85,7 +82,7 @@ static void locate(wc_contributions *table) {
 static wc_memory_spec spec_of(const wc_contributions *table) {
     return (wc_memory_spec){.segment = &table->arena->channel->segment,
                             .path = wc_arena_path(table->arena, "buffers"),
-                            .descriptor = table->descriptor,
+                            .descriptor = &table->header->buffers,
                             .device = table->arena->device,
                             .size_bytes = buffers_size(table)};
 }
@@ -96,6 +93,8 @@ wcast_status wc_contributions_create(wc_contributions *table, wc_arena *arena) {
     WC_TRY(wc_file_create(&path, file_size(table), "use fewer workers", &table->mapping));
     locate(table);
     table->was_mapped = true;
+    if (table->settings.workers == 0)
+        return WCAST_OK;
     wc_memory_spec spec = spec_of(table);
     return wc_memory_create(&table->memory, &spec,
                             arena->info.on_gpu ? "use fewer workers or slots, or host memory"
@@ -128,7 +127,7 @@ wcast_status wc_contributions_map(wc_contributions *table, wcast_device device) 
         return WCAST_OK;
     WC_TRY(wc_arena_map_near(table->arena, device));
     wc_memory_spec spec = spec_of(table);
-    if (!table->memory.id)
+    if (!table->memory.id && table->settings.workers > 0)
         WC_TRY(wc_memory_open(&table->memory, &spec, true));
     if (wc_arena_is_imported(table->arena))
         WC_TRY(wc_cleanup_add(&table->cleanup, unmap_if_orphaned, table));

@@ -68,10 +68,17 @@ static inline bool wc_ref_is_current(uint64_t ref, uint64_t epoch) {
 
 /* These are stored in the tag of the arena's purpose, where a successor can read them. */
 typedef struct wc_contributions_settings {
-    uint16_t workers;
+    uint16_t workers; /* 0 for WCAST_MEAN_STD, which leaves nothing pending and has no buffers */
     uint8_t reduction, finite_only;
 } wc_contributions_settings;
 static_assert(sizeof(wc_contributions_settings) == sizeof(uint32_t), "shared layout");
+
+/* The start of the table's file. */
+typedef struct wc_contributions_header {
+    _Alignas(64) wc_export_descriptor buffers;
+    _Atomic uint64_t finished; /* whether the last owner has closed normally */
+} wc_contributions_header;
+static_assert(sizeof(wc_contributions_header) == 128, "shared layout");
 
 /* One process's view. Must not move while open. A zeroed one is closed. */
 typedef struct wc_contributions {
@@ -89,7 +96,7 @@ typedef struct wc_contributions {
     _Atomic int64_t holds; /* negative once the cleanup thread has taken the buffers */
 
     /* In the mapping, in this order. */
-    wc_export_descriptor *descriptor; /* of the buffers */
+    wc_contributions_header *header;
     wc_worker_entry *entries;
     _Atomic uint64_t *arrivals, *epochs;
     wc_buffer_ref *refs;

@@ -35,7 +35,11 @@ wcast_status wc_reducer_load_initial(wcast_reducer *reducer, const wcast_tensor 
 wcast_status wcast_reducer_load(wcast_reducer *reducer, const wcast_tensor *tensors, size_t count,
                                 int64_t timeout_ns, void *stream) {
     wc_wait wait = wc_wait_for(timeout_ns);
-    return wc_reducer_report(reducer, load_tensors(reducer, tensors, count, stream, false, &wait));
+    wcast_status status;
+    do
+        status = load_tensors(reducer, tensors, count, stream, false, &wait);
+    while (wc_reducer_must_retry(reducer, status));
+    return wc_reducer_report(reducer, status);
 }
 
 /* Binds the destinations and pins the head, once there is one. */

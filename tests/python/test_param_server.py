@@ -79,7 +79,7 @@ def own(name):
         yield
 
 
-def test_a_restarted_owner_keeps_what_was_trained(name):
+def test_a_restarted_owner_keeps_what_was_trained(name, caplog):
     with Child(own, name) as owner:
         owner.step()
         worker = ParamServer.attach(name)
@@ -87,11 +87,29 @@ def test_a_restarted_owner_keeps_what_was_trained(name):
         worker.inc_grad(*W, full(2))
     with worker, ParamServer(name, {W: full(0), B: full(0)}) as successor:
         assert successor.version == worker.version == 2
+        assert successor.resumed
+        assert ["resume=False" in message for message in caplog.messages] == [True]
         with ParamServer.attach(name, timeout=5) as newcomer:
             newcomer.set_param(*B, full(3))
         for server in (worker, successor):
             assert [value[0] for value in server.get_params().values()] == [7, 3]
         assert successor.take_grads()[W].tolist() == [2] * 4
+
+
+def test_a_successor_starts_afresh_on_request(name, caplog):
+    with ParamServer(name, {W: full(0), B: full(0)}):
+        worker = ParamServer.attach(name)
+        worker.set_param(*W, full(7))
+        worker.inc_grad(*W, full(2))
+    with worker, ParamServer(name, {B: full(1), W: full(3)}, resume=False) as successor:
+        assert not successor.resumed
+        assert not caplog.records
+        assert successor.take_grads() == {}
+        np.testing.assert_equal(worker.get_params(), {W: full(3), B: full(1)})
+        worker.set_param(*B, full(4))
+        worker.inc_grad(*W, full(5))
+        np.testing.assert_equal(successor.get_params(), {W: full(3), B: full(4)})
+        np.testing.assert_equal(successor.take_grads(), {W: full(5)})
 
 
 def test_a_successor_with_its_keys_in_another_order_keeps_the_parameters_too(name):

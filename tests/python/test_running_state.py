@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import statistics
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 
-import manual
 import places
 import weightcast
 from support import Child, assert_same, policy
@@ -230,37 +228,67 @@ def test_a_successor_on_a_gpu_does_not_drop_a_value_on_the_host(name, gpu_for_sl
         assert worker.value().tolist() == [7] * 3
 
 
-def manuals_normaliser():
-    (block,) = (
-        b for b in manual.blocks("docs/guides/averages.md", "python") if "def observe" in b.text
-    )
-    names = {}
-    exec(block.text.partition("\nwith ")[0], names)
-    return names
+def test_a_successor_logs_that_it_resumed(name, caplog):
+    with RunningState(name, full(7)) as first:
+        worker = RunningState.attach(name)
+    assert not first.resumed
+    assert not caplog.records
+    with worker, RunningState(name, full(0)) as successor:
+        assert successor.resumed
+        ((logger, _, message),) = caplog.record_tuples
+        assert logger == "weightcast"
+        assert repr(name) in message
+        assert "resume=False" in message
 
 
-def observe_all(name, batches):
-    with weightcast.ParamServer.attach(name) as worker:
-        observe = manuals_normaliser()["observe"]
-        yield
-        for batch in batches:
-            observe(worker, batch)
-    yield
+@pytest.mark.parametrize("options", [{"workers": 4}, {"workers": 9, "finite_only": True}])
+def test_a_successor_starts_afresh_on_request(name, options, caplog):
+    with RunningState(name, {"a": full(7), "b": full(7)}, workers=4):
+        worker = RunningState.attach(name)
+        worker.update({"a": full(9), "b": full(9)})
+    initial = {"b": full(1), "a": full(2)}
+    with worker, RunningState(name, initial, resume=False, **options) as successor:
+        assert not successor.resumed
+        assert not caplog.records
+        assert not successor.sync()
+        np.testing.assert_equal(worker.value_sync(), initial)
+        worker.update({"a": full(3), "b": full(4)})
+        assert successor.sync()
+        np.testing.assert_equal(successor.value(), {"a": full(3), "b": full(4)})
 
 
-@pytest.mark.parametrize("offset", [0, 1e9])
-def test_the_manuals_normaliser_gives_the_moments_of_all_observations(name, offset):
-    random, example = np.random.default_rng(0), manuals_normaliser()
-    ours = [offset + random.normal([0, 5], 1, (size, 2)) for size in (1, 7, 300)]
-    theirs = [offset + random.normal([10, 5], [1, 0.01], (size, 2)) for size in range(40)]
-    with example["create_normaliser"](name, ours[0][0]) as normaliser:
-        with Child(observe_all, name, theirs) as child:
-            child.step()
-            for batch in ours:
-                example["observe"](normaliser, batch)
-                example["mean_and_variance"](normaliser)
-            child.step()
-        mean, variance = example["mean_and_variance"](normaliser)
-    columns = np.concatenate(ours + theirs).T.tolist()  # `statistics` sums them as fractions
-    assert mean.tolist() == pytest.approx([statistics.mean(c) for c in columns], rel=1e-14)
-    assert variance.tolist() == pytest.approx([statistics.pvariance(c) for c in columns], rel=1e-12)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_a_number_is_taken_for_a_scalar_of_the_states_dtype(name, dtype):
+    with RunningState(name, torch.zeros((), dtype=dtype)) as state:
+        for number in (3, 4.0, np.float64(5), np.int8(6), True):
+            state.update(number)
+            value = state.value_sync()
+            assert (value.dtype, value.item()) == (dtype, number)
+        state.load(7)
+        assert state.value() == 7
+
+
+def test_numbers_may_make_the_state_and_stand_in_a_dict(name):
+    with RunningState(name, {"return": 0, "steps": np.int32(0), "w": full(0)}) as state:
+        state.update({"return": 0.5, "steps": 3, "w": full(1)})
+        expected = {"return": 0.5, "steps": 3, "w": full(1)}
+        np.testing.assert_equal(state.value_sync(), expected)
+        for steps in (0.5, 2**40, math.nan, 1j):
+            with pytest.raises(weightcast.MismatchError, match="stored as int32"):
+                state.update({**expected, "steps": steps})
+        with pytest.raises(weightcast.MismatchError, match=r"stored as float32\[3\]"):
+            state.update({**expected, "w": 1.0})
+
+
+def test_a_lost_owner_of_gpu_memory_says_whether_it_had_finished(name, gpu_for_slots):
+    with RunningState(name, full(0), memory=gpu_for_slots):
+        worker = RunningState.attach(name)
+    with worker:
+        with pytest.raises(weightcast.PeerLostError) as lost:
+            worker.update(full(1))
+        assert lost.value.finished
+        with pytest.raises(KeyError), RunningState(name, full(0), memory=gpu_for_slots):
+            raise KeyError
+        with pytest.raises(weightcast.PeerLostError) as lost:
+            worker.update(full(1))
+        assert not lost.value.finished

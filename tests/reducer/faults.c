@@ -151,3 +151,35 @@ static void contribute_and_fold(void) {
 }
 SWEEPS(a_worker_in_a_sum, owner_of_a_sum, contribute_and_fold)
 SWEEPS(a_worker_in_a_mean, owner_of_a_mean, contribute_and_fold)
+
+/* Wherever the worker stands, a successor starts afresh. None of the worker's calls may fail. */
+static void owners_that_start_afresh(void) {
+    wcast_tensor x = {.name = "x", .data = &(double){0}, .dtype = WCAST_FLOAT64};
+    wcast_reducer_options options = options_for(WCAST_MEAN);
+    options.load_initial = options.afresh = true;
+    options.timeout_ns = 0;
+    wcast_reducer *owner = create(&x, 1, options);
+    for (victim_run(); victim_run();) { /* the first run ends when it has attached */
+        CHECK_OK(wcast_reducer_close(owner));
+        succeeded(wcast_reducer_create(NAME, &x, 1, &options, &owner));
+    }
+    CHECK_OK(wcast_reducer_close(owner));
+}
+
+static void use_every_call(void) {
+    wcast_tensor x = {.name = "x", .data = &(double){1}, .dtype = WCAST_FLOAT64};
+    wcast_reducer *reducer;
+    SURVIVE(wcast_reducer_attach(NAME, 0, 0, &reducer));
+    victim_yield();
+    SURVIVE(wcast_reducer_contribute(reducer, &x, 1, NULL));
+    SURVIVE(wcast_reducer_contribute(reducer, &x, 1, NULL));
+    SURVIVE(wcast_reducer_fold(reducer, NULL, NULL));
+    SURVIVE(wcast_reducer_load(reducer, &x, 1, 0, NULL));
+    SURVIVE(wcast_reducer_read(reducer, &x, 1, NULL, NULL));
+    victim_begins("close");
+    wcast_reducer_close(reducer);
+}
+
+TEST(a_worker_is_stopped_while_its_state_is_replaced) {
+    sweep(FAULT_STOP, owners_that_start_afresh, use_every_call);
+}

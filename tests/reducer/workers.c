@@ -82,6 +82,57 @@ TEST(workers_follow_a_take_over) {
     vector_free(&v);
 }
 
+TEST(a_successor_says_whether_it_resumed_and_may_start_afresh) {
+    vector v;
+    wcast_reducer *owner = create_for(&v, WCAST_SUM, 2), *worker = attach(0);
+    bool resumed = false, survives = test_device() == WCAST_HOST;
+    wcast_reducer_options options = options_for(WCAST_SUM);
+    options.workers = 2;
+    options.resumed = &resumed;
+    give(worker, &v, 1);
+    take(worker, &v);
+    give(worker, &v, 2);
+    CHECK_OK(wcast_reducer_close(owner));
+    owner = create(&v.tensor, 1, options);
+    CHECK_EQ(resumed, survives);
+    CHECK_OK(wcast_reducer_close(owner));
+
+    options.afresh = true;
+    owner = create(&v.tensor, 1, options);
+    CHECK(!resumed);
+    wcast_pull_options at_once = WCAST_PULL_OPTIONS_INIT;
+    at_once.timeout_ns = 0;
+    CHECK_FAILS(wcast_reducer_read(worker, &v.tensor, 1, &at_once, NULL), WCAST_ERR_TIMEOUT,
+                "a first version");
+    give(worker, &v, 4);
+    take(owner, &v);
+    CHECK_VALUE(vector_value(&v), 4);
+    CHECK_OK(wcast_reducer_close(worker));
+    CHECK_OK(wcast_reducer_close(owner));
+    vector_free(&v);
+}
+
+/* On the host a worker needs its owner only for a first version. */
+TEST(a_worker_learns_whether_its_lost_owner_had_finished) {
+    vector v;
+    wcast_reducer *owner = create_for(&v, WCAST_SUM, 2), *worker = attach(0);
+    for (int round = 0; round < 3; round++) {
+        bool finishes = round != 1;
+        CHECK_OK((finishes ? wcast_reducer_close : wcast_reducer_abandon)(owner));
+        for (int call = 0; call < 2; call++) {
+            CHECK_FAILS(wcast_reducer_read(worker, &v.tensor, 1, NULL, NULL), WCAST_ERR_PEER_LOST,
+                        "gone");
+            CHECK_EQ(wcast_peer_finished(), finishes);
+        }
+        wcast_reducer_options options = options_for(WCAST_SUM);
+        options.workers = 2;
+        owner = create(&v.tensor, 1, options);
+    }
+    CHECK_OK(wcast_reducer_close(worker));
+    CHECK_OK(wcast_reducer_close(owner));
+    vector_free(&v);
+}
+
 TEST(a_forked_child_cannot_use_or_harm_its_parents_place) {
     vector v;
     wcast_reducer *reducer = create_for(&v, WCAST_SUM, 1);

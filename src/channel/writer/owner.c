@@ -97,7 +97,7 @@ static void resume_if_possible(const wc_arena *arena, bool resumes) {
 static wcast_status make_arena(wc_writer *writer, const wc_writer_config *config, bool resumes) {
     wc_arena_config wanted = config->arena;
     WC_TRY(call_inherit(writer->channel, config, &wanted));
-    if (reuse_arena(writer, &wanted)) {
+    if (!config->afresh && reuse_arena(writer, &wanted)) {
         resume_if_possible(&writer->arena, resumes);
         return WCAST_OK;
     }

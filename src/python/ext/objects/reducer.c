@@ -5,16 +5,18 @@ WCPY_CLOSER(close_reducer, wcast_reducer_close)
 WCPY_CLOSER(abandon_reducer, wcast_reducer_abandon)
 WCPY_FLUSHER(flush_reducer, wcast_reducer_flush)
 
+/* (the reducer, whether it kept a predecessor's state) */
 static PyObject *reducer_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
     wcpy_tensors *tensors = NULL;
     wcast_reducer_options options = WCAST_REDUCER_OPTIONS_INIT;
     size_t workers = 0;
-    int is_sum = 0, finite_only = 0;
+    int is_sum = 0, finite_only = 0, resume = 0;
+    bool resumed = false;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "O&O&piO&O&p", wcpy_to_text, &name, wcpy_to_tensors, &tensors,
+    if (!PyArg_ParseTuple(arguments, "O&O&piO&O&pp", wcpy_to_text, &name, wcpy_to_tensors, &tensors,
                           &is_sum, &options.memory, wcpy_to_int64, &options.rank, wcpy_to_count,
-                          &workers, &finite_only) ||
+                          &workers, &finite_only, &resume) ||
         !wcpy_enter(&call, NULL, tensors))
         return NULL;
     options.reduction = is_sum ? WCAST_SUM : WCAST_MEAN;
@@ -22,10 +24,13 @@ static PyObject *reducer_create(PyObject *Py_UNUSED(type), PyObject *arguments) 
     options.finite_only = finite_only;
     options.workers = workers < UINT32_MAX ? (uint32_t)workers : UINT32_MAX;
     options.stream = tensors->stream;
+    options.resumed = &resumed;
+    options.afresh = !resume;
     wcast_reducer *reducer = NULL;
     wcast_status status = WCPY_BLOCKING(
         &call, wcast_reducer_create(name, tensors->items, tensors->count, &options, &reducer));
-    return wcpy_leave_opened(&call, status, &wcpy_reducer_class, name, reducer);
+    PyObject *handle = wcpy_leave_opened(&call, status, &wcpy_reducer_class, name, reducer);
+    return handle ? Py_BuildValue("NO", handle, resumed ? Py_True : Py_False) : NULL;
 }
 
 static PyObject *reducer_attach(PyObject *Py_UNUSED(type), PyObject *arguments) {

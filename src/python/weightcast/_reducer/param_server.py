@@ -15,7 +15,7 @@ from .._types import Device
 from .._weights.arguments import AUTO, HOST, device_number, dtype_name
 from .._weights.blanks import NUMPY
 from .._weights.spec import listed
-from .reducer import Timeout, Worker, existence_timeout, positive
+from .reducer import Timeout, Worker, existence_timeout, log_resumed, positive
 
 Key: TypeAlias = tuple[int, str]
 
@@ -54,7 +54,7 @@ class ParamServer(Worker):
     Any `Subscriber` can follow the parameters under the same name, as "MODEL_ID/NAME".
 
     An owner that restarts while workers hold the server in host memory finds the parameters and
-    gradients as they left them, and `params` only describes them.
+    gradients as they left them, and `params` only describes them, unless `resume` is false.
 
     Args:
         name: What workers find it by. It also takes the name `name + ".grads"`.
@@ -63,6 +63,7 @@ class ParamServer(Worker):
         memory: Where they are all kept: "host", "cuda", "cuda:1", or where `params` are.
         workers: How many open objects may add gradients. By default 8, and more for small models.
         finite_only: Drop sums that hold an infinity or a NaN; `take_grads` then gives none.
+        resume: Keep the parameters and gradients that workers hold from an earlier owner.
         timeout: Seconds that any call may wait for another process; by default 60.
 
     Attributes:
@@ -84,6 +85,7 @@ class ParamServer(Worker):
         memory: Device = "auto",
         workers: int | None = None,
         finite_only: bool = False,
+        resume: bool = True,
         timeout: Timeout = ...,
     ) -> None:
         if not isinstance(name, str) or not isinstance(params, Mapping):
@@ -92,22 +94,26 @@ class ParamServer(Worker):
         tensors = listed(values, writable=False)
         where = device_number(memory, near=tensors.device())
         where = tensors.device() if where == AUTO else where
-        super().__init__(name, rank, timeout, tensors, memory, workers, finite_only)
+        super().__init__(name, rank, timeout, tensors, memory, workers, finite_only, resume)
         with contextlib.ExitStack() as undo:
             undo.callback(self._handle.abandon)
             # The channel is made from new arrays, since it would tie two keys that share one. They
             # are sorted so that a successor can resume whatever the order of its keys.
             untied = {text: NUMPY.make(self._layout[text]) for text in sorted(values)}
             publisher = undo.enter_context(
-                _ResumingPublisher(
+                (_ResumingPublisher if resume else Publisher)(
                     name, untied, memory="host" if where == HOST else f"cuda:{where - 1}"
                 )
             )
             self._start(publisher, undo)
-            if self.version == 0:
+            if resume and self.version != 0:
+                self.resumed = True
+            else:
                 publisher.publish(values, timeout=self._timeout)
                 publisher.flush()
             undo.pop_all()
+        if self.resumed:
+            log_resumed(self)
 
     @classmethod
     def attach(cls, name: str, rank: int | None = None, *, timeout: Timeout = ...) -> ParamServer:

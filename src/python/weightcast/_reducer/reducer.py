@@ -1,6 +1,7 @@
-"""What `RunningState` and `ParamServer` share: being one worker of a reducer."""
+"""Being one worker of a reducer, and what else its classes share."""
 
 import functools
+import logging
 from collections.abc import Callable
 from numbers import Real
 from types import EllipsisType
@@ -25,6 +26,19 @@ def existence_timeout(timeout: Timeout) -> float | None:
     return EXISTENCE_TIMEOUT if timeout is ... else timeout
 
 
+def call_timeout(timeout: Timeout) -> float | None:
+    return 60 if timeout is ... else timeout
+
+
+def log_resumed(owner: Attached[Any]) -> None:
+    logging.getLogger("weightcast").warning(
+        "%s %r continues with the state that other processes have kept from its last owner; "
+        "pass resume=False to start afresh",
+        type(owner).__name__,
+        owner.name,
+    )
+
+
 def positive(value: object, what: str) -> float:
     if not isinstance(value, Real):
         raise InvalidTypeError(f"{what} must be a number, not {value!r}")
@@ -39,6 +53,9 @@ class Worker(Attached[_native.Reducer]):
     _is_sum = False  # or else it takes means
     _suffix = ""  # what the reducer's name has beyond the object's
 
+    resumed = False
+    """Whether this object, as the owner, kept the state that its predecessor left."""
+
     def __init__(
         self,
         name: str,
@@ -48,15 +65,16 @@ class Worker(Attached[_native.Reducer]):
         memory: Device = "auto",
         workers: int | None = None,
         finite_only: bool = False,
+        resume: bool = True,
     ) -> None:
         if not isinstance(name, str):
             raise InvalidTypeError(f"a name must be a str, not {type(name)!r}")
         self._name, self._rank, self._given_timeout = name, rank, timeout
-        self._timeout = 60 if timeout is ... else timeout
+        self._timeout = call_timeout(timeout)
         if tensors is None:
             handle = self._attach()
         else:
-            handle = _native.Reducer.create(
+            handle, self.resumed = _native.Reducer.create(
                 name + self._suffix,
                 tensors,
                 self._is_sum,
@@ -64,6 +82,7 @@ class Worker(Attached[_native.Reducer]):
                 at_least(0, rank, "rank", _NO_RANK),
                 at_least(1, workers, "workers", 0),
                 finite_only,
+                resume,
             )
         super().__init__(name, handle)
         is_sum, layout = handle.describe()

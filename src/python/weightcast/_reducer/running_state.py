@@ -5,19 +5,60 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
+from collections.abc import Mapping
+from numbers import Number
 from typing import Any
 
+from .. import _native
+from .._errors import MismatchError
 from .._types import Device
+from .._weights.blanks import NUMPY
+from .._weights.dlpack import is_numpy_scalar
 from .._weights.filling import fill
 from .._weights.flatten import tensors_of
 from .._weights.names import Names
-from .reducer import Timeout, Worker, positive
+from .._weights.trees import TensorInfo
+from .reducer import Timeout, Worker, log_resumed, positive
 
 _SINGLE = "__value__"  # the name that a bare tensor is stored under
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, Number) or is_numpy_scalar(value)
+
+
 def _as_weights(value: Any) -> Any:
-    return {_SINGLE: value} if hasattr(type(value), "__dlpack__") else value
+    return {_SINGLE: value} if hasattr(type(value), "__dlpack__") or _is_number(value) else value
+
+
+def _as_tensor(number: Any, dtype: str) -> Any:
+    """A number as a tensor without dimensions. Only a floating-point dtype may round it."""
+    tensor = NUMPY.make(TensorInfo((), dtype))
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        tensor[()] = number.item() if is_numpy_scalar(number) else number
+        if "float" in dtype or "complex" in dtype or tensor.item() == number:
+            return tensor
+    raise MismatchError(f"the value {number!r} does not fit the state, which is stored as {dtype}")
+
+
+def _with_tensors(value: Any, stored: Mapping[str, TensorInfo]) -> Any:
+    """The value as weights. A number, alone or in a dict, gets the dtype that is stored for it."""
+    weights = _as_weights(value)
+    if not isinstance(weights, dict) or not any(map(_is_number, weights.values())):
+        return weights
+    return {
+        name: _as_tensor(item, stored[name].dtype if name in stored else _dtype_for(item))
+        if _is_number(item)
+        else item
+        for name, item in weights.items()
+    }
+
+
+def _dtype_for(number: Any) -> str:
+    """A mean of integers would be their largest, so Python's own are stored as floats."""
+    if is_numpy_scalar(number):
+        return str(number.dtype)
+    return "complex128" if isinstance(number, complex) else "float64"
 
 
 class RunningState(Worker):
@@ -29,11 +70,12 @@ class RunningState(Worker):
 
     Args:
         name: What workers and subscribers find it by.
-        initial: A tensor, a mapping from names to tensors, or a `torch.nn.Module`.
+        initial: A tensor or a number, a mapping from names to those, or a `torch.nn.Module`.
         rank: Updates are summed in order of their workers' ranks, and else of arrival.
         memory: Where updates and values are kept: "host", "cuda", "cuda:1", or where `initial` is.
         workers: How many live workers there may be. By default 8, and up to 256 for small values.
         finite_only: Drop a fold that holds an infinity or a NaN, and keep the value.
+        resume: Keep the value and the pending updates that workers hold from an earlier owner.
         timeout: Seconds that any call may wait for another worker's fold; by default 60.
 
     Raises:
@@ -49,11 +91,14 @@ class RunningState(Worker):
         memory: Device = "auto",
         workers: int | None = None,
         finite_only: bool = False,
+        resume: bool = True,
         timeout: Timeout = ...,
     ) -> None:
-        tensors = tensors_of(_as_weights(initial), Names())
-        super().__init__(name, rank, timeout, tensors, memory, workers, finite_only)
+        tensors = tensors_of(_with_tensors(initial, {}), Names())
+        super().__init__(name, rank, timeout, tensors, memory, workers, finite_only, resume)
         self._start()
+        if self.resumed:
+            log_resumed(self)
 
     @classmethod
     def attach(cls, name: str, rank: int | None = None, *, timeout: Timeout = ...) -> RunningState:
@@ -82,15 +127,21 @@ class RunningState(Worker):
             worker.close()
         return worker
 
+    def _tensors_of(self, value: Any) -> _native.Tensors:
+        return tensors_of(_with_tensors(value, self._layout), self._names)
+
     def update(self, value: Any, weight: float = 1) -> None:
         """Makes a copy of `value` this worker's pending update, after a fold if it has one.
 
         Raises:
             MismatchError: A name, shape or dtype is not the state's. Nothing has changed.
         """
-        tensors, weight = tensors_of(_as_weights(value), self._names), positive(weight, "weight")
+        tensors, weight = self._tensors_of(value), positive(weight, "weight")
         worker = getattr(self._thread, "worker", None) or self._add_thread_worker()
+        blanks = worker._blanks
         worker._contribute(tensors, weight, replace=False)
+        if _is_number(value):  # which says nothing about the caller's framework
+            worker._blanks = blanks
 
     def value(self, out: Any = None) -> Any:
         """The last fold, which may be one update old.
@@ -118,7 +169,7 @@ class RunningState(Worker):
 
     def load(self, value: Any) -> None:
         """Sets the value, as from a checkpoint, and drops every pending update."""
-        self._worker()._handle.load(tensors_of(_as_weights(value), self._names), self._timeout)
+        self._worker()._handle.load(self._tensors_of(value), self._timeout)
 
     def flush(self) -> None:
         """Returns once this worker's last update is pending. With CPU tensors it already is."""
