@@ -1,5 +1,10 @@
 /* A pool's handle, and the holds that this process has through it. */
+#include "pool/acquire.h"
+#include "pool/ends.h"
 #include "pool/holds.h"
+#include "pool/queue.h"
+#include "pool/spill.h"
+#include "pool/tickets.h"
 
 #include <stdlib.h>
 
@@ -10,19 +15,20 @@ typedef struct held_set {
     wcast_pool *pool;
     wc_hold_id id;
     atomic_uint uses; /* the caller's, and one for each upload in flight */
+    atomic_bool is_put;
 } held_set;
 
 struct wcast_pool {
     wc_storage storage;
     atomic_size_t references; /* the handle, and each set not yet released */
     wcast_tensor *tensors;    /* of all sets */
-    held_set (*held)[WCAST_MAX_HOLDS];
+    held_set (*held)[WC_HOLD_COUNT];
 };
 
 static size_t control_size(const wc_buffer_group *group) {
     if (group->shape.sets > WCAST_MAX_SETS || group->shape.rows != 0)
         return 0;
-    return sizeof(wc_pool_control) + group->shape.sets * sizeof(wc_set_control);
+    return wc_pool_control_size(group->shape.sets);
 }
 
 static const wc_storage_kind kind = {{"pool", sizeof(wc_storage_body)}, "layout", control_size};
@@ -84,14 +90,16 @@ static wcast_status create(wc_storage *storage, const char *name, const wcast_te
     wc_layout_free(&group.layout);
     WC_TRY(status);
     atomic_store(&wc_pool_control_of(storage)->expiry_ns, options.expiry_ns);
+    atomic_store(&wc_pool_control_of(storage)->spills, options.spills);
+    wc_pool_take_role(storage, WC_POOL_OWNER);
     atomic_store(&wc_pool_control_of(storage)->is_shut_down, false);
-    wc_holds_detect_restart(storage);
+    wc_tickets_detect_restart(storage, true);
     return wc_storage_announce(storage);
 }
 
 static wcast_status attach(wc_storage *storage, const char *name, int64_t timeout_ns) {
     WC_TRY(wc_storage_open(storage, &kind, name, timeout_ns));
-    wc_holds_detect_restart(storage);
+    wc_tickets_detect_restart(storage, false);
     return WCAST_OK;
 }
 
@@ -115,7 +123,7 @@ wcast_status wcast_pool_describe(wcast_pool *pool, wcast_pool_info *info) {
     WC_TRY(usable(pool));
     WC_REQUIRE(info);
     const wc_buffer_group *group = pool->storage.groups;
-    *info = (wcast_pool_info){atomic_load(&pool->storage.body->id), group->shape.sets,
+    *info = (wcast_pool_info){wc_ticket_of(&pool->storage, 0, 0), group->shape.sets,
                               group->layout.count, group->layout.tensors};
     return WCAST_OK;
 }
@@ -134,7 +142,7 @@ static wcast_status check_call(const wcast_pool *pool, const wcast_buffer_set **
 static const wcast_buffer_set *new_held_set(wcast_pool *pool, wc_hold_id id) {
     size_t count = pool->storage.groups->layout.count;
     held_set *held = &pool->held[id.set][id.hold];
-    *held = (held_set){{id.set, count, pool->tensors + id.set * count}, pool, id, 1};
+    *held = (held_set){{id.set, count, pool->tensors + id.set * count}, pool, id, 1, false};
     atomic_fetch_add(&pool->references, 1);
     return &held->public;
 }
@@ -143,7 +151,15 @@ wcast_status wcast_pool_acquire(wcast_pool *pool, int64_t timeout_ns,
                                 const wcast_buffer_set **set) {
     wc_hold_id id;
     WC_TRY(check_call(pool, set));
-    WC_TRY(wc_storage_report(&pool->storage, wc_hold_acquire(&pool->storage, timeout_ns, &id)));
+    WC_TRY(wc_storage_report(&pool->storage, wc_acquire(&pool->storage, timeout_ns, &id)));
+    *set = new_held_set(pool, id);
+    return WCAST_OK;
+}
+
+wcast_status wcast_pool_get(wcast_pool *pool, int64_t timeout_ns, const wcast_buffer_set **set) {
+    wc_hold_id id;
+    WC_TRY(check_call(pool, set));
+    WC_TRY(wc_storage_report(&pool->storage, wc_queue_get(&pool->storage, timeout_ns, &id)));
     *set = new_held_set(pool, id);
     return WCAST_OK;
 }
@@ -151,35 +167,67 @@ wcast_status wcast_pool_acquire(wcast_pool *pool, int64_t timeout_ns,
 wcast_status wcast_pool_redeem(wcast_pool *pool, uint64_t ticket, const wcast_buffer_set **set) {
     wc_hold_id id;
     WC_TRY(check_call(pool, set));
-    WC_TRY(wc_storage_report(&pool->storage, wc_hold_redeem(&pool->storage, ticket, &id)));
+    WC_TRY(wc_storage_report(&pool->storage, wc_ticket_redeem(&pool->storage, ticket, &id)));
     *set = new_held_set(pool, id);
     return WCAST_OK;
 }
 
+wcast_status wcast_pool_recover(wcast_pool *pool, uint64_t ticket, const wcast_tensor *tensors,
+                                size_t count, void *stream) {
+    WC_TRY(usable(pool));
+    return wc_storage_report(&pool->storage,
+                             wc_spill_recover(&pool->storage, ticket, tensors, count, stream));
+}
+
 wcast_status wcast_pool_shutdown(wcast_pool *pool) {
     WC_TRY(usable(pool));
-    atomic_store(&wc_pool_control_of(&pool->storage)->is_shut_down, true);
-    wc_futex_wake(&pool->storage.body->futex);
+    wc_pool_shut_down(&pool->storage);
     return WCAST_OK;
 }
 
-wcast_status wcast_pool_close(wcast_pool *pool) {
+static wcast_status leave(wcast_pool *pool, bool finished) {
     if (!pool || !pool->storage.segment.locks.open)
         return WCAST_OK;
     wc_segment *segment = &pool->storage.segment;
     wcast_status status =
         wc_storage_report(&pool->storage, wc_storage_drain(&pool->storage, WCAST_FOREVER));
+    uint64_t roles = wc_pool_leave_roles(&pool->storage, finished);
+    if (finished && !(roles & WC_POOL_REDEEMER))
+        wc_tickets_excuse(&pool->storage);
     wc_robust_unlock(segment, &segment->header->owner);
-    wc_roster_retire(segment);
     drop_reference(pool);
     return status;
+}
+
+wcast_status wcast_pool_close(wcast_pool *pool) {
+    return leave(pool, true);
+}
+
+wcast_status wcast_pool_abandon(wcast_pool *pool) {
+    return leave(pool, false);
+}
+
+static wcast_status put_once(held_set *held) {
+    if (atomic_exchange(&held->is_put, true))
+        return wc_fail(WCAST_ERR_INVALID, "set %u has been put already", held->id.set);
+    wcast_status status = wc_queue_put(&held->pool->storage, held->id);
+    if (status != WCAST_OK)
+        atomic_store(&held->is_put, false);
+    return status;
+}
+
+wcast_status wcast_buffer_set_put(const wcast_buffer_set *set) {
+    WC_REQUIRE(set);
+    held_set *held = (held_set *)set;
+    WC_TRY(usable(held->pool));
+    return wc_storage_report(&held->pool->storage, put_once(held));
 }
 
 wcast_status wcast_buffer_set_send(const wcast_buffer_set *set, uint64_t *ticket) {
     WC_REQUIRE(set && ticket);
     const wcast_pool *pool = ((const held_set *)set)->pool;
     WC_TRY(usable(pool));
-    return wc_storage_report(&pool->storage, wc_hold_send(&pool->storage, set->index, ticket));
+    return wc_storage_report(&pool->storage, wc_ticket_send(&pool->storage, set->index, ticket));
 }
 
 /* Drops the hold after its last use. This is also the completion of an upload. */
@@ -208,6 +256,25 @@ wcast_status wcast_buffer_set_upload(const wcast_buffer_set *set, const wcast_te
     if (status != WCAST_OK)
         end_use(held, false);
     return wc_storage_report(storage, status);
+}
+
+wcast_status wcast_buffer_set_write(const wcast_buffer_set *set, const wcast_tensor *tensors,
+                                    size_t count, void *stream) {
+    WC_REQUIRE(set);
+    wcast_pool *pool = ((const held_set *)set)->pool;
+    wc_storage *storage = &pool->storage;
+    WC_TRY(usable(pool));
+    wc_set_copy copy = {.group = storage->groups,
+                        .set = set->index,
+                        .direction = WC_INTO_SLOT,
+                        .tensors = tensors,
+                        .count = count,
+                        .stream = stream};
+    WC_TRY(wc_storage_report(storage, wc_storage_copy(storage, &copy)));
+    for (size_t i = 0; i < count; i++)
+        if (tensors[i].device != WCAST_HOST)
+            return wc_storage_report(storage, wc_storage_drain(storage, WCAST_FOREVER));
+    return WCAST_OK;
 }
 
 wcast_status wcast_buffer_set_flush(const wcast_buffer_set *set, int64_t timeout_ns) {

@@ -1,4 +1,4 @@
-/* See sets.h. */
+/* Short ways to make the tests' pool, and to fill, pass and check its sets. */
 #include "sets.h"
 
 const wcast_tensor set_tensors[2] = {
@@ -37,6 +37,31 @@ const wcast_buffer_set *redeem(wcast_pool *pool, uint64_t ticket) {
     return set;
 }
 
+const wcast_buffer_set *get(wcast_pool *pool) {
+    const wcast_buffer_set *set;
+    CHECK_OK(wcast_pool_get(pool, 0, &set));
+    return set;
+}
+
+void put_stamped(wcast_pool *pool, int stamp) {
+    const wcast_buffer_set *set = acquire(pool);
+    stamp_set(set, stamp);
+    CHECK_OK(wcast_buffer_set_put(set));
+    wcast_buffer_set_release(set);
+}
+
+int get_stamp(wcast_pool *pool) {
+    const wcast_buffer_set *set;
+    wcast_status status = wcast_pool_get(pool, 0, &set);
+    if (status != WCAST_OK) {
+        CHECK_FAILS(status, WCAST_ERR_TIMEOUT, "a set to be put");
+        return -1;
+    }
+    int stamp = stamp_of(set);
+    wcast_buffer_set_release(set);
+    return stamp;
+}
+
 uint64_t send_stamped(wcast_pool *pool, int stamp) {
     uint64_t ticket;
     const wcast_buffer_set *set = acquire(pool);
@@ -62,6 +87,16 @@ void check_stamp(const wcast_tensor *tensors, int stamp) {
         CHECK_EQ(image[i], stamp + i);
     for (int i = 0; i < LABELS; i++)
         CHECK_EQ(label[i], stamp - i);
+}
+
+int stamp_of(const wcast_buffer_set *set) {
+    int stamp = (int)*(const int64_t *)set->tensors[1].data;
+    check_stamp(set->tensors, stamp);
+    return stamp;
+}
+
+const wc_storage *storage_of(const wcast_pool *pool) {
+    return (const wc_storage *)pool; /* a handle's first member */
 }
 
 int free_sets(wcast_pool *pool) {

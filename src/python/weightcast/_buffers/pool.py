@@ -1,9 +1,9 @@
-"""Buffer sets that processes share and pass around by ticket."""
+"""Buffer sets that processes share and pass on, through a queue or by ticket."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .. import _native
@@ -30,7 +30,7 @@ class BufferSet(Closable, Mapping[str, _native.View]):
 
     __slots__ = ("_hold", "_views", "index")
 
-    _instead_of_pickling = "pass the ticket that send() gives"
+    _instead_of_pickling = "put() it, or pass the ticket that send() gives"
 
     def __init__(self, hold: _native.Hold) -> None:
         self._hold: _native.Hold | None = hold
@@ -39,7 +39,7 @@ class BufferSet(Closable, Mapping[str, _native.View]):
 
     def _held(self) -> _native.Hold:
         if (hold := self._hold) is None:
-            raise ClosedError(f"set {self.index} has been released")
+            raise ClosedError(f"set {self.index} has been released or put")
         return hold
 
     def __getitem__(self, name: str) -> _native.View:
@@ -50,6 +50,11 @@ class BufferSet(Closable, Mapping[str, _native.View]):
             hint = nearest(name, self._views)
             raise MissingKeyError(f"the set has no buffer {name!r}{hint}") from None
 
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Copies a tensor or array of the buffer's shape into it, and waits; floats are cast."""
+        self[name]  # names the nearest buffer if there is no such one
+        self._held().write(listed({name: value}, writable=False))
+
     def __iter__(self) -> Iterator[str]:
         self._held()
         return iter(self._views)
@@ -57,6 +62,15 @@ class BufferSet(Closable, Mapping[str, _native.View]):
     def __len__(self) -> int:
         self._held()
         return len(self._views)
+
+    def put(self) -> None:
+        """Passes the set to one `Pool.get` in any process, even if this one ends, and releases it.
+
+        Raises:
+            PeerLostError: The pool has been shut down.
+        """
+        self._held().put()
+        self.release()
 
     def send(self) -> int:
         """A ticket for one `Pool.redeem` in any process, good even after this one has ended."""
@@ -82,6 +96,14 @@ class BufferSet(Closable, Mapping[str, _native.View]):
 
     def _detail(self) -> str:
         return str(self.index)
+
+
+def _wait_without_timeout(take: Callable[[float | None], _native.Hold]) -> _native.Hold:
+    try:
+        return take(PATIENCE)
+    except TimeoutError as error:
+        warnings.warn(f"{error}; still waiting", RuntimeWarning, stacklevel=3)
+    return take(None)
 
 
 class Pool(Attached[_native.Pool]):
@@ -112,14 +134,24 @@ class Pool(Attached[_native.Pool]):
 
         Raises:
             TimeoutError: Names who holds the sets. With no timeout, a warning does after 30 s.
-            PeerLostError: The pool has been shut down.
+            PeerLostError: The pool has been shut down; or it is full, and its owner and consumers
+                have finished.
         """
         if timeout is None:
-            try:
-                return BufferSet(self._handle.acquire(PATIENCE))
-            except TimeoutError as error:
-                warnings.warn(f"{error}; still waiting", RuntimeWarning, stacklevel=2)
+            return BufferSet(_wait_without_timeout(self._handle.acquire))
         return BufferSet(self._handle.acquire(timeout))
+
+    def get(self, timeout: float | None = 60) -> BufferSet:
+        """Waits for a set that was put, and takes the oldest.
+
+        Raises:
+            TimeoutError: Names who holds the sets. With no timeout, a warning does after 30 s.
+            PeerLostError: The queue is empty, and the pool has been shut down or its owner and
+                producers have finished.
+        """
+        if timeout is None:
+            return BufferSet(_wait_without_timeout(self._handle.get))
+        return BufferSet(self._handle.get(timeout))
 
     def redeem(self, ticket: int) -> BufferSet:
         """The set that `BufferSet.send` gave the ticket for.
@@ -134,7 +166,7 @@ class Pool(Attached[_native.Pool]):
         self._handle.pin(device_number(device))
 
     def shutdown(self) -> None:
-        """Makes `acquire` raise in every process. Sets and tickets stay good."""
+        """Makes `acquire` and `put` raise in every process, and `get` once the queue is empty."""
         self._handle.shutdown()
 
     @property
