@@ -6,6 +6,7 @@
 #include "batcher.h"
 #include "gpu.h"
 #include "inspect.h"
+#include "mean_std.h"
 #include "pool.h"
 #include "publisher.h"
 #include "reducer.h"

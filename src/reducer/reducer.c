@@ -247,14 +247,14 @@ wcast_status wcast_reducer_attach(const char *name, int64_t rank, int64_t timeou
     return wc_reducer_attach(name, false, rank, timeout_ns, reducer);
 }
 
-static wcast_status usable(const wcast_reducer *reducer) {
+wcast_status wc_reducer_usable(const wcast_reducer *reducer) {
     if (!reducer)
         return wc_fail(WCAST_ERR_INVALID, "the reducer is NULL");
     return wc_segment_usable(&reducer->writer.channel->segment);
 }
 
 wcast_status wc_reducer_check(wcast_reducer *reducer) {
-    WC_TRY(usable(reducer));
+    WC_TRY(wc_reducer_usable(reducer));
     WC_TRY(wc_writer_follow(&reducer->writer));
     WC_TRY(wc_copier_check(&reducer->contributor));
     return wc_copier_check(&reducer->reader);
@@ -326,7 +326,7 @@ wcast_status wcast_reducer_pending(wcast_reducer *reducer, int64_t timeout_ns,
 
 wcast_status wcast_reducer_tensors(wcast_reducer *reducer, const wcast_tensor **tensors,
                                    size_t *count) {
-    WC_TRY(wc_reducer_report(reducer, usable(reducer)));
+    WC_TRY(wc_reducer_report(reducer, wc_reducer_usable(reducer)));
     WC_REQUIRE(tensors && count);
     *tensors = reducer->layout.tensors;
     *count = reducer->layout.count;
@@ -334,16 +334,16 @@ wcast_status wcast_reducer_tensors(wcast_reducer *reducer, const wcast_tensor **
 }
 
 wcast_status wcast_reducer_reduction(wcast_reducer *reducer, wcast_reduction *reduction) {
-    WC_TRY(wc_reducer_report(reducer, usable(reducer)));
+    WC_TRY(wc_reducer_report(reducer, wc_reducer_usable(reducer)));
     WC_REQUIRE(reduction);
     *reduction = reducer->reduction;
     return WCAST_OK;
 }
 
 wcast_status wcast_reducer_close(wcast_reducer *reducer) {
-    return usable(reducer) == WCAST_OK ? destroy(reducer, true) : WCAST_OK;
+    return wc_reducer_usable(reducer) == WCAST_OK ? destroy(reducer, true) : WCAST_OK;
 }
 
 wcast_status wcast_reducer_abandon(wcast_reducer *reducer) {
-    return usable(reducer) == WCAST_OK ? destroy(reducer, false) : WCAST_OK;
+    return wc_reducer_usable(reducer) == WCAST_OK ? destroy(reducer, false) : WCAST_OK;
 }

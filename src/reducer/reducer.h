@@ -44,10 +44,13 @@ wcast_status wc_reducer_report(const wcast_reducer *reducer, wcast_status status
  * call has then changed nothing, and is to be made again. */
 bool wc_reducer_must_retry(const wcast_reducer *reducer, wcast_status status);
 
-/* Checks the handle, follows a take-over, and reports queued work that has failed. */
+/* Fails for NULL, and for a handle that a fork has inherited. */
+wcast_status wc_reducer_usable(const wcast_reducer *reducer);
+
+/* The same, and it follows a take-over and reports queued work that has failed. */
 wcast_status wc_reducer_check(wcast_reducer *reducer);
 
-/* The same, and waits until this worker's last contribution is pending. */
+/* As wc_reducer_check, and waits until this worker's last contribution is pending. */
 wcast_status wc_reducer_await_contribution(wcast_reducer *reducer, wc_wait *wait);
 
 /* Binds the sources of a contribution or a load, and maps the buffers. The tensors must have the

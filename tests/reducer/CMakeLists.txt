@@ -1,9 +1,12 @@
 # The reducer and the moving average.
 
 set(kit kit.c ../kernels/reference.c)
-weightcast_test(reducer SOURCES ${kit} arithmetic.c average.c means.c sums.c workers.c ON host sim gpu)
+weightcast_test(reducer SOURCES ${kit} arithmetic.c average.c mean_std.c means.c sums.c workers.c
+  ON host sim gpu)
 weightcast_test(reducer_gpu SOURCES ${kit} cost.c ON sim)
 weightcast_sweep(reducer_faults SOURCES kit.c ../kernels/reference.c faults.c HOST 400 SIM 12)
+weightcast_sweep(mean_std_faults SOURCES kit.c ../kernels/reference.c mean_std_faults.c
+  HOST 60 SIM 6)
 
 if(WEIGHTCAST_HAS_CUDA)
   weightcast_test(cublas SOURCES cublas.c ON host)

@@ -33,6 +33,7 @@ from ._native import View, gc, host_isa, ls, release, set_threads, threads
 from ._ranks.relay import Relay
 from ._ranks.search import VersionSearch
 from ._reducer.param_server import ParamServer
+from ._reducer.running_mean_std import RunningMeanStd
 from ._reducer.running_state import RunningState
 from ._weights.flatten import Weights
 from ._weights.trees import TensorInfo
@@ -65,6 +66,7 @@ __all__ = [
     "RefusedError",
     "RejectedError",
     "Relay",
+    "RunningMeanStd",
     "RunningState",
     "Snapshot",
     "Stats",
