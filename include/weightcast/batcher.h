@@ -6,9 +6,12 @@
  *
  * Caveats:
  * - Any threads may use one handle at once. The creator's is the server, and may also submit.
- * - A buffer is refilled only once its clients have read their replies or died, so a stopped
- *   client keeps one buffer out of use.
- * - A request is served at most once. One that failed may or may not have been served. */
+ * - A buffer is refilled only once its clients have read their replies or died. The server replaces
+ *   one that a stopped client holds with a spare, which takes as much memory.
+ * - So that stopped clients cannot hold every buffer, the server copies the batches of a label's
+ *   last buffer, and of its spares, into memory that only it writes. Those are served one at a
+ * time.
+ * - Without `retry`, a request is served at most once. One that failed may have been served. */
 #ifndef WEIGHTCAST_BATCHER_H
 #define WEIGHTCAST_BATCHER_H
 
@@ -18,7 +21,8 @@
 #define WCAST_MAX_LABEL_NAME 127 /* bytes */
 #define WCAST_MAX_FIELDS 256     /* of one label */
 #define WCAST_MAX_BATCH_SIZE 65536
-#define WCAST_MAX_BUFFERS 64 /* of one label */
+#define WCAST_MAX_BUFFERS 64       /* of one label */
+#define WCAST_MAX_SPARE_BUFFERS 64 /* of one label */
 
 typedef struct wcast_batcher wcast_batcher;
 
@@ -52,11 +56,13 @@ typedef struct wcast_request {
     const wcast_tensor *replies; /* to be filled: those that the caller wants */
     size_t reply_count;
     int64_t timeout_ns;
+    bool retry; /* if the server dies or aborts, wait for a successor and send the rows again */
 } wcast_request;
 #define WCAST_REQUEST_INIT                                                                         \
-    { sizeof(wcast_request), NULL, 0, NULL, 0, NULL, 0, WCAST_FOREVER }
+    { sizeof(wcast_request), NULL, 0, NULL, 0, NULL, 0, WCAST_FOREVER, false }
 
-/* Valid until it is answered. The tensors are row-major, with `rows` as their first dimension. */
+/* Valid until it is answered. The tensors are row-major, with `rows` as their first dimension.
+ * A reply field starts as zeros, unless it is an input too. */
 typedef struct wcast_batch {
     uint32_t label;  /* an index into the labels */
     uint32_t buffer; /* which of the label's; each has its tensors at fixed addresses */
@@ -86,7 +92,8 @@ WCAST_API wcast_status wcast_batcher_labels(wcast_batcher *batcher, const wcast_
  * a batch that has no room for them goes out as it is.
  *
  * Fails with WCAST_ERR_REJECTED if the server failed the batch, and with WCAST_ERR_PEER_LOST if
- * there is no server, or it dies or shuts down first. After any failure the replies are untouched
+ * there is no server, or it dies or shuts down first; wcast_peer_finished tells which. With `retry`
+ * only a server that has finished gives that status. After any failure the replies are untouched
  * and the handle is still good, for a later server too. */
 WCAST_API wcast_status wcast_batcher_submit(wcast_batcher *batcher, const wcast_request *request);
 
@@ -107,9 +114,13 @@ WCAST_API wcast_status wcast_batcher_buffer(wcast_batcher *batcher, uint32_t lab
 /* Waits for all queued copies, and reports one that failed. */
 WCAST_API wcast_status wcast_batcher_flush(wcast_batcher *batcher, int64_t timeout_ns);
 
-/* For the server: stops serving. Every submit, and wcast_batcher_next on any thread, fails with
- * WCAST_ERR_PEER_LOST. Open batches stay valid. Safe twice. */
+/* For a server that has finished: stops serving. Every submit, and wcast_batcher_next on any
+ * thread, fails with WCAST_ERR_PEER_LOST. Open batches stay valid. Safe twice. */
 WCAST_API wcast_status wcast_batcher_shutdown(wcast_batcher *batcher);
+
+/* The same for a server that gives up. It counts as lost, as after a kill, whatever it calls later.
+ * The handle must still be closed. */
+WCAST_API wcast_status wcast_batcher_abort(wcast_batcher *batcher);
 
 /* Waits for queued copies, shuts a server down, and frees the handle and its open batches even if
  * it reports that a copy failed. NULL is allowed. */

@@ -4,23 +4,33 @@
 #include <stdlib.h>
 
 static size_t control_size(const wc_buffer_group *group) {
-    return wc_label_fits(group)
-               ? sizeof(wc_request_queue) + group->shape.sets * wc_buffer_size(group)
-               : 0;
+    if (!wc_label_fits(group))
+        return 0;
+    uint32_t most_buffers = wc_label_buffers(group) + WCAST_MAX_SPARE_BUFFERS;
+    return sizeof(wc_request_queue) + most_buffers * wc_buffer_size(group);
 }
 
 static_assert(WCAST_MAX_LABELS <= WC_MAX_BUFFER_GROUPS &&
                   WCAST_MAX_LABEL_NAME == WC_MAX_BUFFER_GROUP_NAME,
               "each label is a group");
-static const wc_storage_kind kind = {{"batcher", sizeof(wc_storage_body)}, "label", control_size};
+static const wc_storage_kind kind = {{"batcher", sizeof(wc_batcher_body)}, "label", control_size};
+
+static void free_state(wc_label_state *state, uint32_t buffers) {
+    for (uint32_t i = 0; state->served && i < buffers; i++)
+        wc_served_free(&state->served[i]);
+    free(state->served);
+    for (uint32_t i = 0; i < WCAST_MAX_SPARE_BUFFERS; i++)
+        wc_file_unmap(&state->spares[i]);
+}
 
 static void destroy(wcast_batcher *batcher) {
-    for (uint32_t i = 0; batcher->labels && i < batcher->storage.group_count; i++)
+    uint32_t count = batcher->states ? batcher->storage.group_count : 0;
+    wc_storage_close(&batcher->storage); /* first, since it waits for copies that answer batches */
+    for (uint32_t i = 0; i < count; i++) {
         free((void *)batcher->labels[i].inputs);
-    wc_storage_close(&batcher->storage);
-    for (size_t i = 0; i < batcher->served_count; i++)
-        wc_served_free(&batcher->served[i]);
-    free(batcher->served);
+        free_state(&batcher->states[i], batcher->labels[i].buffers);
+    }
+    free(batcher->states);
     free(batcher->labels);
     free(batcher);
 }
@@ -28,7 +38,9 @@ static void destroy(wcast_batcher *batcher) {
 static wcast_status describe_labels(wcast_batcher *batcher) {
     const wc_storage *storage = &batcher->storage;
     batcher->labels = calloc(storage->group_count, sizeof *batcher->labels);
-    if (!batcher->labels)
+    if (batcher->labels)
+        batcher->states = calloc(storage->group_count, sizeof *batcher->states);
+    if (!batcher->states)
         return wc_fail_memory();
     for (uint32_t i = 0; i < storage->group_count; i++) {
         WC_TRY(wc_label_describe(&storage->groups[i], &batcher->labels[i]));
@@ -38,16 +50,15 @@ static wcast_status describe_labels(wcast_batcher *batcher) {
     return WCAST_OK;
 }
 
-static wcast_status prepare_buffers(wcast_batcher *batcher) {
-    size_t count = 0;
-    for (uint32_t label = 0; label < batcher->storage.group_count; label++)
-        count += batcher->labels[label].buffers;
-    batcher->served = calloc(count + 1, sizeof *batcher->served);
-    if (!batcher->served)
-        return wc_fail_memory();
-    for (uint32_t label = 0; label < batcher->storage.group_count; label++)
-        for (uint32_t i = 0; i < batcher->labels[label].buffers; i++)
-            WC_TRY(wc_served_init(&batcher->served[batcher->served_count++], batcher, label, i));
+static wcast_status prepare_batches(wcast_batcher *batcher) {
+    for (uint32_t label = 0; label < batcher->storage.group_count; label++) {
+        uint32_t sets = batcher->labels[label].buffers;
+        wc_served *served = batcher->states[label].served = calloc(sets, sizeof *served);
+        if (!served)
+            return wc_fail_memory();
+        for (uint32_t set = 0; set < sets; set++)
+            WC_TRY(wc_served_init(&served[set], batcher, label, set));
+    }
     return WCAST_OK;
 }
 
@@ -78,7 +89,9 @@ static wcast_status create(wcast_batcher *batcher, const char *name, const wcast
         atomic_store(&wc_request_queue_of(&batcher->storage.groups[i])->deadline_ns,
                      labels[i].deadline_ns);
     WC_TRY(describe_labels(batcher));
-    WC_TRY(prepare_buffers(batcher));
+    WC_TRY(prepare_batches(batcher));
+    batcher->is_server = true;
+    atomic_store(&wc_batcher_body_of(batcher)->is_finished, false);
     return wc_storage_announce(&batcher->storage);
 }
 
@@ -92,7 +105,8 @@ static wcast_status start_opening(wcast_batcher **batcher) {
     *batcher = malloc(sizeof **batcher);
     if (!*batcher)
         return wc_fail_memory();
-    **batcher = (wcast_batcher){.mutex = PTHREAD_MUTEX_INITIALIZER};
+    **batcher = (wcast_batcher){.spares_mutex = PTHREAD_MUTEX_INITIALIZER,
+                                .mutex = PTHREAD_MUTEX_INITIALIZER};
     return WCAST_OK;
 }
 
@@ -154,31 +168,43 @@ wcast_status wcast_batcher_flush(wcast_batcher *batcher, int64_t timeout_ns) {
 }
 
 /* Clients see for themselves that the owner is gone, as after a death; this only wakes them. */
-static void stop_serving(wcast_batcher *batcher) {
+static void stop_serving(wcast_batcher *batcher, bool is_finished) {
     wc_storage *storage = &batcher->storage;
+    if (is_finished && wc_owned_by(&storage->segment, storage->segment.participant_id))
+        atomic_store(&wc_batcher_body_of(batcher)->is_finished, true);
     wc_robust_unlock(&storage->segment, &storage->segment.header->owner);
     wc_futex_wake(&storage->body->futex);
-    for (wc_served *at = batcher->served; at < batcher->served + batcher->served_count; at++) {
-        wc_futex_wake(&wc_buffer_of(wc_served_group(at), at->public.buffer)->answered);
-        wc_futex_wake(&wc_request_queue_of(wc_served_group(at))->room);
+    for (uint32_t label = 0; label < storage->group_count; label++) {
+        const wc_buffer_group *group = &storage->groups[label];
+        for (uint32_t buffer = 0; buffer < wc_buffer_count(group); buffer++)
+            wc_futex_wake(&wc_buffer_of(group, buffer)->answered);
+        wc_futex_wake(&wc_request_queue_of(group)->room);
     }
 }
 
-wcast_status wcast_batcher_shutdown(wcast_batcher *batcher) {
+static wcast_status shut_down(wcast_batcher *batcher, bool is_finished) {
     WC_TRY(wc_batcher_usable(batcher));
-    if (!batcher->served)
+    if (!batcher->is_server)
         return wc_storage_report(&batcher->storage,
                                  wc_fail(WCAST_ERR_INVALID, "only its server can shut it down"));
-    stop_serving(batcher);
+    stop_serving(batcher, is_finished);
     return WCAST_OK;
+}
+
+wcast_status wcast_batcher_shutdown(wcast_batcher *batcher) {
+    return shut_down(batcher, true);
+}
+
+wcast_status wcast_batcher_abort(wcast_batcher *batcher) {
+    return shut_down(batcher, false);
 }
 
 wcast_status wcast_batcher_close(wcast_batcher *batcher) {
     if (!batcher || !batcher->storage.segment.locks.open)
         return WCAST_OK;
     wcast_status status = wcast_batcher_flush(batcher, WCAST_FOREVER);
-    if (batcher->served)
-        stop_serving(batcher);
+    if (batcher->is_server)
+        stop_serving(batcher, true);
     destroy(batcher);
     return status;
 }

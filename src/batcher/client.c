@@ -1,5 +1,5 @@
-/* A client's request, from its checks to its reply. It keeps no state in the handle, so any number
- * of threads can submit at once. */
+/* A client's request, from its checks to its reply. Its state is on the stack, so any number of
+ * threads can submit at once. */
 #include "base/clock.h"
 #include "batcher/batcher.h"
 #include "kernels/host/copy.h"
@@ -19,14 +19,14 @@ typedef struct side {
 } side;
 
 typedef struct exchange {
-    const wc_storage *storage;
+    wcast_batcher *batcher;
     const wc_buffer_group *group;
-    uint32_t rows;
+    uint32_t label, rows;
     bool has_row_axis;
     side inputs, replies;
-    uint64_t server; /* its participant id */
     wc_wait wait;
     wc_reservation reservation;
+    char *memory; /* of the reserved buffer */
 } exchange;
 
 static wcast_status check_tensor(const exchange *call, const wcast_tensor *given, uint32_t field,
@@ -77,10 +77,9 @@ static void copy_tensor(const wcast_tensor *tensor, wcast_dtype stored, char *ro
 
 static void copy_side(const exchange *call, const side *part) {
     const wc_buffer_group *group = call->group;
-    char *set = wc_storage_set(call->storage, group, call->reservation.buffer);
     for (size_t i = 0; i < part->count; i++) {
         const wc_location *location = &group->layout.locations[part->fields[i]];
-        char *rows = set + location->offset +
+        char *rows = call->memory + location->offset +
                      location->size_bytes / group->shape.rows * call->reservation.first;
         if (location->size_bytes > 0)
             copy_tensor(&part->tensors[i], group->layout.tensors[part->fields[i]].dtype, rows,
@@ -88,35 +87,45 @@ static void copy_side(const exchange *call, const side *part) {
     }
 }
 
-static wcast_status fail_lost(void) {
-    return wc_fail(WCAST_ERR_PEER_LOST, "its server has died or shut down");
+static uint64_t owner_of(const exchange *call) {
+    return atomic_load(&call->batcher->storage.segment.header->owner);
 }
 
+static wcast_status fail_lost(const exchange *call) {
+    bool is_finished = wc_batcher_is_finished(call->batcher);
+    return wc_fail_peer(is_finished, "its server has %s",
+                        is_finished ? "finished" : "died or given up");
+}
+
+/* Any server will do for a request that none has taken, so a successor keeps the wait going. */
 static wcast_status sleep_on(exchange *call, wc_futex *futex, const char *what) {
-    const wc_segment *segment = &call->storage->segment;
-    if (atomic_load(&segment->header->owner) != call->server)
-        return fail_lost();
+    const wc_segment *segment = &call->batcher->storage.segment;
     int64_t started_ns = call->wait.started_ns;
     bool is_overdue = started_ns != 0 && wc_now_ns() - started_ns > LIVENESS_CHECK_NS;
-    if (is_overdue && !wc_roster_alive(segment, call->server))
-        return fail_lost();
+    if (is_overdue ? !wc_owner_alive(segment) : owner_of(call) == 0)
+        return fail_lost(call);
     wcast_status status = wc_wait_on(&call->wait, futex, what);
-    bool is_lost = status == WCAST_ERR_TIMEOUT && !wc_roster_alive(segment, call->server);
-    if (status == WCAST_ERR_TIMEOUT && !is_lost)
-        wc_request_queue_name_blockers(call->storage, call->group);
-    return is_lost ? fail_lost() : status;
+    if (status != WCAST_ERR_TIMEOUT)
+        return status;
+    if (!wc_owner_alive(segment))
+        return fail_lost(call);
+    wc_request_queue_name_blockers(&call->batcher->storage, call->group);
+    return status;
 }
 
-/* Waits until the reserved request is out of the server's hands, and gives its state. */
+/* Waits until the reserved request is out of the server's hands, and gives its state. The state is
+ * read again after any failure, since an answer is good even if its server has gone since. */
 static wcast_status await_answer(exchange *call, wc_row_state *state) {
-    wc_futex *futex = &wc_buffer_of(call->group, call->reservation.buffer)->answered;
-    for (wcast_status status = WCAST_OK;; status = sleep_on(call, futex, "a reply")) {
+    wc_buffer *buffer = wc_buffer_of(call->group, call->reservation.buffer);
+    for (wcast_status status = WCAST_OK; status != WCAST_ERR_INTERRUPTED;) {
         *state = wc_word_state(atomic_load(&call->reservation.row->word));
-        if (status == WCAST_ERR_INTERRUPTED || *state == WC_READY || *state == WC_TAKEN)
-            WC_TRY(status);
-        else
-            return WCAST_OK; /* an answer is good even if its server has gone since */
+        if (*state != WC_READY && *state != WC_TAKEN)
+            return WCAST_OK;
+        WC_TRY(status);
+        bool taker_has_gone = *state == WC_TAKEN && atomic_load(&buffer->server) != owner_of(call);
+        status = taker_has_gone ? fail_lost(call) : sleep_on(call, &buffer->answered, "a reply");
     }
+    return WCAST_ERR_INTERRUPTED;
 }
 
 static wcast_status read_answer(exchange *call, wc_row_state *state) {
@@ -130,35 +139,57 @@ static wcast_status read_answer(exchange *call, wc_row_state *state) {
     return WCAST_OK;
 }
 
+/* Writes the reserved rows and waits for the server. A write that took too long is counted in
+ * *writing. A request that was returned keeps its arrival, and so its deadline. */
+static wcast_status use_reservation(exchange *call, wc_row_state *writing, int64_t *arrived_ns,
+                                    wc_row_state *state) {
+    int64_t reserved_ns = wc_now_ns();
+    WC_TRY(wc_buffer_memory(call->batcher, call->label, call->reservation.buffer, &call->memory));
+    copy_side(call, &call->inputs);
+    int64_t written_ns = wc_now_ns();
+    if (written_ns - reserved_ns > wc_write_patience_ns(*writing) && *writing < WC_WRITING_LAST)
+        (*writing)++;
+    *arrived_ns = *arrived_ns ? *arrived_ns : written_ns;
+    wc_request_commit(&call->batcher->storage, call->group, &call->reservation, *arrived_ns);
+    return read_answer(call, state);
+}
+
 static wcast_status send_and_wait(exchange *call) {
-    const wc_segment *segment = &call->storage->segment;
-    call->server = atomic_load(&segment->header->owner);
-    if (call->server == 0)
-        return fail_lost();
-    int64_t arrived_ns = 0; /* a request that is returned keeps its deadline */
+    const wc_storage *storage = &call->batcher->storage;
+    if (owner_of(call) == 0)
+        return fail_lost(call);
+    int64_t arrived_ns = 0;
     for (wc_row_state writing = WC_WRITING, state = WC_RETURNED; state == WC_RETURNED;) {
-        uint64_t word = wc_request_word(writing, call->rows, segment->participant_id);
-        while (!wc_request_reserve(call->storage, call->group, word, &call->reservation))
+        uint64_t word = wc_request_word(writing, call->rows, storage->segment.participant_id);
+        while (!wc_request_reserve(storage, call->group, word, &call->reservation))
             WC_TRY(sleep_on(call, &wc_request_queue_of(call->group)->room, "room in a batch"));
-        int64_t reserved_ns = wc_now_ns();
-        copy_side(call, &call->inputs);
-        int64_t written_ns = wc_now_ns();
-        arrived_ns = arrived_ns ? arrived_ns : written_ns;
-        writing = written_ns - reserved_ns > WC_PATIENCE_NS ? WC_WRITING_SLOWLY : WC_WRITING;
-        wc_request_commit(call->storage, call->group, &call->reservation, arrived_ns);
-        wcast_status status = read_answer(call, &state);
+        wcast_status status = use_reservation(call, &writing, &arrived_ns, &state);
         wc_request_finish(call->group, &call->reservation);
         WC_TRY(status);
     }
     return WCAST_OK;
 }
 
-static wcast_status submit_to(const wc_storage *storage, const wc_buffer_group *group,
+/* Sends the request to one server after another, until one answers or finishes. */
+static wcast_status send_to_any_server(exchange *call) {
+    const wc_storage *storage = &call->batcher->storage;
+    for (;;) {
+        wcast_status status = send_and_wait(call);
+        if (status != WCAST_ERR_PEER_LOST || wcast_peer_finished())
+            return status;
+        while (!wc_owner_alive(&storage->segment) && !wc_batcher_is_finished(call->batcher))
+            WC_TRY(wc_wait_on(&call->wait, &storage->body->futex, "a new server"));
+    }
+}
+
+static wcast_status submit_to(wcast_batcher *batcher, uint32_t label,
                               const wcast_request *request) {
+    const wc_buffer_group *group = &batcher->storage.groups[label];
     if (request->rows > group->shape.rows)
         return wc_fail(WCAST_ERR_LIMIT, "%u rows do not fit in a batch of %u", request->rows,
                        group->shape.rows);
-    exchange call = {.storage = storage,
+    exchange call = {.batcher = batcher,
+                     .label = label,
                      .group = group,
                      .rows = request->rows ? request->rows : 1,
                      .has_row_axis = request->rows > 0,
@@ -166,21 +197,21 @@ static wcast_status submit_to(const wc_storage *storage, const wc_buffer_group *
     WC_TRY(check_side(&call, &call.inputs, request->inputs, request->input_count, WC_INTO_SLOT));
     WC_TRY(
         check_side(&call, &call.replies, request->replies, request->reply_count, WC_OUT_OF_SLOT));
-    return send_and_wait(&call);
+    return request->retry ? send_to_any_server(&call) : send_and_wait(&call);
 }
 
-static wcast_status submit(const wc_storage *storage, const wcast_request *given) {
+static wcast_status submit(wcast_batcher *batcher, const wcast_request *given) {
+    const wc_storage *storage = &batcher->storage;
     wcast_request request = WCAST_REQUEST_INIT;
     WC_TRY(wc_read_options(&request, given));
     WC_REQUIRE(request.label);
     for (uint32_t i = 0; i < storage->group_count; i++)
         if (strcmp(storage->groups[i].shape.name, request.label) == 0)
-            return wc_about(submit_to(storage, &storage->groups[i], &request), "label",
-                            request.label);
+            return wc_about(submit_to(batcher, i, &request), "label", request.label);
     return wc_fail(WCAST_ERR_MISMATCH, "it has no label \"%.200s\"", request.label);
 }
 
 wcast_status wcast_batcher_submit(wcast_batcher *batcher, const wcast_request *request) {
     WC_TRY(wc_batcher_usable(batcher));
-    return wc_storage_report(&batcher->storage, submit(&batcher->storage, request));
+    return wc_storage_report(&batcher->storage, submit(batcher, request));
 }

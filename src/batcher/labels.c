@@ -1,6 +1,8 @@
 /* Checking labels, and translating between them and buffer groups. */
 #include "batcher/labels.h"
 
+#include "batcher/queue.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -71,7 +73,7 @@ static wcast_status lay_out(const wcast_label *label, field_list *list, wc_buffe
                        label->buffers);
     memcpy(group->shape.name, label->name, strlen(label->name));
     group->shape.rows = rows;
-    group->shape.sets = label->buffers ? label->buffers : DEFAULT_BUFFERS;
+    group->shape.sets = (label->buffers ? label->buffers : DEFAULT_BUFFERS) + 1;
     list->count = 0;
     WC_TRY(add_fields(list, label->inputs, label->input_count, WC_FIELD_INPUT, rows));
     WC_TRY(add_fields(list, label->replies, label->reply_count, WC_FIELD_REPLY, rows));
@@ -103,8 +105,8 @@ wcast_status wc_labels_lay_out(const wcast_label *labels, size_t count, wc_buffe
 bool wc_label_fits(const wc_buffer_group *group) {
     const wc_layout *layout = &group->layout;
     uint32_t rows = group->shape.rows;
-    bool fits = rows > 0 && rows <= WCAST_MAX_BATCH_SIZE &&
-                group->shape.sets <= WCAST_MAX_BUFFERS && layout->count <= WCAST_MAX_FIELDS;
+    bool fits = rows > 0 && rows <= WCAST_MAX_BATCH_SIZE && wc_label_buffers(group) > 0 &&
+                wc_label_buffers(group) <= WCAST_MAX_BUFFERS && layout->count <= WCAST_MAX_FIELDS;
     for (uint32_t i = 0; fits && i < layout->count; i++)
         fits = layout->tensors[i].rank > 0 && layout->tensors[i].shape[0] == rows;
     return fits;
@@ -129,7 +131,7 @@ wcast_status wc_label_describe(const wc_buffer_group *group, wcast_label *label)
                            .replies = rows + inputs,
                            .reply_count = list_rows(&group->layout, WC_FIELD_REPLY, rows + inputs),
                            .batch_size = group->shape.rows,
-                           .buffers = group->shape.sets};
+                           .buffers = wc_label_buffers(group)};
     return WCAST_OK;
 }
 

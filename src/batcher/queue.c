@@ -25,7 +25,7 @@ bool wc_cursor_seal(wc_cursor *cursor) {
 /* False once the buffer that `open` names is sealed. */
 static bool reserve_in(const wc_storage *storage, const wc_buffer_group *group, uint64_t open,
                        uint64_t word, wc_reservation *reservation) {
-    uint32_t index = low_of(open) % group->shape.sets, rows = wc_word_rows(word);
+    uint32_t index = low_of(open) % wc_buffer_count(group), rows = wc_word_rows(word);
     uint64_t hint = atomic_load(&wc_buffer_of(group, index)->hint), epoch = epoch_of(open);
     wc_cursor at = wc_cursor_at(group, index, epoch_of(hint) == epoch ? low_of(hint) : 0);
     for (;;) {
@@ -60,6 +60,18 @@ static bool is_reusable(const wc_storage *storage, const wc_buffer_group *group,
     return !wc_roster_alive(&storage->segment, atomic_load(&at.buffer->server));
 }
 
+bool wc_buffer_is_held(const wc_storage *storage, const wc_buffer_group *group, uint32_t index) {
+    wc_cursor at = wc_cursor_at(group, index, 0);
+    if (wc_roster_alive(&storage->segment, atomic_load(&at.buffer->opener)))
+        return true;
+    while (wc_cursor_step(&at))
+        if (wc_word_state(at.word) == WC_READY)
+            return false;
+    return wc_cursor_is_sealed(&at) &&
+           !wc_roster_alive(&storage->segment, atomic_load(&at.buffer->server)) &&
+           !is_reusable(storage, group, index, true);
+}
+
 /* If two clients reset buffers at once, only one is opened, and the other stays reusable. */
 static void reset_and_open(const wc_buffer_group *group, uint32_t index, uint64_t sealed) {
     wc_request_queue *queue = wc_request_queue_of(group);
@@ -87,10 +99,10 @@ static void try_opening(const wc_storage *storage, const wc_buffer_group *group,
     wc_futex_wake(&queue->room);
 }
 
-/* Goes through the buffers twice. Only the second pass looks for dead clients, since that costs a
- * system call for each request. */
+/* Goes through the buffers twice, with the staged ones last. Only the second pass looks for dead
+ * clients, since that costs a system call for each request. */
 static bool open_another(const wc_storage *storage, const wc_buffer_group *group, uint64_t sealed) {
-    uint32_t buffers = group->shape.sets;
+    uint32_t buffers = wc_buffer_count(group);
     for (uint32_t step = 0; atomic_load(&wc_request_queue_of(group)->open) == sealed; step++) {
         if (step == 2 * buffers)
             return false;
@@ -152,7 +164,7 @@ static void name_client(const wc_storage *storage, uint64_t participant_id,
 
 void wc_request_queue_name_blockers(const wc_storage *storage, const wc_buffer_group *group) {
     bool named[WCAST_MAX_PARTICIPANTS] = {0};
-    for (uint32_t index = 0; index < group->shape.sets; index++) {
+    for (uint32_t index = 0; index < wc_buffer_count(group); index++) {
         wc_cursor at = wc_cursor_at(group, index, 0);
         name_client(storage, atomic_load(&at.buffer->opener), named);
         while (wc_cursor_step(&at)) {

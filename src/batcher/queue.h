@@ -15,8 +15,20 @@
  * One buffer is open at a time, until it is sealed: either it is full, or its vacant rows have been
  * covered by a DONE request of no client. A client then resets a buffer whose requests are all
  * DONE, and opens that one. Each reset has a new epoch, which the vacant words carry, so a client
- * that slept through a reset cannot reserve rows. All accesses are sequentially consistent unless
- * marked. */
+ * that slept through a reset cannot reserve rows.
+ *
+ * A stopped client may touch its rows whenever it resumes, so its buffer is never taken from it.
+ * The server adds a spare buffer to the queue instead. But the server's caller knows only the sets
+ * numbered below the label's `buffers`, and if clients wrote all of those, stopped ones could hold
+ * them all. So the last is the *server's set*, which no client touches. The buffers before it are
+ * served in place. The others are *staged*: their rows lie elsewhere, and the server copies them
+ * into its set and the replies back.
+ *
+ *     buffer          0 ... n-2    n-1      n ... (spares)
+ *     its rows        set 0...n-2  set n    a side file each
+ *     served in       the same     set n-1  set n-1
+ *
+ * All accesses are sequentially consistent unless marked. */
 #ifndef WC_BATCHER_QUEUE_H
 #define WC_BATCHER_QUEUE_H
 
@@ -24,20 +36,28 @@
 
 #include <weightcast/batcher.h>
 
-/* How long a batch that is due waits for a live client's write before it is returned. */
+/* How long a live client may hold up others before the server goes on without it. */
 #define WC_PATIENCE_NS (WCAST_SECOND / 10)
+
+enum { WC_MAX_QUEUE_BUFFERS = WCAST_MAX_BUFFERS + WCAST_MAX_SPARE_BUFFERS };
 
 typedef enum wc_row_state {
     WC_VACANT,
-    WC_WRITING,
-    WC_WRITING_SLOWLY, /* the client's last write took too long, so the server waits for this one */
     WC_READY,
     WC_TAKEN,
     WC_ANSWERED,
     WC_REJECTED,
     WC_RETURNED,
-    WC_DONE
+    WC_DONE,
+    WC_WRITING, /* plus the number of the request's earlier writes that took too long */
+    WC_WRITING_LAST = 15
 } wc_row_state;
+
+/* How long a batch that is due waits for a write in that state before it is returned. This grows,
+ * or a row that always takes long would be returned for ever. */
+static inline int64_t wc_write_patience_ns(wc_row_state writing) {
+    return WC_PATIENCE_NS << 2 * (writing - WC_WRITING);
+}
 
 /* A row's word has the state in its lowest 4 bits. Above them a vacant row has its epoch, and a
  * request has 16 bits for its count of rows minus 1, and then its client's participant id. */
@@ -81,11 +101,15 @@ typedef struct wc_buffer {
 } wc_buffer;
 static_assert(sizeof(wc_buffer) == 320, "shared layout");
 
-/* The control block of a label's buffer group. A wc_buffer for each buffer follows it. */
+/* The control block of a label's buffer group. A wc_buffer follows it for each buffer, and for
+ * each spare that there may be. */
 typedef struct wc_request_queue {
     _Alignas(64) _Atomic uint64_t open; /* the epoch and the index of the open buffer */
     _Atomic uint64_t epochs;            /* the last epoch that was given out */
     _Atomic int64_t deadline_ns;
+    _Atomic uint64_t server_set; /* a robust lock, held while a staged batch is in that set */
+    _Atomic uint64_t adder;      /* a robust lock, for the server that adds a spare */
+    _Atomic uint32_t spares;     /* how many have their files; it never falls */
     wc_futex room;
 } wc_request_queue;
 static_assert(sizeof(wc_request_queue) == 64, "shared layout");
@@ -100,6 +124,26 @@ static inline wc_request_queue *wc_request_queue_of(const wc_buffer_group *group
 
 static inline wc_buffer *wc_buffer_of(const wc_buffer_group *group, uint32_t index) {
     return (wc_buffer *)((char *)(wc_request_queue_of(group) + 1) + index * wc_buffer_size(group));
+}
+
+/* The label's `buffers`. Its group has one set more than that. */
+static inline uint32_t wc_label_buffers(const wc_buffer_group *group) {
+    return group->shape.sets - 1;
+}
+
+static inline uint32_t wc_server_set(const wc_buffer_group *group) {
+    return wc_label_buffers(group) - 1;
+}
+
+static inline bool wc_buffer_is_staged(const wc_buffer_group *group, uint32_t index) {
+    return index >= wc_server_set(group);
+}
+
+/* How many buffers the queue has now, with its spares. */
+static inline uint32_t wc_buffer_count(const wc_buffer_group *group) {
+    uint32_t spares = atomic_load(&wc_request_queue_of(group)->spares);
+    return wc_label_buffers(group) +
+           (spares < WCAST_MAX_SPARE_BUFFERS ? spares : WCAST_MAX_SPARE_BUFFERS);
 }
 
 /* A position in a walk through a buffer's requests. */
@@ -150,6 +194,10 @@ void wc_request_commit(const wc_storage *storage, const wc_buffer_group *group,
 
 /* Makes the request DONE, whatever its state. */
 void wc_request_finish(const wc_buffer_group *group, const wc_reservation *reservation);
+
+/* Whether only live clients keep the buffer out of use: it waits neither for rows nor for a server.
+ * Costs system calls, and finishes the requests of dead clients on the way. */
+bool wc_buffer_is_held(const wc_storage *storage, const wc_buffer_group *group, uint32_t index);
 
 /* Adds to a timeout's message the live clients that keep a buffer out of use. */
 void wc_request_queue_name_blockers(const wc_storage *storage, const wc_buffer_group *group);

@@ -1,7 +1,10 @@
 /* A client, and the server, meet a fault at every step. Nobody else is held up, no row is served
  * twice or torn, every reply is its client's own, and no buffer is lost. */
+#include "batcher/batcher.h"
 #include "faults/sweep.h"
 #include "games.h"
+
+#include <unistd.h>
 
 enum { ROWS = 4, BUFFERS = 2, VICTIM_IDS = 100, IDS = SWEEP_NOTES_BYTES };
 
@@ -58,6 +61,74 @@ static void server_with_a_client(void) {
     CHECK_OK(wcast_batcher_close(batcher));
 }
 SWEEPS(a_client, server_with_a_client, be_a_client)
+
+static atomic_bool is_hurrying;
+
+/* Makes the server's check for stopped clients due at once, so that no play waits for it. */
+static void *hurry(void *argument) {
+    wcast_batcher *batcher = argument;
+    for (; is_hurrying; usleep(500)) {
+        pthread_mutex_lock(&batcher->mutex);
+        batcher->checked_ns = 0;
+        pthread_mutex_unlock(&batcher->mutex);
+        wc_futex_wake(&batcher->storage.body->futex);
+    }
+    return NULL;
+}
+
+static void submit_a_whole_batch(void) {
+    wcast_batcher *batcher;
+    SURVIVE(wcast_batcher_attach(BATCHER, 0, &batcher));
+    SURVIVE(play(batcher, 0, ROWS));
+    close_batcher(batcher);
+}
+
+/* Stopped clients hold every buffer, or all but the first. */
+static void server_with_held_buffers(uint32_t buffers, bool is_first_free) {
+    wcast_batcher *batcher = create_batcher(ROWS, buffers, 0);
+    wc_reservation first = hold_a_buffer(batcher);
+    for (uint32_t i = 1; i < buffers; i++)
+        hold_a_buffer(batcher);
+    if (is_first_free)
+        wc_request_finish(batcher->storage.groups, &first);
+    server thread;
+    server_start(&thread, batcher, served_ids());
+    pthread_t hurrier;
+    is_hurrying = true;
+    CHECK_EQ(pthread_create(&hurrier, NULL, hurry, batcher), 0);
+    int64_t id = VICTIM_IDS;
+    for (bool is_alive = true; is_alive;) {
+        is_alive = victim_run();
+        for (int i = 0; i < 2; i++, id += ROWS)
+            CHECK_OK(play(batcher, id, ROWS - i));
+    }
+    is_hurrying = false;
+    pthread_join(hurrier, NULL);
+    server_stop(&thread);
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+
+static void server_with_one_buffer(void) {
+    server_with_held_buffers(1, true);
+}
+
+static void server_with_one_buffer_left(void) {
+    server_with_held_buffers(BUFFERS, true);
+}
+
+static void server_with_no_buffer_left(void) {
+    server_with_held_buffers(1, false);
+}
+
+TEST(a_client_is_stopped_in_the_only_buffer) {
+    sweep(FAULT_STOP, server_with_one_buffer, submit_a_whole_batch);
+}
+
+TEST(a_client_is_stopped_in_the_last_free_buffer) {
+    sweep(FAULT_STOP, server_with_one_buffer_left, submit_a_whole_batch);
+}
+
+SWEEPS(a_client_in_a_spare, server_with_no_buffer_left, submit_a_whole_batch)
 
 static void give_up_at_once(void) {
     static game self;
@@ -144,3 +215,44 @@ static void clients_of_a_server(void) {
     CHECK_OK(wcast_batcher_close(client));
 }
 SWEEPS(a_server, clients_of_a_server, be_the_server)
+
+/* Two checks in a row find the only buffer held. */
+static void add_a_spare(void) {
+    wcast_batcher *batcher;
+    wcast_label label = act_label(ROWS, 1, 0);
+    SURVIVE(wcast_batcher_create(BATCHER, &label, 1, NULL, &batcher));
+    victim_begins("add a spare");
+    for (int check = 0; check < 2; check++) {
+        const wcast_batch *batch;
+        batcher->checked_ns = 0;
+        CHECK_EQ(wcast_batcher_next(batcher, 0, &batch), WCAST_ERR_TIMEOUT);
+    }
+    close_batcher(batcher);
+}
+
+static void successor_with_a_held_buffer(void) {
+    wcast_batcher *batcher = create_batcher(ROWS, 1, 0), *client = attach_batcher();
+    hold_a_buffer(client);
+    CHECK_OK(wcast_batcher_close(batcher));
+    while (victim_run()) {
+    }
+    static game self;
+    batcher = create_batcher(ROWS, 1, 0);
+    game_start(&self, client, 1, ROWS);
+    const wcast_batch *batch;
+    do
+        batcher->checked_ns = 0;
+    while (wcast_batcher_next(batcher, MILLISECOND, &batch) == WCAST_ERR_TIMEOUT);
+    answer(batch);
+    CHECK_OK(game_join(&self));
+    CHECK_OK(wcast_batcher_close(batcher));
+    CHECK_OK(wcast_batcher_close(client));
+}
+
+TEST(a_server_is_killed_while_it_adds_a_spare) {
+    sweep(FAULT_KILL, successor_with_a_held_buffer, add_a_spare);
+}
+
+TEST(a_server_fails_to_add_a_spare) {
+    sweep(FAULT_FAIL, successor_with_a_held_buffer, add_a_spare);
+}

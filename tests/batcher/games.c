@@ -46,8 +46,8 @@ void game_prepare(game *self, wcast_batcher *batcher, int64_t id, uint32_t rows)
         self->tensors[i].shape = self->shapes[i];
     }
     self->tensors[1].dtype = WCAST_FLOAT64;
-    self->request = (wcast_request){sizeof self->request, "act", rows,         self->tensors, 2,
-                                    self->tensors + 2,    1,     WCAST_FOREVER};
+    self->request = (wcast_request){sizeof self->request, "act", rows,          self->tensors, 2,
+                                    self->tensors + 2,    1,     WCAST_FOREVER, false};
     self->batcher = batcher;
 }
 
@@ -69,13 +69,18 @@ wcast_status play(wcast_batcher *batcher, int64_t id, uint32_t rows) {
 static void *play_on_thread(void *argument) {
     game *self = argument;
     self->status = game_play(self);
+    self->peer_finished = wcast_peer_finished();
     snprintf(self->message, sizeof self->message, "%s", wcast_last_error());
     return NULL;
 }
 
+void game_start_prepared(game *self) {
+    CHECK_EQ(pthread_create(&self->thread, NULL, play_on_thread, self), 0);
+}
+
 void game_start(game *self, wcast_batcher *batcher, int64_t id, uint32_t rows) {
     game_prepare(self, batcher, id, rows);
-    CHECK_EQ(pthread_create(&self->thread, NULL, play_on_thread, self), 0);
+    game_start_prepared(self);
 }
 
 wcast_status game_join(game *self) {
@@ -88,10 +93,19 @@ void await_ready_rows(wcast_batcher *batcher, uint32_t rows) {
     const wc_buffer_group *group = batcher->storage.groups;
     for (uint32_t ready = 0; ready < rows; usleep(200)) {
         ready = 0;
-        for (uint32_t buffer = 0; buffer < group->shape.sets; buffer++)
+        for (uint32_t buffer = 0; buffer < wc_buffer_count(group); buffer++)
             for (wc_cursor at = wc_cursor_at(group, buffer, 0); wc_cursor_step(&at);)
                 ready += wc_word_state(at.word) == WC_READY ? wc_word_rows(at.word) : 0;
     }
+}
+
+wc_reservation hold_a_buffer(wcast_batcher *batcher) {
+    const wc_storage *storage = &batcher->storage;
+    uint64_t word =
+        wc_request_word(WC_WRITING, storage->groups->shape.rows, storage->segment.participant_id);
+    wc_reservation rows;
+    CHECK(wc_request_reserve(storage, storage->groups, word, &rows));
+    return rows;
 }
 
 int64_t id_of(const wcast_batch *batch, uint32_t row) {

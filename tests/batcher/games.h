@@ -3,6 +3,7 @@
 #ifndef TESTS_BATCHER_GAMES_H
 #define TESTS_BATCHER_GAMES_H
 
+#include "batcher/queue.h"
 #include "support/memory.h"
 
 #include <pthread.h>
@@ -28,6 +29,7 @@ typedef struct game {
     wcast_batcher *batcher;
     pthread_t thread;
     wcast_status status;
+    bool peer_finished;
     char message[1024];
 } game;
 
@@ -39,12 +41,16 @@ wcast_status game_play(game *self);
 /* Both in one. */
 wcast_status play(wcast_batcher *batcher, int64_t id, uint32_t rows);
 
-/* Prepares and plays on a thread; the join gives the status. */
+/* Plays on a thread, which game_start prepares first. The join gives the status. */
+void game_start_prepared(game *self);
 void game_start(game *self, wcast_batcher *batcher, int64_t id, uint32_t rows);
 wcast_status game_join(game *self);
 
 /* Until that many rows of the label's buffers are written and wait for the server. */
 void await_ready_rows(wcast_batcher *batcher, uint32_t rows);
+
+/* Reserves a whole free buffer and writes nothing, as a client that is stopped would. */
+wc_reservation hold_a_buffer(wcast_batcher *batcher);
 
 /* Waits for a batch, and checks that its rows are whole. */
 const wcast_batch *next_batch(wcast_batcher *batcher);

@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { STUCK, RESUME, SERVING, TRAPS };
@@ -25,23 +26,26 @@ static void set_trap(int signal) {
     flag_raise(TRAPS);
 }
 
-/* The second half of its board lies on a page that faults, in the middle of the write. */
-CHILD(stick_in_mid_row) {
-    wcast_batcher *batcher = attach_batcher();
-    game self;
-    game_prepare(&self, batcher, argument, 1);
+/* Prepares a row whose board has its second half on the page `trap`, and its first before that. */
+static void prepare_across_pages(game *self, int64_t id, void (*on_fault)(int)) {
+    game_prepare(self, attach_batcher(), id, 1);
     page_bytes = (size_t)getpagesize();
     char *pages =
         mmap(NULL, 2 * page_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(pages != MAP_FAILED);
     trap = pages + page_bytes;
-    self.tensors[1].data =
-        memcpy(trap - sizeof *self.boards / 2, self.boards[0], sizeof *self.boards);
-    CHECK_EQ(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = stick}, NULL), 0);
+    self->tensors[1].data =
+        memcpy(trap - sizeof *self->boards / 2, self->boards[0], sizeof *self->boards);
+    CHECK_EQ(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = on_fault}, NULL), 0);
+}
+
+CHILD(stick_in_mid_row) {
+    game self;
+    prepare_across_pages(&self, argument, stick);
     CHECK_EQ(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = set_trap}, NULL), 0);
     set_trap(0);
     CHECK_OK(game_play(&self));
-    CHECK_OK(wcast_batcher_close(batcher));
+    CHECK_OK(wcast_batcher_close(self.batcher));
 }
 
 TEST(a_half_written_row_is_never_served_and_its_batch_is_filled_again) {
@@ -80,6 +84,54 @@ TEST(a_stalled_writer_holds_up_nobody_and_is_served_when_it_resumes) {
     CHECK_OK(wcast_batcher_close(batcher));
 }
 
+/* The writers resume while the server has another client's batch open. */
+TEST(others_are_served_while_stopped_writers_hold_every_buffer_and_a_spare) {
+    for (int buffers = 1; buffers <= 2; buffers++) {
+        wcast_batcher *batcher = create_batcher(1, buffers, 0);
+        const wcast_batch *batch;
+        pid_t children[3];
+        long stuck = flag_value(STUCK);
+        for (int i = 0; i <= buffers; i++) {
+            children[i] = SPAWN(stick_in_mid_row, 100 * (i + 1));
+            while (flag_value(STUCK) == stuck + i)
+                CHECK_EQ(wcast_batcher_next(batcher, MILLISECOND, &batch), WCAST_ERR_TIMEOUT);
+        }
+        game mine;
+        game_start(&mine, batcher, 7, 1);
+        batch = next_batch(batcher);
+        CHECK(batch->buffer < (uint32_t)buffers);
+        for (int i = 0; i <= buffers; i++)
+            flag_raise(RESUME);
+        await_ready_rows(batcher, buffers + 1);
+        CHECK_EQ(id_of(batch, 0), 7);
+        check_rows(batch);
+        answer(batch);
+        CHECK_OK(game_join(&mine));
+        for (int i = 0; i <= buffers; i++)
+            answer(next_batch(batcher));
+        for (int i = 0; i <= buffers; i++)
+            join_child(children[i]);
+        CHECK_OK(wcast_batcher_close(batcher));
+    }
+}
+
+TEST(a_spares_batch_waits_until_the_one_before_it_is_answered) {
+    wcast_batcher *batcher = create_batcher(1, 1, 0);
+    wc_reservation held = hold_a_buffer(batcher);
+    game first, second;
+    game_start(&first, batcher, 1, 1);
+    const wcast_batch *batch = next_batch(batcher), *early;
+    wc_request_finish(batcher->storage.groups, &held);
+    game_start(&second, batcher, 2, 1);
+    await_ready_rows(batcher, 1);
+    CHECK_FAILS(wcast_batcher_next(batcher, 0, &early), WCAST_ERR_TIMEOUT, "batch");
+    answer(batch);
+    answer(next_batch(batcher));
+    CHECK_OK(game_join(&first));
+    CHECK_OK(game_join(&second));
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+
 TEST(timeouts_name_the_stopped_clients_that_fill_the_buffers) {
     wcast_batcher *batcher = create_batcher(1, 2, 0);
     pid_t children[2];
@@ -103,29 +155,57 @@ TEST(timeouts_name_the_stopped_clients_that_fill_the_buffers) {
     CHECK_OK(wcast_batcher_close(batcher));
 }
 
-/* Else a row that always takes long would be returned for ever. */
-TEST(a_writer_that_was_too_slow_once_is_waited_for) {
+/* Only one of the two pages is ever readable, so every write comes here in its middle. */
+static void dawdle(int signal) {
+    (void)signal;
+    static bool is_in_second_half;
+    is_in_second_half = !is_in_second_half;
+    if (is_in_second_half)
+        usleep(3 * WC_PATIENCE_NS / 2000);
+    mprotect(trap - page_bytes, page_bytes, is_in_second_half ? PROT_NONE : PROT_READ);
+    mprotect(trap, page_bytes, is_in_second_half ? PROT_READ : PROT_NONE);
+}
+
+CHILD(write_slowly) {
+    game self;
+    prepare_across_pages(&self, argument, dawdle);
+    set_trap(0);
+    CHECK_OK(game_play(&self));
+    CHECK_OK(wcast_batcher_close(self.batcher));
+}
+
+TEST(a_writer_that_is_always_slow_is_served_in_the_end) {
     wcast_batcher *batcher = create_batcher(2, 3, WCAST_FOREVER);
-    const wcast_batch *batch;
-    pid_t child = SPAWN(stick_in_mid_row, 100);
-    flag_await(STUCK, 1);
     game partner;
     game_start(&partner, batcher, 1, 1);
-    for (int write = 1; write <= 2; write++) {
-        await_ready_rows(batcher, 1);
-        for (int64_t waits = 0; waits < 3 || flag_value(STUCK) < write; waits++)
-            CHECK_EQ(wcast_batcher_next(batcher, 60 * MILLISECOND, &batch), WCAST_ERR_TIMEOUT);
-        if (write == 2)
-            CHECK_EQ(wcast_batcher_next(batcher, 150 * MILLISECOND, &batch), WCAST_ERR_TIMEOUT);
-        flag_raise(RESUME);
-        await_ready_rows(batcher, 2);
-        CHECK_EQ(kill(child, SIGUSR1), 0);
-        flag_await(TRAPS, write + 1);
-    }
-    CHECK_OK(wcast_batcher_next(batcher, 0, &batch));
-    answer(batch);
+    pid_t child = SPAWN(write_slowly, 100);
+    answer(next_batch(batcher));
     CHECK_OK(game_join(&partner));
     join_child(child);
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+
+TEST(a_writer_that_is_stopped_a_second_time_still_holds_up_nobody) {
+    wcast_batcher *batcher = create_batcher(2, 3, WCAST_FOREVER);
+    pid_t child = SPAWN(stick_in_mid_row, 100);
+    for (int write = 1; write <= 2; write++) {
+        const wcast_batch *batch;
+        while (flag_value(STUCK) < write)
+            CHECK_EQ(wcast_batcher_next(batcher, MILLISECOND, &batch), WCAST_ERR_TIMEOUT);
+        game others[2];
+        for (int i = 0; i < 2; i++)
+            game_start(&others[i], batcher, 1 + i, 1);
+        answer(next_batch(batcher));
+        for (int i = 0; i < 2; i++)
+            CHECK_OK(game_join(&others[i]));
+        if (write == 1) {
+            flag_raise(RESUME);
+            await_ready_rows(batcher, 1);
+            CHECK_EQ(kill(child, SIGUSR1), 0);
+            flag_await(TRAPS, 2);
+        }
+    }
+    kill_child(child);
     CHECK_OK(wcast_batcher_close(batcher));
 }
 
@@ -224,11 +304,15 @@ static void lose_the_server(bool is_killed) {
         flag_raise(RESUME);
         join_child(child);
     }
-    for (int i = 0; i < 3; i++)
-        CHECK_FAILS(game_join(&games[i]), WCAST_ERR_PEER_LOST, "died or shut down");
+    const char *reason = is_killed ? "died or given up" : "has finished";
+    for (int i = 0; i < 3; i++) {
+        CHECK_FAILS(game_join(&games[i]), WCAST_ERR_PEER_LOST, reason);
+        CHECK_EQ(games[i].peer_finished, !is_killed);
+    }
     game_prepare(&games[0], client, 5, 1);
     games[0].request.timeout_ns = 0;
-    CHECK_FAILS(game_play(&games[0]), WCAST_ERR_PEER_LOST, "died or shut down");
+    CHECK_FAILS(game_play(&games[0]), WCAST_ERR_PEER_LOST, reason);
+    CHECK_EQ(wcast_peer_finished(), !is_killed);
 
     wcast_batcher *successor = create_batcher(1, 2, WCAST_FOREVER);
     game_start(&games[0], client, 6, 1);
@@ -246,4 +330,70 @@ TEST(clients_of_a_killed_server_get_an_error_and_then_its_successor) {
 
 TEST(clients_of_a_closed_server_get_an_error_and_then_its_successor) {
     lose_the_server(false);
+}
+
+TEST(a_request_with_retry_goes_from_server_to_server_until_one_finishes) {
+    pid_t child = SPAWN(serve_half_a_batch, 0);
+    flag_await(SERVING, 1);
+    game self;
+    game_prepare(&self, attach_batcher(), 1, 1);
+    self.request.retry = true;
+    game_start_prepared(&self);
+    flag_await(STUCK, 1);
+    kill_child(child);
+
+    wcast_batcher *successor = create_batcher(1, 2, 0);
+    next_batch(successor);
+    CHECK_OK(wcast_batcher_abort(successor));
+    CHECK_OK(wcast_batcher_close(successor));
+
+    successor = create_batcher(1, 2, 0);
+    answer(next_batch(successor));
+    CHECK_OK(game_join(&self));
+    CHECK_OK(wcast_batcher_abort(successor));
+    CHECK_OK(wcast_batcher_close(successor));
+
+    game_prepare(&self, self.batcher, 2, 1);
+    self.request.retry = true;
+    self.request.timeout_ns = MILLISECOND;
+    CHECK_FAILS(game_play(&self), WCAST_ERR_TIMEOUT, "a new server");
+    self.request.timeout_ns = WCAST_FOREVER;
+    game_start_prepared(&self);
+    CHECK_OK(wcast_batcher_close(create_batcher(1, 2, 0)));
+    CHECK_FAILS(game_join(&self), WCAST_ERR_PEER_LOST, "has finished");
+    CHECK_OK(wcast_batcher_close(self.batcher));
+}
+
+CHILD(play_and_close) {
+    wcast_batcher *batcher = attach_batcher();
+    CHECK_OK(play(batcher, argument, 1));
+    CHECK_OK(wcast_batcher_close(batcher));
+}
+
+/* If its client withdrew it now and retried, the successor would serve it twice. */
+TEST(a_request_that_a_successor_has_taken_is_not_given_up) {
+    wcast_batcher *old = create_batcher(1, 2, 0);
+    pid_t child = SPAWN(play_and_close, 1);
+    await_ready_rows(old, 1);
+    CHECK_EQ(kill(child, SIGSTOP), 0);
+    CHECK_EQ(waitid(P_PID, child, &(siginfo_t){0}, WSTOPPED), 0);
+    CHECK_OK(wcast_batcher_abort(old));
+    wcast_batcher *successor = create_batcher(1, 2, 0);
+    const wcast_batch *batch = next_batch(successor);
+    CHECK_EQ(kill(child, SIGCONT), 0);
+    usleep(50000); /* a client that is later than this only makes the test easier */
+    answer(batch);
+    join_child(child);
+    CHECK_OK(wcast_batcher_close(old));
+    CHECK_OK(wcast_batcher_close(successor));
+}
+
+TEST(a_server_after_one_that_finished_can_still_be_lost) {
+    wcast_batcher *old = create_batcher(1, 1, 0);
+    CHECK_OK(wcast_batcher_shutdown(old));
+    wcast_batcher *successor = create_batcher(1, 1, 0);
+    CHECK_OK(wcast_batcher_close(old));
+    CHECK_OK(wcast_batcher_abort(successor));
+    CHECK_FAILS(play(successor, 1, 1), WCAST_ERR_PEER_LOST, "died or given up");
+    CHECK_OK(wcast_batcher_close(successor));
 }

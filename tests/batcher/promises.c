@@ -86,6 +86,27 @@ TEST(a_rejection_reaches_its_clients_and_the_next_batch_is_served) {
     CHECK_OK(wcast_batcher_close(batcher));
 }
 
+/* With one buffer the batch is staged, and with three it is served in place. */
+TEST(rows_that_a_reply_in_place_skips_are_zeros_even_under_a_new_server) {
+    for (uint32_t buffers = 1; buffers <= 3; buffers += 2) {
+        wcast_batcher *batcher = create_batcher(2, buffers, 0), *client = attach_batcher();
+        for (int round = 0; round < 6; round++) {
+            static game self;
+            game_start(&self, client, 10 + round, 2);
+            const wcast_batch *batch = next_batch(batcher);
+            CHECK(memcmp(batch->replies[0].data, (int64_t[4]){0}, 4 * sizeof(int64_t)) == 0);
+            answer(batch);
+            CHECK_OK(game_join(&self));
+            if (round % 2) {
+                CHECK_OK(wcast_batcher_close(batcher));
+                batcher = create_batcher(2, buffers, 0);
+            }
+        }
+        CHECK_OK(wcast_batcher_close(batcher));
+        CHECK_OK(wcast_batcher_close(client));
+    }
+}
+
 TEST(a_request_that_timed_out_is_withdrawn_and_the_batch_is_still_full) {
     wcast_batcher *batcher = create_batcher(2, 1, WCAST_FOREVER);
     game hasty, others[2];
@@ -109,7 +130,8 @@ static void *send_state(void *batcher) {
     wcast_request request = WCAST_REQUEST_INIT;
     request.label = "ping";
     CHECK_OK(wcast_batcher_submit(batcher, &request));
-    request = (wcast_request){sizeof request, "step", 0, &tensor, 1, &tensor, 1, WCAST_FOREVER};
+    request =
+        (wcast_request){sizeof request, "step", 0, &tensor, 1, &tensor, 1, WCAST_FOREVER, false};
     CHECK_OK(wcast_batcher_submit(batcher, &request));
     CHECK(memcmp(state, (int32_t[]){-1, 0, -2, 0, -3, 0}, sizeof state) == 0);
     return NULL;

@@ -11,13 +11,20 @@ void wcpy_batcher_release(wcpy_batcher *shared) {
     free(shared);
 }
 
-static wcast_status close_batcher(void *object) {
-    wcpy_batcher *shared = object;
+static wcast_status end_batcher(wcpy_batcher *shared, wcast_status (*stop)(wcast_batcher *)) {
     wcast_status status = wcast_batcher_flush(shared->batcher, WCAST_FOREVER);
     if (shared->is_server)
-        wcast_batcher_shutdown(shared->batcher);
+        stop(shared->batcher);
     wcpy_batcher_release(shared);
     return status;
+}
+
+static wcast_status close_batcher(void *object) {
+    return end_batcher(object, wcast_batcher_shutdown);
+}
+
+static wcast_status abandon_batcher(void *object) {
+    return end_batcher(object, wcast_batcher_abort);
 }
 
 /* Creates the batcher, or with NULL labels attaches. */
@@ -155,10 +162,12 @@ static const wcast_label *label_for(const wcpy_batcher *shared, const wcast_requ
 static PyObject *batcher_submit(PyObject *self, PyObject *arguments) {
     wcast_request request = WCAST_REQUEST_INIT;
     wcpy_tensors *inputs = NULL;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&O&", wcpy_to_text, &request.label, wcpy_to_tensors,
+    int retry = 0;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&O&p", wcpy_to_text, &request.label, wcpy_to_tensors,
                           &inputs, wcpy_to_uint32, &request.rows, wcpy_to_timeout,
-                          &request.timeout_ns))
+                          &request.timeout_ns, &retry))
         return NULL;
+    request.retry = retry;
     wcpy_call call;
     if (!wcpy_enter(&call, self, inputs))
         return NULL;
@@ -227,5 +236,6 @@ static PyMethodDef methods[] = {
     {"pin", batcher_pin, METH_VARARGS, NULL},
     {0},
 };
-wcpy_class wcpy_batcher_class = {"weightcast._native.Batcher", .methods = methods,
-                                 .close = close_batcher, .noun = "batcher", .concurrent = true};
+wcpy_class wcpy_batcher_class = {
+    "weightcast._native.Batcher", .methods = methods, .close = close_batcher,
+    .abandon = abandon_batcher,   .noun = "batcher",  .concurrent = true};

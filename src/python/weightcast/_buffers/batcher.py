@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import logging
 import sys
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .. import _native
-from .._errors import InvalidError, InvalidTypeError, MismatchError, nearest
+from .._errors import InvalidError, InvalidTypeError, MismatchError, PeerLostError, nearest
 from .._lifetime import Attached, Closable
 from .._torch.tensors import loaded_torch
 from .._types import Device
@@ -18,6 +20,7 @@ from .._weights.arguments import device_number
 from .._weights.dlpack import classify, to_numpy
 from .._weights.flatten import describe
 from .._weights.spec import Spec, listed, require_mapping, without_data
+from .numbers import NUMBERS, as_array
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ class Batch(Closable):
 
     @property
     def replies(self) -> dict[str, _native.View]:
-        """Views to fill before a `reply()` with no tensors."""
+        """Views to fill before a `reply()` with no tensors. They start as zeros or as inputs."""
         return self._batch.replies()
 
     def upload(self, tensors: Mapping[str, Any]) -> None:
@@ -131,6 +134,9 @@ class Batcher(Attached[_native.Batcher]):
         name: What clients attach to.
         labels: The kinds of request, by name.
 
+    Closing it tells the clients that the server has finished. After an exception in its `with`
+    block, or if it is never closed, they take the server for lost.
+
     Raises:
         ExistsError: A live server owns the name.
     """
@@ -139,15 +145,24 @@ class Batcher(Attached[_native.Batcher]):
         require_mapping(labels)
         tuples = tuple(_as_tuple(*item) for item in labels.items())
         super().__init__(name, _native.Batcher.create(name, tuples))
-        self._label_names = list(labels)
+        self._read_labels()
 
     @classmethod
     def attach(cls, name: str, *, timeout: float | None = EXISTENCE_TIMEOUT) -> Batcher:
         """Opens a batcher as a client, waiting for it to exist."""
         self = cls.__new__(cls)
         Attached.__init__(self, name, _native.Batcher.attach(name, timeout))
-        self._label_names = list(self.labels)
+        self._read_labels()
         return self
+
+    def _read_labels(self) -> None:
+        labels = self.labels
+        self._label_names = list(labels)
+        self._input_dtypes = {
+            (name, field): row.dtype
+            for name, label in labels.items()
+            for field, row in label.inputs.items()
+        }
 
     def submit(
         self,
@@ -156,30 +171,58 @@ class Batcher(Attached[_native.Batcher]):
         *,
         rows: int | None = None,
         timeout: float | None = None,
+        retry: bool = False,
     ) -> dict[str, Any]:
         """Sends one row, waits, and returns its replies in new memory.
 
-        They are NumPy arrays or PyTorch tensors if the first input is one, and else DLPack objects.
+        They are NumPy arrays or PyTorch tensors if the first tensor among the inputs is one, and
+        else DLPack objects. Inputs that are all numbers or lists give NumPy arrays.
 
         Args:
             label: The kind of request.
-            inputs: A tensor on the CPU for each input field; floats are cast.
+            inputs: For each input field a tensor on the CPU, a number or a list of numbers. Floats
+                are cast to a floating-point field, and anything else must fit its field exactly.
             rows: Send this many rows, as every tensor's first dimension. They share one batch.
             timeout: Seconds after which the request is withdrawn.
+            retry: If the server is lost, wait for its successor and send the request again. It
+                may then be served twice.
 
         Raises:
             RejectedError: The server rejected the batch.
-            PeerLostError: The server has died or closed. A later one will serve this client.
+            PeerLostError: The server has finished, or without `retry` is lost. A later one will
+                serve this client.
         """
         if rows == 0:  # the library would take 0 for one row
             raise InvalidError("a request needs at least one row")
-        tensors = listed(inputs, writable=False)
-        replies: dict[str, Any] = self._handle.submit(label, tensors, rows or 0, timeout)
-        kind: type = type(tensors.values[0]) if inputs else object
+        tensors, kind = self._tensors(label, inputs)
+        started = 0.0 if timeout is None else time.monotonic()
+        replies: dict[str, Any] | None = None
+        try:
+            replies = self._handle.submit(label, tensors, rows or 0, timeout, False)
+        except PeerLostError as error:
+            if error.finished or not retry:
+                raise
+            logging.getLogger("weightcast").warning("%s; waiting for a new server", error)
+        if replies is None:
+            left = None if timeout is None else max(0.0, timeout - (time.monotonic() - started))
+            replies = self._handle.submit(label, tensors, rows or 0, left, True)
         if convert := _converter(kind):
             for name, view in replies.items():
                 replies[name] = convert(view)
         return replies
+
+    def _tensors(self, label: str, inputs: Mapping[str, Any]) -> tuple[_native.Tensors, type]:
+        """The inputs with arrays in place of numbers, and the type that the replies should have."""
+        require_mapping(inputs)
+        arrays, kind = {}, None
+        for field, value in inputs.items():
+            if isinstance(value, NUMBERS):
+                arrays[field] = as_array(field, value, self._input_dtypes.get((label, field)))
+            elif kind is None:
+                kind = type(value)
+        if arrays:
+            inputs, kind = {**inputs, **arrays}, kind or sys.modules["numpy"].ndarray
+        return listed(inputs, writable=False), kind or object
 
     def next(self, timeout: float | None = None) -> Batch:
         """For the server: waits for a batch that is full or due, the oldest of any label."""

@@ -51,10 +51,6 @@ class Client:
 
     def __init__(self, name: str, *, timeout: float | None = EXISTENCE_TIMEOUT) -> None:
         self._batcher = weightcast.Batcher.attach(name, timeout=timeout)
-        labels = self._batcher.labels.items()
-        self._dtypes = {
-            (name, key): row.dtype for name, at in labels for key, row in at.inputs.items()
-        }
 
     def send_wait(
         self, label: str, inputs: Mapping[str, Any], *, timeout: float | None = None
@@ -65,18 +61,12 @@ class Client:
             weightcast.RejectedError: The callback raised, or gave a wrong reply.
             weightcast.PeerLostError: The model's process has stopped or died.
         """
-        row = {key: self._convert(label, key, value) for key, value in inputs.items()}
+        row = {
+            key: value if hasattr(value, "__dlpack__") else np.asarray(value, object).tolist()
+            for key, value in inputs.items()
+        }
         replies = self._batcher.submit(label, row, timeout=timeout)
         return {key: np.asarray(reply) for key, reply in replies.items()}
-
-    def _convert(self, label: str, key: str, value: Any) -> Any:
-        if hasattr(value, "__dlpack__"):
-            return value
-        dtype = self._dtypes.get((label, key))
-        array = np.asarray(value, dtype)
-        if array.dtype.kind in "iub" and not np.array_equal(array, value):
-            raise MismatchError(f"input {key!r} is {dtype}, which cannot hold {value!r}")
-        return array
 
     def close(self) -> None:
         self._batcher.close()
