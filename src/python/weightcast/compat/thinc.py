@@ -3,12 +3,16 @@
 The owner calls `share` and then `step`; workers call `attach` and then only run forward and
 backward. A node's id differs between processes, so the server knows it by its position in
 `model.walk()`.
+
+thinc code may edit a parameter in place. Such an edit cannot be refused, because some of thinc's
+kernels reject a read-only array and others write to it anyway. So it is found by comparison.
 """
 
 from __future__ import annotations
 
 import copy
-from typing import Any
+import threading
+from typing import Any, NamedTuple
 
 from weightcast import InvalidError, MismatchError, ParamServer
 from weightcast._reducer.param_server import Key
@@ -62,6 +66,16 @@ def _require_alike(ours: dict[Key, Any], theirs: dict[Key, Any]) -> None:
             )
 
 
+class _LocalParam(NamedTuple):
+    array: Any  # the one that thinc has
+    unedited: Any  # what the server held when the two last agreed
+
+
+# Keeps one thread's update of an array from looking like an edit to another. It is not a link's
+# own, since a link may be pickled with its model.
+_lock = threading.RLock()
+
+
 class SharedModel:
     """The link between a model and its server, from `share` or `attach`.
 
@@ -75,6 +89,7 @@ class SharedModel:
         self._positions = {node.id: position for position, node in enumerate(self._nodes)}
         self._version = 0
         self._params: dict[Key, Any] = {}
+        self._local: dict[Key, _LocalParam] = {}
         for node in self._nodes:
             node._params.proxy = self
 
@@ -85,6 +100,9 @@ class SharedModel:
             optimizer: A thinc optimizer. Its keys are this process's, as in `finish_update`.
             max_norm: As for `ParamServer.take_grads`.
         """
+        with _lock:
+            for key in self._local:
+                self._share_edits(key)
         grads = self.server.take_grads(max_norm)
         if not grads:
             return False
@@ -97,19 +115,44 @@ class SharedModel:
         return True
 
     def _newest(self) -> dict[Key, Any]:
+        """All parameters, which are copied from the server once for each version."""
         if (version := self.server.version) != self._version:
             params = self.server.get_params()
             self._params = {key: self._nodes[key[0]].ops.asarray(params[key]) for key in params}
             self._version = version
         return self._params
 
+    def _share_edits(self, key: Key) -> None:
+        """Sets the elements that were edited in place, and leaves the server's others."""
+        array, unedited = self._local[key]
+        bits = f"u{array.itemsize}"  # so that a NaN equals itself
+        is_edited = array.view(bits) != unedited.view(bits)
+        if is_edited.any():
+            xp = self._nodes[key[0]].ops.xp
+            self.server.set_param(*key, xp.where(is_edited, array, self._newest()[key]))
+            self._local[key] = _LocalParam(array, array.copy())
+
     def get_param(self, model_id: int, name: str) -> Any:
-        """For thinc. All parameters are copied once for each version, not at each call."""
-        return self._newest()[self._positions[model_id], name]
+        """For thinc. As without a proxy, it gives the same array until `set_param` replaces it."""
+        key = self._positions[model_id], name
+        with _lock:
+            if key in self._local:
+                self._share_edits(key)
+            newest = self._newest()[key]
+            array, unedited = self._local.get(key) or (newest.copy(), newest)
+            if unedited is not newest:
+                array[...] = newest
+            self._local[key] = _LocalParam(array, newest)
+            return array
 
     def set_param(self, model_id: int, name: str, value: Any) -> None:
         """For thinc."""
-        self.server.set_param(self._positions[model_id], name, value)
+        key = self._positions[model_id], name
+        with _lock:
+            self.server.set_param(*key, value)
+            replaced = self._local.pop(key, None)
+            if replaced is not None and replaced.array is value:
+                self._local[key] = _LocalParam(value, value.copy())
 
     def set_grad(self, model_id: int, name: str, value: Any) -> None:
         """For thinc."""
@@ -132,8 +175,9 @@ class SharedModel:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """A deep copy of the model gets the newest parameters, and None in place of this link."""
-        for (position, name), value in self._newest().items():
+        for position, name in self.server.param_keys:
             node = self._nodes[position]
+            value = self.get_param(node.id, name)
             kept = node._params._params  # what the node last read; perhaps copied already
             kept[node.id, name] = value
             if id(kept) in memo:
