@@ -6,6 +6,7 @@ import gc
 import os
 import pickle
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -166,3 +167,48 @@ def test_a_workers_load_hooks_run():
     assert worker.cache == [2, 2]
     sender.shutdown()
     receiver.shutdown()
+
+
+def test_a_further_subscriber_does_not_stand_in_for_a_worker():
+    learner = policy(0)
+    sender = make_scheme(timeout=0.3)
+    sender.init_on_sender(model=learner, num_workers=1)
+    sender.connect()
+
+    def evaluate():
+        return next(version for version in evaluator.follow(wait=True) if version == 2)
+
+    with weightcast.Subscriber(sender.name, policy(1)) as evaluator, ThreadPoolExecutor() as thread:
+        evaluated = thread.submit(evaluate)
+        with pytest.raises(weightcast.TimeoutError, match="torchrl-worker"):
+            sender.send()
+        evaluated.result(PATIENCE)
+    sender.shutdown()
+
+
+def test_a_collector_takes_a_scheme_that_was_given_a_params_map():
+    from tensordict import TensorDict
+
+    model, scheme = make_policy(), make_scheme()
+    set_all(model, 2)
+    weights = TensorDict.from_module(model).data
+    scheme.init_on_sender(params_map={1: weights.clone(), 0: weights})
+    with collecting("MultiSyncCollector", scheme, policy_factory=make_policy) as collector:
+        batches = iter(collector)
+        assert seen(next(batches)) == [2]
+        set_all(model, 3)
+        collector.update_policy_weights_()
+        assert seen(next(batches)) == [3]
+    scheme.shutdown()
+
+
+def test_a_params_map_that_no_channel_can_carry_is_refused():
+    from tensordict import TensorDict
+
+    one, other = (TensorDict({"bias": torch.full((2,), value)}) for value in (1.0, 2.0))
+    with pytest.raises(weightcast.InvalidError, match="'bias' differs between workers 0 and 1"):
+        make_scheme().init_on_sender(params_map={0: one, 1: other})
+    with pytest.raises(weightcast.InvalidError, match="from 0 up"):
+        make_scheme().init_on_sender(params_map={1: one})
+    with pytest.raises(weightcast.InvalidError, match="without a collector"):
+        make_scheme().init_on_sender(params_map={0: one}, weights=other)

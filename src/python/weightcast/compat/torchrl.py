@@ -30,6 +30,7 @@ torch: Any = importlib.import_module("torch")
 _schemes: Any = importlib.import_module("torchrl.weight_update.weight_sync_schemes")
 
 _EXTRA_STATE = "__extra_state__"
+_WORKER_ROLE = "torchrl-worker"  # so that no other subscriber counts as a worker
 
 
 def _flatten(weights: Any) -> dict[str, Any]:
@@ -82,7 +83,7 @@ class _Sending:
     def send_weights(self, weights: Any) -> None:
         self.publish(weights)
         if self._readers:
-            self._publisher.wait_for_readers(self._readers, self._timeout)
+            self._publisher.wait_for_readers(self._readers, self._timeout, role=_WORKER_ROLE)
 
     def close(self) -> None:
         self._publisher.close()
@@ -171,22 +172,28 @@ class WeightcastSyncScheme(_schemes.WeightSyncScheme):  # type: ignore[misc]
     def _init_on_sender_impl(
         self,
         *,
-        model_id: str = "policy",
+        model_id: str | None = None,
         context: Any = None,
         model: Any = None,
         weights: Any = None,
+        params_map: dict[int, Any] | None = None,
         devices: Iterable[Any] = (),
         num_workers: int = 0,
         **_: Any,
     ) -> None:
-        self.model_id, self.context = model_id, context
+        self.model_id, self.context = model_id or "policy", context
         self._devices = list(devices) or [None] * num_workers
         self._source = weights if model is None else model
+        if params_map is not None:
+            if self._source is not None or context is not None:
+                raise InvalidError("pass params_map without a collector, a model or weights")
+            self._source = _common_weights(params_map)
+            self._devices = [_device_of(params_map[worker]) for worker in sorted(params_map)]
         if context is not None:
             self._devices = list(context.policy_device)
-            self._source = _find_model(context, model_id)
+            self._source = _find_model(context, self.model_id)
         if self._source is None:
-            raise InvalidError("the scheme needs a collector, a model or weights")
+            raise InvalidError("the scheme needs a collector, a model, weights or a params_map")
         self.shared_transport = self.create_transport()
         if context is not None:  # a collector does not shut its schemes down
             weakref.finalize(context, self.shared_transport.close)
@@ -237,7 +244,7 @@ class WeightcastSyncScheme(_schemes.WeightSyncScheme):  # type: ignore[misc]
 
     def _subscribe(self) -> Subscriber:
         tensors = _flatten(self.weights)
-        return Subscriber(self.name, tensors, timeout=self._timeout)
+        return Subscriber(self.name, tensors, role=_WORKER_ROLE, timeout=self._timeout)
 
     def _setup_connection_and_weights_on_receiver_impl(self, **_: Any) -> None:
         self._materialise()
@@ -291,6 +298,34 @@ class WeightcastSyncScheme(_schemes.WeightSyncScheme):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_shared_transport": None, "_source": None}
+
+
+def _common_weights(params_map: dict[int, Any]) -> Any:
+    """Worker 0's weights, of which the others must be copies, on any device."""
+    if not params_map or set(params_map) != set(range(len(params_map))):
+        raise InvalidError("params_map must map each worker's index, from 0 up, to its weights")
+    first = _flatten(params_map[0])
+    for worker, weights in params_map.items():
+        tensors = _flatten(weights)
+        for name in {**first, **tensors}:
+            if not _same_tensor(first.get(name), tensors.get(name)):
+                raise InvalidError(
+                    f"all workers get the same weights, but in params_map {name!r} differs "
+                    f"between workers 0 and {worker}"
+                )
+    return params_map[0]
+
+
+def _same_tensor(one: Any, other: Any) -> bool:
+    if one is None or other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    return one is other or bool(torch.allclose(one.cpu(), other.cpu(), 0, 0, equal_nan=True))
+
+
+def _device_of(weights: Any) -> Any:
+    """The one device of all its tensors, or None."""
+    devices = {tensor.device for tensor in _flatten(weights).values()}
+    return devices.pop() if len(devices) == 1 else None
 
 
 def _find_model(collector: Any, model_id: str) -> Any:
