@@ -85,6 +85,11 @@ WCAST_API const char *wcast_release(void);
  * the check. */
 WCAST_API void wcast_set_interrupt_check(bool (*check)(void *context), void *context);
 
+/* Names the function that gets this process's warnings, such as that an actor's learner was lost.
+ * It runs on the thread whose call has the warning, and must not use that call's handle. NULL, the
+ * default, drops them. */
+WCAST_API void wcast_set_warning_handler(void (*handler)(const char *message));
+
 /* Sets how many threads, the caller's included, may share one large host copy. 0 restores the
  * default: WEIGHTCAST_THREADS if set, else a count chosen from the CPU affinity. */
 WCAST_API void wcast_set_threads(unsigned count);

@@ -17,7 +17,9 @@
  *   the fork goes ahead and a read in the child faults. posix_spawn() copies nothing.
  * - A subscriber follows a take-over by itself. If the successor's tensors differ, its calls fail
  *   with WCAST_ERR_MISMATCH. One that has read nothing yet waits for the successor's first version.
- * - A wait for a first version fails with WCAST_ERR_PEER_LOST once no publisher lives. */
+ * - A wait for a first version fails with WCAST_ERR_PEER_LOST once no publisher lives.
+ * - A run is one unbroken numbering of versions, and `channel_id` is its id. A run and a number
+ *   identify the same weights on every host. */
 #ifndef WEIGHTCAST_SUBSCRIBER_H
 #define WEIGHTCAST_SUBSCRIBER_H
 
@@ -30,7 +32,7 @@ typedef struct wcast_subscriber wcast_subscriber;
 typedef struct wcast_version {
     uint64_t number;
     int64_t step;         /* the publisher's tag */
-    uint64_t channel_id;  /* random: numbers compare only under the same one */
+    uint64_t channel_id;  /* its run: numbers compare only within one */
     uint64_t destination; /* set by a pull: a digest of the tensors that it filled */
 } wcast_version;
 
@@ -42,6 +44,13 @@ typedef enum wcast_learner_state {
     WCAST_LEARNER_UNREACHABLE /* the relay that brings its versions is silent */
 } wcast_learner_state;
 
+/* A channel as one subscriber sees it. */
+typedef struct wcast_channel_status {
+    wcast_version newest; /* as from wcast_subscriber_version */
+    wcast_learner_state learner;
+    int64_t age_ns; /* since the newest version reached this host; -1 if there is none */
+} wcast_channel_status;
+
 typedef struct wcast_subscriber_options {
     size_t size;
     const char *prefix;  /* see only the names that begin with this, and see them without it */
@@ -49,9 +58,14 @@ typedef struct wcast_subscriber_options {
     wcast_device device; /* where it reads; by default where the slots are */
     bool subset;         /* a pull may leave out tensors that the channel has */
     const char *role;    /* what it is to the learner, who may wait for one role; NULL is "actor" */
+    bool marks_used;     /* a read counts for the learner only at wcast_subscriber_mark_used */
+    bool resume;         /* for a restarted learner; see wcast_subscriber_open */
 } wcast_subscriber_options;
 #define WCAST_SUBSCRIBER_OPTIONS_INIT                                                              \
-    { sizeof(wcast_subscriber_options), NULL, 600 * WCAST_SECOND, WCAST_DEVICE_AUTO, false, NULL }
+    {                                                                                              \
+        sizeof(wcast_subscriber_options), NULL, 600 * WCAST_SECOND, WCAST_DEVICE_AUTO, false,      \
+            NULL, false, false                                                                     \
+    }
 
 typedef struct wcast_pull_options {
     size_t size;
@@ -70,12 +84,13 @@ typedef struct wcast_pull_options {
 
 typedef struct wcast_follow_options {
     size_t size;
-    int64_t timeout_ns;  /* for a successor to a lost learner, or for a first learner */
-    bool wait;           /* sleep until there is a version other than the one held */
-    int64_t patience_ns; /* after this long, give WCAST_ERR_TIMEOUT; the next call carries on */
+    int64_t timeout_ns;    /* for a learner that is lost or unreachable to be back */
+    bool wait;             /* sleep until there is a version other than the one held */
+    int64_t patience_ns;   /* after this long, give WCAST_ERR_TIMEOUT; the next call carries on */
+    wcast_version *newest; /* NULL, or where to store the newest version that the call found */
 } wcast_follow_options;
 #define WCAST_FOLLOW_OPTIONS_INIT                                                                  \
-    { sizeof(wcast_follow_options), 600 * WCAST_SECOND, false, WCAST_FOREVER }
+    { sizeof(wcast_follow_options), 600 * WCAST_SECOND, false, WCAST_FOREVER, NULL }
 
 /* A pinned version, read where it lies. The library allocates it, so it may grow. */
 typedef struct wcast_snapshot {
@@ -111,7 +126,12 @@ WCAST_API const char *wcast_route_name(wcast_route route);
 /* "running", "finished", "lost" or "unreachable". */
 WCAST_API const char *wcast_learner_state_name(wcast_learner_state state);
 
-/* Opens the channel, waiting for it to exist. With device WCAST_HOST no CUDA call is made. */
+/* Opens the channel, waiting for it to exist. With device WCAST_HOST no CUDA call is made.
+ *
+ * With `resume` it reads the last version that an earlier learner left. It does not wait for the
+ * channel, and fails with WCAST_ERR_NOT_FOUND if there is no such version, and WCAST_ERR_EXISTS if
+ * the channel's owner lives. A restarted learner pulls that version, creates its publisher with the
+ * option `resume`, and only then closes this subscriber, so that the run goes on. */
 WCAST_API wcast_status wcast_subscriber_open(const char *name,
                                              const wcast_subscriber_options *options,
                                              wcast_subscriber **subscriber);
@@ -147,11 +167,14 @@ WCAST_API const char *wcast_subscriber_meta(const wcast_subscriber *subscriber);
  *             break;
  *     }
  *
- * *more is false once the learner has finished and *held is its last version. If the learner was
- * lost, this waits for a successor and then fails with WCAST_ERR_PEER_LOST. A learner that had gone
- * before the subscriber was opened is an earlier run's, and this waits for the next likewise. If
- * the learner's death made a queued pull fail, this does not report that. It ignores *held instead,
- * so that the loop pulls again. */
+ * *more is false once the learner has finished and *held is its last version. While the learner is
+ * lost or unreachable, the loop goes on with *held, or with `wait` it sleeps. That gives one
+ * warning, and after the timeout WCAST_ERR_PEER_LOST. It also sleeps if *held is a snapshot's
+ * version that has gone with its learner's device memory.
+ *
+ * A learner that had gone before the subscriber was opened may be an earlier job's, so this waits
+ * for the next. If the learner's death made a queued pull fail, this does not report that. It
+ * ignores *held instead, so that the loop pulls again. */
 WCAST_API wcast_status wcast_subscriber_follow(wcast_subscriber *subscriber,
                                                const wcast_version *held,
                                                const wcast_follow_options *options, bool *more);
@@ -180,6 +203,11 @@ WCAST_API wcast_status wcast_subscriber_check_shards(wcast_subscriber *subscribe
 WCAST_API wcast_status wcast_subscriber_version(wcast_subscriber *subscriber,
                                                 wcast_version *version);
 
+/* The newest version and the learner's state. It waits for neither, nor for a mirror or a queued
+ * pull. If the learner has finished, the version is its last. */
+WCAST_API wcast_status wcast_subscriber_status(wcast_subscriber *subscriber,
+                                               wcast_channel_status *status);
+
 /* Sleeps until there is a version newer than *newer_than, or if that is NULL than the last one
  * read, and stores it in *version unless that is NULL. A version under another channel id is
  * newer; an id of 0 stands for that of the last version read or waited for. Fails with
@@ -187,6 +215,20 @@ WCAST_API wcast_status wcast_subscriber_version(wcast_subscriber *subscriber,
 WCAST_API wcast_status wcast_subscriber_wait(wcast_subscriber *subscriber,
                                              const wcast_version *newer_than, int64_t timeout_ns,
                                              wcast_version *version);
+
+/* Sleeps until the newest version is *wanted or a later one of its run, and stores it in *version
+ * unless that is NULL. A `channel_id` of 0 stands for any run. It waits through the learner's
+ * restarts, and fails with WCAST_ERR_PEER_LOST only if any run will do and the learner has
+ * finished. Another run may begin before the caller reads, so check what the read gives too. */
+WCAST_API wcast_status wcast_subscriber_wait_for(wcast_subscriber *subscriber,
+                                                 const wcast_version *wanted, int64_t timeout_ns,
+                                                 wcast_version *version);
+
+/* For a subscriber with the option `marks_used`: makes it count as a reader of that version, in
+ * wcast_publisher_wait_for_readers and in the channel's figures. An earlier version than the last
+ * one marked changes nothing. Any thread may call this, even during another call. */
+WCAST_API void wcast_subscriber_mark_used(wcast_subscriber *subscriber,
+                                          const wcast_version *version);
 
 /* Pins the newest version, waiting only while there is none. The snapshot stays valid until it is
  * released, even past the subscriber's close. */
@@ -249,7 +291,7 @@ WCAST_API wcast_status wcast_subscriber_tensors(wcast_subscriber *subscriber,
 WCAST_API wcast_status wcast_subscriber_transport(wcast_subscriber *subscriber,
                                                   wcast_transport *transport);
 
-/* Whether any publisher has the channel open. Costs one system call. */
+/* Whether the learner is running and can be reached. Costs one system call. */
 WCAST_API wcast_status wcast_subscriber_publisher_alive(wcast_subscriber *subscriber, bool *alive);
 
 /* Waits for queued pulls, and frees the handle even if it reports that one of them failed. NULL

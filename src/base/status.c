@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -61,6 +62,19 @@ void wc_name_in_message(const char *kind, const char *name) {
     bool finished = peer_finished;
     wc_set_message("%s \"%.200s\": %s", kind, name ? name : "", message);
     peer_finished = finished;
+}
+
+static void (*_Atomic warning_handler)(const char *);
+
+void wcast_set_warning_handler(void (*handler)(const char *message)) {
+    atomic_store(&warning_handler, handler);
+}
+
+void wc_warn_about(const char *kind, const char *name) {
+    void (*handler)(const char *) = atomic_load(&warning_handler);
+    wc_name_in_message(kind, name);
+    if (handler)
+        handler(message);
 }
 
 bool wc_set_errno_message(const char *format, ...) {

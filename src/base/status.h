@@ -34,6 +34,9 @@ static inline wcast_status wc_about(wcast_status status, const char *kind, const
     return status;
 }
 
+/* Passes the thread's message to the warning handler, with `kind "name": ` before it. */
+void wc_warn_about(const char *kind, const char *name);
+
 /* Returns from the calling function if `call` fails. */
 #define WC_TRY(call)                                                                               \
     do {                                                                                           \

@@ -58,6 +58,13 @@ void wc_channel_set_seen(wc_channel *channel, uint64_t version) {
     atomic_store(&channel->segment.entry->words[WC_WORD_SEEN], version);
 }
 
+void wc_channel_raise_seen(wc_channel *channel, const wcast_version *version) {
+    if (version->number <= word_of(channel->segment.entry, WC_WORD_SEEN))
+        return;
+    wc_channel_set_seen(channel, version->number);
+    wc_futex_wake(&channel->control->freed); /* a publisher may be counting readers */
+}
+
 void wc_channel_set_home(wc_channel *mirror, const wc_channel *home) {
     atomic_store(&mirror->segment.entry->words[WC_WORD_HOME_ID], home->segment.participant_id);
 }

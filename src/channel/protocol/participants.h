@@ -20,6 +20,9 @@ void wc_channel_set_route(wc_channel *channel, wcast_route route);
 /* The last version that it has read, or 0 if that read has failed. */
 void wc_channel_set_seen(wc_channel *channel, uint64_t version);
 
+/* The same for a subscriber, whose last version only rises within a run. */
+void wc_channel_raise_seen(wc_channel *channel, const wcast_version *version);
+
 /* In a mirror: which participant of the channel itself this reader is. */
 void wc_channel_set_home(wc_channel *mirror, const wc_channel *home);
 

@@ -5,6 +5,10 @@
 
 #include <inttypes.h>
 
+/* After this long, a wait for the first version of a publisher in the same process looks like a
+ * mistake, although another thread may yet publish. */
+#define OWN_PUBLISHER_PATIENCE_NS (10 * WCAST_SECOND)
+
 /* A learner that never pauses leaves the head on a single slot for only an instant. A subscriber
  * that has missed one such instant catches the next as a pull would, with a pin. */
 static wcast_status catch_newest(wcast_subscriber *subscriber, wc_wait *wait,
@@ -32,10 +36,12 @@ static wcast_status find_newest(wcast_subscriber *subscriber, bool sleeps, wc_wa
         WC_TRY(wc_subscriber_refresh(subscriber, probe, wait));
         const wc_arena *arena = &route->source->arena;
         wcast_version last = wc_subscriber_last(subscriber);
-        *version = route->kind == WCAST_ROUTE_NONE ? last : wc_arena_newest(arena);
+        *version = route->kind == WCAST_ROUTE_NONE ? (wcast_version){0} : wc_arena_newest(arena);
         if (sleeps && route->kind != WCAST_ROUTE_NONE)
             WC_TRY(catch_newest(subscriber, wait, version));
-        if (!wc_subscriber_accepts(subscriber, version))
+        if (wc_subscriber_accepts(subscriber, version))
+            subscriber->has_lost_slots = false;
+        else
             *version = last;
         if (wc_arena_is_current(arena) &&
             (probe || !arena->info.on_gpu || !wc_version_is_after(version, &last)))
@@ -50,18 +56,75 @@ wcast_status wcast_subscriber_version(wcast_subscriber *subscriber, wcast_versio
     return wc_subscriber_report(subscriber, find_newest(subscriber, false, &wait, version));
 }
 
+/* To replace a stale route would wait for a queued pull and take the report of its failure, which
+ * is left to the caller's next read. The learner's state is read before the version. So if it has
+ * finished, the version that is read afterwards is its last. */
+static wcast_status read_status(wcast_subscriber *subscriber, wcast_channel_status *status) {
+    WC_TRY(wc_subscriber_usable(subscriber));
+    WC_REQUIRE(status);
+    status->learner = wc_route_learner(&subscriber->route, subscriber->home);
+    const wc_copier *copier = &subscriber->copier;
+    wc_wait wait = wc_wait_for(0);
+    bool would_wait = (wc_copier_is_unconfirmed(copier) || wc_copier_has_failed(copier)) &&
+                      wc_subscriber_is_stale(subscriber, true);
+    wcast_status found =
+        would_wait ? WCAST_ERR_TIMEOUT : find_newest(subscriber, true, &wait, &status->newest);
+    if (found == WCAST_ERR_TIMEOUT) {
+        status->newest = wc_subscriber_last(subscriber);
+        if (status->learner == WCAST_LEARNER_FINISHED &&
+            status->newest.number < wc_learner_newest(subscriber->home))
+            status->learner = WCAST_LEARNER_RUNNING; /* its last version is still to come */
+    } else {
+        WC_TRY(found);
+    }
+    int64_t age_ns = wc_now_ns() - atomic_load(&subscriber->home->control->last_commit_ns);
+    status->age_ns = status->newest.number == 0 ? -1 : age_ns > 0 ? age_ns : 0;
+    return WCAST_OK;
+}
+
+wcast_status wcast_subscriber_status(wcast_subscriber *subscriber, wcast_channel_status *status) {
+    return wc_subscriber_report(subscriber, read_status(subscriber, status));
+}
+
+/* A restarted learner that makes its publisher, and then pulls its old weights, waits for itself.
+ */
+static void warn_of_own_publisher(wcast_subscriber *subscriber, const wc_wait *wait) {
+    const wc_channel *home = subscriber->home;
+    if (subscriber->has_checked_owner || subscriber->last.number || wc_learner_newest(home))
+        return;
+    bool is_restart = wc_channel_version(home) != 0;
+    if (!is_restart && wc_now_ns() - wait->started_ns < OWN_PUBLISHER_PATIENCE_NS)
+        return;
+    subscriber->has_checked_owner = true;
+    if (!wc_roster_is_here(&home->segment, atomic_load(&home->segment.header->owner)))
+        return;
+    wc_set_message("this process is waiting for the first version of its own publisher; to get an "
+                   "earlier learner's last version, create the publisher with resume=True");
+    wc_warn_about("channel", subscriber->name);
+}
+
 static wcast_status sleep_on_route(wcast_subscriber *subscriber, wc_wait *wait, const char *what) {
-    return wc_wait_on(wait, &subscriber->route.source->arena.channel->control->published, what);
+    WC_TRY(wc_wait_on(wait, &subscriber->route.source->arena.channel->control->published, what));
+    warn_of_own_publisher(subscriber, wait);
+    return WCAST_OK;
+}
+
+/* A silent relay may speak again, for as long as its rank on this host lives. */
+static bool may_get_more(const wcast_subscriber *subscriber, wcast_learner_state learner) {
+    return learner == WCAST_LEARNER_RUNNING ||
+           (learner == WCAST_LEARNER_UNREACHABLE &&
+            wc_roster_any(&subscriber->home->segment, WC_PARTICIPANT_PUBLISHER));
 }
 
 wcast_status wc_subscriber_await(wcast_subscriber *subscriber, wc_wait *wait, const char *what,
                                  bool *gone) {
+    wcast_learner_state learner = wc_route_learner(&subscriber->route, subscriber->home);
     if (*gone)
-        return wc_fail(WCAST_ERR_PEER_LOST,
-                       "its last publisher has died or closed, while this "
-                       "subscriber waited for %s",
-                       what);
-    *gone = wc_route_learner(&subscriber->route, subscriber->home) != WCAST_LEARNER_RUNNING;
+        return wc_fail_peer(learner == WCAST_LEARNER_FINISHED,
+                            "its last publisher has died or closed, while this "
+                            "subscriber waited for %s",
+                            what);
+    *gone = !may_get_more(subscriber, learner);
     return *gone ? WCAST_OK : sleep_on_route(subscriber, wait, what);
 }
 
@@ -95,20 +158,68 @@ static bool has_met_learner(const wcast_subscriber *subscriber) {
     return wc_learner_arrivals(subscriber->home) != subscriber->earlier_arrivals;
 }
 
-/* Sleeps, or fails if there has been no publisher for `timeout_ns`. The start of that span is kept
- * in the subscriber, so that an interrupted call and its repetition share one timeout. */
-static wcast_status await_successor(wcast_subscriber *subscriber, int64_t timeout_ns,
-                                    wc_wait *wait) {
+/* A number with a run was given out by a publish. So that version exists, and word of a finish can
+ * only be older news that a relay has yet to replace. */
+static wcast_status wait_for(wcast_subscriber *subscriber, const wcast_version *wanted,
+                             int64_t timeout_ns, wcast_version *newest) {
+    WC_TRY(wc_subscriber_usable(subscriber));
+    WC_REQUIRE(wanted);
+    WC_RANGE("wait", subscriber->name, wanted->number);
+    for (wc_wait wait = wc_wait_for(timeout_ns);;) {
+        bool has_met = has_met_learner(subscriber);
+        wcast_learner_state learner = wc_route_learner(&subscriber->route, subscriber->home);
+        WC_TRY(find_newest(subscriber, true, &wait, newest));
+        bool is_of_run = wanted->channel_id == 0 || wanted->channel_id == newest->channel_id;
+        if (is_of_run && newest->number >= wanted->number)
+            return WCAST_OK;
+        if (has_met && learner == WCAST_LEARNER_FINISHED && wanted->channel_id == 0)
+            return wc_fail_peer(true,
+                                "its learner has finished, and its newest version is %" PRIu64
+                                ", so version %" PRIu64 " will not come",
+                                newest->number, wanted->number);
+        wcast_status status = sleep_on_route(subscriber, &wait, "version");
+        if (status != WCAST_OK)
+            return wc_fail(status,
+                           "%s %" PRIu64 "; the newest is %" PRIu64 "%s, and the learner is %s",
+                           wcast_last_error(), wanted->number, newest->number,
+                           is_of_run || !newest->number ? "" : " of another run",
+                           wcast_learner_state_name(learner));
+    }
+}
+
+wcast_status wcast_subscriber_wait_for(wcast_subscriber *subscriber, const wcast_version *wanted,
+                                       int64_t timeout_ns, wcast_version *version) {
+    wcast_version found;
+    WC_TRY(wc_subscriber_report(subscriber, wait_for(subscriber, wanted, timeout_ns, &found)));
+    if (version)
+        *version = found;
+    return WCAST_OK;
+}
+
+/* For each look that finds no learner. It warns at the first, and fails once `timeout_ns` have
+ * passed since then. That time is kept in the subscriber, since a loop makes many calls. */
+static wcast_status bear_absence(wcast_subscriber *subscriber, wcast_learner_state learner,
+                                 int64_t timeout_ns, uint64_t acts_on) {
+    const char *cause = !has_met_learner(subscriber) ? "had gone before this subscriber opened"
+                        : learner == WCAST_LEARNER_UNREACHABLE
+                            ? "is unreachable, since the relay is silent"
+                            : "died or gave up without finishing";
+    uint64_t arrivals = wc_learner_arrivals(subscriber->home);
     int64_t now_ns = wc_now_ns();
-    if (subscriber->lost_ns == 0)
+    if (subscriber->lost_ns == 0 || subscriber->lost_arrivals != arrivals) {
         subscriber->lost_ns = now_ns;
+        subscriber->lost_arrivals = arrivals;
+        if (acts_on)
+            wc_set_message("its learner %s; going on with version %" PRIu64, cause, acts_on);
+        else
+            wc_set_message("its learner %s; waiting for a learner", cause);
+        if (timeout_ns != 0)
+            wc_warn_about("channel", subscriber->name);
+    }
     if (timeout_ns < 0 || now_ns - subscriber->lost_ns < timeout_ns)
-        return sleep_on_route(subscriber, wait, "a learner");
+        return WCAST_OK;
     subscriber->lost_ns = 0;
-    return wc_fail(WCAST_ERR_PEER_LOST, "%s, and no other came within %.3g s",
-                   has_met_learner(subscriber)
-                       ? "its learner died or gave up without finishing"
-                       : "its learner had gone before this subscriber opened",
+    return wc_fail(WCAST_ERR_PEER_LOST, "its learner %s, and no other came within %.3g s", cause,
                    (double)timeout_ns / WCAST_SECOND);
 }
 
@@ -132,8 +243,13 @@ static wcast_status find_newest_after_loss(wcast_subscriber *subscriber, wc_wait
     return pull_failed ? find_newest(subscriber, true, wait, newest) : status;
 }
 
-/* The learner's state is read before the version. So if it has finished, the version that is read
- * afterwards is its last. */
+/* Whether the caller can act on the version that it holds once more. A pull has made a copy, but a
+ * snapshot's version ends with its slot. */
+static bool can_repeat(const wcast_subscriber *subscriber, const wcast_version *held) {
+    return held->number != 0 && (held->destination != 0 || !subscriber->has_lost_slots);
+}
+
+/* As in read_status, the learner's state is read before the version. */
 static wcast_status follow(wcast_subscriber *subscriber, const wcast_version *held,
                            const wcast_follow_options *given, bool *more) {
     wcast_follow_options options = WCAST_FOLLOW_OPTIONS_INIT;
@@ -141,25 +257,32 @@ static wcast_status follow(wcast_subscriber *subscriber, const wcast_version *he
     WC_TRY(wc_read_options(&options, given));
     WC_REQUIRE(held && more);
     const wcast_version none = {0};
+    wcast_version newest;
     for (wc_wait wait = wc_wait_for(options.patience_ns);;) {
         bool has_met = has_met_learner(subscriber);
         wcast_learner_state learner = wc_route_learner(&subscriber->route, subscriber->home);
-        bool runs = learner == WCAST_LEARNER_RUNNING;
-        wcast_version newest;
         WC_TRY(find_newest_after_loss(subscriber, &wait, &newest));
         if (subscriber->last_read_failed)
             held = &none;
-        if (runs)
+        if (learner == WCAST_LEARNER_RUNNING)
             subscriber->lost_ns = 0;
-        *more = has_met &&
-                (wc_version_is_after(&newest, held) || (runs && !options.wait && held->number));
+        *more = has_met && wc_version_is_after(&newest, held);
         if (*more)
-            return WCAST_OK;
+            break;
         if (has_met && learner == WCAST_LEARNER_FINISHED)
             return check_last(subscriber, held);
-        WC_TRY(runs ? sleep_on_route(subscriber, &wait, "a newer version")
-                    : await_successor(subscriber, options.timeout_ns, &wait));
+        bool repeats = has_met && !options.wait && can_repeat(subscriber, held);
+        if (learner != WCAST_LEARNER_RUNNING)
+            WC_TRY(
+                bear_absence(subscriber, learner, options.timeout_ns, repeats ? held->number : 0));
+        *more = repeats;
+        if (*more)
+            break;
+        WC_TRY(sleep_on_route(subscriber, &wait, "a newer version"));
     }
+    if (options.newest)
+        *options.newest = newest.number ? newest : *held;
+    return WCAST_OK;
 }
 
 wcast_status wcast_subscriber_follow(wcast_subscriber *subscriber, const wcast_version *held,

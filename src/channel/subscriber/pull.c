@@ -37,6 +37,11 @@ static wcast_status try_pin(wcast_subscriber *subscriber, uint64_t number, wc_wa
     }
 }
 
+void wcast_subscriber_mark_used(wcast_subscriber *subscriber, const wcast_version *version) {
+    if (wc_subscriber_usable(subscriber) == WCAST_OK && version)
+        wc_channel_raise_seen(subscriber->home, version);
+}
+
 static void note_read(wcast_subscriber *subscriber, wcast_version version) {
     wcast_version last = wc_subscriber_last(subscriber);
     if (!wc_version_is_after(&version, &last) || !wc_subscriber_accepts(subscriber, &version))
@@ -45,8 +50,8 @@ static void note_read(wcast_subscriber *subscriber, wcast_version version) {
     subscriber->last = version;
     subscriber->last_read_failed = false;
     subscriber->known_id = version.channel_id;
-    wc_channel_set_seen(subscriber->home, version.number);
-    wc_futex_wake(&subscriber->home->control->freed);
+    if (!subscriber->options.marks_used)
+        wc_channel_raise_seen(subscriber->home, &version);
 }
 
 static wcast_status bind(wcast_subscriber *subscriber, const wcast_tensor *tensors,
@@ -134,8 +139,9 @@ static wcast_status try_pull(wcast_subscriber *subscriber, const wcast_tensor *t
             wc_channel_unpin(arena_of(subscriber)->channel, slot);
         return status;
     }
-    if (held->destination != destination_digest(subscriber) ||
-        (slot == WC_NO_SLOT && held->channel_id != atomic_load(&subscriber->home->control->id)))
+    bool is_foreign = held->channel_id != atomic_load(&subscriber->home->control->id) &&
+                      held->channel_id != subscriber->last.channel_id;
+    if (held->destination != destination_digest(subscriber) || (slot == WC_NO_SLOT && is_foreign))
         *held = (wcast_version){0};
     return slot == WC_NO_SLOT ? WCAST_OK : copy_from(subscriber, slot, options, held);
 }

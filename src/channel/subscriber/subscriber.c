@@ -45,6 +45,7 @@ static wcast_status choose_route(wcast_subscriber *subscriber, wc_wait *wait) {
     wc_route *route = &subscriber->route;
     wcast_status status =
         wc_subscriber_note_status(subscriber, wc_copier_close(&subscriber->copier));
+    subscriber->has_lost_slots |= route->source && wc_arena_is_orphaned(&route->source->arena);
     wc_route_close(route);
     WC_TRY(status);
     WC_TRY(wc_route_choose(route, subscriber->home, subscriber->options.device, wait));
@@ -69,12 +70,12 @@ wcast_status wc_subscriber_refresh(wcast_subscriber *subscriber, bool probe, wc_
     return WCAST_OK;
 }
 
-/* A subscriber's first version must be the present learner's, not one that an earlier learner left.
- * After that it never goes back, although a new route may be a mirror that lags behind the old
- * route. */
+/* A subscriber's first version must be the present learner's, not one that an earlier learner left,
+ * unless it resumes. After that it never goes back, although a new route may be a mirror that lags
+ * behind the old route. */
 bool wc_subscriber_accepts(const wcast_subscriber *subscriber, const wcast_version *version) {
     const wc_control *home = subscriber->home->control;
-    if (subscriber->last.number == 0)
+    if (subscriber->last.number == 0 && !subscriber->options.resume)
         return version->channel_id == atomic_load(&home->id) &&
                version->number > atomic_load(&home->inherited);
     return version->number != 0 && (version->channel_id != subscriber->last.channel_id ||
@@ -98,6 +99,20 @@ static wcast_status destroy(wcast_subscriber *subscriber) {
     return wc_failure_take(&failure);
 }
 
+/* A live owner is refused here and not only at the take-over, by which time the caller would have
+ * overwritten its weights. */
+static wcast_status check_resumable(const wcast_subscriber *subscriber) {
+    const wc_segment *segment = &subscriber->home->segment;
+    uint64_t owner = atomic_load(&segment->header->owner);
+    if (wc_roster_alive(segment, owner))
+        return wc_fail(WCAST_ERR_EXISTS, "it has a live owner (pid %d), so it cannot be resumed",
+                       wc_roster_pid(segment, owner));
+    if (subscriber->route.kind == WCAST_ROUTE_NONE ||
+        wc_arena_newest(&subscriber->route.source->arena).number == 0)
+        return wc_fail(WCAST_ERR_NOT_FOUND, "it has no version to resume from");
+    return WCAST_OK;
+}
+
 static wcast_status join(wcast_subscriber *subscriber, const wc_path *path) {
     const wc_gpu *gpu;
     wcast_device device = subscriber->options.device;
@@ -106,7 +121,8 @@ static wcast_status join(wcast_subscriber *subscriber, const wc_path *path) {
     wc_wait wait = wc_wait_for(subscriber->options.timeout_ns);
     wc_role role;
     WC_TRY(wc_role_of(subscriber->options.role, &role));
-    WC_TRY(wc_channel_open(path, WC_PARTICIPANT_READER, &wait, &subscriber->home));
+    bool resumes = subscriber->options.resume;
+    WC_TRY(wc_channel_open(path, WC_PARTICIPANT_READER, resumes ? NULL : &wait, &subscriber->home));
     wc_channel_set_role(subscriber->home, &role);
     uint64_t arrivals = wc_learner_arrivals(subscriber->home);
     bool saw_creation = wait.started_ns != 0;
@@ -115,7 +131,7 @@ static wcast_status join(wcast_subscriber *subscriber, const wc_path *path) {
     subscriber->known_id = atomic_load(&subscriber->home->control->id);
     WC_TRY(choose_route(subscriber, &wait));
     wc_futex_wake(&subscriber->home->control->freed); /* a publisher may be counting readers */
-    return WCAST_OK;
+    return resumes ? check_resumable(subscriber) : WCAST_OK;
 }
 
 static wcast_status open_named(const char *name, const wcast_subscriber_options *given,
@@ -195,7 +211,7 @@ wcast_status wcast_subscriber_transport(wcast_subscriber *subscriber, wcast_tran
 wcast_status wcast_subscriber_publisher_alive(wcast_subscriber *subscriber, bool *alive) {
     WC_TRY(wc_subscriber_report(subscriber, wc_subscriber_usable(subscriber)));
     WC_REQUIRE(alive);
-    *alive = wc_roster_any(&subscriber->home->segment, WC_PARTICIPANT_PUBLISHER);
+    *alive = wc_learner_state_of(subscriber->home) == WCAST_LEARNER_RUNNING;
     return WCAST_OK;
 }
 

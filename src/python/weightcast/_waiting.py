@@ -1,4 +1,4 @@
-"""Waiting for an object to exist: for how long, and the warning that the name may be wrong."""
+"""How long to wait for an object to exist, and the warnings that waits give."""
 
 import logging
 import os
@@ -11,6 +11,11 @@ EXISTENCE_TIMEOUT = 600.0  # seconds
 WARN_AFTER = 10.0  # seconds
 
 _MOST_NAMES = 20
+
+
+def warn(message: str) -> None:
+    """The extension module passes the library's warnings to this."""
+    logging.getLogger("weightcast").warning("%s", message)
 
 
 def _is_live(name: str) -> bool:

@@ -76,6 +76,16 @@ static PyObject *host_isa(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)
     return PyUnicode_FromString(wcast_host_isa());
 }
 
+/* The library calls this without the GIL. An exception, such as Ctrl-C's, ends the caller's call.
+ */
+static void log_warning(const char *message) {
+    PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *warn = PyErr_Occurred() ? NULL : wcpy_import("weightcast._waiting", "warn");
+    Py_XDECREF(warn ? PyObject_CallFunction(warn, "s", message) : NULL);
+    Py_XDECREF(warn);
+    PyGILState_Release(state);
+}
+
 static PyMethodDef functions[] = {
     {"set_threads", set_threads, METH_O,
      "Sets how many threads may share one large host copy. 0 restores the default."},
@@ -92,6 +102,7 @@ PyMODINIT_FUNC PyInit__native(void);
 PyMODINIT_FUNC PyInit__native(void) {
     if (pthread_atfork(NULL, NULL, wcpy_count_fork) != 0)
         return PyErr_NoMemory();
+    wcast_set_warning_handler(log_warning);
     PyObject *module = PyModule_Create(&definition);
     bool ok = module && PyModule_AddStringConstant(module, "release", wcast_release()) == 0 &&
               PyModule_AddFunctions(module, wcpy_inspect_functions) == 0 &&

@@ -18,7 +18,12 @@ static void commit(wcpy_subscriber *self, wcpy_holder holder) {
     if (self->version.number == 0) /* the write has failed since it was queued */
         return;
     self->holder = holder;
-    self->step = self->version.step;
+    self->last_read = self->version;
+}
+
+/* The weights are ready, so the learner may count this reader. */
+static void mark_used(const wcpy_subscriber *self) {
+    wcast_subscriber_mark_used(self->handle.object, &self->version);
 }
 
 static bool is_same(const wcast_version *a, const wcast_version *b) {
@@ -95,8 +100,10 @@ static PyObject *write_tensors(PyObject *object, wcpy_tensors *tensors, wcpy_gua
     }
     /* This runs Python code, so it is within the call, where a signal handler cannot pull. */
     if (guard && status == WCAST_OK && !PyErr_Occurred() &&
-        wcpy_guard_record_pull(guard, since.destination == before.destination))
+        wcpy_guard_record_pull(guard, since.destination == before.destination)) {
         commit(self, WCPY_OWN);
+        mark_used(self);
+    }
     return wcpy_leave(&call, status) ? PyLong_FromUnsignedLongLong(since.number) : NULL;
 }
 
@@ -127,6 +134,8 @@ static int is_up_to_date(PyObject *object, wcpy_guard *guard, bool must_know) {
         return -1;
     int is_stale = is_newest ? wcpy_guard_is_replaced(guard, false) : 1;
     is_stale = is_stale ? is_stale : wcpy_guard_is_written(guard, true);
+    if (!is_stale)
+        mark_used(self); /* a forked child has inherited the version, but not its count */
     return is_stale < 0 ? -1 : !is_stale;
 }
 
@@ -170,6 +179,7 @@ PyObject *wcpy_destination_begin(PyObject *self, PyObject *arguments) {
 
 PyObject *wcpy_destination_commit(PyObject *self, PyObject *is_own) {
     commit((wcpy_subscriber *)self, is_own == Py_True ? WCPY_OWN : WCPY_OTHER);
+    mark_used((wcpy_subscriber *)self);
     Py_RETURN_NONE;
 }
 

@@ -55,13 +55,16 @@ static PyObject *publisher_create(PyObject *Py_UNUSED(type), PyObject *arguments
 static PyObject *publisher_attach(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
     int64_t timeout_ns = 0;
+    int observes = 0;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "O&O&", wcpy_to_text, &name, wcpy_to_timeout, &timeout_ns))
+    if (!PyArg_ParseTuple(arguments, "O&O&p", wcpy_to_text, &name, wcpy_to_timeout, &timeout_ns,
+                          &observes))
         return NULL;
     wcpy_enter_joining(&call, name);
     wcast_publisher *publisher = NULL;
     wcast_status status =
-        WCPY_BLOCKING(&call, wcast_publisher_attach(name, timeout_ns, &publisher));
+        WCPY_BLOCKING(&call, (observes ? wcast_publisher_observe
+                                       : wcast_publisher_attach)(name, timeout_ns, &publisher));
     return wcpy_leave_opened(&call, status, &wcpy_publisher_class, name, publisher);
 }
 
@@ -167,6 +170,11 @@ static PyObject *publisher_version(PyObject *self, PyObject *Py_UNUSED(none)) {
     return ok ? PyLong_FromUnsignedLongLong(version) : NULL;
 }
 
+/* It only loads a word, so it need not wait for its turn. It gives 0 once the handle is closed. */
+static PyObject *publisher_run(PyObject *self, PyObject *Py_UNUSED(none)) {
+    return PyLong_FromUnsignedLongLong(wcast_publisher_run(((wcpy_handle *)self)->object));
+}
+
 static PyObject *publisher_layout(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcpy_call call;
     if (!wcpy_enter(&call, self, NULL))
@@ -189,6 +197,7 @@ static PyMethodDef methods[] = {
     {"release", publisher_release, METH_VARARGS, NULL},
     {"kept", publisher_kept, METH_NOARGS, NULL},
     {"version", publisher_version, METH_NOARGS, NULL},
+    {"run", publisher_run, METH_NOARGS, NULL},
     {"layout", publisher_layout, METH_NOARGS, NULL},
     {0},
 };

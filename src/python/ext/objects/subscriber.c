@@ -4,18 +4,25 @@
 WCPY_CLOSER(close_subscriber, wcast_subscriber_close)
 WCPY_FLUSHER(flush_subscriber, wcast_subscriber_flush)
 
+static PyObject *from_version(const wcast_version *version) {
+    return Py_BuildValue("KLK", version->number, version->step, version->channel_id);
+}
+
 static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
     wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
-    int subset = 0;
+    int subset = 0, resume = 0;
     int64_t timeout_ns = 0;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&piO&O&", wcpy_to_text, &name, wcpy_to_text,
+    if (!PyArg_ParseTuple(arguments, "O&O&O&piO&O&p", wcpy_to_text, &name, wcpy_to_text,
                           &options.prefix, wcpy_to_text, &options.role, &subset, &options.device,
-                          wcpy_to_timeout, &options.timeout_ns, wcpy_to_timeout, &timeout_ns))
+                          wcpy_to_timeout, &options.timeout_ns, wcpy_to_timeout, &timeout_ns,
+                          &resume))
         return NULL;
     wcpy_enter_joining(&call, name);
     options.subset = subset;
+    options.resume = resume;
+    options.marks_used = true;
     wcast_subscriber *subscriber = NULL;
     wcast_status status = WCPY_BLOCKING(&call, wcast_subscriber_open(name, &options, &subscriber));
     PyObject *self = wcpy_leave_opened(&call, status, &wcpy_subscriber_class, name, subscriber);
@@ -47,10 +54,23 @@ static PyObject *subscriber_pin(PyObject *object, PyObject *wanted) {
         &call, wcast_subscriber_snapshot_of(call.object, number, self->timeout_ns, &snapshot));
     if (status != WCAST_OK)
         return wcpy_leave_with(&call, status, NULL);
-    self->step = snapshot->version.step;
+    self->last_read = snapshot->version;
     PyObject *version = Py_BuildValue("KLKz", snapshot->version.number, snapshot->version.step,
                                       snapshot->version.channel_id, snapshot->meta);
     return wcpy_leave_with(&call, status, Py_BuildValue("NN", wcpy_pin_new(snapshot), version));
+}
+
+/* The library allows this during another thread's call. */
+static PyObject *subscriber_mark_used(PyObject *self, PyObject *arguments) {
+    wcast_version version = {0};
+    if (!PyArg_ParseTuple(arguments, "KK", &version.number, &version.channel_id))
+        return NULL;
+    wcast_subscriber_mark_used(((wcpy_handle *)self)->object, &version);
+    Py_RETURN_NONE;
+}
+
+static PyObject *subscriber_last_read(PyObject *self, PyObject *Py_UNUSED(none)) {
+    return from_version(&((wcpy_subscriber *)self)->last_read);
 }
 
 static PyObject *subscriber_kept(PyObject *self, PyObject *Py_UNUSED(none)) {
@@ -75,10 +95,22 @@ static PyObject *subscriber_wait(PyObject *self, PyObject *arguments) {
     return wait.ok ? PyLong_FromUnsignedLongLong(found.number) : NULL;
 }
 
-/* Its timeout runs from the learner's loss. Its patience runs from the start of the call. */
-static PyObject *subscriber_follow(PyObject *self, PyObject *arguments) {
+static PyObject *subscriber_wait_for(PyObject *self, PyObject *arguments) {
+    wcast_version wanted = {0};
+    wcpy_wait wait = {0};
+    if (PyArg_ParseTuple(arguments, "O&KO&", wcpy_to_number, &wanted.number, &wanted.channel_id,
+                         wcpy_to_timeout, &wait.left_ns))
+        while (wcpy_wait_again(&wait, self))
+            wait.status = wcast_subscriber_wait_for(wait.call.object, &wanted, wait.left_ns, NULL);
+    return wcpy_none_if(wait.ok);
+}
+
+/* Gives the newest version, or None when the loop ends. Its timeout runs from the learner's loss,
+ * and its patience from the start of the call. */
+static PyObject *subscriber_follow(PyObject *object, PyObject *arguments) {
+    const wcpy_subscriber *self = (wcpy_subscriber *)object;
     wcast_follow_options options = WCAST_FOLLOW_OPTIONS_INIT;
-    wcast_version held = {0};
+    wcast_version held = {0}, newest = {0};
     wcpy_wait wait = {.left_ns = options.patience_ns};
     int sleeps = 0;
     bool more = false;
@@ -86,19 +118,34 @@ static PyObject *subscriber_follow(PyObject *self, PyObject *arguments) {
                           &sleeps, wcpy_to_timeout, &options.timeout_ns, wcpy_to_timeout,
                           &wait.left_ns))
         return NULL;
+    held.destination = self->holder == WCPY_OWN ? self->version.destination : 0;
     options.wait = sleeps;
-    while (wcpy_wait_again(&wait, self)) {
+    options.newest = &newest;
+    while (wcpy_wait_again(&wait, object)) {
         options.patience_ns = wait.left_ns;
         wait.status = wcast_subscriber_follow(wait.call.object, &held, &options, &more);
     }
-    return wait.ok ? PyBool_FromLong(more) : NULL;
+    return wait.ok && more ? from_version(&newest) : wcpy_none_if(wait.ok);
 }
 
 static PyObject *subscriber_newest(PyObject *self, PyObject *Py_UNUSED(none)) {
     wcast_version newest = {0};
     wcpy_call call;
     bool ok = WCPY_CALL(&call, self, NULL, wcast_subscriber_version(call.object, &newest));
-    return ok ? Py_BuildValue("KLK", newest.number, newest.step, newest.channel_id) : NULL;
+    return ok ? from_version(&newest) : NULL;
+}
+
+/* (number, run, learner, age in seconds or None) */
+static PyObject *subscriber_status(PyObject *self, PyObject *Py_UNUSED(none)) {
+    wcast_channel_status status = {0};
+    wcpy_call call;
+    if (!WCPY_CALL(&call, self, NULL, wcast_subscriber_status(call.object, &status)))
+        return NULL;
+    return Py_BuildValue("KKsN", status.newest.number, status.newest.channel_id,
+                         wcast_learner_state_name(status.learner),
+                         status.age_ns < 0
+                             ? Py_NewRef(Py_None)
+                             : PyFloat_FromDouble((double)status.age_ns / WCAST_SECOND));
 }
 
 static void subscriber_dealloc(PyObject *self) {
@@ -151,6 +198,10 @@ static PyMethodDef methods[] = {
     {"pin", subscriber_pin, METH_O, NULL},
     {"kept", subscriber_kept, METH_NOARGS, NULL},
     {"wait", subscriber_wait, METH_VARARGS, NULL},
+    {"wait_for", subscriber_wait_for, METH_VARARGS, NULL},
+    {"mark_used", subscriber_mark_used, METH_VARARGS, NULL},
+    {"last_read", subscriber_last_read, METH_NOARGS, NULL},
+    {"status", subscriber_status, METH_NOARGS, NULL},
     {"follow", subscriber_follow, METH_VARARGS, NULL},
     {"newest", subscriber_newest, METH_NOARGS, NULL},
     {"publisher_alive", subscriber_publisher_alive, METH_NOARGS, NULL},
@@ -158,12 +209,9 @@ static PyMethodDef methods[] = {
     {"transport", subscriber_transport, METH_NOARGS, NULL},
     {0},
 };
-static PyMemberDef members[] = {
-    {"step", T_LONGLONG, offsetof(wcpy_subscriber, step), READONLY, NULL}, {0}};
 wcpy_class wcpy_subscriber_class = {"weightcast._native.Subscriber",
                                     .size_bytes = sizeof(wcpy_subscriber),
                                     .methods = methods,
-                                    .members = members,
                                     .dealloc = subscriber_dealloc,
                                     .close = close_subscriber,
                                     .flush = flush_subscriber,

@@ -14,8 +14,8 @@ typedef enum wcpy_holder {
 
 typedef struct wcpy_subscriber {
     wcpy_handle handle;
-    int64_t timeout_ns; /* of each read */
-    int64_t step;       /* of the last version read, by a pull or a snapshot */
+    int64_t timeout_ns;      /* of each read */
+    wcast_version last_read; /* by a pull or a snapshot */
 
     wcast_version version; /* of the last write */
     PyObject *meta;        /* the JSON that came with that version, or NULL */

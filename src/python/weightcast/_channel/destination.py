@@ -30,6 +30,7 @@ class Destination:
     """It is made before the channel is opened, and `open` must follow.
 
     Attributes:
+        has_weights: Whether the subscriber was opened with weights of its own.
         device: Where the subscriber's own weights were then, or AUTO if it has none.
     """
 
@@ -42,7 +43,7 @@ class Destination:
         self._tracked: Flat | None = None  # the tensors that the guard marks
         self._flat: Flat | None = None  # what to write; None if each version needs a new listing
         self._steady: _native.Tensors | None = None  # the same, if to copy them is all it takes
-        self.device = AUTO
+        self.has_weights, self.device = weights is not None, AUTO
         if self._own is not None:
             self.device = self._to_check(self._bind(self._own)).device()
 

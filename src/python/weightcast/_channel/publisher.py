@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -21,6 +22,8 @@ from .._weights.names import Names, Rename, unwrapped
 from .._weights.spec import without_data
 from .._weights.streams import Pairs, Source, Terms, are_pairs, one_by_one, send
 from .._weights.trees import TensorInfo
+from .resume import resume as fill_from_channel
+from .versions import Version, VersionNumber, number_in_run
 
 
 def _spec_of(weights: object, names: Names) -> _native.Tensors | None:
@@ -53,11 +56,16 @@ class Publisher(Attached[_native.Publisher]):
             float32 at least. The first version, integers and a module's buffers are copied.
         group: The process group of a sharded learner's ranks, each of which passes
             its DTensors. Creating and publishing are then collective.
+        resume: If the channel still has an earlier learner's version, fill the weights with it.
+
+    Attributes:
+        resumed: The `Version` that `resume` filled the weights with, or None.
 
     Raises:
         ExistsError: A live publisher owns the name.
     """
 
+    resumed: Version | None = None
     _bound: Binding | None = None
     _shards: Shards | None = None
     _resumes = False  # whether a version that outlived the last owner counts as this one's own
@@ -73,15 +81,23 @@ class Publisher(Attached[_native.Publisher]):
         slots: int | None = None,
         ema_decay: float | None = None,
         group: object = None,
+        resume: bool = False,
     ) -> None:
-        def bind() -> tuple[_native.Tensors, bytes | None]:
-            """Everything that one rank may get wrong, so that a group can raise it on all."""
+        def check() -> None:
             at_least(1, slots, "slots", 0)
             if not isinstance(ema_decay, Real | None):
                 raise InvalidTypeError(f"ema_decay must be a number or None, not {ema_decay!r}")
             if ema_decay and group is not None:
                 raise InvalidError("a group cannot publish with an ema_decay")
+            if ema_decay and resume:
+                raise InvalidError("a channel with an ema_decay has no weights to resume from")
+            if resume and _spec_of(weights, Names(None, rename)):
+                raise InvalidError("resume needs tensors to fill, and a TensorInfo has no data")
             device_number(memory), dtype_rules(dtype)  # only to check them
+
+        def bind() -> tuple[_native.Tensors, bytes | None]:
+            """Everything that one rank may get wrong, so that a group can raise it on all."""
+            check()
             self._names = Names(None, rename)
             if spec := _spec_of(weights, self._names):
                 return spec, None
@@ -90,14 +106,17 @@ class Publisher(Attached[_native.Publisher]):
 
         def create(tensors: _native.Tensors, *sharding: Any) -> _native.Publisher:
             where = device_number(memory, tensors.device())
-            options = dtype_rules(dtype), slots or 0, ema_decay or 0, self._resumes
+            adopts = self._resumes or self.resumed is not None
+            options = dtype_rules(dtype), slots or 0, ema_decay or 0, adopts
             return _native.Publisher.create(name, tensors, where, *options, *sharding)
 
-        if group is None:
-            handle = create(bind()[0])
-        else:
-            self._shards = Shards(group)
-            handle = self._shards.open(bind, create)
+        shards = self._shards = None if group is None else Shards(group)
+        with contextlib.ExitStack() as until_created:
+            if resume:
+                on_all_ranks = shards.agree if shards else lambda action: [action()]
+                on_all_ranks(check)
+                self.resumed = fill_from_channel(name, weights, rename, on_all_ranks, until_created)
+            handle = shards.open(bind, create) if shards else create(bind()[0])
         self._adopt(name, handle, self._names)
         if self._bound is not None:
             self._bound.use(self._names)
@@ -118,9 +137,16 @@ class Publisher(Attached[_native.Publisher]):
         timeout: float | None = EXISTENCE_TIMEOUT,
     ) -> Publisher:
         """Opens a further publisher on a channel, waiting for it to exist. They take turns."""
-        self, names = cls.__new__(cls), Names(None, rename)
-        self._adopt(name, _native.Publisher.attach(name, timeout), names)
+        self = cls._join(name, rename, timeout, observes=False)
         self._bound = None if weights is None else Binding(weights, self._names)
+        return self
+
+    @classmethod
+    def _join(
+        cls, name: str, rename: Rename | None, timeout: float | None, *, observes: bool
+    ) -> Publisher:
+        self, names = cls.__new__(cls), Names(None, rename)
+        self._adopt(name, _native.Publisher.attach(name, timeout, observes), names)
         return self
 
     def publish(
@@ -132,8 +158,8 @@ class Publisher(Attached[_native.Publisher]):
         meta: object = None,
         keep: bool = False,
         timeout: float | None = 60,
-    ) -> int:
-        """Publishes the next version and returns its number.
+    ) -> VersionNumber:
+        """Publishes the next version and returns its number, which remembers its run.
 
         Tensors on a GPU are read on the current stream, and the version appears once that is done.
 
@@ -146,19 +172,21 @@ class Publisher(Attached[_native.Publisher]):
             keep: The version holds its slot, and can be read by number, until `release`.
             timeout: Seconds to wait for a slot if none can be added, another publisher or a rank.
         """
-        bound, shards = self._bound, self._shards
+        bound, shards, handle, version = self._bound, self._shards, self._handle, 0
         with self._lock:
             is_usual = shards is None and weights is None and only is None and meta is None
             if is_usual and bound and bound.is_steady:
                 # After a training step each Python call misses the cache, which a small model
                 # feels. So this one call into C asks the guard too, and gives 0 if that objects.
                 tensors, guard = bound.tensors, bound.guard
-                if version := self._handle.publish(tensors, None, step, keep, timeout, None, guard):
-                    return version
-            prepare = functools.partial(self._prepare, weights, only, step, meta, keep, timeout)
-            if shards is None:
-                return send(self._handle, *prepare())
-            return shards.publish(self._handle, prepare, timeout)
+                version = handle.publish(tensors, None, step, keep, timeout, None, guard)
+            if not version:
+                prepare = functools.partial(self._prepare, weights, only, step, meta, keep, timeout)
+                if shards is None:
+                    version = send(handle, *prepare())
+                else:
+                    version = shards.publish(handle, prepare, timeout)
+            return number_in_run(version, handle.run())
 
     def _prepare(
         self,
@@ -208,16 +236,16 @@ class Publisher(Attached[_native.Publisher]):
     def wait_for_readers(
         self, count: int, timeout: float | None = 60, *, role: str = "actor"
     ) -> None:
-        """Waits until `count` subscribers of that role on this host have read the newest."""
+        """Waits until `count` subscribers of that role on this host use the newest version."""
         if self._shards is None:
             self._handle.wait_for_readers(count, role, timeout)
         else:
             self._shards.wait_for_readers(self._handle, count, role, timeout)
 
     @property
-    def version(self) -> int:
+    def version(self) -> VersionNumber:
         """The newest visible version, by any publisher; 0 if there is none."""
-        return self._handle.version()
+        return number_in_run(self._handle.version(), self._handle.run())
 
     @property
     def tensors(self) -> dict[str, TensorInfo]:
@@ -238,5 +266,10 @@ class Publisher(Attached[_native.Publisher]):
         self._lock = threading.RLock()
         self._shards = None  # a child is no rank
 
+    def _attach(self) -> _native.Publisher:
+        """A copy may never publish, so until it does, it is no part of the learner."""
+        return _native.Publisher.attach(self._name, EXISTENCE_TIMEOUT, True)
+
     def _unpickler(self) -> Callable[..., object]:
-        return functools.partial(type(self).attach, rename=self._names.rename)
+        options = {"rename": self._names.rename, "timeout": EXISTENCE_TIMEOUT, "observes": True}
+        return functools.partial(type(self)._join, **options)

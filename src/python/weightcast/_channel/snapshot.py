@@ -23,14 +23,17 @@ class Snapshot(Closable, Mapping[str, _native.View]):
 
     _instead_of_pickling = "send its subscriber instead"
 
-    def __init__(
-        self, pin: _native.Pin, version: int, step: int, run: int, meta: str | None
-    ) -> None:
-        self._pin: _native.Pin | None = pin
-        self.version = version
-        self.step = step
-        self.run = run
-        self._meta = meta
+    _pin: _native.Pin | None
+
+    def __init__(self, handle: _native.Subscriber, version: int | None) -> None:
+        self._pin, (self.version, self.step, self.run, self._meta) = handle.pin(version)
+        self._handle: _native.Subscriber | None = handle  # only until it is marked as used
+
+    def mark_used(self) -> None:
+        """Makes the learner count this reader, for a snapshot that was taken with `used=False`."""
+        handle, self._handle = self._handle, None
+        if handle is not None:
+            handle.mark_used(self.version, self.run)
 
     @functools.cached_property
     def meta(self) -> Any:

@@ -6,10 +6,10 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import EllipsisType
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .. import _meta, _native
-from .._errors import PublisherLostError, TimeoutError
+from .._errors import InvalidError, InvalidTypeError, NotFoundError, PublisherLostError
 from .._lifetime import Attached
 from .._ranks.readers import Readers
 from .._types import Device
@@ -21,8 +21,12 @@ from .._weights.names import Names, Rename
 from .._weights.trees import TensorInfo
 from .destination import Destination
 from .snapshot import Snapshot
+from .versions import Status, Version, run_of
 
 T = TypeVar("T")
+
+_AT_LEAST_TIMEOUT = 600.0  # seconds
+_NO_VERSION = 0, 0, 0  # its number, step and run
 
 
 class Transport(NamedTuple):
@@ -39,35 +43,12 @@ class Transport(NamedTuple):
     reason: str
 
 
-class Status(NamedTuple):
-    """The state of a channel, as one subscriber sees it.
-
-    Attributes:
-        newest: The number of the version that a pull would bring; 0 if there is none.
-        run: The random id of that version's run. A run is one unbroken numbering of versions, so
-            two numbers compare only if their runs are the same.
-        learner: "running" while more versions may come, "finished" once the learner has closed
-            and `newest` is its last version, and otherwise "lost". A learner that had gone before
-            the subscriber was opened counts as lost.
-    """
-
-    newest: int
-    run: int
-    learner: Literal["running", "finished", "lost"]
-
-
-class Version(NamedTuple):
-    """One version of a channel.
-
-    Attributes:
-        number: From 1; 0 stands for none.
-        step: The tag that it was published with.
-        meta: The JSON value that it was published with, or None.
-    """
-
-    number: int
-    step: int
-    meta: Any = None
+def _require_number(number: object, argument: str) -> None:
+    if number is not None and not hasattr(number, "__index__"):
+        raise InvalidTypeError(
+            f"{argument} must be the number of a version, not {number!r}; to limit the wait, pass "
+            "the seconds as timeout="
+        )
 
 
 class Subscriber(Attached[_native.Subscriber]):
@@ -97,6 +78,7 @@ class Subscriber(Attached[_native.Subscriber]):
 
     _options: dict[str, Any]  # what an unpickled copy opens with
     _readers: Readers | None = None
+    _resumes = False  # whether it reads what an earlier learner left, for `Publisher(resume=True)`
     _parsed: tuple[str | None, Any] = None, None  # the last meta, as text and as a value
 
     def __init__(
@@ -122,7 +104,7 @@ class Subscriber(Attached[_native.Subscriber]):
             self._destination = destination = Destination(name, weights, names, copies=copy)
             where = device_number(device, destination.device)
             where = destination.device if where == AUTO else where
-            self._arguments = name, prefix, role, subset, where, to_open, to_read
+            self._arguments = name, prefix, role, subset, where, to_open, to_read, self._resumes
             handle = _native.Subscriber.open(*self._arguments)
             try:
                 destination.open(handle, names.within(describe(handle.layout()), is_subset=subset))
@@ -136,22 +118,73 @@ class Subscriber(Attached[_native.Subscriber]):
         else:
             self._readers = Readers(group, to_open, open_own, super().close)
 
-    def pull(self, weights: Weights | None = None, *, version: int | None = None) -> int:
+    def pull(
+        self,
+        weights: Weights | None = None,
+        *,
+        version: int | None = None,
+        at_least: int | None = None,
+        timeout: float | EllipsisType | None = ...,
+    ) -> int:
         """Brings weights to the newest version or the one named, in place, and returns its number.
 
         A module then computes what it would after `load_state_dict`. The subscriber's own weights
         get only what changed since its last pull, unless PyTorch has recorded a write to them or
         a replacement. Weights passed here always get a full copy. Tensors on a GPU are written on
-        the current stream. It waits only while there is no version at all.
+        the current stream. By default it waits only while there is no version at all.
+
+        Args:
+            version: The number of the version to pull, instead of the newest.
+            at_least: First wait until this version or a later one is here. If the number is one
+                that `publish` returned, only a version of the same run will do.
+            timeout: Seconds to wait for `at_least`, by default 600, or else for a first version.
 
         Raises:
             PublisherLostError: There is no version, and no publisher lives. Or the learner's GPU
                 memory went before the last pull was done, so that no version is held.
             NotFoundError: The version named is not the newest, kept, or pinned by anyone.
         """
-        if self._readers is None:
-            return self._destination.pull(self._handle, weights, version)
-        return self._pull(weights, version, waits=False)
+        if self._readers is None and version is None and at_least is None and timeout is ...:
+            return self._destination.pull(self._handle, weights, None)
+        due = self._await_version(version, at_least, timeout)
+        return self._require_due(self._pull(weights, version, waits=False), *due)
+
+    def _await_version(
+        self, version: int | None, at_least: int | None, timeout: float | EllipsisType | None
+    ) -> tuple[int, int]:
+        """Carries out the options that `pull`, `read` and `snapshot` share.
+
+        Returns:
+            The lowest number that the read may give, and the run that it must have or else 0.
+        """
+        handle, readers = self._handle, self._readers
+        if version is not None:
+            if at_least is not None:
+                raise InvalidError("pass either version or at_least, not both")
+            if run := run_of(version):
+                check = functools.partial(self._require_run, version)
+                readers.check(check) if readers else check()
+            return 0, run
+        if at_least is None and timeout is ...:
+            return 0, 0
+        _require_number(at_least, "at_least")
+        due = (1, 0) if at_least is None else (max(int(at_least), 1), run_of(at_least))
+        seconds = _AT_LEAST_TIMEOUT if timeout is ... else timeout
+        readers.wait_for(handle, *due, seconds) if readers else handle.wait_for(*due, seconds)
+        return due
+
+    def _require_run(self, version: int) -> None:
+        if self._handle.newest()[2] not in (0, run_of(version)):
+            raise NotFoundError(f"channel {self._name!r} has another run than version {version}'s")
+
+    def _require_due(self, number: int, lowest: int, run: int) -> int:
+        """Between the wait and the read, the version may go with its GPU memory or its run."""
+        if number < lowest or (run and run != self._handle.last_read()[2]):
+            raise PublisherLostError(
+                f"channel {self._name!r} lost its learner just before the read, which gave version "
+                f"{number} instead of the one that was asked for"
+            )
+        return number
 
     def _pull(self, weights: Weights | None, version: int | None, *, waits: bool) -> int:
         """With `waits` it raises, on every rank, unless the copy has ended well."""
@@ -168,37 +201,54 @@ class Subscriber(Attached[_native.Subscriber]):
         find_held = functools.partial(destination.find_held, handle) if weights is None else None
         return self._readers.read(handle, version, take, find_held)
 
-    def read(self, like: T, *, version: int | None = None) -> T:
-        """The newest version or the one named, in new tensors that the caller owns.
+    def read(
+        self,
+        like: T,
+        *,
+        version: int | None = None,
+        at_least: int | None = None,
+        timeout: float | EllipsisType | None = ...,
+    ) -> T:
+        """The version that `pull` would bring with these options, in new tensors.
 
         They have the structure, framework, dtypes and devices of `like`, which is left as it is.
         No slot is held afterwards, and `held` says which version it was.
         """
-        fill_copy = functools.partial(self._pull, version=version, waits=True)
+        due = self._await_version(version, at_least, timeout)
+
+        def fill_copy(weights: Weights) -> int:
+            return self._require_due(self._pull(weights, version, waits=True), *due)
+
         made: T = rebuild.read(like, self._destination.names, fill_copy)
         return made
 
     def follow(self, *, wait: bool = False, timeout: float | None = 600) -> Iterator[int]:
         """Pulls, yields the version's number, and repeats until the learner has finished.
 
-        On a GPU it waits for each copy, so it never yields a version that failed to arrive.
+        While the learner is lost or unreachable, it logs one warning and goes on yielding the held
+        version. On a GPU it waits for each copy, so it never yields a version that failed to
+        arrive. A subscriber without weights pulls nothing, and only yields the numbers.
 
         Args:
             wait: Sleep until there is a newer version, so that none is yielded twice.
-            timeout: Seconds to wait for a successor to a learner that was lost.
+            timeout: Seconds for which the learner may be lost or unreachable.
 
         Raises:
-            PublisherLostError: None came.
+            PublisherLostError: No learner was back in time.
         """
-        seen = yielded = 0, 0, 0
+        walk = self._follow_pulls if self._destination.has_weights else self._follow_numbers
+        return walk(wait, timeout)
+
+    def _follow_pulls(self, wait: bool, timeout: float | None) -> Iterator[int]:
+        seen = yielded = _NO_VERSION
         loss: PublisherLostError | None = None
-        while self._has_more(seen, wait, timeout):
+        while newest := self._next(seen, wait or loss is not None, timeout):
             try:
                 number = self._pull(None, None, waits=True)
             except PublisherLostError as error:
                 # The version went with its device memory just now. A learner that finished has left
                 # it on the host, so there is one more try before the wait for a newer one.
-                seen, loss = (self._handle.newest() if loss else (0, 0, 0)), error
+                seen, loss = (newest if loss else _NO_VERSION), error
                 continue
             seen, loss = self._handle.held()[:3], None
             if not wait or seen != yielded:
@@ -207,10 +257,20 @@ class Subscriber(Attached[_native.Subscriber]):
         if loss:
             raise loss
 
-    def _has_more(self, yielded: tuple[int, int, int], wait: bool, timeout: float | None) -> bool:
+    def _follow_numbers(self, wait: bool, timeout: float | None) -> Iterator[int]:
+        seen = _NO_VERSION
+        while newest := self._next(seen, wait, timeout):
+            yield newest[0]
+            read = self._handle.last_read()  # the loop's body may have got a later version
+            seen = max(read, newest) if read[2] == newest[2] else newest
+
+    def _next(
+        self, seen: tuple[int, int, int], wait: bool, timeout: float | None
+    ) -> tuple[int, int, int] | None:
+        """The newest version once the loop should take another turn, or None if it should end."""
         if self._readers is None:
-            return self._handle.follow(yielded, wait, timeout)
-        return self._readers.follow(self._handle, yielded, wait, timeout)
+            return self._handle.follow(seen, wait, timeout)
+        return self._readers.follow(self._handle, seen, wait, timeout)
 
     def wait(self, newer_than: int | None = None, timeout: float | None = None) -> int:
         """Sleeps until there is a newer version, by default than the last read, and returns it.
@@ -218,36 +278,41 @@ class Subscriber(Attached[_native.Subscriber]):
         Raises:
             PublisherLostError: There is none, and the last publisher has died or closed.
         """
+        _require_number(newer_than, "newer_than")
         return self._handle.wait(newer_than, timeout)
 
     async def wait_async(self, newer_than: int | None = None, timeout: float | None = None) -> int:
         """`wait` for asyncio. It uses no thread, and can be cancelled."""
         from . import waiters  # asyncio is slow to import, and this caller has done so
 
+        _require_number(newer_than, "newer_than")
         return await waiters.wait(self._handle, self._name, newer_than, timeout)
 
-    def snapshot(self, *, version: int | None = None) -> Snapshot:
-        """Pins the newest version, or one named as in `pull`, and gives views of it."""
-        if (readers := self._readers) is None:
-            return self._snapshot(version)
-        return readers.read(self._handle, version, self._snapshot)
+    def snapshot(
+        self,
+        *,
+        version: int | None = None,
+        at_least: int | None = None,
+        timeout: float | EllipsisType | None = ...,
+        used: bool = True,
+    ) -> Snapshot:
+        """Pins the version that `pull` would bring with these options, and gives views of it.
 
-    def _snapshot(self, version: int | None) -> Snapshot:
-        pin, (number, step, run, meta) = self._handle.pin(version)
-        return Snapshot(pin, number, step, run, meta)
+        Args:
+            used: With False, the learner counts this reader only at the snapshot's `mark_used`.
+        """
+        due = self._await_version(version, at_least, timeout)
+        handle, readers = self._handle, self._readers
+        pin = functools.partial(Snapshot, handle)
+        snapshot = readers.read(handle, version, pin) if readers else pin(version)
+        self._require_due(snapshot.version, *due)
+        if used:
+            snapshot.mark_used()
+        return snapshot
 
     def status(self) -> Status:
         """The newest version and the state of the learner. It waits for neither."""
-        handle = self._handle
-        learner: Literal["running", "finished", "lost"]
-        try:  # what would `follow` do next if it had just yielded the newest version?
-            learner = "running" if handle.follow(handle.newest(), False, 0, 0) else "finished"
-        except TimeoutError:  # it would wait for the learner's first version
-            learner = "running"
-        except PublisherLostError:
-            learner = "lost"
-        number, _, run = handle.newest()  # read last, since a learner that has ended adds none
-        return Status(number, run, learner)
+        return Status(*self._handle.status())
 
     @property
     def kept(self) -> list[int]:
@@ -265,17 +330,19 @@ class Subscriber(Attached[_native.Subscriber]):
 
         Its number is 0 while a pull is writing, and after one that was interrupted or has failed.
         """
-        number, step, _, text = self._handle.held()
+        number, step, run, text = self._handle.held()
         parsed = self._parsed
         if text is not parsed[0]:
             parsed = self._parsed = text, _meta.decode(text)
-        return Version(number, step, parsed[1])
+        held = Version(number, step, parsed[1])
+        held.run = run
+        return held
 
     @property
     def step(self) -> int:
         """The publisher's tag on the version last read."""
         self._require_open()
-        return self._handle.step
+        return self._handle.last_read()[1]
 
     @property
     def tensors(self) -> dict[str, TensorInfo]:
@@ -289,7 +356,7 @@ class Subscriber(Attached[_native.Subscriber]):
 
     @property
     def publisher_alive(self) -> bool:
-        """Whether any publisher has the channel open."""
+        """Whether the learner is running and can be reached."""
         return self._handle.publisher_alive()
 
     def close(self) -> None:

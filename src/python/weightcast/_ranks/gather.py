@@ -22,7 +22,8 @@ _GRACE_SECONDS = 1  # for rank 0's own timeout to come before the others'
 class _RemoteHandle:
     """Stands for the native handle on the other ranks. It knows what rank 0 last told them."""
 
-    def __init__(self, layout: list[Any]) -> None:
+    def __init__(self, layout: list[Any], run: int) -> None:
+        self._run = run
         self._layout = [(name, tuple(shape), dtype) for name, shape, dtype in layout]
         self.newest, self.still_kept, self.closed = 0, list[int](), False
 
@@ -46,6 +47,9 @@ class _RemoteHandle:
     def version(self) -> int:
         self.require_open()
         return self.newest
+
+    def run(self) -> int:
+        return self._run
 
     def layout(self) -> list[Any]:
         self.require_open()
@@ -77,8 +81,8 @@ class ShardGather:
         handle = group.do(
             lambda: create(self._wholes(local, is_buffer)) if group.rank == 0 else None
         )
-        layout, self._ties = group.gather(handle and (handle.layout(), self._ties))[0]
-        return handle or cast(_native.Publisher, _RemoteHandle(layout))
+        layout, run, self._ties = group.gather(handle and (handle.layout(), handle.run(), self._ties))[0]
+        return handle or cast(_native.Publisher, _RemoteHandle(layout, run))
 
     def _wholes(self, local: _native.Tensors, is_buffer: bytes | None) -> _native.Tensors:
         """Tensors that take no memory, with the shapes of the wholes and the ties of the shards."""

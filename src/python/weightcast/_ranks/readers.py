@@ -129,25 +129,47 @@ class Readers:
             pin, (number, _, run, _) = handle.pin(version)
             self._pins[number, run] = pin
 
+    def check(self, check: Callable[[], None]) -> None:
+        self._group.agree(check)
+
+    def wait_for(
+        self, handle: _native.Subscriber, number: int, run: int, timeout: float | None
+    ) -> None:
+        """As the handle's own `wait_for`, until every rank has the version."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+
+        def has_come() -> bool:
+            left = max(deadline - time.monotonic(), 0)
+            try:
+                handle.wait_for(number, run, min(left, _SLICE_SECONDS))
+            except TimeoutError:
+                if left <= _SLICE_SECONDS:
+                    raise
+                return False
+            return True
+
+        while not all(self._group.agree(has_come)):
+            pass
+
     def follow(
         self,
         handle: _native.Subscriber,
-        yielded: tuple[int, int, int],
+        seen: tuple[int, int, int],
         wait: bool,
         timeout: float | None,
-    ) -> bool:
+    ) -> tuple[int, int, int] | None:
         """As the handle's own `follow`, which rank 0 asks for all."""
 
-        def ask() -> bool | None:
+        def ask() -> object:
             handle.require_open()
             if self._group.rank == 0:
                 with contextlib.suppress(TimeoutError):
-                    return handle.follow(yielded, wait, timeout, _SLICE_SECONDS)
-            return None
+                    return handle.follow(seen, wait, timeout, _SLICE_SECONDS)
+            return "later"
 
-        while (more := self._group.agree(ask)[0]) is None:
+        while (newest := self._group.agree(ask)[0]) == "later":
             pass
-        return bool(more)
+        return tuple(newest) if newest else None
 
     def close(self) -> None:
         self._group.close()

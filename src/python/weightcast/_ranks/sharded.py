@@ -45,6 +45,10 @@ class Shards:
         self._shards: dict[str, bytes] = {}
         self._calls = 0
 
+    def agree(self, action: Callable[[], object]) -> list[Any]:
+        """Each rank's result of its action. If any action raises, every rank raises."""
+        return self._group.agree(action)
+
     def open(
         self,
         bind: Callable[[], tuple[_native.Tensors, bytes | None]],

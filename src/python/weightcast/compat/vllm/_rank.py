@@ -107,22 +107,26 @@ class Rank:
         self._subscriber, self._leftover = subscribe(channel, self._device, timeout=0), None
         if old is not None:
             old.close()  # only now, so that the channel and its count of versions last
-        if (status := self._subscriber.status()).learner == "lost":
+        if (status := self._subscriber.status()).learner in ("lost", "finished"):
             self._leftover = [status.newest, status.run]
         return self._subscriber
 
-    def look(self, channel: str, last: VersionId | None) -> Reply:
-        """The newest version and the learner's state. As in `Subscriber.follow`, a learner counts
-        as running until the caller's loop has had its `last` version."""
+    def look(self, channel: str) -> Reply:
+        """The newest version and the learner's state. As in `Subscriber.follow`, a learner that had
+        gone before this rank opened the channel counts as lost, and its version as left over."""
         held = None if self.is_loading or self.owes_resume else self.held
         reply = {"held": held, "is_asleep": self.is_asleep}
         try:
             status = self._open(channel).status()
         except _NOT_NOW:
-            return reply | {"learner": "absent", "newest": None}
-        newest = [status.newest, status.run] if status.newest else None
-        is_news = newest not in (None, last, self._leftover)
-        return reply | {"learner": "running" if is_news else status.learner, "newest": newest}
+            return reply | {"learner": "absent", "newest": None, "is_leftover": False}
+        newest = [status.newest, status.run]
+        is_leftover = newest == self._leftover
+        return reply | {
+            "learner": "lost" if is_leftover and status.learner == "finished" else status.learner,
+            "newest": newest if status.newest else None,
+            "is_leftover": is_leftover,
+        }
 
     def begin(self, pauses: bool) -> Reply:
         """Forgets what an earlier updater left, except for a pause that it did not undo."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import math
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from numbers import Real
-from typing import Any, Generic, Literal, Protocol, TypeVar, overload
+from numbers import Integral, Real
+from types import EllipsisType
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar, overload
 
 from weightcast import (
     ClosedError,
@@ -38,6 +40,20 @@ class _AsyncLLM(Protocol):
 
 T = TypeVar("T")
 E_co = TypeVar("E_co", bound=_LLM | _AsyncLLM | str, covariant=True)
+_Timeout: TypeAlias = float | EllipsisType | None
+
+
+def _seconds(option: str, value: float | None) -> float:
+    seconds = math.inf if value is None and option == "timeout" else value
+    if not (isinstance(seconds, Real) and float(seconds) >= 0):
+        raise InvalidError(f"{option} must be a number of seconds, not {value!r}")
+    return float(seconds)
+
+
+def _learner_for_loop(look: Reply, last: VersionId | None) -> str:
+    """As in `Subscriber.follow`, a learner counts as running until the loop has had its version."""
+    is_news = look["newest"] not in (None, last) and not look["is_leftover"]
+    return "running" if is_news else str(look["learner"])
 
 
 class Updater(Generic[E_co]):
@@ -69,29 +85,41 @@ class Updater(Generic[E_co]):
             raise InvalidTypeError(f"name must be a channel's name, not {name!r}")
         if pause not in ("wait", "keep", "abort"):
             raise InvalidError(f"pause must be 'wait', 'keep' or 'abort', not {pause!r}")
-        self._timeout = math.inf if timeout is None else timeout
-        for option, seconds in (("timeout", self._timeout), ("poll", poll)):
-            if not (isinstance(seconds, Real) and float(seconds) >= 0):
-                raise InvalidError(f"{option} must be a number of seconds, not {seconds!r}")
+        self._timeout, poll = _seconds("timeout", timeout), _seconds("poll", poll)
         self._engine, self._name, self._pause, self._poll = engine_of(engine), name, pause, poll
         self._is_async = isinstance(self._engine, Asynchronous)
         self._thread_lock, self._task_lock = threading.Lock(), asyncio.Lock()
         self._has_asked = self._is_closed = False
+        self._missing_since: float | None = None  # when a loop first found no learner
 
     @overload
-    def update(self: Updater[_LLM | str]) -> int: ...
+    def update(
+        self: Updater[_LLM | str], *, at_least: int | None = None, timeout: _Timeout = ...
+    ) -> int: ...
     @overload
-    def update(self: Updater[_AsyncLLM]) -> Coroutine[Any, Any, int]: ...
-    def update(self) -> object:
+    def update(
+        self: Updater[_AsyncLLM], *, at_least: int | None = None, timeout: _Timeout = ...
+    ) -> Coroutine[Any, Any, int]: ...
+    def update(self, *, at_least: int | None = None, timeout: _Timeout = ...) -> object:
         """Brings every rank to the newest version, and returns its number.
 
-        It waits only while there is none. If the engine has that version, it is not disturbed.
+        By default it waits only while there is none. If the engine has that version, it is not
+        disturbed.
+
+        Args:
+            at_least: First wait until every rank has this version or a later one, as
+                `Subscriber.pull` does.
+            timeout: Seconds to wait for that, or for the channel. By default the updater's.
 
         Raises:
             MismatchError: The channel does not fit the model. The engine keeps its weights.
-            PublisherLostError: There is no version, and no publisher lives.
+            PublisherLostError: There is no version, and no publisher lives. Or `at_least` is a
+                plain number that a finished learner has not reached.
         """
-        return self._result_of(self._update())
+        if not isinstance(at_least, Integral | None):
+            raise InvalidTypeError(f"at_least must be the number of a version, not {at_least!r}")
+        seconds = self._timeout if timeout is ... else _seconds("timeout", timeout)
+        return self._result_of(self._update(at_least, seconds))
 
     @overload
     def follow(self: Updater[_LLM | str], *, wait: bool = False) -> Iterator[int]: ...
@@ -144,28 +172,45 @@ class Updater(Generic[E_co]):
         self._has_asked = True
         return replies
 
-    async def _look(self, last: VersionId | None) -> list[Reply]:
-        return await self._exclusively(lambda: self._ask("look", channel=self._name, last=last))
+    async def _look(self) -> list[Reply]:
+        return await self._exclusively(lambda: self._ask("look", channel=self._name))
 
-    async def _update(self) -> int:
-        deadline = time.monotonic() + self._timeout
+    async def _update(self, at_least: int | None, timeout: float) -> int:
+        deadline, run = time.monotonic() + timeout, getattr(at_least, "run", 0)
+
+        def will_do(version: VersionId | None) -> bool:
+            return version is not None and version[0] >= (at_least or 0) and run in (0, version[1])
+
         while True:
-            looks = await self._look(None)
-            lacking = {look["learner"] for look in looks if look["newest"] is None}
-            if not lacking and (version := await self._load_if_new(looks)):
+            looks = await self._look()
+            lacking = [look for look in looks if not will_do(look["newest"])]
+            if not lacking and (version := await self._load_if_new(looks)) and will_do(version):
                 return version[0]
-            if lacking & {"lost", "finished"}:
+            learners = {look["learner"] for look in lacking}
+            if at_least is None and learners & {"lost", "finished"}:
                 raise PublisherLostError(f"channel {self._name!r} has no version and no publisher")
-            if "absent" in lacking and time.monotonic() >= deadline:
-                raise self._absent()
+            if "finished" in learners and not run:
+                error = PublisherLostError(
+                    f"the learner of channel {self._name!r} has finished before version {at_least}"
+                )
+                error.finished = True
+                raise error
+            if "absent" in learners and time.monotonic() >= deadline:
+                raise self._absent(timeout)
+            if (at_least is not None or "unreachable" in learners) and time.monotonic() >= deadline:
+                raise TimeoutError(
+                    f"channel {self._name!r}: version {at_least or 1} did not reach every rank "
+                    f"within {timeout:g} s; the learner is {' or '.join(sorted(learners))}"
+                )
             await self._engine.sleep(self._poll)
 
     async def _next(self, last: VersionId | None, wait: bool) -> VersionId | None:
         """Loads and returns the version that a loop yields next, or None when the loop ends."""
-        deadline = math.inf
+        if last is None:
+            self._missing_since = None
         while True:
-            looks = await self._look(last)
-            learners = {look["learner"] for look in looks}
+            looks = await self._look()
+            learners = {_learner_for_loop(look, last) for look in looks}
             newest = [look["newest"] for look in looks]
             if learners == {"finished"}:
                 return None
@@ -174,24 +219,40 @@ class Updater(Generic[E_co]):
                 try:
                     version = await self._load_if_new(looks)
                     if version and not (wait and version == last):
+                        self._missing_since = None
                         return version
                 except PublisherLostError:  # the version went with its device memory
-                    learners = {"lost"}
-            now = time.monotonic()
-            is_missing = bool(learners & {"lost", "absent"})
-            deadline = min(deadline, now + self._timeout) if is_missing else math.inf
-            if now >= deadline and "absent" in learners:
-                raise self._absent()
-            if now >= deadline:
-                raise PublisherLostError(
-                    f"channel {self._name!r} lost its learner, and no other came within "
-                    f"{self._timeout:g} s"
-                )
+                    learners, wait = {"lost"}, True
+            self._bear_absence(learners)
+            repeats = not wait and not awaits_waking and all(look["held"] == last for look in looks)
+            if last and repeats:
+                return last
             await self._engine.sleep(self._poll)
 
-    def _absent(self) -> TimeoutError:
+    def _bear_absence(self, learners: set[str]) -> None:
+        """Warns when a learner is first missing, and raises once that has lasted too long."""
+        missing, now = learners & {"lost", "unreachable", "absent"}, time.monotonic()
+        if not missing:
+            self._missing_since = None
+            return
+        state = "unreachable" if "unreachable" in missing else "lost"
+        if self._missing_since is None:
+            self._missing_since = now
+            if "absent" not in missing:
+                logger = logging.getLogger("weightcast")
+                logger.warning("the learner of channel %r is %s", self._name, state)
+        if now - self._missing_since < self._timeout:
+            return
+        if "absent" in missing:
+            raise self._absent(self._timeout)
+        raise PublisherLostError(
+            f"the learner of channel {self._name!r} is {state}, and no other came within "
+            f"{self._timeout:g} s"
+        )
+
+    def _absent(self, timeout: float) -> TimeoutError:
         return TimeoutError(
-            f"no channel {self._name!r} appeared on the engine's host within {self._timeout:g} s"
+            f"no channel {self._name!r} appeared on the engine's host within {timeout:g} s"
         )
 
     async def _load_if_new(self, looks: list[Reply]) -> VersionId | None:
