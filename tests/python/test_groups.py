@@ -416,3 +416,39 @@ def shards_on_gpus(own, folder):
 def test_shards_on_gpus_are_published_and_pulled_by_a_group(gpu, cluster, start, numbers):
     job = start(*numbers)
     assert job.do(shards_on_gpus, folder=cluster[0].folder) == [(2, True)] * 2
+
+
+def resume_learner(own):
+    own.publisher.close()
+    with torch.no_grad():
+        for parameter in own.model.parameters():
+            parameter.to_local().zero_()
+    own.publisher = weightcast.Publisher(NAME, own.model, group=dist.group.WORLD, resume=True)
+    for key, value in own.model.named_parameters():
+        assert_same({key: value.to_local()}, {key: part_of(FIRST[key] + 1, value)})
+    return own.publisher.resumed
+
+
+def follow_numbers(own):
+    with weightcast.Subscriber(NAME, group=dist.group.WORLD) as own.subscriber:
+        return [(n, snapshot(own)) for n in itertools.islice(own.subscriber.follow(), 2)]
+
+
+@pytest.mark.parametrize("second_host", [0, 1])
+def test_all_ranks_know_the_run_wait_for_a_version_and_resume_or_refuse(start, second_host):
+    learner, reader = start(0, second_host), start(0, 0)
+    learner.do(open_learner), reader.do(open_reader)
+    assert all(
+        isinstance(e, weightcast.TimeoutError) for e in reader.do(pull, at_least=1, timeout=0)
+    )
+    reader.begin(pull, at_least=1)
+    numbers = learner.do(publish)
+    assert reader.results() == reader.do(pull, at_least=numbers[1]) == numbers == [1, 1]
+    assert numbers[0].run == numbers[1].run != 0
+    assert reader.do(follow_numbers) == [[(1, 1)] * 2] * 2
+    with weightcast.Subscriber(NAME):
+        resumed = learner.do(resume_learner)
+    if second_host == 0:
+        assert resumed == [(1, 1, None)] * 2
+    else:
+        assert all("they have [1, None]" in str(error) for error in resumed)

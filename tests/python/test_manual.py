@@ -34,7 +34,7 @@ import manual
 import weightcast
 from manual import PAGES, ROOT
 from offline import run_offline
-from support import PATIENCE, Child, assert_same, policy
+from support import PATIENCE, Child, assert_same, policy, until
 
 PACKAGES = Path(weightcast._native.__file__).absolute().parents[1]
 BUILD = PACKAGES.parent
@@ -204,27 +204,25 @@ def on_policy(learner, actor):
 
 
 @runs("docs/guides/restarts.md")
-def restarts(resuming, tireless):
-    printed = []
-    resuming.run(model=policy(0), print=printed.append)
-    assert printed == ["nothing to resume from"]
-
-    crashed, acting, restarted = weightcast.Publisher("policy", policy(1)), policy(2), policy(3)
-    crashed.publish()
-
-    def turns():
-        yield True
-        with contextlib.suppress(Enough), crashed:
+def restarts(learner, actor):
+    def train_and_follow(model):
+        if not acted:
+            acted.append(actor.start(model=acting, act=lambda _, is_stale: staleness.add(is_stale)))
+        elif True not in staleness:
+            until(lambda: False in staleness)
             raise Enough
-        yield True
-        resuming.run(model=restarted, print=printed.append)
-        yield from (True, False)
+        train(model)
 
-    acts = []
-    tireless.run(model=acting, running=turns().__next__, act=acts.append)
-    assert (len(acts), len(printed)) == (3, 1)
-    assert_same(restarted, policy(1))
-    assert_same(acting, policy(1))
+    acting, expected, acted, staleness = policy(1), policy(0), [], set()
+    with pytest.raises(Enough):
+        learner.run(model=policy(0), steps=3, train=train_and_follow)
+    until(lambda: True in staleness)
+    names = learner.run(model=policy(2), steps=3, train=train_and_follow)
+    acted[0].result(PATIENCE)
+    assert names["first_step"] == 1
+    for _ in range(3):
+        train(expected)
+    assert_same(acting, expected)
 
 
 @runs("docs/guides/old-versions.md")

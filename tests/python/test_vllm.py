@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import importlib
+import itertools
 import json
 import os
 import socket
@@ -342,3 +343,37 @@ def test_the_newest_interface_is_used_and_others_are_refused(monkeypatch):
     ):
         with pytest.raises(weightcast.UnavailableError, match=r"0\.32 and 0\.36.*0\.(31|40)"):
             reload_calls(monkeypatch, release, **functions)
+
+
+def test_an_update_waits_for_at_least_that_version_of_that_run(name):
+    llm = LLM()
+    with weightcast.Publisher(name, number(0)) as earlier:
+        foreign = earlier.publish()
+    with weightcast.Publisher(name, number(1)) as publisher, Updater(llm, name, poll=0) as updater:
+        publisher.publish()
+        for unreached in (2, foreign):
+            with pytest.raises(weightcast.TimeoutError, match="the learner is running"):
+                updater.update(at_least=unreached, timeout=0.01)
+        requests = itertools.count()
+        llm.before_request = lambda *_: next(requests) == 6 and publisher.publish(number(2))
+        assert (updater.update(at_least=2), llm.loads, llm.values) == (2, 1, [2, 2])
+        assert updater.update(at_least=publisher.publish(number(3))) == 3
+        publisher.close()
+        with pytest.raises(weightcast.PublisherLostError) as caught:
+            updater.update(at_least=4)
+        assert caught.value.finished
+
+
+def test_the_loop_goes_on_while_the_learner_is_lost(name, caplog):
+    publisher = weightcast.Publisher(name, number(1))
+    with Updater(llm := LLM(), name) as updater:
+        publisher.publish()
+        loop = updater.follow()
+        assert next(loop) == 1
+        with pytest.raises(ZeroDivisionError), publisher:
+            raise ZeroDivisionError
+        assert list(itertools.islice(loop, 20)) == [1] * 20
+        with weightcast.Publisher(name, number(2)) as successor:
+            successor.publish()
+        assert (list(loop), llm.values) == ([2], [2, 2])
+    assert caplog.messages == [f"the learner of channel {name!r} is lost"]

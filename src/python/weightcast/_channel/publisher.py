@@ -271,5 +271,5 @@ class Publisher(Attached[_native.Publisher]):
         return _native.Publisher.attach(self._name, EXISTENCE_TIMEOUT, True)
 
     def _unpickler(self) -> Callable[..., object]:
-        options = {"rename": self._names.rename, "timeout": EXISTENCE_TIMEOUT, "observes": True}
-        return functools.partial(type(self)._join, **options)
+        join, rename = type(self)._join, self._names.rename
+        return functools.partial(join, rename=rename, timeout=EXISTENCE_TIMEOUT, observes=True)

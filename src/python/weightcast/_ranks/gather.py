@@ -81,7 +81,9 @@ class ShardGather:
         handle = group.do(
             lambda: create(self._wholes(local, is_buffer)) if group.rank == 0 else None
         )
-        layout, run, self._ties = group.gather(handle and (handle.layout(), handle.run(), self._ties))[0]
+        layout, run, self._ties = group.gather(
+            handle and (handle.layout(), handle.run(), self._ties)
+        )[0]
         return handle or cast(_native.Publisher, _RemoteHandle(layout, run))
 
     def _wholes(self, local: _native.Tensors, is_buffer: bytes | None) -> _native.Tensors:
