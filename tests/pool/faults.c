@@ -101,6 +101,49 @@ TEST(an_acquirer_is_stopped_while_a_set_changes_hands) {
     sweep(FAULT_STOP, holder_who_passes_a_set_on, look_for_a_free_set);
 }
 
+static void spill_a_set(void) {
+    wcast_pool *pool;
+    const wcast_buffer_set *set;
+    SURVIVE(wcast_pool_attach(POOL, 0, &pool));
+    victim_begins("acquire");
+    if (wcast_pool_acquire(pool, 0, &set) == WCAST_OK)
+        stamp_set(set, OUTBOUND);
+    wcast_buffer_set_release(set);
+    close_pool(pool);
+}
+
+/* The ticket brings its set's contents exactly once, from the set or from its file. */
+static void present(wcast_pool *pool, uint64_t ticket, bool is_first) {
+    const wcast_buffer_set *set;
+    copy got = copy_create(WCAST_HOST);
+    if (wcast_pool_redeem(pool, ticket, &set) == WCAST_OK) {
+        CHECK(is_first);
+        check_stamp(set->tensors, INBOUND);
+        stamp_set(set, OUTBOUND);
+        wcast_buffer_set_release(set);
+    } else if (wcast_pool_recover(pool, ticket, got.tensors, 2, NULL) == WCAST_OK) {
+        CHECK(is_first);
+        check_stamp(got.tensors, INBOUND);
+    } else {
+        CHECK(!is_first);
+    }
+    copy_free(&got);
+}
+
+static void late_redeemer(void) {
+    wcast_pool *pool = create_spilling_pool(1), *sender = attach_pool();
+    uint64_t ticket = send_stamped(sender, INBOUND);
+    CHECK_OK(wcast_pool_abandon(sender));
+    bool is_presented = false;
+    for (; victim_run(); is_presented = true)
+        if (!is_presented)
+            present(pool, ticket, true);
+    CHECK_EQ(free_sets(pool), 1);
+    present(pool, ticket, !is_presented);
+    CHECK_OK(wcast_pool_close(pool));
+}
+SWEEPS(a_spiller, late_redeemer, spill_a_set)
+
 static void create_the_pool(void) {
     wcast_pool *pool;
     const wcast_buffer_set *set;

@@ -33,6 +33,25 @@ TEST(a_set_is_not_reused_before_its_late_copy_has_run) {
     CHECK_EQ(gpusim_counter("live", 0), 0);
 }
 
+TEST(a_set_that_is_put_during_an_upload_is_got_at_once_but_not_reused) {
+    wcast_pool *pool = create_pool(1, WCAST_FOREVER);
+    copy uploaded = copy_create(test_device());
+    const wcast_buffer_set *set = acquire(pool);
+    stamp_set(set, 4);
+    gpusim_hold(NULL);
+    CHECK_OK(wcast_buffer_set_upload(set, uploaded.tensors, 2, NULL));
+    CHECK_OK(wcast_buffer_set_put(set));
+    wcast_buffer_set_release(set);
+    CHECK_EQ(get_stamp(pool), 4);
+    CHECK_EQ(free_sets(pool), 0);
+    gpusim_resume(NULL);
+    CHECK_OK(wcast_pool_acquire(pool, WCAST_FOREVER, &set));
+    check_stamp(uploaded.tensors, 4);
+    wcast_buffer_set_release(set);
+    CHECK_OK(wcast_pool_close(pool));
+    copy_free(&uploaded);
+}
+
 TEST(the_mapping_is_pinned_once_and_an_upload_then_allocates_nothing_and_never_waits) {
     wcast_pool *pool = create_pool(2, WCAST_FOREVER);
     copy uploaded = copy_create(test_device());

@@ -19,6 +19,15 @@ wcast_pool *create_pool(uint32_t sets, int64_t expiry_ns) {
     return pool;
 }
 
+wcast_pool *create_spilling_pool(uint32_t sets) {
+    wcast_pool_options options = WCAST_POOL_OPTIONS_INIT;
+    options.sets = sets;
+    options.spills = true;
+    wcast_pool *pool;
+    CHECK_OK(wcast_pool_create(POOL, set_tensors, 2, &options, &pool));
+    return pool;
+}
+
 wcast_pool *attach_pool(void) {
     wcast_pool *pool;
     CHECK_OK(wcast_pool_attach(POOL, 0, &pool));

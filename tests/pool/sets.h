@@ -15,6 +15,7 @@ wcast_status try_create(uint32_t sets, int64_t expiry_ns, wcast_pool **pool);
 
 /* These must succeed at once. */
 wcast_pool *create_pool(uint32_t sets, int64_t expiry_ns);
+wcast_pool *create_spilling_pool(uint32_t sets);
 wcast_pool *attach_pool(void);
 const wcast_buffer_set *acquire(wcast_pool *pool);
 const wcast_buffer_set *redeem(wcast_pool *pool, uint64_t ticket);

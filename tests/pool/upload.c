@@ -24,6 +24,24 @@ TEST(every_upload_brings_its_own_set_though_the_set_is_released_at_once) {
     test_stream_destroy(device, stream);
 }
 
+TEST(a_write_has_ended_when_the_set_is_put) {
+    wcast_device device = test_device();
+    void *stream = test_stream_create(device);
+    wcast_pool *pool = create_pool(2, WCAST_FOREVER);
+    copy source = copy_create(device);
+    const wcast_buffer_set *from = acquire(pool), *to = acquire(pool);
+    stamp_set(from, 6);
+    CHECK_OK(wcast_buffer_set_upload(from, source.tensors, 2, stream));
+    CHECK_OK(wcast_buffer_set_write(to, source.tensors, 2, stream));
+    CHECK_OK(wcast_buffer_set_put(to));
+    CHECK_EQ(get_stamp(pool), 6);
+    wcast_buffer_set_release(from);
+    wcast_buffer_set_release(to);
+    CHECK_OK(wcast_pool_close(pool));
+    copy_free(&source);
+    test_stream_destroy(device, stream);
+}
+
 TEST(an_upload_may_take_one_tensor_transposed_and_cast) {
     wcast_pool *pool = create_pool(1, WCAST_FOREVER);
     const wcast_buffer_set *set = acquire(pool);
