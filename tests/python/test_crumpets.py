@@ -97,6 +97,27 @@ def test_killed_workers_lose_nothing_and_a_close_ends_the_others():
     assert manager.unpack(manager.pack(arrays))["label"].shape == (5,)
 
 
+def pack_both(manager):
+    yield produce(manager, 1), produce(manager, 2)
+
+
+def test_a_worker_killed_after_pack_loses_neither_its_sets_nor_a_delivered_message():
+    manager = make_manager()
+    for _ in range(3):
+        with Child(pack_both, manager) as worker:
+            delivered, _lost = worker.step()
+            assert free_sets(manager) == 0
+            worker.kill()
+        later = [produce(manager, value) for value in (3, 4) if free_sets(manager)]
+        assert [manager.unpack(message)["label"][0] for message in later] == [3, 4]
+        batch = manager.unpack(delivered)
+        assert torch.equal(batch["image"], torch.ones(5, 3, 4, dtype=torch.uint8))
+        assert torch.equal(batch["label"], torch.ones(5, dtype=torch.int64))
+        assert free_sets(manager) == 2
+        with pytest.raises(weightcast.InvalidError, match="stale"):
+            manager.unpack(delivered)
+
+
 def test_a_set_returns_from_any_thread_and_after_a_pack_that_fails():
     manager = make_manager()
     batches = [manager.unpack(produce(manager, 1))]

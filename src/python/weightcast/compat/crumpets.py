@@ -15,7 +15,10 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 import weightcast
+from weightcast import _native
+from weightcast._lifetime import Attached
 from weightcast._weights.dlpack import to_numpy
+from weightcast._weights.spec import listed, without_data
 
 from ._msgpack_numpy import decode, encode
 
@@ -23,7 +26,7 @@ __all__ = ["EXT_SHARED", "DummyTensorManager", "SharedTensorManager", "shared_te
 
 EXT_SHARED = 115
 
-_WORD = 2**64  # tickets wrap around here
+_TICKET_LIMIT = 2**63  # tickets wrap around here
 
 # The live arrays that `next` gave, by id. Each has a weak reference that removes its entry, the
 # manager's pool, its set and its key.
@@ -38,8 +41,13 @@ def _dtype_name(dtype: Any) -> str:
 def _new_pool(spec: Mapping[str, tuple[Sequence[int], Any]], sets: int) -> weightcast.Pool:
     named = {key: (shape, _dtype_name(dtype)) for key, (shape, dtype) in spec.items()}
     weightcast.gc()  # the names are random, so no later pool takes over one that a killed job left
-    # Tickets never expire, since a loader's messages wait for as long as its consumer pauses.
-    return weightcast.Pool(f"crumpets-{secrets.token_hex(8)}", named, sets=sets, expiry=None)
+    name = f"crumpets-{secrets.token_hex(8)}"
+    # Tickets never expire, since a loader's messages wait for as long as its consumer pauses. The
+    # pool spills instead, so the set of a message that died with its worker still comes back.
+    handle = _native.Pool.create(name, without_data(named), sets, None, True)
+    pool = weightcast.Pool.__new__(weightcast.Pool)
+    Attached.__init__(pool, name, handle)
+    return pool
 
 
 def shared_tensor(shape: Any, dtype: Any = np.float32, device_type: str = "cuda") -> torch.Tensor:
@@ -124,7 +132,7 @@ class SharedTensorManager:
             _, _, buffers, key = lent
             if buffers.index not in tickets:
                 tickets[buffers.index] = buffers.send()
-            reference = msgpack.packb(((tickets[buffers.index] - self._id) % _WORD, key))
+            reference = msgpack.packb(((tickets[buffers.index] - self._id) % _TICKET_LIMIT, key))
             return msgpack.ExtType(EXT_SHARED, reference)
 
         try:
@@ -141,18 +149,35 @@ class SharedTensorManager:
         Raises:
             weightcast.InvalidError: The message was unpacked before.
         """
-        held: dict[int, weightcast.BufferSet] = {}
+        held: dict[int, weightcast.BufferSet | dict[str, torch.Tensor]] = {}
 
         def resolve(code: int, reference: bytes) -> object:
             if code != EXT_SHARED:
                 return msgpack.ExtType(code, reference)
             number, key = msgpack.unpackb(reference)
             if number not in held:
-                held[number] = self._pool.redeem((number + self._id) % _WORD)
-            tensor = from_dlpack(held[number][key].__dlpack__())  # a capsule spares it many checks
-            return tensor if self._is_on_host else self._upload(held[number], key, tensor)
+                held[number] = self._redeem((number + self._id) % _TICKET_LIMIT)
+            buffers = held[number]
+            if isinstance(buffers, dict):
+                return buffers[key].to(self.device)
+            tensor = from_dlpack(buffers[key].__dlpack__())  # a capsule spares it many checks
+            return tensor if self._is_on_host else self._upload(buffers, key, tensor)
 
         return msgpack.unpackb(data, object_hook=decode, ext_hook=resolve)
+
+    def _redeem(self, ticket: int) -> weightcast.BufferSet | dict[str, torch.Tensor]:
+        """The ticket's set, or its contents if the set was reused after its worker had gone."""
+        try:
+            return self._pool.redeem(ticket)
+        except weightcast.InvalidError:
+            tensors = {
+                key: torch.empty(info.shape, dtype=getattr(torch, info.dtype), device="cpu")
+                for key, info in self._pool.tensors.items()
+            }
+            with contextlib.suppress(weightcast.NotFoundError):
+                self._pool._handle.recover(ticket, listed(tensors, writable=True))
+                return tensors
+            raise
 
     def _upload(
         self, buffers: weightcast.BufferSet, key: str, tensor: torch.Tensor
