@@ -1,4 +1,11 @@
-"""Times a pool cycle between two processes, against crumpets' SharedTensorManager.
+"""Times a pool between two processes: its queue against other ways to pass a set, and its cycle
+against crumpets' SharedTensorManager.
+
+The queue: a producer takes a free set of 1 MB, stamps it and passes it on, and a consumer makes a
+tensor of it, checks the stamp and frees it. Nobody fills the megabyte, which would cost all alike.
+The time is the wall time for each set of a stream. With one set the two processes take turns, so
+every pass has to wake the other. torch.multiprocessing.Queue passes tensors that are already in
+shared memory, and gets them back as one byte through a pipe.
 
 A cycle: a worker takes a set, gets its buffers as arrays and makes a message; a consumer turns the
 message into tensors and lets them go. The two take turns, a few sets at a time, and the messages
@@ -7,6 +14,8 @@ turns and until their background threads are idle again, since crumpets frees a 
 """
 
 import argparse
+import contextlib
+import math
 import multiprocessing
 import os
 import platform
@@ -15,6 +24,7 @@ import time
 
 import numpy as np
 import torch
+import torch.multiprocessing
 from crumpets.torch.shm import SharedTensorManager
 
 import weightcast
@@ -23,6 +33,110 @@ from weightcast.compat import crumpets as compat
 SETS, BATCH, TURNS = 32, 4, 20
 SAMPLES = {"image": ((3, 32, 32), np.uint8), "label": ((), np.int64)}
 BASELINE = "crumpets"
+FLOATS, STREAM_SECONDS = 2**18, 0.1
+
+
+class PoolQueue:
+    def __init__(self, sets):
+        name = f"bench-{type(self).__name__}-{sets}-{os.getpid()}"
+        self.pool = weightcast.Pool(name, {"x": (FLOATS, "float32")}, sets=sets)
+
+    def put(self, stamp):
+        with self.pool.acquire() as buffers:
+            np.from_dlpack(buffers["x"])[-1] = stamp
+            buffers.put()
+
+    def get(self):
+        with self.pool.get() as buffers:
+            return torch.from_dlpack(buffers["x"])[-1].item()
+
+
+class TicketPipe(PoolQueue):
+    """The cheapest way to send a ticket: eight bytes, with no pickling and no framing."""
+
+    def __init__(self, sets):
+        super().__init__(sets)
+        self.reader, self.writer = os.pipe()
+
+    def put(self, stamp):
+        with self.pool.acquire() as buffers:
+            np.from_dlpack(buffers["x"])[-1] = stamp
+            ticket = buffers.send()
+        os.write(self.writer, ticket.to_bytes(8, "little"))
+
+    def get(self):
+        with self.pool.redeem(int.from_bytes(os.read(self.reader, 8), "little")) as buffers:
+            return torch.from_dlpack(buffers["x"])[-1].item()
+
+
+class TorchQueue:
+    def __init__(self, sets):
+        self.tensors = [torch.zeros(FLOATS).share_memory_() for _ in range(sets)]
+        self.queue = torch.multiprocessing.get_context("fork").Queue()
+        self.reader, self.writer = os.pipe()
+        os.write(self.writer, bytes(range(sets)))
+
+    def put(self, stamp):
+        (index,) = os.read(self.reader, 1)
+        self.tensors[index].numpy()[-1] = stamp
+        self.queue.put((index, self.tensors[index]))
+
+    def get(self):
+        index, tensor = self.queue.get()
+        stamp = tensor[-1].item()
+        os.write(self.writer, bytes([index]))
+        return stamp
+
+
+def put_streams(connection, contenders):
+    while request := connection.recv():
+        name, count = request
+        for stamp in range(count):
+            contenders[name].put(stamp)
+
+
+def time_stream(connection, name, contender, count):
+    """Seconds per set."""
+    start = time.perf_counter()
+    connection.send((name, count))
+    for stamp in range(count):
+        if contender.get() != stamp:
+            raise SystemExit(f"{name} delivered a wrong set")
+    return (time.perf_counter() - start) / count
+
+
+@contextlib.contextmanager
+def worker(function, contenders):
+    """The connection to a forked process that runs the function."""
+    context = multiprocessing.get_context("fork")
+    connection, theirs = context.Pipe()
+    process = context.Process(target=function, args=(theirs, contenders), daemon=True)
+    process.start()
+    yield connection
+    connection.send(None)
+    process.join()
+
+
+def median_ratio(numerators, denominators):
+    return statistics.median(n / d for n, d in zip(numerators, denominators, strict=True))
+
+
+def compare_queues(rounds, sets):
+    contenders = {
+        "put and get": PoolQueue(sets),
+        "a ticket through a pipe": TicketPipe(sets),
+        "torch.multiprocessing.Queue": TorchQueue(sets),
+    }
+    times = {name: [] for name in contenders}
+    with worker(put_streams, contenders) as connection:
+        for _ in range(rounds + 1):  # the first warms up, and is left out
+            for name, contender in contenders.items():
+                count = math.ceil(STREAM_SECONDS / times[name][-1]) if times[name] else 100
+                times[name].append(time_stream(connection, name, contender, count))
+    print(f"\n{f'1 MB sets, {sets} in use':28}{'us per set':>14}{'times as long':>14}")
+    for name, samples in times.items():
+        ratio = median_ratio(samples[1:], times["put and get"][1:])
+        print(f"{name:28}{statistics.median(samples[1:]) * 1e6:14.1f}{ratio:14.2f}")
 
 
 class Manager:
@@ -98,32 +212,32 @@ def measure(connection, name, contender):
     return statistics.median(turns) / SETS
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
-    rounds = parser.parse_args().rounds
-    torch.set_num_threads(1)
+def compare_cycles(rounds):
     contenders = {
         BASELINE: Manager(SharedTensorManager),
         "weightcast.Pool": Pool(),
         "weightcast.compat.crumpets": Manager(compat.SharedTensorManager),
     }
-    context = multiprocessing.get_context("fork")
-    connection, theirs = context.Pipe()
-    worker = context.Process(target=work, args=(theirs, contenders), daemon=True)
-    worker.start()
     times = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
-            times[name].append(measure(connection, name, contender))
-    connection.send(None)
-    worker.join()
-
-    print(f"{platform.machine()}, {len(os.sched_getaffinity(0))} CPUs, {rounds} rounds")
-    print(f"{'':28}{'us per cycle':>14}{'times faster':>14}")
+    with worker(work, contenders) as connection:
+        for _ in range(rounds):
+            for name, contender in contenders.items():
+                times[name].append(measure(connection, name, contender))
+    print(f"\n{'A cycle':28}{'us per cycle':>14}{'times faster':>14}")
     for name, samples in times.items():
-        ratio = statistics.median(b / s for b, s in zip(times[BASELINE], samples, strict=True))
+        ratio = median_ratio(times[BASELINE], samples)
         print(f"{name:28}{statistics.median(samples) * 1e6:14.1f}{ratio:14.1f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    rounds = parser.parse_args().rounds
+    torch.set_num_threads(1)
+    print(f"{platform.machine()}, {len(os.sched_getaffinity(0))} CPUs, {rounds} rounds")
+    for sets in 4, 1:
+        compare_queues(rounds, sets)
+    compare_cycles(rounds)
 
 
 if __name__ == "__main__":
