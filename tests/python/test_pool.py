@@ -1,7 +1,9 @@
 """weightcast.Pool: how long a set is held, and what travels between processes."""
 
+import itertools
 import os
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -66,6 +68,124 @@ def test_a_tensor_outlives_its_pool_and_then_takes_the_files_along(name):
         pool.acquire()
     del label
     assert f"weightcast.{name}" not in os.listdir(os.environ["WEIGHTCAST_DIR"])
+
+
+def act(name):
+    """An actor's whole loop."""
+    with weightcast.Pool.attach(name) as pool:
+        yield
+        try:
+            for step in itertools.count():
+                with pool.acquire(timeout=None) as buffers:
+                    buffers["label"] = [step, step]
+                    buffers.put()
+        except weightcast.PeerLostError as error:
+            yield error.finished
+
+
+def take_step(pool):
+    with pool.get() as buffers:
+        return int(np.from_dlpack(buffers["label"])[0])
+
+
+def learn(name):
+    with weightcast.Pool(name, SPEC, sets=2) as pool:
+        yield
+        with pool.get():
+            yield take_step(pool)
+
+
+def test_an_actor_lives_through_its_learners_restarts_and_ends_with_it(name):
+    with Child(learn, name) as learner, Child(act, name) as actor:
+        learner.step()
+        actor.step()
+        actor.begin()
+        assert learner.step() == 1
+        learner.kill()
+        with pytest.raises(ZeroDivisionError), weightcast.Pool(name, SPEC, sets=2) as pool:
+            assert [take_step(pool) for _ in range(3)] == [2, 3, 4]
+            raise ZeroDivisionError
+        with pytest.raises(SystemExit), weightcast.Pool(name, SPEC, sets=2) as pool:
+            assert [take_step(pool) for _ in range(3)] == [5, 6, 7]
+            sys.exit(0)
+        assert actor.result() is True
+        actor.finish()
+
+
+def test_an_exception_in_the_owners_block_is_no_finish(name):
+    with pytest.raises(ZeroDivisionError), weightcast.Pool(name, SPEC, sets=1):
+        actor = weightcast.Pool.attach(name)
+        raise ZeroDivisionError
+    with actor:
+        actor.acquire().put()
+        with pytest.raises(TimeoutError, match="the queue holds 1; its owner is lost"):
+            actor.acquire(timeout=0)
+
+
+def test_a_put_releases_the_set_but_not_its_views(name):
+    with weightcast.Pool(name, SPEC, sets=1) as pool:
+        buffers = pool.acquire()
+        label = np.from_dlpack(buffers["label"])
+        buffers.put()
+        for use in buffers.put, buffers.__enter__, lambda: buffers.__setitem__("label", [1, 2]):
+            with pytest.raises(weightcast.ClosedError, match="released or put"):
+                use()
+        assert pool.get(timeout=0).index == buffers.index
+        assert is_exhausted(pool)
+        del label
+        assert not is_exhausted(pool)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_get_ends_on_a_timeout_on_ctrl_c_and_on_a_shutdown(name, monkeypatch):
+    with weightcast.Pool(name, SPEC) as pool:
+        with pytest.raises(TimeoutError, match="a set to be put"):
+            pool.get(timeout=0.01)
+        with pytest.raises(KeyboardInterrupt), interrupt_soon():
+            pool.get()
+        monkeypatch.setattr(weightcast._buffers.pool, "PATIENCE", 0.01)
+        with pytest.raises(RuntimeWarning, match="still waiting"):
+            pool.get(timeout=None)
+        shut_down = interrupt_soon(lambda *_: pool.shutdown())
+        with pytest.raises(weightcast.PeerLostError) as raised, shut_down:
+            pool.get()
+        assert raised.value.finished
+
+
+def test_a_buffer_takes_a_tensor_by_assignment(name, place):
+    values = np.arange(6, dtype=np.float64).reshape(2, 3)
+    with weightcast.Pool(name, {**SPEC, "step": ((), "int32")}) as pool:
+        with pool.acquire() as buffers:
+            buffers["image"] = place.tensor(values)
+            buffers["label"] = torch.tensor([[1, 2], [3, 4]])[:, 1]
+            buffers["step"] = 7
+            buffers.put()
+        got = {key: np.from_dlpack(view).tolist() for key, view in pool.get().items()}
+        assert got == {"image": values.tolist(), "label": [2, 4], "step": 7}
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "error", "message"),
+    [
+        ("imag", np.zeros((2, 3)), weightcast.MissingKeyError, "no buffer 'imag'.*'image'"),
+        ("image", np.zeros((3, 2)), weightcast.MismatchError, r"image.*\[2, 3\]"),
+        ("image", 0.5, weightcast.MismatchError, r"image.*\[2, 3\]"),
+        ("label", np.zeros(2), weightcast.MismatchError, "label.*int64"),
+        ("label", [1, 2.5], weightcast.MismatchError, "label.*2.5"),
+        ("label", "12", weightcast.InvalidTypeError, "label"),
+    ],
+)
+def test_a_wrong_assignment_is_named(name, key, value, error, message):
+    with weightcast.Pool(name, SPEC) as pool, pytest.raises(error, match=message):
+        pool.acquire()[key] = value
+
+
+def test_a_ticket_travels_in_an_int64_array_or_tensor(name):
+    for make in (np.array, torch.tensor) * 10:
+        with weightcast.Pool(name, SPEC) as pool:
+            tickets = make([0, 0])
+            tickets[1] = send_filled(pool, 1)
+            assert pool.redeem(tickets[1]).index == 0
 
 
 def hold(pool):

@@ -15,6 +15,7 @@ from .._weights.arguments import device_number
 from .._weights.flatten import describe
 from .._weights.spec import Spec, listed, without_data
 from .._weights.trees import TensorInfo
+from .numbers import NUMBERS, as_array
 
 PATIENCE = 30.0  # seconds that a wait without a timeout lasts before it warns
 
@@ -51,8 +52,10 @@ class BufferSet(Closable, Mapping[str, _native.View]):
             raise MissingKeyError(f"the set has no buffer {name!r}{hint}") from None
 
     def __setitem__(self, name: str, value: Any) -> None:
-        """Copies a tensor or array of the buffer's shape into it, and waits; floats are cast."""
-        self[name]  # names the nearest buffer if there is no such one
+        """Copies a tensor, a number or lists of the buffer's shape into it; floats are cast."""
+        view = self[name]
+        if isinstance(value, NUMBERS):
+            value = as_array(name, value, view.dtype)
         self._held().write(listed({name: value}, writable=False))
 
     def __iter__(self) -> Iterator[str]:
@@ -88,6 +91,15 @@ class BufferSet(Closable, Mapping[str, _native.View]):
         self._hold, self._views = None, {}
 
     close = release
+
+    # A `with` block runs for every set, and Closable's would make five calls for these two.
+    def __enter__(self) -> BufferSet:
+        if self._hold is None:
+            self._held()
+        return self
+
+    def __exit__(self, _type: object, _error: object, _traceback: object) -> None:
+        self._hold, self._views = None, {}
 
     @property
     def closed(self) -> bool:
