@@ -1,9 +1,17 @@
 # Relays: over a link of the tests' own, over NCCL, and as a command.
 
 set(common wire.c job.c)
-weightcast_test(relay SOURCES ${common} pair.c protocol.c versions.c usage.c ON host sim gpu)
+weightcast_test(relay SOURCES ${common} pair.c protocol.c runs.c versions.c usage.c ON host sim gpu)
 weightcast_test(relay_changes SOURCES ${common} pair.c model.c changes.c histories.c ON host sim gpu)
+weightcast_test(relay_silence SOURCES ${common} pair.c model.c silence.c ON host sim)
 weightcast_sweep(relay_faults SOURCES ${common} faults.c HOST 60 SIM 6)
+weightcast_sweep(relay_takeover SOURCES ${common} pair.c takeover.c HOST 40 SIM 4)
+
+foreach(program IN ITEMS relay_silence relay_silence_sim)
+  if(TARGET test_${program})
+    target_link_options(test_${program} PRIVATE LINKER:--wrap=clock_gettime)
+  endif()
+endforeach()
 
 # A GPU has the real NCCL, which needs no header and talks over loopback. The stand-in adds the
 # cases that count or break its calls.
@@ -34,6 +42,7 @@ if(WEIGHTCAST_HAS_CUDA)
 endif()
 
 foreach(program IN ITEMS relay relay_sim relay_changes relay_changes_sim
+                         relay_silence relay_silence_sim
                          relay_nccl relay_nccl_sim relay_command_sim)
   if(TARGET test_${program})
     target_link_libraries(test_${program} PRIVATE test_witness)

@@ -123,3 +123,41 @@ static void beside_receiver(void) {
 }
 
 SWEEPS(the_receiver, beside_receiver, receiver)
+
+/* The receiver takes over a channel that a learner has left, and then a learner comes back. */
+static void beside_receiver_on_a_former_channel(void) {
+    notes *shared = sweep_notes();
+    learner source = learner_start(test_device(), 4, 0);
+    learner_publish(&source);
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    options.slots = 4;
+    learner moved = learner_start_as(FAR, test_device(), &options, 100);
+    uint64_t former_run = wcast_publisher_run(moved.publisher);
+    actor far = actor_start(FAR, test_device());
+    learner_publish(&moved);
+    learner_publish(&moved);
+    CHECK_EQ(actor_pull(&far), 2);
+    learner_end(&moved);
+
+    rank other = {0};
+    pthread_t thread;
+    CHECK_OK(open_rank(&other));
+    CHECK_EQ(pthread_create(&thread, NULL, partner_victim, &other), 0);
+    while (victim_run())
+        continue;
+    shared->wires[0].cut = shared->wires[1].cut = true;
+    CHECK_EQ(pthread_join(thread, NULL), 0);
+
+    moved = learner_start_as(FAR, test_device(), &options, 200);
+    uint64_t run = wcast_publisher_run(moved.publisher), number = learner_publish(&moved);
+    CHECK(run != wcast_publisher_run(source.publisher) && (run != former_run || number == 3));
+    CHECK_EQ(actor_follow(&far, 201), number);
+    actor_end(&far);
+    CHECK_OK(wcast_relay_close(other.relay));
+    learner_end(&moved);
+    learner_end(&source);
+}
+
+TEST(the_receiver_is_killed_while_it_takes_a_channel_over) {
+    sweep(FAULT_KILL, beside_receiver_on_a_former_channel, receiver);
+}

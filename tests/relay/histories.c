@@ -1,6 +1,6 @@
-/* Random histories of changes, skips, joins, restarts and kills, after each of which a mirror must
- * equal the learner. Rank 1 is a process. RELAY_SEED and RELAY_HISTORIES choose others, and more.
- */
+/* Random histories of changes, skips, joins, restarts, kills and moves of the learner. After each
+ * the mirror must equal the learner, and no run and number may ever mean two sets of weights. Rank
+ * 1 is a process. RELAY_SEED and RELAY_HISTORIES choose others, and more. */
 #include "model.h"
 #include "wire.h"
 
@@ -12,10 +12,13 @@
 
 enum { EVENTS = 60, LARGE_BYTES = 300000, ROOM_BYTES = 1 << 20 };
 
+static const char *const hosts[] = {NAME, FAR};
+
 /* A failure ends a link, so each attempt has a wire of its own. */
 typedef struct wires {
     wire attempts[EVENTS + 1];
     char room[ROOM_BYTES];
+    int home; /* which of the hosts has the learner */
 } wires;
 
 static const char *wires_path(void) {
@@ -52,7 +55,7 @@ static void connect_rank(wcast_relay *relay, wire_end *end, wires *shared, int r
 
 CHILD(far_rank) {
     wires *shared = map_wires();
-    wcast_relay *relay = open_rank(FAR);
+    wcast_relay *relay = open_rank(hosts[!shared->home]);
     for (wire_end end;; argument++) {
         connect_rank(relay, &end, shared, 1, argument);
         wcast_status status;
@@ -66,12 +69,13 @@ CHILD(far_rank) {
 typedef struct history {
     uint64_t random;
     uint32_t slots;
-    model learner, actor;
-    unsigned unpublished; /* tensors */
-    uint64_t number;      /* of the learner's newest version */
-    int64_t digests[16 * EVENTS];
+    model learner, actors[2]; /* one actor on each host */
+    unsigned unpublished;     /* tensors */
+    uint64_t number;          /* of the learner's newest version */
+    wcast_version published[16 * EVENTS];
+    size_t publishes;
     wcast_publisher *publisher;
-    wcast_subscriber *subscriber; /* NULL until it joins */
+    wcast_subscriber *subscribers[2]; /* NULL until they join */
 
     wires *shared;
     long attempt;
@@ -91,6 +95,14 @@ static wcast_kept kept_now(const history *self) {
     return kept;
 }
 
+/* The step, and so the digest, that was published under that run and number, or 0. */
+static int64_t digest_of(const history *self, uint64_t run, uint64_t number) {
+    for (size_t i = 0; i < self->publishes; i++)
+        if (self->published[i].channel_id == run && self->published[i].number == number)
+            return self->published[i].step;
+    return 0;
+}
+
 static void publish(history *self) {
     static const uint64_t rarities[] = {1, 3, 20, 300, 300, 100000};
     unsigned mask = roll(self, 2) ? MODEL_ALL : 1 + (unsigned)roll(self, MODEL_ALL);
@@ -105,12 +117,16 @@ static void publish(history *self) {
     CHECK_OK(status);
     self->unpublished = 0;
     CHECK_OK(wcast_publisher_version(self->publisher, &self->number));
-    CHECK(self->number < sizeof self->digests / sizeof *self->digests);
-    self->digests[self->number] = model_digest(&self->learner);
+    uint64_t run = wcast_publisher_run(self->publisher);
+    CHECK_EQ(digest_of(self, run, self->number), 0);
+    CHECK(self->publishes < sizeof self->published / sizeof *self->published);
+    self->published[self->publishes++] = (wcast_version){
+        .number = self->number, .step = model_digest(&self->learner), .channel_id = run};
 }
 
 static void start_learner(history *self) {
-    self->publisher = model_own(&self->learner, test_device(), self->slots);
+    self->publisher =
+        model_own_as(hosts[self->shared->home], &self->learner, test_device(), self->slots);
     self->unpublished = MODEL_ALL;
     publish(self);
 }
@@ -122,9 +138,10 @@ static void release_one(history *self) {
                                          WCAST_FOREVER));
 }
 
-static void check_version(history *self, uint64_t number) {
-    CHECK_OK(model_pull(&self->actor, self->subscriber, number, WCAST_FOREVER));
-    CHECK_EQ(self->actor.held.step, self->digests[number]);
+static void check_version(history *self, int host, uint64_t number) {
+    CHECK_OK(model_pull(&self->actors[host], self->subscribers[host], number, WCAST_FOREVER));
+    CHECK_EQ(self->actors[host].held.step,
+             digest_of(self, wcast_publisher_run(self->publisher), number));
 }
 
 /* Rank 1 has committed what the first step brought by the time that it joins the second. */
@@ -133,14 +150,17 @@ static void catch_up(history *self) {
         CHECK_OK(wcast_relay_step(self->relay, false, NULL));
     wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
     options.device = WCAST_HOST;
-    if (!self->subscriber)
-        CHECK_OK(wcast_subscriber_open(FAR, &options, &self->subscriber));
+    int home = self->shared->home, away = !home;
+    if (!self->subscribers[away])
+        CHECK_OK(wcast_subscriber_open(hosts[away], &options, &self->subscribers[away]));
     wcast_kept kept = kept_now(self), mirrored;
-    CHECK_OK(wcast_subscriber_kept(self->subscriber, &mirrored));
+    CHECK_OK(wcast_subscriber_kept(self->subscribers[away], &mirrored));
     CHECK_EQ(mirrored.count, kept.count);
     for (size_t i = 0; i < kept.count; i++)
-        check_version(self, kept.versions[i]);
-    check_version(self, self->number);
+        check_version(self, away, kept.versions[i]);
+    check_version(self, away, self->number);
+    if (self->subscribers[home])
+        check_version(self, home, self->number);
 }
 
 static void reconnect(history *self) {
@@ -175,14 +195,29 @@ static void step_with(history *self, void (*in_transfer)(void *context)) {
     self->end.in_transfer = NULL;
     if (!self->end.shared->cut)
         CHECK_OK(status);
-    if (self->subscriber) /* whatever it finds now must be whole */
-        model_pull(&self->actor, self->subscriber, 0, 0);
+    int away = !self->shared->home;
+    const wcast_version *held = &self->actors[away].held;
+    if (self->subscribers[away] && /* whatever it finds now must be whole */
+        model_pull(&self->actors[away], self->subscribers[away], 0, 0) == WCAST_OK)
+        CHECK_EQ(held->step, digest_of(self, held->channel_id, held->number));
     if (self->end.shared->cut)
         reconnect(self);
 }
 
+/* The learner moves to the mirror's host, and the relay is turned round. */
+static void move_learner(history *self) {
+    kill_child(self->far);
+    self->far = 0;
+    CHECK_OK(wcast_relay_close(self->relay));
+    CHECK_OK(wcast_publisher_abandon(self->publisher));
+    self->shared->home = !self->shared->home;
+    start_learner(self);
+    self->relay = open_rank(hosts[self->shared->home]);
+    reconnect(self);
+}
+
 static void happen(history *self) {
-    uint64_t dice = roll(self, 20);
+    uint64_t dice = roll(self, 22);
     if (dice < 7) {
         publish(self);
     } else if (dice < 13) {
@@ -195,15 +230,18 @@ static void happen(history *self) {
     } else if (dice == 16) {
         release_one(self);
     } else if (dice == 17) {
-        CHECK_OK(wcast_subscriber_close(self->subscriber));
-        self->subscriber = NULL;
+        wcast_subscriber **subscriber = &self->subscribers[roll(self, 2)];
+        CHECK_OK(wcast_subscriber_close(*subscriber));
+        *subscriber = NULL;
     } else if (dice == 18) {
         CHECK_OK(wcast_relay_close(self->relay));
-        self->relay = open_rank(NAME);
+        self->relay = open_rank(hosts[self->shared->home]);
         reconnect(self);
+    } else if (dice > 19) {
+        move_learner(self);
     } else {
         CHECK_OK(wcast_publisher_close(self->publisher));
-        if (roll(self, 2)) /* the relay sees the end, and the next learner counts from 1 */
+        if (roll(self, 2)) /* the relay sees the end, and the next learner may count from 1 */
             for (int steps = 0; steps < 2; steps++)
                 CHECK_OK(wcast_relay_step(self->relay, false, NULL));
         start_learner(self);
@@ -216,7 +254,8 @@ static int live_through(uint64_t seed) {
     printf("     seed %llu\n", (unsigned long long)seed);
     history self = {.random = seed, .slots = slots[seed % 5], .shared = map_wires()};
     model_create(&self.learner, LARGE_BYTES);
-    model_create(&self.actor, LARGE_BYTES);
+    for (int host = 0; host < 2; host++)
+        model_create(&self.actors[host], LARGE_BYTES);
     start_learner(&self);
     self.far = SPAWN(far_rank, 0);
     self.relay = open_rank(NAME);
@@ -225,13 +264,15 @@ static int live_through(uint64_t seed) {
         happen(&self);
     catch_up(&self);
     kill_child(self.far);
-    CHECK_OK(wcast_subscriber_close(self.subscriber));
+    for (int host = 0; host < 2; host++) {
+        CHECK_OK(wcast_subscriber_close(self.subscribers[host]));
+        model_free(&self.actors[host]);
+    }
     CHECK_OK(wcast_relay_close(self.relay));
     CHECK_OK(wcast_publisher_close(self.publisher));
     CHECK_OK(wcast_objects_collect(NULL, NULL));
     CHECK(munmap(self.shared, sizeof(wires)) == 0 && unlink(wires_path()) == 0);
     model_free(&self.learner);
-    model_free(&self.actor);
     return self.patches + self.end.patches;
 }
 

@@ -5,13 +5,18 @@
 
 #include <unistd.h>
 
-learner learner_start(wcast_device device, uint32_t slots, uint64_t stamp) {
+learner learner_start_as(const char *name, wcast_device device,
+                         const wcast_publisher_options *options, uint64_t stamp) {
     learner self = {.weights = payload_create(device), .stamp = stamp};
-    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
-    options.slots = slots;
-    CHECK_OK(wcast_publisher_create(NAME, self.weights.tensors, PAYLOAD_TENSORS, &options,
+    CHECK_OK(wcast_publisher_create(name, self.weights.tensors, PAYLOAD_TENSORS, options,
                                     &self.publisher));
     return self;
+}
+
+learner learner_start(wcast_device device, uint32_t slots, uint64_t stamp) {
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    options.slots = slots;
+    return learner_start_as(NAME, device, &options, stamp);
 }
 
 wcast_status learner_try_publish(learner *self, const wcast_publish_options *given) {
@@ -33,6 +38,14 @@ uint64_t learner_publish(learner *self) {
 uint64_t learner_keep(learner *self, const char *meta) {
     CHECK_OK(learner_try_publish(
         self, &(wcast_publish_options){.timeout_ns = WCAST_FOREVER, .keep = true, .meta = meta}));
+    return self->number;
+}
+
+uint64_t learner_publish_some(learner *self, unsigned mask) {
+    wcast_publish_options options = payload_change(&self->weights, mask, ++self->stamp);
+    CHECK_OK(wcast_publisher_publish(self->publisher, self->weights.tensors, PAYLOAD_TENSORS,
+                                     &options, &self->number));
+    CHECK_OK(wcast_publisher_flush(self->publisher, WCAST_FOREVER));
     return self->number;
 }
 

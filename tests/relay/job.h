@@ -18,12 +18,20 @@ typedef struct learner {
 /* Its weights and slots are both on `device`. Its stamps follow `stamp`. */
 learner learner_start(wcast_device device, uint32_t slots, uint64_t stamp);
 
+/* The same under another name, and with those options unless they are NULL. */
+learner learner_start_as(const char *name, wcast_device device,
+                         const wcast_publisher_options *options, uint64_t stamp);
+
 /* Publishes the next stamp and flushes. Fails the test if that has to wait for a slot. */
 uint64_t learner_publish(learner *self);
 
 /* The same with that meta and `keep`, taken from *given unless it is NULL. Returns the failure. */
 wcast_status learner_try_publish(learner *self, const wcast_publish_options *given);
 uint64_t learner_keep(learner *self, const char *meta);
+
+/* Publishes the next stamp for only the tensors in `mask`. */
+uint64_t learner_publish_some(learner *self, unsigned mask);
+
 void learner_end(learner *self);
 
 typedef struct actor {

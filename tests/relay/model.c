@@ -51,13 +51,18 @@ int64_t model_digest(const model *self) {
     return (int64_t)digest;
 }
 
-wcast_publisher *model_own(const model *self, wcast_device memory, uint32_t slots) {
+wcast_publisher *model_own_as(const char *name, const model *self, wcast_device memory,
+                              uint32_t slots) {
     wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
     options.memory = memory;
     options.slots = slots;
     wcast_publisher *publisher;
-    CHECK_OK(wcast_publisher_create(NAME, self->tensors, MODEL_TENSORS, &options, &publisher));
+    CHECK_OK(wcast_publisher_create(name, self->tensors, MODEL_TENSORS, &options, &publisher));
     return publisher;
+}
+
+wcast_publisher *model_own(const model *self, wcast_device memory, uint32_t slots) {
+    return model_own_as(NAME, self, memory, slots);
 }
 
 wcast_status model_publish(const model *self, wcast_publisher *publisher, unsigned mask,

@@ -22,7 +22,9 @@ void model_free(model *self);
 /* Changes about one in `one_in` of a tensor's pairs of bytes, often to a NaN or a signed zero. */
 void model_change(model *self, int tensor, uint64_t one_in, uint64_t *random);
 
-wcast_publisher *model_own(const model *self, wcast_device memory, uint32_t slots);
+wcast_publisher *model_own_as(const char *name, const model *self, wcast_device memory,
+                              uint32_t slots);
+wcast_publisher *model_own(const model *self, wcast_device memory, uint32_t slots); /* as NAME */
 
 /* Publishes the tensors in `mask` and flushes, without waiting for a slot. */
 wcast_status model_publish(const model *self, wcast_publisher *publisher, unsigned mask, bool keep);

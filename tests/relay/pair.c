@@ -12,15 +12,20 @@ static void pair_connect(pair *ranks, wire *shared, wire_end *ends, const wcast_
     }
 }
 
-void pair_open_on(pair *ranks, const char *far_name, wcast_device near, wcast_device far) {
+void pair_open_between(pair *ranks, const char *near_name, const char *far_name, wcast_device near,
+                       wcast_device far) {
     *ranks = (pair){0};
     wcast_relay_options options = WCAST_RELAY_OPTIONS_INIT;
     options.device = near;
-    CHECK_OK(wcast_relay_open(NAME, &options, &ranks->relays[0]));
+    CHECK_OK(wcast_relay_open(near_name, &options, &ranks->relays[0]));
     options.device = far;
     options.timeout_ns = WCAST_SECOND / 5; /* the wire has none: this is for its readers */
     CHECK_OK(wcast_relay_open(far_name, &options, &ranks->relays[1]));
     pair_connect(ranks, &ranks->wires[0], ranks->ends, (wcast_device[]){near, far});
+}
+
+void pair_open_on(pair *ranks, const char *far_name, wcast_device near, wcast_device far) {
+    pair_open_between(ranks, NAME, far_name, near, far);
 }
 
 void pair_open(pair *ranks) {

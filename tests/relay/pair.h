@@ -14,6 +14,8 @@ typedef struct pair {
     char far_message[1024];
 } pair;
 
+void pair_open_between(pair *ranks, const char *near_name, const char *far_name, wcast_device near,
+                       wcast_device far);
 void pair_open_on(pair *ranks, const char *far_name, wcast_device near, wcast_device far);
 void pair_open(pair *ranks); /* rank 1 as FAR, and both on the tests' device */
 void pair_reconnect(pair *ranks);

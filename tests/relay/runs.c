@@ -1,0 +1,188 @@
+/* A run and a number mean the same weights on every host, wherever the learner moves. */
+#include "pair.h"
+
+#define ONLY_A_MIRROR "only a mirror of it"
+
+/* Leaves an ownerless mirror, which the actor keeps from being removed. Its last version is 3,
+ * while the learner has gone on to 5. */
+static actor leave_lagging_mirror(learner *source) {
+    pair ranks;
+    pair_open(&ranks);
+    learner_keep(source, NULL);
+    for (int i = 0; i < 2; i++) {
+        learner_publish(source);
+        step(&ranks);
+    }
+    actor far = actor_start(FAR, test_device());
+    CHECK_EQ(actor_pull(&far), 3);
+    pair_close(&ranks);
+    learner_publish(source);
+    learner_publish(source);
+    return far;
+}
+
+TEST(a_learner_that_takes_over_the_channel_itself_continues_its_run) {
+    learner source = learner_start(test_device(), 4, 0);
+    actor near = actor_start(NAME, test_device()), far = leave_lagging_mirror(&source);
+    uint64_t run = wcast_publisher_run(source.publisher);
+    learner_end(&source);
+    source = learner_start(test_device(), 4, 100);
+    CHECK_EQ(wcast_publisher_run(source.publisher), run);
+    CHECK_EQ(learner_publish(&source), 6);
+    actor_end(&near);
+    actor_end(&far);
+    learner_end(&source);
+}
+
+TEST(one_that_takes_over_a_mirror_begins_a_new_run_with_a_whole_version) {
+    for (int variant = 0; variant < 4; variant++) {
+        learner source = learner_start(test_device(), 4, 0);
+        actor old = leave_lagging_mirror(&source);
+        wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+        options.resume = variant & 1;
+        options.slots = variant & 2 ? 4 : 3; /* with four, a host arena is reused */
+        learner moved = learner_start_as(FAR, test_device(), &options, 100);
+        uint64_t run = wcast_publisher_run(moved.publisher);
+        CHECK(run != wcast_publisher_run(source.publisher));
+        actor late = actor_start(FAR, test_device());
+        CHECK_EQ(actor_learner(&late), WCAST_LEARNER_RUNNING);
+        const wcast_snapshot *snapshot;
+        CHECK_FAILS(wcast_subscriber_snapshot(late.subscriber, 0, &snapshot), WCAST_ERR_TIMEOUT,
+                    "a first version");
+        CHECK_FAILS(actor_pull_number(&late, 1), WCAST_ERR_NOT_FOUND, "those that are: none");
+
+        payload_change(&moved.weights, PAYLOAD_ALL, ++moved.stamp);
+        CHECK_EQ(learner_publish_some(&moved, 1), 4);
+        CHECK(actor_pull(&old) == 4 && old.held.channel_id == run);
+        CHECK(actor_pull(&late) == 4 && late.held.channel_id == run);
+        learner_end(&moved);
+        CHECK_EQ(actor_learner(&old), WCAST_LEARNER_FINISHED);
+        actor_end(&old);
+        actor_end(&late);
+        learner_end(&source);
+    }
+}
+
+/* A slot that an earlier run left with a high number would seem to lack nothing. */
+TEST(a_partial_publish_trusts_no_slot_of_an_earlier_run) {
+    learner source = learner_start(WCAST_HOST, 3, 0);
+    pair ranks;
+    pair_open_on(&ranks, FAR, WCAST_HOST, WCAST_HOST);
+    for (int i = 0; i < 9; i++) {
+        learner_publish_some(&source, i ? 1 : PAYLOAD_ALL);
+        step(&ranks);
+    }
+    actor far = actor_start(FAR, WCAST_HOST);
+    learner_end(&source);
+    step(&ranks);
+    source = learner_start(WCAST_HOST, 3, 100);
+    learner_publish(&source);
+    CHECK_EQ(step(&ranks), 1);
+    pair_close(&ranks);
+    learner_end(&source);
+
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    options.slots = 3;
+    learner moved = learner_start_as(FAR, WCAST_HOST, &options, 200);
+    learner_keep(&moved, NULL);
+    for (int i = 0; i < 3; i++) {
+        uint64_t number = learner_publish_some(&moved, 1);
+        CHECK_EQ(actor_pull(&far), number);
+    }
+    actor_end(&far);
+    learner_end(&moved);
+}
+
+TEST(a_relay_that_is_turned_round_brings_the_old_host_the_new_run_at_once) {
+    for (int new_versions = 1; new_versions <= 3; new_versions++) { /* below, at and past 5 */
+        learner source = learner_start(test_device(), 4, 0);
+        actor near = actor_start(NAME, test_device()), far = leave_lagging_mirror(&source);
+        CHECK_EQ(actor_pull(&near), 5);
+        learner_end(&source);
+        learner moved = learner_start_as(FAR, test_device(), NULL, 100);
+        for (int i = 0; i < new_versions; i++)
+            learner_publish(&moved);
+        pair ranks;
+        pair_open_between(&ranks, FAR, NAME, test_device(), test_device());
+        CHECK_EQ(step(&ranks), moved.number);
+        CHECK_OK(wcast_subscriber_wait(near.subscriber, NULL, 0, NULL));
+        CHECK_EQ(actor_pull(&near), moved.number);
+        CHECK_EQ(near.held.channel_id, wcast_publisher_run(moved.publisher));
+        CHECK_EQ(near.held.step, moved.weights.stamps);
+        CHECK_FAILS(actor_pull_number(&near, 1), WCAST_ERR_NOT_FOUND, "version 1");
+        actor_end(&near);
+        actor_end(&far);
+        pair_close(&ranks);
+        learner_end(&moved);
+    }
+}
+
+static void check_refused(void) {
+    wcast_publisher *stray;
+    CHECK_FAILS(wcast_publisher_attach(FAR, 0, &stray), WCAST_ERR_INVALID, ONLY_A_MIRROR);
+    CHECK_FAILS(wcast_publisher_observe(FAR, 0, &stray), WCAST_ERR_INVALID, "learner's host");
+}
+
+TEST(no_publisher_attaches_to_a_mirror_with_or_without_an_owner) {
+    learner source = learner_start(test_device(), 3, 0);
+    pair ranks;
+    pair_open(&ranks);
+    learner_publish(&source);
+    step(&ranks);
+    actor far = actor_start(FAR, test_device());
+    check_refused();
+    CHECK_EQ(actor_learner(&far), WCAST_LEARNER_RUNNING);
+    pair_close(&ranks);
+    check_refused();
+    CHECK_EQ(actor_learner(&far), WCAST_LEARNER_UNREACHABLE);
+    actor_end(&far);
+    learner_end(&source);
+}
+
+TEST(publishers_from_before_a_channel_became_a_mirror_are_refused_and_count_for_nothing) {
+    learner former = learner_start_as(FAR, test_device(), NULL, 100);
+    wcast_publisher *strays[3];
+    CHECK_OK(wcast_publisher_attach(FAR, 0, &strays[0]));
+    CHECK_OK(wcast_publisher_observe(FAR, 0, &strays[1]));
+    CHECK_OK(wcast_publisher_attach(FAR, 0, &strays[2]));
+    learner_publish(&former);
+    learner_end(&former);
+    actor far = actor_start(FAR, test_device());
+
+    pair ranks;
+    pair_open(&ranks);
+    CHECK_EQ(step(&ranks), 0); /* they are no learner on the wrong host */
+    learner source = learner_start(test_device(), 0, 0);
+    learner_publish(&source);
+    CHECK_EQ(step(&ranks), 1);
+    for (int i = 0; i < 2; i++)
+        CHECK_FAILS(payload_publish(&source.weights, strays[i], 50), WCAST_ERR_INVALID,
+                    ONLY_A_MIRROR);
+    CHECK_EQ(actor_follow(&far, 1), 1);
+    CHECK_OK(wcast_publisher_close(strays[2]));
+    CHECK_EQ(actor_learner(&far), WCAST_LEARNER_RUNNING);
+    learner_end(&source);
+    step(&ranks);
+    CHECK_EQ(actor_learner(&far), WCAST_LEARNER_FINISHED);
+    pair_close(&ranks);
+
+    former = learner_start_as(FAR, test_device(), NULL, 200);
+    CHECK_OK(payload_publish(&former.weights, strays[0], 201)); /* it is a channel again */
+    CHECK_EQ(actor_follow(&far, 201), 2);
+    for (int i = 0; i < 2; i++)
+        CHECK_OK(wcast_publisher_close(strays[i]));
+    actor_end(&far);
+    learner_end(&former);
+}
+
+TEST(a_learner_on_another_host_than_rank_0s_is_an_error_on_every_rank) {
+    pair ranks;
+    pair_open(&ranks);
+    CHECK_EQ(step(&ranks), 0);
+    learner source = learner_start_as(FAR, test_device(), NULL, 0);
+    CHECK_FAILS(try_step(&ranks), WCAST_ERR_INVALID, "the learner is on the host of rank 1");
+    CHECK_EQ(ranks.far_status, WCAST_ERR_INVALID);
+    CHECK(strstr(ranks.far_message, "with rank 0 on the learner's host"));
+    pair_close(&ranks);
+    learner_end(&source);
+}
