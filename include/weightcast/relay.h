@@ -16,6 +16,9 @@
  * - A learner that has no slot to spare, and can add none, spoils one transfer and then waits for
  *   the next.
  * - Mirrors close when the channel's last publisher has gone, and open again for the next.
+ * - A mirror's subscribers see WCAST_LEARNER_UNREACHABLE while its rank has no working link, has
+ *   waited three seconds in one collective, is stopped, or has gone before the learner did.
+ * - No publisher can attach to a mirror. One that takes over an ownerless mirror begins a new run.
  * - Give an NCCL relay a process of its own: two communicators on one GPU can deadlock.
  * - Leave NCCL_COMM_BLOCKING and NCCL_COMM_ID unset. With the first, NCCL can wait past the
  *   timeout; with the second every id is the same, so ranks cannot meet again through a file. */
@@ -46,7 +49,7 @@ typedef struct wcast_link {
     void *context;
 
     /* Copies rank 0's bytes, which may be read-only, over every other rank's. They are on the
-     * relay's device. */
+     * relay's device. A long transfer takes several calls, each sized by the link's speed. */
     wcast_status (*broadcast)(void *context, void *data, size_t size_bytes);
 
     /* Replaces each word, in host memory, by its sum over all ranks. */
@@ -99,7 +102,8 @@ WCAST_API wcast_status wcast_relay_connect_nccl(wcast_relay *relay,
  *
  * WCAST_ERR_TIMEOUT means that readers pin every slot of some mirror, and the ranks may step again.
  * Any other failure closes the link, and is WCAST_ERR_PEER_LOST on the ranks that were not its
- * cause. Mirrors on other hosts than the channel's then stay, with the last whole version. */
+ * cause. Mirrors on other hosts than the channel's then stay, with the last whole version. If the
+ * learner is on another host than rank 0's, every rank fails with WCAST_ERR_INVALID. */
 WCAST_API wcast_status wcast_relay_step(wcast_relay *relay, bool wait, wcast_version *version);
 
 /* Closes the link and the mirror, and frees the handle even if it reports that a finished learner's

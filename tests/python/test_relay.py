@@ -5,10 +5,12 @@ Those over an NCCL group run on the simulator, with its stand-in for NCCL.
 
 import contextlib
 import ctypes
+import dataclasses
 import os
 import pickle
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -219,6 +221,86 @@ def test_learner_and_actors_outlive_a_lost_rank_and_a_new_count(cluster, start, 
         assert_has(actor, 1, policy(5))
 
 
+def turned_round(cluster):
+    return [dataclasses.replace(host, rank=rank) for rank, host in enumerate(reversed(cluster))]
+
+
+def test_a_learner_moves_to_a_mirrors_host_and_the_relay_is_turned_round(stack, start, on):
+    cluster = stack.enter_context(hosts.cluster(2, namespaces=False))
+    ranks = start(cluster)
+    learner = on(cluster[0], weightcast.Publisher, policy(1))
+    learner.publish()
+    assert collective(ranks) == [1, 1]
+    for _ in range(4):
+        learner.publish(policy(2))
+    models = [policy(9), policy(9)]
+    actors = [on(cluster[i], weightcast.Subscriber, models[i]) for i in range(2)]
+    assert [actor.pull() for actor in actors] == [5, 1]
+    old_run = actors[0].status().run
+    assert actors[1].status().run == old_run
+
+    pickled = pickle.dumps(learner)  # WEIGHTCAST_DIR is now the mirror's host
+    for stray in (lambda: pickle.loads(pickled), lambda: weightcast.Publisher.attach(NAME)):
+        with pytest.raises(weightcast.InvalidError, match=r"only a mirror.*learner's host"):
+            stray()
+    for rank in ranks:
+        rank.kill()
+    assert [actor.status().learner for actor in actors] == ["running", "unreachable"]
+    learner.close()
+
+    assert on(cluster[1], weightcast.Publisher, policy(3)).publish() == 2
+    for error in collective(start(cluster)):
+        assert isinstance(error, weightcast.InvalidError)
+        assert "rank 1" in str(error)
+        assert "with rank 0 on the learner's host" in str(error)
+
+    assert collective(start(turned_round(cluster))) == [2, 2]
+    for actor, model in zip(actors, models, strict=True):
+        assert actor.wait(timeout=0) == actor.pull() == 2
+        assert_same(model, policy(3))
+    assert actors[0].status()[:3] == actors[1].status()[:3]
+    assert actors[0].status().run != old_run
+
+
+def await_learner(actor, state):
+    deadline = time.monotonic() + PATIENCE
+    while actor.status().learner != state:
+        assert time.monotonic() < deadline, f"the learner never became {state}"
+        time.sleep(0.01)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("fault", ["cut", "rank 0 stops", "own rank stops"])
+def test_a_silent_relay_makes_the_learner_unreachable_until_it_is_back(cluster, start, on, fault):
+    ranks = start()
+    for rank in ranks:
+        rank.begin(run)
+    learner = on(cluster[0], weightcast.Publisher, policy(1))
+    learner.publish()
+    actor = on(cluster[2], weightcast.Subscriber)
+    assert actor.wait(timeout=PATIENCE) == 1
+
+    def set_working(works):
+        if fault == "cut" and cluster[2].holder:
+            cluster[2].set_link(works)
+        else:
+            stopped = ranks[2 if fault == "own rank stops" else 0]
+            os.kill(stopped.process.pid, signal.SIGCONT if works else signal.SIGSTOP)
+
+    set_working(False)
+    await_learner(actor, "unreachable")
+    assert weightcast.stat(NAME).channel.learner == "unreachable"
+    learner.publish(policy(2))
+    assert_has(actor, 1, policy(1))
+    set_working(True)  # the ranks go on, so none had reached its timeout
+    await_learner(actor, "running")
+    learner.close()
+    await_learner(actor, "finished")
+    assert_has(actor, 2, policy(2))
+    for rank in ranks:
+        rank.kill()
+
+
 def run_until_interrupted(relay, _):
     with interrupt_soon(), pytest.raises(KeyboardInterrupt):
         relay.run()
@@ -339,6 +421,7 @@ def test_over_nccl_a_lost_rank_is_an_error_and_a_new_group_goes_on(nccl_ranks, o
     error = ranks[1].step()
     assert isinstance(error, weightcast.PeerLostError)
     assert "timed out after 3 s" in str(error)
+    assert actor.status().learner == "unreachable"
     assert actor.pull() == 1
     assert_same(model, policy(1))
 
@@ -346,6 +429,7 @@ def test_over_nccl_a_lost_rank_is_an_error_and_a_new_group_goes_on(nccl_ranks, o
     ranks[0] = start(cluster[0], "second", PATIENCE)
     assert collective(ranks, tmp_path / "second") == [2, 2]
     assert actor.wait(timeout=PATIENCE) == actor.pull() == 2
+    assert actor.status().learner == "running"
     assert_same(model, policy(2))
 
 

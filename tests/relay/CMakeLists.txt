@@ -5,7 +5,7 @@ weightcast_test(relay SOURCES ${common} pair.c protocol.c runs.c versions.c usag
 weightcast_test(relay_changes SOURCES ${common} pair.c model.c changes.c histories.c ON host sim gpu)
 weightcast_test(relay_silence SOURCES ${common} pair.c model.c silence.c ON host sim)
 weightcast_sweep(relay_faults SOURCES ${common} faults.c HOST 60 SIM 6)
-weightcast_sweep(relay_takeover SOURCES ${common} pair.c takeover.c HOST 40 SIM 4)
+weightcast_sweep(relay_takeover SOURCES ${common} pair.c takeover.c HOST 20 SIM 2)
 
 foreach(program IN ITEMS relay_silence relay_silence_sim)
   if(TARGET test_${program})

@@ -35,8 +35,8 @@ class Relay(Attached[_native.Relay]):
         group: A `torch.distributed` process group; by default the whole world. Mirrors are in host
             memory, or with an NCCL group on the current GPU.
         slots: How many this rank's mirror has. By default as many as the channel.
-        timeout: Seconds for each collective, a whole version's included, and for readers to free
-            a slot of a mirror. `None` leaves the group's own, or with NCCL its store's.
+        timeout: Seconds for each collective, and for readers to free a slot of a mirror.
+            `None` leaves the group's own, or with NCCL its store's.
     """
 
     def __init__(
@@ -95,6 +95,7 @@ class Relay(Attached[_native.Relay]):
         Raises:
             PeerLostError: A rank has died, stopped or gone silent. `connect` must come next.
             TimeoutError: Readers pin every slot of some mirror. The ranks may step again.
+            InvalidError: The learner is on another host than rank 0's.
         """
         return self._step(wait=False)
 
