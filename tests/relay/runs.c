@@ -68,11 +68,18 @@ TEST(a_partial_publish_trusts_no_slot_of_an_earlier_run) {
     learner source = learner_start(WCAST_HOST, 3, 0);
     pair ranks;
     pair_open_on(&ranks, FAR, WCAST_HOST, WCAST_HOST);
-    for (int i = 0; i < 9; i++) {
-        learner_publish_some(&source, i ? 1 : PAYLOAD_ALL);
-        step(&ranks);
-    }
+    learner_publish(&source);
+    step(&ranks);
     actor far = actor_start(FAR, WCAST_HOST);
+    const wcast_snapshot *snapshots[3];
+    for (int i = 0; i < 3; i++) { /* leaves versions 4, 7 and 10 in the mirror's three slots */
+        for (int skipped = 0; skipped < 3; skipped++)
+            learner_publish_some(&source, 1);
+        step(&ranks);
+        CHECK_OK(wcast_subscriber_snapshot(far.subscriber, 0, &snapshots[i]));
+    }
+    for (int i = 0; i < 3; i++)
+        CHECK_OK(wcast_snapshot_release(snapshots[i], NULL));
     learner_end(&source);
     step(&ranks);
     source = learner_start(WCAST_HOST, 3, 100);

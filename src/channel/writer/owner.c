@@ -94,11 +94,11 @@ static void resume_if_possible(const wc_arena *arena, bool resumes) {
     atomic_store(&control->needs_full_version, !resumes || newest.number == 0 || !is_of_run);
 }
 
-static wcast_status make_arena(wc_writer *writer, const wc_writer_config *config, bool resumes) {
+static wcast_status make_arena(wc_writer *writer, const wc_writer_config *config) {
     wc_arena_config wanted = config->arena;
     WC_TRY(call_inherit(writer->channel, config, &wanted));
     if (!config->afresh && reuse_arena(writer, &wanted)) {
-        resume_if_possible(&writer->arena, resumes);
+        resume_if_possible(&writer->arena, config->resumes);
         return WCAST_OK;
     }
     remove_other_arenas(writer->channel);
@@ -152,10 +152,9 @@ static wcast_status install_arena(wc_writer *writer, const wc_writer_config *con
         wc_learner_report(channel, WCAST_LEARNER_RUNNING);
     if (atomic_load(&control->id) == 0)
         atomic_store(&control->id, numbering.id);
-    bool resumes = config->resumes && upstream == 0;
     uint64_t inherited =
-        atomic_exchange(&control->inherited, resumes ? 0 : wc_channel_version(channel));
-    wcast_status status = make_arena(writer, config, resumes);
+        atomic_exchange(&control->inherited, config->resumes ? 0 : wc_channel_version(channel));
+    wcast_status status = make_arena(writer, config);
     if (status != WCAST_OK) {
         atomic_store(&control->inherited, inherited);
         if (atomic_load(&control->arena) != 0) /* or else it has taken the source's run above */
