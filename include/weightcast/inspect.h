@@ -38,14 +38,71 @@ typedef struct wcast_channel_stats {
     wcast_learner_state learner;
 } wcast_channel_stats;
 
+/* Each pid below is in its process's own PID namespace. Lists and counts leave out the dead. */
+
+typedef struct wcast_worker_stats {
+    const struct wcast_worker_stats *next;
+    int32_t pid;
+    bool pending; /* it has contributed since the last fold */
+} wcast_worker_stats;
+
+typedef struct wcast_reducer_stats {
+    const char *reduction; /* "mean", "sum" or "mean_std" */
+    uint32_t max_workers;  /* that may have contributed; 0 for "mean_std", which has no limit */
+    uint32_t pending;      /* contributions that await a fold, even if their workers have gone */
+    uint64_t folds;        /* those that made a version. A load counts as one too. */
+    const wcast_worker_stats *workers; /* a list of its handles, the owner's included */
+} wcast_reducer_stats;
+
+typedef struct wcast_holder_stats {
+    const struct wcast_holder_stats *next;
+    int32_t pid;
+    uint32_t sets;
+} wcast_holder_stats;
+
+/* Each set counts under the first of `queued`, `held`, `sent` and `free` that is true of it. */
+typedef struct wcast_pool_stats {
+    uint32_t sets;
+    uint32_t free;
+    uint32_t held;
+    uint32_t sent;   /* out as tickets that nobody has redeemed */
+    uint32_t queued; /* put, and not yet got */
+    bool shut_down;
+    const wcast_holder_stats *holders; /* a list of the handles that hold any set */
+} wcast_pool_stats;
+
+/* A client that waits for room in a buffer has no request there yet, and is not counted. */
+typedef struct wcast_label_stats {
+    const struct wcast_label_stats *next;
+    const char *name;
+    uint32_t batch_size;
+    uint32_t buffers;
+    uint32_t spare_buffers; /* added because stopped clients held the others */
+    uint32_t clients; /* handles with a request that is unanswered, or whose answer is unread */
+    uint32_t waiting; /* requests that the server has not taken */
+    uint32_t serving; /* requests that it has taken and not answered */
+    int64_t longest_wait_ns; /* among those that are waiting */
+} wcast_label_stats;
+
+typedef struct wcast_batcher_stats {
+    int32_t server_pid;              /* 0 if the server has died, closed or shut down */
+    uint32_t clients;                /* handles that have attached */
+    const wcast_label_stats *labels; /* a list */
+} wcast_batcher_stats;
+
 typedef struct wcast_stats {
-    const char *kind;      /* "channel", "pool", ... */
+    const char *kind;      /* "channel", "reducer", "pool" or "batcher" */
     uint32_t participants; /* live handles; 0 for what a killed job left */
     bool owner_alive;
-    int32_t owner_pid;                  /* 0 unless it lives */
-    size_t host_bytes;                  /* of its files, without those of its mirrors */
-    size_t device_bytes;                /* of a channel's slots */
-    const wcast_channel_stats *channel; /* NULL for other kinds, and while it is being created */
+    int32_t owner_pid;   /* 0 unless it lives */
+    size_t host_bytes;   /* of its files, without those of its mirrors */
+    size_t device_bytes; /* of a channel's slots */
+    /* Each of these is NULL for other kinds, and while the object is being created. A reducer has
+     * `channel` too, since subscribers read its versions as they read any channel's. */
+    const wcast_channel_stats *channel;
+    const wcast_reducer_stats *reducer;
+    const wcast_pool_stats *pool;
+    const wcast_batcher_stats *batcher;
 } wcast_stats;
 
 typedef void wcast_visitor(const char *name, void *context);

@@ -27,13 +27,6 @@ bool wc_roster_any(const wc_segment *segment, uint32_t kind) {
     return wc_lock_probe(&segment->locks, WC_BYTE_PARTICIPANT_KIND(kind)) != WC_UNHELD;
 }
 
-uint32_t wc_roster_count_alive(const wc_segment *segment) {
-    uint32_t count = 0;
-    for (size_t i = 0; i < wc_roster_size(segment); i++)
-        count += wc_roster_alive(segment, atomic_load(&segment->header->roster[i].participant_id));
-    return count;
-}
-
 int wc_roster_pid(const wc_segment *segment, uint64_t id) {
     return atomic_load(&entry_of(segment, id)->pid);
 }

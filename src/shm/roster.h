@@ -39,9 +39,6 @@ bool wc_roster_is_here(const wc_segment *segment, uint64_t id);
 /* Whether another live handle is of that kind. One system call. */
 bool wc_roster_any(const wc_segment *segment, uint32_t kind);
 
-/* How many participants live. One system call for each. */
-uint32_t wc_roster_count_alive(const wc_segment *segment);
-
 /* Frees the entry and zeroes its words if its holder is dead, and says whether it did. */
 bool wc_roster_reap(const wc_segment *segment, wc_entry *entry);
 

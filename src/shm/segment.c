@@ -165,6 +165,17 @@ wcast_status wc_segment_check_kind(const wc_segment *segment, const wc_kind *kin
     return check_size(segment, kind->body_size_bytes);
 }
 
+wcast_status wc_segment_check_linked(const wc_segment *segment) {
+    bool empty;
+    return check_linked(&segment->locks, &segment->path, &empty);
+}
+
+static wcast_status map_observed(wc_segment *segment) {
+    wcast_status status = map_checked(segment);
+    WC_TRY(wc_segment_check_linked(segment));
+    return status;
+}
+
 wcast_status wc_segment_observe(wc_segment *segment, const wc_path *path) {
     *segment = (wc_segment){.path = *path, .observes = true};
     WC_TRY(wc_locks_open(&segment->locks, path, false));
@@ -175,7 +186,7 @@ wcast_status wc_segment_observe(wc_segment *segment, const wc_path *path) {
         (empty || wc_lock_probe(&segment->locks, WC_BYTE_LIFETIME) == WC_EXCLUSIVE))
         status = wc_fail(WCAST_ERR_NOT_FOUND, "%s is being made or removed", path->text);
     if (status == WCAST_OK)
-        status = map_checked(segment);
+        status = map_observed(segment);
     if (status != WCAST_OK)
         wc_segment_close(segment);
     return status;

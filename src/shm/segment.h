@@ -68,6 +68,10 @@ wcast_status wc_segment_open(wc_segment *segment, const wc_path *path, const wc_
 /* Maps a segment read-only, live or not, and takes no lock and no entry. */
 wcast_status wc_segment_observe(wc_segment *segment, const wc_path *path);
 
+/* Fails with WCAST_ERR_NOT_FOUND if an observed segment has been removed. Its name, and those of
+ * its data files, may then be another object's. So an observer asks this after it has read them. */
+wcast_status wc_segment_check_linked(const wc_segment *segment);
+
 /* Whether a segment is of that kind, and large enough for its body. */
 wcast_status wc_segment_check_kind(const wc_segment *segment, const wc_kind *kind);
 

@@ -1,8 +1,10 @@
 /* What observers see, through the API and the command, and that they change nothing. */
+#include "channel/protocol/control.h"
 #include "channel/weights.h"
 #include "cli/run.h"
 #include "shm/locks.h"
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -127,6 +129,21 @@ TEST(stat_shows_the_named_objects_or_all) {
     CHECK_OK(wcast_publisher_close(critic));
     CHECK_OK(wcast_publisher_close(policy));
     weights_free(&model);
+}
+
+/* The channel is made to look like a mirror whose relay's deadline has passed. */
+TEST(a_learner_behind_a_silent_relay_is_unreachable) {
+    job run;
+    job_start(&run, WCAST_HOST, 2);
+    int64_t deadline_ns = 1;
+    off_t upstream = sizeof(wc_segment_header) + offsetof(wc_control, upstream);
+    int fd = open(path_of(NAME), O_WRONLY);
+    CHECK(pwrite(fd, &deadline_ns, sizeof deadline_ns, upstream) > 0 && close(fd) == 0);
+    RUN(&command, 0, "stat", NAME);
+    CHECK_HAS(command.out, "\nlearner     unreachable, run ");
+    RUN(&command, 0, "stat", "--prometheus");
+    CHECK_HAS(command.out, "_learner_state{name=\"policy\",state=\"unreachable\"} 1\n");
+    job_end(&run);
 }
 
 #define ODD_NAME "a\"\xc2\x9b\xff"

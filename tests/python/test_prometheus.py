@@ -17,10 +17,17 @@ from safetensors.numpy import save_file
 
 import weightcast
 from manual import PAGES
-from support import PATIENCE
+from support import PATIENCE, until
 
 COMMAND = Path(weightcast.cmake_prefix_path, "bin", "weightcast")
 WEIGHTS = {"w": np.zeros(64, np.float32)}
+LABEL = weightcast.Label(WEIGHTS, WEIGHTS, batch_size=4, deadline=None, buffers=2)
+MAKERS = {
+    "channel": lambda name: weightcast.Publisher(name, WEIGHTS),
+    "reducer": lambda name: weightcast.RunningState(name, WEIGHTS, workers=2),
+    "pool": lambda name: weightcast.Pool(name, WEIGHTS, sets=6),
+    "batcher": lambda name: weightcast.Batcher(name, {"act": LABEL, 'a "b"\n\x1b': LABEL}),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -113,6 +120,39 @@ def test_a_channel_has_its_figures_in_base_units_and_its_readers_by_role():
     assert all((kind == "counter") == name.endswith("_total") for name, kind in scan.types.items())
 
 
+def test_each_other_kind_has_its_own_figures():
+    def submit():
+        with contextlib.suppress(weightcast.PeerLostError):
+            client.submit("act", WEIGHTS)
+
+    with contextlib.ExitStack() as stack:
+        _, state, pool, server = (stack.enter_context(make(kind)) for kind, make in MAKERS.items())
+        state.update(WEIGHTS)
+        stack.enter_context(weightcast.RunningState.attach("reducer"))
+        stack.enter_context(pool.acquire())
+        pool.acquire().put(), pool.acquire().put()
+        client = stack.enter_context(weightcast.Batcher.attach("batcher"))
+        (thread := threading.Thread(target=submit)).start()
+        stack.callback(thread.join)
+        stack.callback(server.close)
+        until(lambda: weightcast.stat("batcher").batcher.labels[0].longest_wait_ns)
+        scan, waited = Scan(), weightcast.stat("batcher").batcher.labels[0].longest_wait_ns / 1e9
+
+    assert all(scan.by("kind", "object_info", kind) == {kind: 1} for kind in MAKERS)
+    assert scan.by("reduction", "reducer_info") == {"mean": 1}
+    assert scan.by("name", "reducer_workers") == {"reducer": 2}
+    assert scan.by("name", "reducer_pending_contributions") == {"reducer": 1}
+    assert scan.by("state", "pool_sets") == {"free": 3, "held": 1, "sent": 0, "queued": 2}
+    assert (scan.value("pool_holders", "pool"), scan.value("pool_shut_down", "pool")) == (1, 0)
+    assert (
+        scan.value("batcher_server_up", "batcher") == scan.value("batcher_clients", "batcher") == 1
+    )
+    assert scan.by("label", "batcher_label_buffers") == {"act": 2, 'a "b"\n\x1b': 2}
+    assert 0 < scan.by("label", "batcher_label_longest_wait_seconds")["act"] < waited
+    requests = [s.labels for s in scan.samples if s.name.endswith("_requests") and s.value]
+    assert requests == [{"name": "batcher", "label": "act", "state": "waiting"}]
+
+
 ODD_NAMES = ['say "hi"', "end\\", "\\n", 'a",b="c"} 1', " {é, 策略} ", "-x", "\x9b2J", "\u2028"]
 NOT_UTF8 = ["a\udcff", "a\udcfe"]
 LOOKALIKES = ["a\ufffd", "a\\xff"]  # of those, as one program or another would show them
@@ -187,13 +227,10 @@ def test_dead_damaged_and_foreign_files_do_not_spoil_the_rest(folder):
     assert len(scan.warnings.splitlines()) == len(unreadable)
 
 
-MAKERS = [lambda name: weightcast.Publisher(name, WEIGHTS)]
-
-
 def test_objects_that_come_and_go_during_a_scan_are_not_called_unreadable():
     def churn():
         while not done.is_set():
-            for make in MAKERS:
+            for make in MAKERS.values():
                 make("fleeting").close()
 
     done = threading.Event()
@@ -201,7 +238,7 @@ def test_objects_that_come_and_go_during_a_scan_are_not_called_unreadable():
         thread = threading.Thread(target=churn)
         thread.start()
         try:
-            scans = [Scan() for _ in range(int(os.environ.get("SCANS", "40")))]
+            scans = [Scan() for _ in range(40)]
         finally:
             done.set()
             thread.join()
@@ -211,7 +248,9 @@ def test_objects_that_come_and_go_during_a_scan_are_not_called_unreadable():
 
 def test_the_manual_lists_every_metric_and_no_other():
     with contextlib.ExitStack() as stack:
-        stack.enter_context(weightcast.Publisher("policy", WEIGHTS)).publish()
-        stack.enter_context(weightcast.Subscriber("policy"))
+        for kind, make in MAKERS.items():
+            stack.enter_context(make(kind))
+        stack.enter_context(weightcast.Subscriber("reducer"))
         printed = set(Scan().types)
     assert set(re.findall(r"weightcast_\w+", PAGES["docs/reference/cli.md"])) == printed
+    assert set(re.findall(r"weightcast_\w+", PAGES["docs/guides/monitoring.md"])) <= printed

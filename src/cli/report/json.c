@@ -44,6 +44,70 @@ static void put_channel(wc_json_writer *json, const wcast_channel_stats *channel
     wc_json_close(json, '}');
 }
 
+static void put_reducer(wc_json_writer *json, const wcast_reducer_stats *reducer) {
+    wc_json_open(json, "reducer", '{');
+    wc_json_put_text(json, "reduction", reducer->reduction);
+    wc_json_put_uint(json, "max_workers", reducer->max_workers);
+    wc_json_put_uint(json, "pending", reducer->pending);
+    wc_json_put_uint(json, "folds", reducer->folds);
+    wc_json_open(json, "workers", '[');
+    for (const wcast_worker_stats *worker = reducer->workers; worker; worker = worker->next) {
+        wc_json_open(json, NULL, '{');
+        wc_json_put_int(json, "pid", worker->pid);
+        wc_json_put_bool(json, "pending", worker->pending);
+        wc_json_close(json, '}');
+    }
+    wc_json_close(json, ']');
+    wc_json_close(json, '}');
+}
+
+static void put_pool(wc_json_writer *json, const wcast_pool_stats *pool) {
+    wc_json_open(json, "pool", '{');
+    wc_json_put_uint(json, "sets", pool->sets);
+    wc_json_put_uint(json, "free", pool->free);
+    wc_json_put_uint(json, "held", pool->held);
+    wc_json_put_uint(json, "sent", pool->sent);
+    wc_json_put_uint(json, "queued", pool->queued);
+    wc_json_put_bool(json, "shut_down", pool->shut_down);
+    wc_json_open(json, "holders", '[');
+    for (const wcast_holder_stats *holder = pool->holders; holder; holder = holder->next) {
+        wc_json_open(json, NULL, '{');
+        wc_json_put_int(json, "pid", holder->pid);
+        wc_json_put_uint(json, "sets", holder->sets);
+        wc_json_close(json, '}');
+    }
+    wc_json_close(json, ']');
+    wc_json_close(json, '}');
+}
+
+static void put_label(wc_json_writer *json, const wcast_label_stats *label) {
+    wc_json_open(json, NULL, '{');
+    wc_json_put_text(json, "name", label->name);
+    wc_json_put_uint(json, "batch_size", label->batch_size);
+    wc_json_put_uint(json, "buffers", label->buffers);
+    wc_json_put_uint(json, "spare_buffers", label->spare_buffers);
+    wc_json_put_uint(json, "clients", label->clients);
+    wc_json_put_uint(json, "waiting", label->waiting);
+    wc_json_put_uint(json, "serving", label->serving);
+    wc_json_put_int(json, "longest_wait_ns", label->longest_wait_ns);
+    wc_json_close(json, '}');
+}
+
+static void put_batcher(wc_json_writer *json, const wcast_batcher_stats *batcher) {
+    wc_json_open(json, "batcher", '{');
+    wc_json_put_int(json, "server_pid", batcher->server_pid);
+    wc_json_put_uint(json, "clients", batcher->clients);
+    wc_json_open(json, "labels", '[');
+    for (const wcast_label_stats *label = batcher->labels; label; label = label->next)
+        put_label(json, label);
+    wc_json_close(json, ']');
+    wc_json_close(json, '}');
+}
+
+static void put_null(wc_json_writer *json, const char *key) {
+    wc_json_put_text(json, key, NULL);
+}
+
 void cli_report_json(wc_json_writer *json, const char *name, const wcast_stats *stats) {
     wc_json_open(json, NULL, '{');
     wc_json_put_text(json, "name", name);
@@ -53,9 +117,9 @@ void cli_report_json(wc_json_writer *json, const char *name, const wcast_stats *
     wc_json_put_int(json, "owner_pid", stats->owner_pid);
     wc_json_put_uint(json, "host_bytes", stats->host_bytes);
     wc_json_put_uint(json, "device_bytes", stats->device_bytes);
-    if (stats->channel)
-        put_channel(json, stats->channel);
-    else
-        wc_json_put_text(json, "channel", NULL);
+    stats->channel ? put_channel(json, stats->channel) : put_null(json, "channel");
+    stats->reducer ? put_reducer(json, stats->reducer) : put_null(json, "reducer");
+    stats->pool ? put_pool(json, stats->pool) : put_null(json, "pool");
+    stats->batcher ? put_batcher(json, stats->batcher) : put_null(json, "batcher");
     wc_json_close(json, '}');
 }

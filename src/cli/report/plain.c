@@ -55,7 +55,43 @@ static void print_channel(const wcast_channel_stats *now, const wcast_channel_st
                .text);
     printf("slot waits  %s\n",
            cli_duration((double)now->slot_wait_ns - (double)before->slot_wait_ns).text);
-    print_readers(now->readers);
+}
+
+static void print_reducer(const wcast_reducer_stats *reducer) {
+    printf("reduction   %s", reducer->reduction);
+    if (reducer->max_workers)
+        printf(", with room for %u worker%s", reducer->max_workers,
+               cli_plural(reducer->max_workers));
+    printf("\nfolds       %" PRIu64 ", and %u contribution%s pending\n", reducer->folds,
+           reducer->pending, cli_plural(reducer->pending));
+    if (reducer->workers)
+        printf("\n%8s  %s\n", "worker", "pending");
+    for (const wcast_worker_stats *worker = reducer->workers; worker; worker = worker->next)
+        printf("%8d  %s\n", worker->pid, worker->pending ? "yes" : "no");
+}
+
+static void print_pool(const wcast_pool_stats *pool) {
+    printf("sets        %u: %u free, %u held, %u sent as tickets, %u queued\n", pool->sets,
+           pool->free, pool->held, pool->sent, pool->queued);
+    if (pool->shut_down)
+        puts("shut down   yes");
+    if (pool->holders)
+        printf("\n%8s%6s\n", "holder", "sets");
+    for (const wcast_holder_stats *holder = pool->holders; holder; holder = holder->next)
+        printf("%8d%6u\n", holder->pid, holder->sets);
+}
+
+static void print_batcher(const wcast_batcher_stats *batcher) {
+    if (batcher->server_pid)
+        printf("server      pid %d\n", batcher->server_pid);
+    else
+        puts("server      none");
+    printf("clients     %u\n\n%10s%9s%8s%9s%9s%9s%14s  %s\n", batcher->clients, "batch size",
+           "buffers", "spares", "clients", "waiting", "serving", "longest wait", "label");
+    for (const wcast_label_stats *label = batcher->labels; label; label = label->next)
+        cli_print(stdout, "%10u%9u%8u%9u%9u%9u%14s  %s\n", label->batch_size, label->buffers,
+                  label->spare_buffers, label->clients, label->waiting, label->serving,
+                  cli_duration((double)label->longest_wait_ns).text, label->name);
 }
 
 void cli_report_plain(const char *name, const wcast_stats *now, const wcast_stats *before,
@@ -69,4 +105,12 @@ void cli_report_plain(const char *name, const wcast_stats *now, const wcast_stat
            cli_bytes((double)now->device_bytes).text);
     if (now->channel)
         print_channel(now->channel, before ? before->channel : NULL, interval_ns);
+    if (now->reducer)
+        print_reducer(now->reducer);
+    if (now->channel)
+        print_readers(now->channel->readers);
+    if (now->pool)
+        print_pool(now->pool);
+    if (now->batcher)
+        print_batcher(now->batcher);
 }

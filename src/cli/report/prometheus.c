@@ -34,7 +34,22 @@
     X(channel_slot_wait_seconds_total, "Time that publishers have waited for a slot.")             \
     X(channel_readers, "Live readers with that role.")                                             \
     X(channel_reader_max_lag_versions, "How far the slowest reader with that role is behind.")     \
-    X(channel_reader_pins, "Pins that the readers with that role hold on slots.")
+    X(channel_reader_pins, "Pins that the readers with that role hold on slots.")                  \
+    X(reducer_info, "1, with the reduction as a label.")                                           \
+    X(reducer_workers, "Live workers.")                                                            \
+    X(reducer_pending_contributions, "Contributions that await a fold.")                           \
+    X(reducer_folds_total, "Folds and loads that made a version.")                                 \
+    X(pool_sets, "Sets in that state.")                                                            \
+    X(pool_holders, "Live handles that hold any set.")                                             \
+    X(pool_shut_down, "1 if the pool has been shut down, and else 0.")                             \
+    X(batcher_server_up, "1 if a server is serving, and else 0.")                                  \
+    X(batcher_clients, "Live clients.")                                                            \
+    X(batcher_label_batch_size_rows, "Rows in a full batch.")                                      \
+    X(batcher_label_buffers, "Buffers that the label was made with.")                              \
+    X(batcher_label_spare_buffers, "Buffers added because stopped clients held the others.")       \
+    X(batcher_label_clients, "Live clients that have a request in the label's buffers.")           \
+    X(batcher_label_requests, "Requests in that state.")                                           \
+    X(batcher_label_longest_wait_seconds, "How long the oldest waiting request has waited.")
 
 #define ENUMERATOR(name, help) name,
 typedef enum metric { METRICS(ENUMERATOR) METRIC_COUNT } metric;
@@ -113,16 +128,18 @@ static const wcast_reader_stats *find_role(const wcast_reader_stats *reader, con
     return reader;
 }
 
-static void sample_role(pass *out, const wcast_reader_stats *first) {
+static void sample_role(pass *out, const wcast_reader_stats *list, const char *role) {
     uint64_t readers = 0, pins = 0, lag = 0;
-    for (const wcast_reader_stats *each = first; each; each = find_role(each->next, first->role)) {
+    for (const wcast_reader_stats *each = list; each; each = each->next) {
+        if (strcmp(each->role, role) != 0)
+            continue;
         readers++;
         pins += each->pins;
         lag = each->lag > lag ? each->lag : lag;
     }
-    const char *const *labels = LABELS("role", first->role);
+    const char *const *labels = LABELS("role", role);
     sample(out, channel_reader_pins, labels, (double)pins);
-    if (!*first->role) /* a relay or a mirror, which is listed only while it pins */
+    if (!*role) /* a relay or a mirror, which is listed only while it pins */
         return;
     sample(out, channel_readers, labels, (double)readers);
     sample(out, channel_reader_max_lag_versions, labels, (double)lag);
@@ -148,7 +165,46 @@ static void sample_channel(pass *out, const wcast_channel_stats *channel) {
     sample(out, channel_slot_wait_seconds_total, NULL, seconds(channel->slot_wait_ns));
     for (const wcast_reader_stats *reader = channel->readers; reader; reader = reader->next)
         if (find_role(channel->readers, reader->role) == reader)
-            sample_role(out, reader);
+            sample_role(out, reader, reader->role);
+}
+
+static void sample_reducer(pass *out, const wcast_reducer_stats *reducer) {
+    uint32_t workers = 0;
+    for (const wcast_worker_stats *worker = reducer->workers; worker; worker = worker->next)
+        workers++;
+    sample(out, reducer_info, LABELS("reduction", reducer->reduction), 1);
+    sample(out, reducer_workers, NULL, workers);
+    sample(out, reducer_pending_contributions, NULL, reducer->pending);
+    sample(out, reducer_folds_total, NULL, (double)reducer->folds);
+}
+
+static void sample_pool(pass *out, const wcast_pool_stats *pool) {
+    uint32_t holders = 0;
+    for (const wcast_holder_stats *holder = pool->holders; holder; holder = holder->next)
+        holders++;
+    sample(out, pool_sets, LABELS("state", "free"), pool->free);
+    sample(out, pool_sets, LABELS("state", "held"), pool->held);
+    sample(out, pool_sets, LABELS("state", "sent"), pool->sent);
+    sample(out, pool_sets, LABELS("state", "queued"), pool->queued);
+    sample(out, pool_holders, NULL, holders);
+    sample(out, pool_shut_down, NULL, pool->shut_down);
+}
+
+static void sample_batcher(pass *out, const wcast_batcher_stats *batcher) {
+    sample(out, batcher_server_up, NULL, batcher->server_pid != 0);
+    sample(out, batcher_clients, NULL, batcher->clients);
+    for (const wcast_label_stats *label = batcher->labels; label; label = label->next) {
+        const char *const *labels = LABELS("label", label->name);
+        sample(out, batcher_label_batch_size_rows, labels, label->batch_size);
+        sample(out, batcher_label_buffers, labels, label->buffers);
+        sample(out, batcher_label_spare_buffers, labels, label->spare_buffers);
+        sample(out, batcher_label_clients, labels, label->clients);
+        sample(out, batcher_label_requests, LABELS("label", label->name, "state", "waiting"),
+               label->waiting);
+        sample(out, batcher_label_requests, LABELS("label", label->name, "state", "serving"),
+               label->serving);
+        sample(out, batcher_label_longest_wait_seconds, labels, seconds(label->longest_wait_ns));
+    }
 }
 
 static void sample_object(pass *out, const cli_object *object) {
@@ -168,6 +224,12 @@ static void sample_object(pass *out, const cli_object *object) {
     sample(out, object_device_bytes, NULL, (double)stats->device_bytes);
     if (stats->channel)
         sample_channel(out, stats->channel);
+    if (stats->reducer)
+        sample_reducer(out, stats->reducer);
+    if (stats->pool)
+        sample_pool(out, stats->pool);
+    if (stats->batcher)
+        sample_batcher(out, stats->batcher);
 }
 
 void cli_report_prometheus(const cli_survey *survey) {

@@ -38,15 +38,47 @@ static PyObject *from_channel(const wcast_channel_stats *channel) {
         wcast_learner_state_name(channel->learner));
 }
 
+static PyObject *from_reducer(const wcast_reducer_stats *reducer) {
+    if (!reducer)
+        Py_RETURN_NONE;
+    PyObject *workers = PyList_New(0);
+    for (const wcast_worker_stats *each = reducer->workers; workers && each; each = each->next)
+        wcpy_append(&workers, Py_BuildValue("iN", each->pid, PyBool_FromLong(each->pending)));
+    return Py_BuildValue("sIIKN", reducer->reduction, reducer->max_workers, reducer->pending,
+                         reducer->folds, workers);
+}
+
+static PyObject *from_pool(const wcast_pool_stats *pool) {
+    if (!pool)
+        Py_RETURN_NONE;
+    PyObject *holders = PyList_New(0);
+    for (const wcast_holder_stats *each = pool->holders; holders && each; each = each->next)
+        wcpy_append(&holders, Py_BuildValue("iI", each->pid, each->sets));
+    return Py_BuildValue("IIIIINN", pool->sets, pool->free, pool->held, pool->sent, pool->queued,
+                         PyBool_FromLong(pool->shut_down), holders);
+}
+
+static PyObject *from_batcher(const wcast_batcher_stats *batcher) {
+    if (!batcher)
+        Py_RETURN_NONE;
+    PyObject *labels = PyList_New(0);
+    for (const wcast_label_stats *each = batcher->labels; labels && each; each = each->next)
+        wcpy_append(&labels, Py_BuildValue("NIIIIIIL", wcpy_from_text(each->name), each->batch_size,
+                                           each->buffers, each->spare_buffers, each->clients,
+                                           each->waiting, each->serving, each->longest_wait_ns));
+    return Py_BuildValue("iIN", batcher->server_pid, batcher->clients, labels);
+}
+
 static PyObject *read_stats(PyObject *Py_UNUSED(module), PyObject *argument) {
     const char *name = NULL;
     const wcast_stats *stats = NULL;
     if (!wcpy_to_text(argument, &name) || !wcpy_ok(wcast_stats_read(name, &stats)))
         return NULL;
-    PyObject *fields =
-        Py_BuildValue("NINiKKN", wcpy_from_text(stats->kind), stats->participants,
-                      PyBool_FromLong(stats->owner_alive), stats->owner_pid, stats->host_bytes,
-                      stats->device_bytes, from_channel(stats->channel));
+    PyObject *fields = Py_BuildValue("NINiKKNNNN", wcpy_from_text(stats->kind), stats->participants,
+                                     PyBool_FromLong(stats->owner_alive), stats->owner_pid,
+                                     stats->host_bytes, stats->device_bytes,
+                                     from_channel(stats->channel), from_reducer(stats->reducer),
+                                     from_pool(stats->pool), from_batcher(stats->batcher));
     wcast_stats_free(stats);
     return fields;
 }
