@@ -59,7 +59,8 @@ static int wound_words(const char *suffix, off_t from, size_t size_bytes) {
     for (off_t at = from; at < from + (off_t)size_bytes; at += 4) {
         uint32_t word;
         CHECK_EQ(pread(fd, &word, 4, at), 4);
-        const uint32_t wounds[] = {0, word + 1, word ^ 0xf00, UINT32_C(1) << 31, UINT32_MAX, word};
+        const uint32_t wounds[] = {0,        word + 1,   word ^ 0xf00, word ^ 0xf00000,
+                                   1U << 31, UINT32_MAX, word};
         for (size_t i = 0; i < sizeof wounds / sizeof *wounds; i++) {
             CHECK_EQ(pwrite(fd, &wounds[i], 4, at), 4);
             refusals += wounds[i] != word && is_refused();
