@@ -5,6 +5,7 @@
 #include "pool/holds.h"
 #include "pool/queue.h"
 #include "pool/spill.h"
+#include "pool/spin.h"
 #include "pool/tickets.h"
 
 /* What an acquire tries, in this order. Voiding tickets is last, since it makes a redeem fail. */
@@ -44,13 +45,19 @@ static bool take_any(const wc_storage *storage, uint32_t *set) {
 }
 
 wcast_status wc_acquire(const wc_storage *storage, int64_t timeout_ns, wc_hold_id *id) {
+    static _Thread_local wc_spin_history history;
+    wc_spin spin = wc_spin_for(&history, timeout_ns);
     id->hold = 0;
     bool has_ended = false;
     for (wc_wait wait = wc_wait_for(timeout_ns);;) {
         wc_pool_take_role(storage, WC_POOL_PRODUCER);
         WC_TRY(wc_pool_check_running(storage));
-        if (take_any(storage, &id->set))
+        if (take_any(storage, &id->set)) {
+            wc_spin_end(&spin);
             return WCAST_OK;
+        }
+        if (wc_spin_again(&spin))
+            continue;
         if (has_ended)
             return wc_fail_peer(true, "its owner has finished, no set is free, and no consumer is "
                                       "left to get those in the queue");

@@ -3,6 +3,7 @@
 
 #include "pool/ends.h"
 #include "pool/holds.h"
+#include "pool/spin.h"
 
 wcast_status wc_queue_put(const wc_storage *storage, wc_hold_id id) {
     wc_pool_control *control = wc_pool_control_of(storage);
@@ -67,14 +68,19 @@ static wc_hold_id leave_queue_word(const wc_storage *storage, uint32_t set) {
 
 wcast_status wc_queue_get(const wc_storage *storage, int64_t timeout_ns, wc_hold_id *id) {
     wc_pool_control *control = wc_pool_control_of(storage);
+    static _Thread_local wc_spin_history history;
+    wc_spin spin = wc_spin_for(&history, timeout_ns);
     bool is_shut_down = false, has_ended = false;
     for (wc_wait wait = wc_wait_for(timeout_ns);;) {
         uint32_t set = 0;
         wc_pool_take_role(storage, WC_POOL_CONSUMER);
         if (take_oldest(storage, &set)) {
             *id = leave_queue_word(storage, set);
+            wc_spin_end(&spin);
             return WCAST_OK;
         }
+        if (wc_spin_again(&spin))
+            continue;
         if (is_shut_down)
             return wc_fail_peer(true, "it has been shut down, and its queue is empty");
         if (has_ended)
