@@ -17,7 +17,9 @@ enum { TICKS_PER_SECOND = 64, LONG_SECONDS = 5 };
 static bool clock_is_ours;
 
 int __real_clock_gettime(clockid_t clock, struct timespec *now);
-int __wrap_clock_gettime(clockid_t clock, struct timespec *now);
+/* The linker wraps the simulator's calls too, and that is a shared library. */
+__attribute__((visibility("default"))) int __wrap_clock_gettime(clockid_t clock,
+                                                                struct timespec *now);
 int __wrap_clock_gettime(clockid_t clock, struct timespec *now) {
     if (!clock_is_ours || clock != CLOCK_MONOTONIC)
         return __real_clock_gettime(clock, now);
