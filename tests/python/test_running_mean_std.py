@@ -176,6 +176,7 @@ def test_normalize_takes_an_epsilon_and_a_clip_and_keeps_nan_and_gradients(stats
         (np.zeros(3, complex), weightcast.MismatchError, "complex128"),
         ([[1, 2, 3], [4]], weightcast.InvalidTypeError, "batch must be"),
         ([1, 2, None], weightcast.InvalidTypeError, "batch must be"),
+        (np.ma.masked_less(ROWS, 1), weightcast.InvalidTypeError, "mask"),
         ("123", weightcast.InvalidTypeError, "batch must be"),
         ({"image": ROWS}, weightcast.InvalidTypeError, "each of its keys"),
     ],

@@ -90,7 +90,7 @@ TEST(workers_with_different_counts_and_means_give_the_moments_of_all_rows) {
             CHECK_OK(update(workers[batch % 3], next, sizes[batch], columns));
         }
         check_against(workers[0], values, ROWS, columns);
-        for (size_t w = 0; w < COUNT_OF(workers); w++)
+        for (size_t w = 0; w < 3; w++)
             CHECK_OK(wcast_mean_std_close(workers[w]));
     }
     free(values);

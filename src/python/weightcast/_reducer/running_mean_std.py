@@ -129,7 +129,10 @@ class RunningMeanStd(Attached[_native.MeanStd]):
         return functools.partial(super()._unpickler(), timeout=self._given_timeout)
 
     def _as_batch(self, value: Any, what: str) -> Any:
-        if type(value).__name__.endswith("Tracer") and is_a(value, "jax.core", "Tracer"):
+        kind = type(value).__name__  # far quicker to ask than `is_a`
+        if kind == "MaskedArray":
+            raise InvalidTypeError(f"{what} has a mask, which would be ignored; pass a plain array")
+        if kind.endswith("Tracer") and is_a(value, "jax.core", "Tracer"):
             raise InvalidError(
                 f"{what} has no values under jax.jit and its like; call this outside, or pass the "
                 "results of read() to the traced function"
