@@ -1,6 +1,7 @@
 /* A role is unfinished from when a handle uses it until a handle with that role, or the owner,
- * closes normally. So the role of a process that was killed stays unfinished, and the others wait
- * for its successor. The roster says which of the open handles have which roles. */
+ * closes normally and leaves no open handle with it. So the role of a process that was killed stays
+ * unfinished, and the others wait for its successor. The roster says which of the open handles have
+ * which roles. */
 #include "pool/ends.h"
 
 static void wake_all(const wc_storage *storage) {
@@ -19,12 +20,29 @@ void wc_pool_take_role(const wc_storage *storage, uint64_t role) {
     set_bit(&wc_pool_control_of(storage)->unfinished, role);
 }
 
+/* Which of these roles the open handles have. */
+static uint64_t roles_in_use(const wc_segment *segment, uint64_t among) {
+    uint64_t found = 0;
+    for (size_t i = 0; i < wc_roster_size(segment); i++) {
+        const wc_entry *entry = &segment->header->roster[i];
+        uint64_t roles = atomic_load(&entry->words[WC_POOL_ROLES_WORD]) & among & ~found;
+        if (roles && atomic_load(&entry->participant_kind) != WC_PARTICIPANT_NONE &&
+            wc_roster_alive(segment, atomic_load(&entry->participant_id)))
+            found |= roles;
+    }
+    return found;
+}
+
+/* If two handles finish together, each retires before it looks for others, so at least one of them
+ * finds none. */
 uint64_t wc_pool_leave_roles(const wc_storage *storage, bool finished) {
     uint64_t roles = atomic_load(&storage->segment.entry->words[WC_POOL_ROLES_WORD]);
-    if (finished)
-        atomic_fetch_and(&wc_pool_control_of(storage)->unfinished,
-                         roles & WC_POOL_OWNER ? 0 : ~roles);
     wc_roster_retire(&storage->segment);
+    if (finished) {
+        uint64_t ended = roles & WC_POOL_OWNER ? UINT64_MAX : roles;
+        atomic_fetch_and(&wc_pool_control_of(storage)->unfinished,
+                         ~ended | roles_in_use(&storage->segment, ended));
+    }
     wake_all(storage);
     return roles;
 }

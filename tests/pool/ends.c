@@ -114,6 +114,42 @@ TEST(consumers_end_after_the_owner_and_the_last_producer_have_finished) {
     CHECK_OK(wcast_pool_close(other));
 }
 
+TEST(a_consumer_lost_after_another_finish_is_waited_for) {
+    wcast_pool *owner = create_pool(1, WCAST_FOREVER), *producer = attach_pool();
+    wcast_pool *busy = attach_pool(), *other = attach_pool();
+    CHECK_EQ(get_stamp(busy), -1);
+    CHECK_EQ(get_stamp(other), -1);
+    put_stamped(producer, 1);
+    CHECK_OK(wcast_pool_close(owner));
+    CHECK_OK(wcast_pool_close(other));
+    CHECK_OK(wcast_pool_abandon(busy));
+    check_waits(wcast_pool_acquire, producer);
+    CHECK_OK(wcast_pool_close(producer));
+}
+
+TEST(a_producer_lost_after_another_finish_is_waited_for) {
+    wcast_pool *owner = create_pool(2, WCAST_FOREVER), *consumer = attach_pool();
+    wcast_pool *busy = attach_pool(), *other = attach_pool();
+    wcast_buffer_set_release(acquire(busy));
+    wcast_buffer_set_release(acquire(other));
+    CHECK_OK(wcast_pool_close(owner));
+    CHECK_OK(wcast_pool_close(other));
+    CHECK_OK(wcast_pool_abandon(busy));
+    check_waits(wcast_pool_get, consumer);
+    CHECK_OK(wcast_pool_close(consumer));
+}
+
+TEST(a_finish_ends_the_wait_for_those_lost_before_it) {
+    wcast_pool *owner = create_pool(1, WCAST_FOREVER), *producer = attach_pool();
+    wcast_pool *lost = attach_pool();
+    CHECK_EQ(get_stamp(lost), -1);
+    put_stamped(producer, 1);
+    CHECK_OK(wcast_pool_abandon(lost));
+    CHECK_OK(wcast_pool_close(owner));
+    check_ends(wcast_pool_acquire, producer, "no consumer is left");
+    CHECK_OK(wcast_pool_close(producer));
+}
+
 TEST(a_shutdown_refuses_puts_and_lets_the_queue_drain) {
     wcast_pool *pool = create_pool(3, WCAST_FOREVER), *consumer = attach_pool();
     put_stamped(pool, 1);
