@@ -107,12 +107,14 @@ static wcast_status read_meta(wc_report *report, wc_arena *arena) {
 static wcast_status read_arena(wc_report *report, wc_arena *arena) {
     const wc_channel *channel = arena->channel;
     wcast_channel_stats *stats = &report->channel;
+    wcast_version newest = wc_arena_newest(arena); /* may be left from the run before */
+    uint64_t run = newest.number ? newest.channel_id : atomic_load(&channel->control->id);
     *stats = (wcast_channel_stats){.version = wc_channel_version(channel),
-                                   .step = wc_arena_newest(arena).step,
+                                   .step = newest.step,
                                    .tensors = arena->layout.count,
                                    .slots = wc_bit_count(wc_arena_slots(arena)),
                                    .slot_bytes = arena->layout.size_bytes,
-                                   .run = atomic_load(&channel->control->id),
+                                   .run = run,
                                    .learner = wc_learner_state_of(channel)};
     report->stats.channel = stats;
     if (arena->info.on_gpu) {

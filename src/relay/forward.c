@@ -72,7 +72,7 @@ static void note_arrival(wcast_relay *relay, const wc_chunk_message *outcome) {
         return;
     relay->held = session->newest = outcome->version;
     if (wc_relay_is_root(relay))
-        wc_channel_set_seen(relay->source.home, number);
+        wc_channel_raise_seen(relay->source.home, &outcome->version);
 }
 
 /* Rank 0 may send a later version than `number` only if every mirror has claimed a slot. The first

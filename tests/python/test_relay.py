@@ -225,7 +225,9 @@ def turned_round(cluster):
     return [dataclasses.replace(host, rank=rank) for rank, host in enumerate(reversed(cluster))]
 
 
-def test_a_learner_moves_to_a_mirrors_host_and_the_relay_is_turned_round(stack, start, on):
+def test_a_learner_moves_to_a_mirrors_host_and_the_relay_is_turned_round(
+    stack, start, on, monkeypatch
+):
     cluster = stack.enter_context(hosts.cluster(2, namespaces=False))
     ranks = start(cluster)
     learner = on(cluster[0], weightcast.Publisher, policy(1))
@@ -255,6 +257,8 @@ def test_a_learner_moves_to_a_mirrors_host_and_the_relay_is_turned_round(stack, 
         assert "with rank 0 on the learner's host" in str(error)
 
     assert collective(start(turned_round(cluster))) == [2, 2]
+    monkeypatch.setenv("WEIGHTCAST_DIR", cluster[0].folder)
+    assert [reader.version for reader in weightcast.stat(NAME).channel.readers] == [0]
     for actor, model in zip(actors, models, strict=True):
         assert actor.wait(timeout=0) == actor.pull() == 2
         assert_same(model, policy(3))

@@ -193,3 +193,92 @@ TEST(a_learner_on_another_host_than_rank_0s_is_an_error_on_every_rank) {
     pair_close(&ranks);
     learner_end(&source);
 }
+
+static uint64_t version_in_stats(const char *name) {
+    const wcast_stats *stats;
+    CHECK_OK(wcast_stats_read(name, &stats));
+    uint64_t version = stats->channel->readers->version;
+    wcast_stats_free(stats);
+    return version;
+}
+
+/* The learner comes back to its first host, where the actor last read version 5 of the first run.
+ */
+TEST(a_reader_does_not_count_for_what_it_read_in_another_run) {
+    learner source = learner_start(test_device(), 4, 0);
+    actor near = actor_start(NAME, test_device());
+    while (learner_publish(&source) < 5)
+        continue;
+    CHECK_EQ(actor_pull(&near), 5);
+    learner_end(&source);
+    learner moved = learner_start_as(FAR, test_device(), NULL, 100);
+    learner_publish(&moved);
+    pair ranks;
+    pair_open_between(&ranks, FAR, NAME, test_device(), test_device());
+    CHECK_EQ(step(&ranks), 1);
+    CHECK_EQ(version_in_stats(NAME), 0);
+    pair_close(&ranks);
+    learner_end(&moved);
+
+    source = learner_start(test_device(), 4, 200);
+    CHECK_EQ(learner_publish(&source), 2);
+    CHECK_FAILS(wcast_publisher_wait_for_readers(source.publisher, 1, 0), WCAST_ERR_TIMEOUT,
+                "0 of 1");
+    CHECK_EQ(actor_pull(&near), 2);
+    CHECK_OK(wcast_publisher_wait_for_readers(source.publisher, 1, 0));
+    CHECK_EQ(version_in_stats(NAME), 2);
+    actor_end(&near);
+    learner_end(&source);
+}
+
+TEST(stats_give_the_run_of_the_version_that_they_show) {
+    learner source = learner_start(WCAST_HOST, 4, 0);
+    pair ranks;
+    pair_open_on(&ranks, FAR, WCAST_HOST, WCAST_HOST);
+    learner_publish(&source);
+    step(&ranks);
+    actor far = actor_start(FAR, WCAST_HOST);
+    actor_pull(&far);
+    learner_end(&source);
+    step(&ranks);
+    source = learner_start(WCAST_HOST, 4, 100);
+    step(&ranks); /* the mirror has the new run, and still the old one's version 1 */
+    const wcast_stats *stats;
+    CHECK_OK(wcast_stats_read(FAR, &stats));
+    CHECK(stats->channel->version == 1 && stats->channel->run == far.held.channel_id);
+    wcast_stats_free(stats);
+    actor_end(&far);
+    pair_close(&ranks);
+    learner_end(&source);
+}
+
+/* Each rank holds the whole of one number, with no data until it publishes. */
+static wcast_status create_rank(uint32_t rank, int64_t timeout_ns, wcast_publisher **publisher) {
+    wcast_tensor scalar = {.name = "scalar", .dtype = WCAST_FLOAT32};
+    wcast_publisher_options options = WCAST_PUBLISHER_OPTIONS_INIT;
+    options.timeout_ns = timeout_ns;
+    return wcast_publisher_create_sharded(FAR, &scalar, &(wcast_shard){0}, 1,
+                                          (wcast_group){.rank = rank, .rank_count = 2}, &options,
+                                          publisher);
+}
+
+CHILD(early_rank) {
+    wcast_publisher *publisher;
+    CHECK_FAILS(create_rank(1, 0, &publisher), WCAST_ERR_TIMEOUT, "rank 0 to take over the mirror");
+    flag_raise(0);
+    CHECK_OK(create_rank(1, WCAST_FOREVER, &publisher));
+    CHECK_OK(wcast_publisher_close(publisher));
+}
+
+TEST(a_sharded_learners_ranks_wait_for_rank_0_to_take_over_a_mirror) {
+    learner source = learner_start(test_device(), 4, 0);
+    actor far = leave_lagging_mirror(&source);
+    pid_t early = SPAWN(early_rank, 0);
+    flag_await(0, 1);
+    wcast_publisher *publisher;
+    CHECK_OK(create_rank(0, WCAST_FOREVER, &publisher));
+    join_child(early);
+    CHECK_OK(wcast_publisher_close(publisher));
+    actor_end(&far);
+    learner_end(&source);
+}

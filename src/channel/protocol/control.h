@@ -61,7 +61,8 @@ enum {
     WC_WORD_REVOCABLE_PINS, /* one bit for each slot; a publisher may clear one */
     WC_WORD_HAS_ROLE        /* its text in the control block's `roles` is written */
 };
-enum { WC_WORD_ARRIVED = WC_WORD_SEEN }; /* a publisher uses that word so; see learner.h */
+enum { WC_WORD_ARRIVED = WC_WORD_SEEN };     /* a publisher uses that word so; see learner.h */
+enum { WC_WORD_SEEN_RUN = WC_WORD_HOME_ID }; /* in the channel itself: the run of what it read */
 
 /* The head is a version's number and its slot in one word. After a take-over that replaced the
  * arena, and while a single slot is overwritten, it has a number but no slot. */

@@ -14,6 +14,13 @@ static uint64_t word_of(const wc_entry *entry, int word) {
     return atomic_load(&entry->words[word]);
 }
 
+/* The last version of the channel's present run that the participant has read, or 0. It clears the
+ * number before it changes the run, and they are read here in the opposite order. */
+static uint64_t seen_by(const wc_channel *channel, const wc_entry *entry) {
+    bool is_of_run = word_of(entry, WC_WORD_SEEN_RUN) == atomic_load(&channel->control->id);
+    return is_of_run ? word_of(entry, WC_WORD_SEEN) : 0;
+}
+
 static bool is_alive(const wc_channel *channel, const wc_entry *entry) {
     return wc_roster_alive(&channel->segment, atomic_load(&entry->participant_id));
 }
@@ -54,14 +61,22 @@ void wc_channel_set_route(wc_channel *channel, wcast_route route) {
     atomic_store(&channel->segment.entry->words[WC_WORD_ROUTE], route);
 }
 
-void wc_channel_set_seen(wc_channel *channel, uint64_t version) {
-    atomic_store(&channel->segment.entry->words[WC_WORD_SEEN], version);
+void wc_channel_clear_seen(wc_channel *channel) {
+    atomic_store(&channel->segment.entry->words[WC_WORD_SEEN], 0);
 }
 
 void wc_channel_raise_seen(wc_channel *channel, const wcast_version *version) {
-    if (version->number <= word_of(channel->segment.entry, WC_WORD_SEEN))
+    wc_entry *entry = channel->segment.entry;
+    uint64_t run = atomic_load(&channel->control->id);
+    if (version->channel_id != 0 && version->channel_id != run)
         return;
-    wc_channel_set_seen(channel, version->number);
+    if (word_of(entry, WC_WORD_SEEN_RUN) != run) {
+        wc_channel_clear_seen(channel);
+        atomic_store(&entry->words[WC_WORD_SEEN_RUN], run);
+    }
+    if (version->number <= word_of(entry, WC_WORD_SEEN))
+        return;
+    atomic_store(&entry->words[WC_WORD_SEEN], version->number);
     wc_futex_wake(&channel->control->freed); /* a publisher may be counting readers */
 }
 
@@ -119,7 +134,7 @@ size_t wc_channel_count_readers(const wc_channel *channel, const wc_role *role, 
         if (count == enough)
             break;
         count += atomic_load(&entry->participant_kind) == WC_PARTICIPANT_READER &&
-                 word_of(entry, WC_WORD_SEEN) >= version &&
+                 seen_by(channel, entry) >= version &&
                  strcmp(role_of(channel, entry).text, role->text) == 0 &&
                  (!probe || is_alive(channel, entry));
     }
@@ -133,7 +148,7 @@ bool wc_channel_head_is_needed(const wc_channel *channel, bool is_mirrored) {
         if ((kind != WC_PARTICIPANT_READER && kind != WC_PARTICIPANT_RELAY) ||
             (is_mirrored && reads_host_mirror(entry)))
             continue;
-        bool needs_head = word_of(entry, WC_WORD_SEEN) < wc_head_version(head) ||
+        bool needs_head = seen_by(channel, entry) < wc_head_version(head) ||
                           word_of(entry, WC_WORD_PINS) & wc_head_bit(head);
         if (needs_head && is_alive(channel, entry))
             return true;
@@ -161,7 +176,7 @@ bool wc_channel_next_participant(const wc_channel *channel, wc_participant *part
             .kind = atomic_load(&entry->participant_kind),
             .pid = atomic_load(&entry->pid),
             .pins = word_of(entry, WC_WORD_PINS),
-            .seen = word_of(entry, WC_WORD_SEEN),
+            .seen = seen_by(channel, entry),
             .route = route <= WCAST_ROUTE_CUDA_MIRROR ? (wcast_route)route : WCAST_ROUTE_NONE,
             .role = role_of(channel, entry),
             .next_index = i + 1};

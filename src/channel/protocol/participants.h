@@ -17,11 +17,12 @@ wcast_status wc_role_of(const char *text, wc_role *role);
 void wc_channel_set_role(wc_channel *channel, const wc_role *role);
 void wc_channel_set_route(wc_channel *channel, wcast_route route);
 
-/* The last version that it has read, or 0 if that read has failed. */
-void wc_channel_set_seen(wc_channel *channel, uint64_t version);
-
-/* The same for a subscriber, whose last version only rises within a run. */
+/* Records a version that it has read. The record only rises within a run, and counts only while
+ * that is the channel's run. */
 void wc_channel_raise_seen(wc_channel *channel, const wcast_version *version);
+
+/* Its last read has failed. */
+void wc_channel_clear_seen(wc_channel *channel);
 
 /* In a mirror: which participant of the channel itself this reader is. */
 void wc_channel_set_home(wc_channel *mirror, const wc_channel *home);

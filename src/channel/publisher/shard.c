@@ -2,6 +2,8 @@
  * which box of each tensor its shard is. */
 #include "channel/publisher/publisher.h"
 
+#include "channel/protocol/learner.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -40,9 +42,22 @@ static wcast_status create_as_owner(request *asked, wcast_publisher **out) {
                                   publisher->layout.count);
 }
 
+/* No publisher can attach to a mirror, but rank 0 may be about to make it a channel of its own. */
+static wcast_status await_own_channel(request *asked) {
+    wc_channel *channel;
+    WC_TRY(wc_channel_open(&asked->path, WC_PARTICIPANT_OBSERVER, &asked->wait, &channel));
+    wcast_status status = WCAST_OK;
+    while (status == WCAST_OK && wc_channel_is_mirror(channel))
+        status = wc_wait_on(&asked->wait, &channel->control->published,
+                            "rank 0 to take over the mirror on this host");
+    wc_channel_release(channel);
+    return status;
+}
+
 /* Until the rank has joined, the arena that it opened may be a previous owner's. So it opens the
  * arena again afterwards. */
 static wcast_status join_as_member(request *asked, wcast_publisher **out) {
+    WC_TRY(await_own_channel(asked));
     WC_TRY(wc_publisher_attach(&asked->path, &asked->wait, out));
     wcast_publisher *publisher = *out;
     wc_commit_state *state = &publisher->group.state;

@@ -112,8 +112,7 @@ static wcast_status sleep_on_route(wcast_subscriber *subscriber, wc_wait *wait, 
 /* A silent relay may speak again, for as long as its rank on this host lives. */
 static bool may_get_more(const wcast_subscriber *subscriber, wcast_learner_state learner) {
     return learner == WCAST_LEARNER_RUNNING ||
-           (learner == WCAST_LEARNER_UNREACHABLE &&
-            wc_roster_any(&subscriber->home->segment, WC_PARTICIPANT_PUBLISHER));
+           (learner == WCAST_LEARNER_UNREACHABLE && wc_owner_alive(&subscriber->home->segment));
 }
 
 wcast_status wc_subscriber_await(wcast_subscriber *subscriber, wc_wait *wait, const char *what,

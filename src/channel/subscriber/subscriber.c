@@ -28,7 +28,7 @@ wcast_status wc_subscriber_note_status(wcast_subscriber *subscriber, wcast_statu
     if (status == WCAST_ERR_DEVICE || status == WCAST_ERR_PEER_LOST) {
         subscriber->failed_pulls++;
         subscriber->last_read_failed = true;
-        wc_channel_set_seen(subscriber->home, 0);
+        wc_channel_clear_seen(subscriber->home);
     }
     return status;
 }
