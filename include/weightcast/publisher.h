@@ -84,7 +84,8 @@ typedef struct wcast_publish_options {
  * Fails with WCAST_ERR_EXISTS if the name has a live owner. If the owner is gone while others
  * still have the channel open, this takes it over and the count of versions continues. With
  * `resume`, the same tensors and host memory, the last version then counts as this owner's own:
- * readers get it, and publishes with `only` build on it.
+ * readers get it, and publishes with `only` build on it. To take over a relay's mirror begins a new
+ * run, and adopts nothing. wcast_subscriber_open says how to get the last version's values.
  *
  * With an ema_decay d, each version but this publisher's first holds d * the one before +
  * (1 - d) * the tensors. The average is kept in float32 (float64 for float64) beside the tensors,

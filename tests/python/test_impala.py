@@ -4,7 +4,6 @@ import contextlib
 import os
 import random
 import re
-import signal
 import subprocess
 import sys
 import time
@@ -72,10 +71,12 @@ def test_the_job_learns_through_kills_and_ends_with_its_learner(name, tmp_path, 
             time.sleep(chance.random() / 10)
             job.kill(who)
             if who == "actor 1":  # so that what flows can only be the restarted actor's
-                job.processes["actor 2"].send_signal(signal.SIGSTOP)
+                job.kill("actor 2")
             job.start(who, *arguments[who])
             job.see_flow()
-            job.processes["actor 2"].send_signal(signal.SIGCONT)
+            if who == "actor 1":
+                job.start("actor 2")
+        job.until(lambda *_: weightcast.stat(f"{name}-observations").participants == 4)
         job.until(lambda _, score: score >= 300)
         assert first_return < 50
 

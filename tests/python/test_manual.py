@@ -11,7 +11,6 @@ import contextlib
 import inspect
 import math
 import os
-import queue
 import re
 import select
 import shlex
@@ -345,10 +344,10 @@ def pool(consumer, worker):
     def look(image, label):
         seen.append((image.unique().item(), label.unique().item()))
 
-    tickets, seen = queue.Queue(), []
+    seen = []
     image, label = torch.empty(32, 3, 64, 64, dtype=torch.uint8), torch.empty(32, dtype=torch.int64)
-    other = consumer.start(steps=10, tickets=tickets, image=image, label=label, train=look)
-    worker.run(data=range(10), fill=fill, tickets=tickets)
+    other = consumer.start(steps=10, image=image, label=label, train=look)
+    worker.run(data=range(10), fill=fill)
     other.result(PATIENCE)
     assert seen == [(samples, -samples) for samples in range(10)]
 

@@ -14,8 +14,10 @@
 static wcast_status catch_newest(wcast_subscriber *subscriber, wc_wait *wait,
                                  wcast_version *version) {
     wc_arena *arena = &subscriber->route.source->arena;
-    if (arena->info.slot_count != 1 || version->number != 0 ||
-        wc_channel_version(arena->channel) <= wc_subscriber_last(subscriber).number)
+    wcast_version last = wc_subscriber_last(subscriber);
+    wcast_version missed = {.number = wc_channel_version(arena->channel),
+                            .channel_id = atomic_load(&arena->channel->control->id)};
+    if (arena->info.slot_count != 1 || version->number != 0 || !wc_version_is_after(&missed, &last))
         return WCAST_OK;
     uint32_t slot;
     WC_TRY(wc_arena_pin(arena, 0, wait, &slot));

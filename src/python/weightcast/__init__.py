@@ -7,7 +7,8 @@ from ._buffers.batcher import Batch, Batcher, Label
 from ._buffers.pool import BufferSet, Pool
 from ._channel.publisher import Publisher
 from ._channel.snapshot import Snapshot
-from ._channel.subscriber import Status, Subscriber, Transport, Version
+from ._channel.subscriber import Subscriber, Transport
+from ._channel.versions import Status, Version, VersionNumber
 from ._errors import (
     ClosedError,
     DeviceError,
@@ -27,7 +28,18 @@ from ._errors import (
     TimeoutError,
     UnavailableError,
 )
-from ._inspect import ChannelStats, ReaderStats, Stats, stat
+from ._inspect import (
+    BatcherStats,
+    ChannelStats,
+    HolderStats,
+    LabelStats,
+    PoolStats,
+    ReaderStats,
+    ReducerStats,
+    Stats,
+    WorkerStats,
+    stat,
+)
 from ._installed import cmake_prefix_path, get_include
 from ._native import View, gc, host_isa, ls, release, set_threads, threads
 from ._ranks.relay import Relay
@@ -43,15 +55,18 @@ __version__ = release
 __all__ = [
     "Batch",
     "Batcher",
+    "BatcherStats",
     "BufferSet",
     "ChannelStats",
     "ClosedError",
     "DeviceError",
     "Error",
     "ExistsError",
+    "HolderStats",
     "InvalidError",
     "InvalidTypeError",
     "Label",
+    "LabelStats",
     "LimitError",
     "MismatchError",
     "MissingKeyError",
@@ -60,9 +75,11 @@ __all__ = [
     "ParamServer",
     "PeerLostError",
     "Pool",
+    "PoolStats",
     "Publisher",
     "PublisherLostError",
     "ReaderStats",
+    "ReducerStats",
     "RefusedError",
     "RejectedError",
     "Relay",
@@ -77,9 +94,11 @@ __all__ = [
     "Transport",
     "UnavailableError",
     "Version",
+    "VersionNumber",
     "VersionSearch",
     "View",
     "Weights",
+    "WorkerStats",
     "cmake_prefix_path",
     "gc",
     "get_include",
