@@ -38,8 +38,9 @@ static void destroy(wcast_batcher *batcher) {
 static wcast_status describe_labels(wcast_batcher *batcher) {
     const wc_storage *storage = &batcher->storage;
     batcher->labels = calloc(storage->group_count, sizeof *batcher->labels);
-    if (batcher->labels)
-        batcher->states = calloc(storage->group_count, sizeof *batcher->states);
+    if (!batcher->labels)
+        return wc_fail_memory();
+    batcher->states = calloc(storage->group_count, sizeof *batcher->states);
     if (!batcher->states)
         return wc_fail_memory();
     for (uint32_t i = 0; i < storage->group_count; i++) {
