@@ -169,12 +169,12 @@ WCAST_API const char *wcast_subscriber_meta(const wcast_subscriber *subscriber);
  *
  * *more is false once the learner has finished and *held is its last version. While the learner is
  * lost or unreachable, the loop goes on with *held, or with `wait` it sleeps. That gives one
- * warning, and after the timeout WCAST_ERR_PEER_LOST. It also sleeps if *held is a snapshot's
- * version that has gone with its learner's device memory.
+ * warning, and after the timeout WCAST_ERR_PEER_LOST. If *held is a snapshot's version, the loop
+ * also sleeps while no version can be read.
  *
- * A learner that had gone before the subscriber was opened may be an earlier job's, so this waits
- * for the next. If the learner's death made a queued pull fail, this does not report that. It
- * ignores *held instead, so that the loop pulls again. */
+ * A learner that had gone before the subscriber was opened may be an earlier job's, so a loop that
+ * holds nothing waits for the next. If the learner's death made a queued pull fail, this does not
+ * report that. It ignores *held instead, so that the loop pulls again. */
 WCAST_API wcast_status wcast_subscriber_follow(wcast_subscriber *subscriber,
                                                const wcast_version *held,
                                                const wcast_follow_options *options, bool *more);
@@ -216,7 +216,7 @@ WCAST_API wcast_status wcast_subscriber_wait(wcast_subscriber *subscriber,
                                              const wcast_version *newer_than, int64_t timeout_ns,
                                              wcast_version *version);
 
-/* Sleeps until the newest version is *wanted or a later one of its run, and stores it in *version
+/* Sleeps until *wanted or a later version of its run can be read, and stores it in *version
  * unless that is NULL. A `channel_id` of 0 stands for any run. It waits through the learner's
  * restarts, and fails with WCAST_ERR_PEER_LOST only if any run will do and the learner has
  * finished. Another run may begin before the caller reads, so check what the read gives too. */

@@ -124,6 +124,46 @@ def test_only_a_copy_outlives_the_learners_gpu_memory(name, gpu_for_slots, has_w
             assert next(loop) == 1
 
 
+def tear_the_only_slot(publisher):
+    def pairs():
+        raise ZeroDivisionError
+        yield
+
+    with contextlib.suppress(ZeroDivisionError), publisher:
+        publisher.publish(pairs())
+
+
+def test_only_a_copy_counts_once_the_version_can_no_longer_be_read(name, caplog):
+    publisher = Publisher(name, weights(1), slots=1)
+    publisher.publish()
+    with Subscriber(name, weights(0)) as copying, Subscriber(name) as viewing:
+        loop = viewing.follow(timeout=0.01)
+        assert next(loop) == viewing.snapshot().version == copying.pull() == 1
+        tear_the_only_slot(publisher)
+        assert copying.pull(at_least=1, timeout=0) == next(copying.follow()) == 1
+        with pytest.raises(weightcast.TimeoutError):
+            viewing.snapshot(at_least=1, timeout=0.01)
+        with pytest.raises(PublisherLostError, match="no other came"):
+            next(loop)
+        with Publisher(name, weights(2), slots=1, resume=True) as successor:
+            assert successor.resumed is None
+        assert "nothing to resume from, since version 1" in caplog.messages[-1]
+
+
+def take_turns(actor):
+    yield take(actor.follow(), 3)
+
+
+@forks
+def test_an_actor_that_is_forked_while_the_learner_is_lost_goes_on_too(name):
+    publisher = Publisher(name, weights(1))
+    publisher.publish()
+    with Subscriber(name, weights(0)) as actor:
+        actor.pull(), crash(publisher)
+        with Child(take_turns, actor, method="fork") as child:
+            assert child.step() == [1, 1, 1]
+
+
 # How a learner ends
 
 

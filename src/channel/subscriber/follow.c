@@ -28,11 +28,11 @@ static wcast_status catch_newest(wcast_subscriber *subscriber, wc_wait *wait,
     return WCAST_OK;
 }
 
-/* Finds the newest version on the route, or else the last one read. Asking whether the owner of
- * device memory lives costs a system call. A caller that `sleeps` between looks always asks, and
- * any other only when there is a new version. */
-static wcast_status find_newest(wcast_subscriber *subscriber, bool sleeps, wc_wait *wait,
-                                wcast_version *version) {
+/* Finds the newest version that can be read on the route, or gives all zeros. Asking whether the
+ * owner of device memory lives costs a system call. A caller that `sleeps` between looks always
+ * asks, and any other only when there is a new version. */
+static wcast_status find_readable(wcast_subscriber *subscriber, bool sleeps, wc_wait *wait,
+                                  wcast_version *version) {
     const wc_route *route = &subscriber->route;
     for (bool probe = sleeps;; probe = true) {
         WC_TRY(wc_subscriber_refresh(subscriber, probe, wait));
@@ -41,14 +41,21 @@ static wcast_status find_newest(wcast_subscriber *subscriber, bool sleeps, wc_wa
         *version = route->kind == WCAST_ROUTE_NONE ? (wcast_version){0} : wc_arena_newest(arena);
         if (sleeps && route->kind != WCAST_ROUTE_NONE)
             WC_TRY(catch_newest(subscriber, wait, version));
-        if (wc_subscriber_accepts(subscriber, version))
-            subscriber->has_lost_slots = false;
-        else
-            *version = last;
+        if (!wc_subscriber_accepts(subscriber, version))
+            *version = (wcast_version){0};
         if (wc_arena_is_current(arena) &&
             (probe || !arena->info.on_gpu || !wc_version_is_after(version, &last)))
             return WCAST_OK;
     }
+}
+
+/* The same, but failing that the last version read. */
+static wcast_status find_newest(wcast_subscriber *subscriber, bool sleeps, wc_wait *wait,
+                                wcast_version *version) {
+    WC_TRY(find_readable(subscriber, sleeps, wait, version));
+    if (version->number == 0)
+        *version = wc_subscriber_last(subscriber);
+    return WCAST_OK;
 }
 
 wcast_status wcast_subscriber_version(wcast_subscriber *subscriber, wcast_version *version) {
@@ -169,7 +176,7 @@ static wcast_status wait_for(wcast_subscriber *subscriber, const wcast_version *
     for (wc_wait wait = wc_wait_for(timeout_ns);;) {
         bool has_met = has_met_learner(subscriber);
         wcast_learner_state learner = wc_route_learner(&subscriber->route, subscriber->home);
-        WC_TRY(find_newest(subscriber, true, &wait, newest));
+        WC_TRY(find_readable(subscriber, true, &wait, newest));
         bool is_of_run = wanted->channel_id == 0 || wanted->channel_id == newest->channel_id;
         if (is_of_run && newest->number >= wanted->number)
             return WCAST_OK;
@@ -236,18 +243,18 @@ static wcast_status check_last(const wcast_subscriber *subscriber, const wcast_v
 
 /* An actor's loop goes on through its learner's death, even if that death made a queued pull fail.
  * The first attempt reports and clears such a failure. */
-static wcast_status find_newest_after_loss(wcast_subscriber *subscriber, wc_wait *wait,
-                                           wcast_version *newest) {
+static wcast_status find_readable_after_loss(wcast_subscriber *subscriber, wc_wait *wait,
+                                             wcast_version *newest) {
     uint64_t failed_pulls = subscriber->failed_pulls;
-    wcast_status status = find_newest(subscriber, true, wait, newest);
+    wcast_status status = find_readable(subscriber, true, wait, newest);
     bool pull_failed = status == WCAST_ERR_PEER_LOST && subscriber->failed_pulls != failed_pulls;
-    return pull_failed ? find_newest(subscriber, true, wait, newest) : status;
+    return pull_failed ? find_readable(subscriber, true, wait, newest) : status;
 }
 
-/* Whether the caller can act on the version that it holds once more. A pull has made a copy, but a
- * snapshot's version ends with its slot. */
-static bool can_repeat(const wcast_subscriber *subscriber, const wcast_version *held) {
-    return held->number != 0 && (held->destination != 0 || !subscriber->has_lost_slots);
+/* Whether the caller can act once more on the version that it holds. A pull has made a copy, but a
+ * reader of snapshots needs a version that can still be read. */
+static bool can_repeat(const wcast_version *held, const wcast_version *readable) {
+    return held->number != 0 && (held->destination != 0 || readable->number != 0);
 }
 
 /* As in read_status, the learner's state is read before the version. */
@@ -262,7 +269,7 @@ static wcast_status follow(wcast_subscriber *subscriber, const wcast_version *he
     for (wc_wait wait = wc_wait_for(options.patience_ns);;) {
         bool has_met = has_met_learner(subscriber);
         wcast_learner_state learner = wc_route_learner(&subscriber->route, subscriber->home);
-        WC_TRY(find_newest_after_loss(subscriber, &wait, &newest));
+        WC_TRY(find_readable_after_loss(subscriber, &wait, &newest));
         if (subscriber->last_read_failed)
             held = &none;
         if (learner == WCAST_LEARNER_RUNNING)
@@ -272,7 +279,8 @@ static wcast_status follow(wcast_subscriber *subscriber, const wcast_version *he
             break;
         if (has_met && learner == WCAST_LEARNER_FINISHED)
             return check_last(subscriber, held);
-        bool repeats = has_met && !options.wait && can_repeat(subscriber, held);
+        bool repeats =
+            !options.wait && learner != WCAST_LEARNER_FINISHED && can_repeat(held, &newest);
         if (learner != WCAST_LEARNER_RUNNING)
             WC_TRY(
                 bear_absence(subscriber, learner, options.timeout_ns, repeats ? held->number : 0));

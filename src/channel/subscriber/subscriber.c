@@ -1,6 +1,7 @@
 /* A subscriber's life: opening, keeping its route fresh, and closing. */
 #include "channel/subscriber/subscriber.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -45,7 +46,6 @@ static wcast_status choose_route(wcast_subscriber *subscriber, wc_wait *wait) {
     wc_route *route = &subscriber->route;
     wcast_status status =
         wc_subscriber_note_status(subscriber, wc_copier_close(&subscriber->copier));
-    subscriber->has_lost_slots |= route->source && wc_arena_is_orphaned(&route->source->arena);
     wc_route_close(route);
     WC_TRY(status);
     WC_TRY(wc_route_choose(route, subscriber->home, subscriber->options.device, wait));
@@ -107,10 +107,17 @@ static wcast_status check_resumable(const wcast_subscriber *subscriber) {
     if (wc_roster_alive(segment, owner))
         return wc_fail(WCAST_ERR_EXISTS, "it has a live owner (pid %d), so it cannot be resumed",
                        wc_roster_pid(segment, owner));
-    if (subscriber->route.kind == WCAST_ROUTE_NONE ||
-        wc_arena_newest(&subscriber->route.source->arena).number == 0)
-        return wc_fail(WCAST_ERR_NOT_FOUND, "it has no version to resume from");
-    return WCAST_OK;
+    if (subscriber->route.kind != WCAST_ROUTE_NONE &&
+        wc_arena_newest(&subscriber->route.source->arena).number != 0)
+        return WCAST_OK;
+    uint64_t lost = wc_channel_version(subscriber->home);
+    if (lost != 0) {
+        wc_set_message("there is nothing to resume from, since version %" PRIu64
+                       " has gone with its learner's GPU memory or has been overwritten",
+                       lost);
+        wc_warn_about("channel", subscriber->name);
+    }
+    return wc_fail(WCAST_ERR_NOT_FOUND, "it has no version to resume from");
 }
 
 static wcast_status join(wcast_subscriber *subscriber, const wc_path *path) {

@@ -24,8 +24,7 @@ struct wcast_subscriber {
     uint64_t earlier_arrivals; /* the count of arrivals at the open, if no learner was there */
     int64_t lost_ns;           /* when a loop noticed the learner's present absence, or 0 */
     uint64_t lost_arrivals;    /* the count of arrivals then */
-    bool has_lost_slots; /* its route's device memory has gone, and it has found no version since */
-    bool has_checked_owner; /* for being in this process, during a wait for a first version */
+    bool has_checked_owner;    /* for being in this process, during a wait for a first version */
 
     wc_layout layout; /* as first seen, for callers; a successor's may be in another order */
     WC_ARRAY(wcast_tensor) tensors;

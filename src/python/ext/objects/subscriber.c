@@ -107,21 +107,20 @@ static PyObject *subscriber_wait_for(PyObject *self, PyObject *arguments) {
 
 /* Gives the newest version, or None when the loop ends. Its timeout runs from the learner's loss,
  * and its patience from the start of the call. */
-static PyObject *subscriber_follow(PyObject *object, PyObject *arguments) {
-    const wcpy_subscriber *self = (wcpy_subscriber *)object;
+static PyObject *subscriber_follow(PyObject *self, PyObject *arguments) {
     wcast_follow_options options = WCAST_FOLLOW_OPTIONS_INIT;
     wcast_version held = {0}, newest = {0};
     wcpy_wait wait = {.left_ns = options.patience_ns};
-    int sleeps = 0;
+    int is_copy = 0, sleeps = 0;
     bool more = false;
-    if (!PyArg_ParseTuple(arguments, "(KLK)pO&|O&", &held.number, &held.step, &held.channel_id,
-                          &sleeps, wcpy_to_timeout, &options.timeout_ns, wcpy_to_timeout,
+    if (!PyArg_ParseTuple(arguments, "(KLK)ppO&|O&", &held.number, &held.step, &held.channel_id,
+                          &is_copy, &sleeps, wcpy_to_timeout, &options.timeout_ns, wcpy_to_timeout,
                           &wait.left_ns))
         return NULL;
-    held.destination = self->holder == WCPY_OWN ? self->version.destination : 0;
+    held.destination = (uint64_t)is_copy; /* the loop asks only whether there is one */
     options.wait = sleeps;
     options.newest = &newest;
-    while (wcpy_wait_again(&wait, object)) {
+    while (wcpy_wait_again(&wait, self)) {
         options.patience_ns = wait.left_ns;
         wait.status = wcast_subscriber_follow(wait.call.object, &held, &options, &more);
     }

@@ -18,7 +18,7 @@ from .. import _native
 from .._errors import InvalidError, InvalidTypeError
 from .._torch.modules import LOAD_HOOKS
 from .._weights import filling
-from .._weights.arguments import AUTO
+from .._weights.arguments import AUTO, HOST
 from .._weights.binding import Guarded
 from .._weights.flatten import Flat, Weights
 from .._weights.names import Names
@@ -55,6 +55,11 @@ class Destination:
                 self._zero_copy = ZeroCopy(names.stored, handle.transport()[1])
             self._own.guard.note_replaced()
             handle.check(self._to_check(self._bind(self._own)))
+
+    @property
+    def outlives_slots(self) -> bool:
+        """Whether the own weights stay good when the channel's slots go."""
+        return self.has_weights and (self._copies or self.device == HOST)
 
     def _to_check(self, flat: Flat) -> _native.Tensors:
         return flat.tensors if self._copies else as_sources(flat.tensors)

@@ -146,11 +146,16 @@ class Subscriber(Attached[_native.Subscriber]):
         """
         if self._readers is None and version is None and at_least is None and timeout is ...:
             return self._destination.pull(self._handle, weights, None)
-        due = self._await_version(version, at_least, timeout)
+        due = self._await_version(version, at_least, timeout, is_own=weights is None)
         return self._require_due(self._pull(weights, version, waits=False), *due)
 
     def _await_version(
-        self, version: int | None, at_least: int | None, timeout: float | EllipsisType | None
+        self,
+        version: int | None,
+        at_least: int | None,
+        timeout: float | EllipsisType | None,
+        *,
+        is_own: bool = False,
     ) -> tuple[int, int]:
         """Carries out the options that `pull`, `read` and `snapshot` share.
 
@@ -159,18 +164,25 @@ class Subscriber(Attached[_native.Subscriber]):
         """
         handle, readers = self._handle, self._readers
         if version is not None:
-            if at_least is not None:
-                raise InvalidError("pass either version or at_least, not both")
+            if at_least is not None or timeout is not ...:
+                raise InvalidError("pass either version, or at_least and timeout, but not both")
             if run := run_of(version):
                 check = functools.partial(self._require_run, version)
-                readers.check(check) if readers else check()
+                if readers:
+                    readers.check(check)
+                else:
+                    check()
             return 0, run
         if at_least is None and timeout is ...:
             return 0, 0
         _require_number(at_least, "at_least")
         due = (1, 0) if at_least is None else (max(int(at_least), 1), run_of(at_least))
         seconds = _AT_LEAST_TIMEOUT if timeout is ... else timeout
-        readers.wait_for(handle, *due, seconds) if readers else handle.wait_for(*due, seconds)
+        held, _, held_run, _ = handle.held()  # its slot may have gone since
+        if readers:
+            readers.wait_for(handle, *due, seconds)
+        elif not (is_own and held >= due[0] and due[1] in (0, held_run)):
+            handle.wait_for(*due, seconds)
         return due
 
     def _require_run(self, version: int) -> None:
@@ -241,6 +253,8 @@ class Subscriber(Attached[_native.Subscriber]):
 
     def _follow_pulls(self, wait: bool, timeout: float | None) -> Iterator[int]:
         seen = yielded = _NO_VERSION
+        if not (wait or self._readers) and self.status().learner in ("lost", "unreachable"):
+            seen = self._handle.held()[:3]  # from before the loop, or from before a fork
         loss: PublisherLostError | None = None
         while newest := self._next(seen, wait or loss is not None, timeout):
             try:
@@ -268,9 +282,10 @@ class Subscriber(Attached[_native.Subscriber]):
         self, seen: tuple[int, int, int], wait: bool, timeout: float | None
     ) -> tuple[int, int, int] | None:
         """The newest version once the loop should take another turn, or None if it should end."""
+        is_copy = self._destination.outlives_slots
         if self._readers is None:
-            return self._handle.follow(seen, wait, timeout)
-        return self._readers.follow(self._handle, seen, wait, timeout)
+            return self._handle.follow(seen, is_copy, wait, timeout)
+        return self._readers.follow(self._handle, seen, is_copy, wait, timeout)
 
     def wait(self, newer_than: int | None = None, timeout: float | None = None) -> int:
         """Sleeps until there is a newer version, by default than the last read, and returns it.

@@ -155,6 +155,7 @@ class Readers:
         self,
         handle: _native.Subscriber,
         seen: tuple[int, int, int],
+        is_copy: bool,
         wait: bool,
         timeout: float | None,
     ) -> tuple[int, int, int] | None:
@@ -164,7 +165,7 @@ class Readers:
             handle.require_open()
             if self._group.rank == 0:
                 with contextlib.suppress(TimeoutError):
-                    return handle.follow(seen, wait, timeout, _SLICE_SECONDS)
+                    return handle.follow(seen, is_copy, wait, timeout, _SLICE_SECONDS)
             return "later"
 
         while (newest := self._group.agree(ask)[0]) == "later":
