@@ -13,7 +13,8 @@ static size_t control_size(const wc_buffer_group *group) {
 static_assert(WCAST_MAX_LABELS <= WC_MAX_BUFFER_GROUPS &&
                   WCAST_MAX_LABEL_NAME == WC_MAX_BUFFER_GROUP_NAME,
               "each label is a group");
-static const wc_storage_kind kind = {{"batcher", sizeof(wc_batcher_body)}, "label", control_size};
+const wc_storage_kind wc_batcher_kind = {
+    {"batcher", sizeof(wc_batcher_body)}, "label", control_size};
 
 static void free_state(wc_label_state *state, uint32_t buffers) {
     for (uint32_t i = 0; state->served && i < buffers; i++)
@@ -70,7 +71,8 @@ static wcast_status create_storage(wc_storage *storage, const char *name, const 
         return wc_fail_memory();
     wcast_status status = wc_labels_lay_out(labels, count, groups);
     if (status == WCAST_OK)
-        status = wc_storage_create(storage, &kind, name, groups, (uint32_t)count, timeout_ns);
+        status =
+            wc_storage_create(storage, &wc_batcher_kind, name, groups, (uint32_t)count, timeout_ns);
     for (size_t i = 0; i < count; i++)
         wc_layout_free(&groups[i].layout);
     free(groups);
@@ -97,7 +99,7 @@ static wcast_status create(wcast_batcher *batcher, const char *name, const wcast
 }
 
 static wcast_status attach(wcast_batcher *batcher, const char *name, int64_t timeout_ns) {
-    WC_TRY(wc_storage_open(&batcher->storage, &kind, name, timeout_ns));
+    WC_TRY(wc_storage_open(&batcher->storage, &wc_batcher_kind, name, timeout_ns));
     return describe_labels(batcher);
 }
 

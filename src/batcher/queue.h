@@ -36,6 +36,8 @@
 
 #include <weightcast/batcher.h>
 
+extern const wc_storage_kind wc_batcher_kind;
+
 /* How long a live client may hold up others before the server goes on without it. */
 #define WC_PATIENCE_NS (WCAST_SECOND / 10)
 

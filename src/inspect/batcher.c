@@ -1,14 +1,7 @@
 /* A batcher's figures, from the requests in its labels' buffers. */
 #include "base/clock.h"
 #include "batcher/queue.h"
-#include "inspect/groups.h"
-
-static size_t control_size(const wc_buffer_group *group) {
-    uint32_t buffers = wc_label_buffers(group), rows = group->shape.rows;
-    if (buffers == 0 || buffers > WCAST_MAX_BUFFERS || rows == 0 || rows > WCAST_MAX_BATCH_SIZE)
-        return 0;
-    return sizeof(wc_request_queue) + (buffers + WCAST_MAX_SPARE_BUFFERS) * wc_buffer_size(group);
-}
+#include "inspect/report.h"
 
 static void count_request(wcast_label_stats *label, const wc_cursor *at, int64_t now_ns) {
     wc_row_state state = wc_word_state(at->word);
@@ -53,8 +46,12 @@ static wcast_status read_label(wc_report *report, const wc_segment *segment,
 }
 
 wcast_status wc_report_batcher(wc_report *report, const wc_segment *segment) {
-    WC_TRY(wc_report_groups(report, segment,
-                            &(wc_group_reader){WCAST_MAX_LABELS, control_size, read_label}));
+    wc_storage storage;
+    wcast_status status = wc_storage_observe(&storage, &wc_batcher_kind, segment);
+    for (uint32_t i = 0; status == WCAST_OK && i < storage.group_count; i++)
+        status = read_label(report, segment, &storage.groups[i]);
+    wc_storage_close(&storage);
+    WC_TRY(status);
     report->batcher.server_pid = report->stats.owner_pid;
     for (size_t i = 0; i < wc_roster_size(segment); i++)
         report->batcher.clients +=

@@ -1,11 +1,6 @@
 /* A pool's figures, from the holds on its sets. */
-#include "inspect/groups.h"
+#include "inspect/report.h"
 #include "pool/control.h"
-
-static size_t control_size(const wc_buffer_group *group) {
-    uint32_t sets = group->shape.sets;
-    return sets > 0 && sets <= WCAST_MAX_SETS ? wc_pool_control_size(sets) : 0;
-}
 
 /* A set may have several holders, and one handle may have several of its holds. */
 static wcast_status read_holders(wc_report *report, const wc_segment *segment,
@@ -53,5 +48,10 @@ static wcast_status read_sets(wc_report *report, const wc_segment *segment,
 }
 
 wcast_status wc_report_pool(wc_report *report, const wc_segment *segment) {
-    return wc_report_groups(report, segment, &(wc_group_reader){1, control_size, read_sets});
+    wc_storage storage;
+    wcast_status status = wc_storage_observe(&storage, &wc_pool_kind, segment);
+    if (status == WCAST_OK)
+        status = read_sets(report, segment, storage.groups);
+    wc_storage_close(&storage);
+    return status;
 }

@@ -5,18 +5,11 @@
 static const char *const reduction_names[] = {
     [WCAST_MEAN] = "mean", [WCAST_SUM] = "sum", [WCAST_MEAN_STD] = "mean_std"};
 
-/* A fold that was killed after it moved the head leaves its marks behind, on contributions that are
- * no longer pending. */
-static bool is_pending(const wc_worker_entry *entry, const wc_channel *channel) {
-    uint64_t state = atomic_load(&entry->state), mark = wc_state_mark(state);
-    return state & WC_PENDING && (mark == 0 || mark > wc_channel_version(channel));
-}
-
 static wcast_status read_workers(wc_report *report, const wc_channel *channel,
                                  const wc_worker_entry *entries) {
     bool has_pending[WCAST_MAX_PARTICIPANTS] = {false};
     for (uint32_t i = 0; i < report->reducer.max_workers; i++) {
-        if (!is_pending(&entries[i], channel))
+        if (!wc_state_is_pending(atomic_load(&entries[i].state), wc_channel_version(channel)))
             continue;
         uint64_t worker = atomic_load(&entries[i].worker);
         report->reducer.pending++;
@@ -52,7 +45,7 @@ wcast_status wc_report_reducer(wc_report *report, const wc_arena *arena) {
     if (!wc_contributions_settings_of(arena->info.purpose, &settings))
         return WCAST_OK;
     report->stats.kind = "reducer";
-    wc_path path = wc_arena_path(arena, "contributions");
+    wc_path path = wc_contributions_path(arena);
     wc_mapping table;
     WC_TRY(wc_file_map(&path, false, &table));
     wcast_status status = read_table(report, arena->channel, settings, &table);

@@ -20,6 +20,8 @@
 
 #include <weightcast/pool.h>
 
+extern const wc_storage_kind wc_pool_kind;
+
 #define WC_HOLD_SENT (UINT64_C(1) << 63)
 
 /* The index of the queue word among a set's holds, and how many holds there are with it. */

@@ -31,7 +31,7 @@ static size_t control_size(const wc_buffer_group *group) {
     return wc_pool_control_size(group->shape.sets);
 }
 
-static const wc_storage_kind kind = {{"pool", sizeof(wc_storage_body)}, "layout", control_size};
+const wc_storage_kind wc_pool_kind = {{"pool", sizeof(wc_storage_body)}, "layout", control_size};
 
 static void drop_reference(wcast_pool *pool) {
     if (atomic_fetch_sub(&pool->references, 1) > 1)
@@ -86,7 +86,8 @@ static wcast_status create(wc_storage *storage, const char *name, const wcast_te
     if (count == 0)
         return wc_fail(WCAST_ERR_INVALID, "a set needs at least one tensor");
     WC_TRY(wc_layout_create_untied(&group.layout, tensors, count));
-    wcast_status status = wc_storage_create(storage, &kind, name, &group, 1, options.timeout_ns);
+    wcast_status status =
+        wc_storage_create(storage, &wc_pool_kind, name, &group, 1, options.timeout_ns);
     wc_layout_free(&group.layout);
     WC_TRY(status);
     atomic_store(&wc_pool_control_of(storage)->expiry_ns, options.expiry_ns);
@@ -98,7 +99,7 @@ static wcast_status create(wc_storage *storage, const char *name, const wcast_te
 }
 
 static wcast_status attach(wc_storage *storage, const char *name, int64_t timeout_ns) {
-    WC_TRY(wc_storage_open(storage, &kind, name, timeout_ns));
+    WC_TRY(wc_storage_open(storage, &wc_pool_kind, name, timeout_ns));
     wc_tickets_detect_restart(storage, false);
     return WCAST_OK;
 }

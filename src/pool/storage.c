@@ -213,6 +213,17 @@ wcast_status wc_storage_open(wc_storage *storage, const wc_storage_kind *kind, c
     return locate_groups(storage);
 }
 
+wcast_status wc_storage_observe(wc_storage *storage, const wc_storage_kind *kind,
+                                const wc_segment *segment) {
+    *storage = (wc_storage){.segment.path = segment->path, .kind = kind, .body = segment->body};
+    wc_path path = wc_path_data_file(&segment->path, DATA_FILE);
+    WC_TRY(wc_segment_check_kind(segment, &kind->segment));
+    if (atomic_load(&storage->body->id) == 0)
+        return wc_fail(WCAST_ERR_NOT_FOUND, "%s is being made", path.text);
+    WC_TRY(wc_file_map(&path, false, &storage->mapping));
+    return locate_groups(storage);
+}
+
 void wc_storage_close(wc_storage *storage) {
     wc_failure earlier = {0};
     wc_failure_keep(&earlier, WCAST_ERR_SYSTEM);

@@ -73,8 +73,13 @@ wcast_status wc_storage_announce(wc_storage *storage);
 wcast_status wc_storage_open(wc_storage *storage, const wc_storage_kind *kind, const char *name,
                              int64_t timeout_ns);
 
-/* Waits for queued copies, and keeps the thread's message. Needed after a failed create or open
- * too. */
+/* Finds the groups behind a segment that the caller only observes, in a read-only mapping. It gives
+ * nothing else of the storage. Fails with WCAST_ERR_NOT_FOUND until the data file is complete. */
+wcast_status wc_storage_observe(wc_storage *storage, const wc_storage_kind *kind,
+                                const wc_segment *segment);
+
+/* Waits for queued copies, and keeps the thread's message. Needed after a failed create, open or
+ * observe too. */
 void wc_storage_close(wc_storage *storage);
 
 static inline char *wc_storage_set(const wc_storage *storage, const wc_buffer_group *group,

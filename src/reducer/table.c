@@ -88,7 +88,7 @@ static wc_memory_spec spec_of(const wc_contributions *table) {
 }
 
 wcast_status wc_contributions_create(wc_contributions *table, wc_arena *arena) {
-    wc_path path = wc_arena_path(arena, "contributions");
+    wc_path path = wc_contributions_path(arena);
     WC_TRY(read_settings(table, arena));
     WC_TRY(wc_file_create(&path, file_size(table), "use fewer workers", &table->mapping));
     locate(table);
@@ -102,7 +102,7 @@ wcast_status wc_contributions_create(wc_contributions *table, wc_arena *arena) {
 }
 
 wcast_status wc_contributions_open(wc_contributions *table, wc_arena *arena) {
-    wc_path path = wc_arena_path(arena, "contributions");
+    wc_path path = wc_contributions_path(arena);
     WC_TRY(read_settings(table, arena));
     WC_TRY(wc_file_map(&path, true, &table->mapping));
     if (table->mapping.size_bytes != file_size(table))
@@ -227,9 +227,9 @@ size_t wc_contributions_mark(const wc_contributions *table, uint64_t version, wc
 void wc_contributions_settle(const wc_contributions *table, uint64_t version) {
     for (wc_worker_entry *entry = table->entries; entry < table->entries + table->settings.workers;
          entry++) {
-        uint64_t state = atomic_load(&entry->state), mark = wc_state_mark(state);
-        if (mark != 0) /* a worker does not write a marked state, so a plain store is safe */
-            atomic_store(&entry->state,
-                         (state & WC_SECOND_RECORD) | (mark > version ? WC_PENDING : 0));
+        uint64_t state = atomic_load(&entry->state);
+        uint64_t pending = wc_state_is_pending(state, version) ? WC_PENDING : 0;
+        if (wc_state_mark(state)) /* no worker writes a marked state, so a plain store is safe */
+            atomic_store(&entry->state, (state & WC_SECOND_RECORD) | pending);
     }
 }

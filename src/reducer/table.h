@@ -36,6 +36,16 @@ static inline uint64_t wc_state_mark(uint64_t state) {
     return state >> WC_MARK_SHIFT;
 }
 
+/* Whether the contribution is yet to be folded, when the head is at `version`. A fold that was
+ * killed after it moved the head leaves its marks on contributions that are not. */
+static inline bool wc_state_is_pending(uint64_t state, uint64_t version) {
+    return wc_state_mark(state) ? wc_state_mark(state) > version : state & WC_PENDING;
+}
+
+static inline wc_path wc_contributions_path(const wc_arena *arena) {
+    return wc_arena_path(arena, "contributions");
+}
+
 /* The state after step c. */
 static inline uint64_t wc_state_next(uint64_t state) {
     return (state ^ WC_SECOND_RECORD) | WC_PENDING;

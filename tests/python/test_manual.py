@@ -365,8 +365,19 @@ def serve_one_move(server, client, row, inputs, reply):
 
 
 @runs("docs/guides/batcher.md")
-def batcher(server, client):
+def batcher(server, client, actor):
     serve_one_move(server, client, (19, 19), "board", "move")
+    board, moves = np.zeros((19, 19), np.float32), []
+    act = weightcast.Label({"board": board}, {"move": ((), "int64")}, batch_size=64)
+    with contextlib.suppress(Enough), weightcast.Batcher("moves", {"act": act}) as lost:
+        other = actor.start(board=board, play=lambda move: moves.append(move) or board)
+        unanswered = lost.next(PATIENCE)
+        raise Enough
+    with weightcast.Batcher("moves", {"act": act}) as successor:
+        successor.next(PATIENCE).reply({"move": np.array([7])})
+    other.result(PATIENCE)
+    del unanswered
+    assert moves == [7]
 
 
 @runs("docs/guides/migrating/elf.md")
