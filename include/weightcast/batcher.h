@@ -9,8 +9,8 @@
  * - A buffer is refilled only once its clients have read their replies or died. The server replaces
  *   one that a stopped client holds with a spare, which takes as much memory.
  * - So that stopped clients cannot hold every buffer, the server copies the batches of a label's
- *   last buffer, and of its spares, into memory that only it writes. Those are served one at a
- * time.
+ *   last buffer, and of its spares, into memory that only it writes. Only one such batch can be
+ *   open at a time.
  * - Without `retry`, a request is served at most once. One that failed may have been served. */
 #ifndef WEIGHTCAST_BATCHER_H
 #define WEIGHTCAST_BATCHER_H

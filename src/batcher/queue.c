@@ -72,6 +72,24 @@ bool wc_buffer_is_held(const wc_storage *storage, const wc_buffer_group *group, 
            !is_reusable(storage, group, index, true);
 }
 
+static bool is_filling(const wc_buffer_group *group, uint32_t index) {
+    wc_cursor at = wc_cursor_at(group, index, 0);
+    while (wc_cursor_step(&at)) {
+    }
+    return !wc_cursor_is_sealed(&at) &&
+           low_of(atomic_load(&wc_request_queue_of(group)->open)) == index;
+}
+
+bool wc_request_queue_has_room_in_place(const wc_storage *storage, const wc_buffer_group *group) {
+    for (uint32_t index = 0; !wc_buffer_is_staged(group, index); index++) {
+        uint64_t opener = atomic_load(&wc_buffer_of(group, index)->opener);
+        if (is_filling(group, index) || (!wc_roster_alive(&storage->segment, opener) &&
+                                         is_reusable(storage, group, index, true)))
+            return true;
+    }
+    return false;
+}
+
 /* If two clients reset buffers at once, only one is opened, and the other stays reusable. */
 static void reset_and_open(const wc_buffer_group *group, uint32_t index, uint64_t sealed) {
     wc_request_queue *queue = wc_request_queue_of(group);

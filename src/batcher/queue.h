@@ -22,7 +22,8 @@
  * numbered below the label's `buffers`, and if clients wrote all of those, stopped ones could hold
  * them all. So the last is the *server's set*, which no client touches. The buffers before it are
  * served in place. The others are *staged*: their rows lie elsewhere, and the server copies them
- * into its set and the replies back.
+ * into its set and the replies back. While that set is in use, the server returns a staged batch to
+ * its clients if they can write it again in place.
  *
  *     buffer          0 ... n-2    n-1      n ... (spares)
  *     its rows        set 0...n-2  set n    a side file each
@@ -200,6 +201,9 @@ void wc_request_finish(const wc_buffer_group *group, const wc_reservation *reser
 /* Whether only live clients keep the buffer out of use: it waits neither for rows nor for a server.
  * Costs system calls, and finishes the requests of dead clients on the way. */
 bool wc_buffer_is_held(const wc_storage *storage, const wc_buffer_group *group, uint32_t index);
+
+/* Whether a buffer that is served in place is filling, or can be opened. Costs as much. */
+bool wc_request_queue_has_room_in_place(const wc_storage *storage, const wc_buffer_group *group);
 
 /* Adds to a timeout's message the live clients that keep a buffer out of use. */
 void wc_request_queue_name_blockers(const wc_storage *storage, const wc_buffer_group *group);

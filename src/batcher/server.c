@@ -3,7 +3,8 @@
 #include "batcher/batcher.h"
 
 #define NEVER INT64_MAX
-#define WRITER_POLL_NS (WCAST_SECOND / 500) /* a client that dies while it writes wakes nobody */
+/* The server is woken neither when a client dies in mid-write, nor when a buffer becomes free. */
+#define POLL_NS (WCAST_SECOND / 500)
 
 /* One of a label's buffers. */
 typedef struct queue_buffer {
@@ -130,7 +131,7 @@ static int64_t advance_buffer(const queue_buffer *buffer, int64_t now_ns, int64_
         return seen.oldest_ns;
     if (now_ns - stalled_ns < seen.patience_ns && !seen.has_hole && !has_dead_writer(buffer)) {
         history->stalled_ns = stalled_ns;
-        wake_by(wake_ns, now_ns + WRITER_POLL_NS);
+        wake_by(wake_ns, now_ns + POLL_NS);
     } else {
         return_ready(buffer);
     }
@@ -147,6 +148,15 @@ static _Atomic uint64_t *set_lock_of(const queue_buffer *buffer) {
 static bool waits_for_set(const queue_buffer *buffer) {
     _Atomic uint64_t *lock = set_lock_of(buffer);
     return lock && wc_roster_alive(segment_of(buffer), atomic_load(lock));
+}
+
+/* The caller may want another batch before it answers the one in the server's set. A batch that
+ * waits for that set must then move to a buffer that is served in place, or both would wait. */
+static void move_in_place(const queue_buffer *buffer, int64_t now_ns, int64_t *wake_ns) {
+    if (wc_request_queue_has_room_in_place(&buffer->batcher->storage, group_of(buffer)))
+        return_ready(buffer);
+    else
+        wake_by(wake_ns, now_ns + POLL_NS);
 }
 
 /* Takes the buffer's requests, if it still is a batch, and keeps the locks. A request that is
@@ -181,7 +191,9 @@ static wcast_status take_oldest(wcast_batcher *batcher, int64_t *wake_ns, wc_ser
     for (queue_buffer at = {batcher, 0, 0}; at.label < batcher->storage.group_count; at.label++)
         for (at.index = 0; at.index < wc_buffer_count(group_of(&at)); at.index++) {
             int64_t arrived_ns = advance_buffer(&at, now_ns, wake_ns);
-            if (arrived_ns < oldest_ns && !waits_for_set(&at)) {
+            if (arrived_ns != NEVER && waits_for_set(&at)) {
+                move_in_place(&at, now_ns, wake_ns);
+            } else if (arrived_ns < oldest_ns) {
                 oldest_ns = arrived_ns;
                 oldest = at;
             }

@@ -132,6 +132,38 @@ TEST(a_spares_batch_waits_until_the_one_before_it_is_answered) {
     CHECK_OK(wcast_batcher_close(batcher));
 }
 
+/* The first batch is staged. The second begins in a spare, and fills the first buffer once that is
+ * free again, whether that buffer is empty or a client has opened it. */
+TEST(a_spare_does_not_keep_a_server_from_having_two_batches_open) {
+    for (uint32_t clients = 2; clients <= 3; clients++) {
+        wcast_batcher *batcher = create_batcher(2, 2, WCAST_FOREVER);
+        wc_reservation held = hold_a_buffer(batcher);
+        game first, others[4];
+        game_start(&first, batcher, 10, 2);
+        const wcast_batch *batch = next_batch(batcher), *second;
+        while (wc_buffer_count(batcher->storage.groups) == 2)
+            CHECK_EQ(wcast_batcher_next(batcher, MILLISECOND, &second), WCAST_ERR_TIMEOUT);
+        for (uint32_t i = 0; i < clients; i++) {
+            game_start(&others[i], batcher, i, 1);
+            await_ready_rows(batcher, i + 1);
+            if (i == 1)
+                wc_request_finish(batcher->storage.groups, &held);
+        }
+        second = next_batch(batcher);
+        CHECK(second->buffer != batch->buffer);
+        answer(batch);
+        answer(second);
+        if (clients == 3) {
+            game_start(&others[3], batcher, 3, 1);
+            answer(next_batch(batcher));
+        }
+        CHECK_OK(game_join(&first));
+        for (uint32_t i = 0; i < (clients == 3 ? 4 : 2); i++)
+            CHECK_OK(game_join(&others[i]));
+        CHECK_OK(wcast_batcher_close(batcher));
+    }
+}
+
 TEST(timeouts_name_the_stopped_clients_that_fill_the_buffers) {
     wcast_batcher *batcher = create_batcher(1, 2, 0);
     pid_t children[2];
