@@ -152,6 +152,9 @@ def echo(name, threads, field, inputs):
         ("float16", [1, -0.5, float("inf")]),
         ("float64", 0.1),
         ("complex64", 2),
+        ("complex64", [1j, 2]),
+        ("uint8", [np.arange(2), np.arange(254, 256)]),
+        ("int64", [2**53 + 1, 1.0]),
     ],
 )
 def test_python_numbers_and_lists_arrive_exactly(name, threads, dtype, value):
@@ -171,7 +174,9 @@ def test_a_python_float_is_rounded_and_the_first_tensor_chooses_the_framework(na
         ("int64", float("nan"), "cannot hold nan"),
         ("int64", 2**63, "cannot hold 9223372036854775808"),
         ("uint8", [0, -1], "cannot hold -1: pass an integer from 0 to 255"),
+        ("uint8", [np.arange(2), np.arange(255, 257)], "cannot hold 256"),
         ("bool", 2, "cannot hold 2"),
+        ("float64", [0.5, -(2**53) - 1], "cannot hold -9007199254740993"),
         ("float32", [0.5, 2**24 + 1], "cannot hold 16777217: pass it as a float"),
         ("float16", 2**16, "cannot hold 65536"),
         ("float32", [1, None], "but it has None"),

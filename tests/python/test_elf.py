@@ -1,6 +1,8 @@
 """weightcast.compat.elf: the wrapper, its games, and Batch."""
 
+import collections
 import signal
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -128,6 +130,23 @@ def test_rows_can_lie_along_another_dimension(name, threads):
     reply = threads.submit(Client(name).send_wait, "train", {"s": [[1, 2, 3], [10, 20, 30]]})
     wrapper.run()
     assert reply.result()["s"].tolist() == [[11, 22, 33], [20, 40, 60]]
+
+
+@pytest.mark.parametrize("stack", [list, collections.deque])
+def test_a_stack_of_frames_is_sent_without_a_python_object_for_each_pixel(name, threads, stack):
+    frames = stack(np.full((256, 256), value, np.float32) for value in range(4))
+    context = GameContext(name, {"s": ((4, 256, 256), np.float32), "V": ((), np.float32)})
+    wrapper = GCWrapper(context, 1, {"actor": {"input": ["s"], "reply": ["V"]}})
+    wrapper.reg_callback("actor", lambda batch: {"V": batch["s"].mean((1, 2, 3))})
+    served, client = threads.submit(wrapper.run), Client(name)
+    tracemalloc.start()
+    try:
+        assert client.send_wait("actor", {"s": frames}, timeout=PATIENCE)["V"] == 1.5
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    served.result()
+    assert peak_bytes < 4 * sum(frame.nbytes for frame in frames)
 
 
 def test_mistakes_in_setting_up_are_named(name):

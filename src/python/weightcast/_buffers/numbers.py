@@ -1,5 +1,6 @@
 """Python numbers and lists of them, as arrays for a batcher's fields."""
 
+import contextlib
 import reprlib
 from typing import Any
 
@@ -21,7 +22,7 @@ _FLOAT_BITS = {
 def as_array(field: str, value: Any, dtype: str | None) -> Any:
     """An array that the library takes for a field of that dtype, which is None for no field.
 
-    For a floating-point field it is float64, which the library rounds as it does any float tensor.
+    For a floating-point field it holds floats, which the library rounds as it does any tensor's.
     """
     try:
         import numpy
@@ -33,6 +34,10 @@ def as_array(field: str, value: Any, dtype: str | None) -> Any:
     if dtype is None:  # the library names the unknown label or field
         return numpy.zeros(())
     try:
+        if not isinstance(value, (int, float)):
+            with contextlib.suppress(ValueError, TypeError):  # the check of each item says why
+                if _fits_whole(whole := numpy.asarray(value), dtype):
+                    return _for_field(whole, dtype)
         given = numpy.array(value, object)
     except ValueError:  # it holds arrays of different shapes
         raise _not_numbers(field, value) from None
@@ -43,7 +48,33 @@ def as_array(field: str, value: Any, dtype: str | None) -> Any:
     if "float" not in dtype or kinds != {float}:
         for number in set(items):
             _require_fit(field, number, dtype)
-    return given.astype("float64" if "float" in dtype else dtype)
+    return _for_field(given, dtype)
+
+
+def _fits_whole(array: Any, dtype: str) -> bool:
+    """Whether its extremes show that it fits, which spares a long list the check of each item."""
+    if array.dtype.name == dtype != "float64":  # a float64 array may have rounded an integer
+        return True
+    if array.size == 0 or array.dtype.kind not in "biuf":
+        return array.dtype.kind == "c" and "complex" in dtype
+    least, most = array.min().item(), array.max().item()
+    if dtype in _FLOAT_BITS:
+        limit = 1 << _FLOAT_BITS[dtype][0]  # the field holds every smaller integer
+        return bool(-limit < least and most < limit)
+    if array.dtype.kind == "f" or "float" in dtype:
+        return False
+    return least in _integers(dtype) and most in _integers(dtype)
+
+
+def _for_field(array: Any, dtype: str) -> Any:
+    is_cast_later = "float" in dtype and array.dtype.name != dtype
+    return array.astype("float64" if is_cast_later else dtype)
+
+
+def _integers(dtype: str) -> range:
+    bits = 1 if dtype == "bool" else int(dtype.partition("int")[2])
+    least = -(1 << bits - 1) if dtype.startswith("int") else 0
+    return range(least, least + (1 << bits))
 
 
 def _not_numbers(field: str, part: object) -> InvalidTypeError:
@@ -62,10 +93,9 @@ def _plain(field: str, item: Any) -> float:
 
 def _require_fit(field: str, number: float, dtype: str) -> None:
     if dtype == "bool" or "int" in dtype:
-        bits = 1 if dtype == "bool" else int(dtype.partition("int")[2])
-        least = -(1 << bits - 1) if dtype.startswith("int") else 0
-        fits = least <= number < least + (1 << bits) and number == int(number)
-        remedy = f"pass an integer from {least} to {least + (1 << bits) - 1}"
+        held = _integers(dtype)
+        fits = held.start <= number < held.stop and number == int(number)
+        remedy = f"pass an integer from {held.start} to {held.stop - 1}"
     else:
         precision, size = _FLOAT_BITS.get(dtype, (1, 1))
         digits = "" if isinstance(number, float) else f"{abs(number):b}"

@@ -14,6 +14,7 @@ from torch.utils.dlpack import from_dlpack
 
 import weightcast
 from weightcast import InvalidError, MismatchError
+from weightcast._buffers.numbers import as_array
 from weightcast._waiting import EXISTENCE_TIMEOUT
 
 from ._elf_batch import Batch, tensor_slice
@@ -51,6 +52,10 @@ class Client:
 
     def __init__(self, name: str, *, timeout: float | None = EXISTENCE_TIMEOUT) -> None:
         self._batcher = weightcast.Batcher.attach(name, timeout=timeout)
+        labels = self._batcher.labels.items()
+        self._dtypes = {
+            (name, key): row.dtype for name, at in labels for key, row in at.inputs.items()
+        }
 
     def send_wait(
         self, label: str, inputs: Mapping[str, Any], *, timeout: float | None = None
@@ -61,10 +66,10 @@ class Client:
             weightcast.RejectedError: The callback raised, or gave a wrong reply.
             weightcast.PeerLostError: The model's process has stopped or died.
         """
-        row = {
-            key: value if hasattr(value, "__dlpack__") else np.asarray(value, object).tolist()
-            for key, value in inputs.items()
-        }
+        row = dict(inputs)
+        for key, value in inputs.items():
+            if not hasattr(value, "__dlpack__"):
+                row[key] = as_array(key, value, self._dtypes.get((label, key)))
         replies = self._batcher.submit(label, row, timeout=timeout)
         return {key: np.asarray(reply) for key, reply in replies.items()}
 
