@@ -1,8 +1,12 @@
 """Edits in place to the parameters of a thinc model that is shared."""
 
+import threading
+import time
+
 import numpy as np
 import pytest
 
+from support import Child
 from weightcast.compat import thinc as compat
 
 pytestmark = pytest.mark.heavy
@@ -73,3 +77,23 @@ def test_a_layer_whose_kernel_needs_a_writable_array_runs(name):
     expected = model.predict(ids)
     with compat.share(model, name):
         np.testing.assert_array_equal(model.predict(ids), expected)
+
+
+def read_bias(model):
+    yield bias(model)
+
+
+def test_a_child_can_read_though_another_thread_was_reading_at_the_fork(linked):
+    is_reading = threading.Event()
+
+    def read_slowly():
+        with compat._lock:
+            is_reading.set()
+            time.sleep(0.2)  # a fork that is later than this only makes the test easier
+
+    reader = threading.Thread(target=read_slowly)
+    reader.start()
+    is_reading.wait()
+    with Child(read_bias, linked[2], method="fork") as child:
+        assert child.step() == [0, 0]
+    reader.join()

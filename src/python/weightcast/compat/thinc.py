@@ -11,6 +11,7 @@ kernels reject a read-only array and others write to it anyway. So it is found b
 from __future__ import annotations
 
 import copy
+import os
 import threading
 from typing import Any, NamedTuple
 
@@ -74,6 +75,9 @@ class _LocalParam(NamedTuple):
 # Keeps one thread's update of an array from looking like an edit to another. It is not a link's
 # own, since a link may be pickled with its model.
 _lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 class SharedModel:
