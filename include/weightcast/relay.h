@@ -16,6 +16,7 @@
  * - A learner that has no slot to spare, and can add none, spoils one transfer and then waits for
  *   the next.
  * - Mirrors close when the channel's last publisher has gone, and open again for the next.
+ * - Rank 0 keeps the channel open while it has no link, so that a finish arrives over the next.
  * - A mirror's subscribers see WCAST_LEARNER_UNREACHABLE while its rank has no working link, has
  *   waited three seconds in one collective, is stopped, or has gone before the learner did.
  * - No publisher can attach to a mirror. One that takes over an ownerless mirror begins a new run.

@@ -5,7 +5,7 @@
 
 #include <inttypes.h>
 
-#define PROTOCOL 4 /* raise it with any change to the steps, the messages or patches */
+#define PROTOCOL 5 /* raise it with any change to the steps, the messages or patches */
 
 /* How long a piece of a broadcast should take. The link may slow down this many times over before
  * its mirrors are taken for silent. */

@@ -90,7 +90,7 @@ static void disconnect(wcast_relay *relay) {
     relay->stuck |= link->close && !link->close(link->context);
     if (!relay->stuck) {
         wc_mirror_abandon(&relay->mirror);
-        wc_relay_source_close(&relay->source);
+        wc_relay_source_suspend(&relay->source);
         wc_transfer_free(relay);
         /* The mirror would go stale, and its readers can get newer versions from the channel. */
         if (relay->session.beside_root)
@@ -161,6 +161,7 @@ wcast_status wcast_relay_close(wcast_relay *relay) {
     disconnect(relay);
     if (relay->stuck) /* the slot must stay claimed, or a successor would publish it */
         return report(relay, usable(relay));
+    wc_relay_source_close(&relay->source);
     wc_relay_close_mirror(relay, false);
     wc_meta_free(&relay->meta);
     free(relay->preamble.at);

@@ -79,9 +79,17 @@ void wc_relay_source_drop_base(wc_relay_source *source) {
     source->base = NULL;
 }
 
-void wc_relay_source_close(wc_relay_source *source) {
+void wc_relay_source_suspend(wc_relay_source *source) {
     wc_relay_source_drop_base(source);
     wc_route_close(&source->route);
+    if (!source->home)
+        return;
+    wc_channel_set_route(source->home, WCAST_ROUTE_NONE);
+    wc_channel_clear_seen(source->home);
+}
+
+void wc_relay_source_close(wc_relay_source *source) {
+    wc_relay_source_suspend(source);
     wc_channel_release(source->home);
     *source = (wc_relay_source){0};
 }

@@ -1,5 +1,5 @@
-/* Rank 0's view of the channel that it forwards. It holds the channel only while a publisher lives,
- * so that a dead job's files go and the next job starts afresh. */
+/* Rank 0's view of the channel that it forwards. It holds the channel only until the other ranks
+ * know of the learner's end, so that a dead job's files go and the next job starts afresh. */
 #ifndef WC_RELAY_SOURCE_H
 #define WC_RELAY_SOURCE_H
 
@@ -42,6 +42,11 @@ wcast_kept wc_relay_source_kept(const wc_relay_source *source);
  * result other than NULL also proves that all earlier reads of the base were valid. */
 const char *wc_relay_source_base(const wc_relay_source *source, const wcast_version *version);
 void wc_relay_source_drop_base(wc_relay_source *source);
+
+/* For the time without a link. It lets go of the slots but stays in the channel, as a reader that
+ * has read nothing. So a learner that finishes meanwhile leaves its last version for the next link.
+ */
+void wc_relay_source_suspend(wc_relay_source *source);
 
 void wc_relay_source_close(wc_relay_source *source);
 

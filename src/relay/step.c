@@ -16,6 +16,7 @@ typedef struct step_message {
     uint64_t table_bytes, slot_count; /* both 0 unless a new table follows */
     wc_numbering numbering;
     uint64_t newest; /* a number that the mirrors have yet to reach, or 0 */
+    uint64_t last;   /* with `ended`: the number of a finished learner's last version, or 0 */
     wcast_kept kept;
 
     /* From the other ranks: how many have a learner on their host, and the sum of their numbers. */
@@ -103,22 +104,22 @@ static wcast_status look(wcast_relay *relay, step_message *news) {
     if (source->learner == WCAST_LEARNER_UNREACHABLE)
         news->learner = WCAST_LEARNER_UNREACHABLE;
     if (source->has_ended && !has_versions(session, news)) {
-        bool lacks_last = source->learner == WCAST_LEARNER_FINISHED &&
-                          wc_learner_newest(source->home) > session->newest.number;
-        *news = (step_message){.ended = 1,
-                               .learner = lacks_last ? WCAST_LEARNER_LOST : source->learner};
+        *news = (step_message){.ended = 1, .learner = source->learner};
+        if (source->learner == WCAST_LEARNER_FINISHED) {
+            news->numbering = wc_numbering_of(source->home);
+            news->last = wc_learner_newest(source->home);
+        }
         session->announced = 0; /* now, since a successor may appear in the same arena */
-        wc_relay_source_close(source);
     }
     return WCAST_OK;
 }
 
 static wcast_status await_news(wcast_relay *relay, bool may_wait, step_message *news) {
     const wc_session *session = &relay->session;
-    bool had_mirrors = session->announced != 0;
     for (wc_wait wait = wc_wait_for(may_wait ? WC_WAIT_SLICE_NS : 0);;) {
         WC_TRY(look(relay, news));
-        if (news->table_bytes || has_versions(session, news) || (news->ended && had_mirrors) ||
+        if (news->table_bytes || has_versions(session, news) ||
+            (news->ended && relay->source.home) ||
             still_kept(session, news).count != session->kept.count)
             return WCAST_OK;
         wcast_status status = wc_relay_source_sleep(&relay->source, &wait);
@@ -277,9 +278,18 @@ static wcast_status fail_misplaced(const step_message *news) {
                    news->learners_elsewhere);
 }
 
+/* Each rank judges this by its own mirror, which may have got the version over an earlier link. */
+static bool lacks_last(const wc_mirror *mirror, const step_message *news) {
+    return news->last != 0 && wc_mirror_is_open(mirror) &&
+           (wc_numbering_of(mirror->writer.channel).id != news->numbering.id ||
+            wc_mirror_newest(mirror) < news->last);
+}
+
 /* A finish is reported by the close, which must first save the last version of a mirror on a GPU.
  */
-static void end_mirror(wcast_relay *relay, wcast_learner_state learner) {
+static void end_mirror(wcast_relay *relay, const step_message *news) {
+    wcast_learner_state learner =
+        lacks_last(&relay->mirror, news) ? WCAST_LEARNER_LOST : (wcast_learner_state)news->learner;
     bool finished = learner == WCAST_LEARNER_FINISHED;
     if (!finished)
         wc_heartbeat_report(&relay->heartbeat, learner);
@@ -306,8 +316,10 @@ wcast_status wc_relay_step(wcast_relay *relay, bool wait) {
         session->newest = (wcast_version){0};
         session->kept.count = 0;
     }
+    if (news.ended || !wc_relay_is_root(relay)) /* it may have been rank 0 over an earlier link */
+        wc_relay_source_close(&relay->source);
     if (news.ended)
-        end_mirror(relay, (wcast_learner_state)news.learner);
+        end_mirror(relay, &news);
     if (news.ended && news.learners_elsewhere)
         return fail_misplaced(&news);
     if (news.table_bytes)

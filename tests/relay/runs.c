@@ -194,6 +194,62 @@ TEST(a_learner_on_another_host_than_rank_0s_is_an_error_on_every_rank) {
     learner_end(&source);
 }
 
+/* The link fails before the finish, or in the very step that would have told of it. */
+TEST(a_finish_that_a_failed_link_could_not_carry_arrives_over_the_next) {
+    for (int variant = 0; variant < 4; variant++) {
+        bool fails_first = variant & 1, publishes_more = variant & 2;
+        learner source = learner_start(test_device(), 3, 0);
+        pair ranks;
+        pair_open(&ranks);
+        learner_publish(&source);
+        step(&ranks);
+        actor far = actor_start(FAR, test_device());
+        ranks.wires[0].cut = true;
+        if (fails_first)
+            CHECK_EQ(try_step(&ranks), WCAST_ERR_PEER_LOST);
+        uint64_t last = publishes_more ? learner_publish(&source) : 1;
+        learner_end(&source);
+        if (!fails_first)
+            CHECK_EQ(try_step(&ranks), WCAST_ERR_PEER_LOST);
+        CHECK_EQ(actor_learner(&far), WCAST_LEARNER_UNREACHABLE);
+        pair_reconnect(&ranks);
+        for (int steps = 0; steps < 2; steps++)
+            step(&ranks);
+        CHECK_EQ(actor_learner(&far), WCAST_LEARNER_FINISHED);
+        CHECK_EQ(actor_follow_to_end(&far), last);
+        wcast_subscriber *late;
+        wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
+        options.timeout_ns = 0;
+        CHECK(wcast_subscriber_open(NAME, &options, &late) != WCAST_OK); /* rank 0 has let go */
+        actor_end(&far);
+        pair_close(&ranks);
+    }
+}
+
+/* Rank 0 sends the last version to another rank, so the learner does not save it from its GPU. */
+TEST(a_finish_is_a_loss_to_a_mirror_that_can_no_longer_get_the_last_version) {
+    require_gpus(1);
+    learner source = learner_start(WCAST_CUDA(0), 3, 0);
+    pair ranks, others = {0};
+    pair_open(&ranks);
+    learner_publish(&source);
+    step(&ranks);
+    actor far = actor_start(FAR, test_device());
+    others.relays[0] = ranks.relays[0];
+    others.ends[0].device = ranks.ends[0].device;
+    CHECK_OK(wcast_relay_open("other", NULL, &others.relays[1]));
+    pair_reconnect(&others);
+    learner_publish(&source);
+    CHECK_EQ(step(&others), 2);
+    learner_end(&source);
+    pair_reconnect(&ranks);
+    CHECK_OK(try_step(&ranks));
+    CHECK_EQ(actor_learner(&far), WCAST_LEARNER_LOST);
+    actor_end(&far);
+    CHECK_OK(wcast_relay_close(others.relays[1]));
+    pair_close(&ranks);
+}
+
 static uint64_t version_in_stats(const char *name) {
     const wcast_stats *stats;
     CHECK_OK(wcast_stats_read(name, &stats));
