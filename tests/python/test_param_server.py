@@ -163,6 +163,19 @@ def test_a_worker_waits_for_a_successor_that_starts_afresh(name, monkeypatch, gp
         assert [value.tolist()[0] for value in successor.get_params().values()] == [7, 1]
 
 
+def test_a_worker_that_can_still_read_the_old_parameters_waits_too(name, monkeypatch):
+    params = {W: full(0), B: full(1)}
+    with ParamServer(name, params):
+        worker = ParamServer.attach(name)
+    with (
+        worker,
+        before_the_first_version(monkeypatch, lambda: worker.set_param(*W, full(7))) as started,
+        ParamServer(name, params, resume=False) as successor,
+    ):
+        started[0].result()
+        assert [value.tolist()[0] for value in successor.get_params().values()] == [7, 1]
+
+
 def test_arrays_are_copied_both_ways(name):
     with ParamServer(name, {W: full(1)}) as server:
         mine = full(2)

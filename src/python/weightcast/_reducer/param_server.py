@@ -126,7 +126,8 @@ class ParamServer(Worker):
             Worker.__init__(self, name, rank, timeout)
             undo.callback(self._handle.abandon)
             self._start(publisher, undo)
-            self._await_params()  # or the owner's first publish would overwrite what is set here
+            # Without this wait, the owner's first publish would overwrite what is set here.
+            self._subscriber.snapshot().close()
             undo.pop_all()
         return self
 
@@ -137,8 +138,10 @@ class ParamServer(Worker):
         undo.callback(self._subscriber.close)
         self.grad_norm = 0.0
 
-    def _await_params(self) -> None:
-        self._subscriber.snapshot().close()
+    def _await_new_owners_params(self) -> None:
+        """Only a new subscriber refuses the version that an earlier owner has left."""
+        with Subscriber(self._name, timeout=self._timeout) as newcomer:
+            newcomer.snapshot().close()
 
     def _name_of(self, key: Key) -> str:
         self._require_open()
@@ -202,7 +205,7 @@ class ParamServer(Worker):
         try:
             self._publisher.publish(values, only=values, timeout=self._timeout)
         except MismatchError:  # a partial publish fails until a new owner has set all parameters
-            self._await_params()
+            self._await_new_owners_params()
             self._publisher.publish(values, only=values, timeout=self._timeout)
         self._publisher.flush()
 
