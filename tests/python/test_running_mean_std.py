@@ -165,6 +165,20 @@ def test_normalize_takes_an_epsilon_and_a_clip_and_keeps_nan_and_gradients(stats
     assert stats.count == 6
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*deprecated")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
+def test_a_traced_policy_keeps_the_statistics_that_it_was_traced_with(stats, dtype):
+    stats.load_state_dict({"mean": [1, 1, 1], "var": [0, 3, 15], "count": 5})
+    example = torch.zeros(1, 3, dtype=dtype)
+    traced = torch.jit.trace(lambda x: stats.normalize(x, epsilon=1, clip=5), example)
+    stats.update([50, 50, 50])
+    result = traced(torch.tensor([[9, 3, 3], [1, 1, 5]], dtype=dtype))
+    assert (result.dtype, result.tolist()) == (torch.float32, [[5, 1, 0.5], [0, 0, 1]])
+    with pytest.raises(weightcast.MismatchError):
+        torch.jit.trace(stats.normalize, torch.zeros(3, 1, dtype=dtype))
+
+
 @pytest.mark.parametrize(
     ("batch", "error", "cause"),
     [

@@ -73,6 +73,12 @@ def _blank_for(batch: Any) -> Any:
     return Blanks.like(batch).make(info)
 
 
+def _is_recorded(tensor: Any) -> bool:
+    """Whether PyTorch records what is done with it. It would not see the library's work."""
+    torch = loaded_torch()
+    return bool((tensor.requires_grad and torch.is_grad_enabled()) or torch.jit.is_tracing())
+
+
 class RunningMeanStd(Attached[_native.MeanStd]):
     """Creates the statistics `name`, and owns them.
 
@@ -169,24 +175,28 @@ class RunningMeanStd(Attached[_native.MeanStd]):
             raise InvalidTypeError(f"epsilon must be a number, not {epsilon!r}")
         limit = math.inf if clip is None else positive(clip, "clip")
         batch = self._as_batch(x, "x")
-        if getattr(batch, "requires_grad", False) and loaded_torch().is_grad_enabled():
-            return self._normalize_with_gradient(batch, epsilon, limit)
-        result = _blank_for(batch)
-        tensors = _native.Tensors(("x", "result"), (batch, result), None, False)
-        self._handle.normalize(tensors, epsilon, limit)
+        if is_torch_tensor(batch) and _is_recorded(batch):
+            return self._normalize_in_torch(batch, epsilon, limit)
+        result = self._normalize_natively(batch, epsilon, limit)
         if batch is not x:
             return result[()]  # a number for a number
         if type(x) is not type(result) and is_a(x, "jax", "Array"):
             return sys.modules["jax"].device_put(result, x.sharding if x.committed else None)
         return result
 
-    def _normalize_with_gradient(self, x: Any, epsilon: float, limit: float) -> Any:
-        """The same by PyTorch's own operations, so that its gradients reach `x`."""
-        self.normalize(x.detach()[None][:0], epsilon=epsilon)  # only checks the arguments
+    def _normalize_natively(self, batch: Any, epsilon: float, limit: float) -> Any:
+        result = _blank_for(batch)
+        tensors = _native.Tensors(("x", "result"), (batch, result), None, False)
+        self._handle.normalize(tensors, epsilon, limit)
+        return result
+
+    def _normalize_in_torch(self, x: Any, epsilon: float, limit: float) -> Any:
+        """The same by PyTorch's own operations, so that it can differentiate or trace them."""
+        empty = self._normalize_natively(x.detach()[None][:0], epsilon, limit)  # checks arguments
         mean, var, _ = self.read()
         wide = x.double()
         scaled = (wide - wide.new_tensor(mean)) / (wide.new_tensor(var) + epsilon).sqrt()
-        return scaled.clamp(-limit, limit).to(x.dtype)
+        return scaled.clamp(-limit, limit).to(empty.dtype)
 
     def _read(self, *names: str) -> tuple[dict[str, Any], int]:
         arrays = {name: _numpy().empty(self.shape) for name in names}
