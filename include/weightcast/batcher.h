@@ -56,7 +56,7 @@ typedef struct wcast_request {
     const wcast_tensor *replies; /* to be filled: those that the caller wants */
     size_t reply_count;
     int64_t timeout_ns;
-    bool retry; /* if the server dies or aborts, wait for a successor and send the rows again */
+    bool retry; /* if the server dies or gives up, wait for a successor and send the rows again */
 } wcast_request;
 #define WCAST_REQUEST_INIT                                                                         \
     { sizeof(wcast_request), NULL, 0, NULL, 0, NULL, 0, WCAST_FOREVER, false }
@@ -120,7 +120,7 @@ WCAST_API wcast_status wcast_batcher_shutdown(wcast_batcher *batcher);
 
 /* The same for a server that gives up. It counts as lost, as after a kill, whatever it calls later.
  * The handle must still be closed. */
-WCAST_API wcast_status wcast_batcher_abort(wcast_batcher *batcher);
+WCAST_API wcast_status wcast_batcher_abandon(wcast_batcher *batcher);
 
 /* Waits for queued copies, shuts a server down, and frees the handle and its open batches even if
  * it reports that a copy failed. NULL is allowed. */

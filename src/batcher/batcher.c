@@ -198,7 +198,7 @@ wcast_status wcast_batcher_shutdown(wcast_batcher *batcher) {
     return shut_down(batcher, true);
 }
 
-wcast_status wcast_batcher_abort(wcast_batcher *batcher) {
+wcast_status wcast_batcher_abandon(wcast_batcher *batcher) {
     return shut_down(batcher, false);
 }
 

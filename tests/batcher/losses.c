@@ -376,13 +376,13 @@ TEST(a_request_with_retry_goes_from_server_to_server_until_one_finishes) {
 
     wcast_batcher *successor = create_batcher(1, 2, 0);
     next_batch(successor);
-    CHECK_OK(wcast_batcher_abort(successor));
+    CHECK_OK(wcast_batcher_abandon(successor));
     CHECK_OK(wcast_batcher_close(successor));
 
     successor = create_batcher(1, 2, 0);
     answer(next_batch(successor));
     CHECK_OK(game_join(&self));
-    CHECK_OK(wcast_batcher_abort(successor));
+    CHECK_OK(wcast_batcher_abandon(successor));
     CHECK_OK(wcast_batcher_close(successor));
 
     game_prepare(&self, self.batcher, 2, 1);
@@ -409,7 +409,7 @@ TEST(a_request_that_a_successor_has_taken_is_not_given_up) {
     await_ready_rows(old, 1);
     CHECK_EQ(kill(child, SIGSTOP), 0);
     CHECK_EQ(waitid(P_PID, child, &(siginfo_t){0}, WSTOPPED), 0);
-    CHECK_OK(wcast_batcher_abort(old));
+    CHECK_OK(wcast_batcher_abandon(old));
     wcast_batcher *successor = create_batcher(1, 2, 0);
     const wcast_batch *batch = next_batch(successor);
     CHECK_EQ(kill(child, SIGCONT), 0);
@@ -425,7 +425,7 @@ TEST(a_server_after_one_that_finished_can_still_be_lost) {
     CHECK_OK(wcast_batcher_shutdown(old));
     wcast_batcher *successor = create_batcher(1, 1, 0);
     CHECK_OK(wcast_batcher_close(old));
-    CHECK_OK(wcast_batcher_abort(successor));
+    CHECK_OK(wcast_batcher_abandon(successor));
     CHECK_FAILS(play(successor, 1, 1), WCAST_ERR_PEER_LOST, "died or given up");
     CHECK_OK(wcast_batcher_close(successor));
 }

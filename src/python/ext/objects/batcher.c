@@ -24,7 +24,7 @@ static wcast_status close_batcher(void *object) {
 }
 
 static wcast_status abandon_batcher(void *object) {
-    return end_batcher(object, wcast_batcher_abort);
+    return end_batcher(object, wcast_batcher_abandon);
 }
 
 /* Creates the batcher, or with NULL labels attaches. */
