@@ -115,6 +115,7 @@ def test_a_reducer_shows_its_workers_and_what_is_pending(name):
         assert figures() == ("mean", 3, 0, loads + 1, [owner])
         assert weightcast.stat(name).channel.version == loads + 1
     assert lines[0] == f"reducer {name}"
+    assert not [line for line in lines if line.startswith("learner")]
     assert "reduction mean, with room for 3 workers" in lines
     assert f"folds {loads}, and 1 contribution pending" in lines
     assert lines[-3:] == ["worker pending", f"{os.getpid()} no", f"{pid} yes"]

@@ -34,7 +34,7 @@ static void print_kept(const wcast_kept *kept) {
 }
 
 static void print_channel(const wcast_channel_stats *now, const wcast_channel_stats *before,
-                          int64_t interval_ns) {
+                          int64_t interval_ns, bool has_learner) {
     const wcast_channel_stats none = {0};
     if (!before || before->publishes > now->publishes)
         before = &none;
@@ -42,7 +42,8 @@ static void print_channel(const wcast_channel_stats *now, const wcast_channel_st
     cli_print(stdout, "slots       %u of %s on %s, %zu tensor%s\n", now->slots,
               cli_bytes((double)now->slot_bytes).text, now->gpu ? now->gpu : "the host",
               now->tensors, cli_plural(now->tensors));
-    printf("learner     %s, run %" PRIu64 "\n", wcast_learner_state_name(now->learner), now->run);
+    if (has_learner)
+        printf("learner     %s, run %" PRIu64 "\n", wcast_learner_state_name(now->learner), now->run);
     printf("version     %" PRIu64 ", step %" PRId64 ", %s old\n", now->version, now->step,
            cli_duration((double)now->age_ns).text);
     if (now->meta)
@@ -104,7 +105,7 @@ void cli_report_plain(const char *name, const wcast_stats *now, const wcast_stat
     printf("\nmemory      %s on the host, %s on a GPU\n", cli_bytes((double)now->host_bytes).text,
            cli_bytes((double)now->device_bytes).text);
     if (now->channel)
-        print_channel(now->channel, before ? before->channel : NULL, interval_ns);
+        print_channel(now->channel, before ? before->channel : NULL, interval_ns, !now->reducer);
     if (now->reducer)
         print_reducer(now->reducer);
     if (now->channel)
