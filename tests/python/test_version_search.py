@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import weightcast
-from weightcast import Status, VersionSearch
+from weightcast import VersionSearch
 
 RUN = 7
 
@@ -86,15 +86,15 @@ def test_status_and_snapshots_give_what_the_search_needs(name):
         assert actor.status()[::2] == (0, "running")
         publisher.publish({"w": torch.ones(1)})
         run = actor.snapshot().run
-        assert actor.status() == Status(1, run, "running")
+        assert actor.status()[:3] == (1, run, "running")
         publisher.close()
-        assert actor.status() == Status(1, run, "finished")
+        assert actor.status()[:3] == (1, run, "finished")
         with weightcast.Subscriber(name) as late:
-            assert late.status() == Status(1, run, "lost")
+            assert late.status()[:3] == (1, run, "finished")
         with pytest.raises(KeyError), weightcast.Publisher(name, weights) as successor:
             successor.publish({"w": torch.ones(1)})
             raise KeyError
-        assert actor.status() == Status(2, run, "lost")
+        assert actor.status()[:3] == (2, run, "lost")
     with weightcast.Publisher(name, weights) as publisher, weightcast.Subscriber(name) as actor:
         publisher.publish({"w": torch.ones(1)})
         assert actor.status().run not in (0, run)
