@@ -2,7 +2,8 @@
 
 Actors play the games and ask a server for their actions. They put their trajectories in a pool's
 queue, the learner trains on those, and a channel takes its weights to the server. Start these in
-any order, with as many actors as you like. All of them end when the learner has finished.
+any order, with as many actors as you like. The learner makes 600 updates by default. When it
+has finished, every process that is running ends too.
 
     python impala.py learner NAME [UPDATES] &
     python impala.py server NAME &
@@ -102,8 +103,10 @@ def loss_of(model, observation, action, log_prob, reward, fell):
     policy = Categorical(logits=model.policy(observation[:-1]))
     value, new_log_prob = model.value(observation)[..., 0], policy.log_prob(action)
     with torch.no_grad():
-        weight = (new_log_prob - log_prob).exp().clamp(max=1) * (reward != 0)
-        reward, discount, target = reward / 10, DISCOUNT * ~fell, value.clone()
+        is_real_step = reward != 0
+        weight = (new_log_prob - log_prob).exp().clamp(max=1) * is_real_step
+        reward = reward / 10  # which keeps the values small enough for this network
+        discount, target = DISCOUNT * ~fell, value.clone()
         for t in reversed(range(STEPS)):
             target[t] += weight[t] * (reward[t] + discount[t] * target[t + 1] - value[t])
         advantage = (target - value)[:-1]
@@ -120,6 +123,8 @@ def learner(name, updates=600):
         weightcast.RunningMeanStd(f"{name}-observations", (4,)) as statistics,
     ):
         done = publisher.resumed.step if publisher.resumed else 0
+        if done:
+            print(f"resuming after update {done}", flush=True)
         publisher.publish(step=done)
         for update in range(done + 1, int(updates) + 1):
             with pool.get(timeout=None) as buffers:
