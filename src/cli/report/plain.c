@@ -43,7 +43,8 @@ static void print_channel(const wcast_channel_stats *now, const wcast_channel_st
               cli_bytes((double)now->slot_bytes).text, now->gpu ? now->gpu : "the host",
               now->tensors, cli_plural(now->tensors));
     if (has_learner)
-        printf("learner     %s, run %" PRIu64 "\n", wcast_learner_state_name(now->learner), now->run);
+        printf("learner     %s, run %" PRIu64 "\n", wcast_learner_state_name(now->learner),
+               now->run);
     printf("version     %" PRIu64 ", step %" PRId64 ", %s old\n", now->version, now->step,
            cli_duration((double)now->age_ns).text);
     if (now->meta)
