@@ -46,7 +46,8 @@ install_nvcc() {
 
 missing=
 for package in gcc g++ make cmake pkg-config clang clang-format clang-tidy libclang-rt-14-dev \
-    gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user spin iproute2 python3-dev python3-venv; do
+    gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user spin iproute2 python3-dev python3-venv \
+    libzstd-dev; do
     is_installed "$package" || missing="$missing $package"
 done
 # shellcheck disable=SC2086 # several words

@@ -2,11 +2,9 @@
 #ifndef WC_KERNELS_HOST_AVX2_H
 #define WC_KERNELS_HOST_AVX2_H
 
-#include "kernels/host/vectors.h"
+#include "kernels/host/x86_bits.h"
 
-#include <immintrin.h>
-
-#define WC_TARGET __attribute__((target("avx2,f16c,fma")))
+#define WC_TARGET __attribute__((target("avx2,f16c,fma," WC_X86_BITS)))
 #define WC_LANES 8
 typedef __m256 wc_floats;
 
@@ -78,15 +76,51 @@ WC_VECTOR void wc_copy_line(void *dst, const void *src, bool stream) {
     wc_store_32_bytes((char *)dst + 32, high, stream);
 }
 
-WC_VECTOR __m256i wc_equal_halves(const void *a, const void *b) {
-    return _mm256_cmpeq_epi16(_mm256_loadu_si256(a), _mm256_loadu_si256(b));
+/* A bit for each value of two comparisons. Packing works within each 128-bit lane, and the
+ * permutation undoes that. */
+WC_VECTOR uint64_t wc_line_bits(__m256i low, __m256i high, unsigned width) {
+    if (width == 1)
+        return (uint32_t)_mm256_movemask_epi8(low) | (uint64_t)_mm256_movemask_epi8(high) << 32;
+    if (width == 2)
+        return (uint32_t)_mm256_movemask_epi8(
+            _mm256_permute4x64_epi64(_mm256_packs_epi16(low, high), 0xd8));
+    return (uint32_t)(_mm256_movemask_ps(_mm256_castsi256_ps(low)) |
+                      _mm256_movemask_ps(_mm256_castsi256_ps(high)) << 8);
 }
 
-/* Packing works within each 128-bit lane, and the permutation undoes that. */
-WC_VECTOR uint32_t wc_line_changes(const void *a, const void *b) {
-    __m256i equal = _mm256_packs_epi16(wc_equal_halves(a, b),
-                                       wc_equal_halves((const char *)a + 32, (const char *)b + 32));
-    return ~(uint32_t)_mm256_movemask_epi8(_mm256_permute4x64_epi64(equal, 0xd8));
+WC_VECTOR __m256i wc_equal(const void *a, const void *b, unsigned width) {
+    __m256i x = _mm256_loadu_si256(a), y = _mm256_loadu_si256(b);
+    return width == 1   ? _mm256_cmpeq_epi8(x, y)
+           : width == 2 ? _mm256_cmpeq_epi16(x, y)
+                        : _mm256_cmpeq_epi32(x, y);
+}
+
+WC_VECTOR uint64_t wc_line_changes(const void *a, const void *b, unsigned width) {
+    __m256i high = wc_equal((const char *)a + 32, (const char *)b + 32, width);
+    return wc_line_bits(wc_equal(a, b, width), high, width) ^ UINT64_MAX >> (64 - 64 / width);
+}
+
+/* The eight bits below the top bit of each half, less 128, since only signed bytes compare. */
+WC_VECTOR __m256i wc_leading_bytes(__m256i low, __m256i high) {
+    __m256i bytes = _mm256_packus_epi16(_mm256_srli_epi16(_mm256_add_epi16(low, low), 8),
+                                        _mm256_srli_epi16(_mm256_add_epi16(high, high), 8));
+    return _mm256_permute4x64_epi64(bytes, 0xd8) ^ _mm256_set1_epi8(INT8_MIN);
+}
+
+WC_VECTOR uint64_t wc_line_below(const void *line, uint32_t limit, unsigned width) {
+    __m256i low = _mm256_loadu_si256(line);
+    __m256i high = _mm256_loadu_si256((const void *)((const char *)line + 32));
+    if (width == 2)
+        return (uint32_t)_mm256_movemask_epi8(_mm256_cmpgt_epi8(
+            _mm256_set1_epi8((char)((int)(limit >> 7) - 128)), wc_leading_bytes(low, high)));
+    if (width == 1) {
+        __m256i limits = _mm256_set1_epi8((char)limit), rest = _mm256_set1_epi8(INT8_MAX);
+        return wc_line_bits(_mm256_cmpgt_epi8(limits, low & rest),
+                            _mm256_cmpgt_epi8(limits, high & rest), 1);
+    }
+    __m256i limits = _mm256_set1_epi32((int)limit), rest = _mm256_set1_epi32(INT32_MAX);
+    return wc_line_bits(_mm256_cmpgt_epi32(limits, low & rest),
+                        _mm256_cmpgt_epi32(limits, high & rest), 4);
 }
 
 WC_VECTOR void wc_stream_fence(void) {

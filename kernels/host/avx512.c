@@ -8,7 +8,8 @@
 
 static bool is_supported(void) {
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+           wc_has_x86_bits();
 }
 
 const wc_isa wc_isa_avx512 = {.name = "avx512", .is_supported = is_supported, WC_ISA_LOOPS};

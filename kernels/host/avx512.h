@@ -3,11 +3,10 @@
 #ifndef WC_KERNELS_HOST_AVX512_H
 #define WC_KERNELS_HOST_AVX512_H
 
-#include "kernels/host/vectors.h"
+#include "kernels/host/x86_bits.h"
 
-#include <immintrin.h>
-
-#define WC_TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,prfchw")))
+#define WC_TARGET                                                                                  \
+    __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,prfchw," WC_X86_BITS)))
 #define WC_LANES 16
 typedef __m512 wc_floats;
 
@@ -79,8 +78,24 @@ WC_VECTOR void wc_copy_line(void *dst, const void *src, bool stream) {
     wc_store_line(dst, _mm512_loadu_si512(src), stream);
 }
 
-WC_VECTOR uint32_t wc_line_changes(const void *a, const void *b) {
-    return _mm512_cmpneq_epi16_mask(_mm512_loadu_si512(a), _mm512_loadu_si512(b));
+WC_VECTOR uint64_t wc_line_changes(const void *a, const void *b, unsigned width) {
+    __m512i x = _mm512_loadu_si512(a), y = _mm512_loadu_si512(b);
+    if (width == 1)
+        return _mm512_cmpneq_epi8_mask(x, y);
+    if (width == 2)
+        return _mm512_cmpneq_epi16_mask(x, y);
+    return _mm512_cmpneq_epi32_mask(x, y);
+}
+
+WC_VECTOR uint64_t wc_line_below(const void *line, uint32_t limit, unsigned width) {
+    __m512i x = _mm512_loadu_si512(line);
+    if (width == 1)
+        return _mm512_cmpgt_epi8_mask(_mm512_set1_epi8((char)limit),
+                                      x & _mm512_set1_epi8(INT8_MAX));
+    if (width == 2)
+        return _mm512_cmpgt_epi16_mask(_mm512_set1_epi16((short)limit),
+                                       x & _mm512_set1_epi16(INT16_MAX));
+    return _mm512_cmpgt_epi32_mask(_mm512_set1_epi32((int)limit), x & _mm512_set1_epi32(INT32_MAX));
 }
 
 WC_VECTOR void wc_stream_fence(void) {

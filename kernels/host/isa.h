@@ -4,6 +4,7 @@
 #define WC_KERNELS_HOST_ISA_H
 
 #include "kernels/host/pass.h"
+#include "kernels/host/patch.h"
 
 typedef struct wc_isa {
     const char *name;
@@ -21,10 +22,15 @@ typedef struct wc_isa {
     /* The sum of the squares of scale * x, for dense floats, in an order that all sets share. */
     double (*sum_squares)(const char *floats, uint64_t count, wcast_dtype dtype, double scale);
 
-    /* One piece's share of the patches in patch.h. */
-    size_t (*make_patch)(uint8_t *patch, const char *now, const char *base, size_t size_bytes);
-    bool (*apply_patch)(char *now, const char *base, size_t size_bytes, const uint8_t *patch,
-                        size_t patch_bytes, bool stream);
+    /* Continues the checksum `crc`, which is 0 before the first byte. */
+    uint32_t (*crc32c)(uint32_t crc, const void *data, size_t size_bytes);
+
+    /* If either version is overwritten meanwhile, the code is wrong but no other harm is done. */
+    void (*encode_piece)(wc_piece_coding *piece, wc_patch_workspace *space);
+
+    /* False if the code is malformed, and the result is then untouched. Whatever the code is, this
+     * reads nothing past its end, and the time and memory depend only on the piece's size. */
+    bool (*decode_piece)(wc_piece_coding *piece, wc_patch_workspace *space);
 } wc_isa;
 
 extern const wc_isa wc_isa_skylake, wc_isa_avx512, wc_isa_avx2, wc_isa_neon, wc_isa_portable;

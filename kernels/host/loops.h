@@ -10,6 +10,6 @@
 
 #define WC_ISA_LOOPS                                                                               \
     .copy = copy_ops, .fold = fold_ops, .average = average_ops, .sum_squares = sum_squares,        \
-    .make_patch = make_patch, .apply_patch = apply_patch
+    .crc32c = crc32c, .encode_piece = encode_piece, .decode_piece = decode_piece
 
 #endif

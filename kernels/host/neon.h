@@ -3,7 +3,7 @@
 #ifndef WC_KERNELS_HOST_NEON_H
 #define WC_KERNELS_HOST_NEON_H
 
-#include "kernels/host/vectors.h"
+#include "kernels/host/portable_bits.h"
 
 #ifdef __aarch64__
 #include <arm_neon.h>
@@ -56,15 +56,46 @@ WC_VECTOR void wc_copy_line(void *dst, const void *src, bool stream) {
     vst1q_u8_x4(dst, vld1q_u8_x4(src));
 }
 
-WC_VECTOR uint32_t wc_line_changes(const void *a, const void *b) {
-    static const uint16_t bits[8] = {1, 2, 4, 8, 16, 32, 64, 128};
-    uint32_t changes = 0;
-    for (size_t i = 0; i < 4; i++) {
-        uint16x8_t equal = vceqq_u16(vld1q_u16((const uint16_t *)a + 8 * i),
-                                     vld1q_u16((const uint16_t *)b + 8 * i));
-        changes |= (uint32_t)vaddvq_u16(vbicq_u16(vld1q_u16(bits), equal)) << 8 * i;
+/* A bit for each value of four comparisons. Each value is narrowed to a byte, which keeps one bit,
+ * and neighbours are then added up. */
+WC_VECTOR uint64_t wc_line_bits(uint8x16x4_t line, unsigned width) {
+    uint8x16_t a = line.val[0], b = line.val[1], c = line.val[2], d = line.val[3];
+    for (; width > 1; width /= 2) {
+        a = vuzp1q_u8(a, b);
+        b = vuzp1q_u8(c, d);
+        c = d = vdupq_n_u8(0);
     }
-    return changes;
+    uint8x16_t bits = vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201));
+    uint8x16_t sums = vpaddq_u8(vpaddq_u8(a & bits, b & bits), vpaddq_u8(c & bits, d & bits));
+    return vgetq_lane_u64(vreinterpretq_u64_u8(vpaddq_u8(sums, sums)), 0);
+}
+
+WC_VECTOR uint64_t wc_line_changes(const void *a, const void *b, unsigned width) {
+    uint8x16x4_t x = vld1q_u8_x4(a), y = vld1q_u8_x4(b);
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) {
+        uint8x16_t bits = x.val[i] ^ y.val[i];
+        x.val[i] = width == 1   ? vtstq_u8(bits, bits)
+                   : width == 2 ? (uint8x16_t)vtstq_u16((uint16x8_t)bits, (uint16x8_t)bits)
+                                : (uint8x16_t)vtstq_u32((uint32x4_t)bits, (uint32x4_t)bits);
+    }
+    return wc_line_bits(x, width);
+}
+
+WC_VECTOR uint64_t wc_line_below(const void *line, uint32_t limit, unsigned width) {
+    uint8x16x4_t x = vld1q_u8_x4(line);
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++)
+        x.val[i] = width == 1   ? (uint8x16_t)((x.val[i] & INT8_MAX) < (uint8_t)limit)
+                   : width == 2 ? (uint8x16_t)(((uint16x8_t)x.val[i] & INT16_MAX) < (uint16_t)limit)
+                                : (uint8x16_t)(((uint32x4_t)x.val[i] & INT32_MAX) < limit);
+    return wc_line_bits(x, width);
+}
+
+/* In assembly, since GCC and Clang disagree on how a function asks for the extension. */
+WC_VECTOR uint32_t wc_crc32c_word(uint32_t crc, uint64_t word) {
+    __asm__(".arch_extension crc\n\tcrc32cx %w0, %w0, %x1" : "+r"(crc) : "r"(word));
+    return crc;
 }
 
 WC_VECTOR void wc_stream_fence(void) {

@@ -62,6 +62,8 @@ uint64_t wc_host_pass_bytes(const wc_copy *copy) {
 
 unsigned wc_host_threads_for(uint64_t bytes) {
     uint64_t worth = bytes / BYTES_PER_THREAD;
-    unsigned threads = worth < 2 ? 1 : wcast_threads();
+    if (worth < 2)
+        return 1;
+    unsigned threads = wcast_threads();
     return worth < threads ? (unsigned)worth : threads;
 }

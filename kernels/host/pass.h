@@ -19,7 +19,7 @@ void wc_host_pass(const wc_pass *pass, unsigned threads);
 /* About how many bytes a copy of the table would move. */
 uint64_t wc_host_pass_bytes(const wc_copy *copy);
 
-/* How many threads a pass is worth that takes as long as copying this many bytes. */
+/* How many threads a pass is worth that takes as long as copying this many bytes; at least 1. */
 unsigned wc_host_threads_for(uint64_t bytes);
 
 /* On this thread, a chunk at a time from the last to the first. */

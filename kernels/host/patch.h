@@ -1,58 +1,66 @@
-/* A patch is the difference between two versions of some pieces of memory, for a link that is
- * slower than memory. It compares bits in units of two bytes, whatever the dtype.
- *
- * It begins with a uint32 for each piece: how many bytes of what follows are that piece's, or 0 if
- * the piece has not changed. A piece is cut into blocks of 256 units, and each block is
- *
- *     a count below 255, and for each changed unit its index in the block and its new bytes; or
- *     the byte 255 and the whole block, where that is shorter. */
+/* What the kernels that code one piece of a patch take. docs/reference/patch-format.md defines the
+ * bytes, and patch/patch.h puts the pieces together. */
 #ifndef WC_KERNELS_HOST_PATCH_H
 #define WC_KERNELS_HOST_PATCH_H
 
-#include "kernels/host/isa.h"
+#include <weightcast/tensor.h>
 
 enum {
-    WC_PATCH_ALIGNMENT = 64,
-    WC_PATCH_UNIT_BYTES = 2,
-    WC_PATCH_ENTRY_BYTES = 1 + WC_PATCH_UNIT_BYTES,
-    WC_PATCH_BLOCK_BYTES = 256 * WC_PATCH_UNIT_BYTES,
-    WC_PATCH_WHOLE_BLOCK = 255,
-    WC_PATCH_PIECE_BYTES = 256 << 10 /* at most; one thread's work at a time */
+    WC_PIECE_BYTES = 1 << 20, /* at most */
+    WC_PATCH_CLASSES = 4,     /* into which the values are sorted by their exponents */
+
+    /* The loops work on whole words of a bitmap, and may touch the word after the last. */
+    WC_PIECE_VALUES = WC_PIECE_BYTES + 64,
+    WC_PIECE_WORDS = WC_PIECE_VALUES / 64 + 1
 };
 
-/* Its offset and size are multiples of WC_PATCH_ALIGNMENT, as are the addresses of both versions.
- */
-typedef struct wc_patch_piece {
-    uint64_t offset, size_bytes;
-    uint64_t patch_offset, patch_bytes; /* for the kernels' own use */
-} wc_patch_piece;
+/* A piece is coded as unsigned values of 1, 2 or 4 bytes. The exponent lies below the top bit. */
+typedef struct wc_value_format {
+    unsigned width, exponent_bits;
+} wc_value_format;
 
-typedef struct wc_patch {
-    wc_patch_piece *pieces;
-    uint32_t piece_count;
-    const char *base; /* the version that both ends have */
-    char *now;        /* the other, which applying writes; it may then be the base itself */
-    uint8_t *bytes;
-    size_t size_bytes;
-    const wc_isa *isa;
-    bool stream; /* applying bypasses the cache */
-} wc_patch;
-
-/* The most room that a patch can take. */
-static inline size_t wc_patch_room(size_t covered_bytes, size_t piece_count) {
-    return covered_bytes + covered_bytes / WC_PATCH_BLOCK_BYTES +
-           piece_count * (sizeof(uint32_t) + 1);
+static inline wc_value_format wc_value_format_of(wcast_dtype dtype) {
+    switch (dtype) {
+    case WCAST_FLOAT32:
+        return (wc_value_format){4, 8};
+    case WCAST_BFLOAT16:
+        return (wc_value_format){2, 8};
+    case WCAST_FLOAT16:
+        return (wc_value_format){2, 5};
+    case WCAST_FLOAT8_E5M2:
+    case WCAST_FLOAT8_E5M2FNUZ:
+        return (wc_value_format){1, 5};
+    case WCAST_FLOAT8_E4M3FN:
+    case WCAST_FLOAT8_E4M3FNUZ:
+        return (wc_value_format){1, 4};
+    default:
+        return (wc_value_format){
+            wcast_dtype_size(dtype) < 4 ? (unsigned)wcast_dtype_size(dtype) : 4, 0};
+    }
 }
 
-/* Whether, going by a few samples, a patch of these bytes would be under half their length. */
-bool wc_patch_looks_short(const char *now, const char *base, size_t size_bytes);
+/* One thread's memory. A piece touches only as much of the arrays as it has changes. */
+typedef struct wc_patch_workspace {
+    uint64_t changed[WC_PIECE_WORDS];                   /* a bit for each value */
+    uint64_t negative[WC_PIECE_WORDS];                  /* a bit for each change */
+    uint64_t large[WC_PIECE_WORDS];                     /* likewise: its step is 2 or more */
+    uint64_t classes[WC_PATCH_CLASSES][WC_PIECE_WORDS]; /* a bit for each value of the class */
+    uint32_t positions[WC_PIECE_VALUES];                /* of the changes, or of the large ones */
+    uint32_t members[WC_PIECE_VALUES];                  /* of any other bitmap */
+    char old[WC_PIECE_BYTES];                           /* the base's value, for each change */
+    char steps[WC_PIECE_BYTES];                         /* and how far it moves */
+} wc_patch_workspace;
 
-/* Fills `bytes`, which has wc_patch_room, and sets `size_bytes`. A version that is overwritten
- * meanwhile makes the patch wrong, but does no other harm. */
-void wc_patch_make(wc_patch *patch);
-
-/* False if the bytes are no patch of such pieces. Whatever they are, it reads none past their end
- * and writes only within the pieces. */
-bool wc_patch_apply(const wc_patch *patch);
+/* Encoding fills in the code from the result, and decoding fills in the result from the code. */
+typedef struct wc_piece_coding {
+    wc_value_format format;
+    size_t size_bytes; /* of the base and of the result; not 0 */
+    const char *base;
+    char *result;      /* may be the base itself when decoding */
+    uint8_t *code;     /* has room for `size_bytes` when encoding */
+    size_t code_bytes; /* 0 if nothing has changed, and `size_bytes` if the piece goes whole */
+    uint32_t crc;      /* of the result; both directions set it */
+    bool stream;       /* decoding bypasses the cache, if the result is aligned to a cache line */
+} wc_piece_coding;
 
 #endif

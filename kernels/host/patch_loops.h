@@ -1,115 +1,244 @@
-/* Making and applying one piece's patch, for whichever instruction set's header was included. */
+/* Encodes and decodes one piece of a patch, for whichever instruction set's header was included.
+ *
+ * A change is a step, which is the difference between the bits of the new value and the old. The
+ * code says which values change, which steps go down, which steps are larger than 1, and how large
+ * those are. An optimizer moves all weights about equally far, so a step is about twice as large
+ * for each exponent less, and the order of its code follows that. */
 #ifndef WC_KERNELS_HOST_PATCH_LOOPS_H
 #define WC_KERNELS_HOST_PATCH_LOOPS_H
 
-#include "kernels/host/patch.h"
-#include "kernels/host/vectors.h"
+#include "kernels/host/crc32c_loops.h"
+#include "kernels/host/subset_loops.h"
 
-/* The processor's own prefetcher stops at the end of each page. */
-enum { PATCH_FETCH_AHEAD_BYTES = 2048 };
+enum {
+    SCALE_BITS = 9,
+    SCALES = 256 + 30, /* the highest exponent then has the highest order */
+    PATCH_BLOCK_BYTES = 4 * WC_CRC32C_BLOCK_BYTES /* is summed while it is in the first cache */
+};
 
-WC_VECTOR uint8_t *make_block(uint8_t *patch, const char *now, const char *base,
-                              size_t size_bytes) {
-    uint64_t changes[WC_PATCH_BLOCK_BYTES / WC_PATCH_UNIT_BYTES / 64] = {0};
-    size_t count = 0;
-#pragma GCC unroll 8
-    for (size_t line = 0; line < size_bytes / WC_LINE; line++) {
-        __builtin_prefetch(now + line * WC_LINE + PATCH_FETCH_AHEAD_BYTES);
-        __builtin_prefetch(base + line * WC_LINE + PATCH_FETCH_AHEAD_BYTES);
-        uint64_t bits = wc_line_changes(now + line * WC_LINE, base + line * WC_LINE);
-        changes[line / 2] |= bits << line % 2 * 32;
+WC_INLINE values values_of(const char *bytes, size_t count, const wc_piece_coding *piece,
+                           unsigned width) {
+    return (values){bytes, count, {width, piece->format.exponent_bits}};
+}
+
+/* It suits a value that is replaced by any other. */
+WC_INLINE unsigned highest_order(wc_value_format format) {
+    return 8 * format.width - 2;
+}
+
+WC_INLINE unsigned order_for_step(values old, size_t change, unsigned scale) {
+    unsigned exponent = exponent_at(old, change), order = scale > exponent ? scale - exponent : 0;
+    return order < highest_order(old.format) ? order : highest_order(old.format);
+}
+
+/* Encoding */
+
+WC_VECTOR uint64_t compare_word(const char *a, const char *b, unsigned width) {
+    uint64_t bits = 0;
+#pragma GCC unroll 4
+    for (size_t line = 0; line < width; line++, a += WC_LINE, b += WC_LINE) {
+        __builtin_prefetch(a + PATCH_FETCH_AHEAD_BYTES);
+        __builtin_prefetch(b + PATCH_FETCH_AHEAD_BYTES);
+        bits |= wc_line_changes(a, b, width) << line * (64 / width);
     }
-    for (size_t word = 0; word < sizeof changes / sizeof *changes; word++)
-        count += (size_t)__builtin_popcountll(changes[word]);
-    if (count * WC_PATCH_ENTRY_BYTES >= size_bytes) {
-        *patch = WC_PATCH_WHOLE_BLOCK;
-        memcpy(patch + 1, now, size_bytes);
-        return patch + 1 + size_bytes;
+    return bits;
+}
+
+/* Marks the values that differ, and gives the checksum of the result. */
+WC_VECTOR uint32_t compare(values base, values result, uint64_t *changed) {
+    unsigned width = base.format.width;
+    size_t size_bytes = base.count * width, at = 0;
+    uint32_t crc = 0;
+    wc_crc32c_prepare();
+    for (; at + WC_CRC32C_BLOCK_BYTES <= size_bytes; at += WC_CRC32C_BLOCK_BYTES) {
+        for (size_t word = at; word < at + WC_CRC32C_BLOCK_BYTES; word += (size_t)64 * width)
+            *changed++ = compare_word(base.bytes + word, result.bytes + word, width);
+        crc = crc32c_block(crc, result.bytes + at);
     }
-    *patch++ = (uint8_t)count;
-    for (size_t word = 0; word < sizeof changes / sizeof *changes; word++) {
-        for (uint64_t bits = changes[word]; bits; bits &= bits - 1) {
-            size_t index = word * 64 + (size_t)__builtin_ctzll(bits);
-            *patch = (uint8_t)index;
-            memcpy(patch + 1, now + index * WC_PATCH_UNIT_BYTES, WC_PATCH_UNIT_BYTES);
-            patch += WC_PATCH_ENTRY_BYTES;
+    char rooms[2][4 * 64];
+    for (size_t first = at / width; first < base.count; first += 64)
+        *changed++ = compare_word(word_of_values(base, first, rooms[0]),
+                                  word_of_values(result, first, rooms[1]), width);
+    return crc32c(crc, result.bytes + at, size_bytes - at);
+}
+
+/* Fills in the old value, the sign and the step of each change. */
+WC_VECTOR void measure_steps(values base, values result, size_t count, wc_patch_workspace *space) {
+    unsigned width = base.format.width, spare_bits = 32 - 8 * width;
+    for (size_t first = 0; first < count; first += 64) {
+        uint64_t negative = 0, large = 0;
+        for (size_t i = count - first < 64 ? count : first + 64; i-- > first;) {
+            uint32_t old = wc_load_value(base.bytes, space->positions[i], width);
+            uint32_t up = (wc_load_value(result.bytes, space->positions[i], width) - old)
+                          << spare_bits;
+            uint32_t sign = up >> 31, step = ((up ^ -sign) + sign) >> spare_bits;
+            wc_store_value(space->old, i, old, width);
+            wc_store_value(space->steps, i, step, width);
+            negative = 2 * negative + sign;
+            large = 2 * large + (step > 1);
         }
+        space->negative[first / 64] = negative;
+        space->large[first / 64] = large;
     }
-    return patch;
 }
 
-WC_TARGET static size_t make_patch(uint8_t *patch, const char *now, const char *base,
-                                   size_t size_bytes) {
-    uint8_t *end = patch;
-    size_t at = 0, blocks = 0;
-    for (; at + WC_PATCH_BLOCK_BYTES <= size_bytes; at += WC_PATCH_BLOCK_BYTES, blocks++)
-        end = make_block(end, now + at, base + at, WC_PATCH_BLOCK_BYTES);
-    if (at < size_bytes) {
-        end = make_block(end, now + at, base + at, size_bytes - at);
-        blocks++;
+/* As with gaps, a higher order costs a bit for each step that fits already and saves one for each
+ * other. So the cost of a step falls and then rises with the scale, while its order is free to
+ * follow. `bends` adds up where those slopes change. */
+WC_VECTOR unsigned best_scale(values old, size_t large_count, const wc_patch_workspace *space) {
+    int32_t bends[SCALES] = {0}, slope = 0, cost = 0, least = 0;
+    unsigned highest = highest_order(old.format);
+    for (size_t i = 0; i < large_count; i += large_count / SAMPLES + 1) {
+        uint32_t change = space->positions[i], exponent = exponent_at(old, change);
+        unsigned length = wc_bit_length(wc_load_value(space->steps, change, old.format.width) - 2);
+        bends[exponent] -= 1;
+        bends[exponent + (length < highest ? length : highest)] += 2;
+        bends[exponent + highest] -= 1;
     }
-    return (size_t)(end - patch) == blocks ? 0 : (size_t)(end - patch);
+    unsigned best = 0;
+    for (unsigned scale = 1; scale < SCALES; scale++) {
+        slope += bends[scale - 1];
+        cost += slope;
+        best = cost < least ? scale : best;
+        least = cost < least ? cost : least;
+    }
+    return best;
 }
 
-WC_VECTOR void copy_block(char *to, const void *from, size_t size_bytes, bool stream) {
-#pragma GCC unroll 8
-    for (size_t at = 0; at < size_bytes; at += WC_LINE)
-        wc_copy_line(to + at, (const char *)from + at, stream);
+WC_VECTOR void write_steps(wc_bit_writer *writer, values old, wc_patch_workspace *space) {
+    for (size_t first = 0; first < old.count; first += 32)
+        wc_put_bits(writer, (uint32_t)(space->negative[first / 64] >> first % 64),
+                    old.count - first < 32 ? (unsigned)(old.count - first) : 32);
+    size_t large_count = list_bits(space->large, old.count, 0, space->positions);
+    write_subset(writer, old, space->large, space->positions, large_count, space);
+    unsigned scale = best_scale(old, large_count, space);
+    wc_put_bits(writer, scale, SCALE_BITS);
+    wc_bit_writer own = *writer; /* which stays in registers */
+    for (size_t i = 0; i < large_count; i++) {
+        uint32_t change = space->positions[i];
+        wc_put_number(&own, wc_load_value(space->steps, change, old.format.width) - 2,
+                      order_for_step(old, change, scale));
+    }
+    *writer = own;
 }
 
-/* Returns where the next block's part of the patch begins, or NULL if this one's is damaged. The
- * block is put together in the cache, since a streamed line can only be written whole. */
-WC_VECTOR const uint8_t *apply_block(char *now, const char *base, size_t size_bytes,
-                                     const uint8_t *patch, const uint8_t *end, bool stream) {
-    if (patch == end)
-        return NULL;
-    size_t count = *patch++;
-    size_t length = count == WC_PATCH_WHOLE_BLOCK ? size_bytes : count * WC_PATCH_ENTRY_BYTES;
-    if (length > (size_t)(end - patch))
-        return NULL;
-    if (count == WC_PATCH_WHOLE_BLOCK) {
-        copy_block(now, patch, size_bytes, stream);
-        return patch + length;
+WC_VECTOR void encode_values(wc_piece_coding *piece, wc_patch_workspace *space, unsigned width) {
+    values base = values_of(piece->base, piece->size_bytes / width, piece, width);
+    values result = values_of(piece->result, base.count, piece, width);
+    piece->crc = compare(base, result, space->changed);
+    size_t count = list_bits(space->changed, base.count, 0, space->positions);
+    piece->code_bytes = count ? piece->size_bytes : 0;
+    if (count && piece->size_bytes > sizeof(uint64_t)) {
+        wc_bit_writer writer = {.next = piece->code,
+                                .last = piece->code + piece->size_bytes - sizeof(uint64_t)};
+        measure_steps(base, result, count, space);
+        write_subset(&writer, base, space->changed, space->positions, count, space);
+        write_steps(&writer, values_of(space->old, count, piece, width), space);
+        wc_put_bits(&writer, 0, 7);
+        if (writer.next < writer.last)
+            piece->code_bytes = (size_t)(writer.next - piece->code);
     }
-    _Alignas(WC_LINE) char own[WC_PATCH_BLOCK_BYTES];
-    char *block = now == base ? now : own;
-    for (size_t at = 0; block == own && at < size_bytes; at += WC_LINE) {
-        __builtin_prefetch(base + at + PATCH_FETCH_AHEAD_BYTES);
-        wc_copy_line(own + at, base + at, false);
-    }
-    for (const uint8_t *entry = patch; entry < patch + length; entry += WC_PATCH_ENTRY_BYTES) {
-        size_t at = (size_t)*entry * WC_PATCH_UNIT_BYTES;
-        if (at >= size_bytes)
-            return NULL;
-        memcpy(block + at, entry + 1, WC_PATCH_UNIT_BYTES);
-    }
-    if (block == own)
-        copy_block(now, own, size_bytes, stream);
-    return patch + length;
+    if (piece->code_bytes == piece->size_bytes)
+        memcpy(piece->code, piece->result, piece->size_bytes);
 }
 
-WC_VECTOR bool apply_blocks(char *now, const char *base, size_t size_bytes, const uint8_t *patch,
-                            size_t patch_bytes, bool stream) {
-    if (patch_bytes == 0) {
-        copy_block(now, base, now == base ? 0 : size_bytes, stream);
-        return true;
-    }
-    const uint8_t *end = patch + patch_bytes;
-    size_t at = 0;
-    for (; patch && at + WC_PATCH_BLOCK_BYTES <= size_bytes; at += WC_PATCH_BLOCK_BYTES)
-        patch = apply_block(now + at, base + at, WC_PATCH_BLOCK_BYTES, patch, end, stream);
-    if (patch && at < size_bytes)
-        patch = apply_block(now + at, base + at, size_bytes - at, patch, end, stream);
-    return patch == end;
+WC_TARGET static void encode_piece(wc_piece_coding *piece, wc_patch_workspace *space) {
+    if (piece->format.width == 1)
+        encode_values(piece, space, 1);
+    else if (piece->format.width == 2)
+        encode_values(piece, space, 2);
+    else
+        encode_values(piece, space, 4);
 }
 
-WC_TARGET static bool apply_patch(char *now, const char *base, size_t size_bytes,
-                                  const uint8_t *patch, size_t patch_bytes, bool stream) {
-    if (!stream)
-        return apply_blocks(now, base, size_bytes, patch, patch_bytes, false);
-    bool is_sound = apply_blocks(now, base, size_bytes, patch, patch_bytes, true);
+/* Decoding */
+
+WC_VECTOR bool read_steps(wc_bit_reader *reader, values old, wc_patch_workspace *space) {
+    unsigned width = old.format.width;
+    for (size_t first = 0; first < old.count; first += 64) {
+        unsigned count = old.count - first < 64 ? (unsigned)(old.count - first) : 64;
+        uint64_t low = wc_get_bits(reader, count / 2);
+        space->negative[first / 64] = low | wc_get_bits(reader, count - count / 2) << count / 2;
+    }
+    if (!read_subset(reader, old, space->large, space))
+        return false;
+    for (size_t i = 0; i < old.count; i++)
+        wc_store_value(space->steps, i, 1, width);
+    size_t large_count = list_bits(space->large, old.count, 0, space->members);
+    wc_bit_reader own = *reader; /* which stays in registers */
+    unsigned scale = (unsigned)wc_get_bits(&own, SCALE_BITS);
+    for (size_t i = 0; i < large_count; i++) {
+        uint32_t change = space->members[i];
+        uint32_t step = 2 + wc_get_number(&own, order_for_step(old, change, scale));
+        wc_store_value(space->steps, change, step, width);
+    }
+    return wc_has_read_all(&own);
+}
+
+WC_VECTOR uint32_t stream_block(char *to, const char *block, uint32_t crc) {
+    for (size_t start = 0; start < PATCH_BLOCK_BYTES; start += WC_CRC32C_BLOCK_BYTES) {
+        crc = crc32c_block(crc, block + start);
+#pragma GCC unroll 12
+        for (size_t at = start; at < start + WC_CRC32C_BLOCK_BYTES; at += WC_LINE)
+            wc_copy_line(to + at, block + at, true);
+    }
+    return crc;
+}
+
+/* Writes the result as `source` with `count` changes, and gives its checksum. A streamed line can
+ * only be written whole, so each block is then put together in the cache first. */
+WC_VECTOR uint32_t write_result(const wc_piece_coding *piece, const char *source, size_t count,
+                                const wc_patch_workspace *space, unsigned width) {
+    _Alignas(WC_LINE) char own[PATCH_BLOCK_BYTES];
+    bool stream =
+        piece->stream && source != piece->result && (uintptr_t)piece->result % WC_LINE == 0;
+    uint32_t crc = 0;
+    wc_crc32c_prepare();
+    for (size_t start = 0, i = 0; start < piece->size_bytes; start += PATCH_BLOCK_BYTES) {
+        size_t size_bytes = piece->size_bytes - start;
+        size_bytes = size_bytes < PATCH_BLOCK_BYTES ? size_bytes : PATCH_BLOCK_BYTES;
+        char *to = piece->result + start;
+        char *block = stream && size_bytes == PATCH_BLOCK_BYTES ? own : to;
+        if (block != source + start)
+            memcpy(block, source + start, size_bytes);
+        for (; i < count && space->positions[i] < (start + size_bytes) / width; i++) {
+            uint32_t sign = space->negative[i / 64] >> i % 64 & 1;
+            uint32_t up = (wc_load_value(space->steps, i, width) ^ -sign) + sign;
+            wc_store_value(block, space->positions[i] - start / width,
+                           wc_load_value(space->old, i, width) + up, width);
+        }
+        crc = block == own ? stream_block(to, own, crc) : crc32c(crc, block, size_bytes);
+    }
     wc_stream_fence();
-    return is_sound;
+    return crc;
+}
+
+WC_VECTOR bool decode_values(wc_piece_coding *piece, wc_patch_workspace *space, unsigned width) {
+    bool is_whole = piece->code_bytes == piece->size_bytes;
+    size_t count = 0;
+    if (piece->code_bytes != 0 && !is_whole) {
+        values base = values_of(piece->base, piece->size_bytes / width, piece, width);
+        wc_bit_reader reader = {.bytes = piece->code, .size_bytes = piece->code_bytes};
+        if (!read_subset(&reader, base, space->changed, space))
+            return false;
+        count = list_bits(space->changed, base.count, 0, space->positions);
+        for (size_t i = 0; i < count; i++)
+            wc_store_value(space->old, i, wc_load_value(base.bytes, space->positions[i], width),
+                           width);
+        if (!read_steps(&reader, values_of(space->old, count, piece, width), space))
+            return false;
+    }
+    const char *source = is_whole ? (const char *)piece->code : piece->base;
+    piece->crc = write_result(piece, source, count, space, width);
+    return true;
+}
+
+WC_TARGET static bool decode_piece(wc_piece_coding *piece, wc_patch_workspace *space) {
+    if (piece->format.width == 1)
+        return decode_values(piece, space, 1);
+    if (piece->format.width == 2)
+        return decode_values(piece, space, 2);
+    return decode_values(piece, space, 4);
 }
 
 #endif

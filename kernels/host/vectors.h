@@ -5,11 +5,23 @@
  *   wc_floats wc_load_floats(const void *src, wcast_dtype dtype)
  *   void wc_store_floats(void *dst, wc_floats values, wcast_dtype dtype, bool stream)
  *   void wc_copy_line(void *dst, const void *src, bool stream)      WC_LINE bytes
- *   uint32_t wc_line_changes(const void *a, const void *b)          a bit for each changed uint16
  *   void wc_stream_fence(void)                                      orders streaming stores
  *
- * A streaming store must be aligned to its size; nothing else need be. Pass constants for `dtype`
- * and `stream`, and the branches on them vanish.
+ * These two give a bit for each value of a line, where a value has 1, 2 or 4 bytes. It is set if
+ * the values differ, or if the value without its top bit is below the limit. A limit has no bits
+ * but the eight below that top bit.
+ *
+ *   uint64_t wc_line_changes(const void *a, const void *b, unsigned width)
+ *   uint64_t wc_line_below(const void *line, uint32_t limit, unsigned width)
+ *
+ * And these are x86's PEXT, PDEP and CRC32:
+ *
+ *   uint64_t wc_extract_bits(uint64_t bits, uint64_t mask)
+ *   uint64_t wc_deposit_bits(uint64_t bits, uint64_t mask)
+ *   uint32_t wc_crc32c_word(uint32_t crc, uint64_t word)
+ *
+ * A streaming store must be aligned to its size; nothing else need be. Pass constants for `dtype`,
+ * `width` and `stream`, and the branches on them vanish.
  *
  * Every cast goes by way of float32. A NaN keeps its sign and leading payload bits and becomes
  * quiet, as in x86 and Arm hardware; only bfloat16 to float32, a shift, leaves it signalling. */
@@ -26,7 +38,23 @@
 /* Elements at any address, as those of a mapped checkpoint may be. */
 typedef double wc_unaligned_double __attribute__((aligned(1)));
 typedef float wc_unaligned_float __attribute__((aligned(1)));
+typedef uint32_t wc_unaligned_word __attribute__((aligned(1)));
 typedef uint16_t wc_unaligned_half __attribute__((aligned(1)));
+
+WC_INLINE uint32_t wc_load_value(const void *values, size_t index, unsigned width) {
+    return width == 1   ? ((const uint8_t *)values)[index]
+           : width == 2 ? ((const wc_unaligned_half *)values)[index]
+                        : ((const wc_unaligned_word *)values)[index];
+}
+
+WC_INLINE void wc_store_value(void *values, size_t index, uint32_t value, unsigned width) {
+    if (width == 1)
+        ((uint8_t *)values)[index] = (uint8_t)value;
+    else if (width == 2)
+        ((wc_unaligned_half *)values)[index] = (uint16_t)value;
+    else
+        ((wc_unaligned_word *)values)[index] = value;
+}
 
 WC_INLINE size_t wc_float_size(wcast_dtype dtype) {
     return dtype == WCAST_FLOAT64 ? 8 : dtype == WCAST_FLOAT32 ? 4 : 2;

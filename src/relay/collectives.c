@@ -5,14 +5,14 @@
 
 #include <inttypes.h>
 
-#define PROTOCOL 5 /* raise it with any change to the steps, the messages or patches */
+#define PROTOCOL 6 /* raise it with any change to the steps, the messages or patches */
 
-/* How long a piece of a broadcast should take. The link may slow down this many times over before
- * its mirrors are taken for silent. */
-#define PIECE_NS (WC_SILENCE_NS / 8)
+/* How long one call of the link's broadcast should take. The link may slow down this many times
+ * over before its mirrors are taken for silent. */
+#define CALL_NS (WC_SILENCE_NS / 8)
 
-/* A broadcast shorter than the least piece would measure the link's latency, not its speed. */
-enum { FIRST_PIECE_BYTES = 1 << 20, LEAST_PIECE_BYTES = 256 << 10 };
+/* A broadcast shorter than the least call would measure the link's latency, not its speed. */
+enum { FIRST_CALL_BYTES = 1 << 20, LEAST_CALL_BYTES = 256 << 10 };
 
 /* A link's timeout is reported as a lost rank, since WCAST_ERR_TIMEOUT tells the relay's caller
  * that it may step again. */
@@ -44,11 +44,11 @@ wcast_status wc_broadcast(wcast_relay *relay, void *data, size_t size_bytes) {
         session->sent_bytes = size_bytes;
         session->sent_ns = wc_now_ns();
     }
-    for (size_t at = 0, piece; at < size_bytes; at += piece) {
-        piece = size_bytes - at < session->piece_bytes ? size_bytes - at : session->piece_bytes;
+    for (size_t at = 0, length; at < size_bytes; at += length) {
+        length = size_bytes - at < session->call_bytes ? size_bytes - at : session->call_bytes;
         before_call(relay);
         WC_TRY(after_call(
-            relay, session->link.broadcast(session->link.context, (char *)data + at, piece)));
+            relay, session->link.broadcast(session->link.context, (char *)data + at, length)));
     }
     return WCAST_OK;
 }
@@ -58,12 +58,18 @@ wcast_status wc_broadcast(wcast_relay *relay, void *data, size_t size_bytes) {
 static void measure_link(wc_session *session) {
     uint64_t sent_bytes = session->sent_bytes;
     session->sent_bytes = 0;
-    if (sent_bytes < LEAST_PIECE_BYTES)
+    if (sent_bytes < LEAST_CALL_BYTES)
         return;
     int64_t took_ns = wc_now_ns() - session->sent_ns + 1;
-    const int64_t piece_ns = PIECE_NS;
-    double fitting_bytes = (double)sent_bytes * (double)piece_ns / (double)took_ns;
-    session->next_piece_bytes = wc_round_up((uint64_t)fitting_bytes + 1, LEAST_PIECE_BYTES);
+    const int64_t call_ns = CALL_NS;
+    double fitting_bytes = (double)sent_bytes * (double)call_ns / (double)took_ns;
+    session->next_call_bytes = wc_round_up((uint64_t)fitting_bytes + 1, LEAST_CALL_BYTES);
+}
+
+bool wc_link_is_slower(const wcast_relay *relay, uint64_t bytes_per_second) {
+    uint64_t call_bytes = relay->session.next_call_bytes;
+    const int64_t call_ns = CALL_NS;
+    return call_bytes != 0 && (double)call_bytes * 1e9 < (double)bytes_per_second * (double)call_ns;
 }
 
 wcast_status wc_all_reduce(wcast_relay *relay, wcast_status own, wc_message_header *message,
@@ -75,7 +81,7 @@ wcast_status wc_all_reduce(wcast_relay *relay, wcast_status own, wc_message_head
     *message = (wc_message_header){.serial = serial,
                                    .failures = own != WCAST_OK,
                                    .failed_rank = own != WCAST_OK ? session->link.rank : 0,
-                                   .piece_bytes = session->next_piece_bytes};
+                                   .call_bytes = session->next_call_bytes};
     wc_failure_keep(&failure, wc_sum(relay, message, size_bytes));
     WC_TRY(wc_failure_take(&failure));
     if (message->serial != serial * session->link.rank_count)
@@ -87,7 +93,7 @@ wcast_status wc_all_reduce(wcast_relay *relay, wcast_status own, wc_message_head
     if (message->failures != 0)
         return wc_fail(WCAST_ERR_PEER_LOST, "%" PRId64 " ranks have failed or stopped",
                        message->failures);
-    session->piece_bytes = message->piece_bytes ? message->piece_bytes : FIRST_PIECE_BYTES;
+    session->call_bytes = message->call_bytes ? message->call_bytes : FIRST_CALL_BYTES;
     measure_link(session);
     return WCAST_OK;
 }

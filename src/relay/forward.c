@@ -77,19 +77,24 @@ static void note_arrival(wcast_relay *relay, const wc_chunk_message *outcome) {
 
 /* Rank 0 may send a later version than `number` only if every mirror has claimed a slot. The first
  * attempt reads under a revocable pin. A learner that never pauses would revoke that every time, so
- * the second attempt pins the slot as a reader does. */
+ * the second attempt pins the slot as a reader does. After a refused patch, a mirror's base may be
+ * damaged, so the ranks go on as if it were missing. */
 wcast_status wc_relay_forward(wcast_relay *relay, uint64_t number, bool or_later) {
     WC_RANGE("relay", wc_path_name(&relay->path), number);
     wc_chunk_message outcome = {0};
+    bool irrevocable = false, whole = false;
     do {
         wc_readiness ranks;
         WC_TRY(await_readiness(relay, number, or_later, &ranks));
+        ranks.without_base += whole;
         WC_TRY(wc_relay_is_root(relay)
                    ? wc_transfer_send(relay, &ranks, or_later && !ranks.up_to_date ? 0 : number,
-                                      outcome.was_overwritten != 0, &outcome)
+                                      irrevocable, &outcome)
                    : wc_transfer_receive(relay, &outcome));
         wc_mirror_abandon(&relay->mirror);
-    } while (outcome.was_overwritten);
+        irrevocable |= outcome.was_overwritten != 0;
+        whole |= outcome.refusals && !outcome.was_overwritten;
+    } while (outcome.was_overwritten || outcome.refusals);
     note_arrival(relay, &outcome);
     return WCAST_OK;
 }

@@ -7,12 +7,14 @@ typedef struct receiving {
     wcast_relay *relay;
     wc_claim *claim; /* NULL if this rank only takes part in the broadcasts */
     bool has_begun;
-    wc_cursor cursor;
+    wc_failure refusal;     /* why the first patch failed, if one did */
+    const uint8_t *changed; /* NULL for all tensors */
+    wc_pieces rest;
 } receiving;
 
 static wcast_status adopt_preamble(receiving *receive, const wc_chunk_message *chunk) {
     wcast_relay *relay = receive->relay;
-    const wc_layout *layout = receive->cursor.layout;
+    const wc_layout *layout = &relay->mirror.writer.arena.layout;
     size_t bits_bytes = chunk->size_bytes - chunk->meta_bytes;
     if (receive->has_begun || chunk->meta_bytes > WCAST_MAX_META ||
         (bits_bytes != 0 && (bits_bytes != wc_bits_bytes(layout) || !receive->claim->previous)))
@@ -23,7 +25,8 @@ static wcast_status adopt_preamble(receiving *receive, const wc_chunk_message *c
         const uint8_t *bits = (const uint8_t *)preamble + chunk->meta_bytes;
         for (uint32_t i = 0; i < layout->count; i++)
             relay->changed.at[i] = bits[i / 8] >> i % 8 & 1 ? WC_COPY : WC_SKIP;
-        receive->cursor = wc_cursor_start(layout, relay->changed.at);
+        receive->changed = relay->changed.at;
+        receive->rest = wc_transfer_list(relay, layout, receive->changed);
         WC_TRY(wc_mirror_carry(&relay->mirror, relay->changed.at));
     }
     preamble[chunk->meta_bytes] = '\0';
@@ -33,54 +36,21 @@ static wcast_status adopt_preamble(receiving *receive, const wc_chunk_message *c
     return wc_meta_write(&relay->mirror.writer.arena, receive->claim->slot, meta);
 }
 
-static wcast_status apply_patch(const receiving *receive, uint32_t piece_count, size_t size_bytes) {
-    const wcast_relay *relay = receive->relay;
+static wcast_status apply_patch(receiving *receive, wc_pieces pieces, size_t size_bytes) {
+    wcast_relay *relay = receive->relay;
     const wc_claim *claim = receive->claim;
     if (!claim->previous || relay->options.device != WCAST_HOST)
         return wc_fail_damaged("a version");
-    wc_patch patch = {.pieces = relay->pieces.at,
-                      .piece_count = piece_count,
+    wc_patch patch = {.pieces = pieces.at,
+                      .piece_count = pieces.count,
                       .base = claim->previous->base,
-                      .now = claim->memory->base,
+                      .result = claim->memory->base,
+                      .base_version = relay->mirror.head,
                       .bytes = (uint8_t *)relay->scratch.data,
                       .size_bytes = size_bytes,
-                      .isa = wc_host_isa(),
                       .stream = wc_host_should_stream(2 * claim->memory->size_bytes)};
-    return wc_patch_apply(&patch) ? WCAST_OK : wc_fail_damaged("a patch");
-}
-
-static wcast_status scatter(wcast_relay *relay, char *slot, uint32_t piece_count) {
-    const char *from = relay->scratch.data;
-    for (const wc_patch_piece *piece = relay->pieces.at; piece_count-- > 0;
-         from += piece++->size_bytes)
-        WC_TRY(wc_copy_list_add(&relay->copies, slot + piece->offset, from, piece->size_bytes));
-    return wc_copy_list_run(&relay->copies);
-}
-
-/* Moves a chunk from the scratch to where it belongs. */
-static wcast_status unpack(receiving *receive, const wc_chunk_message *chunk) {
-    wcast_relay *relay = receive->relay;
-    if (chunk->covered_bytes == 0)
-        return adopt_preamble(receive, chunk);
-    uint32_t count;
-    if (wc_cursor_cut(&receive->cursor, chunk->covered_bytes, relay->pieces.at, &count) !=
-        chunk->covered_bytes)
-        return wc_fail_damaged("a version");
-    if (chunk->size_bytes < chunk->covered_bytes)
-        return apply_patch(receive, count, chunk->size_bytes);
-    return scatter(relay, receive->claim->memory->base, count);
-}
-
-static bool is_direct(const receiving *receive, const wc_chunk_message *chunk) {
-    return receive->claim && chunk->size_bytes == chunk->covered_bytes &&
-           chunk->size_bytes <= receive->cursor.span.size_bytes;
-}
-
-static bool is_valid(const receiving *receive, const wc_chunk_message *chunk) {
-    return chunk->covered_bytes % WC_PATCH_ALIGNMENT == 0 &&
-           chunk->meta_bytes <= chunk->size_bytes &&
-           (chunk->covered_bytes == 0 || chunk->size_bytes <= chunk->covered_bytes) &&
-           (is_direct(receive, chunk) || chunk->size_bytes <= receive->relay->scratch.size_bytes);
+    wc_failure_keep(&receive->refusal, wc_patch_apply(&relay->patcher, &patch));
+    return WCAST_OK;
 }
 
 /* Takes part in the chunk's broadcast. A failure to unpack it goes in *own, for the next all-reduce
@@ -88,39 +58,53 @@ static bool is_valid(const receiving *receive, const wc_chunk_message *chunk) {
 static wcast_status receive_chunk(receiving *receive, const wc_chunk_message *chunk,
                                   wcast_status *own) {
     wcast_relay *relay = receive->relay;
-    if (!is_valid(receive, chunk))
+    if (chunk->meta_bytes > chunk->size_bytes ||
+        (receive->claim && chunk->piece_count > receive->rest.count))
         return wc_fail_damaged("a version's size");
-    if (is_direct(receive, chunk)) {
-        char *to = receive->claim->memory->base + receive->cursor.span.offset;
-        WC_TRY(wc_broadcast(relay, to, chunk->size_bytes));
-        wc_cursor_advance(&receive->cursor, chunk->size_bytes);
-    } else {
-        WC_TRY(wc_broadcast(relay, relay->scratch.data, chunk->size_bytes));
-        *own = receive->claim ? unpack(receive, chunk) : WCAST_OK;
-    }
+    char *slot = receive->claim ? receive->claim->memory->base : NULL;
+    wc_pieces pieces =
+        slot ? wc_take_pieces(&receive->rest, (uint32_t)chunk->piece_count) : (wc_pieces){0};
+    bool is_plain = pieces.count > 0 && !chunk->is_patch;
+    bool is_direct = is_plain && wc_is_one_stretch(pieces);
+    if ((is_plain && chunk->size_bytes != wc_stretches_bytes(pieces)) ||
+        (!is_direct && chunk->size_bytes > relay->scratch.size_bytes))
+        return wc_fail_damaged("a version's size");
+    WC_TRY(wc_broadcast(relay, is_direct ? slot + pieces.at->offset : relay->scratch.data,
+                        chunk->size_bytes));
+    if (slot && !is_direct)
+        *own = pieces.count == 0 ? adopt_preamble(receive, chunk)
+               : is_plain        ? wc_copy_stretches(relay, pieces, slot, WC_SCATTER)
+                                 : apply_patch(receive, pieces, chunk->size_bytes);
     receive->has_begun = true;
     return WCAST_OK;
 }
 
-static wcast_status commit(const receiving *receive, const wc_chunk_message *outcome) {
+static wcast_status finish(receiving *receive, const wc_chunk_message *outcome) {
     wc_mirror *mirror = &receive->relay->mirror;
     wcast_version version = outcome->version;
-    if (receive->cursor.span.size_bytes != 0 || version.number > WC_MAX_VERSION ||
+    /* A slot that was overwritten while it was read explains a bad patch, and is no fault. */
+    if (wc_failure_take(&receive->refusal) != WCAST_OK && !outcome->was_overwritten) {
+        wc_set_message("%s; the whole version is sent instead", wcast_last_error());
+        wc_warn_about("relay", wc_path_name(&receive->relay->path));
+    }
+    if (!receive->claim || version.number == 0 || outcome->refusals)
+        return WCAST_OK;
+    if (receive->rest.count != 0 || version.number > WC_MAX_VERSION ||
         version.channel_id != wc_numbering_of(mirror->writer.channel).id)
         return wc_fail_damaged("a version");
-    wc_mirror_commit(mirror, version, outcome->is_kept != 0, receive->cursor.changed);
+    wc_mirror_commit(mirror, version, outcome->is_kept != 0, receive->changed);
     return WCAST_OK;
 }
 
 wcast_status wc_transfer_receive(wcast_relay *relay, wc_chunk_message *outcome) {
     receiving receive = {.relay = relay, .claim = relay->mirror.claim};
     if (receive.claim)
-        receive.cursor = wc_cursor_start(&relay->mirror.writer.arena.layout, NULL);
+        receive.rest = wc_transfer_list(relay, &relay->mirror.writer.arena.layout, NULL);
     for (wcast_status own = WCAST_OK;;) {
-        *outcome = (wc_chunk_message){0};
+        *outcome = (wc_chunk_message){.refusals = receive.refusal.status != WCAST_OK};
         WC_TRY(WC_ALL_REDUCE(relay, own, outcome));
         if (outcome->size_bytes == 0)
-            return receive.claim && outcome->version.number ? commit(&receive, outcome) : WCAST_OK;
+            return finish(&receive, outcome);
         WC_TRY(receive_chunk(&receive, outcome, &own));
     }
 }

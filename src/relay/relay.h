@@ -4,7 +4,7 @@
 #define WC_RELAY_RELAY_H
 
 #include "channel/mirror/host_mirror.h"
-#include "kernels/host/patch.h"
+#include "patch/patch.h"
 #include "relay/heartbeat.h"
 #include "relay/scratch.h"
 #include "relay/source.h"
@@ -14,18 +14,18 @@
 
 /* What a rank knows while one link lasts. A new link starts it afresh. */
 typedef struct wc_session {
-    wcast_link link;      /* without functions while there is none */
-    int64_t all_reduces;  /* so far */
-    bool beside_root;     /* the channel itself is in this rank's folder */
-    bool first_on_host;   /* no lower rank has this folder */
-    bool idle;            /* the last step forwarded nothing */
-    uint64_t piece_bytes; /* the most that one call of the link's broadcast carries */
+    wcast_link link;     /* without functions while there is none */
+    int64_t all_reduces; /* so far */
+    bool beside_root;    /* the channel itself is in this rank's folder */
+    bool first_on_host;  /* no lower rank has this folder */
+    bool idle;           /* the last step forwarded nothing */
+    uint64_t call_bytes; /* the most that one call of the link's broadcast carries */
 
     /* Only on rank 0. */
-    uint64_t next_piece_bytes; /* as last measured, or 0; the next all-reduce announces it */
-    uint64_t sent_bytes;       /* by a broadcast since the last all-reduce */
-    int64_t sent_ns;           /* when that broadcast began */
-    uint64_t run;              /* that the mirrors repeat */
+    uint64_t next_call_bytes; /* as last measured, or 0; the next all-reduce announces it */
+    uint64_t sent_bytes;      /* by a broadcast since the last all-reduce */
+    int64_t sent_ns;          /* when that broadcast began */
+    uint64_t run;             /* that the mirrors repeat */
     uint64_t announced;  /* a digest of the arena whose table was sent last; 0 without mirrors */
     uint64_t owner;      /* the participant id of that arena's owner */
     uint32_t slot_count; /* of that owner's first arena, and so of the mirrors */
@@ -51,13 +51,14 @@ struct wcast_relay {
     wc_heartbeat heartbeat;          /* runs while `mirror` is open */
     wc_failure lost_version;         /* why a finished learner's last version was lost, if it was */
 
-    /* For the version on its way. Nothing here grows with the size of the tensors. */
+    /* For the version on its way. Only the lists of pieces grow with the size of the tensors. */
     wc_scratch scratch;
     wc_copy_list copies;
     wc_meta meta;
     WC_ARRAY(char) preamble;
     WC_ARRAY(uint8_t) changed;
-    WC_ARRAY(wc_patch_piece) pieces;
+    WC_ARRAY(wc_piece) pieces;
+    wc_patcher patcher;
 };
 
 static inline bool wc_relay_is_root(const wcast_relay *relay) {

@@ -3,13 +3,16 @@
 
 #include <string.h>
 
-/* A stretch this long is worth a broadcast of its own. Whether to patch is also decided for this
- * many bytes at a time. */
-enum { DIRECT_BYTES = 4 << 20 };
+/* Whether to patch is decided for this many bytes at a time. A stretch of that length is also worth
+ * a broadcast of its own. */
+enum { BATCH_BYTES = WC_RELAY_CHUNK_BYTES / 4 };
 
-/* The most pieces in a long direct chunk. Their size can follow the link's speed only from one
- * chunk to the next. */
-enum { DIRECT_PIECES = 16 };
+/* The most calls of the link for one direct chunk. Their size can follow the link's speed only from
+ * one chunk to the next. */
+enum { DIRECT_CALLS = 16 };
+
+/* Where most values have changed, coding them pays only on a link that is slower than this. */
+enum { SLOW_BYTES_PER_SECOND = 200000000 };
 
 typedef struct sending {
     wcast_relay *relay;
@@ -18,9 +21,11 @@ typedef struct sending {
     bool is_revocable; /* the pin is one that a publisher may revoke */
     bool is_kept;
     wcast_version version;
-    const char *base; /* where the base lies, while patches can be made */
-    bool all_receive; /* no rank must discard chunks in its scratch */
-    wc_cursor cursor;
+    const char *base;       /* where the base lies, while patches can be made */
+    bool all_receive;       /* no rank must discard chunks in its scratch */
+    bool is_refused;        /* a rank has refused a patch, so the rest is not worth sending */
+    const uint8_t *changed; /* NULL for all tensors */
+    wc_pieces rest;
 } sending;
 
 static void unpin(sending *send) {
@@ -76,112 +81,127 @@ static void select_tensors(sending *send, const wc_readiness *ranks) {
     const wc_arena *arena = send->arena;
     wcast_version base = ranks->without_base ? (wcast_version){0} : relay->session.newest;
     uint64_t since = wc_arena_common_ancestor(arena, &base, &send->version);
-    bool is_partial = !wc_arena_all_changed(arena, since);
-    if (is_partial)
+    if (!wc_arena_all_changed(arena, since)) {
         wc_arena_select_changed(arena, since, WC_COPY, relay->changed.at);
-    send->cursor = wc_cursor_start(&arena->layout, is_partial ? relay->changed.at : NULL);
+        send->changed = relay->changed.at;
+    }
+    send->rest = wc_transfer_list(relay, &arena->layout, send->changed);
     send->base = wc_relay_source_base(&relay->source, &base);
     send->all_receive = ranks->receivers == relay->session.link.rank_count - 1;
 }
 
 /* `own` is the status of packing the chunk. If that failed, every rank fails and nothing is
  * sent. */
-static wcast_status announce_and_send(wcast_relay *relay, wcast_status own, wc_chunk_message chunk,
+static wcast_status announce_and_send(sending *send, wcast_status own, wc_chunk_message chunk,
                                       void *data) {
     size_t size_bytes = chunk.size_bytes;
-    WC_TRY(WC_ALL_REDUCE(relay, own, &chunk));
-    return wc_broadcast(relay, data, size_bytes);
+    WC_TRY(WC_ALL_REDUCE(send->relay, own, &chunk));
+    send->is_refused = chunk.refusals != 0;
+    return wc_broadcast(send->relay, data, size_bytes);
 }
 
-static wcast_status send_preamble(const sending *send) {
+static wcast_status send_preamble(sending *send) {
     wcast_relay *relay = send->relay;
-    const wc_cursor *cursor = &send->cursor;
+    const wc_layout *layout = &send->arena->layout;
     size_t meta_bytes = relay->meta.text ? strlen(relay->meta.text) : 0;
-    size_t size_bytes = meta_bytes + (cursor->changed ? wc_bits_bytes(cursor->layout) : 0);
+    size_t size_bytes = meta_bytes + (send->changed ? wc_bits_bytes(layout) : 0);
     if (size_bytes == 0)
         return WCAST_OK;
     if (meta_bytes)
         memcpy(relay->preamble.at, relay->meta.text, meta_bytes);
     uint8_t *bits = memset(relay->preamble.at + meta_bytes, 0, size_bytes - meta_bytes);
-    for (uint32_t i = 0; cursor->changed && i < cursor->layout->count; i++)
-        bits[i / 8] |= (uint8_t)((cursor->changed[i] == WC_COPY) << i % 8);
+    for (uint32_t i = 0; send->changed && i < layout->count; i++)
+        bits[i / 8] |= (uint8_t)((send->changed[i] == WC_COPY) << i % 8);
     char *data = relay->scratch.data;
     return announce_and_send(
-        relay, wc_scratch_copy(&relay->scratch, data, relay->preamble.at, size_bytes),
+        send, wc_scratch_copy(&relay->scratch, data, relay->preamble.at, size_bytes),
         (wc_chunk_message){.size_bytes = size_bytes, .meta_bytes = meta_bytes}, data);
 }
 
-static uint64_t most_direct_bytes(const sending *send) {
-    uint64_t size_bytes = DIRECT_PIECES * send->relay->session.piece_bytes;
-    return send->all_receive && size_bytes > WC_RELAY_CHUNK_BYTES ? size_bytes
-                                                                  : WC_RELAY_CHUNK_BYTES;
+static char *slot_of(const sending *send) {
+    return send->arena->slots[send->slot].base;
 }
 
-/* How many bytes of the current stretch come before the first that are worth a patch. It looks only
- * at samples, so that a version in which everything has changed is not read twice. */
-static uint64_t unpatchable_bytes(const sending *send, const char *slot) {
-    const wc_span *span = &send->cursor.span;
-    uint64_t most_bytes = most_direct_bytes(send);
-    uint64_t end = span->size_bytes < most_bytes ? span->size_bytes : most_bytes;
-    for (uint64_t at = 0; send->base && at < end; at += DIRECT_BYTES)
-        if (wc_patch_looks_short(slot + span->offset + at, send->base + span->offset + at,
-                                 end - at < DIRECT_BYTES ? end - at : DIRECT_BYTES))
-            return at;
-    return end;
+static wc_patch patch_of(const sending *send, wc_pieces pieces) {
+    return (wc_patch){.pieces = pieces.at,
+                      .piece_count = pieces.count,
+                      .base = send->base,
+                      .result = slot_of(send),
+                      .base_version = send->relay->session.newest,
+                      .result_version = send->version,
+                      .bytes = (uint8_t *)send->relay->scratch.data};
 }
 
-static bool is_last_stretch(wc_cursor cursor, uint64_t size_bytes) {
-    wc_cursor_advance(&cursor, size_bytes);
-    return cursor.span.size_bytes == 0;
+static wc_pieces take_batch(wc_pieces *list) {
+    uint32_t count = 0;
+    for (uint64_t room_bytes = 0; count < list->count; count++) {
+        room_bytes += list->at[count].size_bytes + WC_RELAY_PIECE_EXTRA;
+        if (room_bytes > BATCH_BYTES)
+            break;
+    }
+    return wc_take_pieces(list, count);
+}
+
+static bool is_worth_a_patch(const sending *send, wc_pieces batch) {
+    if (!send->base)
+        return false;
+    wc_patch patch = patch_of(send, batch);
+    wc_patch_estimate estimate = wc_estimate_patch(&patch);
+    return estimate.changed < 1.0 / 3 ||
+           (estimate.size < 0.8 && wc_link_is_slower(send->relay, SLOW_BYTES_PER_SECOND));
+}
+
+/* Takes the next batch, and as many after it as can go in the same way. */
+static wc_pieces take_chunk(sending *send, bool *is_patch) {
+    wc_pieces chunk = take_batch(&send->rest);
+    *is_patch = is_worth_a_patch(send, chunk);
+    uint64_t most_bytes = DIRECT_CALLS * send->relay->session.call_bytes;
+    if (*is_patch || !send->all_receive || most_bytes < WC_RELAY_CHUNK_BYTES)
+        most_bytes = WC_RELAY_CHUNK_BYTES;
+    for (uint64_t batches = most_bytes / BATCH_BYTES; batches > 1 && send->rest.count > 0;
+         batches--) {
+        wc_pieces rest = send->rest, batch = take_batch(&rest);
+        wc_pieces longer = {chunk.at, chunk.count + batch.count};
+        if (!(*is_patch || wc_is_one_stretch(longer)) || is_worth_a_patch(send, batch) != *is_patch)
+            break;
+        chunk = longer;
+        send->rest = rest;
+    }
+    return chunk;
 }
 
 /* Makes a patch in the scratch and gives its size. If a publisher has taken the base's slot back,
  * the patch is worthless: the result is SIZE_MAX, and the rest of the version goes unpatched. */
-static size_t make_patch(sending *send, char *slot, uint32_t piece_count) {
+static size_t make_patch(sending *send, wc_pieces pieces) {
     wcast_relay *relay = send->relay;
-    wc_patch patch = {.pieces = relay->pieces.at,
-                      .piece_count = piece_count,
-                      .base = send->base,
-                      .now = slot,
-                      .bytes = (uint8_t *)relay->scratch.data,
-                      .isa = wc_host_isa()};
-    wc_patch_make(&patch);
+    wc_patch patch = patch_of(send, pieces);
+    wc_patch_make(&relay->patcher, &patch);
     send->base = wc_relay_source_base(&relay->source, &relay->session.newest);
     return send->base ? patch.size_bytes : SIZE_MAX;
 }
 
-static wcast_status gather(wcast_relay *relay, const char *slot, uint32_t piece_count) {
-    char *to = relay->scratch.data;
-    for (const wc_patch_piece *piece = relay->pieces.at; piece_count-- > 0;
-         to += piece++->size_bytes)
-        WC_TRY(wc_copy_list_add(&relay->copies, to, slot + piece->offset, piece->size_bytes));
-    return wc_copy_list_run(&relay->copies);
-}
-
 static wcast_status send_chunk(sending *send) {
     wcast_relay *relay = send->relay;
-    char *slot = send->arena->slots[send->slot].base;
-    wc_span stretch = send->cursor.span;
-    wc_chunk_message chunk = {.size_bytes = unpatchable_bytes(send, slot)};
-    if (chunk.size_bytes >= DIRECT_BYTES || is_last_stretch(send->cursor, chunk.size_bytes)) {
-        chunk.covered_bytes = chunk.size_bytes;
-        wc_cursor_advance(&send->cursor, chunk.size_bytes);
-        return announce_and_send(relay, WCAST_OK, chunk, slot + stretch.offset);
+    bool is_patch;
+    wc_pieces pieces = take_chunk(send, &is_patch);
+    wc_chunk_message chunk = {.size_bytes = wc_stretches_bytes(pieces),
+                              .piece_count = pieces.count};
+    size_t patch_bytes = is_patch ? make_patch(send, pieces) : SIZE_MAX;
+    if (patch_bytes < chunk.size_bytes) {
+        chunk.size_bytes = patch_bytes;
+        chunk.is_patch = true;
+        return announce_and_send(send, WCAST_OK, chunk, relay->scratch.data);
     }
-    uint32_t piece_count;
-    chunk.covered_bytes =
-        wc_cursor_cut(&send->cursor, WC_RELAY_CHUNK_BYTES, relay->pieces.at, &piece_count);
-    chunk.size_bytes = send->base ? make_patch(send, slot, piece_count) : SIZE_MAX;
-    if (chunk.size_bytes < chunk.covered_bytes)
-        return announce_and_send(relay, WCAST_OK, chunk, relay->scratch.data);
-    chunk.size_bytes = chunk.covered_bytes;
-    return announce_and_send(relay, gather(relay, slot, piece_count), chunk, relay->scratch.data);
+    if (wc_is_one_stretch(pieces))
+        return announce_and_send(send, WCAST_OK, chunk, slot_of(send) + pieces.at->offset);
+    return announce_and_send(send, wc_copy_stretches(relay, pieces, slot_of(send), WC_GATHER),
+                             chunk, relay->scratch.data);
 }
 
 static wcast_status send_chunks(sending *send, const wc_readiness *ranks) {
     select_tensors(send, ranks);
     WC_TRY(send_preamble(send));
-    while (send->cursor.span.size_bytes != 0 && !is_overwritten(send))
+    while (send->rest.count > 0 && !send->is_refused && !is_overwritten(send))
         WC_TRY(send_chunk(send));
     return WCAST_OK;
 }
@@ -213,7 +233,7 @@ static wcast_status send_pinned(sending *send, const wc_readiness *ranks, bool i
     if (ranks->receivers)
         WC_TRY(send_chunks(send, ranks));
     outcome->was_overwritten = is_overwritten(send);
-    if (outcome->was_overwritten || wc_arena_has_lost(send->arena, send->slot))
+    if (outcome->was_overwritten || send->is_refused || wc_arena_has_lost(send->arena, send->slot))
         return WCAST_OK;
     outcome->version = send->version;
     outcome->is_kept = send->is_kept;

@@ -211,8 +211,7 @@ static void announce_mirror(const wcast_relay *relay) {
 
 static wcast_status share_table(wcast_relay *relay, const step_message *news) {
     wc_scratch *scratch = &relay->scratch;
-    size_t room_bytes =
-        wc_patch_room(WC_RELAY_CHUNK_BYTES, WC_RELAY_CHUNK_PIECES); /* so it need not grow */
+    size_t room_bytes = WC_RELAY_CHUNK_BYTES; /* so that it need not grow */
     if (relay->options.device == WCAST_HOST || room_bytes < news->table_bytes)
         room_bytes = news->table_bytes;
     wcast_status status = wc_scratch_reserve(scratch, relay->options.device, room_bytes);

@@ -5,20 +5,26 @@
  * version's meta, and a bit for each tensor that has changed since the base, which is the newest
  * version that all mirrors have. Without those bits every tensor is sent.
  *
- * Neighbouring tensors that have changed form a stretch of the slot. The stretches are sent in
- * order, and each further chunk covers their next bytes in one of three ways:
+ * The pieces of those tensors are sent in order. Neighbouring pieces form a stretch of the slot,
+ * and each further chunk covers the next pieces in one of three ways:
  *
  *     direct      one stretch, which goes from slot to slot
  *     gathered    several stretches, which lie end to end in the scratch
- *     a patch     the differences of several from the base, in the scratch; only between hosts */
+ *     a patch     their differences from the base, in the scratch; only between hosts
+ *
+ * If a patch fails its checks on any rank, no rank commits the version, and it is sent again with
+ * every tensor whole. */
 #ifndef WC_RELAY_TRANSFER_H
 #define WC_RELAY_TRANSFER_H
 
 #include "relay/collectives.h"
 
+/* The scratch holds a chunk whose pieces add up to WC_RELAY_CHUNK_BYTES, if each is counted with
+ * WC_RELAY_PIECE_EXTRA. That covers the padding in a stretch, and the header and table of a patch.
+ */
 enum {
-    WC_RELAY_CHUNK_BYTES = 16 << 20, /* the most that one covers, unless it is direct */
-    WC_RELAY_CHUNK_PIECES = 4096
+    WC_RELAY_PIECE_EXTRA = 256,
+    WC_RELAY_CHUNK_BYTES = 16 * (WC_PIECE_BYTES + WC_RELAY_PIECE_EXTRA)
 };
 
 /* The control message by which the ranks get ready. Its sum counts the ranks of each kind. */
@@ -34,32 +40,41 @@ typedef struct wc_readiness {
 /* The control message with which rank 0 announces a chunk, or ends the transfer. */
 typedef struct wc_chunk_message {
     wc_message_header header;
-    uint64_t size_bytes;    /* of the broadcast that follows; 0 in the last message */
-    uint64_t covered_bytes; /* of the slot; more than its size for a patch, 0 for the preamble */
-    uint64_t meta_bytes;    /* at the start of the preamble */
+    uint64_t size_bytes;  /* of the broadcast that follows; 0 in the last message */
+    uint64_t piece_count; /* 0 for the preamble */
+    uint64_t is_patch;
+    uint64_t meta_bytes; /* at the start of the preamble */
+    uint64_t refusals;   /* from the other ranks: how many have refused a patch of this transfer */
 
     /* Only in the last message. */
-    wcast_version version; /* all zeros unless it arrived whole */
+    wcast_version version; /* all zeros unless rank 0 has sent all of it */
     uint64_t is_kept;
     uint64_t was_overwritten; /* a publisher needed the slot back */
 } wc_chunk_message;
 
-/* A position among the bytes of the changed tensors. It can be copied to look ahead. */
-typedef struct wc_cursor {
-    const wc_layout *layout;
-    const uint8_t *changed; /* NULL for all */
-    wc_span span;           /* the rest of the current stretch; empty at the end */
-} wc_cursor;
+/* Some of the pieces that are being sent. */
+typedef struct wc_pieces {
+    const wc_piece *at;
+    uint32_t count;
+} wc_pieces;
 
-wc_cursor wc_cursor_start(const wc_layout *layout, const uint8_t *changed);
+/* Lists the pieces of the tensors that are marked WC_COPY, or of all, in the relay's own array. */
+wc_pieces wc_transfer_list(wcast_relay *relay, const wc_layout *layout, const uint8_t *changed);
 
-/* Moves on, by at most the rest of the stretch. */
-void wc_cursor_advance(wc_cursor *cursor, uint64_t size_bytes);
+/* Takes the first `count` pieces off the list. */
+wc_pieces wc_take_pieces(wc_pieces *list, uint32_t count);
 
-/* Moves on by up to `most_bytes`, and lists what it passed in at most WC_RELAY_CHUNK_PIECES pieces.
- * Returns how far it moved. */
-uint64_t wc_cursor_cut(wc_cursor *cursor, uint64_t most_bytes, wc_patch_piece *pieces,
-                       uint32_t *count);
+/* Whether pieces, of which there must be some, form one stretch. */
+static inline bool wc_is_one_stretch(wc_pieces pieces) {
+    return pieces.at[pieces.count - 1].number - pieces.at->number == pieces.count - 1;
+}
+
+/* The size of the chunk that carries these pieces without a patch. */
+uint64_t wc_stretches_bytes(wc_pieces pieces);
+
+/* Copies their stretches from a slot to the scratch, or back. */
+typedef enum wc_packing { WC_GATHER, WC_SCATTER } wc_packing;
+wcast_status wc_copy_stretches(wcast_relay *relay, wc_pieces pieces, char *slot, wc_packing way);
 
 static inline size_t wc_bits_bytes(const wc_layout *layout) {
     return ((size_t)layout->count + 7) / 8;

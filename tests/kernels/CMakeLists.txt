@@ -1,5 +1,5 @@
 set(root ${PROJECT_SOURCE_DIR})
-set(suite casts.c layouts.c patches.c reference.c scene.c)
+set(suite casts.c layouts.c patches.c reference.c scene.c steps.c)
 weightcast_test(kernels SOURCES ${suite} ON host sim gpu)
 weightcast_test(kernel_traffic SOURCES traffic.c reference.c scene.c ${root}/bench/models.c ON sim)
 

@@ -16,14 +16,18 @@ typedef struct scene {
     uint64_t random;
 } scene;
 
-/* Relays what has been published, checks it behind the mirror, and gives the share that crossed. */
-static double relay(scene *self) {
-    /* The count of chunks must not depend on how fast this machine has made the wire seem. */
-    self->ranks.relays[0]->session.next_piece_bytes = UINT64_C(1) << 30;
+/* Relays what has been published, checks it behind the mirror, and gives the share that crossed.
+ * `call_bytes` stands for the link's speed, which must not depend on this machine's. */
+static double relay_at(scene *self, uint64_t call_bytes) {
+    self->ranks.relays[0]->session.next_call_bytes = call_bytes;
     uint64_t bytes = self->ranks.ends[1].bytes, number = step(&self->ranks);
     CHECK_OK(model_pull(&self->actor, self->subscriber, number, WCAST_FOREVER));
     CHECK_EQ(self->actor.held.step, model_digest(&self->learner));
     return (double)(self->ranks.ends[1].bytes - bytes) / (double)self->learner.size_bytes;
+}
+
+static double relay(scene *self) {
+    return relay_at(self, 1 << 30);
 }
 
 static void change(scene *self, unsigned mask, uint64_t one_in, unsigned named) {
@@ -33,12 +37,14 @@ static void change(scene *self, unsigned mask, uint64_t one_in, unsigned named) 
     CHECK_OK(model_publish(&self->learner, self->publisher, named, false));
 }
 
-static void scene_start(scene *self, wcast_device device, int64_t large_bytes, uint32_t slots) {
+static void scene_start_with(scene *self, wcast_device device, int64_t large_bytes, uint32_t slots,
+                             uint32_t mirror_slots) {
     *self = (scene){.room = malloc(ROOM_BYTES)};
     model_create(&self->learner, large_bytes);
     model_create(&self->actor, large_bytes);
     self->publisher = model_own(&self->learner, device, slots);
     pair_open_on(&self->ranks, FAR, device, device);
+    self->ranks.relays[1]->options.slots = mirror_slots;
     for (int rank = 0; rank < 2; rank++) {
         self->ranks.ends[rank].room = self->room;
         self->ranks.ends[rank].room_bytes = ROOM_BYTES;
@@ -49,6 +55,10 @@ static void scene_start(scene *self, wcast_device device, int64_t large_bytes, u
     CHECK_OK(wcast_subscriber_open(FAR, &options, &self->subscriber));
     change(self, MODEL_ALL, 1, MODEL_ALL);
     CHECK(relay(self) >= 1);
+}
+
+static void scene_start(scene *self, wcast_device device, int64_t large_bytes, uint32_t slots) {
+    scene_start_with(self, device, large_bytes, slots, 0);
 }
 
 static void scene_end(scene *self) {
@@ -82,7 +92,7 @@ TEST(between_hosts_few_changes_go_as_a_patch_and_many_as_they_are) {
     scene_start(&run, WCAST_HOST, 20 << 20, 0);
     const wire_end *far = &run.ranks.ends[1];
     change(&run, MODEL_ALL, 200, MODEL_ALL);
-    CHECK(relay(&run) < 0.01); /* 3 bytes for each 400, and one for each block */
+    CHECK(relay(&run) < 0.0115); /* in each 400 bytes, a gap and a value of 2 or 4 bytes */
     change(&run, 0, 1, MODEL_ALL);
     CHECK(relay(&run) < 0.0001);
 
@@ -129,51 +139,42 @@ TEST(a_base_taken_back_between_two_patches_spoils_neither_them_nor_the_version) 
     CHECK_EQ(step(&run.ranks), 2);
     CHECK(run.ranks.ends[1].transfers == 3 && run.ranks.ends[1].patches == 1);
     CHECK_OK(model_pull(&run.actor, run.subscriber, 2, 0));
-    CHECK(relay(&run) < 0.02);
+    CHECK(relay(&run) < 0.023);
     scene_end(&run);
 }
 
-typedef struct damage {
-    const wire_end *end;
-    int kind;
-} damage;
-
 enum { DAMAGE_KINDS = 8 };
 
-static void damage_announcement(wc_chunk_message *chunk, int kind) {
-    bool is_patch = chunk->covered_bytes != 0, is_preamble = !is_patch && chunk->size_bytes != 0;
+static void damage_announcement(void *context, void *data, size_t size_bytes) {
+    wc_chunk_message *chunk = data;
+    if (size_bytes != sizeof *chunk)
+        return;
+    int kind = *(const int *)context;
+    bool is_patch = chunk->is_patch, is_preamble = !is_patch && chunk->size_bytes != 0;
     if (kind == 0 && is_patch)
-        chunk->covered_bytes += WC_RELAY_CHUNK_BYTES;
+        chunk->piece_count++;
     if (kind == 1 && is_patch)
-        chunk->covered_bytes -= 2;
+        chunk->piece_count += UINT64_C(1) << 32;
     if (kind == 2 && is_patch)
-        chunk->size_bytes = chunk->covered_bytes = UINT64_C(1) << 63;
+        chunk->size_bytes = UINT64_C(1) << 63;
     if (kind == 3 && is_preamble)
         chunk->meta_bytes = UINT64_MAX;
     if (kind == 4 && is_preamble)
         chunk->meta_bytes = chunk->size_bytes; /* which is no JSON */
     if (kind == 5 && is_preamble)
         chunk->size_bytes = UINT64_MAX;
+    if (kind == 6 && is_patch)
+        chunk->is_patch = false;
+    if (kind == 7 && is_patch)
+        chunk->piece_count = 0;
 }
 
-static void do_damage(void *context, void *data, size_t size_bytes) {
-    const damage *harm = context;
-    const wc_chunk_message *announced = &harm->end->chunk;
-    if (size_bytes == sizeof(wc_chunk_message))
-        damage_announcement(data, harm->kind);
-    else if (harm->kind == 6 && announced->covered_bytes && size_bytes == announced->size_bytes)
-        memset(data, 0xff, size_bytes);
-    else if (harm->kind == 7 && announced->covered_bytes && size_bytes == announced->size_bytes)
-        memset((char *)data + size_bytes / 2, 0xfe, size_bytes / 2);
-}
-
-TEST(a_damaged_chunk_ends_the_link_and_leaves_the_last_version) {
+TEST(a_damaged_announcement_ends_the_link_and_leaves_the_last_version) {
     for (int kind = 0; kind < DAMAGE_KINDS; kind++) {
         scene run;
         scene_start(&run, WCAST_HOST, 20000, 0);
-        damage harm = {&run.ranks.ends[1], kind};
-        run.ranks.ends[1].tamper = do_damage;
-        run.ranks.ends[1].context = &harm;
+        run.ranks.ends[1].tamper = damage_announcement;
+        run.ranks.ends[1].context = &kind;
         change(&run, 1, 200, 1);
         CHECK_EQ(try_step(&run.ranks), WCAST_ERR_PEER_LOST);
         if (run.ranks.far_status != WCAST_ERR_PEER_LOST ||
@@ -185,4 +186,85 @@ TEST(a_damaged_chunk_ends_the_link_and_leaves_the_last_version) {
         relay(&run);
         scene_end(&run);
     }
+}
+
+enum { FLIPPED_BIT, GARBAGE, EARLIER_PATCH, WRONG_BASE, FAULTS };
+
+typedef struct fault {
+    scene *run;
+    int kind, countdown; /* it strikes the patch at which this reaches 0 */
+    char earlier[WC_PATCH_HEADER_BYTES + 20 * WC_PATCH_ENTRY_BYTES];
+    uint64_t highest_seen; /* in the mirror, when the last chunk arrived */
+} fault;
+
+static int warnings;
+
+static void count_warning(const char *message) {
+    CHECK(strstr(message, "patch") && strstr(message, "the whole version is sent instead"));
+    warnings++;
+}
+
+static void strike(void *context, void *data, size_t size_bytes) {
+    fault *self = context;
+    const wc_chunk_message *announced = &self->run->ranks.ends[1].chunk;
+    const wc_mirror *mirror = &self->run->ranks.relays[1]->mirror;
+    if (announced->piece_count == 0 || size_bytes != announced->size_bytes)
+        return;
+    self->highest_seen = wc_mirror_newest(mirror);
+    if (!announced->is_patch || self->countdown-- != 0)
+        return;
+    if (self->kind == FLIPPED_BIT)
+        ((char *)data)[size_bytes / 2] ^= 4;
+    if (self->kind == GARBAGE)
+        memset(data, 0xff, size_bytes);
+    if (self->kind == EARLIER_PATCH)
+        memcpy(data, self->earlier, sizeof self->earlier);
+    if (self->kind == WRONG_BASE) /* in the first patch and in the last */
+        for (int i = 0; i < MODEL_TENSORS; i++)
+            mirror->claim->previous->base[mirror->writer.arena.layout.locations[i].offset] ^= 1;
+}
+
+TEST(a_patch_that_fails_its_checks_is_no_version_and_the_whole_one_follows) {
+    if (test_device() != WCAST_HOST)
+        skip("only links between hosts carry patches");
+    wcast_set_warning_handler(count_warning);
+    for (uint32_t slots = 0; slots <= 1; slots++) {
+        scene run;
+        scene_start_with(&run, WCAST_HOST, 9 << 20, 0, slots);
+        wire_end *far = &run.ranks.ends[1];
+        for (int round = 0; round < 2 * FAULTS; round++) {
+            change(&run, MODEL_ALL, 200, MODEL_ALL);
+            CHECK(relay(&run) < 0.02);
+            fault harm = {&run, round / 2, .countdown = round % 2};
+            memcpy(harm.earlier, run.ranks.relays[1]->scratch.data, sizeof harm.earlier);
+            far->tamper = strike;
+            far->context = &harm;
+            warnings = 0;
+            uint64_t held = run.actor.held.number;
+            change(&run, MODEL_ALL, 200, MODEL_ALL);
+            double share = relay(&run);
+            CHECK(share > 1 && share < 1.02 && warnings == 1);
+            CHECK_EQ(harm.highest_seen, slots == 1 ? 0 : held);
+            far->tamper = NULL;
+        }
+        scene_end(&run);
+    }
+}
+
+/* The first two tensors move by one unit in the last place, in every element. */
+TEST(small_steps_of_every_element_go_as_a_patch_only_over_a_slow_link) {
+    if (test_device() != WCAST_HOST)
+        skip("only links between hosts carry patches");
+    scene run;
+    scene_start(&run, WCAST_HOST, 400000, 0);
+    for (int is_slow = 0; is_slow < 2; is_slow++) {
+        for (size_t i = 0; i < 100000; i++) {
+            ((uint32_t *)run.learner.tensors[0].data)[i] += 0x10001;
+            ((uint32_t *)run.learner.tensors[1].data)[i] += 1;
+        }
+        change(&run, 0, 1, MODEL_ALL);
+        double share = relay_at(&run, is_slow ? 1 << 20 : 1 << 30);
+        CHECK(is_slow ? share < 0.1 : share > 1);
+    }
+    scene_end(&run);
 }

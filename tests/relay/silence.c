@@ -213,7 +213,7 @@ TEST(a_long_transfer_over_a_slow_link_is_no_silence) {
     ranks.ends[1].context = &link;
     CHECK_EQ(step(&ranks), 1);
     CHECK(flag_value(TICKS) > 30L * TICKS_PER_SECOND);
-    CHECK(ranks.relays[1]->session.piece_bytes < SLOW_BYTES_PER_TICK * (uint64_t)TICKS_PER_SECOND);
+    CHECK(ranks.relays[1]->session.call_bytes < SLOW_BYTES_PER_TICK * (uint64_t)TICKS_PER_SECOND);
     pair_close(&ranks);
     CHECK_OK(wcast_publisher_close(publisher));
     model_free(&weights);

@@ -17,7 +17,7 @@ static bool meet(const wire_end *end) {
 static wcast_status sum(void *context, int64_t *words, size_t count) {
     wire_end *end = context;
     end->sums++;
-    end->pieces = 0;
+    end->calls = 0;
     CHECK(count * sizeof *words <= sizeof *end->shared->words);
     memcpy(end->shared->words[end->rank], words, count * sizeof *words);
     if (!meet(end))
@@ -53,10 +53,10 @@ static bool carry(const wire_end *end, char *data, size_t size_bytes) {
 static wcast_status broadcast(void *context, void *data, size_t size_bytes) {
     wire_end *end = context;
     size_t half = size_bytes / 2;
-    bool has_tensors = end->chunk.covered_bytes != 0;
-    if (end->pieces++ == 0) {
+    bool has_tensors = end->chunk.piece_count != 0;
+    if (end->calls++ == 0) {
         end->transfers += has_tensors;
-        end->patches += end->chunk.size_bytes < end->chunk.covered_bytes;
+        end->patches += end->chunk.is_patch != 0;
     }
     end->bytes += size_bytes;
     if (!carry(end, data, half))

@@ -23,11 +23,11 @@ typedef struct wire_end {
     wcast_device device;
     char *room; /* NULL, or shared memory that takes the place of the wire's few bytes */
     size_t room_bytes;
-    void (*in_transfer)(void *context); /* runs half way through each piece of tensors */
+    void (*in_transfer)(void *context); /* runs half way through each broadcast of tensors */
     void (*tamper)(void *context, void *data, size_t size_bytes); /* with what has arrived */
     void *context;
     wc_chunk_message chunk;       /* from the last sum, or zeros */
-    int pieces;                   /* broadcasts since that sum */
+    int calls;                    /* broadcasts since that sum */
     int transfers, patches, sums; /* the first two count chunks of tensors */
     uint64_t bytes;               /* of all sums and broadcasts */
 } wire_end;
