@@ -1,36 +1,25 @@
 /* Reads a box row by row, and a GPU's memory through a buffer on the host. */
 #include "copy/digest.h"
 
-#include <stdlib.h>
-#include <string.h>
+#include "kernels/host/isa.h"
 
-enum { BUFFER_BYTES = 1 << 20, LANES = 8 };
+#include <stdlib.h>
+
+enum { BUFFER_BYTES = 1 << 20 };
 
 typedef struct reader {
     const wc_memory *memory;
     const char *tensor;
     uint64_t size_bytes;
-    char *buffer;          /* NULL for host memory */
-    uint64_t begin, end;   /* the bytes of the tensor that the buffer holds */
-    uint64_t lanes[LANES]; /* several, so that one multiplication need not wait for another */
+    char *buffer;        /* NULL for host memory */
+    uint64_t begin, end; /* the bytes of the tensor that the buffer holds */
+    const wc_isa *isa;
+    uint32_t crc;
 } reader;
 
-static void mix_bytes(uint64_t *lanes, const char *bytes, size_t length) {
-    uint64_t own[LANES], words[LANES];
-    memcpy(own, lanes, sizeof own);
-    for (; length >= sizeof words; bytes += sizeof words, length -= sizeof words) {
-        memcpy(words, bytes, sizeof words);
-        for (int i = 0; i < LANES; i++)
-            own[i] = wc_mix(own[i], words[i]);
-    }
-    for (size_t i = 0; i < length; i++)
-        own[0] = wc_mix(own[0], (unsigned char)bytes[i]);
-    memcpy(lanes, own, sizeof own);
-}
-
-static wcast_status mix_row(reader *from, uint64_t at, uint64_t end) {
+static wcast_status add_row(reader *from, uint64_t at, uint64_t end) {
     if (!from->buffer) {
-        mix_bytes(from->lanes, from->tensor + at, end - at);
+        from->crc = from->isa->crc32c(from->crc, from->tensor + at, end - at);
         return WCAST_OK;
     }
     for (uint64_t stop; at < end; at = stop) {
@@ -41,12 +30,12 @@ static wcast_status mix_row(reader *from, uint64_t at, uint64_t end) {
                                            from->end - at));
         }
         stop = end < from->end ? end : from->end;
-        mix_bytes(from->lanes, from->buffer + (at - from->begin), stop - at);
+        from->crc = from->isa->crc32c(from->crc, from->buffer + (at - from->begin), stop - at);
     }
     return WCAST_OK;
 }
 
-static wcast_status mix_box(reader *from, const wcast_tensor *stored, const wc_box *box) {
+static wcast_status add_box(reader *from, const wcast_tensor *stored, const wc_box *box) {
     int64_t strides[WCAST_MAX_RANK];
     uint64_t first = wc_box_view(box, stored, strides), size = wcast_dtype_size(stored->dtype);
     int last = stored->rank - 1;
@@ -56,21 +45,18 @@ static wcast_status mix_box(reader *from, const wcast_tensor *stored, const wc_b
         uint64_t at = first, rest = row;
         for (int axis = last - 1; axis >= 0; rest /= (uint64_t)box->shape[axis--])
             at += rest % (uint64_t)box->shape[axis] * (uint64_t)strides[axis];
-        WC_TRY(mix_row(from, at * size, (at + length) * size));
+        WC_TRY(add_row(from, at * size, (at + length) * size));
     }
     return WCAST_OK;
 }
 
 wcast_status wc_digest(const wc_memory *memory, uint64_t offset, const wcast_tensor *stored,
                        const wc_box *box, uint64_t *digest) {
-    reader from = {memory, memory->base + offset, wcast_tensor_size(stored), NULL, 0, 0, {0}};
+    reader from = {memory, memory->base + offset, wcast_tensor_size(stored), .isa = wc_host_isa()};
     if (memory->device != WCAST_HOST && !(from.buffer = malloc(BUFFER_BYTES)))
         return wc_fail_memory();
-    wcast_status status = mix_box(&from, stored, box);
+    wcast_status status = add_box(&from, stored, box);
     free(from.buffer);
-    *digest = 0;
-    for (int i = 0; i < LANES; i++)
-        *digest = wc_mix(*digest, from.lanes[i]);
-    *digest |= 1;
+    *digest = UINT64_C(1) << 32 | from.crc;
     return status;
 }

@@ -4,8 +4,8 @@
 
 #include "device/memory.h"
 
-/* A number other than 0 for the bytes of a box of the tensor that is stored at `offset`. No work on
- * them may be queued. */
+/* The CRC-32C of a box of the tensor that is stored at `offset`, with a higher bit set so that it
+ * is never 0. No work on those bytes may be queued. */
 wcast_status wc_digest(const wc_memory *memory, uint64_t offset, const wcast_tensor *stored,
                        const wc_box *box, uint64_t *digest);
 
