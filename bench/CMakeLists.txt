@@ -15,6 +15,13 @@ target_link_libraries(bench_fold PRIVATE weightcast_static)
 add_test(NAME bench_fold.host COMMAND bench_fold 1)
 set_tests_properties(bench_fold.host PROPERTIES LABELS host)
 
+# Only this benchmark needs zstd.
+find_package(zstd CONFIG QUIET)
+if(zstd_FOUND)
+  add_executable(bench_patch patch.c measure.c)
+  target_link_libraries(bench_patch PRIVATE weightcast_cli_parts weightcast_static zstd::libzstd_shared)
+endif()
+
 if(WEIGHTCAST_HAS_CUDA)
   add_subdirectory(gpu)
 endif()

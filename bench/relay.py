@@ -3,10 +3,12 @@
 The two take turns in the same processes. Each version differs from the last, and every host checks
 every byte of it afterwards. A time runs from a barrier until the last rank is done. Bytes are those
 that the last host's network interface received.
+
+With --against, the relay of another build takes the place of the bare broadcast.
 """
 
 import argparse
-import itertools
+import contextlib
 import statistics
 import tempfile
 import time
@@ -19,12 +21,11 @@ from safetensors.torch import load_file
 
 import hosts
 import weightcast
+from builds import import_build
+from learners import LanguageModel, Policy
 from networks import one_percent
 
-NAME = "bench"
 WARM_UP = 3  # rounds, in which pages are first touched
-LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS_PER_STEP = 64
 
 
 class EveryByte:
@@ -53,30 +54,12 @@ class OnePercent(EveryByte):
         self.only = one_percent(self.weights)
 
 
-class AdamW:
-    """One that trains a language model in float32 at 1e-6, and publishes it as bfloat16."""
-
-    dtype, only = torch.bfloat16, None
-
-    def __init__(self, checkpoint):
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-
-        checkpoint = checkpoint or LANGUAGE_MODEL
-        self.model = AutoModelForCausalLM.from_pretrained(checkpoint).float()
-        self.weights = {name: tensor.detach() for name, tensor in self.model.named_parameters()}
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6, fused=True)
-        text = (Path(__file__).parents[1] / "docs/internals/architecture.md").read_text()
-        tokens = AutoTokenizer.from_pretrained(checkpoint)(text, return_tensors="pt").input_ids
-        self.batches = itertools.cycle(tokens.split(TOKENS_PER_STEP, dim=1)[:-1])
-
-    def learn(self):
-        batch = next(self.batches)
-        self.model(batch, labels=batch).loss.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-
-
-LEARNERS = {"all": EveryByte, "only": OnePercent, "adamw": AdamW}
+LEARNERS = {
+    "all": EveryByte,
+    "only": OnePercent,
+    "adamw": LanguageModel,
+    "policy": lambda checkpoint: Policy(),
+}
 
 
 def timed(work, far):
@@ -116,44 +99,60 @@ def check_mirror(subscriber, learner):
             )
 
 
-def measure(learner, far, rounds):
-    """The model's size, and for each round the relay's and the bare broadcast's time and bytes."""
-    publisher = learner and weightcast.Publisher(NAME, learner.weights, dtype=learner.dtype)
+class Relayed:
+    """A channel that one build of the package relays from rank 0 to the others."""
+
+    def __init__(self, package, name, learner, stack):
+        self.learner = learner
+        if learner:
+            publisher = package.Publisher(name, learner.weights, dtype=learner.dtype)
+            self.publisher = stack.enter_context(publisher)
+        self.step = stack.enter_context(package.Relay(name)).step
+        self.step()
+        self.subscriber = stack.enter_context(package.Subscriber(name))
+
+    def publish(self, is_first):
+        self.publisher.publish(only=None if is_first else self.learner.only)
+
+
+def measure(learner, far, options):
+    """The model's size, and for each round the time and the bytes of the relay and of its rival."""
     size = from_rank_0(
         learner and sum(t.to(learner.dtype).nbytes for t in learner.weights.values())
     )
-    flat = torch.ones(size, dtype=torch.uint8)
     pairs = []
-    with weightcast.Relay(NAME) as relay:
-        relay.step()
-        contestants = [relay.step, lambda: dist.broadcast(flat, 0)]
-        with weightcast.Subscriber(NAME) as subscriber:
-            for turn in range(WARM_UP + rounds):
-                if learner:
-                    learner.learn()
-                    publisher.publish(only=learner.only if turn else None)
-                order = 1 if turn % 2 else -1
-                pairs.append([timed(work, far) for work in contestants[::order]][::order])
-                check_mirror(subscriber, learner)
-    if publisher:
-        publisher.close()
+    with contextlib.ExitStack() as stack:
+        channels = [Relayed(weightcast, "bench", learner, stack)]
+        if options.against:
+            channels.append(Relayed(import_build(options.against), "other", learner, stack))
+        flat = torch.ones(size, dtype=torch.uint8)
+        rival = channels[1].step if options.against else lambda: dist.broadcast(flat, 0)
+        for turn in range(WARM_UP + options.rounds):
+            if learner:
+                learner.learn()
+                for channel in channels:
+                    channel.publish(is_first=turn == 0)
+            order = 1 if turn % 2 else -1
+            pairs.append([timed(work, far) for work in (channels[0].step, rival)[::order]][::order])
+            for channel in channels:
+                check_mirror(channel.subscriber, learner)
     return size, pairs[WARM_UP:]
 
 
-def report(host, size, pairs):
+def report(host, size, pairs, rival):
     network = "network namespaces" if host.holder else "loopback"
     print(f"{host.count} hosts on {network}, {size / 1e6:.4g} MB, {len(pairs)} rounds, none wrong")
-    for label, rounds in zip(("relay", "bare broadcast"), zip(*pairs, strict=True), strict=True):
+    for label, rounds in zip(("relay", rival), zip(*pairs, strict=True), strict=True):
         seconds, received = map(statistics.median, zip(*rounds, strict=True))
         traffic = f"{received / 1e6:10.2f} MB received" if host.holder else ""
         print(f"{label:<16}{seconds * 1e3:9.1f} ms{size / seconds / 1e9:8.2f} GB/s{traffic}")
-    low, middle, high = statistics.quantiles([bare[0] / relay[0] for relay, bare in pairs], n=4)
-    print(f"relay's speed over bare: {middle:.2f} (quartiles {low:.2f} to {high:.2f})")
+    low, middle, high = statistics.quantiles([other[0] / relay[0] for relay, other in pairs], n=4)
+    print(f"relay's speed over {rival}: {middle:.2f} (quartiles {low:.2f} to {high:.2f})")
     if host.holder:
-        shares = [relay[1] / bare[1] for relay, bare in pairs]
+        shares = [relay[1] / other[1] for relay, other in pairs]
         share = statistics.median(shares)
         print(
-            f"relay's bytes over bare: {share:.2%}, or {1 / share:.1f} times fewer "
+            f"relay's bytes over {rival}: {share:.2%}, or {1 / share:.1f} times fewer "
             f"(at worst {max(shares):.2%})"
         )
 
@@ -165,9 +164,9 @@ def run_rank(rank, cluster, meeting, loaded, options):
     loaded.wait()  # a download needs the machine's own network, and may outlast Gloo's timeout
     host.enter()
     host.join(meeting)
-    size, pairs = measure(learner, cluster[-1], options.rounds)
+    size, pairs = measure(learner, cluster[-1], options)
     if rank == 0:
-        report(host, size, pairs)
+        report(host, size, pairs, "other build" if options.against else "bare broadcast")
     dist.destroy_process_group()
 
 
@@ -182,6 +181,7 @@ def main():
     parser.add_argument("--hosts", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--rate", help="caps each host's link, such as 1gbit; needs namespaces")
+    parser.add_argument("--against", type=Path, help="a folder with another build of the package")
     options = parser.parse_args()
     if not (2 <= options.hosts <= 254 and options.rounds >= 2):
         parser.error("it takes 2 to 254 hosts, and at least 2 rounds")

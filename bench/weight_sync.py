@@ -13,12 +13,10 @@ import contextlib
 import copy
 import functools
 import gc
-import importlib
 import itertools
 import os
 import platform
 import statistics
-import sys
 import time
 from pathlib import Path
 
@@ -27,6 +25,7 @@ import torch
 
 import peers
 import weightcast
+from builds import import_build
 from networks import MODELS, Block, layout_of, one_percent
 
 SAMPLE_SECONDS = 0.01
@@ -168,25 +167,6 @@ def run(name, rounds, clock):
         for action in list(actions.values()) * 20:  # until no slot has to catch up
             action()
         report(samples | measure(actions, rounds, clock))
-
-
-def import_build(folder):
-    """The package in that folder, which this process then has beside its own."""
-
-    def take_modules():
-        names = [name for name in sys.modules if name.partition(".")[0] == "weightcast"]
-        return {name: sys.modules.pop(name) for name in names}
-
-    if not (folder / "weightcast" / "__init__.py").exists():
-        raise SystemExit(f"{folder} holds no build of the package")
-    ours = take_modules()
-    sys.path.insert(0, str(folder))
-    try:
-        return importlib.import_module("weightcast")
-    finally:
-        sys.path.pop(0)
-        take_modules()
-        sys.modules.update(ours)
 
 
 def run_against(name, package, rounds, clock):

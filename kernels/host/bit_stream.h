@@ -35,6 +35,7 @@ WC_INLINE void wc_put_bits(wc_bit_writer *writer, uint64_t bits, unsigned count)
     writer->count %= 8;
 }
 
+/* The number must be below 2^31. */
 WC_INLINE void wc_put_number(wc_bit_writer *writer, uint32_t number, unsigned order) {
     unsigned zeros = wc_bit_length(number >> order), rest = order + zeros - (zeros != 0);
     uint64_t code = (wc_low_bits(number, rest) * 2 + 1) << zeros;
@@ -53,7 +54,7 @@ typedef struct wc_bit_reader {
     size_t size_bytes, next;
     uint64_t bits; /* read ahead; the lowest `count` come before the byte at `next` */
     unsigned count;
-    bool is_damaged; /* it met a code for a number of more than 32 bits */
+    bool is_damaged; /* it met a code for a number of more than 31 bits */
 } wc_bit_reader;
 
 WC_INLINE void wc_refill(wc_bit_reader *reader) {
@@ -82,12 +83,12 @@ WC_INLINE uint64_t wc_get_bits(wc_bit_reader *reader, unsigned count) {
 
 WC_INLINE uint32_t wc_get_number(wc_bit_reader *reader, unsigned order) {
     wc_refill(reader);
-    unsigned zeros = (unsigned)__builtin_ctzll(reader->bits | UINT64_C(1) << 33);
+    unsigned zeros = (unsigned)__builtin_ctzll(reader->bits | UINT64_C(1) << 32);
     unsigned rest = order + zeros - (zeros != 0);
     wc_take_bits(reader, zeros + 1);
     if (__builtin_expect(order + zeros > WC_MOST_BITS / 2, 0)) {
         wc_refill(reader);
-        reader->is_damaged |= order + zeros > 32;
+        reader->is_damaged |= order + zeros > 31;
         rest %= 32;
     }
     return (uint32_t)wc_take_bits(reader, rest) | (uint32_t)(zeros != 0) << rest;

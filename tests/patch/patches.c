@@ -9,7 +9,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define RUN UINT64_C(0x0123456789abcdef)
+#define BASE_RUN UINT64_C(0x0123456789abcdef)
+#define RESULT_RUN UINT64_C(0xfedcba9876543210)
 
 enum { MOST_PIECES = 64, TENSORS = 5 };
 
@@ -34,8 +35,8 @@ static void scene_start(scene *self) {
                              count,
                              self->base,
                              self->result,
-                             {.number = 7, .channel_id = RUN},
-                             {.number = 9, .channel_id = RUN},
+                             {.number = 7, .channel_id = BASE_RUN},
+                             {.number = 9, .channel_id = RESULT_RUN},
                              .bytes = malloc(wc_patch_room(self->pieces, count))};
     CHECK(self->patch.bytes);
     CHECK_OK(wc_patcher_reserve(&self->patcher, count, size_bytes));
@@ -82,7 +83,7 @@ static wcast_status apply(scene *self, wc_patch patch) {
     free(exact);
     if (status == WCAST_OK) {
         CHECK(memcmp(self->copy, self->result, self->layout.size_bytes) == 0);
-        CHECK(patch.result_version.number == 9 && patch.result_version.channel_id == RUN);
+        CHECK(patch.result_version.number == 9 && patch.result_version.channel_id == RESULT_RUN);
     }
     return status;
 }

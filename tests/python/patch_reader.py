@@ -93,7 +93,7 @@ class Bits:
         zeros = 0
         while not self.field(1):
             zeros += 1
-        require(order + zeros <= 32, "a number is too long")
+        require(order + zeros <= 31, "a number is too long")
         if zeros == 0:
             return self.field(order)
         width = order + zeros - 1

@@ -92,3 +92,27 @@ def test_the_benchmark_of_weights_times_quarters():
 def test_the_benchmark_of_trees_gives_three_verdicts():
     command = [sys.executable, COMPARE.with_name("trees.py"), "--model", "policy", "--rounds", "1"]
     assert subprocess.check_output(command, text=True).count("(at most ") == 3
+
+
+@pytest.mark.heavy
+def test_a_real_training_step_makes_a_patch_of_the_promised_size(tmp_path):
+    from safetensors.torch import save_file
+
+    import learners
+
+    program = Path(weightcast.__file__).parents[2] / "bench" / "bench_patch"
+    if not program.exists():
+        pytest.skip("bench_patch needs a build with zstd")
+    base, result = tmp_path / "base", tmp_path / "result"
+
+    def rows(learner):
+        save_file(learner.published(), base)
+        learner.learn()
+        save_file(learner.published(), result)
+        output = subprocess.check_output([program, base, result], text=True)
+        return [[float(x.rstrip("%")) for x in row[20:].split()] for row in output.splitlines()[2:]]
+
+    (share, bytes_per_change, *_), *rivals = rows(learners.LanguageModel())
+    assert 0.5 < share < 0.8 and bytes_per_change <= 0.9
+    assert min(rival[2] for rival in rivals) >= 1.9
+    assert rows(learners.Policy())[0][0] <= 70

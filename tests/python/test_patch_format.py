@@ -24,7 +24,7 @@ def load(name):
 
 
 BASE = Model(RUN, 7, load("base.safetensors"))
-RESULT = Model(RUN, 9, load("result.safetensors"))
+RESULT = Model(0xFEDCBA9876543210, 9, load("result.safetensors"))
 ALL = (FIXTURES / "all.patch").read_bytes()
 PARTIAL = (FIXTURES / "partial.patch").read_bytes()
 PIECES = pieces(BASE.tensors)
@@ -54,7 +54,7 @@ def test_the_checksum_has_the_check_value_on_the_page():
     assert crc32c(b"123456789") == 0xE3069283
 
 
-@pytest.mark.parametrize(("text", "number"), [("1 10", 1), ("001 101", 13)])
+@pytest.mark.parametrize(("text", "number"), [("1 10", 1), ("001 110", 11)])
 def test_the_numbers_on_the_page_are_read_as_it_says(text, number):
     bits = Bits(packed(text))
     assert (bits.number(2), bits.position) == (number, len(text.replace(" ", "")))
@@ -103,7 +103,7 @@ NO_CHANGE = EMPTY_CLASS * 8 + "0" * 9
     [
         ([0, 0], b"", "do not rise"),
         ([0], bytes(17), "longer than its piece"),
-        ([0], packed("0" + "0" * 27 + "1" + "0" * 32), "too long"),
+        ([0], packed("0" + "0" * 26 + "1" + "0" * 32), "too long"),
         ([0], packed("0 1100000 00000 1"), "outside its class"),
         ([0], packed(NO_CHANGE)[:-1], "ends after its code"),
         ([0], packed(NO_CHANGE) + b"\0", "after its last field"),
