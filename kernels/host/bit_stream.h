@@ -81,6 +81,7 @@ WC_INLINE uint64_t wc_get_bits(wc_bit_reader *reader, unsigned count) {
     return wc_take_bits(reader, count);
 }
 
+/* The bounds on `zeros` and `rest` only keep the shifts defined when the code is damaged. */
 WC_INLINE uint32_t wc_get_number(wc_bit_reader *reader, unsigned order) {
     wc_refill(reader);
     unsigned zeros = (unsigned)__builtin_ctzll(reader->bits | UINT64_C(1) << 32);

@@ -17,8 +17,8 @@ WC_INLINE uint32_t skip_lane(uint32_t crc) {
            wc_crc32c.lane[2][crc >> 16 & 0xff] ^ wc_crc32c.lane[3][crc >> 24];
 }
 
-/* Continues a checksum by WC_CRC32C_BLOCK_BYTES. The tables must be prepared. A loop that waits for
- * memory gets this for free. */
+/* Continues a checksum by WC_CRC32C_BLOCK_BYTES. The tables must be prepared. Inside a loop that
+ * reads or writes memory, this overlaps with the wait for it. */
 WC_VECTOR uint32_t crc32c_block(uint32_t crc, const char *block) {
     enum { LANE = WC_CRC32C_LANE_BYTES };
     uint32_t a = 0, b = 0, c = 0;

@@ -9,7 +9,7 @@ enum {
     WC_PIECE_BYTES = 1 << 20, /* at most */
     WC_PATCH_CLASSES = 4,     /* into which the values are sorted by their exponents */
 
-    /* The loops work on whole words of a bitmap, and may touch the word after the last. */
+    /* The loops may write a few entries past the end of a list, and two words past a bitmap's. */
     WC_PIECE_VALUES = WC_PIECE_BYTES + 64,
     WC_PIECE_WORDS = WC_PIECE_VALUES / 64 + 1
 };
@@ -37,6 +37,17 @@ static inline wc_value_format wc_value_format_of(wcast_dtype dtype) {
         return (wc_value_format){
             wcast_dtype_size(dtype) < 4 ? (unsigned)wcast_dtype_size(dtype) : 4, 0};
     }
+}
+
+/* The shorter way from one value to another, where the values wrap around. */
+typedef struct wc_step {
+    uint32_t size, is_down;
+} wc_step;
+
+static inline wc_step wc_step_between(uint32_t old, uint32_t now, unsigned width) {
+    unsigned spare_bits = 32 - 8 * width;
+    uint32_t up = (now - old) << spare_bits, is_down = up >> 31;
+    return (wc_step){((up ^ -is_down) + is_down) >> spare_bits, is_down};
 }
 
 /* One thread's memory. A piece touches only as much of the arrays as it has changes. */

@@ -64,18 +64,17 @@ WC_VECTOR uint32_t compare(values base, values result, uint64_t *changed) {
 
 /* Fills in the old value, the sign and the step of each change. */
 WC_VECTOR void measure_steps(values base, values result, size_t count, wc_patch_workspace *space) {
-    unsigned width = base.format.width, spare_bits = 32 - 8 * width;
+    unsigned width = base.format.width;
     for (size_t first = 0; first < count; first += 64) {
         uint64_t negative = 0, large = 0;
         for (size_t i = count - first < 64 ? count : first + 64; i-- > first;) {
             uint32_t old = wc_load_value(base.bytes, space->positions[i], width);
-            uint32_t up = (wc_load_value(result.bytes, space->positions[i], width) - old)
-                          << spare_bits;
-            uint32_t sign = up >> 31, step = ((up ^ -sign) + sign) >> spare_bits;
+            uint32_t now = wc_load_value(result.bytes, space->positions[i], width);
+            wc_step step = wc_step_between(old, now, width);
             wc_store_value(space->old, i, old, width);
-            wc_store_value(space->steps, i, step, width);
-            negative = 2 * negative + sign;
-            large = 2 * large + (step > 1);
+            wc_store_value(space->steps, i, step.size, width);
+            negative = 2 * negative + step.is_down;
+            large = 2 * large + (step.size > 1);
         }
         space->negative[first / 64] = negative;
         space->large[first / 64] = large;
@@ -111,7 +110,7 @@ WC_VECTOR void write_steps(wc_bit_writer *writer, values old, wc_patch_workspace
                     old.count - first < 32 ? (unsigned)(old.count - first) : 32);
     size_t large_count = list_bits(space->large, old.count, 0, space->positions);
     write_subset(writer, old, space->large, space->positions, large_count, space);
-    unsigned scale = best_scale(old, large_count, space);
+    unsigned scale = large_count ? best_scale(old, large_count, space) : 0;
     wc_put_bits(writer, scale, SCALE_BITS);
     wc_bit_writer own = *writer; /* which stays in registers */
     for (size_t i = 0; i < large_count; i++) {

@@ -188,7 +188,8 @@ WC_VECTOR void write_subset(wc_bit_writer *writer, values all, const uint64_t *b
 
 /* Reading */
 
-/* Fills the bitmap for a class of up to `most` values, and gives the least size that it needs. */
+/* Fills the bitmap for a class of up to `most` values, and gives the least size that it needs.
+ * That is SIZE_MAX if the code is malformed. */
 WC_TARGET static size_t read_class(wc_bit_reader *from, uint64_t *bitmap, size_t most) {
     wc_bit_reader reader = *from;
     memset(bitmap, wc_get_bits(&reader, 1) ? 0xff : 0, (words_for(most) + 2) * sizeof *bitmap);

@@ -12,7 +12,7 @@
 
 enum {
     FORMAT = 1,
-    COPIES_PER_CODING = 4 /* as many fit in the time that coding the same bytes takes */
+    COPIES_PER_CODING = 4 /* coding takes at least as long as this many copies of the same bytes */
 };
 
 typedef struct header {
@@ -42,6 +42,7 @@ wcast_status wc_patcher_reserve(wc_patcher *patcher, uint32_t piece_count, uint6
     patcher->isa = wc_host_isa();
     WC_TRY(wc_reserve(patcher->codings, piece_count));
     unsigned threads = wc_host_threads_for(COPIES_PER_CODING * size_bytes);
+    threads = threads < piece_count ? threads : piece_count;
     if (threads <= patcher->space_count)
         return WCAST_OK;
     wc_patch_workspace *spaces = malloc(threads * sizeof *spaces);
@@ -108,6 +109,7 @@ static bool run(const wc_patcher *patcher, const wc_patch *patch, wc_task_functi
     unsigned threads =
         wc_host_threads_for(COPIES_PER_CODING * wc_patch_room(patch->pieces, patch->piece_count));
     threads = threads < patcher->space_count ? threads : patcher->space_count;
+    threads = threads < patch->piece_count ? threads : patch->piece_count;
     job shared = {.patcher = patcher, .piece_count = patch->piece_count};
     wc_parallel_for(threads, threads, task, &shared);
     return !atomic_load_explicit(&shared.is_malformed, memory_order_relaxed);

@@ -18,7 +18,7 @@ enum {
 typedef struct wc_patcher {
     const wc_isa *isa;
     WC_ARRAY(wc_piece_coding) codings;
-    wc_patch_workspace *spaces; /* one for each thread */
+    wc_patch_workspace *spaces; /* one for each thread, of 10 MiB that are mostly untouched */
     unsigned space_count;
 } wc_patcher;
 
@@ -50,11 +50,11 @@ void wc_patch_make(wc_patcher *patcher, wc_patch *patch);
  * WCAST_ERR_MISMATCH for a patch of another base or other pieces, and else WCAST_ERR_REFUSED. */
 wcast_status wc_patch_apply(wc_patcher *patcher, wc_patch *patch);
 
-/* What a few samples of the two versions suggest, as shares of the pieces' bytes. */
+/* What a few samples of the two versions suggest. */
 typedef struct wc_patch_estimate {
-    double changed; /* the values that differ */
-    double size;    /* the patch */
+    double whole_bytes, patch_bytes;
+    double coding_ns; /* for making and then applying it, on the patcher's threads */
 } wc_patch_estimate;
-wc_patch_estimate wc_estimate_patch(const wc_patch *patch);
+wc_patch_estimate wc_estimate_patch(const wc_patcher *patcher, const wc_patch *patch);
 
 #endif

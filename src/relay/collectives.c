@@ -54,22 +54,24 @@ wcast_status wc_broadcast(wcast_relay *relay, void *data, size_t size_bytes) {
 }
 
 /* Rank 0's broadcast may end while the bytes are still in a buffer. The all-reduce after it ends
- * only when every rank has them, so the time is taken then. */
-static void measure_link(wc_session *session) {
+ * only when every rank has them, so the time is taken then.
+ *
+ * The link's own speed must leave out the time for patches, or they would make it look slow enough
+ * to need them. The other ranks apply a patch after it has arrived, so their time can be taken off.
+ * Rank 0 makes the next one while the bytes travel, and the result is then only a lower bound. */
+static void measure_link(wc_session *session, const wc_message_header *sum) {
     uint64_t sent_bytes = session->sent_bytes;
     session->sent_bytes = 0;
-    if (sent_bytes < LEAST_CALL_BYTES)
+    if (sent_bytes < LEAST_CALL_BYTES || session->link.rank_count == 1)
         return;
     int64_t took_ns = wc_now_ns() - session->sent_ns + 1;
     const int64_t call_ns = CALL_NS;
     double fitting_bytes = (double)sent_bytes * (double)call_ns / (double)took_ns;
     session->next_call_bytes = wc_round_up((uint64_t)fitting_bytes + 1, LEAST_CALL_BYTES);
-}
-
-bool wc_link_is_slower(const wcast_relay *relay, uint64_t bytes_per_second) {
-    uint64_t call_bytes = relay->session.next_call_bytes;
-    const int64_t call_ns = CALL_NS;
-    return call_bytes != 0 && (double)call_bytes * 1e9 < (double)bytes_per_second * (double)call_ns;
+    int64_t link_ns = took_ns - sum->applying_ns / (session->link.rank_count - 1);
+    double bytes_per_ns = (double)sent_bytes / (double)(link_ns > 0 ? link_ns : 1);
+    if (session->coding_ns == 0 || bytes_per_ns > session->bytes_per_ns)
+        session->bytes_per_ns = bytes_per_ns;
 }
 
 wcast_status wc_all_reduce(wcast_relay *relay, wcast_status own, wc_message_header *message,
@@ -81,7 +83,8 @@ wcast_status wc_all_reduce(wcast_relay *relay, wcast_status own, wc_message_head
     *message = (wc_message_header){.serial = serial,
                                    .failures = own != WCAST_OK,
                                    .failed_rank = own != WCAST_OK ? session->link.rank : 0,
-                                   .call_bytes = session->next_call_bytes};
+                                   .call_bytes = session->next_call_bytes,
+                                   .applying_ns = wc_relay_is_root(relay) ? 0 : session->coding_ns};
     wc_failure_keep(&failure, wc_sum(relay, message, size_bytes));
     WC_TRY(wc_failure_take(&failure));
     if (message->serial != serial * session->link.rank_count)
@@ -94,7 +97,8 @@ wcast_status wc_all_reduce(wcast_relay *relay, wcast_status own, wc_message_head
         return wc_fail(WCAST_ERR_PEER_LOST, "%" PRId64 " ranks have failed or stopped",
                        message->failures);
     session->call_bytes = message->call_bytes ? message->call_bytes : FIRST_CALL_BYTES;
-    measure_link(session);
+    measure_link(session, message);
+    session->coding_ns = 0;
     return WCAST_OK;
 }
 

@@ -18,6 +18,7 @@ typedef struct wc_message_header {
     int64_t serial; /* counts the all-reduces, so its sum shows that the ranks are in step */
     int64_t failures, failed_rank;
     uint64_t call_bytes; /* from rank 0, for the broadcast that follows */
+    int64_t applying_ns; /* from the others: how long the last chunk's patch took them */
 } wc_message_header;
 
 /* Sums the message over all ranks. `own` is the status of this rank's work since the last one. If
@@ -34,9 +35,6 @@ static inline wcast_status wc_agree(wcast_relay *relay, wcast_status own) {
 
 wcast_status wc_sum(wcast_relay *relay, void *words, size_t size_bytes);
 wcast_status wc_broadcast(wcast_relay *relay, void *data, size_t size_bytes);
-
-/* For rank 0: whether the link has been measured, and was slower than that. */
-bool wc_link_is_slower(const wcast_relay *relay, uint64_t bytes_per_second);
 
 /* Sleeps for the link's pause. All ranks left the last all-reduce together, so they also come to
  * the next one together. */

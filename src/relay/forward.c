@@ -71,6 +71,7 @@ static void note_arrival(wcast_relay *relay, const wc_chunk_message *outcome) {
     if (number <= session->newest.number)
         return;
     relay->held = session->newest = outcome->version;
+    session->distrusts_base = false;
     if (wc_relay_is_root(relay))
         wc_channel_raise_seen(relay->source.home, &outcome->version);
 }
@@ -82,18 +83,17 @@ static void note_arrival(wcast_relay *relay, const wc_chunk_message *outcome) {
 wcast_status wc_relay_forward(wcast_relay *relay, uint64_t number, bool or_later) {
     WC_RANGE("relay", wc_path_name(&relay->path), number);
     wc_chunk_message outcome = {0};
-    bool irrevocable = false, whole = false;
+    bool irrevocable = false;
     do {
         wc_readiness ranks;
         WC_TRY(await_readiness(relay, number, or_later, &ranks));
-        ranks.without_base += whole;
         WC_TRY(wc_relay_is_root(relay)
                    ? wc_transfer_send(relay, &ranks, or_later && !ranks.up_to_date ? 0 : number,
                                       irrevocable, &outcome)
                    : wc_transfer_receive(relay, &outcome));
         wc_mirror_abandon(&relay->mirror);
         irrevocable |= outcome.was_overwritten != 0;
-        whole |= outcome.refusals && !outcome.was_overwritten;
+        relay->session.distrusts_base |= outcome.refusals && !outcome.was_overwritten;
     } while (outcome.was_overwritten || outcome.refusals);
     note_arrival(relay, &outcome);
     return WCAST_OK;

@@ -1,6 +1,8 @@
 /* The other ranks' half of a transfer. Every size and index from the link is checked before use. */
 #include "relay/transfer.h"
 
+#include "base/clock.h"
+
 #include <string.h>
 
 typedef struct receiving {
@@ -49,7 +51,9 @@ static wcast_status apply_patch(receiving *receive, wc_pieces pieces, size_t siz
                       .bytes = (uint8_t *)relay->scratch.data,
                       .size_bytes = size_bytes,
                       .stream = wc_host_should_stream(2 * claim->memory->size_bytes)};
+    int64_t started_ns = wc_now_ns();
     wc_failure_keep(&receive->refusal, wc_patch_apply(&relay->patcher, &patch));
+    relay->session.coding_ns = wc_now_ns() - started_ns;
     return WCAST_OK;
 }
 
@@ -84,7 +88,7 @@ static wcast_status finish(receiving *receive, const wc_chunk_message *outcome) 
     wcast_version version = outcome->version;
     /* A slot that was overwritten while it was read explains a bad patch, and is no fault. */
     if (wc_failure_take(&receive->refusal) != WCAST_OK && !outcome->was_overwritten) {
-        wc_set_message("%s; the whole version is sent instead", wcast_last_error());
+        wc_set_message("%s; the next version to be sent will be whole", wcast_last_error());
         wc_warn_about("relay", wc_path_name(&receive->relay->path));
     }
     if (!receive->claim || version.number == 0 || outcome->refusals)

@@ -20,8 +20,11 @@ typedef struct wc_session {
     bool first_on_host;  /* no lower rank has this folder */
     bool idle;           /* the last step forwarded nothing */
     uint64_t call_bytes; /* the most that one call of the link's broadcast carries */
+    int64_t coding_ns;   /* spent on making or applying patches since the last all-reduce */
+    bool distrusts_base; /* a patch has been refused since `newest` arrived */
 
     /* Only on rank 0. */
+    double bytes_per_ns; /* the link's speed without the time for patches, or 0 until measured */
     uint64_t next_call_bytes; /* as last measured, or 0; the next all-reduce announces it */
     uint64_t sent_bytes;      /* by a broadcast since the last all-reduce */
     int64_t sent_ns;          /* when that broadcast began */

@@ -1,6 +1,8 @@
 /* Rank 0's half of a transfer. */
 #include "relay/transfer.h"
 
+#include "base/clock.h"
+
 #include <string.h>
 
 /* Whether to patch is decided for this many bytes at a time. A stretch of that length is also worth
@@ -11,8 +13,8 @@ enum { BATCH_BYTES = WC_RELAY_CHUNK_BYTES / 4 };
  * one chunk to the next. */
 enum { DIRECT_CALLS = 16 };
 
-/* Where most values have changed, coding them pays only on a link that is slower than this. */
-enum { SLOW_BYTES_PER_SECOND = 200000000 };
+/* A patch that is this much smaller is sent on any link, since others may need the link too. */
+enum { ALWAYS_WORTH_A_PATCH = 25 };
 
 typedef struct sending {
     wcast_relay *relay;
@@ -79,7 +81,8 @@ static bool is_overwritten(const sending *send) {
 static void select_tensors(sending *send, const wc_readiness *ranks) {
     wcast_relay *relay = send->relay;
     const wc_arena *arena = send->arena;
-    wcast_version base = ranks->without_base ? (wcast_version){0} : relay->session.newest;
+    bool has_base = !ranks->without_base && !relay->session.distrusts_base;
+    wcast_version base = has_base ? relay->session.newest : (wcast_version){0};
     uint64_t since = wc_arena_common_ancestor(arena, &base, &send->version);
     if (!wc_arena_all_changed(arena, since)) {
         wc_arena_select_changed(arena, since, WC_COPY, relay->changed.at);
@@ -146,9 +149,13 @@ static bool is_worth_a_patch(const sending *send, wc_pieces batch) {
     if (!send->base)
         return false;
     wc_patch patch = patch_of(send, batch);
-    wc_patch_estimate estimate = wc_estimate_patch(&patch);
-    return estimate.changed < 1.0 / 3 ||
-           (estimate.size < 0.8 && wc_link_is_slower(send->relay, SLOW_BYTES_PER_SECOND));
+    wc_patch_estimate estimate = wc_estimate_patch(&send->relay->patcher, &patch);
+    double bytes_per_ns = send->relay->session.bytes_per_ns;
+    if (estimate.patch_bytes * ALWAYS_WORTH_A_PATCH < estimate.whole_bytes)
+        return true;
+    if (bytes_per_ns == 0) /* the model is too small to measure the link by */
+        return estimate.patch_bytes * 2 < estimate.whole_bytes;
+    return estimate.whole_bytes - estimate.patch_bytes > estimate.coding_ns * bytes_per_ns;
 }
 
 /* Takes the next batch, and as many after it as can go in the same way. */
@@ -156,13 +163,14 @@ static wc_pieces take_chunk(sending *send, bool *is_patch) {
     wc_pieces chunk = take_batch(&send->rest);
     *is_patch = is_worth_a_patch(send, chunk);
     uint64_t most_bytes = DIRECT_CALLS * send->relay->session.call_bytes;
-    if (*is_patch || !send->all_receive || most_bytes < WC_RELAY_CHUNK_BYTES)
+    bool is_direct = !*is_patch && wc_is_one_stretch(chunk);
+    if (!is_direct || !send->all_receive || most_bytes < WC_RELAY_CHUNK_BYTES)
         most_bytes = WC_RELAY_CHUNK_BYTES;
     for (uint64_t batches = most_bytes / BATCH_BYTES; batches > 1 && send->rest.count > 0;
          batches--) {
         wc_pieces rest = send->rest, batch = take_batch(&rest);
         wc_pieces longer = {chunk.at, chunk.count + batch.count};
-        if (!(*is_patch || wc_is_one_stretch(longer)) || is_worth_a_patch(send, batch) != *is_patch)
+        if ((is_direct && !wc_is_one_stretch(longer)) || is_worth_a_patch(send, batch) != *is_patch)
             break;
         chunk = longer;
         send->rest = rest;
@@ -175,7 +183,9 @@ static wc_pieces take_chunk(sending *send, bool *is_patch) {
 static size_t make_patch(sending *send, wc_pieces pieces) {
     wcast_relay *relay = send->relay;
     wc_patch patch = patch_of(send, pieces);
+    int64_t started_ns = wc_now_ns();
     wc_patch_make(&relay->patcher, &patch);
+    relay->session.coding_ns = wc_now_ns() - started_ns;
     send->base = wc_relay_source_base(&relay->source, &relay->session.newest);
     return send->base ? patch.size_bytes : SIZE_MAX;
 }

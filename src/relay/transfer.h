@@ -47,7 +47,7 @@ typedef struct wc_chunk_message {
     uint64_t refusals;   /* from the other ranks: how many have refused a patch of this transfer */
 
     /* Only in the last message. */
-    wcast_version version; /* all zeros unless rank 0 has sent all of it */
+    wcast_version version; /* all zeros unless rank 0 has sent all of it; void if refused */
     uint64_t is_kept;
     uint64_t was_overwritten; /* a publisher needed the slot back */
 } wc_chunk_message;

@@ -3,6 +3,7 @@
 #include "pair.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 enum { ROOM_BYTES = 4 << 20 };
 
@@ -16,18 +17,19 @@ typedef struct scene {
     uint64_t random;
 } scene;
 
-/* Relays what has been published, checks it behind the mirror, and gives the share that crossed.
- * `call_bytes` stands for the link's speed, which must not depend on this machine's. */
-static double relay_at(scene *self, uint64_t call_bytes) {
-    self->ranks.relays[0]->session.next_call_bytes = call_bytes;
+/* Relays what has been published, checks it behind the mirror, and gives the share that crossed. */
+static double relay_as_measured(scene *self) {
     uint64_t bytes = self->ranks.ends[1].bytes, number = step(&self->ranks);
     CHECK_OK(model_pull(&self->actor, self->subscriber, number, WCAST_FOREVER));
     CHECK_EQ(self->actor.held.step, model_digest(&self->learner));
     return (double)(self->ranks.ends[1].bytes - bytes) / (double)self->learner.size_bytes;
 }
 
+/* The same over a link that seems fast at first, however fast this machine makes the wire. */
 static double relay(scene *self) {
-    return relay_at(self, 1 << 30);
+    self->ranks.relays[0]->session.next_call_bytes = UINT64_C(1) << 30;
+    self->ranks.relays[0]->session.bytes_per_ns = 100;
+    return relay_as_measured(self);
 }
 
 static void change(scene *self, unsigned mask, uint64_t one_in, unsigned named) {
@@ -200,7 +202,7 @@ typedef struct fault {
 static int warnings;
 
 static void count_warning(const char *message) {
-    CHECK(strstr(message, "patch") && strstr(message, "the whole version is sent instead"));
+    CHECK(strstr(message, "patch") && strstr(message, "will be whole"));
     warnings++;
 }
 
@@ -251,20 +253,52 @@ TEST(a_patch_that_fails_its_checks_is_no_version_and_the_whole_one_follows) {
     }
 }
 
-/* The first two tensors move by one unit in the last place, in every element. */
+/* Moves every element of the first two tensors by one unit in the last place. */
+static void step_all(scene *self) {
+    for (int64_t i = 0; i < self->learner.lengths[1]; i++) {
+        ((uint32_t *)self->learner.tensors[0].data)[i] += 0x10001;
+        ((uint32_t *)self->learner.tensors[1].data)[i] += 1;
+    }
+    change(self, 0, 1, MODEL_ALL);
+}
+
+static void dawdle(void *context) {
+    (void)context;
+    usleep(300000);
+}
+
 TEST(small_steps_of_every_element_go_as_a_patch_only_over_a_slow_link) {
     if (test_device() != WCAST_HOST)
         skip("only links between hosts carry patches");
     scene run;
     scene_start(&run, WCAST_HOST, 400000, 0);
-    for (int is_slow = 0; is_slow < 2; is_slow++) {
-        for (size_t i = 0; i < 100000; i++) {
-            ((uint32_t *)run.learner.tensors[0].data)[i] += 0x10001;
-            ((uint32_t *)run.learner.tensors[1].data)[i] += 1;
-        }
-        change(&run, 0, 1, MODEL_ALL);
-        double share = relay_at(&run, is_slow ? 1 << 20 : 1 << 30);
-        CHECK(is_slow ? share < 0.1 : share > 1);
-    }
+    step_all(&run);
+    run.ranks.ends[0].in_transfer = dawdle;
+    CHECK(relay(&run) > 1);
+    step_all(&run);
+    CHECK(relay_as_measured(&run) < 0.1);
+    scene_end(&run);
+}
+
+static bool decode_slowly(wc_piece_coding *piece, wc_patch_workspace *space) {
+    usleep(1000000);
+    return wc_host_isa()->decode_piece(piece, space);
+}
+
+/* Or else one patch would make every later version look as if it needed one. */
+TEST(the_time_for_applying_a_patch_does_not_make_the_link_look_slow) {
+    if (test_device() != WCAST_HOST)
+        skip("only links between hosts carry patches");
+    scene run;
+    scene_start(&run, WCAST_HOST, 1 << 20, 0);
+    wc_isa slow = *wc_host_isa();
+    slow.decode_piece = decode_slowly;
+    run.ranks.relays[1]->patcher.isa = &slow;
+    wc_session *session = &run.ranks.relays[0]->session;
+    session->bytes_per_ns = 1e-6;
+    change(&run, 1, 4, 1);
+    double sent_bytes = relay_as_measured(&run) * (double)run.learner.size_bytes;
+    CHECK(sent_bytes > 1 << 18 && sent_bytes < 1 << 19);
+    CHECK(sent_bytes / session->bytes_per_ns < 0.9e9);
     scene_end(&run);
 }
