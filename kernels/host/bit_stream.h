@@ -35,7 +35,7 @@ WC_INLINE void wc_put_bits(wc_bit_writer *writer, uint64_t bits, unsigned count)
     writer->count %= 8;
 }
 
-/* The number must be below 2^31. */
+/* A reader refuses a number of 2^31 or more. */
 WC_INLINE void wc_put_number(wc_bit_writer *writer, uint32_t number, unsigned order) {
     unsigned zeros = wc_bit_length(number >> order), rest = order + zeros - (zeros != 0);
     uint64_t code = (wc_low_bits(number, rest) * 2 + 1) << zeros;

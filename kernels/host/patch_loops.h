@@ -13,7 +13,8 @@
 enum {
     SCALE_BITS = 9,
     SCALES = 256 + 30, /* the highest exponent then has the highest order */
-    PATCH_BLOCK_BYTES = 4 * WC_CRC32C_BLOCK_BYTES /* is summed while it is in the first cache */
+    PATCH_BLOCK_BYTES =
+        4 * WC_CRC32C_BLOCK_BYTES /* stays in the first cache while it is worked on */
 };
 
 WC_INLINE values values_of(const char *bytes, size_t count, const wc_piece_coding *piece,
@@ -36,23 +37,21 @@ WC_INLINE unsigned order_for_step(values old, size_t change, unsigned scale) {
 WC_VECTOR uint64_t compare_word(const char *a, const char *b, unsigned width) {
     uint64_t bits = 0;
 #pragma GCC unroll 4
-    for (size_t line = 0; line < width; line++, a += WC_LINE, b += WC_LINE) {
-        __builtin_prefetch(a + PATCH_FETCH_AHEAD_BYTES);
-        __builtin_prefetch(b + PATCH_FETCH_AHEAD_BYTES);
+    for (size_t line = 0; line < width; line++, a += WC_LINE, b += WC_LINE)
         bits |= wc_line_changes(a, b, width) << line * (64 / width);
-    }
     return bits;
 }
 
-/* Marks the values that differ, and gives the checksum of the result. */
-WC_VECTOR uint32_t compare(values base, values result, uint64_t *changed) {
+/* Marks the values that differ, and continues the checksum of the result. */
+WC_VECTOR uint32_t compare(values base, values result, uint64_t *changed, uint32_t crc) {
     unsigned width = base.format.width;
     size_t size_bytes = base.count * width, at = 0;
-    uint32_t crc = 0;
-    wc_crc32c_prepare();
     for (; at + WC_CRC32C_BLOCK_BYTES <= size_bytes; at += WC_CRC32C_BLOCK_BYTES) {
-        for (size_t word = at; word < at + WC_CRC32C_BLOCK_BYTES; word += (size_t)64 * width)
+        for (size_t word = at; word < at + WC_CRC32C_BLOCK_BYTES; word += (size_t)64 * width) {
+            fetch_ahead(base, word / width);
+            fetch_ahead(result, word / width);
             *changed++ = compare_word(base.bytes + word, result.bytes + word, width);
+        }
         crc = crc32c_block(crc, result.bytes + at);
     }
     char rooms[2][4 * 64];
@@ -62,22 +61,42 @@ WC_VECTOR uint32_t compare(values base, values result, uint64_t *changed) {
     return crc32c(crc, result.bytes + at, size_bytes - at);
 }
 
-/* Fills in the old value, the sign and the step of each change. */
-WC_VECTOR void measure_steps(values base, values result, size_t count, wc_patch_workspace *space) {
-    unsigned width = base.format.width;
-    for (size_t first = 0; first < count; first += 64) {
-        uint64_t negative = 0, large = 0;
-        for (size_t i = count - first < 64 ? count : first + 64; i-- > first;) {
-            uint32_t old = wc_load_value(base.bytes, space->positions[i], width);
-            uint32_t now = wc_load_value(result.bytes, space->positions[i], width);
-            wc_step step = wc_step_between(old, now, width);
-            wc_store_value(space->old, i, old, width);
-            wc_store_value(space->steps, i, step.size, width);
-            negative = 2 * negative + step.is_down;
-            large = 2 * large + (step.size > 1);
+/* Fills in the bitmap of changes and the checksum, and the position, the old value and the
+ * difference of each change. It goes by blocks, so that those values are still in the cache. */
+WC_VECTOR size_t find_changes(wc_piece_coding *piece, wc_patch_workspace *space, unsigned width) {
+    size_t total = piece->size_bytes / width, most = PATCH_BLOCK_BYTES / width, count = 0;
+    piece->crc = 0;
+    wc_crc32c_prepare();
+    for (size_t first = 0; first < total; first += most) {
+        size_t length = total - first < most ? total - first : most;
+        values base = values_of(piece->base + first * width, length, piece, width);
+        values result = values_of(piece->result + first * width, length, piece, width);
+        uint64_t *changed = space->changed + first / 64;
+        piece->crc = compare(base, result, changed, piece->crc);
+        for (size_t end = count + list_bits(changed, length, 0, space->positions + count);
+             count < end; count++) {
+            uint32_t at = space->positions[count], old = wc_load_value(base.bytes, at, width);
+            wc_store_value(space->old, count, old, width);
+            wc_store_value(space->steps, count, wc_load_value(result.bytes, at, width) - old,
+                           width);
+            space->positions[count] = (uint32_t)first + at;
         }
-        space->negative[first / 64] = negative;
-        space->large[first / 64] = large;
+    }
+    return count;
+}
+
+/* Turns each difference into a direction and a size. A step goes down if the two are not equal. */
+WC_VECTOR void measure_steps(size_t count, wc_patch_workspace *space, unsigned width) {
+    for (size_t first = 0; first < count; first += 64) {
+        char *steps = space->steps + first * width, sizes[4 * 64], ones[4 * 64];
+        for (size_t i = 0; i < 64; i++) {
+            wc_store_value(sizes, i, wc_step_between(0, wc_load_value(steps, i, width), width).size,
+                           width);
+            wc_store_value(ones, i, 1, width);
+        }
+        space->negative[first / 64] = compare_word(steps, sizes, width) & valid_bits(count - first);
+        space->large[first / 64] = compare_word(sizes, ones, width) & valid_bits(count - first);
+        memcpy(steps, sizes, (size_t)64 * width);
     }
 }
 
@@ -123,14 +142,12 @@ WC_VECTOR void write_steps(wc_bit_writer *writer, values old, wc_patch_workspace
 
 WC_VECTOR void encode_values(wc_piece_coding *piece, wc_patch_workspace *space, unsigned width) {
     values base = values_of(piece->base, piece->size_bytes / width, piece, width);
-    values result = values_of(piece->result, base.count, piece, width);
-    piece->crc = compare(base, result, space->changed);
-    size_t count = list_bits(space->changed, base.count, 0, space->positions);
+    size_t count = find_changes(piece, space, width);
     piece->code_bytes = count ? piece->size_bytes : 0;
     if (count && piece->size_bytes > sizeof(uint64_t)) {
         wc_bit_writer writer = {.next = piece->code,
                                 .last = piece->code + piece->size_bytes - sizeof(uint64_t)};
-        measure_steps(base, result, count, space);
+        measure_steps(count, space, width);
         write_subset(&writer, base, space->changed, space->positions, count, space);
         write_steps(&writer, values_of(space->old, count, piece, width), space);
         wc_put_bits(&writer, 0, 7);

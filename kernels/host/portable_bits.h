@@ -1,8 +1,12 @@
-/* Extracting and depositing bits in plain C. Both are quickest when few bits are set. */
+/* The operations of vectors.h on bits, in plain C. They are quickest when few bits are set. */
 #ifndef WC_KERNELS_HOST_PORTABLE_BITS_H
 #define WC_KERNELS_HOST_PORTABLE_BITS_H
 
 #include "kernels/host/vectors.h"
+
+WC_INLINE uint32_t wc_trailing_zeros(uint64_t bits) {
+    return bits ? (uint32_t)__builtin_ctzll(bits) : 64;
+}
 
 WC_INLINE uint64_t wc_extract_bits(uint64_t bits, uint64_t mask) {
     uint64_t packed = 0;

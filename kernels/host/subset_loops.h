@@ -14,7 +14,7 @@ enum {
     COUNT_ORDER = 6, /* of the code for the number of a class's gaps */
     ORDER_BITS = 5,
     SAMPLES = 256,                 /* about as many members decide the classes and the orders */
-    PATCH_FETCH_AHEAD_BYTES = 2048 /* the processor's own prefetcher stops at the end of a page */
+    PATCH_FETCH_AHEAD_BYTES = 1024 /* the processor's own prefetcher stops at the end of a page */
 };
 
 /* An array in which the width of a value is a constant, once the loops are inlined. */
@@ -51,6 +51,13 @@ WC_INLINE const char *word_of_values(values all, size_t first, char room[4 * 64]
     return memcpy(room, bytes, (all.count - first) * all.format.width);
 }
 
+WC_INLINE void fetch_ahead(values all, size_t first) {
+#pragma GCC unroll 4
+    for (size_t line = 0; line < all.format.width; line++)
+        __builtin_prefetch(all.bytes + first * all.format.width + line * WC_LINE +
+                           PATCH_FETCH_AHEAD_BYTES);
+}
+
 /* Writes four at a time whether they exist or not, which spares most branch mispredictions. */
 WC_VECTOR size_t list_word(uint64_t bits, uint32_t first, uint32_t *list, size_t count) {
     if (bits == UINT64_MAX) {
@@ -58,11 +65,13 @@ WC_VECTOR size_t list_word(uint64_t bits, uint32_t first, uint32_t *list, size_t
             list[count + i] = first + i;
         return count + 64;
     }
+    uint32_t *next = list + count;
+    count += (size_t)__builtin_popcountll(bits);
     do {
 #pragma GCC unroll 4
         for (int i = 0; i < 4; i++, bits &= bits - 1) {
-            list[count] = first + (bits ? (uint32_t)__builtin_ctzll(bits) : 64);
-            count += bits != 0;
+            *next++ = first + wc_trailing_zeros(bits);
+            __asm__("" ::: "memory"); /* or GCC packs the four into a vector, which is slower */
         }
     } while (bits);
     return count;
@@ -97,9 +106,7 @@ WC_VECTOR void classify(values all, size_t first, const uint32_t *limits, uint64
     const char *bytes = word_of_values(all, first, room);
     unsigned width = all.format.width;
     uint64_t rest = valid_bits(all.count - first);
-#pragma GCC unroll 4
-    for (size_t line = 0; line < width; line++)
-        __builtin_prefetch(bytes + line * WC_LINE + PATCH_FETCH_AHEAD_BYTES);
+    fetch_ahead(all, first);
 #pragma GCC unroll 4
     for (int c = 0; c < CLASSES - 1; c++) {
         uint64_t below = 0;

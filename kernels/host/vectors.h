@@ -14,8 +14,9 @@
  *   uint64_t wc_line_changes(const void *a, const void *b, unsigned width)
  *   uint64_t wc_line_below(const void *line, uint32_t limit, unsigned width)
  *
- * And these are x86's PEXT, PDEP and CRC32:
+ * And these are x86's TZCNT, PEXT, PDEP and CRC32:
  *
+ *   uint32_t wc_trailing_zeros(uint64_t bits)
  *   uint64_t wc_extract_bits(uint64_t bits, uint64_t mask)
  *   uint64_t wc_deposit_bits(uint64_t bits, uint64_t mask)
  *   uint32_t wc_crc32c_word(uint32_t crc, uint64_t word)

@@ -14,6 +14,10 @@ static inline bool wc_has_x86_bits(void) {
     return __builtin_cpu_supports("bmi2");
 }
 
+WC_SCALAR uint32_t wc_trailing_zeros(uint64_t bits) {
+    return (uint32_t)_tzcnt_u64(bits);
+}
+
 WC_SCALAR uint64_t wc_extract_bits(uint64_t bits, uint64_t mask) {
     return _pext_u64(bits, mask);
 }

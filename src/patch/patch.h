@@ -18,7 +18,7 @@ enum {
 typedef struct wc_patcher {
     const wc_isa *isa;
     WC_ARRAY(wc_piece_coding) codings;
-    wc_patch_workspace *spaces; /* one for each thread, of 10 MiB that are mostly untouched */
+    wc_patch_workspace *spaces; /* one for each thread, of 11 MiB that are mostly untouched */
     unsigned space_count;
 } wc_patcher;
 

@@ -162,10 +162,11 @@ static bool is_worth_a_patch(const sending *send, wc_pieces batch) {
 static wc_pieces take_chunk(sending *send, bool *is_patch) {
     wc_pieces chunk = take_batch(&send->rest);
     *is_patch = is_worth_a_patch(send, chunk);
-    uint64_t most_bytes = DIRECT_CALLS * send->relay->session.call_bytes;
     bool is_direct = !*is_patch && wc_is_one_stretch(chunk);
-    if (!is_direct || !send->all_receive || most_bytes < WC_RELAY_CHUNK_BYTES)
-        most_bytes = WC_RELAY_CHUNK_BYTES;
+    uint64_t most_bytes = *is_patch ? WC_RELAY_PATCHED_BYTES : WC_RELAY_CHUNK_BYTES;
+    uint64_t direct_bytes = DIRECT_CALLS * send->relay->session.call_bytes;
+    if (is_direct && send->all_receive && direct_bytes > most_bytes)
+        most_bytes = direct_bytes;
     for (uint64_t batches = most_bytes / BATCH_BYTES; batches > 1 && send->rest.count > 0;
          batches--) {
         wc_pieces rest = send->rest, batch = take_batch(&rest);

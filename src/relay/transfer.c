@@ -44,11 +44,13 @@ wcast_status wc_transfer_reserve(wcast_relay *relay, const wc_layout *layout) {
     uint32_t piece_count = wc_list_pieces(layout, NULL, NULL);
     size_t preamble_bytes = WCAST_MAX_META + wc_bits_bytes(layout);
     size_t room_bytes = layout->size_bytes + (size_t)piece_count * WC_RELAY_PIECE_EXTRA;
-    room_bytes = room_bytes < WC_RELAY_CHUNK_BYTES ? room_bytes : WC_RELAY_CHUNK_BYTES;
+    bool has_patches = relay->options.device == WCAST_HOST;
+    size_t most_bytes = has_patches ? WC_RELAY_PATCHED_BYTES : WC_RELAY_CHUNK_BYTES;
+    room_bytes = room_bytes < most_bytes ? room_bytes : most_bytes;
     WC_TRY(wc_reserve(relay->preamble, preamble_bytes + 1));
     WC_TRY(wc_reserve(relay->changed, layout->count));
     WC_TRY(wc_reserve(relay->pieces, piece_count));
-    if (relay->options.device == WCAST_HOST)
+    if (has_patches)
         WC_TRY(wc_patcher_reserve(&relay->patcher, piece_count, room_bytes));
     relay->copies.device = relay->options.device;
     return wc_scratch_reserve(&relay->scratch, relay->options.device,

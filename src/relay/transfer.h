@@ -19,12 +19,13 @@
 
 #include "relay/collectives.h"
 
-/* The scratch holds a chunk whose pieces add up to WC_RELAY_CHUNK_BYTES, if each is counted with
+/* The most that the pieces of a chunk in the scratch add up to, if each is counted with
  * WC_RELAY_PIECE_EXTRA. That covers the padding in a stretch, and the header and table of a patch.
- */
+ * A patch is short and touches little of its room, so it covers more, to save round trips. */
 enum {
     WC_RELAY_PIECE_EXTRA = 256,
-    WC_RELAY_CHUNK_BYTES = 16 * (WC_PIECE_BYTES + WC_RELAY_PIECE_EXTRA)
+    WC_RELAY_CHUNK_BYTES = 16 * (WC_PIECE_BYTES + WC_RELAY_PIECE_EXTRA),
+    WC_RELAY_PATCHED_BYTES = 4 * WC_RELAY_CHUNK_BYTES
 };
 
 /* The control message by which the ranks get ready. Its sum counts the ranks of each kind. */

@@ -106,9 +106,27 @@ TEST(between_hosts_few_changes_go_as_a_patch_and_many_as_they_are) {
     model_change(&run.learner, 0, 1, &run.random);
     change(&run, 2, 200, MODEL_ALL);
     CHECK(relay(&run) < 0.51);
-    CHECK(far->transfers == transfers + 4 && far->patches == patches + 2);
-    CHECK(run.ranks.relays[0]->scratch.size_bytes < 17 << 20);
+    CHECK(far->transfers == transfers + 3 && far->patches == patches + 1);
     scene_end(&run);
+}
+
+TEST(a_model_larger_than_the_scratch_goes_as_several_patches) {
+    if (test_device() != WCAST_HOST)
+        skip("only links between hosts carry patches");
+    scene run;
+    scene_start(&run, WCAST_HOST, 33 << 20, 0);
+    change(&run, MODEL_ALL, 2000, MODEL_ALL);
+    CHECK(relay(&run) < 0.002 && run.ranks.ends[1].patches == 2);
+    CHECK(run.ranks.relays[0]->scratch.size_bytes < 65 << 20);
+    scene_end(&run);
+}
+
+enum { APART_BYTES = 4 << 20 };
+
+/* With large tensors of APART_BYTES, this gives a patch, a direct chunk and another patch. */
+static void change_for_two_patches(scene *self) {
+    model_change(&self->learner, 1, 1, &self->random);
+    change(self, MODEL_ALL, 200, MODEL_ALL);
 }
 
 TEST(a_base_that_the_learner_took_back_costs_whole_tensors_and_no_wait) {
@@ -134,8 +152,8 @@ TEST(a_base_taken_back_between_two_patches_spoils_neither_them_nor_the_version) 
     if (test_device() != WCAST_HOST)
         skip("only links between hosts carry patches");
     scene run;
-    scene_start(&run, WCAST_HOST, 9 << 20, 3);
-    change(&run, MODEL_ALL, 200, MODEL_ALL);
+    scene_start(&run, WCAST_HOST, APART_BYTES, 3);
+    change_for_two_patches(&run);
     run.ranks.ends[0].in_transfer = publish_twice;
     run.ranks.ends[0].context = &run;
     CHECK_EQ(step(&run.ranks), 2);
@@ -232,7 +250,7 @@ TEST(a_patch_that_fails_its_checks_is_no_version_and_the_whole_one_follows) {
     wcast_set_warning_handler(count_warning);
     for (uint32_t slots = 0; slots <= 1; slots++) {
         scene run;
-        scene_start_with(&run, WCAST_HOST, 9 << 20, 0, slots);
+        scene_start_with(&run, WCAST_HOST, APART_BYTES, 0, slots);
         wire_end *far = &run.ranks.ends[1];
         for (int round = 0; round < 2 * FAULTS; round++) {
             change(&run, MODEL_ALL, 200, MODEL_ALL);
@@ -243,9 +261,9 @@ TEST(a_patch_that_fails_its_checks_is_no_version_and_the_whole_one_follows) {
             far->context = &harm;
             warnings = 0;
             uint64_t held = run.actor.held.number;
-            change(&run, MODEL_ALL, 200, MODEL_ALL);
+            change_for_two_patches(&run);
             double share = relay(&run);
-            CHECK(share > 1 && share < 1.02 && warnings == 1);
+            CHECK(share > 1.49 && share < 1.52 && warnings == 1);
             CHECK_EQ(harm.highest_seen, slots == 1 ? 0 : held);
             far->tamper = NULL;
         }
