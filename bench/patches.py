@@ -25,9 +25,7 @@ def measure(title, learner, program):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "program", help="bench_patch, from a build with the tests and zstd"
-    )
+    parser.add_argument("program", help="bench_patch, from a build with the tests and zstd")
     parser.add_argument("--model", default=learners.LANGUAGE_MODEL, help="a language model")
     options = parser.parse_args()
     for rate in LEARNING_RATES:
