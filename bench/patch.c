@@ -166,8 +166,8 @@ static void report(const wc_patch *patch) {
          piece++) {
         size_t width = wcast_dtype_size(piece->dtype);
         size_bytes += piece->size_bytes;
-        for (size_t at = piece->offset; at < piece->offset + piece->size_bytes;
-             at += width, count++)
+        count += piece->size_bytes / (double)width;
+        for (size_t at = piece->offset; at < piece->offset + piece->size_bytes; at += width)
             changes += memcmp(patch->base + at, patch->result + at, width) != 0;
     }
     printf("%.4g MB, %.2f%% of the elements changed, %s, %d rounds, none wrong\n", size_bytes / 1e6,

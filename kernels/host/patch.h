@@ -39,15 +39,11 @@ static inline wc_value_format wc_value_format_of(wcast_dtype dtype) {
     }
 }
 
-/* The shorter way from one value to another, where the values wrap around. */
-typedef struct wc_step {
-    uint32_t size, is_down;
-} wc_step;
-
-static inline wc_step wc_step_between(uint32_t old, uint32_t now, unsigned width) {
+/* How far apart two values with this difference are, by the shorter way, since values wrap. */
+static inline uint32_t wc_step_size(uint32_t difference, unsigned width) {
     unsigned spare_bits = 32 - 8 * width;
-    uint32_t up = (now - old) << spare_bits, is_down = up >> 31;
-    return (wc_step){((up ^ -is_down) + is_down) >> spare_bits, is_down};
+    uint32_t up = difference << spare_bits;
+    return (up >> 31 ? -up : up) >> spare_bits;
 }
 
 /* One thread's memory. A piece touches only as much of the arrays as it has changes. */

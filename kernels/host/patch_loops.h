@@ -13,8 +13,7 @@
 enum {
     SCALE_BITS = 9,
     SCALES = 256 + 30, /* the highest exponent then has the highest order */
-    PATCH_BLOCK_BYTES =
-        4 * WC_CRC32C_BLOCK_BYTES /* stays in the first cache while it is worked on */
+    PATCH_BLOCK_BYTES = 4 * WC_CRC32C_BLOCK_BYTES /* which stay in the first cache */
 };
 
 WC_INLINE values values_of(const char *bytes, size_t count, const wc_piece_coding *piece,
@@ -90,8 +89,7 @@ WC_VECTOR void measure_steps(size_t count, wc_patch_workspace *space, unsigned w
     for (size_t first = 0; first < count; first += 64) {
         char *steps = space->steps + first * width, sizes[4 * 64], ones[4 * 64];
         for (size_t i = 0; i < 64; i++) {
-            wc_store_value(sizes, i, wc_step_between(0, wc_load_value(steps, i, width), width).size,
-                           width);
+            wc_store_value(sizes, i, wc_step_size(wc_load_value(steps, i, width), width), width);
             wc_store_value(ones, i, 1, width);
         }
         space->negative[first / 64] = compare_word(steps, sizes, width) & valid_bits(count - first);

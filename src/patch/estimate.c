@@ -22,11 +22,11 @@ static void sample_line(sample *seen, const wc_patch *patch, const wc_piece *pie
     unsigned width = wc_value_format_of(piece->dtype).width;
     for (size_t at = start; at < start + WC_LINE && at < piece->size_bytes; at += width) {
         uint32_t old = wc_load_value(patch->base + piece->offset + at, 0, width);
-        wc_step step = wc_step_between(
-            old, wc_load_value(patch->result + piece->offset + at, 0, width), width);
+        uint32_t now = wc_load_value(patch->result + piece->offset + at, 0, width);
         seen->size_bytes += width;
-        seen->changes += step.size != 0;
-        seen->bits += step.size ? wc_bit_length(step.size) + BITS_PER_CHANGE : 0;
+        seen->changes += now != old;
+        seen->bits +=
+            now != old ? wc_bit_length(wc_step_size(now - old, width)) + BITS_PER_CHANGE : 0;
     }
 }
 
