@@ -6,8 +6,8 @@
 
 #define NAME "policy"
 
-/* What a slot of these weights takes. Their table takes less. */
-enum { SLOT_BYTES = 9216 };
+/* What a relay sends for one version of these weights. Their table takes less. */
+enum { VERSION_BYTES = 9024 };
 
 typedef struct learner {
     payload weights;

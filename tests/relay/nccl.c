@@ -42,7 +42,7 @@ CHILD(counting_rank) {
         CHECK_OK(wcast_relay_step(relay, true, &version));
     gpusim_read_counters(&last);
     CHECK_EQ(ncclsim.broadcasts, 1 + VERSIONS); /* the table, and then each version */
-    CHECK_EQ(ncclsim.broadcast_bytes - bytes, (VERSIONS - 2) * SLOT_BYTES);
+    CHECK_EQ(ncclsim.broadcast_bytes - bytes, (VERSIONS - 2) * VERSION_BYTES);
     CHECK_EQ(last.allocations, first.allocations);
     CHECK_EQ(last.launches, 0);
     check_only_context((int)argument);
@@ -113,7 +113,7 @@ CHILD(host_rank) {
     wcast_set_interrupt_check(watch_flags, &turn);
     for (wcast_version version = {0}; status == WCAST_OK && flag_value(STOP) == 0;) {
         if (argument >= STALLS && version.number == 1)
-            ncclsim.stall_from_bytes = SLOT_BYTES;
+            ncclsim.stall_from_bytes = VERSION_BYTES;
         status = wcast_relay_step(relay, true, &version);
     }
     flag_raise(LOST);

@@ -14,7 +14,7 @@ typedef struct wire {
     _Atomic uint64_t arrivals[2];
     _Atomic bool cut; /* every wait then fails; closing either end sets it */
     int64_t words[2][80];
-    char bytes[SLOT_BYTES / 4];
+    char bytes[VERSION_BYTES / 4];
 } wire;
 
 typedef struct wire_end {
