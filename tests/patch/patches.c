@@ -110,9 +110,11 @@ TEST(the_stored_patches_of_format_1_apply) {
     CHECK_OK(wc_safetensors_open(&result, "result.safetensors"));
     CHECK_OK(wc_layout_create_untied(&run.layout, base.tensors, base.count));
     scene_start(&run);
-    uint8_t changed[MOST_PIECES];
+    uint8_t changed[MOST_PIECES] = {WC_SKIP};
     for (size_t i = 0; i < base.count; i++) {
         const wc_location *at = &run.layout.locations[i];
+        if (at->size_bytes == 0)
+            continue;
         memcpy(run.base + at->offset, base.tensors[i].data, at->size_bytes);
         memcpy(run.result + at->offset, result.tensors[i].data, at->size_bytes);
         changed[i] = memcmp(run.base + at->offset, run.result + at->offset, at->size_bytes)

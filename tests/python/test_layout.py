@@ -28,6 +28,7 @@ C_LAYERS = [
     ["src/channel/protocol"],
     ["src/copy"],
     ["src/device"],
+    ["src/patch"],
     ["src/tensor"],
     ["kernels", "src/shm"],
     ["src/base"],
