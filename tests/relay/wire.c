@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 static bool meet(const wire_end *end) {
+    if (end->shared->cut) /* or two ranks that arrive at the same moment would get through */
+        return false;
     uint64_t count = ++end->shared->arrivals[end->rank];
     for (;; usleep(100)) {
         bool cut = end->shared->cut;
@@ -40,7 +42,7 @@ static bool carry(const wire_end *end, char *data, size_t size_bytes) {
         size_t part = size_bytes - at < most ? size_bytes - at : most;
         if (end->rank == 0)
             test_read(end->device, room, data + at, part);
-        if (end->shared->cut || !meet(end))
+        if (!meet(end))
             return false;
         if (end->rank == 1)
             test_write(end->device, data + at, room, part);
