@@ -65,6 +65,8 @@ typedef struct wcast_kept {
     uint64_t versions[WCAST_MAX_SLOTS];
 } wcast_kept;
 
+typedef struct wcast_remote_options wcast_remote_options; /* see remote.h */
+
 /* Timeouts are nanoseconds. 0 tries once, and any negative value waits for ever. */
 #define WCAST_SECOND INT64_C(1000000000)
 #define WCAST_FOREVER INT64_C(-1)

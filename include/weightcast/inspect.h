@@ -19,6 +19,17 @@ typedef struct wcast_reader_stats {
     char role[WCAST_MAX_ROLE + 1]; /* empty for one that is no subscriber */
 } wcast_reader_stats;
 
+/* Another host, by its last report to the channel's remote. */
+typedef struct wcast_host_stats {
+    const struct wcast_host_stats *next;
+    char name[64];     /* as the host calls itself; any bytes */
+    uint64_t version;  /* the newest of the channel's run that has reached it, or 0 */
+    uint32_t readers;  /* its subscribers, of any role */
+    uint64_t lag;      /* in versions: of its slowest subscriber, or with none of the host */
+    bool alive;        /* its reports still change */
+    int64_t silent_ns; /* since one last did */
+} wcast_host_stats;
+
 typedef struct wcast_channel_stats {
     uint64_t version;
     int64_t step;
@@ -36,6 +47,9 @@ typedef struct wcast_channel_stats {
     const char *meta; /* the newest version's JSON, or NULL */
     uint64_t run;     /* the `channel_id` of its versions */
     wcast_learner_state learner;
+    bool is_pushed;                /* a process of this host stores its versions in a remote */
+    uint64_t pushed_version;       /* the newest of this run that is stored there, or 0 */
+    const wcast_host_stats *hosts; /* a list of those that report to that remote */
 } wcast_channel_stats;
 
 /* Each pid below is in its process's own PID namespace. Lists and counts leave out the dead. */

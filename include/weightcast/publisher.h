@@ -52,11 +52,13 @@ typedef struct wcast_publisher_options {
      * an error. Tied tensors that get different types are stored apart. */
     const wcast_dtype_rule *dtype_rules;
     size_t dtype_rule_count;
+    const char *remote; /* NULL, or where a thread stores the versions; see remote.h */
+    const wcast_remote_options *remote_options;
 } wcast_publisher_options;
 #define WCAST_PUBLISHER_OPTIONS_INIT                                                               \
     {                                                                                              \
         sizeof(wcast_publisher_options), WCAST_DEVICE_AUTO, WCAST_DTYPE_NONE, 60 * WCAST_SECOND,   \
-            0, 0, false, false, NULL, 0                                                            \
+            0, 0, false, false, NULL, 0, NULL, NULL                                                \
     }
 
 typedef struct wcast_publish_options {

@@ -41,7 +41,7 @@ typedef enum wcast_learner_state {
     WCAST_LEARNER_RUNNING = 0,
     WCAST_LEARNER_FINISHED,   /* it has closed normally */
     WCAST_LEARNER_LOST,       /* it has died or given up, and a successor may come */
-    WCAST_LEARNER_UNREACHABLE /* the relay that brings its versions is silent */
+    WCAST_LEARNER_UNREACHABLE /* the relay or remote that brings its versions is silent */
 } wcast_learner_state;
 
 /* A channel as one subscriber sees it. */
@@ -60,11 +60,13 @@ typedef struct wcast_subscriber_options {
     const char *role;    /* what it is to the learner, who may wait for one role; NULL is "actor" */
     bool marks_used;     /* a read counts for the learner only at wcast_subscriber_mark_used */
     bool resume;         /* for a restarted learner; see wcast_subscriber_open */
+    const char *remote;  /* NULL, or where to get the versions of another host; see remote.h */
+    const wcast_remote_options *remote_options;
 } wcast_subscriber_options;
 #define WCAST_SUBSCRIBER_OPTIONS_INIT                                                              \
     {                                                                                              \
         sizeof(wcast_subscriber_options), NULL, 600 * WCAST_SECOND, WCAST_DEVICE_AUTO, false,      \
-            NULL, false, false                                                                     \
+            NULL, false, false, NULL, NULL                                                         \
     }
 
 typedef struct wcast_pull_options {

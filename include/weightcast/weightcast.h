@@ -11,6 +11,7 @@
 #include "publisher.h"
 #include "reducer.h"
 #include "relay.h"
+#include "remote.h"
 #include "shard.h"
 #include "subscriber.h"
 #include "tensor.h"

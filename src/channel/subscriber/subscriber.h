@@ -4,7 +4,7 @@
 #define WC_CHANNEL_SUBSCRIBER_H
 
 #include "channel/protocol/meta.h"
-#include "channel/subscriber/route.h"
+#include "channel/route/route.h"
 #include "copy/copier.h"
 
 struct wcast_subscriber {

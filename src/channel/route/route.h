@@ -3,7 +3,7 @@
 #define WC_CHANNEL_ROUTE_H
 
 #include "channel/protocol/learner.h"
-#include "channel/subscriber/source.h"
+#include "channel/route/source.h"
 
 typedef struct wc_route {
     wcast_route kind;

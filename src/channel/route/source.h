@@ -5,7 +5,7 @@
 #define WC_CHANNEL_SOURCE_H
 
 #include "channel/protocol/meta.h"
-#include "channel/subscriber/fork_copy.h"
+#include "channel/route/fork_copy.h"
 
 typedef struct wc_source {
     wc_arena arena; /* this holds a reference to its channel */

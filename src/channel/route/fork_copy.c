@@ -1,5 +1,5 @@
 /* The list of pages that show a pinned slot, and the fork handlers that copy them. */
-#include "channel/subscriber/fork_copy.h"
+#include "channel/route/fork_copy.h"
 
 #include "shm/room.h"
 

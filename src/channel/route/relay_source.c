@@ -1,5 +1,5 @@
 /* Finds and follows the channel that a relay forwards. wcast_relay_locate finds it the same way. */
-#include "relay/source.h"
+#include "channel/route/relay_source.h"
 
 #include <weightcast/relay.h>
 

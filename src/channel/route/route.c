@@ -1,6 +1,6 @@
 /* The routes, nearest first: slots on the reader's GPU, a relay's mirror there, slots in host
  * memory or on a peer GPU, and the owner's host mirror. */
-#include "channel/subscriber/route.h"
+#include "channel/route/route.h"
 
 #include "channel/mirror/host_mirror.h"
 

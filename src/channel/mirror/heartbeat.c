@@ -1,5 +1,5 @@
 /* Renews a mirror's deadline, from a thread and from the rank's collectives. */
-#include "relay/heartbeat.h"
+#include "channel/mirror/heartbeat.h"
 
 #include "base/workers.h"
 

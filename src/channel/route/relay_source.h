@@ -1,9 +1,9 @@
 /* Rank 0's view of the channel that it forwards. It holds the channel only until the other ranks
  * know of the learner's end, so that a dead job's files go and the next job starts afresh. */
-#ifndef WC_RELAY_SOURCE_H
-#define WC_RELAY_SOURCE_H
+#ifndef WC_CHANNEL_RELAY_SOURCE_H
+#define WC_CHANNEL_RELAY_SOURCE_H
 
-#include "channel/subscriber/route.h"
+#include "channel/route/route.h"
 
 /* A zeroed one is closed. */
 typedef struct wc_relay_source {

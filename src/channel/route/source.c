@@ -1,5 +1,5 @@
 /* Opening a source, and making and releasing snapshots of its slots. */
-#include "channel/subscriber/source.h"
+#include "channel/route/source.h"
 
 #include "copy/ties.h"
 
