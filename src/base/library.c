@@ -71,6 +71,9 @@ static wcast_status load(const wc_library *library) {
     void *handle = open_first(library->files, RTLD_NOLOAD);
     if (!handle)
         handle = open_first(library->files, 0);
+    if (!handle && library->packages)
+        return wc_fail(WCAST_ERR_UNAVAILABLE, "cannot open %s (%.255s); install %s", library->title,
+                       dlerror(), library->packages);
     char reason[256] = "";
     if (!handle) {
         snprintf(reason, sizeof reason, "%s", dlerror());

@@ -18,6 +18,7 @@ typedef struct wc_library {
     const wc_symbol *symbols;    /* ends with a NULL name */
     void *table;                 /* receives the addresses */
     wcast_status (*check)(void); /* of its version, through the filled table; may be NULL */
+    const char *packages;        /* of the system's that hold it; NULL if NVIDIA's wheels do */
 
     _Atomic int state;
 } wc_library;

@@ -141,18 +141,6 @@ static wcast_status open_object(const wc_store *store, const char *key, int *fd)
     return status;
 }
 
-static wc_tag tag_of(const uint8_t *data, size_t size_bytes) {
-    uint64_t digest = size_bytes;
-    for (size_t at = 0; at < size_bytes; at += sizeof digest) {
-        uint64_t word = 0;
-        memcpy(&word, data + at, size_bytes - at < sizeof word ? size_bytes - at : sizeof word);
-        digest = wc_mix(digest, word);
-    }
-    wc_tag tag;
-    snprintf(tag.text, sizeof tag.text, "%" PRIx64, digest);
-    return tag;
-}
-
 static wcast_status get(wc_store *store, const char *key, size_t limit_bytes, wc_bytes *bytes,
                         wc_tag *tag) {
     int fd;
@@ -160,7 +148,7 @@ static wcast_status get(wc_store *store, const char *key, size_t limit_bytes, wc
     wcast_status status = read_all(fd, limit_bytes, bytes);
     close(fd);
     if (status == WCAST_OK && tag)
-        *tag = tag_of(bytes->buffer.at, bytes->size);
+        *tag = wc_tag_of(bytes->buffer.at, bytes->size);
     return status;
 }
 
@@ -297,7 +285,7 @@ static wcast_status replace(wc_store *store, const char *key, const void *data, 
     if (status == WCAST_OK)
         status = write_and_rename(store, &own, key, data, size_bytes, tag);
     if (status == WCAST_OK && tag)
-        *tag = tag_of(data, size_bytes);
+        *tag = wc_tag_of(data, size_bytes);
     if (own.from >= 0 && own.from != own.to)
         close(own.from);
     close(own.to);

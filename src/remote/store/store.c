@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "shm/wait.h"
 
+#include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
@@ -68,7 +69,8 @@ wcast_status wc_store_configure(wc_store_config *config, const char *remote, con
     if (length >= WC_MAX_ADDRESS)
         return wc_fail(WCAST_ERR_LIMIT, "the remote's address is past the limit of %d bytes",
                        WC_MAX_ADDRESS - 1);
-    while (length > 0 && config->remote[length - 1] == '/')
+    bool ends_in_query = config->kind == &wc_http_store && strchr(remote, '?');
+    while (!ends_in_query && length > 0 && config->remote[length - 1] == '/')
         config->remote[--length] = '\0';
     snprintf(config->name, sizeof config->name, "%s", name);
     return WCAST_OK;
@@ -86,6 +88,19 @@ void wc_store_close(wc_store *store) {
     if (store->state)
         store->config.kind->close(store);
     store->state = NULL;
+}
+
+wc_tag wc_tag_of(const void *data, size_t size_bytes) {
+    uint64_t digest = size_bytes;
+    for (size_t at = 0; at < size_bytes; at += sizeof digest) {
+        uint64_t word = 0;
+        memcpy(&word, (const char *)data + at,
+               size_bytes - at < sizeof word ? size_bytes - at : sizeof word);
+        digest = wc_mix(digest, word);
+    }
+    wc_tag tag;
+    snprintf(tag.text, sizeof tag.text, "%" PRIx64, digest);
+    return tag;
 }
 
 /* The attempts at one request. The timeout runs from the first failure, less the time for which

@@ -7,9 +7,9 @@
  *     WCAST_ERR_NOT_FOUND      there is no such object
  *     WCAST_ERR_EXISTS         the condition of a replace does not hold
  *     WCAST_ERR_REFUSED        the object is longer than its limit, or is no plain file
- *     WCAST_ERR_INVALID        the address, the key or the certificate is wrong, or access is
- * denied WCAST_ERR_TIMEOUT        the server did not answer, or answered only with faults of its
- * own WCAST_ERR_INTERRUPTED    `should_stop` said so
+ *     WCAST_ERR_INVALID        the address, key or certificate is wrong, or access is denied
+ *     WCAST_ERR_TIMEOUT        the server did not answer, or only with faults of its own
+ *     WCAST_ERR_INTERRUPTED    `should_stop` said so
  *
  * or with the status of a system call, as for a full disk. A write that fails may still have been
  * made, and a retry of a replace may then fail its own condition. */
@@ -31,6 +31,9 @@ typedef struct wc_bytes {
 typedef struct wc_tag {
     char text[128];
 } wc_tag;
+
+/* A tag made from an object's bytes, for storage that gives none that can be trusted. */
+wc_tag wc_tag_of(const void *data, size_t size_bytes);
 
 typedef void wc_key_visitor(const char *key, void *context);
 
