@@ -27,6 +27,12 @@ static inline uint64_t wc_mix(uint64_t digest, uint64_t value) {
     return digest ^ digest >> 32;
 }
 
+static inline uint64_t wc_mix_text(uint64_t digest, const char *text) {
+    for (; *text; text++)
+        digest = wc_mix(digest, (unsigned char)*text);
+    return digest;
+}
+
 /* A random number other than 0. */
 wcast_status wc_random_id(uint64_t *id);
 

@@ -126,6 +126,7 @@ static wcast_status read_arena(wc_report *report, wc_arena *arena) {
     read_counters(stats, channel->control);
     WC_TRY(read_readers(report, arena));
     WC_TRY(read_meta(report, arena));
+    WC_TRY(wc_report_hosts(report, channel));
     return wc_report_reducer(report, arena);
 }
 

@@ -43,6 +43,9 @@ wcast_status wc_report_channel(wc_report *report, wc_channel *channel);
 wcast_status wc_report_pool(wc_report *report, const wc_segment *segment);
 wcast_status wc_report_batcher(wc_report *report, const wc_segment *segment);
 
+/* Adds what a pusher knows to a channel's figures. Does nothing unless one lives. */
+wcast_status wc_report_hosts(wc_report *report, const wc_channel *channel);
+
 /* Does nothing unless the arena is a reducer's. */
 wcast_status wc_report_reducer(wc_report *report, const wc_arena *arena);
 

@@ -56,6 +56,7 @@ wcast_status wc_patcher_reserve(wc_patcher *patcher, uint32_t piece_count, uint6
 
 void wc_patcher_free(wc_patcher *patcher) {
     free(patcher->codings.at);
+    free(patcher->found.at);
     free(patcher->spaces);
     *patcher = (wc_patcher){0};
 }
@@ -72,7 +73,7 @@ static wc_piece_coding coding_of(const wc_patch *patch, uint32_t index, size_t c
     const wc_piece *piece = &patch->pieces[index];
     return (wc_piece_coding){.format = wc_value_format_of(piece->dtype),
                              .size_bytes = piece->size_bytes,
-                             .base = patch->base + piece->offset,
+                             .base = patch->base ? patch->base + piece->offset : NULL,
                              .result = patch->result + piece->offset,
                              .code = patch->bytes + code_offset,
                              .code_bytes = code_bytes,
@@ -93,8 +94,16 @@ static wc_piece_coding *next_coding(job *shared) {
 
 static void encode_pieces(void *context, uint32_t thread) {
     job *shared = context;
-    for (wc_piece_coding *coding; (coding = next_coding(shared));)
-        shared->patcher->isa->encode_piece(coding, &shared->patcher->spaces[thread]);
+    const wc_isa *isa = shared->patcher->isa;
+    for (wc_piece_coding *coding; (coding = next_coding(shared));) {
+        if (coding->base) {
+            isa->encode_piece(coding, &shared->patcher->spaces[thread]);
+            continue;
+        }
+        coding->code_bytes = coding->size_bytes;
+        memcpy(coding->code, coding->result, coding->size_bytes);
+        coding->crc = isa->crc32c(0, coding->code, coding->size_bytes);
+    }
 }
 
 static void decode_pieces(void *context, uint32_t thread) {
@@ -189,6 +198,8 @@ static wcast_status read_table(wc_patcher *patcher, const wc_patch *patch) {
         entry row = entry_at(patch, i);
         if (row.number != patch->pieces[i].number || row.code_bytes > patch->pieces[i].size_bytes)
             return wc_fail(WCAST_ERR_MISMATCH, "the patch is for other tensors");
+        if (!patch->base && row.code_bytes != patch->pieces[i].size_bytes)
+            return wc_fail(WCAST_ERR_MISMATCH, "the patch needs a base");
         if (row.code_bytes > patch->size_bytes - at)
             return fail_truncated();
         patcher->codings.at[i] = coding_of(patch, i, at, row.code_bytes);
@@ -196,6 +207,31 @@ static wcast_status read_table(wc_patcher *patcher, const wc_patch *patch) {
     }
     return at == patch->size_bytes ? WCAST_OK
                                    : wc_fail(WCAST_ERR_REFUSED, "other bytes follow the patch");
+}
+
+wcast_status wc_patch_find_pieces(wc_patcher *patcher, wc_patch *patch, const wc_piece *all,
+                                  uint32_t all_count) {
+    header head;
+    if (patch->size_bytes < sizeof head)
+        return fail_truncated();
+    memcpy(&head, patch->bytes, sizeof head);
+    size_t size_bytes = codes_offset(head.piece_count);
+    if (patch->size_bytes < size_bytes)
+        return fail_truncated();
+    WC_TRY(wc_reserve(patcher->found, head.piece_count));
+    for (uint32_t i = 0; i < head.piece_count; i++) {
+        entry row = entry_at(patch, i);
+        if (row.number >= all_count || (i > 0 && row.number <= patcher->found.at[i - 1].number))
+            return wc_fail(WCAST_ERR_MISMATCH, "the patch is for other tensors");
+        patcher->found.at[i] = all[row.number];
+        size_bytes += row.code_bytes;
+    }
+    if (patch->size_bytes < size_bytes)
+        return fail_truncated();
+    patch->pieces = patcher->found.at;
+    patch->piece_count = head.piece_count;
+    patch->size_bytes = size_bytes;
+    return wc_patcher_reserve(patcher, head.piece_count, 0);
 }
 
 wcast_status wc_patch_apply(wc_patcher *patcher, wc_patch *patch) {

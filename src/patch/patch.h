@@ -18,6 +18,7 @@ enum {
 typedef struct wc_patcher {
     const wc_isa *isa;
     WC_ARRAY(wc_piece_coding) codings;
+    WC_ARRAY(wc_piece) found;   /* by wc_patch_find_pieces */
     wc_patch_workspace *spaces; /* one for each thread, of 11 MiB that are mostly untouched */
     unsigned space_count;
 } wc_patcher;
@@ -30,7 +31,8 @@ void wc_patcher_free(wc_patcher *patcher);
 typedef struct wc_patch {
     const wc_piece *pieces;
     uint32_t piece_count;
-    const char *base;                           /* the memory that the pieces' offsets refer to */
+    /* The memory that the pieces' offsets refer to. Without a base, every piece goes whole. */
+    const char *base;
     char *result;                               /* likewise; applying may write it over the base */
     wcast_version base_version, result_version; /* only the run and the number count */
     uint8_t *bytes;
@@ -49,6 +51,12 @@ void wc_patch_make(wc_patcher *patcher, wc_patch *patch);
  * past their end and writes only within the pieces, which hold no version after a failure. That is
  * WCAST_ERR_MISMATCH for a patch of another base or other pieces, and else WCAST_ERR_REFUSED. */
 wcast_status wc_patch_apply(wc_patcher *patcher, wc_patch *patch);
+
+/* For bytes that begin with a patch of unknown pieces: finds those among `all` pieces of the
+ * layout, sets them and the patch's own size, and prepares the patcher to apply it on this thread.
+ */
+wcast_status wc_patch_find_pieces(wc_patcher *patcher, wc_patch *patch, const wc_piece *all,
+                                  uint32_t all_count);
 
 /* What a few samples of the two versions suggest. */
 typedef struct wc_patch_estimate {

@@ -1,39 +1,11 @@
 /* A relay's life: opening, changing links, and closing. */
 #include "relay/transfer.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 static wcast_status report(const wcast_relay *relay, wcast_status status) {
     return relay ? wc_about(status, "relay", wc_path_name(&relay->path)) : status;
-}
-
-static uint64_t mix_text(uint64_t digest, const char *text) {
-    for (; *text; text++)
-        digest = wc_mix(digest, (unsigned char)*text);
-    return digest;
-}
-
-/* Ranks count as being on one host if their channel names lead to the same file. Host names would
- * not do: two containers may have different ones and share a folder, or the reverse. */
-static wcast_status find_host_id(const char *name, uint64_t *host_id) {
-    static const char boot_file[] = "/proc/sys/kernel/random/boot_id";
-    wc_path folder;
-    struct stat file;
-    WC_TRY(wc_path_folder(&folder));
-    if (stat(folder.text, &file) != 0)
-        return wc_fail_errno("cannot examine %s", folder.text);
-    char boot[64] = "";
-    int fd = open(boot_file, O_RDONLY | O_CLOEXEC);
-    wcast_status status = fd >= 0 && read(fd, boot, sizeof boot - 1) > 0
-                              ? WCAST_OK
-                              : wc_fail_errno("cannot read %s", boot_file);
-    if (fd >= 0)
-        close(fd);
-    *host_id = mix_text(wc_mix(wc_mix(mix_text(1, boot), file.st_dev), file.st_ino), name);
-    return status;
 }
 
 static wcast_status open_named(const char *name, const wcast_relay_options *given,
@@ -49,7 +21,7 @@ static wcast_status open_named(const char *name, const wcast_relay_options *give
     const wc_gpu *gpu;
     if (fresh.options.device != WCAST_HOST)
         WC_TRY(wc_gpu_for(fresh.options.device, &gpu));
-    WC_TRY(find_host_id(name, &fresh.host_id));
+    WC_TRY(wc_host_id(name, &fresh.host_id));
     *out = malloc(sizeof fresh);
     if (!*out)
         return wc_fail_memory();

@@ -3,10 +3,10 @@
 #ifndef WC_RELAY_RELAY_H
 #define WC_RELAY_RELAY_H
 
-#include "channel/mirror/heartbeat.h"
 #include "channel/mirror/host_mirror.h"
 #include "channel/route/relay_source.h"
 #include "patch/patch.h"
+#include "relay/heartbeat.h"
 #include "relay/scratch.h"
 
 #include <sys/types.h>

@@ -1,6 +1,8 @@
 /* Paths and files in the shared-memory folder. */
 #include "shm/file.h"
 
+#include "base/util.h"
+
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -159,4 +161,22 @@ void wc_file_unmap(wc_mapping *mapping) {
     if (mapping->base)
         munmap(mapping->base, mapping->size_bytes);
     *mapping = (wc_mapping){0};
+}
+
+wcast_status wc_host_id(const char *name, uint64_t *host_id) {
+    static const char boot_file[] = "/proc/sys/kernel/random/boot_id";
+    wc_path folder;
+    struct stat file;
+    WC_TRY(wc_path_folder(&folder));
+    if (stat(folder.text, &file) != 0)
+        return wc_fail_errno("cannot examine %s", folder.text);
+    char boot[64] = "";
+    int fd = open(boot_file, O_RDONLY | O_CLOEXEC);
+    wcast_status status = fd >= 0 && read(fd, boot, sizeof boot - 1) > 0
+                              ? WCAST_OK
+                              : wc_fail_errno("cannot read %s", boot_file);
+    if (fd >= 0)
+        close(fd);
+    *host_id = wc_mix_text(wc_mix(wc_mix(wc_mix_text(1, boot), file.st_dev), file.st_ino), name);
+    return status;
 }

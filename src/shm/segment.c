@@ -225,23 +225,32 @@ static wcast_status join(wc_segment *segment, const wc_path *path, const wc_kind
     return status;
 }
 
-wcast_status wc_segment_create(wc_segment *segment, const wc_path *path, const wc_kind *kind,
-                               uint32_t participant_kind, wc_wait *wait) {
+wcast_status wc_segment_hold(wc_segment *segment, const wc_path *path, const wc_kind *kind,
+                             uint32_t participant_kind, wc_wait *wait) {
     wc_reclaim_if_due(path);
-    WC_TRY(join(segment, path, kind, participant_kind, true, wait));
-    if (wc_robust_trylock(segment, &segment->header->owner) != WC_ROBUST_BUSY)
-        return WCAST_OK;
+    return join(segment, path, kind, participant_kind, true, wait);
+}
+
+wcast_status wc_segment_fail_owned(const wc_segment *segment) {
     uint64_t owner = atomic_load(&segment->header->owner);
     int pid = wc_roster_pid(segment, owner);
-    bool is_here = wc_roster_is_here(segment, owner);
-    wc_segment_close(segment);
-    if (is_here)
+    if (wc_roster_is_here(segment, owner))
         return wc_fail(WCAST_ERR_EXISTS,
                        "this process (pid %d) already owns it; first close the object that was "
                        "made earlier, as by a notebook cell's last run, or choose another name",
                        pid);
     return wc_fail(WCAST_ERR_EXISTS,
                    "it exists and its owner (pid %d) lives; choose another name, or attach", pid);
+}
+
+wcast_status wc_segment_create(wc_segment *segment, const wc_path *path, const wc_kind *kind,
+                               uint32_t participant_kind, wc_wait *wait) {
+    WC_TRY(wc_segment_hold(segment, path, kind, participant_kind, wait));
+    if (wc_robust_trylock(segment, &segment->header->owner) != WC_ROBUST_BUSY)
+        return WCAST_OK;
+    wcast_status status = wc_segment_fail_owned(segment);
+    wc_segment_close(segment);
+    return status;
 }
 
 wcast_status wc_segment_open(wc_segment *segment, const wc_path *path, const wc_kind *kind,

@@ -14,7 +14,7 @@
 #include <weightcast/publisher.h>
 
 #define WC_SEGMENT_MAGIC UINT64_C(0x7473616374686777) /* "wghtcast" */
-#define WC_LAYOUT_VERSION 4 /* of everything in shared memory; matched exactly */
+#define WC_LAYOUT_VERSION 5 /* of everything in shared memory; matched exactly */
 #define WC_ENTRY_WORDS 6
 
 /* What sort of object a segment is. Objects of all kinds share one space of names. */
@@ -60,6 +60,13 @@ typedef struct wc_segment {
  * WCAST_ERR_EXISTS if the owner lives. It first removes other dead objects; see reclaim.h. */
 wcast_status wc_segment_create(wc_segment *segment, const wc_path *path, const wc_kind *kind,
                                uint32_t participant_kind, wc_wait *wait);
+
+/* The same without becoming its owner. */
+wcast_status wc_segment_hold(wc_segment *segment, const wc_path *path, const wc_kind *kind,
+                             uint32_t participant_kind, wc_wait *wait);
+
+/* Fails with WCAST_ERR_EXISTS, and names the owner. */
+wcast_status wc_segment_fail_owned(const wc_segment *segment);
 
 /* Joins a live segment, waiting for there to be one; with no wait, WCAST_ERR_NOT_FOUND. */
 wcast_status wc_segment_open(wc_segment *segment, const wc_path *path, const wc_kind *kind,

@@ -52,6 +52,11 @@ static wcast_status next_sleep(wc_wait *wait, const char *what, int64_t *sleep_n
     return WCAST_OK;
 }
 
+wcast_status wc_wait_check(wc_wait *wait, const char *what) {
+    int64_t sleep_ns;
+    return next_sleep(wait, what, &sleep_ns);
+}
+
 static void sleep_on(wc_wait *wait, wc_futex *futex, uint32_t value, int64_t sleep_ns) {
     struct timespec span = {.tv_nsec = sleep_ns};
     if (syscall(SYS_futex, futex, FUTEX_WAIT, value, &span, NULL, 0) != 0 && errno == EINTR)

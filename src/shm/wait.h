@@ -48,7 +48,10 @@ static inline wc_wait wc_wait_firmly(void) {
  * WCAST_ERR_INTERRUPTED and a message that ends in "waiting for <what>". */
 wcast_status wc_wait_on(wc_wait *wait, wc_futex *futex, const char *what);
 
-/* The same where there is no futex: sleeps a little longer each time. */
+/* Fails in the same way, but never sleeps. */
+wcast_status wc_wait_check(wc_wait *wait, const char *what);
+
+/* The same as wc_wait_on where there is no futex: sleeps a little longer each time. */
 wcast_status wc_wait_poll(wc_wait *wait, const char *what);
 
 #endif

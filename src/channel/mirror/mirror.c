@@ -16,9 +16,12 @@ bool wc_mirror_fits(const wc_mirror *mirror, const wc_mirror_config *config) {
 wcast_status wc_mirror_open(wc_mirror *mirror, const wc_mirror_config *config, wc_wait *wait) {
     mirror->copies.device = config->copier;
     WC_TRY(wc_reserve(mirror->selection, config->arena.layout->count));
-    return wc_writer_create(
-        &mirror->writer, &config->path,
-        &(wc_writer_config){.arena = config->arena, .numbering = config->numbering}, wait);
+    return wc_writer_create(&mirror->writer, &config->path,
+                            &(wc_writer_config){.arena = config->arena,
+                                                .numbering = config->numbering,
+                                                .resumes = config->yields,
+                                                .yields = config->yields},
+                            wait);
 }
 
 wcast_status wc_mirror_close(wc_mirror *mirror, bool finished) {

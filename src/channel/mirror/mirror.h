@@ -32,6 +32,8 @@ typedef struct wc_mirror_config {
     wc_arena_config arena;
     /* Which device copies: the GPU of the mirror or of its source, or else the host. */
     wcast_device copier;
+    /* It gives way to any other owner, and builds on the version that an earlier mirror left. */
+    bool yields;
 } wc_mirror_config;
 
 static inline bool wc_mirror_is_open(const wc_mirror *mirror) {

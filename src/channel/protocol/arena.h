@@ -128,6 +128,10 @@ static inline bool wc_same_version(const wcast_version *a, const wcast_version *
  * has no such version to be had. It waits only for a publisher that wants that very slot. */
 wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint32_t *slot);
 
+/* The same for a version that is known to be in the slot `candidate`, whoever holds it there. */
+wcast_status wc_arena_pin_slot(wc_arena *arena, uint32_t candidate, uint64_t number, wc_wait *wait,
+                               uint32_t *slot);
+
 /* List the versions in those slots, or the kept ones, in rising order, and return how many. */
 size_t wc_arena_list(const wc_arena *arena, uint64_t slots, uint64_t numbers[WCAST_MAX_SLOTS]);
 size_t wc_arena_kept(const wc_arena *arena, uint64_t numbers[WCAST_MAX_SLOTS]);

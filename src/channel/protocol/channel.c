@@ -10,7 +10,7 @@ static wcast_status join(const wc_path *path, uint32_t participant_kind, bool cr
     wc_channel *channel = calloc(1, sizeof *channel);
     if (!channel)
         return wc_fail_memory();
-    wcast_status status = (create ? wc_segment_create : wc_segment_open)(
+    wcast_status status = (create ? wc_segment_hold : wc_segment_open)(
         &channel->segment, path, &wc_channel_kind, participant_kind, wait);
     if (status != WCAST_OK) {
         free(channel);
@@ -27,8 +27,9 @@ static wcast_status join(const wc_path *path, uint32_t participant_kind, bool cr
     return WCAST_OK;
 }
 
-wcast_status wc_channel_create(const wc_path *path, wc_wait *wait, wc_channel **channel) {
-    return join(path, WC_PARTICIPANT_PUBLISHER, true, wait, channel);
+wcast_status wc_channel_hold(const wc_path *path, uint32_t participant_kind, wc_wait *wait,
+                             wc_channel **channel) {
+    return join(path, participant_kind, true, wait, channel);
 }
 
 wcast_status wc_channel_open(const wc_path *path, uint32_t participant_kind, wc_wait *wait,

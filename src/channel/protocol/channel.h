@@ -27,8 +27,9 @@ typedef struct wc_channel {
     } pins[WCAST_MAX_SLOTS];
 } wc_channel;
 
-/* Becomes the owner of a new or ownerless channel, which may have no arena yet. */
-wcast_status wc_channel_create(const wc_path *path, wc_wait *wait, wc_channel **channel);
+/* Joins a channel, and makes its segment if there is none. It may have no arena yet. */
+wcast_status wc_channel_hold(const wc_path *path, uint32_t participant_kind, wc_wait *wait,
+                             wc_channel **channel);
 
 /* Joins a channel, waiting until it has an arena. With a NULL wait it fails with
  * WCAST_ERR_NOT_FOUND instead. */

@@ -40,6 +40,7 @@
 #ifndef WC_CHANNEL_CONTROL_H
 #define WC_CHANNEL_CONTROL_H
 
+#include "base/notice.h"
 #include "base/util.h"
 #include "device/memory.h"
 
@@ -48,8 +49,9 @@
 enum {
     WC_PARTICIPANT_PUBLISHER = 1,
     WC_PARTICIPANT_READER,
-    WC_PARTICIPANT_RELAY,
-    WC_PARTICIPANT_OBSERVER /* a publisher that is no part of the learner until it publishes */
+    WC_PARTICIPANT_RELAY,    /* or a remote's pusher */
+    WC_PARTICIPANT_OBSERVER, /* a publisher that is no part of the learner until it publishes */
+    WC_PARTICIPANT_FETCHER   /* it fetches from a remote, or stands by to */
 };
 
 /* A participant's words in the roster. Only this folder reads and writes them. */
@@ -63,6 +65,17 @@ enum {
 };
 enum { WC_WORD_ARRIVED = WC_WORD_SEEN };     /* a publisher uses that word so; see learner.h */
 enum { WC_WORD_SEEN_RUN = WC_WORD_HOME_ID }; /* in the channel itself: the run of what it read */
+enum { WC_WORD_INTENT = WC_WORD_HOME_ID };   /* of a publisher or a fetcher: a wc_intent */
+enum { WC_WORD_REMOTE = WC_WORD_SEEN };      /* of a fetcher: a digest of its remote's address */
+
+/* How a fetcher's mirror gives way to a learner. The learner finds that the owner yields, says that
+ * it wants the name, and waits. Fetchers close the mirror and open none while anyone says so. */
+typedef enum wc_intent {
+    WC_INTENT_NONE,
+    WC_INTENT_YIELDS,
+    WC_INTENT_OWNS,
+    WC_INTENT_RESUMES /* a fetcher's learner wants the remote's last version before it starts */
+} wc_intent;
 
 /* The head is a version's number and its slot in one word. After a take-over that replaced the
  * arena, and while a single slot is overwritten, it has a number but no slot. */
@@ -89,6 +102,27 @@ static inline uint64_t wc_head_bit(uint64_t head) {
 typedef struct wc_role {
     char text[WCAST_MAX_ROLE + 1];
 } wc_role;
+
+/* What the last look at a remote has found. */
+typedef enum wc_fetch_outcome {
+    WC_FETCH_PENDING,
+    WC_FETCH_CURRENT,  /* this host has all that it should */
+    WC_FETCH_NO_LOG,   /* no learner has come yet */
+    WC_FETCH_RETRYING, /* a failure that may pass */
+    WC_FETCH_FAILED
+} wc_fetch_outcome;
+
+/* Between a host's fetchers. The holder of the robust lock fetches, and answers the others. */
+typedef struct wc_fetch_state {
+    _Atomic uint64_t lock;
+    _Atomic uint64_t requests; /* for a look at the remote */
+    _Atomic uint64_t answered; /* their count when the last look began; written after `outcome` */
+    _Atomic uint32_t outcome;
+    _Atomic uint32_t has_version; /* the mirror has one of the log's run */
+    _Atomic uint32_t is_kept_due; /* some kept version is still to come */
+    wc_futex asked;
+    wc_notice notice;
+} wc_fetch_state;
 
 typedef struct wc_control {
     /* What readers poll. Written by the holder of the writer lock. */
@@ -139,10 +173,16 @@ typedef struct wc_control {
     _Atomic uint32_t mirror_status; /* of the last attempt */
     char mirror_message[480];
 
+    /* For remotes. */
+    _Alignas(64) _Atomic uint64_t remote_number; /* a new learner numbers its versions after this */
+    _Atomic uint64_t silent_head; /* a digest of a log's head whose writer was found to be gone */
+    _Atomic uint64_t was_pushed;  /* there may be a table of other hosts */
+    wc_fetch_state fetch;
+
     /* What each subscriber is to the learner, at the index of its entry in the roster. */
     wc_role roles[WCAST_MAX_PARTICIPANTS];
 } wc_control;
-static_assert(sizeof(wc_control) == 1280 + 32 * WCAST_MAX_PARTICIPANTS, "shared layout");
+static_assert(sizeof(wc_control) == 1856 + 32 * WCAST_MAX_PARTICIPANTS, "shared layout");
 
 /* Which version a slot holds. It does not change while the slot is the head, kept or pinned. */
 typedef struct wc_slot_header {

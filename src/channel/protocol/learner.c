@@ -66,7 +66,7 @@ static bool read_upstream(const wc_channel *channel, wcast_learner_state *state)
     for (int64_t word; (word = atomic_load(&channel->control->upstream)) != 0;) {
         if (word == -(int64_t)WCAST_LEARNER_FINISHED || word == -(int64_t)WCAST_LEARNER_LOST)
             *state = (wcast_learner_state)-word;
-        else if (wc_now_ns() < word && wc_owner_alive(&channel->segment))
+        else if (wc_now_ns() < word && wc_mirror_is_served(channel))
             *state = WCAST_LEARNER_RUNNING;
         else if (atomic_load(&channel->control->upstream) == word)
             *state = WCAST_LEARNER_UNREACHABLE;

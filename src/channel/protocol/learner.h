@@ -30,6 +30,12 @@ static inline bool wc_channel_is_mirror(const wc_channel *channel) {
     return atomic_load(&channel->control->upstream) != 0;
 }
 
+/* Whether a mirror has an owner, or a fetcher that would take an owner's place. */
+static inline bool wc_mirror_is_served(const wc_channel *mirror) {
+    return wc_owner_alive(&mirror->segment) ||
+           wc_roster_any(&mirror->segment, WC_PARTICIPANT_FETCHER);
+}
+
 /* For an owner: marks its channel as a mirror whose learner is in that state. Returns whether the
  * learner now runs, and readers may have seen otherwise. */
 bool wc_learner_report(wc_channel *mirror, wcast_learner_state state);

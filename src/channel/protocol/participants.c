@@ -164,6 +164,44 @@ bool wc_channel_has_unfinished_publisher(const wc_channel *channel) {
     return false;
 }
 
+void wc_channel_set_intent(wc_channel *channel, wc_intent intent) {
+    atomic_store(&channel->segment.entry->words[WC_WORD_INTENT], intent);
+}
+
+bool wc_channel_has_intent(const wc_channel *channel, wc_intent intent) {
+    FOR_EACH_ENTRY (entry, channel) {
+        uint32_t kind = atomic_load(&entry->participant_kind);
+        if ((kind == WC_PARTICIPANT_PUBLISHER || kind == WC_PARTICIPANT_FETCHER) &&
+            word_of(entry, WC_WORD_INTENT) == intent && is_alive(channel, entry))
+            return true;
+    }
+    return false;
+}
+
+/* An owner says that it yields before it becomes one, and its entry is wiped only afterwards. */
+wc_owner_kind wc_channel_owner(const wc_channel *channel) {
+    wc_segment_header *header = channel->segment.header;
+    for (;;) {
+        uint64_t owner = atomic_load(&header->owner);
+        uint64_t intent = word_of(&header->roster[owner % WCAST_MAX_PARTICIPANTS], WC_WORD_INTENT);
+        if (!wc_roster_alive(&channel->segment, owner))
+            return WC_OWNER_NONE;
+        if (atomic_load(&header->owner) == owner)
+            return intent == WC_INTENT_YIELDS ? WC_OWNER_YIELDS : WC_OWNER_FIRM;
+    }
+}
+
+bool wc_channel_agree_on_remote(wc_channel *channel, uint64_t digest) {
+    atomic_store(&channel->segment.entry->words[WC_WORD_REMOTE], digest |= 1);
+    FOR_EACH_ENTRY (entry, channel) {
+        uint64_t id = atomic_load(&entry->participant_id), other = word_of(entry, WC_WORD_REMOTE);
+        if (atomic_load(&entry->participant_kind) == WC_PARTICIPANT_FETCHER && other != 0 &&
+            other != digest && wc_roster_alive(&channel->segment, id))
+            return false;
+    }
+    return true;
+}
+
 bool wc_channel_next_participant(const wc_channel *channel, wc_participant *participant) {
     for (size_t i = participant->next_index; i < wc_roster_size(&channel->segment); i++) {
         const wc_entry *entry = &channel->segment.header->roster[i];

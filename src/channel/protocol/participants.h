@@ -58,6 +58,25 @@ bool wc_channel_head_is_needed(const wc_channel *channel, bool is_mirrored);
 /* Whether a live publisher has arrived and not finished. */
 bool wc_channel_has_unfinished_publisher(const wc_channel *channel);
 
+/* Owners and fetchers. */
+
+void wc_channel_set_intent(wc_channel *channel, wc_intent intent);
+
+/* Whether a live participant has that intent. */
+bool wc_channel_has_intent(const wc_channel *channel, wc_intent intent);
+
+typedef enum wc_owner_kind { WC_OWNER_NONE, WC_OWNER_YIELDS, WC_OWNER_FIRM } wc_owner_kind;
+wc_owner_kind wc_channel_owner(const wc_channel *channel);
+
+/* Fails with WCAST_ERR_EXISTS if a learner could not become the owner. */
+static inline wcast_status wc_channel_check_free(const wc_channel *channel) {
+    return wc_channel_owner(channel) == WC_OWNER_FIRM ? wc_segment_fail_owned(&channel->segment)
+                                                      : WCAST_OK;
+}
+
+/* For a fetcher: says which remote it reads, and returns false if a live one reads another. */
+bool wc_channel_agree_on_remote(wc_channel *channel, uint64_t digest);
+
 /* A private copy of one entry, for reports. */
 typedef struct wc_participant {
     uint64_t id, home_id;

@@ -172,8 +172,8 @@ static wcast_status pin_head(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
     return status == WCAST_ERR_TIMEOUT ? WCAST_OK : status;
 }
 
-wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint32_t *slot) {
-    WC_TRY(number ? pin_number(arena, number, wait, slot) : pin_head(arena, wait, slot));
+/* Lets go of the pin if the slot cannot be mapped. */
+static wcast_status map_pinned(wc_arena *arena, uint32_t *slot) {
     if (*slot == WC_NO_SLOT || !arena->is_mapped)
         return WCAST_OK;
     wcast_status status =
@@ -186,6 +186,18 @@ wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint3
     wc_channel_unpin(arena->channel, *slot);
     *slot = WC_NO_SLOT;
     return wc_arena_is_current(arena) && status != WCAST_ERR_PEER_LOST ? status : WCAST_OK;
+}
+
+wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint32_t *slot) {
+    WC_TRY(number ? pin_number(arena, number, wait, slot) : pin_head(arena, wait, slot));
+    return map_pinned(arena, slot);
+}
+
+wcast_status wc_arena_pin_slot(wc_arena *arena, uint32_t candidate, uint64_t number, wc_wait *wait,
+                               uint32_t *slot) {
+    *slot = WC_NO_SLOT;
+    WC_TRY(pin_unless_claimed(arena, candidate, number, wait, slot));
+    return map_pinned(arena, slot);
 }
 
 /* The modified versions say nothing about a version that this arena has not had yet, as when it is

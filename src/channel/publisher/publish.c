@@ -27,6 +27,8 @@ wcast_status wc_publisher_flush(wcast_publisher *publisher, wc_wait *wait) {
  * if another publisher wants the writer lock, one that runs ahead of its stream would always have a
  * claim, and never let go of the lock. */
 static wcast_status check_earlier(wcast_publisher *publisher) {
+    if (publisher->pusher)
+        WC_TRY(wc_pusher_check(publisher->pusher));
     wc_wait own = wc_wait_for(WCAST_FOREVER);
     if (wc_group_is_sharded(&publisher->group) ||
         atomic_load(&publisher->writer.channel->control->lock_wanted))

@@ -13,8 +13,12 @@ static wcast_status destroy(wcast_publisher *publisher, bool finished) {
     wc_group_close(&publisher->group);
     wc_stream_state_free(&publisher->stream_state);
     wc_averager_close(&publisher->averager);
+    finished &= failure.status == WCAST_OK;
+    status = wc_pusher_finish(publisher->pusher, finished); /* it may read the host mirror */
+    wc_failure_keep(&failure, wc_publisher_report(publisher, status));
+    wc_segment_close(&publisher->hosts);
     wc_mirror_thread_stop(&publisher->mirror_thread);
-    status = wc_writer_close(&publisher->writer, finished && failure.status == WCAST_OK);
+    status = wc_writer_close(&publisher->writer, finished);
     wc_failure_keep(&failure, wc_publisher_report(publisher, status));
     wc_layout_free(&publisher->layout);
     free(publisher->selection.at);
@@ -106,9 +110,13 @@ static wcast_status create_channel(wcast_publisher *publisher, const wc_path *pa
     WC_TRY(place_slots(tensors, count, &config.arena));
     WC_TRY(wc_averager_open(&publisher->averager, &publisher->layout, options.ema_decay));
     WC_TRY(wc_gpu_prepare(tensors, count, config.arena.memory));
+    if (options.remote)
+        WC_TRY(
+            wc_pusher_open(path, options.remote, options.remote_options, true, &publisher->pusher));
     WC_TRY(wc_writer_create(&publisher->writer, path, &config, &wait));
     WC_TRY(wc_mirror_thread_start(&publisher->writer, &publisher->mirror_thread));
-    return use_arena(publisher);
+    WC_TRY(use_arena(publisher));
+    return publisher->pusher ? wc_pusher_start(publisher->pusher) : WCAST_OK;
 }
 
 wcast_status wc_publisher_create(const wc_path *path, const wcast_tensor *tensors, size_t count,
@@ -180,27 +188,39 @@ wcast_status wcast_publisher_flush(wcast_publisher *publisher, int64_t timeout_n
     return wc_publisher_report(publisher, wc_publisher_flush(publisher, &wait));
 }
 
+/* It asks who lives only once enough readers seem to be there. */
+static bool are_here(const wc_channel *channel, const wc_role *role, uint64_t version,
+                     size_t count) {
+    return wc_channel_count_readers(channel, role, version, count, false) >= count &&
+           wc_channel_count_readers(channel, role, version, count, true) >= count;
+}
+
 static wcast_status wait_for_readers(wcast_publisher *publisher, const char *role, size_t count,
                                      wc_wait *wait) {
     wc_role wanted;
     WC_TRY(wc_role_of(role, &wanted));
     WC_TRY(wc_publisher_flush(publisher, wait));
-    if (count >= WCAST_MAX_PARTICIPANTS)
+    wc_channel *channel = publisher->writer.channel;
+    if (count >= WCAST_MAX_PARTICIPANTS && !atomic_load(&channel->control->was_pushed))
         return wc_fail(WCAST_ERR_LIMIT, "%zu readers are past the limit of %d participants", count,
                        WCAST_MAX_PARTICIPANTS);
-    wc_channel *channel = publisher->writer.channel;
-    uint64_t version = wc_channel_version(channel);
-    while (wc_channel_count_readers(channel, &wanted, version, count, false) < count ||
-           wc_channel_count_readers(channel, &wanted, version, count, true) < count) {
+    for (uint64_t version = wc_learner_newest(channel);;) {
+        if (are_here(channel, &wanted, version, count))
+            return WCAST_OK;
+        size_t elsewhere = wc_hosts_count_readers(&publisher->hosts, channel, &wanted, version);
+        if (elsewhere >= count ||
+            (elsewhere && are_here(channel, &wanted, version, count - elsewhere)))
+            return WCAST_OK;
+        if (publisher->pusher)
+            WC_TRY(wc_pusher_check(publisher->pusher));
         wcast_status status = wc_wait_on(wait, &channel->control->freed, "readers");
         if (status != WCAST_OK)
-            return wc_fail(status,
-                           "%s: %zu of %zu have read version %" PRIu64 " in the role \"%s\"",
-                           wcast_last_error(),
-                           wc_channel_count_readers(channel, &wanted, version, count, true), count,
-                           version, wanted.text);
+            return wc_fail(
+                status, "%s: %zu of %zu have read version %" PRIu64 " in the role \"%s\"",
+                wcast_last_error(),
+                elsewhere + wc_channel_count_readers(channel, &wanted, version, count, true), count,
+                version, wanted.text);
     }
-    return WCAST_OK;
 }
 
 wcast_status wcast_publisher_wait_for_role(wcast_publisher *publisher, const char *role,

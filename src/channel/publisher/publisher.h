@@ -6,6 +6,7 @@
 #include "channel/mirror/host_mirror.h"
 #include "channel/publisher/stream_state.h"
 #include "copy/copier.h"
+#include "remote/pusher.h"
 
 /* How the caller fills a slot. */
 typedef enum wc_filling { WC_NOT_FILLING, WC_AT_ONCE, WC_STREAMED, WC_IN_PLACE } wc_filling;
@@ -14,6 +15,8 @@ struct wcast_publisher {
     char name[WCAST_MAX_NAME + 1];
     wc_writer writer;
     wc_mirror_thread *mirror_thread; /* NULL unless it owns slots on a GPU */
+    wcast_pusher *pusher;            /* NULL unless it owns the channel and has a remote */
+    wc_segment hosts;                /* the table of other hosts, once it has waited for readers */
     wc_group group;
     wc_copier copier;
     wc_averager averager;

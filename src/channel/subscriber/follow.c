@@ -115,13 +115,14 @@ static void warn_of_own_publisher(wcast_subscriber *subscriber, const wc_wait *w
 static wcast_status sleep_on_route(wcast_subscriber *subscriber, wc_wait *wait, const char *what) {
     WC_TRY(wc_wait_on(wait, &subscriber->route.source->arena.channel->control->published, what));
     warn_of_own_publisher(subscriber, wait);
+    wc_fetcher_warn(subscriber->fetcher);
     return WCAST_OK;
 }
 
-/* A silent relay may speak again, for as long as its rank on this host lives. */
+/* A silent relay or remote may speak again, for as long as someone on this host listens. */
 static bool may_get_more(const wcast_subscriber *subscriber, wcast_learner_state learner) {
     return learner == WCAST_LEARNER_RUNNING ||
-           (learner == WCAST_LEARNER_UNREACHABLE && wc_owner_alive(&subscriber->home->segment));
+           (learner == WCAST_LEARNER_UNREACHABLE && wc_mirror_is_served(subscriber->home));
 }
 
 wcast_status wc_subscriber_await(wcast_subscriber *subscriber, wc_wait *wait, const char *what,
@@ -210,7 +211,7 @@ static wcast_status bear_absence(wcast_subscriber *subscriber, wcast_learner_sta
                                  int64_t timeout_ns, uint64_t acts_on) {
     const char *cause = !has_met_learner(subscriber) ? "had gone before this subscriber opened"
                         : learner == WCAST_LEARNER_UNREACHABLE
-                            ? "is unreachable, since the relay is silent"
+                            ? "is unreachable, since the relay or remote is silent"
                             : "died or gave up without finishing";
     uint64_t arrivals = wc_learner_arrivals(subscriber->home);
     int64_t now_ns = wc_now_ns();
@@ -264,6 +265,7 @@ static wcast_status follow(wcast_subscriber *subscriber, const wcast_version *he
     WC_TRY(wc_subscriber_usable(subscriber));
     WC_TRY(wc_read_options(&options, given));
     WC_REQUIRE(held && more);
+    wc_fetcher_warn(subscriber->fetcher);
     const wcast_version none = {0};
     wcast_version newest;
     for (wc_wait wait = wc_wait_for(options.patience_ns);;) {

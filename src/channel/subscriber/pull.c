@@ -11,6 +11,12 @@ static uint64_t destination_digest(const wcast_subscriber *subscriber) {
     return subscriber->copier.binding.digest + 2 * subscriber->failures; /* odd, so never 0 */
 }
 
+/* A host that joins a remote gets the newest version first, and the kept ones afterwards. */
+static bool expects_kept(const wc_channel *home) {
+    return atomic_load(&home->control->fetch.is_kept_due) && wc_channel_is_mirror(home) &&
+           wc_learner_state_of(home) == WCAST_LEARNER_RUNNING;
+}
+
 /* Pins version `number`, or with 0 the newest. Gives WC_NO_SLOT if there is none to read. */
 static wcast_status try_pin(wcast_subscriber *subscriber, uint64_t number, wc_wait *wait,
                             uint32_t *slot) {
@@ -23,6 +29,10 @@ static wcast_status try_pin(wcast_subscriber *subscriber, uint64_t number, wc_wa
             WC_TRY(wc_route_pin(&subscriber->route, number, wait, slot));
         if (*slot == WC_NO_SLOT && wc_route_is_stale(&subscriber->route, subscriber->home, false))
             continue;
+        if (*slot == WC_NO_SLOT && number != 0 && expects_kept(subscriber->home)) {
+            WC_TRY(wc_wait_on(wait, &subscriber->home->control->published, "the kept versions"));
+            continue;
+        }
         if (*slot == WC_NO_SLOT || number != 0)
             return *slot == WC_NO_SLOT && number != 0
                        ? wc_arena_fail_missing(wc_route_listing_arena(&subscriber->route), number)
@@ -166,6 +176,7 @@ static wcast_status pull(wcast_subscriber *subscriber, const wcast_tensor *tenso
     wcast_pull_options options = WCAST_PULL_OPTIONS_INIT;
     WC_TRY(wc_subscriber_usable(subscriber));
     WC_TRY(wc_read_options(&options, given));
+    wc_fetcher_warn(subscriber->fetcher);
     uint64_t failures = subscriber->failures;
     wcast_status status = await_pull(subscriber, tensors, count, &options, held);
     if (subscriber->failures != failures)

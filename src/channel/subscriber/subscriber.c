@@ -90,6 +90,7 @@ static wcast_status destroy(wcast_subscriber *subscriber) {
     if (subscriber->home)
         wc_roster_retire(&subscriber->home->segment);
     wc_channel_release(subscriber->home);
+    wcast_fetcher_close(subscriber->fetcher);
     wc_layout_free(&subscriber->layout);
     wc_meta_free(&subscriber->meta);
     wc_meta_free(&subscriber->next_meta);
@@ -104,7 +105,7 @@ static wcast_status destroy(wcast_subscriber *subscriber) {
 static wcast_status check_resumable(const wcast_subscriber *subscriber) {
     const wc_segment *segment = &subscriber->home->segment;
     uint64_t owner = atomic_load(&segment->header->owner);
-    if (wc_roster_alive(segment, owner))
+    if (wc_channel_owner(subscriber->home) == WC_OWNER_FIRM)
         return wc_fail(WCAST_ERR_EXISTS, "it has a live owner (pid %d), so it cannot be resumed",
                        wc_roster_pid(segment, owner));
     if (subscriber->route.kind != WCAST_ROUTE_NONE &&
@@ -120,6 +121,13 @@ static wcast_status check_resumable(const wcast_subscriber *subscriber) {
     return wc_fail(WCAST_ERR_NOT_FOUND, "it has no version to resume from");
 }
 
+static wcast_status await_remote(wcast_subscriber *subscriber, const wc_path *path, wc_wait *wait) {
+    const wcast_subscriber_options *options = &subscriber->options;
+    WC_TRY(wc_fetcher_open(path, options->remote, options->remote_options, &subscriber->fetcher));
+    return (options->resume ? wc_fetcher_await_last : wc_fetcher_await_channel)(subscriber->fetcher,
+                                                                                wait);
+}
+
 static wcast_status join(wcast_subscriber *subscriber, const wc_path *path) {
     const wc_gpu *gpu;
     wcast_device device = subscriber->options.device;
@@ -129,11 +137,15 @@ static wcast_status join(wcast_subscriber *subscriber, const wc_path *path) {
     wc_role role;
     WC_TRY(wc_role_of(subscriber->options.role, &role));
     bool resumes = subscriber->options.resume;
+    if (subscriber->options.remote)
+        WC_TRY(await_remote(subscriber, path, &wait));
     WC_TRY(wc_channel_open(path, WC_PARTICIPANT_READER, resumes ? NULL : &wait, &subscriber->home));
     wc_channel_set_role(subscriber->home, &role);
     uint64_t arrivals = wc_learner_arrivals(subscriber->home);
     bool saw_creation = wait.started_ns != 0;
-    if (!saw_creation && !wc_channel_has_unfinished_publisher(subscriber->home))
+    /* A remote names one job, so its learner counts even if it has gone already. */
+    if (!saw_creation && !subscriber->fetcher &&
+        !wc_channel_has_unfinished_publisher(subscriber->home))
         subscriber->earlier_arrivals = arrivals;
     subscriber->known_id = atomic_load(&subscriber->home->control->id);
     WC_TRY(choose_route(subscriber, &wait));

@@ -6,11 +6,13 @@
 #include "channel/protocol/meta.h"
 #include "channel/route/route.h"
 #include "copy/copier.h"
+#include "remote/fetcher.h"
 
 struct wcast_subscriber {
     char name[WCAST_MAX_NAME + 1];
     wcast_subscriber_options options;
-    wc_channel *home; /* the channel itself, whatever the route */
+    wc_channel *home;       /* the channel itself, whatever the route */
+    wcast_fetcher *fetcher; /* NULL unless it has a remote */
     wc_route route;
     wc_copier copier;
     wcast_version last;    /* the newest that it has read */

@@ -135,6 +135,18 @@ static wcast_status choose_numbering(const wc_channel *channel, const wc_writer_
     return numbering->id ? WCAST_OK : wc_random_id(&numbering->id);
 }
 
+/* Makes the next version follow those in the channel's remote. Whatever this host has left is older
+ * than they are, so no version may build on it. */
+static void continue_remote(const wc_channel *channel) {
+    wc_control *control = channel->control;
+    uint64_t number = atomic_load(&control->remote_number);
+    if (number <= wc_channel_version(channel) || number >= WC_MAX_VERSION)
+        return;
+    atomic_store(&control->needs_full_version, 1);
+    atomic_store(&control->inherited, number);
+    atomic_store(&control->head, wc_head(number, WC_NO_SLOT));
+}
+
 /* `inherited` is set first. It keeps new subscribers from reading the previous learner's version
  * while the slots are made, which may take seconds.
  *
@@ -155,6 +167,8 @@ static wcast_status install_arena(wc_writer *writer, const wc_writer_config *con
     uint64_t inherited =
         atomic_exchange(&control->inherited, config->resumes ? 0 : wc_channel_version(channel));
     wcast_status status = make_arena(writer, config);
+    if (status == WCAST_OK && !makes_mirror)
+        continue_remote(channel);
     if (status != WCAST_OK) {
         atomic_store(&control->inherited, inherited);
         if (atomic_load(&control->arena) != 0) /* or else it has taken the source's run above */
@@ -170,6 +184,21 @@ static wcast_status install_arena(wc_writer *writer, const wc_writer_config *con
     remove_other_arenas(channel);
     wc_channel_reroute(channel);
     return status;
+}
+
+static wcast_status become_owner(wc_channel *channel, bool yields, wc_wait *wait) {
+    wc_segment *segment = &channel->segment;
+    wc_channel_set_intent(channel, yields ? WC_INTENT_YIELDS : WC_INTENT_NONE);
+    while (wc_robust_trylock(segment, &segment->header->owner) == WC_ROBUST_BUSY) {
+        if (yields)
+            return wc_segment_fail_owned(segment);
+        WC_TRY(wc_channel_check_free(channel));
+        wc_channel_set_intent(channel, WC_INTENT_OWNS);
+        wc_futex_wake(&channel->control->fetch.asked);
+        WC_TRY(wc_wait_poll(wait, "the process that fetches it from a remote to give way"));
+    }
+    wc_channel_set_intent(channel, yields ? WC_INTENT_YIELDS : WC_INTENT_NONE);
+    return WCAST_OK;
 }
 
 static wcast_status take_ownership(wc_writer *writer, const wc_writer_config *config,
@@ -196,7 +225,13 @@ wcast_status wc_writer_create(wc_writer *writer, const wc_path *path,
                               const wc_writer_config *config, wc_wait *wait) {
     *writer = (wc_writer){.mutex = PTHREAD_MUTEX_INITIALIZER};
     WC_TRY(wc_writer_check_slots(config->arena.slot_count));
-    WC_TRY(wc_channel_create(path, wait, &writer->channel));
+    WC_TRY(wc_channel_hold(path, WC_PARTICIPANT_PUBLISHER, wait, &writer->channel));
+    wcast_status status = become_owner(writer->channel, config->yields, wait);
+    if (status != WCAST_OK) {
+        wc_channel_release(writer->channel);
+        writer->channel = NULL;
+        return status;
+    }
     return finish_opening(writer, take_ownership(writer, config, wait));
 }
 
@@ -227,8 +262,8 @@ static wcast_status enter_arena(wc_writer *writer) {
 
 static wcast_status fail_on_mirror(void) {
     return wc_fail(WCAST_ERR_INVALID,
-                   "this host has only a mirror of it, which a relay fills; attach on the "
-                   "learner's host, or stop the relay and create the publisher here");
+                   "this host has only a mirror of it, which a relay or a fetcher fills; attach on "
+                   "the learner's host, or stop the relay and create the publisher here");
 }
 
 static wcast_status join(wc_writer *writer, const wc_path *path, wc_client_hooks hooks,

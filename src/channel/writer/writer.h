@@ -66,6 +66,7 @@ static inline wc_numbering wc_numbering_of(const wc_channel *channel) {
 typedef struct wc_writer_config {
     wc_arena_config arena;
     bool resumes;           /* the last owner's newest version counts as this one's own */
+    bool yields;            /* it is a fetcher's mirror, which gives way to any other owner */
     bool afresh;            /* the last owner's arena is never reused */
     wc_numbering numbering; /* of a mirror's source; else zeros */
 

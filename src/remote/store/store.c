@@ -112,7 +112,7 @@ typedef struct attempts {
     int64_t started_ns, deadline_ns, pause_ns;
 } attempts;
 
-static wcast_status pause_for(const wc_store *store, int64_t pause_ns) {
+wcast_status wc_store_pause(const wc_store *store, int64_t pause_ns) {
     wc_futex silent = 0;
     for (wc_wait wait = {.timeout_ns = pause_ns, .firm = true}; !wc_store_should_stop(store);)
         if (wc_wait_on(&wait, &silent, "the next attempt") != WCAST_OK)
@@ -138,7 +138,7 @@ static bool prepare_retry(attempts *made) {
         return false;
     store->stall_ns = least(least(2 * store->stall_ns, 16 * FIRST_STALL_NS), left_ns);
     /* The clock's low digits keep hosts that failed together from retrying together. */
-    made->status = pause_for(store, made->pause_ns - now_ns % (made->pause_ns / 2));
+    made->status = wc_store_pause(store, made->pause_ns - now_ns % (made->pause_ns / 2));
     return made->status == WCAST_OK;
 }
 
@@ -149,7 +149,7 @@ static bool is_due(attempts *made) {
         int64_t timeout_ns = store->config.timeout_ns;
         made->started_ns = wc_now_ns();
         store->stall_ns = timeout_ns < 0 ? FIRST_STALL_NS : least(FIRST_STALL_NS, timeout_ns);
-        made->status = pause_for(store, 0);
+        made->status = wc_store_pause(store, 0);
         if (made->status == WCAST_OK)
             return true;
     }

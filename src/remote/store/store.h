@@ -99,6 +99,9 @@ static inline bool wc_store_should_stop(const wc_store *store) {
     return store->config.should_stop && store->config.should_stop(store->config.context);
 }
 
+/* Sleeps for that long, unless `should_stop` ends it. */
+wcast_status wc_store_pause(const wc_store *store, int64_t pause_ns);
+
 /* Reads an object. With a NULL `tag` it is one that never changes, and a cache may serve it.
  *
  * Otherwise no cache may, and *tag becomes the object's. If *tag is not empty, `bytes` must still

@@ -1,5 +1,5 @@
 /* Renews a mirror's deadline, from a thread and from the rank's collectives. */
-#include "channel/mirror/heartbeat.h"
+#include "relay/heartbeat.h"
 
 #include "base/workers.h"
 

@@ -3,8 +3,8 @@
  * Each collective that ends renews the mirror's deadline. Between collectives a thread does, since
  * the caller may step as seldom as it likes. So the deadline passes only if the rank waits that
  * long for the others, or if its process is stopped. */
-#ifndef WC_CHANNEL_HEARTBEAT_H
-#define WC_CHANNEL_HEARTBEAT_H
+#ifndef WC_RELAY_HEARTBEAT_H
+#define WC_RELAY_HEARTBEAT_H
 
 #include "channel/protocol/learner.h"
 
