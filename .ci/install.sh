@@ -44,10 +44,18 @@ install_nvcc() {
         export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$toolkit/lib"
 }
 
+# install_conda NAME PACKAGE: installs it from conda-forge in build/tools/NAME, where the tests look.
+install_conda() {
+    [ -d "build/tools/$1/conda-meta" ] ||
+        micromamba create --quiet --yes --prefix "$PWD/build/tools/$1" --override-channels \
+            --channel conda-forge "$2" ||
+        fail "the tests of remotes need $2, and micromamba could not install it"
+}
+
 missing=
 for package in gcc g++ make cmake pkg-config clang clang-format clang-tidy libclang-rt-14-dev \
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user spin iproute2 python3-dev python3-venv \
-    libzstd-dev; do
+    libzstd-dev libcurl4-openssl-dev openssl; do
     is_installed "$package" || missing="$missing $package"
 done
 # shellcheck disable=SC2086 # several words
@@ -55,6 +63,9 @@ done
 
 has micromamba || install_packages micromamba ||
     fail "the tests with vLLM need micromamba, and apt could not install it: put it on PATH"
+has nginx || install_conda nginx nginx # Debian's package would start a service
+has weed || install_conda seaweedfs seaweedfs=4.18
+install_conda old-libcurl libcurl=7.81.0 # the release that Ubuntu 22.04 has
 has nvcc || install_nvcc ||
     fail "the tests of CUDA need nvcc, and pip could not install it: put CUDA 13 on PATH"
 { has cuobjdump && has nvdisasm; } || install_wheels cuobjdump ||
