@@ -44,7 +44,7 @@ include(cmake/cuda.cmake)
 # Each source is compiled once; the tests link these same objects against the simulator.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
      src/*.c kernels/*.c kernels/*.cu)
-list(FILTER sources EXCLUDE REGEX "^src/(checkpoint|cli|python)/")
+list(FILTER sources EXCLUDE REGEX "^src/(cli|python)/")
 if(WEIGHTCAST_HAS_CUDA)
   list(FILTER sources EXCLUDE REGEX "/no_cuda\\.c$")
 else()

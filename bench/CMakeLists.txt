@@ -19,7 +19,7 @@ set_tests_properties(bench_fold.host PROPERTIES LABELS host)
 find_package(zstd CONFIG QUIET)
 if(zstd_FOUND)
   add_executable(bench_patch patch.c measure.c)
-  target_link_libraries(bench_patch PRIVATE weightcast_cli_parts weightcast_static zstd::libzstd_shared)
+  target_link_libraries(bench_patch PRIVATE weightcast_static zstd::libzstd_shared)
 endif()
 
 if(WEIGHTCAST_HAS_CUDA)

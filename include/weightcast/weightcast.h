@@ -4,6 +4,7 @@
 
 #include "base.h"
 #include "batcher.h"
+#include "checkpoint.h"
 #include "gpu.h"
 #include "inspect.h"
 #include "mean_std.h"

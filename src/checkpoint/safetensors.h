@@ -34,13 +34,13 @@ void wc_safetensors_close(wc_safetensors *file);
 
 /* Is told of each few megabytes that have been written. A failure that it returns ends the
  * write. */
-typedef wcast_status wc_write_progress(size_t size_bytes);
+typedef wcast_status wc_write_progress(size_t size_bytes, void *context);
 
 /* Writes row-major host tensors, with the version and its meta as metadata. `meta` and `progress`
  * may be NULL. */
 wcast_status wc_safetensors_write(int fd, const wcast_tensor *tensors, size_t count,
                                   const wcast_version *version, const char *meta,
-                                  wc_write_progress *progress);
+                                  wc_write_progress *progress, void *context);
 
 /* The format's shapes count values, and the library's count elements, which may pack several values
  * along the last dimension. */

@@ -16,6 +16,7 @@ enum { WIDEST = 8, CHUNK_BYTES = 16 << 20 };
 typedef struct output {
     int fd;
     wc_write_progress *progress;
+    void *context;
 } output;
 
 /* A signal does not end a write to a disk, so chunks give the caller a chance to stop. */
@@ -26,7 +27,7 @@ static wcast_status write_all(output file, const char *bytes, size_t size) {
             return wc_fail_errno("cannot write");
         size_t written = result > 0 ? (size_t)result : 0;
         if (file.progress)
-            WC_TRY(file.progress(written));
+            WC_TRY(file.progress(written, file.context));
         bytes += written;
         size -= written;
     }
@@ -109,8 +110,8 @@ static wcast_status write_header(output file, const wcast_tensor *tensors, size_
 
 wcast_status wc_safetensors_write(int fd, const wcast_tensor *tensors, size_t count,
                                   const wcast_version *version, const char *meta,
-                                  wc_write_progress *progress) {
-    output file = {fd, progress};
+                                  wc_write_progress *progress, void *context) {
+    output file = {fd, progress, context};
     for (size_t i = 0; i < count; i++)
         WC_TRY(check_storable(&tensors[i]));
     WC_TRY(write_header(file, tensors, count, version, meta));

@@ -1,7 +1,6 @@
-# The weightcast command. All but main() is a library, which the tests link too. Only the command
-# reads and writes checkpoints, so that code is built here and is not part of libweightcast.
+# The weightcast command. All but main() is a library, which the tests link too.
 
-file(GLOB parts CONFIGURE_DEPENDS */*.c ../checkpoint/*.c)
+file(GLOB parts CONFIGURE_DEPENDS */*.c)
 add_library(weightcast_cli_parts STATIC ${parts})
 
 add_executable(weightcast_cli main.c)

@@ -20,6 +20,11 @@ void wcast_set_interrupt_check(bool (*check)(void *context), void *context) {
     interrupt_context = context;
 }
 
+wcast_status wc_check_interrupt(void) {
+    bool stops = interrupt_check && interrupt_check(interrupt_context);
+    return stops ? wc_fail(WCAST_ERR_INTERRUPTED, "interrupted") : WCAST_OK;
+}
+
 void wc_futex_wake(wc_futex *futex) {
     /* Pairs with the arming in wc_wait_on: either this sees the odd value, or the sleeper's next
      * test sees the new condition. Whoever makes the word even does the waking. */

@@ -163,7 +163,7 @@ TEST(a_damaged_header_never_points_outside_the_file) {
 static wcast_status write_and_map(const wcast_tensor *tensors, size_t count) {
     int fd = memfd_create("file", 0);
     wcast_status status = wc_safetensors_write(
-        fd, tensors, count, &(wcast_version){.number = 7, .step = -3}, NULL, NULL);
+        fd, tensors, count, &(wcast_version){.number = 7, .step = -3}, NULL, NULL, NULL);
     if (status == WCAST_OK)
         status = wc_safetensors_map(&file, fd);
     close(fd);

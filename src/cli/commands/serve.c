@@ -13,14 +13,16 @@
 
 /* About a hundredth at a time, so that progress shows and a signal is answered. */
 static bool write_tensors(wcast_publisher *publisher, const wc_checkpoint *checkpoint) {
-    for (size_t first = 0, end = 0; first < checkpoint->count; first = end) {
+    for (size_t first = 0, end = 0, done_bytes = 0; first < checkpoint->count; first = end) {
         size_t size_bytes = 0;
         while (end < checkpoint->count && size_bytes <= checkpoint->size_bytes / 100)
             size_bytes += wcast_tensor_size(&checkpoint->tensors[end++]);
         if (!cli_ok(wcast_publisher_write(publisher, &checkpoint->tensors[first], NULL, end - first,
                                           NULL)) ||
-            !cli_ok(cli_progress_add(size_bytes)))
+            !cli_may_go_on())
             return false;
+        done_bytes += size_bytes;
+        cli_progress_show("reading", done_bytes, checkpoint->size_bytes);
     }
     return true;
 }
@@ -36,7 +38,7 @@ static bool publish(wcast_publisher *publisher, const wc_checkpoint *checkpoint,
     bool ok = cli_ok(wc_metadata_read(&found, checkpoint->files, checkpoint->file_count, warn));
     options.step = version->step = found.step;
     options.meta = found.meta;
-    cli_progress_begin("reading", checkpoint->size_bytes);
+    cli_progress_show("reading", 0, checkpoint->size_bytes);
     ok = ok && cli_ok(wcast_publisher_begin(publisher, &options)) &&
          write_tensors(publisher, checkpoint) &&
          cli_ok(wcast_publisher_commit(publisher, &version->number)) &&
@@ -64,10 +66,10 @@ static bool publish_path(cli_summary *summary, const wcast_publisher_options *op
 
 static bool announce(cli_summary *summary, wcast_publisher *publisher, bool as_json) {
     const wcast_tensor *stored = NULL;
-    size_t count = 0;
-    if (!cli_ok(wcast_publisher_tensors(publisher, &stored, &count)))
+    if (!cli_ok(wcast_publisher_tensors(publisher, &stored, &summary->count)))
         return false;
-    cli_summary_count(summary, stored, count);
+    for (size_t i = 0; i < summary->count; i++)
+        summary->size_bytes += wcast_tensor_size(&stored[i]);
     return cli_summary_print(summary, as_json);
 }
 

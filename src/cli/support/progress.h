@@ -5,12 +5,9 @@
 #include <weightcast/base.h>
 
 /* With no total, the line has only the verb. */
-void cli_progress_begin(const char *verb, size_t total_bytes);
+void cli_progress_show(const char *verb, uint64_t done_bytes, uint64_t total_bytes);
 
-/* Counts bytes as done, and fails with WCAST_ERR_INTERRUPTED once a stop has been requested. */
-wcast_status cli_progress_add(size_t size_bytes);
-
-/* Erases the line. */
+/* Erases the line, if one is shown. */
 void cli_progress_end(void);
 
 #endif

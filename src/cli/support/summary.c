@@ -6,12 +6,6 @@
 #include "base/json_writer.h"
 #include "cli/support/text.h"
 
-void cli_summary_count(cli_summary *summary, const wcast_tensor *tensors, size_t count) {
-    summary->count = count;
-    for (size_t i = 0; i < count; i++)
-        summary->size_bytes += wcast_tensor_size(&tensors[i]);
-}
-
 static void print_json(const cli_summary *summary) {
     wc_json_writer json = {.out = stdout};
     wc_json_open(&json, NULL, '{');

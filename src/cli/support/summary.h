@@ -11,7 +11,6 @@ typedef struct cli_summary {
     size_t count, size_bytes;
 } cli_summary;
 
-void cli_summary_count(cli_summary *summary, const wcast_tensor *tensors, size_t count);
 bool cli_summary_print(const cli_summary *summary, bool as_json);
 
 #endif
