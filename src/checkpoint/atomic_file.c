@@ -55,7 +55,7 @@ static wcast_status create(wc_atomic_file *file) {
     bool exists = !file->new_folder && fstatat(file->folder, file->name, &old, 0) == 0;
     if (exists && !S_ISREG(old.st_mode))
         return wc_fail(WCAST_ERR_INVALID, "%s is %s, not a file", file->name,
-                        S_ISDIR(old.st_mode) ? "a folder" : "a pipe or a device");
+                       S_ISDIR(old.st_mode) ? "a folder" : "a pipe or a device");
     if (access("/proc/self/fd", X_OK) == 0)
         file->fd = openat(file->folder, ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
     if (file->fd < 0)

@@ -9,7 +9,7 @@
 typedef struct wc_atomic_file {
     int fd; /* write here */
     int folder;
-    char path[PATH_MAX];             /* the destination, with links followed, or its folder */
+    char path[PATH_MAX];    /* the destination, with links followed, or its folder */
     const char *name;       /* the destination's last part */
     const char *new_folder; /* NULL, or a folder to be made in that one, for the file */
     char temporary[40];     /* its name until the commit, if it has one */

@@ -94,11 +94,11 @@ static wcast_status write_with_prefix(save_job *job, int fd, const wcast_snapsho
         tensors[count] = snapshot->tensors[i];
         tensors[count++].name += length;
     }
-    wcast_status status =
-        count > 0 ? write_tensors(job, fd, snapshot, tensors, count)
-                  : wc_about(wc_fail(WCAST_ERR_MISMATCH, "no tensor's name begins with \"%.200s\"",
-                                     prefix),
-                             "channel", job->name);
+    wcast_status status = count > 0
+                              ? write_tensors(job, fd, snapshot, tensors, count)
+                              : wc_about(wc_fail(WCAST_ERR_MISMATCH,
+                                                 "no tensor's name begins with \"%.200s\"", prefix),
+                                         "channel", job->name);
     free(tensors);
     return status;
 }

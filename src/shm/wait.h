@@ -54,7 +54,8 @@ wcast_status wc_wait_check(wc_wait *wait, const char *what);
 /* The same as wc_wait_on where there is no futex: sleeps a little longer each time. */
 wcast_status wc_wait_poll(wc_wait *wait, const char *what);
 
-/* For long work that has no wait: fails with WCAST_ERR_INTERRUPTED if the thread's check says so. */
+/* For long work that has no wait: fails with WCAST_ERR_INTERRUPTED if the thread's check says so.
+ */
 wcast_status wc_check_interrupt(void);
 
 #endif

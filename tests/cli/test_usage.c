@@ -38,6 +38,9 @@ TEST(wrong_usage_exits_with_2_and_names_the_word) {
         {"--dtype takes float64", "serve", "--dtype", "int8"},
         {"--prometheus cannot be combined with --json", "stat", "--json", "--prometheus"},
         {"--prometheus cannot be combined with --watch", "stat", "--prometheus", "--watch"},
+        {"--version takes a whole number from 1", "save", "--version", "0"},
+        {"--history takes all, not \"10\"", "push", "--history", "10"},
+        {"REMOTE is missing", "fetch", "policy"},
         {"PATH is missing", "save", "policy"},
         {"\"b\" is one argument too many", "demo", "a", "b"},
     };

@@ -1,5 +1,6 @@
-"""Fixtures: a private folder for shared files, fresh names, and places for tensors."""
+"""Fixtures: a private folder for shared files, fresh names, other hosts, and places for tensors."""
 
+import contextlib
 import itertools
 import os
 import tempfile
@@ -7,6 +8,7 @@ import tempfile
 import pytest
 import torch
 
+import other_hosts
 import places
 import support
 
@@ -29,6 +31,18 @@ def shared_folder():
 @pytest.fixture
 def name():
     return f"test-{next(_numbers)}"
+
+
+@pytest.fixture
+def remote(tmp_path):
+    return tmp_path / "remote"
+
+
+@pytest.fixture
+def new_host():
+    """A function that gives another host each time."""
+    with contextlib.ExitStack() as stack:
+        yield lambda: stack.enter_context(other_hosts.Host())
 
 
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu)])

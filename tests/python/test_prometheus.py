@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from safetensors.numpy import save_file
 
 import weightcast
 from manual import PAGES
+from other_hosts import actor, weights_at
 from support import PATIENCE, until
 
 COMMAND = Path(weightcast.cmake_prefix_path, "bin", "weightcast")
@@ -246,8 +248,29 @@ def test_objects_that_come_and_go_during_a_scan_are_not_called_unreadable():
     assert [scan.warnings for scan in scans if scan.warnings] == []
 
 
-def test_the_manual_lists_every_metric_and_no_other():
+def test_hosts_of_one_name_share_a_series_with_the_worst_figures(remote, new_host):
+    with weightcast.Publisher("policy", weights_at(0), remote=remote) as pub:
+        slow, fast = (new_host().child(actor, "policy", remote) for _ in range(2))
+        first = pub.publish()
+        for each in slow, fast:
+            each.step(), each.step(first)
+        pub.wait_for_readers(2, PATIENCE)
+        pub.publish(weights_at(1))
+        fast.step(pub.publish(weights_at(2)))
+        until(lambda: [host.version for host in weightcast.stat("policy").channel.hosts] == [3, 3])
+        scan, host = Scan("policy"), socket.gethostname()
+    assert scan.value("channel_pushed", "policy") == 1
+    assert scan.value("channel_pushed_version", "policy") == 3
+    for metric, value in {"up": 1, "version": 3, "readers": 2, "lag_versions": 2}.items():
+        assert scan.by("host", f"channel_host_{metric}") == {host: value}
+
+
+def test_the_manual_lists_every_metric_and_no_other(remote, new_host):
     with contextlib.ExitStack() as stack:
+        pushed = stack.enter_context(weightcast.Publisher("pushed", WEIGHTS, remote=remote))
+        pushed.publish()
+        new_host().start("fetch", "pushed", remote)
+        until(lambda: weightcast.stat("pushed").channel.hosts)
         for kind, make in MAKERS.items():
             stack.enter_context(make(kind))
         stack.enter_context(weightcast.Subscriber("reducer"))

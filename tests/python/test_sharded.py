@@ -189,6 +189,34 @@ def anywhere(request, ranks, name):
     return lambda function: ranks((functools.partial(across_hosts, function), name))
 
 
+def push_and_resume(remote, mesh, name):
+    """The second learner has folders of its own, so it can resume only from the remote."""
+    whole, group = torch.arange(35.0).view(7, 5), dist.group.WORLD
+    weights = {"w": distribute(mesh, whole, 0, 1)}
+    with pytest.raises(weightcast.InvalidError, match="ftp:"):
+        weightcast.Publisher(name, weights, group=group, remote="ftp://host/run7")
+    with weightcast.Publisher(name, weights, group=group, remote=remote) as publisher:
+        publisher.publish(step=7)
+    dist.barrier()
+    weights["w"].zero_()
+    with (
+        own_folder("next"),
+        weightcast.Publisher(name, weights, group=group, remote=remote, resume=True) as publisher,
+    ):
+        assert publisher.resumed[:2] == (1, 7)
+        assert torch.equal(weights["w"].full_tensor(), whole)
+        weights["w"] *= 2
+        return publisher.publish()
+
+
+def test_a_sharded_learner_pushes_and_resumes(anywhere, name, remote, tmp_path):
+    from safetensors.torch import load_file
+
+    assert anywhere(functools.partial(push_and_resume, remote)) == [2] * 4
+    assert weightcast.save(name, tmp_path / "saved", remote=remote) == 2
+    assert_same(load_file(tmp_path / "saved"), {"w": 2 * torch.arange(35.0).view(7, 5)})
+
+
 def stream_shards(mesh, name):
     torch.manual_seed(0)
     wholes = {"rows": torch.randn(9, 70), "columns": torch.randn(3, 2, 90), "plain": torch.ones(2)}

@@ -215,6 +215,27 @@ def test_a_cancelled_update_still_ends(name):
     asyncio.run(main())
 
 
+def remote_learner(name, remote):
+    with weightcast.Publisher(name, number(1), remote=remote) as publisher:
+        yield publisher.publish()
+        publisher.publish(number(2))
+    yield
+
+
+def test_ranks_fetch_from_a_remote_without_waiting(name, remote, new_host):
+    llm = LLM()
+    far = new_host().child(remote_learner, name, remote)
+    with Updater(llm, name, remote=remote, poll=0.01) as updater:
+        with pytest.raises(weightcast.TimeoutError, match="no channel"):
+            updater.update(timeout=0)
+        assert updater.update(at_least=far.step()) == 1 and llm.values == [1, 1]
+        far.begin()
+        assert updater.run() == 2 and llm.values == [2, 2]
+    assert name not in weightcast.ls()
+    with pytest.raises(weightcast.InvalidError, match='begins with "ftp:"'):
+        Updater(LLM(), name, remote="ftp://host/run7").update()
+
+
 def gpu_learner(name, device):
     with weightcast.Publisher(name, number(1), memory=device) as publisher:
         publisher.publish(), publisher.flush()
@@ -272,6 +293,7 @@ def test_bad_arguments_are_named():
         ("127.0.0.1:8000", {}, weightcast.InvalidError, "http://"),
         (LLM(), {"pause": "drain"}, weightcast.InvalidError, "drain"),
         (LLM(), {"timeout": -1}, weightcast.InvalidError, "timeout"),
+        (LLM(), {"remote": 7}, weightcast.InvalidTypeError, "remote"),
         (LLM(), {"poll": None}, weightcast.InvalidError, "poll"),
     ):
         with pytest.raises(error, match=text):

@@ -4,6 +4,7 @@ In strict mode an ignore that is not needed is an error, so each one asserts a r
 """
 
 from collections.abc import Awaitable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ def accepted(model: torch.nn.Module, pool: Pool, batcher: Batcher) -> None:
     Publisher("a", model, dtype={"*norm*": None, "*.bias": "float32", "*": torch.bfloat16})
     Subscriber("a", model, device=torch.device("cpu"))
     Subscriber("a", model, device=None)
+    Publisher("a", model, remote=Path("run7"), history="all")
+    Subscriber("a", model, remote="s3://bucket/run7")
     RunningState("a", model, memory="host")
     ParamServer("a", {}, memory=torch.device("cuda"))
     pool.pin(torch.device("cuda"))
@@ -37,6 +40,8 @@ def rejected(model: torch.nn.Module, pool: Pool, batcher: Batcher) -> None:
     Publisher("a", model, dtype={"*": 16})  # type: ignore[dict-item]
     Subscriber("a", model, device=0)  # type: ignore[arg-type]
     Subscriber("a", model, device=["cuda:0"])  # type: ignore[arg-type]
+    Publisher("a", model, remote="run7", history=True)  # type: ignore[arg-type]
+    Subscriber("a", model, remote=True)  # type: ignore[arg-type]
     RunningState("a", model, memory=0)  # type: ignore[arg-type]
     ParamServer("a", {}, memory=0)  # type: ignore[arg-type]
     pool.pin(0)  # type: ignore[arg-type]

@@ -9,6 +9,7 @@
 #include "cli/support/arguments.h"
 #include "cli/support/stop.h"
 #include "cli/support/text.h"
+#include "remote/store/curl_api.h"
 
 /* Less than three slots of GPT-2. Containers often get 64 MiB. */
 #define LITTLE_ROOM_BYTES 1.5e9
@@ -173,8 +174,16 @@ static void check_gpus(cli_doctor *doctor) {
     }
 }
 
+static void check_curl(cli_doctor *doctor) {
+    if (cli_ok(wc_curl_load()))
+        cli_doctor_report(doctor, CLI_WORKS, "libcurl", wc_curl_loaded_release()->text, NULL);
+    else
+        cli_doctor_report(doctor, CLI_ABSENT, "libcurl", cli_error(),
+                          "only remotes over HTTP and S3 need it; a remote in a folder does not");
+}
+
 static void (*const checks[])(cli_doctor *) = {
-    check_host, check_shared_memory, check_room, check_cuda, check_gpus, cli_check_nccl,
+    check_host, check_shared_memory, check_room, check_curl, check_cuda, check_gpus, cli_check_nccl,
 };
 
 static bool run_doctor(char **words) {

@@ -1,7 +1,6 @@
 /* Figures as JSON. */
-#include <inttypes.h>
-
 #include "cli/report/report.h"
+#include "cli/support/text.h"
 
 static void put_reader(wc_json_writer *json, const wcast_reader_stats *reader) {
     wc_json_open(json, NULL, '{');
@@ -15,11 +14,20 @@ static void put_reader(wc_json_writer *json, const wcast_reader_stats *reader) {
     wc_json_close(json, '}');
 }
 
+static void put_host(wc_json_writer *json, const wcast_host_stats *host) {
+    wc_json_open(json, NULL, '{');
+    wc_json_put_text(json, "name", host->name);
+    wc_json_put_uint(json, "version", host->version);
+    wc_json_put_uint(json, "readers", host->readers);
+    wc_json_put_uint(json, "lag", host->lag);
+    wc_json_put_bool(json, "alive", host->alive);
+    wc_json_put_int(json, "silent_ns", host->silent_ns);
+    wc_json_close(json, '}');
+}
+
 static void put_channel(wc_json_writer *json, const wcast_channel_stats *channel) {
-    char run[24]; /* as text, because many parsers would round a number of 64 bits */
-    snprintf(run, sizeof run, "%" PRIu64, channel->run);
     wc_json_open(json, "channel", '{');
-    wc_json_put_text(json, "run", run);
+    wc_json_put_text(json, "run", cli_run(channel->run).text);
     wc_json_put_text(json, "learner", wcast_learner_state_name(channel->learner));
     wc_json_put_uint(json, "version", channel->version);
     wc_json_put_int(json, "step", channel->step);
@@ -40,6 +48,12 @@ static void put_channel(wc_json_writer *json, const wcast_channel_stats *channel
     wc_json_open(json, "readers", '[');
     for (const wcast_reader_stats *reader = channel->readers; reader; reader = reader->next)
         put_reader(json, reader);
+    wc_json_close(json, ']');
+    wc_json_put_bool(json, "is_pushed", channel->is_pushed);
+    wc_json_put_uint(json, "pushed_version", channel->pushed_version);
+    wc_json_open(json, "hosts", '[');
+    for (const wcast_host_stats *host = channel->hosts; host; host = host->next)
+        put_host(json, host);
     wc_json_close(json, ']');
     wc_json_close(json, '}');
 }

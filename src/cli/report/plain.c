@@ -17,6 +17,16 @@ static void print_readers(const wcast_reader_stats *reader) {
                   reader->oldest_pinned, *reader->role ? reader->role : "-");
 }
 
+static void print_hosts(const wcast_host_stats *host) {
+    if (host)
+        printf("\n%8s%10s%8s  %-8s%12s  %s\n", "readers", "version", "lag", "state", "last report",
+               "host");
+    for (; host; host = host->next)
+        cli_print(stdout, "%8u%10" PRIu64 "%8" PRIu64 "  %-8s%12s  %s\n", host->readers,
+                  host->version, host->lag, host->alive ? "alive" : "silent",
+                  cli_duration((double)host->silent_ns).text, host->name);
+}
+
 static void print_meta(const char *meta) {
     size_t size = strlen(meta), shown = size < META_SHOWN_BYTES ? size : META_SHOWN_BYTES;
     while (shown > 0 && !wc_is_utf8(meta, shown))
@@ -50,6 +60,8 @@ static void print_channel(const wcast_channel_stats *now, const wcast_channel_st
     if (now->meta)
         print_meta(now->meta);
     print_kept(&now->kept);
+    if (now->is_pushed)
+        printf("pushed      version %" PRIu64 "\n", now->pushed_version);
     printf("publishes   %.1f a second, %s each\n",
            before == &none ? now->publish_rate : publishes * WCAST_SECOND / (double)interval_ns,
            cli_duration(
@@ -109,8 +121,10 @@ void cli_report_plain(const char *name, const wcast_stats *now, const wcast_stat
         print_channel(now->channel, before ? before->channel : NULL, interval_ns, !now->reducer);
     if (now->reducer)
         print_reducer(now->reducer);
-    if (now->channel)
+    if (now->channel) {
         print_readers(now->channel->readers);
+        print_hosts(now->channel->hosts);
+    }
     if (now->pool)
         print_pool(now->pool);
     if (now->batcher)

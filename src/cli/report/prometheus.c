@@ -6,11 +6,10 @@
  *
  * No label holds a pid. Pids are not unique among PID namespaces, and each restart would begin new
  * series. Readers are counted by role instead. */
-#include <inttypes.h>
 #include <string.h>
 
-#include "base/text.h"
 #include "cli/report/report.h"
+#include "cli/support/text.h"
 
 /* Each metric's name after "weightcast_", and its help. One that ends in "_total" is a counter, and
  * the others are gauges. */
@@ -35,6 +34,13 @@
     X(channel_readers, "Live readers with that role.")                                             \
     X(channel_reader_max_lag_versions, "How far the slowest reader with that role is behind.")     \
     X(channel_reader_pins, "Pins that the readers with that role hold on slots.")                  \
+    X(channel_pushed, "1 if a process of this host stores the versions in a remote, and else 0.")  \
+    X(channel_pushed_version, "The number of the newest version in the remote.")                   \
+    X(channel_host_up, "1 if that host's reports to the remote still change, and else 0.")         \
+    X(channel_host_version, "The number of the newest version that has reached that host.")        \
+    X(channel_host_readers, "Subscribers on that host.")                                           \
+    X(channel_host_lag_versions, "How far that host, or its slowest subscriber, is behind.")       \
+    X(channel_host_silent_seconds, "The time since that host's report last changed.")              \
     X(reducer_info, "1, with the reduction as a label.")                                           \
     X(reducer_workers, "Live workers.")                                                            \
     X(reducer_pending_contributions, "Contributions that await a fold.")                           \
@@ -145,10 +151,52 @@ static void sample_role(pass *out, const wcast_reader_stats *list, const char *r
     sample(out, channel_reader_max_lag_versions, labels, (double)lag);
 }
 
+/* Containers may share a host name, and a host that has restarted is listed twice for a while. So
+ * the live hosts of one name are one series, which has the worst of their figures. If none lives,
+ * it has those of the last that reported. */
+static wcast_host_stats merge_hosts(const wcast_host_stats *first) {
+    wcast_host_stats all = *first;
+    for (const wcast_host_stats *each = first->next; each; each = each->next) {
+        if (strcmp(each->name, all.name) != 0)
+            continue;
+        if (each->alive && all.alive) {
+            all.readers += each->readers;
+            all.version = each->version < all.version ? each->version : all.version;
+            all.lag = each->lag > all.lag ? each->lag : all.lag;
+            all.silent_ns = each->silent_ns > all.silent_ns ? each->silent_ns : all.silent_ns;
+        } else if (!all.alive && (each->alive || each->silent_ns < all.silent_ns)) {
+            all = *each;
+        }
+    }
+    return all;
+}
+
+static const wcast_host_stats *find_host(const wcast_host_stats *host, const char *name) {
+    while (host && strcmp(host->name, name) != 0)
+        host = host->next;
+    return host;
+}
+
+static void sample_remote(pass *out, const wcast_channel_stats *channel) {
+    sample(out, channel_pushed, NULL, channel->is_pushed);
+    if (channel->is_pushed)
+        sample(out, channel_pushed_version, NULL, (double)channel->pushed_version);
+    for (const wcast_host_stats *each = channel->hosts; each; each = each->next) {
+        if (find_host(channel->hosts, each->name) != each)
+            continue;
+        wcast_host_stats host = merge_hosts(each);
+        const char *const *labels = LABELS("host", host.name);
+        sample(out, channel_host_up, labels, host.alive);
+        sample(out, channel_host_version, labels, (double)host.version);
+        sample(out, channel_host_readers, labels, host.readers);
+        sample(out, channel_host_lag_versions, labels, (double)host.lag);
+        sample(out, channel_host_silent_seconds, labels, seconds(host.silent_ns));
+    }
+}
+
 static void sample_channel(pass *out, const wcast_channel_stats *channel) {
-    char run[24];
-    snprintf(run, sizeof run, "%" PRIu64, channel->run);
-    sample(out, channel_info, LABELS("run", run, "gpu", channel->gpu ? channel->gpu : ""), 1);
+    cli_phrase run = cli_run(channel->run);
+    sample(out, channel_info, LABELS("run", run.text, "gpu", channel->gpu ? channel->gpu : ""), 1);
     for (wcast_learner_state state = 0; state <= WCAST_LEARNER_UNREACHABLE; state++)
         sample(out, channel_learner_state, LABELS("state", wcast_learner_state_name(state)),
                state == channel->learner);
@@ -166,6 +214,7 @@ static void sample_channel(pass *out, const wcast_channel_stats *channel) {
     for (const wcast_reader_stats *reader = channel->readers; reader; reader = reader->next)
         if (find_role(channel->readers, reader->role) == reader)
             sample_role(out, reader, reader->role);
+    sample_remote(out, channel);
 }
 
 static void sample_reducer(pass *out, const wcast_reducer_stats *reducer) {

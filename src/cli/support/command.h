@@ -18,6 +18,9 @@ typedef struct cli_command {
     ROW(ls)               \
     ROW(stat)             \
     ROW(gc)               \
+    ROW(push)             \
+    ROW(fetch)            \
+    ROW(log)              \
     ROW(relay)            \
     ROW(doctor)           \
     ROW(actor)            \

@@ -55,7 +55,8 @@ static bool write_made_up(int fd, int64_t width) {
                                     .rank = layers[layer].rank,
                                     .shape = shapes[layer]};
     }
-    bool ok = cli_ok(wc_safetensors_write(fd, tensors, MADE_UP, &(wcast_version){0}, NULL, NULL, NULL));
+    bool ok =
+        cli_ok(wc_safetensors_write(fd, tensors, MADE_UP, &(wcast_version){0}, NULL, NULL, NULL));
     free(noise);
     return ok;
 }

@@ -29,3 +29,8 @@ void cli_progress_end(void) {
         fputs(ERASE_LINE, stderr);
     *shown = '\0';
 }
+
+void cli_progress_warn(const char *message) {
+    cli_progress_end();
+    cli_print(stderr, "weightcast: warning: %s\n", message);
+}

@@ -10,4 +10,7 @@ void cli_progress_show(const char *verb, uint64_t done_bytes, uint64_t total_byt
 /* Erases the line, if one is shown. */
 void cli_progress_end(void);
 
+/* Prints a warning in place of the line. It suits wcast_set_warning_handler. */
+void cli_progress_warn(const char *message);
+
 #endif

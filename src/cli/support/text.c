@@ -1,6 +1,7 @@
 /* Escapes for a terminal, and quantities. */
 #include "cli/support/text.h"
 
+#include <inttypes.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -71,6 +72,12 @@ cli_phrase cli_device(int32_t device) {
     cli_phrase phrase = {"host"};
     if (device != WCAST_HOST)
         snprintf(phrase.text, sizeof phrase.text, "cuda:%d", WCAST_CUDA_ORDINAL(device));
+    return phrase;
+}
+
+cli_phrase cli_run(uint64_t run) {
+    cli_phrase phrase;
+    snprintf(phrase.text, sizeof phrase.text, "%" PRIu64, run);
     return phrase;
 }
 

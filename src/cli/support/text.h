@@ -26,6 +26,9 @@ cli_phrase cli_bytes(double size_bytes); /* "353 MB" */
 cli_phrase cli_duration(double time_ns); /* "1.25 ms" */
 cli_phrase cli_device(int32_t device);   /* "host" or "cuda:1" */
 
+/* A run's id. JSON has it as text, because many parsers would round a number of 64 bits. */
+cli_phrase cli_run(uint64_t run);
+
 /* The ending of a regular plural: "s" unless the count is 1. */
 const char *cli_plural(size_t count);
 

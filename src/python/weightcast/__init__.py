@@ -5,7 +5,9 @@ The learner makes a `Publisher` and each actor a `Subscriber`, under one name.
 
 from ._buffers.batcher import Batch, Batcher, Label
 from ._buffers.pool import BufferSet, Pool
+from ._channel.checkpoint import save
 from ._channel.publisher import Publisher
+from ._channel.remote import Fetcher
 from ._channel.snapshot import Snapshot
 from ._channel.subscriber import Subscriber, Transport
 from ._channel.versions import Status, Version, VersionNumber
@@ -32,6 +34,7 @@ from ._inspect import (
     BatcherStats,
     ChannelStats,
     HolderStats,
+    HostStats,
     LabelStats,
     PoolStats,
     ReaderStats,
@@ -62,7 +65,9 @@ __all__ = [
     "DeviceError",
     "Error",
     "ExistsError",
+    "Fetcher",
     "HolderStats",
+    "HostStats",
     "InvalidError",
     "InvalidTypeError",
     "Label",
@@ -104,6 +109,7 @@ __all__ = [
     "get_include",
     "host_isa",
     "ls",
+    "save",
     "set_threads",
     "stat",
     "threads",

@@ -17,6 +17,17 @@ class ReaderStats(NamedTuple):
     role: str
 
 
+class HostStats(NamedTuple):
+    """Another host, by its last report to the channel's remote."""
+
+    name: str
+    version: int
+    readers: int
+    lag: int
+    alive: bool
+    silent_ns: int
+
+
 class ChannelStats(NamedTuple):
     """A channel's figures. `publish_ns` and `slot_wait_ns` are totals over `publishes`."""
 
@@ -36,6 +47,9 @@ class ChannelStats(NamedTuple):
     meta: Any
     run: int
     learner: str
+    is_pushed: bool
+    pushed_version: int
+    hosts: list[HostStats]
 
 
 class WorkerStats(NamedTuple):
@@ -116,7 +130,8 @@ class Stats(NamedTuple):
 def _channel(fields: tuple[Any, ...]) -> ChannelStats:
     channel = ChannelStats(*fields)
     readers = [ReaderStats(*reader) for reader in channel.readers]
-    return channel._replace(readers=readers, meta=_meta.decode(channel.meta))
+    hosts = [HostStats(*host) for host in channel.hosts]
+    return channel._replace(readers=readers, hosts=hosts, meta=_meta.decode(channel.meta))
 
 
 def _with_list(kind: Any, item_kind: Any, fields: tuple[Any, ...]) -> Any:

@@ -1,8 +1,9 @@
-"""The types of the arguments `memory`, `device` and `dtype`, and a test for a framework's types.
+"""The types of the arguments `memory`, `device`, `dtype` and `remote`, and a test for a type.
 
 The frameworks' classes are known by their attributes or names, so that none need be installed.
 """
 
+import os
 import sys
 from collections.abc import Mapping
 from typing import Protocol, TypeAlias
@@ -35,6 +36,9 @@ DType: TypeAlias = str | type | _TorchDType | _NumPyDType
 
 DTypeRules: TypeAlias = DType | Mapping[str, DType | None]
 """One dtype for all tensors, or one for each glob pattern over their names."""
+
+Location: TypeAlias = str | os.PathLike[str]
+"""A path, or a remote's address such as "s3://bucket/prefix"."""
 
 
 def is_a(value: object, module: str, *kinds: str) -> bool:

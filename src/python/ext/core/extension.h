@@ -45,8 +45,8 @@ typedef struct wcpy_class {
 extern wcpy_class wcpy_handle_class, wcpy_tensors_class, wcpy_guard_class, wcpy_view_class,
     wcpy_pin_class, wcpy_window_class, wcpy_publisher_class, wcpy_subscriber_class,
     wcpy_reducer_class, wcpy_mean_std_class, wcpy_relay_class, wcpy_pool_class, wcpy_hold_class,
-    wcpy_batcher_class, wcpy_batch_class;
-extern PyMethodDef wcpy_inspect_functions[];
+    wcpy_batcher_class, wcpy_batch_class, wcpy_fetcher_class;
+extern PyMethodDef wcpy_inspect_functions[], wcpy_checkpoint_functions[];
 
 /* These define `name` as the library's function, but with a void pointer for the object. */
 #define WCPY_CLOSER(name, function)                                                                \
@@ -90,6 +90,7 @@ bool wcpy_forgive(void);
 /* values.c: "O&" converters, which return 1 or raise and return 0, and their inverses. */
 
 int wcpy_to_text(PyObject *object, void *text);       /* str -> const char *, which it owns */
+int wcpy_to_path(PyObject *object, void *path);       /* bytes or None -> the same, or NULL */
 int wcpy_to_timeout(PyObject *object, void *timeout); /* seconds or None -> int64_t ns */
 int wcpy_to_dtype(PyObject *object, void *dtype);     /* a name or None -> wcast_dtype */
 int wcpy_to_int64(PyObject *object, void *number);    /* an index -> int64_t */
@@ -181,6 +182,7 @@ typedef struct wcpy_handle {
     unsigned waiters;    /* threads that wait for those to end */
     bool closing;        /* no new call may begin */
     bool finished;       /* close() came first, not abandon() or the destructor */
+    bool pushes;         /* its close waits for a remote, so Ctrl-C may end that */
 } wcpy_handle;
 
 void wcpy_handle_dealloc(PyObject *self);
@@ -200,6 +202,7 @@ typedef struct wcpy_call {
     int64_t started_ns;  /* of the wait for it */
     bool only_looks;     /* set by a call that takes destinations and does not write them */
     bool yields;         /* end the wait when another thread wants the handle */
+    bool closes;         /* it is the handle's close */
 } wcpy_call;
 
 /* Waits until no other thread uses the handle, and borrows the tensors. Either may be NULL. If it

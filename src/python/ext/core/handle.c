@@ -83,11 +83,17 @@ static wcast_status close_object(wcpy_handle *handle) {
     handle->object = NULL;
     if (!object || handle->generation != generation)
         return WCAST_OK;
-    /* A close must run to its end, even inside the handler of a signal that interrupted a wait. */
-    wcast_set_interrupt_check(NULL, NULL);
-    PyThreadState *thread = PyEval_SaveThread();
-    wcast_status status = close_or_abandon(handle->kind, object, handle->finished);
-    PyEval_RestoreThread(thread);
+    /* A close must run to its end, even inside the handler of a signal that interrupted a wait.
+     * Only the wait for a remote may be ended, and only by an exception that comes during it. */
+    bool is_firm = !handle->pushes || PyErr_Occurred();
+    wcpy_call call = {handle, object, .outer = innermost, .closes = true};
+    innermost = &call;
+    wcpy_block(&call);
+    if (is_firm)
+        wcast_set_interrupt_check(NULL, NULL);
+    wcast_status status =
+        wcpy_unblock(&call, close_or_abandon(handle->kind, object, handle->finished));
+    innermost = call.outer;
     return status;
 }
 
@@ -140,7 +146,7 @@ bool wcpy_leave(wcpy_call *call, wcast_status status) {
         ok = wcpy_tensors_return(call->tensors, ok && !call->only_looks) && ok;
     if (handle && handle->closing && handle->users == 1) {
         status = close_object(handle);
-        ok = ok && report(handle, status);
+        ok = ok && report(handle, status) && !PyErr_Occurred();
     }
     if (handle)
         handle->users--;
@@ -172,7 +178,7 @@ static bool should_stop(void *context) {
     PyEval_RestoreThread(call->thread);
     bool stop =
         PyErr_Occurred() || PyErr_CheckSignals() < 0 || (call->awaited && !warn_if_overdue(call));
-    if (call->handle)
+    if (call->handle && !call->closes)
         stop |= call->handle->closing || (call->yields && call->handle->waiters > 0);
     wcpy_block(call); /* sets the check anew: a handler's own calls have removed it */
     return stop;
@@ -239,7 +245,7 @@ static PyObject *handle_abandon(PyObject *self, PyObject *Py_UNUSED(none)) {
     handle->users++; /* so that a second close returns no sooner than this one */
     wcast_status status = close_object(handle);
     handle->users--;
-    return wcpy_none_if(report(handle, status));
+    return wcpy_none_if(report(handle, status) && !PyErr_Occurred());
 }
 
 static PyObject *handle_close(PyObject *self, PyObject *none) {
@@ -255,7 +261,12 @@ static PyObject *handle_require_open(PyObject *self, PyObject *Py_UNUSED(none)) 
 
 void wcpy_handle_dealloc(PyObject *self) {
     wcpy_handle *handle = (wcpy_handle *)self;
+    /* A destructor cannot raise, yet a warning during the close runs Python code. */
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    handle->pushes = false;
     close_object(handle);
+    PyErr_Restore(type, value, traceback);
     Py_XDECREF(handle->name);
     wcpy_free(self);
 }

@@ -8,7 +8,7 @@ static wcpy_class *const classes[] = {
     &wcpy_tensors_class, &wcpy_guard_class,     &wcpy_view_class,       &wcpy_pin_class,
     &wcpy_window_class,  &wcpy_publisher_class, &wcpy_subscriber_class, &wcpy_reducer_class,
     &wcpy_relay_class,   &wcpy_pool_class,      &wcpy_hold_class,       &wcpy_batcher_class,
-    &wcpy_batch_class,   &wcpy_mean_std_class,
+    &wcpy_batch_class,   &wcpy_mean_std_class,  &wcpy_fetcher_class,
 };
 
 static bool add_class(PyObject *module, wcpy_class *kind) {
@@ -106,6 +106,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     bool ok = module && PyModule_AddStringConstant(module, "release", wcast_release()) == 0 &&
               PyModule_AddFunctions(module, wcpy_inspect_functions) == 0 &&
+              PyModule_AddFunctions(module, wcpy_checkpoint_functions) == 0 &&
               import_all(&wcpy_python);
     for (size_t i = 0; ok && i < sizeof classes / sizeof(wcpy_class *); i++)
         ok = add_class(module, classes[i]);

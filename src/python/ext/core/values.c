@@ -24,6 +24,18 @@ int wcpy_to_text(PyObject *object, void *text) {
     return 1;
 }
 
+/* The message leaves the value out, since a remote's address may hold a password. */
+int wcpy_to_path(PyObject *object, void *path) {
+    char *bytes = NULL;
+    if (object != Py_None && PyBytes_AsStringAndSize(object, &bytes, NULL) < 0) {
+        PyErr_Clear();
+        wcpy_raise("InvalidError", "a path or a remote cannot hold a NUL");
+        return 0;
+    }
+    *(const char **)path = bytes;
+    return 1;
+}
+
 int wcpy_to_timeout(PyObject *object, void *timeout) {
     double seconds = object == Py_None ? INFINITY : PyFloat_AsDouble(object);
     if (seconds == -1 && PyErr_Occurred())

@@ -21,6 +21,15 @@ static PyObject *collect_objects(PyObject *Py_UNUSED(module), PyObject *Py_UNUSE
     return names_from(wcast_objects_collect);
 }
 
+static PyObject *from_hosts(const wcast_host_stats *each) {
+    PyObject *hosts = PyList_New(0);
+    for (; hosts && each; each = each->next)
+        wcpy_append(&hosts, Py_BuildValue("NKIKNL", wcpy_from_text(each->name), each->version,
+                                          each->readers, each->lag, PyBool_FromLong(each->alive),
+                                          each->silent_ns));
+    return hosts;
+}
+
 static PyObject *from_channel(const wcast_channel_stats *channel) {
     if (!channel)
         Py_RETURN_NONE;
@@ -31,11 +40,12 @@ static PyObject *from_channel(const wcast_channel_stats *channel) {
                                             reader->version, reader->lag, reader->pins,
                                             reader->oldest_pinned, wcpy_from_text(reader->role)));
     return Py_BuildValue(
-        "KLKIKNKLLdLNNzKs", channel->version, channel->step, channel->tensors, channel->slots,
+        "KLKIKNKLLdLNNzKsNKN", channel->version, channel->step, channel->tensors, channel->slots,
         channel->slot_bytes, channel->gpu ? wcpy_from_text(channel->gpu) : Py_NewRef(Py_None),
         channel->publishes, channel->publish_ns, channel->slot_wait_ns, channel->publish_rate,
         channel->age_ns, readers, wcpy_from_kept(&channel->kept), channel->meta, channel->run,
-        wcast_learner_state_name(channel->learner));
+        wcast_learner_state_name(channel->learner), PyBool_FromLong(channel->is_pushed),
+        channel->pushed_version, from_hosts(channel->hosts));
 }
 
 static PyObject *from_reducer(const wcast_reducer_stats *reducer) {

@@ -27,16 +27,19 @@ static PyObject *publisher_create(PyObject *Py_UNUSED(type), PyObject *arguments
     const wcast_shard *shards = NULL;
     Py_ssize_t shard_bytes = 0;
     wcast_group group = {0};
+    wcast_remote_options remote = WCAST_REMOTE_OPTIONS_INIT;
     size_t slots = 0;
-    int resume = 0;
+    int resume = 0, keeps_all = 0;
     wcpy_call call;
     PyObject *opened = NULL;
-    if (PyArg_ParseTuple(arguments, "O&O&iO&O&dp|y#IIK", wcpy_to_text, &name, wcpy_to_tensors,
+    if (PyArg_ParseTuple(arguments, "O&O&iO&O&dpO&p|y#IIK", wcpy_to_text, &name, wcpy_to_tensors,
                          &from, &options.memory, to_dtype_rules, &options, wcpy_to_count, &slots,
-                         &options.ema_decay, &resume, &shards, &shard_bytes, &group.rank,
-                         &group.rank_count, &group.id) &&
+                         &options.ema_decay, &resume, wcpy_to_path, &options.remote, &keeps_all,
+                         &shards, &shard_bytes, &group.rank, &group.rank_count, &group.id) &&
         wcpy_enter(&call, NULL, from)) {
         options.resume = resume;
+        remote.keeps_all = keeps_all;
+        options.remote_options = &remote;
         options.slots = slots < UINT32_MAX ? (uint32_t)slots : UINT32_MAX;
         shards = (size_t)shard_bytes == from->count * sizeof *shards ? shards : NULL;
         wcast_publisher *publisher = NULL;
@@ -48,6 +51,8 @@ static PyObject *publisher_create(PyObject *Py_UNUSED(type), PyObject *arguments
                 : wcast_publisher_create(name, from->items, from->count, &options, &publisher));
         opened = wcpy_leave_opened(&call, status, &wcpy_publisher_class, name, publisher);
     }
+    if (opened)
+        ((wcpy_handle *)opened)->pushes = options.remote != NULL;
     PyMem_Free((void *)options.dtype_rules);
     return opened;
 }

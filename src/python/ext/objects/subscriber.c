@@ -14,10 +14,10 @@ static PyObject *subscriber_open(PyObject *Py_UNUSED(type), PyObject *arguments)
     int subset = 0, resume = 0;
     int64_t timeout_ns = 0;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&piO&O&p", wcpy_to_text, &name, wcpy_to_text,
+    if (!PyArg_ParseTuple(arguments, "O&O&O&piO&O&pO&", wcpy_to_text, &name, wcpy_to_text,
                           &options.prefix, wcpy_to_text, &options.role, &subset, &options.device,
                           wcpy_to_timeout, &options.timeout_ns, wcpy_to_timeout, &timeout_ns,
-                          &resume))
+                          &resume, wcpy_to_path, &options.remote))
         return NULL;
     wcpy_enter_joining(&call, name);
     options.subset = subset;

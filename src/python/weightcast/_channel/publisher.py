@@ -7,13 +7,13 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 from .. import _meta, _native
 from .._errors import InvalidError, InvalidTypeError
 from .._lifetime import Attached
 from .._ranks.sharded import Shards
-from .._types import Device, DTypeRules
+from .._types import Device, DTypeRules, Location
 from .._waiting import EXISTENCE_TIMEOUT
 from .._weights.arguments import at_least, device_number, dtype_rules
 from .._weights.binding import Binding
@@ -22,6 +22,7 @@ from .._weights.names import Names, Rename, unwrapped
 from .._weights.spec import without_data
 from .._weights.streams import Pairs, Source, Terms, are_pairs, one_by_one, send
 from .._weights.trees import TensorInfo
+from .remote import address_of, keeps_all
 from .resume import resume as fill_from_channel
 from .versions import Version, VersionNumber, number_in_run
 
@@ -56,13 +57,17 @@ class Publisher(Attached[_native.Publisher]):
             float32 at least. The first version, integers and a module's buffers are copied.
         group: The process group of a sharded learner's ranks, each of which passes
             its DTensors. Creating and publishing are then collective.
-        resume: If the channel still has an earlier learner's version, fill the weights with it.
+        resume: If the channel or its remote has an earlier learner's version, fill the weights
+            with it.
+        remote: A folder or "s3://bucket/prefix", where a thread stores the versions for other
+            hosts. A publish never waits for that.
+        history: With "all", the remote keeps every version that it gets.
 
     Attributes:
         resumed: The `Version` that `resume` filled the weights with, or None.
 
     Raises:
-        ExistsError: A live publisher owns the name.
+        ExistsError: A live publisher owns the name, on this host or in the remote.
     """
 
     resumed: Version | None = None
@@ -82,6 +87,8 @@ class Publisher(Attached[_native.Publisher]):
         ema_decay: float | None = None,
         group: object = None,
         resume: bool = False,
+        remote: Location | None = None,
+        history: Literal["all"] | None = None,
     ) -> None:
         def check() -> None:
             at_least(1, slots, "slots", 0)
@@ -94,6 +101,7 @@ class Publisher(Attached[_native.Publisher]):
             if resume and _spec_of(weights, Names(None, rename)):
                 raise InvalidError("resume needs tensors to fill, and a TensorInfo has no data")
             device_number(memory), dtype_rules(dtype)  # only to check them
+            address_of(remote), keeps_all(history, remote)
 
         def bind() -> tuple[_native.Tensors, bytes | None]:
             """Everything that one rank may get wrong, so that a group can raise it on all."""
@@ -108,14 +116,17 @@ class Publisher(Attached[_native.Publisher]):
             where = device_number(memory, tensors.device())
             adopts = self._resumes or self.resumed is not None
             options = dtype_rules(dtype), slots or 0, ema_decay or 0, adopts
-            return _native.Publisher.create(name, tensors, where, *options, *sharding)
+            pushing = address_of(remote), keeps_all(history, remote)
+            return _native.Publisher.create(name, tensors, where, *options, *pushing, *sharding)
 
         shards = self._shards = None if group is None else Shards(group)
         with contextlib.ExitStack() as until_created:
             if resume:
                 on_all_ranks = shards.agree if shards else lambda action: [action()]
                 on_all_ranks(check)
-                self.resumed = fill_from_channel(name, weights, rename, on_all_ranks, until_created)
+                self.resumed = fill_from_channel(
+                    name, weights, rename, remote, on_all_ranks, until_created
+                )
             handle = shards.open(bind, create) if shards else create(bind()[0])
         self._adopt(name, handle, self._names)
         if self._bound is not None:
@@ -236,7 +247,10 @@ class Publisher(Attached[_native.Publisher]):
     def wait_for_readers(
         self, count: int, timeout: float | None = 60, *, role: str = "actor"
     ) -> None:
-        """Waits until `count` subscribers of that role on this host use the newest version."""
+        """Waits until `count` subscribers of that role use the newest version.
+
+        It counts those on this host, and those on hosts that report to the channel's remote.
+        """
         if self._shards is None:
             self._handle.wait_for_readers(count, role, timeout)
         else:
@@ -253,7 +267,11 @@ class Publisher(Attached[_native.Publisher]):
         return describe(self._handle.layout())
 
     def close(self) -> None:
-        """Waits for publishes in flight and lets go. Safe twice, and from any thread."""
+        """Waits for publishes in flight and lets go. Safe twice, and from any thread.
+
+        With a remote it also waits until the last version is stored, and raises if that fails.
+        Ctrl-C ends that wait.
+        """
         try:
             super().close()
         finally:

@@ -1,10 +1,11 @@
-"""Fills a restarted learner's weights with the last version that its channel has."""
+"""Fills a restarted learner's weights with the last version that its channel or its remote has."""
 
 import contextlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from .._errors import NotFoundError
+from .._types import Location
 from .._weights.flatten import Weights
 from .._weights.names import Rename
 from .subscriber import Subscriber
@@ -21,6 +22,7 @@ def resume(
     name: str,
     weights: Weights,
     rename: Rename | None,
+    remote: Location | None,
     on_all_ranks: OnAllRanks,
     until_created: contextlib.ExitStack,
 ) -> Version | None:
@@ -30,7 +32,7 @@ def resume(
 
     def find() -> tuple[int, int] | None:
         try:
-            subscriber = _Resumer(name, weights, rename=rename, role="resume")
+            subscriber = _Resumer(name, weights, rename=rename, role="resume", remote=remote)
         except NotFoundError:
             return None
         opened.append(until_created.enter_context(subscriber))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator
 from types import EllipsisType
@@ -12,7 +13,7 @@ from .. import _meta, _native
 from .._errors import InvalidError, InvalidTypeError, NotFoundError, PublisherLostError
 from .._lifetime import Attached
 from .._ranks.readers import Readers
-from .._types import Device
+from .._types import Device, Location
 from .._waiting import EXISTENCE_TIMEOUT
 from .._weights import rebuild
 from .._weights.arguments import AUTO, device_number
@@ -20,6 +21,7 @@ from .._weights.flatten import Weights, describe
 from .._weights.names import Names, Rename
 from .._weights.trees import TensorInfo
 from .destination import Destination
+from .remote import address_of
 from .snapshot import Snapshot
 from .versions import Status, Version, run_of
 
@@ -68,6 +70,8 @@ class Subscriber(Attached[_native.Subscriber]):
         device: Where it reads. By default where the weights are, or else where the channel is.
         group: The process group of a reader with several ranks. Opening, `pull`, `snapshot` and
             `follow` are then collective, and give every rank the same version.
+        remote: Where a learner on another host stores its versions: a folder, or an address that
+            begins with "s3://", "https://" or "http://". One process fetches them for its host.
         timeout: Seconds to wait for the channel, and in each read for a first version. By default
             ten minutes for the former, and for the latter as long as a publisher lives. With a
             group it also bounds each wait for the other ranks, by default to ten minutes.
@@ -93,6 +97,7 @@ class Subscriber(Attached[_native.Subscriber]):
         copy: bool = True,
         device: Device | None = None,
         group: object = None,
+        remote: Location | None = None,
         timeout: float | EllipsisType | None = ...,
     ) -> None:
         to_open, to_read = (EXISTENCE_TIMEOUT, None) if timeout is ... else (timeout, timeout)
@@ -100,11 +105,13 @@ class Subscriber(Attached[_native.Subscriber]):
         self._options |= {"copy": copy, "device": device, "timeout": timeout}
 
         def open_own() -> None:
-            names = Names(None, rename)
+            names, address = Names(None, rename), address_of(remote)
+            self._options["remote"] = None if address is None else os.fsdecode(address)
             self._destination = destination = Destination(name, weights, names, copies=copy)
             where = device_number(device, destination.device)
             where = destination.device if where == AUTO else where
-            self._arguments = name, prefix, role, subset, where, to_open, to_read, self._resumes
+            waits = to_open, to_read
+            self._arguments = name, prefix, role, subset, where, *waits, self._resumes, address
             handle = _native.Subscriber.open(*self._arguments)
             try:
                 destination.open(handle, names.within(describe(handle.layout()), is_subset=subset))

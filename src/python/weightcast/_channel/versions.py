@@ -54,7 +54,8 @@ class Status(NamedTuple):
         newest: The number of the version that a pull would bring; 0 if there is none.
         run: The id of that version's run; 0 if there is none.
         learner: "running" while more versions may come, "finished" once the learner has closed
-            normally, "lost" after any other end, and "unreachable" behind a silent relay.
+            normally, "lost" after any other end, and "unreachable" behind a silent relay or
+            remote.
         age: The seconds since the newest version reached this host; None if there is none.
     """
 

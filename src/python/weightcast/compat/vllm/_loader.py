@@ -23,17 +23,19 @@ async def _sleep(seconds: float) -> None:
 
 
 class Loader(BaseModelLoader):
-    """Takes `model_loader_extra_config={"channel": name}`, and optionally a "timeout"."""
+    """Takes `model_loader_extra_config={"channel": name}`, and maybe "remote" and "timeout"."""
 
     def __init__(self, load_config: Any) -> None:
         super().__init__(load_config)
         options = dict(load_config.model_loader_extra_config or {})
+        self._remote: str | None = options.pop("remote", None)
+        given = dict(options)  # without the remote, whose address may hold a password
         self._channel: str = options.pop("channel", None)
         self._timeout = options.pop("timeout", ...)
         if options or not isinstance(self._channel, str):
             raise InvalidError(
                 'load_format="weightcast" needs model_loader_extra_config={"channel": NAME}, with '
-                f'at most a "timeout" besides, not {load_config.model_loader_extra_config!r}'
+                f'at most a "remote" and a "timeout" besides, not {given!r}'
             )
 
     def download_model(self, model_config: Any) -> None:
@@ -58,7 +60,7 @@ class Loader(BaseModelLoader):
             return replies
 
         # A rank never waits, so another subscriber waits for the channel and its first version.
-        waiter = subscribe(self._channel, device, self._timeout)
+        waiter = subscribe(self._channel, device, self._timeout, self._remote)
         with waiter, waiter.snapshot(), contextlib.closing(rank):
             run_blocking(pin_common_version(send, self._channel, _sleep))
             if rank.chosen is None:

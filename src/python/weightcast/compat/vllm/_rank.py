@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import weightcast
 from weightcast import (
     Error,
+    Fetcher,
     InvalidError,
     MismatchError,
     NotFoundError,
@@ -42,12 +43,14 @@ _MOST_ROUNDS, _ROUND_PAUSE_SECONDS = 3000, 0.02
 _NOT_NOW = NotFoundError, TimeoutError, MismatchError
 
 
-def subscribe(channel: str, device: Any, timeout: float | EllipsisType | None) -> Subscriber:
+def subscribe(
+    channel: str, device: Any, timeout: float | EllipsisType | None, remote: str | None = None
+) -> Subscriber:
     """Reads on the model's GPU if weightcast can use it. vLLM loads from host memory too."""
     if str(device).startswith("cuda"):
         with contextlib.suppress(UnavailableError):
-            return Subscriber(channel, device=device, timeout=timeout)
-    return Subscriber(channel, device="cpu", timeout=timeout)
+            return Subscriber(channel, device=device, remote=remote, timeout=timeout)
+    return Subscriber(channel, device="cpu", remote=remote, timeout=timeout)
 
 
 def id_of(snapshot: Snapshot) -> VersionId:
@@ -80,6 +83,8 @@ class Rank:
     def __init__(self, check: Callable[[Snapshot], object], device: Any) -> None:
         self._check, self._device = check, device
         self._subscriber: Subscriber | None = None
+        self._fetcher: Fetcher | None = None
+        self._fetched: tuple[str, str | None] | None = None  # its channel and remote
         self._leftover: VersionId | None = None  # of a learner that went before that was opened
         self._pins: list[Snapshot] = []
         self.chosen: Snapshot | None = None
@@ -111,11 +116,28 @@ class Rank:
             self._leftover = [status.newest, status.run]
         return self._subscriber
 
-    def look(self, channel: str) -> Reply:
+    def _fetch(self, channel: str, remote: str | None) -> None:
+        """A subscriber that never waits would be gone before it had fetched anything, so a rank has
+        a fetcher of its own."""
+        if self._fetched != (channel, remote):
+            self._stop_fetching()
+            self._fetcher = None if remote is None else Fetcher(channel, remote)
+            self._fetched = channel, remote
+        if self._fetcher is not None:
+            with contextlib.suppress(TimeoutError):
+                self._fetcher.wait(0)  # for its warnings and errors
+
+    def _stop_fetching(self) -> None:
+        if self._fetcher is not None:
+            self._fetcher.close()
+        self._fetcher = self._fetched = None
+
+    def look(self, channel: str, remote: str | None = None) -> Reply:
         """The newest version and the learner's state. As in `Subscriber.follow`, a learner that had
         gone before this rank opened the channel counts as lost, and its version as left over."""
         held = None if self.is_loading or self.owes_resume else self.held
         reply = {"held": held, "is_asleep": self.is_asleep}
+        self._fetch(channel, remote)
         try:
             status = self._open(channel).status()
         except _NOT_NOW:
@@ -195,6 +217,7 @@ class Rank:
         if self._subscriber is not None:
             self._subscriber.close()
         self._subscriber, self._pins, self.chosen = None, [], None
+        self._stop_fetching()
         return {}
 
 

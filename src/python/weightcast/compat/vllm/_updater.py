@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
@@ -65,6 +66,8 @@ class Updater(Generic[E_co]):
         engine: An `LLM`, an `AsyncLLM` or a server's URL, with the weight-transfer back end
             "weightcast".
         name: The channel, as the engine's hosts know it.
+        remote: Where a learner on another host stores its versions. The engine's ranks fetch them,
+            so a folder is named as their hosts know it.
         pause: What becomes of running requests. They finish on the old version with "wait", go
             on with the new one with "keep", and end with "abort". One that vLLM has put back
             in its queue, for want of cache, goes on with the new one even with "wait".
@@ -77,16 +80,20 @@ class Updater(Generic[E_co]):
         engine: E_co,
         name: str,
         *,
+        remote: str | os.PathLike[str] | None = None,
         pause: Literal["wait", "keep", "abort"] = "wait",
         timeout: float | None = 600,
         poll: float = 0.1,
     ) -> None:
         if not isinstance(name, str):
             raise InvalidTypeError(f"name must be a channel's name, not {name!r}")
+        if not isinstance(remote, str | os.PathLike | None):
+            raise InvalidTypeError(f"remote must be a str or a path, not {type(remote)}")
         if pause not in ("wait", "keep", "abort"):
             raise InvalidError(f"pause must be 'wait', 'keep' or 'abort', not {pause!r}")
         self._timeout, poll = _seconds("timeout", timeout), _seconds("poll", poll)
         self._engine, self._name, self._pause, self._poll = engine_of(engine), name, pause, poll
+        self._remote = None if remote is None else os.fsdecode(remote)
         self._is_async = isinstance(self._engine, Asynchronous)
         self._thread_lock, self._task_lock = threading.Lock(), asyncio.Lock()
         self._has_asked = self._is_closed = False
@@ -173,7 +180,9 @@ class Updater(Generic[E_co]):
         return replies
 
     async def _look(self) -> list[Reply]:
-        return await self._exclusively(lambda: self._ask("look", channel=self._name))
+        # Ranks of an earlier release know no remote, so they are told only of one that is given.
+        source = {} if self._remote is None else {"remote": self._remote}
+        return await self._exclusively(lambda: self._ask("look", channel=self._name, **source))
 
     async def _update(self, at_least: int | None, timeout: float) -> int:
         deadline, run = time.monotonic() + timeout, getattr(at_least, "run", 0)
