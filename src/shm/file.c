@@ -36,7 +36,7 @@ wcast_status wc_path_folder(wc_path *folder) {
     return WCAST_OK;
 }
 
-static wcast_status check_name(const char *name) {
+wcast_status wc_check_name(const char *name) {
     if (!name || !*name)
         return wc_fail(WCAST_ERR_INVALID, "the name is empty");
     if (strnlen(name, WCAST_MAX_NAME + 1) > WCAST_MAX_NAME)
@@ -49,7 +49,7 @@ static wcast_status check_name(const char *name) {
 }
 
 wcast_status wc_path_of(const char *name, wc_path *path) {
-    WC_TRY(check_name(name));
+    WC_TRY(wc_check_name(name));
     WC_TRY(wc_path_folder(path));
     char file[NAME_MAX + 1];
     snprintf(file, sizeof file, WC_FILE_PREFIX "%s", name);

@@ -22,6 +22,9 @@ typedef struct wc_path {
 /* WEIGHTCAST_DIR, or else /dev/shm. */
 wcast_status wc_path_folder(wc_path *folder);
 
+/* Fails unless an object may have that name. */
+wcast_status wc_check_name(const char *name);
+
 /* Validates an object's name and gives its segment's path. */
 wcast_status wc_path_of(const char *name, wc_path *path);
 

@@ -72,9 +72,8 @@ static wcast_status open_log(wcast_log *log, const char *name, const char *remot
                              const wcast_remote_options *given) {
     wcast_remote_options options = WCAST_REMOTE_OPTIONS_INIT;
     wc_store_config config;
-    wc_path path;
     WC_TRY(wc_read_options(&options, given));
-    WC_TRY(wc_path_of(name, &path)); /* only to check the name */
+    WC_TRY(wc_check_name(name));
     WC_TRY(wc_store_configure(&config, remote, name, options.timeout_ns));
     config.should_stop = should_stop;
     config.context = log;
