@@ -292,7 +292,7 @@ def test_s3_is_polled_by_etag_and_a_failure_forgets_it(server, s3):
     assert [seen.headers["If-None-Match"] for seen in server.seen] == [None, '"1"', '"1"', None]
 
 
-@pytest.mark.parametrize("headers", [{}, {"ETag": "x" * 200}, {"ETag": "a\rInjected: b"}])
+@pytest.mark.parametrize("headers", [{}, {"ETag": "x" * 200}, {"ETag": "a\x1bb"}])
 def test_an_etag_that_cannot_be_sent_back_is_an_error(server, s3, headers):
     server.answers += [reply(200, **headers)]
     s3("replace head", "invalid", "no usable ETag")
