@@ -107,7 +107,7 @@ class Publisher(Handle):
         remote: bytes | None,
         keeps_all: bool,
         /,
-        *sharding: bytes | int,
+        *sharding: bytes | int | Callable[[], None],
     ) -> Publisher: ...
     @staticmethod
     def attach(name: str, timeout: float | None, observes: bool, /) -> Publisher: ...

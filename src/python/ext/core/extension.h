@@ -200,6 +200,7 @@ typedef struct wcpy_call {
     PyThreadState *thread;
     const char *awaited; /* an object that may not exist, until a warning has said so */
     int64_t started_ns;  /* of the wait for it */
+    PyObject *check;     /* NULL, or a function that ends a wait by raising */
     bool only_looks;     /* set by a call that takes destinations and does not write them */
     bool yields;         /* end the wait when another thread wants the handle */
     bool closes;         /* it is the handle's close */

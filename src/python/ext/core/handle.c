@@ -172,12 +172,17 @@ static bool warn_if_overdue(wcpy_call *call) {
     return !PyErr_Occurred();
 }
 
+static bool passes_check(const wcpy_call *call) {
+    Py_XDECREF(PyObject_CallNoArgs(call->check));
+    return !PyErr_Occurred();
+}
+
 /* The library calls this between the sleeps of a wait, without the GIL. */
 static bool should_stop(void *context) {
     wcpy_call *call = context;
     PyEval_RestoreThread(call->thread);
-    bool stop =
-        PyErr_Occurred() || PyErr_CheckSignals() < 0 || (call->awaited && !warn_if_overdue(call));
+    bool stop = PyErr_Occurred() || PyErr_CheckSignals() < 0 ||
+                (call->awaited && !warn_if_overdue(call)) || (call->check && !passes_check(call));
     if (call->handle && !call->closes)
         stop |= call->handle->closing || (call->yields && call->handle->waiters > 0);
     wcpy_block(call); /* sets the check anew: a handler's own calls have removed it */

@@ -19,7 +19,8 @@ static int to_dtype_rules(PyObject *object, void *out) {
     return ok;
 }
 
-/* A rank of a sharded learner also gives a wcast_shard for each tensor, and its wcast_group. */
+/* A rank of a sharded learner also gives a wcast_shard for each tensor, its wcast_group, and a
+ * function that is called while it waits for the others. */
 static PyObject *publisher_create(PyObject *Py_UNUSED(type), PyObject *arguments) {
     const char *name = NULL;
     wcpy_tensors *from = NULL;
@@ -31,12 +32,14 @@ static PyObject *publisher_create(PyObject *Py_UNUSED(type), PyObject *arguments
     size_t slots = 0;
     int resume = 0, keeps_all = 0;
     wcpy_call call;
-    PyObject *opened = NULL;
-    if (PyArg_ParseTuple(arguments, "O&O&iO&O&dpO&p|y#IIK", wcpy_to_text, &name, wcpy_to_tensors,
+    PyObject *check = NULL, *opened = NULL;
+    if (PyArg_ParseTuple(arguments, "O&O&iO&O&dpO&p|y#IIKO", wcpy_to_text, &name, wcpy_to_tensors,
                          &from, &options.memory, to_dtype_rules, &options, wcpy_to_count, &slots,
                          &options.ema_decay, &resume, wcpy_to_path, &options.remote, &keeps_all,
-                         &shards, &shard_bytes, &group.rank, &group.rank_count, &group.id) &&
+                         &shards, &shard_bytes, &group.rank, &group.rank_count, &group.id,
+                         &check) &&
         wcpy_enter(&call, NULL, from)) {
+        call.check = check;
         options.resume = resume;
         remote.keeps_all = keeps_all;
         options.remote_options = &remote;

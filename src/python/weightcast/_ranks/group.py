@@ -233,6 +233,22 @@ class Group:
         _raise_first(answers, None)
         return [answer["result"] for answer in answers]
 
+    @contextlib.contextmanager
+    def watching_first_rank(self, key: str) -> Iterator[Callable[[], None]]:
+        """For work in which the other ranks wait for rank 0 by other means. If rank 0 fails in the
+        block, the function that it yields raises that error on the others."""
+
+        def check() -> None:
+            if self.rank != 0 and (answer := self.peek(key)):
+                _raise_first([answer], None)
+
+        try:
+            yield check
+        except Error as error:
+            if self.rank == 0:
+                self.post(key, {"error": (type(error).__name__, str(error))})
+            raise
+
     def do(self, action: Callable[[], T]) -> T:
         """As `agree`, for a result that stays on its rank."""
         results: list[T] = []

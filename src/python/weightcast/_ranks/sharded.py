@@ -72,7 +72,9 @@ class Shards:
             self._gather = ShardGather(group, self._shards)
             return self._gather.open(local, is_buffer, create)
         shards = b"".join(self._shards.get(n) or pack(s, (0,) * len(s)) for n, s in shapes.items())
-        return create(local, shards, group.rank, group.size, ids[0])
+        # The library cannot tell the other ranks of a failure that leaves no channel to meet in.
+        with group.watching_first_rank("creation") as check:
+            return create(local, shards, group.rank, group.size, ids[0], check)
 
     def _local(self, tensors: _native.Tensors) -> _native.Tensors:
         """The library checks shapes and dtypes, but could not see that a shard has moved."""
