@@ -137,6 +137,13 @@ class Server(ThreadingHTTPServer):
         self.has_ended = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
+    @contextlib.contextmanager
+    def paused(self):
+        """Meanwhile every request gets the usual answer."""
+        waiting, self.answers = self.answers, deque()
+        yield
+        self.answers = waiting
+
     def __exit__(self, *_):
         self.has_ended.set()
         self.shutdown()
