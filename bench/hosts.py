@@ -1,4 +1,4 @@
-"""Several hosts on one machine, for the relay's benchmark and tests.
+"""Several hosts on one machine, for the benchmarks and tests of relays and remotes.
 
 Each has a shared-memory folder of its own and, where that is permitted, a network namespace joined
 to the others' by a bridge. Otherwise they talk over loopback. The machine's own network is not
@@ -13,8 +13,6 @@ import tempfile
 from dataclasses import dataclass
 from datetime import timedelta
 
-import torch.distributed as dist
-
 CLONE_NEWNET = 0x40000000
 
 
@@ -24,6 +22,11 @@ class Host:
     count: int
     folder: str
     holder: int | None  # the process that keeps its namespace
+    switch: int | None  # likewise for the bridge
+
+    @property
+    def address(self):
+        return f"192.0.2.{self.rank + 1}"
 
     def enter(self):
         """Moves the calling process here. Call it before starting threads."""
@@ -36,6 +39,8 @@ class Host:
 
     def join(self, meeting):
         """Joins the default Gloo group. Each group needs a new `meeting` path."""
+        import torch.distributed as dist  # only here, so that other hosts start quickly
+
         store = dist.FileStore(str(meeting), self.count)
         dist.init_process_group(
             "gloo", store=store, rank=self.rank, world_size=self.count, timeout=timedelta(minutes=2)
@@ -49,9 +54,20 @@ class Host:
         """Caps what it sends, at a rate such as "1gbit"."""
         _run(self.holder, f"tc qdisc add dev eth0 root tbf rate {rate} burst 1mb latency 50ms")
 
+    def limit_download(self, rate):
+        """Caps what it receives, or with None lifts the cap."""
+        cap = f"tbf rate {rate} burst 32kb latency 200ms" if rate else ""
+        _run(self.switch, f"tc qdisc {'add' if rate else 'delete'} dev port{self.rank} root {cap}")
+
     def received_bytes(self):
+        return self._counter(1)
+
+    def sent_bytes(self):
+        return self._counter(9)
+
+    def _counter(self, column):
         with open(f"/proc/{self.holder}/net/dev") as table:
-            return next(int(line.split()[1]) for line in table if "eth0:" in line)
+            return next(int(line.split()[column]) for line in table if "eth0:" in line)
 
 
 def _run(holder, command):
@@ -84,18 +100,19 @@ def _network(stack, count):
         _run(holder, f"ip address add 192.0.2.{i + 1}/24 dev eth0")
         _run(holder, "ip link set eth0 up")
         _run(holder, "ip link set lo up")
-    return holders
+    return switch, holders
 
 
 @contextlib.contextmanager
 def cluster(count, namespaces=True):
     """Yields that many hosts."""
     with contextlib.ExitStack() as stack:
-        holders = [None] * count
+        switch, holders = None, [None] * count
         with contextlib.suppress(OSError, subprocess.CalledProcessError):
-            holders = _network(stack, count) if namespaces else holders
+            if namespaces:
+                switch, holders = _network(stack, count)
         folders = [
             stack.enter_context(tempfile.TemporaryDirectory(prefix="weightcast-", dir="/dev/shm"))
             for _ in range(count)
         ]
-        yield [Host(i, count, folders[i], holders[i]) for i in range(count)]
+        yield [Host(i, count, folders[i], holders[i], switch) for i in range(count)]

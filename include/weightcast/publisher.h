@@ -166,8 +166,9 @@ WCAST_API wcast_status wcast_publisher_kept(wcast_publisher *publisher, wcast_ke
 /* Returns once everything published is visible. Mirrors may follow later. */
 WCAST_API wcast_status wcast_publisher_flush(wcast_publisher *publisher, int64_t timeout_ns);
 
-/* Flushes, then waits until `count` live subscribers on this host, with that role, have read the
- * newest version. NULL means "actor". */
+/* Flushes, then waits until `count` live subscribers with that role have read the newest version,
+ * or have opened if this learner has none yet. Those of other hosts count if they report to a
+ * remote that the channel is pushed to. NULL means "actor". */
 WCAST_API wcast_status wcast_publisher_wait_for_role(wcast_publisher *publisher, const char *role,
                                                      size_t count, int64_t timeout_ns);
 
@@ -190,7 +191,8 @@ WCAST_API uint64_t wcast_publisher_run(const wcast_publisher *publisher);
  * that one of them failed. If none did and it is the last publisher, the learner has finished,
  * which ends wcast_subscriber_follow. It also fails, though the learner has finished, if a reader
  * needs its last version and that cannot be copied to host memory. The channel lasts while any
- * process has it open. NULL is allowed. */
+ * process has it open. With a remote it waits until that has the last version, and fails if it
+ * cannot be stored. NULL is allowed. */
 WCAST_API wcast_status wcast_publisher_close(wcast_publisher *publisher);
 
 /* The same for a learner that gives up. It counts as lost, as after a kill or an exit with the

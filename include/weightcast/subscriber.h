@@ -133,7 +133,10 @@ WCAST_API const char *wcast_learner_state_name(wcast_learner_state state);
  * With `resume` it reads the last version that an earlier learner left. It does not wait for the
  * channel, and fails with WCAST_ERR_NOT_FOUND if there is no such version, and WCAST_ERR_EXISTS if
  * the channel's owner lives. A restarted learner pulls that version, creates its publisher with the
- * option `resume`, and only then closes this subscriber, so that the run goes on. */
+ * option `resume`, and only then closes this subscriber, so that the run goes on.
+ *
+ * With a `remote` it also waits until this host has a first version, if the log has one. With both
+ * options it gets the log's last version, and fails with WCAST_ERR_EXISTS if its writer lives. */
 WCAST_API wcast_status wcast_subscriber_open(const char *name,
                                              const wcast_subscriber_options *options,
                                              wcast_subscriber **subscriber);

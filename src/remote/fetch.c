@@ -6,6 +6,8 @@
 
 #include <inttypes.h>
 
+enum { POLLS_PER_VERSION = 256 };
+
 #define RETRY_NS (WCAST_SECOND / 4)
 
 /* While bytes have arrived within this time, the remote counts as answering. */
@@ -35,6 +37,22 @@ static uint64_t last_order(const wc_log_head *head) {
     return head->is.entry_count ? head->entries.at[head->is.entry_count - 1].order : 0;
 }
 
+static void note_new_version(wcast_fetcher *fetcher, int64_t now_ns) {
+    fetcher->periods_ns[1] = fetcher->periods_ns[0];
+    fetcher->periods_ns[0] = now_ns - fetcher->version_ns;
+    fetcher->version_ns = now_ns;
+}
+
+/* The pause is a small share of the time that versions have lately been apart. One long gap, as for
+ * an evaluation, slows the polls only while it lasts. */
+static int64_t poll_pause_ns(const wcast_fetcher *fetcher) {
+    const int64_t *periods_ns = fetcher->periods_ns;
+    int64_t period_ns = periods_ns[0] < periods_ns[1] ? periods_ns[0] : periods_ns[1];
+    int64_t idle_ns = wc_now_ns() - fetcher->version_ns;
+    return wc_poll_pause_ns((idle_ns > period_ns ? idle_ns : period_ns) / POLLS_PER_VERSION,
+                            fetcher->request_ns);
+}
+
 /* A head that is older than the one before, such as a backup, is passed over. */
 static wcast_status read_head(wcast_fetcher *fetcher) {
     wc_log_head *next = &fetcher->next_head, known = fetcher->head;
@@ -47,7 +65,8 @@ static wcast_status read_head(wcast_fetcher *fetcher) {
     if (next->is.log_id != known.is.log_id || next->is.epoch > known.is.epoch ||
         (next->is.epoch == known.is.epoch && next->is.sequence > known.is.sequence)) {
         fetcher->beat_ns = now_ns;
-        fetcher->version_ns = last_order(next) != last_order(&known) ? now_ns : fetcher->version_ns;
+        if (last_order(next) != last_order(&known))
+            note_new_version(fetcher, now_ns);
         fetcher->head = *next;
         *next = known;
     }
@@ -351,9 +370,7 @@ static void serve(wcast_fetcher *fetcher) {
     }
     answer(fetcher, request, outcome);
     bool has_failed = outcome == WC_FETCH_RETRYING || outcome == WC_FETCH_FAILED;
-    rest(fetcher, request,
-         has_failed ? RETRY_NS
-                    : wc_poll_pause_ns(wc_now_ns() - fetcher->version_ns, fetcher->request_ns));
+    rest(fetcher, request, has_failed ? RETRY_NS : poll_pause_ns(fetcher));
 }
 
 void *wc_fetch(void *argument) {

@@ -35,6 +35,7 @@ struct wcast_fetcher {
     int64_t read_ns, request_ns; /* when the last read of the head began, and how long it took */
     int64_t beat_ns;             /* when the head was last seen to change */
     int64_t version_ns;          /* when its newest version was */
+    int64_t periods_ns[2];       /* between the last three of those */
     bool has_read_stale;         /* a head has been read since a learner on this host ended */
     uint64_t stale_order;        /* of the last entry in the first such head */
     _Atomic int64_t heard_ns;

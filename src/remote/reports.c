@@ -8,7 +8,12 @@
 
 #include <stdlib.h>
 
-enum { SILENCES_UNTIL_DEAD = 2, SILENCES_UNTIL_REMOVED = 120, REPORTS_PER_CONNECTION = 4 };
+enum {
+    SILENCES_UNTIL_DEAD = 2,
+    SILENCES_UNTIL_REMOVED = 120,
+    REPORTS_PER_CONNECTION = 4,
+    POLLS_PER_WAIT = 32 /* a pause is this fraction of the time since the publish */
+};
 
 /* A publisher that waits looks at least ten times a second. */
 #define AWAITED_NS (WCAST_SECOND / 8)
@@ -143,7 +148,7 @@ void *wc_read_reports(void *argument) {
             wc_service_sleep(&pusher->reading, wc_pusher_beat_ns(pusher));
         } else if (is_awaited(pusher)) {
             int64_t idle_ns = now_ns - atomic_load(&pusher->channel->control->last_commit_ns);
-            int64_t pause_ns = wc_poll_pause_ns(idle_ns, now_ns - started_ns);
+            int64_t pause_ns = wc_poll_pause_ns(idle_ns / POLLS_PER_WAIT, now_ns - started_ns);
             wc_service_sleep(&pusher->reading,
                              pause_ns < all_ns - now_ns ? pause_ns : all_ns - now_ns);
         } else {

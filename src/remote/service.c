@@ -10,8 +10,6 @@
 #define SHORTEST_PAUSE_NS (WCAST_SECOND / 2000)
 #define LONGEST_PAUSE_NS (WCAST_SECOND / 4)
 
-enum { PAUSES_PER_IDLE_TIME = 64 };
-
 wcast_status wc_service_start(wc_service *service, const char *name, void *(*run)(void *),
                               void *argument) {
     errno = wc_thread_start(&service->thread, name, run, argument);
@@ -43,9 +41,8 @@ bool wc_service_sleep(wc_service *service, int64_t time_ns) {
     return false;
 }
 
-int64_t wc_poll_pause_ns(int64_t idle_ns, int64_t request_ns) {
-    int64_t pause_ns = idle_ns / PAUSES_PER_IDLE_TIME;
-    pause_ns = pause_ns > request_ns ? pause_ns : request_ns;
+int64_t wc_poll_pause_ns(int64_t wanted_ns, int64_t request_ns) {
+    int64_t pause_ns = wanted_ns > 2 * request_ns ? wanted_ns : 2 * request_ns;
     return pause_ns < SHORTEST_PAUSE_NS  ? SHORTEST_PAUSE_NS
            : pause_ns > LONGEST_PAUSE_NS ? LONGEST_PAUSE_NS
                                          : pause_ns;

@@ -31,9 +31,9 @@ void wc_service_stop(wc_service *service);
 /* Sleeps for that long. It returns false, and early, if the service is to stop. */
 bool wc_service_sleep(wc_service *service, int64_t time_ns);
 
-/* How long to sleep before the next look for something that has not changed for `idle_ns`. It adds
- * about a hundredth to any wait, and never keeps a server busy for more than half of the time. */
-int64_t wc_poll_pause_ns(int64_t idle_ns, int64_t request_ns);
+/* How long to sleep between two polls: the wanted time, within fixed bounds, and so that a server
+ * is never kept busy for more than a third of the time. */
+int64_t wc_poll_pause_ns(int64_t wanted_ns, int64_t request_ns);
 
 /* The id of this host as the channel's, which also tells apart machines that are copies. */
 wcast_status wc_remote_host_id(const char *name, uint64_t *id);

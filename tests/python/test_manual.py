@@ -89,7 +89,7 @@ def run_c(source):
 
 
 @runs("README.md")
-def quick_start(learner, actor, _with_vllm):
+def quick_start(learner, actor, pushing, fetching, _with_vllm):
     """test_vllm_real.py runs the last block."""
     learned, acting, has_joined = policy(0), policy(1), threading.Event()
 
@@ -102,6 +102,11 @@ def quick_start(learner, actor, _with_vllm):
     learner.run(model=learned, data=data(), train=train)
     other.result(PATIENCE)
     assert_same(acting, learned)
+    with tempfile.TemporaryDirectory() as folder:
+        names = in_remote(pushing, folder).run(weightcast=weightcast, model=learned)
+        with names["pub"] as pub:
+            pub.publish()
+            check_remote_actor(in_remote(fetching, folder), learned)
 
 
 class Terminal:
@@ -477,8 +482,37 @@ def relay_host(rank, relay):
     yield end.version
 
 
-@runs("docs/guides/hosts.md", heavy=True, offline=True)
-def hosts(relay):
+def in_remote(block, folder):
+    """The same block with a remote that exists."""
+    return block._replace(text=block.text.replace("/shared/run7", folder))
+
+
+def remote_actor(block):
+    os.environ["WEIGHTCAST_DIR"] = tempfile.mkdtemp(dir=os.environ["WEIGHTCAST_DIR"])
+    model = policy(1)
+    names = block.run(weightcast=weightcast, model=model, act=lambda _: None)
+    if "follow" not in block.text:
+        with names["sub"] as sub:
+            sub.pull()
+    yield {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+
+
+def check_remote_actor(block, learned):
+    with Child(remote_actor, block) as actor:
+        assert_same({name: torch.tensor(array) for name, array in actor.step().items()}, learned)
+
+
+@runs("docs/guides/hosts.md")
+def hosts(learner, actor):
+    with tempfile.TemporaryDirectory() as folder:
+        first, second = policy(0), policy(2)
+        in_remote(learner, folder).run(model=first, data=[1, 2], train=train)
+        in_remote(learner, folder).run(model=second, data=[], train=train)
+        check_remote_actor(in_remote(actor, folder), first)
+
+
+@runs("docs/guides/relays.md", heavy=True, offline=True)
+def relays(relay):
     with Child(relay_host, 0, relay) as a, Child(relay_host, 1, relay) as b:
         a.begin(), b.begin()
         assert a.result() == b.result() == 1

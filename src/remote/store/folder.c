@@ -162,15 +162,23 @@ static wcast_status write_all(int fd, const char *data, size_t size_bytes) {
     return WCAST_OK;
 }
 
+/* EINVAL means that the file system cannot sync such a file. */
+static wcast_status sync_file(int fd) {
+    return fsync(fd) == 0 || errno == EINVAL ? WCAST_OK : fail_call("sync it");
+}
+
 /* A file that has the name already is removed and not overwritten, since it may be a link to a file
  * outside the log. NFS may report a full disk only at the close. */
-static wcast_status write_file(int folder, const char *name, const void *data, size_t size_bytes) {
+static wcast_status write_file(int folder, const char *name, const void *data, size_t size_bytes,
+                               bool syncs) {
     int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, fd = openat(folder, name, flags, 0666);
     if (fd < 0 && errno == EEXIST && unlinkat(folder, name, 0) == 0)
         fd = openat(folder, name, flags, 0666);
     if (fd < 0)
         return fail_call("create it");
     wcast_status status = write_all(fd, data, size_bytes);
+    if (status == WCAST_OK && syncs)
+        status = sync_file(fd);
     if (close(fd) != 0 && status == WCAST_OK)
         status = fail_call("write it");
     if (status != WCAST_OK)
@@ -181,7 +189,7 @@ static wcast_status write_file(int folder, const char *name, const void *data, s
 static wcast_status put(wc_store *store, const char *key, const void *data, size_t size_bytes) {
     int folder;
     WC_TRY(open_to_write(store, &key, &folder));
-    wcast_status status = write_file(folder, key, data, size_bytes);
+    wcast_status status = write_file(folder, key, data, size_bytes, false);
     close(folder);
     return status;
 }
@@ -250,9 +258,9 @@ static wcast_status check_condition(wc_store *store, replacement *own, const cha
 
 static wcast_status write_and_rename(wc_store *store, replacement *own, const char *key,
                                      const void *data, size_t size_bytes, const wc_tag *expected) {
-    WC_TRY(write_file(own->from, own->name, data, size_bytes));
-    wcast_status status = expected ? check_condition(store, own, key, expected) : WCAST_OK;
     const char *slash = strchr(key, '/');
+    WC_TRY(write_file(own->from, own->name, data, size_bytes, !expected && !slash));
+    wcast_status status = expected ? check_condition(store, own, key, expected) : WCAST_OK;
     if (status == WCAST_OK && renameat(own->from, own->name, own->to, slash ? slash + 1 : key) != 0)
         status = errno == ENOENT ? wc_fail(WCAST_ERR_TIMEOUT, "another writer is replacing it")
                                  : fail_call("replace it");
@@ -292,9 +300,8 @@ static wcast_status replace(wc_store *store, const char *key, const void *data, 
     return status;
 }
 
-/* EINVAL means that the file system cannot sync such a file. */
 static wcast_status sync_and_close(int fd) {
-    wcast_status status = fsync(fd) == 0 || errno == EINVAL ? WCAST_OK : fail_call("sync it");
+    wcast_status status = sync_file(fd);
     close(fd);
     return status;
 }

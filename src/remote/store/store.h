@@ -114,7 +114,8 @@ wcast_status wc_store_get(wc_store *store, const char *key, size_t limit_bytes, 
 wcast_status wc_store_put(wc_store *store, const char *key, const void *data, size_t size_bytes);
 
 /* Writes an object so that readers get either the old bytes or the new. Unless `tag` is NULL, it
- * does so only if the object's tag is *tag, which then becomes the new one. */
+ * does so only if the object's tag is *tag, which then becomes the new one. With no tag and
+ * no folder in the key, even a loss of power leaves the old bytes or the new. */
 wcast_status wc_store_replace(wc_store *store, const char *key, const void *data, size_t size_bytes,
                               wc_tag *tag);
 

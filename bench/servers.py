@@ -24,12 +24,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from offline import IFF_UP, SIOCSIFFLAGS
-
 CLONE_NEWNET = 0x40000000
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 LOOPBACK = "127.0.0.1"
 PATIENCE = 120  # seconds for a server to start
-TOOLS = Path(__file__).parents[2] / "build/tools"
+TOOLS = Path(__file__).parents[1] / "build/tools"
 FOLDERS = [TOOLS / "seaweedfs/bin", TOOLS / "nginx/sbin", "/usr/sbin"]  # searched after PATH
 
 _libc = ctypes.CDLL(None, use_errno=True)
