@@ -9,7 +9,7 @@ static wcast_host_stats describe(const wc_host_row *row, const wc_host_report *r
     bool is_of_run = report->run == channel->run;
     uint64_t changed_ns = (uint64_t)atomic_load(&row->changed_ns);
     wcast_host_stats host = {.version = is_of_run ? report->number : 0,
-                             .alive = atomic_load(&row->is_alive) != 0,
+                             .alive = wc_host_row_is_alive(row),
                              .silent_ns = (int64_t)((uint64_t)wc_now_ns() - changed_ns)};
     memcpy(host.name, report->name, sizeof host.name);
     uint64_t oldest = host.version;

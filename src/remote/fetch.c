@@ -85,8 +85,9 @@ static wcast_learner_state learner_of(const wcast_fetcher *fetcher) {
 }
 
 /* Whether the log should replace what a learner on this host has left. That learner may have
- * versions that it never pushed, and may come back for them, so the log must have gone on without
- * it. `left` is its newest version that can still be read. */
+ * versions that it never pushed, and may come back for them, so the log must be of another run. If
+ * the learner was this host's actors' own, the log must also have changed since its end. `left` is
+ * its newest version that can still be read. */
 static bool has_gone_on(wcast_fetcher *fetcher, uint64_t left, bool resumes) {
     const wc_log_head *head = &fetcher->head;
     const wc_log_entry *newest = wc_head_newest(head);
@@ -96,11 +97,9 @@ static bool has_gone_on(wcast_fetcher *fetcher, uint64_t left, bool resumes) {
     if (resumes)
         return newest && newest->number > left;
     uint32_t count = head->is.entry_count;
-    if (count == 0 ||
-        head->entries.at[count - 1].run == atomic_load(&fetcher->channel->control->id))
-        return false;
-    return head->is.last_number > wc_channel_version(fetcher->channel) ||
-           last_order(head) != fetcher->stale_order;
+    return count > 0 &&
+           head->entries.at[count - 1].run != atomic_load(&fetcher->channel->control->id) &&
+           (!fetcher->has_stood_by || last_order(head) != fetcher->stale_order);
 }
 
 /* Looks at what the name holds while this fetcher has no mirror. It takes over an earlier fetcher's
@@ -151,7 +150,8 @@ static bool find_path(const wcast_fetcher *fetcher, const wc_log_entry *target, 
 }
 
 /* Finds the way to the newest version of the run that can be had and is later than the mirror's.
- * With `flags`, only an entry that has them will do. */
+ * With `flags`, only an entry that has them will do. While a keyframe is overdue, a host that joins
+ * begins with a version that is within the limits on patches. */
 static bool plan_newest(const wcast_fetcher *fetcher, uint64_t run, uint32_t flags,
                         wc_log_path *path) {
     const wc_log_head *head = &fetcher->head;
@@ -159,7 +159,8 @@ static bool plan_newest(const wcast_fetcher *fetcher, uint64_t run, uint32_t fla
     for (uint32_t i = head->is.entry_count; i-- > 0;) {
         const wc_log_entry *entry = &head->entries.at[i];
         if (entry->run == run && entry->number != 0 && (entry->flags & flags) == flags &&
-            is_newer(entry, &held) && find_path(fetcher, entry, path))
+            is_newer(entry, &held) && find_path(fetcher, entry, path) &&
+            (held.number != 0 || !wc_path_is_past(path, 4)))
             return true;
     }
     return false;
@@ -276,11 +277,12 @@ static bool is_taken(const wcast_fetcher *fetcher) {
 }
 
 /* Waiting cannot help a host with no version, or one whose learner has ended. But a server may come
- * back, and a running learner repairs damage. */
+ * back, and a running learner will write another keyframe. */
 static wc_fetch_outcome outcome_of(const wcast_fetcher *fetcher, wcast_status status,
                                    bool has_head) {
+    bool may_pass = has_head && fetcher->damage.status != WCAST_OK && !fetcher->is_damage_sure;
     bool runs = has_head && learner_of(fetcher) == WCAST_LEARNER_RUNNING;
-    if (status == WCAST_ERR_TIMEOUT || (status == WCAST_ERR_REFUSED && runs))
+    if (status == WCAST_ERR_TIMEOUT || (status == WCAST_ERR_REFUSED && (runs || may_pass)))
         return WC_FETCH_RETRYING;
     return held_by(fetcher).number == 0 || (has_head && !runs) ? WC_FETCH_FAILED
                                                                : WC_FETCH_RETRYING;
@@ -356,6 +358,7 @@ static void serve(wcast_fetcher *fetcher) {
     uint64_t request = atomic_load(&state->requests);
     if (is_taken(fetcher)) {
         wc_fetcher_close_mirror(fetcher);
+        fetcher->has_stood_by = true;
         fetcher->has_read_stale = false;
         atomic_store(&state->is_kept_due, 0);
         answer(fetcher, request, WC_FETCH_CURRENT);

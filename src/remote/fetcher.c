@@ -125,6 +125,11 @@ static bool is_served(const wc_channel *channel) {
            (owner == WC_OWNER_YIELDS && atomic_load(&channel->control->fetch.has_version));
 }
 
+bool wc_fetcher_knows_job(const wcast_fetcher *fetcher) {
+    return fetcher && (wc_channel_is_mirror(fetcher->channel) ||
+                       atomic_load(&fetcher->channel->control->fetch.outcome) == WC_FETCH_CURRENT);
+}
+
 wcast_status wc_fetcher_await_channel(wcast_fetcher *fetcher, wc_wait *wait) {
     const wc_channel *channel = fetcher->channel;
     for (;;) {
@@ -187,7 +192,8 @@ wcast_status wc_fetcher_await_last(wcast_fetcher *fetcher, wc_wait *wait) {
         return WCAST_OK;
     wc_channel_set_intent(channel, WC_INTENT_RESUMES);
     wc_fetch_outcome outcome;
-    while ((outcome = ask(fetcher)) == WC_FETCH_PENDING)
+    while ((outcome = ask(fetcher)) == WC_FETCH_PENDING ||
+           (outcome == WC_FETCH_RETRYING && fail_as_noted(fetcher) == WCAST_ERR_REFUSED))
         WC_TRY(await_look(fetcher, outcome, wait, "its last version"));
     if (outcome == WC_FETCH_CURRENT || outcome == WC_FETCH_NO_LOG)
         return WCAST_OK;

@@ -36,6 +36,7 @@ struct wcast_fetcher {
     int64_t beat_ns;             /* when the head was last seen to change */
     int64_t version_ns;          /* when its newest version was */
     int64_t periods_ns[2];       /* between the last three of those */
+    bool has_stood_by;           /* it has seen a learner on this host */
     bool has_read_stale;         /* a head has been read since a learner on this host ended */
     uint64_t stale_order;        /* of the last entry in the first such head */
     _Atomic int64_t heard_ns;
@@ -46,10 +47,11 @@ struct wcast_fetcher {
     WC_ARRAY(uint8_t) changed, all_changed;
     wc_meta meta;
     wc_bad_entry bad[WC_MAX_BAD_ENTRIES];
-    wc_failure damage;  /* why the last of those failed */
-    uint64_t failed_id; /* of the entry that failed in the last round, or 0 */
-    bool is_kept_next;  /* an older kept version goes before the newest */
-    bool is_outrun;     /* the writer has pruned an entry while it was being fetched */
+    wc_failure damage;   /* why the last of those failed */
+    uint64_t failed_id;  /* of the entry that failed in the last round, or 0 */
+    bool is_damage_sure; /* that entry has failed for long enough to rule out a slow cache */
+    bool is_kept_next;   /* an older kept version goes before the newest */
+    bool is_outrun;      /* the writer has pruned an entry while it was being fetched */
 
     /* For the reporter, which runs while there is a mirror. */
     wc_service reporting;
@@ -72,6 +74,9 @@ wcast_status wc_fetcher_await_channel(wcast_fetcher *fetcher, wc_wait *wait);
 /* Waits until this host has the last version of a learner that has ended, if there is any. Fails
  * with WCAST_ERR_EXISTS if the log's writer lives. */
 wcast_status wc_fetcher_await_last(wcast_fetcher *fetcher, wc_wait *wait);
+
+/* Whether the channel is known to be of the job that the remote names. NULL is allowed. */
+bool wc_fetcher_knows_job(const wcast_fetcher *fetcher);
 
 /* Passes on the warnings of whoever fetches. NULL is allowed. */
 void wc_fetcher_warn(wcast_fetcher *fetcher);

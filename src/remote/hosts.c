@@ -110,13 +110,13 @@ size_t wc_hosts_count_readers(wc_segment *hosts, const wc_channel *channel, cons
     size_t count = 0;
     for (uint32_t i = 0; i < wc_host_table_size(table); i++) {
         wc_host_report report;
-        if (!atomic_load(&table->rows[i].is_alive) || !wc_host_row_read(&table->rows[i], &report) ||
+        if (!wc_host_row_is_alive(&table->rows[i]) || !wc_host_row_read(&table->rows[i], &report) ||
             report.run != run)
             continue;
         for (const wc_role_report *row = report.roles; row < report.roles + WC_MAX_REPORTED_ROLES;
              row++)
             if (strcmp(row->role.text, role->text) == 0 && row->newest >= version)
-                count += version == 0 ? row->count : row->newest_count;
+                count += row->oldest >= version ? row->count : row->newest_count;
     }
     return count;
 }

@@ -4,6 +4,7 @@
 #ifndef WC_REMOTE_HOSTS_H
 #define WC_REMOTE_HOSTS_H
 
+#include "base/clock.h"
 #include "channel/protocol/participants.h"
 #include "remote/log/head.h"
 
@@ -36,7 +37,7 @@ static_assert(sizeof(wc_host_report) == 568, "as the format says");
  * reader if it has got parts of two. */
 typedef struct wc_host_row {
     _Atomic int64_t changed_ns; /* when its report was last seen to have changed */
-    _Atomic uint64_t is_alive;
+    _Atomic int64_t alive_until_ns;
     _Atomic uint64_t words[sizeof(wc_host_report) / sizeof(uint64_t)];
 } wc_host_row;
 
@@ -67,6 +68,10 @@ bool wc_host_report_is_sound(const wc_host_report *report);
 
 /* A zeroed report empties the row. */
 void wc_host_row_write(wc_host_row *row, const wc_host_report *report);
+
+static inline bool wc_host_row_is_alive(const wc_host_row *row) {
+    return wc_now_ns() < atomic_load(&row->alive_until_ns);
+}
 
 /* False if the row is empty. Every text in the report ends in a NUL. */
 bool wc_host_row_read(const wc_host_row *row, wc_host_report *report);

@@ -10,80 +10,71 @@
 
 #include <inttypes.h>
 
-/* A host that joins needs a keyframe and its patches. Those should be no more than 32, and have no
- * more than half of the keyframe's bytes. The next keyframe begins at three quarters of either. */
 enum {
-    MOST_PATCHES = 32,
     LONGEST_CHAIN = WC_MAX_PATH_PATCHES / 2, /* even if keyframes are slow, or keep failing */
     SPOILED_BEFORE_WARNING = 8
 };
 
 #define RETRY_NS (WCAST_SECOND / 4)
 
-/* Whether the patches are past that many quarters of their limits. */
-static bool is_past(const wc_log_path *path, uint64_t quarters) {
-    return 4 * (uint64_t)path->patch_count > quarters * MOST_PATCHES ||
-           8 * path->patch_bytes > quarters * path->keyframe->size_bytes;
+static wc_arena *arena_of(const wc_sender *sender) {
+    return wc_relay_source_arena(&sender->source);
 }
 
-static const char *slot_of(const wc_pinned *pinned) {
-    return pinned->arena ? pinned->arena->slots[pinned->slot].base : NULL;
-}
-
-/* A slot that was taken back may have been pinned again since, and then has another version. */
-static bool is_pinned(const wc_pinned *pinned) {
-    if (!pinned->arena || !wc_channel_holds_revocable(pinned->arena->channel, pinned->slot))
-        return false;
-    wcast_version held = wc_arena_version_in(pinned->arena, pinned->slot);
-    return wc_same_version(&held, &pinned->version);
-}
-
-static void unpin(wc_pinned *pinned) {
-    if (pinned->arena)
-        wc_channel_unpin_revocable(pinned->arena->channel, pinned->slot);
-    pinned->arena = NULL;
+/* NULL if there is none, or the learner has taken its slot back. */
+static const char *base_of(const wc_sender *sender) {
+    return wc_relay_source_base(&sender->source, &sender->base);
 }
 
 static bool is_intact(void *context) {
     const wc_sender *sender = context;
-    return is_pinned(&sender->result) && (!sender->base.arena || is_pinned(&sender->base));
+    return wc_channel_holds_revocable(arena_of(sender)->channel, sender->slot) &&
+           (!sender->source.base || base_of(sender));
 }
 
-/* Takes over an ordinary pin as the sender's result, and reads its meta. */
+/* Takes over an ordinary pin, and reads the version's meta. */
 static wcast_status adopt_pin(wc_sender *sender, uint32_t slot) {
-    wc_arena *arena = wc_relay_source_arena(&sender->source);
-    if (sender->base.slot == slot) /* the two cannot share the slot's one revocable pin */
-        unpin(&sender->base);
-    sender->result = (wc_pinned){arena, slot, wc_arena_version_in(arena, slot)};
+    wc_arena *arena = arena_of(sender);
+    if (sender->source.base == &arena->slots[slot]) /* a slot has only one revocable pin */
+        wc_relay_source_drop_base(&sender->source);
+    sender->slot = slot;
+    sender->version = wc_arena_version_in(arena, slot);
     wcast_status status = wc_meta_read(arena, slot, &sender->meta);
     wc_channel_make_revocable(arena->channel, slot);
     return status;
 }
 
-/* A route that is chosen again has other mappings, so the base goes first. */
-static wcast_status look(wcast_pusher *pusher, wc_sender *sender) {
-    wc_relay_source *source = &sender->source;
-    if (!is_pinned(&sender->base) || wc_route_is_stale(&source->route, source->home, true))
-        unpin(&sender->base);
-    return wc_relay_source_look(source, &pusher->path, WCAST_HOST, WCAST_SECOND);
+static void unpin(wc_sender *sender) {
+    if (sender->version.number != 0)
+        wc_channel_unpin_revocable(arena_of(sender)->channel, sender->slot);
+    sender->version = (wcast_version){0};
 }
 
+static wcast_status look(wcast_pusher *pusher, wc_sender *sender) {
+    if (!base_of(sender))
+        wc_relay_source_drop_base(&sender->source);
+    return wc_relay_source_look(&sender->source, &pusher->path, WCAST_HOST, WCAST_SECOND);
+}
+
+/* With no version pinned it has only the table. */
 static wc_upload upload_of(const wcast_pusher *pusher, wc_sender *sender) {
-    return (wc_upload){.log_id = pusher->log.log_id,
-                       .layout = &wc_relay_source_arena(&sender->source)->layout,
-                       .base = slot_of(&sender->base),
-                       .result = slot_of(&sender->result),
-                       .meta = sender->result.arena ? sender->meta.text : NULL,
-                       .is_intact = sender->result.arena ? is_intact : NULL,
-                       .context = sender};
+    wc_upload upload = {.log_id = pusher->log.log_id, .layout = &arena_of(sender)->layout};
+    if (sender->version.number == 0)
+        return upload;
+    upload.base = sender->source.base ? sender->source.base->base : NULL;
+    upload.result = arena_of(sender)->slots[sender->slot].base;
+    upload.meta = sender->meta.text;
+    upload.is_intact = is_intact;
+    upload.context = sender;
+    return upload;
 }
 
 static wc_log_entry entry_of(const wc_sender *sender) {
-    const wcast_version *version = &sender->result.version;
+    const wcast_version *version = &sender->version;
     return (wc_log_entry){.run = version->channel_id,
                           .number = version->number,
                           .step = version->step,
-                          .base = sender->base.arena ? sender->base.version.number : 0};
+                          .base = sender->source.base ? sender->base.number : 0};
 }
 
 /* Stores the sender's selected pieces as an entry, and commits the head. */
@@ -91,6 +82,7 @@ static wcast_status store(wcast_pusher *pusher, wc_sender *sender, wc_log_entry 
     wc_log_writer *log = &pusher->log;
     wc_upload upload = upload_of(pusher, sender);
     entry.id = wc_log_writer_new_id(log);
+    entry.order = entry.number == 0 ? entry.id : entry.order; /* a table always goes last */
     wcast_status status = wc_parts_upload(&sender->parts, &upload, &entry);
     if (status != WCAST_OK) {
         wc_log_writer_discard(log, &entry);
@@ -105,9 +97,9 @@ static wcast_status store(wcast_pusher *pusher, wc_sender *sender, wc_log_entry 
 }
 
 static wcast_status store_keyframe(wcast_pusher *pusher, wc_sender *sender, wc_log_entry entry) {
-    unpin(&sender->base);
+    wc_relay_source_drop_base(&sender->source);
     entry.base = 0;
-    WC_TRY(wc_parts_select(&sender->parts, &sender->result.arena->layout, NULL));
+    WC_TRY(wc_parts_select(&sender->parts, &arena_of(sender)->layout, NULL));
     return store(pusher, sender, entry);
 }
 
@@ -121,7 +113,7 @@ static void *write_keyframe(void *argument) {
     wcast_status status = store_keyframe(pusher, sender, entry);
     if (status != WCAST_ERR_MISMATCH && status != WCAST_ERR_EXISTS)
         wc_pusher_note(pusher, status, "it cannot store a keyframe");
-    unpin(&sender->result);
+    unpin(sender);
     wc_relay_source_close(&sender->source);
     atomic_store(&pusher->keyframe_retry_ns, status == WCAST_OK ? 0 : wc_now_ns() + RETRY_NS);
     atomic_store(&pusher->keyframe_has_ended, true);
@@ -132,15 +124,16 @@ static void *write_keyframe(void *argument) {
 /* Pins the base through the keyframes' own handle. It does nothing if the base has gone. */
 static wcast_status pin_for_keyframe(wcast_pusher *pusher) {
     wc_sender *sender = &pusher->keyframes;
-    const wc_pinned *base = &pusher->versions.base;
+    const wc_sender *versions = &pusher->versions;
+    uint32_t candidate = (uint32_t)(versions->source.base - arena_of(versions)->slots);
     wc_wait wait = wc_wait_for(0);
     uint32_t slot = WC_NO_SLOT;
     WC_TRY(wc_channel_open(&pusher->path, WC_PARTICIPANT_RELAY, NULL, &sender->source.home));
     WC_TRY(look(pusher, sender));
     if (!wc_relay_source_is_readable(&sender->source))
         return WCAST_OK;
-    wcast_status status = wc_arena_pin_slot(wc_relay_source_arena(&sender->source), base->slot,
-                                            base->version.number, &wait, &slot);
+    wcast_status status =
+        wc_arena_pin_slot(arena_of(sender), candidate, versions->base.number, &wait, &slot);
     if (slot == WC_NO_SLOT)
         return status == WCAST_ERR_TIMEOUT ? WCAST_OK : status;
     return adopt_pin(sender, slot);
@@ -151,11 +144,10 @@ static wcast_status start_keyframe(wcast_pusher *pusher, uint64_t order) {
     wcast_status status = pin_for_keyframe(pusher);
     pusher->keyframe_order = order;
     atomic_store(&pusher->keyframe_has_ended, false);
-    if (status == WCAST_OK && sender->result.arena &&
-        wc_same_version(&sender->result.version, &pusher->versions.base.version))
+    if (status == WCAST_OK && wc_same_version(&sender->version, &pusher->versions.base))
         status = wc_service_start(&sender->service, "wcast-keyframe", write_keyframe, pusher);
     if (!sender->service.is_started) {
-        unpin(&sender->result);
+        unpin(sender);
         wc_relay_source_close(&sender->source);
     }
     return status;
@@ -182,9 +174,9 @@ static chain read_chain(wcast_pusher *pusher) {
     pthread_mutex_lock(&pusher->log.mutex);
     const wc_log_entry *newest = wc_head_newest(&pusher->log.head);
     if (newest && wc_head_find_path(&pusher->log.head, newest, NULL, &path))
-        found = (chain){wc_entry_version(newest), newest->order,
-                        path.patch_count,         is_past(&path, 3),
-                        is_past(&path, 4),        has_entry(&path, atomic_load(&pusher->damaged))};
+        found = (chain){wc_entry_version(newest),  newest->order,
+                        path.patch_count,          wc_path_is_past(&path, 3),
+                        wc_path_is_past(&path, 4), has_entry(&path, atomic_load(&pusher->damaged))};
     pthread_mutex_unlock(&pusher->log.mutex);
     return found;
 }
@@ -197,9 +189,8 @@ static wcast_status tend_keyframe(wcast_pusher *pusher, bool *is_awaited) {
         wc_service_stop(service);
     chain log = read_chain(pusher);
     bool repairs = log.is_damaged && pusher->repaired != log.newest.number;
-    const wc_pinned *base = &pusher->versions.base;
-    if (!service->is_started && (log.needs_keyframe || repairs) && base->arena &&
-        wc_same_version(&base->version, &log.newest) &&
+    if (!service->is_started && (log.needs_keyframe || repairs) && pusher->versions.source.base &&
+        wc_same_version(&pusher->versions.base, &log.newest) &&
         wc_now_ns() >= atomic_load(&pusher->keyframe_retry_ns)) {
         pusher->repaired = repairs ? log.newest.number : pusher->repaired;
         WC_TRY(start_keyframe(pusher, log.order));
@@ -214,11 +205,11 @@ static wcast_status tend_keyframe(wcast_pusher *pusher, bool *is_awaited) {
  */
 static wcast_status select_patch(wcast_pusher *pusher, bool *is_small) {
     wc_sender *sender = &pusher->versions;
-    const wc_arena *arena = sender->result.arena;
-    const wcast_version *base = &sender->base.version, *result = &sender->result.version;
+    const wc_arena *arena = arena_of(sender);
+    const wcast_version *base = &sender->base, *result = &sender->version;
     chain log = read_chain(pusher);
     *is_small = false;
-    if (!sender->base.arena || !wc_same_version(base, &log.newest) ||
+    if (!sender->source.base || !wc_same_version(base, &log.newest) ||
         base->channel_id != result->channel_id || base->number >= result->number ||
         log.patch_count >= LONGEST_CHAIN)
         return WCAST_OK;
@@ -277,7 +268,7 @@ static void note_spoiled(wcast_pusher *pusher) {
  * version that the log has already still becomes the base. */
 static wcast_status store_pinned(wcast_pusher *pusher, uint64_t run) {
     wc_sender *sender = &pusher->versions;
-    wcast_version version = sender->result.version;
+    wcast_version version = sender->version;
     wcast_kept kept;
     uint64_t missing = find_missing_kept(pusher, run, &kept);
     if (version.channel_id != run || (missing != 0 && missing < version.number))
@@ -292,9 +283,10 @@ static wcast_status store_pinned(wcast_pusher *pusher, uint64_t run) {
     WC_TRY(status);
     pusher->spoiled = 0;
     wc_channel_raise_seen(pusher->channel, &version);
-    unpin(&sender->base);
-    sender->base = sender->result;
-    sender->result.arena = NULL;
+    wc_relay_source_drop_base(&sender->source);
+    sender->source.base = &arena_of(sender)->slots[sender->slot];
+    sender->base = version;
+    sender->version = (wcast_version){0};
     return WCAST_OK;
 }
 
@@ -309,7 +301,7 @@ static wcast_status push(wcast_pusher *pusher, uint64_t run, uint64_t number) {
     status = adopt_pin(sender, slot);
     if (status == WCAST_OK)
         status = store_pinned(pusher, run);
-    unpin(&sender->result);
+    unpin(sender);
     return status;
 }
 
@@ -327,24 +319,54 @@ static void pass_on_kept(wcast_pusher *pusher, uint64_t run) {
         wc_log_writer_keep(&pusher->log, run, wc_mix(run, arena->info.serial), &kept);
 }
 
-/* Stores one thing that the log lacks. Sets *is_current if there is none. A run without a version
- * gets its table stored, so that other hosts' subscribers can open and be counted. */
+static bool ends_in_table(const wc_log_head *head, uint64_t run) {
+    uint32_t count = head->is.entry_count;
+    return count > 0 && wc_entry_is_of(&head->entries.at[count - 1], run, 0);
+}
+
+/* Stores one thing that the log lacks. Sets *is_current if there is none.
+ *
+ * A learner with no version of its own gets its table stored. Other hosts' subscribers can then
+ * open and be counted, and wait for its first version as those on this host do. */
 static wcast_status push_next(wcast_pusher *pusher, bool *is_current) {
     wc_sender *sender = &pusher->versions;
-    uint64_t run = atomic_load(&pusher->channel->control->id);
+    wc_numbering numbering = wc_numbering_of(pusher->channel);
+    uint64_t run = numbering.id;
+    bool has_published = wc_learner_newest(pusher->channel) != 0;
     uint64_t newest = wc_mirror_upcoming(wc_route_listing_arena(&sender->source.route));
     wcast_kept kept;
     uint64_t missing = find_missing_kept(pusher, run, &kept);
     pthread_mutex_lock(&pusher->log.mutex);
     pass_on_kept(pusher, run);
+    bool has_table = ends_in_table(&pusher->log.head, run);
     pthread_mutex_unlock(&pusher->log.mutex);
-    *is_current = missing == 0 && is_stored(pusher, run, newest, false);
-    if (*is_current && (sender->base.arena || newest == 0))
-        return WCAST_OK;
-    if (missing != 0 || newest != 0)
+    if (missing != 0)
         return push(pusher, run, missing);
-    unpin(&sender->base);
-    return store(pusher, sender, (wc_log_entry){.run = run});
+    if (!has_published && !has_table)
+        return store(pusher, sender, (wc_log_entry){.run = run});
+    bool has_newest = newest > numbering.inherited;
+    *is_current = !has_newest || is_stored(pusher, run, newest, false);
+    return has_newest && !(*is_current && sender->source.base) ? push(pusher, run, 0) : WCAST_OK;
+}
+
+/* What an earlier job has left on this host is not pushed if the log has gone on without it. */
+static bool meet_learner(wcast_pusher *pusher) {
+    const wc_channel *channel = pusher->channel;
+    if (atomic_load(&pusher->has_met_learner))
+        return true;
+    uint64_t last = atomic_load(&channel->control->remote_number);
+    bool is_behind = wc_channel_version(channel) <= last && last != 0 &&
+                     read_chain(pusher).newest.channel_id != atomic_load(&channel->control->id);
+    if (is_behind && wc_learner_arrivals(channel) == pusher->earlier_arrivals) {
+        if (pusher->versions.source.has_ended)
+            return false;
+        wc_set_message("its learner started before the push, so its numbers do not follow the "
+                       "remote's last, which is %" PRIu64 "; start the push first",
+                       last);
+        wc_notice_post(&pusher->notice, WCAST_ERR_INVALID, true);
+    }
+    atomic_store(&pusher->has_met_learner, true);
+    return true;
 }
 
 /* The learner's state was read before its versions, so the log that is current has its last. */
@@ -363,14 +385,21 @@ static wcast_status pass_on_learner(wcast_pusher *pusher, bool is_current) {
     return status;
 }
 
+/* A new owner changes the run and the numbers in several steps, and arrives only after the last. */
+static bool is_being_taken_over(const wcast_pusher *pusher) {
+    return wc_owner_alive(&pusher->channel->segment) &&
+           !wc_channel_has_unfinished_publisher(pusher->channel);
+}
+
 /* Sets *is_current if nothing is left to do until the channel changes. */
 static wcast_status step(wcast_pusher *pusher, bool *is_current) {
     wc_relay_source *source = &pusher->versions.source;
     *is_current = false;
-    if (atomic_load(&pusher->channel->control->arena) == 0)
+    if (atomic_load(&pusher->channel->control->arena) == 0 || is_being_taken_over(pusher))
         return WCAST_OK;
     WC_TRY(look(pusher, &pusher->versions));
-    atomic_store(&pusher->has_met_learner, true);
+    if (!meet_learner(pusher))
+        return WCAST_OK;
     bool awaits_keyframe;
     if (wc_relay_source_is_readable(source))
         WC_TRY(push_next(pusher, is_current));
@@ -403,13 +432,10 @@ void *wc_push_versions(void *argument) {
                 wc_pusher_note(pusher, status, "it cannot store a version");
             wc_service_sleep(&sender->service, RETRY_NS);
         } else if (atomic_load(&pusher->log.next_id) == id) {
-            wc_channel *channel = sender->source.route.source
-                                      ? wc_relay_source_arena(&sender->source)->channel
-                                      : pusher->channel;
-            wc_wait_on(&wait, &channel->control->published, "a version");
+            wc_relay_source_sleep(&sender->source, &wait);
         }
     }
     wc_service_stop(&pusher->keyframes.service);
-    unpin(&sender->base);
+    wc_relay_source_drop_base(&sender->source);
     return NULL;
 }

@@ -184,6 +184,7 @@ static wcast_status open_pusher(wcast_pusher *pusher, const char *remote,
     WC_TRY(open_connections(pusher, config));
     wc_wait wait = wc_wait_for(pusher->options.timeout_ns);
     WC_TRY(wc_channel_hold(&pusher->path, WC_PARTICIPANT_RELAY, &wait, &pusher->channel));
+    pusher->earlier_arrivals = wc_learner_arrivals(pusher->channel);
     pusher->versions.source.home = wc_channel_retain(pusher->channel);
     if (is_for_owner)
         WC_TRY(wc_channel_check_free(pusher->channel));
@@ -226,11 +227,16 @@ static wcast_status fail_last(wcast_status status) {
     return wc_fail(status, "its last version could not be stored: %s", wcast_last_error());
 }
 
-/* A failure counts only if its attempt began after the request. */
+/* A failure counts only if its attempt began after the request. An attached publisher may never let
+ * the thread catch up, so a later version than the owner's last will do as well. */
 static wcast_status drain(wcast_pusher *pusher) {
     uint64_t request = atomic_fetch_add(&pusher->requests, 1) + 1;
+    uint64_t last = wc_channel_version(pusher->channel);
     wc_futex_wake(&pusher->channel->control->published);
     for (wc_wait wait = wc_wait_for(WCAST_FOREVER); atomic_load(&pusher->answered) < request;) {
+        if (atomic_load(&pusher->stored_number) > last &&
+            atomic_load(&pusher->stored_run) == atomic_load(&pusher->channel->control->id))
+            return WCAST_OK;
         if (atomic_load(&pusher->log.is_replaced))
             return wc_log_writer_fail_replaced(&pusher->log);
         if (atomic_load(&pusher->refused) >= request)
@@ -240,7 +246,7 @@ static wcast_status drain(wcast_pusher *pusher) {
     return WCAST_OK;
 }
 
-wcast_status wc_pusher_finish(wcast_pusher *pusher, bool finished) {
+wcast_status wc_pusher_finish(wcast_pusher *pusher, wcast_learner_state learner) {
     if (!pusher)
         return WCAST_OK;
     if (!pusher->versions.service.is_started) {
@@ -252,10 +258,8 @@ wcast_status wc_pusher_finish(wcast_pusher *pusher, bool finished) {
     if (status != WCAST_OK)
         wc_failure_keep(&failure, fail_last(status));
     stop_threads(pusher);
-    finished &= status == WCAST_OK;
-    wc_failure_keep(&failure,
-                    leave_log(pusher, finished ? WCAST_LEARNER_FINISHED : WCAST_LEARNER_LOST,
-                              status == WCAST_OK ? WCAST_FOREVER : FAREWELL_NS));
+    wc_failure_keep(&failure, leave_log(pusher, status == WCAST_OK ? learner : WCAST_LEARNER_LOST,
+                                        status == WCAST_OK ? WCAST_FOREVER : FAREWELL_NS));
     destroy(pusher);
     return wc_failure_take(&failure);
 }
@@ -285,7 +289,8 @@ wcast_status wcast_pusher_open(const char *name, const char *remote,
 static wcast_status await_finish(wcast_pusher *pusher, int64_t timeout_ns) {
     for (wc_wait wait = wc_wait_for(timeout_ns); !atomic_load(&pusher->has_finished);) {
         WC_TRY(wc_pusher_check(pusher));
-        if (wc_learner_state_of(pusher->channel) != WCAST_LEARNER_FINISHED)
+        if (!atomic_load(&pusher->has_met_learner) ||
+            wc_learner_state_of(pusher->channel) != WCAST_LEARNER_FINISHED)
             pusher->finish_request = 0;
         else if (pusher->finish_request == 0)
             pusher->finish_request = atomic_fetch_add(&pusher->requests, 1) + 1;

@@ -13,21 +13,16 @@
 #include "remote/log/writer.h"
 #include "remote/service.h"
 
-/* A slot under a revocable pin, which the learner takes back rather than wait. */
-typedef struct wc_pinned {
-    wc_arena *arena; /* NULL if nothing is pinned */
-    uint32_t slot;
-    wcast_version version;
-} wc_pinned;
-
 /* One thread that stores versions. It has its own handle on the channel, and so its own pins and
- * mappings. */
+ * mappings. It reads under revocable pins, which the learner takes back rather than wait. */
 typedef struct wc_sender {
     wc_service service;
-    wc_relay_source source;
-    wc_parts parts;
-    wc_pinned result, base;
+    wc_relay_source source; /* which also holds the base's slot */
+    wcast_version base;     /* counts only while the source has that */
+    wcast_version version;  /* that it is storing; its number is 0 unless `slot` is pinned */
+    uint32_t slot;
     wc_meta meta;
+    wc_parts parts;
 } wc_sender;
 
 /* What the pusher knows of one other host. Its index is that of its row in the table. */
@@ -35,7 +30,8 @@ typedef struct wc_known_host {
     uint64_t id; /* 0 if the row is free */
     wc_host_report report;
     int64_t changed_ns;
-    bool is_due, is_dead;
+    bool is_due;
+    bool is_dead; /* or was there before this pusher, and has not yet been seen to change */
 } wc_known_host;
 
 struct wcast_pusher {
@@ -47,6 +43,7 @@ struct wcast_pusher {
     wc_log_writer log;
     bool is_writer;
     wcast_learner_state inherited_learner; /* the log's, before this pusher took it over */
+    uint64_t earlier_arrivals;             /* of publishers, before that */
 
     wc_notice notice; /* of every thread's failures */
     wc_warnings warnings;
@@ -76,6 +73,7 @@ struct wcast_pusher {
     wc_connections report_connections;
     WC_ARRAY(wc_known_host) known;
     uint32_t known_count;
+    bool has_listed;
     _Atomic uint64_t damaged; /* the newest entry that a live host cannot use, or 0 */
 };
 
@@ -94,7 +92,7 @@ wcast_status wc_pusher_check(wcast_pusher *pusher);
 
 /* For the channel's owner: waits until the log has the last version and the kept ones, says there
  * how the learner has ended, and frees the pusher even if that fails. NULL is allowed. */
-wcast_status wc_pusher_finish(wcast_pusher *pusher, bool finished);
+wcast_status wc_pusher_finish(wcast_pusher *pusher, wcast_learner_state learner);
 
 /* Commits the head. The caller holds the log's mutex. */
 wcast_status wc_pusher_commit(wcast_pusher *pusher);

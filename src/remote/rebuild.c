@@ -71,6 +71,7 @@ static wcast_status avoid_if_bad(wcast_fetcher *fetcher, wc_log_entry *entry, wc
     *bad = (wc_bad_entry){entry->id, wc_now_ns() + pause_ns, pause_ns};
     entry->flags |= WC_ENTRY_AVOIDED;
     fetcher->failed_id = entry->id;
+    fetcher->is_damage_sure = pause_ns >= 8 * FIRST_RETRY_NS;
     fetcher->damage.status = WCAST_OK;
     wc_failure_keep(&fetcher->damage, WCAST_ERR_REFUSED);
     return status;
@@ -116,7 +117,8 @@ static wcast_status fill_and_commit(wcast_fetcher *fetcher, const wc_log_path *p
 static wcast_status rebuild(wcast_fetcher *fetcher, const wc_log_path *path) {
     const wc_log_entry *target = path->patch_count ? path->patches[0] : path->keyframe;
     WC_RANGE("fetch", wc_path_name(&fetcher->path), target->number);
-    if (wc_mirror_is_open(&fetcher->mirror))
+    if (wc_mirror_is_open(&fetcher->mirror) &&
+        atomic_load(&fetcher->channel->control->fetch.outcome) != WC_FETCH_FAILED)
         wc_learner_report(fetcher->channel, WCAST_LEARNER_RUNNING); /* more is coming */
     if (path->keyframe)
         WC_TRY(avoid_if_bad(fetcher, path->keyframe, adopt_table(fetcher, path->keyframe)));

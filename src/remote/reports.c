@@ -30,7 +30,8 @@ static wc_known_host *find_or_add(wcast_pusher *pusher, uint64_t id) {
         wc_reserve(pusher->known, pusher->known_count + 1) == WCAST_OK)
         free_row = &pusher->known.at[pusher->known_count++];
     if (free_row)
-        *free_row = (wc_known_host){.id = id, .changed_ns = wc_now_ns()};
+        *free_row =
+            (wc_known_host){.id = id, .changed_ns = wc_now_ns(), .is_dead = !pusher->has_listed};
     return free_row;
 }
 
@@ -40,7 +41,7 @@ static void note_listed(const char *name, void *pusher) {
         find_or_add(pusher, id);
 }
 
-/* A file that is not a report is passed over, and is never removed. */
+/* A file that is not a report, or may not be read, is passed over, and is never removed. */
 static wcast_status read_report(const wcast_pusher *pusher, wc_connection *connection,
                                 wc_known_host *host) {
     wc_key key = wc_report_key(host->id);
@@ -48,7 +49,8 @@ static wcast_status read_report(const wcast_pusher *pusher, wc_connection *conne
     int64_t asked_ns = wc_now_ns();
     wcast_status status = wc_store_get(&connection->store, key.text, sizeof report,
                                        &connection->bytes, &(wc_tag){""});
-    if (status != WCAST_OK && status != WCAST_ERR_NOT_FOUND && status != WCAST_ERR_REFUSED)
+    if (status != WCAST_OK && status != WCAST_ERR_NOT_FOUND && status != WCAST_ERR_REFUSED &&
+        status != WCAST_ERR_INVALID)
         return status;
     if (status == WCAST_OK && connection->bytes.size == sizeof report)
         memcpy(&report, connection->bytes.buffer.at, sizeof report);
@@ -56,13 +58,16 @@ static wcast_status read_report(const wcast_pusher *pusher, wc_connection *conne
         *host = (wc_known_host){0};
         return WCAST_OK;
     }
-    if (report.beat != host->report.beat)
+    if (report.beat != host->report.beat && host->report.host != 0) {
         host->changed_ns = wc_now_ns();
+        host->is_dead = false;
+    }
     host->report = report;
     int64_t silences = (asked_ns - host->changed_ns) / pusher->options.silence_ns;
-    host->is_dead = silences >= SILENCES_UNTIL_DEAD;
-    return silences >= SILENCES_UNTIL_REMOVED ? wc_store_remove(&connection->store, key.text)
-                                              : WCAST_OK;
+    host->is_dead |= silences >= SILENCES_UNTIL_DEAD;
+    if (silences >= SILENCES_UNTIL_REMOVED)
+        wc_store_remove(&connection->store, key.text); /* or else it stays, as a dead host's */
+    return WCAST_OK;
 }
 
 typedef struct job {
@@ -83,7 +88,10 @@ static wcast_status read_due(wc_connection *connection, void *context) {
         wc_host_row *row = &pusher->table->rows[i];
         wc_host_row_write(row, &host->report);
         atomic_store(&row->changed_ns, host->changed_ns);
-        atomic_store(&row->is_alive, host->id != 0 && !host->is_dead);
+        atomic_store(&row->alive_until_ns,
+                     host->is_dead
+                         ? 0
+                         : host->changed_ns + SILENCES_UNTIL_DEAD * pusher->options.silence_ns);
         wc_futex_wake(&pusher->channel->control->freed); /* where publishers wait for readers */
     }
     return WCAST_OK;
@@ -102,6 +110,7 @@ static wcast_status read_reports(wcast_pusher *pusher, bool reads_all) {
     wc_connections *connections = &pusher->report_connections;
     if (reads_all)
         WC_TRY(wc_store_list(&connections->at[0].store, WC_REPORTS_FOLDER, note_listed, pusher));
+    pusher->has_listed = true;
     uint32_t due = 0;
     for (uint32_t i = 0; i < pusher->known_count; i++) {
         wc_known_host *host = &pusher->known.at[i];

@@ -31,8 +31,8 @@ void wc_service_stop(wc_service *service);
 /* Sleeps for that long. It returns false, and early, if the service is to stop. */
 bool wc_service_sleep(wc_service *service, int64_t time_ns);
 
-/* How long to sleep between two polls: the wanted time, within fixed bounds, and so that a server
- * is never kept busy for more than a third of the time. */
+/* How long to sleep between two polls: the wanted time or twice what the last poll took, whichever
+ * is longer, but within fixed bounds. */
 int64_t wc_poll_pause_ns(int64_t wanted_ns, int64_t request_ns);
 
 /* The id of this host as the channel's, which also tells apart machines that are copies. */

@@ -6,7 +6,23 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* The learner has not finished while an attached publisher goes on. The ranks of a sharded one
+ * cannot publish without their owner. */
+static wcast_status finish_pushing(wcast_publisher *publisher, bool finished, bool is_sharded) {
+    const wc_channel *channel = publisher->writer.channel;
+    wcast_learner_state learner = finished ? WCAST_LEARNER_FINISHED : WCAST_LEARNER_LOST;
+    if (finished && !is_sharded && wc_roster_any(&channel->segment, WC_PARTICIPANT_PUBLISHER)) {
+        wc_set_message(
+            "its owner closes before an attached publisher, so other hosts will not hear "
+            "of the finish; close the owner last, or use weightcast push");
+        wc_warn_about("channel", publisher->name);
+        learner = WCAST_LEARNER_UNREACHABLE;
+    }
+    return wc_pusher_finish(publisher->pusher, learner);
+}
+
 static wcast_status destroy(wcast_publisher *publisher, bool finished) {
+    bool is_sharded = wc_group_is_sharded(&publisher->group);
     wc_failure failure = {0};
     wcast_status status = wc_group_outcome(&publisher->group, wc_copier_close(&publisher->copier));
     wc_failure_keep(&failure, wc_publisher_report(publisher, status));
@@ -14,8 +30,9 @@ static wcast_status destroy(wcast_publisher *publisher, bool finished) {
     wc_stream_state_free(&publisher->stream_state);
     wc_averager_close(&publisher->averager);
     finished &= failure.status == WCAST_OK;
-    status = wc_pusher_finish(publisher->pusher, finished); /* it may read the host mirror */
-    wc_failure_keep(&failure, wc_publisher_report(publisher, status));
+    if (publisher->pusher) /* before the host mirror goes, since it may read that */
+        wc_failure_keep(&failure, wc_publisher_report(
+                                      publisher, finish_pushing(publisher, finished, is_sharded)));
     wc_segment_close(&publisher->hosts);
     wc_mirror_thread_stop(&publisher->mirror_thread);
     status = wc_writer_close(&publisher->writer, finished);

@@ -25,11 +25,12 @@ static wcast_status try_pin(wcast_subscriber *subscriber, uint64_t number, wc_wa
         WC_TRY(wc_subscriber_refresh(subscriber, true, wait));
         wc_arena *arena = arena_of(subscriber);
         uint64_t head = atomic_load(&arena->channel->control->head);
+        bool may_come = number != 0 && expects_kept(subscriber->home);
         if (subscriber->route.kind != WCAST_ROUTE_NONE)
             WC_TRY(wc_route_pin(&subscriber->route, number, wait, slot));
         if (*slot == WC_NO_SLOT && wc_route_is_stale(&subscriber->route, subscriber->home, false))
             continue;
-        if (*slot == WC_NO_SLOT && number != 0 && expects_kept(subscriber->home)) {
+        if (*slot == WC_NO_SLOT && may_come) {
             WC_TRY(wc_wait_on(wait, &subscriber->home->control->published, "the kept versions"));
             continue;
         }

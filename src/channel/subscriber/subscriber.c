@@ -121,11 +121,12 @@ static wcast_status check_resumable(const wcast_subscriber *subscriber) {
     return wc_fail(WCAST_ERR_NOT_FOUND, "it has no version to resume from");
 }
 
-static wcast_status await_remote(wcast_subscriber *subscriber, const wc_path *path, wc_wait *wait) {
+static wcast_status await_remote(wcast_subscriber *subscriber, const wc_path *path) {
     const wcast_subscriber_options *options = &subscriber->options;
+    wc_wait wait = wc_wait_for(options->timeout_ns);
     WC_TRY(wc_fetcher_open(path, options->remote, options->remote_options, &subscriber->fetcher));
     return (options->resume ? wc_fetcher_await_last : wc_fetcher_await_channel)(subscriber->fetcher,
-                                                                                wait);
+                                                                                &wait);
 }
 
 static wcast_status join(wcast_subscriber *subscriber, const wc_path *path) {
@@ -138,13 +139,13 @@ static wcast_status join(wcast_subscriber *subscriber, const wc_path *path) {
     WC_TRY(wc_role_of(subscriber->options.role, &role));
     bool resumes = subscriber->options.resume;
     if (subscriber->options.remote)
-        WC_TRY(await_remote(subscriber, path, &wait));
+        WC_TRY(await_remote(subscriber, path));
     WC_TRY(wc_channel_open(path, WC_PARTICIPANT_READER, resumes ? NULL : &wait, &subscriber->home));
     wc_channel_set_role(subscriber->home, &role);
     uint64_t arrivals = wc_learner_arrivals(subscriber->home);
     bool saw_creation = wait.started_ns != 0;
     /* A remote names one job, so its learner counts even if it has gone already. */
-    if (!saw_creation && !subscriber->fetcher &&
+    if (!saw_creation && !wc_fetcher_knows_job(subscriber->fetcher) &&
         !wc_channel_has_unfinished_publisher(subscriber->home))
         subscriber->earlier_arrivals = arrivals;
     subscriber->known_id = atomic_load(&subscriber->home->control->id);

@@ -195,7 +195,10 @@ static wcast_status become_owner(wc_channel *channel, bool yields, wc_wait *wait
         WC_TRY(wc_channel_check_free(channel));
         wc_channel_set_intent(channel, WC_INTENT_OWNS);
         wc_futex_wake(&channel->control->fetch.asked);
-        WC_TRY(wc_wait_poll(wait, "the process that fetches it from a remote to give way"));
+        wcast_status status = wc_wait_poll(wait, "its mirror's fetcher to give way");
+        if (status != WCAST_OK)
+            return wc_fail(status, "%s (pid %d)", wcast_last_error(),
+                           wc_roster_pid(segment, atomic_load(&segment->header->owner)));
     }
     wc_channel_set_intent(channel, yields ? WC_INTENT_YIELDS : WC_INTENT_NONE);
     return WCAST_OK;

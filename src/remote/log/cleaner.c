@@ -31,7 +31,8 @@ static wcast_status sync_archives(wc_log_cleaner *cleaner, wc_log_head *archive)
     wc_connection *connection = &cleaner->connections.at[0];
     wc_store *store = &connection->store;
     uint64_t log_id = cleaner->head.is.log_id;
-    for (uint64_t id = cleaner->head.is.archive; id > cleaner->durable.is.archive;) {
+    for (uint64_t id = cleaner->head.is.archive;
+         id > cleaner->durable.is.archive && id >> WC_EPOCH_SHIFT == cleaner->head.is.epoch;) {
         wc_key key = wc_archive_key(log_id, id);
         WC_TRY(wc_store_get(store, key.text, WC_MAX_REPLACED_BYTES, &connection->bytes, NULL));
         WC_TRY(wc_head_decode(archive, &connection->bytes));
@@ -47,7 +48,8 @@ static wcast_status sync_new_entries(wc_log_cleaner *cleaner) {
     wc_store *store = &cleaner->connections.at[0].store;
     const wc_log_head *head = &cleaner->head;
     for (uint32_t i = 0; i < head->is.entry_count; i++)
-        if (!wc_head_has_id(&cleaner->durable, head->entries.at[i].id))
+        if (head->entries.at[i].id >> WC_EPOCH_SHIFT == head->is.epoch &&
+            !wc_head_has_id(&cleaner->durable, head->entries.at[i].id))
             WC_TRY(sync_parts(store, head->is.log_id, &head->entries.at[i]));
     wc_log_head archive = {0};
     wcast_status status = sync_archives(cleaner, &archive);

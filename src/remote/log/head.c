@@ -70,12 +70,13 @@ static int compare_entries(const void *left, const void *right) {
 
 static bool is_sound_entry(const wc_log_entry *entry, const wc_head_fields *fields) {
     bool is_keyframe = entry->base == 0;
-    return entry->id != 0 && entry->id >> WC_EPOCH_SHIFT <= fields->epoch && entry->run != 0 &&
+    return entry->id != 0 && entry->id >> WC_EPOCH_SHIFT <= fields->epoch &&
+           entry->order >> WC_EPOCH_SHIFT <= fields->epoch && entry->run != 0 &&
            entry->number <= fields->last_number && (is_keyframe || entry->base < entry->number) &&
-           entry->part_count > 0 && entry->part_count <= WC_MAX_PARTS &&
-           entry->part_count - 1 <= entry->piece_count && entry->size_bytes <= 2 * WC_MAX_BYTES &&
-           is_keyframe == (entry->table_bytes != 0) && entry->table_bytes <= WC_MAX_TABLE_BYTES &&
-           entry->meta_bytes <= WCAST_MAX_META && entry->flags <= WC_ENTRY_STORED_FLAGS;
+           entry->part_count > 0 && entry->part_count - 1 <= entry->piece_count &&
+           entry->size_bytes <= 2 * WC_MAX_BYTES && is_keyframe == (entry->table_bytes != 0) &&
+           entry->table_bytes <= WC_MAX_TABLE_BYTES && entry->meta_bytes <= WCAST_MAX_META &&
+           entry->flags <= WC_ENTRY_STORED_FLAGS;
 }
 
 static bool is_sound(const wc_head_fields *fields, const wc_bytes *bytes) {
@@ -91,12 +92,14 @@ static bool is_sound(const wc_head_fields *fields, const wc_bytes *bytes) {
         fields->silence_ms > WC_MAX_SILENCE_MS || fields->learner > WCAST_LEARNER_UNREACHABLE)
         return false;
     wc_log_entry entry, before = {0};
+    uint64_t part_count = 0;
     for (uint32_t i = 0; i < fields->entry_count; i++, before = entry) {
         memcpy(&entry, bytes->buffer.at + crc_offset(i), sizeof entry);
         if (!is_sound_entry(&entry, fields) || compare_entries(&before, &entry) >= 0)
             return false;
+        part_count += entry.part_count;
     }
-    return true;
+    return part_count <= WC_MAX_PARTS;
 }
 
 /* Every format ends in the checksum, which tells a later format from damage to its number. */
@@ -139,7 +142,7 @@ static wcast_status read_object(wc_log_head *head, wc_store *store, const char *
 
 wcast_status wc_head_read(wc_log_head *head, wc_store *store, wc_bytes *bytes, wc_tag *tag) {
     wcast_status status = read_object(head, store, WC_HEAD_KEY, bytes, tag);
-    if (status != WCAST_ERR_REFUSED)
+    if (status != WCAST_ERR_REFUSED && status != WCAST_ERR_NOT_FOUND)
         return status;
     wc_failure damage = {0};
     wc_failure_keep(&damage, status);
@@ -158,7 +161,7 @@ static wcast_status add_archive(wc_log_head *head, wc_store *store, wc_bytes *by
     WC_TRY(status == WCAST_ERR_NOT_FOUND ? WCAST_ERR_REFUSED : status);
     uint32_t count = archive->is.entry_count;
     if (archive->is.log_id != head->is.log_id || archive->is.archive >= id || count == 0 ||
-        head->is.entry_count + count > WC_MAX_PARTS)
+        head->is.entry_count + count > WC_MAX_ARCHIVED_ENTRIES)
         return wc_fail(WCAST_ERR_REFUSED, "%s/%s: it is damaged", store->shown, key.text);
     WC_TRY(wc_reserve(head->entries, head->is.entry_count + count));
     memcpy(head->entries.at + head->is.entry_count, archive->entries.at,

@@ -17,7 +17,8 @@ enum { WC_EPOCH_SHIFT = 40, WC_MAX_EPOCH = (1 << 24) - 1 };
 
 enum {
     WC_MAX_ENTRIES = 32768,
-    WC_MAX_PARTS = 1 << 24,
+    WC_MAX_ARCHIVED_ENTRIES = 1 << 24,
+    WC_MAX_PARTS = 1 << 22, /* of all the entries in a head */
     WC_MAX_TABLE_BYTES = 1 << 28,
     WC_MAX_SILENCE_MS = 600000,
     WC_BEATS_PER_SILENCE = 5
@@ -105,8 +106,8 @@ wcast_status wc_head_encode(const wc_log_head *head, wc_bytes *bytes);
 /* The bytes may be anything. A failure leaves the head as it was. */
 wcast_status wc_head_decode(wc_log_head *head, const wc_bytes *bytes);
 
-/* Reads the head, or its backup if it is damaged. `bytes` and `tag` are as for wc_store_get, and
- * are the head's own in either case. */
+/* Reads the head, or its backup if it is damaged or missing. `bytes` and `tag` are as for
+ * wc_store_get, and are the head's own in either case. */
 wcast_status wc_head_read(wc_log_head *head, wc_store *store, wc_bytes *bytes, wc_tag *tag);
 
 /* Adds the entries of all its archives. The result cannot be encoded again. */
@@ -143,6 +144,14 @@ typedef struct wc_log_path {
 
 static inline uint64_t wc_path_bytes(const wc_log_path *path) {
     return path->patch_bytes + (path->keyframe ? path->keyframe->size_bytes : 0);
+}
+
+/* A host that joins should need no more than 32 patches after a keyframe, with no more than half of
+ * its bytes. This says whether a path from a keyframe is past that many quarters of either limit.
+ */
+static inline bool wc_path_is_past(const wc_log_path *path, uint64_t quarters) {
+    return path->patch_count > quarters * 8 ||
+           8 * path->patch_bytes > quarters * path->keyframe->size_bytes;
 }
 
 /* Finds the path with the fewest bytes to the version of `target`, or returns false if there is

@@ -2,6 +2,10 @@
  * and after those of its base, so one walk towards the oldest finds them all. */
 #include "remote/log/head.h"
 
+/* A patch's base is the version before it in the log. Only tables, and kept versions that were
+ * stored late, can lie between the two. */
+enum { MOST_BETWEEN = 256 };
+
 /* The newest keyframe and patch of one version that are not avoided. Either may be NULL. */
 typedef struct ways {
     wc_log_entry *keyframe, *patch;
@@ -10,7 +14,8 @@ typedef struct ways {
 /* Looks before the index *end, and moves that to where it has stopped. */
 static ways ways_to(const wc_log_head *head, uint64_t run, uint64_t number, uint32_t *end) {
     ways found = {0};
-    while (*end > 0 && !wc_entry_is_of(&head->entries.at[*end - 1], run, number))
+    uint32_t first = *end > MOST_BETWEEN ? *end - MOST_BETWEEN : 0;
+    while (*end > first && !wc_entry_is_of(&head->entries.at[*end - 1], run, number))
         --*end;
     for (; *end > 0 && wc_entry_is_of(&head->entries.at[*end - 1], run, number); --*end) {
         wc_log_entry *entry = &head->entries.at[*end - 1];

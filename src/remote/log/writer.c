@@ -48,7 +48,7 @@ wcast_status wc_log_await_end(wc_store *store, wc_log_head *head, wc_bytes *byte
 
 wcast_status wc_log_writer_fail_replaced(wc_log_writer *writer) {
     atomic_store(&writer->is_replaced, true);
-    return wc_fail(WCAST_ERR_EXISTS, "%s has been taken over by another writer, or removed",
+    return wc_fail(WCAST_ERR_EXISTS, "%s has been taken over by another writer",
                    writer->store.shown);
 }
 
@@ -64,7 +64,9 @@ static wcast_status resolve_conflict(wc_log_writer *writer) {
     wc_head_free(&found);
     if (is_own)
         writer->tag = tag;
-    if (is_own || (status != WCAST_OK && status != WCAST_ERR_NOT_FOUND))
+    if (status == WCAST_ERR_NOT_FOUND) /* a folder may be mounted again */
+        return wc_fail(status, "the log at %s has gone", writer->store.shown);
+    if (is_own || status != WCAST_OK)
         return status;
     return wc_log_writer_fail_replaced(writer);
 }
@@ -151,7 +153,8 @@ wcast_status wc_log_writer_commit(wc_log_writer *writer) {
  * unlikely that their ids are used again. */
 static uint32_t next_epoch(const wc_log_writer *writer, uint64_t random) {
     wc_log_head stored = {0};
-    bool is_backup = *writer->tag.text && wc_head_decode(&stored, &writer->bytes) != WCAST_OK;
+    bool is_backup = writer->head.is.epoch != 0 &&
+                     (!*writer->tag.text || wc_head_decode(&stored, &writer->bytes) != WCAST_OK);
     wc_head_free(&stored);
     return writer->head.is.epoch + 1 + (is_backup ? 16 + (uint32_t)(random >> 54) : 0);
 }

@@ -26,7 +26,7 @@ typedef struct wc_part_list {
 typedef struct wc_log_writer {
     uint64_t log_id;
     _Atomic uint64_t next_id;
-    _Atomic bool is_replaced; /* by another writer, or the log has been removed */
+    _Atomic bool is_replaced; /* by another writer */
     wc_log_head inherited;    /* the head that it took over; only the cleaner uses it later */
 
     pthread_mutex_t mutex; /* guards all that follows */
