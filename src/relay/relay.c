@@ -21,7 +21,7 @@ static wcast_status open_named(const char *name, const wcast_relay_options *give
     const wc_gpu *gpu;
     if (fresh.options.device != WCAST_HOST)
         WC_TRY(wc_gpu_for(fresh.options.device, &gpu));
-    WC_TRY(wc_host_id(name, &fresh.host_id));
+    WC_TRY(wc_host_id(&fresh.path, &fresh.host_id));
     *out = malloc(sizeof fresh);
     if (!*out)
         return wc_fail_memory();

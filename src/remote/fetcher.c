@@ -157,7 +157,7 @@ static wcast_status await_writers_end(wcast_fetcher *fetcher, wc_store *store, u
         status == WCAST_OK ? !wc_owner_alive(&hosts) : status == WCAST_ERR_NOT_FOUND;
     wc_segment_close(&hosts);
     if (has_no_pusher)
-        WC_TRY(wc_remote_host_id(wc_path_name(&fetcher->path), &known.host));
+        WC_TRY(wc_remote_host_id(&fetcher->path, &known.host));
     wc_log_head head = {0};
     wc_bytes bytes = {0};
     status = wc_log_await_end(store, &head, &bytes, &(wc_tag){""}, &known);

@@ -147,7 +147,7 @@ static wcast_status take_table(wcast_pusher *pusher, wc_wait *wait, uint64_t *ho
     atomic_store(&pusher->table->row_count, 0);
     atomic_store(&pusher->table->pushed_number, 0);
     atomic_store(&pusher->channel->control->was_pushed, 1);
-    return wc_remote_host_id(wc_path_name(&pusher->path), host);
+    return wc_remote_host_id(&pusher->path, host);
 }
 
 static wcast_status take_log(wcast_pusher *pusher, wc_store_config config, wc_known_ends *known) {

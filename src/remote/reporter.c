@@ -34,7 +34,7 @@ void *wc_report_host(void *argument) {
     wcast_fetcher *fetcher = argument;
     wc_host_report report = {0}, written = {0};
     struct utsname machine = {0};
-    if (wc_remote_host_id(wc_path_name(&fetcher->path), &report.host) != WCAST_OK ||
+    if (wc_remote_host_id(&fetcher->path, &report.host) != WCAST_OK ||
         wc_random_id(&report.beat) != WCAST_OK)
         return NULL;
     uname(&machine);

@@ -48,9 +48,9 @@ int64_t wc_poll_pause_ns(int64_t wanted_ns, int64_t request_ns) {
                                          : pause_ns;
 }
 
-wcast_status wc_remote_host_id(const char *name, uint64_t *id) {
+wcast_status wc_remote_host_id(const wc_path *path, uint64_t *id) {
     struct utsname machine = {0};
-    WC_TRY(wc_host_id(name, id));
+    WC_TRY(wc_host_id(path, id));
     uname(&machine);
     *id = wc_mix_text(*id, machine.nodename) | 1;
     return WCAST_OK;

@@ -36,6 +36,6 @@ bool wc_service_sleep(wc_service *service, int64_t time_ns);
 int64_t wc_poll_pause_ns(int64_t wanted_ns, int64_t request_ns);
 
 /* The id of this host as the channel's, which also tells apart machines that are copies. */
-wcast_status wc_remote_host_id(const char *name, uint64_t *id);
+wcast_status wc_remote_host_id(const wc_path *path, uint64_t *id);
 
 #endif

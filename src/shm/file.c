@@ -163,11 +163,12 @@ void wc_file_unmap(wc_mapping *mapping) {
     *mapping = (wc_mapping){0};
 }
 
-wcast_status wc_host_id(const char *name, uint64_t *host_id) {
+wcast_status wc_host_id(const wc_path *path, uint64_t *host_id) {
     static const char boot_file[] = "/proc/sys/kernel/random/boot_id";
-    wc_path folder;
+    const char *name = wc_path_name(path);
+    wc_path folder = *path;
     struct stat file;
-    WC_TRY(wc_path_folder(&folder));
+    strrchr(folder.text, '/')[1] = '\0';
     if (stat(folder.text, &file) != 0)
         return wc_fail_errno("cannot examine %s", folder.text);
     char boot[64] = "";

@@ -39,7 +39,7 @@ const char *wc_path_name(const wc_path *path);
 /* Gives a number that is the same in two processes if an object's name leads both to the same file.
  * Host names would not do: two containers may have different ones and share a folder, or the
  * reverse. */
-wcast_status wc_host_id(const char *name, uint64_t *host_id);
+wcast_status wc_host_id(const wc_path *path, uint64_t *host_id);
 
 /* Calls visit for each file whose path begins with `start`, a folder and the start of a name. */
 wcast_status wc_path_each(const char *start, void (*visit)(const wc_path *, void *), void *context);
