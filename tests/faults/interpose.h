@@ -11,6 +11,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/random.h>
@@ -58,25 +59,35 @@
 #define free step_free /* renames members called `free` too, and all alike */
 
 #define fcntl(...) STEP_OR(-1, ENOLCK, fcntl, __VA_ARGS__)
+#define fdopendir(...) STEP_OR(NULL, ENOMEM, fdopendir, __VA_ARGS__)
 #define fstat(...) STEP_OR(-1, EIO, fstat, __VA_ARGS__)
+#define fsync(...) STEP_OR(-1, EIO, fsync, __VA_ARGS__)
 #define ftruncate(...) STEP_OR(-1, EIO, ftruncate, __VA_ARGS__)
 #define getrandom(...) STEP_OR(-1, ENOSYS, getrandom, __VA_ARGS__)
 #define lstat(...) STEP_OR(-1, EIO, lstat, __VA_ARGS__)
 #define madvise(...) STEP_OR(-1, EINVAL, madvise, __VA_ARGS__)
+#define mkdir(...) STEP_OR(-1, ENOSPC, mkdir, __VA_ARGS__)
 #define mmap(...) STEP_OR(MAP_FAILED, ENOMEM, mmap, __VA_ARGS__)
 #define mprotect(...) STEP_OR(-1, ENOMEM, mprotect, __VA_ARGS__)
 #define mremap(...) STEP_OR(MAP_FAILED, ENOMEM, mremap, __VA_ARGS__)
 #define munmap(...) STEP(munmap, __VA_ARGS__)
-#define open(...) STEP_OR(-1, EMFILE, open, __VA_ARGS__)
+#define openat(...) STEP_OR(-1, EMFILE, openat, __VA_ARGS__)
 #define opendir(...) STEP_OR(NULL, EMFILE, opendir, __VA_ARGS__)
 #define posix_fallocate(...) STEP_OR(ENOSPC, ENOSPC, posix_fallocate, __VA_ARGS__)
 #define pread(...) STEP_OR(-1, EIO, pread, __VA_ARGS__)
 #define pthread_create(...) STEP_OR(EAGAIN, EAGAIN, pthread_create, __VA_ARGS__)
 #define pwrite(...) STEP_OR(-1, ENOSPC, pwrite, __VA_ARGS__)
 #define realpath(...) STEP_OR(NULL, ENOMEM, realpath, __VA_ARGS__)
+#define renameat(...) STEP_OR(-1, EIO, renameat, __VA_ARGS__)
 #define statfs(...) STEP_OR(-1, EIO, statfs, __VA_ARGS__)
 #define syscall(...) STEP(syscall, __VA_ARGS__)
 #define unlink(...) STEP_OR(-1, EIO, unlink, __VA_ARGS__)
+#define unlinkat(...) STEP_OR(-1, EIO, unlinkat, __VA_ARGS__)
+
+/* With a single argument it is no system call, but a struct's member of that name. */
+#define STEP_FOURTH(first, second, third, fourth, ...) fourth
+#define STEP_OPEN(...) STEP_OR(-1, EMFILE, open, __VA_ARGS__)
+#define open(...) STEP_FOURTH(__VA_ARGS__, STEP_OPEN, STEP_OPEN, open, )(__VA_ARGS__)
 
 #define wc_host_copy(copy) step_host_copy(STEP_SITE("the middle of a copy"), copy)
 

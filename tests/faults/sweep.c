@@ -45,6 +45,7 @@ static struct trace {
 } * trace;
 
 static fault chosen_fault;
+static bool (*counts_step)(const char *, const char *, unsigned);
 static const step_id *target; /* NULL in the first play */
 
 static pid_t victim_pid; /* in the scene, until it is gone */
@@ -87,9 +88,12 @@ static bool take_step(const char *site, bool can_fail) {
     if (!is_victim || (chosen_fault == FAULT_FAIL && !can_fail))
         return false;
     if (!target) {
+        unsigned visit = count_visit(site);
+        if (counts_step && !counts_step(current_call, site, visit))
+            return false;
         size_t index = atomic_fetch_add_explicit(&trace->count, 1, memory_order_relaxed);
         CHECK(index < MAX_STEPS);
-        trace->steps[index] = (step_id){current_call, site, count_visit(site)};
+        trace->steps[index] = (step_id){current_call, site, visit};
         return false;
     }
     if (site != target->site || current_call != target->call || count_visit(site) != target->visit)
@@ -250,6 +254,10 @@ static void *share(size_t size_bytes) {
         mmap(NULL, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(memory != MAP_FAILED);
     return memory;
+}
+
+void sweep_only(bool (*counts)(const char *call, const char *site, unsigned visit)) {
+    counts_step = counts;
 }
 
 void sweep(fault kind, void (*scene)(void), void (*victim)(void)) {

@@ -32,6 +32,10 @@ typedef enum fault {
 
 void sweep(fault kind, void (*scene)(void), void (*victim)(void));
 
+/* For a victim whose threads poll, and so take steps without end: only those that `counts` accepts
+ * are played. `call` is as given to victim_begins, or NULL, and visits count from 1. */
+void sweep_only(bool (*counts)(const char *call, const char *site, unsigned visit));
+
 /* One TEST for each fault. */
 #define SWEEPS(name, scene, victim)                                                                \
     TEST(name##_is_killed) {                                                                       \
