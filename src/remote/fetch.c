@@ -140,13 +140,23 @@ static bool lacks_kept(const wcast_fetcher *fetcher, const wc_log_entry *entry, 
            (held_by(fetcher).channel_id != run || !wc_mirror_has(&fetcher->mirror, entry->number));
 }
 
-/* A mirror that a dead owner left in the middle of a take-over has a version, but no slot that may
- * serve as a base. */
+/* The mirror's latest version before the target, which is its newest or a kept one; or all zeros. A
+ * mirror that a dead owner left in the middle of a take-over has none that may serve as a base. */
+static wcast_version base_for(const wcast_fetcher *fetcher, const wc_log_entry *target) {
+    wcast_version base = held_by(fetcher);
+    if (base.number == 0 || base.channel_id != target->run ||
+        atomic_load(&fetcher->channel->control->needs_full_version))
+        return (wcast_version){0};
+    uint64_t kept[WCAST_MAX_SLOTS];
+    size_t count = wc_arena_kept(&fetcher->mirror.writer.arena, kept);
+    while (base.number >= target->number && count > 0)
+        base.number = kept[--count];
+    return base.number < target->number ? base : (wcast_version){0};
+}
+
 static bool find_path(const wcast_fetcher *fetcher, const wc_log_entry *target, wc_log_path *path) {
-    wcast_version held = held_by(fetcher);
-    bool is_base = held.number != 0 && is_newer(target, &held) &&
-                   !atomic_load(&fetcher->channel->control->needs_full_version);
-    return wc_head_find_path(&fetcher->head, target, is_base ? &held : NULL, path);
+    wcast_version base = base_for(fetcher, target);
+    return wc_head_find_path(&fetcher->head, target, &base, path);
 }
 
 /* Finds the way to the newest version of the run that can be had and is later than the mirror's.

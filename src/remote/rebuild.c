@@ -1,5 +1,5 @@
-/* Opens a fetcher's mirror, and makes one version in it from a keyframe or from its newest version.
- * The first patch reads that version's slot, and any further ones work in place. */
+/* Opens a fetcher's mirror, and makes one version in it from a keyframe or from a version that it
+ * has. The first patch reads the newest version's slot, and all others work in place. */
 #include "remote/fetcher.h"
 
 #include "base/clock.h"
@@ -100,11 +100,15 @@ static wcast_status fill_and_commit(wcast_fetcher *fetcher, const wc_log_path *p
     wc_mirror *mirror = &fetcher->mirror;
     wc_claim *claim = mirror->claim;
     memset(fetcher->all_changed.at, WC_SKIP, mirror->writer.arena.layout.count);
-    const wc_memory *base = path->keyframe ? claim->memory : claim->previous;
+    uint64_t start = path->keyframe ? 0 : path->patches[path->patch_count - 1]->base;
+    const wc_memory *base =
+        start != 0 && start == mirror->head.number ? claim->previous : claim->memory;
     if (!base)
         return wc_fail(WCAST_ERR_INTERRUPTED, "the mirror has lost its version");
     if (path->keyframe)
         WC_TRY(apply(fetcher, path->keyframe, NULL));
+    else if (base == claim->memory)
+        WC_TRY(wc_mirror_start_from(mirror, start));
     for (uint32_t i = path->patch_count; i-- > 0; base = claim->memory)
         WC_TRY(apply(fetcher, path->patches[i], base));
     WC_TRY(wc_meta_write(&mirror->writer.arena, claim->slot, fetcher->meta.text));

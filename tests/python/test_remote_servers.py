@@ -1,5 +1,6 @@
 """Whole jobs through real servers, also while requests fail, and on a host without libcurl."""
 
+import collections
 import contextlib
 import itertools
 import os
@@ -200,3 +201,21 @@ def test_a_fetch_through_s3_survives_a_fault_in_each_request(s3, proxy, name, ve
     push(name, s3.remote("fetch"), versions)
     for _ in each_request(proxy, FAULTS[fault]):
         check_fetch(name, s3.remote("fetch"), versions)
+
+
+@heavy
+def test_a_host_that_joins_builds_each_kept_version_on_the_one_before(name, network, tmp_path):
+    weights, versions = {"w": torch.ones(100_000, dtype=torch.bfloat16)}, {}
+    with weightcast.Publisher(name, weights, remote=tmp_path) as publisher:
+        for i in range(6):
+            weights["w"][i] = 2
+            versions[publisher.publish(keep=True)] = weights["w"].clone()
+    with (
+        or_skip(servers.http_server(tmp_path)) as server,
+        weightcast.Subscriber(name, weights, remote=server.url) as subscriber,
+    ):
+        for number, expected in versions.items():
+            subscriber.pull(version=number)
+            assert torch.equal(weights["w"], expected)
+        parts = collections.Counter(re.findall(r"GET (\S+\.0) ", server.log.read_text()))
+    assert sorted(parts.values()) == [1, 2, 2, 2, 2, 2]  # for the newest, and for the kept ones

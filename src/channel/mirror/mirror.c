@@ -113,6 +113,19 @@ wcast_status wc_mirror_carry(wc_mirror *mirror, const uint8_t *changed) {
     return copy_selected(mirror, claim->previous);
 }
 
+wcast_status wc_mirror_start_from(wc_mirror *mirror, uint64_t kept) {
+    wc_arena *arena = &mirror->writer.arena;
+    wc_wait wait = wc_wait_for(0);
+    uint32_t slot;
+    WC_TRY(wc_arena_pin(arena, kept, &wait, &slot));
+    if (slot == WC_NO_SLOT)
+        return wc_fail(WCAST_ERR_INTERRUPTED, "the mirror has lost a kept version");
+    memset(mirror->selection.at, WC_COPY, arena->layout.count);
+    wcast_status status = copy_selected(mirror, &arena->slots[slot]);
+    wc_channel_unpin(arena->channel, slot);
+    return status;
+}
+
 /* A version that is older than the head modifies nothing. The newer versions have already recorded
  * which tensors differ from it. */
 void wc_mirror_commit(wc_mirror *mirror, wcast_version version, bool keep, const uint8_t *changed) {

@@ -70,6 +70,9 @@ void wc_mirror_abandon(wc_mirror *mirror);
  * claim->previous must not be NULL. */
 wcast_status wc_mirror_carry(wc_mirror *mirror, const uint8_t *changed);
 
+/* Fills the claimed slot with one of the mirror's own kept versions. */
+wcast_status wc_mirror_start_from(wc_mirror *mirror, uint64_t kept);
+
 /* `changed` marks with WC_COPY the tensors that may differ from the head's; NULL means all. */
 void wc_mirror_commit(wc_mirror *mirror, wcast_version version, bool keep, const uint8_t *changed);
 
