@@ -313,6 +313,15 @@ def test_wrong_addresses_fail_at_creation_and_show_no_password(name, remote, tmp
     assert os.listdir(tmp_path) == ["file"]
 
 
+def test_a_long_wait_for_an_empty_remote_warns_and_then_names_it(name, remote, monkeypatch, caplog):
+    monkeypatch.setattr("weightcast._waiting.WARN_AFTER", 0.05)
+    with pytest.raises(weightcast.TimeoutError, match=f"no learner has pushed to {remote}"):
+        weightcast.Subscriber(name, remote=remote, timeout=0.5)
+    assert caplog.messages == [
+        f"still waiting for a learner to create {name!r}, on this host or in its remote"
+    ]
+
+
 def test_a_fetcher_serves_subscribers_that_name_no_remote(name, remote, new_host):
     with weightcast.Fetcher(name, remote) as fetcher:
         assert weightcast.stat(name).channel is None

@@ -14,7 +14,7 @@ import pytest
 
 import weightcast
 from other_hosts import actor, await_push, finish, learner, slow_bucket, weights_at
-from support import until
+from support import PATIENCE, until
 
 
 def is_listed(host, name):
@@ -28,7 +28,7 @@ def test_push_and_fetch_serve_programs_that_name_no_remote(name, remote, new_hos
     for host in near, far:
         until(lambda host=host: is_listed(host, name))
         assert re.search(rf"^channel +\w+ +\d+ +- .* {name}$", host.run("ls")[0], re.MULTILINE)
-        assert f"channel     {name}\n" in host.run("stat")[0]
+        assert "\nversion     none, and no tensors yet\n" in host.run("stat", name)[0]
     source, reader = near.child(learner, name, None), far.child(actor, name, None)
     source.step(), source.step(1), reader.step()
     assert reader.step(source.step(2)) == (2, 2)
@@ -84,6 +84,13 @@ def test_a_signal_stops_the_command_and_leaves_nothing(name, remote, new_host, c
     process.terminate()
     assert finish(process, -signal.SIGTERM) == ("", "")
     assert not os.listdir(host.folder)
+
+
+@pytest.mark.heavy
+def test_a_long_wait_for_a_first_version_warns(name, remote, new_host):
+    fetch = new_host().start("fetch", name, remote)
+    assert select.select([fetch.stderr], [], [], PATIENCE)[0]
+    assert f'still waiting for a first version of "{name}"' in fetch.stderr.readline()
 
 
 def test_a_second_push_is_refused(name, remote, new_host):

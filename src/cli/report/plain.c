@@ -119,6 +119,8 @@ void cli_report_plain(const char *name, const wcast_stats *now, const wcast_stat
            cli_bytes((double)now->device_bytes).text);
     if (now->channel)
         print_channel(now->channel, before ? before->channel : NULL, interval_ns, !now->reducer);
+    else if (strcmp(now->kind, "channel") == 0)
+        puts("version     none, and no tensors yet");
     if (now->reducer)
         print_reducer(now->reducer);
     if (now->channel) {

@@ -9,8 +9,10 @@
 #include "cli/support/text.h"
 
 #define POLL_NS (WCAST_SECOND / 10)
+#define WARN_AFTER_NS (10 * WCAST_SECOND)
 
 static bool await_end(const cli_transfer *transfer, wcast_progress *progress) {
+    int64_t warn_ns = cli_now_ns() + WARN_AFTER_NS;
     while (cli_may_go_on()) {
         int64_t started_ns = cli_now_ns();
         wcast_status status = transfer->wait(transfer->object, POLL_NS, progress);
@@ -21,6 +23,14 @@ static bool await_end(const cli_transfer *transfer, wcast_progress *progress) {
             cli_progress_show(transfer->verb, progress->done_bytes, progress->total_bytes);
         else
             cli_progress_end();
+        /* A mistyped name or remote looks like a learner that has not started. */
+        if (progress->version.number != 0 || progress->total_bytes > 0)
+            warn_ns = INT64_MAX;
+        if (started_ns >= warn_ns) {
+            cli_print(stderr, "weightcast: warning: still waiting for a first version of \"%s\"\n",
+                      transfer->channel);
+            warn_ns = INT64_MAX;
+        }
     }
     return false;
 }

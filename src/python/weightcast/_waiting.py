@@ -25,6 +25,15 @@ def _is_live(name: str) -> bool:
         return False
 
 
+def _has_no_tensors(name: str) -> bool:
+    """Whether it is a channel that only a pusher or a fetcher holds."""
+    try:
+        stats = stat(name)
+    except Error:
+        return False
+    return stats.kind == "channel" and stats.channel is None and not stats.owner_alive
+
+
 def warn_if_overdue(name: str, seconds: float) -> bool:
     """The extension module calls this throughout a wait for `name`, until it returns True."""
     if seconds < WARN_AFTER:
@@ -39,4 +48,6 @@ def warn_if_overdue(name: str, seconds: float) -> bool:
             shown,
             f" and {len(live) - _MOST_NAMES} more" if len(live) > _MOST_NAMES else "",
         )
+    elif _has_no_tensors(name):
+        warn(f"still waiting for a learner to create {name!r}, on this host or in its remote")
     return True
