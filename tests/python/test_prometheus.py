@@ -248,6 +248,7 @@ def test_objects_that_come_and_go_during_a_scan_are_not_called_unreadable():
     assert [scan.warnings for scan in scans if scan.warnings] == []
 
 
+@pytest.mark.heavy
 def test_hosts_of_one_name_share_a_series_with_the_worst_figures(remote, new_host):
     with weightcast.Publisher("policy", weights_at(0), remote=remote) as pub:
         slow, fast = (new_host().child(actor, "policy", remote) for _ in range(2))

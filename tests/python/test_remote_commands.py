@@ -93,6 +93,7 @@ def test_a_long_wait_for_a_first_version_warns(name, remote, new_host):
     assert f'still waiting for a first version of "{name}"' in fetch.stderr.readline()
 
 
+@pytest.mark.heavy
 def test_a_second_push_is_refused(name, remote, new_host):
     with weightcast.Publisher(name, weights_at(0), remote=remote):
         assert "writer" in new_host().run("push", name, remote, status=1)[1]

@@ -6,6 +6,7 @@ import importlib
 import itertools
 import json
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -399,3 +400,14 @@ def test_the_loop_goes_on_while_the_learner_is_lost(name, caplog):
             successor.publish()
         assert (list(loop), llm.values) == ([2], [2, 2])
     assert caplog.messages == [f"the learner of channel {name!r} is lost"]
+
+
+def test_the_loader_takes_a_remote_and_never_shows_it(monkeypatch):
+    base = SimpleNamespace(BaseModelLoader=type("Base", (), {"__init__": lambda *_: None}))
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.model_loader.base_loader", base)
+    loader = runpy.run_module("weightcast.compat.vllm._loader")["Loader"]
+    options = {"channel": "policy", "remote": "https://me:secret@host/run7"}
+    loader(SimpleNamespace(model_loader_extra_config=options))
+    with pytest.raises(weightcast.InvalidError, match="'timout'") as caught:
+        loader(SimpleNamespace(model_loader_extra_config=options | {"timout": 1}))
+    assert "secret" not in str(caught.value)
