@@ -57,8 +57,9 @@ WCAST_API wcast_status wcast_pusher_open(const char *name, const char *remote,
                                          wcast_pusher **pusher);
 
 /* Waits until the learner has finished and the log has its last version and says so. It also fails
- * if the pusher cannot go on, or if the learner has finished and a request has failed since. Either
- * way it then fills *progress, unless that is NULL. */
+ * if the pusher cannot go on, or if the learner has finished and a request has failed since. A
+ * server that does not answer is then WCAST_ERR_PEER_LOST. Either way it then fills *progress,
+ * unless that is NULL. */
 WCAST_API wcast_status wcast_pusher_wait(wcast_pusher *pusher, int64_t timeout_ns,
                                          wcast_progress *progress);
 

@@ -285,6 +285,11 @@ wcast_status wcast_pusher_open(const char *name, const char *remote,
     return wc_about(open_named(name, remote, options, out), "channel", name);
 }
 
+/* WCAST_ERR_TIMEOUT would tell the caller to wait again. */
+static wcast_status apart_from_timeout(wcast_status status) {
+    return status == WCAST_ERR_TIMEOUT ? WCAST_ERR_PEER_LOST : status;
+}
+
 /* The request is made only once the learner has finished, so that earlier failures are retried. */
 static wcast_status await_finish(wcast_pusher *pusher, int64_t timeout_ns) {
     for (wc_wait wait = wc_wait_for(timeout_ns); !atomic_load(&pusher->has_finished);) {
@@ -295,7 +300,7 @@ static wcast_status await_finish(wcast_pusher *pusher, int64_t timeout_ns) {
         else if (pusher->finish_request == 0)
             pusher->finish_request = atomic_fetch_add(&pusher->requests, 1) + 1;
         else if (atomic_load(&pusher->refused) >= pusher->finish_request)
-            return fail_last(wc_notice_read(&pusher->refusal));
+            return fail_last(apart_from_timeout(wc_notice_read(&pusher->refusal)));
         WC_TRY(wc_wait_on(&wait, &pusher->progressed, "its learner to finish"));
     }
     return WCAST_OK;

@@ -16,8 +16,7 @@ static bool await_end(const cli_transfer *transfer, wcast_progress *progress) {
     while (cli_may_go_on()) {
         int64_t started_ns = cli_now_ns();
         wcast_status status = transfer->wait(transfer->object, POLL_NS, progress);
-        /* A timeout that comes early is not this wait's, but that of a server. */
-        if (status != WCAST_ERR_TIMEOUT || cli_now_ns() - started_ns < POLL_NS)
+        if (status != WCAST_ERR_TIMEOUT)
             return cli_ok(status);
         if (progress->total_bytes > 0)
             cli_progress_show(transfer->verb, progress->done_bytes, progress->total_bytes);
