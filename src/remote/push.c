@@ -32,16 +32,14 @@ static bool is_intact(void *context) {
            (!sender->source.base || base_of(sender));
 }
 
-/* Takes over an ordinary pin, and reads the version's meta. */
-static wcast_status adopt_pin(wc_sender *sender, uint32_t slot) {
+/* Pins the slot and reads its meta. It leaves the sender without a version if the slot has none. */
+static wcast_status pin(wc_sender *sender, uint32_t slot) {
     wc_arena *arena = arena_of(sender);
     if (sender->source.base == &arena->slots[slot]) /* a slot has only one revocable pin */
         wc_relay_source_drop_base(&sender->source);
     sender->slot = slot;
-    sender->version = wc_arena_version_in(arena, slot);
-    wcast_status status = wc_meta_read(arena, slot, &sender->meta);
-    wc_channel_make_revocable(arena->channel, slot);
-    return status;
+    WC_TRY(wc_arena_pin_revocable(arena, slot, &sender->version));
+    return sender->version.number != 0 ? wc_meta_read(arena, slot, &sender->meta) : WCAST_OK;
 }
 
 static void unpin(wc_sender *sender) {
@@ -125,18 +123,10 @@ static void *write_keyframe(void *argument) {
 static wcast_status pin_for_keyframe(wcast_pusher *pusher) {
     wc_sender *sender = &pusher->keyframes;
     const wc_sender *versions = &pusher->versions;
-    uint32_t candidate = (uint32_t)(versions->source.base - arena_of(versions)->slots);
-    wc_wait wait = wc_wait_for(0);
-    uint32_t slot = WC_NO_SLOT;
+    uint32_t slot = (uint32_t)(versions->source.base - arena_of(versions)->slots);
     WC_TRY(wc_channel_open(&pusher->path, WC_PARTICIPANT_RELAY, NULL, &sender->source.home));
     WC_TRY(look(pusher, sender));
-    if (!wc_relay_source_is_readable(&sender->source))
-        return WCAST_OK;
-    wcast_status status =
-        wc_arena_pin_slot(arena_of(sender), candidate, versions->base.number, &wait, &slot);
-    if (slot == WC_NO_SLOT)
-        return status == WCAST_ERR_TIMEOUT ? WCAST_OK : status;
-    return adopt_pin(sender, slot);
+    return wc_relay_source_is_readable(&sender->source) ? pin(sender, slot) : WCAST_OK;
 }
 
 static wcast_status start_keyframe(wcast_pusher *pusher, uint64_t order) {
@@ -256,8 +246,12 @@ static uint64_t find_missing_kept(wcast_pusher *pusher, uint64_t run, wcast_kept
     return 0;
 }
 
+/* Several looks during one long publish count once. */
 static void note_spoiled(wcast_pusher *pusher) {
-    if (++pusher->spoiled % SPOILED_BEFORE_WARNING != 0)
+    uint64_t number = wc_channel_version(pusher->channel);
+    bool is_new = number != pusher->spoiled_at;
+    pusher->spoiled_at = number;
+    if (!is_new || ++pusher->spoiled % SPOILED_BEFORE_WARNING != 0)
         return;
     wc_set_message("the learner overwrites each version before its remote has it; give the channel "
                    "more slots or more memory, or publish less often");
@@ -290,17 +284,16 @@ static wcast_status store_pinned(wcast_pusher *pusher, uint64_t run) {
     return WCAST_OK;
 }
 
-/* With a `number` of 0 it stores the newest version that the route has. */
+/* With a `number` of 0 it stores the newest version that the route has. A host mirror may lack a
+ * kept version at first, and wakes this thread once it has copied it. */
 static wcast_status push(wcast_pusher *pusher, uint64_t run, uint64_t number) {
     wc_sender *sender = &pusher->versions;
-    wc_wait wait = wc_wait_for(WC_WAIT_SLICE_NS);
-    uint32_t slot;
-    wcast_status status = wc_route_pin(&sender->source.route, number, &wait, &slot);
-    if (slot == WC_NO_SLOT)
-        return status == WCAST_ERR_TIMEOUT ? WCAST_OK : status;
-    status = adopt_pin(sender, slot);
-    if (status == WCAST_OK)
+    uint32_t slot = wc_arena_find_slot(arena_of(sender), number);
+    wcast_status status = slot == WC_NO_SLOT ? WCAST_OK : pin(sender, slot);
+    if (status == WCAST_OK && sender->version.number != 0)
         status = store_pinned(pusher, run);
+    else if (status == WCAST_OK && number == 0)
+        note_spoiled(pusher);
     unpin(sender);
     return status;
 }

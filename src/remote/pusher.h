@@ -61,8 +61,9 @@ struct wcast_pusher {
 
     wc_sender versions;
     WC_ARRAY(uint8_t) selection;
-    unsigned spoiled;  /* pushes in a row that the learner has overwritten */
-    uint64_t repaired; /* the last version that got a keyframe because of damage */
+    unsigned spoiled;    /* pushes in a row that the learner has overwritten */
+    uint64_t spoiled_at; /* the channel's version at the last of those */
+    uint64_t repaired;   /* the last version that got a keyframe because of damage */
     wc_sender keyframes;
     uint64_t keyframe_order; /* of the version that it is writing */
     _Atomic bool keyframe_has_ended;

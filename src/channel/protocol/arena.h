@@ -128,9 +128,13 @@ static inline bool wc_same_version(const wcast_version *a, const wcast_version *
  * has no such version to be had. It waits only for a publisher that wants that very slot. */
 wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint32_t *slot);
 
-/* The same for a version that is known to be in the slot `candidate`, whoever holds it there. */
-wcast_status wc_arena_pin_slot(wc_arena *arena, uint32_t candidate, uint64_t number, wc_wait *wait,
-                               uint32_t *slot);
+/* The slot of the kept version `number`, or with 0 the head's; WC_NO_SLOT if there is none. */
+uint32_t wc_arena_find_slot(const wc_arena *arena, uint64_t number);
+
+/* Pins and maps a slot without ever holding a pin that a publisher would wait for, and waits for
+ * none itself. Gives the slot's version, or all zeros and no pin if it is being written. That and
+ * all else that is read from the slot count only while wc_channel_holds_revocable says so. */
+wcast_status wc_arena_pin_revocable(wc_arena *arena, uint32_t slot, wcast_version *version);
 
 /* List the versions in those slots, or the kept ones, in rising order, and return how many. */
 size_t wc_arena_list(const wc_arena *arena, uint64_t slots, uint64_t numbers[WCAST_MAX_SLOTS]);

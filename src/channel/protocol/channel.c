@@ -95,9 +95,13 @@ size_t wc_channel_own_pins(wc_channel *channel, uint32_t slot) {
     return count;
 }
 
+void wc_channel_pin_revocable(wc_channel *channel, uint32_t slot) {
+    atomic_fetch_or(&channel->segment.entry->words[WC_WORD_REVOCABLE_PINS], wc_bit(slot));
+}
+
 /* A claim reads the pins and then the revocable pins, so it finds the slot in one of them. */
 void wc_channel_make_revocable(wc_channel *channel, uint32_t slot) {
-    atomic_fetch_or(&channel->segment.entry->words[WC_WORD_REVOCABLE_PINS], wc_bit(slot));
+    wc_channel_pin_revocable(channel, slot);
     wc_channel_unpin(channel, slot);
 }
 

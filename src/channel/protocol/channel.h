@@ -66,6 +66,9 @@ void wc_channel_unpin(wc_channel *channel, uint32_t slot);
 /* How many pins this handle has on the slot. */
 size_t wc_channel_own_pins(wc_channel *channel, uint32_t slot);
 
+/* Step b of control.h, with a revocable pin from the start. */
+void wc_channel_pin_revocable(wc_channel *channel, uint32_t slot);
+
 /* Trades a pin for a revocable one, which never makes a publisher wait. A handle has at most one
  * revocable pin on a slot, however often it calls this. */
 void wc_channel_make_revocable(wc_channel *channel, uint32_t slot);

@@ -34,7 +34,8 @@
  *
  * A relay reads for as long as a network takes, so after c it trades its pin for a revocable one. A
  * publisher that has no other slot, and can add none, clears that pin and writes, and the relay
- * discards what it read.
+ * discards what it read. A remote's pusher takes the revocable pin at b already and then reads the
+ * slot's mark, so no publisher waits for it even if it is stopped.
  *
  * tests/model has SPIN models of all this. */
 #ifndef WC_CHANNEL_CONTROL_H

@@ -172,32 +172,58 @@ static wcast_status pin_head(wc_arena *arena, wc_wait *wait, uint32_t *slot) {
     return status == WCAST_ERR_TIMEOUT ? WCAST_OK : status;
 }
 
-/* Lets go of the pin if the slot cannot be mapped. */
-static wcast_status map_pinned(wc_arena *arena, uint32_t *slot) {
-    if (*slot == WC_NO_SLOT || !arena->is_mapped)
+static wcast_status map_version(wc_arena *arena, uint32_t slot) {
+    if (!arena->is_mapped)
         return WCAST_OK;
-    wcast_status status =
-        wc_arena_is_current(arena) ? wc_arena_map_slot(arena, *slot) : WCAST_ERR_NOT_FOUND;
+    WC_TRY(wc_arena_is_current(arena) ? wc_arena_map_slot(arena, slot) : WCAST_ERR_NOT_FOUND);
     /* Map the meta now, since a take-over could remove its file before the caller reads it. */
-    if (status == WCAST_OK && atomic_load(&arena->header->slot_headers[*slot].meta_bytes))
-        status = wc_arena_map_meta(arena, *slot);
-    if (status == WCAST_OK)
-        return WCAST_OK;
-    wc_channel_unpin(arena->channel, *slot);
-    *slot = WC_NO_SLOT;
+    bool has_meta = atomic_load(&arena->header->slot_headers[slot].meta_bytes) != 0;
+    return has_meta ? wc_arena_map_meta(arena, slot) : WCAST_OK;
+}
+
+/* It is no failure that an arena which has been replaced or lost cannot be mapped. */
+static wcast_status unless_gone(const wc_arena *arena, wcast_status status) {
     return wc_arena_is_current(arena) && status != WCAST_ERR_PEER_LOST ? status : WCAST_OK;
 }
 
 wcast_status wc_arena_pin(wc_arena *arena, uint64_t number, wc_wait *wait, uint32_t *slot) {
     WC_TRY(number ? pin_number(arena, number, wait, slot) : pin_head(arena, wait, slot));
-    return map_pinned(arena, slot);
+    wcast_status status = *slot == WC_NO_SLOT ? WCAST_OK : map_version(arena, *slot);
+    if (status == WCAST_OK)
+        return WCAST_OK;
+    wc_channel_unpin(arena->channel, *slot);
+    *slot = WC_NO_SLOT;
+    return unless_gone(arena, status);
 }
 
-wcast_status wc_arena_pin_slot(wc_arena *arena, uint32_t candidate, uint64_t number, wc_wait *wait,
-                               uint32_t *slot) {
-    *slot = WC_NO_SLOT;
-    WC_TRY(pin_unless_claimed(arena, candidate, number, wait, slot));
-    return map_pinned(arena, slot);
+uint32_t wc_arena_find_slot(const wc_arena *arena, uint64_t number) {
+    wc_control *control = arena->channel->control;
+    uint32_t head = wc_head_slot(atomic_load(&control->head));
+    if (number == 0)
+        return head < WCAST_MAX_SLOTS ? head : WC_NO_SLOT;
+    for (uint64_t slots = atomic_load(&control->kept); slots; slots &= slots - 1)
+        if (number_in(arena, wc_lowest_bit(slots)) == number)
+            return wc_lowest_bit(slots);
+    return WC_NO_SLOT;
+}
+
+/* A claim marks the slot and then revokes its pins. So either the mark is seen here, or the pin is
+ * revoked. A successor moves a dead publisher's marks to `suspect`, which is why that comes last.
+ */
+wcast_status wc_arena_pin_revocable(wc_arena *arena, uint32_t slot, wcast_version *version) {
+    wc_channel *channel = arena->channel;
+    wc_channel_pin_revocable(channel, slot);
+    bool is_steady =
+        is_head(arena, slot) || (!(atomic_load(&channel->control->writing) & wc_bit(slot)) &&
+                                 !(atomic_load(&channel->control->suspect) & wc_bit(slot)));
+    *version = is_steady ? wc_arena_version_in(arena, slot) : (wcast_version){0};
+    wcast_status status = version->number != 0 ? map_version(arena, slot) : WCAST_OK;
+    bool is_held = version->number != 0 && wc_channel_holds_revocable(channel, slot);
+    if (status == WCAST_OK && is_held)
+        return WCAST_OK;
+    wc_channel_unpin_revocable(channel, slot);
+    *version = (wcast_version){0};
+    return is_held ? unless_gone(arena, status) : WCAST_OK;
 }
 
 /* The modified versions say nothing about a version that this arena has not had yet, as when it is
