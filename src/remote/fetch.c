@@ -84,6 +84,14 @@ static wcast_learner_state learner_of(const wcast_fetcher *fetcher) {
     return learner == WCAST_LEARNER_RUNNING && is_silent ? WCAST_LEARNER_UNREACHABLE : learner;
 }
 
+/* Whether the log has a version from after the time when a pusher on this host took it over. That
+ * holds however much a successor did before this fetcher first looked. */
+static bool has_followed_own_pusher(const wcast_fetcher *fetcher) {
+    const wc_control *control = fetcher->channel->control;
+    return atomic_load(&control->was_pushed) &&
+           fetcher->head.is.last_number > atomic_load(&control->remote_number);
+}
+
 /* Whether the log should replace what a learner on this host has left. That learner may have
  * versions that it never pushed, and may come back for them, so the log must be of another run. If
  * the learner was this host's actors' own, the log must also have changed since its end. `left` is
@@ -99,7 +107,8 @@ static bool has_gone_on(wcast_fetcher *fetcher, uint64_t left, bool resumes) {
     uint32_t count = head->is.entry_count;
     return count > 0 &&
            head->entries.at[count - 1].run != atomic_load(&fetcher->channel->control->id) &&
-           (!fetcher->has_stood_by || last_order(head) != fetcher->stale_order);
+           (!fetcher->has_stood_by || last_order(head) != fetcher->stale_order ||
+            has_followed_own_pusher(fetcher));
 }
 
 /* Looks at what the name holds while this fetcher has no mirror. It takes over an earlier fetcher's
