@@ -1,5 +1,5 @@
 /* Syncs what a writer has committed, writes the backup of its head, and removes parts. It removes
- * only keys that wc_part_key gives for this very log, so nobody else's file is ever touched. */
+ * only keys that a writer of this very log can have made, so nobody else's file is ever touched. */
 #include "remote/log/writer.h"
 
 #include <stdlib.h>
@@ -58,12 +58,25 @@ static wcast_status sync_new_entries(wc_log_cleaner *cleaner) {
     return status;
 }
 
+/* A writer that was stopped may not know yet that it has been replaced, and must then leave its
+ * successor's backup alone. A head that cannot be read needs the backup all the more. */
+static bool has_successor(wc_connection *connection, const wc_log_head *own) {
+    wc_log_head found = {0};
+    bool has_one =
+        wc_head_read(&found, &connection->store, &connection->bytes, &(wc_tag){""}) == WCAST_OK &&
+        found.is.epoch > own->is.epoch;
+    wc_head_free(&found);
+    return has_one;
+}
+
 /* The backup names only what is on the disk, so it is whole after a loss of power. */
 static wcast_status back_up(wc_log_cleaner *cleaner) {
     wc_connection *connection = &cleaner->connections.at[0];
     wc_store *store = &connection->store;
     if (store->config.kind->sync)
         WC_TRY(sync_new_entries(cleaner));
+    if (has_successor(connection, &cleaner->head))
+        return WCAST_OK;
     WC_TRY(wc_head_encode(&cleaner->head, &connection->bytes));
     WC_TRY(wc_store_replace(store, WC_BACKUP_KEY, connection->bytes.buffer.at,
                             connection->bytes.size, NULL));
@@ -76,9 +89,10 @@ static int compare_ids(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* The search for the parts that earlier writers stored and no head names. */
+/* The search for the parts and archives that earlier writers stored and no head names. */
 typedef struct sweep {
     const wc_log_head *inherited; /* sorted by the entries' ids */
+    const wc_log_head *archives;
     wc_part_list *found;
     wcast_status status;
 } sweep;
@@ -91,8 +105,10 @@ static void note_if_unnamed(const char *key, void *context) {
     if (search->status != WCAST_OK ||
         !wc_parse_part_key(key, head->is.log_id, &name.id, &name.part) ||
         name.id >> WC_EPOCH_SHIFT > head->is.epoch ||
-        bsearch(&(wc_log_entry){.id = name.id}, head->entries.at, head->is.entry_count,
-                sizeof(wc_log_entry), compare_ids))
+        (name.part == WC_ARCHIVE_PART
+             ? wc_head_has_id(search->archives, name.id)
+             : bsearch(&(wc_log_entry){.id = name.id}, head->entries.at, head->is.entry_count,
+                       sizeof(wc_log_entry), compare_ids) != NULL))
         return;
     search->status = wc_reserve(found->names, found->count + 1);
     if (search->status == WCAST_OK)
@@ -105,11 +121,11 @@ static wcast_status find_unnamed(wc_log_cleaner *cleaner, wc_log_head *inherited
     wc_store *store = &cleaner->connections.at[0].store;
     if (inherited->is.log_id == 0)
         return WCAST_OK;
-    wcast_status status = wc_head_add_archives(inherited, store);
+    wcast_status status = wc_head_add_archives(inherited, store, &cleaner->archives);
     if (status != WCAST_OK)
         return status == WCAST_ERR_REFUSED ? WCAST_OK : status;
     qsort(inherited->entries.at, inherited->is.entry_count, sizeof(wc_log_entry), compare_ids);
-    sweep search = {inherited, &cleaner->waiting, WCAST_OK};
+    sweep search = {inherited, &cleaner->archives, &cleaner->waiting, WCAST_OK};
     WC_TRY(wc_store_list(store, "", note_if_unnamed, &search));
     return search.status == WCAST_OK ? WCAST_OK : wc_fail_memory();
 }
@@ -125,8 +141,9 @@ static wcast_status remove_parts(wc_connection *connection, void *context) {
     removal *job = context;
     for (size_t i; (i = atomic_fetch_add(&job->next, 1)) < job->list->count;) {
         wc_part_name name = job->list->names.at[i];
-        wcast_status status =
-            wc_store_remove(&connection->store, wc_part_key(job->log_id, name.id, name.part).text);
+        wc_key key = name.part == WC_ARCHIVE_PART ? wc_archive_key(job->log_id, name.id)
+                                                  : wc_part_key(job->log_id, name.id, name.part);
+        wcast_status status = wc_store_remove(&connection->store, key.text);
         if (status != WCAST_ERR_REFUSED)
             WC_TRY(status);
     }
@@ -180,6 +197,7 @@ void wc_log_cleaner_close(wc_log_cleaner *cleaner) {
     wc_connections_close(&cleaner->connections);
     wc_head_free(&cleaner->head);
     wc_head_free(&cleaner->durable);
+    wc_head_free(&cleaner->archives);
     free(cleaner->waiting.names.at);
     free(cleaner->due.names.at);
 }

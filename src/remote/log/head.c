@@ -31,7 +31,10 @@ bool wc_parse_part_key(const char *key, uint64_t log_id, uint64_t *id, uint32_t 
         return false;
     *id = strtoull(key + ID_DIGITS + 1, NULL, 16);
     *part = (uint32_t)strtoul(key + 2 * ID_DIGITS + 2, NULL, 10);
-    return strcmp(key, wc_part_key(log_id, *id, *part).text) == 0;
+    if (*part != WC_ARCHIVE_PART && strcmp(key, wc_part_key(log_id, *id, *part).text) == 0)
+        return true;
+    *part = WC_ARCHIVE_PART;
+    return strcmp(key, wc_archive_key(log_id, *id).text) == 0;
 }
 
 static size_t crc_offset(uint32_t entry_count) {
@@ -171,12 +174,16 @@ static wcast_status add_archive(wc_log_head *head, wc_store *store, wc_bytes *by
     return WCAST_OK;
 }
 
-wcast_status wc_head_add_archives(wc_log_head *head, wc_store *store) {
+wcast_status wc_head_add_archives(wc_log_head *head, wc_store *store, wc_log_head *archives) {
     wc_bytes bytes = {0};
     wc_log_head archive = {0};
     wcast_status status = WCAST_OK;
-    while (status == WCAST_OK && head->is.archive != 0)
-        status = add_archive(head, store, &bytes, &archive);
+    while (status == WCAST_OK && head->is.archive != 0) {
+        if (archives)
+            status = wc_head_insert(archives, (wc_log_entry){.id = head->is.archive});
+        if (status == WCAST_OK)
+            status = add_archive(head, store, &bytes, &archive);
+    }
     free(bytes.buffer.at);
     wc_head_free(&archive);
     qsort(head->entries.at, head->is.entry_count, sizeof(wc_log_entry), compare_entries);

@@ -95,10 +95,13 @@ static inline int64_t wc_head_silence_ns(const wc_log_head *head) {
 
 /* head.c */
 
+#define WC_ARCHIVE_PART UINT32_MAX
+
 wc_key wc_archive_key(uint64_t log_id, uint64_t id);
 wc_key wc_part_key(uint64_t log_id, uint64_t id, uint32_t part);
 
-/* The reverse. False for every key that wc_part_key cannot give for that log. */
+/* The reverse of both: an archive has the part WC_ARCHIVE_PART. False for every key that neither
+ * can give for that log. */
 bool wc_parse_part_key(const char *key, uint64_t log_id, uint64_t *id, uint32_t *part);
 
 wcast_status wc_head_encode(const wc_log_head *head, wc_bytes *bytes);
@@ -110,8 +113,9 @@ wcast_status wc_head_decode(wc_log_head *head, const wc_bytes *bytes);
  * wc_store_get, and are the head's own in either case. */
 wcast_status wc_head_read(wc_log_head *head, wc_store *store, wc_bytes *bytes, wc_tag *tag);
 
-/* Adds the entries of all its archives. The result cannot be encoded again. */
-wcast_status wc_head_add_archives(wc_log_head *head, wc_store *store);
+/* Adds the entries of all its archives. The result cannot be encoded again. Unless `archives` is
+ * NULL, it gets an entry for each archive, which has only the id. */
+wcast_status wc_head_add_archives(wc_log_head *head, wc_store *store, wc_log_head *archives);
 
 /* Makes `to` the same as `from`. */
 wcast_status wc_head_copy(wc_log_head *to, const wc_log_head *from);

@@ -83,7 +83,7 @@ static wcast_status open_log(wcast_log *log, const char *name, const char *remot
     if (status == WCAST_ERR_NOT_FOUND)
         return wc_fail(status, "there is no log at %s", wc_parts_store(&log->parts)->shown);
     WC_TRY(status);
-    status = wc_head_add_archives(&log->head, wc_parts_store(&log->parts));
+    status = wc_head_add_archives(&log->head, wc_parts_store(&log->parts), NULL);
     if (status == WCAST_ERR_REFUSED) {
         wc_set_message("older versions cannot be listed: %s", wcast_last_error());
         wc_warn_about("log", name);

@@ -94,6 +94,7 @@ void wc_log_writer_close(wc_log_writer *writer);
 typedef struct wc_log_cleaner {
     wc_connections connections;
     wc_log_head head, durable; /* as last seen, and as in the backup */
+    wc_log_head archives;      /* those that the inherited head names */
     uint64_t changes;          /* the writer's count for the backup */
     wc_part_list waiting;      /* unnamed since the last round */
     wc_part_list due;          /* to be removed now */
