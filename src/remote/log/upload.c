@@ -36,9 +36,11 @@ static bool take_batch(job *shared, wc_patch *patch) {
         for (end = first; end < parts->piece_count && bytes < BATCH_BYTES; end++)
             bytes += parts->pieces.at[end].size_bytes + WC_PATCH_ENTRY_BYTES;
     } while (!atomic_compare_exchange_weak(&shared->next_piece, &first, end));
+    if (end == first)
+        return false;
     patch->pieces = parts->pieces.at + first;
     patch->piece_count = end - first;
-    return end > first;
+    return true;
 }
 
 /* Adds patches to the connection's part until it is full or no piece is left. */
