@@ -326,28 +326,59 @@ wcast_status wc_writer_follow(wc_writer *writer) {
     return WCAST_OK;
 }
 
-/* Replaces the arena by one on the host that has only the head's version. The caller holds the
- * writer lock. */
+static wcast_status copy_to_host(wc_arena *arena, uint32_t slot, wc_arena *host_arena,
+                                 uint32_t host_slot, wc_meta *meta) {
+    const wc_memory *from = &arena->slots[slot];
+    WC_TRY(wc_arena_add_slot(host_arena, host_slot, NULL));
+    WC_TRY(from->gpu->copy(from->device, host_arena->slots[host_slot].base, from->base,
+                           arena->layout.size_bytes));
+    WC_TRY(wc_meta_read(arena, slot, meta));
+    WC_TRY(wc_meta_write(host_arena, host_slot, meta->text));
+    wc_slot_header_write(&host_arena->header->slot_headers[host_slot],
+                         wc_arena_version_in(arena, slot));
+    return WCAST_OK;
+}
+
+/* A pusher that outlives the learner must still store the kept versions. They go after the head's
+ * copy in slot 0, and a failure costs only those that are left. Returns the new kept slots. */
+static uint64_t copy_kept_for_pusher(wc_arena *arena, uint32_t head, wc_arena *host_arena,
+                                     wc_meta *meta) {
+    const wc_channel *channel = arena->channel;
+    if (!atomic_load(&channel->control->was_pushed) ||
+        !wc_roster_any(&channel->segment, WC_PARTICIPANT_RELAY))
+        return 0;
+    uint64_t kept = atomic_load(&channel->control->kept), copied = kept >> head & 1;
+    uint32_t next = 1;
+    for (kept &= ~wc_bit(head); kept; kept &= kept - 1, copied |= wc_bit(next++)) {
+        if (copy_to_host(arena, wc_lowest_bit(kept), host_arena, next, meta) != WCAST_OK) {
+            wc_set_message("its remote may lack kept versions, which could not be moved to host "
+                           "memory: %s",
+                           wcast_last_error());
+            wc_warn_about("channel", wc_path_name(&channel->segment.path));
+            break;
+        }
+    }
+    return copied;
+}
+
+/* Replaces the arena by one on the host that has the head's version. The caller holds the writer
+ * lock. */
 static wcast_status move_to_host(wc_arena *arena, wc_arena *host_arena, wc_meta *meta) {
     wc_channel *channel = arena->channel;
     uint32_t slot = wc_head_slot(atomic_load(&channel->control->head));
     if (slot >= WCAST_MAX_SLOTS)
         return WCAST_OK;
-    wcast_version version = wc_arena_version_in(arena, slot);
-    const wc_memory *from = &arena->slots[slot];
+    uint64_t number = wc_arena_version_in(arena, slot).number;
     wc_arena_config config = {.layout = &arena->layout,
                               .slot_count = arena->info.slot_count == 1,
                               .purpose = arena->info.purpose};
     WC_TRY(wc_arena_create(host_arena, channel, &config));
-    WC_TRY(wc_arena_add_slot(host_arena, 0, NULL));
-    WC_TRY(from->gpu->copy(from->device, host_arena->slots[0].base, from->base,
-                           arena->layout.size_bytes));
-    WC_TRY(wc_meta_read(arena, slot, meta));
-    WC_TRY(wc_meta_write(host_arena, 0, meta->text));
-    wc_slot_header_write(&host_arena->header->slot_headers[0], version);
-    wc_arena_note_modified(host_arena, version.number, NULL);
+    WC_TRY(copy_to_host(arena, slot, host_arena, 0, meta));
+    uint64_t kept = copy_kept_for_pusher(arena, slot, host_arena, meta);
+    wc_arena_note_modified(host_arena, number, NULL);
     put_in_use(host_arena);
-    atomic_store(&channel->control->head, wc_head(version.number, 0));
+    atomic_store(&channel->control->kept, kept);
+    atomic_store(&channel->control->head, wc_head(number, 0));
     atomic_store(&channel->control->needs_full_version, 0);
     return WCAST_OK;
 }
