@@ -109,6 +109,9 @@ static wcast_status await_look(wcast_fetcher *fetcher, wc_fetch_outcome outcome,
                                const char *what) {
     wc_fetcher_warn(fetcher);
     wcast_status status = wc_wait_on(wait, &fetcher->channel->control->published, what);
+    if (status == WCAST_ERR_TIMEOUT && outcome == WC_FETCH_PENDING)
+        return wc_fail(status, "%s; requests to %s are still under way", wcast_last_error(),
+                       fetcher->report_store.shown);
     if (status != WCAST_ERR_TIMEOUT || (outcome != WC_FETCH_RETRYING && outcome != WC_FETCH_NO_LOG))
         return status;
     wc_failure timeout = {0};

@@ -129,7 +129,7 @@ static void give_up(wcast_pusher *pusher) {
     wcast_learner_state learner = atomic_load(&pusher->has_met_learner)
                                       ? (wcast_learner_state)pusher->log.head.is.learner
                                       : pusher->inherited_learner;
-    if (pusher->is_writer)
+    if (pusher->log.committed_ns != 0)
         leave_log(pusher, learner == WCAST_LEARNER_RUNNING ? WCAST_LEARNER_UNREACHABLE : learner,
                   atomic_load(&pusher->has_finished) ? WCAST_FOREVER : FAREWELL_NS);
     destroy(pusher);
@@ -156,10 +156,9 @@ static wcast_status take_log(wcast_pusher *pusher, wc_store_config config, wc_kn
     wc_caller_attach(&caller, &config);
     wcast_status status = wc_log_writer_open(&pusher->log, &config, &pusher->options, known);
     pusher->log.store.config = stopped_by(config, &pusher->beats);
-    WC_TRY(status);
-    pusher->is_writer = true;
     const wc_head_fields *inherited = &pusher->log.inherited.is;
     pusher->inherited_learner = (wcast_learner_state)inherited->learner;
+    WC_TRY(status);
     atomic_store(&pusher->channel->control->remote_number, inherited->last_number);
     return WCAST_OK;
 }

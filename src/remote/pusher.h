@@ -41,7 +41,6 @@ struct wcast_pusher {
     wc_segment hosts;    /* closed if another pusher of this channel has it */
     wc_host_table *table;
     wc_log_writer log;
-    bool is_writer;
     wcast_learner_state inherited_learner; /* the log's, before this pusher took it over */
     uint64_t earlier_arrivals;             /* of publishers, before that */
 

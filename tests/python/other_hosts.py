@@ -121,6 +121,8 @@ class _BucketHandler(http.server.BaseHTTPRequestHandler):
         code, body = 200, b""
         if bucket.refuses:
             code = 403
+        elif self.headers["If-Match"] not in (None, f'"{hash(bucket.objects.get(self.path))}"'):
+            code = 412
         elif self.command == "PUT":
             bucket.objects[self.path] = data
         elif self.command == "DELETE":

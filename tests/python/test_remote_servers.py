@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import faulty
+import manual
 import servers
 import weightcast
 from stores import built, or_skip
@@ -219,3 +220,44 @@ def test_a_host_that_joins_builds_each_kept_version_on_the_one_before(name, netw
             assert torch.equal(weights["w"], expected)
         parts = collections.Counter(re.findall(r"GET (\S+\.0) ", server.log.read_text()))
     assert sorted(parts.values()) == [1, 2, 2, 2, 2, 2]  # for the newest, and for the kept ones
+
+
+@heavy
+def test_a_server_that_ignores_conditions_is_refused(name, network):
+    def answer(request):
+        faulty.reply(404 if request.command == "GET" else 200, ETag='"1"')(request)
+
+    with faulty.Server() as server:
+        server.usual = answer
+        environment = servers.clean_environment() | {"AWS_ENDPOINT_URL": server.url}
+        result = command("push", name, "s3://bucket/run", env=environment)
+    assert result.returncode == 1 and "ignores If-Match" in result.stderr
+
+
+LEAVES_A_FETCHER_OPEN = """
+#include <stdlib.h>
+#include <unistd.h>
+#include <weightcast/remote.h>
+
+static void linger(void) { usleep(300000); }
+
+int main(int count, char **words) {
+    wcast_fetcher *fetcher;
+    atexit(linger);
+    return wcast_fetcher_open("policy", words[1], NULL, &fetcher) ||
+           wcast_fetcher_wait(fetcher, WCAST_SECOND / 5, NULL) != WCAST_ERR_TIMEOUT;
+}
+"""
+
+
+@heavy
+def test_a_process_may_exit_while_its_thread_polls_over_https(network, tmp_path):
+    """OpenSSL's exit handler frees what that thread uses, and the program's own gives it time."""
+    library, program = built("libweightcast.so"), tmp_path / "program"
+    compiler = [os.environ.get("CC", "cc"), f"-I{manual.ROOT / 'include'}", "-xc", "-", "-xnone"]
+    compiler += [library, f"-Wl,-rpath,{library.parent}", "-o", program]
+    subprocess.run(compiler, input=LEAVES_A_FETCHER_OPEN, text=True, check=True)
+    with or_skip(servers.nginx(tmp_path)) as server, new_host() as host:
+        environment = server.environment(WEIGHTCAST_DIR=host)
+        for _ in range(5):
+            subprocess.run([program, server.url], env=environment, timeout=PATIENCE, check=True)

@@ -333,13 +333,20 @@ def test_a_listing_goes_on_past_an_empty_page_and_keeps_to_its_folder(server, s3
     strangers = ["run/log/", "run/log/hosts/1f", "run/log2/a", "run/log/head&#0;x", "a"]
     server.answers += [
         page([], "", end=""),
-        page(["run/log/a&amp;b", *strangers], "1/+=&amp;"),
+        page(["run/log/a&amp;b", *strangers], "1/=&amp;"),
         page([], "2"),
         page(["run/log/z"]),
     ]
     assert s3("list").keys == ["a&b", "z"]
-    query = "continuation-token=1%2F%2B%3D%26&delimiter=%2F&list-type=2&prefix=run%2Flog%2F"
+    query = "continuation-token=1%2F%3D%26&delimiter=%2F&list-type=2&prefix=run%2Flog%2F"
     assert server.seen[2].path == f"/bucket?{query}"
+
+
+def test_a_listing_sends_no_plus_which_some_releases_of_libcurl_sign_wrongly(server, s3):
+    server.answers += [page(["run/log/a", "run/log/b+"], "1+"), page(["run/log/b+", "run/log/c"])]
+    assert set(s3("list").keys) == {"a", "b+", "c"}
+    query = "delimiter=%2F&list-type=2&prefix=run%2Flog%2F&start-after=run%2Flog%2Fa"
+    assert server.seen[1].path == f"/bucket?{query}"
 
 
 def test_no_listing_is_endless(server, s3):

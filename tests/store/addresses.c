@@ -76,6 +76,7 @@ static wcast_status open_address(const char *remote) {
 
 TEST(a_wrong_http_address_is_refused_without_repeating_it) {
     CHECK_REFUSED(open_address("ftp://me:hunter2@web.invalid"), "\"ftp:\"");
+    CHECK_REFUSED(open_address("web.invalid:8000/run"), "a host and a port");
     CHECK_REFUSED(open_address("https://"), "must begin with");
     CHECK_REFUSED(open_address("https://me:hunter2@/run"), "host and port");
     CHECK_REFUSED(open_address("https://me:hunter2/3@web.invalid"), "host and port");

@@ -39,6 +39,7 @@ TEST(libcurl_is_declared_as_its_header_has_it) {
     SAME_FUNCTION(easy_strerror);
     SAME_FUNCTION(easy_cleanup);
     SAME_FUNCTION(multi_init);
+    SAME_FUNCTION(multi_setopt);
     SAME_FUNCTION(multi_add_handle);
     SAME_FUNCTION(multi_remove_handle);
     SAME_FUNCTION(multi_perform);

@@ -197,8 +197,10 @@ static wcast_status read_version(wcast_log *log, const wcast_version *wanted) {
     if (!newest)
         return wc_fail(WCAST_ERR_NOT_FOUND, "it has no version yet");
     if (!target)
-        return wc_fail(WCAST_ERR_NOT_FOUND, "it has no version %" PRIu64 "; its newest is %" PRIu64,
-                       wanted->number, newest->number);
+        return wc_fail(
+            WCAST_ERR_NOT_FOUND, "it has no version %" PRIu64 "; its newest is %" PRIu64 "%s",
+            wanted->number, newest->number,
+            wanted->number < newest->number ? ", and that one was skipped or has been pruned" : "");
     wcast_status status = rebuild(log, target);
     if (status != WCAST_OK)
         return wc_fail(status, "version %" PRIu64 ": %s", target->number, wcast_last_error());

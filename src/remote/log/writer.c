@@ -181,6 +181,19 @@ static wcast_status take_over(wc_log_writer *writer, const wcast_remote_options 
     return status == WCAST_ERR_EXISTS ? fail_second_writer(&writer->store) : status;
 }
 
+/* Some servers ignore the condition of a write, and two writers could then damage the log. */
+static wcast_status check_conditions(wc_log_writer *writer) {
+    wc_tag wrong = {"\"0\""};
+    wcast_status status = wc_store_replace(&writer->store, WC_HEAD_KEY, writer->bytes.buffer.at,
+                                           writer->bytes.size, &wrong);
+    if (status != WCAST_OK)
+        return status == WCAST_ERR_EXISTS ? WCAST_OK : status;
+    return wc_fail(WCAST_ERR_INVALID,
+                   "%s: the server ignores If-Match on a write, so it cannot keep "
+                   "a second writer out",
+                   writer->store.shown);
+}
+
 wcast_status wc_log_writer_open(wc_log_writer *writer, const wc_store_config *config,
                                 const wcast_remote_options *options, wc_known_ends *known) {
     *writer = (wc_log_writer){.mutex = PTHREAD_MUTEX_INITIALIZER};
@@ -196,7 +209,8 @@ wcast_status wc_log_writer_open(wc_log_writer *writer, const wc_store_config *co
         wc_log_await_end(&writer->store, &writer->head, &writer->bytes, &writer->tag, known);
     if (status != WCAST_ERR_NOT_FOUND)
         WC_TRY(status);
-    return take_over(writer, options, known->host);
+    WC_TRY(take_over(writer, options, known->host));
+    return check_conditions(writer);
 }
 
 wcast_status wc_log_writer_add(wc_log_writer *writer, wc_log_entry entry) {

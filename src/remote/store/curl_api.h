@@ -17,10 +17,12 @@
     X(CURLE_UNSUPPORTED_PROTOCOL, 1)                                                               \
     X(CURLE_URL_MALFORMAT, 3)                                                                      \
     X(CURLE_OUT_OF_MEMORY, 27)                                                                     \
+    X(CURLE_SSL_CONNECT_ERROR, 35)                                                                 \
     X(CURLE_TOO_MANY_REDIRECTS, 47)                                                                \
     X(CURLE_PEER_FAILED_VERIFICATION, 60)                                                          \
     X(CURLE_SSL_CACERT_BADFILE, 77)                                                                \
     X(CURLINFO_RESPONSE_CODE, 0x200002)                                                            \
+    X(CURLINFO_HTTP_CONNECTCODE, 0x200016)                                                         \
     X(CURLINFO_SIZE_UPLOAD_T, 0x600007)                                                            \
     X(CURLINFO_CONTENT_LENGTH_DOWNLOAD_T, 0x60000f)                                                \
     X(CURLOPT_FOLLOWLOCATION, 52)                                                                  \
@@ -28,6 +30,7 @@
     X(CURLOPT_HTTP_VERSION, 84)                                                                    \
     X(CURLOPT_BUFFERSIZE, 98)                                                                      \
     X(CURLOPT_NOSIGNAL, 99)                                                                        \
+    X(CURLOPT_CONNECTTIMEOUT_MS, 156)                                                              \
     X(CURLOPT_PROTOCOLS, 181)                                                                      \
     X(CURLOPT_REDIR_PROTOCOLS, 182)                                                                \
     X(CURLOPT_EXPECT_100_TIMEOUT_MS, 227)                                                          \
@@ -53,6 +56,9 @@
 
 #define WC_CURL_CONSTANT(name, value) WC_##name = (value),
 enum { WC_CURL_CONSTANTS(WC_CURL_CONSTANT) };
+
+/* It came with 8.20, so an older curl.h cannot confirm it. */
+enum { WC_CURLMOPT_QUICK_EXIT = 21 };
 
 /* struct curl_slist. libcurl only reads a list of headers, so its items may lie anywhere. */
 typedef struct wc_curl_list {
@@ -87,6 +93,7 @@ typedef struct wc_curl_release {
     X(const char *, easy_strerror, (unsigned result))                                              \
     X(void, easy_cleanup, (void *easy))                                                            \
     X(void *, multi_init, (void))                                                                  \
+    X(int, multi_setopt, (void *multi, unsigned option, ...))                                      \
     X(int, multi_add_handle, (void *multi, void *easy))                                            \
     X(int, multi_remove_handle, (void *multi, void *easy))                                         \
     X(int, multi_perform, (void *multi, int *running))                                             \
@@ -105,6 +112,14 @@ typedef struct wc_curl_api {
 extern wc_curl_api wc_curl;
 
 wcast_status wc_curl_load(void);
+
+/* Every use of a handle lies between these two calls, unless the first returns false. It does that
+ * once the process is exiting, since the TLS library's own exit handler then frees its state. */
+bool wc_curl_enter(void);
+void wc_curl_leave(void);
+
+/* Whoever has entered must leave soon after this turns true. */
+bool wc_curl_is_exiting(void);
 
 static inline const wc_curl_release *wc_curl_loaded_release(void) {
     return wc_curl.version_info(WC_CURLVERSION_FIRST);

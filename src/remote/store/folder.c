@@ -70,8 +70,12 @@ enum { FOLDER_FLAGS = O_RDONLY | O_DIRECTORY | O_CLOEXEC };
 /* The remote's parent must exist, or a file system that is not mounted would go unnoticed. */
 static wcast_status make_log(const wc_store *store) {
     if (*store->config.remote && mkdir(store->config.remote, 0777) != 0 && errno != EEXIST)
-        return errno == ENOENT ? wc_fail(WCAST_ERR_INVALID, "the remote's parent does not exist")
-                               : fail_call("make the remote's folder");
+        return errno == ENOENT
+                   ? wc_fail(
+                         WCAST_ERR_INVALID,
+                         "the remote's parent does not exist; make or mount the folder above %s",
+                         store->config.remote)
+                   : fail_call("make the remote's folder");
     if (mkdir(store->state, 0777) != 0 && errno != EEXIST)
         return fail_call("make the log's folder");
     return WCAST_OK;

@@ -132,6 +132,8 @@ static wcast_status check_option(unsigned result, const char *option) {
 static wcast_status set_transport(exchange *it, const wc_client *client) {
     SET(ERRORBUFFER, it->error);
     SET(NOSIGNAL, 1L);
+    /* libcurl tries a host's next address only after a share of this time. */
+    SET(CONNECTTIMEOUT_MS, (long)(it->store->stall_ns / (WCAST_SECOND / 1000) + 1));
     SET(PROTOCOLS, (long)(WC_CURLPROTO_HTTP | WC_CURLPROTO_HTTPS));
     SET(HTTP_VERSION, (long)WC_CURL_HTTP_VERSION_1_1);
     SET(USERAGENT, "weightcast/" WCAST_VERSION_STRING);
@@ -182,21 +184,28 @@ static wcast_status set_request(exchange *it) {
     return WCAST_OK;
 }
 
-static wcast_status judge(const exchange *it, unsigned result) {
+static wcast_status judge(const exchange *it, const wc_client *client, unsigned result) {
     if (result == WC_CURLE_OK || it->has_enough || it->status != WCAST_OK)
         return it->status;
     /* libcurl quotes a proxy's address that it cannot use, with the password. */
     const char *reason =
         *it->error && !strchr(it->error, '@') ? it->error : wc_curl.easy_strerror(result);
+    long proxy_code = 0;
+    wc_curl.easy_getinfo(it->easy, WC_CURLINFO_HTTP_CONNECTCODE, &proxy_code);
+    if (proxy_code == 403 || proxy_code == 407)
+        return wc_fail(WCAST_ERR_INVALID, "the proxy denies access (HTTP %ld)", proxy_code);
     switch (result) {
+    case WC_CURLE_SSL_CONNECT_ERROR: /* also a server that is restarting */
+        return wc_fail(WCAST_ERR_TIMEOUT, "%s; check that the server speaks HTTPS on that port",
+                       reason);
     case WC_CURLE_OUT_OF_MEMORY:
         return wc_fail_memory();
     case WC_CURLE_PEER_FAILED_VERIFICATION:
     case WC_CURLE_SSL_CACERT_BADFILE:
-        return wc_fail(WCAST_ERR_INVALID,
-                       "cannot verify the server's certificate (%s); SSL_CERT_FILE names the "
-                       "authorities to trust",
-                       reason);
+        return wc_fail(
+            WCAST_ERR_INVALID,
+            "cannot verify the server's certificate (%s); %s names the authorities to trust",
+            reason, client->ca_variable);
     case WC_CURLE_UNSUPPORTED_PROTOCOL:
         if (it->reply->code / 100 == 3)
             return wc_fail(WCAST_ERR_INVALID,
@@ -228,14 +237,21 @@ static wcast_status check_movement(exchange *it) {
     return WCAST_OK;
 }
 
-static wcast_status run(exchange *it, void *multi) {
+static wcast_status fail_exiting(void) {
+    return wc_fail(WCAST_ERR_TIMEOUT, "the process is exiting; close it before main returns");
+}
+
+static wcast_status run(exchange *it, const wc_client *client) {
+    void *multi = client->multi;
     for (it->moved_ns = wc_now_ns(); !wc_store_should_stop(it->store);) {
+        if (wc_curl_is_exiting())
+            return fail_exiting();
         int count;
         WC_TRY(check_multi(wc_curl.multi_perform(multi, &count)));
         const wc_curl_message *done = wc_curl.multi_info_read(multi, &count);
         if (done) {
             bool has_body = fills_body(it);
-            WC_TRY(judge(it, done->result));
+            WC_TRY(judge(it, client, done->result));
             if (!has_body)
                 return WCAST_OK;
             it->request->body->size = it->body_bytes;
@@ -273,19 +289,18 @@ static wcast_status add_and_run(exchange *it, const wc_client *client) {
     WC_TRY(set_transport(it, client));
     WC_TRY(set_request(it));
     WC_TRY(check_multi(wc_curl.multi_add_handle(client->multi, it->easy)));
-    wcast_status status = run(it, client->multi);
+    wcast_status status = run(it, client);
     wc_curl.multi_remove_handle(client->multi, it->easy);
     return status;
 }
 
-wcast_status wc_request_send(wc_store *store, wc_client *client, const wc_request *request,
-                             wc_reply *reply) {
-    *reply = (wc_reply){0};
-    if (!wc_url_fits(request->url))
-        return wc_fail(WCAST_ERR_LIMIT, "its URL is too long");
+static wcast_status send_request(wc_store *store, wc_client *client, const wc_request *request,
+                                 wc_reply *reply) {
     if (!client->multi || client->owner != getpid()) {
         client->multi = wc_curl.multi_init();
         client->owner = getpid();
+        if (client->multi) /* from 8.20, look-ups of names belong to this handle */
+            wc_curl.multi_setopt(client->multi, WC_CURLMOPT_QUICK_EXIT, 1L);
     }
     exchange it = {.store = store, .request = request, .reply = reply};
     it.easy = client->multi ? wc_curl.easy_init() : NULL;
@@ -299,10 +314,22 @@ wcast_status wc_request_send(wc_store *store, wc_client *client, const wc_reques
     return status;
 }
 
-/* Copies a variable, unless it is empty or an earlier one has been copied. */
+wcast_status wc_request_send(wc_store *store, wc_client *client, const wc_request *request,
+                             wc_reply *reply) {
+    *reply = (wc_reply){0};
+    if (!wc_url_fits(request->url))
+        return wc_fail(WCAST_ERR_LIMIT, "its URL is too long");
+    if (!wc_curl_enter())
+        return fail_exiting();
+    wcast_status status = send_request(store, client, request, reply);
+    wc_curl_leave();
+    return status;
+}
+
+/* Copies a variable, unless it is empty. */
 static wcast_status copy_variable(const char *name, char **copy) {
     const char *value = name ? secure_getenv(name) : NULL;
-    if (*copy || !value || !*value)
+    if (!value || !*value)
         return WCAST_OK;
     *copy = strdup(value);
     return *copy ? WCAST_OK : wc_fail_memory();
@@ -310,18 +337,21 @@ static wcast_status copy_variable(const char *name, char **copy) {
 
 wcast_status wc_client_open(wc_client *client, const char *first_ca_variable) {
     WC_TRY(wc_curl_load());
-    WC_TRY(copy_variable(first_ca_variable, &client->ca_file));
-    WC_TRY(copy_variable("CURL_CA_BUNDLE", &client->ca_file));
-    WC_TRY(copy_variable("SSL_CERT_FILE", &client->ca_file));
+    const char *const variables[] = {first_ca_variable, "CURL_CA_BUNDLE", "SSL_CERT_FILE"};
+    for (size_t i = 0; i < sizeof variables / sizeof *variables && !client->ca_file; i++) {
+        client->ca_variable = variables[i];
+        WC_TRY(copy_variable(variables[i], &client->ca_file));
+    }
     return copy_variable("SSL_CERT_DIR", &client->ca_folder);
 }
 
 void wc_client_close(wc_client *client) {
-    if (client->multi && client->owner == getpid()) {
+    if (client->multi && client->owner == getpid() && wc_curl_enter()) {
         bool has_blocked = block_sigpipe();
         wc_curl.multi_cleanup(client->multi);
         if (has_blocked)
             unblock_sigpipe();
+        wc_curl_leave();
     }
     free(client->ca_file);
     free(client->ca_folder);

@@ -12,6 +12,7 @@ typedef struct wc_client {
     void *multi;
     pid_t owner;               /* of `multi`, whose sockets a forked child must leave alone */
     char *ca_file, *ca_folder; /* NULL for the system's own */
+    const char *ca_variable;   /* that has named `ca_file`, or could */
 } wc_client;
 
 /* Loads libcurl, and reads the variables that name certificates. `first_ca_variable` may be NULL,

@@ -70,6 +70,7 @@ static const struct known_error {
     {"OperationAborted", NULL},
     {"RequestTimeout", NULL},
     {"SlowDown", NULL},
+    {"AccessDenied", "; without s3:ListBucket, even a missing object is denied"},
     {"AuthorizationHeaderMalformed", "; check AWS_REGION"},
     {"ExpiredToken", "; AWS_SESSION_TOKEN has expired"},
     {"InvalidAccessKeyId", "; check AWS_ACCESS_KEY_ID"},
@@ -94,7 +95,8 @@ static wcast_status fail_reply(const s3_store *s3) {
         advice = "; set AWS_REGION to ";
         region = reply->region;
     } else if (reply->code == 403 && !*s3->bucket.key_id) {
-        advice = "; AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY are not set";
+        advice = "; AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY are not set, or a public bucket "
+                 "does not allow s3:ListBucket";
     }
     return wc_fail(may_pass ? WCAST_ERR_TIMEOUT : WCAST_ERR_INVALID, "S3 answered HTTP %ld%s%s%s%s",
                    reply->code, *s3->error ? " " : "", s3->error, advice, region);
@@ -161,10 +163,13 @@ static wcast_status remove_object(wc_store *store, const char *key) {
 }
 
 /* A listing under way. It does not ask for encoding-type=url, since servers disagree on what a '+'
- * means in it, and XML's own escapes can carry every key that matters. */
+ * means in it, and XML's own escapes can carry every key that matters. Some releases of libcurl
+ * sign a '+' wrongly, so if the token for the next page has one, a key of this page takes its
+ * place. */
 typedef struct listing {
     char prefix[WC_MAX_S3_KEY + WC_MAX_KEY];
     char continuation[MAX_CONTINUATION]; /* empty before the first page and after the last */
+    bool continues_after_key;
     wc_bytes page;
     wc_key_visitor *visit;
     void *context;
@@ -176,13 +181,17 @@ static wcast_status get_page(wc_store *store, listing *it) {
     WC_TRY(wc_url_split(s3->bucket.url.text, "the endpoint", &parts));
     s3->url.length = 0;
     wc_url_add(&s3->url, "%s%s?", s3->bucket.url.text, *parts.path ? "" : "/");
-    if (*it->continuation) {
+    if (*it->continuation && !it->continues_after_key) {
         wc_url_add(&s3->url, "continuation-token=");
         wc_url_add_text(&s3->url, it->continuation, "");
         wc_url_add(&s3->url, "&");
     }
     wc_url_add(&s3->url, "delimiter=%%2F&list-type=2&prefix=");
     wc_url_add_text(&s3->url, it->prefix, "");
+    if (it->continues_after_key) {
+        wc_url_add(&s3->url, "&start-after=");
+        wc_url_add_text(&s3->url, it->continuation, "");
+    }
     wc_request request = {.method = "GET", .body = &it->page, .limit_bytes = MAX_PAGE_BYTES};
     WC_TRY(send_request(store, &request));
     return s3->reply.code == 200 ? WCAST_OK : fail_reply(s3);
@@ -193,20 +202,26 @@ static wcast_status read_page(listing *it) {
     if (!memmem(start, it->page.size, last, strlen(last)))
         return wc_fail(WCAST_ERR_TIMEOUT, "the reply is not a whole listing");
     wc_xml page = {start, start + it->page.size};
-    char text[MAX_CONTINUATION];
+    char text[MAX_CONTINUATION], plain_key[MAX_CONTINUATION] = "";
     size_t length = strlen(it->prefix);
-    for (wc_xml rest = page; wc_xml_next(&rest, "Key", text, sizeof text);)
-        if (strncmp(text, it->prefix, length) == 0 && text[length] && !strchr(text + length, '/'))
-            it->visit(text + length, it->context);
+    for (wc_xml rest = page; wc_xml_next(&rest, "Key", text, sizeof text);) {
+        if (strncmp(text, it->prefix, length) != 0 || !text[length] || strchr(text + length, '/'))
+            continue;
+        it->visit(text + length, it->context);
+        if (!strchr(text, '+'))
+            memcpy(plain_key, text, strlen(text) + 1);
+    }
     wc_xml_first(page, "IsTruncated", text, sizeof text);
     if (strcmp(text, "true") != 0) {
         *it->continuation = '\0';
         return WCAST_OK;
     }
     wc_xml_first(page, "NextContinuationToken", text, sizeof text);
-    if (!*text || strcmp(text, it->continuation) == 0)
+    it->continues_after_key = strchr(text, '+') && *plain_key;
+    const char *next = it->continues_after_key ? plain_key : text;
+    if (!*next || strcmp(next, it->continuation) == 0)
         return wc_fail(WCAST_ERR_REFUSED, "the listing does not say where its next page begins");
-    memcpy(it->continuation, text, strlen(text) + 1);
+    memcpy(it->continuation, next, strlen(next) + 1);
     return WCAST_OK;
 }
 

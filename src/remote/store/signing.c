@@ -2,9 +2,10 @@
  *
  *     from 7.87    signs whatever that header says, so the body need not be hashed
  *     7.86         always signs the body's SHA-256, and tells nobody what it was
- *     from 7.75    the same, but signs no session token, and signs the host without its port
+ *     from 7.80    the same, but signs no session token, and signs the host without its port
  *
- * Ubuntu 22.04 has 7.81 and RHEL 9 has 7.76. There the header's hash comes from libcrypto.
+ * Ubuntu 22.04 has 7.81, and there the header's hash comes from libcrypto. Releases before 7.80
+ * hash a body only up to its first zero byte.
  *
  * Older releases also sign a URL just as it is. So a query must have its parameters in alphabetical
  * order, each with a value, and all text must be escaped by wc_url_add_text. */
@@ -14,8 +15,12 @@
 #include "remote/store/curl_api.h"
 
 #include <stdio.h>
+#include <string.h>
 
-enum { SIGNS = 0x074b00, SIGNS_ALL_HEADERS = 0x075600, SIGNS_WITHOUT_HASH = 0x075700 };
+enum { SIGNS = 0x075000, SIGNS_ALL_HEADERS = 0x075600, SIGNS_WITHOUT_HASH = 0x075700 };
+
+/* These releases sign an escaped '+' in a query as a space. */
+enum { FIRST_WITHOUT_PLUS = 0x080e00, FIRST_WITH_PLUS_AGAIN = 0x081300 };
 
 static unsigned char *(*sha256)(const void *data, size_t size_bytes, unsigned char digest[32]);
 
@@ -35,7 +40,13 @@ wcast_status wc_signing_prepare(wc_signing *signing, const wc_bucket *bucket) {
                        "S3 with %s or later, and this is %s; install a newer one, such as "
                        "conda-forge's, and add its folder to LD_LIBRARY_PATH",
                        *bucket->token ? "AWS_SESSION_TOKEN needs libcurl 7.86"
-                                      : "a key needs libcurl 7.75",
+                                      : "a key needs libcurl 7.80",
+                       release->text);
+    if (strchr(bucket->prefix, '+') && release->number >= FIRST_WITHOUT_PLUS &&
+        release->number < FIRST_WITH_PLUS_AGAIN)
+        return wc_fail(WCAST_ERR_UNAVAILABLE,
+                       "libcurl %s cannot sign a '+' in the prefix or the name; leave it out, or "
+                       "install libcurl 8.19 or later",
                        release->text);
     snprintf(signing->scope, sizeof signing->scope, "aws:amz:%s:s3", bucket->region);
     if (*bucket->token)

@@ -14,6 +14,7 @@
 /* Both double with each retry. A new connection often gets through where an old one hangs, so the
  * first attempt does not get the whole timeout. */
 #define FIRST_STALL_NS (4 * WCAST_SECOND)
+#define FIRST_REPLACE_STALL_NS (2 * WCAST_SECOND) /* so that one stalled beat is no silence */
 #define FIRST_PAUSE_NS (WCAST_SECOND / 50)
 #define LONGEST_PAUSE_NS (2 * WCAST_SECOND)
 
@@ -41,6 +42,10 @@ static wcast_status locate_folder(const char **remote, char before[PATH_MAX + 1]
                        "a remote is a folder or begins with s3://, https:// or http://, and this "
                        "one begins with \"%.*s\"",
                        (int)strcspn(path, ":") + 1, path);
+    size_t host = strcspn(path, ":/");
+    if (host + 1 < first && host + 1 + strspn(path + host + 1, "0123456789") == first)
+        return wc_fail(WCAST_ERR_INVALID, "the remote begins like a host and a port; put http:// "
+                                          "or https:// before it, or ./ if it is a folder");
     if (*path == '~')
         return wc_fail(WCAST_ERR_INVALID,
                        "the remote begins with ~, which only a shell expands; give the whole path");
@@ -109,6 +114,7 @@ typedef struct attempts {
     wc_store *store;
     const char *key;
     wcast_status status;
+    bool replaces;
     int64_t started_ns, deadline_ns, pause_ns;
 } attempts;
 
@@ -148,7 +154,8 @@ static bool is_due(attempts *made) {
     if (made->started_ns == 0) {
         int64_t timeout_ns = store->config.timeout_ns;
         made->started_ns = wc_now_ns();
-        store->stall_ns = timeout_ns < 0 ? FIRST_STALL_NS : least(FIRST_STALL_NS, timeout_ns);
+        int64_t stall_ns = made->replaces ? FIRST_REPLACE_STALL_NS : FIRST_STALL_NS;
+        store->stall_ns = timeout_ns < 0 ? stall_ns : least(stall_ns, timeout_ns);
         made->status = wc_store_pause(store, 0);
         if (made->status == WCAST_OK)
             return true;
@@ -182,7 +189,7 @@ wcast_status wc_store_put(wc_store *store, const char *key, const void *data, si
 
 wcast_status wc_store_replace(wc_store *store, const char *key, const void *data, size_t size_bytes,
                               wc_tag *tag) {
-    attempts made = {.store = store, .key = key};
+    attempts made = {.store = store, .key = key, .replaces = true};
     while (is_due(&made))
         made.status = store->config.kind->replace(store, key, data, size_bytes, tag);
     return made.status;

@@ -13,8 +13,8 @@ static const char *after(const char *text, const char *prefix) {
 }
 
 wcast_status wc_url_split(const char *address, const char *what, wc_url_parts *parts) {
-    parts->is_secure = after(address, "https://") != NULL;
-    parts->user = after(address, parts->is_secure ? "https://" : "http://");
+    bool is_secure = after(address, "https://") != NULL;
+    parts->user = after(address, is_secure ? "https://" : "http://");
     if (!parts->user)
         return wc_fail(WCAST_ERR_INVALID, "%s must begin with https:// or http://", what);
     for (const char *at = address; *at; at++)

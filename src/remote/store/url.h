@@ -10,7 +10,6 @@ typedef struct wc_url_parts {
     const char *user, *host, *port, *path;
     const char *path_end; /* before any slashes that end the path */
     const char *query;    /* with its question mark */
-    bool is_secure;
 } wc_url_parts;
 
 /* Its message calls the address `what`, and repeats none of it. */

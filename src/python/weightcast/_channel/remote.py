@@ -10,7 +10,7 @@ from .._types import Location
 from .versions import VersionNumber, number_in_run
 
 # The library takes this for an address and not for a folder, and refuses it if it knows no such.
-_SCHEME = re.compile(rb"[^/]*:(/|$)")
+_SCHEME = re.compile(rb"[^/]*:\d*(/|$)")
 
 
 def encode_path(path: Location, what: str) -> bytes:
