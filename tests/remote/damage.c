@@ -98,6 +98,30 @@ TEST(a_damaged_head_falls_back_on_its_backup) {
     check_finished_log(trainer.last);
 }
 
+TEST(an_old_head_that_has_come_back_takes_no_number_back) {
+    static stored_head old;
+    learner trainer;
+    learner_start(&trainer, 0);
+    learner_push(&trainer, ALL);
+    CHECK_OK(learner_close(&trainer));
+    size_t old_bytes = read_file(log_file(WC_HEAD_KEY), &old, sizeof old);
+    actor reader = actor_open(1);
+    for (int i = 0; i < 2; i++) {
+        learner_start(&trainer, 0);
+        actor_reach(&reader, learner_publish(&trainer, ALL));
+        CHECK_OK(learner_close(&trainer));
+    }
+    wcast_version newest = trainer.last;
+    write_file(log_file(WC_HEAD_KEY), &old, old_bytes);
+
+    learner_start(&trainer, 2);
+    CHECK_EQ(learner_publish(&trainer, ALL).number, newest.number + 1);
+    CHECK_OK(learner_close(&trainer));
+    actor_finish(&reader, trainer.last);
+    check_finished_log(trainer.last);
+    CHECK(log_has(newest));
+}
+
 TEST(a_live_writer_mends_its_head) {
     learner trainer;
     learner_start(&trainer, 0);

@@ -95,7 +95,7 @@ bool victim_run_until_stopped(void) {
 }
 
 void end_play(int victim_host) {
-    if (fault_struck(FAULT_KILL))
+    if (fault_struck(FAULT_KILL) || fault_struck(FAULT_FAIL))
         reclaim_host(victim_host);
     world_remove();
 }

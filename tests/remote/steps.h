@@ -19,7 +19,8 @@ void sweep_only_changes(void);
 /* Plays the victim to its end. Returns early, and true, if a fault has stopped it. */
 bool victim_run_until_stopped(void);
 
-/* Removes what a killed victim has left on its host, and then the test's folders. */
+/* Removes what a kill or a failed removal has left on the victim's host, and then the test's
+ * folders. */
 void end_play(int victim_host);
 
 #endif

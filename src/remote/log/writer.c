@@ -149,24 +149,43 @@ wcast_status wc_log_writer_commit(wc_log_writer *writer) {
     return WCAST_OK;
 }
 
-/* A head that is damaged may have been of later epochs than its backup. A random step makes it
- * unlikely that their ids are used again. */
-static uint32_t next_epoch(const wc_log_writer *writer, uint64_t random) {
+/* A backup is written after its head. So if the backup is the later one, an old head has come back,
+ * and to build on that would use numbers and ids again. Returns whether it has taken the backup. */
+static bool prefer_later_backup(wc_log_writer *writer) {
+    wc_log_head backup = {0}, head = writer->head;
+    wc_bytes bytes = {0};
+    bool is_later = head.is.log_id != 0 &&
+                    wc_store_get(&writer->store, WC_BACKUP_KEY, WC_MAX_REPLACED_BYTES, &bytes,
+                                 &(wc_tag){""}) == WCAST_OK &&
+                    wc_head_decode(&backup, &bytes) == WCAST_OK &&
+                    backup.is.log_id == head.is.log_id &&
+                    (backup.is.epoch != head.is.epoch ? backup.is.epoch > head.is.epoch
+                                                      : backup.is.sequence > head.is.sequence);
+    writer->head = is_later ? backup : head;
+    wc_head_free(is_later ? &head : &backup);
+    free(bytes.buffer.at);
+    return is_later;
+}
+
+/* A head that is damaged or lost may have been of later epochs than its backup. A random step makes
+ * it unlikely that their ids are used again. */
+static uint32_t next_epoch(const wc_log_writer *writer, bool was_old, uint64_t random) {
     wc_log_head stored = {0};
     bool is_backup = writer->head.is.epoch != 0 &&
                      (!*writer->tag.text || wc_head_decode(&stored, &writer->bytes) != WCAST_OK);
     wc_head_free(&stored);
-    return writer->head.is.epoch + 1 + (is_backup ? 16 + (uint32_t)(random >> 54) : 0);
+    return writer->head.is.epoch + 1 + (is_backup || was_old ? 16 + (uint32_t)(random >> 54) : 0);
 }
 
 static wcast_status take_over(wc_log_writer *writer, const wcast_remote_options *options,
                               uint64_t host) {
     wc_head_fields *fields = &writer->head.is;
+    bool was_old = prefer_later_backup(writer);
     WC_TRY(wc_head_copy(&writer->inherited, &writer->head));
     if (fields->log_id == 0)
         WC_TRY(wc_random_id(&fields->log_id));
     WC_TRY(wc_random_id(&fields->writer));
-    fields->epoch = next_epoch(writer, fields->writer);
+    fields->epoch = next_epoch(writer, was_old, fields->writer);
     if (fields->epoch > WC_MAX_EPOCH)
         return wc_fail(WCAST_ERR_LIMIT, "%s has had too many writers", writer->store.shown);
     fields->host = host;
