@@ -81,7 +81,11 @@ static wcast_status put(wc_store *store, const char *key, const void *data, size
 
 static wcast_status replace(wc_store *store, const char *key, const void *data, size_t size_bytes,
                             wc_tag *tag) {
-    (void)tag;
+    static const wc_tag stored = {"stored"};
+    if (tag && *tag->text && strcmp(tag->text, stored.text) != 0)
+        return wc_fail(WCAST_ERR_EXISTS, "it has another tag");
+    if (tag)
+        *tag = stored;
     return put(store, key, data, size_bytes);
 }
 
