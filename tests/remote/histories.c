@@ -268,6 +268,7 @@ static void damage_part(history *self) {
         write_file(one, bytes[1], other_bytes);
         write_file(other, bytes[0], size_bytes);
     }
+    read_log(self);
 }
 
 /* A writer knows a damaged head for its own only by the backup. */
@@ -358,7 +359,7 @@ CHILD(one_history) {
 }
 
 TEST(no_reader_ever_holds_other_bits_than_the_learners_and_all_end_on_the_last_version) {
-    long first = setting("REMOTE_SEED", 1), count = setting("REMOTE_HISTORIES", SANITIZED ? 2 : 6);
+    long first = setting("REMOTE_SEED", 1), count = setting("REMOTE_HISTORIES", SANITIZED ? 6 : 12);
     for (long seed = first; seed < first + count; seed++) {
         int status;
         pid_t child = SPAWN(one_history, seed);
