@@ -346,7 +346,7 @@ CHILD(one_history) {
     self = (history){.random = (uint64_t)argument, .model_bytes = SMALL_BYTES};
     self.may_damage = below(&self, 2);
     remote_options.keeps_all = below(&self, 4) == 0;
-    remote_options.silence_ns = WCAST_SECOND;
+    remote_options.silence_ns = 2 * WCAST_SECOND; /* so that no load lets a rival in */
     start_learner(&self);
     for (int i = 0; i < EVENTS; i++) {
         const struct event *event = any_event(&self);
