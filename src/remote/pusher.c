@@ -298,8 +298,10 @@ static wcast_status await_finish(wcast_pusher *pusher, int64_t timeout_ns) {
             pusher->finish_request = 0;
         else if (pusher->finish_request == 0)
             pusher->finish_request = atomic_fetch_add(&pusher->requests, 1) + 1;
-        else if (atomic_load(&pusher->refused) >= pusher->finish_request)
+        else if (atomic_load(&pusher->refused) >= pusher->finish_request) {
+            pusher->finish_request = 0; /* so that the next wait judges a new attempt */
             return fail_last(apart_from_timeout(wc_notice_read(&pusher->refusal)));
+        }
         WC_TRY(wc_wait_on(&wait, &pusher->progressed, "its learner to finish"));
     }
     return WCAST_OK;

@@ -172,6 +172,23 @@ TEST(a_disk_that_stays_full_or_broken_fails_the_close_and_the_log_stays_whole) {
     check_finished_log(trainer.last);
 }
 
+TEST(a_wait_for_a_separate_pusher_fails_on_a_full_disk_and_succeeds_once_there_is_room) {
+    learner trainer;
+    wcast_pusher *pusher = pusher_open(0);
+    learner_init(&trainer, 0, MODEL_BYTES);
+    trainer.options.remote = NULL;
+    disk.write_error = ENOSPC;
+    CHECK_OK(learner_create(&trainer));
+    learner_publish(&trainer, ALL);
+    CHECK_OK(learner_close(&trainer));
+    CHECK_FAILS(wcast_pusher_wait(pusher, PATIENCE_NS, NULL), WCAST_ERR_NO_MEMORY,
+                strerror(ENOSPC));
+    disk.write_error = 0;
+    CHECK_OK(wcast_pusher_wait(pusher, PATIENCE_NS, NULL));
+    wcast_pusher_close(pusher);
+    check_finished_log(trainer.last);
+}
+
 TEST(a_disk_that_is_full_for_a_while_costs_a_warning_and_no_kept_version) {
     learner trainer;
     learner_start(&trainer, 0);
