@@ -6,14 +6,13 @@ byte.
 
 `s3` sends real AdamW steps of SmolLM2 through SeaweedFS, over links of 1 Gbit/s. Its rivals are an
 XOR against the version before with zstd -1, on as many threads as weightcast uses, and a whole
-safetensors file. It then times a host that joins. `folder` sends the policy through a local folder,
+safetensors file. It also times hosts that join. `folder` sends the policy through a local folder,
 against safetensors.
 """
 
 import argparse
 import contextlib
 import io
-import itertools
 import multiprocessing
 import os
 import pickle
@@ -38,6 +37,7 @@ from remote_hosts import cluster_with_s3
 
 LINK, LINK_BYTES_PER_SECOND = "1gbit", 125e6
 WARM_UP = 3  # rounds, in which pages are first touched
+JOINS = 0, 11, 22  # steps, of which there are 24 from one keyframe to the next
 CHUNK_BYTES = 1 << 20
 S3_PAUSE = 0.005  # seconds between the rivals' polls, which is less than weightcast's there
 FOLDER_PAUSE = 0.0005  # the same as weightcast's
@@ -56,18 +56,29 @@ def copy_into(weights, loaded):
         tensor.copy_(loaded[name])
 
 
-class Weightcast:
-    label = "weightcast"
-
-    def __init__(self, remote):
-        self.remote = remote
+class Contender:
+    def __init__(self, place):
+        self.place = place
 
     def open_learner(self, weights, stack):
-        self.pub = stack.enter_context(weightcast.Publisher("model", weights, remote=self.remote))
+        pass
+
+    def open_actor(self, weights, stack):
+        pass
+
+    def after_turn(self):
+        pass
+
+
+class Weightcast(Contender):
+    label = "weightcast"
+
+    def open_learner(self, weights, stack):
+        self.pub = stack.enter_context(weightcast.Publisher("model", weights, remote=self.place))
         self.pub.publish()
 
     def open_actor(self, weights, stack):
-        self.sub = stack.enter_context(weightcast.Subscriber("model", weights, remote=self.remote))
+        self.sub = stack.enter_context(weightcast.Subscriber("model", weights, remote=self.place))
         self.sub.pull()
 
     def send(self, weights, turn):
@@ -78,18 +89,7 @@ class Weightcast:
         self.sub.pull()
 
 
-class Rival:
-    def __init__(self, place):
-        self.place = place
-
-    def open_learner(self, weights, stack):
-        pass
-
-    def open_actor(self, weights, stack):
-        pass
-
-
-class FileInFolder(Rival):
+class FileInFolder(Contender):
     label = "safetensors"
 
     def send(self, weights, turn):
@@ -102,19 +102,21 @@ class FileInFolder(Rival):
         copy_into(weights, safetensors.torch.load_file(path))
 
 
-class ThroughS3(Rival):
+class ThroughS3(Contender):
     """Uses boto3 with its parallel transfers, and with no checksums of its own."""
 
     def open_learner(self, weights, stack):
         import boto3
         from botocore.config import Config
 
-        quick = {f"{x}_checksum_{y}": "when_required" for x, y in self.CHECKS}
-        config = Config(s3={"payload_signing_enabled": False}, **quick)
+        config = Config(
+            s3={"payload_signing_enabled": False},
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
         self.client = boto3.client("s3", region_name="us-east-1", config=config)
 
     open_actor = open_learner
-    CHECKS = ("request", "calculation"), ("response", "validation")
 
     def put(self, data, turn):
         self.client.upload_fileobj(io.BytesIO(data), self.place, f"{self.label}/{turn}")
@@ -154,9 +156,8 @@ class XorZstd(ThroughS3):
     def open_actor(self, weights, stack):
         super().open_actor(weights, stack)
         self.chunks, self.own = self.chunks_of(weights), threading.local()
-        self.threads = stack.enter_context(ThreadPoolExecutor(initializer=self.equip, **self.WIDTH))
-
-    WIDTH = {"max_workers": min(8, len(os.sched_getaffinity(0)))}  # noqa: RUF012
+        self.threads = ThreadPoolExecutor(weightcast.threads(), initializer=self.equip)
+        stack.enter_context(self.threads)
 
     def open_learner(self, weights, stack):
         self.open_actor(weights, stack)
@@ -191,7 +192,7 @@ def enter(host, environment):
 
 
 def act(host, environment, contenders, pipe):
-    """Each contender has its own copy of the weights. With no contender it only joins."""
+    """Each contender has its own copy of the weights."""
     first = safetensors.torch.load(pipe.recv_bytes())
     copies = [{name: tensor.clone() for name, tensor in first.items()} for _ in contenders]
     enter(host, environment)
@@ -228,9 +229,9 @@ def checked(pipe, weights):
     return seconds
 
 
-def race(learner, cluster, environment, make_contenders, turns, joins=0):
-    """For each contender the seconds of each turn that it takes, which `turns` counts, and for each
-    join its seconds and the bytes that it received."""
+def race(learner, cluster, environment, make_contenders, turns, joins=()):
+    """`turns` says how many each contender takes. A host joins after each number of steps in
+    `joins`."""
     weights, contenders = learner.published(), make_contenders()
     times = [[] for _ in contenders]
     enter(cluster[0], environment)
@@ -240,6 +241,8 @@ def race(learner, cluster, environment, make_contenders, turns, joins=0):
         pipe = stack.enter_context(actor(cluster[-1], environment, make_contenders(), weights))
         checked(pipe, weights)
         for turn in range(WARM_UP + max(turns)):
+            if turn in joins:
+                join(cluster[-2], environment, make_contenders()[:1], weights, turn)
             learner.learn()
             copy_into(weights, learner.weights)
             for index in range(len(contenders))[:: 1 if turn % 2 else -1]:
@@ -250,8 +253,7 @@ def race(learner, cluster, environment, make_contenders, turns, joins=0):
                 started = time.monotonic()
                 contenders[index].send(weights, turn)
                 times[index].append(checked(pipe, weights) - started)
-                getattr(contenders[index], "after_turn", lambda: None)()
-        joined = [join(cluster[-2], environment, make_contenders(), weights) for _ in range(joins)]
+                contenders[index].after_turn()
     medians = [statistics.median(each[WARM_UP:]) for each in times]
     for contender, each, median in zip(contenders, times, medians, strict=True):
         low, _, high = statistics.quantiles(each[WARM_UP:], n=4)
@@ -259,14 +261,17 @@ def race(learner, cluster, environment, make_contenders, turns, joins=0):
             f"{contender.label:<14}{median * 1e3:9.2f} ms (quartiles {low * 1e3:.2f} to "
             f"{high * 1e3:.2f}), {median / medians[0]:.2f} times weightcast's time"
         )
-    return joined
 
 
-def join(host, environment, contenders, weights):
+def join(host, environment, contenders, weights, steps):
     before = host.received_bytes()
     zeros = {name: torch.zeros_like(tensor) for name, tensor in weights.items()}
-    with actor(host, environment, contenders[:1], zeros) as pipe:
-        return checked(pipe, weights), host.received_bytes() - before
+    with actor(host, environment, contenders, zeros) as pipe:
+        seconds, received = checked(pipe, weights), host.received_bytes() - before
+    print(
+        f"after {steps} steps a host joins in {seconds:.2f} s and receives {received / 1e6:.0f} MB,"
+        f" which is {received / seconds / LINK_BYTES_PER_SECOND:.2f} of the link's speed"
+    )
 
 
 def through_s3(rounds):
@@ -279,12 +284,7 @@ def through_s3(rounds):
             return [Weightcast(s3.remote("bench")), XorZstd(s3.bucket), WholeFile(s3.bucket)]
 
         turns = rounds, rounds, max(2, rounds // 4)
-        joined = race(learner, cluster, s3.environment(), contenders, turns, joins=3)
-    seconds, received = sorted(joined)[1]
-    print(
-        f"a host joins in {seconds:.2f} s and receives {received / 1e6:.0f} MB, which is "
-        f"{received / seconds / LINK_BYTES_PER_SECOND:.2f} of the link's speed"
-    )
+        race(learner, cluster, s3.environment(), contenders, turns, joins=JOINS)
 
 
 def through_folder(rounds):
@@ -294,7 +294,7 @@ def through_folder(rounds):
             cluster,
             dict(os.environ),
             lambda: [Weightcast(folder), FileInFolder(folder)],
-            list(itertools.repeat(25 * rounds, 2)),
+            [25 * rounds] * 2,
         )
 
 

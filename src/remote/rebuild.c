@@ -48,13 +48,24 @@ wcast_status wc_fetcher_fit_mirror(wcast_fetcher *fetcher, uint64_t run, const w
     return WCAST_OK;
 }
 
-static wcast_status adopt_table(wcast_fetcher *fetcher, const wc_log_entry *keyframe) {
+typedef struct table {
+    wcast_fetcher *fetcher;
+    uint64_t run;
     wc_layout layout;
-    wcast_status status =
-        wc_parts_read_layout(&fetcher->parts, fetcher->head.is.log_id, keyframe, &layout);
+} table;
+
+static wcast_status fit_to_table(void *context) {
+    const table *found = context;
+    return wc_fetcher_fit_mirror(found->fetcher, found->run, &found->layout);
+}
+
+static wcast_status adopt_table(wcast_fetcher *fetcher, const wc_log_entry *keyframe) {
+    uint64_t log_id = fetcher->head.is.log_id;
+    table found = {.fetcher = fetcher, .run = keyframe->run};
+    wcast_status status = wc_parts_read_layout(&fetcher->parts, log_id, keyframe, &found.layout);
     if (status == WCAST_OK)
-        status = wc_fetcher_fit_mirror(fetcher, keyframe->run, &layout);
-    wc_layout_free(&layout);
+        status = wc_parts_read_ahead(&fetcher->parts, log_id, keyframe, fit_to_table, &found);
+    wc_layout_free(&found.layout);
     return status;
 }
 

@@ -99,7 +99,8 @@ wcast_status wcast_subscriber_status(wcast_subscriber *subscriber, wcast_channel
  */
 static void warn_of_own_publisher(wcast_subscriber *subscriber, const wc_wait *wait) {
     const wc_channel *home = subscriber->home;
-    if (subscriber->has_checked_owner || subscriber->last.number || wc_learner_newest(home))
+    if (subscriber->has_checked_owner || subscriber->last.number || wc_learner_newest(home) ||
+        wc_channel_is_mirror(home))
         return;
     bool is_restart = wc_channel_version(home) != 0;
     if (!is_restart && wc_now_ns() - wait->started_ns < OWN_PUBLISHER_PATIENCE_NS)

@@ -12,6 +12,7 @@ typedef struct job {
     const wc_download *download;
     const wc_log_entry *entry;
     _Atomic uint32_t next_part, piece_count;
+    bool has_begun[WC_MAX_CONNECTIONS];
 } job;
 
 /* Says which object the thread's message is about. */
@@ -20,7 +21,17 @@ static wcast_status fail_damaged(const wc_store *store, const wc_key *key) {
                    wcast_last_error());
 }
 
-static wcast_status get_part(wc_connection *connection, const wc_key *key, size_t prefix_bytes) {
+static uint32_t index_of(const wc_connection *connection) {
+    return (uint32_t)(connection - connection->all->at);
+}
+
+static wcast_status get_part(wc_parts *parts, wc_connection *connection, const wc_key *key,
+                             size_t prefix_bytes) {
+    wc_key *held = &parts->held[index_of(connection)];
+    bool has_it = strcmp(held->text, key->text) == 0;
+    *held->text = '\0';
+    if (has_it)
+        return WCAST_OK;
     WC_TRY(wc_store_get(&connection->store, key->text, prefix_bytes + WC_MAX_PART_BYTES,
                         &connection->bytes, NULL));
     _Atomic int64_t *heard_ns = connection->store.config.heard_ns;
@@ -37,10 +48,7 @@ static wcast_status get_first_part(wc_parts *parts, const wc_key *key, const wc_
     wc_connection *connection = &parts->connections.at[0];
     const wc_bytes *part = &connection->bytes;
     size_t prefix_bytes = prefix_bytes_of(entry);
-    bool has_it = strcmp(parts->first.text, key->text) == 0;
-    *parts->first.text = '\0';
-    if (!has_it)
-        WC_TRY(get_part(connection, key, prefix_bytes));
+    WC_TRY(get_part(parts, connection, key, prefix_bytes));
     if (part->size >= prefix_bytes &&
         wc_host_isa()->crc32c(0, part->buffer.at, prefix_bytes) == entry->prefix_crc)
         return WCAST_OK;
@@ -70,8 +78,32 @@ wcast_status wc_parts_read_layout(wc_parts *parts, uint64_t log_id, const wc_log
     if (status == WCAST_OK)
         status = check_size(layout, keyframe);
     if (status == WCAST_OK && keyframe->number != 0)
-        parts->first = key;
+        parts->held[0] = key;
     return status == WCAST_ERR_REFUSED ? fail_damaged(wc_parts_store(parts), &key) : status;
+}
+
+typedef struct reading_ahead {
+    wc_parts *parts;
+    uint64_t log_id, id;
+    wcast_status (*prepare)(void *context);
+    void *context;
+} reading_ahead;
+
+static wcast_status get_own_part(wc_connection *connection, void *context) {
+    const reading_ahead *ahead = context;
+    uint32_t index = index_of(connection);
+    if (index == 0)
+        return ahead->prepare(ahead->context);
+    wc_key key = wc_part_key(ahead->log_id, ahead->id, index);
+    WC_TRY(get_part(ahead->parts, connection, &key, 0));
+    ahead->parts->held[index] = key;
+    return WCAST_OK;
+}
+
+wcast_status wc_parts_read_ahead(wc_parts *parts, uint64_t log_id, const wc_log_entry *keyframe,
+                                 wcast_status (*prepare)(void *context), void *context) {
+    reading_ahead ahead = {parts, log_id, keyframe->id, prepare, context};
+    return wc_connections_run(&parts->connections, keyframe->part_count, get_own_part, &ahead);
 }
 
 static wcast_status read_meta(wc_meta *meta, const wc_bytes *part, const wc_log_entry *entry) {
@@ -113,7 +145,8 @@ static wcast_status apply_patch(wc_connection *connection, job *shared, size_t *
 static wcast_status read_part(wc_connection *connection, job *shared, uint32_t index) {
     const wc_log_entry *entry = shared->entry;
     wc_key key = wc_part_key(shared->download->log_id, entry->id, index);
-    WC_TRY(index == 0 ? get_first_part(shared->parts, &key, entry) : get_part(connection, &key, 0));
+    WC_TRY(index == 0 ? get_first_part(shared->parts, &key, entry)
+                      : get_part(shared->parts, connection, &key, 0));
     size_t at = index == 0 ? prefix_bytes_of(entry) : 0;
     wcast_status status = index == 0 ? read_meta(shared->download->meta, &connection->bytes, entry)
                           : connection->bytes.size == 0 ? wc_fail(WCAST_ERR_REFUSED, "it is empty")
@@ -126,11 +159,12 @@ static wcast_status read_part(wc_connection *connection, job *shared, uint32_t i
     return fail_damaged(&connection->store, &key);
 }
 
+/* Each connection begins with the part of its own index, which it may hold already. */
 static wcast_status read_parts(wc_connection *connection, void *context) {
     job *shared = context;
-    if (connection == connection->all->at)
-        WC_TRY(read_part(connection, shared, 0));
-    for (uint32_t i; (i = atomic_fetch_add(&shared->next_part, 1)) < shared->entry->part_count;)
+    shared->has_begun[index_of(connection)] = true;
+    for (uint32_t i = index_of(connection); i < shared->entry->part_count;
+         i = atomic_fetch_add(&shared->next_part, 1))
         WC_TRY(read_part(connection, shared, i));
     return WCAST_OK;
 }
@@ -160,8 +194,11 @@ wcast_status wc_parts_download(wc_parts *parts, const wc_download *download,
     WC_TRY(wc_reserve(parts->covered, parts->piece_count));
     for (uint32_t i = 0; i < parts->piece_count; i++)
         atomic_init(&parts->covered.at[i], 0);
-    job shared = {parts, download, entry, 1, 0};
+    job shared = {parts, download, entry, WC_MAX_CONNECTIONS, 0, {false}};
     WC_TRY(wc_connections_run(&parts->connections, entry->part_count, read_parts, &shared));
+    for (uint32_t i = 1; i < entry->part_count && i < WC_MAX_CONNECTIONS; i++)
+        if (!shared.has_begun[i]) /* its connection could not get a thread */
+            WC_TRY(read_part(&parts->connections.at[0], &shared, i));
     uint32_t piece_count = atomic_load(&shared.piece_count);
     if (piece_count == entry->piece_count && (entry->base || piece_count == parts->piece_count) &&
         find_changed(parts, download->layout, download->changed))

@@ -19,7 +19,8 @@ typedef struct wc_parts {
     WC_ARRAY(wc_piece) pieces;
     uint32_t piece_count;
     WC_ARRAY(_Atomic uint8_t) covered; /* for each piece, while an entry is read */
-    wc_key first;                      /* the part that the first connection still has, if any */
+    wc_key held[WC_MAX_CONNECTIONS];   /* the part with its own index, if a connection has that
+                                          already */
 
     /* For any thread that shows progress, in relaxed order. The caller sets the total. */
     _Atomic uint64_t done_bytes, total_bytes;
@@ -65,12 +66,17 @@ uint64_t wc_parts_estimate(const wc_parts *parts, const wc_upload *upload);
  * intact. After any failure, `part_count` tells which parts may have been stored. */
 wcast_status wc_parts_upload(wc_parts *parts, const wc_upload *upload, wc_log_entry *entry);
 
-/* download.c. Both calls fail with WCAST_ERR_REFUSED if the entry is damaged, and with
+/* download.c. These calls fail with WCAST_ERR_REFUSED if the entry is damaged, and with
  * WCAST_ERR_NOT_FOUND if a part is missing. */
 
 /* Reads the tensors of a keyframe. The caller frees the layout. */
 wcast_status wc_parts_read_layout(wc_parts *parts, uint64_t log_id, const wc_log_entry *keyframe,
                                   wc_layout *layout);
+
+/* After wc_parts_read_layout: calls `prepare` on this thread, and meanwhile gets the keyframe's
+ * next parts. To make the memory for a version takes as long as several parts do. */
+wcast_status wc_parts_read_ahead(wc_parts *parts, uint64_t log_id, const wc_log_entry *keyframe,
+                                 wcast_status (*prepare)(void *context), void *context);
 
 typedef struct wc_download {
     uint64_t log_id;
