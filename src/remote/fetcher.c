@@ -9,9 +9,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-void wcast_fetcher_close(wcast_fetcher *fetcher) {
-    if (!fetcher || (fetcher->channel && !fetcher->channel->segment.locks.open))
-        return;
+static void destroy(wcast_fetcher *fetcher) {
     wc_service_ask_stop(&fetcher->fetching);
     if (fetcher->channel)
         wc_futex_wake(&fetcher->channel->control->fetch.asked);
@@ -26,6 +24,11 @@ void wcast_fetcher_close(wcast_fetcher *fetcher) {
     free(fetcher->changed.at);
     free(fetcher->all_changed.at);
     free(fetcher);
+}
+
+void wcast_fetcher_close(wcast_fetcher *fetcher) {
+    if (fetcher && fetcher->channel->segment.locks.open)
+        destroy(fetcher);
 }
 
 static wcast_status open_fetcher(wcast_fetcher *fetcher, const char *remote,
@@ -63,7 +66,7 @@ wcast_status wc_fetcher_open(const wc_path *path, const char *remote,
     if (status == WCAST_OK)
         *out = fetcher;
     else
-        wcast_fetcher_close(fetcher);
+        destroy(fetcher);
     return status;
 }
 

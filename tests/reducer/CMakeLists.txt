@@ -22,7 +22,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND NOT WEIGHTCAST_SANITIZE)
   set(library ${sources} src/device/no_cuda.c)
   list(REMOVE_DUPLICATES library)
   list(FILTER library INCLUDE REGEX
-    "^(kernels/host|src/(base|shm|tensor|device|copy|channel/[a-z]+|reducer))/[^/]*$")
+    "^(kernels/host|src/(base|shm|tensor|device|copy|patch|channel/[a-z]+|remote.*|reducer))/[^/]*$")
   list(TRANSFORM library PREPEND ${root}/)
   add_test(NAME reducer.neon WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
     COMMAND sh ../kernels/emulated.sh ${CMAKE_CURRENT_BINARY_DIR}/test_reducer_aarch64
