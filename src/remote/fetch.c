@@ -34,7 +34,8 @@ static void mark_avoided(wcast_fetcher *fetcher) {
 }
 
 static uint64_t last_order(const wc_log_head *head) {
-    return head->is.entry_count ? head->entries.at[head->is.entry_count - 1].order : 0;
+    const wc_log_entry *last = wc_head_last(head);
+    return last ? last->order : 0;
 }
 
 static void note_new_version(wcast_fetcher *fetcher, int64_t now_ns) {
@@ -62,8 +63,7 @@ static wcast_status read_head(wcast_fetcher *fetcher) {
     atomic_store_explicit(&fetcher->heard_ns, now_ns, memory_order_relaxed);
     if (next->is.log_id != known.is.log_id)
         memset(fetcher->bad, 0, sizeof fetcher->bad);
-    if (next->is.log_id != known.is.log_id || next->is.epoch > known.is.epoch ||
-        (next->is.epoch == known.is.epoch && next->is.sequence > known.is.sequence)) {
+    if (next->is.log_id != known.is.log_id || wc_head_is_later(next, &known)) {
         fetcher->beat_ns = now_ns;
         if (last_order(next) != last_order(&known))
             note_new_version(fetcher, now_ns);
@@ -104,9 +104,8 @@ static bool has_gone_on(wcast_fetcher *fetcher, uint64_t left, bool resumes) {
     fetcher->has_read_stale = true;
     if (resumes)
         return newest && newest->number > left;
-    uint32_t count = head->is.entry_count;
-    return count > 0 &&
-           head->entries.at[count - 1].run != atomic_load(&fetcher->channel->control->id) &&
+    const wc_log_entry *last = wc_head_last(head);
+    return last && last->run != atomic_load(&fetcher->channel->control->id) &&
            (!fetcher->has_stood_by || last_order(head) != fetcher->stale_order ||
             has_followed_own_pusher(fetcher));
 }
@@ -247,8 +246,7 @@ static const wc_log_entry *goal_of(const wcast_fetcher *fetcher, bool resumes) {
     const wc_log_head *head = &fetcher->head;
     const wc_log_entry *newest = wc_head_newest(head);
     bool may_be_table = !newest || (!resumes && head->is.learner == WCAST_LEARNER_RUNNING);
-    return may_be_table && head->is.entry_count ? &head->entries.at[head->is.entry_count - 1]
-                                                : newest;
+    return may_be_table ? wc_head_last(head) : newest;
 }
 
 /* Fetches one version, and then sets *has_moved. If it finds none to fetch though the mirror lacks

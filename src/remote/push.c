@@ -313,8 +313,8 @@ static void pass_on_kept(wcast_pusher *pusher, uint64_t run) {
 }
 
 static bool ends_in_table(const wc_log_head *head, uint64_t run) {
-    uint32_t count = head->is.entry_count;
-    return count > 0 && wc_entry_is_of(&head->entries.at[count - 1], run, 0);
+    const wc_log_entry *last = wc_head_last(head);
+    return last && wc_entry_is_of(last, run, 0);
 }
 
 /* Stores one thing that the log lacks. Sets *is_current if there is none.

@@ -126,9 +126,9 @@ static void give_up(wcast_pusher *pusher) {
     wc_failure earlier = {0};
     wc_failure_keep(&earlier, WCAST_ERR_SYSTEM);
     stop_threads(pusher);
-    wcast_learner_state learner = atomic_load(&pusher->has_met_learner)
-                                      ? (wcast_learner_state)pusher->log.head.is.learner
-                                      : pusher->inherited_learner;
+    const wc_log_head *head =
+        atomic_load(&pusher->has_met_learner) ? &pusher->log.head : &pusher->log.inherited;
+    wcast_learner_state learner = (wcast_learner_state)head->is.learner;
     if (pusher->log.committed_ns != 0)
         leave_log(pusher, learner == WCAST_LEARNER_RUNNING ? WCAST_LEARNER_UNREACHABLE : learner,
                   atomic_load(&pusher->has_finished) ? WCAST_FOREVER : FAREWELL_NS);
@@ -156,10 +156,8 @@ static wcast_status take_log(wcast_pusher *pusher, wc_store_config config, wc_kn
     wc_caller_attach(&caller, &config);
     wcast_status status = wc_log_writer_open(&pusher->log, &config, &pusher->options, known);
     pusher->log.store.config = stopped_by(config, &pusher->beats);
-    const wc_head_fields *inherited = &pusher->log.inherited.is;
-    pusher->inherited_learner = (wcast_learner_state)inherited->learner;
     WC_TRY(status);
-    atomic_store(&pusher->channel->control->remote_number, inherited->last_number);
+    atomic_store(&pusher->channel->control->remote_number, pusher->log.inherited.is.last_number);
     return WCAST_OK;
 }
 
@@ -246,8 +244,6 @@ static wcast_status drain(wcast_pusher *pusher) {
 }
 
 wcast_status wc_pusher_finish(wcast_pusher *pusher, wcast_learner_state learner) {
-    if (!pusher)
-        return WCAST_OK;
     if (!pusher->versions.service.is_started) {
         give_up(pusher);
         return WCAST_OK;

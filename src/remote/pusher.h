@@ -41,8 +41,7 @@ struct wcast_pusher {
     wc_segment hosts;    /* closed if another pusher of this channel has it */
     wc_host_table *table;
     wc_log_writer log;
-    wcast_learner_state inherited_learner; /* the log's, before this pusher took it over */
-    uint64_t earlier_arrivals;             /* of publishers, before that */
+    uint64_t earlier_arrivals; /* of publishers, before this pusher opened */
 
     wc_notice notice; /* of every thread's failures */
     wc_warnings warnings;
@@ -91,7 +90,7 @@ wcast_status wc_pusher_start(wcast_pusher *pusher);
 wcast_status wc_pusher_check(wcast_pusher *pusher);
 
 /* For the channel's owner: waits until the log has the last version and the kept ones, says there
- * how the learner has ended, and frees the pusher even if that fails. NULL is allowed. */
+ * how the learner has ended, and frees the pusher even if that fails. */
 wcast_status wc_pusher_finish(wcast_pusher *pusher, wcast_learner_state learner);
 
 /* Commits the head. The caller holds the log's mutex. */

@@ -93,6 +93,18 @@ static inline int64_t wc_head_silence_ns(const wc_log_head *head) {
     return head->is.silence_ms * (WCAST_SECOND / 1000);
 }
 
+/* NULL if it has no entry. The last may be a table, and no version. */
+static inline wc_log_entry *wc_head_last(const wc_log_head *head) {
+    return head->is.entry_count ? &head->entries.at[head->is.entry_count - 1] : NULL;
+}
+
+/* Whether both are of one log, and `head` was written after `other`. */
+static inline bool wc_head_is_later(const wc_log_head *head, const wc_log_head *other) {
+    const wc_head_fields *a = &head->is, *b = &other->is;
+    return a->log_id == b->log_id &&
+           (a->epoch != b->epoch ? a->epoch > b->epoch : a->sequence > b->sequence);
+}
+
 /* head.c */
 
 #define WC_ARCHIVE_PART UINT32_MAX

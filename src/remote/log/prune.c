@@ -66,7 +66,7 @@ void wc_head_mark_needed(wc_log_head *head) {
         return;
     for (uint32_t i = 0; i < count; i++)
         head->entries.at[i].flags &= ~(uint32_t)WC_ENTRY_NEEDED;
-    mark_path(head, &head->entries.at[count - 1]); /* which may be only a new run's table */
+    mark_path(head, wc_head_last(head)); /* which may be only a new run's table */
     if (wc_head_newest(head))
         mark_path(head, wc_head_newest(head));
     mark_patches(head, mark_keyframes(head, 0), UINT32_MAX, UINT64_MAX);

@@ -157,10 +157,7 @@ static bool prefer_later_backup(wc_log_writer *writer) {
     bool is_later = head.is.log_id != 0 &&
                     wc_store_get(&writer->store, WC_BACKUP_KEY, WC_MAX_REPLACED_BYTES, &bytes,
                                  &(wc_tag){""}) == WCAST_OK &&
-                    wc_head_decode(&backup, &bytes) == WCAST_OK &&
-                    backup.is.log_id == head.is.log_id &&
-                    (backup.is.epoch != head.is.epoch ? backup.is.epoch > head.is.epoch
-                                                      : backup.is.sequence > head.is.sequence);
+                    wc_head_decode(&backup, &bytes) == WCAST_OK && wc_head_is_later(&backup, &head);
     writer->head = is_later ? backup : head;
     wc_head_free(is_later ? &head : &backup);
     free(bytes.buffer.at);

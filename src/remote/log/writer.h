@@ -27,7 +27,7 @@ typedef struct wc_log_writer {
     uint64_t log_id;
     _Atomic uint64_t next_id;
     _Atomic bool is_replaced; /* by another writer */
-    wc_log_head inherited;    /* the head that it took over; only the cleaner uses it later */
+    wc_log_head inherited;    /* the head that it took over; the cleaner changes its entries */
 
     pthread_mutex_t mutex; /* guards all that follows */
     wc_store store;
