@@ -3,7 +3,8 @@
 set(common world.c job.c stored.c)
 weightcast_test(remote SOURCES ${common} disk.c pruning.c writers.c damage.c channels.c ON host)
 weightcast_test(remote_kept SOURCES ${common} disk.c kept.c ON host sim gpu)
-foreach(program IN ITEMS remote remote_kept remote_kept_sim)
+weightcast_test(remote_gpu SOURCES ${common} disk.c gpu_failures.c ON sim)
+foreach(program IN ITEMS remote remote_kept remote_kept_sim remote_gpu_sim)
   if(TARGET test_${program})
     target_link_libraries(test_${program} PRIVATE test_witness)
     target_link_options(test_${program} PRIVATE
