@@ -71,7 +71,7 @@ python-test-cuda: python-build
 python-test-vllm: python-build
 	if [ "$$(uname -m)" = x86_64 ] && command -v micromamba > /dev/null; then \
 	    tests/python/environment.sh $(VLLM_VENV) vllm || exit; \
-	    $(vllm_python) $(call pytest,tests/python/test_vllm_real.py); \
+	    $(vllm_python) $(call pytest,tests/python/test_vllm_real*.py); \
 	else \
 	    echo "Skipped the tests with vLLM: its build for the CPU needs x86-64 and micromamba."; \
 	fi
