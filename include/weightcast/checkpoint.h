@@ -2,6 +2,8 @@
  *
  * Caveats:
  * - The file appears whole or not at all. A save that fails or is killed leaves the old one.
+ * - If a save into a folder must change its configuration too, and is cut short among the renames,
+ *   no loader takes that folder until the next save.
  * - A save from a channel holds one slot until the bytes are written, and has the role "save".
  * - A save from a remote needs no job and no shared memory, but room for the version in private
  *   memory. */
@@ -41,8 +43,13 @@ typedef struct wcast_saved {
 } wcast_saved;
 
 /* Writes or replaces the file at `path`, with the version's number, step and meta as its metadata.
+ * It then fills *saved, unless that is NULL.
+ *
  * If the path is a folder or ends in a slash, the file is that folder's model.safetensors, and an
- * index and its shards are removed from there. It then fills *saved, unless that is NULL.
+ * index and its shards are removed from there. The objects that the meta has under "config.json"
+ * and "generation_config.json" are written as those files, and config.json is given the tensors'
+ * dtype. With "adapter_config.json" in the meta, the files are that one and
+ * adapter_model.safetensors. A folder whose loader would read other weights is WCAST_ERR_REFUSED.
  *
  * Fails with WCAST_ERR_NOT_FOUND if there is no such version. The thread's interrupt check can end
  * it at any time before the file is in place. */

@@ -66,7 +66,7 @@ static wcast_status create(wc_atomic_file *file) {
 }
 
 wcast_status wc_atomic_file_open(wc_atomic_file *file, const char *path) {
-    *file = (wc_atomic_file){.fd = -1, .folder = -1};
+    *file = WC_ATOMIC_FILE_CLOSED;
     struct stat old;
     /* This comes first, because a pipe may have no real path. */
     if (stat(path, &old) == 0 && !S_ISREG(old.st_mode) && !S_ISDIR(old.st_mode))
@@ -131,13 +131,21 @@ static wcast_status move_into_new_folder(wc_atomic_file *file) {
     return status;
 }
 
-wcast_status wc_atomic_file_commit(wc_atomic_file *file) {
+wcast_status wc_atomic_file_sync(wc_atomic_file *file) {
     if (fsync(file->fd) != 0)
         return wc_fail_errno("cannot write");
-    WC_TRY(wc_check_interrupt());
+    return wc_check_interrupt();
+}
+
+wcast_status wc_atomic_file_place(wc_atomic_file *file) {
     if (!*file->temporary)
         WC_TRY(give_name(file));
     return file->new_folder ? move_into_new_folder(file) : move_into(file, file->folder);
+}
+
+wcast_status wc_atomic_file_commit(wc_atomic_file *file) {
+    WC_TRY(wc_atomic_file_sync(file));
+    return wc_atomic_file_place(file);
 }
 
 void wc_atomic_file_close(wc_atomic_file *file) {

@@ -15,6 +15,9 @@ typedef struct wc_atomic_file {
     char temporary[40];     /* its name until the commit, if it has one */
 } wc_atomic_file;
 
+/* What can be closed without having been opened. */
+#define WC_ATOMIC_FILE_CLOSED ((wc_atomic_file){.fd = -1, .folder = -1})
+
 /* Close it even if this fails. The messages, here and below, do not name the file. */
 wcast_status wc_atomic_file_open(wc_atomic_file *file, const char *path);
 
@@ -26,6 +29,10 @@ wcast_status wc_atomic_file_open_in(wc_atomic_file *file, const char *folder, co
 /* Puts the bytes on the disk, and then the file in its place, unless the thread's interrupt check
  * objects in between. */
 wcast_status wc_atomic_file_commit(wc_atomic_file *file);
+
+/* The commit's two steps, for files that must all be on the disk before any is in its place. */
+wcast_status wc_atomic_file_sync(wc_atomic_file *file);
+wcast_status wc_atomic_file_place(wc_atomic_file *file);
 
 /* Leaves nothing of a file that was not committed. */
 void wc_atomic_file_close(wc_atomic_file *file);

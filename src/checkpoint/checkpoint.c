@@ -73,9 +73,8 @@ static wcast_status open_shard(wc_checkpoint *checkpoint, const char *folder, co
 }
 
 static wcast_status open_shards(wc_checkpoint *checkpoint, const char *path) {
-    const char *slash = strrchr(path, '/');
     char folder[PATH_MAX];
-    snprintf(folder, sizeof folder, "%.*s", slash ? (int)(slash + 1 - path) : 0, path);
+    wc_hub_split(folder, path);
     wc_index index;
     WC_TRY(wc_index_open(&index, path));
     wcast_status status = WCAST_OK;
@@ -93,8 +92,12 @@ wcast_status wc_checkpoint_open(wc_checkpoint *checkpoint, const char *path) {
     char found[PATH_MAX];
     if (wc_hub_is_folder(path)) {
         WC_TRY(wc_hub_find(found, path));
+        snprintf(checkpoint->folder, sizeof checkpoint->folder, "%s", path);
         path = found;
+    } else if (wc_hub_is_index(path)) {
+        wc_hub_split(checkpoint->folder, path);
     }
+    checkpoint->is_adapter = wc_hub_is_adapter(path);
     WC_TRY(wc_hub_is_index(path) ? open_shards(checkpoint, path) : open_file(checkpoint, path));
     if (checkpoint->count == 0)
         return wc_about_path(wc_fail(WCAST_ERR_REFUSED, "it holds no tensors"), path);

@@ -4,10 +4,14 @@
 
 #include "checkpoint/safetensors.h"
 
+#include <limits.h>
+
 typedef struct wc_checkpoint {
     wcast_tensor *tensors; /* of all the files, in the order of their bytes, which are read-only */
     size_t count;
     size_t size_bytes;
+    char folder[PATH_MAX]; /* which has its configuration, or "" if it was named as a file */
+    bool is_adapter;
 
     wc_safetensors *files;
     size_t file_count;

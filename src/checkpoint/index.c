@@ -26,8 +26,7 @@ static wcast_status read_name(wc_json_scanner *scanner, parser *state, const cha
     return WCAST_OK;
 }
 
-/* Only the spelling counts: the hub's cache makes every shard a link to another folder. */
-static bool leaves_folder(const char *path) {
+bool wc_leaves_folder(const char *path) {
     for (const char *dots = path; (dots = strstr(dots, "..")); dots += 2)
         if ((dots == path || dots[-1] == '/') && (dots[2] == '/' || dots[2] == '\0'))
             return true;
@@ -51,7 +50,7 @@ static wcast_status read_row(wc_json_scanner *scanner, void *state) {
     WC_TRY(read_name(scanner, state, &row.shard));
     if (!*row.shard)
         return wc_fail(WCAST_ERR_REFUSED, "tensor \"%.200s\": its shard has no name", row.tensor);
-    if (leaves_folder(row.shard))
+    if (wc_leaves_folder(row.shard))
         return wc_fail(WCAST_ERR_REFUSED,
                        "tensor \"%.200s\": its shard \"%.200s\" is outside the folder", row.tensor,
                        row.shard);

@@ -29,4 +29,8 @@ size_t wc_index_count_in_shard(const wc_index *index, size_t row);
 /* The row of that tensor if the index puts it in that shard, or else NULL. */
 const wc_index_row *wc_index_find(const wc_index *index, const char *shard, const char *tensor);
 
+/* Whether a path that a folder's file gives is not below that folder. Only the spelling counts: the
+ * hub's cache makes every shard a link to another folder. */
+bool wc_leaves_folder(const char *path);
+
 #endif

@@ -4,6 +4,7 @@
  *     "weightcast.step": "7"             the step
  *     "weightcast.meta": "{\"a\":1}"     the meta {"a":1}
  *     "author": "me"                     {"__metadata__":{"author":"me"}}, as a member of the meta
+ *     config.json, beside the file       {"config.json":{...}}, as a member of the meta
  *
  * Every saved file also gets "weightcast.version", and the "format" of "pt" unless it has another.
  * Those two are not read back. */
@@ -11,7 +12,7 @@
 #define WC_CHECKPOINT_METADATA_H
 
 #include "base/json_writer.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/checkpoint.h"
 
 typedef struct wc_metadata {
     int64_t step;
@@ -25,6 +26,11 @@ typedef void wc_metadata_warning(const char *key, const char *reason);
  * a call of `warn` unless that is NULL. */
 wcast_status wc_metadata_read(wc_metadata *found, const wc_safetensors *files, size_t count,
                               wc_metadata_warning *warn);
+
+/* Adds the configuration files of the checkpoint's folder to the meta, in place of any copies that
+ * it has. A file that is damaged or does not fit is left out in the same way. */
+wcast_status wc_metadata_add_configs(wc_metadata *found, const wc_checkpoint *checkpoint,
+                                     wc_metadata_warning *warn);
 
 /* Writes the metadata as a member of a header. `meta` is JSON, or NULL. */
 wcast_status wc_metadata_put(wc_json_writer *header, const wcast_version *version,

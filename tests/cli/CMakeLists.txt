@@ -38,4 +38,6 @@ weightcast_command_test(cli_host SOURCES test_usage.c test_failures.c ON host)
 weightcast_command_test(cli_folders SOURCES test_folders.c test_metadata.c ON host)
 set_property(TEST cli_folders.host APPEND PROPERTY ENVIRONMENT
              TEST_FIXTURES=${CMAKE_CURRENT_SOURCE_DIR}/fixtures)
+weightcast_command_test(cli_configs SOURCES test_configs.c ON host)
+target_link_options(test_cli_configs PRIVATE LINKER:--wrap=renameat,--wrap=unlink)
 weightcast_command_test(cli_faults SOURCES test_gpu_faults.c ON sim)

@@ -17,7 +17,7 @@ void write_file(const char *path, const void *bytes, size_t size) {
 }
 
 void check_file_holds(const char *path, const char *text) {
-    char bytes[64] = "";
+    char bytes[256] = "";
     FILE *file = fopen(path, "rb");
     CHECK(file);
     CHECK_EQ(fread(bytes, 1, sizeof bytes - 1, file), strlen(text));

@@ -60,7 +60,8 @@ TEST(shards_behind_the_hub_caches_links_are_served_and_saved_to_a_new_folder) {
     start_serving(&server, "m");
     RUN(&command, 0, "save", "policy", "new/");
     stop_serving(&server);
-    CHECK_EQ(count_files("new"), 1);
+    CHECK_EQ(count_files("new"), 2);
+    check_file_holds("new/config.json", "{}\n");
     check_holds("new/model.safetensors", "acb");
     RUN(&command, 0, "demo", "m/", "--memory", "host", "--actors", "1", "--versions", "1");
     CHECK_HAS(command.out, "3 tensors");

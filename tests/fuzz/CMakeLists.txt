@@ -21,6 +21,7 @@ endfunction()
 
 fuzz_target(safetensors 50000)
 fuzz_target(index 30000)
+fuzz_target(config 10000)
 fuzz_target(segment 3000)
 fuzz_target(patch 10000)
 fuzz_target(listing 50000)

@@ -113,7 +113,8 @@ def test_a_tied_model_in_shards_goes_through_serve_and_save_bit_for_bit(torch, t
     assert len(list(shards.glob("*.safetensors"))) > 2
     with serving(shards):
         run("save", "policy", f"{new}/")
-    model.config.save_pretrained(new)
+    for name in ("config.json", "generation_config.json"):
+        assert (new / name).read_text() == (shards / name).read_text()
     assert_same_bits(torch, load_pretrained(new).state_dict(), model.state_dict())
 
     # A learner's weights, with the tie under both names, replace the shards.
@@ -127,6 +128,79 @@ def test_a_tied_model_in_shards_goes_through_serve_and_save_bit_for_bit(torch, t
     assert_same_bits(torch, load_pretrained(shards).state_dict(), model.state_dict())
     for path in tmp_path.glob("*/*.safetensors"):
         path.unlink()
+
+
+def llama(dtype):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=32,
+        hidden_size=16,
+        intermediate_size=12,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        tie_word_embeddings=True,
+    )
+    return LlamaForCausalLM(config).to(dtype)
+
+
+def save(weights, path, status=0):
+    import weightcast
+
+    with weightcast.Publisher("learner", weights) as publisher:
+        publisher.publish()
+        return run("save", "learner", path, status=status)
+
+
+@pytest.mark.parametrize("name", ["", "model.safetensors", "model.safetensors.index.json"])
+@pytest.mark.parametrize("old,new", [("float16", "float32"), ("float32", "bfloat16")])
+def test_the_saved_bits_load_from_a_folder_that_had_another_dtype(torch, tmp_path, name, old, new):
+    llama(getattr(torch, old)).save_pretrained(tmp_path, max_shard_size="2KB")
+    learner = llama(getattr(torch, new))
+    learner.model.norm.weight.data[0] = 1e5
+    save(learner, tmp_path / name)
+    assert_same_bits(torch, load_pretrained(tmp_path).state_dict(), learner.state_dict())
+
+
+def test_an_adapter_replaces_another_only_with_its_configuration(torch, tmp_path):
+    import peft
+
+    def adapted(rank):
+        settings = peft.LoraConfig(r=rank, target_modules=["v_proj"], init_lora_weights=False)
+        return peft.get_peft_model(llama(torch.float32), settings)
+
+    def load(folder):
+        model = peft.PeftModel.from_pretrained(llama(torch.float32), folder)
+        return peft.get_peft_model_state_dict(model)
+
+    old, new = tmp_path / "old", tmp_path / "new"
+    adapted(2).save_pretrained(old)
+    adapted(4).save_pretrained(new)
+    before = load(old)
+    assert "the folder's adapter" in save(load(new), old, status=1).stderr
+    assert_same_bits(torch, load(old), before)
+    with serving(new):
+        run("save", "policy", old)
+    assert_same_bits(torch, load(old), load(new))
+
+
+def test_serve_takes_the_weights_that_transformers_takes(torch, st, tmp_path):
+    average, folder = llama(torch.float32), tmp_path / "model"
+    llama(torch.float32).save_pretrained(folder)
+    average.save_pretrained(folder, variant="ema", max_shard_size="2KB")
+    with serving(folder / "model.safetensors.index.ema.json"):
+        run("save", "policy", f"{tmp_path}/ema/")
+    assert_same_bits(torch, load_pretrained(tmp_path / "ema").state_dict(), average.state_dict())
+
+    (tmp_path / "ema/model.safetensors").rename(folder / "named.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["transformers_weights"] = "named.safetensors"
+    (folder / "config.json").write_text(json.dumps(config))
+    with serving(folder):
+        assert "transformers_weights" in run("save", "policy", folder, status=1).stderr
+        run("save", "policy", f"{tmp_path}/copy/")
+    for each in (folder, tmp_path / "copy"):
+        assert_same_bits(torch, load_pretrained(each).state_dict(), average.state_dict())
 
 
 def test_a_folder_in_the_hubs_cache_is_served(st, checkpoint):

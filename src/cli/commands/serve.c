@@ -35,7 +35,8 @@ static bool publish(wcast_publisher *publisher, const wc_checkpoint *checkpoint,
                     wcast_version *version) {
     wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
     wc_metadata found;
-    bool ok = cli_ok(wc_metadata_read(&found, checkpoint->files, checkpoint->file_count, warn));
+    bool ok = cli_ok(wc_metadata_read(&found, checkpoint->files, checkpoint->file_count, warn)) &&
+              cli_ok(wc_metadata_add_configs(&found, checkpoint, warn));
     options.step = version->step = found.step;
     options.meta = found.meta;
     cli_progress_show("reading", 0, checkpoint->size_bytes);
