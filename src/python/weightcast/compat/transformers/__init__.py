@@ -1,0 +1,9 @@
+"""Publishes and fills models of transformers and PEFT under the names of their checkpoints.
+
+docs/guides/transformers.md is the manual. The conversions and merges are those libraries' own, so
+nothing here knows an architecture. It uses only weightcast's public API.
+"""
+
+from ._publisher import Publisher
+
+__all__ = ["Publisher"]

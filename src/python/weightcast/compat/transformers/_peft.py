@@ -1,0 +1,198 @@
+"""PEFT models: their weights with the adapters merged, and the names and settings of an adapter.
+
+PEFT is optional, and is imported only for a model that has been through it.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+import operator
+import sys
+import tempfile
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Replicate
+
+from weightcast import InvalidError
+
+from ._models import gathered, on_mesh_device, rebuilt, stand_in, unwrapped
+
+_UNMERGEABLE = ("ADAPTION_PROMPT", "XLORA")  # these compute outside the layers that have a merge
+
+
+def _is_a(module: object, place: str, kind: str) -> bool:
+    return place in sys.modules and isinstance(module, getattr(sys.modules[place], kind))
+
+
+def _is_adapted(module: object) -> bool:
+    return _is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
+
+
+def _is_auxiliary(module: object) -> bool:
+    return _is_a(module, "peft.utils.other", "AuxiliaryTrainingWrapper")
+
+
+def has_adapters(model: Any) -> bool:
+    return any(_is_adapted(module) or _is_auxiliary(module) for module in model.modules())
+
+
+def require_mergeable(model: Any) -> None:
+    for config in getattr(unwrapped(model), "peft_config", {}).values():
+        if config.is_prompt_learning or config.peft_type in _UNMERGEABLE:
+            raise InvalidError(f"a {type(config).__name__} cannot be merged into a model's weights")
+
+
+def _in_use(module: Any) -> Any:
+    """The module that does the work of one of PEFT's wrappers. Any other module is returned."""
+    if _is_adapted(module):
+        return module.get_base_layer()
+    if not _is_auxiliary(module):
+        return module
+    if "token_adapter" in dict(module.named_children()):
+        return module.token_adapter
+    active = [] if module.disable_adapters else module.active_adapters
+    if active and all(name in module.modules_to_save for name in active):
+        return module.modules_to_save[active[0]]
+    return module.original_module
+
+
+def _merges_shards(layer: Any) -> bool:
+    """Whether the merge only adds a product to the weight, which each rank can do for its shard."""
+    from peft.tuners import lora
+
+    return (
+        type(layer) is lora.Linear
+        and not (layer.lora_variant or any(layer.lora_bias.values()))
+        and isinstance(layer.base_layer.weight, DTensor)
+    )
+
+
+def _with_own_tensors(layer: Any) -> Any:
+    """A copy of an adapted layer that a merge may write to."""
+    made = rebuilt(layer)
+    mesh = made.base_layer.weight.device_mesh if _merges_shards(made) else None
+    for module in made.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if mesh is None:
+                own = gathered(parameter).clone()
+            elif module is made.base_layer and isinstance(parameter, DTensor):
+                own = on_mesh_device(parameter).clone()
+            else:
+                own = DTensor.from_local(gathered(parameter), mesh, [Replicate()] * mesh.ndim)
+            module.register_parameter(name, nn.Parameter(own, requires_grad=False))
+    return made
+
+
+def _merged(layer: Any, prefix: str) -> Any:
+    """A copy of the base layer, with the weights that compute what the adapted layer does."""
+    made = _with_own_tensors(layer)
+    with torch.no_grad(), torch.autocast(next(made.parameters()).device.type, enabled=False):
+        for module in [module for module in made.modules() if _is_adapted(module)]:
+            try:
+                if module.disable_adapters and module.merged:
+                    module.unmerge()
+                elif not module.disable_adapters and not module.merged:
+                    module.merge()
+            except (NotImplementedError, ValueError) as error:
+                raise InvalidError(f"PEFT cannot merge {prefix[:-1]!r}: {error}") from error
+    return rebuilt(made, lambda module, _: _in_use(module))
+
+
+class Merged:
+    """The tensors that a model would have now if its adapters were merged and unloaded.
+
+    It merges a copy of one layer at a time. A merge in place could not be undone exactly.
+
+    Attributes:
+        model: A copy without wrappers or adapters. It shares the tensors of the original.
+        unmerged: That copy's state.
+        adapted: The keys that an adapter may change, each with its layer and the layer's prefix.
+    """
+
+    def __init__(self, model: Any) -> None:
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # a forward pass without a backward one leaves parameters gathered
+        layers: dict[str, Any] = {}
+
+        def choose(module: Any, prefix: str) -> Any:
+            if _is_adapted(module):
+                layers.setdefault(prefix, module)
+            return _in_use(module)
+
+        self.model = rebuilt(model, choose)
+        self.unmerged: dict[str, torch.Tensor] = self.model.state_dict(keep_vars=True)
+        self.adapted = {
+            prefix + key: (layer, prefix)
+            for prefix, layer in reversed(layers.items())  # the outermost layer wins
+            for key in self.model.get_submodule(prefix[:-1]).state_dict(keep_vars=True)
+        }
+        self._last: dict[str, Any] = {}  # the layer that was merged last, by its prefix
+
+    def __getitem__(self, key: str) -> torch.Tensor:
+        if key not in self.adapted:
+            return self.unmerged[key]
+        layer, prefix = self.adapted[key]
+        if prefix not in self._last:
+            self._last.clear()
+            self._last[prefix] = _merged(layer, prefix)
+        tensor: torch.Tensor = operator.attrgetter(key.removeprefix(prefix))(self._last[prefix])
+        return tensor
+
+    def inputs(self, key: str) -> frozenset[int]:
+        """The ids of the model's tensors that this one is made of."""
+        adapters = self.adapted[key][0].parameters() if key in self.adapted else ()
+        return frozenset(map(id, (self.unmerged[key], *adapters)))
+
+    def identity(self, key: str) -> Hashable:
+        """Equal for keys whose tensors are tied, and stay so in a merge."""
+        tensor = self.unmerged[key]
+        if key in self.adapted:
+            return id(tensor), self.inputs(key)
+        if isinstance(tensor, DTensor) or not tensor.data_ptr():
+            return id(tensor)
+        return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _active_adapter(model: Any) -> str:
+    if not getattr(model, "peft_config", None) or not has_adapters(model):
+        raise InvalidError("adapter=True needs a model with a LoRA adapter, and this one has none")
+    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    if len(active) != 1:
+        raise InvalidError(f"adapter=True needs one active adapter, and the model has {active}")
+    if (config := model.peft_config[active[0]]).peft_type != "LORA":
+        raise InvalidError(f"adapter=True needs a LoRA adapter, not a {type(config).__name__}")
+    return str(active[0])
+
+
+def adapter_names(model: Any) -> dict[str, str]:
+    """The model's own key for each name in the active adapter's adapter_model.safetensors."""
+    plain = rebuilt(model)
+    adapter = _active_adapter(plain)
+    import peft
+
+    state = {key: stand_in(tensor) for key, tensor in plain.state_dict().items()}
+    keys = {id(tensor): key for key, tensor in state.items()}
+    saved = peft.get_peft_model_state_dict(plain, state, adapter)
+    prefix = "" if isinstance(plain, peft.PeftModel) else "base_model.model."
+    return {prefix + name: keys[id(tensor)] for name, tensor in saved.items()}
+
+
+def adapter_config(model: Any, base: Any) -> dict[str, Any]:
+    """The active adapter's adapter_config.json."""
+    plain = unwrapped(model)
+    config = copy.copy(plain.peft_config[_active_adapter(plain)])
+    config.inference_mode = True
+    config.base_model_name_or_path = config.base_model_name_or_path or base.name_or_path or None
+    kind = next(kind for kind in type(base).__mro__ if not issubclass(kind, FSDPModule))
+    place = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    with tempfile.TemporaryDirectory() as folder:  # PEFT makes the JSON only to write it
+        config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else place)
+        settings: dict[str, Any] = json.loads(Path(folder, "adapter_config.json").read_bytes())
+    return settings
