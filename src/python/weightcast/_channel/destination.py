@@ -12,11 +12,14 @@ Binding the subscriber's own weights chooses how a version gets into them:
 A pull that copies, or that has nothing to do, is one call into C.
 """
 
+import contextlib
 import threading
+from collections.abc import Iterator
 
 from .. import _native
-from .._errors import InvalidError, InvalidTypeError
+from .._errors import InvalidError, InvalidTypeError, MismatchError
 from .._torch.modules import LOAD_HOOKS
+from .._types import is_a
 from .._weights import filling
 from .._weights.arguments import AUTO, HOST
 from .._weights.binding import Guarded
@@ -24,6 +27,20 @@ from .._weights.flatten import Flat, Weights
 from .._weights.names import Names
 from .._weights.trees import Leaves
 from .zero_copy import ZeroCopy, as_sources
+
+
+@contextlib.contextmanager
+def _pointing_to_conversion(weights: Weights, names: Names) -> Iterator[None]:
+    """Adds advice to a mismatch, if the weights are a model of transformers under its own names."""
+    try:
+        yield
+    except MismatchError as error:
+        if names.rename is None and is_a(weights, "transformers.modeling_utils", "PreTrainedModel"):
+            error.args = (
+                f"{error}. transformers renames, fuses or ignores some tensors of a checkpoint, so "
+                "if the channel has one, use weightcast.compat.transformers.Subscriber",
+            )
+        raise
 
 
 class Destination:
@@ -54,7 +71,8 @@ class Destination:
             if not self._copies:
                 self._zero_copy = ZeroCopy(names.stored, handle.transport()[1])
             self._own.guard.note_replaced()
-            handle.check(self._to_check(self._bind(self._own)))
+            with _pointing_to_conversion(self._own.weights, names):
+                handle.check(self._to_check(self._bind(self._own)))
 
     @property
     def outlives_slots(self) -> bool:
@@ -79,7 +97,8 @@ class Destination:
                 if weights is None:
                     return self._update(handle, version)
                 self._give_back()  # they may be the subscriber's own
-                number = filling.fill(weights, self.names, lambda t: handle.write(t, version))
+                with _pointing_to_conversion(weights, self.names):
+                    number = filling.fill(weights, self.names, lambda t: handle.write(t, version))
                 handle.commit(False)
                 return number
             finally:

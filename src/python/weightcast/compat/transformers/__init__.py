@@ -5,5 +5,6 @@ nothing here knows an architecture. It uses only weightcast's public API.
 """
 
 from ._publisher import Publisher
+from ._subscriber import Subscriber
 
-__all__ = ["Publisher"]
+__all__ = ["Publisher", "Subscriber"]
