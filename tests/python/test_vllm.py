@@ -2,15 +2,21 @@
 
 import ast
 import asyncio
+import contextlib
+import http.server
 import importlib
 import itertools
 import json
+import logging
 import os
 import runpy
-import socket
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,46 +25,123 @@ import torch
 
 import weightcast
 from support import PATIENCE, Child
-from weightcast.compat.vllm import Updater, _engines, _rank
+from weightcast.compat.vllm import Updater, _engines, _plugin, _protocol, _rank, _session
+
+
+class Model:
+    """One number, which a rank of `llm` loads."""
+
+    def __init__(self, llm, index):
+        self.llm, self.index = llm, index
+
+    def names(self, source):
+        return ["w", "tower"]
+
+    def prepare(self, views, meta, source, left_alone):
+        if "w" not in views:
+            raise weightcast.MismatchError("'w' is missing")
+        self.names_seen = sorted(views), list(left_alone)
+
+        def load():
+            self.llm.loads += self.index == 0
+            self.llm.values[self.index] = self.llm.read(views["w"])
+
+        return load
 
 
 class LLM:
-    """Real ranks, whose model is one number. `hosts` has the folder of each."""
+    """Real ranks, whose model is one number. `hosts` has the folder of each.
 
-    def __init__(self, hosts=(None, None), device="cpu"):
-        self.ranks = [_rank.Rank(lambda snapshot: None, device) for _ in hosts]
+    With `replicas`, each rank is a data-parallel replica, so only the first one's reply arrives.
+    """
+
+    def __init__(self, hosts=(None, None), device="cpu", replicas=False):
+        self.ranks = [_rank.Rank(Model(self, index), device) for index in range(len(hosts))]
         self.hosts, self.values, self.loads = hosts, [None] * len(hosts), 0
         self.before_request = lambda *_: None
         self.read = lambda view: torch.from_dlpack(view).item()
         self.vllm_config = SimpleNamespace(
             weight_transfer_config=SimpleNamespace(backend="weightcast")
         )
-        self.llm_engine = self
+        self.llm_engine, self.label, self.replicas = self, "default", replicas
 
     def collective_rpc(self, method, args):
-        replies = []
+        request, replies = json.loads(*args), []
         for index, (rank, host) in enumerate(zip(self.ranks, self.hosts, strict=True)):
-            self.before_request(index, json.loads(args[0])[0])
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setenv("WEIGHTCAST_DIR", host or os.environ["WEIGHTCAST_DIR"])
-                replies.append(json.loads(json.dumps(rank.answer(*args))))
-        return replies
+            self.before_request(index, request["name"])
+            with pytest.MonkeyPatch.context() if host else contextlib.nullcontext() as patch:
+                if host:
+                    patch.setenv("WEIGHTCAST_DIR", host)
+                replies.append(json.loads(json.dumps(rank.answer(request))))
+        if self.replicas:
+            _protocol.raise_objection(replies[1:])
+        return [[reply] for reply in replies[: 1 if self.replicas else None]]
 
-    def update_weights(self, request):
-        self.loads += 1
-        for index, rank in enumerate(self.ranks):
-            rank.held, snapshot = _rank.id_of(rank.chosen), rank.chosen
-            self.values[index] = self.read(snapshot["w"])
-            try:
-                rank.confirm(snapshot)
-            except weightcast.Error as error:
-                rank.held, rank.failure = None, error
+    def update_weight_version(self, label):
+        self.label = label
 
-    def get_weight_version(self, *_, **__):
+    def reset_prefix_cache(self, **_):
         return True
 
-    start_weight_update = finish_weight_update = get_weight_version
-    reset_encoder_cache = reset_prefix_cache = get_weight_version
+    reset_encoder_cache = reset_prefix_cache
+
+
+class Server:
+    """vLLM's routes in front of an `LLM`. Until `start`, its port refuses connections."""
+
+    def __init__(self):
+        self.restart()
+        self.is_thawed, self.routes, self.is_down = threading.Event(), [], False
+        self.is_thawed.set()
+        lock, server = threading.Lock(), self
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_POST(self):
+                body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
+                server.is_thawed.wait()
+                with lock, contextlib.suppress(OSError):
+                    text = "" if server.is_down else json.dumps(server.answer(self.path, body))
+                    self.send_response(503 if server.is_down else 200)
+                    self.end_headers()
+                    self.wfile.write(text.encode())
+
+            do_GET, log_message = do_POST, lambda *_: None
+
+        self._http = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler, False)
+        self._http.server_bind()
+        self._thread = threading.Thread(target=self._http.serve_forever, args=[0.01])
+        self.url = f"http://127.0.0.1:{self._http.server_address[1]}"
+
+    def start(self):
+        self._http.server_activate()
+        self._thread.start()
+        return self
+
+    def restart(self):
+        self.llm, self.is_paused = LLM(), False
+
+    def answer(self, path, body):
+        self.routes.append(route := path.partition("?")[0])
+        self.is_paused = {"/pause": True, "/resume": False}.get(route, self.is_paused)
+        if route == "/update_weight_version":
+            self.llm.update_weight_version(body["new_version"])
+        if route == "/collective_rpc":
+            return {"results": self.llm.collective_rpc(**body)}
+        return {"is_paused": self.is_paused}
+
+    def close(self):
+        self.is_thawed.set()
+        if self._thread.is_alive():
+            self._http.shutdown()
+        self._http.server_close()
+        for rank in self.llm.ranks:
+            rank.close()
+
+
+@pytest.fixture
+def server():
+    with contextlib.closing(Server()) as made:
+        yield made
 
 
 def number(value):
@@ -154,11 +237,11 @@ def test_run_waits_out_a_sleep_and_then_loads_what_that_discarded(name, monkeypa
     def script():
         yield
         for rank in llm.ranks:
-            rank.held, rank.is_asleep = None, True
+            rank.set_asleep(True)
         yield from range(3)
         assert llm.loads == 1
         for rank in llm.ranks:
-            rank.is_asleep = False
+            rank.set_asleep(False)
         yield
         publisher.close()
 
@@ -172,7 +255,7 @@ def test_run_waits_out_a_sleep_and_then_loads_what_that_discarded(name, monkeypa
 
 def test_an_update_of_sleeping_weights_is_refused(name):
     llm = LLM()
-    llm.ranks[1].is_asleep = True
+    llm.ranks[1].set_asleep(True)
     with weightcast.Publisher(name, number(1)) as publisher, Updater(llm, name) as updater:
         publisher.publish()
         for call in updater.update, lambda: next(updater.follow()):
@@ -207,7 +290,7 @@ def test_a_cancelled_update_still_ends(name):
             await asyncio.sleep(0.01)
             ended.append(True)
 
-        task = asyncio.ensure_future(updater._exclusively(work))
+        task = asyncio.ensure_future(updater._exclusively(work, 0))
         await has_begun.wait()
         task.cancel()
         await updater.close()
@@ -245,16 +328,16 @@ def gpu_learner(name, device):
 
 
 def test_a_rank_notices_that_the_gpu_memory_it_read_lost_its_owner(name, gpu_for_slots):
-    rank = _rank.Rank(lambda snapshot: None, gpu_for_slots)
-    with Child(gpu_learner, name, gpu_for_slots) as learner:
+    def read(view):
+        learner.process.kill(), learner.process.join(PATIENCE)
+
+    llm = LLM(hosts=[None], device=gpu_for_slots)
+    llm.read = read
+    with Updater(llm, name) as updater, Child(gpu_learner, name, gpu_for_slots) as learner:
         learner.step()
-        (version,) = rank.pin(name, [], and_newest=True)["pinned"]
-        rank.choose(name, version)
-        assert rank.chosen.version == 1
-        rank.confirm(rank.chosen)
-    with pytest.raises(weightcast.PublisherLostError):
-        rank.confirm(rank.chosen)
-    rank.close()
+        with pytest.raises(weightcast.PublisherLostError, match="must not run"):
+            updater.update()
+        assert (updater.held.number, llm.label) == (0, "default")
 
 
 def test_a_version_whose_gpu_learner_finishes_in_mid_load_comes_from_the_host(name, gpu_for_slots):
@@ -279,7 +362,7 @@ def test_an_engine_keeps_what_it_took_from_a_gpu_whose_learner_died(name, gpu_fo
             learner.step()
             assert updater.update() == 1 and llm.values == [gpu_for_slots] * 2
         assert (updater.update(), llm.loads) == (1, 1)
-        llm.ranks[0].held = None  # as after a sleep
+        llm.ranks[0].forget_weights()  # as after a sleep
         with pytest.raises(weightcast.PublisherLostError):
             updater.update()
 
@@ -296,6 +379,10 @@ def test_bad_arguments_are_named():
         (LLM(), {"timeout": -1}, weightcast.InvalidError, "timeout"),
         (LLM(), {"remote": 7}, weightcast.InvalidTypeError, "remote"),
         (LLM(), {"poll": None}, weightcast.InvalidError, "poll"),
+        (LLM(), {"min_interval": -1}, weightcast.InvalidError, "min_interval"),
+        (LLM(), {"adapter": True}, weightcast.InvalidTypeError, "adapter"),
+        (LLM(), {"prefix": None}, weightcast.InvalidTypeError, "prefix"),
+        (LLM(), {"rename": {}}, weightcast.InvalidTypeError, "rename"),
     ):
         with pytest.raises(error, match=text):
             Updater(engine, "policy", **options)
@@ -303,12 +390,275 @@ def test_bad_arguments_are_named():
         Updater(LLM(), "../x").update()
 
 
-def test_a_server_that_does_not_answer():
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        with pytest.raises(weightcast.PeerLostError, match=url), Updater(url, "policy") as updater:
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_an_updater_waits_for_a_server_that_is_starting(name, server, caplog):
+    with weightcast.Publisher(name, number(1)) as publisher, ThreadPoolExecutor() as threads:
+        publisher.publish()
+        with Updater(server.url, name, poll=0.01) as updater:
+            with pytest.raises(weightcast.PeerLostError, match=server.url):
+                updater.update(timeout=0)
+            version = threads.submit(updater.update)
+            until(lambda: caplog.messages)
+            server.start()
+            assert version.result(PATIENCE) == 1 and server.llm.values == [1, 1]
+    assert len(caplog.messages) == 1 and "waiting" in caplog.text
+
+
+@pytest.mark.parametrize("request_name", ["pin", "begin", "load"])
+def test_an_update_begins_again_if_the_server_is_restarted(name, server, request_name):
+    first = server.start().llm
+    first.before_request = lambda _, request: request == request_name and server.restart()
+    with weightcast.Publisher(name, number(1)) as publisher:
+        with Updater(server.url, name, poll=0) as updater:
+            assert updater.update(at_least=publisher.publish()) == 1
+        assert (server.llm.values, server.llm.label, server.is_paused) == ([1, 1], "1", False)
+    assert server.llm is not first
+    for rank in first.ranks:
+        rank.close()
+
+
+def test_run_refills_a_restarted_server_though_nothing_is_new(name, server, caplog):
+    with Updater(server.start().url, name, poll=0.01) as updater, ThreadPoolExecutor() as threads:
+        with weightcast.Publisher(name, number(1)) as publisher:
+            publisher.publish()
+            last = threads.submit(updater.run)
+            publisher.wait_for_readers(2, PATIENCE)
+            first, server.is_down = server.llm, True
+            until(lambda: "503" in caplog.text)
+            server.restart()
+            server.is_down = False
+            until(lambda: server.llm.label == "1")
+        assert last.result(PATIENCE) == 1 and server.llm.values == [1, 1]
+    for rank in first.ranks:
+        rank.close()
+
+
+def test_a_frozen_server_holds_up_no_call_for_ever(name, server, monkeypatch):
+    with weightcast.Publisher(name, number(1)) as publisher:
+        updater = Updater(server.start().url, name)
+        assert publisher.publish() == updater.update()
+        monkeypatch.setattr(_engines, "_QUICK_SECONDS", 0.02)
+        server.is_thawed.clear()
+        for call in updater.status, lambda: updater.update(timeout=0.05):
+            with pytest.raises(weightcast.PeerLostError, match="timed out"):
+                call()
+        updater.close()
+
+
+def test_a_second_updater_in_the_process_is_refused_while_the_first_lives(name):
+    llm = LLM()
+    with weightcast.Publisher(name, number(1)) as publisher:
+        first, second = Updater(llm, name), Updater(llm, name)
+        assert publisher.publish() == first.update()
+        with pytest.raises(weightcast.ExistsError, match="another Updater"):
+            second.update()
+        second.close()
+        assert publisher.publish() == first.update()
+        del first  # without a close
+        with Updater(llm, name) as third:
+            assert (third.update(), llm.loads) == (2, 2)
+
+
+def test_an_updater_elsewhere_is_refused_while_the_first_beats(name, server, monkeypatch):
+    monkeypatch.setattr(_session, "_BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(_session, "_LOOK_SECONDS", 0.01)
+    with weightcast.Publisher(name, number(1)) as publisher:
+        first = Updater(server.start().url, name)
+        assert publisher.publish() == first.update()
+        monkeypatch.setattr(_session, "_PROGRAM", "another")
+        with Updater(server.url, name) as second:
+            monkeypatch.setattr(_session, "_SILENT_LOOKS", 10_000)
+            with pytest.raises(weightcast.ExistsError, match="another Updater"):
+                second.update()
+            del first  # which ends its beats, as its death would
+            until(lambda: "weightcast" not in (thread.name for thread in threading.enumerate()))
+            monkeypatch.setattr(_session, "_SILENT_LOOKS", 3)
+            assert publisher.publish() == second.update()
+
+
+def test_a_version_counts_as_read_only_once_it_is_loaded(name):
+    llm = LLM()
+    with Updater(llm, name) as updater, weightcast.Publisher(name, {"v": torch.ones(1)}) as refused:
+        refused.publish()
+        with pytest.raises(weightcast.MismatchError, match=f"{name}.*'w' is missing"):
             updater.update()
+        readers = weightcast.stat(name).channel.readers
+        assert [(reader.version, reader.pins) for reader in readers] == [(0, 0)] * 2
+    with weightcast.Publisher(name, number(1)) as publisher:
+        publisher.publish()
+        for _ in range(2):  # the second updater finds the version loaded
+            with Updater(llm, name) as updater:
+                updater.update()
+                publisher.wait_for_readers(2, timeout=0)
+    assert llm.loads == 1
+
+
+def test_held_and_the_label_tell_runs_apart(name):
+    llm, seen = LLM(), []
+    for step in (10, 20):
+        with weightcast.Publisher(name, number(step)) as publisher, Updater(llm, name) as updater:
+            assert updater.held.number == 0
+            version = publisher.publish(step=step, meta={"lr": step})
+            assert updater.status()[:3] == (1, version.run, "running")
+            assert updater.held.run != version.run
+            assert updater.update() == 1
+            assert (*updater.held, updater.held.run) == (1, step, {"lr": step}, version.run)
+            seen.append(llm.label)
+    assert seen == ["1", f"1@{version.run}"]
+    with Updater(llm, name) as updater, pytest.raises(weightcast.NotFoundError, match=name):
+        updater.status()
+
+
+def test_update_logs_a_lost_learner_once(name, caplog):
+    with Updater(LLM(), name) as updater:
+        with pytest.raises(KeyError), weightcast.Publisher(name, number(1)) as publisher:
+            assert publisher.publish() == updater.update()
+            raise KeyError
+        assert (updater.update(), updater.update(), updater.status().learner) == (1, 1, "lost")
+    assert caplog.messages == [f"the learner of channel {name!r} is lost"]
+
+
+def test_a_failed_reload_leaves_the_label_and_the_pause(name, server):
+    llm = server.start().llm
+    with weightcast.Publisher(name, number(1)) as publisher, Updater(server.url, name) as updater:
+        assert publisher.publish() == updater.update()
+        read, llm.read = llm.read, lambda _: 1 / 0
+        with pytest.raises(weightcast.Error, match="must not run: ZeroDivisionError"):
+            updater.update(at_least=publisher.publish(number(2)))
+        assert (llm.label, server.is_paused, updater.held.number) == ("1", True, 0)
+        llm.read = read
+        assert (updater.update(), llm.label, server.is_paused) == (2, "2", False)
+
+
+def test_an_exception_of_another_library_comes_as_a_reply(name):
+    llm = LLM()
+    llm.ranks[0].model.prepare = lambda *_: 1 / 0
+    with weightcast.Publisher(name, number(1)) as publisher, Updater(llm, name) as updater:
+        with pytest.raises(weightcast.Error, match="ZeroDivisionError"):
+            updater.update(at_least=publisher.publish())
+        del llm.ranks[0].model.prepare
+        assert updater.update() == 1
+
+
+@pytest.mark.parametrize("arriving", [2, 3], ids=["catches up", "skips it"])
+def test_a_replica_that_lags_is_waited_for_before_the_pause(name, monkeypatch, arriving):
+    """As above, two channels stand for two mirrors."""
+
+    def deliver(index, request):
+        assert request != "begin" or behind.version == arriving
+        if (index, request) == (1, "choose") and next(requests) == 2:
+            for publisher in (ahead, behind):
+                while publisher.version < arriving:
+                    publisher.publish(number(publisher.version + 1))
+
+    status = weightcast.Subscriber.status
+    monkeypatch.setattr(weightcast.Subscriber, "status", lambda s: status(s)._replace(run=7))
+    monkeypatch.setattr(_rank, "id_of", lambda snapshot: [snapshot.version, 7])
+    with (
+        tempfile.TemporaryDirectory(dir=os.environ["WEIGHTCAST_DIR"]) as other,
+        weightcast.Publisher(name, number(1)) as ahead,
+    ):
+        with monkeypatch.context() as patch:
+            patch.setenv("WEIGHTCAST_DIR", other)
+            behind = weightcast.Publisher(name, number(1))
+        ahead.publish(), ahead.publish(number(2)), behind.publish()
+        llm, requests = LLM(hosts=[None, other], replicas=True), itertools.count()
+        llm.before_request = deliver
+        with behind, Updater(llm, name, poll=0) as updater:
+            with pytest.raises(weightcast.TimeoutError, match="version 2 did not reach every rank"):
+                updater.update(timeout=0)
+            assert (next(updater.follow()), llm.loads) == (arriving, 1)
+    assert llm.values == [arriving] * 2
+
+
+def test_min_interval_spaces_the_updates(name, monkeypatch):
+    llm, clock = LLM(), SimpleNamespace(monotonic=lambda: now[0])
+    now = [0.0]
+    monkeypatch.setattr(_session, "time", clock)
+    updater = Updater(llm, name, min_interval=10, poll=0)
+    with weightcast.Publisher(name, number(1)) as publisher, updater:
+        assert publisher.publish() == updater.update()
+        newer, now[0] = publisher.publish(number(2)), 9
+        assert (updater.update(), next(updater.follow()), llm.loads) == (1, 1, 1)
+        llm.before_request = lambda *_: now.append(now.pop() + 0.1)
+        assert updater.update(at_least=newer, timeout=0) == 2
+        loaded_at = now[0]
+        publisher.publish(number(3)), publisher.close()
+        assert updater.run() == 3 and now[0] >= loaded_at + 10
+
+
+def test_prefix_and_rename_lead_to_the_models_names(name):
+    llm = LLM()
+    model, tensors = llm.ranks[0].model, {"critic.w": 1, "actor.w": 2, "actor.x": 3, "actor.y": 4}
+    with weightcast.Publisher(name, {k: torch.tensor([v]) for k, v in tensors.items()}) as learner:
+        learner.publish()
+        for options, value, names in (
+            ({"prefix": "critic."}, 1, (["w"], [])),
+            ({"prefix": "actor."}, 2, (["w", "x", "y"], [])),
+            ({"prefix": "actor.", "rename": {"w": "x"}.get}, 3, (["w"], ["tower"])),
+            ({"prefix": "actor.", "rename": lambda n: n}, 2, (["w", "x", "y"], [])),
+        ):
+            with Updater(llm, name, **options) as updater:
+                assert (updater.update(), llm.values, model.names_seen) == (1, [value] * 2, names)
+        for options, error, text in (
+            ({"prefix": "actro."}, weightcast.MismatchError, "'actro.'"),
+            ({"rename": lambda _: 7}, weightcast.InvalidTypeError, "7"),
+            ({"rename": lambda _: "actor.w"}, weightcast.InvalidError, "both 'w' and 'tower'"),
+        ):
+            with Updater(llm, name, **options) as updater, pytest.raises(error, match=text):
+                updater.update()
+            assert not any(reader.pins for reader in weightcast.stat(name).channel.readers)
+
+
+def service(*arguments):
+    command = [sys.executable, "-m", "weightcast.compat.vllm", *arguments]
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+
+
+def test_the_service_waits_for_the_server_and_logs_each_update_once(name, server):
+    with weightcast.Publisher(name, number(1)) as publisher:
+        process = service(server.url, name, "--poll=0.01")
+        assert "waiting" in process.stderr.readline()
+        server.start()
+        for step in (10, 20):
+            publisher.publish(number(step), step=step)
+            publisher.wait_for_readers(2, PATIENCE)
+    lines = process.communicate(timeout=PATIENCE)[1].splitlines()
+    assert (process.returncode, len(lines), server.llm.values) == (0, 3, [20, 20])
+    assert "version 1 (step 10)" in lines[0] and "version 2 (step 20)" in lines[1]
+
+
+def test_the_service_ends_with_its_cause_or_with_the_engine_running(name, server):
+    process = service(server.url, name, "--timeout=0")
+    (line,) = process.communicate(timeout=PATIENCE)[1].splitlines()
+    assert process.returncode == 1 and f"{server.url} does not answer" in line
+    with weightcast.Publisher(name, number(1)) as publisher:
+        publisher.publish()
+        process = service(server.url, name, "--poll=0.01")
+        stop = lambda *request: request == (0, "load") and process.send_signal(signal.SIGTERM)  # noqa: E731
+        server.llm.before_request = stop
+        server.start()
+        process.communicate(timeout=PATIENCE)
+        assert (process.returncode, server.llm.label, server.is_paused) == (0, "1", False)
+        assert not weightcast.stat(name).channel.readers
+
+
+def test_only_the_updaters_successful_requests_are_kept_from_the_servers_log(caplog, monkeypatch):
+    logger = logging.getLogger("uvicorn.access")
+    monkeypatch.setattr(logger, "filters", [])
+    _plugin._quieten_server()
+    for path, status in (_protocol.ROUTE, 200), (_protocol.ROUTE, 500), ("/collective_rpc", 200):
+        logger.warning('%s - "%s %s HTTP/%s" %d', "127.0.0.1:1", "POST", path, "1.1", status)
+    assert [record.args[2::2] for record in caplog.records] == [
+        (_protocol.ROUTE, 500),
+        ("/collective_rpc", 200),
+    ]
 
 
 def test_the_entry_point_is_light_and_never_fails():
@@ -325,7 +675,7 @@ register(), register()
 
 def test_the_plug_in_uses_only_the_public_api():
     """It imports only what `weightcast` exports, and takes no private attribute of anything but
-    `self`."""
+    `self`, apart from the two of vLLM's that an adapter needs."""
     files = sorted(Path(_rank.__file__).parent.glob("*.py"))
     assert len(files) > 5
     private = []
@@ -343,7 +693,7 @@ def test_the_plug_in_uses_only_the_public_api():
                 is_private = node.attr.startswith("_") and not node.attr.endswith("__")
                 names = [ast.unparse(node)] * (is_private and ast.unparse(node.value) != "self")
             private += [f"{file.name}: {name}" for name in names]
-    assert private == []
+    assert {name.rpartition(".")[2] for name in private} == {"_adapter_manager", "_load_adapter"}
 
 
 def reload_calls(monkeypatch, release, **functions):

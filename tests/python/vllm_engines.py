@@ -18,8 +18,10 @@ import torch
 from support import PATIENCE
 from vllm_cpu import OPTIONS
 
+ADAPTER = "math"
 START_PATIENCE = 900  # seconds
 SAMPLING = {"max_tokens": 1, "temperature": 0, "logprobs": 20}
+LONG = {"max_tokens": 60, "ignore_eos": True, "n": 2}
 
 
 class Probe:
@@ -32,7 +34,7 @@ class Probe:
 
     def fail_next_load(self):
         """On the last rank, within a fused layer."""
-        loader = self.weight_transfer_engine._loader
+        loader = self.weight_transfer_engine._weights._loader
 
         def load_some(model, snapshot):
             del loader.load
@@ -42,12 +44,19 @@ class Probe:
         if self.rank == self.parallel_config.world_size - 1:
             loader.load = load_some
 
+    def preempted(self):
+        return sorted(self.weight_transfer_engine._rank.preempted_requests)
 
-def options(ranks, channel):
+    def adapters(self):
+        return sorted(self.list_loras())
+
+
+def options(ranks, channel, **loading):
     """With a channel, the engine starts from that."""
-    loading = {"load_format": "weightcast", "model_loader_extra_config": {"channel": channel}}
+    extra = {"channel": channel, **loading}
+    from_channel = {"load_format": "weightcast", "model_loader_extra_config": extra}
     probing = {"worker_extension_cls": f"{__name__}.Probe", "tensor_parallel_size": ranks}
-    return OPTIONS | probing | (loading if channel else {"load_format": "dummy"})
+    return OPTIONS | probing | (from_channel if channel else {"load_format": "dummy"})
 
 
 def _answer(output):
@@ -55,7 +64,13 @@ def _answer(output):
     return {token: entry.logprob for token, entry in logprobs.items()}, output.num_cached_tokens
 
 
-class Offline:
+class Engine:
+    def number(self):
+        """The number in vLLM's label."""
+        return int(self.version().partition("@")[0])
+
+
+class Offline(Engine):
     """`target` is for an Updater, and `finish` takes what an Updater's method returned."""
 
     def __init__(self, folder, options):
@@ -66,12 +81,15 @@ class Offline:
     def finish(self, result):
         return result
 
-    def ask(self, prompt):
-        """The next token's highest log-probabilities, and how many tokens came from the cache."""
+    def ask(self, prompt, adapter=None):
+        """The next token's highest log-probabilities, and how many tokens came from the cache.
+        `adapter` is the updater of one."""
         from vllm import SamplingParams
 
+        request = adapter and adapter.lora_request
+        sampling = SamplingParams(**SAMPLING)
         return _answer(
-            self.target.generate([prompt], SamplingParams(**SAMPLING), use_tqdm=False)[0]
+            self.target.generate([prompt], sampling, lora_request=request, use_tqdm=False)[0]
         )
 
     def probe(self, method):
@@ -101,18 +119,29 @@ class Asynchronous(Offline):
     def finish(self, result):
         return asyncio.run_coroutine_threadsafe(result, self.loop).result(PATIENCE)
 
-    def ask(self, prompt):
+    def _generate(self, prompt, adapter, sampling):
         from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
 
         async def generate():
             arguments = (
                 {"prompt_token_ids": prompt},
-                SamplingParams(**SAMPLING),
+                SamplingParams(**sampling, output_kind=RequestOutputKind.FINAL_ONLY),
                 os.urandom(8).hex(),
             )
-            return [output async for output in self.target.generate(*arguments)][-1]
+            outputs = self.target.generate(*arguments, lora_request=request)
+            return [output async for output in outputs][-1]
 
-        return _answer(self.finish(generate()))
+        request = adapter and adapter.lora_request
+        return self.finish(generate())
+
+    def ask(self, prompt, adapter=None):
+        return _answer(self._generate(prompt, adapter, SAMPLING))
+
+    def write(self, prompt, adapter=None):
+        """For each of two long answers, why it ended and how many versions wrote it."""
+        outputs = self._generate(prompt, adapter, LONG).outputs
+        return [(output.finish_reason, len(output.weight_versions or ())) for output in outputs]
 
     def close(self):
         async def stop():
@@ -122,13 +151,13 @@ class Asynchronous(Offline):
         self.loop.call_soon_threadsafe(self.loop.stop)
 
 
-class Server:
+class Server(Engine):
     def __init__(self, folder, options):
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
         self.target = f"http://127.0.0.1:{self._port}"
         command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", f"--model={folder}"]
-        command += ["--host=127.0.0.1", f"--port={self._port}", "--disable-uvicorn-access-log"]
+        command += ["--host=127.0.0.1", f"--port={self._port}", "--enable-scale-out"]
         command += ["--enable-prompt-tokens-details", "--return-tokens-as-token-ids"]
         for key, value in options.items():
             text = json.dumps(value) if isinstance(value, dict) else str(value)
@@ -138,7 +167,12 @@ class Server:
             map(str, [here, here.parents[1] / "bench", os.environ["PYTHONPATH"]])
         )
         variables = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": path}
-        self._process = subprocess.Popen(command, env=variables, start_new_session=True)
+        variables |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int("enable_lora" in options))}
+        self.log = folder / "server.log"
+        with self.log.open("w") as log:
+            self._process = subprocess.Popen(
+                command, env=variables, stdout=log, start_new_session=True
+            )
         deadline = time.monotonic() + START_PATIENCE
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(ConnectionError):
@@ -146,7 +180,7 @@ class Server:
                 return
             time.sleep(0.2)
         self.close()
-        raise AssertionError("the server did not start")
+        raise AssertionError(f"the server did not start:\n{self.log.read_text()}")
 
     def call(self, verb, route, **body):
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=PATIENCE)
@@ -159,8 +193,14 @@ class Server:
     def finish(self, result):
         return result
 
-    def ask(self, prompt):
-        answer = self.call("POST", "/v1/completions", prompt=prompt, **SAMPLING)
+    def write(self, prompt, adapter=None):
+        body = {"token_ids": prompt, "sampling_params": LONG, "model": adapter and ADAPTER}
+        choices = self.call("POST", "/inference/v1/generate", **body)["choices"]
+        return [(c["finish_reason"], len(c["weight_versions"] or ())) for c in choices]
+
+    def ask(self, prompt, adapter=None):
+        model = adapter and ADAPTER
+        answer = self.call("POST", "/v1/completions", model=model, prompt=prompt, **SAMPLING)
         (logprobs,) = answer["choices"][0]["logprobs"]["top_logprobs"]
         cached = (answer["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
         return {int(token.split(":")[1]): value for token, value in logprobs.items()}, cached

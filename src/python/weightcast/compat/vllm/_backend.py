@@ -1,55 +1,73 @@
-"""The weight-transfer back end, which lives in each of vLLM's workers."""
+"""The weight-transfer back end, which lives in each of vLLM's workers and ties a rank to it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import logging
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from weightcast import Error, InvalidError, Snapshot
+from weightcast import Error, InvalidError, TimeoutError, View
 
-from ._rank import METHOD, Rank, Reply, VersionId, id_of
+from ._protocol import (
+    METHOD,
+    Reply,
+    Source,
+    VersionId,
+    choose,
+    raise_objection,
+    run_blocking,
+    sleep_blocking,
+)
+from ._rank import Rank
 from ._releases import needing_interface, reload_calls
 
 with needing_interface():
+    from vllm.config import set_current_vllm_config
     from vllm.distributed.weight_transfer.base import (
         WeightTransferEngine,
         WeightTransferInitInfo,
         WeightTransferUpdateInfo,
     )
-    from vllm.v1.worker.worker_base import WorkerBase
 
-    from ._checked_loader import CheckedLoader
+    from ._adapters import Adapters
+    from ._weights import BaseWeights
+    from ._worker import among, calling_worker, first_ranks, gather, groups_in_step, is_launched
 
 
 @dataclass
 class InitInfo(WeightTransferInitInfo):
-    """Empty: each request names its channel, so a restarted engine needs no introduction."""
+    """Empty: each update names its channel, so a restarted engine needs no introduction."""
 
 
 @dataclass
 class UpdateInfo(WeightTransferUpdateInfo):
-    """The version that every rank has pinned."""
+    """The version that a trainer has published, and how many seconds it may take to arrive."""
 
+    channel: str
     version: VersionId
+    remote: str | None = None
+    timeout: float = 240
 
 
-def _answer(worker: Any, request: str) -> Reply:
-    backend: Backend = worker.weight_transfer_engine
-    return backend.answer(worker, request)
+def _before(owner: Any, name: str, hook: Callable[..., object]) -> None:
+    """Has one object call the hook ahead of its method, with the same arguments."""
+    method = getattr(owner, name)
 
+    @functools.wraps(method)
+    def call(*arguments: Any, **options: Any) -> Any:
+        hook(*arguments, **options)
+        return method(*arguments, **options)
 
-def _wakes_weights(tags: list[str] | None = None) -> bool:
-    return tags is None or "weights" in tags
+    setattr(owner, name, call)
 
 
 class Backend(WeightTransferEngine):
-    """Opens and closes the reload within one call, so that no updater's death leaves it open."""
+    """Opens and closes the reload within one call, so that no caller's death leaves it open."""
 
     init_info_cls, update_info_cls = InitInfo, UpdateInfo
     supports_draft_weight_update = False
@@ -57,79 +75,121 @@ class Backend(WeightTransferEngine):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._open_reload, self._close_reload = reload_calls()
-        self._loader = CheckedLoader(self.vllm_config)
-        self._rank = Rank(lambda snapshot: self._loader.check(self.model, snapshot), self.device)
-        self._is_started = self._is_reload_open = self._is_watching = False
+        self._weights = BaseWeights(self.model, self.vllm_config)
+        self._rank = first_ranks.pop(self.model, Rank(self, self.device))
+        self._rank.model = self
+        self._is_started = self._is_receiving = self._is_reload_open = False
+        with needing_interface():
+            self._worker = worker = calling_worker()
+            has_lora = self.vllm_config.lora_config is not None
+            self._adapters = Adapters(worker.model_runner, self.vllm_config) if has_lora else None
+            self._watch(worker)
         # vLLM's own calls for weight transfer return nothing, and the updater needs replies.
-        setattr(WorkerBase, METHOD, _answer)
+        setattr(worker, METHOD, self._answer)
 
-    def answer(self, worker: Any, request: str) -> Reply:
-        """The rank's reply, after any update that was left unfinished has been ended."""
-        if not self._is_watching:
-            self._is_watching = True
-            for name in ("sleep", "wake_up", "reload_weights", "reset_weights"):
-                setattr(worker, name, self._watched(name, getattr(worker, name)))
-        if self._is_started:  # its updater died, and vLLM would refuse to start another
-            worker.finish_weight_update()
-            self._rank.is_loading = True
-        return self._rank.answer(request)
-
-    def _watched(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        """Wraps a worker's method that discards, replaces or wakes the weights."""
-
-        @functools.wraps(method)
-        def call(*arguments: Any, **options: Any) -> Any:
-            rank = self._rank
-            if name != "wake_up":
-                rank.held = None
-            if name == "sleep":
-                rank.is_asleep, rank.chosen = True, None
-            result = method(*arguments, **options)
-            if name == "wake_up" and _wakes_weights(*arguments, **options):
-                rank.is_asleep = False
-            return result
-
-        return call
-
-    def init_transfer_engine(self, init_info: InitInfo) -> None:
-        """There is no connection to make."""
-
-    def start_weight_update(self) -> None:
-        self._is_started = self._rank.is_loading = True
-
-    def receive_weights(self, update_info: UpdateInfo) -> None:
+    def _watch(self, worker: Any) -> None:
         rank = self._rank
-        snapshot, rank.chosen, rank.held = rank.chosen, None, None
-        try:
-            if snapshot is None or id_of(snapshot) != update_info.version:
-                raise InvalidError("a rank has not pinned that version: use one Updater at a time")
-            with snapshot:
-                self._reload(snapshot)
-                torch.accelerator.synchronize()
-                rank.confirm(snapshot)
-            rank.held = update_info.version
-        except BaseException as error:
-            # The error normally goes in the next reply. But vLLM drops the replies of all
-            # data-parallel replicas except the first, so those must raise it.
-            if self.parallel_config.data_parallel_index or not isinstance(error, Exception):
-                self._is_started = False  # an exception ends vLLM's update
-                raise
-            logging.getLogger("weightcast").exception("the reload failed")
-            kind = type(error) if isinstance(error, Error) else Error
-            rank.failure = kind(f"the reload failed, and the engine must not run: {error!r}")
 
-    def _reload(self, snapshot: Snapshot) -> None:
+        def on_wake(tags: list[str] | None = None) -> None:
+            if tags is None or "weights" in tags:
+                rank.set_asleep(False)
+
+        def on_step(step: Any, *_: object, **__: object) -> None:
+            requests = rank.preempted_requests
+            requests.update(step.preempted_req_ids or ())
+            if requests:
+                requests.difference_update(step.finished_req_ids, step.num_scheduled_tokens)
+
+        def on_start() -> None:
+            if self._is_started:  # the last update failed or its caller died, and vLLM would refuse
+                worker.finish_weight_update()
+
+        _before(worker, "sleep", lambda *_, **__: rank.set_asleep(True))
+        _before(worker, "wake_up", on_wake)
+        _before(worker, "reload_weights", lambda *_, **__: rank.forget_weights())
+        _before(worker, "reset_weights", rank.forget_weights)
+        _before(worker, "start_weight_update", on_start)
+        _before(worker.model_runner, "execute_model", on_step)
+
+    def _answer(self, request: str) -> list[Reply]:
+        """This rank's reply, or every rank's where vLLM would not collect them."""
+        reply, parallel = self._rank.answer(json.loads(request)), self.parallel_config
+        if not (is_launched(parallel) or parallel.data_parallel_index):
+            return [reply]
+        groups = groups_in_step(parallel)
+        replies = gather(reply, groups)
+        if not is_launched(parallel) and all(group.is_last_rank for group in groups):
+            raise_objection(replies)
+        return replies
+
+    def names(self, source: Source) -> list[str]:
+        names = self._weights.names(source)
+        return names if source.adapter is None else Adapters.names(names)
+
+    def prepare(
+        self, views: Mapping[str, View], meta: Any, source: Source, left_alone: Sequence[str]
+    ) -> Callable[[], None]:
+        if source.adapter is None:
+            load = self._weights.prepare(views, meta, source, left_alone)
+            return functools.partial(self._reload if self._is_receiving else self._update, load)
+        if self._adapters is None:
+            raise InvalidError("adapter= needs an engine that was started with --enable-lora")
+        return self._adapters.prepare(source.adapter, views, meta, source.subset)
+
+    def _update(self, load: Callable[[], None]) -> None:
+        """A reload between the worker's own calls, which lend it memory and reset what follows from
+        the weights."""
+        self._worker.start_weight_update()
+        with set_current_vllm_config(self.vllm_config):
+            self._reload(load)
+        self._worker.finish_weight_update()
+
+    def _reload(self, load: Callable[[], None]) -> None:
         if self._is_reload_open:  # the last one failed, and its layers hold parts of that version
             with contextlib.suppress(Exception):
                 self._close_reload(self.model, self.model_config, self.device)
         self._is_reload_open = True
         self._open_reload(self.model)
-        self._loader.load(self.model, snapshot)
+        load()
         self._close_reload(self.model, self.model_config, self.device)
         self._is_reload_open = False
+        torch.accelerator.synchronize()  # before the slot is unpinned
+
+    def init_transfer_engine(self, init_info: InitInfo) -> None:
+        """There is no connection to make."""
+
+    def start_weight_update(self) -> None:
+        self._is_started = True
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        """Only one rank raises an error, since `_protocol` explains what follows otherwise."""
+        parallel, self._is_receiving = self.parallel_config, True
+        try:
+            super().update_weights(update_info)
+        except (Error, ValueError):
+            if is_launched(parallel) or all(g.is_last_rank for g in groups_in_step(parallel)):
+                self._is_started = False  # an exception ends vLLM's update
+                raise
+        finally:
+            self._is_receiving = False
+
+    def receive_weights(self, update_info: UpdateInfo) -> None:
+        """Loads exactly the trainer's version. Its engine is paused, so here the ranks may wait."""
+        ask, info = among(self._rank, groups_in_step(self.parallel_config)), update_info
+        try:
+            run_blocking(ask("look", source=Source(info.channel, info.remote)))
+            if not run_blocking(choose(ask, sleep_blocking, info.timeout, info.version)):
+                raise TimeoutError(
+                    f"channel {info.channel!r}: version {info.version[0]} was replaced, or did not "
+                    f"reach every rank within {info.timeout:g} s"
+                )
+            run_blocking(ask("load"))
+            run_blocking(ask("end"))
+        finally:
+            self._rank.unpin()
 
     def finish_weight_update(self) -> None:
-        self._is_started, self._rank.is_loading = False, self._rank.held is None
+        self._is_started = False
 
     def shutdown(self) -> None:
         self._rank.close()

@@ -10,26 +10,52 @@ import contextlib
 import http.client
 import inspect
 import json
-import time
+import math
+import os
+import re
 from abc import ABC, abstractmethod
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
 
 from weightcast import Error, InvalidError, InvalidTypeError, PeerLostError, UnavailableError
 
-from ._rank import METHOD, Reply, VersionId
+from ._protocol import METHOD, ROUTE, Reply, Request, objection_in, sleep_blocking
 
 _NEEDS_BACKEND = 'the engine needs weight_transfer_config={"backend": "weightcast"}'
 
+# The least time that a server gets for a request, and for one that checks or loads weights.
+_QUICK_SECONDS, _SLOW_SECONDS = 3.0, 60.0
+
+# vLLM wants a path for each adapter, though the ranks never open this one.
+ADAPTER_PATH = "/dev/null"
+
 
 class Engine(ABC):
-    """What an updater needs of vLLM."""
+    """What an updater needs of vLLM.
 
-    is_shared = True  # others can wake it while the updater waits
+    Attributes:
+        is_shared: Whether others can wake it while the updater waits.
+        timeout: The seconds for which a server may leave a request unanswered.
+    """
+
+    is_shared = True
+    timeout = math.inf
+
+    async def send(self, request: Request) -> list[Reply]:
+        """Gives the request to every rank, and returns their replies."""
+        try:
+            results = await self._call_ranks(request)
+        except Exception as error:
+            if objection := objection_in(error):
+                return [objection]
+            raise
+        if not all(isinstance(result, list) for result in results):
+            raise Error("vLLM's ranks answer out of turn since an earlier error: restart it")
+        return [reply for result in results for reply in result]
 
     @abstractmethod
-    async def send(self, request: str) -> list[Reply]:
-        """Gives the request to every rank, and returns their replies."""
+    async def _call_ranks(self, request: Request) -> Any: ...
 
     @abstractmethod
     async def is_paused(self) -> bool:
@@ -40,16 +66,23 @@ class Engine(ABC):
         """Stops generation. Nothing that was cached before this is used after `resume`."""
 
     @abstractmethod
-    async def load(self, version: VersionId) -> None:
-        """Has the ranks load what they have chosen, and tells vLLM its number."""
+    async def abort(self, requests: list[str]) -> None:
+        """Ends the requests that have those ids in the scheduler."""
+
+    @abstractmethod
+    async def label(self, label: str) -> None:
+        """Sets vLLM's `weight_version`."""
 
     @abstractmethod
     async def resume(self) -> None:
         """Undoes `pause`."""
 
+    async def offer(self, adapter: str) -> None:  # noqa: B027
+        """Lets requests name the adapter. Only a server keeps a list of those."""
+
     async def sleep(self, seconds: float) -> None:
         """Blocks or suspends, as the other methods do."""
-        time.sleep(seconds)
+        await sleep_blocking(seconds)
 
 
 class Offline(Engine):
@@ -60,8 +93,8 @@ class Offline(Engine):
     def __init__(self, llm: Any) -> None:
         self._llm = llm
 
-    async def send(self, request: str) -> list[Reply]:
-        return list(self._llm.collective_rpc(METHOD, args=(request,)))
+    async def _call_ranks(self, request: Request) -> Any:
+        return self._llm.collective_rpc(METHOD, args=(json.dumps(request),))
 
     async def is_paused(self) -> bool:
         return False
@@ -69,11 +102,11 @@ class Offline(Engine):
     async def pause(self, mode: str) -> None:
         pass
 
-    async def load(self, version: VersionId) -> None:
-        llm = self._llm
-        llm.start_weight_update()
-        llm.update_weights({"update_info": {"version": version}})
-        llm.finish_weight_update(str(version[0]))
+    async def abort(self, requests: list[str]) -> None:
+        self._llm.llm_engine.abort_request(requests, internal=True)
+
+    async def label(self, label: str) -> None:
+        self._llm.update_weight_version(label)
 
     async def resume(self) -> None:
         llm = self._llm
@@ -88,8 +121,8 @@ class Asynchronous(Engine):
     def __init__(self, llm: Any) -> None:
         self._llm = llm
 
-    async def send(self, request: str) -> list[Reply]:
-        return list(await self._llm.collective_rpc(METHOD, args=(request,)))
+    async def _call_ranks(self, request: Request) -> Any:
+        return await self._llm.collective_rpc(METHOD, args=(json.dumps(request),))
 
     async def is_paused(self) -> bool:
         return bool(await self._llm.is_paused())
@@ -97,12 +130,11 @@ class Asynchronous(Engine):
     async def pause(self, mode: str) -> None:
         await self._llm.pause_generation(mode=mode, clear_cache=True)
 
-    async def load(self, version: VersionId) -> None:
-        from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
+    async def abort(self, requests: list[str]) -> None:
+        await self._llm.abort(requests, internal=True)
 
-        await self._llm.start_weight_update()
-        await self._llm.update_weights(WeightTransferUpdateRequest({"version": version}))
-        await self._llm.finish_weight_update(str(version[0]))
+    async def label(self, label: str) -> None:
+        await self._llm.update_weight_version(label)
 
     async def resume(self) -> None:
         await self._llm.resume_generation()
@@ -112,50 +144,79 @@ class Asynchronous(Engine):
 
 
 class Server(Engine):
-    """A server's development routes. There is no timeout: a pause lasts as long as a request."""
+    """A server's development routes. It raises `PeerLostError` while the server is away."""
 
     def __init__(self, url: str) -> None:
         kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-        self._url, self._parts = url, urlsplit(url)
+        self.url, self._parts = url, urlsplit(url)
         if self._parts.scheme not in kinds or not self._parts.hostname:
             raise InvalidError(f"a server's address is like 'http://127.0.0.1:8000', not {url!r}")
         self._connect = kinds[self._parts.scheme]
 
-    def _call(self, verb: str, route: str, **body: object) -> Any:
+    def _exchange(self, verb: str, route: str, body: object, is_slow: bool) -> tuple[int, str]:
         path, headers = self._parts.path.rstrip("/") + route, {"Content-Type": "application/json"}
+        if route.startswith("/v1/") and (key := os.environ.get("VLLM_API_KEY")):
+            headers["Authorization"] = f"Bearer {key}"
+        seconds = max(self.timeout, _SLOW_SECONDS if is_slow else _QUICK_SECONDS)
+        timeout = None if seconds == math.inf else seconds
         try:
-            with contextlib.closing(self._connect(self._parts.netloc)) as connection:
-                connection.request(verb, path, json.dumps(body) if body else None, headers)
-                response = connection.getresponse()
-                text = response.read().decode(errors="replace")
+            with contextlib.closing(self._connect(self._parts.netloc, timeout=timeout)) as link:
+                link.request(verb, path, json.dumps(body) if body else None, headers)
+                response = link.getresponse()
+                return response.status, response.read().decode(errors="replace")
         except (OSError, http.client.HTTPException) as error:
-            raise PeerLostError(f"vLLM at {self._url} does not answer: {error}") from error
-        if response.status == http.HTTPStatus.NOT_FOUND:
-            raise UnavailableError(
-                f"{self._url} has no route {route}: it must be the root of vLLM 0.32 or later, "
-                "started with VLLM_SERVER_DEV_MODE=1"
-            )
-        if response.status != http.HTTPStatus.OK:
-            hint = f"; {_NEEDS_BACKEND}" if route == "/collective_rpc" else ""
-            raise Error(f"vLLM at {self._url} failed {route} with {response.status}: {text}{hint}")
-        return json.loads(text)
+            raise PeerLostError(f"vLLM at {self.url} does not answer: {error}") from error
 
-    async def send(self, request: str) -> list[Reply]:
-        return list(self._call("POST", "/collective_rpc", method=METHOD, args=[request])["results"])
+    def _call(self, verb: str, route: str, *, is_slow: bool = False, **body: object) -> str:
+        status, text = self._exchange(verb, route, body, is_slow)
+        if status == HTTPStatus.OK:
+            return text
+        if status == HTTPStatus.NOT_FOUND:
+            needs = "ALLOW_RUNTIME_LORA_UPDATING" if "lora" in route else "SERVER_DEV_MODE"
+            raise UnavailableError(
+                f"{self.url} has no route {route.partition('?')[0]}: it must be the root of vLLM "
+                f"0.32 or later, started with VLLM_{needs}=1"
+            )
+        message = f"vLLM at {self.url} failed {route} with {status}: {text}"
+        if status >= 500 and self._exchange("GET", "/health", None, False)[0] != HTTPStatus.OK:
+            raise PeerLostError(message)  # its engine has died, or this is a proxy's answer
+        raise Error(f"{message}; {_NEEDS_BACKEND}" if route == ROUTE else message)
+
+    async def _call_ranks(self, request: Request) -> Any:
+        is_slow = request["name"] in ("choose", "load")
+        text = self._call("POST", ROUTE, is_slow=is_slow, method=METHOD, args=[json.dumps(request)])
+        return json.loads(text)["results"]
 
     async def is_paused(self) -> bool:
-        return bool(self._call("GET", "/is_paused")["is_paused"])
+        return bool(json.loads(self._call("GET", "/is_paused"))["is_paused"])
 
     async def pause(self, mode: str) -> None:
-        self._call("POST", f"/pause?mode={mode}&clear_cache=true")
+        """This lasts as long as the running requests do, provided that the engine still answers."""
+        while True:
+            try:
+                self._call("POST", f"/pause?mode={mode}&clear_cache=true")
+                return
+            except PeerLostError:
+                if not await self.is_paused():  # it was restarted
+                    raise
 
-    async def load(self, version: VersionId) -> None:
-        self._call("POST", "/start_weight_update")
-        self._call("POST", "/update_weights", update_info={"version": version})
-        self._call("POST", "/finish_weight_update", weight_version=str(version[0]))
+    async def abort(self, requests: list[str]) -> None:
+        """The route takes callers' ids. The scheduler's have a random suffix, and those of a
+        request's several samples have an index in front."""
+        ids = {*requests, *(request.rpartition("-")[0] or request for request in requests)}
+        ids |= {re.sub(r"^\d+_", "", request) for request in ids}
+        self._call("POST", "/abort_requests", request_ids=sorted(ids))
+
+    async def label(self, label: str) -> None:
+        self._call("POST", "/update_weight_version", new_version=label)
 
     async def resume(self) -> None:
         self._call("POST", "/resume")
+
+    async def offer(self, adapter: str) -> None:
+        models = json.loads(self._call("GET", "/v1/models"))["data"]
+        if not any(model["id"] == adapter and model.get("parent") for model in models):
+            self._call("POST", "/v1/load_lora_adapter", lora_name=adapter, lora_path=ADAPTER_PATH)
 
 
 def engine_of(target: Any) -> Engine:
@@ -164,7 +225,7 @@ def engine_of(target: Any) -> Engine:
         return Server(target)
     if not hasattr(target, "collective_rpc"):
         raise InvalidTypeError(f"expected an LLM, an AsyncLLM or a server's URL, not {target!r}")
-    if not hasattr(target, "get_weight_version"):
+    if not hasattr(target, "update_weight_version"):
         raise UnavailableError("this vLLM has no weight versions: weightcast needs 0.32 or later")
     is_async = inspect.iscoroutinefunction(target.collective_rpc)
     config = (target if is_async else target.llm_engine).vllm_config.weight_transfer_config

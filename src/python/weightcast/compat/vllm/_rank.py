@@ -1,46 +1,59 @@
 """One rank's subscription to a channel, and the requests by which an updater directs it.
 
 Only ranks open the channel, since the updater may be on another host. A rank never waits, because
-that would stop its engine. It sends an error as a reply and does not raise it: after one rank of
-several has raised, vLLM 0.32 takes the others' replies for answers to later requests.
+that would stop its engine.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
-from collections.abc import Awaitable, Callable, Coroutine
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import weightcast
 from weightcast import (
     Error,
+    ExistsError,
     Fetcher,
     InvalidError,
     MismatchError,
     NotFoundError,
+    PeerLostError,
     PublisherLostError,
     Snapshot,
     Subscriber,
     TimeoutError,
     UnavailableError,
-    VersionSearch,
+    View,
 )
 
-T = TypeVar("T")
-
-VersionId = list[int]  # a version's number and its run; a list, since it travels as JSON
-Reply = dict[str, Any]
-Send = Callable[[str], Awaitable[list[Reply]]]  # gives a request to every rank
-
-# The name of the workers' method that leads to `Rank.answer`.
-METHOD = "weightcast_request"
-
-_MOST_ROUNDS, _ROUND_PAUSE_SECONDS = 3000, 0.02
+from ._protocol import Reply, Request, Source, VersionId
 
 # What a subscriber that never waits raises while its channel is absent or being replaced.
 _NOT_NOW = NotFoundError, TimeoutError, MismatchError
+
+
+class Model(Protocol):
+    """What a rank needs of the code that loads its model."""
+
+    def names(self, source: Source) -> list[str]:
+        """The model's own names, for `rename`."""
+
+    def prepare(
+        self, views: Mapping[str, View], meta: Any, source: Source, left_alone: Sequence[str]
+    ) -> Callable[[], None]:
+        """Returns the call that loads these tensors, or raises `MismatchError`."""
+
+
+class _Held(NamedTuple):
+    """A version that the model holds."""
+
+    version: VersionId
+    step: int
+    meta: Any
+    source: Source
 
 
 def subscribe(
@@ -64,62 +77,99 @@ def _is_on_gpu(snapshot: Snapshot) -> bool:
 class Rank:
     """The methods that return a `Reply` are the requests.
 
-    An update sends `begin`, `pin` one or more times, `choose`, `unpin` and `end`. The engine is
-    paused after `begin`, loads after `choose`, and is resumed after `unpin`.
+    An update sends `look`, `pin` one or more times, `choose`, `begin`, `preempted`, `load` and
+    `end`. The engine is paused after `begin`, and resumed before `end`. An update that is cut short
+    sends `unpin` in place of `load`.
 
     Args:
-        check: Raises `MismatchError` unless the model can load a snapshot.
+        model: Loads the versions.
         device: Where the model is.
 
     Attributes:
-        chosen: The snapshot that is to be loaded.
-        held: The version that the model holds, if that is known.
-        is_loading: A load began and did not finish, so the engine must not run.
-        failure: Why the load did not finish, until that has been reported.
-        is_asleep: The model's memory is unmapped, so a load would crash the engine.
-        owes_resume: An updater paused the engine and has not resumed it, perhaps having died.
+        preempted_requests: The requests that vLLM began and then put back in its queue.
     """
 
-    def __init__(self, check: Callable[[Snapshot], object], device: Any) -> None:
-        self._check, self._device = check, device
+    def __init__(self, model: Model, device: Any) -> None:
+        self.model, self._device = model, device
+        self.preempted_requests: set[str] = set()
+        self._source = Source("")
+        self._owner: str | None = None  # the updater whose requests are carried out
+        self._beats = 0  # how many signs of life the owner has given
         self._subscriber: Subscriber | None = None
         self._fetcher: Fetcher | None = None
         self._fetched: tuple[str, str | None] | None = None  # its channel and remote
         self._leftover: VersionId | None = None  # of a learner that went before that was opened
         self._pins: list[Snapshot] = []
-        self.chosen: Snapshot | None = None
-        self.held: VersionId | None = None
-        self.failure: Error | None = None
-        self.is_loading = self.is_asleep = self.owes_resume = False
+        self._chosen: tuple[Snapshot, Callable[[], None]] | None = None  # and how to load it
+        self._uncounted: Snapshot | None = None  # loaded and closed, but not yet marked as used
+        self._held: dict[str | None, _Held] = {}  # by adapter, with None for the base weights
+        self._first_run = 0  # of the first version that was loaded
+        self._broken: set[str | None] = set()  # loaded only in part, so the engine must not run
+        self._is_asleep = False  # the model's memory is unmapped, so a load would crash
+        self._is_updating = False  # between `begin` and `end`
+        self._is_announced = False  # the owner has sent `end` for what is held
+        self._owes_resume = False  # an updater paused the engine, and may have died since
 
-    def answer(self, request: str) -> Reply:
-        """Carries out what `ask` sent."""
-        name, arguments = json.loads(request)
-        methods = self.look, self.begin, self.pin, self.choose, self.unpin, self.end, self.close
-        requests: dict[str, Callable[..., Reply]] = {method.__name__: method for method in methods}
+    def answer(self, request: Request) -> Reply:
+        """Carries out a request. The reply repeats its "time", for `Updater._ask`."""
         try:
-            return requests[name](**arguments)
-        except Error as error:
-            return {"error": type(error).__name__, "message": str(error)}
+            reply = self._carry_out(request["name"], request["sender"], request["arguments"])
+        except Exception as error:
+            kind, message = type(error).__name__, str(error)
+            if getattr(weightcast, kind, None) is not type(error):
+                logging.getLogger("weightcast").exception("a request failed")
+                kind, message = "Error", f"a rank of the engine failed with {error!r}"
+            reply = {"error": kind, "message": message}
+        return reply | {"time": request.get("time")}
 
-    def _open(self, channel: str) -> Subscriber:
+    def _carry_out(self, name: str, sender: str | None, arguments: dict[str, Any]) -> Reply:
+        """A request without a sender comes from the engine's own loader or from a trainer."""
+        if name == "look":
+            return self.look(sender, **arguments)
+        if sender == self._owner:
+            reply: Reply = getattr(self, name)(**arguments)
+            return reply
+        if name in ("beat", "close"):
+            return {}
+        if self._owner is None:
+            raise PeerLostError("the engine was restarted, or updated by a trainer, in mid-update")
+        raise ExistsError("another Updater has taken the engine over")
+
+    def forget_weights(self) -> None:
+        """Notes that vLLM has discarded or replaced the weights."""
+        self._held.clear()
+
+    def set_asleep(self, is_asleep: bool) -> None:
+        """Whoever put the engine to sleep wakes it, so no updater may resume it."""
+        self._is_asleep = is_asleep
+        if is_asleep:
+            self._owes_resume = False
+            self.forget_weights()
+
+    def _open(self) -> Subscriber:
         """The subscriber, which is replaced once a learner with other tensors has the name."""
-        old = self._subscriber
+        old, channel = self._subscriber, self._source.channel
         if old is not None and old.name == channel:
             with contextlib.suppress(MismatchError):
                 old.status()
                 return old
-        self._subscriber, self._leftover = subscribe(channel, self._device, timeout=0), None
+        self._subscriber = subscribe(channel, self._device, timeout=0)
+        self._leftover = self._uncounted = None
         if old is not None:
             old.close()  # only now, so that the channel and its count of versions last
         if (status := self._subscriber.status()).learner in ("lost", "finished"):
             self._leftover = [status.newest, status.run]
         return self._subscriber
 
-    def _fetch(self, channel: str, remote: str | None) -> None:
+    def _fetch(self) -> None:
         """A subscriber that never waits would be gone before it had fetched anything, so a rank has
-        a fetcher of its own."""
-        if self._fetched != (channel, remote):
+        a fetcher of its own. The loader's goes on for an updater that names no remote."""
+        channel, remote = self._source.channel, self._source.remote
+        if (
+            not self._fetched
+            or self._fetched[0] != channel
+            or remote not in (None, self._fetched[1])
+        ):
             self._stop_fetching()
             self._fetcher = None if remote is None else Fetcher(channel, remote)
             self._fetched = channel, remote
@@ -132,14 +182,39 @@ class Rank:
             self._fetcher.close()
         self._fetcher = self._fetched = None
 
-    def look(self, channel: str, remote: str | None = None) -> Reply:
-        """The newest version and the learner's state. As in `Subscriber.follow`, a learner that had
-        gone before this rank opened the channel counts as lost, and its version as left over."""
-        held = None if self.is_loading or self.owes_resume else self.held
-        reply = {"held": held, "is_asleep": self.is_asleep}
-        self._fetch(channel, remote)
+    def _current(self) -> _Held | None:
+        """What the model holds, unless that was loaded with other options."""
+        held = self._held.get(self._source.adapter)
+        return held if held and held.source[2:] == self._source[2:] else None
+
+    def _state(self) -> Reply:
+        """Numbers identify a version only within one run, so later runs' labels name the run."""
+        state: Reply = {"held": None, "label": None, "owes_resume": self._owes_resume}
+        if held := self._current():
+            number, run = held.version
+            label = str(number) if run == self._first_run else f"{number}@{run}"
+            state |= {"held": held.version, "label": label}
+        return state
+
+    def look(self, sender: str | None, source: list[Any], replaces: str | None = None) -> Reply:
+        """Makes the sender the owner, unless there is another that it does not mean to replace.
+
+        The reply has the newest version and the learner's state. As in `Subscriber.follow`, a
+        learner that had gone before this rank opened the channel counts as lost, and its version as
+        left over.
+        """
+        if sender != self._owner:
+            if sender is not None and self._owner not in (None, replaces):
+                return {"rival": self._owner, "beats": self._beats}
+            self._owner, self._is_announced = sender, False
+            self.unpin()
+        self._source = Source(*source)
+        reply = self._state() | {"is_asleep": self._is_asleep, "is_announced": self._is_announced}
+        if self._is_updating:
+            reply["held"] = None
+        self._fetch()
         try:
-            status = self._open(channel).status()
+            status = self._open().status()
         except _NOT_NOW:
             return reply | {"learner": "absent", "newest": None, "is_leftover": False}
         newest = [status.newest, status.run]
@@ -148,51 +223,115 @@ class Rank:
             "learner": "lost" if is_leftover and status.learner == "finished" else status.learner,
             "newest": newest if status.newest else None,
             "is_leftover": is_leftover,
+            "status": list(status),
         }
 
-    def begin(self, pauses: bool) -> Reply:
-        """Forgets what an earlier updater left, except for a pause that it did not undo."""
-        self._pins, self.chosen, self.failure = [], None, None
-        self.owes_resume |= pauses
-        return {"owes_resume": self.owes_resume}
+    def beat(self) -> Reply:
+        """Notes that the owner lives."""
+        self._beats += 1
+        return {}
 
-    def pin(self, channel: str, candidates: list[VersionId], and_newest: bool) -> Reply:
-        """One round of a `VersionSearch`."""
-        if self.is_asleep:
+    def _require_awake(self) -> None:
+        if self._is_asleep:
             raise InvalidError("the engine's weights are asleep: wake them before an update")
+
+    def pin(self, candidates: list[VersionId], and_newest: bool) -> Reply:
+        """One round of a `VersionSearch`."""
+        self._require_awake()
         self._pins = [snapshot for snapshot in self._pins if id_of(snapshot) in candidates]
-        pinned, newest = list(map(id_of, self._pins)), [0, 0]
+        self._chosen, pinned, newest = None, list(map(id_of, self._pins)), [0, 0]
         numbers = [version[0] for version in candidates if version not in pinned]
         with contextlib.suppress(*_NOT_NOW):
-            subscriber = self._open(channel)
+            subscriber = self._open()
             newest = [(status := subscriber.status()).newest, status.run]
             for number in (*numbers, None) if and_newest else numbers:
                 with contextlib.suppress(*_NOT_NOW):
-                    self._pins.append(subscriber.snapshot(version=number))
+                    self._pins.append(subscriber.snapshot(version=number, used=False))
         return {"pinned": list(map(id_of, self._pins)), "newest": newest}
 
-    def choose(self, channel: str, version: VersionId) -> Reply:
-        """Keeps only that version pinned, and checks it against the model.
+    def _views(self, snapshot: Snapshot) -> dict[str, View]:
+        prefix = self._source.prefix
+        return {key[len(prefix) :]: snapshot[key] for key in snapshot if key.startswith(prefix)}
 
-        vLLM drops the replies of all data-parallel replicas but the first. The others took no part
-        in the search, so they may have yet to pin it.
+    def names(self, version: VersionId) -> Reply:
+        """The names of a pinned version's tensors, and the model's own."""
+        stored = [name for pin in self._pins if id_of(pin) == version for name in self._views(pin)]
+        return {"stored": stored, "own": self.model.names(self._source)}
+
+    def choose(
+        self,
+        version: VersionId,
+        renamed: dict[str, str | None] | None = None,
+        left_alone: Sequence[str] = (),
+    ) -> Reply:
+        """Keeps only that version pinned, and does all that can be done before the engine pauses.
+
+        Data-parallel replicas other than the first took no part in the search, so they may have yet
+        to pin the version, or to receive it.
+
+        Args:
+            renamed: The model's name for each tensor that it knows by another, or None to skip it.
+            left_alone: The model's own names that the channel does not fill.
         """
-        self.pin(channel, [version], and_newest=False)
-        pins, self._pins = self._pins, []
-        if pins:
-            try:
-                self._check(pins[0])
-            except MismatchError as error:
-                pins[0].close()  # the error's traceback would keep its slot pinned
-                raise MismatchError(f"channel {channel!r}: {error}") from error
-            self.chosen = pins[0]
+        number, run = self.pin([version], and_newest=False)["newest"]
+        self._pins = [pin for pin in self._pins if id_of(pin) == version][:1]
+        if not self._pins:
+            return {"lacks": True, "has_passed": run == version[1] and number > version[0]}
+        snapshot, source, renamed = self._pins[0], self._source, renamed or {}
+        pairs = ((renamed.get(name, name), view) for name, view in self._views(snapshot).items())
+        views = {name: view for name, view in pairs if name is not None}
+        try:
+            if not views:
+                raise MismatchError(f"no tensor is left to load with the prefix {source.prefix!r}")
+            self._chosen = snapshot, self.model.prepare(views, snapshot.meta, source, left_alone)
+        except MismatchError as error:
+            self._pins = []
+            raise MismatchError(f"channel {source.channel!r}: {error}") from error
+        with contextlib.suppress(*_NOT_NOW):
+            _ = self._open().transport  # has CUDA pin host slots, from which it then copies faster
         return {}
 
-    def confirm(self, snapshot: Snapshot) -> None:
+    def begin(self, pauses: bool) -> Reply:
+        """Notes who must resume the engine, in case the updater dies before it has done so."""
+        self._is_updating, self._is_announced = True, False
+        self._owes_resume |= pauses
+        return self._state()
+
+    def preempted(self) -> Reply:
+        """The requests that a pause has left in the queue with part of their answer."""
+        return {"preempted": sorted(self.preempted_requests)}
+
+    def load(self) -> Reply:
+        """Loads the chosen version, and lets go of it."""
+        chosen, source = self._chosen, self._source
+        self.unpin()
+        self._require_awake()
+        if chosen is None:
+            raise PeerLostError("the engine was shut down in mid-update")
+        snapshot, load = chosen
+        self._held.pop(source.adapter, None)
+        self._broken.add(source.adapter)
+        with snapshot:
+            try:
+                load()
+                self._confirm(snapshot)
+            except Exception as error:
+                logging.getLogger("weightcast").exception("the reload failed")
+                kind = PublisherLostError if isinstance(error, PublisherLostError) else Error
+                raise kind(f"the reload failed, and the engine must not run: {error!r}") from error
+        self._broken.remove(source.adapter)
+        self._held[source.adapter] = _Held(id_of(snapshot), snapshot.step, snapshot.meta, source)
+        self._first_run, self._uncounted = self._first_run or snapshot.run, snapshot
+        return self._state() | {"is_broken": bool(self._broken)}
+
+    def _confirm(self, snapshot: Snapshot) -> None:
         """Raises if the snapshot was in the device memory of a learner that has ended since."""
         if self._subscriber is None or not _is_on_gpu(snapshot):
             return
-        with contextlib.suppress(Error), self._subscriber.snapshot(version=snapshot.version) as now:
+        with (
+            contextlib.suppress(Error),
+            self._subscriber.snapshot(version=snapshot.version, used=False) as now,
+        ):
             if _is_on_gpu(now):  # a learner that finishes moves it to the host
                 return
         raise PublisherLostError(
@@ -201,67 +340,28 @@ class Rank:
         )
 
     def unpin(self) -> Reply:
-        """Lets go of every version, and raises if the load failed. The engine then stays paused."""
-        self._pins, self.chosen, failure, self.failure = [], None, self.failure, None
-        if failure is not None:
-            raise failure
-        return {"is_loading": self.is_loading}
+        """Lets go of every version."""
+        self._pins, self._chosen = [], None
+        return self._state() | {"is_broken": bool(self._broken)}
 
     def end(self) -> Reply:
-        """Notes that the engine has been resumed."""
-        self.owes_resume = False
-        return {}
+        """Notes that requests now get the held version, so this rank counts as its reader."""
+        snapshot, self._uncounted = self._uncounted, None
+        self._is_updating, self._owes_resume, self._is_announced = False, False, True
+        if (held := self._current()) is None:
+            return {"held": None}
+        with contextlib.suppress(*_NOT_NOW):
+            if snapshot is None:  # it was loaded through an earlier subscriber
+                snapshot = self._open().snapshot(version=held.version[0], used=False)
+            if id_of(snapshot) == held.version:
+                snapshot.mark_used()
+        return {"held": held.version, "step": held.step, "meta": held.meta}
 
     def close(self) -> Reply:
-        """Lets go of the channel. A later request opens it again."""
+        """Lets go of the channel and of the owner. A later `look` begins again."""
+        self.unpin()
         if self._subscriber is not None:
             self._subscriber.close()
-        self._subscriber, self._pins, self.chosen = None, [], None
+        self._subscriber = self._owner = self._uncounted = None
         self._stop_fetching()
         return {}
-
-
-async def ask(send: Send, name: str, **arguments: object) -> list[Reply]:
-    """Calls that method of every rank, and raises the first error among them."""
-    replies = await send(json.dumps([name, arguments]))
-    for reply in replies:
-        if not isinstance(reply, dict):
-            raise Error("vLLM's ranks answer out of turn since an earlier error: restart it")
-        if "error" in reply:
-            raise getattr(weightcast, reply["error"])(reply["message"])
-    return replies
-
-
-async def pin_common_version(
-    send: Send, channel: str, sleep: Callable[[float], Awaitable[None]]
-) -> VersionId | None:
-    """Has all ranks choose one version, no older than the newest that any had at the call.
-
-    Returns None if no rank has a version, as when a new learner has just taken the name over.
-    """
-    search = VersionSearch()
-    for earlier_rounds in range(_MOST_ROUNDS):
-        and_newest = search.leader is not None  # ranks never wait, so every one may lead
-        replies = await ask(
-            send, "pin", channel=channel, candidates=search.candidates, and_newest=and_newest
-        )
-        pinned = [reply["pinned"] for reply in replies]
-        if and_newest and not any(pinned):
-            return None
-        if found := search.advance(pinned, [reply["newest"] for reply in replies]):
-            await ask(send, "choose", channel=channel, version=found)
-            return list(found)
-        if earlier_rounds:
-            await sleep(_ROUND_PAUSE_SECONDS)
-    raise TimeoutError(f"channel {channel!r}: the engine's ranks found no version in common")
-
-
-def run_blocking(work: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine that never suspends, so the same code serves engines with and without
-    asyncio."""
-    try:
-        work.send(None)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-    raise AssertionError("it suspended")

@@ -1,30 +1,39 @@
-"""Decides when an engine takes a version, and leads it through the update."""
+"""Decides when an engine takes a version."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 import os
+import socket
 import threading
 import time
+import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from numbers import Integral, Real
 from types import EllipsisType
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar, overload
 
 from weightcast import (
-    ClosedError,
     InvalidError,
     InvalidTypeError,
+    NotFoundError,
     PeerLostError,
     PublisherLostError,
+    Status,
     TimeoutError,
+    Version,
 )
 
-from ._engines import Asynchronous, engine_of
-from ._rank import Reply, VersionId, ask, pin_common_version, run_blocking
+from ._engines import ADAPTER_PATH, Asynchronous, engine_of
+from ._protocol import Reply, Source, VersionId, run_blocking
+from ._session import Rename, Session
+
+_SEARCH_SECONDS = 60.0  # the longest that ranks hold a version for one that lags
+_STATES = "lost", "unreachable", "running", "finished"  # the first that any rank sees is reported
 
 
 class _LLM(Protocol):
@@ -68,10 +77,16 @@ class Updater(Generic[E_co]):
         name: The channel, as the engine's hosts know it.
         remote: Where a learner on another host stores its versions. The engine's ranks fetch them,
             so a folder is named as their hosts know it.
+        adapter: Serve each version as the LoRA adapter of this name, and leave the base weights.
+        prefix: See only the tensors whose names begin with this, and see them without it.
+        rename: Gives the channel's name for each of the model's own, or None to leave it alone.
+        subset: Let the channel hold tensors that the model lacks.
         pause: What becomes of running requests. They finish on the old version with "wait", go
-            on with the new one with "keep", and end with "abort". One that vLLM has put back
-            in its queue, for want of cache, goes on with the new one even with "wait".
-        timeout: Seconds to wait for the channel to exist, or for a lost learner's successor.
+            on with the new one with "keep", and end with "abort". With "wait", one that vLLM has
+            put back in its queue for want of cache is aborted.
+        min_interval: The least number of seconds from the end of one update to the next.
+        timeout: Seconds to wait for the channel to exist, for a lost learner's successor, or for a
+            server to answer.
         poll: Seconds between looks at the channel while it waits.
     """
 
@@ -81,7 +96,12 @@ class Updater(Generic[E_co]):
         name: str,
         *,
         remote: str | os.PathLike[str] | None = None,
+        adapter: str | None = None,
+        prefix: str = "",
+        rename: Rename | None = None,
+        subset: bool = False,
         pause: Literal["wait", "keep", "abort"] = "wait",
+        min_interval: float = 0,
         timeout: float | None = 600,
         poll: float = 0.1,
     ) -> None:
@@ -89,15 +109,24 @@ class Updater(Generic[E_co]):
             raise InvalidTypeError(f"name must be a channel's name, not {name!r}")
         if not isinstance(remote, str | os.PathLike | None):
             raise InvalidTypeError(f"remote must be a str or a path, not {type(remote)}")
+        if adapter is not None and not (isinstance(adapter, str) and adapter):
+            raise InvalidTypeError(f"adapter must be the name to serve it under, not {adapter!r}")
+        if not isinstance(prefix, str):
+            raise InvalidTypeError(f"prefix must be a str, not {prefix!r}")
+        if rename is not None and not callable(rename):
+            raise InvalidTypeError(f"rename must be a function, not a {type(rename).__name__}")
         if pause not in ("wait", "keep", "abort"):
             raise InvalidError(f"pause must be 'wait', 'keep' or 'abort', not {pause!r}")
-        self._timeout, poll = _seconds("timeout", timeout), _seconds("poll", poll)
-        self._engine, self._name, self._pause, self._poll = engine_of(engine), name, pause, poll
-        self._remote = None if remote is None else os.fsdecode(remote)
+        self._timeout, self._poll = _seconds("timeout", timeout), _seconds("poll", poll)
+        self._min_interval = _seconds("min_interval", min_interval)
+        self._engine, self._name, self._adapter = engine_of(engine), name, adapter
+        address = None if remote is None else os.fsdecode(remote)
+        source = Source(name, address, prefix, bool(subset), adapter)
+        self._session = Session(self._engine, source, rename, pause)
         self._is_async = isinstance(self._engine, Asynchronous)
         self._thread_lock, self._task_lock = threading.Lock(), asyncio.Lock()
-        self._has_asked = self._is_closed = False
         self._missing_since: float | None = None  # when a loop first found no learner
+        self._warned: str | None = None  # the state of the learner that was last logged
 
     @overload
     def update(
@@ -122,6 +151,7 @@ class Updater(Generic[E_co]):
             MismatchError: The channel does not fit the model. The engine keeps its weights.
             PublisherLostError: There is no version, and no publisher lives. Or `at_least` is a
                 plain number that a finished learner has not reached.
+            PeerLostError: A server has not answered for `timeout` seconds.
         """
         if not isinstance(at_least, Integral | None):
             raise InvalidTypeError(f"at_least must be the number of a version, not {at_least!r}")
@@ -149,21 +179,50 @@ class Updater(Generic[E_co]):
         return self._result_of(self._run())
 
     @overload
+    def status(self: Updater[_LLM | str]) -> Status: ...
+    @overload
+    def status(self: Updater[_AsyncLLM]) -> Coroutine[Any, Any, Status]: ...
+    def status(self) -> object:
+        """The channel as the rank that is furthest behind sees it. It loads nothing.
+
+        Raises:
+            NotFoundError: A rank's host does not have the channel.
+        """
+        return self._result_of(self._status())
+
+    @property
+    def held(self) -> Version:
+        """The version that the engine answered with at this updater's last call; 0 if unknown."""
+        return self._session.held
+
+    @property
+    def lora_request(self) -> Any:
+        """The `LoRARequest` that asks an `LLM` or an `AsyncLLM` for the adapter's held version."""
+        if self._adapter is None or not self.held.number:
+            raise InvalidError("lora_request needs an Updater with adapter= that has been updated")
+        from vllm.lora.request import LoRARequest
+
+        # The id is the same for every updater, and far from the small ones that callers choose.
+        number = 1 << 30 | zlib.crc32(self._adapter.encode()) >> 2
+        return LoRARequest(self._adapter, number, ADAPTER_PATH)
+
+    @overload
     def close(self: Updater[_LLM | str]) -> None: ...
     @overload
     def close(self: Updater[_AsyncLLM]) -> Coroutine[Any, Any, None]: ...
     def close(self) -> object:
         """Has the ranks let go of the channel. Safe twice; a `run` elsewhere gets `ClosedError`."""
-        return self._result_of(self._exclusively(self._close))
+        return self._result_of(self._close())
 
     def _result_of(self, work: Coroutine[Any, Any, object]) -> object:
         """The result, or for an `AsyncLLM` the coroutine that the caller awaits."""
         return work if self._is_async else run_blocking(work)
 
-    async def _exclusively(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def _exclusively(self, work: Callable[[], Awaitable[T]], timeout: float) -> T:
         """Runs one piece of work at a time, and to its end even if the caller is cancelled."""
         if not self._is_async:
             with self._thread_lock:
+                self._engine.timeout = timeout
                 return await work()
 
         async def locked() -> T:
@@ -172,29 +231,67 @@ class Updater(Generic[E_co]):
 
         return await asyncio.shield(locked())
 
-    async def _ask(self, request: str, **arguments: object) -> list[Reply]:
-        if self._is_closed:
-            raise ClosedError(f"the updater of {self._name!r} is closed")
-        replies = await ask(self._engine.send, request, **arguments)
-        self._has_asked = True
-        return replies
+    async def _looks(self, timeout: float) -> list[Reply]:
+        """Asks the ranks about the channel, and waits for a server that is starting."""
+        deadline, has_warned = time.monotonic() + timeout, False
+        while True:
+            try:
+                return await self._exclusively(self._session.look, deadline - time.monotonic())
+            except PeerLostError as error:
+                if time.monotonic() >= deadline:
+                    raise
+                if not has_warned:
+                    has_warned = True
+                    logging.getLogger("weightcast").warning("%s; waiting for it", error)
+            await self._engine.sleep(self._poll)
 
-    async def _look(self) -> list[Reply]:
-        # Ranks of an earlier release know no remote, so they are told only of one that is given.
-        source = {} if self._remote is None else {"remote": self._remote}
-        return await self._exclusively(lambda: self._ask("look", channel=self._name, **source))
+    async def _load_if_new(self, looks: list[Reply], timeout: float) -> VersionId | None:
+        """Returns None if the update must be tried again."""
+        newest: VersionId = looks[0]["newest"]
+        if all(look["held"] == look["newest"] == newest for look in looks):
+            return newest
+        update = functools.partial(self._session.update, min(timeout, _SEARCH_SECONDS))
+        try:
+            return await self._exclusively(update, timeout)
+        except PublisherLostError:  # if it has finished, the version is now in host memory
+            with contextlib.suppress(PublisherLostError):
+                return await self._exclusively(update, timeout)
+            raise
+        except PeerLostError as error:
+            if isinstance(error.__cause__, socket.timeout):  # it has had its time
+                raise
+            return None
+
+    def _resting(self) -> VersionId | None:
+        """The held version, if it is too early for another update."""
+        session = self._session
+        if session.updated_at is None or session.time - session.updated_at >= self._min_interval:
+            return None
+        return [session.held.number, session.held.run] if session.held.number else None
+
+    async def _status(self) -> Status:
+        looks = await self._looks(0)
+        if any(look["learner"] == "absent" for look in looks):
+            raise NotFoundError(f"there is no channel {self._name!r} on the engine's host")
+        states = [Status(*look["status"]) for look in looks]
+        newest, run, _, age = min(states, key=lambda status: status.newest)
+        return Status(newest, run, min((s.learner for s in states), key=_STATES.index), age)
 
     async def _update(self, at_least: int | None, timeout: float) -> int:
-        deadline, run = time.monotonic() + timeout, getattr(at_least, "run", 0)
+        run, deadline = getattr(at_least, "run", 0), None
 
         def will_do(version: VersionId | None) -> bool:
             return version is not None and version[0] >= (at_least or 0) and run in (0, version[1])
 
         while True:
-            looks = await self._look()
-            lacking = [look for look in looks if not will_do(look["newest"])]
-            if not lacking and (version := await self._load_if_new(looks)) and will_do(version):
-                return version[0]
+            looks = await self._looks(timeout)
+            deadline = self._session.time + timeout if deadline is None else deadline
+            self._warn({look["status"][2] for look in looks if "status" in look})
+            lacking, resting = [lk for lk in looks if not will_do(lk["newest"])], self._resting()
+            if not lacking:
+                version = resting or await self._load_if_new(looks, timeout)
+                if version and will_do(version):
+                    return version[0]
             learners = {look["learner"] for look in lacking}
             if at_least is None and learners & {"lost", "finished"}:
                 raise PublisherLostError(f"channel {self._name!r} has no version and no publisher")
@@ -204,12 +301,14 @@ class Updater(Generic[E_co]):
                 )
                 error.finished = True
                 raise error
-            if "absent" in learners and time.monotonic() >= deadline:
-                raise self._absent(timeout)
-            if (at_least is not None or "unreachable" in learners) and time.monotonic() >= deadline:
+            is_patient = (at_least is None and learners == {"running"}) or (resting and not lacking)
+            if self._session.time >= deadline and not is_patient:
+                if "absent" in learners:
+                    raise self._absent(timeout)
+                states = " or ".join(sorted({look["learner"] for look in lacking or looks}))
                 raise TimeoutError(
-                    f"channel {self._name!r}: version {at_least or 1} did not reach every rank "
-                    f"within {timeout:g} s; the learner is {' or '.join(sorted(learners))}"
+                    f"channel {self._name!r}: version {at_least or looks[0]['status'][0] or 1} did "
+                    f"not reach every rank within {timeout:g} s; the learner is {states}"
                 )
             await self._engine.sleep(self._poll)
 
@@ -218,17 +317,19 @@ class Updater(Generic[E_co]):
         if last is None:
             self._missing_since = None
         while True:
-            looks = await self._look()
+            looks = await self._looks(self._timeout)
             learners = {_learner_for_loop(look, last) for look in looks}
             newest = [look["newest"] for look in looks]
+            awaits_waking = self._engine.is_shared and any(look["is_asleep"] for look in looks)
             if learners == {"finished"}:
                 return None
-            awaits_waking = self._engine.is_shared and any(look["is_asleep"] for look in looks)
-            if "running" in learners and all(newest) and not awaits_waking:
+            # An engine that was restarted needs the version again, even if its learner is lost.
+            lacks_last = last and all(newest) and not all(look["held"] for look in looks)
+            if (lacks_last or "running" in learners) and all(newest) and not awaits_waking:
                 try:
-                    version = await self._load_if_new(looks)
-                    if version and not (wait and version == last):
-                        self._missing_since = None
+                    version = self._resting() or await self._load_if_new(looks, self._timeout)
+                    if version and "running" in learners and not (wait and version == last):
+                        self._missing_since = self._warned = None
                         return version
                 except PublisherLostError:  # the version went with its device memory
                     learners, wait = {"lost"}, True
@@ -238,24 +339,29 @@ class Updater(Generic[E_co]):
                 return last
             await self._engine.sleep(self._poll)
 
+    def _warn(self, learners: set[str]) -> None:
+        """Logs a learner that is lost or unreachable, once for as long as that lasts."""
+        state = next((state for state in ("unreachable", "lost") if state in learners), None)
+        if state not in (None, self._warned):
+            logger = logging.getLogger("weightcast")
+            logger.warning("the learner of channel %r is %s", self._name, state)
+        self._warned = state
+
     def _bear_absence(self, learners: set[str]) -> None:
-        """Warns when a learner is first missing, and raises once that has lasted too long."""
-        missing, now = learners & {"lost", "unreachable", "absent"}, time.monotonic()
+        """Raises once a learner has been missing for too long."""
+        self._warn(learners)
+        missing, now = learners & {"lost", "unreachable", "absent"}, self._session.time
         if not missing:
             self._missing_since = None
             return
-        state = "unreachable" if "unreachable" in missing else "lost"
         if self._missing_since is None:
             self._missing_since = now
-            if "absent" not in missing:
-                logger = logging.getLogger("weightcast")
-                logger.warning("the learner of channel %r is %s", self._name, state)
         if now - self._missing_since < self._timeout:
             return
         if "absent" in missing:
             raise self._absent(self._timeout)
         raise PublisherLostError(
-            f"the learner of channel {self._name!r} is {state}, and no other came within "
+            f"the learner of channel {self._name!r} is {self._warned}, and no other came within "
             f"{self._timeout:g} s"
         )
 
@@ -263,34 +369,6 @@ class Updater(Generic[E_co]):
         return TimeoutError(
             f"no channel {self._name!r} appeared on the engine's host within {timeout:g} s"
         )
-
-    async def _load_if_new(self, looks: list[Reply]) -> VersionId | None:
-        newest: VersionId = looks[0]["newest"]
-        if all(look["held"] == look["newest"] == newest for look in looks):
-            return newest
-        try:
-            return await self._exclusively(self._load)
-        except PublisherLostError:  # if it has finished, the version is now in host memory
-            with contextlib.suppress(PublisherLostError):
-                return await self._exclusively(self._load)
-            raise
-
-    async def _load(self) -> VersionId | None:
-        """Pauses, loads and resumes. The ranks pin only after the pause, because a pin ends the
-        learner's `wait_for_readers`, and its next request must not meet the older version."""
-        engine = self._engine
-        replies = await self._ask("begin", pauses=not await engine.is_paused())
-        resumes = any(reply["owes_resume"] for reply in replies)
-        try:
-            await engine.pause(self._pause if resumes else "keep")  # someone else's pause lasts
-            if version := await pin_common_version(engine.send, self._name, engine.sleep):
-                await engine.load(version)
-        finally:
-            replies = await self._ask("unpin")
-            if resumes and not any(reply["is_loading"] for reply in replies):
-                await engine.resume()
-                await self._ask("end")
-        return version
 
     def _follow(self, wait: bool) -> Iterator[int]:
         last = None
@@ -309,12 +387,7 @@ class Updater(Generic[E_co]):
         return last[0] if last else 0
 
     async def _close(self) -> None:
-        try:
-            if self._has_asked and not self._is_closed:
-                with contextlib.suppress(PeerLostError):  # a server that has gone holds nothing
-                    await self._ask("close")
-        finally:
-            self._is_closed = True
+        await self._exclusively(self._session.close, 0)
 
     def __enter__(self) -> Updater[E_co]:
         if self._is_async:
@@ -322,7 +395,7 @@ class Updater(Generic[E_co]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        run_blocking(self._exclusively(self._close))
+        run_blocking(self._close())
 
     async def __aenter__(self) -> Updater[E_co]:
         if not self._is_async:
@@ -330,4 +403,4 @@ class Updater(Generic[E_co]):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._exclusively(self._close)
+        await self._close()

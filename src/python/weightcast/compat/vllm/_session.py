@@ -1,0 +1,216 @@
+"""An updater's hold on an engine, and the steps of one update.
+
+An engine obeys one updater. Whether that one lives is known at once within a process. Across
+processes, a server's updater sends beats from a thread, and a newcomer takes over only if it sees
+none. It counts its own looks and not the time, because an engine that is busy delays both alike.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from weightcast import (
+    ClosedError,
+    Error,
+    ExistsError,
+    InvalidError,
+    InvalidTypeError,
+    PeerLostError,
+    Version,
+)
+
+from ._engines import Engine, Server
+from ._protocol import Reply, Source, VersionId, checked, choose, pin_common_version, run_blocking
+
+Rename = Callable[[str], "str | None"]
+
+_BEAT_SECONDS = 0.5
+_SILENT_LOOKS, _LOOK_SECONDS = 30, 0.1  # after which an owner counts as dead
+_FRESH_SECONDS = 1.0  # a version that has waited longer for the pause is chosen again
+_MOST_ABORTS = 20
+
+_PROGRAM = uuid.uuid4().hex
+_live: weakref.WeakValueDictionary[str, Session] = weakref.WeakValueDictionary()
+
+
+def _beat(server: Server, sender: str, is_over: threading.Event) -> None:
+    while not is_over.wait(_BEAT_SECONDS):
+        with contextlib.suppress(Error):
+            run_blocking(server.send({"name": "beat", "arguments": {}, "sender": sender}))
+
+
+def _renaming(rename: Rename, replies: list[Reply]) -> dict[str, object]:
+    """Turns `rename`, which leads from the model's names to the channel's, into `Rank.choose`'s
+    tables. A model takes more names than it can list, so the channel's own are tried as well."""
+    stored = {name for reply in replies for name in reply["stored"]}
+    own = dict.fromkeys(name for reply in replies for name in reply["own"])
+    answers = {name: rename(name) for name in (*own, *sorted(stored - own.keys()))}
+    renamed: dict[str, str | None] = {}
+    for name, answer in answers.items():
+        if not isinstance(answer, str | None):
+            raise InvalidTypeError(f"rename({name!r}) gave {answer!r}, not a str or None")
+        if answer and answer in stored and renamed.setdefault(answer, name) != name and name in own:
+            raise InvalidError(f"rename gives {answer!r} for both {renamed[answer]!r} and {name!r}")
+    # A tensor must not go in under its stored name if `rename` sends that name elsewhere.
+    renamed |= {name: None for name in stored - renamed.keys() if name in own or not answers[name]}
+    return {
+        "renamed": {name: new for name, new in renamed.items() if name != new},
+        "left_alone": [name for name in own if answers[name] is None],
+    }
+
+
+class Session:
+    """Its methods run one at a time.
+
+    Attributes:
+        held: The version that requests get, as of the last reply.
+        time: The time of the last reply. Under torchrun it is the first rank's on every rank, so
+            that all make the same decisions.
+        updated_at: That time at the end of the last update, or None.
+    """
+
+    def __init__(self, engine: Engine, source: Source, rename: Rename | None, pause: str) -> None:
+        self._engine, self._rename, self._pause = engine, rename, pause
+        self._token = f"{_PROGRAM}-{os.getpid()}/{uuid.uuid4().hex}"
+        self._source = source if rename is None else Source(*source[:-1], self._token)
+        self._is_over, self._is_owner = threading.Event(), False
+        self._has_paused = False  # the ranks know that too, unless the server was restarted
+        weakref.finalize(self, self._is_over.set)
+        _live[self._token] = self
+        self.held, self.time = Version(0, 0), 0.0
+        self.updated_at: float | None = None
+
+    def require_open(self) -> None:
+        if self._is_over.is_set():
+            raise ClosedError(f"the updater of {self._source.channel!r} is closed")
+
+    async def _ask(self, name: str, **arguments: object) -> list[Reply]:
+        request = {"name": name, "arguments": arguments, "sender": self._token}
+        replies = await self._engine.send(request | {"time": time.monotonic()})
+        self.time = replies[0]["time"]
+        return checked(replies)
+
+    async def look(self) -> list[Reply]:
+        """Asks the ranks about the channel, first taking the engine over if it is free."""
+        self.require_open()
+        looks = await self._claim()
+        if not self._is_owner and isinstance(self._engine, Server):
+            server = Server(self._engine.url)
+            server.timeout = 0
+            arguments = server, self._token, self._is_over
+            threading.Thread(target=_beat, args=arguments, name="weightcast", daemon=True).start()
+        self._is_owner = True
+        first = looks[0]
+        if not first["held"] or any(look["held"] != first["held"] for look in looks):
+            self.held = Version(0, 0)
+        elif not first["is_announced"]:  # the loader or an earlier updater brought it
+            await self._engine.label(first["label"])
+            await self._end(first)
+        return looks
+
+    async def _claim(self) -> list[Reply]:
+        replaces, seen = None, None
+        for silent_looks in itertools.count():
+            looks = await self._ask("look", source=self._source, replaces=replaces)
+            # Each rank under torchrun has an updater of its own, so each rival is judged.
+            if not (rivals := {look["rival"]: look["beats"] for look in looks if "rival" in look}):
+                break
+            process = self._token.partition("/")[0]
+            local = next((rival for rival in rivals if rival.startswith(f"{process}/")), None)
+            if (local and local in _live) or seen not in (None, rivals):
+                raise ExistsError("the engine has another Updater: close that one first")
+            seen = rivals
+            if local or silent_looks >= _SILENT_LOOKS:
+                replaces = local or next(iter(rivals))
+            else:
+                await self._engine.sleep(_LOOK_SECONDS)
+        return looks
+
+    async def _choose(self, seconds: float) -> VersionId | None:
+        ask, sleep = self._ask, self._engine.sleep
+        if (version := await pin_common_version(ask, sleep, seconds)) is None:
+            return None
+        names: dict[str, Any] = {}
+        if self._rename is not None:
+            names = _renaming(self._rename, await ask("names", version=version))
+        return version if await choose(ask, sleep, seconds, version, **names) else None
+
+    async def update(self, seconds: float) -> VersionId | None:
+        """Loads the newest version, unless the ranks have none in common within those seconds.
+
+        The ranks pin and check it before the pause, so a version that is refused disturbs nothing.
+        """
+        self.require_open()
+        engine, states, has_begun, paused_at = self._engine, None, False, 0.0
+        try:
+            if version := await self._choose(seconds):
+                has_begun, chosen_at = True, self.time
+                self._has_paused = self._has_paused or not await engine.is_paused()
+                begun = await self._ask("begin", pauses=self._has_paused)
+                paused_at = time.monotonic()
+                await self._stop(is_own_pause=any(reply["owes_resume"] for reply in begun))
+                if self.time - chosen_at > _FRESH_SECONDS:
+                    version = await self._choose(min(seconds, _FRESH_SECONDS))
+            if version:
+                states = await self._ask("load")
+        except PeerLostError as error:
+            if type(error) is PeerLostError:
+                engine.timeout = 0  # a server that is frozen is not waited for twice
+            raise
+        finally:
+            states = states or await self._ask("unpin")
+            if has_begun and (is_whole := not any(state["is_broken"] for state in states)):
+                if states[0]["held"]:
+                    await engine.label(states[0]["label"])
+                if any(state["owes_resume"] for state in states):
+                    await engine.resume()
+                self._has_paused, pause_seconds = False, time.monotonic() - paused_at
+                await self._end(states[0])
+            elif has_begun:
+                self.held = Version(0, 0)
+        if version and not is_whole:
+            raise Error("an earlier reload of other weights failed, so the engine must not run")
+        if version:
+            self.updated_at = self.time
+            logging.getLogger("weightcast").info(
+                "channel %r: loaded version %d (step %d) in a pause of %.1f ms",
+                *(self._source.channel, self.held.number, self.held.step, pause_seconds * 1e3),
+            )
+        return version
+
+    async def _stop(self, is_own_pause: bool) -> None:
+        """Pauses. vLLM does not wait for requests that it has preempted, so those are aborted."""
+        engine, mode = self._engine, self._pause if is_own_pause else "keep"  # another's must last
+        for _ in range(_MOST_ABORTS):  # of a server's several front ends, one has the request
+            await engine.pause(mode)
+            replies = await self._ask("preempted") if mode == "wait" else []
+            if not (requests := {request for reply in replies for request in reply["preempted"]}):
+                return
+            await engine.abort(sorted(requests))
+        await engine.pause("abort")
+
+    async def _end(self, state: Reply) -> None:
+        if state["held"] and self._source.adapter is not None:
+            await self._engine.offer(self._source.adapter)
+        reply, *_ = await self._ask("end")
+        self.held = Version(0, 0)
+        if reply["held"]:
+            self.held = Version(reply["held"][0], reply["step"], reply["meta"])
+            self.held.run = reply["held"][1]
+
+    async def close(self) -> None:
+        was_open = not self._is_over.is_set()
+        self._is_over.set()
+        _live.pop(self._token, None)
+        if was_open and self._is_owner:
+            with contextlib.suppress(PeerLostError):  # a server that has gone holds nothing
+                await self._ask("close")
