@@ -4,8 +4,11 @@ import contextlib
 import json
 import subprocess
 import sys
+import weakref
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import weightcast
 
@@ -82,3 +85,26 @@ def served(name, folder):
             yield
         finally:
             server.terminate()
+
+
+class Allocations(TorchDispatchMode):
+    """Finds the most bytes that the results of PyTorch's operations take at one time."""
+
+    now = peak = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        def storages(value):
+            plain = (t for t in tree_leaves(value) if isinstance(t, torch.Tensor))
+            return {
+                getattr(t, "_local_tensor", t).untyped_storage() for t in plain if not t.is_meta
+            }
+
+        result = func(*args, **(kwargs or {}))
+        for storage in storages(result) - storages((args, kwargs)):
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size):
+        self.now += size
+        self.peak = max(self.peak, self.now)

@@ -7,13 +7,14 @@ without data, to see which of the model's tensors each of the checkpoint's comes
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from weightcast import InvalidError
+from weightcast import InvalidError, MismatchError
 
 from ._models import gathered, stand_in
 from ._peft import Merged
@@ -83,6 +84,18 @@ def _saved_state(weights: Merged) -> tuple[dict[str, torch.Tensor], dict[str, st
     return {key: stand_in(weights.unmerged[key]) for key in keys if key in kept}, ties
 
 
+def require_ties(ties: dict[str, str], identity: Callable[[str], Hashable]) -> None:
+    for key, saved in ties.items():
+        if identity(key) != identity(saved):
+            raise MismatchError(
+                f"tensors {saved!r} and {key!r} are stored once, but are no longer tied"
+            )
+
+
+def _shapes(weights: Merged) -> set[tuple[str, torch.Size]]:
+    return {(key, tensor.shape) for key, tensor in weights.unmerged.items()}
+
+
 class Checkpoint:
     """How a model's tensors become those of its checkpoint.
 
@@ -93,6 +106,7 @@ class Checkpoint:
     """
 
     def __init__(self, weights: Merged) -> None:
+        self._shapes = _shapes(weights)
         state, self.ties = _saved_state(weights)
         with _Trace(state) as trace:
             saved = revert_weight_conversion(weights.model, dict(state))
@@ -116,6 +130,27 @@ class Checkpoint:
         """The model's keys that each tensor is made of."""
         converted = {name: c.keys for c in self.conversions for name in c.names}
         return {name: (key,) for name, key in self.renamed.items()} | converted
+
+    def made_of(self, ids: set[int], weights: Merged) -> list[str]:
+        """The tensors that change with the model's tensors that have these ids."""
+        changed = {key for key in weights.unmerged if ids & weights.inputs(key)}
+        return [name for name, keys in self.sources().items() if changed.intersection(keys)]
+
+    def are_views(self, weights: Merged) -> bool:
+        """Whether all the tensors lie in the model's own memory."""
+        return not weights.adapted and all(
+            slices is not None and not isinstance(weights[keys[0]], DTensor)
+            for keys, _, slices in self.conversions
+        )
+
+    def check(self, weights: Merged) -> None:
+        """Raises unless the model still has the tensors that this was made for."""
+        if changed := _shapes(weights) ^ self._shapes:
+            raise MismatchError(
+                f"tensor {min(changed)[0]!r} was added, removed or resized since the publisher was "
+                "made"
+            )
+        require_ties(self.ties, weights.identity)
 
     def tensors(self, weights: Merged) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields them as they are now. With DTensors this is collective."""

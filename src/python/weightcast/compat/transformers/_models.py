@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from weightcast import InvalidError, InvalidTypeError
@@ -28,6 +28,15 @@ def unwrapped(module: Any) -> Any:
     return module if inner is None else unwrapped(inner)
 
 
+def own_class(module: Any) -> Any:
+    """Its class from before FSDP2 replaced that. transformers finds conversions by the class."""
+    return next(
+        k
+        for k in type(module).__mro__
+        if not issubclass(k, FSDPModule) and issubclass(k, nn.Module)
+    )
+
+
 def rebuilt(module: Any, choose: Callable[[Any, str], Any] | None = None, prefix: str = "") -> Any:
     """A copy of a tree of modules that shares their tensors, and has no wrappers of PyTorch's.
 
@@ -37,24 +46,22 @@ def rebuilt(module: Any, choose: Callable[[Any, str], Any] | None = None, prefix
     module = unwrapped(module)
     if choose and (chosen := choose(module, prefix)) is not module:
         return rebuilt(chosen, choose, prefix)
-    made = object.__new__(type(module))
+    made = object.__new__(own_class(module))
     vars(made).update(
         {k: v.copy() if type(v) in _CONTAINERS else v for k, v in vars(module).items()}
     )
-    for name, child in module.named_children():
-        made.add_module(name, rebuilt(child, choose, f"{prefix}{name}."))
+    done: set[str] = set()
+    # A child that has two names is listed under the second only once the first has been replaced.
+    while left := [(name, child) for name, child in made.named_children() if name not in done]:
+        for name, child in left:
+            made.add_module(name, rebuilt(child, choose, f"{prefix}{name}."))
+            done.add(name)
     return made
 
 
 def pretrained_model(model: object) -> Any:
     """The model of transformers, inside the wrappers of PyTorch and PEFT."""
-    if not isinstance(model, nn.Module):
-        raise InvalidTypeError(f"expected a model of transformers, not a {type(model).__name__}")
-    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
-        raise InvalidError("FSDP1 flattens a model's tensors: shard it with fully_shard instead")
-    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
-        raise InvalidError("ZeRO-3 flattens a model's tensors: shard it with fully_shard instead")
-    inner = unwrapped(model)
+    inner = unwrapped(model) if isinstance(model, nn.Module) else model
     if not isinstance(inner, PreTrainedModel) and hasattr(inner, "get_base_model"):
         inner = unwrapped(inner.get_base_model())
     if not isinstance(inner, PreTrainedModel):
@@ -63,6 +70,15 @@ def pretrained_model(model: object) -> Any:
             f"{type(inner).__name__}"
         )
     return inner
+
+
+def require_unflattened(model: object) -> None:
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        is_zero_3 = any(hasattr(p, "ds_id") for p in module.parameters(recurse=False))
+        if is_zero_3 or isinstance(module, FullyShardedDataParallel):
+            raise InvalidError(
+                "FSDP1 and ZeRO-3 flatten a model's tensors: shard it with fully_shard instead"
+            )
 
 
 def require_unquantised(model: Any) -> None:
@@ -74,6 +90,13 @@ def require_unquantised(model: Any) -> None:
             "the model is quantised, so its weights can be neither converted nor merged; if it "
             "has an adapter, pass adapter=True"
         )
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are tied."""
+    if isinstance(tensor, DTensor) or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ import json
 import operator
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,16 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from weightcast import InvalidError
 
-from ._models import gathered, on_mesh_device, rebuilt, stand_in, unwrapped
+from ._models import (
+    gathered,
+    identity,
+    on_mesh_device,
+    own_class,
+    pretrained_model,
+    rebuilt,
+    stand_in,
+    unwrapped,
+)
 
 _UNMERGEABLE = ("ADAPTION_PROMPT", "XLORA")  # these compute outside the layers that have a merge
 
@@ -39,13 +49,14 @@ def _is_auxiliary(module: object) -> bool:
 
 
 def has_adapters(model: Any) -> bool:
-    return any(_is_adapted(module) or _is_auxiliary(module) for module in model.modules())
+    is_wrapped = _is_a(unwrapped(model), "peft", "PeftModel")
+    return is_wrapped or any(_is_adapted(m) or _is_auxiliary(m) for m in model.modules())
 
 
 def require_mergeable(model: Any) -> None:
     for config in getattr(unwrapped(model), "peft_config", {}).values():
         if config.is_prompt_learning or config.peft_type in _UNMERGEABLE:
-            raise InvalidError(f"a {type(config).__name__} cannot be merged into a model's weights")
+            raise InvalidError(f"an adapter with {type(config).__name__} cannot be merged")
 
 
 def _in_use(module: Any) -> Any:
@@ -126,7 +137,7 @@ class Merged:
                 layers.setdefault(prefix, module)
             return _in_use(module)
 
-        self.model = rebuilt(model, choose)
+        self.model = rebuilt(pretrained_model(model), choose)
         self.unmerged: dict[str, torch.Tensor] = self.model.state_dict(keep_vars=True)
         self.adapted = {
             prefix + key: (layer, prefix)
@@ -152,27 +163,25 @@ class Merged:
 
     def identity(self, key: str) -> Hashable:
         """Equal for keys whose tensors are tied, and stay so in a merge."""
-        tensor = self.unmerged[key]
-        if key in self.adapted:
-            return id(tensor), self.inputs(key)
-        if isinstance(tensor, DTensor) or not tensor.data_ptr():
-            return id(tensor)
-        return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+        return identity(self.unmerged[key]), key in self.adapted and self.inputs(key)
 
 
 def _active_adapter(model: Any) -> str:
-    if not getattr(model, "peft_config", None) or not has_adapters(model):
+    if not getattr(model, "peft_config", None):
         raise InvalidError("adapter=True needs a model with a LoRA adapter, and this one has none")
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     if len(active) != 1:
         raise InvalidError(f"adapter=True needs one active adapter, and the model has {active}")
     if (config := model.peft_config[active[0]]).peft_type != "LORA":
-        raise InvalidError(f"adapter=True needs a LoRA adapter, not a {type(config).__name__}")
+        raise InvalidError(f"adapter=True needs a LoraConfig, and has {type(config).__name__}")
     return str(active[0])
 
 
-def adapter_names(model: Any) -> dict[str, str]:
-    """The model's own key for each name in the active adapter's adapter_model.safetensors."""
+def adapter_weights(model: Any) -> tuple[list[Any], dict[str, str]]:
+    """Weights, and the name in adapter_model.safetensors of each of their active adapter's tensors.
+
+    The weights are a list that has the model once, or twice if PEFT saves a tensor under two names.
+    """
     plain = rebuilt(model)
     adapter = _active_adapter(plain)
     import peft
@@ -181,16 +190,22 @@ def adapter_names(model: Any) -> dict[str, str]:
     keys = {id(tensor): key for key, tensor in state.items()}
     saved = peft.get_peft_model_state_dict(plain, state, adapter)
     prefix = "" if isinstance(plain, peft.PeftModel) else "base_model.model."
-    return {prefix + name: keys[id(tensor)] for name, tensor in saved.items()}
+    names, uses = {}, Counter[str]()
+    for name, tensor in saved.items():
+        key = keys[id(tensor)]
+        names[f"{uses[key]}.{key}"] = prefix + name
+        uses[key] += 1
+    return [model] * max(uses.values()), names
 
 
-def adapter_config(model: Any, base: Any) -> dict[str, Any]:
+def adapter_config(model: Any) -> dict[str, Any]:
     """The active adapter's adapter_config.json."""
-    plain = unwrapped(model)
-    config = copy.copy(plain.peft_config[_active_adapter(plain)])
+    plain, base = unwrapped(model), pretrained_model(model)
+    adapter = _active_adapter(plain)
+    config = copy.copy(plain.peft_config[adapter])
     config.inference_mode = True
     config.base_model_name_or_path = config.base_model_name_or_path or base.name_or_path or None
-    kind = next(kind for kind in type(base).__mro__ if not issubclass(kind, FSDPModule))
+    kind = own_class(base)
     place = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
     with tempfile.TemporaryDirectory() as folder:  # PEFT makes the JSON only to write it
         config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else place)

@@ -16,8 +16,8 @@ import weightcast
 from weightcast import InvalidError, InvalidTypeError, MismatchError, VersionNumber
 
 from . import _peft
-from ._checkpoint import Checkpoint
-from ._models import pretrained_model, rebuilt, require_unquantised
+from ._checkpoint import Checkpoint, require_ties
+from ._models import identity, pretrained_model, rebuilt, require_unflattened, require_unquantised
 from ._peft import Merged
 from ._slices import sharded_like
 
@@ -42,12 +42,15 @@ def _fits(files: dict[str, Any]) -> bool:
     return len(text.encode()) <= _MAX_CONFIG_BYTES
 
 
-def _config_files(model: Any, dtype: str, is_untied: bool) -> dict[str, Any]:
+def _config_files(weights: Merged) -> dict[str, Any]:
     """The JSON files that `save_pretrained` writes, by name."""
+    model = weights.model
     config = copy.deepcopy(model.config)
-    config.dtype, config.architectures = dtype, [type(model).__name__.removeprefix("FSDP")]
-    if is_untied:
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    config.architectures = [type(model).__name__]
+    for tie in model.get_expanded_tied_weights_keys(all_submodels=True).items():
+        if len({weights.identity(key) for key in tie if key in weights.unmerged}) > 1:
+            # An adapter has changed one of the two, which a loader must not tie again.
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     files = {"config.json": json.loads(config.to_json_string())}
     files["config.json"].pop("transformers_weights", None)  # it names the file that was loaded
     if model.can_generate():
@@ -78,37 +81,46 @@ class Publisher(weightcast.Publisher):
             raise InvalidError("rename cannot be used, since the names are the checkpoint's")
         if not isinstance(adapter, bool):
             raise InvalidTypeError(f"adapter must be True or False, not {adapter!r}")
-        self._model, self._base = model, pretrained_model(model)
+        require_unflattened(model)
+        self._model, self._base, self._is_adapter = model, pretrained_model(model), adapter
         self._checkpoint: Checkpoint | None = None  # None if the tensors are only renamed
         self._ties: dict[str, str] = {}
         if options.get("group") is None and any(isinstance(p, DTensor) for p in model.parameters()):
             raise InvalidError("the model is sharded, so all its ranks must publish it with group=")
         if adapter:
-            self._files = {"adapter_config.json": _peft.adapter_config(model, self._base)}
-            names = {key: saved for saved, key in _peft.adapter_names(model).items()}
-            super().__init__(name, model, rename=names.get, **options)
+            self._files = {"adapter_config.json": _peft.adapter_config(model)}
+            own, names = _peft.adapter_weights(model)
+            super().__init__(name, own, rename=names.get, **options)
             return
         require_unquantised(self._base)
         _peft.require_mergeable(model)
-        weights = Merged(self._base)
+        weights = Merged(model)
         checkpoint = Checkpoint(weights)
-        self._ties = checkpoint.ties
-        if checkpoint.conversions or _peft.has_adapters(self._base):
+        self._ties, self._files = checkpoint.ties, _config_files(weights)
+        if checkpoint.conversions or _peft.has_adapters(model):
             self._create_converted(name, weights, checkpoint, options)
         else:
             # A key that is new since now keeps its name, so that the publish refuses it.
             saved = dict.fromkeys(weights.unmerged) | {k: n for n, k in checkpoint.renamed.items()}
-            super().__init__(name, self._base, rename=lambda key: saved.get(key, key), **options)
-        self._files = self._describe(weights, checkpoint)
+            super().__init__(name, model, rename=lambda key: saved.get(key, key), **options)
+        if self._files:  # as in `save_pretrained`, the first parameter's type stands for all
+            first = next(
+                key for key, p in weights.model.named_parameters() if p.is_floating_point()
+            )
+            made_of_it = (
+                n
+                for n, keys in checkpoint.sources().items()
+                if self._ties.get(first, first) in keys
+            )
+            self._files["config.json"]["dtype"] = self.tensors[next(made_of_it)].dtype
 
     def _create_converted(
         self, name: str, weights: Merged, checkpoint: Checkpoint, options: dict[str, Any]
     ) -> None:
-        self._checkpoint = checkpoint
-        self._shapes = {key: tensor.shape for key, tensor in weights.unmerged.items()}
+        self._checkpoint, resumes = checkpoint, options.get("resume")
         if options.get("ema_decay"):
             raise InvalidError("ema_decay cannot be used with tensors that are converted or merged")
-        if options.get("resume") and not self._are_views(weights):
+        if resumes and not checkpoint.are_views(weights):
             raise InvalidError(
                 "resume cannot undo this model's conversions or merges: load a checkpoint instead, "
                 "or publish an adapter with adapter=True"
@@ -120,28 +132,12 @@ class Publisher(weightcast.Publisher):
             options["dtype"] = dict.fromkeys(map(glob.escape, exact)) | {
                 pattern: kind for pattern, kind in rules.items() if pattern not in exact
             }
-        like = (lambda tensor: tensor) if options.get("resume") else _blank
-        layout = {saved: like(tensor) for saved, tensor in checkpoint.tensors(weights)}
+        # One whole pass shows each tensor's sharding, and that PEFT can merge every layer.
+        layout = {n: t if resumes else _blank(t) for n, t in checkpoint.tensors(weights)}
         super().__init__(name, layout, **options)
-
-    def _are_views(self, weights: Merged) -> bool:
-        """Whether every tensor of the checkpoint lies in the model's own memory."""
-        assert self._checkpoint is not None
-        return not weights.adapted and all(
-            slices is not None and not isinstance(weights[keys[0]], DTensor)
-            for keys, _, slices in self._checkpoint.conversions
-        )
-
-    def _describe(self, weights: Merged, checkpoint: Checkpoint) -> dict[str, Any]:
-        model, stored = weights.model, self.tensors
-        names = {key: name for name, keys in checkpoint.sources().items() for key in keys}
-        first = next(k for k, p in model.named_parameters() if k in names and p.is_floating_point())
-        is_untied = any(
-            {key, other} <= weights.unmerged.keys()
-            and weights.identity(key) != weights.identity(other)
-            for key, other in model.get_expanded_tied_weights_keys(all_submodels=True).items()
-        )
-        return _config_files(model, stored[names[first]].dtype, is_untied)
+        for saved in layout.keys() - checkpoint.renamed.keys() if resumes else ():
+            # A view would keep the model's old memory alive after `model.to(...)`.
+            layout[saved].data = layout[saved].new_empty(0)
 
     def publish(
         self,
@@ -157,7 +153,7 @@ class Publisher(weightcast.Publisher):
 
         Args:
             weights: None, or the publisher's own model.
-            only: The names of the tensors that changed, as the model itself has them.
+            only: The names of the tensors that changed, as in the model's `named_parameters()`.
             meta: None or a mapping, which the configuration is added to.
         """
         if weights is not None and weights is not self._model:
@@ -166,51 +162,39 @@ class Publisher(weightcast.Publisher):
             raise InvalidTypeError(
                 f"meta must be a mapping, to hold the configuration too, not {type(meta).__name__}"
             )
+        changed = None if only is None else self._tensors_named(only)
         source: Any = None
-        if self._checkpoint is None:
+        if (checkpoint := self._checkpoint) is None:
             find = self._base.get_parameter_or_buffer
-            self._require_ties(lambda a, b: find(a) is find(b) or find(a).is_set_to(find(b)))
-            if isinstance(only, Iterable) and not isinstance(only, (str, bytes)):
-                only = [self._ties.get(key, key) for key in only]
+            require_ties(self._ties, lambda key: identity(find(key)))
+            only = None if changed is None else self._keys_of(changed)
         else:
-            now = Merged(self._base)
-            self._require_shapes(now)
-            self._require_ties(lambda a, b: now.identity(a) == now.identity(b))
-            only = None if only is None else self._saved_names(only, now)
-            source = self._checkpoint.tensors(now)
-            source = dict(source) if self._are_views(now) else source  # one copy, and no wait
+            now = Merged(self._model)
+            checkpoint.check(now)
+            only = None if changed is None else checkpoint.made_of(changed, now)
+            source = checkpoint.tensors(now)
+            if checkpoint.are_views(now):
+                source = dict(source)  # which is copied in one call, with no wait for a GPU
         meta = {**self._files, **(meta or {})}
         return super().publish(source, only=only, step=step, meta=meta, keep=keep, timeout=timeout)
 
-    def _require_ties(self, are_tied: Any) -> None:
-        for key, saved in self._ties.items():
-            if not are_tied(key, saved):
-                raise MismatchError(
-                    f"tensors {saved!r} and {key!r} are stored once, but are no longer tied"
-                )
-
-    def _require_shapes(self, now: Merged) -> None:
-        shapes = {key: tensor.shape for key, tensor in now.unmerged.items()}
-        if changed := shapes.items() ^ self._shapes.items():
-            raise MismatchError(
-                f"tensor {min(changed)[0]!r} was added, removed or resized since publisher "
-                f"{self.name!r} was made"
-            )
-
-    def _saved_names(self, only: Iterable[str], now: Merged) -> list[str]:
-        """The checkpoint's tensors that are made of the model's tensors with these names."""
-        assert self._checkpoint is not None
+    def _tensors_named(self, only: Iterable[str]) -> set[int]:
+        """The ids of the model's tensors with those names, with or without PyTorch's wrappers."""
         if isinstance(only, (str, bytes)) or not isinstance(only, Iterable):
             raise InvalidTypeError(f"only must be a list of tensor names, not {only!r}")
-        own = rebuilt(self._model).state_dict(keep_vars=True)
+        own = self._model.state_dict(keep_vars=True)  # which also makes FSDP2 reshard
+        own |= rebuilt(self._model).state_dict(keep_vars=True)
         own |= dict(self._model.named_parameters(remove_duplicate=False))
-        changed = set()
-        for key in only:
-            if key not in own:
-                raise MismatchError(f"only names {key!r}, which is not one of the model's tensors")
-            changed.add(id(own[key]))
-        sources = self._checkpoint.sources().items()
-        return [name for name, keys in sources if any(changed & now.inputs(key) for key in keys)]
+        try:
+            return {id(own[key]) for key in only}
+        except KeyError as key:
+            raise MismatchError(f"only names {key}, which is not a tensor of the model") from None
+
+    def _keys_of(self, changed: set[int]) -> list[str]:
+        """Every name that the weights which the plain publisher was given have for these."""
+        state = rebuilt(self._model).state_dict(keep_vars=True)
+        prefix = "0." if self._is_adapter else ""
+        return [prefix + key for key, tensor in state.items() if id(tensor) in changed]
 
     @classmethod
     def attach(cls, *_arguments: Any, **_options: Any) -> NoReturn:

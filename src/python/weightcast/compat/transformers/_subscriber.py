@@ -1,12 +1,16 @@
-"""Fills a model of transformers from a channel that has the names of its checkpoints."""
+"""Fills a model of transformers from a channel that has the names of its checkpoints.
+
+Tensors that are only renamed are copied as by any subscriber. The others are converted from a
+snapshot, by load code that the pull runs after that copy. So the plain subscriber still decides
+when there is something to do, and holds a version only once the model has all of it.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import os
-import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from types import EllipsisType
 from typing import Any, NoReturn
 
@@ -17,30 +21,36 @@ from weightcast import InvalidError, InvalidTypeError, PublisherLostError, Snaps
 
 from . import _peft
 from ._loading import Loading, some_of
-from ._models import pretrained_model, require_unquantised
+from ._models import pretrained_model, require_unflattened, require_unquantised
 
 _log = logging.getLogger("weightcast")
 
-_SHARED_OPTIONS = ("prefix", "device", "group", "remote", "timeout")  # with the snapshots' reader
+_LOCATING_OPTIONS = ("prefix", "device", "group", "remote", "timeout")
+
+_snapshot: ContextVar[Snapshot | None] = ContextVar("snapshot", default=None)
+
+
+class _NoSnapshot(Exception):
+    """A pull has something to write, and must begin again with a snapshot."""
 
 
 class _Converting(nn.Module):
-    """Holds a model, and has load code that fills its converted tensors from `snapshot`.
-
-    A pull copies the other tensors and then runs that code, so it holds a version only after both.
-    """
+    """Holds a model, and fills its converted tensors whenever it is loaded."""
 
     def __init__(self, model: nn.Module, loading: Loading) -> None:
         super().__init__()
-        self.model, self.loading = model, loading
-        self.snapshot: Snapshot | None = None
-        self.register_load_state_dict_post_hook(_Converting._convert)  # type: ignore[no-untyped-call]
-        # A state hook makes a pull look for local changes in the tensors that it does not copy too.
-        self.register_state_dict_pre_hook(lambda *_: None)  # type: ignore[no-untyped-call]
+        self.model, self.loading, self.is_subscribed = model, loading, False
 
-    def _convert(self, _keys: object) -> None:
-        assert self.snapshot is not None
-        self.loading.convert(self.model, self.snapshot)
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        """A pull calls this before it writes anything."""
+        if self.is_subscribed and _snapshot.get() is None:
+            raise _NoSnapshot
+        return super().state_dict(*arguments, **options)
+
+    def convert(self, _keys: object) -> None:
+        snapshot = _snapshot.get()
+        assert snapshot is not None
+        self.loading.convert(self.model, snapshot)
 
 
 class Subscriber(weightcast.Subscriber):
@@ -56,42 +66,37 @@ class Subscriber(weightcast.Subscriber):
         MismatchError: The channel lacks some of the model's tensors, or has them in other shapes.
     """
 
-    _converting: _Converting | None = None
-
     def __init__(self, name: str, model: Any, *, adapter: bool = False, **options: Any) -> None:
         if options.pop("rename", None) is not None:
             raise InvalidError("rename cannot be used, since the names are the checkpoint's")
+        require_unflattened(model)
         self._model, base = model, pretrained_model(model)
         if adapter:
-            names = {key: saved for saved, key in _peft.adapter_names(model).items()}
-            self._open(name, model, names, options)
+            self._open(name, *_peft.adapter_weights(model), options)
             return
         require_unquantised(base)
-        if _peft.has_adapters(base):
+        if _peft.has_adapters(model):
             raise InvalidError(
                 "the model has adapters, which would be added to the weights that it pulls: unload "
                 "them, or pass adapter=True to fill one"
             )
-        if options.get("device") is None:
-            options["device"] = base.device
-        shared = {key: options[key] for key in _SHARED_OPTIONS if key in options}
-        with contextlib.ExitStack() as stack:
-            # What to fill depends on the channel's names, so another reader must open it first.
-            source = stack.enter_context(weightcast.Subscriber(name, role="convert", **shared))
-            loading = Loading(base, source.tensors)
+        locating = {key: options[key] for key in _LOCATING_OPTIONS if key in options}
+        locating["device"] = locating.get("device") or base.device
+        # What to fill depends on the channel's names, so another reader must open it first.
+        with weightcast.Subscriber(name, role="names", **locating) as first:
+            loading = Loading(model, first.tensors)
             if loading.unused and not options.get("subset"):
                 unused, kind = some_of(loading.unused), type(base).__name__
                 _log.warning("channel %r has tensors that %s does not use: %s", name, kind, unused)
             options["subset"] = True
             if not loading.conversions:
-                self._open(name, base, loading.renamed, options)
+                self._open(name, model, loading.renamed, options)
                 return
-            converting = _Converting(base, loading)
+            converting: Any = _Converting(model, loading)
+            converting.register_load_state_dict_post_hook(_Converting.convert)
             names = {f"model.{key}": saved for key, saved in loading.renamed.items()}
             self._open(name, converting, names, options)
-            self._converting, self._source = converting, source
-            self._pull_locks: dict[int, threading.RLock] = {}  # by process, since a fork copies one
-            stack.pop_all()
+            converting.is_subscribed = True
 
     def _open(self, name: str, weights: Any, names: dict[str, str], options: Any) -> None:
         self._weights = weights
@@ -113,38 +118,39 @@ class Subscriber(weightcast.Subscriber):
         if weights is not None and weights is not self._model:
             raise InvalidError(f"subscriber {self.name!r} fills only the model it was made with")
         own = None if weights is None else self._weights
-        if (converting := self._converting) is None:
+        with contextlib.suppress(_NoSnapshot):
             return super().pull(own, version=version, at_least=at_least, timeout=timeout)
-        snapshot = self._source.snapshot(version=version, at_least=at_least, timeout=timeout)
-        with snapshot, self._pull_locks.setdefault(os.getpid(), threading.RLock()):
-            converting.snapshot, pinned = snapshot, VersionNumber(snapshot.version)
+        return self._pull_snapshot(own, version=version, at_least=at_least, timeout=timeout)
+
+    def _pull_snapshot(self, own: Any, **options: Any) -> int:
+        with self.snapshot(used=False, **options) as snapshot:
+            pinned, token = VersionNumber(snapshot.version), _snapshot.set(snapshot)
             pinned.run = snapshot.run
-            return super().pull(own, version=pinned)
+            try:
+                return super().pull(own, version=pinned)
+            finally:
+                _snapshot.reset(token)
 
     def follow(self, *, wait: bool = False, timeout: float | None = 600) -> Iterator[int]:
         """Pulls, yields the version's number, and repeats, as `weightcast.Subscriber` does."""
-        if self._converting is None:
-            yield from super().follow(wait=wait, timeout=timeout)
-            return
-        for _ in self._source.follow(wait=wait, timeout=timeout):
-            try:
-                number = self.pull()
-            except PublisherLostError:  # the slots went with the learner's GPU memory
-                if wait or not (number := self.held.number):
-                    continue
-            yield number
+        yielded = None
+        for number in self._follow_with_repeats(wait, timeout):
+            if not wait or (number, self.held.run) != yielded:
+                yielded = number, self.held.run
+                yield number
+
+    def _follow_with_repeats(self, wait: bool, timeout: float | None) -> Iterator[int]:
+        """The plain loop, begun again after each pull that needed a snapshot."""
+        while True:
+            with contextlib.suppress(_NoSnapshot):
+                yield from super().follow(wait=wait, timeout=timeout)
+                return
+            with contextlib.suppress(PublisherLostError):  # the plain loop waits for a successor
+                yield self._pull_snapshot(None)
 
     def read(self, *_arguments: Any, **_options: Any) -> NoReturn:
         """Refused, since the conversions were chosen for one model."""
         raise InvalidError(f"subscriber {self.name!r} fills only the model it was made with")
-
-    def close(self) -> None:
-        """Safe twice, and from any thread. The model keeps its values."""
-        try:
-            super().close()
-        finally:
-            if self._converting is not None:
-                self._source.close()
 
     def __reduce__(self) -> NoReturn:
         raise InvalidTypeError("this Subscriber cannot be pickled, since it needs its model")
