@@ -1,7 +1,7 @@
 """Teaches SmolLM2 to like blue by policy gradients: vLLM generates, a Hugging Face model learns.
 
-With --lora only adapters learn. Their sums with the base weights are then streamed one at a time,
-so the learner's own weights are never merged and no second model is ever in memory.
+With --lora only adapters learn. The publisher then merges them into copies of the base weights, one
+layer at a time, so the learner's model is not changed and no second model is ever in memory.
 
     python language_model.py [--lora] [--steps 8]
 """
@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 from vllm import LLM, SamplingParams
 
-import weightcast
+from weightcast.compat.transformers import Publisher
 from weightcast.compat.vllm import Updater
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,21 +25,6 @@ def with_lora(model):
     from peft import LoraConfig, get_peft_model
 
     return get_peft_model(model, LoraConfig(r=8, lora_alpha=32, target_modules="all-linear"))
-
-
-@torch.no_grad()
-def merged(model):
-    """Yields what the base model's weights would be after a merge."""
-    for name, weight in model.named_parameters():
-        layer, is_adapted, _ = name.partition(".base_layer.weight")
-        if is_adapted:
-            yield name, weight + model.get_submodule(layer).get_delta_weight("default")
-        elif ".lora_" not in name:
-            yield name, weight
-
-
-def base_name(name):
-    return name.removeprefix("base_model.model.").replace(".base_layer", "")
 
 
 def learn(model, optimizer, result):
@@ -78,10 +63,6 @@ def main():
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     if arguments.lora:
         model = with_lora(model)
-        layout = {k: weightcast.TensorInfo(v.shape, v.dtype) for k, v in merged(model)}
-        publisher = weightcast.Publisher(name, layout, rename=base_name)
-    else:
-        publisher = weightcast.Publisher(name, model)
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam(learning, lr=3e-4 if arguments.lora else 3e-5)
 
@@ -93,10 +74,9 @@ def main():
         max_model_len=256,
         kv_cache_memory_bytes=128 << 20,
     )
-    with publisher, Updater(llm, name) as updater:
+    with Publisher(name, model) as publisher, Updater(llm, name) as updater:
         for _ in range(arguments.steps):
-            publisher.publish(merged(model) if arguments.lora else model)
-            version = updater.update()
+            version = updater.update(at_least=publisher.publish())
             (result,) = llm.generate(PROMPT, SAMPLING, use_tqdm=False)
             reward, gap = learn(model, optimizer, result)
             print(f"version {version}: reward {reward:.2f}, log-probabilities differ by {gap:.4f}")
