@@ -57,10 +57,8 @@ def compat():
 
 def assert_computes_the_same(name, model, folder):
     """The channel's newest version, saved and loaded, computes what the model does."""
-    import transformers
-
     weightcast.save(name, f"{folder}/")
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    loaded = type(getattr(model, "get_base_model", lambda: model)()).from_pretrained(folder)
     torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
 
 
@@ -129,6 +127,15 @@ def test_an_adapter_on_a_tied_weight_unties_it(compat, name, tmp_path, targets):
         publisher.publish()
         assert_computes_the_same(name, model, tmp_path)
     assert not json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"]
+
+
+def test_the_ties_that_an_adapter_leaves_are_loaded(compat, name, tmp_path):
+    heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    base = tiny("BartForConditionalGeneration", **heads)
+    model = randomised(with_lora(base, modules_to_save=["lm_head"]))
+    with compat.Publisher(name, model) as publisher:
+        publisher.publish()
+        assert_computes_the_same(name, model, tmp_path)
 
 
 def test_each_version_is_what_the_model_computes_with_its_adapters_of_the_moment(

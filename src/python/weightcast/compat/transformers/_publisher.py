@@ -42,14 +42,15 @@ def _fits(files: dict[str, Any]) -> bool:
     return len(text.encode()) <= _MAX_CONFIG_BYTES
 
 
-def _config_files(weights: Merged) -> dict[str, Any]:
+def _config_files(weights: Merged, *, has_ties: bool) -> dict[str, Any]:
     """The JSON files that `save_pretrained` writes, by name."""
     model = weights.model
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
-    for tie in model.get_expanded_tied_weights_keys(all_submodels=True).items():
+    # An adapter may have changed one of two tied weights. One setting covers all of a model's ties,
+    # so it stays while any is left. transformers then sees that those two differ.
+    for tie in () if has_ties else model.get_expanded_tied_weights_keys(all_submodels=True).items():
         if len({weights.identity(key) for key in tie if key in weights.unmerged}) > 1:
-            # An adapter has changed one of the two, which a loader must not tie again.
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     files = {"config.json": json.loads(config.to_json_string())}
     files["config.json"].pop("transformers_weights", None)  # it names the file that was loaded
@@ -96,7 +97,7 @@ class Publisher(weightcast.Publisher):
         _peft.require_mergeable(model)
         weights = Merged(model)
         checkpoint = Checkpoint(weights)
-        self._ties, self._files = checkpoint.ties, _config_files(weights)
+        self._ties, self._files = checkpoint.ties, _config_files(weights, has_ties=bool(checkpoint.ties))
         if checkpoint.conversions or _peft.has_adapters(model):
             self._create_converted(name, weights, checkpoint, options)
         else:
