@@ -23,7 +23,7 @@ LLAMA, MIXTRAL, LLAVA = "LlamaForCausalLM", "MixtralForCausalLM", "LlavaForCondi
 NOMIC = "NomicBertModel"  # whose checkpoints fuse tensors that the model keeps apart
 
 RENAMED = [
-    "Dinov2Model",
+    "DeiTModel",
     "Gemma3ForConditionalGeneration",
     "GPTNeoXForCausalLM",
     "GraniteMoeForCausalLM",
@@ -267,6 +267,8 @@ def test_what_cannot_work_is_refused(compat, name):
             kind(name, flattened)
         with pytest.raises(invalid, match="expected a model of transformers"):
             kind(name, torch.nn.Linear(1, 1))
+        with pytest.raises(invalid, match="is on the meta device"):
+            kind(name, tiny(LLAMA).to("meta"))
         with pytest.raises(invalid, match="is quantised"):
             kind(name, quantised)
     with compat.Publisher(name, model) as publisher, compat.Subscriber(name, model) as subscriber:

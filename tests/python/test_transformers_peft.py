@@ -236,6 +236,14 @@ def test_what_cannot_be_merged_or_filled_is_refused(compat, name):
             publisher.publish()
 
 
+def test_a_release_of_peft_without_its_wrappers_is_refused(compat, name, monkeypatch):
+    model = LORAS["plain"]()
+    monkeypatch.delattr("peft.utils.other.AuxiliaryTrainingWrapper")
+    compat._releases.peft_wrappers.cache_clear()
+    with pytest.raises(weightcast.UnavailableError, match="supports the interfaces of PEFT"):
+        compat.Publisher(name, model)
+
+
 @pytest.mark.parametrize("case", ["bfloat16", "dora", "experts"])
 def test_a_merge_runs_on_its_device(name, tmp_path, place, case):
     places.need_pytorch_kernels()

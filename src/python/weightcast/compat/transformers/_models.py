@@ -30,11 +30,8 @@ def unwrapped(module: Any) -> Any:
 
 def own_class(module: Any) -> Any:
     """Its class from before FSDP2 replaced that. transformers finds conversions by the class."""
-    return next(
-        k
-        for k in type(module).__mro__
-        if not issubclass(k, FSDPModule) and issubclass(k, nn.Module)
-    )
+    modules = (kind for kind in type(module).__mro__ if issubclass(kind, nn.Module))
+    return next(kind for kind in modules if not issubclass(kind, FSDPModule))
 
 
 def rebuilt(module: Any, choose: Callable[[Any, str], Any] | None = None, prefix: str = "") -> Any:
@@ -81,15 +78,16 @@ def require_unflattened(model: object) -> None:
             )
 
 
-def require_unquantised(model: Any) -> None:
-    plain = (nn.Parameter, torch.Tensor, DTensor)
-    if getattr(model, "hf_quantizer", None) or any(
-        type(p) not in plain for p in model.parameters()
-    ):
+def require_convertible(model: Any) -> None:
+    kinds = set(map(type, model.parameters()))
+    if getattr(model, "hf_quantizer", None) or kinds - {nn.Parameter, torch.Tensor, DTensor}:
         raise InvalidError(
             "the model is quantised, so its weights can be neither converted nor merged; if it "
             "has an adapter, pass adapter=True"
         )
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise InvalidError(f"tensor {name!r} is on the meta device, perhaps through offloading")
 
 
 def identity(tensor: torch.Tensor) -> Hashable:

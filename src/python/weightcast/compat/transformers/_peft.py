@@ -8,7 +8,6 @@ from __future__ import annotations
 import copy
 import json
 import operator
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Hashable
@@ -32,25 +31,25 @@ from ._models import (
     stand_in,
     unwrapped,
 )
+from ._releases import peft_wrappers
 
 _UNMERGEABLE = ("ADAPTION_PROMPT", "XLORA")  # these compute outside the layers that have a merge
 
 
-def _is_a(module: object, place: str, kind: str) -> bool:
-    return place in sys.modules and isinstance(module, getattr(sys.modules[place], kind))
+def _is_from_peft(module: object) -> bool:
+    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
 
 
 def _is_adapted(module: object) -> bool:
-    return _is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
+    return _is_from_peft(module) and isinstance(module, peft_wrappers()[0])
 
 
 def _is_auxiliary(module: object) -> bool:
-    return _is_a(module, "peft.utils.other", "AuxiliaryTrainingWrapper")
+    return _is_from_peft(module) and isinstance(module, peft_wrappers()[1])
 
 
 def has_adapters(model: Any) -> bool:
-    is_wrapped = _is_a(unwrapped(model), "peft", "PeftModel")
-    return is_wrapped or any(_is_adapted(m) or _is_auxiliary(m) for m in model.modules())
+    return any(map(_is_from_peft, model.modules()))
 
 
 def require_mergeable(model: Any) -> None:

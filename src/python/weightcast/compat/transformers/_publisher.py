@@ -17,7 +17,7 @@ from weightcast import InvalidError, InvalidTypeError, MismatchError, VersionNum
 
 from . import _peft
 from ._checkpoint import Checkpoint, require_ties
-from ._models import identity, pretrained_model, rebuilt, require_unflattened, require_unquantised
+from ._models import identity, pretrained_model, rebuilt, require_convertible, require_unflattened
 from ._peft import Merged
 from ._slices import sharded_like
 
@@ -32,14 +32,20 @@ def _blank(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.new_empty(()).expand(tensor.shape)
     mesh = tensor.device_mesh
     element = torch.empty((), dtype=tensor.dtype, device=mesh.device_type)
-    return sharded_like(
-        element.expand(tensor.to_local().shape), mesh, tensor.placements, tensor.shape
-    )
+    shard = element.expand(tensor.to_local().shape)
+    return sharded_like(shard, mesh, tensor.placements, tensor.shape)
 
 
 def _fits(files: dict[str, Any]) -> bool:
     text = json.dumps(files, ensure_ascii=False, separators=(",", ":"))
     return len(text.encode()) <= _MAX_CONFIG_BYTES
+
+
+def _leading(weights: Merged, checkpoint: Checkpoint) -> str:
+    """The tensor whose dtype stands for the model's: that of its first floating-point parameter."""
+    key = next(key for key, p in weights.model.named_parameters() if p.is_floating_point())
+    key = checkpoint.ties.get(key, key)
+    return next(name for name, keys in checkpoint.sources().items() if key in keys)
 
 
 def _config_files(weights: Merged, *, has_ties: bool) -> dict[str, Any]:
@@ -93,27 +99,20 @@ class Publisher(weightcast.Publisher):
             own, names = _peft.adapter_weights(model)
             super().__init__(name, own, rename=names.get, **options)
             return
-        require_unquantised(self._base)
+        require_convertible(self._base)
         _peft.require_mergeable(model)
         weights = Merged(model)
         checkpoint = Checkpoint(weights)
-        self._ties, self._files = checkpoint.ties, _config_files(weights, has_ties=bool(checkpoint.ties))
+        self._ties = checkpoint.ties
+        self._files = _config_files(weights, has_ties=bool(self._ties))
         if checkpoint.conversions or _peft.has_adapters(model):
             self._create_converted(name, weights, checkpoint, options)
         else:
             # A key that is new since now keeps its name, so that the publish refuses it.
             saved = dict.fromkeys(weights.unmerged) | {k: n for n, k in checkpoint.renamed.items()}
             super().__init__(name, model, rename=lambda key: saved.get(key, key), **options)
-        if self._files:  # as in `save_pretrained`, the first parameter's type stands for all
-            first = next(
-                key for key, p in weights.model.named_parameters() if p.is_floating_point()
-            )
-            made_of_it = (
-                n
-                for n, keys in checkpoint.sources().items()
-                if self._ties.get(first, first) in keys
-            )
-            self._files["config.json"]["dtype"] = self.tensors[next(made_of_it)].dtype
+        if self._files:
+            self._files["config.json"]["dtype"] = self.tensors[_leading(weights, checkpoint)].dtype
 
     def _create_converted(
         self, name: str, weights: Merged, checkpoint: Checkpoint, options: dict[str, Any]
@@ -192,9 +191,9 @@ class Publisher(weightcast.Publisher):
             raise MismatchError(f"only names {key}, which is not a tensor of the model") from None
 
     def _keys_of(self, changed: set[int]) -> list[str]:
-        """Every name that the weights which the plain publisher was given have for these."""
+        """All the names that the plain publisher knows those tensors by. Tied ones have several."""
         state = rebuilt(self._model).state_dict(keep_vars=True)
-        prefix = "0." if self._is_adapter else ""
+        prefix = "0." if self._is_adapter else ""  # it was given a list of models
         return [prefix + key for key, tensor in state.items() if id(tensor) in changed]
 
     @classmethod

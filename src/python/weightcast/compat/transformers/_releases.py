@@ -1,13 +1,15 @@
-"""The undocumented parts of transformers that this package needs, checked when it is imported."""
+"""The undocumented parts of transformers and PEFT that this package needs, and checks of them."""
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
 import transformers
+from torch import nn
 
 from weightcast import UnavailableError
 
@@ -43,6 +45,27 @@ except (ImportError, AttributeError, TypeError) as error:
         f"weightcast supports the interfaces of transformers 5.17 to 5.27, and "
         f"{transformers.__version__} lacks them: {error}"
     ) from error
+
+
+@functools.cache
+def peft_wrappers() -> tuple[type, type]:
+    """PEFT's base classes of adapted layers, and of the modules that it trains in other ways."""
+    import peft
+
+    try:
+        from peft.tuners.lora import LoraLayer
+        from peft.tuners.tuners_utils import BaseTunerLayer
+        from peft.utils.other import AuxiliaryTrainingWrapper
+
+        layer = LoraLayer(nn.Linear(1, 1, device="meta"))
+        for name in "lora_bias", "lora_variant", "merge", "merged", "disable_adapters":
+            inspect.getattr_static(layer, name)
+    except (ImportError, AttributeError, TypeError) as error:
+        raise UnavailableError(
+            f"weightcast supports the interfaces of PEFT 0.22, and {peft.__version__} lacks them: "
+            f"{error}"
+        ) from error
+    return BaseTunerLayer, AuxiliaryTrainingWrapper
 
 
 def unsaved_keys(model: Any) -> Collection[str]:

@@ -21,7 +21,7 @@ from weightcast import InvalidError, InvalidTypeError, PublisherLostError, Snaps
 
 from . import _peft
 from ._loading import Loading, some_of
-from ._models import pretrained_model, require_unflattened, require_unquantised
+from ._models import pretrained_model, require_convertible, require_unflattened
 
 _log = logging.getLogger("weightcast")
 
@@ -74,7 +74,7 @@ class Subscriber(weightcast.Subscriber):
         if adapter:
             self._open(name, *_peft.adapter_weights(model), options)
             return
-        require_unquantised(base)
+        require_convertible(base)
         if _peft.has_adapters(model):
             raise InvalidError(
                 "the model has adapters, which would be added to the weights that it pulls: unload "
