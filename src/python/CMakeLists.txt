@@ -36,11 +36,14 @@ function(weightcast_python target folder)
     file(MAKE_DIRECTORY ${parent})
     file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
   endforeach()
-  # vLLM finds its plug-ins in the metadata of installed packages, which this stands in for.
-  file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml plugin REGEX "^weightcast = .*vllm")
-  string(REPLACE "\"" "" plugin "${plugin}")
+  # vLLM and verl find their plug-ins in the metadata of installed packages, which this stands in for.
+  set(project_file ${PROJECT_SOURCE_DIR}/pyproject.toml)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${project_file})
+  file(STRINGS ${project_file} plugins REGEX "^(.project.entry-points|weightcast = )")
+  string(REGEX REPLACE "project.entry-points.|\"" "" plugins "${plugins}")
+  string(REPLACE ";" "\n" plugins "${plugins}")
   file(WRITE ${package}_build-0.dist-info/METADATA "Name: weightcast-build\nVersion: 0\n")
-  file(WRITE ${package}_build-0.dist-info/entry_points.txt "[vllm.general_plugins]\n${plugin}\n")
+  file(WRITE ${package}_build-0.dist-info/entry_points.txt "${plugins}\n")
 endfunction()
 
 # Installed, the module uses the shared library beside it, as users' own extensions do.

@@ -82,5 +82,5 @@ elif [ "$kind" = vllm ]; then
     install_vllm
 elif [ "$kind" = heavy ]; then
     install --requirement "$here/requirements-heavy.txt"
-    install --no-deps crumpets unilab-rl
+    install --no-deps crumpets unilab-rl verl==0.9.1
 fi
