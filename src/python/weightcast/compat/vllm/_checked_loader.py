@@ -1,16 +1,21 @@
-"""Loads a snapshot into a vLLM model, after checking that it fits without touching the model.
+"""Loads a version into a vLLM model, after checking that it fits without touching the model.
 
 vLLM's own loading code is no check. It fails halfway, which ruins the model, or it passes over a
 missing tensor and cuts down one that is too large. Nor does a model list what it takes: its
 `load_weights` renames, fuses and slices. So that code is rehearsed on a twin, a copy of the model
 whose parameters have no memory, and each copy into a parameter is recorded.
+
+Some code cannot run without the parameters' values. The version is then loaded unchecked, as vLLM
+itself would load it.
 """
 
 from __future__ import annotations
 
 import copy
+import logging
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import MethodType
 from typing import Any
 
@@ -24,18 +29,38 @@ from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS, to_meta_t
 from vllm.model_executor.model_loader.reload.sanitize import layer_ref_sentinel
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
-from weightcast import MismatchError, Snapshot
+from weightcast import MismatchError, View
 
+from . import _experts
 from ._releases import mark_loaded
 
 Tensors = dict[str, torch.Tensor]
 
 _CONVERTIBLE = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
 
+# Parameters that the quantisation's settings give, and that no checkpoint has.
+_CONFIGURED = ("input_scale_ub",)
 
-def _tensors_in(snapshot: Snapshot) -> Tensors:
-    """Tensors over the snapshot's memory. They keep its slot pinned."""
-    return {name: from_dlpack(view) for name, view in snapshot.items()}
+_log = logging.getLogger("weightcast")
+
+
+def _tensors_in(views: Mapping[str, View]) -> Tensors:
+    """Tensors over the views' memory. They keep its slot pinned."""
+    return {name: from_dlpack(view) for name, view in views.items()}
+
+
+def _converts(given: torch.dtype, wanted: torch.dtype) -> bool:
+    """Whether a copy keeps the values' meaning. Quantised values have none without their scales."""
+    if given == wanted or not (given.is_floating_point or wanted.is_floating_point):
+        return True
+    return wanted in _CONVERTIBLE and given in _CONVERTIBLE | {torch.float8_e8m0fnu}
+
+
+def _needed_values(error: Exception) -> bool:
+    """Whether PyTorch raised this because a tensor has no memory. No one class tells that."""
+    return isinstance(error, RuntimeError | TypeError) and bool(
+        re.search(r"\bmeta\b(?![.'])", str(error), re.IGNORECASE)
+    )
 
 
 def _blank(tensor: torch.Tensor, layer: torch.nn.Module, twin: torch.nn.Module) -> torch.Tensor:
@@ -44,7 +69,9 @@ def _blank(tensor: torch.Tensor, layer: torch.nn.Module, twin: torch.nn.Module) 
     blank: torch.Tensor = to_meta_tensor(tensor)
     for key, found in vars(tensor).items():
         value = found
-        while getattr(value, "__name__", None) == "online_process_loader":
+        while getattr(value, "__name__", None) == "online_process_loader" or isinstance(
+            value, _experts.ZeroingLoader
+        ):
             value = value.__wrapped__
         if isinstance(value, MethodType) and value.__self__ in (layer, layer_ref_sentinel):
             value = MethodType(value.__func__, twin)
@@ -87,8 +114,10 @@ class _Rehearsal(TorchDispatchMode):
         current: The name of the tensor that is being loaded.
         filled: For each storage, how many elements were written.
         origins: For each storage, the names of the tensors that went into it.
+        targets: For each storage, the views of it that those were copied to.
         reach: For each tensor that was read, the position after the last element read.
         edited: The tensors that the loading code writes to.
+        bypassed: The storages of the plain parameters whose weight loader was not called.
     """
 
     def __init__(self, tensors: Tensors) -> None:
@@ -98,8 +127,22 @@ class _Rehearsal(TorchDispatchMode):
         self.current = ""
         self.filled: dict[object, int] = defaultdict(int)
         self.origins: dict[object, list[str]] = defaultdict(list)
+        self.targets: dict[object, list[torch.Tensor]] = defaultdict(list)
         self.reach: dict[str, int] = {}
         self.edited: set[str] = set()
+        self.bypassed: set[object] = set()
+
+    def watch_plain_parameters(self, twin: torch.nn.Module) -> None:
+        """A reload gives each such parameter a loader, and loses what is written without it."""
+
+        def loader(param: torch.Tensor, loaded_weight: torch.Tensor) -> None:
+            self.bypassed.discard(param.untyped_storage())
+            default_weight_loader(param, loaded_weight)
+
+        for parameter in twin.parameters():
+            if getattr(parameter, "weight_loader", default_weight_loader) is default_weight_loader:
+                self.bypassed.add(parameter.untyped_storage())
+                vars(parameter)["weight_loader"] = loader
 
     def pairs(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in self._tensors.items():
@@ -130,24 +173,38 @@ class _Rehearsal(TorchDispatchMode):
         self.filled[storage] += target.numel()
         if func is not torch.ops.aten.copy_.default:
             return func(*args, **(kwargs or {}))
+        if not target.is_meta:  # a temporary, or memory that the twin shares with the model
+            return target
         given = args[1]
-        dtypes = {given.dtype, target.dtype}
-        if len(dtypes) > 1 and dtypes - _CONVERTIBLE and any(d.is_floating_point for d in dtypes):
+        if not _converts(given.dtype, target.dtype):
             raise TypeError(f"it is {given.dtype}, and the model has {target.dtype}")
         if given.numel() != target.numel():
             raise ValueError(f"{tuple(given.shape)} of it would go into {tuple(target.shape)}")
-        self.origins[storage].append(self.current)
+        self.origins[storage].append(self._names.get(given.untyped_storage(), self.current))
+        self.targets[storage].append(target)
         return target
 
+    def has_filled(self, layer: torch.nn.Module, parameter: torch.Tensor) -> bool:
+        storage = parameter.untyped_storage()
+        count = getattr(parameter, "weight_loader_numel", None)  # without padding, where known
+        targets = self.targets[storage]
+        if count is None and targets and parameter.dim() > 1 and _experts.is_padded(layer):
+            return _experts.is_whole(layer, parameter, targets, self.origins[storage])
+        return self.filled[storage] >= (parameter.numel() if count is None else count)
 
-def _required(twin: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """The parameters that a checkpoint must fill. Attention layers' scales have defaults, and
-    those of layers that are quantised as they load are computed."""
+
+def _required(twin: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, torch.Tensor]]:
+    """The parameters that a checkpoint must fill, with their layers.
+
+    Attention layers' scales have defaults, and those of layers that are quantised as they load are
+    computed.
+    """
     for prefix, layer in twin.named_modules():
         computes_scales = getattr(getattr(layer, "quant_method", None), "uses_meta_device", False)
         for name, parameter in layer.named_parameters(prefix, recurse=False):
-            if not (is_deferred_attention_layer(layer) or (computes_scales and "scale" in name)):
-                yield name, parameter
+            is_computed = name.endswith(_CONFIGURED) or (computes_scales and "scale" in name)
+            if not (is_computed or is_deferred_attention_layer(layer)):
+                yield name, layer, parameter
 
 
 class _Recipe:
@@ -158,33 +215,44 @@ class _Recipe:
     """
 
     def __init__(self, model: torch.nn.Module, tensors: Tensors, config: Any) -> None:
+        self._refills: dict[str, str] = {}  # tied parameters that the channel lacks, and from what
+        self._must_agree: list[tuple[str, str]] = []  # tensors that go into one parameter
+        self._written_directly: dict[str, torch.nn.Parameter] = {}  # as gpt-oss does its sinks
+        self._configured = {
+            name: parameter.detach().clone()
+            for name, parameter in model.named_parameters()
+            if name.endswith(_CONFIGURED)
+        }
         twin, rehearsal = _twin_of(model, {}), _Rehearsal(tensors)
+        rehearsal.watch_plain_parameters(twin)
         try:
             with torch.no_grad(), rehearsal:
                 twin.load_weights(rehearsal.pairs())
         except Exception as error:
-            name, cause = rehearsal.current, str(error)[:300] or "its shape is wrong"
+            kind, name, cause = type(model).__name__, rehearsal.current, str(error)[:300]
+            if _needed_values(error):
+                _log.warning("versions go into %s unchecked: its loading code needs values", kind)
+                self._edited = set(tensors)
+                return
             shape = f" of shape {tuple(tensors[name].shape)}" if name else ""
             raise MismatchError(
-                f"{type(model).__name__} cannot load {name!r}{shape}: {cause}"
+                f"{kind} cannot load {name!r}{shape}: {cause or 'its shape is wrong'}"
             ) from error
         self._edited = rehearsal.edited
-        self._refills: dict[str, str] = {}  # tied parameters that the channel lacks, and from what
-        self._must_agree: list[tuple[str, str]] = []  # tensors that go into one parameter
         self._check_parameters(model, twin, rehearsal)
-        self._check_tensors(tensors, rehearsal.reach, config)
+        self._check_tensors(tensors, twin, rehearsal, config)
 
     def _check_parameters(self, model: torch.nn.Module, twin: Any, rehearsal: _Rehearsal) -> None:
         """Each parameter must be filled whole, or be tied to one that is."""
         live = dict(model.named_parameters(remove_duplicate=False))
         first_origins: dict[int, str] = {}
         lacking = {}
-        for name, parameter in _required(twin):
-            storage = parameter.untyped_storage()
-            origins = rehearsal.origins[storage]
-            if rehearsal.filled[storage] < getattr(
-                parameter, "weight_loader_numel", parameter.numel()
-            ):
+        for name, layer, parameter in _required(twin):
+            origins = rehearsal.origins[parameter.untyped_storage()]
+            is_direct = origins and parameter.untyped_storage() in rehearsal.bypassed
+            if is_direct and name in live and live[name].shape == parameter.shape:
+                self._written_directly[name] = live[name]
+            if not rehearsal.has_filled(layer, parameter):
                 lacking[name] = origins
             elif len(origins) == 1 and name in live:
                 first = first_origins.setdefault(id(live[name]), origins[0])
@@ -197,53 +265,68 @@ class _Recipe:
             self._refills[name] = first_origins[id(live[name])]
 
     @staticmethod
-    def _check_tensors(tensors: Tensors, reach: dict[str, int], config: Any) -> None:
+    def _check_tensors(tensors: Tensors, twin: Any, rehearsal: _Rehearsal, config: Any) -> None:
         """No tensor may be used only in part. Where the ranks slice one, the last reads its end."""
-        group, parallel = get_tp_group(), config.parallel_config
+        reach, is_last = rehearsal.reach, get_tp_group().is_last_rank
+        parallel = config.parallel_config
+        are_spread = parallel.enable_expert_parallel or parallel.data_parallel_size > 1
+        of_experts = {
+            origin: reads_end
+            for _, layer, parameter in _required(twin)
+            if (reads_end := _experts.reads_the_end(layer)) is not None
+            for origin in rehearsal.origins[parameter.untyped_storage()]
+        }
         for name, end in reach.items():
-            is_spread = parallel.enable_expert_parallel and "experts" in name
-            if group.is_last_rank and end < tensors[name].numel() and not is_spread:
+            # Experts in a layer of another kind may be spread in any way.
+            reads_end = of_experts.get(name, is_last and not (are_spread and "experts" in name))
+            if reads_end and end < tensors[name].numel():
                 shape = tuple(tensors[name].shape)
                 raise MismatchError(f"{name!r} of shape {shape} is larger than the model's")
             bias = name.removesuffix("weight") + "bias"
             if bias in tensors and bias not in reach:
                 raise MismatchError(f"the model has no place for {bias!r}")
 
-    def check(self, snapshot: Snapshot) -> None:
+    def check(self, views: Mapping[str, View]) -> None:
         """Raises `MismatchError` if this version has two values for what the model ties."""
         for names in self._must_agree:
-            a, b = (from_dlpack(snapshot[name]) for name in names)
+            a, b = (from_dlpack(views[name]) for name in names)
             if a.data_ptr() != b.data_ptr() and not torch.equal(a, b):
                 raise MismatchError("the model ties {!r} and {!r}, which differ".format(*names))
 
     def load(self, model: Any, tensors: Tensors) -> None:
+        _experts.zero_padding_on_reload(model)
+        for name, live in self._written_directly.items():
+            if model.get_parameter(name).is_meta:  # a reload has put the real one aside
+                layer, _, key = name.rpartition(".")
+                setattr(model.get_submodule(layer), key, live)
         with torch.no_grad():
             model.load_weights(
                 (name, tensor.clone() if name in self._edited else tensor)
                 for name, tensor in tensors.items()
             )
-            # Sharing memory is not enough: a layer may keep a repacked copy of its weight.
-            for name, origin in self._refills.items():
+            # Sharing memory is not enough: a layer may keep a repacked copy of its weight. And a
+            # reload leaves stray bytes in any parameter of a layer that it is not given.
+            refills = {name: tensors[origin] for name, origin in self._refills.items()}
+            for name, value in (refills | self._configured).items():
                 parameter = model.get_parameter(name)
-                loader = getattr(parameter, "weight_loader", default_weight_loader)
-                loader(parameter, tensors[origin])
+                getattr(parameter, "weight_loader", default_weight_loader)(parameter, value)
                 mark_loaded(model, name)
 
 
 class CheckedLoader:
-    """Checks snapshots and loads them. It rehearses only when their layout changes."""
+    """Checks versions and loads them. It rehearses only when their layout changes."""
 
     def __init__(self, config: Any) -> None:
         self._config = config
         self._layout: object = None
 
-    def check(self, model: torch.nn.Module, snapshot: Snapshot) -> None:
-        """Raises `MismatchError` unless a load would give the model exactly that version."""
-        layout = [(name, view.shape, view.dtype) for name, view in snapshot.items()]
+    def check(self, model: torch.nn.Module, tensors: Mapping[str, View]) -> None:
+        """Raises `MismatchError` if a load would not give the model exactly that version."""
+        layout = [(name, view.shape, view.dtype) for name, view in tensors.items()]
         if layout != self._layout:
-            self._recipe, self._layout = _Recipe(model, _tensors_in(snapshot), self._config), layout
-        self._recipe.check(snapshot)
+            self._recipe, self._layout = _Recipe(model, _tensors_in(tensors), self._config), layout
+        self._recipe.check(tensors)
 
-    def load(self, model: torch.nn.Module, snapshot: Snapshot) -> None:
-        """Loads the snapshot last checked, into a new model or one whose reload is open."""
-        self._recipe.load(model, _tensors_in(snapshot))
+    def load(self, model: torch.nn.Module, tensors: Mapping[str, View]) -> None:
+        """Loads the version last checked, into a new model or one whose reload is open."""
+        self._recipe.load(model, _tensors_in(tensors))
