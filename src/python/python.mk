@@ -26,7 +26,7 @@ pytest = -m pytest --junitxml=$(REPORTS)/$@.xml $(1) $(if $(ARGS),$(ARGS) || [ $
 vllm_python = PYTHONDONTWRITEBYTECODE= PYTHONPATH=$(PYTHON_BUILD)/python $(VLLM_VENV)/bin/python
 
 .PHONY: python-environment python-environment-heavy python-build python-bench python-test-cuda
-.PHONY: python-test-vllm python-bench-vllm
+.PHONY: python-test-vllm python-bench-vllm python-bench-trl
 .PHONY: python-test-light python-test-light-sim python-test-heavy python-test-heavy-sim
 
 python-environment:
@@ -79,6 +79,10 @@ python-test-vllm: python-build
 python-bench-vllm: python-build
 	tests/python/environment.sh $(VLLM_VENV) vllm
 	$(vllm_python) bench/vllm_update.py $(ARGS)
+
+python-bench-trl: python-build
+	tests/python/environment.sh $(VLLM_VENV) vllm
+	$(vllm_python) bench/trl_stall.py $(ARGS)
 
 python-bench: python-environment-heavy python-build
 	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) bench/weight_sync.py $(ARGS)
