@@ -233,8 +233,10 @@ TEST(a_dead_owners_buffers_stay_mapped_until_a_queued_contribution_ends) {
     options.stream = test_stream_create(test_device());
     gpusim_hold(options.stream);
     CHECK_OK(wcast_reducer_contribute(worker, &v.tensor, 1, &options));
+    uint64_t mappings = gpusim_counter("live_ipc_opens", 0);
     kill_child(owner);
-    await_counter("live_ipc_opens", 1); /* the cleanup thread has unmapped only the slots */
+    /* The cleanup thread passes the buffers by, and unmaps a slot, which waits for the GPU. */
+    await_counter("live_ipc_opens", mappings - 1);
     gpusim_resume(options.stream);
     await_counter("live_ipc_opens", 0);
     CHECK_FAILS(wcast_reducer_flush(worker, WCAST_FOREVER), WCAST_ERR_PEER_LOST, "owner");

@@ -1,6 +1,8 @@
 /* Sums of gradients: by tensor, replaced, looked at, clipped, and from many processes at once. */
 #include "kit.h"
 
+#include <float.h>
+#include <math.h>
 #include <unistd.h>
 
 /* Two workers, and tensors "a" and "b". Must not move. */
@@ -114,9 +116,12 @@ TEST(a_sum_is_clipped_to_its_norm) {
         give(p.second, &p.b, 4); /* norm 16 */
         options.max_norm = limits[i];
         CHECK_OK(wcast_reducer_fold(p.first, &options, &fold));
-        CHECK_VALUE(fold->norm, 20);
-        CHECK_VALUE(read_value(p.first, &p.a), limits[i] < 20 ? 1 : 4);
-        CHECK_VALUE(read_value(p.first, &p.b), limits[i] < 20 ? 1 : 4);
+        /* cuBLAS's norm may be off in the last place. A sum that is not clipped stays exact. */
+        double tolerance = test_device() == WCAST_HOST ? 0 : FLT_EPSILON;
+        bool is_clipped = limits[i] < 20;
+        CHECK(fabs(fold->norm / 20 - 1) <= tolerance);
+        CHECK(fabs(read_value(p.first, &p.a) - (is_clipped ? 1 : 4)) <= is_clipped * tolerance);
+        CHECK(fabs(read_value(p.first, &p.b) - (is_clipped ? 1 : 4)) <= is_clipped * tolerance);
     }
     pair_close(&p);
 }

@@ -27,7 +27,7 @@ CHILD(take_a_norm) {
              0);
     test_stream_sync(WCAST_CUDA(0), stream);
     test_read(WCAST_CUDA(0), &result, x, sizeof result);
-    CHECK(result == 5);
+    CHECK(result < 5 && result > 4.999999F); /* inexact, like the real one */
 }
 
 TEST(handles_devices_streams_and_pointer_modes_are_checked) {

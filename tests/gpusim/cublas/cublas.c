@@ -102,6 +102,8 @@ static cublasStatus_t submit(cublasHandle_t handle, gpusim_work *work, call argu
     return CUBLAS_STATUS_EXECUTION_FAILED;
 }
 
+/* The real nrm2 is inexact even where the norm is a whole number, so this one errs by a unit in the
+ * last place. */
 static bool run_norm(void *argument, bool cancelled) {
     call *c = argument;
     if (!cancelled) {
@@ -114,10 +116,11 @@ static bool run_norm(void *argument, bool cancelled) {
                 c->size == sizeof(float) ? ((const float *)x)[i] : ((const double *)x)[i];
             sum += value * value;
         }
+        float towards = isfinite(sum) ? 0 : INFINITY;
         if (c->size == sizeof(float))
-            *(float *)result = (float)sqrtl(sum);
+            *(float *)result = nextafterf((float)sqrtl(sum), towards);
         else
-            *(double *)result = (double)sqrtl(sum);
+            *(double *)result = nextafter((double)sqrtl(sum), towards);
     }
     free(c);
     return true;

@@ -86,7 +86,7 @@ cudaError_t begin_call(const char *name, int traits) {
     if (exiting)
         gpusim_violation("%s was called after main", name);
     counters.calls += (traits & FALLIBLE) != 0;
-    REQUIRE(!forked, cudaErrorInitializationError);
+    REQUIRE(!forked || traits & CACHED, cudaErrorInitializationError);
     TRY(find_devices());
     counters.initialised = 1;
     injected_error = cudaSuccess;

@@ -88,7 +88,7 @@ cudaError_t cudaRuntimeGetVersion(int *runtimeVersion) {
 }
 
 cudaError_t cudaGetDeviceCount(int *count) {
-    CALL(FALLIBLE);
+    CALL(FALLIBLE | CACHED);
     *count = device_count;
     return cudaSuccess;
 }

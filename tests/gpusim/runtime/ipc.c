@@ -3,6 +3,7 @@
  * there: they end with their process and a fork does not inherit them. Nobody ever waits for one.
  */
 #include "block.h"
+#include "queue.h"
 
 #include <assert.h>
 #include <fcntl.h>
@@ -121,9 +122,18 @@ static int open_file(const ticket *wanted) {
     return -1;
 }
 
+/* A dying process loses its program before it loses its files. */
+static bool is_running(pid_t pid) {
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/exe", pid);
+    return access(path, F_OK) == 0;
+}
+
 static block *import(const ticket *wanted) {
     block *twin = block_of_file(wanted->inode, -1);
     int fd = twin ? twin->fd : open_file(wanted);
+    if (fd < 0 && is_running(wanted->pid))
+        gpusim_violation("cudaIpcOpenMemHandle of a freed block, which may open a later one");
     if (fd < 0)
         return NULL;
     int sharing = settings.ipc_zeros ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
@@ -176,6 +186,6 @@ cudaError_t cudaIpcCloseMemHandle(void *devPtr) {
         close_if_unused(old.fd, old.inode);
     }
     counters.live_ipc_opens--;
-    count_sync();
+    wait_to_release(current_device);
     return call_status();
 }

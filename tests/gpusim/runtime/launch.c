@@ -95,6 +95,7 @@ static uint64_t volume(dim3 extent) {
 cudaError_t cudaLaunchKernel(const void *func, dim3 gridDim, dim3 blockDim, void **args,
                              size_t sharedMem, cudaStream_t stream) {
     CALL(ORDINARY);
+    wait_for_releases(current_device);
     function *entry = find_function(func);
     queue *target = stream_of(stream);
     REQUIRE(entry, cudaErrorInvalidDeviceFunction);

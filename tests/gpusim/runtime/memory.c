@@ -61,8 +61,7 @@ cudaError_t cudaFree(void *devPtr) {
     used_bytes[device] -= old->size_bytes;
     remove_block(old);
     counters.live_device_allocations--;
-    count_sync();
-    run_device(device);
+    wait_to_release(device);
     return call_status();
 }
 
@@ -158,7 +157,7 @@ cudaError_t cudaHostUnregister(void *ptr) {
     if (alias)
         remove_block(find_block(alias, 1));
     counters.live_registrations--;
-    count_sync();
+    wait_to_release(current_device);
     return call_status();
 }
 

@@ -157,6 +157,21 @@ void run_device(int device) {
     free(ends.items);
 }
 
+static int releases[GPUSIM_MAX_GPUS]; /* that are waiting for each device */
+
+void wait_to_release(int device) {
+    count_sync();
+    releases[device]++;
+    run_device(device);
+    releases[device]--;
+    wake_paused();
+}
+
+void wait_for_releases(int device) {
+    while (releases[device] > 0)
+        pause_ns(IDLE_NS);
+}
+
 cudaError_t query(point target) {
     while (!is_reached(target) && random_below(8) != 0 && step_towards(target) == 0)
         continue;

@@ -46,6 +46,11 @@ point end_of_device(int device);
 void run_until(point target);
 void run_device(int device);
 
+/* A call that gives memory back waits for all the device's work, and meanwhile no other thread can
+ * launch a kernel there. */
+void wait_to_release(int device);
+void wait_for_releases(int device);
+
 /* Runs a little work, perhaps, so that repeated queries succeed in the end. */
 cudaError_t query(point target);
 

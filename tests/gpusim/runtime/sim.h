@@ -35,6 +35,7 @@ enum call_traits {
     UNSAFE = 4,     /* ruins a graph capture, unless the thread's mode allows it */
     COMPLETES = 8,  /* does its job in spite of an error, which it returns with call_status() */
     ALLOCATES = 16, /* an injected failure is cudaErrorMemoryAllocation */
+    CACHED = 32,    /* the runtime knows the answer, so it succeeds even in a forked child */
     ORDINARY = FALLIBLE | CONTEXT,
     RELEASES = CONTEXT | COMPLETES,
     WAITS = ORDINARY | UNSAFE | COMPLETES,

@@ -131,6 +131,16 @@ RULE(every_importer_closes_before_the_free, "has not closed") {
     CUDA(cudaFree(shared->exporters_pointer));
 }
 
+static void export_and_free(void) {
+    export_arena();
+    CUDA(cudaFree(shared->exporters_pointer));
+}
+
+RULE(a_freed_blocks_handle_is_not_opened, "freed block") {
+    resume(prepare(wrong ? export_and_free : export_arena));
+    open_arena();
+}
+
 RULE(an_open_proves_nothing_until_a_pattern_is_read, WRONG_DATA) {
     resume(prepare(export_arena));
     gpusim_set("IPC_ZEROS", 1);
@@ -181,4 +191,16 @@ RULE(a_child_forked_after_cuda_cannot_use_it, "cudaErrorInitializationError") {
     if (wrong)
         device_memory(SMALL);
     resume(prepare(export_arena));
+}
+
+static void count_and_allocate(void) {
+    int count = 0;
+    void *memory = NULL;
+    CUDA(cudaGetDeviceCount(&count));
+    CHECK_EQ(cudaMalloc(&memory, SMALL), cudaErrorInitializationError);
+}
+
+TEST(a_forked_child_can_count_the_gpus_that_it_cannot_use) {
+    device_memory(SMALL);
+    kill_child(resume(prepare(count_and_allocate)));
 }

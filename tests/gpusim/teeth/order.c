@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 static char *filled(int byte, cudaStream_t stream) {
@@ -247,19 +248,46 @@ static void *free_and_raise(void *memory) {
     return NULL;
 }
 
-TEST(a_free_waits_for_the_work_of_every_stream) {
+static void *unregister_and_raise(void *page) {
+    CUDA(cudaHostUnregister(page));
+    flag_raise(0);
+    return NULL;
+}
+
+static void *launch_and_raise(void *memory) {
+    CUDA(launch_ptx(LOAD_WORD, 1, memory, NULL, new_stream()));
+    flag_raise(0);
+    return NULL;
+}
+
+/* The release waits for the work of every stream, and another thread's launch waits with it. */
+static void check_release(void *(*release)(void *), void *released) {
     cudaStream_t held = new_stream();
-    pthread_t freer;
-    char *unrelated = device_memory(SMALL);
+    pthread_t releaser, launcher;
     gpusim_hold(held);
-    filled(1, held);
-    CHECK_EQ(pthread_create(&freer, NULL, free_and_raise, unrelated), 0);
+    char *memory = filled(1, held);
+    CHECK_EQ(pthread_create(&releaser, NULL, release, released), 0);
     while (gpusim_counter("syncs", 0) == 0)
         usleep(100);
+    CHECK_EQ(pthread_create(&launcher, NULL, launch_and_raise, memory), 0);
+    while (gpusim_counter("streams", 0) < 2)
+        usleep(100);
+    usleep(10000);
     CHECK_EQ(flag_value(0), 0);
     gpusim_resume(held);
-    CHECK_EQ(pthread_join(freer, NULL), 0);
+    CHECK_EQ(pthread_join(releaser, NULL), 0);
+    CHECK_EQ(pthread_join(launcher, NULL), 0);
     CHECK_EQ(gpusim_counter("fills", 0), 1);
+}
+
+TEST(a_free_holds_up_the_whole_gpu) {
+    check_release(free_and_raise, device_memory(SMALL));
+}
+
+TEST(unregistering_holds_up_the_whole_gpu) {
+    char *page = mapped_pages(PAGE, PROT_READ | PROT_WRITE);
+    CUDA(cudaHostRegister(page, PAGE, cudaHostRegisterDefault));
+    check_release(unregister_and_raise, page);
 }
 
 static void *exchange_on_own_streams(void *unused) {
