@@ -199,13 +199,13 @@ static wcast_status adopt_table(wcast_relay *relay, const step_message *news) {
     return status;
 }
 
-/* Makes the subscribers on this host choose their route again, so that they find this mirror. */
+/* Makes the subscribers on this host look for this mirror. */
 static void announce_mirror(const wcast_relay *relay) {
     wc_channel *channel;
     if (!wc_mirror_is_open(&relay->mirror) || owns_name(relay) ||
         wc_channel_open(&relay->path, WC_PARTICIPANT_RELAY, NULL, &channel) != WCAST_OK)
         return;
-    wc_channel_reroute(channel);
+    wc_channel_announce_mirror(channel);
     wc_channel_release(channel);
 }
 

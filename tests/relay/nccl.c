@@ -65,6 +65,8 @@ CHILD(counting_actor) {
         CHECK_EQ(actor_route(&self), route);
         flag_raise(PULLED);
     }
+    if (gpu == 0) /* the mirrors on other GPUs have not made it map its slots again */
+        CHECK_EQ(gpusim_counter("ipc_opens", 0), gpusim_counter("live_ipc_opens", 0));
     actor_end(&self);
     check_only_context(gpu);
 }

@@ -126,6 +126,11 @@ wc_completion wc_channel_unpinner(wc_channel *channel, uint32_t slot) {
     return (wc_completion){unpin_when_done, &channel->pins[slot]};
 }
 
+void wc_channel_announce_mirror(wc_channel *channel) {
+    atomic_fetch_add(&channel->control->mirrors, 1);
+    wc_futex_wake(&channel->control->published);
+}
+
 void wc_channel_reroute(wc_channel *channel) {
     atomic_fetch_add(&channel->control->routes, 1);
     wc_futex_wake(&channel->control->published);

@@ -84,4 +84,8 @@ wc_completion wc_channel_unpinner(wc_channel *channel, uint32_t slot);
 /* Makes subscribers choose their route again. */
 void wc_channel_reroute(wc_channel *channel);
 
+/* The same for only those that a mirror on their GPU could serve better. The others are left alone,
+ * since to unmap a slot holds up all of a process's work on the GPU. */
+void wc_channel_announce_mirror(wc_channel *channel);
+
 #endif

@@ -131,6 +131,7 @@ typedef struct wc_control {
     _Atomic uint64_t id;        /* of the run: random, or a mirror's source's */
     _Atomic uint64_t arena;     /* the serial number of the data file in use; 0 before the first */
     _Atomic uint64_t routes;    /* rises when subscribers should choose their route again */
+    _Atomic uint64_t mirrors;   /* rises when a relay announces a mirror on one of the GPUs */
     _Atomic uint64_t learner;   /* see learner.h */
     _Atomic uint64_t inherited; /* the last version of the learner before the present one */
     wc_futex published;

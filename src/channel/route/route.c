@@ -47,15 +47,13 @@ static bool is_worse_than(const wc_channel *mirror, const wc_arena *own) {
     return wc_learner_state_of(mirror) == WCAST_LEARNER_UNREACHABLE && !wc_arena_is_orphaned(own);
 }
 
-/* Switches to the mirror that a relay keeps on that GPU, if there is one. A relay itself does not,
- * since it might then read the very mirror that it fills. A mirror that is left over from
- * another run is passed over. So is a silent one, until its relay has the routes chosen again. */
+/* Switches to the mirror that a relay keeps on that GPU, if there is one. A mirror that is left
+ * over from another run is passed over. So is a silent one, until its relay announces it again. */
 static bool use_gpu_mirror(wc_route *route, const wc_channel *home, wcast_device device,
                            const char *uuid) {
     wc_path path = wc_path_child_segment(&home->segment.path, uuid);
     wc_channel *mirror;
-    if (atomic_load(&home->segment.entry->participant_kind) == WC_PARTICIPANT_RELAY ||
-        wc_channel_open(&path, WC_PARTICIPANT_READER, NULL, &mirror) != WCAST_OK)
+    if (wc_channel_open(&path, WC_PARTICIPANT_READER, NULL, &mirror) != WCAST_OK)
         return false;
     if (atomic_load(&mirror->control->id) == atomic_load(&home->control->id) &&
         !is_worse_than(mirror, &route->source->arena))
@@ -93,7 +91,10 @@ static wcast_status choose_for_gpu(wc_route *route, wc_channel *home, wcast_devi
     wcast_gpu_info info;
     WC_TRY(wcast_gpu_describe(device, &info));
     bool here = arena->info.on_gpu && strcmp(info.uuid, arena->info.uuid) == 0;
-    if (!here && use_gpu_mirror(route, home, device, info.uuid))
+    /* A relay takes no mirror, since it might then read the very one that it fills. */
+    route->seeks_mirror =
+        !here && atomic_load(&home->segment.entry->participant_kind) != WC_PARTICIPANT_RELAY;
+    if (route->seeks_mirror && use_gpu_mirror(route, home, device, info.uuid))
         return set_route(route, WCAST_ROUTE_CUDA_MIRROR, "a relay keeps a mirror on this GPU");
     if (!arena->info.on_gpu)
         return use_host_slots(route);
@@ -109,6 +110,7 @@ static wcast_status choose_for_gpu(wc_route *route, wc_channel *home, wcast_devi
 
 static wcast_status choose(wc_route *route, wc_channel *home, wcast_device device, wc_wait *wait) {
     route->chosen_at = atomic_load(&home->control->routes);
+    route->mirrors = atomic_load(&home->control->mirrors);
     WC_TRY(wc_source_open(home, &route->source));
     const wc_arena_info *info = &route->source->arena.info;
     if (device > WCAST_HOST)
@@ -141,6 +143,7 @@ static bool mirror_lags(const wc_route *route, const wc_channel *home) {
 bool wc_route_is_stale(const wc_route *route, const wc_channel *home, bool probe) {
     if (!route->source || route->has_ended ||
         route->chosen_at != atomic_load(&home->control->routes) ||
+        (route->seeks_mirror && route->mirrors != atomic_load(&home->control->mirrors)) ||
         !wc_arena_is_current(&route->source->arena) ||
         (probe && route->kind != WCAST_ROUTE_NONE && wc_arena_is_orphaned(&route->source->arena)))
         return true;

@@ -10,7 +10,9 @@ typedef struct wc_route {
     wc_source *source;  /* what is read; with WCAST_ROUTE_NONE it gives only the layout */
     wc_source *origin;  /* behind a mirror, the channel's own, with no slot mapped; else NULL */
     bool has_ended;     /* its mirror has lost its owner, and cannot bring what was asked for */
+    bool seeks_mirror;  /* a relay's mirror on its GPU would be its first choice */
     uint64_t chosen_at; /* the channel's count of route changes */
+    uint64_t mirrors;   /* and of announced mirrors */
     char reason[320];
 } wc_route;
 
