@@ -34,6 +34,7 @@ import weightcast
 from manual import PAGES, ROOT
 from offline import run_offline
 from support import PATIENCE, Child, assert_same, policy, until
+from tiny_transformers import published, tiny, with_lora
 
 PACKAGES = Path(weightcast._native.__file__).absolute().parents[1]
 BUILD = PACKAGES.parent
@@ -263,6 +264,32 @@ def large_models(narrow, partial, streamed):
     with followed(partial, train=train) as sub:
         assert_same(sub.read(model), model)
         assert sub.held.number == 2
+
+
+@runs("docs/guides/transformers.md", heavy=True)
+def transformers_models(learner, adapter, actor):
+    mixtral, has_joined = "MixtralForCausalLM", threading.Event()
+    learned, acting = tiny(mixtral), tiny(mixtral, seed=1)
+
+    def data():
+        yield 1
+        assert has_joined.wait(PATIENCE)
+        yield 2
+
+    other = actor.start(model=acting, act=lambda _: has_joined.set())
+    publisher = learner.run(model=learned, data=data(), train=train)["Publisher"]
+    other.result(PATIENCE)
+    assert_same(acting, learned)
+    with contextlib.ExitStack() as stack:
+
+        def create(name, *arguments, **options):
+            made = publisher(name, *arguments, **options)
+            stack.enter_context(weightcast.Subscriber(name))  # which keeps the channel
+            return made
+
+        adapter.run(Publisher=create, peft_model=with_lora(learned))
+        tensors, meta = published("math")
+    assert all(".lora_" in key for key in tensors) and list(meta) == ["adapter_config.json"]
 
 
 @runs("docs/guides/zero-copy.md")

@@ -66,6 +66,13 @@ OTHER_NAMES = {
     "_ranks/buckets.py": {"_replace"},
     "_weights/trees.py": {"_fields", "_make"},
     "compat/torchrl.py": {"_resolve_model", "_weight_update_lock"},  # TorchRL's
+    # Wrappers' children, as in `_torch`. An adapter imports only weightcast's public names.
+    "compat/transformers/_models.py": {"_checkpoint_wrapped_module", "_orig_mod"},
+    "compat/transformers/_releases.py": {  # transformers'
+        "_adjust_missing_and_unexpected_keys",
+        "_keys_to_ignore_on_save",
+    },
+    "compat/transformers/_slices.py": {"_replace"},
     "compat/unilab.py": {"_thread_cpu_us"},  # the end of a metric's name
     "compat/vllm/_plugin.py": {"_backend"},  # a module of its own
     # PyTorch's manual imports TorchDispatchMode from there, and it has no other path.
