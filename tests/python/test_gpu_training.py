@@ -13,7 +13,6 @@ import places
 from support import Child, assert_same
 from weightcast import Publisher, PublisherLostError, Subscriber
 
-
 pytestmark = pytest.mark.gpu
 
 

@@ -307,6 +307,11 @@ def vllm(offline, server, asynchronous, from_channel):
     pytest.skip("test_vllm_real.py runs these, in vLLM's environment")
 
 
+@runs("docs/guides/trl.md", heavy=True)
+def trl(training):
+    pytest.skip("test_vllm_real_trl.py runs this, in vLLM's environment")
+
+
 @runs("docs/guides/agents.md")
 def agents(learner, actor, reading, waiting):
     def normaliser(value):

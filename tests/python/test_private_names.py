@@ -73,6 +73,7 @@ OTHER_NAMES = {
         "_keys_to_ignore_on_save",
     },
     "compat/transformers/_slices.py": {"_replace"},
+    "compat/trl.py": {"_generate_single_turn"},  # TRL's
     "compat/unilab.py": {"_thread_cpu_us"},  # the end of a metric's name
     "compat/vllm/_plugin.py": {"_backend"},  # a module of its own
     # PyTorch's manual imports TorchDispatchMode from there, and it has no other path.
