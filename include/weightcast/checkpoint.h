@@ -4,6 +4,7 @@
  * - The file appears whole or not at all. A save that fails or is killed leaves the old one.
  * - If a save into a folder must change its configuration too, and is cut short among the renames,
  *   no loader takes that folder until the next save.
+ * - Saves into one folder take turns for their renames, if they run on one host.
  * - A save from a channel holds one slot until the bytes are written, and has the role "save".
  * - A save from a remote needs no job and no shared memory, but room for the version in private
  *   memory. */

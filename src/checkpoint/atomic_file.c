@@ -117,17 +117,12 @@ static wcast_status move_into(wc_atomic_file *file, int folder) {
 }
 
 static wcast_status move_into_new_folder(wc_atomic_file *file) {
-    bool is_made = mkdirat(file->folder, file->new_folder, 0777) == 0;
-    if (!is_made && errno != EEXIST)
-        return wc_fail_errno("cannot make the folder");
     int folder = openat(file->folder, file->new_folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC, 0);
     wcast_status status = folder >= 0 ? move_into(file, folder) : wc_fail_errno("cannot open it");
     if (status == WCAST_OK)
         status = sync_folder(file->folder);
     if (folder >= 0)
         close(folder);
-    if (status != WCAST_OK && is_made)
-        unlinkat(file->folder, file->new_folder, AT_REMOVEDIR); /* only if it is empty */
     return status;
 }
 

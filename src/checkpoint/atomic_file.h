@@ -21,9 +21,9 @@ typedef struct wc_atomic_file {
 /* Close it even if this fails. The messages, here and below, do not name the file. */
 wcast_status wc_atomic_file_open(wc_atomic_file *file, const char *path);
 
-/* The same for the file `name` in a folder, which the commit makes if there is none. A symbolic
- * link of that name is replaced and not followed: in the hub's cache, several models share its
- * target. */
+/* The same for the file `name` in a folder, which need not exist until the commit. A symbolic link
+ * of that name is replaced and not followed: in the hub's cache, several models share its target.
+ */
 wcast_status wc_atomic_file_open_in(wc_atomic_file *file, const char *folder, const char *name);
 
 /* Puts the bytes on the disk, and then the file in its place, unless the thread's interrupt check

@@ -142,6 +142,17 @@ wcast_status wc_config_weights(const wc_config *config, char name[PATH_MAX]) {
 static const wcast_dtype floats[] = {WCAST_FLOAT64, WCAST_FLOAT32, WCAST_BFLOAT16, WCAST_FLOAT16};
 enum { FLOAT64, FLOAT32, BFLOAT16, FLOAT16, FLOAT_COUNT };
 
+wc_float_bytes wc_float_bytes_of(const wcast_tensor *tensors, size_t count) {
+    wc_float_bytes bytes = {0};
+    for (size_t i = 0; i < count; i++)
+        for (size_t kind = 0; kind < FLOAT_COUNT; kind++)
+            if (tensors[i].dtype == floats[kind]) {
+                bytes.of[kind] += wcast_tensor_size(&tensors[i]);
+                bytes.total += wcast_tensor_size(&tensors[i]);
+            }
+    return bytes;
+}
+
 /* The place in `floats` of the dtype that a value names, or FLOAT_COUNT. */
 static size_t float_named(wc_json_text value) {
     char name[16];
@@ -165,25 +176,18 @@ typedef struct dtype_edit {
  * which. Quantised models do so with their scales. So a configuration that came with the tensors,
  * or is a quantised model's, stands if most of their bytes have its dtype. Any other gets the
  * narrowest dtype that holds every value. */
-static dtype_edit choose_dtype(const wc_members *config, bool is_own, const wcast_tensor *tensors,
-                               size_t count) {
-    size_t bytes[FLOAT_COUNT + 1] = {0}, total = 0, widest = 0, stated = FLOAT_COUNT;
-    for (size_t i = 0; i < count; i++)
-        for (size_t kind = 0; kind < FLOAT_COUNT; kind++)
-            if (tensors[i].dtype == floats[kind]) {
-                bytes[kind] += wcast_tensor_size(&tensors[i]);
-                total += wcast_tensor_size(&tensors[i]);
-            }
+static dtype_edit choose_dtype(const wc_members *config, bool is_own, const wc_float_bytes *bytes) {
+    size_t total = bytes->total, widest = 0, stated = FLOAT_COUNT;
     for (size_t i = 0; i < config->count; i++)
         if (stated == FLOAT_COUNT && is_dtype(&config->at[i]))
             stated = float_named(config->at[i].value);
     bool is_trusted = is_own || wc_members_find(config, "quantization_config");
-    if (total == 0 || (is_trusted && bytes[stated] > total / 2))
+    if (total == 0 || (is_trusted && stated < FLOAT_COUNT && bytes->of[stated] > total / 2))
         return (dtype_edit){0};
-    while (bytes[widest] == 0)
+    while (bytes->of[widest] == 0)
         widest++;
     /* Told nothing, a loader takes the first tensor's dtype, which is right if all have it. */
-    bool is_mixed = bytes[widest] < total;
+    bool is_mixed = bytes->of[widest] < total;
     return (dtype_edit){wcast_dtype_name(floats[is_mixed && widest == BFLOAT16 ? FLOAT32 : widest]),
                         is_mixed && stated == FLOAT_COUNT};
 }
@@ -223,7 +227,7 @@ static wcast_status put_fitted(FILE *out, wc_json_text object, dtype_edit dtype)
 }
 
 wcast_status wc_config_fit(wc_config *fitted, const wc_config *config, bool is_own,
-                           const wcast_tensor *tensors, size_t count) {
+                           const wc_float_bytes *bytes) {
     *fitted = (wc_config){0};
     size_t size = 0;
     FILE *out = open_memstream(&fitted->json, &size);
@@ -232,8 +236,7 @@ wcast_status wc_config_fit(wc_config *fitted, const wc_config *config, bool is_o
     wc_members list = {0};
     wcast_status status = wc_members_read(&list, text_of(config->json));
     if (status == WCAST_OK)
-        status =
-            put_fitted(out, text_of(config->json), choose_dtype(&list, is_own, tensors, count));
+        status = put_fitted(out, text_of(config->json), choose_dtype(&list, is_own, bytes));
     free(list.at);
     bool ok = !ferror(out);
     return fclose(out) == 0 && ok ? status : wc_fail_memory();

@@ -35,9 +35,16 @@ wcast_status wc_config_write(const wc_config *config, int fd);
 /* The file that a model's configuration tells transformers to load, or "" for the usual one. */
 wcast_status wc_config_weights(const wc_config *config, char name[PATH_MAX]);
 
-/* Makes *fitted a copy of a model's configuration under which loaders take these tensors from the
+/* How many bytes of some tensors have each of the four dtypes that a loader casts a model to. */
+typedef struct wc_float_bytes {
+    size_t of[4], total;
+} wc_float_bytes;
+
+wc_float_bytes wc_float_bytes_of(const wcast_tensor *tensors, size_t count);
+
+/* Makes *fitted a copy of a model's configuration under which loaders take such tensors from the
  * usual file, and do not round them. `is_own` says that it came with the tensors. */
 wcast_status wc_config_fit(wc_config *fitted, const wc_config *config, bool is_own,
-                           const wcast_tensor *tensors, size_t count);
+                           const wc_float_bytes *bytes);
 
 #endif

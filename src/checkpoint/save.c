@@ -48,8 +48,7 @@ static wcast_status write_tensors(save_job *job, const wcast_snapshot *snapshot,
     job->saved = (wcast_saved){.version = snapshot->version, .count = count};
     for (size_t i = 0; i < count; i++)
         job->saved.size_bytes += wcast_tensor_size(&tensors[i]);
-    /* Without their prefix the tensors are not the model that the meta's configuration describes.
-     */
+    /* Without their prefix, the tensors are not the model that the meta describes. */
     bool is_whole = !job->options.prefix || !*job->options.prefix;
     if (job->folder)
         WC_TRY(
@@ -154,15 +153,15 @@ static wcast_status save_file(save_job *job) {
 }
 
 static wcast_status save_folder(save_job *job, const char *folder) {
-    job->folder = calloc(1, sizeof *job->folder);
-    if (!job->folder)
-        return wc_fail_memory();
-    job->file = &job->folder->weights;
-    wcast_status status = wc_folder_save_open(job->folder, folder);
+    wc_folder_save save;
+    wcast_status status = wc_folder_save_open(&save, folder);
+    job->folder = &save;
+    job->file = &save.weights;
     if (status == WCAST_OK)
         status = write_and_commit(job);
-    wc_folder_save_close(job->folder);
-    free(job->folder);
+    wc_folder_save_close(&save);
+    job->folder = NULL;
+    job->file = NULL;
     return status;
 }
 

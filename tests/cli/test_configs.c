@@ -1,8 +1,10 @@
 /* The configuration files of a model's folder: what save writes, refuses and leaves when it is
  * killed, and what serve puts into the meta. */
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -264,10 +266,67 @@ TEST(serve_carries_a_folders_configuration_if_it_is_whole_and_fits) {
     end();
 }
 
-/* The linker sends the library's renames and removals here. The process dies before one of them. */
+static void overtake(wcast_save_stage stage, const wcast_progress *progress __attribute__((unused)),
+                     void *meta) {
+    if (stage != WCAST_SAVE_SYNCING)
+        return;
+    publish(WCAST_FLOAT16, WCAST_FLOAT16, meta);
+    CHECK_OK(save("m/"));
+}
+
+/* Another save begins and ends after this one has written its tensors. */
+static wcast_status save_overtaken(const char *meta, const char *other_meta) {
+    wcast_save_options options = WCAST_SAVE_OPTIONS_INIT;
+    options.on_progress = overtake;
+    options.context = (char *)other_meta;
+    publish(WCAST_FLOAT32, WCAST_FLOAT32, meta);
+    return wcast_save("learner", "m/", &options, NULL);
+}
+
+TEST(a_save_that_is_overtaken_by_another_leaves_no_mix) {
+    begin();
+    write_text(CONFIG, DTYPE("float32"));
+    CHECK_OK(save_overtaken(NULL, NULL));
+    check_config(CONFIG, DTYPE("float32"));
+    remove_tree("m");
+    CHECK_FAILS(save_overtaken(NULL, "{\"adapter_config.json\":{}}"), WCAST_ERR_REFUSED,
+                "makes loaders read the folder's adapter");
+    CHECK(!exists("m/model.safetensors"));
+    end();
+}
+
+static int open_folder(void) {
+    int folder = open("m", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    CHECK(folder >= 0);
+    return folder;
+}
+
+static bool is_third_call(void *calls) {
+    return ++*(int *)calls >= 3;
+}
+
+TEST(a_save_waits_while_the_folder_is_locked_and_can_be_interrupted_there) {
+    begin();
+    publish(WCAST_FLOAT32, WCAST_FLOAT32, NULL);
+    int folder = open_folder(), calls = 0;
+    CHECK_EQ(flock(folder, LOCK_EX), 0);
+    wcast_set_interrupt_check(is_third_call, &calls);
+    CHECK_FAILS(save("m"), WCAST_ERR_INTERRUPTED, "another process to unlock the folder");
+    wcast_set_interrupt_check(NULL, NULL);
+    CHECK(!exists("m/model.safetensors") && close(folder) == 0);
+    CHECK_OK(save("m"));
+    end();
+}
+
+/* The linker sends the library's renames and removals here. The process dies before one of them,
+ * and must have had the folder's lock for each. */
 static int steps_left = -1;
 
 static void take_step(void) {
+    if (steps_left >= 0) {
+        int folder = open_folder();
+        CHECK(flock(folder, LOCK_SH | LOCK_NB) != 0 && close(folder) == 0);
+    }
     if (steps_left >= 0 && steps_left-- == 0)
         raise(SIGKILL);
 }
@@ -326,6 +385,10 @@ TEST(a_save_killed_at_any_step_leaves_the_old_model_or_none_that_loads_and_the_n
         } else {
             FILE *file = fopen(CONFIG, "r");
             CHECK(file && fgetc(file) == 'A' && fclose(file) == 0); /* and so it is not JSON */
+            wc_config kept;
+            CHECK_OK(wc_config_read(&kept, CONFIG));
+            check_equal_text(kept.json, KEPT("bfloat16"));
+            free(kept.json);
             start_serving(&server, "m");
             server.may_warn = true;
             stop_serving(&server);

@@ -30,7 +30,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         return 0;
     }
     char weights[PATH_MAX];
-    REQUIRE(wc_config_fit(&fitted, &config, size & 1, tensors, 2) == WCAST_OK);
+    wc_float_bytes bytes = wc_float_bytes_of(tensors, 2);
+    REQUIRE(wc_config_fit(&fitted, &config, size & 1, &bytes) == WCAST_OK);
     REQUIRE(wc_config_weights(&fitted, weights) == WCAST_OK && !*weights);
     require_same_when_written(&fitted);
     free(fitted.json);
