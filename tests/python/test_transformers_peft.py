@@ -14,6 +14,7 @@ from tiny_transformers import Allocations, published, randomised, saved, served,
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 LLAMA, MIXTRAL = "LlamaForCausalLM", "MixtralForCausalLM"
+QUERY = "model.layers.0.self_attn.q_proj"
 TOKENS = torch.arange(1, 9)[None]
 
 
@@ -234,6 +235,88 @@ def test_what_cannot_be_merged_or_filled_is_refused(compat, name):
         with_lora(model)  # which changes the model in place
         with pytest.raises(weightcast.MismatchError, match="q_proj"):
             publisher.publish()
+
+
+@pytest.mark.parametrize("is_active", [True, False])
+@pytest.mark.parametrize("case", ["pissa", "pissa_niter_2", "OLoRA", "kasa"])
+def test_an_adapter_that_changed_the_base_is_published_only_merged(
+    compat, name, tmp_path, case, is_active
+):
+    import peft
+
+    settings = {"kasa_config": peft.KasaConfig()} if case == "kasa" else {"init_lora_weights": case}
+    model = with_method("LoraConfig", r=2, **settings)
+    assert not torch.equal(*(m.get_submodule(QUERY).weight for m in (model.model, tiny(LLAMA))))
+    if not is_active and case != "kasa":  # PEFT mixes KaSA with nothing
+        model.add_adapter("plain", peft.LoraConfig(r=2))
+        model.set_adapter("plain")
+    for kind in compat.Publisher, compat.Subscriber:
+        with pytest.raises(weightcast.InvalidError, match=f"'default' has .*{case}.* base weights"):
+            kind(name, model, adapter=True)
+    with compat.Publisher(name, model) as publisher:
+        publisher.publish()
+        assert_computes_the_same(name, model, tmp_path)
+
+
+@pytest.mark.parametrize("init", [True, "gaussian", "eva", "orthogonal", "mica", "nora"])
+def test_the_initialisations_that_are_taken_leave_the_base_alone(compat, name, init):
+    model = with_method("LoraConfig", r=2, init_lora_weights=init)
+    compat.Publisher(name, model, adapter=True).close()
+    assert_same(model.unload(), tiny(LLAMA))
+
+
+def test_an_adapter_is_refused_while_a_base_tensor_is_trained(compat, name):
+    import peft
+
+    model = LORAS["modules_to_save"]()
+    model.add_adapter("other", peft.LoraConfig(r=2))
+    model.set_requires_grad("other")
+    compat.Publisher(name, model, adapter=True).close()
+    model.model.get_submodule(QUERY).base_layer.requires_grad_()
+    with pytest.raises(weightcast.InvalidError, match=f"'{QUERY}.weight' is trainable"):
+        compat.Publisher(name, model, adapter=True)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"lora_alpha": 3}, {"use_rslora": True}, {"init_lora_weights": "pissa"}], ids=min
+)
+def test_an_adapter_with_other_settings_does_not_fill_a_model(compat, name, tmp_path, setting):
+    with_method("LoraConfig", **setting).save_pretrained(tmp_path)
+    actor = with_method("LoraConfig")
+    with served(name, tmp_path), compat.Subscriber(name, actor, adapter=True) as subscriber:
+        for pull in subscriber.pull, subscriber.pull, subscriber.follow().__next__:
+            with pytest.raises(weightcast.MismatchError, match=f"has {min(setting)}="):
+                pull()
+
+
+def test_a_merged_adapter_is_not_filled(compat, name):
+    learner, actor = randomised(LORAS["plain"]()), LORAS["plain"]()
+    with (
+        compat.Publisher(name, learner, adapter=True) as publisher,
+        compat.Subscriber(name, actor, adapter=True) as subscriber,
+    ):
+        publisher.publish()
+        next(loop := subscriber.follow())
+        actor.merge_adapter()
+        for pull in subscriber.pull, loop.__next__, subscriber.follow().__next__:
+            with pytest.raises(weightcast.InvalidError, match="unmerge_adapter"):
+                pull()
+        actor.unmerge_adapter()
+        assert subscriber.pull() == 1
+
+
+@pytest.mark.parametrize("architecture", [LLAMA, MIXTRAL])
+def test_a_model_that_gains_adapters_is_no_longer_filled(compat, name, architecture):
+    """The layers under them have new names, and must not be passed over."""
+    actor = tiny(architecture, seed=1)
+    with (
+        compat.Publisher(name, tiny(architecture)) as publisher,
+        compat.Subscriber(name, actor) as subscriber,
+    ):
+        subscriber.pull(at_least=publisher.publish())
+        with_lora(actor)
+        with pytest.raises(weightcast.MismatchError, match="q_proj"):
+            subscriber.pull(at_least=publisher.publish())
 
 
 def test_a_release_of_peft_without_its_wrappers_is_refused(compat, name, monkeypatch):

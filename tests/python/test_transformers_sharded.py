@@ -115,6 +115,19 @@ def test_a_sharded_adapter_is_not_gathered(ranks, name):
     assert ranks(publish_shards, name, "lora", True) == [set()] * 2
 
 
+def publish_after_a_mistake(compat, name, culprit):
+    model, errs = sharded(MODELS["dora"]()), dist.get_rank() == culprit
+    with compat.Publisher(name, model, group=dist.group.WORLD) as publisher:
+        with pytest.raises(weightcast.Error, match="meta must be a mapping"):
+            publisher.publish(meta=[] if errs else None)
+        return publisher.publish()
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_one_ranks_mistake_fails_the_publish_on_both(ranks, name, culprit):
+    assert ranks(publish_after_a_mistake, name, culprit) == [1, 1]
+
+
 def publish_from_two_hosts(compat, name, case):
     folder = Path(os.environ["WEIGHTCAST_DIR"], f"{name}-host-{dist.get_rank()}")
     folder.mkdir()

@@ -52,7 +52,7 @@ class Loading:
     """How the tensors of a checkpoint get into a model.
 
     Attributes:
-        renamed: The checkpoint's name for each of the model's keys that takes a tensor as it is.
+        names: For each of the model's keys, the checkpoint's tensor it takes as it is, or None.
         conversions: What fills the other keys.
         unused: The checkpoint's names that the model has no place for, and does not know to ignore.
 
@@ -62,10 +62,10 @@ class Loading:
 
     def __init__(self, model: Any, stored: Mapping[str, TensorInfo]) -> None:
         weights = Merged(model)
-        self.renamed: dict[str, str] = {}
+        self.names: dict[str, str | None] = dict.fromkeys(weights.unmerged)
         self.conversions: dict[str, _Conversion] = {}
         extra = self._match(weights, stored)
-        filled = set(self.renamed)
+        filled = {key for key, name in self.names.items() if name is not None}
         for conversion in self.conversions.values():
             filled |= _rehearse(conversion, weights, stored)
         covered = set(map(weights.identity, filled))
@@ -92,7 +92,7 @@ class Loading:
             if key not in state:
                 extra[key] = name
             elif pattern is None:
-                self.renamed.setdefault(key, name)
+                self.names[key] = self.names[key] or name
             else:
                 conversion = _Conversion(key, by_pattern[pattern], {})
                 self.conversions.setdefault(key, conversion).patterns[name] = pattern

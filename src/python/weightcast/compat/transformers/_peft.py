@@ -10,7 +10,7 @@ import json
 import operator
 import tempfile
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate
 
-from weightcast import InvalidError
+from weightcast import InvalidError, MismatchError
 
 from ._models import (
     gathered,
@@ -34,6 +34,18 @@ from ._models import (
 from ._releases import peft_wrappers
 
 _UNMERGEABLE = ("ADAPTION_PROMPT", "XLORA")  # these compute outside the layers that have a merge
+
+# The values of `init_lora_weights` that are known to leave the base weights alone.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+# The settings that change what an adapter computes, but not the names or shapes of its tensors.
+_UNSEEN_SETTINGS = (
+    "lora_alpha",
+    "alpha_pattern",
+    "use_rslora",
+    "alora_invocation_tokens",
+    "trainable_token_indices",
+)
 
 
 def _is_from_peft(module: object) -> bool:
@@ -176,6 +188,65 @@ def _active_adapter(model: Any) -> str:
     return str(active[0])
 
 
+def _base_change(config: Mapping[str, Any]) -> str | None:
+    """The setting with which PEFT rewrites the base weights as it adds this adapter, if any."""
+    if (init := config.get("init_lora_weights", True)) not in _PLAIN_INITS:
+        return f"init_lora_weights={init!r}"
+    return "kasa_config" if config.get("kasa_config") else None
+
+
+def _require_original_base(model: Any) -> None:
+    """An adapter that is not active has changed the base weights all the same."""
+    for name, config in model.peft_config.items():
+        if config.peft_type == "LORA" and (setting := _base_change(vars(config))):
+            raise InvalidError(
+                f"adapter {name!r} has {setting}, which changes the base weights, so an adapter "
+                "alone would give another model: publish the merged model, without adapter=True"
+            )
+
+
+def require_frozen_base(model: Any, names: Mapping[str, str]) -> None:
+    """Raises if the model trains a tensor that is not among the `names` of `adapter_weights`."""
+    state = rebuilt(model).state_dict(keep_vars=True)
+    saved = {id(tensor) for key, tensor in state.items() if f"0.{key}" in names}
+    base = rebuilt(pretrained_model(model), lambda module, _: _in_use(module))
+    for key, parameter in base.named_parameters():
+        if parameter.requires_grad and id(parameter) not in saved:
+            raise InvalidError(
+                f"tensor {key!r} is trainable, but is not part of the adapter: freeze it, list its "
+                "module in modules_to_save, or publish the merged model, without adapter=True"
+            )
+
+
+class Receiving:
+    """The checks of a model whose active adapter is filled from a channel."""
+
+    def __init__(self, model: Any) -> None:
+        self._config = adapter_config(model)
+        self._layers = [module for module in model.modules() if _is_adapted(module)]
+
+    def require_unmerged(self) -> None:
+        if any(layer.merged for layer in self._layers):
+            raise InvalidError(
+                "the model's adapter is merged into its weights, so a pull would have no effect: "
+                "call unmerge_adapter() first"
+            )
+
+    def require_settings(self, meta: object) -> None:
+        """Raises if a version's meta has the configuration of an adapter that does not fit."""
+        theirs = meta.get("adapter_config.json") if isinstance(meta, dict) else None
+        if not isinstance(theirs, dict):
+            return
+        if setting := _base_change(theirs):
+            raise MismatchError(f"the channel's adapter needs other base weights: it has {setting}")
+        for key in _UNSEEN_SETTINGS:
+            own = self._config.get(key)
+            if key in theirs and (theirs[key] or None) != (own or None):
+                raise MismatchError(
+                    f"the channel's adapter has {key}={theirs[key]!r}, and the model's has {own!r}"
+                )
+
+
 def adapter_weights(model: Any) -> tuple[list[Any], dict[str, str]]:
     """Weights, and the name in adapter_model.safetensors of each of their active adapter's tensors.
 
@@ -183,6 +254,7 @@ def adapter_weights(model: Any) -> tuple[list[Any], dict[str, str]]:
     """
     plain = rebuilt(model)
     adapter = _active_adapter(plain)
+    _require_original_base(plain)
     import peft
 
     state = {key: stand_in(tensor) for key, tensor in plain.state_dict().items()}

@@ -6,7 +6,7 @@ import copy
 import glob
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -34,6 +34,12 @@ def _blank(tensor: torch.Tensor) -> torch.Tensor:
     element = torch.empty((), dtype=tensor.dtype, device=mesh.device_type)
     shard = element.expand(tensor.to_local().shape)
     return sharded_like(shard, mesh, tensor.placements, tensor.shape)
+
+
+def _raising(error: Exception) -> Iterator[str]:
+    """An iterator that raises the error when it is first read."""
+    yield from ()
+    raise error
 
 
 def _fits(files: dict[str, Any]) -> bool:
@@ -97,6 +103,7 @@ class Publisher(weightcast.Publisher):
         if adapter:
             self._files = {"adapter_config.json": _peft.adapter_config(model)}
             own, names = _peft.adapter_weights(model)
+            _peft.require_frozen_base(model, names)
             super().__init__(name, own, rename=names.get, **options)
             return
         require_convertible(self._base)
@@ -156,6 +163,18 @@ class Publisher(weightcast.Publisher):
             only: The names of the tensors that changed, as in the model's `named_parameters()`.
             meta: None or a mapping, which the configuration is added to.
         """
+        try:
+            source, only, meta = self._translate(weights, only, meta)
+        except Exception as error:
+            # Only a failure within the plain publish reaches the other ranks, which would else wait
+            # for this one, and take its next publish for this.
+            source, only = None, _raising(error)
+        return super().publish(source, only=only, step=step, meta=meta, keep=keep, timeout=timeout)
+
+    def _translate(
+        self, weights: Any, only: Iterable[str] | None, meta: object
+    ) -> tuple[Any, Iterable[str] | None, object]:
+        """The same three arguments for the plain publisher. This is not collective."""
         if weights is not None and weights is not self._model:
             raise InvalidError(f"publisher {self.name!r} publishes only the model it was made with")
         if not isinstance(meta, Mapping | None):
@@ -175,8 +194,7 @@ class Publisher(weightcast.Publisher):
             source = checkpoint.tensors(now)
             if checkpoint.are_views(now):
                 source = dict(source)  # which is copied in one call, with no wait for a GPU
-        meta = {**self._files, **(meta or {})}
-        return super().publish(source, only=only, step=step, meta=meta, keep=keep, timeout=timeout)
+        return source, only, {**self._files, **(meta or {})}
 
     def _tensors_named(self, only: Iterable[str]) -> set[int]:
         """The ids of the model's tensors with those names, with or without PyTorch's wrappers."""

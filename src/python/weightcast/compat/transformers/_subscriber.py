@@ -71,8 +71,10 @@ class Subscriber(weightcast.Subscriber):
             raise InvalidError("rename cannot be used, since the names are the checkpoint's")
         require_unflattened(model)
         self._model, base = model, pretrained_model(model)
+        self._adapter = _peft.Receiving(model) if adapter else None
         if adapter:
-            self._open(name, *_peft.adapter_weights(model), options)
+            self._weights, saved = _peft.adapter_weights(model)
+            super().__init__(name, self._weights, rename=saved.get, **options)
             return
         require_convertible(base)
         if _peft.has_adapters(model):
@@ -90,17 +92,26 @@ class Subscriber(weightcast.Subscriber):
                 _log.warning("channel %r has tensors that %s does not use: %s", name, kind, unused)
             options["subset"] = True
             if not loading.conversions:
-                self._open(name, model, loading.renamed, options)
+                self._open(name, model, loading.names, options)
                 return
             converting: Any = _Converting(model, loading)
             converting.register_load_state_dict_post_hook(_Converting.convert)
-            names = {f"model.{key}": saved for key, saved in loading.renamed.items()}
+            names = {f"model.{key}": source for key, source in loading.names.items()}
             self._open(name, converting, names, options)
             converting.is_subscribed = True
 
-    def _open(self, name: str, weights: Any, names: dict[str, str], options: Any) -> None:
+    def _open(self, name: str, weights: Any, names: dict[str, str | None], options: Any) -> None:
+        """A key that is new since now keeps its name, so that the pull refuses it."""
         self._weights = weights
-        super().__init__(name, weights, rename=names.get, **options)
+        super().__init__(name, weights, rename=lambda key: names.get(key, key), **options)
+
+    def _before_pull(self) -> None:
+        if self._adapter:
+            self._adapter.require_unmerged()
+
+    def _after_pull(self) -> None:
+        if self._adapter:
+            self._adapter.require_settings(self.held.meta)
 
     def pull(
         self,
@@ -118,8 +129,11 @@ class Subscriber(weightcast.Subscriber):
         if weights is not None and weights is not self._model:
             raise InvalidError(f"subscriber {self.name!r} fills only the model it was made with")
         own = None if weights is None else self._weights
+        self._before_pull()
         with contextlib.suppress(_NoSnapshot):
-            return super().pull(own, version=version, at_least=at_least, timeout=timeout)
+            number = super().pull(own, version=version, at_least=at_least, timeout=timeout)
+            self._after_pull()
+            return number
         return self._pull_snapshot(own, version=version, at_least=at_least, timeout=timeout)
 
     def _pull_snapshot(self, own: Any, **options: Any) -> int:
@@ -134,10 +148,13 @@ class Subscriber(weightcast.Subscriber):
     def follow(self, *, wait: bool = False, timeout: float | None = 600) -> Iterator[int]:
         """Pulls, yields the version's number, and repeats, as `weightcast.Subscriber` does."""
         yielded = None
+        self._before_pull()
         for number in self._follow_with_repeats(wait, timeout):
             if not wait or (number, self.held.run) != yielded:
                 yielded = number, self.held.run
+                self._after_pull()
                 yield number
+                self._before_pull()
 
     def _follow_with_repeats(self, wait: bool, timeout: float | None) -> Iterator[int]:
         """The plain loop, begun again after each pull that needed a snapshot."""
