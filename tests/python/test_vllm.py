@@ -23,6 +23,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import hosts
 import weightcast
 from support import PATIENCE, Child
 from weightcast.compat.vllm import Updater, _engines, _plugin, _protocol, _rank, _session
@@ -91,7 +92,8 @@ class Server:
 
     def __init__(self):
         self.restart()
-        self.is_thawed, self.routes, self.is_down = threading.Event(), [], False
+        self.is_thawed, self.is_down = threading.Event(), False
+        self.paths, self.aborted, self.on_abort = [], [], lambda: None
         self.is_thawed.set()
         lock, server = threading.Lock(), self
 
@@ -100,8 +102,12 @@ class Server:
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
                 server.is_thawed.wait()
                 with lock, contextlib.suppress(OSError):
-                    text = "" if server.is_down else json.dumps(server.answer(self.path, body))
-                    self.send_response(503 if server.is_down else 200)
+                    try:
+                        answer = {} if server.is_down else server.answer(self.path, body)
+                        status, text = 503 if server.is_down else 200, json.dumps(answer)
+                    except weightcast.Error as error:
+                        status, text = 500, str(error)
+                    self.send_response(status)
                     self.end_headers()
                     self.wfile.write(text.encode())
 
@@ -121,10 +127,14 @@ class Server:
         self.llm, self.is_paused = LLM(), False
 
     def answer(self, path, body):
-        self.routes.append(route := path.partition("?")[0])
+        route = path.partition("?")[0]
+        self.paths.append(path)
         self.is_paused = {"/pause": True, "/resume": False}.get(route, self.is_paused)
         if route == "/update_weight_version":
             self.llm.update_weight_version(body["new_version"])
+        if route == "/abort_requests":
+            self.aborted.append(body["request_ids"])
+            self.on_abort()
         if route == "/collective_rpc":
             return {"results": self.llm.collective_rpc(**body)}
         return {"is_paused": self.is_paused}
@@ -253,6 +263,27 @@ def test_run_waits_out_a_sleep_and_then_loads_what_that_discarded(name, monkeypa
         assert (updater.run(), llm.loads) == (1, 2)
 
 
+def test_run_outlasts_a_sleep_that_begins_in_mid_update(name, server):
+    def script(index, request):
+        if (index, request) == (0, "load") and not sleeps:
+            sleeps.append(True)
+            for rank in llm.ranks:
+                rank.set_asleep(True)
+        elif (index, request) == (0, "look") and sleeps and next(looks) == 3:
+            assert server.is_paused  # as the sleep left it
+            for rank in llm.ranks:
+                rank.set_asleep(False)
+            server.is_paused = False
+            publisher.close()
+
+    llm, sleeps, looks = server.start().llm, [], itertools.count()
+    llm.before_request = script
+    with weightcast.Publisher(name, number(1)) as publisher:
+        publisher.publish()
+        with Updater(server.url, name, poll=0, timeout=PATIENCE) as updater:
+            assert (updater.run(), llm.loads, server.is_paused) == (1, 1, False)
+
+
 def test_an_update_of_sleeping_weights_is_refused(name):
     llm = LLM()
     llm.ranks[1].set_asleep(True)
@@ -375,6 +406,7 @@ def test_bad_arguments_are_named():
         (SimpleNamespace(collective_rpc=None), {}, weightcast.UnavailableError, "0.32"),
         (7, {}, weightcast.InvalidTypeError, "LLM"),
         ("127.0.0.1:8000", {}, weightcast.InvalidError, "http://"),
+        ("http://127.0.0.1:80o0", {}, weightcast.InvalidError, "80o0"),
         (LLM(), {"pause": "drain"}, weightcast.InvalidError, "drain"),
         (LLM(), {"timeout": -1}, weightcast.InvalidError, "timeout"),
         (LLM(), {"remote": 7}, weightcast.InvalidTypeError, "remote"),
@@ -441,11 +473,11 @@ def test_run_refills_a_restarted_server_though_nothing_is_new(name, server, capl
 
 def test_a_frozen_server_holds_up_no_call_for_ever(name, server, monkeypatch):
     with weightcast.Publisher(name, number(1)) as publisher:
-        updater = Updater(server.start().url, name)
+        updater = Updater(server.start().url, name, timeout=0.05)
         assert publisher.publish() == updater.update()
         monkeypatch.setattr(_engines, "_QUICK_SECONDS", 0.02)
         server.is_thawed.clear()
-        for call in updater.status, lambda: updater.update(timeout=0.05):
+        for call in updater.status, updater.update, updater.run:
             with pytest.raises(weightcast.PeerLostError, match="timed out"):
                 call()
         updater.close()
@@ -575,6 +607,83 @@ def test_a_replica_that_lags_is_waited_for_before_the_pause(name, monkeypatch, a
                 updater.update(timeout=0)
             assert (next(updater.follow()), llm.loads) == (arriving, 1)
     assert llm.values == [arriving] * 2
+
+
+@pytest.mark.parametrize("is_found", [True, False])
+def test_a_replicas_preempted_request_is_aborted_before_the_load(name, server, is_found):
+    """If the server never finds that request, every request is aborted."""
+    server.start().llm = LLM(replicas=True)
+    requests = server.llm.ranks[1].preempted_requests
+    requests.add("1_cmpl-7-0badf00d")
+    server.on_abort = requests.clear if is_found else lambda: None
+    with weightcast.Publisher(name, number(1)) as publisher, Updater(server.url, name) as updater:
+        assert publisher.publish() == updater.update()
+    assert "cmpl-7" in server.aborted[0] and (len(server.aborted) == 1) == is_found
+    assert any("mode=abort" in path for path in server.paths) != is_found
+
+
+def test_a_long_pause_outlasts_the_timeout_and_ends_with_the_newest(name, server, monkeypatch):
+    def answer(path, body, answer=server.answer):
+        reply = answer(path, body)
+        if path.startswith("/pause") and publisher.version == 1:
+            publisher.publish(number(2))
+            monkeypatch.setattr(_engines, "_QUICK_SECONDS", PATIENCE)
+            time.sleep(0.3)
+        if path == "/is_paused" and publisher.version == 1:
+            monkeypatch.setattr(_engines, "_QUICK_SECONDS", 0.1)  # only for the pause
+        return reply
+
+    monkeypatch.setattr(_session, "_FRESH_SECONDS", 0.05)
+    server.start().answer = answer
+    with weightcast.Publisher(name, number(1)) as publisher, Updater(server.url, name) as updater:
+        assert updater.update(at_least=publisher.publish(), timeout=0) == 2
+    assert (server.llm.loads, server.is_paused) == (1, False)
+
+
+def relay_on(host, meeting, name):
+    host.enter()
+    host.join(meeting)
+    with weightcast.Relay(name, timeout=PATIENCE) as relay:
+        relay.run()
+    yield
+
+
+def learner_on(host, name):
+    host.enter()
+    with weightcast.Publisher(name, number(0)) as publisher:
+        for value in itertools.count(1):
+            yield publisher.publish(number(value))
+
+
+@pytest.mark.heavy
+def test_an_engine_behind_a_relay_gets_each_version_and_notices_its_death(name, tmp_path, caplog):
+    with contextlib.ExitStack() as stack:
+        near, far = stack.enter_context(hosts.cluster(2))
+        learner = stack.enter_context(Child(learner_on, near, name))
+        version, meeting = learner.step(), tmp_path / "meeting"
+        relays = [stack.enter_context(Child(relay_on, h, meeting, name)) for h in (near, far)]
+        for relay in relays:
+            relay.begin()
+        llm = LLM(hosts=[far.folder] * 2)
+        updater = stack.enter_context(Updater(llm, name, poll=0.001))
+        for _ in range(10):
+            assert updater.update(at_least=version) == version and llm.values == [version] * 2
+            version = learner.step()
+        updater.update(at_least=version)
+        relays[1].process.kill()
+        until(lambda: updater.status().learner == "unreachable")
+        with pytest.raises(weightcast.TimeoutError, match="unreachable"):
+            updater.update(at_least=learner.step(), timeout=0)
+        assert updater.update() == version
+    assert caplog.messages == [f"the learner of channel {name!r} is unreachable"]
+
+
+def test_host_slots_are_pinned_for_the_gpu_before_the_pause(name, simulated, gpu_for_slots):
+    llm, pinned = LLM(hosts=[None], device=gpu_for_slots), {}
+    llm.before_request = lambda _, step: pinned.setdefault(step, simulated.counter("registrations"))
+    with weightcast.Publisher(name, number(1)) as publisher, Updater(llm, name) as updater:
+        assert publisher.publish() == updater.update()
+    assert pinned["look"] < pinned["begin"] == pinned["end"]
 
 
 def test_min_interval_spaces_the_updates(name, monkeypatch):

@@ -32,8 +32,8 @@ class Probe:
         parameters = self.model_runner.get_model().parameters()
         return sorted({value for p in parameters for value in p.unique().tolist()} - {0})
 
-    def fail_next_load(self):
-        """On the last rank, within a fused layer."""
+    def fail_next_load(self, replica="0"):
+        """On that replica's last rank, within a fused layer."""
         loader = self.weight_transfer_engine._weights._loader
 
         def load_some(model, snapshot):
@@ -41,11 +41,17 @@ class Probe:
             model.load_weights((k, torch.from_dlpack(snapshot[k])) for k in list(snapshot)[:2])
             raise MemoryError
 
-        if self.rank == self.parallel_config.world_size - 1:
+        parallel = self.parallel_config
+        if (self.rank, parallel.data_parallel_index) == (parallel.world_size - 1, int(replica)):
             loader.load = load_some
 
     def preempted(self):
         return sorted(self.weight_transfer_engine._rank.preempted_requests)
+
+    def reload_file(self, path):
+        from safetensors.torch import load_file
+
+        self.reload_weights(load_file(path).items())
 
     def adapters(self):
         return sorted(self.list_loras())
@@ -205,8 +211,8 @@ class Server(Engine):
         cached = (answer["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
         return {int(token.split(":")[1]): value for token, value in logprobs.items()}, cached
 
-    def probe(self, method):
-        return self.call("POST", "/collective_rpc", method=method)["results"]
+    def probe(self, method, *arguments):
+        return self.call("POST", "/collective_rpc", method=method, args=arguments)["results"]
 
     def version(self):
         return self.call("GET", "/weight_info")["weight_version"]

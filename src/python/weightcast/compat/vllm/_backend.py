@@ -94,8 +94,8 @@ class Backend(WeightTransferEngine):
             if tags is None or "weights" in tags:
                 rank.set_asleep(False)
 
-        def on_step(step: Any, *_: object, **__: object) -> None:
-            requests = rank.preempted_requests
+        def on_step(scheduler_output: Any, *_: object, **__: object) -> None:
+            step, requests = scheduler_output, rank.preempted_requests
             requests.update(step.preempted_req_ids or ())
             if requests:
                 requests.difference_update(step.finished_req_ids, step.num_scheduled_tokens)
@@ -162,7 +162,7 @@ class Backend(WeightTransferEngine):
         self._is_started = True
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        """Only one rank raises an error, since `_protocol` explains what follows otherwise."""
+        """All ranks get the same error, and only the last raises it; `_protocol` says why."""
         parallel, self._is_receiving = self.parallel_config, True
         try:
             super().update_weights(update_info)

@@ -31,6 +31,16 @@ _QUICK_SECONDS, _SLOW_SECONDS = 3.0, 60.0
 ADAPTER_PATH = "/dev/null"
 
 
+def has_timed_out(error: PeerLostError) -> bool:
+    """Whether the server kept silent, as opposed to refusing or dropping the connection."""
+    return isinstance(error.__cause__, TimeoutError)
+
+
+def _require_reset(has_succeeded: bool) -> None:
+    if not has_succeeded:
+        raise Error("vLLM could not reset its prefix cache: update again")
+
+
 class Engine(ABC):
     """What an updater needs of vLLM.
 
@@ -64,6 +74,15 @@ class Engine(ABC):
     @abstractmethod
     async def pause(self, mode: str) -> None:
         """Stops generation. Nothing that was cached before this is used after `resume`."""
+
+    async def pause_briefly(self, mode: str) -> None:
+        """`pause` for an adapter, whose load takes less than the 20 ms for which vLLM's own pause
+        sleeps. A sleep of level 0 stops only the scheduler, and is over at once."""
+        await self.pause(mode)
+
+    async def resume_briefly(self) -> None:
+        """Undoes `pause_briefly`."""
+        await self.resume()
 
     @abstractmethod
     async def abort(self, requests: list[str]) -> None:
@@ -111,8 +130,7 @@ class Offline(Engine):
     async def resume(self) -> None:
         llm = self._llm
         llm.llm_engine.reset_encoder_cache()
-        if not llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
-            raise Error("vLLM could not reset its prefix cache: update again")
+        _require_reset(llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True))
 
 
 class Asynchronous(Engine):
@@ -129,6 +147,14 @@ class Asynchronous(Engine):
 
     async def pause(self, mode: str) -> None:
         await self._llm.pause_generation(mode=mode, clear_cache=True)
+
+    async def pause_briefly(self, mode: str) -> None:
+        await self._llm.sleep(level=0, mode=mode)
+        await self._llm.reset_encoder_cache()
+        _require_reset(await self._llm.reset_prefix_cache(True, reset_connector=True))
+
+    async def resume_briefly(self) -> None:
+        await self._llm.wake_up(["scheduling"])
 
     async def abort(self, requests: list[str]) -> None:
         await self._llm.abort(requests, internal=True)
@@ -148,10 +174,15 @@ class Server(Engine):
 
     def __init__(self, url: str) -> None:
         kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-        self.url, self._parts = url, urlsplit(url)
-        if self._parts.scheme not in kinds or not self._parts.hostname:
-            raise InvalidError(f"a server's address is like 'http://127.0.0.1:8000', not {url!r}")
-        self._connect = kinds[self._parts.scheme]
+        try:
+            self.url, self._parts = url, urlsplit(url)
+            self._connect = kinds[self._parts.scheme]
+            if not self._parts.hostname or self._parts.port == 0:  # a bad port raises
+                raise ValueError
+        except (KeyError, ValueError):
+            raise InvalidError(
+                f"a server's address is like 'http://127.0.0.1:8000', not {url!r}"
+            ) from None
 
     def _exchange(self, verb: str, route: str, body: object, is_slow: bool) -> tuple[int, str]:
         path, headers = self._parts.path.rstrip("/") + route, {"Content-Type": "application/json"}
@@ -190,15 +221,27 @@ class Server(Engine):
     async def is_paused(self) -> bool:
         return bool(json.loads(self._call("GET", "/is_paused"))["is_paused"])
 
-    async def pause(self, mode: str) -> None:
+    async def _drain(self, route: str) -> None:
         """This lasts as long as the running requests do, provided that the engine still answers."""
         while True:
             try:
-                self._call("POST", f"/pause?mode={mode}&clear_cache=true")
+                self._call("POST", route)
                 return
-            except PeerLostError:
-                if not await self.is_paused():  # it was restarted
+            except PeerLostError as error:
+                if not (has_timed_out(error) and await self.is_paused()):
                     raise
+
+    async def pause(self, mode: str) -> None:
+        await self._drain(f"/pause?mode={mode}&clear_cache=true")
+
+    async def pause_briefly(self, mode: str) -> None:
+        await self._drain(f"/sleep?level=0&mode={mode}")
+        self._call("POST", "/reset_encoder_cache")
+        route = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
+        _require_reset(json.loads(self._call("POST", route))["success"])
+
+    async def resume_briefly(self) -> None:
+        self._call("POST", "/wake_up?tags=scheduling")
 
     async def abort(self, requests: list[str]) -> None:
         """The route takes callers' ids. The scheduler's have a random suffix, and those of a

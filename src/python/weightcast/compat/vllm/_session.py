@@ -28,7 +28,7 @@ from weightcast import (
     Version,
 )
 
-from ._engines import Engine, Server
+from ._engines import Engine, Server, has_timed_out
 from ._protocol import Reply, Source, VersionId, checked, choose, pin_common_version, run_blocking
 
 Rename = Callable[[str], "str | None"]
@@ -150,53 +150,60 @@ class Session:
         The ranks pin and check it before the pause, so a version that is refused disturbs nothing.
         """
         self.require_open()
-        engine, states, has_begun, paused_at = self._engine, None, False, 0.0
+        states, has_begun = None, False
         try:
             if version := await self._choose(seconds):
                 has_begun, chosen_at = True, self.time
-                self._has_paused = self._has_paused or not await engine.is_paused()
-                begun = await self._ask("begin", pauses=self._has_paused)
-                paused_at = time.monotonic()
-                await self._stop(is_own_pause=any(reply["owes_resume"] for reply in begun))
+                await self._stop()
                 if self.time - chosen_at > _FRESH_SECONDS:
                     version = await self._choose(min(seconds, _FRESH_SECONDS))
             if version:
                 states = await self._ask("load")
         except PeerLostError as error:
-            if type(error) is PeerLostError:
-                engine.timeout = 0  # a server that is frozen is not waited for twice
+            if has_timed_out(error):
+                self._engine.timeout = 0  # a server that is frozen is not waited for twice
             raise
         finally:
             states = states or await self._ask("unpin")
-            if has_begun and (is_whole := not any(state["is_broken"] for state in states)):
-                if states[0]["held"]:
-                    await engine.label(states[0]["label"])
-                if any(state["owes_resume"] for state in states):
-                    await engine.resume()
-                self._has_paused, pause_seconds = False, time.monotonic() - paused_at
-                await self._end(states[0])
-            elif has_begun:
-                self.held = Version(0, 0)
-        if version and not is_whole:
+            if has_begun:
+                await self._go_on(states)
+        if version and not self.held.number:
             raise Error("an earlier reload of other weights failed, so the engine must not run")
         if version:
             self.updated_at = self.time
             logging.getLogger("weightcast").info(
-                "channel %r: loaded version %d (step %d) in a pause of %.1f ms",
-                *(self._source.channel, self.held.number, self.held.step, pause_seconds * 1e3),
+                "channel %r: loaded version %d (step %d)", self._source.channel, *self.held[:2]
             )
         return version
 
-    async def _stop(self, is_own_pause: bool) -> None:
+    async def _stop(self) -> None:
         """Pauses. vLLM does not wait for requests that it has preempted, so those are aborted."""
-        engine, mode = self._engine, self._pause if is_own_pause else "keep"  # another's must last
+        engine = self._engine
+        begun = await self._ask("begin", pauses=self._has_paused or not await engine.is_paused())
+        self._has_paused = any(reply["owes_resume"] for reply in begun)
+        if not self._has_paused:
+            await engine.pause("keep")  # someone else's pause lasts, and this resets the caches
+            return
+        pause = engine.pause if self._source.adapter is None else engine.pause_briefly
         for _ in range(_MOST_ABORTS):  # of a server's several front ends, one has the request
-            await engine.pause(mode)
-            replies = await self._ask("preempted") if mode == "wait" else []
+            await pause(self._pause)
+            replies = await self._ask("preempted") if self._pause == "wait" else []
             if not (requests := {request for reply in replies for request in reply["preempted"]}):
                 return
             await engine.abort(sorted(requests))
-        await engine.pause("abort")
+        await pause("abort")
+
+    async def _go_on(self, states: list[Reply]) -> None:
+        """Labels and resumes an engine that is whole, whether or not it has the new version."""
+        engine, self.held = self._engine, Version(0, 0)
+        if any(state.get("is_broken") for state in states):
+            return
+        if states[0]["held"]:
+            await engine.label(states[0]["label"])
+        if any(state["owes_resume"] for state in states):
+            await (engine.resume() if self._source.adapter is None else engine.resume_briefly())
+        self._has_paused = False
+        await self._end(states[0])
 
     async def _end(self, state: Reply) -> None:
         if state["held"] and self._source.adapter is not None:

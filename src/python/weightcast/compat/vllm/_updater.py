@@ -8,7 +8,6 @@ import functools
 import logging
 import math
 import os
-import socket
 import threading
 import time
 import zlib
@@ -28,7 +27,7 @@ from weightcast import (
     Version,
 )
 
-from ._engines import ADAPTER_PATH, Asynchronous, engine_of
+from ._engines import ADAPTER_PATH, Asynchronous, engine_of, has_timed_out
 from ._protocol import Reply, Source, VersionId, run_blocking
 from ._session import Rename, Session
 
@@ -258,7 +257,7 @@ class Updater(Generic[E_co]):
                 return await self._exclusively(update, timeout)
             raise
         except PeerLostError as error:
-            if isinstance(error.__cause__, socket.timeout):  # it has had its time
+            if has_timed_out(error):
                 raise
             return None
 
@@ -270,7 +269,7 @@ class Updater(Generic[E_co]):
         return [session.held.number, session.held.run] if session.held.number else None
 
     async def _status(self) -> Status:
-        looks = await self._looks(0)
+        looks = await self._exclusively(self._session.look, self._timeout)
         if any(look["learner"] == "absent" for look in looks):
             raise NotFoundError(f"there is no channel {self._name!r} on the engine's host")
         states = [Status(*look["status"]) for look in looks]
@@ -320,7 +319,7 @@ class Updater(Generic[E_co]):
             looks = await self._looks(self._timeout)
             learners = {_learner_for_loop(look, last) for look in looks}
             newest = [look["newest"] for look in looks]
-            awaits_waking = self._engine.is_shared and any(look["is_asleep"] for look in looks)
+            awaits_waking = self._awaits_waking(looks)
             if learners == {"finished"}:
                 return None
             # An engine that was restarted needs the version again, even if its learner is lost.
@@ -333,11 +332,18 @@ class Updater(Generic[E_co]):
                         return version
                 except PublisherLostError:  # the version went with its device memory
                     learners, wait = {"lost"}, True
+                except InvalidError:  # the engine may have been put to sleep just now
+                    if self._awaits_waking(await self._looks(self._timeout)):
+                        continue
+                    raise
             self._bear_absence(learners)
             repeats = not wait and not awaits_waking and all(look["held"] == last for look in looks)
             if last and repeats:
                 return last
             await self._engine.sleep(self._poll)
+
+    def _awaits_waking(self, looks: list[Reply]) -> bool:
+        return self._engine.is_shared and any(look["is_asleep"] for look in looks)
 
     def _warn(self, learners: set[str]) -> None:
         """Logs a learner that is lost or unreachable, once for as long as that lasts."""
