@@ -168,10 +168,10 @@ def test_ranks_agree_though_the_learner_publishes_between_any_two(name):
             assert version > before and llm.values == [version] * 4
 
 
-@pytest.mark.parametrize("lagging_rank", [0, 1])
-def test_ranks_wait_for_a_host_that_is_behind(name, monkeypatch, lagging_rank):
-    """Two channels of one name stand for a relay's mirrors, which would be of one run. Both have
-    the older version, which must not be chosen."""
+@contextlib.contextmanager
+def two_mirrors(name, monkeypatch):
+    """Two channels of one name, which stand for mirrors of one run. It gives their publishers and
+    the second one's folder."""
     status = weightcast.Subscriber.status
     monkeypatch.setattr(weightcast.Subscriber, "status", lambda s: status(s)._replace(run=7))
     monkeypatch.setattr(_rank, "id_of", lambda snapshot: [snapshot.version, 7])
@@ -179,14 +179,22 @@ def test_ranks_wait_for_a_host_that_is_behind(name, monkeypatch, lagging_rank):
         tempfile.TemporaryDirectory(dir=os.environ["WEIGHTCAST_DIR"]) as other,
         weightcast.Publisher(name, number(1)) as ahead,
     ):
-        llm = LLM(hosts=[None, other] if lagging_rank else [other, None])
-        requests = iter(range(100))
         with monkeypatch.context() as patch:
             patch.setenv("WEIGHTCAST_DIR", other)
             behind = weightcast.Publisher(name, number(1))
+        with behind:
+            yield ahead, behind, other
+
+
+@pytest.mark.parametrize("lagging_rank", [0, 1])
+def test_ranks_wait_for_a_host_that_is_behind(name, monkeypatch, lagging_rank):
+    """Both have the older version, which must not be chosen."""
+    with two_mirrors(name, monkeypatch) as (ahead, behind, other):
+        llm = LLM(hosts=[None, other] if lagging_rank else [other, None])
+        requests = iter(range(100))
         ahead.publish(keep=True), ahead.publish(number(2)), behind.publish()
         llm.before_request = lambda *_: next(requests) == 12 and behind.publish(number(2))
-        with behind, Updater(llm, name) as updater:
+        with Updater(llm, name) as updater:
             assert updater.update() == 2
     assert llm.values == [2, 2]
 
@@ -580,8 +588,6 @@ def test_an_exception_of_another_library_comes_as_a_reply(name):
 
 @pytest.mark.parametrize("arriving", [2, 3], ids=["catches up", "skips it"])
 def test_a_replica_that_lags_is_waited_for_before_the_pause(name, monkeypatch, arriving):
-    """As above, two channels stand for two mirrors."""
-
     def deliver(index, request):
         assert request != "begin" or behind.version == arriving
         if (index, request) == (1, "choose") and next(requests) == 2:
@@ -589,20 +595,11 @@ def test_a_replica_that_lags_is_waited_for_before_the_pause(name, monkeypatch, a
                 while publisher.version < arriving:
                     publisher.publish(number(publisher.version + 1))
 
-    status = weightcast.Subscriber.status
-    monkeypatch.setattr(weightcast.Subscriber, "status", lambda s: status(s)._replace(run=7))
-    monkeypatch.setattr(_rank, "id_of", lambda snapshot: [snapshot.version, 7])
-    with (
-        tempfile.TemporaryDirectory(dir=os.environ["WEIGHTCAST_DIR"]) as other,
-        weightcast.Publisher(name, number(1)) as ahead,
-    ):
-        with monkeypatch.context() as patch:
-            patch.setenv("WEIGHTCAST_DIR", other)
-            behind = weightcast.Publisher(name, number(1))
+    with two_mirrors(name, monkeypatch) as (ahead, behind, other):
         ahead.publish(), ahead.publish(number(2)), behind.publish()
         llm, requests = LLM(hosts=[None, other], replicas=True), itertools.count()
         llm.before_request = deliver
-        with behind, Updater(llm, name, poll=0) as updater:
+        with Updater(llm, name, poll=0) as updater:
             with pytest.raises(weightcast.TimeoutError, match="version 2 did not reach every rank"):
                 updater.update(timeout=0)
             assert (next(updater.follow()), llm.loads) == (arriving, 1)
@@ -638,6 +635,17 @@ def test_a_long_pause_outlasts_the_timeout_and_ends_with_the_newest(name, server
     with weightcast.Publisher(name, number(1)) as publisher, Updater(server.url, name) as updater:
         assert updater.update(at_least=publisher.publish(), timeout=0) == 2
     assert (server.llm.loads, server.is_paused) == (1, False)
+
+
+def test_a_newer_version_that_one_replica_lacks_does_not_undo_the_pause(name, monkeypatch):
+    """Otherwise a mirror that always lags would keep every update from its end."""
+    monkeypatch.setattr(_session, "_FRESH_SECONDS", 0)
+    with two_mirrors(name, monkeypatch) as (ahead, behind, other):
+        ahead.publish(), behind.publish()
+        llm = LLM(hosts=[None, other], replicas=True)
+        llm.before_request = lambda _, request: request == "preempted" and ahead.publish(number(2))
+        with Updater(llm, name, rename=lambda name: name) as updater:
+            assert (updater.update(timeout=0), llm.values) == (1, [1, 1])
 
 
 def relay_on(host, meeting, name):

@@ -90,7 +90,7 @@ class Adapters:
             raise
         except Exception as error:
             raise MismatchError(f"vLLM cannot load it as a LoRA adapter: {error}") from error
-        return functools.partial(self._replace, name, build, adapter)
+        return functools.partial(self._swap_in, name, build, adapter)
 
     def _build(
         self, tensors: dict[str, torch.Tensor], options: dict[str, Any], subset: bool
@@ -131,7 +131,7 @@ class Adapters:
         if not adapter.loras or (is_whole and subset and places.keys().isdisjoint(adapter.loras)):
             raise MismatchError("none of its tensors is for a layer that takes an adapter")
 
-    def _replace(self, name: str, build: Callable[[], Any], adapter: Any) -> None:
+    def _swap_in(self, name: str, build: Callable[[], Any], adapter: Any) -> None:
         self._served[name], self._built[name] = build, adapter
         stale = [request for request in self._requests.values() if request.lora_name == name]
         for request in stale:

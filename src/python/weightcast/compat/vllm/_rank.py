@@ -101,6 +101,7 @@ class Rank:
         self._leftover: VersionId | None = None  # of a learner that went before that was opened
         self._pins: list[Snapshot] = []
         self._chosen: tuple[Snapshot, Callable[[], None]] | None = None  # and how to load it
+        self._fallback: list[Snapshot] = []  # stays pinned during the search for a newer version
         self._uncounted: Snapshot | None = None  # loaded and closed, but not yet marked as used
         self._held: dict[str | None, _Held] = {}  # by adapter, with None for the base weights
         self._first_run = 0  # of the first version that was loaded
@@ -254,7 +255,8 @@ class Rank:
         return {key[len(prefix) :]: snapshot[key] for key in snapshot if key.startswith(prefix)}
 
     def names(self, version: VersionId) -> Reply:
-        """The names of a pinned version's tensors, and the model's own."""
+        """The names of that version's tensors, and the model's own."""
+        self.pin([version], and_newest=False)
         stored = [name for pin in self._pins if id_of(pin) == version for name in self._views(pin)]
         return {"stored": stored, "own": self.model.names(self._source)}
 
@@ -295,6 +297,7 @@ class Rank:
         """Notes who must resume the engine, in case the updater dies before it has done so."""
         self._is_updating, self._is_announced = True, False
         self._owes_resume |= pauses
+        self._fallback = list(self._pins)
         return self._state()
 
     def preempted(self) -> Reply:
@@ -341,7 +344,7 @@ class Rank:
 
     def unpin(self) -> Reply:
         """Lets go of every version."""
-        self._pins, self._chosen = [], None
+        self._pins, self._fallback, self._chosen = [], [], None
         return self._state() | {"is_broken": bool(self._broken)}
 
     def end(self) -> Reply:

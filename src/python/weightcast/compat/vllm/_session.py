@@ -121,7 +121,7 @@ class Session:
         replaces, seen = None, None
         for silent_looks in itertools.count():
             looks = await self._ask("look", source=self._source, replaces=replaces)
-            # Each rank under torchrun has an updater of its own, so each rival is judged.
+            # Under torchrun each rank has its own owner, which is in that rank's process.
             if not (rivals := {look["rival"]: look["beats"] for look in looks if "rival" in look}):
                 break
             process = self._token.partition("/")[0]
@@ -135,9 +135,10 @@ class Session:
                 await self._engine.sleep(_LOOK_SECONDS)
         return looks
 
-    async def _choose(self, seconds: float) -> VersionId | None:
+    async def _choose(self, seconds: float, version: VersionId | None = None) -> VersionId | None:
+        """Gets that version ready on every rank, or by default the newest that all can have."""
         ask, sleep = self._ask, self._engine.sleep
-        if (version := await pin_common_version(ask, sleep, seconds)) is None:
+        if (version := version or await pin_common_version(ask, sleep, seconds)) is None:
             return None
         names: dict[str, Any] = {}
         if self._rename is not None:
@@ -156,7 +157,8 @@ class Session:
                 has_begun, chosen_at = True, self.time
                 await self._stop()
                 if self.time - chosen_at > _FRESH_SECONDS:
-                    version = await self._choose(min(seconds, _FRESH_SECONDS))
+                    newer = await self._choose(min(seconds, _FRESH_SECONDS))
+                    version = newer or await self._choose(0, version)
             if version:
                 states = await self._ask("load")
         except PeerLostError as error:
