@@ -620,18 +620,16 @@ def test_a_replicas_preempted_request_is_aborted_before_the_load(name, server, i
 
 
 def test_a_long_pause_outlasts_the_timeout_and_ends_with_the_newest(name, server, monkeypatch):
-    def answer(path, body, answer=server.answer):
-        reply = answer(path, body)
-        if path.startswith("/pause") and publisher.version == 1:
+    def exchange(self, verb, route, *rest, exchange=_engines.Server._exchange):
+        answer = exchange(self, verb, route, *rest)
+        if route.startswith("/pause") and publisher.version == 1:
             publisher.publish(number(2))
-            monkeypatch.setattr(_engines, "_QUICK_SECONDS", PATIENCE)
-            time.sleep(0.3)
-        if path == "/is_paused" and publisher.version == 1:
-            monkeypatch.setattr(_engines, "_QUICK_SECONDS", 0.1)  # only for the pause
-        return reply
+            raise weightcast.PeerLostError("no answer yet") from TimeoutError()
+        return answer
 
-    monkeypatch.setattr(_session, "_FRESH_SECONDS", 0.05)
-    server.start().answer = answer
+    monkeypatch.setattr(_session, "_FRESH_SECONDS", 0)
+    monkeypatch.setattr(_engines.Server, "_exchange", exchange)
+    server.start()
     with weightcast.Publisher(name, number(1)) as publisher, Updater(server.url, name) as updater:
         assert updater.update(at_least=publisher.publish(), timeout=0) == 2
     assert (server.llm.loads, server.is_paused) == (1, False)

@@ -6,8 +6,9 @@ import argparse
 import logging
 import signal
 import sys
+import threading
 
-from weightcast import Error
+from weightcast import ClosedError, Error
 
 from ._updater import Updater
 
@@ -34,15 +35,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _close_on_signal(updater: Updater[str]) -> None:
+    """An exception could strike while the engine is paused, whereas `close` waits for the update to
+    end. A second signal ends the process at once."""
+
+    def close(*_: object) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        threading.Thread(target=updater.close).start()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, close)
+
+
 def main() -> int:
     options = vars(_parser().parse_args())
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logger = logging.getLogger("weightcast")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so the engine is resumed first
     try:
         with Updater(**options) as updater:
+            _close_on_signal(updater)
             last = updater.run()
-    except KeyboardInterrupt:
+    except ClosedError:
         return 0
     except Error as error:
         logger.error("%s", error)
