@@ -205,7 +205,7 @@ static void *upload_table(const rig *r, wc_copy *table) {
 static void race_launch_shapes(bench *b) {
     static const struct {
         uint32_t block_warps, chunk_kib;
-    } changes[] = {{0, 0}, {2, 0}, {0, 2}, {0, 8}, {0, 128}, {0, 1024}};
+    } changes[] = {{0, 0}, {2, 0}, {0, 4}, {0, 8}, {0, 32}, {0, 128}};
     enum { COUNT = 1 + sizeof changes / sizeof *changes };
     contender all[COUNT] = {flat};
     for (int i = 1; i < COUNT; i++) {

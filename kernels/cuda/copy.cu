@@ -269,7 +269,8 @@ static auto kernel_for(wc_op_kind kind) {
 }
 
 int wc_cuda_copy_load(wc_op_kind kind, wc_launch_shape *shape) {
-    return wc::load_kernel(kernel_for(kind), wc::longest_chunk(kind), shape);
+    unsigned chunk_bytes = kind == WC_OP_PLAIN ? wc::PLAIN_CHUNK : wc::longest_chunk(kind);
+    return wc::load_kernel(kernel_for(kind), chunk_bytes, shape);
 }
 
 int wc_cuda_copy(const wc_copy *copy, const wc_launch_shape *shape, void *stream) {

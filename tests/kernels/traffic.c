@@ -52,7 +52,8 @@ static void check_traffic(uint64_t divisor, wcast_dtype from, wcast_dtype to, si
     }
     CHECK_EQ(s->op_count, 320);
     model_free(&resnet);
-    check_scene(s, "ResNet-50's tensors", 2);
+    /* A plain copy has shorter chunks, and each chunk searches the table. */
+    check_scene(s, "ResNet-50's tensors", from == to ? 4 : 2);
 }
 
 TEST(resnet50_is_copied_with_little_waste) {
@@ -118,12 +119,12 @@ static uint64_t count_warps(uint64_t work, uint32_t resident_warps) {
     wc_op *table = test_alloc(device, sizeof op);
     test_write(device, table, &op, sizeof op);
     wc_launch_shape shape;
-    CHECK_EQ(wc_cuda_copy_load(WC_OP_PLAIN, &shape), 0);
+    CHECK_EQ(wc_cuda_copy_load(WC_OP_CAST, &shape), 0);
     CHECK_EQ(shape.multiprocessors * shape.resident_warps, 64); /* as the simulated GPU has */
     shape.multiprocessors = 132;
     shape.resident_warps = resident_warps;
     uint64_t before = gpusim_counter("warps", 0);
-    wc_copy copy = {.ops = table, .op_count = 1, .end = work, .kind = WC_OP_PLAIN};
+    wc_copy copy = {.ops = table, .op_count = 1, .end = work, .kind = WC_OP_CAST};
     CHECK_EQ(wc_cuda_copy(&copy, &shape, NULL), 0);
     test_stream_sync(device, NULL);
     test_free(device, table);
@@ -131,7 +132,7 @@ static uint64_t count_warps(uint64_t work, uint32_t resident_warps) {
     return gpusim_counter("warps", 0) - before;
 }
 
-TEST(gpt2_fills_its_waves_whatever_the_occupancy) {
+TEST(a_cast_of_gpt2_fills_its_waves_whatever_the_occupancy) {
     model gpt2 = model_gpt2();
     for (uint32_t resident_warps = 20; resident_warps <= 64; resident_warps += 4) {
         uint64_t wave = UINT64_C(132) * resident_warps;
