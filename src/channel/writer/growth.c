@@ -12,9 +12,9 @@
 /* Adding a slot costs about as much as two publishes, which is little once in this long. */
 #define IDLE_NS (3 * WCAST_SECOND)
 
-/* Where a GPU uses the slots, freeing one may wait for all the work on that GPU, and adding it
- * again makes every process map or pin it anew. So an idle slot is kept for longer than any
- * training step takes. */
+/* Where a GPU uses the slots, freeing one waits for all the work on that GPU and holds up new
+ * launches, and adding it again makes every process map or pin it anew. So an idle slot is kept for
+ * longer than any training step takes. */
 #define IDLE_WITH_GPU_NS (600 * WCAST_SECOND)
 
 static wcast_status check_room(const wc_arena *arena) {
