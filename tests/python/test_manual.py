@@ -303,7 +303,7 @@ def zero_copy(actor, snapshot):
 
 
 @runs("docs/guides/vllm.md", heavy=True)
-def vllm(offline, server, asynchronous, from_channel):
+def vllm(offline, server, asynchronous, adapter, trainer, from_channel):
     pytest.skip("test_vllm_real.py runs these, in vLLM's environment")
 
 

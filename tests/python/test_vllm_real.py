@@ -334,6 +334,32 @@ class AnyEngine:
             assert publisher.publish() == update() == len(MISFITS) + 2
         assert_answers_as(engine, 3)
 
+    def test_options_pick_the_models_tensors_from_a_channel(self, engine, name):
+        def update(tensors, **options):
+            updater = Updater(engine.target, name, **options)
+            try:
+                with weightcast.Publisher(name, tensors) as publisher:
+                    engine.finish(updater.update(at_least=publisher.publish()))
+            finally:
+                engine.finish(updater.close())
+
+        heads = {"v_head.0.weight": torch.ones(1, 128), "model.value.weight": torch.ones(1, 128)}
+        tensors = {f"actor.{k}": v for k, v in (heads | weights(1) | {"z": torch.ones(1)}).items()}
+        with pytest.raises(weightcast.MismatchError, match="v_head"):
+            update(tensors, prefix="actor.")
+        update(tensors | {"critic.weight": torch.ones(1)}, prefix="actor.", subset=True)
+        assert_answers_as(engine, 1)
+        with pytest.raises(weightcast.MismatchError, match=r"missing.*mlp"):
+            update(weights(2, intermediate_size=64), subset=True)
+
+        frozen = "layers.0."
+        update({k: v if frozen in k else -v for k, v in weights(2).items()})
+        rest = {k.replace("model.", "body."): v for k, v in weights(2).items() if frozen not in k}
+        update(rest, rename=lambda k: None if frozen in k else k.replace("model.", "body."))
+        assert_answers_as(engine, 2)
+        with pytest.raises(weightcast.InvalidError, match=r"only part of the layer.*qkv_proj"):
+            update(weights(3), rename=lambda k: None if "q_proj" in k else k)
+
     def test_the_next_update_mends_a_load_that_failed(self, engine, name, update):
         with weightcast.Publisher(name, llama(0)) as publisher:
             publisher.publish()

@@ -15,7 +15,7 @@ import copy
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from types import MethodType
 from typing import Any
 
@@ -207,21 +207,42 @@ def _required(twin: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, tor
                 yield name, layer, parameter
 
 
+def _unwanted(model: torch.nn.Module, tensors: Tensors) -> set[str]:
+    """The tensors at which the model's loading code fails. After each, it goes on with the rest."""
+    twin, rehearsal = _twin_of(model, {}), _Rehearsal(tensors)
+    pairs, unwanted = rehearsal.pairs(), set[str]()
+    while True:
+        try:
+            with torch.no_grad(), rehearsal:
+                twin.load_weights(pair for pair in pairs)  # it may close what it is given
+            return unwanted
+        except Exception as error:
+            if _needed_values(error) or rehearsal.current in unwanted:
+                return unwanted
+            unwanted.add(rehearsal.current)
+
+
 class _Recipe:
     """How a model loads tensors of these names, shapes and dtypes.
+
+    Args:
+        left_alone: The layers that keep their values, by name.
 
     Raises:
         MismatchError: It cannot.
     """
 
-    def __init__(self, model: torch.nn.Module, tensors: Tensors, config: Any) -> None:
+    def __init__(
+        self, model: torch.nn.Module, tensors: Tensors, config: Any, left_alone: Collection[str]
+    ) -> None:
+        self._left_alone = left_alone
         self._refills: dict[str, str] = {}  # tied parameters that the channel lacks, and from what
         self._must_agree: list[tuple[str, str]] = []  # tensors that go into one parameter
         self._written_directly: dict[str, torch.nn.Parameter] = {}  # as gpt-oss does its sinks
         self._configured = {
             name: parameter.detach().clone()
             for name, parameter in model.named_parameters()
-            if name.endswith(_CONFIGURED)
+            if name.endswith(_CONFIGURED) and name.rpartition(".")[0] not in left_alone
         }
         twin, rehearsal = _twin_of(model, {}), _Rehearsal(tensors)
         rehearsal.watch_plain_parameters(twin)
@@ -249,6 +270,10 @@ class _Recipe:
         lacking = {}
         for name, layer, parameter in _required(twin):
             origins = rehearsal.origins[parameter.untyped_storage()]
+            if name.rpartition(".")[0] in self._left_alone:
+                if origins:
+                    raise MismatchError(f"{origins[0]!r} fills {name!r}, which is to be left alone")
+                continue
             is_direct = origins and parameter.untyped_storage() in rehearsal.bypassed
             if is_direct and name in live and live[name].shape == parameter.shape:
                 self._written_directly[name] = live[name]
@@ -320,13 +345,30 @@ class CheckedLoader:
         self._config = config
         self._layout: object = None
 
-    def check(self, model: torch.nn.Module, tensors: Mapping[str, View]) -> None:
-        """Raises `MismatchError` if a load would not give the model exactly that version."""
-        layout = [(name, view.shape, view.dtype) for name, view in tensors.items()]
-        if layout != self._layout:
-            self._recipe, self._layout = _Recipe(model, _tensors_in(tensors), self._config), layout
+    def check(
+        self,
+        model: torch.nn.Module,
+        tensors: Mapping[str, View],
+        subset: bool = False,
+        left_alone: Collection[str] = (),
+    ) -> None:
+        """Raises `MismatchError` if a load would not give the model exactly that version.
+
+        Args:
+            subset: Pass over the tensors that the model cannot load.
+            left_alone: The layers that keep their values, by name.
+        """
+        shapes = [(name, view.shape, view.dtype) for name, view in tensors.items()]
+        if (layout := (shapes, subset, left_alone)) != self._layout:
+            self._layout = None
+            self._unwanted = _unwanted(model, _tensors_in(tensors)) if subset else set()
+            self._recipe = _Recipe(model, self._wanted(tensors), self._config, left_alone)
+            self._layout = layout
         self._recipe.check(tensors)
+
+    def _wanted(self, views: Mapping[str, View]) -> Tensors:
+        return _tensors_in({k: view for k, view in views.items() if k not in self._unwanted})
 
     def load(self, model: torch.nn.Module, tensors: Mapping[str, View]) -> None:
         """Loads the version last checked, into a new model or one whose reload is open."""
-        self._recipe.load(model, _tensors_in(tensors))
+        self._recipe.load(model, self._wanted(tensors))

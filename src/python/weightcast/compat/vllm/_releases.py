@@ -37,6 +37,13 @@ def mark_loaded(model: Any, name: str) -> None:
         reload.direct.mark_loaded(model, name)
 
 
+def needs_every_layer(model: Any) -> bool:
+    """vLLM 0.36's direct reload processes every layer again, so none can keep its values."""
+    from vllm.model_executor.model_loader import reload
+
+    return hasattr(reload, "direct") and bool(reload.direct.reloads_directly(model))
+
+
 def reload_calls() -> tuple[Callable[[Any], None], Callable[[Any, Any, Any], None]]:
     """This release's `open(model)` and `close(model, model_config, device)` for a reload."""
     with needing_interface():
