@@ -170,6 +170,20 @@ def test_an_adapter_that_changes_the_base_weights_is_merged(run):
     assert_follows(*run("train_with_pissa"), steps=4)
 
 
+def test_an_adapter_beside_a_trainable_base_tensor_is_merged(run):
+    ((gap, is_adapter),) = run("train_a_base_tensor_too")
+    assert gap < 0.1 and not is_adapter
+
+
+def test_trainings_in_turn_send_adapters_only_while_the_server_has_its_base_weights(run):
+    gaps, are_adapters = zip(*run("train_in_turn")[0], strict=True)
+    assert max(gaps) < 0.1 and are_adapters == (True, True, False, False), gaps
+
+
+def test_a_second_training_at_once_is_refused_and_leaves_the_first_alone(run):
+    assert run("train_at_once")[0] < 0.1
+
+
 def test_the_manual(run):
     (gaps,) = run("train_as_in_the_manual")
     assert len(gaps) == 2 and max(gaps) < 0.1

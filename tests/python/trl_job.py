@@ -18,7 +18,7 @@ import trl
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl.generation import vllm_generation
@@ -28,8 +28,6 @@ from trl.generation.vllm_generation import VLLMGeneration
 import manual
 import weightcast
 from weightcast.compat import trl as ours
-from weightcast.compat.transformers import Publisher
-from weightcast.compat.vllm import Updater
 
 GAP = "sampling/sampling_logp_difference/mean"
 PROMPTS = Dataset.from_dict({"prompt": [f"w{i} w{i + 1} w{i + 2}" for i in range(10, 42)]})
@@ -72,7 +70,7 @@ def make_trainer(job, mode="full", kind="GRPO", config=None, reward=arbitrary_re
     if mode != "full":
         options.setdefault("peft_config", LoraConfig(lora_alpha=64, target_modules="all-linear"))
     return getattr(ours, f"{kind}Trainer")(
-        job.model,
+        options.pop("model", job.model),
         reward_funcs=reward,
         args=getattr(trl, f"{kind}Config")(**settings_of(job) | (config or {})),
         train_dataset=PROMPTS,
@@ -118,12 +116,12 @@ def shard_on_the_cpu():
 
 
 def restore_base_weights(job):
-    """An adapter needs them, and an earlier job may have replaced the server's."""
+    """An adapter needs them, and an earlier job may have replaced the server's. This does what a
+    restart would, but far sooner."""
     if job.rank == 0:
-        name = f"{job.channel}-base"
-        model = AutoModelForCausalLM.from_pretrained(job.model)
-        with Publisher(name, model) as publisher, Updater(job.url, name) as updater:
-            updater.update(at_least=publisher.publish())
+        post = VLLMClient(job.url, connection_timeout=600)._post
+        post(f"{job.url}/collective_rpc", json={"method": "reload_weights"})
+        post(f"{job.url}/update_weight_version", json={"new_version": "default"})
 
 
 def subscribe_in_second_step(trainer, job):
@@ -147,10 +145,60 @@ def train(job, mode, fsdp=False):
 
 def train_with_pissa(job):
     """PiSSA changes the base weights. With a `beta`, TRL adds a second adapter as the reference."""
+    restore_base_weights(job)
     lora = LoraConfig(lora_alpha=32, target_modules="all-linear", init_lora_weights="pissa")
     trainer = make_trainer(job, "adapter", config={"beta": 0.01}, peft_config=lora)
     assert list(trainer.model.peft_config) == ["default", "ref"]
     return train_and_skip_the_last_sync(trainer)
+
+
+def train_briefly(trainer, job):
+    """Returns the largest gap of two steps, and whether only the adapter was published."""
+    trainer.args.max_steps = 2
+    subscribers = subscribe_in_second_step(trainer, job)
+    trainer.train()
+    with subscribers[0] as subscriber:
+        return max(gaps_of(trainer)), all("lora_" in name for name in subscriber.tensors)
+
+
+def train_a_base_tensor_too(job):
+    """The adapter alone must be refused, and by default the merged model be published."""
+
+    def make(adapter):
+        lora = LoraConfig(target_modules="all-linear")
+        model = get_peft_model(AutoModelForCausalLM.from_pretrained(job.model), lora)
+        model.get_base_model().model.norm.requires_grad_()
+        return make_trainer(job, model=model, adapter=adapter)
+
+    restore_base_weights(job)
+    with pytest.raises(weightcast.InvalidError, match="is trainable"):
+        make(adapter=True)
+    return train_briefly(make(adapter=None), job)
+
+
+def train_in_turn(job):
+    """Fresh trainers use one server and one channel, so each meets a later version than its own."""
+    restore_base_weights(job)
+    made_too_early = make_trainer(job, "adapter")
+    modes = "adapter", "adapter", "full", "adapter"
+    results = [train_briefly(make_trainer(job, mode), job) for mode in modes]
+    for refused in made_too_early.train, lambda: make_trainer(job, "adapter", adapter=True):
+        with pytest.raises(weightcast.InvalidError, match="restart it"):
+            refused()
+    return results
+
+
+def train_at_once(job):
+    """A second training is refused the channel and the server. Returns the first one's gap."""
+
+    def train_others():
+        for channel, complaint in (job.channel, "channel="), (f"{job.channel}2", "another Updater"):
+            with pytest.raises(weightcast.ExistsError, match=complaint):
+                make_trainer(job, channel=channel).train()
+
+    trainer = make_trainer(job)
+    before_step(trainer, 1, train_others)
+    return train_briefly(trainer, job)[0]
 
 
 def train_as_in_the_manual(job):
@@ -320,13 +368,22 @@ def refuse(job):
     for config in {"use_vllm": False}, {"vllm_mode": "colocate"}:
         with pytest.raises(weightcast.InvalidError, match='vllm_mode="server"'):
             make_trainer(job, config=config)
-    for lora in None, LoraConfig(use_dora=True), LoraConfig(init_lora_weights="pissa"):
-        with pytest.raises(weightcast.InvalidError, match="plain LoRA"):
+    restore_base_weights(job)
+    for lora, complaint in [
+        (None, "has none"),
+        (LoraConfig(use_dora=True), "plain LoRA"),
+        (LoraConfig(init_lora_weights="pissa"), "changes the base weights"),
+        (LoraConfig(trainable_token_indices=[5]), "trainable_token_indices"),
+        (LoraConfig(alora_invocation_tokens=[5], task_type="CAUSAL_LM"), "alora_invocation_tokens"),
+    ]:
+        with pytest.raises(weightcast.InvalidError, match=complaint):
             make_trainer(job, adapter=True, peft_config=lora)
     with pytest.raises(weightcast.InvalidTypeError, match="not 'math'"):
         make_trainer(job, adapter="math")
-    with pytest.raises(weightcast.InvalidError, match="sync_weights"):
-        make_trainer(job).vllm_generation.vllm_client.generate([[1, 2]])
+    client = make_trainer(job).vllm_generation.vllm_client
+    for request in client.generate, client.get_sequence_logprobs:
+        with pytest.raises(weightcast.InvalidError, match="sync_weights"):
+            request([[1, 2]])
     other = {"weight_transfer_config": {"backend": "nccl"}}
     with (
         mock.patch.object(VLLMClient, "get_server_info", return_value=other),

@@ -26,6 +26,7 @@ from transformers import Trainer
 
 from weightcast import (
     Error,
+    ExistsError,
     InvalidError,
     InvalidTypeError,
     NotFoundError,
@@ -33,7 +34,7 @@ from weightcast import (
     UnavailableError,
     VersionNumber,
 )
-from weightcast.compat.transformers import Publisher
+from weightcast.compat.transformers import Publisher, check_adapter
 from weightcast.compat.vllm import Updater
 
 __all__ = ["GRPOTrainer", "RLOOTrainer"]
@@ -44,8 +45,10 @@ _log = logging.getLogger("weightcast")
 
 _ATTEMPTS = 3  # for each request, so that one which crashes the server is not sent for ever
 
-# The values of `init_lora_weights` that leave the base weights as the server has them.
-_PLAIN_INITS = True, False, "gaussian", "eva", "orthogonal"
+_START_UP_LABEL = "default"  # vLLM's `weight_version` until something updates the engine
+
+# The settings of a LoraConfig that vLLM cannot serve, and that TRL does not look for.
+_UNSERVED_SETTINGS = "trainable_token_indices", "alora_invocation_tokens"
 
 
 def _unsupported(reason: object) -> UnavailableError:
@@ -69,9 +72,12 @@ try:
 except ImportError as error:
     raise _unsupported(error) from error
 
+_require(VLLMClient, "__init__", "_get", "check_server")
+_require(VLLMClient, "_post")
 _require(VLLMClient, "generate", "model")
 _require(VLLMClient, "chat")
 _require(VLLMClient, "image_features")
+_require(VLLMClient, "get_sequence_logprobs")
 _require(VLLMGeneration, "__init__", "_init_vllm", "_dist", "server_base_url", "server_timeout")
 _require(VLLMGeneration, "generate", "vllm_client", "broadcast_object_list")
 for _trainer in trl.GRPOTrainer, trl.RLOOTrainer:
@@ -109,7 +115,17 @@ class _Client(VLLMClient):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.updater: Updater[str] | None = None  # None while the channel is not open
+        self.adapter: str | None = None  # the name that versions are served under, if as adapters
         self._lock, self._loads = threading.Lock(), 0
+
+    def require_start_up_weights(self) -> None:
+        """An adapter is added to the server's base weights, so those must still be the model's."""
+        label = self._get(f"{self.base_url}/weight_info")["weight_version"]
+        if label != _START_UP_LABEL:
+            raise InvalidError(
+                f"the vLLM server at {self.base_url} has the weight_version {label!r}, so an "
+                "earlier update may have replaced its base weights: restart it to serve an adapter"
+            )
 
     def generate(self, *arguments: Any, **options: Any) -> Any:
         return self._on_version(functools.partial(super().generate, *arguments, **options))
@@ -119,6 +135,10 @@ class _Client(VLLMClient):
 
     def image_features(self, *arguments: Any, **options: Any) -> Any:
         return self._on_version(functools.partial(super().image_features, *arguments, **options))
+
+    def get_sequence_logprobs(self, *arguments: Any, **options: Any) -> Any:
+        request = functools.partial(super().get_sequence_logprobs, *arguments, **options)
+        return self._on_version(request)
 
     def _on_version(self, request: Callable[[], T]) -> T:
         """A restarted server has its start-up weights, and TRL resends a failed request unasked.
@@ -145,7 +165,16 @@ class _Client(VLLMClient):
             if not self._has_version(self.updater):
                 self._loads += 1
                 self.updater.update(at_least=self.version)
+                if self.adapter is not None:
+                    self._restore_label()
             return self._loads
+
+    def _restore_label(self) -> None:
+        """The updater labels an adapter's version too, which would tell the next training that the
+        base weights were replaced."""
+        with contextlib.suppress(OSError):  # the server has died, and will start with that label
+            route = f"{self.base_url}/update_weight_version"
+            self._post(route, json={"new_version": _START_UP_LABEL})
 
     def _has_version(self, updater: Updater[str]) -> bool:
         try:
@@ -187,24 +216,33 @@ class _Generation(VLLMGeneration):
                 """--weight-transfer-config '{"backend": "weightcast"}'"""
             )
         wanted = self._options.adapter
-        is_adapter_only = wanted is not False and self._can_serve_adapter(server)
-        if wanted and not is_adapter_only:
-            raise InvalidError(
-                "adapter=True needs a plain LoRA adapter that leaves the base weights as they are, "
-                "and a server with --enable-lora and without data parallelism"
-            )
-        if is_adapter_only:
-            self.vllm_client.model = self._options.channel  # vLLM serves an adapter as a model
-        return is_adapter_only
+        if wanted is False or (wanted is None and not is_peft_model(self.model)):
+            return False
+        try:
+            self._require_servable_adapter(server)
+        except InvalidError as error:
+            if wanted:
+                raise
+            _log.warning("the merged model is published, and not the adapter alone: %s", error)
+            return False
+        # vLLM serves an adapter as a model.
+        self.vllm_client.model = self.vllm_client.adapter = self._options.channel
+        return True
 
-    def _can_serve_adapter(self, server: Mapping[str, Any]) -> bool:
-        if not is_peft_model(self.model):
-            return False
-        init = self.model.peft_config[self.model.active_adapters[0]].init_lora_weights
-        if init not in _PLAIN_INITS:
-            _log.warning("init_lora_weights=%r changes the base weights: they are sent too", init)
-            return False
-        return bool(select_adapter_sync(server, self.model, max_staleness=0))  # it logs why not
+    def _require_servable_adapter(self, server: Mapping[str, Any]) -> None:
+        check_adapter(self.model)
+        self.vllm_client.require_start_up_weights()
+        if not is_peft_model(self.model) or not select_adapter_sync(
+            server, self.model, max_staleness=0
+        ):
+            raise InvalidError(  # TRL has logged the exact reason
+                "an adapter alone needs a PeftModel with plain LoRA, and a server with "
+                "--enable-lora and without data parallelism"
+            )
+        config = self.model.peft_config[self.model.active_adapters[0]]
+        for setting in _UNSERVED_SETTINGS:
+            if getattr(config, setting, None):
+                raise InvalidError(f"vLLM cannot serve an adapter that has {setting}")
 
     @contextlib.contextmanager
     def _telling_other_ranks(self) -> Iterator[None]:
@@ -241,32 +279,39 @@ class _Generation(VLLMGeneration):
             self._on_main_process(lambda: self._publish(None))
 
     def _publish(self, group: object) -> None:
-        options = self._options
         # It is made only now, because the trainer shards the model when it starts.
         if self._publisher is None or self._publisher.closed:
-            # On the GPU, slots would take memory that the optimiser has yet to ask for.
-            chosen = {"memory": "host", **options.publisher_options}
-            self._publisher = self.opened.enter_context(
-                Publisher(
-                    options.channel,
-                    self.model,
-                    adapter=self._is_adapter_only,
-                    group=group,
-                    remote=options.remote,
-                    **chosen,
-                )
-            )
+            self._publisher = self.opened.enter_context(self._make_publisher(group))
         step, timeout = self._trainer.state.global_step, self._trainer.args.ddp_timeout
         self._version = self._publisher.publish(step=step, timeout=timeout)
+
+    def _make_publisher(self, group: object) -> Publisher:
+        options = self._options
+        # On the GPU, slots would take memory that the optimiser has yet to ask for.
+        chosen = {"memory": "host", **options.publisher_options}
+        try:
+            return Publisher(
+                options.channel,
+                self.model,
+                adapter=self._is_adapter_only,
+                group=group,
+                remote=options.remote,
+                **chosen,
+            )
+        except ExistsError as error:
+            raise ExistsError(f"{error}; each training needs a channel= of its own") from error
 
     def _update_server(self) -> None:
         client, options = self.vllm_client, self._options
         if client.updater is None:
+            if client.adapter is not None:  # another training may have run since `_connect`
+                client.check_server(self.server_timeout)
+                client.require_start_up_weights()
             client.updater = self.opened.enter_context(
                 Updater(
                     client.base_url,
                     options.channel,
-                    adapter=options.channel if self._is_adapter_only else None,
+                    adapter=client.adapter,
                     remote=options.remote,
                     timeout=self.server_timeout,
                 )
@@ -344,7 +389,7 @@ class GRPOTrainer(_Trainer, trl.GRPOTrainer):
         remote: A folder or "s3://bucket/prefix", through which a server on another host gets the
             weights.
         adapter: With True only a PEFT model's LoRA adapter is published, and with False the merged
-            weights. By default TRL decides: the adapter alone, if the server can serve it.
+            weights. By default it is the adapter alone, if that gives the server the same model.
         publisher_options: Further arguments of the `Publisher`, such as `dtype` or `memory`.
     """
 

@@ -4,7 +4,8 @@ docs/guides/transformers.md is the manual. The conversions and merges are those 
 nothing here knows an architecture. It uses only weightcast's public API.
 """
 
+from ._peft import check_adapter
 from ._publisher import Publisher
 from ._subscriber import Subscriber
 
-__all__ = ["Publisher", "Subscriber"]
+__all__ = ["Publisher", "Subscriber", "check_adapter"]

@@ -205,6 +205,15 @@ def _require_original_base(model: Any) -> None:
             )
 
 
+def check_adapter(model: Any) -> None:
+    """Checks that the active LoRA adapter can be published alone. This is not collective.
+
+    Raises:
+        InvalidError: `Publisher` would refuse the model with `adapter=True`. The message says why.
+    """
+    require_frozen_base(model, adapter_weights(model)[1])
+
+
 def require_frozen_base(model: Any, names: Mapping[str, str]) -> None:
     """Raises if the model trains a tensor that is not among the `names` of `adapter_weights`."""
     state = rebuilt(model).state_dict(keep_vars=True)
