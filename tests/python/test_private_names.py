@@ -75,7 +75,11 @@ OTHER_NAMES = {
     "compat/transformers/_slices.py": {"_replace"},
     "compat/trl.py": {"_generate_single_turn"},  # TRL's
     "compat/unilab.py": {"_thread_cpu_us"},  # the end of a metric's name
-    "compat/vllm/_adapters.py": {"_adapter_manager", "_load_adapter"},  # vLLM's
+    "compat/vllm/_adapters.py": {  # vLLM's
+        "_adapter_manager",
+        "_load_adapter",
+        "_validate_moe_lora_format",
+    },
     "compat/vllm/_plugin.py": {"_backend"},  # a module of its own
     # PyTorch's manual imports TorchDispatchMode from there, and it has no other path.
     "compat/vllm/_checked_loader.py": {"_python_dispatch"},

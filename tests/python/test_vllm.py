@@ -129,7 +129,8 @@ class Server:
     def answer(self, path, body):
         route = path.partition("?")[0]
         self.paths.append(path)
-        self.is_paused = {"/pause": True, "/resume": False}.get(route, self.is_paused)
+        pauses = {"/pause": True, "/sleep": True, "/resume": False, "/wake_up": False}
+        self.is_paused = pauses.get(route, self.is_paused)
         if route == "/update_weight_version":
             self.llm.update_weight_version(body["new_version"])
         if route == "/abort_requests":
@@ -137,7 +138,7 @@ class Server:
             self.on_abort()
         if route == "/collective_rpc":
             return {"results": self.llm.collective_rpc(**body)}
-        return {"is_paused": self.is_paused}
+        return {"is_paused": self.is_paused, "success": True, "data": []}
 
     def close(self):
         self.is_thawed.set()
@@ -290,6 +291,20 @@ def test_run_outlasts_a_sleep_that_begins_in_mid_update(name, server):
         publisher.publish()
         with Updater(server.url, name, poll=0, timeout=PATIENCE) as updater:
             assert (updater.run(), llm.loads, server.is_paused) == (1, 1, False)
+
+
+def test_a_sleep_that_was_queued_behind_the_load_is_not_resumed(name, server, monkeypatch):
+    """A request would crash an engine that runs while its memory is unmapped."""
+
+    def sleep(_):
+        for rank in server.llm.ranks:
+            rank.set_asleep(True)
+
+    monkeypatch.setattr(server.start().llm, "update_weight_version", sleep)
+    with weightcast.Publisher(name, number(1)) as publisher, Updater(server.url, name) as updater:
+        with pytest.raises(weightcast.InvalidError, match="asleep"):
+            updater.update(at_least=publisher.publish())
+        assert (server.llm.loads, server.is_paused) == (1, True)
 
 
 def test_an_update_of_sleeping_weights_is_refused(name):
@@ -491,6 +506,49 @@ def test_a_frozen_server_holds_up_no_call_for_ever(name, server, monkeypatch):
         updater.close()
 
 
+class Killed(BaseException):
+    pass
+
+
+def cut_off_after(steps, monkeypatch):
+    """Lets updaters reach a server only that many more times, as if they were then killed."""
+    exchange, count = _engines.Server._exchange, itertools.count()
+
+    def limited(self, verb, route, body, is_slow):
+        if "beat" not in str(body) and next(count) >= steps:
+            raise Killed
+        return exchange(self, verb, route, body, is_slow)
+
+    monkeypatch.setattr(_engines.Server, "_exchange", limited)
+
+
+@pytest.mark.parametrize("adapter", [None, "math"])
+@pytest.mark.parametrize("way_out", ["successor", "close"])
+def test_an_update_cut_off_at_any_step_leaves_no_pause_behind(name, server, adapter, way_out):
+    """No later update is needed for that, since the learner may have nothing to load."""
+    llm, was_paused = server.start().llm, []
+    with weightcast.Publisher(name, number(0)) as publisher:
+        for steps in itertools.count():
+            first = Updater(server.url, name, adapter=adapter)
+            old = first.update(at_least=publisher.publish(number(publisher.version + 1)))
+            publisher.publish(number(old + 1))
+            with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
+                cut_off_after(steps, patch)
+                first.update()
+                break
+            was_paused.append(server.is_paused)
+            if way_out == "successor":
+                _session._live.clear()
+                with Updater(server.url, name, adapter=adapter) as second:
+                    second.status()
+                    assert second.held.number == llm.values[0]
+            first.close()
+            assert not server.is_paused and llm.values in ([old] * 2, [old + 1] * 2)
+            assert int(llm.label) == llm.values[0]
+        first.close()
+    assert any(was_paused)
+
+
 def test_a_second_updater_in_the_process_is_refused_while_the_first_lives(name):
     llm = LLM()
     with weightcast.Publisher(name, number(1)) as publisher:
@@ -604,6 +662,35 @@ def test_a_replica_that_lags_is_waited_for_before_the_pause(name, monkeypatch, a
                 updater.update(timeout=0)
             assert (next(updater.follow()), llm.loads) == (arriving, 1)
     assert llm.values == [arriving] * 2
+
+
+def test_replicas_that_started_on_different_versions_are_brought_to_one(name):
+    """The replicas of a dense model know nothing of each other, so each has its own first load."""
+    llm = LLM(replicas=True)
+    with weightcast.Publisher(name, number(0)) as publisher:
+        for rank in reversed(llm.ranks):
+            version = publisher.publish(number(publisher.version + 1))
+            rank.look(None, _protocol.Source(name))
+            rank.choose([version, version.run]), rank.load(), rank.end()
+        with Updater(llm, name) as updater:
+            updater.status()
+            assert (llm.values, updater.held.number, llm.label) == ([2, 1], 0, "default")
+            assert (updater.update(), llm.values, llm.label) == (2, [2, 2], "2")
+
+
+@pytest.mark.parametrize("first", ["base", "adapter"])
+def test_an_adapter_on_base_weights_from_a_channel_is_logged_once(name, caplog, first):
+    llm, adapters = LLM(), {"base": None, "adapter": "math"}
+    with contextlib.ExitStack() as stack:
+        publishers = [
+            (stack.enter_context(weightcast.Publisher(f"{name}-{kind}", number(1))), adapters[kind])
+            for kind in sorted(adapters, key=lambda kind: kind != first)
+        ]
+        for turn, (publisher, adapter) in enumerate(publishers * 2):
+            with Updater(llm, publisher.name, adapter=adapter) as updater:
+                updater.update(at_least=publisher.publish())
+            assert len(caplog.messages) == min(turn, 1)
+    assert "'math'" in caplog.text and f"channel '{name}-base'" in caplog.text
 
 
 @pytest.mark.parametrize("is_found", [True, False])
@@ -790,7 +877,7 @@ register(), register()
 
 def test_the_plug_in_uses_only_the_public_api():
     """It imports only what `weightcast` exports, and takes no private attribute of anything but
-    `self`, apart from the two of vLLM's that an adapter needs."""
+    `self`, apart from the three of vLLM's that an adapter needs."""
     files = sorted(Path(_rank.__file__).parent.glob("*.py"))
     assert len(files) > 5
     private = []
@@ -808,7 +895,8 @@ def test_the_plug_in_uses_only_the_public_api():
                 is_private = node.attr.startswith("_") and not node.attr.endswith("__")
                 names = [ast.unparse(node)] * (is_private and ast.unparse(node.value) != "self")
             private += [f"{file.name}: {name}" for name in names]
-    assert {name.rpartition(".")[2] for name in private} == {"_adapter_manager", "_load_adapter"}
+    needed = {"_adapter_manager", "_load_adapter", "_validate_moe_lora_format"}
+    assert {name.rpartition(".")[2] for name in private} == needed
 
 
 def reload_calls(monkeypatch, release, **functions):

@@ -273,6 +273,41 @@ def test_experts_in_mxfp4_load_with_zeros_in_their_padding(build, place, ranks):
     rank.assert_needs_each(gpt_oss_tensors(96))
 
 
+def test_an_adapter_of_fused_experts_is_refused_where_vllm_takes_them_one_by_one():
+    """PEFT makes such adapters for transformers 5. No layer of experts takes LoRA on the CPU, so
+    vLLM's own manager is given an empty one."""
+    from vllm.config import LoRAConfig
+    from vllm.lora.layers import FusedMoEWithLoRA
+    from vllm.lora.model_manager import LoRAModelManager
+
+    from weightcast.compat.vllm._adapters import Adapters
+
+    cache = object.__new__(LoRAModelManager)
+    vars(cache).update(
+        model=None,
+        modules={f"{MLP}.experts": object.__new__(FusedMoEWithLoRA)},
+        packed_modules={},
+        is_pooling_model=False,
+        _enable_mixed_moe_lora_format=False,
+    )
+    config = SimpleNamespace(
+        lora_config=LoRAConfig(lora_dtype=torch.bfloat16),
+        model_config=SimpleNamespace(get_vocab_size=lambda: 64, runner_type="generate"),
+        parallel_config=SimpleNamespace(pipeline_parallel_size=1),
+    )
+    manager = SimpleNamespace(_adapter_manager=cache, _load_adapter=None)
+    adapters = Adapters(SimpleNamespace(lora_manager=manager), config)
+    meta = {"adapter_config.json": {"r": 8, "lora_alpha": 8, "target_modules": []}}
+
+    def prepare(layer):
+        tensors = {f"base_model.model.{layer}.lora_{m}.weight": random(8, 8) for m in "AB"}
+        return adapters.prepare("math", tensors, meta, subset=False)
+
+    assert callable(prepare(f"{MLP}.experts.0.up_proj"))
+    with pytest.raises(weightcast.MismatchError, match="fused 3D"):
+        prepare(f"{MLP}.experts")
+
+
 def test_a_bound_that_comes_from_the_configuration_outlasts_a_reload(build):
     settings = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
     settings["modules_to_not_convert"] = BLOCK_FP8["ignored_layers"]

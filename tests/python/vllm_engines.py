@@ -45,6 +45,10 @@ class Probe:
         if (self.rank, parallel.data_parallel_index) == (parallel.world_size - 1, int(replica)):
             loader.load = load_some
 
+    def reset_replica(self, replica):
+        if self.parallel_config.data_parallel_index == int(replica):
+            self.reset_weights()
+
     def preempted(self):
         return sorted(self.weight_transfer_engine._rank.preempted_requests)
 
@@ -158,7 +162,7 @@ class Asynchronous(Offline):
 
 
 class Server(Engine):
-    def __init__(self, folder, options):
+    def __init__(self, folder, options, waits=True):
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
         self.target = f"http://127.0.0.1:{self._port}"
@@ -176,11 +180,13 @@ class Server(Engine):
         variables |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int("enable_lora" in options))}
         self.log = folder / "server.log"
         with self.log.open("w") as log:
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 command, env=variables, stdout=log, start_new_session=True
             )
+        if not waits:
+            return
         deadline = time.monotonic() + START_PATIENCE
-        while self._process.poll() is None and time.monotonic() < deadline:
+        while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(ConnectionError):
                 self.version()
                 return
@@ -218,9 +224,9 @@ class Server(Engine):
         return self.call("GET", "/weight_info")["weight_version"]
 
     def close(self):
-        self._process.terminate()
+        self.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(20)
+            self.process.wait(20)
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()

@@ -21,7 +21,7 @@ from test_vllm_real import (
     stamp,
     stamping,
 )
-from vllm_engines import Offline, Server, options
+from vllm_engines import START_PATIENCE, Offline, Server, options
 from weightcast.compat.vllm import Updater
 
 
@@ -43,25 +43,37 @@ def torchrun(folder):
         assert both[0] == both[1] and versions[-1] > 40  # so there were others to choose
 
 
+def assert_all_answer_as(engine, seed):
+    with ThreadPoolExecutor() as threads:  # at once, so that both replicas get some
+        answers = list(threads.map(engine.ask, [PROMPT] * 8))
+    assert all(distance(logprobs, seed) < 0.1 for logprobs, _ in answers)
+
+
 def replicas(folder):
-    """A server with two data-parallel replicas, of which only the first one's replies arrive."""
+    """A server with two data-parallel replicas, of which only the first one's replies arrive.
+
+    The updater's first call has to wait for the server to start."""
     parallel = {"data_parallel_size": 2, "api_server_count": 1, **SMALL_CACHE}
     with (
-        contextlib.closing(Server(folder, options(1, None) | parallel)) as engine,
+        contextlib.closing(Server(folder, options(1, None) | parallel, waits=False)) as engine,
         weightcast.Publisher("policy", llama(0)) as publisher,
         Updater(engine.target, "policy") as updater,
     ):
-        assert publisher.publish() == updater.update()
+        assert publisher.publish() == updater.update(timeout=START_PATIENCE)
         engine.probe("fail_next_load", "1")
         with pytest.raises(weightcast.Error, match="must not run: MemoryError"):
             updater.update(at_least=publisher.publish(llama(1)))
         assert (engine.version(), engine.call("GET", "/is_paused")["is_paused"]) == ("1", True)
         assert updater.update() == 2
         publisher.wait_for_readers(2, PATIENCE)
-        with ThreadPoolExecutor() as threads:  # at once, so that both replicas get some
-            answers = list(threads.map(engine.ask, [PROMPT] * 8))
-        assert all(distance(logprobs, 1) < 0.1 for logprobs, _ in answers)
+        assert_all_answer_as(engine, 1)
         assert_no_answer_spans_versions(engine, publisher.publish, updater, clients=8)
+        assert publisher.publish(llama(2)) == updater.update()
+        updater.close()
+        engine.probe("reset_replica", "1")  # the first replica still has the newest version
+        with Updater(engine.target, "policy") as successor:
+            assert successor.update() == publisher.version
+        assert_all_answer_as(engine, 2)
 
 
 if __name__ == "__main__":

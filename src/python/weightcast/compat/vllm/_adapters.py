@@ -20,6 +20,9 @@ from weightcast import MismatchError, View
 
 _CONFIG = "adapter_config.json"
 
+# PEFT's settings that change what a model computes, and that vLLM neither applies nor refuses.
+_IGNORED_SETTINGS = "trainable_token_indices", "kasa_config", "arrow_config"
+
 
 def _require_fit(name: str, weights: Any, layer: Any, part: int | None) -> None:
     """vLLM copies matrices into a corner of its buffers, so it would take ones that are too small.
@@ -47,6 +50,7 @@ class Adapters:
     def __init__(self, runner: Any, config: Any) -> None:
         self._config, self._manager = config, runner.lora_manager
         self._cache, self._from_folder = self._manager._adapter_manager, self._manager._load_adapter
+        self._validate_experts = self._cache._validate_moe_lora_format
         self._manager._load_adapter = self._supply
         self._served: dict[str, Callable[[], Any]] = {}  # what builds each adapter
         self._built: dict[str, Any] = {}  # an adapter that was built ahead of its use
@@ -77,6 +81,8 @@ class Adapters:
                 f"its meta has no {_CONFIG!r}: publish an adapter with "
                 "weightcast.compat.transformers.Publisher(..., adapter=True)"
             )
+        if setting := next(filter(meta[_CONFIG].get, _IGNORED_SETTINGS), None):
+            raise MismatchError(f"vLLM would ignore the adapter's {setting}: publish it merged")
         dtype = self._config.lora_config.lora_dtype
         tensors = {
             key: from_dlpack(view).to("cpu", dtype, copy=True)
@@ -97,18 +103,22 @@ class Adapters:
     ) -> Any:
         helper, model = PEFTHelper.from_dict(options), self._cache.model
         helper.validate_legal(self._config.lora_config)
+        is_generative = self._config.model_config.runner_type == "generate"
+        if helper.modules_to_save and is_generative and not subset:
+            raise MismatchError(f"an engine that generates has no head {helper.modules_to_save}")
         mapper = getattr(model, "hf_to_vllm_mapper", None)
+        # vLLM scales B in place, and the adapter may have to be built again.
+        own = {key: tensor if "_A" in key else tensor.clone() for key, tensor in tensors.items()}
         adapter = LoRAModel.from_lora_tensors(
             1,  # `_supply` gives it the request's id
-            {
-                k: v if "_A" in k else v.clone() for k, v in tensors.items()
-            },  # vLLM scales B in place
+            own,
             helper,
             device="cpu",
             model_vocab_size=self._config.model_config.get_vocab_size(),
             weights_mapper=mapper and mapper.get_rename_mapper(),
             skip_prefixes=getattr(model, "lora_skip_prefixes", None),
         )
+        self._validate_experts(adapter)
         self._check(adapter, subset)
         for weights in adapter.loras.values():
             weights.optimize()  # now, and not while the engine is paused
@@ -126,7 +136,8 @@ class Adapters:
         for name, weights in adapter.loras.items():
             module, part = places.get(name, (None, None))
             _require_fit(name, weights, getattr(module, "base_layer", None), part)
-            if name not in places and ".experts" not in name and is_whole and not subset:
+            is_expert = "".join(name.partition(".experts")[:2]) in layers
+            if name not in places and not is_expert and is_whole and not subset:
                 raise MismatchError(f"the engine has no layer {name!r} that takes an adapter")
         if not adapter.loras or (is_whole and subset and places.keys().isdisjoint(adapter.loras)):
             raise MismatchError("none of its tensors is for a layer that takes an adapter")

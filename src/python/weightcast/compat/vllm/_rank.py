@@ -104,6 +104,7 @@ class Rank:
         self._fallback: list[Snapshot] = []  # stays pinned during the search for a newer version
         self._uncounted: Snapshot | None = None  # loaded and closed, but not yet marked as used
         self._held: dict[str | None, _Held] = {}  # by adapter, with None for the base weights
+        self._origins: dict[str | None, tuple[str, int]] = {}  # the channel and run of each
         self._first_run = 0  # of the first version that was loaded
         self._broken: set[str | None] = set()  # loaded only in part, so the engine must not run
         self._is_asleep = False  # the model's memory is unmapped, so a load would crash
@@ -139,13 +140,14 @@ class Rank:
     def forget_weights(self) -> None:
         """Notes that vLLM has discarded or replaced the weights."""
         self._held.clear()
+        self._origins.pop(None, None)
 
     def set_asleep(self, is_asleep: bool) -> None:
         """Whoever put the engine to sleep wakes it, so no updater may resume it."""
         self._is_asleep = is_asleep
         if is_asleep:
             self._owes_resume = False
-            self.forget_weights()
+            self._held.clear()
 
     def _open(self) -> Subscriber:
         """The subscriber, which is replaced once a learner with other tensors has the name."""
@@ -211,8 +213,8 @@ class Rank:
             self.unpin()
         self._source = Source(*source)
         reply = self._state() | {"is_asleep": self._is_asleep, "is_announced": self._is_announced}
-        if self._is_updating:
-            reply["held"] = None
+        if self._is_updating:  # no update is under way, so the last one was cut short
+            reply |= {"held": None, "is_unfinished": True}
         self._fetch()
         try:
             status = self._open().status()
@@ -231,6 +233,10 @@ class Rank:
         """Notes that the owner lives."""
         self._beats += 1
         return {}
+
+    def holds(self, version: VersionId) -> Reply:
+        """Objects unless the model has that version."""
+        return {"lacks": self._state()["held"] != version}
 
     def _require_awake(self) -> None:
         if self._is_asleep:
@@ -325,7 +331,18 @@ class Rank:
         self._broken.remove(source.adapter)
         self._held[source.adapter] = _Held(id_of(snapshot), snapshot.step, snapshot.meta, source)
         self._first_run, self._uncounted = self._first_run or snapshot.run, snapshot
-        return self._state() | {"is_broken": bool(self._broken)}
+        stacked = self._note_origin(snapshot.run)
+        return self._state() | {"is_broken": bool(self._broken), "stacked": stacked}
+
+    def _note_origin(self, run: int) -> list[list[str]]:
+        """Returns each adapter that this load has newly put on base weights from a channel, with
+        that channel's name. Later versions of the same run are no news."""
+        loaded, origin = self._source.adapter, (self._source.channel, run)
+        is_news, self._origins[loaded] = self._origins.get(loaded) != origin, origin
+        if not is_news or None not in self._origins:
+            return []
+        base = self._origins[None][0]
+        return [[name, base] for name in self._origins if name and loaded in (None, name)]
 
     def _confirm(self, snapshot: Snapshot) -> None:
         """Raises if the snapshot was in the device memory of a learner that has ended since."""

@@ -25,6 +25,7 @@ from weightcast import (
     InvalidError,
     InvalidTypeError,
     PeerLostError,
+    UnavailableError,
     Version,
 )
 
@@ -38,6 +39,8 @@ _SILENT_LOOKS, _LOOK_SECONDS = 30, 0.1  # after which an owner counts as dead
 _FRESH_SECONDS = 1.0  # a version that has waited longer for the pause is chosen again
 _MOST_ABORTS = 20
 
+_log = logging.getLogger("weightcast")
+
 _PROGRAM = uuid.uuid4().hex
 _live: weakref.WeakValueDictionary[str, Session] = weakref.WeakValueDictionary()
 
@@ -46,6 +49,10 @@ def _beat(server: Server, sender: str, is_over: threading.Event) -> None:
     while not is_over.wait(_BEAT_SECONDS):
         with contextlib.suppress(Error):
             run_blocking(server.send({"name": "beat", "arguments": {}, "sender": sender}))
+
+
+def _is_broken(states: list[Reply]) -> bool:
+    return any(state.get("is_broken") for state in states)
 
 
 def _renaming(rename: Rename, replies: list[Reply]) -> dict[str, object]:
@@ -84,6 +91,7 @@ class Session:
         self._source = source if rename is None else Source(*source[:-1], self._token)
         self._is_over, self._is_owner = threading.Event(), False
         self._has_paused = False  # the ranks know that too, unless the server was restarted
+        self._is_updating = False  # from `begin` until `end` has been answered
         weakref.finalize(self, self._is_over.set)
         _live[self._token] = self
         self.held, self.time = Version(0, 0), 0.0
@@ -109,13 +117,33 @@ class Session:
             arguments = server, self._token, self._is_over
             threading.Thread(target=_beat, args=arguments, name="weightcast", daemon=True).start()
         self._is_owner = True
+        if any("is_unfinished" in look for look in looks) and await self._finish():
+            looks = await self._claim()
         first = looks[0]
         if not first["held"] or any(look["held"] != first["held"] for look in looks):
             self.held = Version(0, 0)
         elif not first["is_announced"]:  # the loader or an earlier updater brought it
+            if not await self._all_hold(first["held"]):
+                self.held = Version(0, 0)
+                return [look | {"held": None} for look in looks]
             await self._engine.label(first["label"])
             await self._end(first)
         return looks
+
+    async def _all_hold(self, version: VersionId) -> bool:
+        """Data-parallel replicas may differ unseen, since each can have a first load of its own."""
+        return not any(reply["lacks"] for reply in await self._ask("holds", version=version))
+
+    async def _finish(self) -> bool:
+        """Ends an update that was cut short, and returns True, if the engine has one version."""
+        states = await self._ask("unpin")
+        held = states[0]["held"]
+        if _is_broken(states) or (held and not await self._all_hold(held)):
+            return False
+        if any(state["owes_resume"] for state in states):
+            await self._engine.pause(self._pause)  # vLLM may refuse to resume in mid-pause
+        await self._go_on(states)
+        return True
 
     async def _claim(self) -> list[Reply]:
         replaces, seen = None, None
@@ -154,7 +182,7 @@ class Session:
         states, has_begun = None, False
         try:
             if version := await self._choose(seconds):
-                has_begun, chosen_at = True, self.time
+                has_begun, self._is_updating, chosen_at = True, True, self.time
                 await self._stop()
                 if self.time - chosen_at > _FRESH_SECONDS:
                     newer = await self._choose(min(seconds, _FRESH_SECONDS))
@@ -169,12 +197,18 @@ class Session:
             states = states or await self._ask("unpin")
             if has_begun:
                 await self._go_on(states)
-        if version and not self.held.number:
+        if version and _is_broken(states):
             raise Error("an earlier reload of other weights failed, so the engine must not run")
-        if version:
-            self.updated_at = self.time
-            logging.getLogger("weightcast").info(
-                "channel %r: loaded version %d (step %d)", self._source.channel, *self.held[:2]
+        if not (version and self.held.number):  # a sleep may have discarded it already
+            return None
+        self.updated_at = self.time
+        _log.info("channel %r: loaded version %d (step %d)", self._source.channel, *self.held[:2])
+        for adapter, channel in states[0]["stacked"]:
+            _log.warning(
+                "the adapter %r runs on base weights from channel %r, not on the engine's "
+                "checkpoint; if it was trained on the checkpoint, restart the engine",
+                adapter,
+                channel,
             )
         return version
 
@@ -198,10 +232,13 @@ class Session:
     async def _go_on(self, states: list[Reply]) -> None:
         """Labels and resumes an engine that is whole, whether or not it has the new version."""
         engine, self.held = self._engine, Version(0, 0)
-        if any(state.get("is_broken") for state in states):
+        if _is_broken(states):
             return
         if states[0]["held"]:
             await engine.label(states[0]["label"])
+        if engine.is_shared and self._source.adapter is None:
+            # A sleep may have been queued behind the load, and `resume` would not heed it.
+            states = await self._ask("unpin")
         if any(state["owes_resume"] for state in states):
             await (engine.resume() if self._source.adapter is None else engine.resume_briefly())
         self._has_paused = False
@@ -211,7 +248,7 @@ class Session:
         if state["held"] and self._source.adapter is not None:
             await self._engine.offer(self._source.adapter)
         reply, *_ = await self._ask("end")
-        self.held = Version(0, 0)
+        self.held, self._is_updating = Version(0, 0), False
         if reply["held"]:
             self.held = Version(reply["held"][0], reply["step"], reply["meta"])
             self.held.run = reply["held"][1]
@@ -222,4 +259,8 @@ class Session:
         _live.pop(self._token, None)
         if was_open and self._is_owner:
             with contextlib.suppress(PeerLostError):  # a server that has gone holds nothing
+                if self._is_updating:
+                    # It was taken over, or it has resumed and only cannot list the adapter.
+                    with contextlib.suppress(ExistsError, UnavailableError):
+                        await self._finish()
                 await self._ask("close")
