@@ -127,7 +127,8 @@ import from = import_arena();
     flag_raise(REPLACE);
     cudaIpcMemHandle_t replacement = await_handle(from.mailbox, 2);
     try_handle("Open the arena that its exporter made after freeing it", replacement, NEW);
-    try_handle("Open the freed arena's handle", from.handle, OLD);
+    if (!is_simulated()) /* the simulator ends a process that tries this */
+        try_handle("Open the freed arena's handle", from.handle, OLD);
     kill_child(from.exporter);
 }
 
