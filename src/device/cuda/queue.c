@@ -4,12 +4,17 @@
  * the stream up. */
 #include "device/cuda/queue.h"
 
+#include "base/clock.h"
 #include "base/workers.h"
 #include "device/cuda/reduce.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <weightcast/subscriber.h>
+
+/* On an H100, a thread that sleeps on an event wakes 100 to 200 µs late, which is longer than a
+ * copy of ResNet-50 takes. So while jobs end within this time, the thread first polls for them. */
+#define POLL_NS (WCAST_SECOND / 1000)
 
 /* The oldest job, or NULL once there is none and the queue is stopping. */
 static wc_job *await_job(wc_queue *queue) {
@@ -45,14 +50,27 @@ static void make_idle(wc_queue *queue, wc_job *job) {
     wc_futex_wake(&queue->completed);
 }
 
+/* If the last job took longer than POLL_NS, as it does behind a training step or on a crowded GPU,
+ * this one is not polled for. */
+static wcast_status await_event(cudaEvent_t event, bool *polls) {
+    int64_t until_ns = wc_now_ns() + POLL_NS;
+    cudaError_t answer = cudaErrorNotReady;
+    while (*polls && answer == cudaErrorNotReady && wc_now_ns() < until_ns)
+        answer = cudaEventQuery(event);
+    wcast_status status = answer == cudaErrorNotReady ? WC_CUDA(cudaEventSynchronize, event)
+                                                      : wc_cuda_status(answer, "cudaEventQuery");
+    *polls = wc_now_ns() < until_ns;
+    return status;
+}
+
 static void *complete_jobs(void *argument) {
     wc_queue *queue = argument;
-    bool adopted = false;
+    bool adopted = false, polls = false;
     for (wc_job *job; (job = await_job(queue));) {
         wcast_status status = adopted ? WCAST_OK : wc_cuda_adopt_thread(queue->device);
         adopted = status == WCAST_OK;
         if (adopted)
-            status = WC_CUDA(cudaEventSynchronize, job->event);
+            status = await_event(job->event, &polls);
         /* If the device still works, the job must end before its slot is given back. */
         if (status != WCAST_OK)
             wc_cuda_ignore(cudaEventSynchronize(job->event));
