@@ -269,7 +269,9 @@ static auto kernel_for(wc_op_kind kind) {
 }
 
 int wc_cuda_copy_load(wc_op_kind kind, wc_launch_shape *shape) {
-    unsigned chunk_bytes = kind == WC_OP_PLAIN ? wc::PLAIN_CHUNK : wc::longest_chunk(kind);
+    unsigned chunk_bytes = kind == WC_OP_PLAIN  ? wc::PLAIN_CHUNK
+                           : kind == WC_OP_CAST ? wc::CAST_CHUNK
+                                                : wc::STRIDED_CHUNK;
     return wc::load_kernel(kernel_for(kind), chunk_bytes, shape);
 }
 

@@ -7,9 +7,8 @@
 /* Loading a kernel gives the shape that suits it on the current GPU. No shape changes a result. */
 typedef struct wc_launch_shape {
     uint32_t multiprocessors;
-    uint32_t resident_warps; /* of this kernel, that one multiprocessor runs at once */
-    uint32_t block_warps;    /* at most; a kernel takes no more than it was loaded with */
-    uint32_t chunk_bytes;    /* of the line of work for one warp, at most; up to 1 GiB */
+    uint32_t block_warps; /* at most; a kernel takes no more than it was loaded with */
+    uint32_t chunk_bytes; /* of the line of work for one warp, at most; up to 1 GiB */
 } wc_launch_shape;
 
 #endif

@@ -307,11 +307,12 @@ static auto average_kernel_for(wc_op_kind kind) {
 }
 
 int wc_cuda_fold_load(wc_launch_shape *shape) {
-    return wc::load_kernel(wc_fold_kernel, wc::MAX_CHUNK, shape);
+    return wc::load_kernel(wc_fold_kernel, wc::PLAIN_CHUNK, shape);
 }
 
 int wc_cuda_average_load(wc_op_kind kind, wc_launch_shape *shape) {
-    return wc::load_kernel(average_kernel_for(kind), wc::longest_chunk(kind), shape);
+    unsigned chunk_bytes = kind == WC_OP_STRIDED ? wc::STRIDED_CHUNK : wc::PLAIN_CHUNK;
+    return wc::load_kernel(average_kernel_for(kind), chunk_bytes, shape);
 }
 
 int wc_cuda_fold(const wc_fold *fold, const wc_launch_shape *shape, void *stream) {

@@ -19,12 +19,12 @@ namespace wc {
 constexpr unsigned BLOCK_WARPS = 4;
 constexpr unsigned BYTES_IN_FLIGHT = 64; /* for each thread, loaded before any is stored */
 
-/* A search costs about 128 bytes of table, which is under 1% of what MIN_CHUNK moves. */
-constexpr uint64_t MIN_CHUNK = 8 << 10, MAX_CHUNK = 32 << 10;
-
-/* A plain copy is fastest if each warp takes one turn of its loop, although the warps then search
- * the table more often. On an H100 that gains 4% for GPT-2, and 8% for ResNet-50. */
-constexpr uint64_t PLAIN_CHUNK = WARP * BYTES_IN_FLIGHT;
+/* The chunks that were fastest on an H100, although short ones search the table more often. A step
+ * is one turn of a warp's loop. A cast takes two, since the line of work counts its wider side, and
+ * a strided op takes several tiles, since it costs more to begin. */
+constexpr unsigned STEP = WARP * BYTES_IN_FLIGHT;
+constexpr unsigned PLAIN_CHUNK = STEP, CAST_CHUNK = 2 * STEP, STRIDED_CHUNK = 8 * STEP;
+static_assert(STEP % WC_WORK_GRAIN == 0, "chunks are cut at grains");
 
 constexpr uint64_t OPS_PER_CHUNK = 4; /* on average at most, since a warp takes them in turn */
 
@@ -99,38 +99,10 @@ static inline uint64_t divide_up(uint64_t value, uint64_t divisor) {
     return (value + divisor - 1) / divisor;
 }
 
-/* Rounds up to whole turns of a warp's loop. */
-static inline uint64_t whole_steps(uint64_t chunk) {
-    constexpr uint64_t STEP = WARP * BYTES_IN_FLIGHT;
-    static_assert(STEP % WC_WORK_GRAIN == 0, "chunks are cut at grains");
-    return divide_up(chunk, STEP) * STEP;
-}
-
-/* A wave is as many warps as the GPU runs at once, and one that is nearly empty takes almost as
- * long as a full one. So this tries the four smallest possible numbers of waves, and takes the
- * chunk size that leaves the fewest warps idle. */
-static inline uint64_t chunk_that_fills_waves(uint64_t work, const wc_launch_shape *shape) {
-    uint64_t share = divide_up(work, uint64_t(shape->multiprocessors) * shape->resident_warps);
-    uint64_t least = divide_up(share, shape->chunk_bytes), best = 0, best_total = UINT64_MAX;
-    uint64_t shortest = clamp(shape->chunk_bytes, 1, MIN_CHUNK);
-    for (uint64_t waves = least; waves < least + 4; waves++) {
-        uint64_t chunk = whole_steps(clamp(divide_up(share, waves), shortest, UINT64_MAX));
-        uint64_t total = divide_up(share, chunk) * chunk;
-        if (total < best_total)
-            best = chunk, best_total = total;
-    }
-    return best;
-}
-
 static inline unsigned choose_chunk(const wc_copy *copy, const wc_launch_shape *shape) {
     /* Measured from the table's start, which errs low for a pass over its early part. */
-    uint64_t few_ops = whole_steps(OPS_PER_CHUNK * divide_up(copy->end, copy->op_count));
-    return unsigned(clamp(chunk_that_fills_waves(copy->end - copy->begin, shape), 0, few_ops));
-}
-
-/* Strided ops take longer than the dense ones among them, and smaller chunks even that out. */
-static inline unsigned longest_chunk(wc_op_kind kind) {
-    return kind == WC_OP_STRIDED ? MAX_CHUNK / 2 : MAX_CHUNK;
+    uint64_t few_ops = OPS_PER_CHUNK * divide_up(copy->end, copy->op_count);
+    return unsigned(divide_up(clamp(few_ops, 1, shape->chunk_bytes), STEP) * STEP);
 }
 
 /* Loads a kernel on the current GPU, and finds its shape there. */
@@ -139,17 +111,13 @@ static int load_kernel(void (*kernel)(Arguments, unsigned), unsigned chunk_bytes
                        wc_launch_shape *shape) {
     const void *function = reinterpret_cast<const void *>(kernel);
     cudaFuncAttributes attributes;
-    int device = 0, multiprocessors = 0, blocks = 0;
+    int device = 0, multiprocessors = 0;
     cudaError_t error = cudaFuncGetAttributes(&attributes, function);
-    if (error == cudaSuccess)
-        error =
-            cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, function, BLOCK_WARPS * WARP, 0);
     if (error == cudaSuccess)
         error = cudaGetDevice(&device);
     if (error == cudaSuccess)
         error = cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
-    *shape = {uint32_t(multiprocessors), uint32_t(blocks > 1 ? blocks : 1) * BLOCK_WARPS,
-              BLOCK_WARPS, chunk_bytes};
+    *shape = {uint32_t(multiprocessors), BLOCK_WARPS, chunk_bytes};
     return error;
 }
 

@@ -61,7 +61,6 @@ typedef struct gpusim_counters {
     uint64_t live_registrations, live_ipc_opens;
     uint64_t initialised; /* 1 after any call that needs the driver */
     uint64_t contexts;    /* GPUs touched */
-    uint64_t warps;       /* that kernels have run */
     uint64_t divisions;   /* of integers, by lanes; once if a warp's all divide one number */
     /* Kernel traffic to global memory. Lanes of one warp that load one address count once. */
     uint64_t loaded_bytes, stored_bytes;

@@ -52,8 +52,7 @@ static void check_traffic(uint64_t divisor, wcast_dtype from, wcast_dtype to, si
     }
     CHECK_EQ(s->op_count, 320);
     model_free(&resnet);
-    /* A plain copy has shorter chunks, and each chunk searches the table. */
-    check_scene(s, "ResNet-50's tensors", from == to ? 4 : 2);
+    check_scene(s, "ResNet-50's tensors", 4); /* each chunk searches the table */
 }
 
 TEST(resnet50_is_copied_with_little_waste) {
@@ -104,41 +103,4 @@ TEST(slices_of_a_tensor_go_both_ways_in_wide_accesses) {
     check_view("columns, transposed", (wc_walk){{208, 96}, {384, 1}, {1, 208}, 2, {0}});
     check_view("half the channels, channels_last",
                (wc_walk){{16, 512, 9}, {9216, 9, 1}, {4608, 1, 512}, 3, {0}});
-}
-
-/* The warps of a launch over that much work, on an H100 that runs that many on a multiprocessor.
- * The table's one op is a single byte, so they have nothing to do. */
-static uint64_t count_warps(uint64_t work, uint32_t resident_warps) {
-    wcast_device device = test_device();
-    char *bytes = test_alloc(device, 2);
-    wc_op op = {.count = 1,
-                .src = (uintptr_t)bytes,
-                .dst = (uintptr_t)bytes + 1,
-                .src_size = 1,
-                .dst_size = 1};
-    wc_op *table = test_alloc(device, sizeof op);
-    test_write(device, table, &op, sizeof op);
-    wc_launch_shape shape;
-    CHECK_EQ(wc_cuda_copy_load(WC_OP_CAST, &shape), 0);
-    CHECK_EQ(shape.multiprocessors * shape.resident_warps, 64); /* as the simulated GPU has */
-    shape.multiprocessors = 132;
-    shape.resident_warps = resident_warps;
-    uint64_t before = gpusim_counter("warps", 0);
-    wc_copy copy = {.ops = table, .op_count = 1, .end = work, .kind = WC_OP_CAST};
-    CHECK_EQ(wc_cuda_copy(&copy, &shape, NULL), 0);
-    test_stream_sync(device, NULL);
-    test_free(device, table);
-    test_free(device, bytes);
-    return gpusim_counter("warps", 0) - before;
-}
-
-TEST(a_cast_of_gpt2_fills_its_waves_whatever_the_occupancy) {
-    model gpt2 = model_gpt2();
-    for (uint32_t resident_warps = 20; resident_warps <= 64; resident_warps += 4) {
-        uint64_t wave = UINT64_C(132) * resident_warps;
-        uint64_t warps = count_warps(gpt2.size_bytes, resident_warps);
-        printf("%u resident warps: %.2f waves\n", resident_warps, (double)warps / (double)wave);
-        CHECK(warps * 100 >= (warps + wave - 1) / wave * wave * 95);
-    }
-    model_free(&gpt2);
 }

@@ -30,7 +30,7 @@ TEST(a_fold_is_one_launch_that_reads_each_contribution_once) {
     CHECK_EQ(after.stored_by_width[4] - before.stored_by_width[4], BYTES);
     CHECK_EQ(after.stored_bytes - before.stored_bytes, BYTES);
     uint64_t loaded = after.loaded_bytes - before.loaded_bytes, least = (uint64_t)WORKERS * BYTES;
-    CHECK(loaded >= least && loaded < least + least / 100); /* the rest is the table */
+    CHECK(loaded >= least && loaded < least + least / 50); /* the rest is the table */
     CHECK(after.copied_bytes - before.copied_bytes < 1024);
     CHECK_VALUE(read_value(workers[0], &v), 3.5);
     for (int i = WORKERS; i-- > 0;)
@@ -60,7 +60,7 @@ TEST(an_averaged_publish_is_one_launch_and_no_wait) {
     CHECK_EQ(after.thread_syncs - before.thread_syncs, 0);
     CHECK_EQ(after.allocations - before.allocations, 0);
     CHECK_EQ(after.stored_by_width[4] - before.stored_by_width[4], BYTES + BYTES / 2);
-    CHECK(after.loaded_bytes - before.loaded_bytes < 2 * BYTES + BYTES / 50);
+    CHECK(after.loaded_bytes - before.loaded_bytes < 2 * BYTES + BYTES / 25); /* with the table */
     CHECK_OK(wcast_publisher_close(publisher));
     vector_free(&v);
     vector_free(&counter);

@@ -61,7 +61,6 @@ void ptx_run_block(ptx_kernel *kernel, const ptx_grid *grid, uint64_t number) {
     kernel->block_period = kernel->period + 1;
     for (uint32_t first = 0; first < threads; first += LANES) {
         kernel->warp_period = ++kernel->period;
-        grid->counters->warps++;
         for (int i = 0; i < LANES; i++)
             set_lane(&w.rows[TID], i, first + i, grid->threads);
         run(&w, threads - first < LANES ? (1U << (threads - first)) - 1 : UINT32_MAX, 0,

@@ -63,7 +63,6 @@ static const struct {
     COUNTER(live_ipc_opens),
     COUNTER(initialised),
     COUNTER(contexts),
-    COUNTER(warps),
     COUNTER(divisions),
     COUNTER(loaded_bytes),
     COUNTER(stored_bytes),

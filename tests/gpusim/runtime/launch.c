@@ -140,18 +140,6 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attr, const void *f
     return cudaSuccess;
 }
 
-/* As if only the number of threads set a limit. */
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *numBlocks, const void *func,
-                                                          int blockSize, size_t dynamicSMemSize) {
-    CALL(ORDINARY);
-    function *entry = find_function(func);
-    REQUIRE(entry, cudaErrorInvalidDeviceFunction);
-    REQUIRE(blockSize > 0 && dynamicSMemSize == 0, cudaErrorInvalidValue);
-    load(entry);
-    *numBlocks = THREADS_PER_MULTIPROCESSOR / blockSize;
-    return cudaSuccess;
-}
-
 /* The rest is what nvcc's generated code calls, under names that no C header declares. */
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 
