@@ -1,24 +1,24 @@
-/* Promise 5 on a GPU, counted: ResNet-50's 320 tensors, at their real sizes. */
+/* Promise 5 on a GPU, counted with real models at their real sizes. */
 #include "bench/models.h"
-#include "gpusim/gpusim.h"
+#include "gpusim/await.h"
 #include "weights.h"
 
 #include <stdio.h>
 
 #define GPU WCAST_CUDA(0)
 
-static model resnet;
+static model sent;
 static wcast_publisher *publisher;
 static wcast_subscriber *subscriber;
 static wcast_version since;
 static wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
 
 static void queue_publish(void) {
-    CHECK_OK(wcast_publisher_publish(publisher, resnet.tensors, resnet.count, &options, NULL));
+    CHECK_OK(wcast_publisher_publish(publisher, sent.tensors, sent.count, &options, NULL));
 }
 
 static void queue_pull(void) {
-    CHECK_OK(wcast_subscriber_pull(subscriber, resnet.tensors, resnet.count, NULL, &since));
+    CHECK_OK(wcast_subscriber_pull(subscriber, sent.tensors, sent.count, NULL, &since));
 }
 
 static void flush(void) {
@@ -65,13 +65,12 @@ static void warm_up(int rounds) {
 }
 
 static void start(model weights_to_send) {
-    resnet = weights_to_send;
-    CHECK_EQ(resnet.count, 320);
-    for (wcast_tensor *tensor = resnet.tensors; tensor < resnet.tensors + resnet.count; tensor++) {
+    sent = weights_to_send;
+    for (wcast_tensor *tensor = sent.tensors; tensor < sent.tensors + sent.count; tensor++) {
         tensor->device = GPU;
         tensor->data = test_alloc(GPU, wcast_tensor_size(tensor));
     }
-    CHECK_OK(wcast_publisher_create(NAME, resnet.tensors, resnet.count, NULL, &publisher));
+    CHECK_OK(wcast_publisher_create(NAME, sent.tensors, sent.count, NULL, &publisher));
     subscriber = subscribe(GPU);
     warm_up(1);
 }
@@ -79,18 +78,19 @@ static void start(model weights_to_send) {
 static void finish(void) {
     CHECK_OK(wcast_subscriber_close(subscriber));
     CHECK_OK(wcast_publisher_close(publisher));
-    for (size_t i = 0; i < resnet.count; i++)
-        test_free(GPU, resnet.tensors[i].data);
-    model_free(&resnet);
+    for (size_t i = 0; i < sent.count; i++)
+        test_free(GPU, sent.tensors[i].data);
+    model_free(&sent);
     CHECK_EQ(gpusim_counter("live", 0), 0);
 }
 
 TEST(steady_state_is_one_launch_and_one_pass) {
     start(model_resnet50(1));
-    measure("publish", queue_publish, resnet.size_bytes);
-    measure("pull", queue_pull, resnet.size_bytes);
+    CHECK_EQ(sent.count, 320);
+    measure("publish", queue_publish, sent.size_bytes);
+    measure("pull", queue_pull, sent.size_bytes);
 
-    const wcast_tensor *last_weight = &resnet.tensors[resnet.count - 2];
+    const wcast_tensor *last_weight = &sent.tensors[sent.count - 2];
     options.only = &last_weight->name;
     options.only_count = 1;
     warm_up(2);
@@ -101,7 +101,28 @@ TEST(steady_state_is_one_launch_and_one_pass) {
 
 TEST(channels_last_weights_go_in_wide_accesses_without_a_division_for_each) {
     start(model_channels_last(model_resnet50(1)));
-    measure("channels_last publish", queue_publish, resnet.size_bytes);
-    measure("channels_last pull", queue_pull, resnet.size_bytes);
+    measure("channels_last publish", queue_publish, sent.size_bytes);
+    measure("channels_last pull", queue_pull, sent.size_bytes);
+    finish();
+}
+
+/* Publishes behind a slow stream, and gives the CUDA calls made until the thread went to sleep. */
+static uint64_t calls_until_asleep(void) {
+    uint64_t calls = gpusim_counter("calls", 0), syncs = gpusim_counter("syncs", 0);
+    gpusim_hold(NULL);
+    queue_publish();
+    await_counter("syncs", syncs + 1);
+    calls = gpusim_counter("calls", 0) - calls;
+    usleep(2000); /* longer than the thread polls */
+    gpusim_resume(NULL);
+    flush();
+    return calls;
+}
+
+TEST(the_completion_thread_stops_polling_for_slow_publishes) {
+    start(model_policy());
+    warm_up(5);
+    calls_until_asleep();
+    CHECK(calls_until_asleep() < 10);
     finish();
 }
