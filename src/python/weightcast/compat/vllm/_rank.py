@@ -113,7 +113,7 @@ class Rank:
         self._owes_resume = False  # an updater paused the engine, and may have died since
 
     def answer(self, request: Request) -> Reply:
-        """Carries out a request. The reply repeats its "time", for `Updater._ask`."""
+        """Carries out a request. The reply repeats its "time", for `Session._ask`."""
         try:
             reply = self._carry_out(request["name"], request["sender"], request["arguments"])
         except Exception as error:
