@@ -36,6 +36,15 @@ def resnet50x10():
     return nn.ModuleList(resnet50() for _ in range(10))
 
 
+def experts():
+    """A mixture of experts with many small tensors: 3,319 of them, in 8,210 modules."""
+    from transformers import SwitchTransformersConfig, SwitchTransformersModel
+
+    sizes = {"vocab_size": 256, "d_model": 16, "d_ff": 32, "d_kv": 4, "num_heads": 4}
+    layers = {"num_layers": 12, "num_sparse_encoder_layers": 6, "num_sparse_decoder_layers": 6}
+    return SwitchTransformersModel(SwitchTransformersConfig(num_experts=128, **sizes, **layers))
+
+
 def one_percent(weights):
     """The names of the last weight matrices that together fit in a hundredth of the bytes."""
     names, room = [], sum(tensor.nbytes for tensor in weights.values()) // 100

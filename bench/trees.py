@@ -15,7 +15,8 @@ import torch
 
 import weightcast
 from networks import MODELS
-from weight_sync import make_ends, measure, ratio
+from turns import measure, ratio
+from weight_sync import make_ends
 
 NESTED_LIMIT, READ_LIMIT = 1.05, 1.2
 

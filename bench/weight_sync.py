@@ -12,7 +12,6 @@ import argparse
 import contextlib
 import copy
 import functools
-import gc
 import itertools
 import os
 import platform
@@ -27,8 +26,8 @@ import peers
 import weightcast
 from builds import import_build
 from networks import MODELS, Block, layout_of, one_percent
+from turns import measure, median_of, ratio
 
-SAMPLE_SECONDS = 0.01
 IDLE_SHARE = 0.25  # the target for a pull with nothing new, in state_dict() calls
 QUARTER_SHARE = 0.35  # the target for a pull of a quarter by rows, in pulls of the whole
 ONLY_SHARE = 0.02  # the target for an update of a hundredth, in updates of the whole
@@ -71,41 +70,6 @@ def verify(label, peer, learner, actor):
     pairs = zip(learner.state_dict().values(), actor.state_dict().values(), strict=True)
     if not all(itertools.starmap(torch.equal, pairs)):
         raise SystemExit(f"{label} delivered wrong weights")
-
-
-def time_calls(action, count, clock):
-    start = clock()
-    for _ in range(count):
-        action()
-    return (clock() - start) / count
-
-
-def measure(actions, rounds, clock):
-    """Each action's seconds per call, in each round."""
-    counts = {
-        label: max(1, round(SAMPLE_SECONDS / min(time_calls(action, n, clock) for n in (1, 2))))
-        for label, action in actions.items()
-    }
-    samples = {label: [] for label in actions}
-    gc.collect()
-    gc.freeze()  # or a collection would charge one contender for everybody's objects
-    for _ in range(rounds):
-        for label, action in actions.items():
-            # Brings back to the cache what the others pushed out. Their writes to a shared actor
-            # also count as local ones, from which a subscriber takes two pulls to settle.
-            action()
-            action()
-            samples[label].append(time_calls(action, counts[label], clock))
-    gc.unfreeze()
-    return samples
-
-
-def median_of(function, *columns):
-    return statistics.median(map(function, *columns))
-
-
-def ratio(numerators, denominators):
-    return median_of(lambda a, b: a / b, numerators, denominators)
 
 
 def report(samples):
