@@ -1,6 +1,6 @@
 """Times a nested ResNet-50 against a flat one, and `read` into JAX against a copy from NumPy.
 
-The method is that of weight_sync.py.
+The method is that of turns.py.
 """
 
 import argparse

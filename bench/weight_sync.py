@@ -26,7 +26,7 @@ import peers
 import weightcast
 from builds import import_build
 from networks import MODELS, Block, layout_of, one_percent
-from turns import measure, median_of, ratio
+from turns import measure, median_of, ratio, time_calls
 
 IDLE_SHARE = 0.25  # the target for a pull with nothing new, in state_dict() calls
 QUARTER_SHARE = 0.35  # the target for a pull of a quarter by rows, in pulls of the whole
