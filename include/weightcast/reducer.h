@@ -84,12 +84,12 @@ typedef struct wcast_fold_options {
     bool if_pending; /* do nothing unless this worker has a contribution pending */
     bool peek;       /* fold only the tensors of `into`; publish and consume nothing */
     wcast_streams streams;
+    bool strict; /* fail with WCAST_ERR_MISMATCH if `into` lacks a tensor that was contributed */
 } wcast_fold_options;
 #define WCAST_FOLD_OPTIONS_INIT                                                                    \
     {                                                                                              \
-        sizeof(wcast_fold_options), NULL, 0, NULL, 0, 60 * WCAST_SECOND, false, false, false, {    \
-            NULL, 0                                                                                \
-        }                                                                                          \
+        sizeof(wcast_fold_options), NULL, 0, NULL, 0, 60 * WCAST_SECOND, false, false, false,      \
+            {NULL, 0}, false                                                                       \
     }
 
 /* What a fold did. The library allocates it, so it may grow. */

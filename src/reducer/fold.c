@@ -12,10 +12,9 @@ static bool has_work(const wcast_reducer *reducer, const wcast_fold_options *opt
     return wc_contributions_any_pending(&reducer->table);
 }
 
-/* Adds the op that sums one tensor over the marked entries that have it. */
-static wcast_status add_tensor(wcast_reducer *reducer, uint32_t index) {
+/* Adds a term for each marked entry that has the tensor. */
+static wcast_status add_terms(wcast_reducer *reducer, uint32_t index) {
     const wc_contributions *table = &reducer->table;
-    wc_fold_table *terms = &reducer->runner.table;
     uint64_t epoch = atomic_load(&table->epochs[index]);
     for (size_t i = 0; i < reducer->fold.workers; i++) {
         const wc_marked *marked = &reducer->marked.at[i];
@@ -23,22 +22,39 @@ static wcast_status add_tensor(wcast_reducer *reducer, uint32_t index) {
         if (!wc_ref_is_current(ref, epoch))
             continue;
         reducer->contributed.at[index] = true;
-        WC_TRY(wc_fold_table_add_term(
-            terms, table->memory.base + wc_contributions_offset(table, marked->entry, ref),
-            marked->record.weight));
+        const char *buffer =
+            table->memory.base + wc_contributions_offset(table, marked->entry, ref);
+        WC_TRY(wc_fold_table_add_term(&reducer->runner.table, buffer, marked->record.weight));
     }
+    return WCAST_OK;
+}
+
+/* Adds the op that sums the tensor's terms. With none it writes zeros, unless the slot has them. */
+static wcast_status add_tensor(wcast_reducer *reducer, const wc_claim *claim, uint32_t index) {
+    const wc_contributions *table = &reducer->table;
+    WC_TRY(add_terms(reducer, index));
+    if (reducer->contributed.at[index])
+        wc_contributions_note_written(table, index, claim->version.number);
+    else if (wc_contributions_is_zero_in(table, index, claim->stale.number))
+        return WCAST_OK;
     const wc_layout *to = &reducer->layout, *from = &table->layout;
     return wc_fold_table_add_op(
-        terms, (wc_fold_side){to->locations[index].offset, to->tensors[index].dtype},
+        &reducer->runner.table,
+        (wc_fold_side){to->locations[index].offset, to->tensors[index].dtype},
         (wc_fold_side){from->locations[index].offset, from->tensors[index].dtype},
         wc_tensor_elements(&to->tensors[index]));
 }
 
-static wcast_status build_table(wcast_reducer *reducer, const wcast_fold_options *options) {
+static wcast_status build_table(wcast_reducer *reducer, const wcast_fold_options *options,
+                                const wc_claim *claim) {
+    const wc_binding *into = &reducer->reader.binding;
     wc_fold_table_clear(&reducer->runner.table);
-    for (uint32_t i = 0; i < reducer->layout.count; i++)
-        if (!options->peek || reducer->reader.binding.given.at[i] != WC_NO_TENSOR)
-            WC_TRY(add_tensor(reducer, i));
+    for (uint32_t i = 0; i < reducer->layout.count; i++) {
+        if (!options->peek || into->given.at[i] != WC_NO_TENSOR)
+            WC_TRY(add_tensor(reducer, claim, i));
+        if (options->strict && reducer->contributed.at[i])
+            WC_TRY(wc_binding_require(into, i));
+    }
     return WCAST_OK;
 }
 
@@ -68,7 +84,7 @@ static wcast_status fill(wcast_reducer *reducer, const wcast_fold_options *optio
         wc_contributions_mark(&reducer->table, claim->version.number, reducer->marked.at);
     for (size_t i = 0; i < fold->workers; i++)
         fold->weight += reducer->marked.at[i].record.weight;
-    WC_TRY(build_table(reducer, options));
+    WC_TRY(build_table(reducer, options, claim));
     WC_TRY(compute(reducer, options, claim->memory->base));
     WC_TRY(wc_memory_check(&reducer->table.memory));
     if (fold->dropped || options->into_count == 0)
@@ -119,7 +135,7 @@ static wcast_status fold(wcast_reducer *reducer, const wcast_fold_options *given
         return wc_fail(WCAST_ERR_INVALID, "max_norm must be above 0, not %g", options.max_norm);
     wc_wait wait = wc_wait_for(options.timeout_ns);
     WC_TRY(wc_reducer_await_contribution(reducer, &wait));
-    if (options.into_count > 0 || options.peek)
+    if (options.into_count > 0 || options.peek || options.strict)
         WC_TRY(wc_bind(&reducer->reader.binding, options.into, options.into_count));
     return wc_reducer_fold(reducer, &options, &wait);
 }

@@ -31,7 +31,7 @@ static uint64_t buffers_size(const wc_contributions *table) {
 }
 
 static uint64_t file_size(const wc_contributions *table) {
-    uint64_t workers = table->settings.workers, words = 1 + (1 + 2 * workers) * table->layout.count;
+    uint64_t workers = table->settings.workers, words = 1 + (2 + 2 * workers) * table->layout.count;
     return sizeof(wc_contributions_header) + workers * sizeof(wc_worker_entry) +
            words * sizeof(uint64_t);
 }
@@ -76,7 +76,8 @@ static void locate(wc_contributions *table) {
     table->entries = (void *)(table->header + 1);
     table->arrivals = (void *)(table->entries + table->settings.workers);
     table->epochs = table->arrivals + 1;
-    table->refs = table->epochs + table->layout.count;
+    table->written = table->epochs + table->layout.count;
+    table->refs = table->written + table->layout.count;
 }
 
 static wc_memory_spec spec_of(const wc_contributions *table) {

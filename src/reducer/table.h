@@ -109,6 +109,7 @@ typedef struct wc_contributions {
     wc_contributions_header *header;
     wc_worker_entry *entries;
     _Atomic uint64_t *arrivals, *epochs;
+    _Atomic uint64_t *written; /* see wc_contributions_note_written */
     wc_buffer_ref *refs;
 } wc_contributions;
 
@@ -159,6 +160,21 @@ static inline uint64_t wc_contributions_offset(const wc_contributions *table,
                                                const wc_worker_entry *entry, uint64_t ref) {
     uint64_t buffer = (uint64_t)(entry - table->entries) * table->buffers + ref % table->buffers;
     return buffer * wc_contributions_stride(table);
+}
+
+/* A version has zeros for the tensors that nobody contributed. So that a fold need not write all of
+ * those again, the table has for each tensor the last version that may hold anything else. That is
+ * noted before the version commits, and one that never commits only causes needless zeroing. The
+ * writer lock orders all accesses. */
+static inline void wc_contributions_note_written(const wc_contributions *table, uint32_t index,
+                                                 uint64_t version) {
+    atomic_store_explicit(&table->written[index], version, memory_order_relaxed);
+}
+
+/* Whether the tensor is sure to be zeros in that version. Version 0 stands for unknown contents. */
+static inline bool wc_contributions_is_zero_in(const wc_contributions *table, uint32_t index,
+                                               uint64_t version) {
+    return atomic_load_explicit(&table->written[index], memory_order_relaxed) < version;
 }
 
 /* Takes an entry for this handle: an empty one, or else that of a worker that has gone. */

@@ -14,6 +14,7 @@ import places
 import weightcast
 from support import Child
 from weightcast import ParamServer
+from weightcast._weights.blanks import Blanks
 from weightcast.compat import thinc as compat
 
 W, B = (3, "W"), (3, "b/ias")
@@ -48,6 +49,7 @@ def test_the_nine_members_behave_as_thincs_do(name, place):
 def test_a_missing_key_or_a_wrong_array_changes_nothing(name):
     with ParamServer(name, {W: full(5), B: full(0)}) as server:
         server.inc_grad(*W, full(1))
+        server.set_param(*W, full(5))  # a dtype that has passed lets no other through
         for method in (server.get_param, server.get_grad):
             with pytest.raises(KeyError, match=r"no parameter .* nearest name is \(3, 'W'\)"):
                 method(9, "W")
@@ -187,6 +189,32 @@ def test_arrays_are_copied_both_ways(name):
         server.get_grad(*W)[:] = 50
         assert server.get_param(*W).tolist() == [1] * 4
         assert server.take_grads()[W].tolist() == [4] * 4
+
+
+def test_only_the_pending_gradients_are_allocated(name, monkeypatch):
+    made, make = [], Blanks.make
+    with ParamServer(name, {(i, "W"): full(0) for i in range(50)}) as server:
+        monkeypatch.setattr(Blanks, "make", lambda *args: made.append(args) or make(*args))
+        for i in (49, 0, 20):
+            server.inc_grad(i, "W", full(i))
+        assert [server.has_grad(i, "W") for i in (0, 1, 49, 50)] == [True, False, True, False]
+        grads = [(key, grad.tolist()) for key, grad in server.take_grads().items()]
+        assert (grads, len(made)) == ([((i, "W"), [i] * 4) for i in (0, 20, 49)], 3)
+
+
+def test_a_gradient_that_arrives_during_a_take_is_not_lost(name, monkeypatch):
+    params = {W: full(0), B: full(0), (4, "W"): full(0)}
+    with ParamServer(name, params) as server, ParamServer.attach(name) as worker:
+        server.inc_grad(*W, full(1))
+
+        def add_and_make(*arguments):
+            monkeypatch.undo()
+            worker.inc_grad(*B, full(2))
+            return Blanks.make(*arguments)
+
+        monkeypatch.setattr(Blanks, "make", add_and_make)
+        grads = {key: grad.tolist() for key, grad in server.take_grads().items()}
+        assert (grads, server.take_grads()) == ({W: [1] * 4, B: [2] * 4}, {})
 
 
 def test_threads_that_share_one_object_lose_nothing(name):

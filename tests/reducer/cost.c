@@ -39,6 +39,27 @@ TEST(a_fold_is_one_launch_that_reads_each_contribution_once) {
     CHECK_EQ(counters().live, 0);
 }
 
+TEST(a_fold_does_not_write_the_zeros_that_its_slot_has) {
+    vector busy, idle;
+    vector_create(&busy, "busy", WCAST_FLOAT32, 64, test_device());
+    vector_create(&idle, "idle", WCAST_FLOAT32, 1024, test_device());
+    wcast_reducer_options options = options_for(WCAST_SUM);
+    wcast_reducer *reducer = create((wcast_tensor[]){busy.tensor, idle.tensor}, 2, options);
+    give(reducer, &idle, 1);
+    uint64_t stored = 0;
+    for (uint32_t round = 0; round <= 2 * options.slots; round++) {
+        give(reducer, &busy, 1);
+        stored = counters().stored_bytes;
+        CHECK_OK(wcast_reducer_fold(reducer, NULL, NULL));
+        stored = counters().stored_bytes - stored;
+    }
+    CHECK_EQ(stored, wcast_tensor_size(&busy.tensor));
+    CHECK_VALUE(read_value(reducer, &idle), 0);
+    CHECK_OK(wcast_reducer_close(reducer));
+    vector_free(&busy);
+    vector_free(&idle);
+}
+
 TEST(an_averaged_publish_is_one_launch_and_no_wait) {
     vector v, counter;
     vector_create(&v, "x", WCAST_FLOAT32, ELEMENTS, test_device());

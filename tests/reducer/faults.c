@@ -14,30 +14,38 @@ static double power(unsigned index) {
     return (double)(UINT64_C(1) << 2 * index);
 }
 
-/* Two tensors that are always contributed together, so that half of one contribution shows. */
+/* Two tensors are always contributed together, so that half of one contribution shows. A sum gets
+ * the third only with the victim's first contribution, and must have zeros for it otherwise. */
+enum { RARE = 2, TENSORS };
+
 typedef struct gradients {
-    vector vectors[2];
-    wcast_tensor tensors[2];
+    vector vectors[TENSORS];
+    wcast_tensor tensors[TENSORS];
 } gradients;
 
 static void gradients_create(gradients *g) {
-    for (int i = 0; i < 2; i++) {
-        vector_create(&g->vectors[i], i ? "b" : "a", WCAST_FLOAT64, ELEMENTS, test_device());
+    static const char *const names[TENSORS] = {"a", "b", "rare"};
+    for (int i = 0; i < TENSORS; i++) {
+        vector_create(&g->vectors[i], names[i], WCAST_FLOAT64, i == RARE ? 1 : ELEMENTS,
+                      test_device());
         g->tensors[i] = g->vectors[i].tensor;
     }
 }
 
 static void gradients_free(gradients *g) {
-    vector_free(&g->vectors[0]);
-    vector_free(&g->vectors[1]);
+    for (int i = 0; i < TENSORS; i++)
+        vector_free(&g->vectors[i]);
 }
 
 static wcast_status contribute(wcast_reducer *reducer, gradients *g, double value) {
     wcast_contribute_options options = WCAST_CONTRIBUTE_OPTIONS_INIT;
     options.timeout_ns = 0;
-    vector_fill(&g->vectors[0], value);
-    vector_fill(&g->vectors[1], value);
-    wcast_status status = wcast_reducer_contribute(reducer, g->tensors, 2, &options);
+    wcast_reduction reduction;
+    CHECK_OK(wcast_reducer_reduction(reducer, &reduction));
+    size_t count = reduction == WCAST_MEAN || value == power(0) ? TENSORS : RARE;
+    for (size_t i = 0; i < count; i++)
+        vector_fill(&g->vectors[i], value);
+    wcast_status status = wcast_reducer_contribute(reducer, g->tensors, count, &options);
     return status == WCAST_OK ? wcast_reducer_flush(reducer, WCAST_FOREVER) : status;
 }
 
@@ -67,13 +75,15 @@ typedef struct tally {
  * and has a bit set for each. */
 static void add_newest(tally *sums, wcast_reduction reduction) {
     uint64_t version;
-    CHECK_OK(wcast_reducer_read(sums->reducer, sums->seen.tensors, 2, NULL, &version));
+    CHECK_OK(wcast_reducer_read(sums->reducer, sums->seen.tensors, TENSORS, NULL, &version));
     CHECK_OK(wcast_reducer_flush(sums->reducer, WCAST_FOREVER));
     if (version == sums->version)
         return;
     CHECK_EQ(version, ++sums->version);
     double value = vector_value(&sums->seen.vectors[0]);
     CHECK_VALUE(vector_value(&sums->seen.vectors[1]), value);
+    CHECK_VALUE(vector_value(&sums->seen.vectors[RARE]),
+                reduction == WCAST_MEAN ? value : (double)((uint64_t)value % 4));
     uint64_t doubled = (uint64_t)(2 * value);
     sums->total +=
         reduction == WCAST_MEAN && __builtin_popcountll(doubled) == 2 ? 2 * value : value;
@@ -98,7 +108,8 @@ static void play_owner(wcast_reduction reduction) {
     wcast_reducer_options options = options_for(reduction);
     options.workers = 2;
     options.load_initial = true;
-    sums.reducer = create(own.tensors, 2, options);
+    vector_fill(&own.vectors[RARE], -1);
+    sums.reducer = create(own.tensors, TENSORS, options);
     unsigned count = 0;
     for (bool is_running = true; is_running;) {
         is_running = victim_run();

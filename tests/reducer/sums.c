@@ -56,6 +56,64 @@ TEST(tensors_add_up_one_by_one_and_the_rest_are_zeros) {
     pair_close(&p);
 }
 
+/* Slots get values from folds, loads and peeks, and a fold zeroes only what it must. */
+TEST(whatever_a_slot_held_a_version_has_zeros_where_nobody_contributed) {
+    pair p;
+    pair_open(&p);
+    const vector *both[] = {&p.a, &p.b};
+    wcast_tensor tensors[] = {p.a.tensor, p.b.tensor};
+    wcast_fold_options peek = WCAST_FOLD_OPTIONS_INIT;
+    peek.into = tensors;
+    peek.into_count = 2;
+    peek.peek = true;
+    /* The digits of a history say what comes before each of its three folds. */
+    for (int history = 0; history < 4 * 4 * 4; history++) {
+        for (int shift = 0; shift < 6; shift += 2) {
+            int step = history >> shift & 3;
+            const vector *given = both[step == 1], *other = both[step != 1];
+            wcast_reducer *folder = shift == 2 ? p.second : p.first;
+            if (step == 3) {
+                give(p.first, other, 7);
+                CHECK_OK(wcast_reducer_fold(p.first, &peek, NULL));
+            }
+            if (step >= 2) { /* a load also drops what the peek saw */
+                vector_fill(other, 9);
+                CHECK_OK(wcast_reducer_load(p.second, tensors, 2, WCAST_FOREVER, NULL));
+            }
+            give(p.second, given, 5);
+            take(folder, given);
+            CHECK_VALUE(vector_value(given), 5);
+            CHECK_VALUE(read_value(p.first, other), 0);
+        }
+    }
+    pair_close(&p);
+}
+
+TEST(a_strict_fold_takes_nothing_unless_it_can_deliver_everything) {
+    pair p;
+    pair_open(&p);
+    wcast_fold_options options = WCAST_FOLD_OPTIONS_INIT;
+    options.strict = true;
+    give(p.first, &p.a, 1);
+    CHECK_FAILS(wcast_reducer_fold(p.first, &options, NULL), WCAST_ERR_MISMATCH,
+                "\"a\" is missing");
+    options.into = &p.a.tensor;
+    options.into_count = 1;
+    vector_fill(&p.a, 0);
+    CHECK_OK(wcast_reducer_fold(p.first, &options, NULL));
+    CHECK_VALUE(vector_value(&p.a), 1);
+
+    give(p.first, &p.a, 2);
+    give(p.second, &p.b, 4);
+    CHECK_FAILS(wcast_reducer_fold(p.first, &options, NULL), WCAST_ERR_MISMATCH,
+                "\"b\" is missing");
+    check_pending(p.first, true, true);
+    CHECK_EQ(take(p.first, &p.b)->version, 2);
+    CHECK_VALUE(vector_value(&p.b), 4);
+    CHECK_VALUE(read_value(p.first, &p.a), 2);
+    pair_close(&p);
+}
+
 /* In bfloat16, 256 + 1 is 256. */
 TEST(a_worker_adds_in_float32) {
     pair p;

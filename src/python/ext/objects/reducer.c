@@ -78,10 +78,10 @@ static PyObject *from_flags(wcast_reducer *reducer, const bool *flags) {
 static PyObject *reducer_fold(PyObject *self, PyObject *arguments) {
     wcpy_tensors *into = NULL;
     wcast_fold_options options = WCAST_FOLD_OPTIONS_INIT;
-    int if_pending = 0, peek = 0;
+    int if_pending = 0, peek = 0, strict = 0;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "O&ppdO&", wcpy_to_tensors, &into, &if_pending, &peek,
-                          &options.max_norm, wcpy_to_timeout, &options.timeout_ns) ||
+    if (!PyArg_ParseTuple(arguments, "O&pppdO&", wcpy_to_tensors, &into, &if_pending, &peek,
+                          &strict, &options.max_norm, wcpy_to_timeout, &options.timeout_ns) ||
         !wcpy_enter(&call, self, into))
         return NULL;
     options.into = into->items;
@@ -90,6 +90,7 @@ static PyObject *reducer_fold(PyObject *self, PyObject *arguments) {
     options.streams = into->streams;
     options.if_pending = if_pending;
     options.peek = peek;
+    options.strict = strict;
     const wcast_fold *fold = NULL;
     wcast_status status = WCPY_BLOCKING(&call, wcast_reducer_fold(call.object, &options, &fold));
     return wcpy_leave_with(&call, status,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any, TypeAlias
@@ -38,6 +37,14 @@ def _key_of(text: str) -> Key:
         return int(model_id), name
     except ValueError:
         raise RefusedError(f"tensor {text!r} is not a parameter server's") from None
+
+
+def _flagged(keys: tuple[Key, ...], flags: bytes) -> list[Key]:
+    """As `itertools.compress`, which would take a step for each key that is not flagged too."""
+    found, position = [], -1
+    while (position := flags.find(1, position + 1)) >= 0:
+        found.append(keys[position])
+    return found
 
 
 class _ResumingPublisher(Publisher):
@@ -134,6 +141,9 @@ class ParamServer(Worker):
     def _start(self, publisher: Publisher, undo: contextlib.ExitStack) -> None:
         self._publisher = publisher
         self._names = {_key_of(text): text for text in self._layout}
+        self._keys = tuple(self._names)
+        self._positions = {key: position for position, key in enumerate(self._keys)}
+        self._checked_dtypes: dict[str, object] = {}
         self._subscriber = Subscriber(publisher.name, subset=True, timeout=self._timeout)
         undo.callback(self._subscriber.close)
         self.grad_norm = 0.0
@@ -144,13 +154,14 @@ class ParamServer(Worker):
             newcomer.snapshot().close()
 
     def _name_of(self, key: Key) -> str:
-        self._require_open()
         if key not in self._names:
+            self._require_open()
             hint = nearest(key, self._names)
             raise MissingKeyError(f"server {self._name!r} has no parameter {key!r}{hint}")
         return self._names[key]
 
     def _new_arrays(self, keys: Iterable[Key]) -> dict[str, Any]:
+        self._require_open()
         return {text: self._blanks.make(self._layout[text]) for text in map(self._name_of, keys)}
 
     @property
@@ -162,12 +173,12 @@ class ParamServer(Worker):
     def param_keys(self) -> tuple[Key, ...]:
         """Every `(model_id, name)`."""
         self._require_open()
-        return tuple(self._names)
+        return self._keys
 
     @property
     def grad_keys(self) -> tuple[Key, ...]:
         """Those for which any worker has a gradient that is not yet taken."""
-        return tuple(itertools.compress(self._names, self._handle.pending(self._timeout)))
+        return tuple(_flagged(self._keys, self._handle.pending(self._timeout)))
 
     def has_param(self, model_id: int, name: str) -> bool:
         """Whether the key is among `param_keys`."""
@@ -176,7 +187,8 @@ class ParamServer(Worker):
 
     def has_grad(self, model_id: int, name: str) -> bool:
         """Whether the key is among `grad_keys`."""
-        return (model_id, name) in self.grad_keys
+        pending = self._handle.pending(self._timeout)
+        return (model_id, name) in self._positions and pending[self._positions[model_id, name]] == 1
 
     def get_param(self, model_id: int, name: str) -> Any:
         """A copy of one parameter."""
@@ -184,7 +196,7 @@ class ParamServer(Worker):
 
     def get_params(self, keys: Iterable[Key] | None = None) -> dict[Key, Any]:
         """Copies of those parameters, or of all, from one version."""
-        keys = tuple(self._names if keys is None else keys)
+        keys = self._keys if keys is None else tuple(keys)
         arrays = self._new_arrays(keys)
         self._subscriber._pull(arrays, None, waits=True)
         return {key: arrays[self._names[key]] for key in keys}
@@ -195,11 +207,10 @@ class ParamServer(Worker):
 
     def set_params(self, params: Mapping[Key, Any]) -> None:
         """Sets several as one version, which is visible when this returns."""
+        self._require_open()
         values = {self._name_of(key): value for key, value in params.items()}
         for text, value in values.items():
-            stored = self._layout[text].dtype
-            if (dtype := dtype_name(getattr(value, "dtype", stored))) != stored:
-                raise MismatchError(f"parameter {text!r} is {dtype} here, but stored as {stored}")
+            self._require_dtype(text, getattr(value, "dtype", None))
         if not values:
             return
         try:
@@ -209,12 +220,20 @@ class ParamServer(Worker):
             self._publisher.publish(values, only=values, timeout=self._timeout)
         self._publisher.flush()
 
+    def _require_dtype(self, text: str, dtype: object) -> None:
+        """A publish would cast it. NumPy is slow to name a dtype, so one that passed is kept."""
+        if dtype is None or dtype is self._checked_dtypes.get(text):
+            return
+        if (given := dtype_name(dtype)) != (stored := self._layout[text].dtype):
+            raise MismatchError(f"parameter {text!r} is {given} here, but stored as {stored}")
+        self._checked_dtypes[text] = dtype
+
     def get_grad(self, model_id: int, name: str) -> Any:
         """A copy of one parameter's sum so far, over all workers. It stays there to be taken."""
         key = model_id, name
         arrays = self._new_arrays([key])
         _, _, contributed = self._fold(listed(arrays, writable=True), peek=True)
-        if not any(contributed):
+        if 1 not in contributed:
             raise MissingKeyError(f"server {self._name!r} has no gradient for {key!r}")
         return arrays[self._names[key]]
 
@@ -236,15 +255,22 @@ class ParamServer(Worker):
             max_norm: Scale them down together to at most this norm. `math.inf` only measures it.
         """
         limit = 0 if max_norm is None else positive(max_norm, "max_norm")
-        if not any(self._handle.pending(self._timeout)):
+        if not (keys := self.grad_keys):
             self.grad_norm = 0.0
             return {}
-        arrays = self._new_arrays(self._names)
+        try:
+            return self._take(keys, limit)
+        except MismatchError:  # a worker has added to another key meanwhile
+            return self._take(self._keys, limit)
+
+    def _take(self, keys: tuple[Key, ...], max_norm: float) -> dict[Key, Any]:
+        """It fails, and takes nothing, if any other key has a gradient."""
+        arrays = self._new_arrays(keys)
         version, self.grad_norm, contributed = self._fold(
-            listed(arrays, writable=True), max_norm=limit
+            listed(arrays, writable=True), strict=True, max_norm=max_norm
         )
-        sums = zip(self._names, arrays.values(), strict=True)
-        return dict(itertools.compress(sums, contributed)) if version else {}
+        sums = zip(keys, arrays.values(), strict=True)
+        return {key: grad for key, grad in sums if version and contributed[self._positions[key]]}
 
     def flush(self) -> None:
         """Returns once this object's gradients can be taken. With CPU arrays they already can."""

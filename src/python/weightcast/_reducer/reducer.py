@@ -104,11 +104,12 @@ class Worker(Attached[_native.Reducer]):
         *,
         if_pending: bool = False,
         peek: bool = False,
+        strict: bool = False,
         max_norm: float = 0,
     ) -> tuple[int, float, bytes]:
         """The version that it made or 0, its norm, and which tensors were contributed."""
         into = _native.Tensors((), (), None, True) if into is None else into
-        return self._handle.fold(into, if_pending, peek, max_norm, self._timeout)
+        return self._handle.fold(into, if_pending, peek, strict, max_norm, self._timeout)
 
     def _attach(self) -> _native.Reducer:
         rank = at_least(0, self._rank, "rank", _NO_RANK)
