@@ -8,9 +8,9 @@
 #include "kernels/reduce.h"
 
 WC_INLINE double wc_canonical_double(double value) {
-    if (value != value)
-        memset(&value, 0xff, sizeof value);
-    return value;
+    double nan;
+    memset(&nan, 0xff, sizeof nan);
+    return value == value ? value : nan;
 }
 
 /* wc_canonical sets all the bits of a NaN. wc_difference is a - b, but 0 for equal infinities. */

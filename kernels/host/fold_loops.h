@@ -92,35 +92,62 @@ WC_VECTOR void fold_halves(const fold_part *part, wcast_dtype half, bool stream)
         fold_floats(part, half, half, stream);
 }
 
-/* A line at a time, the last of which may reach into the padding. */
+/* The other dtypes go through a block of results one term at a time, in loops that the compiler
+ * vectorises. The destination is written last, since it may be one of the terms. */
+enum { PLAIN_BLOCK = 128 };
+
+WC_INLINE uint64_t block_length(const fold_part *part, uint64_t at) {
+    return part->end - at < PLAIN_BLOCK ? part->end - at : PLAIN_BLOCK;
+}
+
 WC_TARGET static void fold_doubles(const fold_part *part) {
-    enum { LINE = WC_LINE / sizeof(double) };
-    for (uint64_t at = part->first; at < part->end; at += LINE) {
-        double sums[LINE];
-        const double *src = (const void *)term_element(part, 0, at, sizeof(double));
-        for (size_t i = 0; i < LINE; i++)
-            sums[i] = src[i] * part->terms[0].weight;
-        for (uint32_t term = 1; term < part->op->term_count; term++) {
-            src = (const void *)term_element(part, term, at, sizeof(double));
-            for (size_t i = 0; i < LINE; i++)
-                sums[i] += src[i] * part->terms[term].weight;
+    for (uint64_t at = part->first; at < part->end; at += PLAIN_BLOCK) {
+        double sums[PLAIN_BLOCK], divisor = part->fold->divisor;
+        uint64_t count = block_length(part, at);
+        for (uint32_t term = 0; term < part->op->term_count; term++) {
+            const double *src = (const void *)term_element(part, term, at, sizeof(double));
+            double weight = part->terms[term].weight;
+            for (uint64_t i = 0; i < count; i++)
+                sums[i] = term == 0 ? src[i] * weight : sums[i] + src[i] * weight;
         }
-        for (size_t i = 0; i < LINE; i++)
-            sums[i] = wc_canonical_double(sums[i] / part->fold->divisor);
-        memcpy(part->dst + at * sizeof(double), sums, sizeof sums);
+        double *dst = (double *)(void *)part->dst + at;
+        for (uint64_t i = 0; i < count; i++)
+            dst[i] = wc_canonical_double(sums[i] / divisor);
     }
 }
 
-/* Both architectures are little-endian, so an integer is the first bytes of a wider one. */
+WC_INLINE uint64_t load_integer(const void *values, uint64_t index, unsigned size) {
+    return size == 8 ? ((const uint64_t *)values)[index] : wc_load_value(values, index, size);
+}
+
+WC_INLINE void store_integer(void *values, uint64_t index, unsigned size, uint64_t value) {
+    if (size == 8)
+        ((uint64_t *)values)[index] = value;
+    else
+        wc_store_value(values, index, (uint32_t)value, size);
+}
+
 WC_VECTOR void fold_integers(const fold_part *part, unsigned size) {
-    for (uint64_t at = part->first; at < part->end; at++) {
-        uint64_t result = 0, next = 0;
-        memcpy(&result, term_element(part, 0, at, size), size);
+    int dtype = part->op->src_dtype;
+    bool is_mean = part->fold->is_mean;
+    for (uint64_t at = part->first; at < part->end; at += PLAIN_BLOCK) {
+        union {
+            uint8_t bytes[PLAIN_BLOCK];
+            uint16_t halves[PLAIN_BLOCK];
+            uint32_t words[PLAIN_BLOCK];
+            uint64_t longs[PLAIN_BLOCK];
+        } block;
+        void *results = &block;
+        uint64_t count = block_length(part, at);
+        memcpy(results, term_element(part, 0, at, size), count * size);
         for (uint32_t term = 1; term < part->op->term_count; term++) {
-            memcpy(&next, term_element(part, term, at, size), size);
-            result = wc_fold_integers(result, next, part->op->src_dtype, size, part->fold->is_mean);
+            const char *src = term_element(part, term, at, size);
+            for (uint64_t i = 0; i < count; i++)
+                store_integer(results, i, size,
+                              wc_fold_integers(load_integer(results, i, size),
+                                               load_integer(src, i, size), dtype, size, is_mean));
         }
-        memcpy(part->dst + at * size, &result, size);
+        memcpy(part->dst + at * size, results, count * size);
     }
 }
 

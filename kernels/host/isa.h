@@ -3,6 +3,7 @@
 #ifndef WC_KERNELS_HOST_ISA_H
 #define WC_KERNELS_HOST_ISA_H
 
+#include "kernels/host/moments.h"
 #include "kernels/host/pass.h"
 #include "kernels/host/patch.h"
 
@@ -21,6 +22,13 @@ typedef struct wc_isa {
 
     /* The sum of the squares of scale * x, for dense floats, in an order that all sets share. */
     double (*sum_squares)(const char *floats, uint64_t count, wcast_dtype dtype, double scale);
+
+    /* The work of the functions in moments.h, which call these under wc_float_mode_enter(). */
+    void (*measure_moments)(wcast_moments *moments, wc_matrix matrix);
+    void (*merge_moments)(wcast_moments *to, const wcast_moments *a, const wcast_moments *b,
+                          uint64_t columns);
+    void (*normalize_rows)(const wc_matrix *to, const wc_matrix *from, const double *mean,
+                           double *var, double epsilon, double clip);
 
     /* Continues the checksum `crc`, which is 0 before the first byte. */
     uint32_t (*crc32c)(uint32_t crc, const void *data, size_t size_bytes);

@@ -6,10 +6,13 @@
 #include "kernels/host/average_loops.h"
 #include "kernels/host/copy_loops.h"
 #include "kernels/host/fold_loops.h"
+#include "kernels/host/moments_loops.h"
 #include "kernels/host/patch_loops.h"
 
 #define WC_ISA_LOOPS                                                                               \
     .copy = copy_ops, .fold = fold_ops, .average = average_ops, .sum_squares = sum_squares,        \
-    .crc32c = crc32c, .encode_piece = encode_piece, .decode_piece = decode_piece
+    .measure_moments = measure_moments, .merge_moments = merge_moments,                            \
+    .normalize_rows = normalize_rows, .crc32c = crc32c, .encode_piece = encode_piece,              \
+    .decode_piece = decode_piece
 
 #endif

@@ -1,8 +1,8 @@
 # The reducer and the moving average.
 
 set(kit kit.c ../kernels/reference.c)
-weightcast_test(reducer SOURCES ${kit} arithmetic.c average.c mean_std.c means.c sums.c workers.c
-  ON host sim gpu)
+weightcast_test(reducer SOURCES ${kit} arithmetic.c average.c mean_std.c means.c moments.c sums.c
+  workers.c ON host sim gpu)
 weightcast_test(reducer_gpu SOURCES ${kit} cost.c ON sim)
 weightcast_sweep(reducer_faults SOURCES kit.c ../kernels/reference.c faults.c HOST 400 SIM 12)
 weightcast_sweep(mean_std_faults SOURCES kit.c ../kernels/reference.c mean_std_faults.c
@@ -27,7 +27,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND NOT WEIGHTCAST_SANITIZE)
   add_test(NAME reducer.neon WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
     COMMAND sh ../kernels/emulated.sh ${CMAKE_CURRENT_BINARY_DIR}/test_reducer_aarch64
       ${c_flags} -I${root} -I${root}/include -I${root}/src -I${root}/tests
-      ${kit} arithmetic.c ${library}
+      ${kit} arithmetic.c moments.c ${library}
       ../support/check.c ../support/memory.c)
   set_tests_properties(reducer.neon PROPERTIES LABELS host SKIP_RETURN_CODE 77)
 endif()

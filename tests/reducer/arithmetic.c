@@ -173,7 +173,39 @@ static void check_norm(wcast_dtype dtype, double scale) {
     vector_free(&v);
 }
 
+/* Long enough for several blocks of the host's, and a last one that is cut short. */
+static void check_integer_fold(wcast_reduction reduction, wcast_dtype dtype) {
+    enum { COUNT = 301, WORKERS = 3 };
+    vector v;
+    vector_create(&v, "x", dtype, COUNT, test_device());
+    wcast_reducer *workers[WORKERS] = {create(&v.tensor, 1, options_for(reduction)), attach(0),
+                                       attach(1)};
+    uint64_t seed = 5, ones = UINT64_MAX >> (64 - 8 * wcast_dtype_size(dtype));
+    uint64_t sign = dtype <= WCAST_INT64 ? ones / 2 + 1 : 0, bits[COUNT], wanted[COUNT];
+    for (int worker = 0; worker < WORKERS; worker++) {
+        for (int i = 0; i < COUNT; i++) {
+            bits[i] = next_random(&seed) & ones;
+            if (worker > 0 && reduction == WCAST_SUM)
+                wanted[i] = (wanted[i] + bits[i]) & ones;
+            else if (worker == 0 || (bits[i] ^ sign) > (wanted[i] ^ sign))
+                wanted[i] = bits[i];
+        }
+        vector_set_bits(&v, bits);
+        CHECK_OK(wcast_reducer_contribute(workers[worker], &v.tensor, 1, NULL));
+        CHECK_OK(wcast_reducer_flush(workers[worker], WCAST_FOREVER));
+    }
+    take(workers[0], &v);
+    uint64_t *got = vector_bits(&v);
+    CHECK(memcmp(got, wanted, sizeof wanted) == 0);
+    free(got);
+    for (int worker = WORKERS; worker-- > 0;)
+        CHECK_OK(wcast_reducer_close(workers[worker]));
+    vector_free(&v);
+}
+
 static void check_everything(void) {
+    for (wcast_dtype dtype = WCAST_INT8; dtype <= WCAST_UINT64; dtype++)
+        check_integer_fold(dtype % 3 ? WCAST_MEAN : WCAST_SUM, dtype);
     for (size_t i = 0; i < COUNT_OF(floats); i++) {
         for (size_t size = 0; size < COUNT_OF(counts); size++) {
             check_fold(WCAST_MEAN, floats[i], counts[size], 3);
