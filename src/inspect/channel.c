@@ -64,8 +64,9 @@ static wcast_status read_readers(wc_report *report, const wc_arena *arena) {
         readers.stats[wc_report_index(each.id)] = (wcast_reader_stats *)*link;
         link = (const wcast_reader_stats **)&(*link)->next;
     }
-    return wc_path_each(wc_path_child_segment(&arena->channel->segment.path, "").text,
-                        add_mirror_pins, &readers);
+    wc_path mirrors = wc_path_child_segment(&arena->channel->segment.path, "");
+    wc_listing_each(report->files, mirrors.text, add_mirror_pins, &readers);
+    return WCAST_OK;
 }
 
 static void read_counters(wcast_channel_stats *stats, wc_control *control) {

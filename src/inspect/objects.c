@@ -1,71 +1,59 @@
 /* Listing the folder's objects, and removing the dead ones. */
-#include "base/util.h"
+#include "inspect/listing.h"
 #include "shm/segment.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <weightcast/inspect.h>
 
-typedef struct listing {
-    WC_ARRAY(wc_path) paths;
-    size_t count;
-    wcast_status status;
-} listing;
-
-static void note(const wc_path *path, void *context) {
-    listing *found = context;
+static bool is_own_segment(const wc_path *path) {
     struct stat file;
-    if (found->status != WCAST_OK || strchr(wc_path_name(path), WC_DATA_FILE_MARK) ||
-        lstat(path->text, &file) != 0 || file.st_uid != geteuid())
-        return;
-    found->status = wc_reserve(found->paths, found->count + 1);
-    if (found->status == WCAST_OK)
-        found->paths.at[found->count++] = *path;
+    return !strchr(wc_path_name(path), WC_DATA_FILE_MARK) && lstat(path->text, &file) == 0 &&
+           file.st_uid == geteuid();
 }
 
-static int by_name(const void *a, const void *b) {
-    return strcmp(((const wc_path *)a)->text, ((const wc_path *)b)->text);
+typedef struct visitor {
+    wcast_visitor *visit;
+    void *context;
+} visitor;
+
+static void visit_if_object(const wc_path *path, void *context) {
+    const visitor *caller = context;
+    if (is_own_segment(path))
+        caller->visit(wc_path_name(path), caller->context);
 }
 
-/* The caller frees found->paths, also after a failure. */
-static wcast_status list(listing *found) {
-    wc_path folder;
-    char start[sizeof folder.text + sizeof WC_FILE_PREFIX];
-    WC_TRY(wc_path_folder(&folder));
-    snprintf(start, sizeof start, "%s/" WC_FILE_PREFIX, folder.text);
-    WC_TRY(wc_path_each(start, note, found));
-    if (found->count > 0)
-        qsort(found->paths.at, found->count, sizeof(wc_path), by_name);
-    return found->status;
+void wc_objects_list(const wc_listing *files, wcast_visitor *visit, void *context) {
+    wc_listing_each(files, "", visit_if_object, &(visitor){visit, context});
 }
 
 wcast_status wcast_objects_list(wcast_visitor *visit, void *context) {
     WC_REQUIRE(visit);
-    listing found = {0};
-    wcast_status status = list(&found);
-    for (size_t i = 0; status == WCAST_OK && i < found.count; i++)
-        visit(wc_path_name(&found.paths.at[i]), context);
-    free(found.paths.at);
+    wc_listing files = {0};
+    wcast_status status = wc_listing_read_all(&files);
+    if (status == WCAST_OK)
+        wc_objects_list(&files, visit, context);
+    wc_listing_free(&files);
     return status;
 }
 
 wcast_status wcast_objects_collect(wcast_visitor *visit, void *context) {
-    listing found = {0};
+    wc_listing files = {0};
     wc_failure failure = {0};
-    wc_failure_keep(&failure, list(&found));
+    wc_failure_keep(&failure, wc_listing_read_all(&files));
     /* Backwards, so that a child segment is reported before it would go silently with its
      * object. */
-    for (size_t i = found.count; i-- > 0;) {
-        wcast_status status = wc_segment_collect(&found.paths.at[i]);
+    for (size_t i = files.count; i-- > 0;) {
+        wc_path path;
+        snprintf(path.text, sizeof path.text, "%s", files.paths.at[i]);
+        wcast_status status = is_own_segment(&path) ? wc_segment_collect(&path) : WCAST_ERR_REFUSED;
         if (status == WCAST_OK && visit)
-            visit(wc_path_name(&found.paths.at[i]), context);
+            visit(wc_path_name(&path), context);
         if (status != WCAST_ERR_EXISTS && status != WCAST_ERR_NOT_FOUND &&
             status != WCAST_ERR_REFUSED)
             wc_failure_keep(&failure, status);
     }
-    free(found.paths.at);
+    wc_listing_free(&files);
     return wc_failure_take(&failure);
 }

@@ -7,12 +7,14 @@
 #define WC_INSPECT_REPORT_H
 
 #include "channel/protocol/arena.h"
+#include "inspect/listing.h"
 
 #include <weightcast/inspect.h>
 
 /* It owns everything that its `stats` point to. */
 typedef struct wc_report {
     wcast_stats stats;
+    const wc_listing *files; /* borrowed while it is being read */
     char kind[sizeof(wc_kind){0}.name + 1];
     wcast_channel_stats channel;
     wcast_reducer_stats reducer;

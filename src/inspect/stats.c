@@ -36,13 +36,14 @@ static wcast_status read_kind(wc_report *report, wc_channel *channel) {
 }
 
 /* `channel` has only its segment open, which may be of any kind. */
-static wcast_status read_object(wc_report *report, wc_channel *channel) {
+static wcast_status read_object(wc_report *report, const wc_listing *files, wc_channel *channel) {
     const wc_segment *segment = &channel->segment;
+    report->files = files;
     memcpy(report->kind, segment->header->kind, sizeof segment->header->kind);
     report->stats = (wcast_stats){.kind = report->kind, .host_bytes = segment->mapping.size_bytes};
     read_roster(report, segment);
-    WC_TRY(
-        wc_path_each(wc_path_data_files(&segment->path).text, add_size, &report->stats.host_bytes));
+    wc_listing_each(files, wc_path_data_files(&segment->path).text, add_size,
+                    &report->stats.host_bytes);
     wcast_status status = read_kind(report, channel);
     WC_TRY(wc_segment_check_linked(segment));
     return status == WCAST_ERR_NOT_FOUND ? WCAST_OK : status;
@@ -62,15 +63,14 @@ static wcast_status find(const char *name, wc_path *path) {
     return WCAST_OK;
 }
 
-static wcast_status read_named(const char *name, const wcast_stats **stats) {
-    WC_REQUIRE(stats);
-    *stats = NULL;
+static wcast_status read_named(const wc_listing *files, const char *name,
+                               const wcast_stats **stats) {
     wc_path path;
     wc_channel channel = {0};
     WC_TRY(find(name, &path));
     WC_TRY(wc_segment_observe(&channel.segment, &path));
     wc_report *report = calloc(1, sizeof *report);
-    wcast_status status = report ? read_object(report, &channel) : wc_fail_memory();
+    wcast_status status = report ? read_object(report, files, &channel) : wc_fail_memory();
     wc_segment_close(&channel.segment);
     if (status == WCAST_OK)
         *stats = &report->stats;
@@ -79,6 +79,23 @@ static wcast_status read_named(const char *name, const wcast_stats **stats) {
     return status;
 }
 
+wcast_status wc_stats_read(const wc_listing *files, const char *name, const wcast_stats **stats) {
+    *stats = NULL;
+    return wc_about(read_named(files, name, stats), "object", name);
+}
+
+static wcast_status list_and_read(wc_listing *files, const char *name, const wcast_stats **stats) {
+    WC_REQUIRE(stats);
+    *stats = NULL;
+    wc_path path;
+    WC_TRY(find(name, &path));
+    WC_TRY(wc_listing_read(files, path.text));
+    return read_named(files, name, stats);
+}
+
 wcast_status wcast_stats_read(const char *name, const wcast_stats **stats) {
-    return wc_about(read_named(name, stats), "object", name);
+    wc_listing files = {0};
+    wcast_status status = list_and_read(&files, name, stats);
+    wc_listing_free(&files);
+    return wc_about(status, "object", name);
 }

@@ -6,6 +6,7 @@
 
 #include "cli/support/stop.h"
 #include "cli/support/text.h"
+#include "inspect/listing.h"
 
 const cli_object *cli_survey_find(const cli_survey *survey, const char *name) {
     for (size_t i = 0; i < survey->count; i++)
@@ -14,15 +15,14 @@ const cli_object *cli_survey_find(const cli_survey *survey, const char *name) {
     return NULL;
 }
 
-/* Even a listing can repeat a name, if the object is made again while the folder is being read. */
-static bool add(cli_survey *survey, const char *name, bool even_if_absent) {
-    if (cli_survey_find(survey, name))
-        return true;
+/* Without `files` the user has named the object, so it is added even if it is absent. */
+static bool add(cli_survey *survey, const char *name, const wc_listing *files) {
     if (!cli_ok(wc_reserve(survey->objects, survey->count + 1)))
         return false;
     cli_object object = {0};
-    object.status = wcast_stats_read(name, &object.stats);
-    if (object.status == WCAST_ERR_NOT_FOUND && !even_if_absent)
+    object.status =
+        files ? wc_stats_read(files, name, &object.stats) : wcast_stats_read(name, &object.stats);
+    if (object.status == WCAST_ERR_NOT_FOUND && files)
         return true;
     object.name = strdup(name);
     object.message = object.stats ? NULL : strdup(wcast_last_error());
@@ -30,23 +30,31 @@ static bool add(cli_survey *survey, const char *name, bool even_if_absent) {
     return (object.name && (object.stats || object.message)) || cli_fail_memory();
 }
 
-typedef struct listing {
+typedef struct reading {
     cli_survey *survey;
+    wc_listing files;
     bool ok;
-} listing;
+} reading;
 
 static void add_listed(const char *name, void *context) {
-    listing *progress = context;
-    progress->ok = progress->ok && add(progress->survey, name, false);
+    reading *progress = context;
+    progress->ok = progress->ok && add(progress->survey, name, &progress->files);
+}
+
+static bool add_all(cli_survey *survey) {
+    reading progress = {.survey = survey};
+    progress.ok = cli_ok(wc_listing_read_all(&progress.files));
+    wc_objects_list(&progress.files, add_listed, &progress);
+    wc_listing_free(&progress.files);
+    return progress.ok;
 }
 
 bool cli_survey_read(cli_survey *survey, cli_word_list names) {
-    listing progress = {survey, true};
     survey->time_ns = cli_now_ns();
     if (names.count == 0)
-        return cli_ok(wcast_objects_list(add_listed, &progress)) && progress.ok;
+        return add_all(survey);
     for (size_t i = 0; i < names.count; i++)
-        if (!add(survey, names.at[i], true))
+        if (!cli_survey_find(survey, names.at[i]) && !add(survey, names.at[i], NULL))
             return false;
     return true;
 }
