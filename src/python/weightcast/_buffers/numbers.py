@@ -1,6 +1,7 @@
 """Python numbers and lists of them, as arrays for a batcher's fields."""
 
 import contextlib
+import functools
 import reprlib
 from typing import Any
 
@@ -51,9 +52,15 @@ def as_array(field: str, value: Any, dtype: str | None) -> Any:
     return _for_field(given, dtype)
 
 
+@functools.lru_cache(64)
+def _name_of(dtype: Any) -> str:
+    """NumPy takes longer to name a dtype than to convert a short list."""
+    return str(dtype.name)
+
+
 def _fits_whole(array: Any, dtype: str) -> bool:
     """Whether its extremes show that it fits, which spares a long list the check of each item."""
-    if array.dtype.name == dtype != "float64":  # a float64 array may have rounded an integer
+    if _name_of(array.dtype) == dtype != "float64":  # a float64 array may have rounded an integer
         return True
     if array.size == 0 or array.dtype.kind not in "biuf":
         return array.dtype.kind == "c" and "complex" in dtype
@@ -67,7 +74,7 @@ def _fits_whole(array: Any, dtype: str) -> bool:
 
 
 def _for_field(array: Any, dtype: str) -> Any:
-    is_cast_later = "float" in dtype and array.dtype.name != dtype
+    is_cast_later = "float" in dtype and _name_of(array.dtype) != dtype
     return array.astype("float64" if is_cast_later else dtype)
 
 

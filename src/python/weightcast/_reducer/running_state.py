@@ -17,6 +17,7 @@ from .._weights.dlpack import is_numpy_scalar
 from .._weights.filling import fill
 from .._weights.flatten import tensors_of
 from .._weights.names import Names
+from .._weights.spec import listed
 from .._weights.trees import TensorInfo
 from .reducer import Timeout, Worker, log_resumed, positive
 
@@ -44,7 +45,10 @@ def _as_tensor(number: Any, dtype: str) -> Any:
 def _with_tensors(value: Any, stored: Mapping[str, TensorInfo]) -> Any:
     """The value as weights. A number, alone or in a dict, gets the dtype that is stored for it."""
     weights = _as_weights(value)
-    if not isinstance(weights, dict) or not any(map(_is_number, weights.values())):
+    if not isinstance(weights, dict):
+        return weights
+    one_of_each_type = {type(item): item for item in weights.values()}
+    if not any(map(_is_number, one_of_each_type.values())):
         return weights
     return {
         name: _as_tensor(item, stored[name].dtype if name in stored else _dtype_for(item))
@@ -153,7 +157,8 @@ class RunningState(Worker):
         worker = self._worker()
         if out is None:
             blanks = {name: worker._blanks.make(info) for name, info in self._layout.items()}
-            out = blanks.get(_SINGLE, blanks)
+            worker._handle.read(listed(blanks, writable=True), self._timeout)
+            return blanks.get(_SINGLE, blanks)
         fill(_as_weights(out), self._names, lambda into: worker._handle.read(into, self._timeout))
         return out
 
