@@ -6,6 +6,7 @@ PEFT is optional, and is imported only for a model that has been through it.
 from __future__ import annotations
 
 import copy
+import functools
 import json
 import operator
 import tempfile
@@ -48,8 +49,14 @@ _UNSEEN_SETTINGS = (
 )
 
 
+@functools.lru_cache(256)
+def _is_peft_class(kind: type) -> bool:
+    return any(base.__module__.startswith("peft.") for base in kind.__mro__)
+
+
 def _is_from_peft(module: object) -> bool:
-    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+    kind: type = type(module)
+    return _is_peft_class(kind)
 
 
 def _is_adapted(module: object) -> bool:

@@ -14,10 +14,11 @@ from torch.distributed.tensor import DTensor
 
 import weightcast
 from weightcast import InvalidError, InvalidTypeError, MismatchError, VersionNumber
+from weightcast._torch import modules
 
 from . import _peft
 from ._checkpoint import Checkpoint, require_ties
-from ._models import identity, pretrained_model, rebuilt, require_convertible, require_unflattened
+from ._models import identity, pretrained_model, require_convertible, require_unflattened
 from ._peft import Merged
 from ._slices import sharded_like
 
@@ -186,33 +187,36 @@ class Publisher(weightcast.Publisher):
         if (checkpoint := self._checkpoint) is None:
             find = self._base.get_parameter_or_buffer
             require_ties(self._ties, lambda key: identity(find(key)))
-            only = None if changed is None else self._keys_of(changed)
+            prefix = "0." if self._is_adapter else ""  # it was given a list of models
+            only = None if changed is None else [prefix + key for key in changed]
         else:
             now = Merged(self._model)
             checkpoint.check(now)
-            only = None if changed is None else checkpoint.made_of(changed, now)
+            only = None if changed is None else checkpoint.made_of(set(changed.values()), now)
             source = checkpoint.tensors(now)
             if checkpoint.are_views(now):
                 source = dict(source)  # which is copied in one call, with no wait for a GPU
         return source, only, {**self._files, **(meta or {})}
 
-    def _tensors_named(self, only: Iterable[str]) -> set[int]:
-        """The ids of the model's tensors with those names, with or without PyTorch's wrappers."""
+    def _tensors_named(self, only: Iterable[str]) -> dict[str, int]:
+        """The ids of the model's tensors with those names, with or without PyTorch's wrappers.
+
+        Returns:
+            Each by every name that it has without the wrappers. Tied ones have several.
+        """
         if isinstance(only, (str, bytes)) or not isinstance(only, Iterable):
             raise InvalidTypeError(f"only must be a list of tensor names, not {only!r}")
-        own = self._model.state_dict(keep_vars=True)  # which also makes FSDP2 reshard
-        own |= rebuilt(self._model).state_dict(keep_vars=True)
-        own |= dict(self._model.named_parameters(remove_duplicate=False))
+        state = modules.list_state(modules.walk(self._model))  # which also makes FSDP2 reshard
+        keys, own = list(only), dict(zip(state.names, state.values, strict=True))
+        if not all(key in own for key in keys):
+            own |= self._model.state_dict(keep_vars=True)
+            own |= self._model.named_parameters(remove_duplicate=False)
         try:
-            return {id(own[key]) for key in only}
+            ids = {id(own[key]) for key in keys}
         except KeyError as key:
             raise MismatchError(f"only names {key}, which is not a tensor of the model") from None
-
-    def _keys_of(self, changed: set[int]) -> list[str]:
-        """All the names that the plain publisher knows those tensors by. Tied ones have several."""
-        state = rebuilt(self._model).state_dict(keep_vars=True)
-        prefix = "0." if self._is_adapter else ""  # it was given a list of models
-        return [prefix + key for key, tensor in state.items() if id(tensor) in changed]
+        pairs = zip(state.names, map(id, state.values), strict=True)
+        return {key: tensor for key, tensor in pairs if tensor in ids}
 
     @classmethod
     def attach(cls, *_arguments: Any, **_options: Any) -> NoReturn:
