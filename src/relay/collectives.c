@@ -5,7 +5,7 @@
 
 #include <inttypes.h>
 
-#define PROTOCOL 6 /* raise it with any change to the steps, the messages or patches */
+#define PROTOCOL 7 /* raise it with any change to the steps, the messages or patches */
 
 /* How long one call of the link's broadcast should take. The link may slow down this many times
  * over before its mirrors are taken for silent. */
@@ -58,7 +58,10 @@ wcast_status wc_broadcast(wcast_relay *relay, void *data, size_t size_bytes) {
  *
  * The link's own speed must leave out the time for patches, or they would make it look slow enough
  * to need them. The other ranks apply a patch after it has arrived, so their time can be taken off.
- * Rank 0 makes the next one while the bytes travel, and the result is then only a lower bound. */
+ * Rank 0 makes the next one while the bytes travel, and the result is then only a lower bound.
+ *
+ * A rank that loses its core for a moment makes one short transfer look many times slower. So the
+ * speed falls by at most half at a time. */
 static void measure_link(wc_session *session, const wc_message_header *sum) {
     uint64_t sent_bytes = session->sent_bytes;
     session->sent_bytes = 0;
@@ -70,8 +73,8 @@ static void measure_link(wc_session *session, const wc_message_header *sum) {
     session->next_call_bytes = wc_round_up((uint64_t)fitting_bytes + 1, LEAST_CALL_BYTES);
     int64_t link_ns = took_ns - sum->applying_ns / (session->link.rank_count - 1);
     double bytes_per_ns = (double)sent_bytes / (double)(link_ns > 0 ? link_ns : 1);
-    if (session->coding_ns == 0 || bytes_per_ns > session->bytes_per_ns)
-        session->bytes_per_ns = bytes_per_ns;
+    double least = session->coding_ns == 0 ? session->bytes_per_ns / 2 : session->bytes_per_ns;
+    session->bytes_per_ns = bytes_per_ns > least ? bytes_per_ns : least;
 }
 
 wcast_status wc_all_reduce(wcast_relay *relay, wcast_status own, wc_message_header *message,

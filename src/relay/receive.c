@@ -14,7 +14,7 @@ typedef struct receiving {
     wc_pieces rest;
 } receiving;
 
-static wcast_status adopt_preamble(receiving *receive, const wc_chunk_message *chunk) {
+static wcast_status adopt_preamble(receiving *receive, const wc_chunk *chunk) {
     wcast_relay *relay = receive->relay;
     const wc_layout *layout = &relay->mirror.writer.arena.layout;
     size_t bits_bytes = chunk->size_bytes - chunk->meta_bytes;
@@ -59,8 +59,7 @@ static wcast_status apply_patch(receiving *receive, wc_pieces pieces, size_t siz
 
 /* Takes part in the chunk's broadcast. A failure to unpack it goes in *own, for the next all-reduce
  * to report. */
-static wcast_status receive_chunk(receiving *receive, const wc_chunk_message *chunk,
-                                  wcast_status *own) {
+static wcast_status receive_chunk(receiving *receive, const wc_chunk *chunk, wcast_status *own) {
     wcast_relay *relay = receive->relay;
     if (chunk->meta_bytes > chunk->size_bytes ||
         (receive->claim && chunk->piece_count > receive->rest.count))
@@ -100,15 +99,21 @@ static wcast_status finish(receiving *receive, const wc_chunk_message *outcome) 
     return WCAST_OK;
 }
 
-wcast_status wc_transfer_receive(wcast_relay *relay, wc_chunk_message *outcome) {
+/* A chunk that comes with the step's message counts on every open mirror to take it. */
+wcast_status wc_transfer_receive(wcast_relay *relay, const wc_chunk *first,
+                                 wc_chunk_message *outcome) {
     receiving receive = {.relay = relay, .claim = relay->mirror.claim};
     if (receive.claim)
         receive.rest = wc_transfer_list(relay, &relay->mirror.writer.arena.layout, NULL);
-    for (wcast_status own = WCAST_OK;;) {
-        *outcome = (wc_chunk_message){.refusals = receive.refusal.status != WCAST_OK};
+    bool lacks_slot = first && wc_mirror_is_open(&relay->mirror) && !receive.claim;
+    wcast_status own = WCAST_OK;
+    if (first)
+        WC_TRY(receive_chunk(&receive, first, &own));
+    for (;;) {
+        *outcome = (wc_chunk_message){.refusals = lacks_slot || receive.refusal.status != WCAST_OK};
         WC_TRY(WC_ALL_REDUCE(relay, own, outcome));
-        if (outcome->size_bytes == 0)
+        if (outcome->chunk.size_bytes == 0)
             return finish(&receive, outcome);
-        WC_TRY(receive_chunk(&receive, outcome, &own));
+        WC_TRY(receive_chunk(&receive, &outcome->chunk, &own));
     }
 }

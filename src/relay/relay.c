@@ -1,5 +1,5 @@
 /* A relay's life: opening, changing links, and closing. */
-#include "relay/transfer.h"
+#include "relay/step.h"
 
 #include <stdlib.h>
 #include <unistd.h>

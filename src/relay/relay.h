@@ -21,7 +21,11 @@ typedef struct wc_session {
     bool idle;           /* the last step forwarded nothing */
     uint64_t call_bytes; /* the most that one call of the link's broadcast carries */
     int64_t coding_ns;   /* spent on making or applying patches since the last all-reduce */
-    bool distrusts_base; /* a patch has been refused since `newest` arrived */
+    bool distrusts_base; /* a transfer has been refused since `newest` arrived */
+
+    /* What the next forecast goes by. */
+    bool looked_ready;                  /* every rank did, in the last one */
+    int64_t mirror_count, ranks_on_gpu; /* when the ranks last got ready for a version */
 
     /* Only on rank 0. */
     double bytes_per_ns; /* the link's speed without the time for patches, or 0 until measured */
@@ -86,13 +90,6 @@ static inline wcast_status wc_relay_close_mirror(wcast_relay *relay, bool finish
     wc_heartbeat_stop(&relay->heartbeat);
     return wc_mirror_close(&relay->mirror, finished);
 }
-
-/* This and wc_relay_forward are collective. Both may leave a slot claimed when they fail. */
-wcast_status wc_relay_step(wcast_relay *relay, bool wait);
-
-/* Sends every mirror version `number`, or with `or_later` the newest. Does nothing if rank 0 can no
- * longer pin it. */
-wcast_status wc_relay_forward(wcast_relay *relay, uint64_t number, bool or_later);
 
 /* Builds a communicator and describes it as a link, which must be closed even after a failure. */
 wcast_status wc_nccl_connect(wcast_relay *relay, const wcast_nccl_options *options,

@@ -16,21 +16,9 @@ enum { DIRECT_CALLS = 16 };
 /* A patch that is this much smaller is sent on any link, since others may need the link too. */
 enum { ALWAYS_WORTH_A_PATCH = 25 };
 
-typedef struct sending {
-    wcast_relay *relay;
-    wc_arena *arena;   /* the source's, or that of rank 0's own mirror */
-    uint32_t slot;     /* pinned, or WC_NO_SLOT */
-    bool is_revocable; /* the pin is one that a publisher may revoke */
-    bool is_kept;
-    wcast_version version;
-    const char *base;       /* where the base lies, while patches can be made */
-    bool all_receive;       /* no rank must discard chunks in its scratch */
-    bool is_refused;        /* a rank has refused a patch, so the rest is not worth sending */
-    const uint8_t *changed; /* NULL for all tensors */
-    wc_pieces rest;
-} sending;
-
-static void unpin(sending *send) {
+void wc_transfer_unpin(wc_sending *send) {
+    if (!send->arena)
+        return;
     if (send->slot != WC_NO_SLOT && send->is_revocable)
         wc_channel_unpin_revocable(send->arena->channel, send->slot);
     else if (send->slot != WC_NO_SLOT)
@@ -40,7 +28,7 @@ static void unpin(sending *send) {
 
 /* A link can send only from memory on its own device. If the slots are elsewhere, rank 0 first
  * copies the version to a mirror of its own on that device. */
-static wcast_status move_to_own_mirror(sending *send, wc_wait *wait) {
+static wcast_status move_to_own_mirror(wc_sending *send, wc_wait *wait) {
     wc_mirror *mirror = &send->relay->mirror;
     wcast_status status = WCAST_OK;
     if (mirror->claim) {
@@ -48,7 +36,7 @@ static wcast_status move_to_own_mirror(sending *send, wc_wait *wait) {
                         mirror->copies.device); /* registers host slots with CUDA */
         status = wc_mirror_copy(mirror, send->arena, send->slot, send->is_kept);
     }
-    unpin(send);
+    wc_transfer_unpin(send);
     send->arena = &mirror->writer.arena;
     WC_TRY(status);
     return wc_arena_pin(send->arena, send->version.number, wait, &send->slot);
@@ -56,7 +44,7 @@ static wcast_status move_to_own_mirror(sending *send, wc_wait *wait) {
 
 /* Pins the version. It succeeds without a slot if the version has gone meanwhile, if a publisher is
  * slow to write its only slot, or if the source is itself a mirror and has just changed its run. */
-static wcast_status pin(sending *send, uint64_t number) {
+static wcast_status pin(wc_sending *send, uint64_t number) {
     wcast_relay *relay = send->relay;
     wc_wait wait = wc_wait_for(wc_relay_own_timeout_ns(relay));
     wcast_status status = wc_route_pin(&relay->source.route, number, &wait, &send->slot);
@@ -65,7 +53,7 @@ static wcast_status pin(sending *send, uint64_t number) {
     wcast_kept kept = wc_relay_source_kept(&relay->source);
     send->version = wc_arena_version_in(send->arena, send->slot);
     if (send->version.channel_id != relay->session.run) {
-        unpin(send);
+        wc_transfer_unpin(send);
         return WCAST_OK;
     }
     send->is_kept = wc_kept_has(&kept, send->version.number);
@@ -73,15 +61,15 @@ static wcast_status pin(sending *send, uint64_t number) {
     return wc_mirror_is_open(&relay->mirror) ? move_to_own_mirror(send, &wait) : WCAST_OK;
 }
 
-static bool is_overwritten(const sending *send) {
+static bool is_overwritten(const wc_sending *send) {
     return send->is_revocable && !wc_channel_holds_revocable(send->arena->channel, send->slot);
 }
 
 /* Chooses the tensors to send, and the base that patches are made against. */
-static void select_tensors(sending *send, const wc_readiness *ranks) {
+static void select_tensors(wc_sending *send) {
     wcast_relay *relay = send->relay;
     const wc_arena *arena = send->arena;
-    bool has_base = !ranks->without_base && !relay->session.distrusts_base;
+    bool has_base = !send->ranks.without_base && !relay->session.distrusts_base;
     wcast_version base = has_base ? relay->session.newest : (wcast_version){0};
     uint64_t since = wc_arena_common_ancestor(arena, &base, &send->version);
     if (!wc_arena_all_changed(arena, since)) {
@@ -90,20 +78,9 @@ static void select_tensors(sending *send, const wc_readiness *ranks) {
     }
     send->rest = wc_transfer_list(relay, &arena->layout, send->changed);
     send->base = wc_relay_source_base(&relay->source, &base);
-    send->all_receive = ranks->receivers == relay->session.link.rank_count - 1;
 }
 
-/* `own` is the status of packing the chunk. If that failed, every rank fails and nothing is
- * sent. */
-static wcast_status announce_and_send(sending *send, wcast_status own, wc_chunk_message chunk,
-                                      void *data) {
-    size_t size_bytes = chunk.size_bytes;
-    WC_TRY(WC_ALL_REDUCE(send->relay, own, &chunk));
-    send->is_refused = chunk.refusals != 0;
-    return wc_broadcast(send->relay, data, size_bytes);
-}
-
-static wcast_status send_preamble(sending *send) {
+static wcast_status pack_preamble(wc_sending *send) {
     wcast_relay *relay = send->relay;
     const wc_layout *layout = &send->arena->layout;
     size_t meta_bytes = relay->meta.text ? strlen(relay->meta.text) : 0;
@@ -115,17 +92,15 @@ static wcast_status send_preamble(sending *send) {
     uint8_t *bits = memset(relay->preamble.at + meta_bytes, 0, size_bytes - meta_bytes);
     for (uint32_t i = 0; send->changed && i < layout->count; i++)
         bits[i / 8] |= (uint8_t)((send->changed[i] == WC_COPY) << i % 8);
-    char *data = relay->scratch.data;
-    return announce_and_send(
-        send, wc_scratch_copy(&relay->scratch, data, relay->preamble.at, size_bytes),
-        (wc_chunk_message){.size_bytes = size_bytes, .meta_bytes = meta_bytes}, data);
+    send->chunk = (wc_chunk){.size_bytes = size_bytes, .meta_bytes = meta_bytes};
+    return wc_scratch_copy(&relay->scratch, relay->scratch.data, relay->preamble.at, size_bytes);
 }
 
-static char *slot_of(const sending *send) {
+static char *slot_of(const wc_sending *send) {
     return send->arena->slots[send->slot].base;
 }
 
-static wc_patch patch_of(const sending *send, wc_pieces pieces) {
+static wc_patch patch_of(const wc_sending *send, wc_pieces pieces) {
     return (wc_patch){.pieces = pieces.at,
                       .piece_count = pieces.count,
                       .base = send->base,
@@ -145,7 +120,7 @@ static wc_pieces take_batch(wc_pieces *list) {
     return wc_take_pieces(list, count);
 }
 
-static bool is_worth_a_patch(const sending *send, wc_pieces batch) {
+static bool is_worth_a_patch(const wc_sending *send, wc_pieces batch) {
     if (!send->base)
         return false;
     wc_patch patch = patch_of(send, batch);
@@ -159,13 +134,15 @@ static bool is_worth_a_patch(const sending *send, wc_pieces batch) {
 }
 
 /* Takes the next batch, and as many after it as can go in the same way. */
-static wc_pieces take_chunk(sending *send, bool *is_patch) {
+static wc_pieces take_chunk(wc_sending *send, bool *is_patch) {
     wc_pieces chunk = take_batch(&send->rest);
     *is_patch = is_worth_a_patch(send, chunk);
     bool is_direct = !*is_patch && wc_is_one_stretch(chunk);
     uint64_t most_bytes = *is_patch ? WC_RELAY_PATCHED_BYTES : WC_RELAY_CHUNK_BYTES;
     uint64_t direct_bytes = DIRECT_CALLS * send->relay->session.call_bytes;
-    if (is_direct && send->all_receive && direct_bytes > most_bytes)
+    /* A rank without a slot must discard each chunk in its scratch. */
+    bool all_receive = send->ranks.receivers == send->relay->session.link.rank_count - 1;
+    if (is_direct && all_receive && direct_bytes > most_bytes)
         most_bytes = direct_bytes;
     for (uint64_t batches = most_bytes / BATCH_BYTES; batches > 1 && send->rest.count > 0;
          batches--) {
@@ -181,7 +158,7 @@ static wc_pieces take_chunk(sending *send, bool *is_patch) {
 
 /* Makes a patch in the scratch and gives its size. If a publisher has taken the base's slot back,
  * the patch is worthless: the result is SIZE_MAX, and the rest of the version goes unpatched. */
-static size_t make_patch(sending *send, wc_pieces pieces) {
+static size_t make_patch(wc_sending *send, wc_pieces pieces) {
     wcast_relay *relay = send->relay;
     wc_patch patch = patch_of(send, pieces);
     int64_t started_ns = wc_now_ns();
@@ -191,40 +168,36 @@ static size_t make_patch(sending *send, wc_pieces pieces) {
     return send->base ? patch.size_bytes : SIZE_MAX;
 }
 
-static wcast_status send_chunk(sending *send) {
-    wcast_relay *relay = send->relay;
+/* Leaves the chunk empty if there is nothing more to send. */
+static wcast_status pack_chunk(wc_sending *send) {
+    send->chunk = (wc_chunk){0};
+    send->data = send->relay->scratch.data;
+    send->is_announced = false;
+    if (send->rest.count == 0 || send->is_refused || is_overwritten(send))
+        return WCAST_OK;
     bool is_patch;
     wc_pieces pieces = take_chunk(send, &is_patch);
-    wc_chunk_message chunk = {.size_bytes = wc_stretches_bytes(pieces),
-                              .piece_count = pieces.count};
+    send->chunk = (wc_chunk){.size_bytes = wc_stretches_bytes(pieces), .piece_count = pieces.count};
     size_t patch_bytes = is_patch ? make_patch(send, pieces) : SIZE_MAX;
-    if (patch_bytes < chunk.size_bytes) {
-        chunk.size_bytes = patch_bytes;
-        chunk.is_patch = true;
-        return announce_and_send(send, WCAST_OK, chunk, relay->scratch.data);
+    if (patch_bytes < send->chunk.size_bytes) {
+        send->chunk.size_bytes = patch_bytes;
+        send->chunk.is_patch = true;
+        return WCAST_OK;
     }
-    if (wc_is_one_stretch(pieces))
-        return announce_and_send(send, WCAST_OK, chunk, slot_of(send) + pieces.at->offset);
-    return announce_and_send(send, wc_copy_stretches(relay, pieces, slot_of(send), WC_GATHER),
-                             chunk, relay->scratch.data);
-}
-
-static wcast_status send_chunks(sending *send, const wc_readiness *ranks) {
-    select_tensors(send, ranks);
-    WC_TRY(send_preamble(send));
-    while (send->rest.count > 0 && !send->is_refused && !is_overwritten(send))
-        WC_TRY(send_chunk(send));
+    if (!wc_is_one_stretch(pieces))
+        return wc_copy_stretches(send->relay, pieces, slot_of(send), WC_GATHER);
+    send->data = slot_of(send) + pieces.at->offset;
     return WCAST_OK;
 }
 
-static void make_revocable(sending *send) {
+static void make_revocable(wc_sending *send) {
     wc_channel_make_revocable(send->arena->channel, send->slot);
     send->is_revocable = true;
 }
 
 /* The slot of the mirrors' newest version stays under a revocable pin, as the base of the next
  * patch. */
-static void keep_as_base(sending *send) {
+static void keep_as_base(wc_sending *send) {
     wc_relay_source *source = &send->relay->source;
     wc_relay_source_drop_base(source);
     if (!send->is_revocable)
@@ -233,36 +206,53 @@ static void keep_as_base(sending *send) {
     send->slot = WC_NO_SLOT;
 }
 
-static wcast_status send_pinned(sending *send, const wc_readiness *ranks, bool irrevocable,
-                                wc_chunk_message *outcome) {
-    wcast_relay *relay = send->relay;
+wcast_status wc_transfer_prepare(wcast_relay *relay, const wc_readiness *ranks, uint64_t number,
+                                 bool irrevocable, wc_sending *send) {
+    *send = (wc_sending){.relay = relay,
+                         .ranks = *ranks,
+                         .arena = wc_relay_source_arena(&relay->source),
+                         .slot = WC_NO_SLOT,
+                         .data = relay->scratch.data};
+    WC_TRY(pin(send, number));
+    if (send->slot == WC_NO_SLOT)
+        return WCAST_OK;
     /* The base and this transfer cannot share the slot's one revocable pin. */
     if (relay->source.base == &send->arena->slots[send->slot])
         wc_relay_source_drop_base(&relay->source);
     if (!irrevocable)
         make_revocable(send);
-    if (ranks->receivers)
-        WC_TRY(send_chunks(send, ranks));
+    if (!ranks->receivers)
+        return WCAST_OK;
+    select_tensors(send);
+    WC_TRY(pack_preamble(send));
+    return send->chunk.size_bytes ? WCAST_OK : pack_chunk(send);
+}
+
+/* Fills in the last message, which says whether the chunks made a whole version. */
+static void conclude(wc_sending *send, wc_chunk_message *outcome) {
+    const wc_readiness *ranks = &send->ranks;
     outcome->was_overwritten = is_overwritten(send);
     if (outcome->was_overwritten || send->is_refused || wc_arena_has_lost(send->arena, send->slot))
-        return WCAST_OK;
+        return;
     outcome->version = send->version;
     outcome->is_kept = send->is_kept;
     if (!ranks->on_gpu && (ranks->receivers || ranks->up_to_date) &&
-        send->version.number >= relay->session.newest.number)
+        send->version.number >= send->relay->session.newest.number)
         keep_as_base(send);
-    return WCAST_OK;
 }
 
-wcast_status wc_transfer_send(wcast_relay *relay, const wc_readiness *ranks, uint64_t number,
-                              bool irrevocable, wc_chunk_message *outcome) {
-    sending send = {
-        .relay = relay, .arena = wc_relay_source_arena(&relay->source), .slot = WC_NO_SLOT};
+/* If a chunk cannot be packed, the last message comes in its place and fails on every rank. */
+wcast_status wc_transfer_send(wc_sending *send, wcast_status own, wc_chunk_message *outcome) {
+    for (; own == WCAST_OK && send->chunk.size_bytes != 0; own = pack_chunk(send)) {
+        wc_chunk_message message = {.chunk = send->chunk};
+        if (!send->is_announced)
+            WC_TRY(WC_ALL_REDUCE(send->relay, WCAST_OK, &message));
+        send->is_refused = message.refusals != 0;
+        WC_TRY(wc_broadcast(send->relay, send->data, send->chunk.size_bytes));
+    }
     *outcome = (wc_chunk_message){0};
-    wcast_status pinning = pin(&send, number), status = WCAST_OK;
-    if (pinning == WCAST_OK && send.slot != WC_NO_SLOT)
-        status = send_pinned(&send, ranks, irrevocable, outcome);
-    unpin(&send);
-    WC_TRY(status);
-    return WC_ALL_REDUCE(relay, pinning, outcome);
+    if (own == WCAST_OK && send->slot != WC_NO_SLOT)
+        conclude(send, outcome);
+    wc_transfer_unpin(send);
+    return WC_ALL_REDUCE(send->relay, own, outcome);
 }

@@ -1,27 +1,8 @@
-/* One step of a relay, whatever the link:
- *
- *     all-reduce    rank 0 says what is new: a tensor table, versions, releases, the channel's end
- *     broadcast     the table, if the channel is new; each rank then opens its mirror
- *     forward       each version that the mirrors lack: the newest, and the kept ones */
-#include "relay/transfer.h"
+/* Finding out what is new, and bringing the mirrors up to date with it. */
+#include "relay/step.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
-
-/* The control message with which rank 0 begins a step. */
-typedef struct step_message {
-    wc_message_header header;
-    uint64_t ended;                   /* the mirrors are to close */
-    uint64_t learner;                 /* a wcast_learner_state */
-    uint64_t table_bytes, slot_count; /* both 0 unless a new table follows */
-    wc_numbering numbering;
-    uint64_t newest; /* a number that the mirrors have yet to reach, or 0 */
-    uint64_t last;   /* with `ended`: the number of a finished learner's last version, or 0 */
-    wcast_kept kept;
-
-    /* From the other ranks: how many have a learner on their host, and the sum of their numbers. */
-    int64_t learners_elsewhere, learner_rank;
-} step_message;
 
 /* Finds out which ranks share a folder. */
 static wcast_status find_shared_hosts(wcast_relay *relay) {
@@ -45,7 +26,7 @@ static wcast_status find_shared_hosts(wcast_relay *relay) {
 /* Describes the channel as it is now. The kept versions are read after the head, so the list lacks
  * any that was released to make room for the head's version. A mirror with as many slots as the
  * channel therefore has room for them all. */
-static void describe(wcast_relay *relay, step_message *news) {
+static void describe(wcast_relay *relay, wc_step_message *news) {
     wc_session *session = &relay->session;
     const wc_relay_source *source = &relay->source;
     const wc_arena *arena = wc_relay_source_arena(source);
@@ -76,15 +57,23 @@ static bool is_due(const wc_session *session, uint64_t kept) {
     return kept <= session->newest.number && !wc_kept_has(&session->kept, kept);
 }
 
-static bool has_versions(const wc_session *session, const step_message *news) {
+static bool has_kept_due(const wc_session *session, const wc_step_message *news) {
     for (size_t i = 0; i < news->kept.count; i++)
         if (is_due(session, news->kept.versions[i]))
             return true;
-    return news->newest != 0;
+    return false;
+}
+
+static bool has_versions(const wc_session *session, const wc_step_message *news) {
+    return news->newest != 0 || has_kept_due(session, news);
+}
+
+static bool begins_with_newest(const wc_session *session, const wc_step_message *news) {
+    return news->newest != 0 && !news->table_bytes && !has_kept_due(session, news);
 }
 
 /* Those of the mirrors' kept versions that the channel still keeps. */
-static wcast_kept still_kept(const wc_session *session, const step_message *news) {
+static wcast_kept still_kept(const wc_session *session, const wc_step_message *news) {
     wcast_kept kept = {0};
     for (size_t i = 0; i < session->kept.count; i++)
         if (wc_kept_has(&news->kept, session->kept.versions[i]))
@@ -93,10 +82,10 @@ static wcast_kept still_kept(const wc_session *session, const step_message *news
 }
 
 /* Fills in what rank 0 has to say now. */
-static wcast_status look(wcast_relay *relay, step_message *news) {
+static wcast_status look(wcast_relay *relay, wc_step_message *news) {
     wc_session *session = &relay->session;
     wc_relay_source *source = &relay->source;
-    *news = (step_message){0};
+    *news = (wc_step_message){0};
     WC_TRY(wc_relay_source_look(source, &relay->path, relay->options.device,
                                 wc_relay_own_timeout_ns(relay)));
     if (wc_relay_source_is_readable(source))
@@ -104,7 +93,7 @@ static wcast_status look(wcast_relay *relay, step_message *news) {
     if (source->learner == WCAST_LEARNER_UNREACHABLE)
         news->learner = WCAST_LEARNER_UNREACHABLE;
     if (source->has_ended && !has_versions(session, news)) {
-        *news = (step_message){.ended = 1, .learner = source->learner};
+        *news = (wc_step_message){.ended = 1, .learner = source->learner};
         if (source->learner == WCAST_LEARNER_FINISHED) {
             news->numbering = wc_numbering_of(source->home);
             news->last = wc_learner_newest(source->home);
@@ -114,7 +103,7 @@ static wcast_status look(wcast_relay *relay, step_message *news) {
     return WCAST_OK;
 }
 
-static wcast_status await_news(wcast_relay *relay, bool may_wait, step_message *news) {
+static wcast_status await_news(wcast_relay *relay, bool may_wait, wc_step_message *news) {
     const wc_session *session = &relay->session;
     for (wc_wait wait = wc_wait_for(may_wait ? WC_WAIT_SLICE_NS : 0);;) {
         WC_TRY(look(relay, news));
@@ -141,7 +130,7 @@ static bool owns_name(const wcast_relay *relay) {
     return relay->session.first_on_host && !wc_relay_is_root(relay);
 }
 
-static wcast_status open_mirror(wcast_relay *relay, const step_message *news,
+static wcast_status open_mirror(wcast_relay *relay, const wc_step_message *news,
                                 const wc_layout *layout) {
     wcast_device device = relay->options.device;
     uint32_t slot_count = relay->options.slots ? relay->options.slots : (uint32_t)news->slot_count;
@@ -175,7 +164,7 @@ static wcast_status open_mirror(wcast_relay *relay, const step_message *news,
     return status;
 }
 
-static wcast_status adopt_layout(wcast_relay *relay, const step_message *news,
+static wcast_status adopt_layout(wcast_relay *relay, const wc_step_message *news,
                                  const wc_layout *layout) {
     if (relay->held.channel_id != news->numbering.id)
         relay->held = (wcast_version){0};
@@ -187,7 +176,7 @@ static wcast_status adopt_layout(wcast_relay *relay, const step_message *news,
 }
 
 /* Decodes the table that has arrived in the scratch, and opens the mirror for it. */
-static wcast_status adopt_table(wcast_relay *relay, const step_message *news) {
+static wcast_status adopt_table(wcast_relay *relay, const wc_step_message *news) {
     wc_layout layout = {0};
     WC_TRY(wc_reserve(relay->preamble, news->table_bytes));
     WC_TRY(wc_scratch_copy(&relay->scratch, relay->preamble.at, relay->scratch.data,
@@ -209,7 +198,7 @@ static void announce_mirror(const wcast_relay *relay) {
     wc_channel_release(channel);
 }
 
-static wcast_status share_table(wcast_relay *relay, const step_message *news) {
+static wcast_status share_table(wcast_relay *relay, const wc_step_message *news) {
     wc_scratch *scratch = &relay->scratch;
     size_t room_bytes = WC_RELAY_CHUNK_BYTES; /* so that it need not grow */
     if (relay->options.device == WCAST_HOST || room_bytes < news->table_bytes)
@@ -229,33 +218,36 @@ static wcast_status share_table(wcast_relay *relay, const step_message *news) {
 
 /* Releases the versions that the channel no longer keeps. That fails only while a publisher that is
  * about to be refused holds the mirror's writer lock, and is then tried again at the next step. */
-static void release_unkept(wcast_relay *relay, const step_message *news) {
+static void release_unkept(wcast_relay *relay, const wc_step_message *news) {
     wc_wait wait = wc_wait_for(0);
     relay->session.kept = still_kept(&relay->session, news);
     if (wc_mirror_is_open(&relay->mirror))
         wc_mirror_keep_only(&relay->mirror, &news->kept, &wait);
 }
 
-static wcast_status forward_kept(wcast_relay *relay, const step_message *news) {
+static wcast_status forward_kept(wcast_relay *relay, const wc_step_message *news,
+                                 wc_sending *send) {
     for (size_t i = 0; i < news->kept.count; i++)
         if (is_due(&relay->session, news->kept.versions[i]))
-            WC_TRY(wc_relay_forward(relay, news->kept.versions[i], false));
+            WC_TRY(wc_relay_forward(relay, news->kept.versions[i], false, NULL, send));
     return WCAST_OK;
 }
 
 /* If rank 0 sent a later version than it announced, the list of kept versions is out of date, and
  * they might not fit in the mirrors. They then go first in the next step, so that a busy learner
  * cannot put them off for ever. */
-static wcast_status forward_all(wcast_relay *relay, const step_message *news) {
-    WC_TRY(forward_kept(relay, news));
+static wcast_status forward_all(wcast_relay *relay, const wc_step_message *news, wc_sending *send) {
+    WC_TRY(forward_kept(relay, news, send));
     if (!news->newest)
         return WCAST_OK;
-    WC_TRY(wc_relay_forward(relay, news->newest, true));
-    return relay->session.newest.number == news->newest ? forward_kept(relay, news) : WCAST_OK;
+    const wc_chunk *first = wc_forecast_holds(&news->forecast) ? &news->forecast.first : NULL;
+    WC_TRY(wc_relay_forward(relay, news->newest, true, first, send));
+    return relay->session.newest.number == news->newest ? forward_kept(relay, news, send)
+                                                        : WCAST_OK;
 }
 
 /* A rank whose mirror is open owns the name on its host, so no learner can be there. */
-static void look_for_learner(const wcast_relay *relay, step_message *news) {
+static void look_for_learner(const wcast_relay *relay, wc_step_message *news) {
     if (!owns_name(relay) || wc_mirror_is_open(&relay->mirror) ||
         !wc_relay_finds_learner(&relay->path))
         return;
@@ -263,7 +255,7 @@ static void look_for_learner(const wcast_relay *relay, step_message *news) {
     news->learner_rank = relay->session.link.rank;
 }
 
-static wcast_status fail_misplaced(const step_message *news) {
+static wcast_status fail_misplaced(const wc_step_message *news) {
     if (news->learners_elsewhere == 1)
         return wc_fail(WCAST_ERR_INVALID,
                        "the learner is on the host of rank %" PRId64
@@ -278,7 +270,7 @@ static wcast_status fail_misplaced(const step_message *news) {
 }
 
 /* Each rank judges this by its own mirror, which may have got the version over an earlier link. */
-static bool lacks_last(const wc_mirror *mirror, const step_message *news) {
+static bool lacks_last(const wc_mirror *mirror, const wc_step_message *news) {
     return news->last != 0 && wc_mirror_is_open(mirror) &&
            (wc_numbering_of(mirror->writer.channel).id != news->numbering.id ||
             wc_mirror_newest(mirror) < news->last);
@@ -286,7 +278,7 @@ static bool lacks_last(const wc_mirror *mirror, const step_message *news) {
 
 /* A finish is reported by the close, which must first save the last version of a mirror on a GPU.
  */
-static void end_mirror(wcast_relay *relay, const step_message *news) {
+static void end_mirror(wcast_relay *relay, const wc_step_message *news) {
     wcast_learner_state learner =
         lacks_last(&relay->mirror, news) ? WCAST_LEARNER_LOST : (wcast_learner_state)news->learner;
     bool finished = learner == WCAST_LEARNER_FINISHED;
@@ -296,21 +288,34 @@ static void end_mirror(wcast_relay *relay, const step_message *news) {
     wc_transfer_free(relay);
 }
 
-wcast_status wc_relay_step(wcast_relay *relay, bool wait) {
+/* The step's first all-reduce. */
+static wcast_status share_news(wcast_relay *relay, bool wait, wc_step_message *news,
+                               wc_sending *send) {
+    wc_session *session = &relay->session;
+    wcast_status status = wait && session->idle ? wc_pause(relay) : WCAST_OK;
+    if (status == WCAST_OK && wc_relay_is_root(relay))
+        status = await_news(relay, wait && !wc_relay_is_paced(relay), news);
+    if (status == WCAST_OK) {
+        look_for_learner(relay, news);
+        status = wc_relay_forecast(relay, begins_with_newest(session, news), &news->forecast, send);
+    }
+    WC_TRY(WC_ALL_REDUCE(relay, status, news));
+    if (news->learner > WCAST_LEARNER_UNREACHABLE)
+        return wc_fail_damaged("the learner's state");
+    if (news->kept.count > WCAST_MAX_SLOTS)
+        return wc_fail_damaged("the list of kept versions");
+    session->looked_ready = news->forecast.unready == 0;
+    if (!wc_forecast_holds(&news->forecast))
+        wc_transfer_unpin(send);
+    return WCAST_OK;
+}
+
+static wcast_status take_step(wcast_relay *relay, bool wait, wc_sending *send) {
     wc_session *session = &relay->session;
     if (session->all_reduces == 0)
         WC_TRY(find_shared_hosts(relay));
-    step_message news = {0};
-    wcast_status status = wait && session->idle ? wc_pause(relay) : WCAST_OK;
-    if (status == WCAST_OK && wc_relay_is_root(relay))
-        status = await_news(relay, wait && !wc_relay_is_paced(relay), &news);
-    if (status == WCAST_OK)
-        look_for_learner(relay, &news);
-    WC_TRY(WC_ALL_REDUCE(relay, status, &news));
-    if (news.learner > WCAST_LEARNER_UNREACHABLE)
-        return wc_fail_damaged("the learner's state");
-    if (news.kept.count > WCAST_MAX_SLOTS)
-        return wc_fail_damaged("the list of kept versions");
+    wc_step_message news = {0};
+    WC_TRY(share_news(relay, wait, &news, send));
     if (news.ended || news.table_bytes) {
         session->newest = (wcast_version){0};
         session->kept.count = 0;
@@ -328,5 +333,12 @@ wcast_status wc_relay_step(wcast_relay *relay, bool wait) {
         announce_mirror(relay); /* its readers may have left it meanwhile */
     release_unkept(relay, &news);
     session->idle = !has_versions(session, &news);
-    return forward_all(relay, &news);
+    return forward_all(relay, &news, send);
+}
+
+wcast_status wc_relay_step(wcast_relay *relay, bool wait) {
+    wc_sending send = {0};
+    wcast_status status = take_step(relay, wait, &send);
+    wc_transfer_unpin(&send);
+    return status;
 }

@@ -13,7 +13,7 @@
  *     a patch     their differences from the base, in the scratch; only between hosts
  *
  * If a patch fails its checks on any rank, no rank commits the version, and it is sent again with
- * every tensor whole. */
+ * every tensor whole. The same happens if a rank has counted on a slot and cannot claim it. */
 #ifndef WC_RELAY_TRANSFER_H
 #define WC_RELAY_TRANSFER_H
 
@@ -38,14 +38,19 @@ typedef struct wc_readiness {
     int64_t on_gpu;
 } wc_readiness;
 
-/* The control message with which rank 0 announces a chunk, or ends the transfer. */
-typedef struct wc_chunk_message {
-    wc_message_header header;
-    uint64_t size_bytes;  /* of the broadcast that follows; 0 in the last message */
+/* How rank 0 announces a chunk. */
+typedef struct wc_chunk {
+    uint64_t size_bytes;  /* of the broadcast that follows; 0 if none does */
     uint64_t piece_count; /* 0 for the preamble */
     uint64_t is_patch;
     uint64_t meta_bytes; /* at the start of the preamble */
-    uint64_t refusals;   /* from the other ranks: how many have refused a patch of this transfer */
+} wc_chunk;
+
+/* The control message with which rank 0 announces a chunk, or without one ends the transfer. */
+typedef struct wc_chunk_message {
+    wc_message_header header;
+    wc_chunk chunk;
+    uint64_t refusals; /* from the other ranks: how many cannot commit this transfer */
 
     /* Only in the last message. */
     wcast_version version; /* all zeros unless rank 0 has sent all of it; void if refused */
@@ -85,12 +90,40 @@ static inline size_t wc_bits_bytes(const wc_layout *layout) {
 wcast_status wc_transfer_reserve(wcast_relay *relay, const wc_layout *layout);
 void wc_transfer_free(wcast_relay *relay);
 
-/* Rank 0's half, for version `number` or with 0 the newest. A publisher may take the slot back,
- * unless the pin is `irrevocable`. Both halves leave the last message in *outcome. */
-wcast_status wc_transfer_send(wcast_relay *relay, const wc_readiness *ranks, uint64_t number,
-                              bool irrevocable, wc_chunk_message *outcome);
+/* Rank 0's state during a transfer. A zeroed one holds nothing. */
+typedef struct wc_sending {
+    wcast_relay *relay;
+    wc_readiness ranks;
+    wc_arena *arena;   /* the source's, or that of rank 0's own mirror */
+    uint32_t slot;     /* pinned, or WC_NO_SLOT */
+    bool is_revocable; /* the pin is one that a publisher may revoke */
+    bool is_kept;
+    wcast_version version;
+    const char *base;       /* where the base lies, while patches can be made */
+    bool is_refused;        /* a rank has refused it, so the rest is not worth sending */
+    const uint8_t *changed; /* NULL for all tensors */
+    wc_pieces rest;
 
-/* Every other rank's half. It commits a whole version, if it has claimed a slot. */
-wcast_status wc_transfer_receive(wcast_relay *relay, wc_chunk_message *outcome);
+    /* The chunk that has been packed. */
+    wc_chunk chunk;
+    void *data;
+    bool is_announced;
+} wc_sending;
+
+/* Begins rank 0's half, with no collective: pins version `number`, or with 0 the newest, and packs
+ * the first chunk. A publisher may take the slot back, unless the pin is `irrevocable`. Call
+ * wc_transfer_unpin even after a failure. */
+wcast_status wc_transfer_prepare(wcast_relay *relay, const wc_readiness *ranks, uint64_t number,
+                                 bool irrevocable, wc_sending *send);
+
+/* The rest of rank 0's half. `own` is the status of the preparation. Both halves leave the last
+ * message in *outcome. */
+wcast_status wc_transfer_send(wc_sending *send, wcast_status own, wc_chunk_message *outcome);
+void wc_transfer_unpin(wc_sending *send);
+
+/* Every other rank's half. It commits a whole version, if it has claimed a slot. `first` is NULL
+ * unless that chunk has been announced already. */
+wcast_status wc_transfer_receive(wcast_relay *relay, const wc_chunk *first,
+                                 wc_chunk_message *outcome);
 
 #endif

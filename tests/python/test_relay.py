@@ -49,7 +49,7 @@ def run(relay, _):
 
 def step_impatiently(relay, _):
     """A short timeout from the start would strike on a busy machine."""
-    relay._timeout = 1
+    relay._link.set_timeout(1)
     return relay.step()
 
 

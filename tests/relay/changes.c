@@ -166,8 +166,8 @@ TEST(a_base_taken_back_between_two_patches_spoils_neither_them_nor_the_version) 
 enum { DAMAGE_KINDS = 8 };
 
 static void damage_announcement(void *context, void *data, size_t size_bytes) {
-    wc_chunk_message *chunk = data;
-    if (size_bytes != sizeof *chunk)
+    wc_chunk *chunk = wire_chunk_in(data, size_bytes);
+    if (!chunk)
         return;
     int kind = *(const int *)context;
     bool is_patch = chunk->is_patch, is_preamble = !is_patch && chunk->size_bytes != 0;
@@ -226,7 +226,7 @@ static void count_warning(const char *message) {
 
 static void strike(void *context, void *data, size_t size_bytes) {
     fault *self = context;
-    const wc_chunk_message *announced = &self->run->ranks.ends[1].chunk;
+    const wc_chunk *announced = &self->run->ranks.ends[1].chunk;
     const wc_mirror *mirror = &self->run->ranks.relays[1]->mirror;
     if (announced->piece_count == 0 || size_bytes != announced->size_bytes)
         return;
@@ -282,7 +282,7 @@ static void step_all(scene *self) {
 
 static void dawdle(void *context) {
     (void)context;
-    usleep(300000);
+    usleep(150000);
 }
 
 TEST(small_steps_of_every_element_go_as_a_patch_only_over_a_slow_link) {
@@ -293,6 +293,15 @@ TEST(small_steps_of_every_element_go_as_a_patch_only_over_a_slow_link) {
     step_all(&run);
     run.ranks.ends[0].in_transfer = dawdle;
     CHECK(relay(&run) > 1);
+    step_all(&run);
+    run.ranks.ends[0].in_transfer = NULL;
+    CHECK(relay_as_measured(&run) > 1); /* one slow transfer does not make the link slow */
+
+    change(&run, MODEL_ALL, 1, MODEL_ALL);
+    run.ranks.ends[0].in_transfer = dawdle;
+    run.ranks.relays[0]->session.bytes_per_ns = 0;
+    CHECK(relay_as_measured(&run) > 1);
+    run.ranks.ends[0].in_transfer = NULL;
     step_all(&run);
     CHECK(relay_as_measured(&run) < 0.1);
     scene_end(&run);

@@ -5,10 +5,12 @@
 #include "faults/sweep.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 /* A failure ends a link, so each attempt has a wire of its own. */
 typedef struct notes {
     _Atomic int attempt;
+    _Atomic bool goes_on; /* the victim has come to its second step */
     wire wires[3];
 } notes;
 _Static_assert(sizeof(notes) <= SWEEP_NOTES_BYTES, "room");
@@ -35,11 +37,26 @@ static wcast_status attempt_step(rank *self, int attempt) {
     return wcast_relay_step(self->relay, false, NULL);
 }
 
-static void victim(int number) {
+/* Takes a step over the link that it has, or after a failure over the next. */
+static wcast_status step_again(rank *self, bool *has_link) {
     notes *shared = sweep_notes();
+    wcast_status status = *has_link ? wcast_relay_step(self->relay, false, NULL)
+                                    : attempt_step(self, shared->attempt++);
+    *has_link = status == WCAST_OK;
+    return status;
+}
+
+/* Its first step opens the mirror, and its second goes by a forecast. */
+static void victim(int number) {
     rank self = {.number = number};
+    bool has_link = false;
     SURVIVE(open_rank(&self));
-    SURVIVE(attempt_step(&self, shared->attempt++));
+    SURVIVE(step_again(&self, &has_link));
+    victim_yield();
+    int sums = self.ends[0].sums;
+    ((notes *)sweep_notes())->goes_on = true;
+    SURVIVE(step_again(&self, &has_link));
+    CHECK(fault_struck(FAULT_STOP) || fault_struck(FAULT_FAIL) || self.ends[0].sums <= sums + 2);
     victim_yield();
     victim_begins("close");
     CHECK_OK(wcast_relay_close(self.relay));
@@ -47,8 +64,15 @@ static void victim(int number) {
 }
 
 static void *partner_victim(void *self) {
-    for (int attempt = 0; attempt < 2 && attempt_step(self, attempt) != WCAST_OK;)
-        attempt++;
+    const notes *shared = sweep_notes();
+    for (int attempt = 0; attempt < 2; attempt++) {
+        if (attempt_step(self, attempt) != WCAST_OK)
+            continue;
+        while (!shared->goes_on && !shared->wires[attempt].cut)
+            usleep(100);
+        if (wcast_relay_step(((rank *)self)->relay, false, NULL) == WCAST_OK)
+            break;
+    }
     return NULL;
 }
 

@@ -19,7 +19,7 @@ TEST(each_new_version_crosses_once_and_the_rest_are_skipped) {
         learner_publish(&source);
     int sums = ranks.ends[1].sums;
     CHECK_EQ(step(&ranks), 5);
-    CHECK_EQ(ranks.ends[1].sums - sums, 4);
+    CHECK_EQ(ranks.ends[1].sums - sums, 2);
     CHECK_EQ(actor_pull(&far), 5);
     CHECK_EQ(far.held.step, source.weights.stamps);
     CHECK_EQ(far.held.channel_id, ranks.versions[0].channel_id);
@@ -33,6 +33,67 @@ TEST(each_new_version_crosses_once_and_the_rest_are_skipped) {
     learner_end(&source);
     CHECK_EQ(usage_now().device_resources, before.device_resources);
     CHECK_EQ(usage_now().shared_mappings, 0);
+}
+
+/* Publishes a version, and gives the number of all-reduces that it takes to arrive. */
+static int sums_for_a_version(learner *source, pair *ranks, actor *far) {
+    int sums = ranks->ends[1].sums;
+    uint64_t number = learner_publish(source);
+    CHECK_EQ(step(ranks), number);
+    CHECK_EQ(actor_pull(far), number);
+    return ranks->ends[1].sums - sums;
+}
+
+TEST(a_mirror_without_a_free_slot_voids_the_forecast_and_nothing_is_sent_in_vain) {
+    learner source = learner_start(test_device(), 0, 0);
+    pair ranks;
+    pair_open(&ranks);
+    step(&ranks);
+    actor far = actor_start(FAR, test_device());
+    CHECK_EQ(sums_for_a_version(&source, &ranks, &far), 4);
+    const wcast_snapshot *snapshot;
+    CHECK_OK(wcast_subscriber_snapshot(far.subscriber, 0, &snapshot));
+    CHECK_EQ(sums_for_a_version(&source, &ranks, &far), 2);
+    CHECK_EQ(sums_for_a_version(&source, &ranks, &far), 4); /* the mirror adds a slot */
+    CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+    CHECK_EQ(sums_for_a_version(&source, &ranks, &far), 4); /* rank 0 expects the same */
+    CHECK_EQ(sums_for_a_version(&source, &ranks, &far), 2);
+    CHECK_EQ(ranks.ends[1].transfers, 5);
+    actor_end(&far);
+    pair_close(&ranks);
+    learner_end(&source);
+}
+
+/* Stands for a reader that was stopped just as it pinned a slot that the head had left. */
+static void pin_during_the_forecast(void *context, void *data, size_t size_bytes) {
+    const wc_mirror *mirror = &((const pair *)context)->relays[1]->mirror;
+    if (size_bytes == sizeof(wc_step_message) && wire_chunk_in(data, size_bytes))
+        wc_channel_pin_slot(mirror->writer.channel,
+                            wc_lowest_bit(wc_writer_free_slots(&mirror->writer)));
+}
+
+TEST(a_slot_that_only_looked_free_costs_one_transfer_and_is_not_written) {
+    learner source = learner_start(test_device(), 2, 0);
+    pair ranks;
+    pair_open(&ranks);
+    step(&ranks);
+    actor far = actor_start(FAR, test_device());
+    sums_for_a_version(&source, &ranks, &far);
+    wc_writer *writer = &ranks.relays[1]->mirror.writer;
+    uint32_t slot = wc_lowest_bit(wc_writer_free_slots(writer));
+    ranks.ends[1].tamper = pin_during_the_forecast;
+    ranks.ends[1].context = &ranks;
+    learner_publish(&source);
+    CHECK_FAILS(try_step(&ranks), WCAST_ERR_TIMEOUT, "every slot of rank 1's mirror");
+    CHECK_EQ(ranks.ends[1].transfers, 2);
+    CHECK_EQ(actor_pull(&far), 1);
+    ranks.ends[1].tamper = NULL;
+    wc_channel_unpin(writer->channel, slot);
+    CHECK_EQ(step(&ranks), 2);
+    CHECK_EQ(actor_pull(&far), 2);
+    actor_end(&far);
+    pair_close(&ranks);
+    learner_end(&source);
 }
 
 static void publish_many(void *source) {

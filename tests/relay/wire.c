@@ -16,6 +16,13 @@ static bool meet(const wire_end *end) {
     }
 }
 
+wc_chunk *wire_chunk_in(void *sum, size_t size_bytes) {
+    wc_step_message *news = sum;
+    if (size_bytes == sizeof *news && wc_forecast_holds(&news->forecast))
+        return &news->forecast.first;
+    return size_bytes == sizeof(wc_chunk_message) ? &((wc_chunk_message *)sum)->chunk : NULL;
+}
+
 static wcast_status sum(void *context, int64_t *words, size_t count) {
     wire_end *end = context;
     end->sums++;
@@ -29,9 +36,8 @@ static wcast_status sum(void *context, int64_t *words, size_t count) {
     end->bytes += count * sizeof *words;
     if (end->tamper)
         end->tamper(end->context, words, count * sizeof *words);
-    end->chunk = (wc_chunk_message){0};
-    if (count * sizeof *words == sizeof end->chunk)
-        memcpy(&end->chunk, words, sizeof end->chunk);
+    const wc_chunk *chunk = wire_chunk_in(words, count * sizeof *words);
+    end->chunk = chunk ? *chunk : (wc_chunk){0};
     return meet(end) ? WCAST_OK : WCAST_ERR_PEER_LOST;
 }
 

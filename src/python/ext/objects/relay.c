@@ -1,42 +1,62 @@
-/* The handle behind weightcast.Relay. Its link is the library's own over NCCL, or on the host two
- * Python functions, lent for each step. */
+/* The handle behind weightcast.Relay. Its link is the library's own over NCCL, or on the host a
+ * Python object with `broadcast` and `all_gather`, lent for each step. */
 #include "core/extension.h"
+
+#include <string.h>
 
 typedef struct relay_object {
     wcpy_handle handle;
 
     /* During a step. */
     wcpy_call *call;
-    PyObject *broadcast, *sum;
+    PyObject *link;
 } relay_object;
 
 WCPY_CLOSER(close_relay, wcast_relay_close)
 
-/* Calls function(view) with the GIL. What it raises is what the step will raise. */
-static wcast_status call_back(relay_object *self, PyObject *function, wcast_tensor tensor,
-                              int64_t length) {
-    tensor.rank = 1;
-    tensor.shape = &length;
+/* The collectives run with the GIL. What one of them raises is what the step will raise. */
+static bool begin_collective(relay_object *self) {
     wcpy_unblock(self->call, WCAST_OK);
-    PyObject *view = PyErr_Occurred() ? NULL : wcpy_view_new(&tensor, false, Py_None);
-    PyObject *result = view ? PyObject_CallFunctionObjArgs(function, view, NULL) : NULL;
-    wcast_status status = result ? WCAST_OK : WCAST_ERR_PEER_LOST;
+    return !PyErr_Occurred();
+}
+
+static wcast_status end_collective(relay_object *self, PyObject *result) {
     Py_XDECREF(result);
-    Py_XDECREF(view);
+    wcast_status status = PyErr_Occurred() ? WCAST_ERR_PEER_LOST : WCAST_OK;
     wcpy_block(self->call);
     return status;
 }
 
 static wcast_status broadcast(void *context, void *data, size_t size_bytes) {
     relay_object *self = context;
-    return call_back(self, self->broadcast, (wcast_tensor){.data = data, .dtype = WCAST_UINT8},
-                     (int64_t)size_bytes);
+    wcast_tensor tensor = {
+        .data = data, .dtype = WCAST_UINT8, .rank = 1, .shape = &(int64_t){(int64_t)size_bytes}};
+    PyObject *view = begin_collective(self) ? wcpy_view_new(&tensor, false, Py_None) : NULL;
+    return end_collective(self,
+                          view ? PyObject_CallMethod(self->link, "broadcast", "N", view) : NULL);
+}
+
+/* Sets the words to the sum of the messages, which lie end to end. */
+static void add_up(int64_t *words, size_t count, const char *messages, size_t size_bytes) {
+    memset(words, 0, count * sizeof *words);
+    for (size_t i = 0; i < size_bytes / sizeof *words; i++) {
+        uint64_t term;
+        memcpy(&term, messages + i * sizeof term, sizeof term);
+        words[i % count] = (int64_t)((uint64_t)words[i % count] + term);
+    }
 }
 
 static wcast_status sum(void *context, int64_t *words, size_t count) {
     relay_object *self = context;
-    return call_back(self, self->sum, (wcast_tensor){.data = words, .dtype = WCAST_INT64},
-                     (int64_t)count);
+    Py_ssize_t size_bytes = (Py_ssize_t)(count * sizeof *words);
+    PyObject *gathered =
+        begin_collective(self)
+            ? PyObject_CallMethod(self->link, "all_gather", "y#", (const char *)words, size_bytes)
+            : NULL;
+    char *messages = NULL;
+    if (gathered && PyBytes_AsStringAndSize(gathered, &messages, &size_bytes) == 0)
+        add_up(words, count, messages, (size_t)size_bytes);
+    return end_collective(self, gathered);
 }
 
 static PyObject *relay_open(PyObject *Py_UNUSED(type), PyObject *arguments) {
@@ -86,16 +106,15 @@ static PyObject *relay_connect_nccl(PyObject *self, PyObject *arguments) {
 
 static PyObject *relay_step(PyObject *object, PyObject *arguments) {
     relay_object *self = (relay_object *)object;
-    PyObject *broadcaster = NULL, *summer = NULL;
+    PyObject *link = NULL;
     int wait = 0;
     wcpy_call call;
-    if (!PyArg_ParseTuple(arguments, "p|OO", &wait, &broadcaster, &summer))
+    if (!PyArg_ParseTuple(arguments, "pO", &wait, &link))
         return NULL;
     if (!wcpy_enter(&call, object, NULL))
         return NULL;
     self->call = &call;
-    self->broadcast = broadcaster;
-    self->sum = summer;
+    self->link = link;
     wcast_version version = {0};
     wcast_status status = WCPY_BLOCKING(&call, wcast_relay_step(call.object, wait, &version));
     self->call = NULL;

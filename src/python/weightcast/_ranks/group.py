@@ -4,7 +4,7 @@ The ranks of a learner or a reader never use their process group's collectives. 
 keep in order with the program's own, a timeout would ruin the group, and with NCCL a lost rank
 would make PyTorch's watchdog end the process. So a `Group` meets through the process group's store,
 and then opens Gloo connections of its own. Only a relay on the host, which has a process group to
-itself, calls that group's `broadcast` and `all_reduce`.
+itself, calls that group's collectives, through a `Link`.
 """
 
 import atexit
@@ -93,24 +93,54 @@ def _wait(work: Any) -> None:
     work.wait()
 
 
-def broadcast(process_group: Any, timeout: timedelta | None, view: object) -> None:
-    """Fills the view with rank 0's. It is a slot's memory, so even Ctrl-C waits for the end."""
-    tensor = loaded_torch().from_dlpack(view)
-    with _talking(_RECONNECT):
-        work = process_group.broadcast([tensor], options_for("Broadcast", timeout))
-        try:
-            work.wait()
-        finally:  # a signal's handler may have raised before the wait began
-            work.wait()
+def _tensor_and_bytes(size_bytes: int) -> tuple[Any, memoryview]:
+    """A new tensor, and a view of its memory that is valid for as long as the tensor lives."""
+    tensor = loaded_torch().empty(size_bytes, dtype=loaded_torch().uint8, device="cpu")
+    array = (ctypes.c_char * size_bytes).from_address(tensor.data_ptr())
+    return tensor, memoryview(array).cast("B")
 
 
-def all_reduce(process_group: Any, timeout: timedelta | None, view: object) -> None:
-    """Sums the view over all ranks. The work is done on a copy, which Ctrl-C can leave behind."""
-    tensor = loaded_torch().from_dlpack(view)
-    total = tensor.clone()
-    with _talking(_RECONNECT):
-        _wait(process_group.allreduce([total], options_for("Allreduce", timeout)))
-    tensor.copy_(total)
+class Link:
+    """A relay's collectives over a process group. After a failure it must not be used again."""
+
+    def __init__(self, process_group: Any, timeout: float | None) -> None:
+        self._process_group, self._size = process_group, int(process_group.size())
+        self._buffers: dict[int, tuple[Any, memoryview, Any, memoryview]] = {}
+        self.set_timeout(timeout)
+
+    def set_timeout(self, seconds: float | None) -> None:
+        """None leaves the group's own."""
+        timeout = None
+        if seconds is not None and seconds < 1e9:
+            timeout = timedelta(seconds=max(float(seconds), 0.001))
+        self._broadcast_options = options_for("Broadcast", timeout)
+        self._gather_options = options_for("AllToAll", timeout)
+
+    def broadcast(self, view: object) -> None:
+        """Fills the view with rank 0's. It is a slot's memory, so even Ctrl-C waits for the end."""
+        tensor = loaded_torch().from_dlpack(view)
+        with _talking(_RECONNECT):
+            work = self._process_group.broadcast([tensor], self._broadcast_options)
+            try:
+                work.wait()
+            finally:  # a signal's handler may have raised before the wait began
+                work.wait()
+
+    def all_gather(self, message: bytes) -> bytes:
+        """Every rank's message, end to end. It works on copies, which Ctrl-C can leave behind.
+
+        Gloo's own all-gather and all-reduce go round a ring of the ranks. An all-to-all takes one
+        hop, which for a short message is several times quicker.
+        """
+        if len(message) not in self._buffers:
+            size_bytes = len(message) * self._size
+            buffers = *_tensor_and_bytes(size_bytes), *_tensor_and_bytes(size_bytes)
+            self._buffers[len(message)] = buffers
+        sent, sent_bytes, received, received_bytes = self._buffers[len(message)]
+        sent_bytes[:] = message * self._size
+        with _talking(_RECONNECT):
+            _wait(self._process_group.alltoall_base(received, sent, [], [], self._gather_options))
+        return bytes(received_bytes)
 
 
 class Group:

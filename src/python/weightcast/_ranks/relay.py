@@ -7,9 +7,7 @@ ignore the relay's timeout, and then PyTorch's watchdog would end the process.
 
 from __future__ import annotations
 
-import functools
 import warnings
-from datetime import timedelta
 from typing import Any, NoReturn
 
 from .. import _native
@@ -17,7 +15,7 @@ from .._errors import ClosedError, InvalidError, PeerLostError, TimeoutError
 from .._lifetime import Attached
 from .._torch.distributed import store_of
 from .._weights.arguments import HOST, at_least, device_number
-from .group import Group, all_reduce, broadcast, poll, world_or
+from .group import Group, Link, poll, world_or
 
 
 def _device_of(process_group: Any) -> int:
@@ -39,6 +37,8 @@ class Relay(Attached[_native.Relay]):
             `None` leaves the group's own, or with NCCL its store's.
     """
 
+    _link: Link | None = None  # on the host
+
     def __init__(
         self, name: str, group: Any = None, *, slots: int | None = None, timeout: float | None = 60
     ) -> None:
@@ -58,6 +58,7 @@ class Relay(Attached[_native.Relay]):
             raise InvalidError(f"relay {self._name!r} needs a group for the same device")
         if self._device == HOST:
             self._handle.connect(group.rank(), group.size())
+            self._link = Link(group, self._timeout)
         # Making a communicator is collective and this call is not, so it waits for the next step.
         self._process_group, self._needs_communicator = group, self._device != HOST
 
@@ -77,14 +78,7 @@ class Relay(Attached[_native.Relay]):
         if self._needs_communicator:
             self._needs_communicator = False
             self._make_communicator()
-        seconds, timeout = self._timeout, None
-        if seconds is not None and seconds < 1e9:
-            timeout = timedelta(seconds=max(float(seconds), 0.001))
-        return self._handle.step(
-            wait,
-            functools.partial(broadcast, self._process_group, timeout),
-            functools.partial(all_reduce, self._process_group, timeout),
-        )
+        return self._handle.step(wait, self._link)
 
     def step(self) -> int:
         """Collective: forwards the newest version if it is new. Does not wait for one.
