@@ -1,15 +1,19 @@
-"""Tasks wait for a version without threads, and end as `wait` does."""
+"""Tasks wait for a version on one thread for each channel, and end as `wait` does."""
 
 import asyncio
+import contextlib
 import gc
 import os
+import subprocess
+import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 
 import weightcast
-from support import PATIENCE
+from support import PATIENCE, Child, until
 
 
 @pytest.fixture
@@ -23,8 +27,12 @@ def ends(name):
         yield publisher, subscriber
 
 
-def resources():
-    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+def watcher_threads():
+    count = 0
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # it has ended
+            count += path.read_text() == "wcast-watcher\n"
+    return count
 
 
 async def waiting(subscriber, count, *arguments):
@@ -38,13 +46,11 @@ def run(coroutine):
     return asyncio.run(asyncio.wait_for(coroutine, PATIENCE))
 
 
-def test_a_hundred_tasks_use_no_thread_and_wake_for_a_publish(ends):
+def test_a_hundred_tasks_wake_for_a_publish(ends):
     publisher, subscriber = ends
 
     async def main():
-        before = resources()
         tasks, later = await waiting(subscriber, 100), await waiting(subscriber, 1, 2)
-        assert all(now <= then for now, then in zip(resources(), before, strict=True))
         publisher.publish()
         subscriber.pull()  # they wait for what was new when they began
         assert await asyncio.gather(*tasks) == [2] * 100
@@ -55,12 +61,43 @@ def test_a_hundred_tasks_use_no_thread_and_wake_for_a_publish(ends):
     run(main())
 
 
+def test_the_subscribers_of_a_channel_share_one_thread(ends, name):
+    async def main(subscribers):
+        tasks = [asyncio.create_task(each.wait_async(1)) for each in subscribers]
+        await asyncio.sleep(0)
+        until(lambda: watcher_threads() == 1)  # those of earlier loops are ending
+        subscribers[0].close()
+        ends[0].publish()
+        closed, *woken = await asyncio.gather(*tasks, return_exceptions=True)
+        assert isinstance(closed, weightcast.ClosedError)
+        assert woken == [2] * 19
+
+    with contextlib.ExitStack() as stack:
+        run(main([stack.enter_context(weightcast.Subscriber(name)) for _ in range(20)]))
+
+
+def test_a_version_that_comes_just_before_the_arming_needs_no_key(ends, monkeypatch):
+    publisher, subscriber = ends
+    arm = weightcast._native.Watcher.arm
+
+    def publish_and_arm(watcher, handle):
+        publisher.publish()
+        return arm(watcher, handle)
+
+    async def main():
+        with pytest.raises(StopIteration, match="2"):
+            subscriber.wait_async().send(None)
+
+    monkeypatch.setattr(weightcast._native.Watcher, "arm", publish_and_arm)
+    run(main())
+
+
 def test_cancelled_tasks_leave_nothing_behind(ends):
     publisher, subscriber = ends
 
     async def main():
         loop = asyncio.get_running_loop()
-        tasks = await waiting(subscriber, 100)
+        tasks = await waiting(subscriber, 100, None, PATIENCE)
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
@@ -68,9 +105,11 @@ def test_cancelled_tasks_leave_nothing_behind(ends):
         assert all(timer.cancelled() for timer in loop._scheduled)
         return weakref.ref(loop)
 
+    descriptors = len(os.listdir("/proc/self/fd"))
     loop = asyncio.run(main())
     gc.collect()
     assert loop() is None
+    until(lambda: not watcher_threads() and len(os.listdir("/proc/self/fd")) <= descriptors)
     publisher.publish()
     assert run(subscriber.wait_async()) == 2
 
@@ -84,7 +123,66 @@ def test_closing_either_end_ends_every_wait(ends, end, error):
         ends[end].close()
         return await asyncio.gather(*tasks, return_exceptions=True)
 
-    assert list(map(type, run(main()))) == [error] * 3
+    errors = run(main())
+    assert list(map(type, errors)) == [error] * 3
+    assert end == 1 or all(each.finished for each in errors)
+
+
+def learn_nothing(name):
+    with weightcast.Publisher(name, {"w": torch.ones(1)}):
+        yield
+
+
+def test_a_killed_learner_ends_the_wait(name):
+    async def main():
+        (task,) = await waiting(subscriber, 1)
+        learner.kill()
+        await task
+
+    with Child(learn_nothing, name) as learner:
+        learner.step()
+        with (
+            weightcast.Subscriber(name) as subscriber,
+            pytest.raises(weightcast.PublisherLostError),
+        ):
+            run(main())
+
+
+def wait_in_a_loop_of_its_own(subscriber):
+    loop = asyncio.new_event_loop()
+    (task,) = loop.run_until_complete(waiting(subscriber, 1, 1))
+    yield
+    yield loop.run_until_complete(task)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_child_that_is_forked_during_a_wait_has_waits_of_its_own(ends):
+    publisher, subscriber = ends
+
+    async def main():
+        (task,) = await waiting(subscriber, 1)
+        with Child(wait_in_a_loop_of_its_own, subscriber, method="fork") as child:
+            child.step()
+            publisher.publish()
+            assert child.step() == await task == 2
+
+    run(main())
+
+
+LEAVES_A_TASK_WAITING = """
+import asyncio, sys, weightcast
+subscriber, loop = weightcast.Subscriber(sys.argv[1]), asyncio.new_event_loop()
+loop.set_exception_handler(lambda *_: None)  # asyncio reports any task that is left pending
+task = loop.create_task(subscriber.wait_async(1))
+loop.run_until_complete(asyncio.sleep(0))
+assert not task.done()
+"""
+
+
+def test_a_process_exits_cleanly_during_a_wait(ends, name):
+    words = sys.executable, "-c", LEAVES_A_TASK_WAITING, name
+    ended = subprocess.run(words, capture_output=True, timeout=PATIENCE, check=False)
+    assert (ended.returncode, ended.stderr) == (0, b"")
 
 
 def test_timeouts_and_wrong_arguments_are_those_of_wait(ends):

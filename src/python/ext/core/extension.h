@@ -45,7 +45,7 @@ typedef struct wcpy_class {
 extern wcpy_class wcpy_handle_class, wcpy_tensors_class, wcpy_guard_class, wcpy_view_class,
     wcpy_pin_class, wcpy_window_class, wcpy_publisher_class, wcpy_subscriber_class,
     wcpy_reducer_class, wcpy_mean_std_class, wcpy_relay_class, wcpy_pool_class, wcpy_hold_class,
-    wcpy_batcher_class, wcpy_batch_class, wcpy_fetcher_class;
+    wcpy_batcher_class, wcpy_batch_class, wcpy_fetcher_class, wcpy_watcher_class;
 extern PyMethodDef wcpy_inspect_functions[], wcpy_checkpoint_functions[];
 
 /* These define `name` as the library's function, but with a void pointer for the object. */

@@ -8,7 +8,7 @@ static wcpy_class *const classes[] = {
     &wcpy_tensors_class, &wcpy_guard_class,     &wcpy_view_class,       &wcpy_pin_class,
     &wcpy_window_class,  &wcpy_publisher_class, &wcpy_subscriber_class, &wcpy_reducer_class,
     &wcpy_relay_class,   &wcpy_pool_class,      &wcpy_hold_class,       &wcpy_batcher_class,
-    &wcpy_batch_class,   &wcpy_mean_std_class,  &wcpy_fetcher_class,
+    &wcpy_batch_class,   &wcpy_mean_std_class,  &wcpy_fetcher_class,    &wcpy_watcher_class,
 };
 
 static bool add_class(PyObject *module, wcpy_class *kind) {

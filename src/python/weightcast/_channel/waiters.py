@@ -1,16 +1,22 @@
-"""Lets asyncio tasks wait for a subscriber's next version, with no thread.
+"""Lets asyncio tasks wait for a subscriber's next version.
 
-An event loop cannot sleep on a futex, so one timer looks at the channel for all of a loop's tasks.
-It pauses for a twentieth of the time that the last of them to come has waited, within limits.
+An event loop cannot sleep on a futex. So each loop gets one of the library's watchers, which writes
+a key to a pipe whenever a channel is worth another look. The loop itself then looks, for all the
+tasks that wait on that channel. No Python code runs on any other thread.
 """
 
+from __future__ import annotations
+
 import asyncio
+import copy
+import os
+import weakref
 from numbers import Real
 
 from .. import _native
 from .._errors import Error, InvalidError, TimeoutError
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.005  # seconds
+_READ_BYTES = 4096  # a whole number of keys
 
 
 def _newer(handle: _native.Subscriber, number: int | None) -> int:
@@ -22,37 +28,94 @@ def _newer(handle: _native.Subscriber, number: int | None) -> int:
 
 
 class _Waiters:
-    """The tasks of one loop that wait on one handle. It lasts as long as there are any.
+    """The tasks of one loop that wait on one handle.
 
     Attributes:
         after: For each task's future, the number and run of the version that it wants one after.
             A version of another run will do as well, unless that run is 0.
+        key: What the watcher gave when it was last armed for the handle.
     """
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, handle: _native.Subscriber) -> None:
-        self._loop, self._handle, self.last_came = loop, handle, 0.0
+    def __init__(self, handle: _native.Subscriber) -> None:
+        self.handle, self.key = handle, 0
         self.after: dict[asyncio.Future[int], tuple[int, int]] = {}
-        self.timer = loop.call_later(_SHORTEST_PAUSE, self._look)
 
-    def _look(self) -> None:
-        pause = min(max((self._loop.time() - self.last_came) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-        self.timer = self._loop.call_later(pause, self._look)
-        if not (waiting := {f: version for f, version in self.after.items() if not f.done()}):
-            return
-        try:
-            found = _newer(self._handle, min(waiting.values())[0])
-            newest, _, newest_run = self._handle.newest()
-        except Error as error:
-            for future in waiting:
-                future.set_exception(type(error)(*error.args))  # each gets its own traceback
-            return
+    def pending(self) -> dict[asyncio.Future[int], tuple[int, int]]:
+        return {future: version for future, version in self.after.items() if not future.done()}
+
+    def look(self) -> bool:
+        """Wakes the tasks whose version has come, and returns whether any others remain."""
+        if not (pending := self.pending()):
+            return False
+        found = _newer(self.handle, min(pending.values())[0])
+        newest, _, newest_run = self.handle.newest()
         newest = max(newest, found)  # a single slot may be under the next publish by now
-        for future, (number, run) in waiting.items():
+        remain = False
+        for future, (number, run) in pending.items():
             if newest > number or (newest and run not in (0, newest_run)):
                 future.set_result(newest)
+            else:
+                remain = True
+        return remain
 
 
-_waiters: dict[tuple[asyncio.AbstractEventLoop, _native.Subscriber], _Waiters] = {}
+class _Watcher:
+    """All the waits of one event loop. Only the loop keeps it alive, so it ends with the loop."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop  # so that no other loop gets its id meanwhile
+        self._handle = _native.Watcher.open()
+        self._waiters: dict[_native.Subscriber, _Waiters] = {}
+        self._armed: dict[int, set[_Waiters]] = {}
+        os.set_blocking(self._handle.fileno(), False)
+        loop.add_reader(self._handle.fileno(), self._read_keys)
+
+    def add(
+        self, handle: _native.Subscriber, future: asyncio.Future[int], after: tuple[int, int]
+    ) -> None:
+        waiters = self._waiters[handle] = self._waiters.get(handle) or _Waiters(handle)
+        waiters.after[future] = after
+        if waiters not in self._armed.get(waiters.key, ()):
+            self._watch(waiters, looks_first=False)
+
+    def remove(self, handle: _native.Subscriber, future: asyncio.Future[int]) -> None:
+        waiters = self._waiters[handle]
+        del waiters.after[future]
+        if not waiters.after:
+            del self._waiters[handle]
+            self._armed.get(waiters.key, set()).discard(waiters)
+
+    def _read_keys(self) -> None:
+        for key in memoryview(os.read(self._handle.fileno(), _READ_BYTES)).cast("Q"):
+            for waiters in self._armed.pop(key, ()):
+                self._watch(waiters, looks_first=True)
+
+    def _watch(self, waiters: _Waiters, *, looks_first: bool) -> None:
+        """A look must follow the arming, since a version that came before it sends no key."""
+        try:
+            if not looks_first or waiters.look():
+                waiters.key = self._handle.arm(waiters.handle)
+                self._armed.setdefault(waiters.key, set()).add(waiters)
+                waiters.look()
+        except Error as error:
+            for future in waiters.pending():
+                future.set_exception(copy.copy(error))  # each gets its own traceback
+
+
+# By the process and the id of the loop.
+_watchers: weakref.WeakValueDictionary[tuple[int, int], _Watcher] = weakref.WeakValueDictionary()
+
+
+def _watcher_of(loop: asyncio.AbstractEventLoop) -> _Watcher:
+    if (watcher := _watchers.get(key := (os.getpid(), id(loop)))) is None:
+        watcher = _watchers[key] = _Watcher(loop)
+    return watcher
+
+
+def _time_out(future: asyncio.Future[int], name: str, seconds: float) -> None:
+    if not future.done():
+        message = f'channel "{name}": timed out after {seconds:.3g} s waiting for a newer version'
+        future.set_exception(TimeoutError(message))
 
 
 async def wait(
@@ -65,18 +128,13 @@ async def wait(
     if found := _newer(handle, newer_than):
         return found
     loop = asyncio.get_running_loop()
-    waiters = _waiters[loop, handle] = _waiters.get((loop, handle)) or _Waiters(loop, handle)
-    future, waiters.last_came = loop.create_future(), loop.time()
-    waiters.after[future] = newest if newer_than is None else newer_than, run
+    watcher = _watcher_of(loop)
+    future: asyncio.Future[int] = loop.create_future()
+    timer = None if timeout is None else loop.call_later(timeout, _time_out, future, name, timeout)
     try:
-        await asyncio.wait((future,), timeout=timeout)
-        if future.done():
-            return int(future.result())
-        raise TimeoutError(
-            f'channel "{name}": timed out after {timeout:.3g} s waiting for a newer version'
-        )
+        watcher.add(handle, future, (newest if newer_than is None else newer_than, run))
+        return await future
     finally:
-        future.cancel()  # or asyncio would log an error that came as the task was cancelled
-        del waiters.after[future]
-        if not waiters.after:
-            _waiters.pop((loop, handle)).timer.cancel()
+        if timer:
+            timer.cancel()
+        watcher.remove(handle, future)
