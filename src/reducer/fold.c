@@ -29,13 +29,24 @@ static wcast_status add_terms(wcast_reducer *reducer, uint32_t index) {
     return WCAST_OK;
 }
 
+/* A version that the slot has held, or 0. A fold that makes no version, such as a peek, leaves its
+ * slot without one. Yet it has noted all that it wrote there, so the other zeros remain. */
+static uint64_t find_stale(wcast_reducer *reducer, const wc_claim *claim) {
+    if (claim->stale.number != 0) {
+        reducer->stale_memory_id = claim->memory->id;
+        reducer->stale_version = claim->stale.number;
+    }
+    return reducer->stale_memory_id == claim->memory->id ? reducer->stale_version : 0;
+}
+
 /* Adds the op that sums the tensor's terms. With none it writes zeros, unless the slot has them. */
-static wcast_status add_tensor(wcast_reducer *reducer, const wc_claim *claim, uint32_t index) {
+static wcast_status add_tensor(wcast_reducer *reducer, uint32_t index, uint64_t version,
+                               uint64_t stale) {
     const wc_contributions *table = &reducer->table;
     WC_TRY(add_terms(reducer, index));
     if (reducer->contributed.at[index])
-        wc_contributions_note_written(table, index, claim->version.number);
-    else if (wc_contributions_is_zero_in(table, index, claim->stale.number))
+        wc_contributions_note_written(table, index, version);
+    else if (wc_contributions_is_zero_in(table, index, stale))
         return WCAST_OK;
     const wc_layout *to = &reducer->layout, *from = &table->layout;
     return wc_fold_table_add_op(
@@ -48,10 +59,11 @@ static wcast_status add_tensor(wcast_reducer *reducer, const wc_claim *claim, ui
 static wcast_status build_table(wcast_reducer *reducer, const wcast_fold_options *options,
                                 const wc_claim *claim) {
     const wc_binding *into = &reducer->reader.binding;
+    uint64_t stale = find_stale(reducer, claim);
     wc_fold_table_clear(&reducer->runner.table);
     for (uint32_t i = 0; i < reducer->layout.count; i++) {
         if (!options->peek || into->given.at[i] != WC_NO_TENSOR)
-            WC_TRY(add_tensor(reducer, claim, i));
+            WC_TRY(add_tensor(reducer, i, claim->version.number, stale));
         if (options->strict && reducer->contributed.at[i])
             WC_TRY(wc_binding_require(into, i));
     }

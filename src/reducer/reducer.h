@@ -23,6 +23,9 @@ struct wcast_reducer {
     wc_copier contributor, loader, reader;
     wc_fold_runner runner;
 
+    /* The slot that this handle last found with a version in it. See find_stale in fold.c. */
+    uint64_t stale_memory_id, stale_version;
+
     wcast_fold fold;
     WC_ARRAY(wc_marked) marked;
     /* For each tensor. */

@@ -164,8 +164,8 @@ static inline uint64_t wc_contributions_offset(const wc_contributions *table,
 
 /* A version has zeros for the tensors that nobody contributed. So that a fold need not write all of
  * those again, the table has for each tensor the last version that may hold anything else. That is
- * noted before the version commits, and one that never commits only causes needless zeroing. The
- * writer lock orders all accesses. */
+ * noted before the tensor is written, so it also covers a version that never commits. The writer
+ * lock orders all accesses. */
 static inline void wc_contributions_note_written(const wc_contributions *table, uint32_t index,
                                                  uint64_t version) {
     atomic_store_explicit(&table->written[index], version, memory_order_relaxed);

@@ -8,12 +8,12 @@ static wcast_status load_with_lock(wcast_reducer *reducer, void *stream, bool is
         return WCAST_OK;
     wc_claim *claim;
     WC_TRY(wc_writer_claim(&reducer->writer, wait, &claim));
+    for (uint32_t i = 0; i < reducer->layout.count; i++)
+        wc_contributions_note_written(&reducer->table, i, claim->version.number);
     wc_transfer transfer = {.memory = claim->memory, .stream = stream};
     wcast_status status = wc_copier_run_to_end(&reducer->loader, &transfer);
     if (!is_initial) /* marked entries are emptied once the head has moved */
         wc_contributions_mark(&reducer->table, claim->version.number, reducer->marked.at);
-    for (uint32_t i = 0; i < reducer->layout.count; i++)
-        wc_contributions_note_written(&reducer->table, i, claim->version.number);
     wc_arena_note_modified(arena, claim->version.number, NULL);
     wc_claim_finish(claim, status == WCAST_OK);
     return status;

@@ -49,6 +49,8 @@ TEST(a_fold_does_not_write_the_zeros_that_its_slot_has) {
     uint64_t stored = 0;
     for (uint32_t round = 0; round <= 2 * options.slots; round++) {
         give(reducer, &busy, 1);
+        if (round == 2 * options.slots) /* which gives its slot up */
+            peek(reducer, &busy);
         stored = counters().stored_bytes;
         CHECK_OK(wcast_reducer_fold(reducer, NULL, NULL));
         stored = counters().stored_bytes - stored;

@@ -95,13 +95,22 @@ void give(wcast_reducer *reducer, const vector *v, double value) {
     CHECK_OK(wcast_reducer_flush(reducer, WCAST_FOREVER));
 }
 
-const wcast_fold *take(wcast_reducer *reducer, const vector *v) {
+static const wcast_fold *fold_into(wcast_reducer *reducer, const vector *v, bool is_peek) {
     wcast_fold_options options = WCAST_FOLD_OPTIONS_INIT;
     const wcast_fold *fold;
     options.into = &v->tensor;
     options.into_count = 1;
+    options.peek = is_peek;
     CHECK_OK(wcast_reducer_fold(reducer, &options, &fold));
     return fold;
+}
+
+const wcast_fold *take(wcast_reducer *reducer, const vector *v) {
+    return fold_into(reducer, v, false);
+}
+
+const wcast_fold *peek(wcast_reducer *reducer, const vector *v) {
+    return fold_into(reducer, v, true);
 }
 
 double read_value(wcast_reducer *reducer, const vector *v) {

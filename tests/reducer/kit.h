@@ -39,8 +39,9 @@ wcast_reducer *attach(int64_t rank);
 /* Fills the vector, contributes it and flushes. */
 void give(wcast_reducer *reducer, const vector *v, double value);
 
-/* Folds into the vector. */
+/* These fold into the vector. */
 const wcast_fold *take(wcast_reducer *reducer, const vector *v);
+const wcast_fold *peek(wcast_reducer *reducer, const vector *v);
 
 /* Reads the newest version into the vector, and gives its value. */
 double read_value(wcast_reducer *reducer, const vector *v);

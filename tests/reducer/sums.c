@@ -62,10 +62,6 @@ TEST(whatever_a_slot_held_a_version_has_zeros_where_nobody_contributed) {
     pair_open(&p);
     const vector *both[] = {&p.a, &p.b};
     wcast_tensor tensors[] = {p.a.tensor, p.b.tensor};
-    wcast_fold_options peek = WCAST_FOLD_OPTIONS_INIT;
-    peek.into = tensors;
-    peek.into_count = 2;
-    peek.peek = true;
     /* The digits of a history say what comes before each of its three folds. */
     for (int history = 0; history < 4 * 4 * 4; history++) {
         for (int shift = 0; shift < 6; shift += 2) {
@@ -74,18 +70,44 @@ TEST(whatever_a_slot_held_a_version_has_zeros_where_nobody_contributed) {
             wcast_reducer *folder = shift == 2 ? p.second : p.first;
             if (step == 3) {
                 give(p.first, other, 7);
-                CHECK_OK(wcast_reducer_fold(p.first, &peek, NULL));
+                peek(p.first, other);
             }
             if (step >= 2) { /* a load also drops what the peek saw */
                 vector_fill(other, 9);
                 CHECK_OK(wcast_reducer_load(p.second, tensors, 2, WCAST_FOREVER, NULL));
             }
             give(p.second, given, 5);
+            if (history % 2)
+                peek(folder, given);
             take(folder, given);
             CHECK_VALUE(vector_value(given), 5);
             CHECK_VALUE(read_value(p.first, other), 0);
         }
     }
+    pair_close(&p);
+}
+
+/* What a handle knows about the slot of its last fold says nothing about an older slot. */
+TEST(a_slot_that_another_workers_peek_left_is_zeroed) {
+    pair p;
+    pair_open(&p);
+    wcast_subscriber *subscriber;
+    const wcast_snapshot *first, *fourth;
+    CHECK_OK(wcast_subscriber_open(NAME, NULL, &subscriber));
+    for (int version = 1; version <= 5; version++) {
+        give(p.first, version == 1 ? &p.b : &p.a, 1);
+        take(p.first, &p.a);
+        if (version == 1 || version == 4)
+            CHECK_OK(wcast_subscriber_snapshot(subscriber, 0, version == 1 ? &first : &fourth));
+    }
+    CHECK_OK(wcast_snapshot_release(first, NULL)); /* of the three slots, only this one is free */
+    give(p.second, &p.a, 2);
+    peek(p.second, &p.a);
+    take(p.first, &p.a);
+    CHECK_VALUE(vector_value(&p.a), 2);
+    CHECK_VALUE(read_value(p.first, &p.b), 0);
+    CHECK_OK(wcast_snapshot_release(fourth, NULL));
+    CHECK_OK(wcast_subscriber_close(subscriber));
     pair_close(&p);
 }
 
@@ -149,13 +171,7 @@ TEST(a_peek_consumes_and_publishes_nothing) {
     pair_open(&p);
     give(p.first, &p.a, 1);
     give(p.second, &p.a, 2);
-    wcast_fold_options options = WCAST_FOLD_OPTIONS_INIT;
-    options.into = &p.a.tensor;
-    options.into_count = 1;
-    options.peek = true;
-    const wcast_fold *fold;
-    CHECK_OK(wcast_reducer_fold(p.first, &options, &fold));
-    CHECK_EQ(fold->version, 0);
+    CHECK_EQ(peek(p.first, &p.a)->version, 0);
     CHECK_VALUE(vector_value(&p.a), 3);
     give(p.second, &p.a, 4);
     CHECK_EQ(take(p.first, &p.a)->version, 1);
