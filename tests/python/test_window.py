@@ -67,6 +67,7 @@ def test_a_compiled_module_shows_each_of_a_thousand_versions(name, tmp_path, mon
     if not shutil.which("c++"):
         pytest.skip("torch.compile needs a C++ compiler")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    torch.compiler.reset()  # or what other tests have compiled would count as a first compilation
     with torch._dynamo.config.patch(error_on_recompile=True):
         follow_a_thousand_versions(name, lambda actor: torch.compile(actor, fullgraph=True))
 
