@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -69,6 +70,15 @@ def test_read_gives_a_new_tree_and_holds_no_slot(name, place):
         assert [t.device for t in flat(tree).values()] == [t.device for t in flat(like).values()]
     assert (type(new["stats"]), type(new[7])) == (Moments, collections.OrderedDict)
     assert new["nets"][1][1] is None
+
+
+def test_read_keeps_empty_containers_and_the_order_of_keys(name):
+    def tree(x):
+        return {"z": {}, "y": [None, x, (), {"b": x + 1, "a": [[], x + 2]}], 0: x + 3, "n": None}
+
+    with weightcast.Publisher(name, tree(np.ones(1))) as pub, weightcast.Subscriber(name) as sub:
+        pub.publish()
+        assert repr(sub.read(tree(np.zeros(1)))) == repr(tree(np.ones(1)))
 
 
 def test_read_casts_unties_and_keeps_what_is_left_out(name):
@@ -212,6 +222,32 @@ def test_a_tensordict_travels(name):
             sub.pull({"x": tensordict.lazy_stack([make(1), make(2)])})
     for tree in actor, read:
         assert_same(dict(tree.flatten_keys().items()), policy(1))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tree: tree.set(("a", "x"), torch.rand(2)),
+        lambda tree: tree.set("a", {"x": torch.rand(2), "y": torch.rand(2)}),
+        lambda tree: tree["a"].rename_key_("x", "z").rename_key_("y", "x").rename_key_("z", "y"),
+        lambda tree: tree["a"].select("x", inplace=True).set("y", torch.rand(2)),
+        lambda tree: tree.apply_(torch.neg).consolidate(inplace=True),
+    ],
+    ids=["tensor", "branch", "names", "select", "consolidate"],
+)
+def test_a_locked_tensordict_is_walked_again_only_once_it_has_changed(name, change):
+    from tensordict import TensorDict
+
+    learner, actor = (TensorDict(a={k: torch.rand(2) for k in "xy"}).lock_() for _ in range(2))
+    with weightcast.Publisher(name, learner) as pub, weightcast.Subscriber(name, actor) as sub:
+        with mock.patch("weightcast._weights.binding.Leaves", side_effect=AssertionError):
+            assert pub.publish() == sub.pull()
+        for tree in learner, actor:
+            change(tree.unlock_())
+            tree.lock_()
+            assert pub.publish() == sub.pull()
+            assert (actor == learner).all()
 
 
 @pytest.mark.heavy

@@ -64,7 +64,7 @@ PRIVATE_NAMES = {
 OTHER_NAMES = {
     "_inspect.py": {"_replace"},  # a named tuple's
     "_ranks/buckets.py": {"_replace"},
-    "_weights/trees.py": {"_fields", "_make"},
+    "_weights/trees.py": {"_fields", "_make", "_tensordict"},  # a named tuple's and TensorDict's
     "compat/torchrl.py": {"_resolve_model", "_weight_update_lock"},  # TorchRL's
     # Wrappers' children, as in `_torch`. An adapter imports only weightcast's public names.
     "compat/transformers/_models.py": {"_checkpoint_wrapped_module", "_orig_mod"},

@@ -8,17 +8,20 @@ from .. import _native
 from .._torch import modules
 from .flatten import Flat, Weights, flatten
 from .names import Names
-from .trees import Leaves
+from .trees import Leaves, Watched
 
 
-def _records(watched: Iterable[tuple[Any, Any, Any]]) -> tuple[Any, ...]:
-    """Each owner, key and container in the form that guard.c describes."""
-    records: list[Any] = []
+def _record(watched: Iterable[Watched], records: list[Any]) -> None:
+    """Adds each owner, key and container in the form that guard.c describes."""
     for owner, key, container in watched:
-        if isinstance(container, (dict, list, set)):
-            items = chain(*dict.items(container)) if isinstance(container, dict) else container
-            records += owner, key, container, *items, container
-    return tuple(records)
+        if isinstance(container, dict):
+            records += owner, key, container
+            if container:  # a module has eight, and most are empty
+                for item in dict.items(container):
+                    records += item
+            records.append(container)
+        elif isinstance(container, (list, set)):
+            records += owner, key, container, *container, container
 
 
 class Guarded:
@@ -50,11 +53,13 @@ class Guarded:
     def watch(self, flat: Flat, hooks: tuple[str, ...]) -> None:
         """Makes the guard compare with these flattened leaves from now on."""
         owners = [vars(module) for tree in flat.trees for module in tree.modules]
-        parts = _records([(None, None, container) for container in self._leaves.containers or ()])
-        parts += _records((o, key, o.get(key)) for o in owners for key in modules.PARTS)
-        records = parts + _records((o, key, o.get(key)) for o in owners for key in hooks)
+        records: list[Any] = []
+        _record(self._leaves.containers or (), records)
+        _record(((o, key, o.get(key)) for o in owners for key in modules.PARTS), records)
+        hooks_at = len(records)
+        _record(((o, key, o.get(key)) for o in owners for key in hooks), records)
         attributes = chain(flat.attributes, *map(modules.scripted_attributes, flat.trees))
-        self.guard.watch(records, tuple(attributes), len(parts))
+        self.guard.watch(tuple(records), tuple(attributes), hooks_at)
 
 
 class Binding(Guarded):
@@ -76,7 +81,8 @@ class Binding(Guarded):
         flat = flatten(leaves, names)
         self._names, self.tensors, self.is_buffer = names, flat.tensors, flat.is_buffer
         self.is_steady = flat.is_plain and self.is_watched
-        if flat.is_plain:  # or else each version needs a new state_dict()
+        # Other modules need a new state_dict() for each version, and a new channel will call again.
+        if flat.is_plain and names.is_open:
             self.watch(flat, modules.SAVE_HOOKS)
 
     def current(self) -> _native.Tensors:

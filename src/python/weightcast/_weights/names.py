@@ -72,6 +72,7 @@ class Names:
         self._names = frozenset(self.stored)
         self._renamed: dict[str, str | None] = {}
         self._last: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
+        self._last_renamed: tuple[tuple[str, ...], tuple[str | None, ...]] = ((), ())
 
     def within(self, stored: Mapping[str, TensorInfo], *, is_subset: bool = False) -> Names:
         """The same `rename`, for a channel that has these tensors."""
@@ -83,16 +84,23 @@ class Names:
         """What `rename` makes of each key."""
         if self.rename is None:
             return list(keys)
+        last_keys, names = self._last_renamed
+        if keys != last_keys:
+            names = self._rename_all(self.rename, keys)
+            self._last_renamed = keys, names
+        return list(names)
+
+    def _rename_all(self, rename: Rename, keys: tuple[str, ...]) -> tuple[str | None, ...]:
         _require_texts(keys)
         sources: dict[str, str] = {}
         for key in keys:
             if key not in self._renamed:
-                if not isinstance(answer := self.rename(key), str | None):
+                if not isinstance(answer := rename(key), str | None):
                     raise InvalidTypeError(f"rename({key!r}) gave {answer!r}, not a str or None")
                 self._renamed[key] = answer
             if (name := self._renamed[key]) is not None and sources.setdefault(name, key) != key:
                 raise InvalidError(f"rename gives {name!r} for both {sources[name]!r} and {key!r}")
-        return [self._renamed[key] for key in keys]
+        return tuple(map(self._renamed.__getitem__, keys))
 
     def match(self, keys: tuple[str, ...]) -> tuple[str, ...]:
         """The channel's name for each renamed key. One with none stays, for C to report."""
@@ -106,7 +114,8 @@ class Names:
 
     def select(self, keys: tuple[str, ...]) -> tuple[str, ...]:
         """The channel's names for `only`. A tensor subclass gives those of its inner tensors."""
-        names = _match(keys if self.rename is None else self._select_renamed(keys), self._names)
+        renamed = keys if self.rename is None else self._select_renamed(self.rename, keys)
+        names = _match(renamed, self._names)
         if self._names.issuperset(names):
             return names
         inner = defaultdict(list)
@@ -120,12 +129,12 @@ class Names:
             for found in (name not in self._names and inner[_WRAPPERS.sub("", name)]) or (name,)
         )
 
-    def _select_renamed(self, keys: tuple[str, ...]) -> tuple[str, ...]:
+    def _select_renamed(self, rename: Rename, keys: tuple[str, ...]) -> tuple[str, ...]:
         """A key that `rename` leaves out is dropped only if some weights have had it."""
         names = []
         for key in _match(keys, frozenset(self._renamed)):
             is_known = key in self._renamed
-            if (name := self.renamed((key,))[0]) is not None:
+            if (name := self._rename_all(rename, (key,))[0]) is not None:
                 names.append(name)
             elif not is_known:
                 del self._renamed[key]

@@ -8,9 +8,10 @@ from __future__ import annotations
 import copy
 import functools
 import operator
+import sys
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from .. import _jax
 from .._errors import InvalidError, InvalidTypeError, LimitError
@@ -18,6 +19,16 @@ from .._torch.tensors import is_module, loaded_torch
 from .._types import is_a
 
 _MAX_DEPTH = 200
+_ENTRIES = "_tensordict"  # the attribute in which a TensorDict keeps the dict of its entries
+
+# An owner, a key, and the container that is `owner[key]`; or None, None and a container.
+Watched: TypeAlias = tuple[Any, Any, Any]
+
+_Build: TypeAlias = Callable[[list[Any]], Any]
+
+# How to build a container, noted after its children: the number of leaves so far, its keys, and
+# its node's `build`, or None for a dict.
+_Built: TypeAlias = tuple[int, Sequence[Any], _Build | None]
 
 
 class TensorInfo(NamedTuple):
@@ -32,7 +43,7 @@ class _Node(NamedTuple):
 
     keys: Sequence[Any]
     children: Sequence[Any]
-    build: Callable[[list[Any]], Any]
+    build: _Build
 
 
 def _is_leaf_by_type(kind: type) -> bool:
@@ -43,6 +54,8 @@ _is_tensor_type: Callable[[type], bool] = functools.lru_cache(256)(_is_leaf_by_t
 
 
 def _build_mapping(like: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+    if type(like) is dict:
+        return dict(zip(keys, children, strict=True))
     if isinstance(like, dict):
         made = copy.copy(like)
     else:
@@ -57,14 +70,20 @@ def _mapping_node(value: Any) -> _Node:
     return _Node(keys, tuple(value.values()), functools.partial(_build_mapping, value, keys))
 
 
+def _is_plain_tensordict(value: Any) -> bool:
+    """Whether it is a TensorDict whose entries are those of a dict. Other kinds compute theirs."""
+    plain = getattr(sys.modules.get("tensordict"), "TensorDict", None)
+    return type(value) is plain and type(vars(value).get(_ENTRIES)) is dict
+
+
 def _node_of(value: Any) -> _Node | None:
     """None for a leaf."""
     kind = type(value)
-    if isinstance(value, dict):
+    if isinstance(value, dict) or _is_plain_tensordict(value):
         return _mapping_node(value)
     if kind is list or kind is tuple:
         return _Node(range(len(value)), value, kind)
-    if _is_tensor_type(kind) or is_module(value):
+    if value is None or _is_tensor_type(kind) or is_module(value):
         return None
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return _Node(kind._fields, value, kind._make)
@@ -93,7 +112,7 @@ class Leaves:
 
     Attributes:
         names, values: In the weights' own order. A module that is all of them has the name None.
-        containers: The dicts and lists on the way; None if others too may get other children.
+        containers: The dicts and lists on the way, or None if others too may get other children.
         computed: The name of a container that makes its tensors anew when asked, if there is one.
         are_rebound: Whether they came from a function, which may give other arrays next time.
     """
@@ -101,55 +120,87 @@ class Leaves:
     def __init__(self, weights: Any, *, to_rebuild: bool = False) -> None:
         self.names: list[Any] = []
         self.values: list[Any] = []
-        self.containers: list[Any] | None = []
+        self.containers: list[Watched] | None = []
         self.computed: str | None = None
         self.are_rebound = self._may_clash = False
-        self._nodes: list[_Node | None] | None = [] if to_rebuild else None
+        self._built: list[_Built] | None = [] if to_rebuild else None
         self._parents: dict[int, None] = {}
-        if type(weights) in (dict, OrderedDict) and not to_rebuild and _is_flat(weights):
+        self._tensor_type: type | None = None  # of the last tensor, and most likely of the next
+        if type(weights) in (dict, OrderedDict) and _is_flat(weights):
             self.names, self.values = list(weights), list(weights.values())
-            self.containers.append(weights)
+            self.containers.append((None, None, weights))
+            if self._built is not None:
+                keys, _, build = _mapping_node(weights)
+                self._built.append((len(keys), keys, build))
             return
         node = _node_of(weights)
         if node is None and callable(weights) and not is_module(weights):
             weights, self.containers, self.are_rebound = weights(), None, True
             node = _node_of(weights)
-        if node is None and not is_module(weights):
+        if node is not None:
+            self._may_clash = True
+            self._visit(None, weights, node, False)
+        elif is_module(weights):
+            self.names, self.values = [None], [weights]
+        else:
             raise InvalidTypeError(
                 "weights must be a torch.nn.Module or a mapping from names to tensors, or those "
                 f"nested in mappings, lists, tuples or pytrees, not {type(weights).__name__}"
             )
-        self._may_clash = node is not None
-        self._visit(None, weights, node, False)
 
     def _visit(self, name: str | None, value: Any, node: _Node | None, has_settings: bool) -> None:
-        """With `has_settings` it is within an Equinox module, whose leaves need not be arrays."""
-        if self._nodes is not None:
-            self._nodes.append(node)
-        if node is None:
-            if value is not None and not (has_settings and not hasattr(value, "shape")):
-                self.names.append(name)
-                self.values.append(value)
-            elif self._nodes is not None:
-                self._nodes[-1] = _Node((), (), lambda _: value)
-            return
-        if id(value) in self._parents:
+        """Lists a container. A dict may come without a node, which would take long to make.
+
+        With `has_settings` it is within an Equinox module, whose leaves need not be arrays.
+        """
+        parents = self._parents
+        if id(value) in parents:
             raise InvalidError(f"the weights hold themselves: {name!r} is a container around it")
-        if len(self._parents) == _MAX_DEPTH:
+        if len(parents) == _MAX_DEPTH:
             raise LimitError(f"{str(name)[:80]!r}... is nested more than {_MAX_DEPTH} deep")
-        if type(value) in (dict, OrderedDict, list):
-            if self.containers is not None:
-                self.containers.append(value)
-        elif not isinstance(value, tuple):
-            self.containers = None
+        items: Iterable[tuple[Any, Any]]
+        items = value.items() if node is None else zip(node.keys, node.children, strict=True)
+        if node is not None and type(value) not in (dict, OrderedDict, list):
+            self._note_other(name, value)
             has_settings = has_settings or is_a(value, "equinox", "Module")
-            if is_a(value, "tensordict", "LazyStackedTensorDict"):
+        elif self.containers is not None:
+            self.containers.append((None, None, value))
+        parents[id(value)] = None
+        prefix, names, values = "" if name is None else name + ".", self.names, self.values
+        for key, child in items:
+            path = prefix + key if type(key) is str else _name_of(name, key)
+            if (kind := type(child)) is dict:
+                self._visit(path, child, None, has_settings)
+            elif kind is self._tensor_type or _is_tensor_type(kind):
+                self._tensor_type = kind
+                names.append(path)
+                values.append(child)
+            elif (below := _node_of(child)) is not None:
+                self._visit(path, child, below, has_settings)
+            else:
+                self._add_other(path, child, has_settings)
+        parents.popitem()
+        if self._built is not None:
+            keys, build = (tuple(value), None) if node is None else (node.keys, node.build)
+            self._built.append((len(values), keys, build))
+
+    def _note_other(self, name: str | None, container: Any) -> None:
+        """A TensorDict is watched whether it is locked or not, since a lock can be lifted."""
+        if _is_plain_tensordict(container):
+            if self.containers is not None:
+                self.containers.append((vars(container), _ENTRIES, vars(container)[_ENTRIES]))
+        elif not isinstance(container, tuple):
+            self.containers = None
+            if is_a(container, "tensordict", "LazyStackedTensorDict"):
                 self.computed = self.computed or name or "weights"
-        self._parents[id(value)] = None
-        for key, child in zip(node.keys, node.children, strict=True):
-            below = None if _is_tensor_type(type(child)) else _node_of(child)
-            self._visit(_name_of(name, key), child, below, has_settings)
-        self._parents.popitem()
+
+    def _add_other(self, name: str | None, value: Any, has_settings: bool) -> None:
+        """Adds a leaf that is no tensor, or passes it over."""
+        if value is not None and not (has_settings and not hasattr(value, "shape")):
+            self.names.append(name)
+            self.values.append(value)
+        elif self._built is not None:
+            self._built.append((len(self.values), (), lambda _: value))
 
     def require_distinct(self, names: Sequence[str]) -> None:
         """For the names of these leaves, or of the tensors in them."""
@@ -162,15 +213,16 @@ class Leaves:
 
     def rebuild(self, values: Sequence[Any]) -> Any:
         """A tree like the weights with these leaves. It must have been listed `to_rebuild`."""
-        return _build(iter(self._nodes or ()), iter(values))
+        stack: list[Any] = []
+        taken = 0
+        for count, keys, build in self._built or ():
+            stack += values[taken:count]
+            taken, first = count, len(stack) - len(keys)
+            children = stack[first:]
+            stack[first:] = [build(children) if build else dict(zip(keys, children, strict=True))]
+        return stack[0] if stack else values[0]
 
 
 def _is_flat(weights: dict[Any, Any]) -> bool:
     kinds = set(map(type, weights.values()))
     return all(map(_is_tensor_type, kinds)) and set(map(type, weights)) == {str}
-
-
-def _build(nodes: Iterator[_Node | None], values: Iterator[Any]) -> Any:
-    """`nodes` has an entry for each container and leaf, parents first."""
-    node = next(nodes)
-    return next(values) if node is None else node.build([_build(nodes, values) for _ in node.keys])
