@@ -1,6 +1,7 @@
 """A program for test_nested.py: JAX's trees, on two CPU devices, arrive bit for bit by `read`."""
 
 import sys
+from unittest import mock
 
 import equinox
 import jax
@@ -26,7 +27,9 @@ def bits(tree):
 
 
 def placements(tree):
-    return [(a.sharding, a.committed) for a in arrays(tree) if isinstance(a, jax.Array)]
+    return [
+        (a.sharding, a.committed, a.weak_type) for a in arrays(tree) if isinstance(a, jax.Array)
+    ]
 
 
 def check(make):
@@ -71,6 +74,52 @@ def with_a_target_that_begins_as_the_same_array(seed):
     return {"online": online, "target": online if seed == 2 else online + 1}
 
 
+def random_bits(seed, count, shape, dtype):
+    """They include infinities, subnormal numbers and NaNs with payloads."""
+    size = np.prod(shape, dtype=int) * np.dtype(dtype).itemsize
+    rows = np.random.default_rng(seed).integers(2 if dtype is bool else 256, size=(count, size))
+    return [row.astype(np.uint8).view(dtype).reshape(shape) for row in rows]
+
+
+def with_many_of_a_kind(seed):
+    """Some kinds are read as stacks. The others are too rare, too large, weak or without rows."""
+    dtypes = jnp.float32, jnp.bfloat16, jnp.float16, jnp.float8_e5m2, bool
+    typed = [random_bits(seed, 8, (2, 256), dtype) for dtype in dtypes]
+    shaped = [random_bits(seed, 8, shape, jnp.int32) for shape in ((), (0,), (1 << 15,))]
+    rare, weak = random_bits(seed, 2, (3,), jnp.int8), [jnp.full(2, seed / 3)] * 8
+    explicit = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    places = None, jax.devices()[1], NamedSharding(explicit, PartitionSpec(None, "x"))
+    mixed = [
+        [jax.device_put(array, place) for place in places]
+        for array in random_bits(seed, 9, (3, 2), jnp.float32)
+    ]
+    return jax.device_put((typed, shaped, rare)), weak, mixed
+
+
+def check_stacks():
+    check(with_many_of_a_kind)
+    sent = random_bits(1, 50, (64,), jnp.float32)
+    like = jax.device_put(sent)
+    with weightcast.Publisher("jax", sent) as pub, weightcast.Subscriber("jax") as sub:
+        pub.publish()
+        first = sub.read(like)
+        with mock.patch.object(jax, "device_put", wraps=jax.device_put) as put:
+            sub.read(like)
+        assert sum(len(call.args[0]) for call in put.call_args_list) == 1
+        for setting in (
+            jax.disable_jit,
+            lambda: jax.debug_nans(True),
+            lambda: jax.transfer_guard("disallow"),
+            lambda: jax.set_mesh(MESH),
+            lambda: jax.default_device(jax.devices()[1]),
+        ):
+            with setting():
+                got, expected = sub.read(like), jax.device_put(sent)
+            assert (bits(got), placements(got)) == (bits(sent), placements(expected))
+        pub.publish(random_bits(2, 50, (64,), jnp.float32))
+        assert bits(sub.read(like)) != bits(first) == bits(sent)
+
+
 def check_nnx():
     check(with_nnx)
     with weightcast.Publisher("jax", with_nnx(1)) as pub, weightcast.Subscriber("jax") as sub:
@@ -87,4 +136,5 @@ if sys.argv[1:] == ["nnx"]:
 else:
     for maker in with_equinox, with_optax, sharded, with_a_target_that_begins_as_the_same_array:
         check(maker)
+    check_stacks()
 assert "torch" not in sys.modules

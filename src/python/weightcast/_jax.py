@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from ._types import is_a
 
 _ALIGNMENT = 64  # bytes. On the CPU, JAX adopts a NumPy array that has it, and copies any other
+_SMALL = 1 << 16  # bytes. To copy that many takes about as long as one `device_put`
+_FEWEST_STACKED = 8  # arrays. Fewer would take hundreds of reads to repay their compilation
 
 NO_KEY = object()  # for the one child of a container that adds nothing to its name
 
@@ -81,12 +84,11 @@ def is_array_like(value: object) -> bool:
     return jax is not None and isinstance(value, (jax.Array, jax.ShapeDtypeStruct))
 
 
-def blank_like(like: Any) -> Any:
-    """A NumPy array for a pull to fill, which `adopt` then hands to JAX."""
+def _blank(shape: tuple[int, ...], dtype: Any) -> Any:
     numpy = sys.modules["numpy"]
-    block = numpy.empty(math.prod(like.shape) * like.dtype.itemsize + _ALIGNMENT, numpy.uint8)
+    block = numpy.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, numpy.uint8)
     start = -block.__array_interface__["data"][0] % _ALIGNMENT
-    return numpy.ndarray(like.shape, like.dtype, block, start)
+    return numpy.ndarray(shape, dtype, block, start)
 
 
 def _typed_like(array: Any, like: Any, jax: Any) -> Any:
@@ -99,10 +101,98 @@ def _typed_like(array: Any, like: Any, jax: Any) -> Any:
     return weak.at[...].set(array)
 
 
-def adopt(arrays: list[Any], likes: list[Any]) -> Any:
-    """JAX's arrays with those values, each of the type of its like and placed as that is. One that
-    is not committed to its device must stay so, or `jit` would compile again."""
-    jax = sys.modules["jax"]
-    typed = [_typed_like(array, like, jax) for array, like in zip(arrays, likes, strict=True)]
-    placements = [like.sharding if getattr(like, "committed", True) else None for like in likes]
-    return jax.device_put(typed, placements)
+def _replicated(placement: Any, jax: Any) -> Any:
+    """The placement that has an array whole on each of the same devices."""
+    if not isinstance(placement, jax.sharding.NamedSharding):
+        return placement
+    return jax.sharding.NamedSharding(placement.mesh, jax.sharding.PartitionSpec())
+
+
+def _can_stack(shape: tuple[int, ...], dtype: Any, is_weak: bool, placement: Any) -> bool:
+    """Whether it is small, and lies where this process alone can compute it."""
+    kinds = sys.modules["jax"].sharding
+    if is_weak or not shape or not 0 < math.prod(shape) * dtype.itemsize <= _SMALL:
+        return False
+    if dtype.type.__module__ != "numpy" and dtype.name != "bfloat16":
+        return False  # XLA may widen such a type even to move it, which changes the bits of NaNs
+    return placement is None or (
+        isinstance(placement, (kinds.SingleDeviceSharding, kinds.NamedSharding))
+        and isinstance(getattr(placement, "mesh", None), kinds.Mesh | None)
+        and placement.is_fully_addressable
+        and placement.memory_kind == next(iter(placement.device_set)).default_memory().kind
+    )
+
+
+@functools.lru_cache(64)
+def _unstacker(count: int, placement: Any) -> Callable[[list[Any]], Any]:
+    """A function from NumPy arrays of up to that many rows to a list of JAX arrays for each.
+
+    The rows' numbers are arguments, so that XLA compiles one kernel for a whole stack. With
+    constants it would compile one for each row, and each takes 10 ms or more.
+    """
+    jax, numpy = sys.modules["jax"], sys.modules["numpy"]
+    take = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False)
+
+    def unstack(stacks: list[Any], *rows: Any) -> list[list[Any]]:
+        return [[take(stack, row) for row in rows[: len(stack)]] for stack in stacks]
+
+    options = {} if placement is None else {"out_shardings": placement}
+    compiled, whole = jax.jit(unstack, **options), _replicated(placement, jax)
+    rows = jax.device_put(list(numpy.arange(count, dtype="uint32")), whole)
+
+    def call(stacks: list[Any]) -> Any:
+        """The caller's settings for debugging are meant for its own functions."""
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            return compiled(jax.device_put(stacks, whole), *rows)
+
+    return call
+
+
+class Blanks:
+    """NumPy arrays for a pull to fill, which `adopt` then hands to JAX.
+
+    A `device_put` on the CPU copies nothing, but costs more than to copy a small array. So small
+    arrays of one kind are the rows of one stack, which a compiled function takes apart.
+
+    Attributes:
+        arrays: One for each of the likes.
+    """
+
+    def __init__(self, likes: list[Any]) -> None:
+        jax, kinds = sys.modules["jax"], defaultdict(list)
+        for i, like in enumerate(likes):
+            # One that is not committed to its device must stay so, or `jit` would compile again.
+            placement = like.sharding if getattr(like, "committed", True) else None
+            kinds[like.shape, like.dtype, like.weak_type, placement].append(i)
+        mesh: Any = getattr(jax.sharding, "get_abstract_mesh", tuple)()
+        has_mesh = bool(getattr(mesh, "axis_names", ()))  # on which a compiled function would run
+        self._likes, self.arrays = likes, list(likes)
+        self._stacks: dict[Any, list[tuple[list[int], Any]]] = defaultdict(list)  # by placement
+        self._singles: dict[int, Any] = {}  # the placement for each index
+        for (shape, dtype, is_weak, placement), indices in kinds.items():
+            is_common = len(indices) >= _FEWEST_STACKED and not has_mesh
+            if is_common and _can_stack(shape, dtype, is_weak, placement):
+                blanks = _blank((len(indices), *shape), dtype)
+                self._stacks[placement].append((indices, blanks))
+            else:
+                blanks = [_blank(shape, dtype) for _ in indices]
+                self._singles |= dict.fromkeys(indices, placement)
+            put(self.arrays, indices, blanks)
+
+    def adopt(self) -> list[Any]:
+        """JAX's arrays with those values, each of the type of its like and placed as that is."""
+        jax, made = sys.modules["jax"], list(self.arrays)
+        for placement, pairs in self._stacks.items():
+            stacks = [stack for _, stack in pairs]
+            unstacked = _unstacker(max(map(len, stacks)), placement)(stacks)
+            for (indices, _), rows in zip(pairs, unstacked, strict=True):
+                put(made, indices, rows)
+        if singles := self._singles:
+            typed = [_typed_like(self.arrays[i], self._likes[i], jax) for i in singles]
+            put(made, singles, jax.device_put(typed, list(singles.values())))
+        return made
+
+
+def put(values: list[Any], indices: Iterable[int], new: Iterable[Any]) -> None:
+    for i, value in zip(indices, new, strict=True):
+        values[i] = value
