@@ -275,6 +275,31 @@ def test_after_every_pull_the_actor_computes_that_version(name, seed, copies):
         history.run(history.wrap(history.learner), history.wrap(history.actor), moves, copy=copies)
 
 
+class Negated(nn.Linear):
+    """Negates its weight in the state that it loads, and now and then keeps that tensor."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.kept = []
+
+    def _load_from_state_dict(self, state, prefix, metadata, *arguments):
+        weight = state[prefix + "weight"].neg_()
+        if torch.rand(()) < 0.1 and not metadata.get("assign_to_params_buffers"):
+            self.kept.append((weight, weight.clone()))
+        assert all(torch.equal(*pair) for pair in self.kept)
+        super()._load_from_state_dict(state, prefix, metadata, *arguments)
+
+
+@pytest.mark.parametrize("seed", range(0, SEEDS // 2, 2))
+def test_temporary_tensors_that_are_used_again_bring_each_version(name, seed):
+    history = ModuleHistory(name, seed)
+    history.kinds[2] = Negated
+    history.learner, history.actor = history.fresh(history.is_tied), history.like()
+    moves = [history.assign, history.convert, history.to_empty, history.update_statistics]
+    with torch.no_grad():
+        history.run(history.learner, history.actor, [*moves, history.tie, history.write])
+
+
 class TensorHistory(History):
     """Tensors of one shape, so that only their values tell them apart. No kernel of PyTorch's runs
     on the actor's, which may therefore be on the simulator."""
@@ -309,6 +334,25 @@ class TensorHistory(History):
     def swap(self):
         first, second = self.random.sample(list(self.learner), 2)
         self.actor[first], self.actor[second] = self.actor[second], self.actor[first]
+
+
+class LockedHistory(TensorHistory):
+    def replace(self):
+        with self.actor.unlock_():
+            super().replace()
+
+    def swap(self):
+        with self.actor.unlock_():
+            super().swap()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("seed", range(SEEDS // 6))
+def test_a_locked_tensordict_holds_each_version(name, seed):
+    from tensordict import TensorDict
+
+    history = LockedHistory(name, seed, torch.tensor, lambda d: TensorDict(d).lock_(), "host")
+    history.run(history.learner, history.actor, [history.replace, history.swap])
 
 
 def inference_tensor(array):

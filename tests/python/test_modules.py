@@ -261,6 +261,132 @@ def test_a_hook_added_later_counts(name):
         assert torch.from_dlpack(sub.snapshot()["bias"]).tolist() == [1, 1]
 
 
+def hooked(hook):
+    """A layer that passes the weight to the hook as it loads."""
+    layer = nn.Linear(3, 3)
+    layer.register_load_state_dict_pre_hook(lambda _, state, *__: hook(state["weight"]))
+    return layer
+
+
+def pull_versions(pub, sub, count=3):
+    """After three, a subscriber reuses its listing if it can. Gives the states that it sent."""
+    states = [nn.Linear(3, 3).state_dict() for _ in range(count)]
+    for state in states:
+        assert pub.publish(state) == sub.pull()
+    return states
+
+
+@pytest.mark.parametrize("is_kept", [True, False], ids=["host", "as on a GPU"])
+def test_a_module_with_load_code_is_not_listed_for_each_version(name, is_kept, monkeypatch):
+    if not is_kept:
+        monkeypatch.setattr("weightcast._torch.loader._is_kept", lambda _: False)
+    storages = []
+    actor = hooked(lambda weight: storages.append(weakref.ref(weight.untyped_storage())))
+    with Publisher(name, nn.Linear(3, 3)) as pub, Subscriber(name, actor) as sub:
+        pull_versions(pub, sub, 2)
+        with mock.patch("weightcast._weights.filling.flatten", side_effect=AssertionError):
+            state = pull_versions(pub, sub)[-1]
+        assert_same(actor, state)
+        assert storages[-1]() is storages[1]()
+        assert storages[-1]().nbytes() == actor.weight.nbytes * is_kept
+    assert storages[-1]() is None
+
+
+@pytest.mark.parametrize(
+    ("keep", "recall"),
+    [
+        (lambda weight: weight, lambda kept: kept),
+        (lambda weight: weight.t(), torch.t),
+        (lambda weight: weight.numpy(), torch.from_numpy),
+        (lambda weight: weight.untyped_storage(), lambda kept: torch.empty(0).set_(kept)),
+    ],
+    ids=["tensor", "view", "array", "storage"],
+)
+def test_what_load_code_keeps_is_not_overwritten(name, keep, recall):
+    kept, is_keeping = [], False
+    actor = hooked(lambda weight: kept.append(keep(weight)) if is_keeping else None)
+    with Publisher(name, nn.Linear(3, 3)) as pub, Subscriber(name, actor) as sub:
+        pull_versions(pub, sub)
+        is_keeping = True
+        states = pull_versions(pub, sub)
+    for got, state in zip(kept, states, strict=True):
+        assert torch.equal(recall(got).flatten(), state["weight"].flatten())
+
+
+class Rough(nn.Linear):
+    """Its load code transposes the weight in place, and may do more to the state afterwards."""
+
+    def __init__(self, spoil):
+        super().__init__(3, 3)
+        self.spoil = spoil
+
+    def _load_from_state_dict(self, state, prefix, metadata, *arguments):
+        assert metadata["version"] == 1
+        state["weight"].t_()
+        super()._load_from_state_dict(state, prefix, metadata, *arguments)
+        self.spoil(state, metadata)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda *_: None,
+        lambda state, _: state["bias"].untyped_storage().resize_(0),
+        lambda _, metadata: metadata.clear(),
+    ],
+    ids=["strides", "memory", "metadata"],
+)
+def test_what_load_code_does_to_one_state_does_not_reach_the_next(name, spoil):
+    with Publisher(name, nn.Linear(3, 3)) as pub, Subscriber(name, actor := Rough(spoil)) as sub:
+        for _ in range(4):
+            (state,) = pull_versions(pub, sub, 1)
+            assert torch.equal(actor.weight, state["weight"].t())
+
+
+@pytest.mark.parametrize("by_load_code", [False, True])
+def test_temporary_tensors_follow_the_modules_dtype(name, by_load_code):
+    widens = False
+    actor = hooked(lambda _: actor.float() if widens else None).half()
+    with Publisher(name, nn.Linear(3, 3)) as pub, Subscriber(name, actor) as sub:
+        pull_versions(pub, sub)
+        if widens := by_load_code:
+            pull_versions(pub, sub, 1)
+        else:
+            actor.float()
+        (state,) = pull_versions(pub, sub, 1)
+    assert_same(actor, state)
+
+
+def test_load_code_gets_inference_tensors_only_in_inference_mode(name):
+    seen = []
+    actor = hooked(lambda weight: seen.append(weight.is_inference()))
+    with Publisher(name, nn.Linear(3, 3)) as pub, Subscriber(name, actor) as sub:
+        with torch.inference_mode():
+            pull_versions(pub, sub)
+        pull_versions(pub, sub, 1)
+    assert seen == [True, True, True, False]
+
+
+def test_load_code_leaves_alone_a_tensor_that_was_left_out_and_then_untied(name):
+    actor = hooked(lambda _: None)
+    actor.register_buffer("twin", actor.bias.detach())
+    with (
+        Publisher(name, nn.Linear(3, 3)) as pub,
+        Subscriber(name, actor, rename=lambda key: None if key == "twin" else key) as sub,
+    ):
+        pull_versions(pub, sub)
+        actor.twin.data = torch.ones(3)
+        pull_versions(pub, sub, 1)
+    assert actor.twin.tolist() == [1, 1, 1]
+
+
+def test_a_sparse_tensor_below_load_code_is_refused_by_name(name):
+    actor = hooked(lambda _: None)
+    actor.register_buffer("mask", torch.ones(2).to_sparse())
+    with pytest.raises(weightcast.InvalidError, match=r"'mask'.*sparse"):
+        Subscriber(name, actor)
+
+
 def test_a_module_that_holds_its_publisher_is_collected(name):
     model = policy(0)
     model.publisher = Publisher(name, model)

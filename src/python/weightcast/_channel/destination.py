@@ -7,7 +7,8 @@ Binding the subscriber's own weights chooses how a version gets into them:
 
     copy  The library writes the tensors in place, and only those that changed.
     map   With copy=False, the parameters point at the channel's memory.
-    load  The tensors are written and then the module's own load code runs.
+    load  The tensors are written and then the module's own load code runs. The next pull uses the
+          same list and temporary tensors, unless the module or that code has disturbed them.
 
 A pull that copies, or that has nothing to do, is one call into C.
 """
@@ -60,9 +61,13 @@ class Destination:
         self._tracked: Flat | None = None  # the tensors that the guard marks
         self._flat: Flat | None = None  # what to write; None if each version needs a new listing
         self._steady: _native.Tensors | None = None  # the same, if to copy them is all it takes
+        self._loaded: Flat | None = None  # what the last pull loaded, if the next may use it again
         self.has_weights, self.device = weights is not None, AUTO
-        if self._own is not None:
-            self.device = self._to_check(self._bind(self._own)).device()
+        if (own := self._own) is not None:
+            # To set up the guard is slow, and `open` does so anyway. But binding is also what
+            # refuses a function that gives new copies, which should not wait for the channel.
+            flat = self._list(own.leaves()) if own.is_watched else self._bind(own)
+            self.device = self._to_check(flat).device()
 
     def open(self, handle: _native.Subscriber, names: Names) -> None:
         """Takes the channel's names, and checks the weights against the channel."""
@@ -119,8 +124,9 @@ class Destination:
         if (own := self._own) is None:
             handle.require_open()
             raise InvalidError(f"subscriber {self._name!r} has no weights: pass them to pull()")
-        flat = self._flat
+        flat = self._flat or self._take_loaded(own)
         if flat is None or own.guard.is_replaced():
+            flat = None  # which frees its temporary tensors before new ones are made
             flat = self._bind(own)
             tensors = flat.tensors if flat.is_direct and self._copies else None
             if number := handle.pull(own.guard, tensors, version):
@@ -129,22 +135,38 @@ class Destination:
         if not (zero_copy and (number := zero_copy.pull(handle, own.guard, flat.tensors, version))):
             self._give_back()
             number = filling.write_and_load(flat, lambda t: handle.write(t, version))
-            if own.guard.is_replaced():  # by the load code
+            if is_replaced := own.guard.is_replaced():  # by the load code
                 self._watch(own, own.leaves(), flat)
+            is_unmoved = not is_replaced and own.guard.is_in_place()
             own.guard.record_pull(False)
+            if is_unmoved and self._can_repeat(flat):
+                self._loaded = flat
         handle.commit(True)
         return number
 
-    def _bind(self, own: Guarded) -> Flat:
-        """Flattens the weights and chooses the strategy. Until the guard has taken the result, it
-        goes on saying that something was replaced, so this too may fail at any point."""
-        self._flat = self._steady = None
-        leaves = own.leaves()
+    @staticmethod
+    def _can_repeat(flat: Flat) -> bool:
+        return flat.is_plain and all(loader.can_repeat() for loader in flat.loaders)
+
+    def _take_loaded(self, own: Guarded) -> Flat | None:
+        """Temporary tensors have the shapes, dtypes and devices that the module's had, so they
+        serve only while those are in place. A pull that fails does not put them back."""
+        flat, self._loaded = self._loaded, None
+        return flat if flat and own.guard.is_in_place() and self._can_repeat(flat) else None
+
+    def _list(self, leaves: Leaves) -> Flat:
         flat = filling.flatten_destination(leaves, self.names)
         if not self._copies and len(flat.trees) < len(leaves.values):
             raise InvalidTypeError("copy=False needs a torch.nn.Module; for tensors use snapshot()")
         if not self._copies and flat.tensors.shards:
             raise InvalidError("copy=False cannot serve DTensors: their shards must be copied")
+        return flat
+
+    def _bind(self, own: Guarded) -> Flat:
+        """Flattens the weights and chooses the strategy. Until the guard has taken the result, it
+        goes on saying that something was replaced, so this too may fail at any point."""
+        self._flat = self._steady = None
+        flat = self._list(leaves := own.leaves())
         if flat.is_direct or own.guard.is_replaced():
             self._watch(own, leaves, flat)
         if flat.is_direct and flat.is_plain:
@@ -174,7 +196,8 @@ class Destination:
         with self._lock:
             if not self._is_writing:
                 self._give_back()
-                self._own = self._zero_copy = self._tracked = self._flat = self._steady = None
+                self._own = self._zero_copy = self._steady = None
+                self._tracked = self._flat = self._loaded = None
 
     def after_fork(self) -> None:
         self._lock, self._is_writing = threading.RLock(), False

@@ -26,22 +26,28 @@ def _is_from(places: tuple[str, ...], code: Any) -> bool:
     return where.startswith(places)
 
 
-def _runs_before(module: Any, ignored: tuple[str, ...]) -> bool:
-    """Whether it has code, from other places than those, that sees tensors before they load."""
-    if not _is_from(ignored, type(module)._load_from_state_dict):
-        return True
-    hooks = module._load_state_dict_pre_hooks
-    return bool(hooks) and not all(_is_from(ignored, hook) for hook in hooks.values())
-
-
 def _outermost(tree: Tree, ignored: tuple[str, ...]) -> Iterator[Path]:
+    """The modules with code, from other places than those, that sees tensors before they load."""
     root, last = tree.modules[0], None
     if not _is_from(ignored, type(root).load_state_dict):
         yield Path(root, "", "")
-    elif any(_runs_before(module, ignored) for module in tree.modules):
-        for path in paths(root):
-            if not (last and path.key.startswith(last.key)) and _runs_before(path.module, ignored):
-                yield (last := path)
+        return
+    kinds: set[Any] = set(map(type, tree.modules))
+    kinds = {kind for kind in kinds if not _is_from(ignored, kind._load_from_state_dict)}
+    found = {
+        id(module)
+        for module in tree.modules
+        if type(module) in kinds
+        or (
+            (hooks := module._load_state_dict_pre_hooks)
+            and not all(_is_from(ignored, hook) for hook in hooks.values())
+        )
+    }
+    for path in paths(root) if found else ():
+        if id(path.module) in found and not (last and path.key.startswith(last.key)):
+            yield (last := path)
+            if not path.key:  # every other module is below this one
+                return
 
 
 def adapting_modules(tree: Tree) -> list[Path]:
@@ -65,8 +71,7 @@ def has_post_hooks(tree: Tree) -> bool:
 
 def load(own: Tree, state: dict[str, Any]) -> None:
     torch, module = loaded_torch(), own.modules[0]
-    is_lazy = torch.nn.parameter.is_lazy
-    if any(not is_lazy(tensor) and tensor.is_inference() for tensor in own.values):
+    if own.has_inference_tensors:
         with torch.inference_mode():
             module.load_state_dict(state)
     else:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .tensors import is_torch_tensor, loaded_torch
+
+if TYPE_CHECKING:
+    from .loader import Loader
 
 # Children that wrappers leave out of the keys of state_dict(), though not of named_parameters().
 _HIDDEN_CHILDREN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 # The names under which wrappers keep a module, and which no model would give to a child.
 WRAPPED_CHILDREN = ("_orig_mod", *_HIDDEN_CHILDREN)
+_MAY_BE_WRAPPED = frozenset(("module", *WRAPPED_CHILDREN))
 
 # The attributes of a module that hold its parts, and those that decide how it is saved and loaded.
 PARTS = ("_parameters", "_buffers", "_modules")
@@ -28,7 +33,7 @@ class Tree:
     Attributes:
         is_plain: Its `state_dict()` runs no code of its own, and so has just the tensors it holds.
         is_direct: A pull need do nothing but write these tensors.
-        to_load: The module's own tensors and a state, if a pull must end with `load_state_dict`.
+        loader: What a pull must end with, if the module has load code.
     """
 
     modules: list[Any] = field(default_factory=list)
@@ -37,12 +42,17 @@ class Tree:
     is_buffer: bytearray = field(default_factory=bytearray)
     is_plain: bool = True
     is_direct: bool = True
-    to_load: tuple[Tree, dict[str, Any]] | None = None
+    loader: Loader | None = None
 
     def add(self, name: str, value: Any, is_buffer: bool) -> None:
         self.names.append(name)
         self.values.append(value)
         self.is_buffer.append(is_buffer)
+
+    @functools.cached_property
+    def has_inference_tensors(self) -> bool:
+        is_lazy = loaded_torch().nn.parameter.is_lazy
+        return any(not is_lazy(tensor) and tensor.is_inference() for tensor in self.values)
 
 
 class Path(NamedTuple):
@@ -60,40 +70,50 @@ def is_extra_state(key: object) -> bool:
 def walk(module: Any) -> Tree:
     """The tensors that a module holds, found without running any code of its own."""
     tree = Tree()
-    _walk(module, "", tree, loaded_torch().nn)
+    _walk(module, "", tree)
+    tree.is_plain = _are_plain(tree.modules)
     return tree
 
 
-def _is_plain(module: Any, base: Any) -> bool:
-    kind = type(module)
-    return (
-        kind.state_dict is base.state_dict
-        and kind._save_to_state_dict is base._save_to_state_dict
-        and kind.get_extra_state is base.get_extra_state
-        and type(module._parameters).__module__ in ("builtins", "collections")  # not TorchScript's
-        and not module._state_dict_hooks
-        and not module._state_dict_pre_hooks
-    )
+def _walk(module: Any, prefix: str, tree: Tree) -> None:
+    tree.modules.append(module)
+    if parameters := module._parameters:
+        for name, value in parameters.items():
+            if value is not None:
+                tree.add(prefix + name, value, False)
+    if buffers := module._buffers:
+        for name, value in buffers.items():
+            if value is not None and name not in module._non_persistent_buffers_set:
+                tree.add(prefix + name, value, True)
+    if children := module._modules:
+        for name, child in children.items():
+            if child is not None:
+                is_wrapped = name in _MAY_BE_WRAPPED and _is_wrapped(name, module)
+                _walk(child, prefix if is_wrapped else f"{prefix}{name}.", tree)
 
 
-def _is_wrapped(name: str, parent: Any, nn: Any) -> bool:
+def _is_wrapped(name: str, parent: Any) -> bool:
     if name == "module":
+        nn = loaded_torch().nn
         return isinstance(parent, (nn.DataParallel, nn.parallel.DistributedDataParallel))
     return name in WRAPPED_CHILDREN
 
 
-def _walk(module: Any, prefix: str, tree: Tree, nn: Any) -> None:
-    tree.modules.append(module)
-    tree.is_plain = tree.is_plain and _is_plain(module, nn.Module)
-    for name, value in module._parameters.items():
-        if value is not None:
-            tree.add(prefix + name, value, False)
-    for name, value in module._buffers.items():
-        if value is not None and name not in module._non_persistent_buffers_set:
-            tree.add(prefix + name, value, True)
-    for name, child in module._modules.items():
-        if child is not None:
-            _walk(child, prefix if _is_wrapped(name, module, nn) else f"{prefix}{name}.", tree, nn)
+def _are_plain(modules: list[Any]) -> bool:
+    base, kinds = loaded_torch().nn.Module, set[Any](map(type, modules))
+    return (
+        all(
+            kind.state_dict is base.state_dict
+            and kind._save_to_state_dict is base._save_to_state_dict
+            and kind.get_extra_state is base.get_extra_state
+            for kind in kinds
+        )
+        and all(
+            kind.__module__ in ("builtins", "collections")  # and so not TorchScript's
+            for kind in {type(module._parameters) for module in modules}
+        )
+        and not any(module._state_dict_hooks or module._state_dict_pre_hooks for module in modules)
+    )
 
 
 def scripted_attributes(tree: Tree) -> Iterator[Any]:
@@ -104,16 +124,21 @@ def scripted_attributes(tree: Tree) -> Iterator[Any]:
                 yield from (module, name, value)
 
 
-def paths(module: Any, key: str = "", name: str = "") -> Iterator[Path]:
+def paths(root: Any) -> Iterator[Path]:
     """The module and all below it, parents first."""
-    yield Path(module, key, name)
-    for part, child in module._modules.items():
-        if child is not None:
-            yield from paths(
+    pending = [Path(root, "", "")]
+    while pending:
+        yield (path := pending.pop())
+        module, key, name = path
+        pending += [
+            Path(
                 child,
                 key if part in _HIDDEN_CHILDREN else f"{key}{part}.",
-                name if _is_wrapped(part, module, loaded_torch().nn) else f"{name}{part}.",
+                name if _is_wrapped(part, module) else f"{name}{part}.",
             )
+            for part, child in module._modules.items()
+            if child is not None
+        ][::-1]
 
 
 def state_names(module: Any, state: dict[str, Any]) -> dict[str, str]:

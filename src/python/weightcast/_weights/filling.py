@@ -5,8 +5,6 @@ from typing import Any, TypeVar
 
 from .. import _native
 from .._errors import InvalidError
-from .._torch import loading
-from .._torch.modules import memory_of
 from .flatten import Flat, Weights, flatten
 from .names import Names
 from .staging import list_destination
@@ -70,16 +68,11 @@ def require_lasting(weights: Weights, names: Names, own: Flat, before: Flat | No
 
 def write_and_load(flat: Flat, write: Callable[[_native.Tensors], T]) -> T:
     """Has `write` fill the tensors of `flatten_destination`, and then runs the load code."""
-    loads = [tree.to_load for tree in flat.trees if tree.to_load]
-    for own, _ in loads:  # `load_state_dict` would crash on a tensor that lies in a slot
-        for name, value in zip(own.names, own.values, strict=True):
-            if _native.is_pinned(memory_of(value) or 0):
-                raise InvalidError(
-                    f"tensor {name!r} is a view of a channel's slot, which is read-only"
-                )
+    for loader in (loaders := flat.loaders):
+        loader.prepare()
     result = write(flat.tensors)
-    for own, state in loads:
-        loading.load(own, state)
+    for loader in loaders:
+        loader.run()
     return result
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .. import _native
 from .._torch import dtensors, modules
+from .._torch.loader import Loader
 from .._torch.modules import Tree
 from .._torch.tensors import inner_tensors, is_module, is_module_type, wraps_tensors
 from .._types import is_a
@@ -52,6 +53,10 @@ class Flat(NamedTuple):
     @property
     def is_direct(self) -> bool:
         return all(tree.is_direct for tree in self.trees)
+
+    @property
+    def loaders(self) -> list[Loader]:
+        return [tree.loader for tree in self.trees if tree.loader]
 
     def has_tensors_of(self, other: Flat) -> bool:
         a, b = self.tensors, other.tensors

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from .._errors import InvalidError
 from .._torch import loading, modules
 from .._torch.copying import copy_module
+from .._torch.loader import Loader
 from .._torch.modules import Path, Tree
 from .._torch.tensors import (
     QUANTISING_ADVICE,
@@ -44,6 +45,7 @@ def list_destination(prefix: str, own: Tree, names: Names) -> Tree:
     keys = modules.state_names(module, state)
     renamed = names.renamed(tuple(prefix + name for name in keys.values()))
     filled = {key: name for key, name in zip(keys, renamed, strict=True) if name is not None}
+    left_out = [state[key] for key in keys if key not in filled]
     if adapted := adapting and _adapt(prefix, adapting, state, filled, names):
         keys = modules.state_names(module, state)
         filled = {key: name for key, name in filled.items() if key not in adapted}
@@ -60,7 +62,7 @@ def list_destination(prefix: str, own: Tree, names: Names) -> Tree:
         bytearray(len(values)),
         own.is_plain,
         is_direct,
-        (own, state) if must_load else None,
+        Loader(own, state, left_out) if must_load else None,
     )
 
 
