@@ -24,7 +24,16 @@ bool wc_roster_is_here(const wc_segment *segment, uint64_t id) {
 }
 
 bool wc_roster_any(const wc_segment *segment, uint32_t kind) {
-    return wc_lock_probe(&segment->locks, WC_BYTE_PARTICIPANT_KIND(kind)) != WC_UNHELD;
+    if (kind != WC_PARTICIPANT_COMMONEST)
+        return wc_lock_probe(&segment->locks, WC_BYTE_PARTICIPANT_KIND(kind)) != WC_UNHELD;
+    for (size_t i = 0; i < wc_roster_size(segment); i++) {
+        const wc_entry *entry = &segment->header->roster[i];
+        uint64_t id = atomic_load(&entry->participant_id);
+        if (entry != segment->entry && atomic_load(&entry->participant_kind) == kind &&
+            wc_roster_alive(segment, id))
+            return true;
+    }
+    return false;
 }
 
 int wc_roster_pid(const wc_segment *segment, uint64_t id) {
@@ -60,21 +69,32 @@ bool wc_roster_reap(const wc_segment *segment, wc_entry *entry) {
     return true;
 }
 
-/* It goes through the entries twice. The first time it takes only a free one among those used so
- * far, which costs no system call. The second time it also takes a dead holder's, and so reuses
- * those before the roster grows, since every publish scans all entries that were ever used. */
-static wc_entry *take_entry(wc_segment *segment, uint64_t serial) {
-    size_t used = wc_roster_size(segment);
-    for (size_t step = 0; step < used + WCAST_MAX_PARTICIPANTS; step++) {
-        size_t index = step < used ? step : step - used;
+static wc_entry *take_free_entry(wc_segment *segment, uint64_t serial, size_t count) {
+    for (size_t index = 0; index < count; index++) {
         wc_entry *entry = &segment->header->roster[index];
-        if (step < used && atomic_load(&entry->participant_id) != 0)
-            continue;
+        uint64_t nobody = 0;
         segment->participant_id = serial * WCAST_MAX_PARTICIPANTS + index;
-        if (wc_robust_trylock(segment, &entry->participant_id) != WC_ROBUST_BUSY)
+        if (atomic_load(&entry->participant_id) == 0 &&
+            atomic_compare_exchange_strong(&entry->participant_id, &nobody,
+                                           segment->participant_id))
             return entry;
     }
     return NULL;
+}
+
+/* Every publish scans all entries that were ever used, so the roster should not fill up with the
+ * dead. But to find them takes a probe for each entry, and each probe searches all the file's
+ * locks. So the dead are reaped only when the roster is about to outgrow a power of two, or is
+ * full. */
+static wc_entry *take_entry(wc_segment *segment, uint64_t serial) {
+    size_t used = wc_roster_size(segment);
+    size_t limit = used != 0 && (used & (used - 1)) == 0 ? used : WCAST_MAX_PARTICIPANTS;
+    wc_entry *entry = take_free_entry(segment, serial, limit);
+    if (entry)
+        return entry;
+    for (size_t i = 0; i < limit; i++)
+        wc_roster_reap(segment, &segment->header->roster[i]);
+    return take_free_entry(segment, serial, WCAST_MAX_PARTICIPANTS);
 }
 
 /* Nobody holds a byte against a participant, unless the file was tampered with. */
@@ -85,6 +105,8 @@ static wcast_status check_lock(const wc_segment *segment, wcast_status status) {
 }
 
 static wcast_status lock_kind(const wc_segment *segment, uint32_t kind) {
+    if (kind == WC_PARTICIPANT_COMMONEST)
+        return WCAST_OK;
     return check_lock(segment, wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_KIND(kind), WC_SHARED));
 }
 
@@ -114,8 +136,8 @@ wcast_status wc_roster_join(wc_segment *segment, uint32_t kind) {
 
 void wc_roster_retire(const wc_segment *segment) {
     uint32_t kind = atomic_exchange(&segment->entry->participant_kind, WC_PARTICIPANT_NONE);
-    /* If this fails, the lock still goes when the descriptor is closed. */
-    wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_KIND(kind), WC_UNHELD);
+    if (kind > WC_PARTICIPANT_COMMONEST) /* if this fails, the lock goes with the descriptor */
+        wc_lock(&segment->locks, WC_BYTE_PARTICIPANT_KIND(kind), WC_UNHELD);
 }
 
 wcast_status wc_roster_become(const wc_segment *segment, uint32_t kind) {

@@ -13,6 +13,10 @@
  * participant of no kind has been closed, but still holds something, such as a snapshot's pin. */
 #define WC_PARTICIPANT_NONE 0
 
+/* A participant also locks a byte for its kind, unless it is of this one. It is meant for the kind
+ * that may come in thousands, since every lock on a file slows all calls on the others. */
+#define WC_PARTICIPANT_COMMONEST 1
+
 /* For segment.c: takes a free or dead entry, and gives it back. */
 wcast_status wc_roster_join(wc_segment *segment, uint32_t kind);
 void wc_roster_leave(wc_segment *segment);
@@ -36,7 +40,8 @@ bool wc_roster_alive(const wc_segment *segment, uint64_t id);
  * namespaces may use the same one. */
 bool wc_roster_is_here(const wc_segment *segment, uint64_t id);
 
-/* Whether another live handle is of that kind. One system call. */
+/* Whether another live handle is of that kind. One system call, and for the commonest kind a scan
+ * and another call for each dead one that it meets. */
 bool wc_roster_any(const wc_segment *segment, uint32_t kind);
 
 /* Frees the entry and zeroes its words if its holder is dead, and says whether it did. */

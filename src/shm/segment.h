@@ -14,7 +14,7 @@
 #include <weightcast/publisher.h>
 
 #define WC_SEGMENT_MAGIC UINT64_C(0x7473616374686777) /* "wghtcast" */
-#define WC_LAYOUT_VERSION 6 /* of everything in shared memory; matched exactly */
+#define WC_LAYOUT_VERSION 7 /* of everything in shared memory; matched exactly */
 #define WC_ENTRY_WORDS 6
 
 /* What sort of object a segment is. Objects of all kinds share one space of names. */

@@ -26,6 +26,7 @@
  * slot's mark and then its header: either it sees the mark, or step 4 sees its pin.
  *
  * An idle slot is claimed in the same way before it is freed, so it is never freed under a reader.
+ * A slot in host memory is added in steps, of which the slow one needs no lock; see arena.h.
  *
  * With a single slot, the publisher takes the head off it before step 1. Readers that come then
  * wait. They hold no pin until the slot is marked, so that the publisher can claim it, and one from
@@ -44,12 +45,13 @@
 #include "base/notice.h"
 #include "base/util.h"
 #include "device/memory.h"
+#include "shm/roster.h"
 
 #include <weightcast/subscriber.h>
 
 enum {
-    WC_PARTICIPANT_PUBLISHER = 1,
-    WC_PARTICIPANT_READER,
+    WC_PARTICIPANT_READER = WC_PARTICIPANT_COMMONEST,
+    WC_PARTICIPANT_PUBLISHER,
     WC_PARTICIPANT_RELAY,    /* or a remote's pusher */
     WC_PARTICIPANT_OBSERVER, /* a publisher that is no part of the learner until it publishes */
     WC_PARTICIPANT_FETCHER   /* it fetches from a remote, or stands by to */

@@ -119,11 +119,22 @@ void wc_channel_revoke_pins(const wc_channel *channel, uint32_t slot) {
             atomic_fetch_and(&entry->words[WC_WORD_REVOCABLE_PINS], ~wc_bit(slot));
 }
 
+/* One live reader is enough to hold a slot, so the others that pin it are not asked after. */
 bool wc_channel_drop_dead_pins(const wc_channel *channel) {
     bool reaped = false;
-    FOR_EACH_ENTRY (entry, channel)
-        if (word_of(entry, WC_WORD_PINS) || word_of(entry, WC_WORD_REVOCABLE_PINS))
-            reaped |= wc_roster_reap(&channel->segment, entry);
+    uint64_t live_pins = 0, live_revocable = 0;
+    FOR_EACH_ENTRY (entry, channel) {
+        uint64_t pins = word_of(entry, WC_WORD_PINS);
+        uint64_t revocable = word_of(entry, WC_WORD_REVOCABLE_PINS);
+        if (!((pins | (revocable & ~live_revocable)) & ~live_pins))
+            continue;
+        if (wc_roster_reap(&channel->segment, entry)) {
+            reaped = true;
+        } else {
+            live_pins |= pins;
+            live_revocable |= revocable;
+        }
+    }
     return reaped;
 }
 

@@ -41,7 +41,8 @@ uint64_t wc_channel_in_use(const wc_channel *channel);
 /* Clears every revocable pin on the slot, so that a relay discards what it read from it. */
 void wc_channel_revoke_pins(const wc_channel *channel, uint32_t slot);
 
-/* Reaps the dead participants that pin anything, and says whether there were any. */
+/* Reaps dead participants until no slot is pinned only by the dead, and says whether it reaped any.
+ * It costs a system call for each of those, and at most two more for each pinned slot. */
 bool wc_channel_drop_dead_pins(const wc_channel *channel);
 
 /* Readers and publishers. */
