@@ -4,11 +4,12 @@
  * publish fills a slot that nobody reads and then makes it the head. Versions count from 1.
  *
  * By default there are two slots at first. A publish that finds none free adds one, up to
- * WCAST_MAX_SLOTS, if that leaves half of the free memory; a thread gives back those that have been
- * idle for three seconds, or for ten minutes if a GPU uses them. The slots are on the tensors' GPU
- * if the first two fit in half of its free memory, and else on the host. With a single slot, a
- * publish waits for its readers to leave and overwrites it; if that publish is cancelled, fails or
- * dies, there is no version until the next.
+ * WCAST_MAX_SLOTS, if that leaves half of the free memory. On the host a thread adds it ahead of
+ * need, in the pause after a publish that left none free. The thread also gives back slots that
+ * have been idle for three seconds, or for ten minutes if a GPU uses them. The slots are on the
+ * tensors' GPU if the first two fit in half of its free memory, and else on the host. With a single
+ * slot, a publish waits for its readers to leave and overwrites it; if that publish is cancelled,
+ * fails or dies, there is no version until the next.
  *
  * Caveats:
  * - The tensors of one call may be on the host and on any GPUs. Each GPU's share is only queued on

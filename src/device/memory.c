@@ -176,6 +176,16 @@ wcast_status wc_memory_create(wc_memory *memory, const wc_memory_spec *spec, con
     return status;
 }
 
+wcast_status wc_memory_create_in_file(wc_memory *memory, const wc_memory_spec *spec, int fd,
+                                      const char *remedy) {
+    wc_memory made = memory_for(spec, true);
+    WC_TRY(wc_random_id(&made.id));
+    WC_TRY(wc_file_allocate(fd, &spec->path, made.size_bytes, remedy, &made.mapping));
+    made.base = made.mapping.base;
+    *memory = made;
+    return WCAST_OK;
+}
+
 /* A process cannot open its own handle, so it takes the pointer itself. */
 static void borrow_if_ours(wc_lease *lease) {
     wc_process_lock();

@@ -68,6 +68,11 @@ wcast_status wc_memory_choose(const wcast_tensor *tensors, size_t count, wcast_d
  * descriptor must stay mapped until the memory is withdrawn or closed. */
 wcast_status wc_memory_create(wc_memory *memory, const wc_memory_spec *spec, const char *remedy);
 
+/* Allocates host memory in the empty file that is open at `fd`. To export it, the caller stores its
+ * id in the descriptor. */
+wcast_status wc_memory_create_in_file(wc_memory *memory, const wc_memory_spec *spec, int fd,
+                                      const char *remedy);
+
 /* Maps exported memory, in its creator's own process too. Fails with WCAST_ERR_PEER_LOST if device
  * memory has gone with its owner, and with WCAST_ERR_NOT_FOUND if the export descriptor is
  * withdrawn. */

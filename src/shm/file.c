@@ -15,6 +15,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+/* While the kernel populates a mapping, the process's other threads can map and unmap nothing, and
+ * so cannot allocate much. So it is asked for only this much at a time. */
+#define POPULATE_STEP_BYTES ((size_t)2 << 20)
+
 static wc_path extend(const wc_path *path, char mark, const char *suffix) {
     wc_path longer = *path;
     size_t used = strlen(longer.text);
@@ -132,19 +136,33 @@ wcast_status wc_file_open(const wc_path *path, int flags, int *fd) {
     return status;
 }
 
-static wcast_status map_descriptor(int fd, const wc_path *path, bool writable,
-                                   wc_mapping *mapping) {
+static bool populate(int fd, const wc_mapping *mapping) {
+    for (size_t done = 0; done < mapping->size_bytes; done += POPULATE_STEP_BYTES) {
+        size_t left = mapping->size_bytes - done;
+        if (mmap(mapping->base + done, left < POPULATE_STEP_BYTES ? left : POPULATE_STEP_BYTES,
+                 PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | MAP_POPULATE, fd,
+                 (off_t)done) == MAP_FAILED)
+            return false;
+    }
+    return true;
+}
+
+wcast_status wc_file_map_descriptor(int fd, const wc_path *path, bool writable,
+                                    wc_mapping *mapping) {
     struct stat file;
     if (fstat(fd, &file) != 0)
         return wc_fail_errno("cannot examine %s", path->text);
     if (file.st_size == 0)
         return wc_fail(WCAST_ERR_REFUSED, "%s is truncated", path->text);
-    void *base = mmap(NULL, (size_t)file.st_size, PROT_READ | (writable ? PROT_WRITE : 0),
-                      MAP_SHARED | (writable ? MAP_POPULATE : 0), fd, 0);
+    void *base = mmap(NULL, (size_t)file.st_size, PROT_READ, MAP_SHARED, fd, 0);
     if (base == MAP_FAILED)
         return wc_fail_errno("cannot map %s", path->text);
     *mapping = (wc_mapping){base, (size_t)file.st_size};
-    return WCAST_OK;
+    if (!writable || populate(fd, mapping))
+        return WCAST_OK;
+    wcast_status status = wc_fail_errno("cannot map %s", path->text);
+    wc_file_unmap(mapping);
+    return status;
 }
 
 /* The mapping is made through a descriptor of its own. A mapping keeps the locks of its descriptor
@@ -152,7 +170,7 @@ static wcast_status map_descriptor(int fd, const wc_path *path, bool writable,
 wcast_status wc_file_map(const wc_path *path, bool writable, wc_mapping *mapping) {
     int fd;
     WC_TRY(wc_file_open(path, O_RDWR, &fd));
-    wcast_status status = map_descriptor(fd, path, writable, mapping);
+    wcast_status status = wc_file_map_descriptor(fd, path, writable, mapping);
     close(fd);
     return status;
 }

@@ -56,6 +56,10 @@ typedef struct wc_mapping {
  * A read-only one can be made writable by mprotect, which some GPUs need before they pin it. */
 wcast_status wc_file_map(const wc_path *path, bool writable, wc_mapping *mapping);
 
+/* The same for a file that is open at `fd`, on which no lock may ever be taken. */
+wcast_status wc_file_map_descriptor(int fd, const wc_path *path, bool writable,
+                                    wc_mapping *mapping);
+
 /* Harmless on a zeroed mapping, and leaves one. */
 void wc_file_unmap(wc_mapping *mapping);
 

@@ -272,17 +272,25 @@ void wc_segment_close(wc_segment *segment) {
         unlock_and_remove_if_last(segment);
 }
 
+wcast_status wc_file_create_empty(const wc_path *path, int *fd) {
+    unlink(path->text); /* a predecessor may have died making it */
+    return wc_file_open(path, O_RDWR | O_CREAT | O_EXCL, fd);
+}
+
+wcast_status wc_file_allocate(int fd, const wc_path *path, size_t size_bytes, const char *remedy,
+                              wc_mapping *mapping) {
+    WC_TRY(wc_room_reserve(fd, path, size_bytes, remedy));
+    return wc_file_map_descriptor(fd, path, true, mapping);
+}
+
 wcast_status wc_file_create(const wc_path *path, size_t size_bytes, const char *remedy,
                             wc_mapping *mapping) {
-    unlink(path->text); /* a predecessor may have died making it */
     int fd;
-    wcast_status status = wc_file_open(path, O_RDWR | O_CREAT | O_EXCL, &fd);
+    wcast_status status = wc_file_create_empty(path, &fd);
     if (status == WCAST_OK) {
-        status = wc_room_reserve(fd, path, size_bytes, remedy);
+        status = wc_file_allocate(fd, path, size_bytes, remedy, mapping);
         close(fd);
     }
-    if (status == WCAST_OK)
-        status = wc_file_map(path, true, mapping);
     if (status != WCAST_OK)
         unlink(path->text);
     return status;

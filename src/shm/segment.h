@@ -102,6 +102,11 @@ wcast_status wc_segment_collect(const wc_path *path);
 wcast_status wc_file_create(const wc_path *path, size_t size_bytes, const char *remedy,
                             wc_mapping *mapping);
 
+/* Its two halves. The second is the slow one, and uses the path only for messages. */
+wcast_status wc_file_create_empty(const wc_path *path, int *fd);
+wcast_status wc_file_allocate(int fd, const wc_path *path, size_t size_bytes, const char *remedy,
+                              wc_mapping *mapping);
+
 /* Unlinks every data file but `serial`, with their side files. Mappings of them stay good. For the
  * owner alone. */
 void wc_segment_keep_data_file(const wc_segment *segment, uint64_t serial);

@@ -4,6 +4,8 @@ weightcast_test(channel SOURCES weights.c versions.c tensors.c lifetime.c meta.c
                 overwrite.c streamed.c regions.c restarts.c ON host sim gpu)
 weightcast_test(stress SOURCES weights.c stress.c ON host sim gpu)
 weightcast_test(window SOURCES weights.c window.c ON host sim gpu)
+weightcast_test(growth SOURCES weights.c growth.c roster.c ../faults/usage.c ON host)
+target_link_options(test_growth PRIVATE LINKER:--wrap=posix_fallocate,--wrap=fcntl)
 # What only the simulator can count, hold back or break.
 weightcast_test(channel_gpu SOURCES weights.c placings.c order.c fallbacks.c pinning.c queues.c cost.c
                 device_slots.c orphans.c spread.c ../../bench/models.c ON sim)

@@ -171,6 +171,40 @@ TEST(a_slot_that_a_gpu_uses_outlasts_a_long_training_step) {
     check_idle_time(WCAST_HOST, WCAST_HOST, GPU);
 }
 
+/* Leaves a learner on the GPU with no spare slot, and time to add one. */
+static const wcast_snapshot *use_up_slots(job *run, wcast_device memory) {
+    const wcast_snapshot *snapshot;
+    weights_create(&run->learner, GPU);
+    weights_create(&run->actor, memory);
+    run->publisher = create(&run->learner, memory, 0);
+    run->subscriber = subscribe(memory);
+    publish(run->publisher, &run->learner, 1);
+    CHECK_OK(wcast_subscriber_snapshot(run->subscriber, 0, &snapshot));
+    publish(run->publisher, &run->learner, 2);
+    await_planned_slot(run->publisher);
+    return snapshot;
+}
+
+TEST(a_host_slot_that_is_added_ahead_of_need_is_pinned_for_the_learners_gpu) {
+    job run;
+    const wcast_snapshot *snapshot = use_up_slots(&run, WCAST_HOST);
+    CHECK_EQ(slot_count(run.publisher), 3);
+    CHECK_EQ(run.publisher->writer.arena.slots[2].pinned_by, GPU);
+    expect(run.subscriber, &run.actor, publish(run.publisher, &run.learner, 3));
+    CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+    job_end(&run);
+}
+
+TEST(device_memory_is_added_only_when_a_publish_needs_it) {
+    job run;
+    const wcast_snapshot *snapshot = use_up_slots(&run, GPU);
+    CHECK_EQ(slot_count(run.publisher), 2);
+    expect(run.subscriber, &run.actor, publish(run.publisher, &run.learner, 3));
+    CHECK_EQ(slot_count(run.publisher), 3);
+    CHECK_OK(wcast_snapshot_release(snapshot, NULL));
+    job_end(&run);
+}
+
 CHILD(publisher_who_dies_writing) {
     weights model;
     wcast_publisher *publisher;

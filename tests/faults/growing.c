@@ -77,6 +77,7 @@ static void grow_and_shrink(learner *self) {
     CHECK_OK(wcast_publisher_version(self->publisher, &kept));
     victim_yield();
     SURVIVE(learner_publish(self, 1));
+    await_planned_slot(self->publisher);
     victim_yield();
     SURVIVE(learner_publish(self, 2));
     victim_yield();
@@ -185,6 +186,63 @@ static void attach_to_a_growing_channel(void) {
     grow_and_shrink(&self);
 }
 SWEEPS(a_partner_in_growing_slots, owner_with_a_growing_partner, attach_to_a_growing_channel)
+
+/* Publishes wherever the victim stands, unless that holds the writer lock. So it removes the slot
+ * that the victim is adding, and adds its own with the same index. */
+static void owner_who_overtakes_a_partner(void) {
+    learner owner;
+    actor reader;
+    hoard held = {0};
+    if (test_device() != WCAST_HOST)
+        skip("device memory is not added ahead of need");
+    open_channel(&owner, &reader);
+    CHECK_OK(hoard_version(&held, &reader, 0));
+    owner.timeout_ns = 0;
+    for (bool present = true; present;) {
+        present = victim_run();
+        wcast_status status = learner_publish(&owner, 2);
+        CHECK(status == WCAST_OK || (status == WCAST_ERR_TIMEOUT && victim_is_stopped()));
+        await_planned_slot(owner.publisher);
+        CHECK_OK(actor_pull(&reader));
+        CHECK_OK(hoard_version(&held, &reader, 0));
+        check_hoard(&held);
+    }
+    release_hoard(&held);
+    check_recovery_and_close(&owner, &reader);
+}
+
+static void add_ahead_of_need(void) {
+    learner self;
+    SURVIVE(learner_attach(&self));
+    self.timeout_ns = WCAST_FOREVER;
+    SURVIVE(learner_publish(&self, PAYLOAD_ALL));
+    await_planned_slot(self.publisher);
+    CHECK(slot_count(self.publisher) >= 3 || fault_struck(FAULT_FAIL) || fault_struck(FAULT_STOP));
+    SURVIVE(learner_publish(&self, 1));
+    learner_close(&self);
+}
+
+static bool is_on_slot_thread(const char *call, const char *site, unsigned visit) {
+    (void)site;
+    return !call && visit <= 3;
+}
+
+static void sweep_slot_thread(fault kind) {
+    sweep_only(is_on_slot_thread);
+    sweep(kind, owner_who_overtakes_a_partner, add_ahead_of_need);
+}
+
+TEST(a_thread_that_adds_a_slot_ahead_of_need_is_killed) {
+    sweep_slot_thread(FAULT_KILL);
+}
+
+TEST(a_thread_that_adds_a_slot_ahead_of_need_is_stopped) {
+    sweep_slot_thread(FAULT_STOP);
+}
+
+TEST(a_thread_that_adds_a_slot_ahead_of_need_meets_a_failure) {
+    sweep_slot_thread(FAULT_FAIL);
+}
 
 /* Gives back every slot that it can, and then makes new ones under the same indices. */
 static void renew_slots(learner *owner) {

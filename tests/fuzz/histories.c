@@ -2,6 +2,8 @@
  * around it, is compared with a plain model of the channel. FUZZ_SEED is the first history's. */
 #include "strided.h"
 
+#include "channel/idle.h"
+
 #include <stdio.h>
 
 enum { MAX_TENSORS = 7, READERS = 2, EVENTS = 24, MAX_ELEMENTS = 3000 };
@@ -74,7 +76,7 @@ static void take_over(void) {
     wcast_tensor tensors[MAX_TENSORS];
     CHECK_OK(wcast_publisher_close(run.publisher));
     if (!run.publisher || below(3) == 0)
-        run.options.slots = 2 * READERS + 2 + (uint32_t)below(2);
+        run.options.slots = below(2) ? 0 : 2 * READERS + 2 + (uint32_t)below(2);
     CHECK_OK(wcast_publisher_create("history", tensors, list(run.sources, ~0U, tensors),
                                     &run.options, &run.publisher));
     run.needs_full_version = true;
@@ -132,6 +134,17 @@ static void publish(void) {
     run.needs_full_version = false;
 }
 
+/* A slot that is added ahead of need may be there in time, be on its way, or not be begun. */
+static void let_slots_change(void) {
+    uint64_t dice = below(4);
+    if (dice == 0)
+        await_planned_slot(run.publisher);
+    else if (dice == 1)
+        hasten_planned_slot(run.publisher);
+    else if (dice == 2)
+        backdate_slots(run.publisher);
+}
+
 static void open_reader(struct reader *reader) {
     wcast_subscriber_options options = WCAST_SUBSCRIBER_OPTIONS_INIT;
     options.device = some_device();
@@ -177,6 +190,7 @@ static void live(void) {
             take_over();
         if (dice < 8 || run.needs_full_version) {
             publish();
+            let_slots_change();
             continue;
         }
         struct reader *reader = &run.readers[below(READERS)];

@@ -1,8 +1,11 @@
 /* Making, validating and mapping an arena and its slots. */
 #include "channel/protocol/arena.h"
 
+#include "base/clock.h"
+
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static uint64_t table_offset(const wc_arena_info *info) {
@@ -233,24 +236,74 @@ static bool is_out_of_reach(const wc_arena *arena, uint32_t slot) {
     return others && descriptors[wc_lowest_bit(others)].has_handle && !descriptors[slot].has_handle;
 }
 
-wcast_status wc_arena_add_slot(wc_arena *arena, uint32_t slot, const char *remedy) {
-    wc_arena_header *header = arena->header;
+wcast_status wc_new_slot_begin(wc_new_slot *added, wc_arena *arena, uint32_t slot) {
+    *added = (wc_new_slot){.slot = slot, .fd = -1};
+    wc_arena_repair(arena);
+    atomic_store(&arena->header->changing, slot + 1);
     wc_memory_spec spec = spec_of(arena, slot);
+    wcast_status status =
+        arena->info.on_gpu ? WCAST_OK : wc_file_create_empty(&spec.path, &added->fd);
+    if (status != WCAST_OK)
+        wc_arena_repair(arena);
+    return status;
+}
+
+wcast_status wc_new_slot_allocate(wc_new_slot *added, const wc_arena *arena, const char *remedy) {
+    wc_memory_spec spec = spec_of(arena, added->slot);
+    if (!arena->info.on_gpu)
+        return wc_memory_create_in_file(&added->memory, &spec, added->fd, remedy);
+    WC_TRY(wc_memory_create(&added->memory, &spec, remedy));
+    if (is_out_of_reach(arena, added->slot))
+        return wc_fail(WCAST_ERR_DEVICE, "it cannot be shared: %s", wcast_last_error());
+    return WCAST_OK;
+}
+
+/* `changing` alone would not tell, since another publisher may be adding a slot of that index. */
+bool wc_new_slot_stands(const wc_new_slot *added, const wc_arena *arena) {
+    struct stat file;
+    return wc_arena_is_current(arena) && atomic_load(&arena->header->changing) == added->slot + 1 &&
+           fstat(added->fd, &file) == 0 && file.st_nlink != 0;
+}
+
+wcast_status wc_new_slot_finish(wc_new_slot *added, wc_arena *arena, wcast_status status) {
+    wc_arena_header *header = arena->header;
+    uint32_t slot = added->slot;
     wc_path meta = meta_path(arena, slot);
+    if (added->fd >= 0) /* first, so that it never needs two descriptors */
+        close(added->fd);
+    added->fd = -1;
     unmap_slot(arena, slot);
-    atomic_store(&header->changing, slot + 1);
-    wcast_status status = wc_file_create(&meta, WCAST_MAX_META, NULL, &arena->metas[slot]);
     if (status == WCAST_OK)
-        status = wc_memory_create(&arena->slots[slot], &spec, remedy);
-    if (status == WCAST_OK && is_out_of_reach(arena, slot))
-        status = wc_fail(WCAST_ERR_DEVICE, "it cannot be shared: %s", wcast_last_error());
+        status = wc_file_create(&meta, WCAST_MAX_META, NULL, &arena->metas[slot]);
     if (status == WCAST_OK) {
+        arena->slots[slot] = added->memory;
+        added->is_present = true;
+        atomic_store(&header->descriptors[slot].id, added->memory.id);
+        atomic_store_explicit(&header->slot_headers[slot].used_ns, wc_now_ns(),
+                              memory_order_relaxed);
         atomic_fetch_or(&header->present, wc_bit(slot));
-    } else {
-        unmap_slot(arena, slot);
-        unlink(meta.text);
     }
-    atomic_store(&header->changing, 0);
+    wc_arena_repair(arena);
+    return status;
+}
+
+/* A file that was never finished may still have its name, and so is emptied. */
+void wc_new_slot_close(wc_new_slot *added) {
+    if (!added->is_present)
+        wc_memory_close(&added->memory);
+    if (added->fd < 0)
+        return;
+    int ignored = ftruncate(added->fd, 0); /* if it fails, the pages go with the file */
+    (void)ignored;
+    close(added->fd);
+}
+
+wcast_status wc_arena_add_slot(wc_arena *arena, uint32_t slot, const char *remedy) {
+    wc_new_slot added;
+    WC_TRY(wc_new_slot_begin(&added, arena, slot));
+    wcast_status status =
+        wc_new_slot_finish(&added, arena, wc_new_slot_allocate(&added, arena, remedy));
+    wc_new_slot_close(&added);
     return status;
 }
 

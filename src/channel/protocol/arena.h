@@ -72,11 +72,35 @@ static inline bool wc_arena_has_removed(const wc_arena *arena) {
  * one on a GPU. `remedy` is the advice for the message if there is no room, or NULL. */
 wcast_status wc_arena_add_slot(wc_arena *arena, uint32_t slot, const char *remedy);
 
+/* The same in steps, so that the slow one needs no lock:
+ *
+ *     wc_new_slot_begin      with the writer lock: names the slot in `changing`, and makes its file
+ *     wc_new_slot_allocate   gives the file its pages, and maps them
+ *     wc_new_slot_finish     with the lock again, if wc_new_slot_stands: makes the slot present
+ *     wc_new_slot_close      follows every successful begin, and frees what was not used
+ *
+ * Whoever takes the writer lock in between cannot tell the adder from one that died, and removes
+ * the file. So nobody ever waits for an adder that has let go of the lock. */
+typedef struct wc_new_slot {
+    uint32_t slot;
+    int fd; /* of its file, or -1 on a GPU */
+    wc_memory memory;
+    bool is_present;
+} wc_new_slot;
+
+wcast_status wc_new_slot_begin(wc_new_slot *added, wc_arena *arena, uint32_t slot);
+wcast_status wc_new_slot_allocate(wc_new_slot *added, const wc_arena *arena, const char *remedy);
+bool wc_new_slot_stands(const wc_new_slot *added, const wc_arena *arena);
+
+/* `status` is the allocation's. After any failure the slot's files are removed. */
+wcast_status wc_new_slot_finish(wc_new_slot *added, wc_arena *arena, wcast_status status);
+void wc_new_slot_close(wc_new_slot *added);
+
 /* Removes a claimed slot. The caller passes the result to wc_memory_destroy, which is slow, once it
  * has let go of its locks. */
 wc_memory wc_arena_remove_slot(wc_arena *arena, uint32_t slot);
 
-/* Removes the files that a process left if it died while adding or removing a slot. */
+/* Removes the files of a slot that is half added or half removed, as by a process that died. */
 void wc_arena_repair(wc_arena *arena);
 
 /* Leaves the thread's error message as it is. */

@@ -240,8 +240,8 @@ wcast_status wc_writer_create(wc_writer *writer, const wc_path *path,
 
 /* Closes the arena, after the writer's user has let go of it. */
 static wcast_status leave_arena(wc_writer *writer) {
-    wc_slot_thread_stop(writer);
     wcast_status status = writer->hooks.leave(writer->hooks.context);
+    wc_slot_thread_stop(writer);
     wc_arena_close(&writer->arena);
     return status;
 }

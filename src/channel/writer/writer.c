@@ -128,6 +128,13 @@ uint64_t wc_writer_free_slots(const wc_writer *writer) {
     return wc_arena_slots(&writer->arena) & ~taken;
 }
 
+uint64_t wc_writer_spare_slots(const wc_writer *writer) {
+    uint64_t slots = wc_writer_free_slots(writer); /* first, since a relay trades its pin in */
+    return slots ? slots & ~wc_writer_unsafe_slots(writer) &
+                       ~wc_channel_revocable_pins(writer->channel)
+                 : 0;
+}
+
 void wc_writer_unmark(wc_writer *writer, uint32_t slot) {
     atomic_fetch_and(&writer->channel->control->writing, ~wc_bit(slot));
 }
@@ -181,17 +188,14 @@ typedef struct search {
  * relay, or one that a dead publisher's GPU may be writing. */
 static wcast_status find_slot(wc_writer *writer, int64_t owner_wait_ns, search *found) {
     wc_arena *arena = &writer->arena;
-    if (!arena->info.on_gpu)
+    if (!arena->info.on_gpu && !writer->growth.is_adding)
         wc_arena_repair(arena);
     wc_arena_drop_removed(arena);
     bool may_grow = arena->info.slot_count == WC_GROWING;
     for (found->slot = WC_NO_SLOT;;) {
         uint32_t in_flight = wc_bit_count(atomic_load(&writer->channel->control->writing));
-        uint64_t slots = wc_writer_free_slots(writer);
+        uint64_t slots = may_grow ? wc_writer_spare_slots(writer) : wc_writer_free_slots(writer);
         found->is_in_flight = in_flight > 0;
-        uint64_t unsafe = slots & wc_writer_unsafe_slots(writer);
-        if (slots && may_grow)
-            slots &= ~unsafe & ~wc_channel_revocable_pins(writer->channel);
         if (slots) {
             uint32_t slot = choose_slot(writer, slots);
             WC_TRY(wc_arena_map_slot(arena, slot));
@@ -208,7 +212,8 @@ static wcast_status find_slot(wc_writer *writer, int64_t owner_wait_ns, search *
             return wc_fail(WCAST_ERR_PEER_LOST, "the owner of its device memory is gone");
         if (!may_grow || !may_run_further_ahead(writer, in_flight))
             return WCAST_OK;
-        wcast_status status = wc_writer_grow(writer, unsafe ? owner_wait_ns : 0);
+        bool has_unsafe = wc_writer_free_slots(writer) & wc_writer_unsafe_slots(writer);
+        wcast_status status = wc_writer_grow(writer, has_unsafe ? owner_wait_ns : 0);
         if (status == WCAST_OK)
             continue;
         found->shortage.status = WCAST_OK;
@@ -227,6 +232,9 @@ static wcast_status explain_shortage(const wc_writer *writer, const search *foun
         kept ? (size_t)snprintf(list, sizeof list, "%u kept version%s", kept, kept > 1 ? "s" : "")
              : 0;
     for (wc_participant each = {0}; wc_channel_next_participant(writer->channel, &each);) {
+        if (!each.pins || used >= sizeof list ||
+            !wc_roster_alive(&writer->channel->segment, each.id))
+            continue;
         for (uint64_t pins = each.pins; pins && used < sizeof list; pins &= pins - 1)
             used += (size_t)snprintf(list + used, sizeof list - used,
                                      "%spid %d pins version %" PRIu64, used ? ", " : "", each.pid,
@@ -386,10 +394,20 @@ static void make_visible(const wc_claim *claim) {
 
 void wc_claim_finish(wc_claim *claim, bool commit) {
     wc_writer *writer = claim->writer;
+    wc_control *control = writer->channel->control;
+    wcast_device pinner = claim->memory->pinned_by;
+    int64_t pause_ns =
+        (int64_t)((uint64_t)claim->claimed_ns -
+                  (uint64_t)atomic_load_explicit(&control->last_commit_ns, memory_order_relaxed));
     if (commit)
         make_visible(claim);
     wc_writer_unmark(writer, claim->slot);
-    wc_writer_unlock(writer);
+    pthread_mutex_lock(&writer->mutex);
+    if (commit)
+        wc_writer_plan_growth(writer, pause_ns, pinner);
+    wc_writer_drop_hold(writer);
+    pthread_mutex_unlock(&writer->mutex);
+    wc_futex_wake(&control->freed);
 }
 
 static void finish_when_done(void *claim, bool ok) {

@@ -32,6 +32,18 @@ typedef struct wc_client_hooks {
     void *context;
 } wc_client_hooks;
 
+/* How a writer adds slots in host memory; see growth.c. The writer's mutex guards it. */
+typedef struct wc_growth {
+    bool is_adding; /* `added` has been begun, and belongs to the slot thread */
+    wc_new_slot added;
+    bool has_failed;     /* the thread could not add the last one, so a publish adds the next */
+    bool was_needless;   /* it added a slot in vain, and no publish has lacked one since */
+    wcast_device pinner; /* the GPU that pinned the last version's slot, or the host */
+    int64_t pause_ns;    /* before the last publish */
+    int64_t due_ns;      /* 0, or when to add a slot if the head is still `due_head` */
+    uint64_t due_head;
+} wc_growth;
+
 /* Must not move while open. A zeroed one is closed. */
 typedef struct wc_writer {
     wc_channel *channel;
@@ -44,6 +56,7 @@ typedef struct wc_writer {
     bool needs_full_version; /* the next version must set every tensor */
     wc_claim claims[WCAST_MAX_SLOTS];
 
+    wc_growth growth;
     bool has_slot_thread; /* the thread of growth.c runs */
     _Atomic bool slot_thread_stops;
     pthread_t slot_thread;
@@ -156,6 +169,10 @@ void wc_writer_drop_hold(wc_writer *writer);
 /* Steps 1 to 3 of control.h. */
 uint64_t wc_writer_free_slots(const wc_writer *writer);
 
+/* The free slots that no relay is reading, and no dead publisher's GPU may be writing. A claim adds
+ * a slot if there are none. */
+uint64_t wc_writer_spare_slots(const wc_writer *writer);
+
 /* With the mutex: step 4. Returns false, and leaves no mark, if a reader came first. */
 bool wc_writer_mark(wc_writer *writer, uint32_t slot);
 void wc_writer_unmark(wc_writer *writer, uint32_t slot);
@@ -165,13 +182,20 @@ uint64_t wc_writer_unsafe_slots(const wc_writer *writer);
 
 /* growth.c */
 
-/* Adds a slot, or fails saying why not. The caller holds the writer lock and the mutex. Only the
- * owner can add device memory, so another writer asks it to, and waits up to `timeout_ns` for the
- * answer. */
+/* Adds a slot, or fails saying why not. The caller holds the writer lock and the mutex, and looks
+ * for a slot again after a success: on the host this lets go of the mutex, and returns early if a
+ * slot comes free. Only the owner can add device memory, so another writer asks it to, and waits up
+ * to `timeout_ns` for the answer. */
 wcast_status wc_writer_grow(wc_writer *writer, int64_t timeout_ns);
 
-/* The slot thread frees idle slots, and adds slots on a GPU for other publishers. It is started
- * only if it could have work. Both calls may be repeated. */
+/* With the mutex, after a commit: if the next publish would find no spare slot, plans to add one
+ * before then. The publish began `pause_ns` after the one before had ended, and `pinner` is the GPU
+ * that has pinned its slot, or the host. */
+void wc_writer_plan_growth(wc_writer *writer, int64_t pause_ns, wcast_device pinner);
+
+/* The slot thread adds slots in host memory, frees idle slots, and adds slots on a GPU for other
+ * publishers. It is started only if it could have work. Both calls may be repeated. Starting takes
+ * the mutex, and stopping needs every claim to have finished. */
 wcast_status wc_slot_thread_start(wc_writer *writer);
 void wc_slot_thread_stop(wc_writer *writer);
 
