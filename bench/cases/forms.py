@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,32 +37,32 @@ def tensordict_rows(state: State, rounds: int) -> Iterator[Row]:
         require_equal(case, arrived.values(), state.values())
 
 
-def passed_rows(learner: Any, actor: Any, rounds: int) -> Iterator[Row]:
-    state, between = learner.state_dict(), list(blank(learner.state_dict()).values())
+def passed_rows(model: torch.nn.Module, state: State, rounds: int) -> Iterator[Row]:
+    between = list(blank(state).values())
 
     def list_and_copy() -> None:
-        torch._foreach_copy_(between, list(learner.state_dict().values()))
+        torch._foreach_copy_(between, list(model.state_dict().values()))
 
     listing = "`state_dict` and `_foreach_copy_`", list_and_copy, rounds
-    with channel(learner) as (publisher, subscriber):
+    with channel(state) as (publisher, subscriber):
         name = publisher.name
         yield compare(
             "Opening a subscriber on the experts",
-            lambda: weightcast.Subscriber(name, actor).close(),
+            lambda: weightcast.Subscriber(name, model).close(),
             *listing,
         )
         yield compare(
             "Opening a publisher on the experts",
-            lambda: weightcast.Publisher(f"{name}-new", learner).close(),
+            lambda: weightcast.Publisher(f"{name}-new", model).close(),
             *listing,
         )
+        subscriber.pull(model)
+        require_equal("pull(model)", model.state_dict().values(), state.values())
         yield compare(
-            "`publish(model)` with the experts", lambda: publisher.publish(learner), *listing
+            "`publish(model)` with the experts", lambda: publisher.publish(model), *listing
         )
-        case, loading = "`pull(model)` with the experts", lambda: actor.load_state_dict(state)
-        subscriber.pull(actor)
-        require_equal(case, actor.state_dict().values(), state.values())
-        yield compare(case, lambda: subscriber.pull(actor), "`load_state_dict`", loading, rounds)
+        case, loading = "`pull(model)` with the experts", lambda: model.load_state_dict(state)
+        yield compare(case, lambda: subscriber.pull(model), "`load_state_dict`", loading, rounds)
 
 
 def nested_rows(state: State, rounds: int) -> Iterator[Row]:
@@ -115,9 +116,9 @@ def read_rows(state: State, rounds: int) -> Iterator[Row]:
 
 
 def rows(rounds: int) -> Iterator[Row]:
-    learner, actor = networks.experts(), networks.experts()
-    state = learner.state_dict()
+    model = networks.experts()
+    state = {name: tensor + 1 for name, tensor in model.state_dict().items()}
     yield from tensordict_rows(state, rounds)
-    yield from passed_rows(learner, actor, rounds)
+    yield from passed_rows(model, state, math.ceil(rounds / 3))  # whose calls are slow
     yield from nested_rows(state, rounds)
     yield from read_rows(state, rounds)

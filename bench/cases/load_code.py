@@ -1,6 +1,7 @@
 """Pulls into modules with a load hook, which must see each tensor before the module gets it."""
 
 import copy
+import math
 from collections.abc import Iterator
 
 import torch
@@ -14,8 +15,8 @@ from . import Row
 TARGET = 1.2
 
 
-def mamba(width: int, layers: int) -> torch.nn.Module:
-    return MambaModel(MambaConfig(vocab_size=1024, hidden_size=width, num_hidden_layers=layers))
+def mamba(width: int) -> torch.nn.Module:
+    return MambaModel(MambaConfig(vocab_size=1024, hidden_size=width, num_hidden_layers=24))
 
 
 def hooked_experts() -> torch.nn.Module:
@@ -24,7 +25,9 @@ def hooked_experts() -> torch.nn.Module:
     return model
 
 
-def pull_rows(label: str, actor: torch.nn.Module, rounds: int, limit: bool) -> Iterator[Row]:
+def pull_rows(
+    label: str, actor: torch.nn.Module, rounds: int, *, has_limit: bool = False
+) -> Iterator[Row]:
     twin = copy.deepcopy(actor)
     state = {name: tensor + 1 for name, tensor in actor.state_dict().items()}
 
@@ -36,7 +39,7 @@ def pull_rows(label: str, actor: torch.nn.Module, rounds: int, limit: bool) -> I
         terms = "`load_state_dict`", load, rounds
         yield compare(case, subscriber.pull, *terms, TARGET, prepare=publisher.publish)
         require_equal(case, actor.state_dict().values(), state.values())
-        if limit:
+        if has_limit:
             temporaries = {name: torch.empty_like(tensor) for name, tensor in state.items()}
 
             def copy_and_load() -> None:
@@ -48,6 +51,7 @@ def pull_rows(label: str, actor: torch.nn.Module, rounds: int, limit: bool) -> I
 
 
 def rows(rounds: int) -> Iterator[Row]:
-    yield from pull_rows("the experts with a load hook", hooked_experts(), rounds, False)
-    yield from pull_rows("a Mamba of 1 MB, which has a load hook", mamba(32, 24), rounds, False)
-    yield from pull_rows("a Mamba of 43 MB", mamba(256, 24), rounds, True)
+    fewer = math.ceil(rounds / 2)  # since a load of the experts is slow
+    yield from pull_rows("the experts with a load hook", hooked_experts(), fewer)
+    yield from pull_rows("a Mamba of 1 MB, which has a load hook", mamba(32), rounds)
+    yield from pull_rows("a Mamba of 43 MB", mamba(256), rounds, has_limit=True)

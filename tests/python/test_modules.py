@@ -287,8 +287,12 @@ def test_a_module_with_load_code_is_not_listed_for_each_version(name, is_kept, m
         with mock.patch("weightcast._weights.filling.flatten", side_effect=AssertionError):
             state = pull_versions(pub, sub)[-1]
         assert_same(actor, state)
+        assert (sub.pull(), len(storages)) == (5, 5)  # with nothing new, it loads nothing
         assert storages[-1]() is storages[1]()
         assert storages[-1]().nbytes() == actor.weight.nbytes * is_kept
+        nn.init.zeros_(actor.bias)
+        sub.pull()
+        assert_same(actor, state)
     assert storages[-1]() is None
 
 

@@ -43,6 +43,7 @@ class Loader:
         self._metadata = {k: dict(v) for k, v in state._metadata.items()} if is_plain else None
         self._storages = [tensor.untyped_storage() for tensor in self._temporaries.values()]
         self._handles = [storage._cdata for storage in self._storages]
+        self._uses: object = None  # what `_find_uses` gives while load code has nothing
         # The sizes of the storages that have no memory between loads, by their index.
         self._freed = {i: s.nbytes() for i, s in enumerate(self._storages) if not _is_kept(s)}
 
@@ -81,11 +82,12 @@ class Loader:
         return state
 
     def run(self) -> None:
-        uses = self._find_uses()
+        if self._uses is None or self._freed:
+            self._uses = self._find_uses()
         load(self._own, self._lend())
         self._is_reusable = (
             self._is_reusable
-            and self._find_uses() == uses
+            and self._find_uses() == self._uses
             and self._metadata == self._state._metadata
         )
         for i in self._freed if self._is_reusable else ():
