@@ -3,22 +3,8 @@
 
 #include "faults/sweep.h"
 
-#include <dirent.h>
-#include <unistd.h>
-
-static int thread_count(void) {
-    int count = 0;
-    DIR *tasks = opendir("/proc/self/task");
-    CHECK(tasks);
-    for (const struct dirent *entry; (entry = readdir(tasks));)
-        count += entry->d_name[0] != '.';
-    closedir(tasks);
-    return count;
-}
-
 static void victim(void) {
     actor reader = actor_start(NAME, WCAST_HOST);
-    int threads = thread_count();
     wcast_watcher *watcher;
     uint64_t key;
     SURVIVE(wcast_watcher_open(&watcher));
@@ -27,8 +13,6 @@ static void victim(void) {
     victim_begins("wcast_watcher_close");
     CHECK_EQ(read_key(watcher), key);
     close_and_await(watcher);
-    while (thread_count() > threads)
-        usleep(1000);
     victim_begins("the end");
     actor_pull(&reader);
     actor_end(&reader);

@@ -38,13 +38,13 @@ static void unlock_or_free(wcast_watcher *watcher) {
     pthread_mutex_unlock(&watcher->mutex);
     if (!is_unused)
         return;
+    int write_fd = watcher->write_fd;
     pthread_mutex_destroy(&watcher->mutex);
-    close(watcher->write_fd);
     free(watcher);
+    close(write_fd);
 }
 
-/* Returns whether the watch is armed and the watcher open. It lets go of the mutex while it sleeps.
- */
+/* Returns whether the watch is armed and the watcher open. It sleeps without the mutex. */
 static bool await_arming(watch *self) {
     wcast_watcher *watcher = self->watcher;
     wc_wait linger = wc_wait_for(LINGER_NS);
