@@ -118,6 +118,9 @@ def check_stacks():
             assert (bits(got), placements(got)) == (bits(sent), placements(expected))
         pub.publish(random_bits(2, 50, (64,), jnp.float32))
         assert bits(sub.read(like)) != bits(first) == bits(sent)
+        for array in jax.live_arrays():
+            array.delete()
+        assert bits(sub.read(jax.device_put(sent))) == bits(random_bits(2, 50, (64,), jnp.float32))
 
 
 def check_nnx():

@@ -138,10 +138,12 @@ def _unstacker(count: int, placement: Any) -> Callable[[list[Any]], Any]:
 
     options = {} if placement is None else {"out_shardings": placement}
     compiled, whole = jax.jit(unstack, **options), _replicated(placement, jax)
-    rows = jax.device_put(list(numpy.arange(count, dtype="uint32")), whole)
+    rows: list[Any] = []
 
     def call(stacks: list[Any]) -> Any:
-        """The caller's settings for debugging are meant for its own functions."""
+        if not rows or rows[0].is_deleted():  # by a program that frees all of `jax.live_arrays()`
+            rows[:] = jax.device_put(list(numpy.arange(count, dtype="uint32")), whole)
+        # The caller's settings for debugging are meant for its own functions.
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             return compiled(jax.device_put(stacks, whole), *rows)
 
