@@ -22,8 +22,9 @@ int __wrap_posix_fallocate(int fd, off_t offset, off_t length) {
     own_allocations++;
     allocations++;
     if (atomic_exchange(&holds_next, false)) {
+        long turn = flag_value(ALLOCATION_BEGUN) + 1;
         flag_raise(ALLOCATION_BEGUN);
-        flag_await(ALLOCATION_MAY_END, 1);
+        flag_await(ALLOCATION_MAY_END, turn);
     }
     return fails_all ? EIO : __real_posix_fallocate(fd, offset, length);
 }
@@ -60,9 +61,10 @@ static const wcast_snapshot *use_up_slots(job *run, wcast_publisher *publisher) 
 }
 
 static void hold_planned_slot(wcast_publisher *publisher) {
+    long turn = flag_value(ALLOCATION_BEGUN) + 1;
     holds_next = true;
     hasten_planned_slot(publisher);
-    flag_await(ALLOCATION_BEGUN, 1);
+    flag_await(ALLOCATION_BEGUN, turn);
 }
 
 static wcast_status publish_within(job *run, wcast_publisher *publisher, int64_t timeout_ns) {
@@ -211,6 +213,29 @@ TEST(another_publisher_does_not_wait_for_a_slot_that_is_being_added) {
     expect(run.subscriber, &run.actor, 3);
     for (uint64_t seed = 4; seed < 6; seed++)
         expect(run.subscriber, &run.actor, publish(run.publisher, &run.learner, seed));
+    check_and_release(held);
+    CHECK_OK(wcast_publisher_close(partner));
+    job_end(&run);
+}
+
+TEST(of_two_publishers_that_add_the_same_slot_the_later_one_prevails) {
+    job run;
+    wcast_publisher *partner;
+    job_start(&run, WCAST_HOST, 0);
+    CHECK_OK(wcast_publisher_attach(NAME, 0, &partner));
+    const wcast_snapshot *held = use_up_slots(&run, run.publisher);
+    hold_planned_slot(run.publisher);
+    check_and_release(held);
+    held = hold_newest(&run);
+    publish_after_an_hour(partner, &run.learner, 3);
+    hold_planned_slot(partner);
+    flag_raise(ALLOCATION_MAY_END);
+    await_planned_slot(run.publisher);
+    CHECK_EQ(slot_count(run.publisher), 2);
+    flag_raise(ALLOCATION_MAY_END);
+    await_planned_slot(partner);
+    CHECK_EQ(slot_count(run.publisher), 3);
+    expect(run.subscriber, &run.actor, publish(run.publisher, &run.learner, 4));
     check_and_release(held);
     CHECK_OK(wcast_publisher_close(partner));
     job_end(&run);

@@ -118,7 +118,9 @@ TEST(slots_are_added_up_to_the_limit_and_given_back_when_idle) {
             CHECK_OK(publish_at_once(&run, 100 * round + i, false));
             held[i] = snapshot_of(run.subscriber, 0);
         }
-        CHECK_EQ(channel_stats().slots, count);
+        await_planned_slot(run.publisher);
+        bool has_spare = count < WCAST_MAX_SLOTS && test_device() == WCAST_HOST;
+        CHECK_EQ(channel_stats().slots, count + has_spare);
         if (round == 0) {
             CHECK_EQ(channel_stats().slot_wait_ns, 0);
             CHECK_FAILS(publish_at_once(&run, 0, false), WCAST_ERR_TIMEOUT, "the limit of 64");
