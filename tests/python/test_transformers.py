@@ -16,6 +16,7 @@ import places
 import weightcast
 from support import PATIENCE, assert_same, until
 from tiny_transformers import Allocations, published, randomised, saved, served, tiny
+from weightcast import _meta
 
 pytestmark = pytest.mark.heavy
 
@@ -245,6 +246,21 @@ def test_a_large_configuration_loses_its_second_list_of_labels_and_then_is_left_
     assert len(config["id2label"]) == 2000 and "label2id" not in config
     assert meta_with(4000) == {}
     assert "too large to be published" in caplog.text
+
+
+def test_the_configuration_is_encoded_once_and_still_shares_the_meta(compat, name):
+    model = tiny("ViTForImageClassification", num_labels=1000)
+    with compat.Publisher(name, model) as publisher:
+        publisher.publish()
+        first = published(name)[1]
+        with mock.patch.object(_meta, "_dump", wraps=_meta._dump) as dump:
+            publisher.publish(meta={'"é': [0.5, None]})
+        assert published(name)[1] == first | {'"é': [0.5, None]}
+        assert 0 < sum(len(repr(call.args)) for call in dump.call_args_list) < 100
+        publisher.publish(meta={"config.json": 1})
+        assert published(name)[1] == {"config.json": 1}
+        with pytest.raises(weightcast.LimitError, match="too large"):
+            publisher.publish(meta={"notes": "x" * 50_000})
 
 
 def test_what_cannot_work_is_refused(compat, name):

@@ -13,6 +13,14 @@ _MAX_DEPTH = 128
 _dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
+class Constant(dict[str, Any]):
+    """A member of many versions' meta that never changes. It is checked and encoded only once."""
+
+    def __init__(self, members: Mapping[str, Any], path: str) -> None:
+        super().__init__(_plain(members, path, (id(self),)))  # it will lie one level deep
+        self.text = _dump(self)
+
+
 def _text(text: str, path: str) -> str:
     try:
         text.encode()
@@ -38,6 +46,11 @@ def _scalar(value: Any, path: str) -> Any:
 
 def _plain(value: Any, path: str, parents: tuple[int, ...]) -> Any:
     """A copy that has only JSON's own types. `parents` are the ids of the containers around it."""
+    kind = type(value)
+    if (kind is str and value.isascii()) or (kind is float and math.isfinite(value)):
+        return value
+    if kind is Constant and len(parents) == 1:
+        return value
     if not isinstance(value, (dict, list, tuple, Mapping)):
         return _scalar(value, path)
     if id(value) in parents:
@@ -51,6 +64,13 @@ def _plain(value: Any, path: str, parents: tuple[int, ...]) -> Any:
         if not isinstance(key, str):
             raise InvalidTypeError(f"{path} has the key {key!r}, and JSON's keys must be str")
     return {_text(k, path): _plain(v, f"{path}[{k!r}]", parents) for k, v in value.items()}
+
+
+def _json(plain: Any) -> str:
+    if not isinstance(plain, dict) or Constant not in map(type, plain.values()):
+        return _dump(plain)
+    texts = (value.text if type(value) is Constant else _dump(value) for value in plain.values())
+    return "{" + ",".join(map("{}:{}".format, map(_dump, plain), texts)) + "}"
 
 
 def _size(plain: Any) -> int:
@@ -71,7 +91,7 @@ def encode(meta: object) -> str | None:
     if meta is None:
         return None
     plain = _plain(meta, "meta", ())
-    text = _dump(plain)
+    text = _json(plain)
     if (size := len(text.encode())) > _MAX_BYTES:
         raise LimitError(
             f"{_largest_part(plain, 'meta')} is too large: all of meta takes {size} bytes as JSON, "

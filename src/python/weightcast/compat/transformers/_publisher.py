@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import glob
 import json
 import logging
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 import weightcast
 from weightcast import InvalidError, InvalidTypeError, MismatchError, VersionNumber
+from weightcast._meta import Constant
 from weightcast._torch import modules
 
 from . import _peft
@@ -196,7 +198,11 @@ class Publisher(weightcast.Publisher):
             source = checkpoint.tensors(now)
             if checkpoint.are_views(now):
                 source = dict(source)  # which is copied in one call, with no wait for a GPU
-        return source, only, {**self._files, **(meta or {})}
+        return source, only, {**self._encoded_files, **(meta or {})}
+
+    @functools.cached_property
+    def _encoded_files(self) -> dict[str, Constant]:
+        return {name: Constant(file, f"meta[{name!r}]") for name, file in self._files.items()}
 
     def _tensors_named(self, only: Iterable[str]) -> dict[str, int]:
         """The ids of the model's tensors with those names, with or without PyTorch's wrappers.
