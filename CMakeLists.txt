@@ -24,8 +24,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${WEIGHTCAST_WERROR})
 
-# Without contraction the host rounds exactly where the CUDA kernels do.
-set(c_flags -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -ffp-contract=off)
+# Without contraction the host rounds exactly where the CUDA kernels do. A square root that must set
+# errno cannot be vectorised.
+set(c_flags -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -ffp-contract=off
+    -fno-math-errno)
 if(WEIGHTCAST_SANITIZE)
   list(APPEND c_flags -fsanitize=${WEIGHTCAST_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${WEIGHTCAST_SANITIZE})

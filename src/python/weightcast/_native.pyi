@@ -227,7 +227,14 @@ class Reducer(Handle):
         self, tensors: Tensors, weight: float, replace: bool, timeout: float | None, /
     ) -> None: ...
     def fold(
-        self, into: Tensors, if_pending: bool, peek: bool, max_norm: float, timeout: float | None, /
+        self,
+        into: Tensors,
+        if_pending: bool,
+        peek: bool,
+        strict: bool,
+        max_norm: float,
+        timeout: float | None,
+        /,
     ) -> tuple[int, float, bytes]: ...
     def load(self, tensors: Tensors, timeout: float | None, /) -> None: ...
     def read(self, tensors: Tensors, timeout: float | None, /) -> None: ...

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import Any, NamedTuple
 
 from .._errors import UnavailableError
@@ -44,6 +45,6 @@ NUMPY = Blanks()
 
 def _load(framework: str, info: TensorInfo) -> Any:
     try:
-        return importlib.import_module(framework)
+        return sys.modules.get(framework) or importlib.import_module(framework)
     except ImportError as error:
         raise UnavailableError(f"install {framework} to get a {info.dtype} tensor back") from error
