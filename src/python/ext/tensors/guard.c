@@ -259,6 +259,24 @@ static PyObject *guard_is_in_place(PyObject *object, PyObject *Py_UNUSED(none)) 
     return PyBool_FromLong(is_marked(self));
 }
 
+/* As `record_pull`, after load code that has raised the counters by unknown amounts. It gives
+ * whether the tensors lie where they did, in which case it reads only the counters again. */
+static PyObject *guard_record_load(PyObject *object, PyObject *none) {
+    wcpy_guard *self = (wcpy_guard *)object;
+    PyObject *is_in_place = guard_is_in_place(object, none);
+    bool ok = is_in_place && wcpy_guard_record_pull(self, is_in_place == Py_True);
+    for (size_t i = 0; ok && is_in_place == Py_True && i < self->count; i++) {
+        mark kept = self->marks[i];
+        long long version = kept.version == UNCOUNTED ? UNCOUNTED : read_version(kept);
+        ok = version != UNCOUNTED || !PyErr_Occurred();
+        if (ok && i < self->count)
+            self->marks[i].version = version;
+    }
+    if (!ok)
+        Py_CLEAR(is_in_place);
+    return is_in_place;
+}
+
 /* track(Tensors) chooses the tensors to be marked. They count as written until a pull. */
 static PyObject *guard_track(PyObject *object, PyObject *argument) {
     wcpy_guard *self = (wcpy_guard *)object;
@@ -312,6 +330,7 @@ static PyMethodDef methods[] = {
     {"track", guard_track, METH_O, NULL},
     {"note_written", guard_note_written, METH_NOARGS, NULL},
     {"record_pull", guard_record_pull, METH_O, NULL},
+    {"record_load", guard_record_load, METH_NOARGS, NULL},
     {"is_in_place", guard_is_in_place, METH_NOARGS, NULL},
     {0},
 };

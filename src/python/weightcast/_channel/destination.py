@@ -137,9 +137,7 @@ class Destination:
             number = filling.write_and_load(flat, lambda t: handle.write(t, version))
             if is_replaced := own.guard.is_replaced():  # by the load code
                 self._watch(own, own.leaves(), flat)
-            is_unmoved = not is_replaced and own.guard.is_in_place()
-            own.guard.record_pull(False)
-            if is_unmoved and self._can_repeat(flat):
+            if own.guard.record_load() and not is_replaced and self._can_repeat(flat):
                 self._loaded = flat
         handle.commit(True)
         return number
