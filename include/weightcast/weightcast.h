@@ -16,6 +16,7 @@
 #include "shard.h"
 #include "subscriber.h"
 #include "tensor.h"
+#include "watcher.h"
 #include "window.h"
 
 #endif

@@ -114,6 +114,7 @@ PYTHON_LAYERS = [
     ["_inspect", "_installed"],
     ["_meta"],
     ["_errors", "_native", "_types"],
+    ["_imports"],
 ]
 PYTHON_ROWS = {name: row for row, names in enumerate(PYTHON_LAYERS) for name in names}
 PACKAGE = ROOT / "src/python/weightcast"

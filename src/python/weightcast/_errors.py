@@ -1,12 +1,16 @@
 """The exceptions. The extension module raises them by name."""
 
 import builtins
-import difflib
 from collections.abc import Iterable
+
+from ._imports import importing
 
 
 def nearest(name: object, names: Iterable[object]) -> str:
     """The end of a message about a name that is not among those."""
+    with importing:
+        import difflib
+
     found = difflib.get_close_matches(repr(name), [*map(repr, names)], n=1, cutoff=0)
     return f"; the nearest name is {found[0]}" if found else ""
 

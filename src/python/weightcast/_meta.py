@@ -1,16 +1,28 @@
 """Turns a version's meta into JSON and back, refusing what would not come back as it went."""
 
-import json
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ._errors import InvalidError, InvalidTypeError, LimitError
+from ._imports import importing
 
 _MAX_BYTES = 65536  # WCAST_MAX_META
 _MAX_DEPTH = 128
 
-_dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+
+@functools.cache
+def _encoder_and_decoder() -> tuple[Callable[[Any], str], Callable[[str], Any]]:
+    with importing:
+        import json
+
+    encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
+    return encoder.encode, json.loads
+
+
+def _dump(plain: Any) -> str:
+    return _encoder_and_decoder()[0](plain)
 
 
 class Constant(dict[str, Any]):
@@ -101,4 +113,4 @@ def encode(meta: object) -> str | None:
 
 
 def decode(text: str | None) -> Any:
-    return None if text is None else json.loads(text)
+    return None if text is None else _encoder_and_decoder()[1](text)

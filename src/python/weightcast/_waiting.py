@@ -1,11 +1,14 @@
 """How long to wait for an object to exist, and the warnings that waits give."""
 
-import logging
 import os
+from typing import TYPE_CHECKING
 
 from ._errors import Error
-from ._inspect import stat
+from ._imports import importing
 from ._native import ls
+
+if TYPE_CHECKING:
+    from ._inspect import Stats
 
 EXISTENCE_TIMEOUT = 600.0  # seconds
 WARN_AFTER = 10.0  # seconds
@@ -15,21 +18,29 @@ _MOST_NAMES = 20
 
 def warn(message: str) -> None:
     """The extension module passes the library's warnings to this."""
+    with importing:
+        import logging
+
     logging.getLogger("weightcast").warning("%s", message)
 
 
-def _is_live(name: str) -> bool:
+def _stats_of(name: str) -> "Stats | None":
+    with importing:
+        from ._inspect import stat
+
     try:
-        return stat(name).participants > 0
+        return stat(name)
     except Error:  # gone since it was listed, or not this release's
-        return False
+        return None
+
+
+def _is_live(name: str) -> bool:
+    return (stats := _stats_of(name)) is not None and stats.participants > 0
 
 
 def _has_no_tensors(name: str) -> bool:
     """Whether it is a channel that only a pusher or a fetcher holds."""
-    try:
-        stats = stat(name)
-    except Error:
+    if (stats := _stats_of(name)) is None:
         return False
     return stats.kind == "channel" and stats.channel is None and not stats.owner_alive
 
@@ -41,12 +52,11 @@ def warn_if_overdue(name: str, seconds: float) -> bool:
     live = [other for other in ls() if "@" not in other and _is_live(other)]
     if name not in live:  # an object that exists is only slow to open
         shown = ", ".join(map(repr, live[:_MOST_NAMES])) or "none"
-        logging.getLogger("weightcast").warning(
-            "still waiting for %r to be created in %s; names that exist there: %s%s",
-            name,
-            os.environ.get("WEIGHTCAST_DIR") or "/dev/shm",
-            shown,
-            f" and {len(live) - _MOST_NAMES} more" if len(live) > _MOST_NAMES else "",
+        if len(live) > _MOST_NAMES:
+            shown += f" and {len(live) - _MOST_NAMES} more"
+        folder = os.environ.get("WEIGHTCAST_DIR") or "/dev/shm"
+        warn(
+            f"still waiting for {name!r} to be created in {folder}; names that exist there: {shown}"
         )
     elif _has_no_tensors(name):
         warn(f"still waiting for a learner to create {name!r}, on this host or in its remote")

@@ -7,12 +7,12 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from .. import _meta, _native
 from .._errors import InvalidError, InvalidTypeError
+from .._imports import importing
 from .._lifetime import Attached
-from .._ranks.sharded import Shards
 from .._types import Device, DTypeRules, Location
 from .._waiting import EXISTENCE_TIMEOUT
 from .._weights.arguments import at_least, device_number, dtype_rules
@@ -25,6 +25,9 @@ from .._weights.trees import TensorInfo
 from .remote import address_of, keeps_all
 from .resume import resume as fill_from_channel
 from .versions import Version, VersionNumber, number_in_run
+
+if TYPE_CHECKING:
+    from .._ranks.sharded import Shards
 
 
 def _spec_of(weights: object, names: Names) -> _native.Tensors | None:
@@ -119,7 +122,11 @@ class Publisher(Attached[_native.Publisher]):
             pushing = address_of(remote), keeps_all(history, remote)
             return _native.Publisher.create(name, tensors, where, *options, *pushing, *sharding)
 
-        shards = self._shards = None if group is None else Shards(group)
+        if group is not None:
+            with importing:
+                from .._ranks.sharded import Shards
+            self._shards = Shards(group)
+        shards = self._shards
         with contextlib.ExitStack() as until_created:
             if resume:
                 on_all_ranks = shards.agree if shards else lambda action: [action()]

@@ -7,12 +7,12 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from types import EllipsisType
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from .. import _meta, _native
 from .._errors import InvalidError, InvalidTypeError, NotFoundError, PublisherLostError
+from .._imports import importing
 from .._lifetime import Attached
-from .._ranks.readers import Readers
 from .._types import Device, Location
 from .._waiting import EXISTENCE_TIMEOUT
 from .._weights import rebuild
@@ -24,6 +24,9 @@ from .destination import Destination
 from .remote import address_of
 from .snapshot import Snapshot
 from .versions import Status, Version, run_of
+
+if TYPE_CHECKING:
+    from .._ranks.readers import Readers
 
 T = TypeVar("T")
 
@@ -123,6 +126,8 @@ class Subscriber(Attached[_native.Subscriber]):
         if group is None:
             open_own()
         else:
+            with importing:
+                from .._ranks.readers import Readers
             self._readers = Readers(group, to_open, open_own, super().close)
 
     def pull(
@@ -304,8 +309,9 @@ class Subscriber(Attached[_native.Subscriber]):
         return self._handle.wait(newer_than, timeout)
 
     async def wait_async(self, newer_than: int | None = None, timeout: float | None = None) -> int:
-        """`wait` for asyncio. It uses no thread, and can be cancelled."""
-        from . import waiters  # asyncio is slow to import, and this caller has done so
+        """`wait` for asyncio. It can be cancelled, and other tasks may pull meanwhile."""
+        with importing:
+            from . import waiters  # asyncio is slow to import, and this caller has done so
 
         _require_number(newer_than, "newer_than")
         return await waiters.wait(self._handle, self._name, newer_than, timeout)

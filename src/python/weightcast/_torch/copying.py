@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dis
 import functools
 from collections.abc import Iterator
 from types import FunctionType, MethodType
@@ -21,6 +20,8 @@ def _referents(value: Any) -> Iterator[Any]:
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # it is empty
                 yield cell.cell_contents
+        import dis  # slow to import, and PyTorch has done so
+
         steps = dis.get_instructions(value)  # `co_names` would mix attributes with the globals
         named = (value.__globals__.get(s.argval) for s in steps if s.opname == "LOAD_GLOBAL")
         yield from (used for used in named if is_module(used) or is_torch_tensor(used))

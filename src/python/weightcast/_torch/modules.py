@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .tensors import is_torch_tensor, loaded_torch
@@ -26,7 +25,6 @@ SAVE_HOOKS = ("_non_persistent_buffers_set", "_state_dict_hooks", "_state_dict_p
 LOAD_HOOKS = (*SAVE_HOOKS, "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
 
-@dataclass
 class Tree:
     """A module with all below it, and its tensors, named as if there were no wrappers.
 
@@ -36,13 +34,21 @@ class Tree:
         loader: What a pull must end with, if the module has load code.
     """
 
-    modules: list[Any] = field(default_factory=list)
-    names: list[str] = field(default_factory=list)
-    values: list[Any] = field(default_factory=list)
-    is_buffer: bytearray = field(default_factory=bytearray)
-    is_plain: bool = True
-    is_direct: bool = True
-    loader: Loader | None = None
+    def __init__(  # not a dataclass, which is slow to import
+        self,
+        modules: list[Any] | None = None,
+        names: list[str] | None = None,
+        values: list[Any] | None = None,
+        is_buffer: bytearray | None = None,
+        is_plain: bool = True,
+        is_direct: bool = True,
+        loader: Loader | None = None,
+    ) -> None:
+        self.modules = [] if modules is None else modules
+        self.names = [] if names is None else names
+        self.values = [] if values is None else values
+        self.is_buffer = bytearray() if is_buffer is None else is_buffer
+        self.is_plain, self.is_direct, self.loader = is_plain, is_direct, loader
 
     def add(self, name: str, value: Any, is_buffer: bool) -> None:
         self.names.append(name)
