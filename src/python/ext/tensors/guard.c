@@ -1,21 +1,10 @@
 /* Compares weights with what they were: first their containers, and then their tensors.
  *
- * The containers are recorded on a tape, which has a record for each dict, set or list:
- *
- *     owner, key, container, contents..., container
- *
- * The container was owner[key], unless those two are None. A dict's contents are its keys and
- * values in turn. The container can end its own record because it is never among its contents: it
- * cannot be hashed, and weights that hold themselves are refused.
- *
  * Python code may run during any loop here and change the guard, so the loops over marks go by
  * index and hold no pointer across a call. */
 #include "tensors/guard.h"
+#include "tensors/containers.h"
 #include "tensors/tensors.h"
-
-/* After a large copy none of the objects is in the cache, so each is prefetched this many words
- * before its turn. As many NULLs end the tape. */
-enum { AHEAD = 32 };
 
 enum { UNCOUNTED = -1 }; /* the version of an inference tensor, which has no counter */
 
@@ -29,9 +18,8 @@ typedef struct mark {
 
 struct wcpy_guard {
     PyObject ob_base;
-    PyObject *watched;   /* the arguments of `watch` */
-    PyObject **tape;     /* NULL while something counts as replaced */
-    Py_ssize_t hooks_at; /* where the records of modules' hooks begin */
+    PyObject *watched;          /* the arguments of `watch` */
+    wcpy_containers containers; /* forgotten while something counts as replaced */
 
     PyObject *tensors; /* a tuple of PyTorch's tensors, with a mark for each */
     mark *marks;
@@ -48,76 +36,17 @@ static void replace(PyObject **field, PyObject *value) {
     Py_XDECREF(old);
 }
 
-static void drop_tape(wcpy_guard *self) {
-    PyMem_Free((void *)self->tape);
-    self->tape = NULL;
-}
-
-/* watch(records, attributes, hooks_at). The stable ABI gives a tuple's items only by a call for
- * each, which would double the time, so the tape is a copy of the records. */
+/* watch(tape, attributes, hooks_at) */
 static PyObject *guard_watch(PyObject *object, PyObject *arguments) {
     wcpy_guard *self = (wcpy_guard *)object;
-    PyObject *records = NULL, *attributes = NULL;
+    PyObject *tape = NULL, *attributes = NULL;
     Py_ssize_t hooks_at = 0;
-    if (!PyArg_ParseTuple(arguments, "O!O!n", &PyTuple_Type, &records, &PyTuple_Type, &attributes,
-                          &hooks_at))
+    if (!PyArg_ParseTuple(arguments, "O!O!n", &PyTuple_Type, &tape, &PyTuple_Type, &attributes,
+                          &hooks_at) ||
+        !wcpy_containers_record(&self->containers, tape, hooks_at))
         return NULL;
-    Py_ssize_t size = PyTuple_Size(records);
-    PyObject **tape = (PyObject **)PyMem_Calloc((size_t)size + AHEAD, sizeof(PyObject *));
-    if (!tape)
-        return PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < size; i++)
-        tape[i] = PyTuple_GetItem(records, i);
-    drop_tape(self);
     replace(&self->watched, Py_NewRef(arguments));
-    self->tape = tape;
-    self->hooks_at = hooks_at;
     Py_RETURN_NONE;
-}
-
-/* These give the end of the record, or NULL if the container differs from it. */
-
-static PyObject *const *match_items(PyObject *dict, PyObject *const *at) {
-    PyObject *key = NULL;
-    PyObject *value = NULL;
-    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value); at += 2)
-        if (at[0] != key || at[1] != value)
-            return NULL;
-    return *at == dict ? at : NULL;
-}
-
-static PyObject *const *match_members(PyObject *set, PyObject *const *at) {
-    Py_ssize_t count = 0;
-    for (; at[count] != set; count++)
-        if (PySet_Contains(set, at[count]) != 1)
-            return NULL;
-    return PySet_Size(set) == count ? at + count : NULL;
-}
-
-static PyObject *const *match_elements(PyObject *list, PyObject *const *at) {
-    for (Py_ssize_t i = 0; i < PyList_Size(list); i++, at++)
-        if (*at == list || *at != PyList_GetItem(list, i))
-            return NULL;
-    return *at == list ? at : NULL;
-}
-
-static PyObject *const *match(PyObject *container, PyObject *const *at) {
-    if (PyDict_CheckExact(container) || PyDict_Check(container))
-        return match_items(container, at);
-    return (PyList_CheckExact(container) ? match_elements : match_members)(container, at);
-}
-
-static bool match_all(PyObject *const *at, PyObject *const *end) {
-    for (; *at && at != end; at++) {
-        PyObject *container = at[2];
-        for (int i = AHEAD - 4; i < AHEAD; i++) /* an empty container's record has four words */
-            __builtin_prefetch(at[i]);
-        if (at[0] != Py_None && PyDict_GetItemWithError(at[0], at[1]) != container)
-            return false;
-        if (!(at = match(container, at + 3)))
-            return false;
-    }
-    return true;
 }
 
 /* Object, name and value, over and over. */
@@ -135,10 +64,10 @@ static bool match_attributes(PyObject *triples) {
 }
 
 int wcpy_guard_is_replaced(wcpy_guard *guard, bool with_hooks) {
-    if (guard->tape && match_all(guard->tape, with_hooks ? NULL : guard->tape + guard->hooks_at) &&
+    if (wcpy_containers_match(&guard->containers, with_hooks) &&
         match_attributes(PyTuple_GetItem(guard->watched, 1)))
         return 0;
-    drop_tape(guard);
+    wcpy_containers_forget(&guard->containers);
     return wcpy_forgive() ? 1 : -1; /* whoever flattens the weights again will meet the error */
 }
 
@@ -295,7 +224,7 @@ static PyObject *guard_is_replaced(PyObject *self, PyObject *Py_UNUSED(none)) {
 }
 
 static PyObject *guard_note_replaced(PyObject *self, PyObject *Py_UNUSED(none)) {
-    drop_tape((wcpy_guard *)self);
+    wcpy_containers_forget(&((wcpy_guard *)self)->containers);
     Py_RETURN_NONE;
 }
 
@@ -317,7 +246,7 @@ static void guard_dealloc(PyObject *object) {
     PyObject_GC_UnTrack(object);
     Py_XDECREF(self->storages);
     Py_XDECREF(self->watched);
-    drop_tape(self);
+    wcpy_containers_forget(&self->containers);
     Py_XDECREF(self->tensors);
     PyMem_Free(self->marks);
     wcpy_free(object);
