@@ -33,6 +33,10 @@ void wc_futex_wake(wc_futex *futex) {
         syscall(SYS_futex, futex, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
+void wc_futex_wake_one(wc_futex *futex) {
+    syscall(SYS_futex, futex, FUTEX_WAKE, 1, NULL, NULL, 0);
+}
+
 /* Fails if the wait is over, and else gives the longest sleep that it allows. */
 static wcast_status next_sleep(wc_wait *wait, const char *what, int64_t *sleep_ns) {
     int64_t now_ns = wc_now_ns();

@@ -24,6 +24,13 @@ typedef _Atomic uint32_t wc_futex;
  * sequentially consistent store or under a mutex that its test takes too. */
 void wc_futex_wake(wc_futex *futex);
 
+static inline bool wc_futex_has_sleeper(const wc_futex *futex) {
+    return atomic_load(futex) & 1;
+}
+
+/* Wakes at most one sleeper, which is no substitute for wc_futex_wake. */
+void wc_futex_wake_one(wc_futex *futex);
+
 /* One timeout, which may span several loops. It runs from the first time it is needed. */
 typedef struct wc_wait {
     int64_t timeout_ns;

@@ -3,6 +3,7 @@ weightcast_test(channel SOURCES weights.c versions.c tensors.c lifetime.c meta.c
                 slots.c pairings.c placings.c
                 overwrite.c streamed.c regions.c restarts.c ON host sim gpu)
 weightcast_test(stress SOURCES weights.c stress.c ON host sim gpu)
+weightcast_test(early_wake SOURCES weights.c early_wake.c ON host)
 weightcast_test(window SOURCES weights.c window.c ON host sim gpu)
 weightcast_test(growth SOURCES weights.c growth.c roster.c ../faults/usage.c ON host)
 target_link_options(test_growth PRIVATE LINKER:--wrap=posix_fallocate,--wrap=fcntl)

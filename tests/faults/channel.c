@@ -67,11 +67,24 @@ static void act(void) {
 }
 SWEEPS(an_actor, owner_with_an_actor, act)
 
+/* A wait that times out leaves the mark of a sleeper, so the victim's next publish wakes early. And
+ * if the victim never commits that version, the next wait polls for it in vain. */
+static bool run_between_waits(const actor *reader) {
+    wcast_version newest;
+    CHECK_OK(wcast_subscriber_version(reader->subscriber, &newest));
+    wcast_status status = wcast_subscriber_wait(reader->subscriber, &newest, 1000, NULL);
+    CHECK(status == WCAST_OK || status == WCAST_ERR_TIMEOUT);
+    bool is_present = victim_run();
+    status = wcast_subscriber_wait(reader->subscriber, &newest, 20000, NULL);
+    CHECK(status == WCAST_OK || status == WCAST_ERR_TIMEOUT);
+    return is_present;
+}
+
 static void owner_with_a_partner(void) {
     learner owner;
     actor reader;
     open_channel(&owner, &reader);
-    while (victim_run()) {
+    while (run_between_waits(&reader)) {
         for (int i = publishes_due(); i > 0; i--) {
             CHECK_OK(actor_catch_up(&reader));
             wcast_status status = learner_publish(&owner, 1 + versions_published() % 6);

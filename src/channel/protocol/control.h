@@ -160,6 +160,7 @@ typedef struct wc_control {
     /* This one is written before the head moves. So whoever reads it after a head gets the time of
      * that commit or of a later one. */
     _Atomic int64_t last_commit_ns;
+    _Atomic uint64_t coming; /* see early_wake.h */
 
     /* Woken when a slot or the writer lock may have come free, and when a reader has read. */
     _Alignas(64) wc_futex freed;

@@ -2,9 +2,14 @@
  * fills it at once, as a stream of tensors, or in place. */
 #include "channel/publisher/publisher.h"
 
+#include "channel/protocol/early_wake.h"
 #include "channel/protocol/meta.h"
 
 #include <string.h>
+
+/* A larger copy takes so long that the time to wake a reader hardly counts, and it has use for the
+ * core on which that reader would poll. */
+enum { BRIEF_BYTES = 4 << 20 };
 
 static wcast_status check_idle(const wcast_publisher *publisher) {
     WC_TRY(wc_publisher_usable(publisher));
@@ -219,8 +224,16 @@ static wcast_status start_version(wcast_publisher *publisher, request asked,
 
 /* All tensors at once. */
 
+/* Whether this thread will copy the version alone, and so commit it soon. */
+static bool is_brief(const wcast_publisher *publisher) {
+    return !wc_group_is_sharded(&publisher->group) && publisher->copier.binding.gpu == WCAST_HOST &&
+           publisher->layout.size_bytes < BRIEF_BYTES;
+}
+
 static wcast_status flatten(wcast_publisher *publisher) {
     WC_RANGE("flatten", publisher->name, publisher->epoch.number);
+    if (is_brief(publisher))
+        wc_wake_early(publisher->writer.channel->control, publisher->epoch.number);
     publisher->transfer.completion = publisher->epoch.end;
     return wc_copier_run(&publisher->copier, &publisher->transfer);
 }

@@ -2,6 +2,7 @@
 #include "channel/subscriber/subscriber.h"
 
 #include "base/clock.h"
+#include "channel/protocol/early_wake.h"
 
 #include <inttypes.h>
 
@@ -114,7 +115,9 @@ static void warn_of_own_publisher(wcast_subscriber *subscriber, const wc_wait *w
 }
 
 static wcast_status sleep_on_route(wcast_subscriber *subscriber, wc_wait *wait, const char *what) {
-    WC_TRY(wc_wait_on(wait, &subscriber->route.source->arena.channel->control->published, what));
+    wc_control *control = subscriber->route.source->arena.channel->control;
+    WC_TRY(wc_wait_on(wait, &control->published, what));
+    WC_TRY(wc_poll_for_coming(control, &subscriber->polled, wait, what));
     warn_of_own_publisher(subscriber, wait);
     wc_fetcher_warn(subscriber->fetcher);
     return WCAST_OK;

@@ -27,6 +27,7 @@ struct wcast_subscriber {
     int64_t lost_ns;           /* when a loop noticed the learner's present absence, or 0 */
     uint64_t lost_arrivals;    /* the count of arrivals then */
     bool has_checked_owner;    /* for being in this process, during a wait for a first version */
+    uint64_t polled;           /* for wc_poll_for_coming */
 
     wc_layout layout; /* as first seen, for callers; a successor's may be in another order */
     WC_ARRAY(wcast_tensor) tensors;
