@@ -162,7 +162,8 @@ static bool bind_to_tied(wc_binding *binding, size_t position, const wcast_tenso
         uint32_t index = wc_layout_find(binding->layout, binding->prefix, tensors[i].name);
         copy_description(binding, position, &tensors[position], index, extents);
         binding->tensors.at[position].name = NULL;
-        binding->bound.at[position] = (wc_bound){.root = binding->layout->locations[index].root};
+        binding->bound.at[position] =
+            (wc_bound){.index = index, .root = binding->layout->locations[index].root};
         return true;
     }
     return false;
@@ -186,7 +187,7 @@ static wcast_status bind_one(wc_binding *binding, size_t position, const wcast_t
     binding->given.at[index] = (uint32_t)position;
     copy_description(binding, position, tensor, index, extents);
     wc_bound *bound = &binding->bound.at[position];
-    *bound = (wc_bound){.root = binding->layout->locations[index].root};
+    *bound = (wc_bound){.index = index, .root = binding->layout->locations[index].root};
     return wc_tensor_elements(tensor) ? make_op(binding, tensor, index, &box, &bound->op)
                                       : WCAST_OK;
 }
@@ -292,8 +293,23 @@ static uint32_t find_absent(const wc_binding *binding) {
     return WC_NO_TENSOR;
 }
 
+/* A stream binds its tensors one by one, so this must not take a step for each of the layout's. */
+static wcast_status clear_given(wc_binding *binding) {
+    if (!binding->valid) {
+        WC_TRY(wc_reserve(binding->given, binding->layout->count));
+        memset(binding->given.at, 0xff, binding->layout->count * sizeof *binding->given.at);
+        return WCAST_OK;
+    }
+    for (size_t i = 0; i < binding->count; i++) {
+        const wc_bound *bound = &binding->bound.at[i];
+        binding->given.at[bound->index] = binding->given.at[bound->root] = WC_NO_TENSOR;
+    }
+    return WCAST_OK;
+}
+
 static wcast_status reset(wc_binding *binding, const wcast_tensor *tensors,
                           const wcast_shard *shards, size_t count) {
+    WC_TRY(clear_given(binding));
     binding->valid = binding->any_on_host = false;
     binding->serial++;
     binding->count = count;
@@ -305,13 +321,11 @@ static wcast_status reset(wc_binding *binding, const wcast_tensor *tensors,
     WC_TRY(wc_reserve(binding->extents, extent_count));
     WC_TRY(wc_reserve(binding->tensors, count));
     WC_TRY(wc_reserve(binding->bound, count));
-    WC_TRY(wc_reserve(binding->given, binding->layout->count));
     binding->has_shards = shards != NULL;
     if (shards) {
         WC_TRY(wc_reserve(binding->shards, count));
         memcpy(binding->shards.at, shards, count * sizeof *shards);
     }
-    memset(binding->given.at, 0xff, binding->layout->count * sizeof *binding->given.at);
     return WCAST_OK;
 }
 

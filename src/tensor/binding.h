@@ -17,10 +17,11 @@ wc_op wc_op_between(const wcast_tensor *tensor, wcast_dtype stored, uint64_t off
 
 /* One of the caller's tensors. */
 typedef struct wc_bound {
-    wc_op op;      /* its count is 0 if the tensor is empty, or a tied one's op serves both */
-    uint32_t root; /* the layout's index of the tensor whose bytes it uses */
-    bool overlaps; /* a destination that shares memory with another, so neither may be skipped */
-    bool follows;  /* ...and it must be written after the others, in the caller's order */
+    wc_op op;       /* its count is 0 if the tensor is empty, or a tied one's op serves both */
+    uint32_t index; /* in the layout */
+    uint32_t root;  /* the layout's index of the tensor whose bytes it uses */
+    bool overlaps;  /* a destination that shares memory with another, so neither may be skipped */
+    bool follows;   /* ...and it must be written after the others, in the caller's order */
 } wc_bound;
 
 /* Two of the caller's destinations that are one tensor, though the slot stores each by itself. */
