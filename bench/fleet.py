@@ -22,6 +22,8 @@ PATIENCE_SECONDS = 300
 DOZE_SECONDS = 0.0005  # for an actor to fall asleep once it has said that it will
 MAX_ROUNDS = 1000
 UNCACHED_BYTES = 256 << 20  # rewriting a larger model leaves the caches no different
+# Contenders share one buffer to save memory. A smaller one they would keep warm for each other.
+SHARED_BUFFER_BYTES = 64 << 20
 BURSTS = 4
 
 
@@ -107,6 +109,8 @@ class Fleet(contextlib.ExitStack):
         self.peers, self.modules, self.pipes, common = {}, {}, [], skeleton(model)
         self.callback(self.peers.clear)
         for label, kind in kinds.items():
+            if block.bytes.nbytes < SHARED_BUFFER_BYTES:
+                staging = Block(self.layout)
             self.peers[label] = kind(self.learner, staging, actors)
             self.callback(self.peers[label].close)
             if not kind.has_own_actors:
