@@ -205,6 +205,11 @@ class ModuleHistory(History):
         return self.learner.state_dict()
 
     def train(self):
+        """Now and then the learner gets a new parameter, or new memory for one."""
+        if self.random.random() < 0.2:
+            self.learner[0].bias = nn.Parameter(torch.empty(4))
+        if self.random.random() < 0.2:
+            self.learner[-1].bias.data = torch.empty(4)
         for tensor in (*self.learner.parameters(), *self.learner.buffers()):
             tensor.copy_(torch.rand(tensor.shape) + 0.5)
 
@@ -317,6 +322,8 @@ class TensorHistory(History):
         return self.learner
 
     def train(self):
+        if self.random.random() < 0.2:
+            self.learner[self.random.choice(list(self.learner))] = torch.empty(5)
         for tensor in self.learner.values():
             tensor.uniform_()
 

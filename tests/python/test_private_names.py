@@ -109,8 +109,9 @@ def foreign_names(file):
 
 
 def own_names():
-    """The private attributes that the package's own classes have."""
+    """The private attributes that the package's own classes and modules have."""
     for file in PACKAGE.rglob("*.py"):
+        yield from (file.stem, file.parent.name)
         yield from re.findall(r"(?:self\.|def |^    )(_\w+)", file.read_text(), re.MULTILINE)
 
 

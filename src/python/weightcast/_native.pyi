@@ -120,7 +120,7 @@ class Publisher(Handle):
         keep: bool,
         timeout: float | None,
         meta: str | None,
-        guard: Guard = ...,
+        guard: Guard | None,
         /,
     ) -> int: ...
     def release(self, version: int, timeout: float | None, /) -> None: ...

@@ -60,7 +60,7 @@ extern PyMethodDef wcpy_inspect_functions[], wcpy_checkpoint_functions[];
 
 /* What the extension takes from the package, and the names that it asks tensors for. */
 extern struct wcpy_python {
-    PyObject *classify, *export, *view_as_array, *announce_writes, *watch_storages;
+    PyObject *classify, *export, *view_as_array, *announcers, *watch_storages;
     PyObject *version_counter, *data_ptr, *is_neg, *is_conj, *storage_offset;
 } wcpy_python;
 
@@ -97,6 +97,13 @@ int wcpy_to_int64(PyObject *object, void *number);    /* an index -> int64_t */
 int wcpy_to_count(PyObject *object, void *count);     /* an index of at least 0 -> size_t */
 int wcpy_to_uint32(PyObject *object, void *number);   /* the same -> uint32_t */
 int wcpy_to_number(PyObject *object, void *number);   /* a version's, or None for 0 -> uint64_t */
+
+/* For METH_FASTCALL methods. With cold caches, PyArg_ParseTuple is a cost that a small model feels,
+ * so the methods that move a version call the converters themselves. */
+#define WCPY_FAST_METHOD(name, function)                                                           \
+    { name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL }
+bool wcpy_has_arguments(Py_ssize_t count, Py_ssize_t wanted);
+int wcpy_to_instance(PyObject *object, const wcpy_class *kind, void *pointer);
 
 /* A tuple of str -> wcpy_names, whose array the caller frees with PyMem_Free. None gives NULL. */
 typedef struct wcpy_names {

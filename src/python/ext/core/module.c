@@ -45,7 +45,7 @@ static bool import_all(struct wcpy_python *all) {
     return (all->classify = wcpy_import(dlpack, "classify")) &&
            (all->export = wcpy_import(dlpack, "export")) &&
            (all->view_as_array = wcpy_import(dlpack, "view_as_array")) &&
-           (all->announce_writes = wcpy_import(writes, "announce_writes")) &&
+           (all->announcers = wcpy_import(writes, "announcers")) &&
            (all->watch_storages = wcpy_import(writes, "watch_storages")) &&
            (all->version_counter = wcpy_import(writes, "VERSION_COUNTER")) &&
            (all->data_ptr = PyUnicode_InternFromString("data_ptr")) &&

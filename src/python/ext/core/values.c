@@ -10,6 +10,17 @@ static int wrong_type(const char *wanted, PyObject *object) {
     return 0;
 }
 
+bool wcpy_has_arguments(Py_ssize_t count, Py_ssize_t wanted) {
+    return count == wanted ||
+           PyErr_Format(PyExc_TypeError, "expected %zd arguments, not %zd", wanted, count);
+}
+
+int wcpy_to_instance(PyObject *object, const wcpy_class *kind, void *pointer) {
+    *(void **)pointer = object;
+    return Py_TYPE(object) == kind->type ||
+           PyErr_Format(PyExc_TypeError, "expected a %s", kind->name);
+}
+
 int wcpy_to_text(PyObject *object, void *text) {
     if (!PyUnicode_Check(object))
         return wrong_type("a name must be a str", object);

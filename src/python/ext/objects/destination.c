@@ -139,14 +139,13 @@ static int is_up_to_date(PyObject *object, wcpy_guard *guard, bool must_know) {
     return is_stale < 0 ? -1 : !is_stale;
 }
 
-PyObject *wcpy_destination_pull(PyObject *self, PyObject *arguments) {
+PyObject *wcpy_destination_pull(PyObject *self, PyObject *const *given, Py_ssize_t count) {
     wcpy_guard *guard = NULL;
-    PyObject *weights = NULL;
     wcpy_tensors *tensors = NULL;
     uint64_t number = 0;
-    if (!PyArg_ParseTuple(arguments, "O!OO&", wcpy_guard_class.type, &guard, &weights,
-                          wcpy_to_number, &number) ||
-        (weights != Py_None && !PyArg_Parse(weights, "O!", wcpy_tensors_class.type, &tensors)))
+    if (!wcpy_has_arguments(count, 3) || !wcpy_to_instance(given[0], &wcpy_guard_class, &guard) ||
+        (given[1] != Py_None && !wcpy_to_instance(given[1], &wcpy_tensors_class, &tensors)) ||
+        !wcpy_to_number(given[2], &number))
         return NULL;
     int is_done = number == 0 ? is_up_to_date(self, guard, !tensors) : 0;
     if (is_done)

@@ -87,19 +87,22 @@ static wcast_status publish(const wcpy_call *call, wcast_publish_options *option
                                                               tensors->count, options, version));
 }
 
-/* With None for the tensors, it begins a streamed publish and gives 0. It also gives 0, having done
- * nothing, if it is passed a guard which finds that something was replaced. */
-static PyObject *publisher_publish(PyObject *self, PyObject *arguments) {
-    PyObject *weights = NULL;
+/* publish(tensors, only, step, keep, timeout, meta, guard). With None for the tensors, it begins a
+ * streamed publish and gives 0. It also gives 0, having done nothing, if the guard is not None and
+ * finds that something was replaced. */
+static PyObject *publisher_publish(PyObject *self, PyObject *const *given, Py_ssize_t count) {
     wcpy_tensors *tensors = NULL;
     wcpy_names only = {0};
     wcpy_guard *guard = NULL;
     int keep = 0, is_replaced = 0;
     wcast_publish_options options = WCAST_PUBLISH_OPTIONS_INIT;
-    bool ok = PyArg_ParseTuple(arguments, "OO&O&pO&z|O!", &weights, wcpy_to_names, &only,
-                               wcpy_to_int64, &options.step, &keep, wcpy_to_timeout,
-                               &options.timeout_ns, &options.meta, wcpy_guard_class.type, &guard) &&
-              (weights == Py_None || wcpy_to_tensors(weights, &tensors)) &&
+    bool ok = wcpy_has_arguments(count, 7) &&
+              (given[0] == Py_None || wcpy_to_tensors(given[0], &tensors)) &&
+              wcpy_to_names(given[1], &only) && wcpy_to_int64(given[2], &options.step) &&
+              (keep = PyObject_IsTrue(given[3])) >= 0 &&
+              wcpy_to_timeout(given[4], &options.timeout_ns) &&
+              (given[5] == Py_None || wcpy_to_text(given[5], &options.meta)) &&
+              (given[6] == Py_None || wcpy_to_instance(given[6], &wcpy_guard_class, &guard)) &&
               (!guard || (is_replaced = wcpy_guard_is_replaced(guard, true)) >= 0);
     options.only = only.at;
     options.only_count = only.count;
@@ -114,7 +117,7 @@ static PyObject *publisher_publish(PyObject *self, PyObject *arguments) {
 static PyObject *publisher_write(PyObject *self, PyObject *weights) {
     wcpy_tensors *from = NULL;
     wcpy_call call;
-    return wcpy_none_if(PyArg_Parse(weights, "O!", wcpy_tensors_class.type, &from) &&
+    return wcpy_none_if(wcpy_to_instance(weights, &wcpy_tensors_class, &from) &&
                         WCPY_CALL(&call, self, from,
                                   wcast_publisher_write(call.object, from->items, from->shards,
                                                         from->count, from->stream)));
@@ -196,7 +199,7 @@ static PyObject *publisher_layout(PyObject *self, PyObject *Py_UNUSED(none)) {
 static PyMethodDef methods[] = {
     {"create", publisher_create, METH_VARARGS | METH_STATIC, NULL},
     {"attach", publisher_attach, METH_VARARGS | METH_STATIC, NULL},
-    {"publish", publisher_publish, METH_VARARGS, NULL},
+    WCPY_FAST_METHOD("publish", publisher_publish),
     {"write", publisher_write, METH_O, NULL},
     {"commit", publisher_commit, METH_NOARGS, NULL},
     {"cancel", publisher_cancel, METH_NOARGS, NULL},

@@ -81,17 +81,17 @@ static PyObject *subscriber_kept(PyObject *self, PyObject *Py_UNUSED(none)) {
     return wait.ok ? wcpy_from_kept(&kept) : NULL;
 }
 
-static PyObject *subscriber_wait(PyObject *self, PyObject *arguments) {
-    PyObject *given = NULL;
+/* wait(newer_than, timeout) */
+static PyObject *subscriber_wait(PyObject *self, PyObject *const *given, Py_ssize_t count) {
     size_t number = 0;
     wcpy_wait wait = {0};
-    if (!PyArg_ParseTuple(arguments, "OO&", &given, wcpy_to_timeout, &wait.left_ns) ||
-        (given != Py_None && !wcpy_to_count(given, &number)))
+    if (!wcpy_has_arguments(count, 2) || !wcpy_to_timeout(given[1], &wait.left_ns) ||
+        (given[0] != Py_None && !wcpy_to_count(given[0], &number)))
         return NULL;
     wcast_version newer_than = {.number = number}, found = {0};
     while (wcpy_wait_again(&wait, self))
-        wait.status = wcast_subscriber_wait(wait.call.object, given == Py_None ? NULL : &newer_than,
-                                            wait.left_ns, &found);
+        wait.status = wcast_subscriber_wait(
+            wait.call.object, given[0] == Py_None ? NULL : &newer_than, wait.left_ns, &found);
     return wait.ok ? PyLong_FromUnsignedLongLong(found.number) : NULL;
 }
 
@@ -187,7 +187,7 @@ static PyObject *subscriber_transport(PyObject *self, PyObject *Py_UNUSED(none))
 
 static PyMethodDef methods[] = {
     {"open", subscriber_open, METH_VARARGS | METH_STATIC, NULL},
-    {"pull", wcpy_destination_pull, METH_VARARGS, NULL},
+    WCPY_FAST_METHOD("pull", wcpy_destination_pull),
     {"write", wcpy_destination_write, METH_VARARGS, NULL},
     {"begin", wcpy_destination_begin, METH_VARARGS, NULL},
     {"commit", wcpy_destination_commit, METH_O, NULL},
@@ -196,7 +196,7 @@ static PyMethodDef methods[] = {
     {"check", subscriber_check, METH_O, NULL},
     {"pin", subscriber_pin, METH_O, NULL},
     {"kept", subscriber_kept, METH_NOARGS, NULL},
-    {"wait", subscriber_wait, METH_VARARGS, NULL},
+    WCPY_FAST_METHOD("wait", subscriber_wait),
     {"wait_for", subscriber_wait_for, METH_VARARGS, NULL},
     {"mark_used", subscriber_mark_used, METH_VARARGS, NULL},
     {"last_read", subscriber_last_read, METH_NOARGS, NULL},

@@ -29,7 +29,7 @@ void wcpy_destination_note_failure(PyObject *self);
 /* pull(guard, tensors, version) brings the subscriber's own weights to a version, and gives its
  * number. It gives 0, having written nothing, if there is something to write and either the tensors
  * are None or the guard finds that one was replaced. */
-PyObject *wcpy_destination_pull(PyObject *self, PyObject *arguments);
+PyObject *wcpy_destination_pull(PyObject *self, PyObject *const *given, Py_ssize_t count);
 
 /* write(tensors, version) copies all of a version and gives its number. A commit must follow. */
 PyObject *wcpy_destination_write(PyObject *self, PyObject *arguments);

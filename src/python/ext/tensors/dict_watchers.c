@@ -26,8 +26,8 @@ static int count_change_of_key(int event, PyObject *dict, PyObject *key, PyObjec
     return is_other ? 0 : count_change(event, dict, key, value);
 }
 
-/* Python 3.13.0 does not report a change to an object's attributes. An interpreter has room for only
- * a few watchers, which other libraries may have taken. */
+/* Python 3.13.0 does not report a change to an object's attributes. An interpreter has room for
+ * only a few watchers, which other libraries may have taken. */
 static void add_watchers(void) {
     const unsigned long *release = dlsym(RTLD_DEFAULT, "Py_Version");
     int (*add)(watch_callback *) = dlsym(RTLD_DEFAULT, "PyDict_AddWatcher");

@@ -130,9 +130,9 @@ int wcpy_guard_is_written(wcpy_guard *guard, bool with_places) {
 
 /* Reads each counter before and after it is raised, to learn what every later pull will add. */
 static bool read_marks(PyObject *tensors, mark *marks, size_t count) {
-    entry kind = {0};
     for (size_t i = 0; i < count; i++) {
-        if (!wcpy_classify(PyTuple_GetItem(tensors, (Py_ssize_t)i), i > 0 ? &kind : NULL, &kind))
+        entry kind;
+        if (!wcpy_classify(PyTuple_GetItem(tensors, (Py_ssize_t)i), &kind))
             return false;
         marks[i] = (mark){.tensor = kind.object, .exchange = kind.exchange};
         marks[i].version = read_version(marks[i]);

@@ -14,12 +14,20 @@ bool wcpy_tensors_borrow(wcpy_tensors *tensors) {
     return false;
 }
 
-bool wcpy_announce_writes(PyObject *tensors) {
-    if (!tensors || PyTuple_Size(tensors) == 0)
-        return true;
-    PyObject *result = PyObject_CallFunctionObjArgs(wcpy_python.announce_writes, tensors, NULL);
+static bool drop(PyObject *result) {
     Py_XDECREF(result);
     return result != NULL;
+}
+
+bool wcpy_announce_writes(PyObject *tensors) {
+    static PyObject *pair, *increment_versions, *clear_casts;
+    if (!tensors || PyTuple_Size(tensors) == 0)
+        return true;
+    if (!clear_casts && !((pair = PyObject_CallNoArgs(wcpy_python.announcers)) &&
+                          PyArg_ParseTuple(pair, "OO", &increment_versions, &clear_casts)))
+        return false;
+    return drop(PyObject_CallFunctionObjArgs(increment_versions, tensors, NULL)) &&
+           drop(PyObject_CallNoArgs(clear_casts));
 }
 
 bool wcpy_tensors_return(wcpy_tensors *tensors, bool written) {
@@ -35,7 +43,7 @@ bool wcpy_tensors_return(wcpy_tensors *tensors, bool written) {
 }
 
 int wcpy_to_tensors(PyObject *object, void *tensors) {
-    if (!PyArg_Parse(object, "O!", wcpy_tensors_class.type, tensors))
+    if (!wcpy_to_instance(object, &wcpy_tensors_class, tensors))
         return 0;
     if (((wcpy_tensors *)object)->shards)
         wcpy_raise("InvalidError", "only a Subscriber can fill the shards of DTensors");
@@ -44,25 +52,34 @@ int wcpy_to_tensors(PyObject *object, void *tensors) {
 
 /* Construction. */
 
-bool wcpy_classify(PyObject *object, const entry *last, entry *made) {
-    if (last && Py_TYPE(last->object) == Py_TYPE(object)) {
-        *made = (entry){.object = object, .exchange = last->exchange, .is_torch = last->is_torch};
+/* Nearly all tensors have the type of the one before, so its answer is kept. */
+bool wcpy_classify(PyObject *object, entry *made) {
+    static PyObject *last_type;
+    static entry last;
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    *made = (entry){.object = object, .exchange = last.exchange, .is_torch = last.is_torch};
+    if (type == last_type)
         return true;
-    }
-    PyObject *pair = PyObject_CallFunctionObjArgs(wcpy_python.classify, Py_TYPE(object), NULL);
+    PyObject *pair = PyObject_CallFunctionObjArgs(wcpy_python.classify, type, NULL);
     PyObject *capsule = NULL;
     int is_torch = 0;
-    bool ok = pair && PyArg_ParseTuple(pair, "Op", &capsule, &is_torch);
+    if (!pair || !PyArg_ParseTuple(pair, "Op", &capsule, &is_torch)) {
+        Py_XDECREF(pair);
+        return false;
+    }
     const dl_exchange *exchange = NULL;
-    if (ok && PyCapsule_IsValid(capsule, DL_EXCHANGE_CAPSULE))
+    if (PyCapsule_IsValid(capsule, DL_EXCHANGE_CAPSULE))
         exchange = PyCapsule_GetPointer(capsule, DL_EXCHANGE_CAPSULE);
     while (exchange && exchange->version.major != DL_MAJOR)
         exchange = exchange->older;
-    *made = (entry){.object = object,
-                    .exchange = exchange && exchange->describe ? exchange : NULL,
-                    .is_torch = is_torch};
-    Py_XDECREF(pair);
-    return ok;
+    made->exchange = exchange && exchange->describe ? exchange : NULL;
+    made->is_torch = is_torch;
+    PyObject *old = last_type;
+    last_type = Py_NewRef(type);
+    last = *made;
+    Py_XDECREF(old);
+    Py_DECREF(pair);
+    return true;
 }
 
 static bool fill_entries(tensors_object *self, const char *flags) {
@@ -73,7 +90,7 @@ static bool fill_entries(tensors_object *self, const char *flags) {
         if (!wcpy_to_text(PyTuple_GetItem(self->names, (Py_ssize_t)i), &item->name))
             return false;
         PyObject *object = PyTuple_GetItem(self->values, (Py_ssize_t)i);
-        if (!wcpy_classify(object, i > 0 ? source - 1 : NULL, source))
+        if (!wcpy_classify(object, source))
             return false;
     }
     return true;

@@ -28,8 +28,8 @@ typedef struct tensors_object {
     void *streams[WCPY_MAX_GPUS];
 } tensors_object;
 
-/* Makes an entry for the object. `last`, which may be NULL or `made`, saves looking up its type. */
-bool wcpy_classify(PyObject *object, const entry *last, entry *made);
+/* Makes an entry for the object. */
+bool wcpy_classify(PyObject *object, entry *made);
 
 /* Tells PyTorch that the tensors of this tuple, which may be NULL, have been written. */
 bool wcpy_announce_writes(PyObject *tensors);

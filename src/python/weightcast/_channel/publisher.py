@@ -190,21 +190,28 @@ class Publisher(Attached[_native.Publisher]):
             keep: The version holds its slot, and can be read by number, until `release`.
             timeout: Seconds to wait for a slot if none can be added, another publisher or a rank.
         """
-        bound, shards, handle, version = self._bound, self._shards, self._handle, 0
+        bound, shards, handle = self._bound, self._shards, self._handle
         with self._lock:
-            is_usual = shards is None and weights is None and only is None and meta is None
-            if is_usual and bound and bound.is_steady:
+            version = 0
+            if weights is None and only is None and shards is None and bound and bound.is_steady:
                 # After a training step each Python call misses the cache, which a small model
                 # feels. So this one call into C asks the guard too, and gives 0 if that objects.
-                tensors, guard = bound.tensors, bound.guard
-                version = handle.publish(tensors, None, step, keep, timeout, None, guard)
+                text = None if meta is None else _meta.encode(meta)
+                version = handle.publish(
+                    bound.tensors, None, step, keep, timeout, text, bound.guard
+                )
             if not version:
                 prepare = functools.partial(self._prepare, weights, only, step, meta, keep, timeout)
                 if shards is None:
-                    version = send(handle, *prepare())
+                    version = self._send(weights is None, *prepare())
                 else:
                     version = shards.publish(handle, prepare, timeout)
             return number_in_run(version, handle.run())
+
+    def _send(self, is_own: bool, source: Source, terms: Terms) -> int:
+        if is_own and terms.only and (bound := self._bound):
+            return bound.send_some(self._handle, terms.only, terms)
+        return send(self._handle, source, terms)
 
     def _prepare(
         self,

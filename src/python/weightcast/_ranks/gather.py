@@ -187,7 +187,7 @@ class ShardGather:
         self._is_full_due = True  # a failure from here on may spoil a channel's only slot
         try:
             group.timeout = None if timeout is None else timeout + _GRACE_SECONDS
-            group.agree(lambda: is_owner and handle.publish(None, *terms))
+            group.agree(lambda: is_owner and handle.publish(None, *terms, None))
             group.timeout = timeout
             self._transfer(handle, source, only)
             version, kept = group.agree(lambda: is_owner and commit())[0]

@@ -21,7 +21,7 @@ _MAY_BE_WRAPPED = frozenset(("module", *WRAPPED_CHILDREN))
 
 # The attributes of a module that hold its parts, and those that decide how it is saved and loaded.
 PARTS = ("_parameters", "_buffers", "_modules")
-SAVE_HOOKS = ("_non_persistent_buffers_set", "_state_dict_hooks", "_state_dict_pre_hooks")
+SAVE_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks")
 LOAD_HOOKS = (*SAVE_HOOKS, "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
 
@@ -120,6 +120,15 @@ def _are_plain(modules: list[Any]) -> bool:
         )
         and not any(module._state_dict_hooks or module._state_dict_pre_hooks for module in modules)
     )
+
+
+def non_persistent_sets(owners: Iterable[dict[str, Any]]) -> Iterator[tuple[Any, str, Any]]:
+    """Of these modules' attributes, the owner, key and set that leave buffers out of `state_dict()`.
+
+    No watcher reports a change to a set, so the sets of modules without buffers are left out.
+    """
+    key = "_non_persistent_buffers_set"
+    return ((owner, key, owner.get(key)) for owner in owners if owner.get("_buffers"))
 
 
 def scripted_attributes(tree: Tree) -> Iterator[Any]:

@@ -6,7 +6,7 @@ The extension imports this module while it is being loaded.
 import functools
 import importlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .tensors import loaded_torch
@@ -14,11 +14,11 @@ from .tensors import loaded_torch
 VERSION_COUNTER = "_version"  # the attribute of a tensor that each write in place raises
 
 
-def announce_writes(tensors: tuple[Any, ...]) -> None:
-    """Makes a backward pass through their old values fail, and autocast forget its casts."""
+def announcers() -> tuple[Callable[[tuple[Any, ...]], None], Callable[[], None]]:
+    """The extension calls both after each write. The first makes a backward pass through the old
+    values of some tensors fail, and the second makes autocast forget its casts."""
     torch = loaded_torch()
-    torch.autograd.graph.increment_version(tensors)
-    torch.clear_autocast_cache()
+    return torch.autograd.graph.increment_version, torch.clear_autocast_cache
 
 
 class _Watch:

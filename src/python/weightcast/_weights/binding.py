@@ -1,18 +1,22 @@
 """Weights that are used in call after call, and flattened again only when their guard says so."""
 
+import contextlib
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
 from .. import _native
+from .._errors import MismatchError
 from .._torch import modules
 from .flatten import Flat, Weights, flatten
 from .names import Names
+from .partial import Subsets
+from .streams import Terms, send
 from .trees import Leaves, Watched
 
 
 def _record(watched: Iterable[Watched], records: list[Any]) -> None:
-    """Adds each owner, key and container in the form that guard.c describes."""
+    """Adds each owner, key and container in the form that containers.h describes."""
     for owner, key, container in watched:
         if isinstance(container, dict):
             records += owner, key, container
@@ -58,6 +62,7 @@ class Guarded:
         _record(((o, key, o.get(key)) for o in owners for key in modules.PARTS), records)
         hooks_at = len(records)
         _record(((o, key, o.get(key)) for o in owners for key in hooks), records)
+        _record(modules.non_persistent_sets(owners), records)
         attributes = chain(flat.attributes, *map(modules.scripted_attributes, flat.trees))
         self.guard.watch(tuple(records), tuple(attributes), hooks_at)
 
@@ -78,6 +83,7 @@ class Binding(Guarded):
         """Flattens the weights, and names the tensors as that channel does from now on."""
         leaves = self.leaves()
         self.guard.note_replaced()
+        self._subsets: Subsets | None = None
         flat = flatten(leaves, names)
         self._names, self.tensors, self.is_buffer = names, flat.tensors, flat.is_buffer
         self.is_steady = flat.is_plain and self.is_watched
@@ -91,3 +97,17 @@ class Binding(Guarded):
         if self.guard.is_replaced():
             self.use(self._names)
         return self.tensors
+
+    def send_some(self, handle: _native.Publisher, only: tuple[str, ...], terms: Terms) -> int:
+        """Publishes with `only`, after a call of `current`.
+
+        A subset is refused before anything is written, for instance if a new owner needs a whole
+        version. All the tensors then go to the library, which succeeds or says what is wrong.
+        """
+        if self._subsets is not None:
+            with contextlib.suppress(MismatchError):
+                return send(handle, self._subsets.pick(only), terms)
+        version = send(handle, self.tensors, terms)
+        if self.is_steady and self._subsets is None:
+            self._subsets = Subsets(self.tensors, self.is_buffer)
+        return version

@@ -112,6 +112,13 @@ class Names:
             self._last = keys, names
         return names
 
+    def find(self, key: str) -> str | None:
+        """What `renamed` and `match` make of one key."""
+        if self.rename is None and key in self._names:
+            return key
+        name = self.renamed((key,))[0]
+        return None if name is None else _match((name,), self._names)[0]
+
     def select(self, keys: tuple[str, ...]) -> tuple[str, ...]:
         """The channel's names for `only`. A tensor subclass gives those of its inner tensors."""
         renamed = keys if self.rename is None else self._select_renamed(self.rename, keys)

@@ -12,6 +12,8 @@ from .names import Names
 Pairs: TypeAlias = Iterable[tuple[str, Any]]
 Source: TypeAlias = _native.Tensors | Iterator[_native.Tensors]
 
+_SEQUENCES = tuple, list
+
 
 class Terms(NamedTuple):
     """The arguments of the extension's `publish` that follow the tensors."""
@@ -24,7 +26,7 @@ class Terms(NamedTuple):
 
 
 def _is_pair(item: object) -> bool:
-    return isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], str)
+    return isinstance(item, _SEQUENCES) and len(item) == 2 and isinstance(item[0], str)
 
 
 def are_pairs(weights: object) -> bool:
@@ -34,13 +36,26 @@ def are_pairs(weights: object) -> bool:
 
 
 def one_by_one(pairs: Pairs, names: Names) -> Iterator[_native.Tensors]:
-    """Holds no tensor while the next is being made."""
+    """Holds no tensor while the next is being made.
+
+    Flattening takes longer than copying a small tensor. So once it has given a value back as it
+    was, further values of that type only need their names.
+    """
+    plain_types: set[type] = set()
     for pair in pairs:
         if not _is_pair(pair):
             raise InvalidTypeError(f"expected a pair (name, tensor), not a {type(pair).__name__}")
-        if (tensors := tensors_of({pair[0]: pair[1]}, names)).names:  # else it is left out
-            yield tensors
-        del pair, tensors
+        key, value = pair
+        if type(value) not in plain_types:
+            tensors = tensors_of({key: value}, names)
+            if len(tensors.values) == 1 and tensors.values[0] is value:
+                plain_types.add(type(value))
+            if tensors.names:  # else it is left out
+                yield tensors
+            del tensors
+        elif (name := names.find(key)) is not None:
+            yield _native.Tensors((name,), (value,), None, False)
+        del pair, value
 
 
 @contextlib.contextmanager
@@ -56,9 +71,9 @@ def withdrawing(handle: _native.Publisher) -> Iterator[None]:
 
 def send(handle: _native.Publisher, source: Source, terms: Terms) -> int:
     if isinstance(source, _native.Tensors):
-        return handle.publish(source, *terms)
+        return handle.publish(source, *terms, None)
     try:
-        handle.publish(None, *terms)
+        handle.publish(None, *terms, None)
         with withdrawing(handle):
             for tensors in source:
                 handle.write(tensors)
