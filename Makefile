@@ -9,7 +9,7 @@
 #   make sanitize   the C tests under ASan and UBSan, then under TSan
 #   make soak       10,000 random kills, a million publishes, and every step of every fault sweep
 #   make fuzz       each libFuzzer target for FUZZ_SECONDS; needs clang
-#   make bench      the C benchmarks, then weightcast against its peers; ARGS go to the latter
+#   make bench      the C benchmarks, weightcast against its peers (which ARGS go to), and each feature
 #   make gpu-check  on a machine with a GPU: tests, profiles and timings, in one report
 #   make lint       clang-format, clang-tidy, ruff and mypy
 #   make format     rewrites the sources as lint wants them
@@ -48,6 +48,7 @@ bench: python-environment-heavy python-build
 	$(PYTHON_BUILD)/bench/bench_copy
 	$(PYTHON_BUILD)/bench/bench_readers
 	PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) bench/compare.py $(ARGS)
+	$(if $(ARGS),,PYTHONPATH=$(PYTHON_BUILD)/python $(PYTHON) bench/interfaces.py)
 
 soak: build-quick
 	SOAK_KILLS=10000 SOAK_PUBLISHES=100000 SWEEP_ALL=1 ctest --test-dir build/quick \

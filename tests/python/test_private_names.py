@@ -109,9 +109,9 @@ def foreign_names(file):
 
 
 def own_names():
-    """The private attributes that the package's own classes and modules have."""
+    """The private attributes that the package and its own classes have."""
+    yield from (path.stem for path in PACKAGE.iterdir())
     for file in PACKAGE.rglob("*.py"):
-        yield from (file.stem, file.parent.name)
         yield from re.findall(r"(?:self\.|def |^    )(_\w+)", file.read_text(), re.MULTILINE)
 
 

@@ -196,10 +196,8 @@ class Publisher(Attached[_native.Publisher]):
             if weights is None and only is None and shards is None and bound and bound.is_steady:
                 # After a training step each Python call misses the cache, which a small model
                 # feels. So this one call into C asks the guard too, and gives 0 if that objects.
-                text = None if meta is None else _meta.encode(meta)
-                version = handle.publish(
-                    bound.tensors, None, step, keep, timeout, text, bound.guard
-                )
+                tensors, text = bound.tensors, None if meta is None else _meta.encode(meta)
+                version = handle.publish(tensors, None, step, keep, timeout, text, bound.guard)
             if not version:
                 prepare = functools.partial(self._prepare, weights, only, step, meta, keep, timeout)
                 if shards is None:

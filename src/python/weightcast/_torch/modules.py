@@ -123,7 +123,7 @@ def _are_plain(modules: list[Any]) -> bool:
 
 
 def non_persistent_sets(owners: Iterable[dict[str, Any]]) -> Iterator[tuple[Any, str, Any]]:
-    """Of these modules' attributes, the owner, key and set that leave buffers out of `state_dict()`.
+    """For each module's attributes, the owner, key and set that keep buffers from being saved.
 
     No watcher reports a change to a set, so the sets of modules without buffers are left out.
     """
