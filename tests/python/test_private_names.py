@@ -83,7 +83,9 @@ OTHER_NAMES = {
         "_load_adapter",
         "_validate_moe_lora_format",
     },
-    "compat/vllm/_plugin.py": {"_backend"},  # a module of its own
+    # These name modules of the package.
+    "__init__.py": {"_buffers", "_inspect", "_installed", "_ranks", "_reducer"},
+    "compat/vllm/_plugin.py": {"_backend"},
     # PyTorch's manual imports TorchDispatchMode from there, and it has no other path.
     "compat/vllm/_checked_loader.py": {"_python_dispatch"},
 }
@@ -109,8 +111,7 @@ def foreign_names(file):
 
 
 def own_names():
-    """The private attributes that the package and its own classes have."""
-    yield from (path.stem for path in PACKAGE.iterdir())
+    """The private attributes that the package's own classes have."""
     for file in PACKAGE.rglob("*.py"):
         yield from re.findall(r"(?:self\.|def |^    )(_\w+)", file.read_text(), re.MULTILINE)
 
