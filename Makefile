@@ -88,9 +88,12 @@ build-%: configure-%
 # By default TSan sleeps a second at the exit of each process that still has a thread of the library.
 ctest-tsan: export TSAN_OPTIONS ?= atexit_sleep_ms=10
 
+# The SPIN models and the kernels for Arm do not depend on the build, and `make test` runs them.
+ctest-host: CTEST_ARGS = --exclude-regex '^model\.|\.neon$$'
+
 # The report keeps all that a suite printed, since only that tells which of its cases were skipped.
 ctest-%: build-%
 	ctest --test-dir build/$* --parallel $(TEST_JOBS) --output-on-failure --no-tests=error \
-	  --output-junit $(REPORTS)/$@.xml --test-output-size-passed 0
+	  $(CTEST_ARGS) --output-junit $(REPORTS)/$@.xml --test-output-size-passed 0
 
 -include src/python/python.mk

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,19 @@ def test_the_benchmark_of_weights_times_quarters():
 def test_the_benchmark_of_trees_gives_three_verdicts():
     command = [sys.executable, COMPARE.with_name("trees.py"), "--model", "policy", "--rounds", "1"]
     assert subprocess.check_output(command, text=True).count("(at most ") == 3
+
+
+@pytest.mark.heavy
+def test_each_case_of_the_interfaces_runs_and_checks_its_result():
+    import interfaces
+
+    def run(module):
+        command = [sys.executable, interfaces.__file__, "--rounds", "1", "--only", module]
+        return subprocess.check_output(command, text=True).splitlines()[2:]
+
+    with ThreadPoolExecutor(2) as pool:
+        for lines in pool.map(run, interfaces.MODULES):
+            assert lines and all(line.count(" | ") == len(interfaces.HEAD) - 1 for line in lines)
 
 
 @pytest.mark.heavy
