@@ -1,9 +1,9 @@
 /* Forwards one version: every rank claims a slot of its mirror, and then the version is sent.
  *
- * To agree on the slots and to announce the first chunk takes two all-reduces, which for a small
- * model is longer than the broadcast. So the step's own message carries a forecast. Each rank says
- * whether it might not be ready for a next version, and rank 0 announces that version's first chunk
- * as if all were. If they are, each claims its slot and the broadcast follows at once. If not, the
+ * Agreeing on the slots and announcing the first chunk take two all-reduces, which for a small
+ * model last longer than the broadcast. So the step's own message carries a forecast. Each rank
+ * says whether it is ready for the next version, and rank 0 announces that version's first chunk as
+ * if all were. If they are, each claims its slot and the broadcast follows at once. If not, the
  * announcement is void. */
 #ifndef WC_RELAY_FORWARD_H
 #define WC_RELAY_FORWARD_H
@@ -20,8 +20,8 @@ static inline bool wc_forecast_holds(const wc_forecast *forecast) {
     return forecast->first.size_bytes != 0 && forecast->unready == 0;
 }
 
-/* Fills in this rank's part. `is_next` is for rank 0 to say that the step begins by forwarding the
- * newest version. Call wc_transfer_unpin even after a failure. */
+/* Fills in this rank's part. Rank 0 sets `is_next` if the step will begin by forwarding the newest
+ * version, and may then pin it in *send. Call wc_transfer_unpin even after a failure. */
 wcast_status wc_relay_forecast(wcast_relay *relay, bool is_next, wc_forecast *forecast,
                                wc_sending *send);
 

@@ -12,6 +12,7 @@ import signal
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -51,6 +52,13 @@ def step_impatiently(relay, _):
     """A short timeout from the start would strike on a busy machine."""
     relay._link.set_timeout(1)
     return relay.step()
+
+
+def step_as_in_a_large_group(relay, _):
+    """Gives the version, and how many all-to-alls and all-reduces it took."""
+    relay._link._process_group = group = mock.Mock(wraps=relay._link._process_group)
+    with mock.patch("weightcast._ranks.group._MOST_RANKS_FOR_ALL_TO_ALL", 2):
+        return relay.step(), group.alltoall_base.call_count, group.allreduce.call_count
 
 
 def collective(ranks, order=step):
@@ -112,8 +120,11 @@ def test_versions_reach_every_host_with_their_numbers_and_steps(cluster, start, 
         for actor, model in zip(actors, models, strict=True):
             assert (actor.pull(), actor.step) == (version, -version)
             assert_same(model, policy(version))
+    learner.publish(policy(5))
+    assert collective(ranks, step_as_in_a_large_group) == [(5, 0, 2)] * 3
+    assert_has(actors[1], 5, policy(5))
     learner.close()
-    assert collective(ranks) == [4, 4, 4]
+    assert collective(ranks) == [5, 5, 5]
     assert not any(actor.publisher_alive for actor in actors)
     for actor in actors:
         actor.close()

@@ -1,5 +1,5 @@
 /* The handle behind weightcast.Relay. Its link is the library's own over NCCL, or on the host a
- * Python object with `broadcast` and `all_gather`, lent for each step. */
+ * Python object with `broadcast` and `exchange`, lent for each step. */
 #include "core/extension.h"
 
 #include <string.h>
@@ -49,14 +49,13 @@ static void add_up(int64_t *words, size_t count, const char *messages, size_t si
 static wcast_status sum(void *context, int64_t *words, size_t count) {
     relay_object *self = context;
     Py_ssize_t size_bytes = (Py_ssize_t)(count * sizeof *words);
-    PyObject *gathered =
-        begin_collective(self)
-            ? PyObject_CallMethod(self->link, "all_gather", "y#", (const char *)words, size_bytes)
-            : NULL;
+    PyObject *terms = begin_collective(self) ? PyObject_CallMethod(self->link, "exchange", "y#",
+                                                                   (const char *)words, size_bytes)
+                                             : NULL;
     char *messages = NULL;
-    if (gathered && PyBytes_AsStringAndSize(gathered, &messages, &size_bytes) == 0)
+    if (terms && PyBytes_AsStringAndSize(terms, &messages, &size_bytes) == 0)
         add_up(words, count, messages, (size_t)size_bytes);
-    return end_collective(self, gathered);
+    return end_collective(self, terms);
 }
 
 static PyObject *relay_open(PyObject *Py_UNUSED(type), PyObject *arguments) {

@@ -33,6 +33,7 @@ _POLL_SECONDS = 0.01
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 1, 365 * 86_400
 _FRAME_BYTES = 256  # most messages fit, and then need no second collective
 _LENGTH_BYTES = 8
+_MOST_RANKS_FOR_ALL_TO_ALL = 64  # each then gets some tens of kilobytes for one sum
 _REOPEN, _RECONNECT = "close this and open it anew on every rank", "connect the relay anew"
 
 # Keeps a destructor from waiting, even at exit, for a collective or for threads lost in a fork.
@@ -93,9 +94,9 @@ def _wait(work: Any) -> None:
     work.wait()
 
 
-def _tensor_and_bytes(size_bytes: int) -> tuple[Any, memoryview]:
+def _words_and_bytes(size_bytes: int) -> tuple[Any, memoryview]:
     """A new tensor, and a view of its memory that is valid for as long as the tensor lives."""
-    tensor = loaded_torch().empty(size_bytes, dtype=loaded_torch().uint8, device="cpu")
+    tensor = loaded_torch().empty(size_bytes // 8, dtype=loaded_torch().int64, device="cpu")
     array = (ctypes.c_char * size_bytes).from_address(tensor.data_ptr())
     return tensor, memoryview(array).cast("B")
 
@@ -114,7 +115,8 @@ class Link:
         if seconds is not None and seconds < 1e9:
             timeout = timedelta(seconds=max(float(seconds), 0.001))
         self._broadcast_options = options_for("Broadcast", timeout)
-        self._gather_options = options_for("AllToAll", timeout)
+        self._to_all_options = options_for("AllToAll", timeout)
+        self._reduce_options = options_for("Allreduce", timeout)
 
     def broadcast(self, view: object) -> None:
         """Fills the view with rank 0's. It is a slot's memory, so even Ctrl-C waits for the end."""
@@ -126,21 +128,25 @@ class Link:
             finally:  # a signal's handler may have raised before the wait began
                 work.wait()
 
-    def all_gather(self, message: bytes) -> bytes:
-        """Every rank's message, end to end. It works on copies, which Ctrl-C can leave behind.
+    def exchange(self, message: bytes) -> bytes:
+        """Messages of 64-bit words, end to end, that add up to the sum of every rank's message.
 
-        Gloo's own all-gather and all-reduce go round a ring of the ranks. An all-to-all takes one
-        hop, which for a short message is several times quicker.
+        Gloo's all-reduce goes round a ring of the ranks. An all-to-all takes one hop, which for a
+        short message is several times quicker. But it brings each rank a message from every other,
+        so a large group uses the all-reduce. Both work on copies, which Ctrl-C can leave behind.
         """
-        if len(message) not in self._buffers:
-            size_bytes = len(message) * self._size
-            buffers = *_tensor_and_bytes(size_bytes), *_tensor_and_bytes(size_bytes)
-            self._buffers[len(message)] = buffers
-        sent, sent_bytes, received, received_bytes = self._buffers[len(message)]
-        sent_bytes[:] = message * self._size
+        group, is_small = self._process_group, self._size <= _MOST_RANKS_FOR_ALL_TO_ALL
+        copies = message * self._size if is_small else message
+        if (size_bytes := len(copies)) not in self._buffers:
+            self._buffers[size_bytes] = *_words_and_bytes(size_bytes), *_words_and_bytes(size_bytes)
+        sent, sent_bytes, received, received_bytes = self._buffers[size_bytes]
+        sent_bytes[:] = copies
         with _talking(_RECONNECT):
-            _wait(self._process_group.alltoall_base(received, sent, [], [], self._gather_options))
-        return bytes(received_bytes)
+            if is_small:
+                _wait(group.alltoall_base(received, sent, [], [], self._to_all_options))
+                return bytes(received_bytes)
+            _wait(group.allreduce([sent], self._reduce_options))
+            return bytes(sent_bytes)
 
 
 class Group:

@@ -13,7 +13,7 @@ def store_of(process_group: Any) -> Any:
 
 
 def options_for(collective: str, timeout: timedelta | None) -> Any:
-    """The options of "Allgather", "Allreduce" or "Broadcast". A broadcast's root is rank 0."""
+    """The options of a collective such as "Allreduce". A broadcast's root is rank 0."""
     options = getattr(loaded_torch().distributed.distributed_c10d, f"{collective}Options")()
     if timeout is not None:
         options.timeout = timeout
