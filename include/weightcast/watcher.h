@@ -8,8 +8,9 @@
  * Caveats:
  * - A key means only that another look is worth it. It comes as soon as a version is published, and
  *   otherwise within a tenth of a second, since nobody announces a learner's death.
- * - A thread sleeps for each channel that is being watched, and ends after a second without use.
- * - A subscriber is not in use while it is watched, so it may pull meanwhile, or close. */
+ * - One thread sleeps on each channel that is being watched, and ends after a second without use.
+ * - A subscriber is not in use while it is watched, so it may pull meanwhile, or close.
+ * - A forked child must open a watcher of its own, and must not read its parent's pipe. */
 #ifndef WEIGHTCAST_WATCHER_H
 #define WEIGHTCAST_WATCHER_H
 

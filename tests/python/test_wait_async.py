@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import gc
 import os
 import subprocess
@@ -89,6 +90,39 @@ def test_a_version_that_comes_just_before_the_arming_needs_no_key(ends, monkeypa
             subscriber.wait_async().send(None)
 
     monkeypatch.setattr(weightcast._native.Watcher, "arm", publish_and_arm)
+    run(main())
+
+
+def test_a_loop_that_runs_on_after_ctrl_c_has_lost_no_wait(ends, name, monkeypatch):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with (
+        contextlib.closing(asyncio.new_event_loop()) as loop,
+        weightcast.Subscriber(name) as other,
+    ):
+        tasks = [loop.run_until_complete(waiting(each, 1, 1))[0] for each in (ends[1], other)]
+        monkeypatch.setattr(weightcast._native.Subscriber, "newest", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            loop.run_forever()
+        ends[0].publish()
+        assert loop.run_until_complete(asyncio.wait_for(asyncio.gather(*tasks), PATIENCE)) == [2, 2]
+
+
+def test_the_loop_does_not_keep_the_context_of_its_first_wait(ends):
+    async def request():
+        contextvars.ContextVar("request").set(value := torch.ones(1))
+        with contextlib.suppress(weightcast.TimeoutError):
+            await ends[1].wait_async(timeout=0)
+        return weakref.ref(value)
+
+    async def main():
+        value = await asyncio.create_task(request())
+        await asyncio.sleep(0)
+        gc.collect()
+        assert value() is None
+
     run(main())
 
 

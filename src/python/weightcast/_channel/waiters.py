@@ -8,6 +8,7 @@ tasks that wait on that channel. No Python code runs on any other thread.
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import copy
 import os
 import weakref
@@ -60,7 +61,10 @@ class _Waiters:
 
 
 class _Watcher:
-    """All the waits of one event loop. Only the loop keeps it alive, so it ends with the loop."""
+    """All the waits of one event loop. Only the loop keeps it alive, so it ends with the loop.
+
+    The waiters of each handle are listed in `_armed`, under their key, until that key is read.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop  # so that no other loop gets its id meanwhile
@@ -68,7 +72,8 @@ class _Watcher:
         self._waiters: dict[_native.Subscriber, _Waiters] = {}
         self._armed: dict[int, set[_Waiters]] = {}
         os.set_blocking(self._handle.fileno(), False)
-        loop.add_reader(self._handle.fileno(), self._read_keys)
+        # The loop would otherwise keep this task's context variables for as long as it lives.
+        contextvars.Context().run(loop.add_reader, self._handle.fileno(), self._read_keys)
 
     def add(
         self, handle: _native.Subscriber, future: asyncio.Future[int], after: tuple[int, int]
@@ -86,12 +91,24 @@ class _Watcher:
             self._armed.get(waiters.key, set()).discard(waiters)
 
     def _read_keys(self) -> None:
-        for key in memoryview(os.read(self._handle.fileno(), _READ_BYTES)).cast("Q"):
-            for waiters in self._armed.pop(key, ()):
-                self._watch(waiters, looks_first=True)
+        try:
+            for key in memoryview(os.read(self._handle.fileno(), _READ_BYTES)).cast("Q"):
+                for waiters in self._armed.pop(key, ()):
+                    self._watch(waiters, looks_first=True)
+        except BaseException:  # Ctrl-C has lost the keys, and the loop may be run again
+            self._loop.call_soon(self._watch_all)
+            raise
+
+    def _watch_all(self) -> None:
+        self._armed.clear()
+        for waiters in self._waiters.values():
+            self._watch(waiters, looks_first=True)
 
     def _watch(self, waiters: _Waiters, *, looks_first: bool) -> None:
-        """A look must follow the arming, since a version that came before it sends no key."""
+        """Arms the watcher and then looks, since a version that came before that sends no key.
+
+        With `looks_first` it begins with a look, which may leave no task to arm the watcher for.
+        """
         try:
             if not looks_first or waiters.look():
                 waiters.key = self._handle.arm(waiters.handle)
