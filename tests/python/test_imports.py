@@ -48,6 +48,19 @@ assert set(sys.modules) == before, set(sys.modules) - before
     assert set(run(program).split()).isdisjoint(slow.split())
 
 
+def test_a_warning_needs_no_logging_and_uses_it_once_the_program_does():
+    program = """
+import sys, weightcast
+sys.stderr = sys.stdout
+weightcast._waiting.warn("printed 100%")
+assert "logging" not in sys.modules
+import logging
+logging.basicConfig()
+weightcast._waiting.warn("logged")
+"""
+    assert run(program).splitlines() == ["printed 100%", "WARNING:weightcast:logged"]
+
+
 def test_a_star_gives_every_public_name_and_classes_pickle_by_those_names():
     names = {}
     exec("from weightcast import *", names)

@@ -3,13 +3,16 @@
 A child that is forked while another thread imports a module inherits that module's lock, and would
 wait for it for ever. So every such import happens in a `with importing:` block, and a fork waits
 for the block to end. The lock is reentrant, for signal handlers that import or fork.
+
+No such block may import `logging`, which has a fork hook of its own. That hook would run first, and
+take a lock that the rest of the import needs. Warnings go through `_waiting.warn` instead.
 """
 
 import contextlib
 import os
 import threading
 
-# A half-imported `logging` has made the fork take its lock already, and needs that lock to finish.
+# A finalizer or an import hook that runs in the block may need a lock that the fork holds.
 _LONGEST_WAIT = 10  # seconds
 
 importing = threading.RLock()

@@ -1,6 +1,8 @@
 """How long to wait for an object to exist, and the warnings that waits give."""
 
+import contextlib
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from ._errors import Error
@@ -17,11 +19,15 @@ _MOST_NAMES = 20
 
 
 def warn(message: str) -> None:
-    """The extension module passes the library's warnings to this."""
-    with importing:
-        import logging
+    """Logs a warning, of the package's or of the library's, without importing `logging`.
 
-    logging.getLogger("weightcast").warning("%s", message)
+    A program that has not imported it has set no handler, so the message would only be printed.
+    """
+    if get_logger := getattr(sys.modules.get("logging"), "getLogger", None):
+        get_logger("weightcast").warning("%s", message)
+    elif sys.stderr is not None:
+        with contextlib.suppress(OSError, ValueError):  # it is broken or closed
+            print(message, file=sys.stderr, flush=True)
 
 
 def _stats_of(name: str) -> "Stats | None":
