@@ -61,6 +61,19 @@ weightcast._waiting.warn("logged")
     assert run(program).splitlines() == ["printed 100%", "WARNING:weightcast:logged"]
 
 
+def test_no_late_import_adds_a_hook_that_runs_before_a_fork():
+    program = """
+import os, sys, weightcast
+def register_at_fork(*, before=None, **_):
+    assert before is None, before
+os.register_at_fork = register_at_fork
+from weightcast import *
+import weightcast._ranks.readers, weightcast._ranks.sharded
+weightcast._errors.nearest("a", "b"), weightcast._meta.Constant({}, "meta")
+"""
+    run(program)
+
+
 def test_a_star_gives_every_public_name_and_classes_pickle_by_those_names():
     names = {}
     exec("from weightcast import *", names)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -15,7 +14,7 @@ from .._errors import InvalidError, InvalidTypeError, MismatchError, PeerLostErr
 from .._lifetime import Attached, Closable
 from .._torch.tensors import loaded_torch
 from .._types import Device
-from .._waiting import EXISTENCE_TIMEOUT
+from .._waiting import EXISTENCE_TIMEOUT, warn
 from .._weights.arguments import device_number
 from .._weights.dlpack import classify, to_numpy
 from .._weights.flatten import describe
@@ -202,7 +201,7 @@ class Batcher(Attached[_native.Batcher]):
         except PeerLostError as error:
             if error.finished or not retry:
                 raise
-            logging.getLogger("weightcast").warning("%s; waiting for a new server", error)
+            warn(f"{error}; waiting for a new server")
         if replies is None:
             left = None if timeout is None else max(0.0, timeout - (time.monotonic() - started))
             replies = self._handle.submit(label, tensors, rows or 0, left, True)

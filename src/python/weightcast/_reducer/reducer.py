@@ -1,7 +1,6 @@
 """Being one worker of a reducer, and what else its classes share."""
 
 import functools
-import logging
 from collections.abc import Callable
 from numbers import Real
 from types import EllipsisType
@@ -11,7 +10,7 @@ from .. import _native
 from .._errors import InvalidError, InvalidTypeError, RefusedError
 from .._lifetime import Attached
 from .._types import Device
-from .._waiting import EXISTENCE_TIMEOUT
+from .._waiting import EXISTENCE_TIMEOUT, warn
 from .._weights.arguments import at_least, device_number
 from .._weights.blanks import NUMPY, Blanks
 from .._weights.flatten import describe
@@ -31,11 +30,9 @@ def call_timeout(timeout: Timeout) -> float | None:
 
 
 def log_resumed(owner: Attached[Any]) -> None:
-    logging.getLogger("weightcast").warning(
-        "%s %r continues with the state that other processes have kept from its last owner; "
-        "pass resume=False to start afresh",
-        type(owner).__name__,
-        owner.name,
+    warn(
+        f"{type(owner).__name__} {owner.name!r} continues with the state that other processes have "
+        "kept from its last owner; pass resume=False to start afresh"
     )
 
 
