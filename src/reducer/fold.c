@@ -29,8 +29,9 @@ static wcast_status add_terms(wcast_reducer *reducer, uint32_t index) {
     return WCAST_OK;
 }
 
-/* A version that the slot has held, or 0. A fold that makes no version, such as a peek, leaves its
- * slot without one. Yet it has noted all that it wrote there, so the other zeros remain. */
+/* Gives a version that the slot has held, or 0 if none is known. A fold that makes no version, such
+ * as a peek, clears the slot's header, so the handle remembers what that said. The zeros of that
+ * version are still there, except in tensors that have been noted as written since. */
 static uint64_t find_stale(wcast_reducer *reducer, const wc_claim *claim) {
     if (claim->stale.number != 0) {
         reducer->stale_memory_id = claim->memory->id;

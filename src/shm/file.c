@@ -136,11 +136,18 @@ wcast_status wc_file_open(const wc_path *path, int flags, int *fd) {
     return status;
 }
 
+bool wc_file_is_removed(int fd) {
+    struct stat file;
+    return fstat(fd, &file) == 0 && file.st_nlink == 0;
+}
+
+/* Makes the mapping writable. If the file is removed meanwhile, the rest is left unpopulated. */
 static bool populate(int fd, const wc_mapping *mapping) {
     for (size_t done = 0; done < mapping->size_bytes; done += POPULATE_STEP_BYTES) {
         size_t left = mapping->size_bytes - done;
+        int flags = done > 0 && wc_file_is_removed(fd) ? 0 : MAP_POPULATE;
         if (mmap(mapping->base + done, left < POPULATE_STEP_BYTES ? left : POPULATE_STEP_BYTES,
-                 PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | MAP_POPULATE, fd,
+                 PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | flags, fd,
                  (off_t)done) == MAP_FAILED)
             return false;
     }

@@ -47,6 +47,9 @@ wcast_status wc_path_each(const char *start, void (*visit)(const wc_path *, void
 /* Opens a regular file of this user's, following no link. WCAST_ERR_NOT_FOUND if there is none. */
 wcast_status wc_file_open(const wc_path *path, int flags, int *fd);
 
+/* Whether the file that is open at `fd` is known to have been unlinked. */
+bool wc_file_is_removed(int fd);
+
 typedef struct wc_mapping {
     char *base;
     size_t size_bytes;

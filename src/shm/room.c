@@ -184,6 +184,8 @@ wcast_status wc_room_check_file(const wc_path *path, uint64_t size_bytes, const 
 
 static int allocate(int fd, uint64_t size_bytes) {
     for (uint64_t done = 0; done < size_bytes;) {
+        if (done > 0 && wc_file_is_removed(fd))
+            return ENOENT;
         uint64_t step =
             size_bytes - done < RESERVE_STEP_BYTES ? size_bytes - done : RESERVE_STEP_BYTES;
         int error = posix_fallocate(fd, (off_t)done, (off_t)step);

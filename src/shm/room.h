@@ -29,7 +29,8 @@ wcast_status wc_room_check(const wc_path *path, uint64_t size_bytes, const char 
 wcast_status wc_room_check_file(const wc_path *path, uint64_t size_bytes, const char *remedy);
 
 /* Gives a file that has passed that check its size and its pages, so that no later access can lack
- * them. Another process may still have taken the room since. */
+ * them. Another process may still have taken the room since. It stops and fails if the file is
+ * removed meanwhile, since whoever removed it may be taking the same room. */
 wcast_status wc_room_allocate(int fd, const wc_path *path, uint64_t size_bytes, const char *remedy);
 
 /* Checks and allocates. */

@@ -6,6 +6,7 @@
 #include "weights.h"
 
 #include <errno.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 enum { ALLOCATION_BEGUN, ALLOCATION_MAY_END };
@@ -258,6 +259,84 @@ TEST(a_slot_that_is_being_added_goes_with_the_arena_that_a_successor_replaces) {
     expect(run.subscriber, &run.actor, publish(partner, &run.learner, 3));
     CHECK_OK(wcast_publisher_close(partner));
     job_end(&run);
+}
+
+/* A channel whose slots take several allocations each. The first for its third slot is held back.
+ */
+typedef struct large_job {
+    wcast_tensor tensor;
+    wcast_publisher *owner, *partner;
+    int allocations_so_far;
+} large_job;
+
+static void begin_large_slot(large_job *run) {
+    static const int64_t length = 9 << 20;
+    wcast_publish_options keep = WCAST_PUBLISH_OPTIONS_INIT;
+    keep.keep = true;
+    run->tensor = (wcast_tensor){.name = "w", .dtype = WCAST_UINT8, .rank = 1, .shape = &length};
+    run->tensor.data = memset(test_alloc(WCAST_HOST, length), 1, length);
+    CHECK_OK(wcast_publisher_create(NAME, &run->tensor, 1, NULL, &run->owner));
+    CHECK_OK(wcast_publisher_attach(NAME, 0, &run->partner));
+    CHECK_OK(wcast_publisher_publish(run->owner, &run->tensor, 1, &keep, NULL));
+    holds_next = true;
+    CHECK_OK(wcast_publisher_publish(run->partner, &run->tensor, 1, NULL, NULL));
+    flag_await(ALLOCATION_BEGUN, 1);
+    run->allocations_so_far = allocations;
+}
+
+/* Each has checked the room only for its own slot, so together they could fill the memory. */
+TEST(an_allocation_stops_once_another_publisher_has_removed_its_file) {
+    large_job run;
+    begin_large_slot(&run);
+    CHECK_OK(wcast_publisher_release(run.owner, 1, WCAST_FOREVER));
+    CHECK_OK(wcast_publisher_publish(run.owner, &run.tensor, 1, NULL, NULL));
+    flag_raise(ALLOCATION_MAY_END);
+    await_planned_slot(run.partner);
+    CHECK_EQ(allocations, run.allocations_so_far);
+    CHECK_OK(wcast_publisher_close(run.partner));
+    CHECK_OK(wcast_publisher_close(run.owner));
+    test_free(WCAST_HOST, run.tensor.data);
+}
+
+static void *resume_once_cancelled(void *owner) {
+    while (atomic_load(&((wcast_publisher *)owner)->writer.arena.header->changing))
+        usleep(200);
+    flag_raise(ALLOCATION_MAY_END);
+    return NULL;
+}
+
+TEST(a_close_does_not_wait_for_a_slot_that_is_being_added) {
+    large_job run;
+    pthread_t resumer;
+    begin_large_slot(&run);
+    long files = shared_files();
+    CHECK_EQ(pthread_create(&resumer, NULL, resume_once_cancelled, run.owner), 0);
+    CHECK_OK(wcast_publisher_close(run.partner));
+    CHECK_EQ(pthread_join(resumer, NULL), 0);
+    CHECK_EQ(allocations, run.allocations_so_far);
+    CHECK_EQ(shared_files(), files - 1);
+    CHECK_EQ(slot_count(run.owner), 2);
+    CHECK_OK(wcast_publisher_close(run.owner));
+    test_free(WCAST_HOST, run.tensor.data);
+}
+
+TEST(the_mapping_of_a_removed_file_is_writable_but_not_populated) {
+    const size_t size_bytes = 32 << 20;
+    wc_path path;
+    wc_mapping mapping;
+    int fd;
+    unsigned char resident;
+    CHECK_OK(wc_path_of(NAME, &path));
+    CHECK_OK(wc_file_create_empty(&path, &fd));
+    CHECK_EQ(ftruncate(fd, size_bytes), 0);
+    CHECK_EQ(unlink(path.text), 0);
+    CHECK_OK(wc_file_map_descriptor(fd, &path, true, &mapping));
+    char *last = mapping.base + size_bytes - WC_LARGEST_PAGE_BYTES;
+    CHECK_EQ(mincore(last, 1, &resident), 0);
+    CHECK_EQ(resident & 1, 0);
+    *last = 1;
+    wc_file_unmap(&mapping);
+    close(fd);
 }
 
 TEST(a_publish_says_why_no_slot_can_be_added_and_does_not_keep_trying) {

@@ -287,7 +287,7 @@ wcast_status wc_new_slot_finish(wc_new_slot *added, wc_arena *arena, wcast_statu
     return status;
 }
 
-/* A file that was never finished may still have its name, and so is emptied. */
+/* An unfinished slot's file is emptied, since only the lock's holder may remove it. */
 void wc_new_slot_close(wc_new_slot *added) {
     if (!added->is_present)
         wc_memory_close(&added->memory);

@@ -79,8 +79,9 @@ wcast_status wc_arena_add_slot(wc_arena *arena, uint32_t slot, const char *remed
  *     wc_new_slot_finish     with the lock again, if wc_new_slot_stands: makes the slot present
  *     wc_new_slot_close      follows every successful begin, and frees what was not used
  *
- * Whoever takes the writer lock in between cannot tell the adder from one that died, and removes
- * the file. So nobody ever waits for an adder that has let go of the lock. */
+ * Another publisher that looks for a slot in between cannot tell the adder from one that died, and
+ * removes the file, which cuts the allocation short. So nobody ever waits for an adder that has let
+ * go of the lock. */
 typedef struct wc_new_slot {
     uint32_t slot;
     int fd; /* of its file, or -1 on a GPU */
@@ -90,6 +91,8 @@ typedef struct wc_new_slot {
 
 wcast_status wc_new_slot_begin(wc_new_slot *added, wc_arena *arena, uint32_t slot);
 wcast_status wc_new_slot_allocate(wc_new_slot *added, const wc_arena *arena, const char *remedy);
+
+/* With the writer lock: whether the slot is still this adder's to finish. */
 bool wc_new_slot_stands(const wc_new_slot *added, const wc_arena *arena);
 
 /* `status` is the allocation's. After any failure the slot's files are removed. */

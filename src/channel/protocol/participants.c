@@ -119,7 +119,7 @@ void wc_channel_revoke_pins(const wc_channel *channel, uint32_t slot) {
             atomic_fetch_and(&entry->words[WC_WORD_REVOCABLE_PINS], ~wc_bit(slot));
 }
 
-/* One live reader is enough to hold a slot, so the others that pin it are not asked after. */
+/* One live reader is enough to hold a slot, so the others that pin it are not checked. */
 bool wc_channel_drop_dead_pins(const wc_channel *channel) {
     bool reaped = false;
     uint64_t live_pins = 0, live_revocable = 0;

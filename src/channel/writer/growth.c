@@ -89,15 +89,14 @@ static wcast_status begin_slot(wc_writer *writer) {
 static wcast_status allocate_slot(const wc_arena *arena, wc_new_slot *added, wcast_device pinner) {
     WC_TRY(wc_new_slot_allocate(added, arena, NULL));
     const wc_gpu *gpu;
-    if (pinner != WCAST_HOST && wc_gpu_for(pinner, &gpu) == WCAST_OK) {
-        gpu->adopt_thread(pinner);
+    if (pinner != WCAST_HOST && !wc_file_is_removed(added->fd) &&
+        wc_gpu_for(pinner, &gpu) == WCAST_OK && gpu->adopt_thread(pinner) == WCAST_OK)
         wc_memory_reach(&added->memory, pinner);
-    }
     return WCAST_OK;
 }
 
-/* Completes the slot that has been begun, if there is one. It gives up if another publisher has
- * taken the writer lock since, which will have removed the slot's file. */
+/* Completes the slot that has been begun, if there is one. It gives up if the slot's file has been
+ * removed, or if another publisher has the writer lock. */
 static void complete_slot(wc_writer *writer) {
     wc_growth *growth = &writer->growth;
     pthread_mutex_lock(&writer->mutex);
@@ -122,7 +121,8 @@ static void complete_slot(wc_writer *writer) {
     wc_futex_wake(&writer->channel->control->freed);
 }
 
-/* If the thread cannot add the slot, the publisher tries itself, and so learns why. */
+/* Has the thread add a slot, and waits for that one or another. After the thread has failed, the
+ * publisher adds the slot itself, and so learns the reason if it fails too. */
 static wcast_status grow_on_host(wc_writer *writer) {
     wc_control *control = writer->channel->control;
     wc_growth *growth = &writer->growth;
@@ -142,8 +142,8 @@ static wcast_status grow_on_host(wc_writer *writer) {
     return WCAST_OK;
 }
 
-/* The shorter of the last two pauses is expected, since a long one may be for a checkpoint. An
- * arena that began without a spare slot may never get a second version. */
+/* The next pause is expected to be the shorter of the last two, since a long one may have been for
+ * a checkpoint. An arena with only one slot gets no plan: it may never have a second version. */
 void wc_writer_plan_growth(wc_writer *writer, int64_t pause_ns, wcast_device pinner) {
     const wc_arena *arena = &writer->arena;
     wc_growth *growth = &writer->growth;
@@ -154,6 +154,7 @@ void wc_writer_plan_growth(wc_writer *writer, int64_t pause_ns, wcast_device pin
         growth->has_failed || wc_bit_count(wc_arena_slots(arena)) < WC_SLOTS_AT_REST ||
         wc_writer_spare_slots(writer) || start_thread(writer) != WCAST_OK)
         return;
+    /* The thread wakes by itself for an earlier plan, and after each slice of its wait. */
     bool looks_in_time = growth->due_ns != 0 || grace_ns >= WC_WAIT_SLICE_NS;
     growth->due_ns = wc_now_ns() + (grace_ns > SHORTEST_GRACE_NS ? grace_ns : SHORTEST_GRACE_NS);
     growth->due_head = atomic_load(&writer->channel->control->head);
@@ -181,7 +182,8 @@ static int64_t begin_planned_slot(wc_writer *writer) {
     wc_channel_drop_dead_pins(writer->channel);
     bool is_wanted = lacks_spare_slot(writer, head) && check_room(&writer->arena) == WCAST_OK;
     pthread_mutex_lock(&writer->mutex);
-    if (is_wanted && !growth->is_adding && wc_writer_add_hold(writer)) {
+    if (is_wanted && !growth->is_adding && !atomic_load(&writer->slot_thread_stops) &&
+        wc_writer_add_hold(writer)) {
         if (lacks_spare_slot(writer, head))
             begin_slot(writer);
         wc_writer_drop_hold(writer);
@@ -333,10 +335,22 @@ wcast_status wc_slot_thread_start(wc_writer *writer) {
     return status;
 }
 
+/* Removes the file of a slot that is being added, which cuts its allocation short. */
+static void cancel_slot(wc_writer *writer) {
+    pthread_mutex_lock(&writer->mutex);
+    if (writer->growth.is_adding && wc_writer_add_hold(writer)) {
+        wc_arena_repair(&writer->arena);
+        wc_writer_drop_hold(writer);
+        wc_futex_wake(&writer->channel->control->freed);
+    }
+    pthread_mutex_unlock(&writer->mutex);
+}
+
 void wc_slot_thread_stop(wc_writer *writer) {
     if (!writer->has_slot_thread)
         return;
     atomic_store(&writer->slot_thread_stops, true);
+    cancel_slot(writer);
     wc_futex_wake(&writer->channel->control->slot_thread_futex);
     pthread_join(writer->slot_thread, NULL);
     writer->has_slot_thread = false;

@@ -188,7 +188,7 @@ typedef struct search {
  * relay, or one that a dead publisher's GPU may be writing. */
 static wcast_status find_slot(wc_writer *writer, int64_t owner_wait_ns, search *found) {
     wc_arena *arena = &writer->arena;
-    if (!arena->info.on_gpu && !writer->growth.is_adding)
+    if (!arena->info.on_gpu && !writer->growth.is_adding) /* or it would remove its own new slot */
         wc_arena_repair(arena);
     wc_arena_drop_removed(arena);
     bool may_grow = arena->info.slot_count == WC_GROWING;

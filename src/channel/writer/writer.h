@@ -195,7 +195,7 @@ void wc_writer_plan_growth(wc_writer *writer, int64_t pause_ns, wcast_device pin
 
 /* The slot thread adds slots in host memory, frees idle slots, and adds slots on a GPU for other
  * publishers. It is started only if it could have work. Both calls may be repeated. Starting takes
- * the mutex, and stopping needs every claim to have finished. */
+ * the mutex. Stopping needs every claim to have finished, and cancels an unfinished slot. */
 wcast_status wc_slot_thread_start(wc_writer *writer);
 void wc_slot_thread_stop(wc_writer *writer);
 
