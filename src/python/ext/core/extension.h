@@ -15,6 +15,11 @@
 
 #include <weightcast/weightcast.h>
 
+/* The headers of Python 3.12 take None for immortal even under an older limited API. A wheel that
+ * was built with them would free None on 3.10 and 3.11. */
+#undef Py_RETURN_NONE
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+
 /* module.c */
 
 /* A type of the module. Any field but the name may be left out. */
