@@ -102,6 +102,7 @@ def check_stacks():
     like = jax.device_put(sent)
     with weightcast.Publisher("jax", sent) as pub, weightcast.Subscriber("jax") as sub:
         pub.publish()
+        assert bits(jax.jit(lambda: sub.read(like))()) == bits(sent)  # it must leave no tracer
         first = sub.read(like)
         with mock.patch.object(jax, "device_put", wraps=jax.device_put) as put:
             sub.read(like)

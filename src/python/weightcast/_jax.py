@@ -142,7 +142,8 @@ def _unstacker(count: int, placement: Any) -> Callable[[list[Any]], Any]:
 
     def call(stacks: list[Any]) -> Any:
         if not rows or rows[0].is_deleted():  # by a program that frees all of `jax.live_arrays()`
-            rows[:] = jax.device_put(list(numpy.arange(count, dtype="uint32")), whole)
+            with jax.ensure_compile_time_eval():  # within `jit` they would be tracers
+                rows[:] = jax.device_put(list(numpy.arange(count, dtype="uint32")), whole)
         # The caller's settings for debugging are meant for its own functions.
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             return compiled(jax.device_put(stacks, whole), *rows)
