@@ -167,6 +167,30 @@ def test_only_brings_every_tensor_if_a_new_owner_needs_them(name):
                 assert newest(name) == {"a": 0, "b": 5}
 
 
+def test_only_brings_every_tensor_if_a_failed_publish_has_spoilt_the_only_slot(name):
+    weights = {key: np.zeros(3, np.float32) for key in "ab"}
+    with weightcast.Publisher(name, weights, slots=1) as pub:
+        pub.publish(only=["a"])
+        with pytest.raises(weightcast.MismatchError, match="missing"):
+            pub.publish(iter([("b", np.ones(3, np.float32))]))
+        weights["b"][:] = 5
+        pub.publish(only=["a"])
+        assert newest(name) == {"a": 0, "b": 5}
+
+
+def test_an_attached_only_refuses_tensors_that_a_new_owner_has_tied(name):
+    weights = {"a": np.zeros(3, np.float32), "b": np.ones(3, np.float32)}
+    with weightcast.Publisher(name, weights) as first:
+        first.publish()
+        with weightcast.Publisher.attach(name, weights) as pub:
+            pub.publish(only=["a"])
+            first.close()
+            with weightcast.Publisher(name, dict.fromkeys("ab", weights["b"])) as second:
+                second.publish()
+                with pytest.raises(weightcast.MismatchError, match="tied at creation"):
+                    pub.publish(only=["a"])
+
+
 @pytest.mark.parametrize("rename", [None, lambda key: None if key == "c" else key])
 def test_later_pairs_of_a_stream_are_named_and_flattened_as_the_first_is(name, rename):
     keys = ["a", "b", "d.0", "e.0", "f"] + ["c"] * (rename is None)

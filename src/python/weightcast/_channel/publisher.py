@@ -136,11 +136,13 @@ class Publisher(Attached[_native.Publisher]):
                 )
             handle = shards.open(bind, create) if shards else create(bind()[0])
         self._adopt(name, handle, self._names)
+        self._is_owner = True
         if self._bound is not None:
             self._bound.use(self._names)
 
     def _adopt(self, name: str, handle: _native.Publisher, names: Names) -> None:
         super().__init__(name, handle)
+        self._is_owner = False
         self._names = names.within(describe(handle.layout()))
         # A streamed publish takes several calls, and no other thread's may come between them.
         self._lock = threading.RLock()
@@ -207,7 +209,8 @@ class Publisher(Attached[_native.Publisher]):
             return number_in_run(version, handle.run())
 
     def _send(self, is_own: bool, source: Source, terms: Terms) -> int:
-        if is_own and terms.only and (bound := self._bound):
+        """Only the owner sends subsets. For others, a new owner may tie any tensors at any time."""
+        if is_own and terms.only and self._is_owner and (bound := self._bound):
             return bound.send_some(self._handle, terms.only, terms)
         return send(self._handle, source, terms)
 
@@ -294,7 +297,7 @@ class Publisher(Attached[_native.Publisher]):
     def _after_fork(self) -> None:
         super()._after_fork()
         self._lock = threading.RLock()
-        self._shards = None  # a child is no rank
+        self._shards, self._is_owner = None, False  # a child is neither a rank nor the owner
 
     def _attach(self) -> _native.Publisher:
         """A copy may never publish, so until it does, it is no part of the learner."""

@@ -101,8 +101,8 @@ class Binding(Guarded):
     def send_some(self, handle: _native.Publisher, only: tuple[str, ...], terms: Terms) -> int:
         """Publishes with `only`, after a call of `current`.
 
-        A subset is refused before anything is written, for instance if a new owner needs a whole
-        version. All the tensors then go to the library, which succeeds or says what is wrong.
+        The library may refuse a subset, for instance if a failed publish has spoilt the only slot.
+        It has written nothing then, and gets all the tensors, to publish or to say what is wrong.
         """
         if self._subsets is not None:
             with contextlib.suppress(MismatchError):
