@@ -12,8 +12,9 @@
 /* Says that version `number` is coming. It makes no system call unless a reader sleeps. */
 void wc_wake_early(wc_control *control, uint64_t number);
 
-/* Returns once the head has moved, or at once if no version is coming. *polled is the reader's own,
- * and 0 at first. It fails as wc_wait_check does. */
+/* Follows a wc_wait_on for `published`. Returns once the head has moved, or at once if no version
+ * is coming. *polled is the reader's own, and 0 at first. It fails only if it is interrupted. A
+ * timeout just ends it, so that the reader looks once more before its next sleep fails. */
 wcast_status wc_poll_for_coming(const wc_control *control, uint64_t *polled, wc_wait *wait,
                                 const char *what);
 
