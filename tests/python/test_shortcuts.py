@@ -1,6 +1,7 @@
 """Calls that repeat skip work that an earlier one has done. They must miss no change by that."""
 
 import operator
+import os
 import subprocess
 import sys
 from collections import OrderedDict
@@ -62,6 +63,25 @@ def test_the_guard_sees_a_module_get_other_containers(change):
     guard = settled_guard(*buffers, owner, "_non_persistent_buffers_set", names, names)
     change(module)
     assert guard.is_replaced()
+
+
+def test_a_hook_is_seen_though_a_pull_with_nothing_new_has_passed_over_the_hooks(name):
+    learner, actor, loads = nn.Linear(2, 2), nn.Linear(2, 2), []
+    with weightcast.Publisher(name, learner) as pub, weightcast.Subscriber(name, actor) as sub:
+        assert pub.publish() == sub.pull()
+        actor.register_load_state_dict_post_hook(lambda *_: loads.append(None))
+        sub.pull()
+        assert pub.publish() == sub.pull()
+        assert len(loads) == 1
+
+
+def test_a_buffer_that_stops_being_saved_is_seen_though_no_dict_has_changed(name):
+    learner = nn.BatchNorm1d(2)
+    with weightcast.Publisher(name, learner) as pub:
+        pub.publish()
+        learner.register_buffer("running_mean", learner.running_mean, persistent=False)
+        with pytest.raises(weightcast.MismatchError, match='"running_mean" is missing'):
+            pub.publish()
 
 
 @pytest.mark.skipif(not HAS_WATCHERS, reason="this Python has no dict watchers")
@@ -131,11 +151,13 @@ def test_only_looks_at_the_tensors_that_it_names(name):
             tensor.array[:], tensor.exports = 2, 0
         pub.publish(only=["b"])
         assert [tensor.exports for tensor in weights.values()] == [0, 1, 0]
+        pub.publish(only=["a"])
+        assert [tensor.exports for tensor in weights.values()] == [1, 1, 0]
         weights["b"] = Counted(3)
         pub.publish(only=["b"])
         weights["c"].array = np.full(3, 4, np.float32)
         pub.publish(only=["c"])
-        assert newest(name) == {"a": 1, "b": 3, "c": 4}
+        assert newest(name) == {"a": 2, "b": 3, "c": 4}
         with pytest.raises(weightcast.MismatchError, match='"d", which is no tensor'):
             pub.publish(only=["d"])
 
@@ -189,6 +211,40 @@ def test_an_attached_only_refuses_tensors_that_a_new_owner_has_tied(name):
                 second.publish()
                 with pytest.raises(weightcast.MismatchError, match="tied at creation"):
                     pub.publish(only=["a"])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_of_the_owner_looks_at_every_tensor_as_an_attached_publisher_does(name):
+    weights = {key: Counted(1) for key in "ab"}
+    with weightcast.Publisher(name, weights) as pub:
+        pub.publish(only=["a"])
+        weights["b"].exports = 0
+        if (child := os.fork()) == 0:
+            try:
+                pub.publish(only=["a"])
+            finally:
+                os._exit(weights["b"].exports)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+
+def test_one_of_two_tied_names_leaves_no_trace_for_the_next_publish(name):
+    with weightcast.Publisher(name, dict.fromkeys("ab", np.zeros(3, np.float32))) as pub:
+        pub.publish()
+        values = [np.full(3, i, np.float32) for i in range(4)]
+        for i, key in enumerate("bbab"):
+            pub.publish({key: values[i]}, only=[key])
+            assert newest(name) == {"a": i, "b": i}
+
+
+def test_the_fast_methods_check_the_number_and_types_of_their_arguments(name):
+    with weightcast.Publisher(name, {"a": np.zeros(3)}) as pub, weightcast.Subscriber(name) as sub:
+        for method in pub._handle.publish, sub._handle.pull, sub._handle.wait:
+            with pytest.raises(TypeError, match="arguments, not 1"):
+                method(None)
+        with pytest.raises(TypeError, match=r"expected a .*Guard"):
+            sub._handle.pull(None, None, None)
+        with pytest.raises(TypeError, match=r"expected a .*Tensors"):
+            pub._handle.publish({}, None, 0, False, None, None, None)
 
 
 @pytest.mark.parametrize("rename", [None, lambda key: None if key == "c" else key])

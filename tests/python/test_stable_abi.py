@@ -1,4 +1,4 @@
-"""One build of the extension serves every Python from 3.10 on, whichever of them it was built by."""
+"""One build of the extension serves every Python from 3.10 on, whichever of them built it."""
 
 import os
 import shutil
