@@ -109,5 +109,5 @@ class Binding(Guarded):
                 return send(handle, self._subsets.pick(only), terms)
         version = send(handle, self.tensors, terms)
         if self.is_steady and self._subsets is None:
-            self._subsets = Subsets(self.tensors, self.is_buffer)
+            self._subsets = Subsets(self.tensors)
         return version

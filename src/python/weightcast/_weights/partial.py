@@ -12,8 +12,8 @@ class Subsets:
     tie that has come apart. Every tie was intact just now, so the addresses show them all.
     """
 
-    def __init__(self, tensors: _native.Tensors, flags: bytes | None) -> None:
-        self._tensors, self._flags = tensors, flags
+    def __init__(self, tensors: _native.Tensors) -> None:
+        self._tensors = tensors
         at_address: defaultdict[int, list[int]] = defaultdict(list)
         self._indices: dict[str, list[int]] = {}
         for i, (name, address) in enumerate(zip(tensors.names, tensors.addresses(), strict=True)):
@@ -27,6 +27,5 @@ class Subsets:
             indices = sorted({i for name in only for i in self._indices.get(name, ())})
             names = tuple(map(self._tensors.names.__getitem__, indices))
             values = tuple(map(self._tensors.values.__getitem__, indices))
-            flags = self._flags and bytes(map(self._flags.__getitem__, indices))
-            self._last = only, _native.Tensors(names, values, flags, False)
+            self._last = only, _native.Tensors(names, values, None, False)
         return self._last[1]
