@@ -17,7 +17,7 @@ from tables import table
 from turns import ratio
 
 MODULES = [module.name for module in pkgutil.iter_modules(cases.__path__)]
-HEAD = ["Case", "Reference", "weightcast", "Reference", "Ratio", "Target"]
+HEAD = ["Case", "Reference", "Time", "Of the reference", "Ratio", "Target"]
 
 
 def duration(times: Sequence[float]) -> str:

@@ -53,5 +53,5 @@ def pull_rows(
 def rows(rounds: int) -> Iterator[Row]:
     fewer = math.ceil(rounds / 2)  # since a load of the experts is slow
     yield from pull_rows("the experts with a load hook", hooked_experts(), fewer)
-    yield from pull_rows("a Mamba of 1 MB, which has a load hook", mamba(32), rounds)
+    yield from pull_rows("a Mamba of 1 MB, with its load hook", mamba(32), rounds, has_limit=True)
     yield from pull_rows("a Mamba of 43 MB", mamba(256), rounds, has_limit=True)

@@ -69,7 +69,7 @@ OTHER_NAMES = {
     "_ranks/buckets.py": {"_replace"},
     "_weights/trees.py": {"_fields", "_make", "_tensordict"},  # a named tuple's and TensorDict's
     "compat/torchrl.py": {"_resolve_model", "_weight_update_lock"},  # TorchRL's
-    # Wrappers' children, as in `_torch`. An adapter imports only weightcast's public names.
+    # Wrappers' children, as in `_torch`.
     "compat/transformers/_models.py": {"_checkpoint_wrapped_module", "_orig_mod"},
     "compat/transformers/_releases.py": {  # transformers'
         "_adjust_missing_and_unexpected_keys",
