@@ -67,5 +67,5 @@ def rows(rounds: int) -> Iterator[Row]:
         yield compare(case, read, *terms, rounds, 1.5)
         limit = "The same without weightcast: a look at each leaf, stacks, and a jitted unstack"
         yield compare(limit, split_like, *terms, rounds)
-        case = "The same `read`, against the usual way"
+        case = "`read` of those leaves"
         yield compare(case, read, "A copy of each leaf, and `device_put`", put_each, rounds)
