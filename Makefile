@@ -5,7 +5,7 @@
 #   make test       the C tests, then the Python tests
 #   make test-all   those, and the tests that need a download or a large package, such as
 #                   PyTorch's CUDA build, which runs on the simulator
-#   make test-host  the C tests of a build without CUDA
+#   make test-host  the C tests of a build without CUDA, and the kernels for Arm
 #   make sanitize   the C tests under ASan and UBSan, then under TSan
 #   make soak       10,000 random kills, a million publishes, and every step of every fault sweep
 #   make fuzz       each libFuzzer target for FUZZ_SECONDS; needs clang
@@ -88,8 +88,9 @@ build-%: configure-%
 # By default TSan sleeps a second at the exit of each process that still has a thread of the library.
 ctest-tsan: export TSAN_OPTIONS ?= atexit_sleep_ms=10
 
-# The SPIN models and the kernels for Arm do not depend on the build, and `make test` runs them.
-ctest-host: CTEST_ARGS = --exclude-regex '^model\.|\.neon$$'
+# The SPIN models and the kernels for Arm do not depend on the build, so each runs in only one.
+ctest-default: CTEST_ARGS = --exclude-regex '\.neon$$'
+ctest-host: CTEST_ARGS = --label-exclude model
 
 # The report keeps all that a suite printed, since only that tells which of its cases were skipped.
 ctest-%: build-%

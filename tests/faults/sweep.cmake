@@ -28,7 +28,8 @@ target_link_libraries(test_sweep PUBLIC $<$<BOOL:${WEIGHTCAST_HAS_CUDA}>:gpusim>
 
 # weightcast_sweep(NAME SOURCES file... [HOST plays] [SIM plays])
 # Builds test_NAME and registers NAME.host and NAME.sim, which play at most that many steps of each
-# sweep, and a tenth as many under a sanitizer. `make soak` plays them all.
+# sweep, and a tenth as many under a sanitizer. A build with CUDA plays a quarter of the host's, since
+# it has the simulator's too, and leaves the rest to `make test-host`. `make soak` plays them all.
 function(weightcast_sweep name)
   cmake_parse_arguments(PARSE_ARGV 1 sweep "" "HOST;SIM" "SOURCES")
   if(NOT WEIGHTCAST_HAS_CUDA)
@@ -44,6 +45,8 @@ function(weightcast_sweep name)
       continue()
     elseif(WEIGHTCAST_SANITIZE)
       math(EXPR plays "(${plays} + 9) / 10")
+    elseif(WEIGHTCAST_HAS_CUDA AND place STREQUAL "host")
+      math(EXPR plays "(${plays} + 3) / 4")
     endif()
     add_test(NAME ${name}.${place} COMMAND test_${name})
     set_tests_properties(${name}.${place} PROPERTIES LABELS "${place};sweep" SKIP_RETURN_CODE 77
