@@ -200,6 +200,7 @@ static void owner_who_overtakes_a_partner(void) {
     owner.timeout_ns = 0;
     for (bool present = true; present;) {
         present = victim_run();
+        CHECK_OK(actor_pull(&reader)); /* the victim may not have recorded its last version yet */
         wcast_status status = learner_publish(&owner, 2);
         CHECK(status == WCAST_OK || (status == WCAST_ERR_TIMEOUT && victim_is_stopped()));
         await_planned_slot(owner.publisher);
