@@ -84,8 +84,14 @@ static void finish(void) {
     CHECK_EQ(gpusim_counter("live", 0), 0);
 }
 
+static model resnet50(void) {
+    if (SANITIZED)
+        skip("a sanitized simulator takes minutes to copy a real model");
+    return model_resnet50(1);
+}
+
 TEST(steady_state_is_one_launch_and_one_pass) {
-    start(model_resnet50(1));
+    start(resnet50());
     CHECK_EQ(sent.count, 320);
     measure("publish", queue_publish, sent.size_bytes);
     measure("pull", queue_pull, sent.size_bytes);
@@ -100,7 +106,7 @@ TEST(steady_state_is_one_launch_and_one_pass) {
 }
 
 TEST(channels_last_weights_go_in_wide_accesses_without_a_division_for_each) {
-    start(model_channels_last(model_resnet50(1)));
+    start(model_channels_last(resnet50()));
     measure("channels_last publish", queue_publish, sent.size_bytes);
     measure("channels_last pull", queue_pull, sent.size_bytes);
     finish();

@@ -16,7 +16,8 @@ CHILD(reader) {
     weights_create(&model, device);
     wcast_subscriber *subscriber = subscribe(device);
     uint64_t last = 0;
-    for (long checked = 0; checked < VERSIONS_EACH; checked++) {
+    long count = SANITIZED && test_device() != WCAST_HOST ? VERSIONS_EACH / 4 : VERSIONS_EACH;
+    for (long checked = 0; checked < count; checked++) {
         CHECK_OK(wcast_subscriber_wait(subscriber, NULL, 60 * WCAST_SECOND, NULL));
         const wcast_snapshot *snapshot = NULL;
         if (checked % 4 == 3)
