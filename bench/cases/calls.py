@@ -1,21 +1,14 @@
 """Calls that have little to copy, on a model with many tensors and modules."""
 
 import copy
-import os
 from collections.abc import Iterator
 
 import torch
 
-import weightcast
 from cases import Row
 from networks import experts
+from pairs import channel, require_equal
 from turns import measure
-
-
-def require_equal(learner: torch.nn.Module, actor: torch.nn.Module) -> None:
-    pairs = zip(learner.state_dict().values(), actor.state_dict().values(), strict=True)
-    if not all(torch.equal(sent, got) for sent, got in pairs):
-        raise SystemExit("the actor has wrong weights")
 
 
 def rows(rounds: int) -> Iterator[Row]:
@@ -28,11 +21,7 @@ def rows(rounds: int) -> Iterator[Row]:
         for key, tensor in state.items():
             spare[key].copy_(tensor)
 
-    with (
-        weightcast.Publisher(f"calls-{os.getpid()}", learner) as pub,
-        weightcast.Subscriber(pub.name, actor) as sub,
-    ):
-        pub.publish()
+    with channel(learner, actor) as (pub, sub):
         times = measure(
             {"idle": sub.pull, "all": lambda: torch._foreach_copy_(spares, sources)}, rounds
         )
@@ -54,7 +43,7 @@ def rows(rounds: int) -> Iterator[Row]:
             rounds,
         )
         sub.pull()
-        require_equal(learner, actor)
+        require_equal("A publish with only", actor.state_dict().values(), sources)
         yield Row(
             "`publish(only=[one])` of the experts",
             times["bound"],
@@ -68,7 +57,7 @@ def rows(rounds: int) -> Iterator[Row]:
             {"streamed": lambda: pub.publish(iter(state.items())), "loop": copy_each}, rounds
         )
         sub.pull()
-        require_equal(learner, actor)
+        require_equal("A streamed publish", actor.state_dict().values(), sources)
         yield Row(
             "A streamed publish of the experts",
             times["streamed"],
